@@ -1,0 +1,41 @@
+"""Failures that are reported as a message and an exit status, never as a traceback."""
+
+from collections.abc import Iterable
+
+
+class NntcliError(Exception):
+    """`where` names the file and line or row, `cause` the fault, and `hint` what to do."""
+
+    exit_status = 1
+
+    def __init__(self, where: object, cause: str, hint: str = "") -> None:
+        super().__init__(where, cause, hint)
+        self.where, self.cause, self.hint = str(where or ""), cause, hint
+
+    def __str__(self) -> str:
+        message = f"{self.where}: {self.cause}" if self.where else self.cause
+        return f"{message}. {self.hint}" if self.hint else message
+
+
+class InputError(NntcliError):
+    """The command line, the model, its data or its weights are wrong."""
+
+    exit_status = 2
+
+
+class RunError(NntcliError):
+    """The input was accepted, but the run failed."""
+
+
+def closest(name: str, valid: Iterable[str], likeness: float = 0.5) -> str | None:
+    import difflib
+
+    return next(iter(difflib.get_close_matches(name[:100], list(valid), 1, likeness)), None)
+
+
+def nearest(name: str, valid: Iterable[str]) -> str:
+    """A hint for a misspelt name: the closest valid one, or else the list of them."""
+    names = sorted(valid)
+    if match := closest(name, names):
+        return f"Did you mean '{match}'?"
+    return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else '.'}"

@@ -1,0 +1,1 @@
+"""Tensors and ops: the language in which layers describe work and kernels receive it."""

@@ -1,0 +1,121 @@
+"""Convolution's three phases as matrix products over windows of an image, with no im2col buffer.
+
+Images are B:C:H:W and filters F:C:H:W. Written images are channels-last, filters have F fastest.
+"""
+
+from collections.abc import Iterator
+from math import gcd
+
+from nntcli.ops.matmul import matmul
+from nntcli.ops.movement import Pad
+from nntcli.ops.op import Op, ceil_div, even_share
+from nntcli.ops.tensor import CHANNELS_LAST, PLAIN, Role, View, new_tensor
+from nntcli.ops.window import Slide
+
+FILTER_LAYOUT = (2, 3, 1, 0)
+
+PADDED_FLOATS = 2**20
+"""A padded copy is made of as many samples at a time as fit in this, so it stays in the cache."""
+
+Margins = tuple[int, int]
+
+
+def convolve(
+    y: View, x: View, filters: View, bias: View | None, down: Slide, across: Slide
+) -> Iterator[Op]:
+    for samples, padding, image in _padded(x, down.overhang, across.overhang, y):
+        yield from padding
+        windows = _windows(image, down, across)
+        yield from matmul("bfyx <- bcyxij, fcij", y.slice(0, samples), windows, filters, bias)
+
+
+def convolve_gradient(
+    gradient: View, x: View, dy: View, down: Slide, across: Slide
+) -> Iterator[Op]:
+    for samples, padding, image in _padded(x, down.overhang, across.overhang, gradient):
+        yield from padding
+        operands = _windows(image, down, across), dy.slice(0, samples)
+        yield from matmul("fcij <- bcyxij, bfyx", gradient, *operands, accumulate=samples.start > 0)
+
+
+def convolve_derivative(
+    dx: View, dy: View, filters: View, down: Slide, across: Slide
+) -> Iterator[Op]:
+    """Cells that lie a stride apart meet the same taps, so each such set is a convolution of dy."""
+    margins = _derivative_margins(down), _derivative_margins(across)
+    for samples, padding, image in _padded(dy, *margins, dx):
+        yield from padding
+        for rows, row_taps, back_down in _phases(down):
+            for columns, column_taps, back_across in _phases(across):
+                yield from matmul(
+                    "bcyx <- bfyxij, fcij",
+                    dx.slice(0, samples).slice(2, rows).slice(3, columns),
+                    _windows(image, back_down, back_across, margins[0][0], margins[1][0]),
+                    filters.slice(2, row_taps).slice(3, column_taps),
+                )
+
+
+def _phases(slide: Slide) -> Iterator[tuple[range, range, Slide]]:
+    """Each set of cells, the taps that meet it (last first), and how those slide over dy."""
+    stride, dilation = slide.stride, slide.dilation
+    common = gcd(stride, dilation)
+    for first in range(min(stride, slide.cells)):
+        cells, position = range(first, slide.cells, stride), first + slide.before
+        meeting = (
+            t for t in reversed(range(slide.taps)) if (position - t * dilation) % stride == 0
+        )
+        last_tap = next(meeting, None)
+        taps = range(0) if last_tap is None else range(last_tap, -1, -stride // common)
+        before = (taps.start * dilation - position) // stride
+        yield (
+            cells,
+            taps,
+            Slide(slide.windows, len(cells), len(taps), 1, dilation // common, before),
+        )
+
+
+def _derivative_margins(slide: Slide) -> Margins:
+    """How far the cells' taps reach beyond the first and the last window."""
+    first = ceil_div(slide.before - (slide.taps - 1) * slide.dilation, slide.stride)
+    last = (slide.cells - 1 + slide.before) // slide.stride
+    return max(-first, 0), max(last + 1 - slide.windows, 0)
+
+
+def _windows(
+    image: View, down: Slide, across: Slide, top: int | None = None, left: int | None = None
+) -> View:
+    """[B, C, windows down, windows across, taps down, taps across] of an image that has `top` and
+    `left` cells of padding; by default, just what the slides ask for."""
+    sample, channel, row, column = image.strides
+    skipped_rows = 0 if top is None else top - down.before
+    skipped_columns = 0 if left is None else left - across.before
+    return View(
+        image.tensor,
+        (*image.shape[:2], down.windows, across.windows, down.taps, across.taps),
+        (
+            *(sample, channel, row * down.stride, column * across.stride),
+            *(row * down.dilation, column * across.dilation),
+        ),
+        image.offset + skipped_rows * row + skipped_columns * column,
+    )
+
+
+def _padded(
+    images: View, vertical: Margins, horizontal: Margins, purpose: View
+) -> Iterator[tuple[range, list[Op], View]]:
+    """Groups of samples, each with the ops that pad it and the padded images."""
+    batch, channels, height, width = images.shape
+    if not any(vertical + horizontal):
+        yield range(batch), [], images
+        return
+    padded_height, padded_width = height + sum(vertical), width + sum(horizontal)
+    layout, depth = (CHANNELS_LAST, channels) if images.has_layout(CHANNELS_LAST) else (PLAIN, 1)
+    group = even_share(batch, max(PADDED_FLOATS // (channels * padded_height * padded_width), 1))
+    for first in range(0, batch, group):
+        samples = range(first, min(first + group, batch))
+        name = f"{purpose.tensor.name}:padded{first}"
+        shape = (len(samples), channels, padded_height, padded_width)
+        padded = new_tensor(name, shape, Role.WORKSPACE, layout)
+        out = padded.reshape(-1, padded_height, padded_width * depth)
+        source = images.slice(0, samples).reshape(-1, height, width * depth)
+        yield samples, [Pad(out, source, vertical[0], horizontal[0] * depth)], padded

@@ -1,0 +1,38 @@
+"""A compiled kernel as a file: what the compiler's process leaves for the training process."""
+
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+from zlib import crc32
+
+
+class Image(NamedTuple):
+    code: bytes
+    entry: int
+    parameters: list[str]
+
+    def write(self, folder: Path, name: str) -> None:
+        # Readers check the sum, so a file cut short needs no other protection.
+        body = json.dumps([name, self.entry, self.parameters]).encode() + b"\n" + self.code
+        path = folder / f"{name}.kernel"
+        path.unlink(missing_ok=True)
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644), "wb") as file:
+            file.write(_checksum(body) + body)
+
+    @classmethod
+    def read(cls, folder: Path, name: str) -> "Image | None":
+        """None if the file is missing or damaged."""
+        try:
+            content = (folder / f"{name}.kernel").read_bytes()
+        except OSError:
+            return None
+        header, _, code = content[4:].partition(b"\n")
+        if not code or content[:4] != _checksum(content[4:]):
+            return None
+        stored_name, entry, parameters = json.loads(header)
+        return cls(code, entry, parameters) if stored_name == name else None
+
+
+def _checksum(body: bytes) -> bytes:
+    return crc32(body).to_bytes(4, "little")

@@ -1,0 +1,59 @@
+"""Pooling ops, on channels-last images."""
+
+from nntcli.ops.op import Input, MaybeInput, MaybeOutput, Op, Output, RowOp
+from nntcli.ops.window import Slide
+
+
+class ImageOp(RowOp):
+    """A row is one row of pixels of the op's first output."""
+
+    @property
+    def image(self) -> tuple[int, ...]:
+        return next(iter(self.writes.values())).shape
+
+    @property
+    def channels(self) -> int:
+        return self.image[1]
+
+    @property
+    def matrix(self) -> tuple[int, int]:
+        # Columns only size the tasks, so they count the larger image's cells.
+        rows = self.image[0] * self.image[2]
+        pixels = max(view.size for view in self.views.values()) // self.channels
+        return rows, pixels // rows * max(self.channels, 16)
+
+
+class Pool(ImageOp, kernel="pool"):
+    y: Output
+    winners: MaybeOutput  # the tap of each window's first maximum
+    x: Input
+    down: Slide
+    across: Slide
+    average: bool
+
+
+class PoolDerivative(ImageOp, kernel="pool_derivative"):
+    dx: Output
+    dy: Input
+    winners: MaybeInput  # none for an average
+    down: Slide
+    across: Slide
+
+
+class GlobalMaxDerivative(Op, kernel="global_max_derivative"):
+    dx: Output
+    dy: Input
+    x: Input
+    y: Input
+
+    @property
+    def tasks(self) -> int:
+        return self.x.shape[0]
+
+    @property
+    def channels(self) -> int:
+        return self.x.shape[1]
+
+    @property
+    def pixels(self) -> int:
+        return self.x.shape[2] * self.x.shape[3]

@@ -1,0 +1,37 @@
+"""Ops that treat each row of a matrix alone."""
+
+from nntcli.ops.op import Input, Output, RowOp
+
+
+class Softmax(RowOp, kernel="softmax"):
+    y: Output
+    x: Input
+
+    may_overwrite = ("x",)
+
+
+class SoftmaxDerivative(RowOp, kernel="softmax_derivative"):
+    dx: Output
+    dy: Input
+    y: Input
+
+    may_overwrite = ("dy", "y")
+
+
+class RescaleRows(RowOp, kernel="rescale_rows"):
+    """Map each row's range onto 0 .. 1."""
+
+    y: Output
+    x: Input
+
+    may_overwrite = ("x",)
+
+
+class StandardizeRows(RowOp, kernel="standardize_rows"):
+    """Centre each row and give it the length `norm`."""
+
+    y: Output
+    x: Input
+    norm: float
+
+    may_overwrite = ("x",)

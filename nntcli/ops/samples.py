@@ -1,0 +1,40 @@
+"""Reading samples from a file straight into their planned place."""
+
+from enum import IntEnum
+
+from nntcli.ops.op import Input, MaybeInput, Output, RowOp, Updated, even_share
+
+
+class Encoding(IntEnum):
+    FLOATS = 0
+    BYTES = 1
+
+
+class ReadSamples(RowOp, kernel="read_samples"):
+    """out[row] = the `stored` values at byte `start + picks[row] * record_bytes` of the file.
+
+    With fewer values stored than a row holds, they are class numbers, and become one-hot.
+    """
+
+    out: Output
+    failed: Updated  # set to 1 + the number of a sample that could not be read
+    picks: Input
+    affine: MaybeInput  # [2, channels]: each channel's factor, then its offset
+    descriptor: int
+    start: int
+    record_bytes: int
+    stored: int
+    encoding: Encoding
+
+    @property
+    def matrix(self) -> tuple[int, ...]:
+        return self.out.shape
+
+    @property
+    def channels(self) -> int:
+        return self.affine.shape[1] if self.affine else 0
+
+    @property
+    def task_rows(self) -> int:
+        # However short the row, it costs a system call.
+        return even_share(self.rows, min(super().task_rows, 16))
