@@ -1,0 +1,31 @@
+"""Build the named kernels into a folder: python -m nntcli.kernels FOLDER NAME...
+
+Prints each name when its image is in place.
+"""
+
+import importlib
+import pkgutil
+import sys
+from pathlib import Path
+
+import nntcli.kernels
+from nntcli.kernels.build import ENTRY_NAME, compile_object, word_parameters
+from nntcli.kernels.language import KERNELS
+from nntcli.kernels.link import link
+from nntcli.ops.image import Image
+from nntcli.system import die_with_parent
+
+
+def main(folder: Path, names: list[str]) -> None:
+    die_with_parent()
+    for module in pkgutil.iter_modules(nntcli.kernels.__path__):
+        if module.name != "__main__":
+            importlib.import_module(f"nntcli.kernels.{module.name}")
+    for name in names:
+        code, entry = link(compile_object(KERNELS[name]), ENTRY_NAME)
+        Image(code, entry, word_parameters(KERNELS[name])).write(folder, name)
+        print(name, flush=True)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:])

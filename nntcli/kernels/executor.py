@@ -1,0 +1,141 @@
+"""Runs a list of calls on a team of threads, without returning to Python in between.
+
+The leader posts one call at a time, and everybody claims its tasks. Nobody waits for a thread,
+only for claimed tasks, so a thread that the system has put aside holds up nothing else.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+
+from nntcli.kernels.language import FLOAT, I64, Builder, Ints, helper, instruction, kernel
+from nntcli.kernels.system import sleep_while, wake_all, yield_cpu
+from nntcli.ops.calls import Call, Team
+
+FUNCTION, ARGUMENTS, TASKS, WORKSPACE, WORKSPACE_STRIDE = map(int, Call)
+CALL_WORDS = len(Call)
+UNCLAIMED, CURRENT, UNFINISHED, POSTED, FINISHED, DISMISSED = map(int, Team)
+
+ENTRY = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64, FLOAT.as_pointer()])
+"""Every kernel's C signature: (arguments, task, workspace)."""
+
+SPINS, YIELDS = 2000, 500  # about 1 and 150 microseconds, before a waiting thread sleeps
+HALF_WORD = 2**32
+
+
+@instruction
+def observe(build: Builder, word: Ints) -> int:
+    return build.load_atomic(word, "seq_cst", align=8)
+
+
+@instruction
+def publish(build: Builder, word: Ints, value: int) -> None:
+    build.store_atomic(value, word, "seq_cst", align=8)
+
+
+@instruction
+def fetch_add(build: Builder, word: Ints, amount: int) -> int:
+    return build.atomic_rmw("add", word, amount, "seq_cst")
+
+
+@instruction
+def replace_if(build: Builder, word: Ints, expected: int, value: int) -> bool:
+    outcome = build.cmpxchg(word, expected, value, "seq_cst")
+    return build.extract_value(outcome, 1)
+
+
+@instruction
+def words_at(build: Builder, address: int) -> Ints:
+    return build.inttoptr(address, I64.as_pointer())
+
+
+@instruction
+def enter(build: Builder, function: int, arguments: int, task: int, workspace: int) -> None:
+    words, _, floats = ENTRY.args
+    pointers: list[Any] = [
+        build.inttoptr(arguments, words),
+        task,
+        build.inttoptr(workspace, floats),
+    ]
+    build.call(build.inttoptr(function, ENTRY.as_pointer()), pointers)
+
+
+@helper
+def run_task(call: Ints, task: int, thread: int) -> None:
+    enter(call[FUNCTION], call[ARGUMENTS], task, call[WORKSPACE] + thread * call[WORKSPACE_STRIDE])
+
+
+@helper
+def announce(syscall: int, event: Ints) -> None:
+    """An event is two words: how often it has happened, and how many threads sleep on it."""
+    fetch_add(event, 1)
+    if observe(event + 1):
+        wake_all(syscall, event)
+
+
+@helper
+def wait_for(syscall: int, event: Ints, seen: int) -> None:
+    looks = 0
+    while observe(event) == seen:
+        looks += 1
+        if looks > SPINS + YIELDS:
+            fetch_add(event + 1, 1)
+            sleep_while(syscall, event, seen)
+            fetch_add(event + 1, -1)
+        elif looks > SPINS:
+            yield_cpu(syscall)
+
+
+@helper
+def work(syscall: int, team: Ints, thread: int) -> None:
+    """Run tasks until none is unclaimed.
+
+    Even threads claim from the front and odd ones from the back. So a thread tends to get the
+    same part of a tensor in one op as in the next, and finds it in its own cache.
+    """
+    while True:
+        unclaimed = observe(team + UNCLAIMED)
+        front, back = divmod(unclaimed, HALF_WORD)
+        if front == back:
+            return
+        task, rest = (back - 1, unclaimed - 1) if thread % 2 else (front, unclaimed + HALF_WORD)
+        if replace_if(team + UNCLAIMED, unclaimed, rest):
+            # Only now is the call certain: it cannot end while this task is unfinished.
+            run_task(words_at(observe(team + CURRENT)), task, thread)
+            if fetch_add(team + UNFINISHED, -1) == 1:
+                announce(syscall, team + FINISHED)
+
+
+@kernel
+def lead(syscall: int, team: Ints, calls: int, count: int) -> None:
+    """Run the `count` calls at address `calls`, in order."""
+    for index in range(count):
+        address = calls + 8 * CALL_WORDS * index
+        call = words_at(address)
+        if call[TASKS] == 1:
+            run_task(call, 0, 0)
+            continue
+        seen = observe(team + FINISHED)
+        publish(team + CURRENT, address)
+        publish(team + UNFINISHED, call[TASKS])
+        publish(team + UNCLAIMED, call[TASKS])
+        announce(syscall, team + POSTED)
+        work(syscall, team, 0)
+        wait_for(syscall, team + FINISHED, seen)
+
+
+@kernel
+def follow(task: int, syscall: int, team: Ints) -> None:
+    """The whole life of thread number `task`."""
+    while True:
+        seen = observe(team + POSTED)
+        if observe(team + DISMISSED):
+            return
+        work(syscall, team, task)
+        wait_for(syscall, team + POSTED, seen)
+
+
+@kernel
+def dismiss(syscall: int, team: Ints) -> None:
+    publish(team + DISMISSED, 1)
+    announce(syscall, team + POSTED)

@@ -1,0 +1,41 @@
+"""Linux system calls. Kernels link to no library, so they enter through a given address."""
+
+from typing import Any
+
+from llvmlite import ir
+
+from nntcli.kernels.language import I64, Builder, Floats, Ints, instruction
+from nntcli.kernels.target import TARGET
+
+PREAD, FUTEX, SCHED_YIELD = {"x86_64": (17, 202, 24), "aarch64": (67, 98, 124)}[TARGET.architecture]
+FUTEX_WAIT_PRIVATE, FUTEX_WAKE_PRIVATE = 128, 129
+
+
+def _call(build: Builder, syscall: Any, number: int, *args: Any) -> Any:
+    kind = ir.FunctionType(I64, [I64], var_arg=True)
+    return build.call(build.inttoptr(syscall, kind.as_pointer()), [I64(number), *args])
+
+
+@instruction
+def read_at(
+    build: Builder, syscall: int, descriptor: int, out: Floats, skip: int, size: int, position: int
+) -> int:
+    """Read `size` bytes to `skip` bytes past `out`. Returns how many came, or -1."""
+    target = build.add(build.ptrtoint(out, I64), skip)
+    return _call(build, syscall, PREAD, descriptor, target, size, position)
+
+
+@instruction
+def sleep_while(build: Builder, syscall: int, word: Ints, value: int) -> None:
+    """Sleep until woken, unless the word's low half has already left `value`."""
+    _call(build, syscall, FUTEX, word, I64(FUTEX_WAIT_PRIVATE), value, I64(0))
+
+
+@instruction
+def wake_all(build: Builder, syscall: int, word: Ints) -> None:
+    _call(build, syscall, FUTEX, word, I64(FUTEX_WAKE_PRIVATE), I64(2**31 - 1))
+
+
+@instruction
+def yield_cpu(build: Builder, syscall: int) -> None:
+    _call(build, syscall, SCHED_YIELD)

@@ -1,0 +1,47 @@
+"""How a task finds its share of an op."""
+
+from nntcli.kernels.language import Ints, helper
+from nntcli.ops.axes import Walk
+from nntcli.ops.op import TASK_FLOATS
+
+
+@helper
+def share(task: int, size: int, total: int) -> tuple[int, int]:
+    """Start and end of piece number `task`, when `total` is cut into pieces of `size`."""
+    start = task * size
+    return start, min(start + size, total)
+
+
+@helper
+def flat_share(task: int, count: int) -> tuple[int, int]:
+    return share(task, TASK_FLOATS, count)
+
+
+@helper
+def pieces(total: int, size: int) -> int:
+    return (total + size - 1) // size
+
+
+@helper
+def offset_of(walk: Walk, index: int) -> int:
+    """The offset of element number `index` of a `Walk`."""
+    offset = 0
+    last = walk[0] - 1
+    for axis in range(last):
+        size, stride = walk[1 + 2 * axis], walk[2 + 2 * axis]
+        offset += index % size * stride
+        index //= size
+    return offset + index * walk[2 + 2 * last]
+
+
+@helper
+def list_offsets(offsets: Ints, walk: Walk, start: int, count: int) -> None:
+    """offsets[count] = those of a `Walk`'s elements from `start` on."""
+    size, stride = walk[1], walk[2]
+    done, into_run = 0, start % max(size, 1)
+    while done < count:
+        first = offset_of(walk, start + done)
+        run = min(size - into_run, count - done)
+        for i in range(run):
+            offsets[done + i] = first + i * stride
+        done, into_run = done + run, 0

@@ -1,0 +1,60 @@
+"""The optimizers' step; `Coefficients` has the formula."""
+
+from nntcli.kernels.language import Floats, helper, kernel
+from nntcli.kernels.target import LANES
+from nntcli.kernels.tasks import flat_share
+from nntcli.kernels.vector import load, sqrt, store
+
+
+@helper
+def update_span(
+    gradient: Floats,
+    count: int,
+    offset: int,
+    weight: Floats,
+    first_moment: Floats,
+    second_moment: Floats,
+    coefficients: Floats,
+    decay: float,
+) -> None:
+    """Apply gradient[count] to the weight and its moments from `offset` on."""
+    rate, shrink, epsilon = coefficients[0], coefficients[1], coefficients[6]
+    first_keep, first_gain = coefficients[2], coefficients[3]
+    second_keep, second_gain = coefficients[4], coefficients[5]
+    for i in range(0, count, LANES):
+        at, left = offset + i, count - i
+        value = load(weight + at, left)
+        step = slope = load(gradient + i, left) + decay * value
+        if first_moment:
+            step = first_keep * load(first_moment + at, left) + first_gain * slope
+            store(first_moment + at, step, left)
+        if second_moment:
+            second = second_keep * load(second_moment + at, left) + second_gain * slope * slope
+            store(second_moment + at, second, left)
+            step = step / (sqrt(second) + epsilon)
+        store(weight + at, value - (shrink * value + rate * step), left)
+
+
+@kernel
+def apply_gradient(
+    task: int,
+    weight: Floats,
+    gradient: Floats,
+    first_moment: Floats,
+    second_moment: Floats,
+    coefficients: Floats,
+    decay: float,
+    count: int,
+) -> None:
+    """weight, gradient and the moments that are given: [count]"""
+    start, end = flat_share(task, count)
+    update_span(
+        gradient + start,
+        end - start,
+        start,
+        weight,
+        first_moment,
+        second_moment,
+        coefficients,
+        decay,
+    )

@@ -1,0 +1,209 @@
+"""Vector primitives, in LLVM IR that every target can translate."""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from llvmlite import ir
+from numba import extending, types
+from numba.core import cgutils
+
+from nntcli.kernels.language import (
+    I32,
+    I64,
+    INT_VECTOR,
+    NUMBA_TYPES,
+    VECTOR,
+    Builder,
+    Floats,
+    Lanes,
+    Mask,
+    RegisterType,
+    Vector,
+    call_llvm,
+    define_operator,
+    instruction,
+)
+from nntcli.kernels.target import LANES
+
+SUFFIX = f"v{LANES}f32"
+LANE_NUMBERS = INT_VECTOR(list(range(LANES)))
+MANTISSA_BITS, EXPONENT_BIAS = 23, 127
+
+
+def repeat(build: Builder, scalar: Any) -> Any:
+    kind = ir.VectorType(scalar.type, LANES)
+    first_lane = build.insert_element(kind(ir.Undefined), scalar, I32(0))
+    return build.shuffle_vector(first_lane, first_lane, INT_VECTOR(None))
+
+
+def integers(value: int) -> Any:
+    return INT_VECTOR([value] * LANES)
+
+
+def whole_vector(build: Builder, floats: Any) -> Any:
+    return build.bitcast(floats, VECTOR.as_pointer())
+
+
+def _first_lanes(build: Builder, count: Any) -> Any:
+    return build.icmp_signed("<", LANE_NUMBERS, repeat(build, build.trunc(count, I32)))
+
+
+def emit_load(build: Builder, source: Any, count: Any) -> Any:
+    loaded = cgutils.alloca_once(build, VECTOR)
+    with build.if_else(build.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
+        with whole:
+            build.store(build.load(whole_vector(build, source), align=4), loaded)
+        with part:
+            arguments = source, _first_lanes(build, count), VECTOR(None)
+            value = call_llvm(build, f"llvm.masked.load.{SUFFIX}.p0", VECTOR, *arguments)
+            build.store(value, loaded)
+    return build.load(loaded)
+
+
+def emit_store(build: Builder, target: Any, value: Any, count: Any) -> None:
+    with build.if_else(build.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
+        with whole:
+            build.store(value, whole_vector(build, target), align=4)
+        with part:
+            arguments = value, target, _first_lanes(build, count)
+            call_llvm(build, f"llvm.masked.store.{SUFFIX}.p0", ir.VoidType(), *arguments)
+
+
+@instruction
+def load(build: Builder, source: Floats, count: int) -> Vector:
+    """Up to `count` floats; lanes past them are zero, and their memory is not touched."""
+    return emit_load(build, source, count)
+
+
+@instruction
+def store(build: Builder, target: Floats, value: Lanes, count: int) -> None:
+    """Up to `count` floats."""
+    emit_store(build, target, value, count)
+
+
+@instruction
+def load_bytes(build: Builder, source: Floats, index: int) -> Vector:
+    """LANES unsigned bytes, `index` bytes past `source`."""
+    byte = ir.IntType(8)
+    address = build.gep(build.bitcast(source, byte.as_pointer()), [index])
+    stored = build.load(build.bitcast(address, ir.VectorType(byte, LANES).as_pointer()), align=1)
+    return build.uitofp(stored, VECTOR)
+
+
+@instruction
+def splat(build: Builder, value: Lanes) -> Vector:
+    return value  # type: ignore[return-value]
+
+
+@instruction
+def where(build: Builder, mask: Mask, if_true: Lanes, if_false: Lanes) -> Vector:
+    return build.select(mask, if_true, if_false)
+
+
+@instruction
+def keep_first(build: Builder, value: Vector, count: int, others: Lanes) -> Vector:
+    """The first `count` lanes of `value`, then those of `others`."""
+    capped = call_llvm(build, "llvm.smin.i64", I64, count, I64(LANES))
+    return build.select(_first_lanes(build, capped), value, others)
+
+
+@instruction
+def equal(build: Builder, a: Lanes, b: Lanes) -> Mask:
+    return build.fcmp_ordered("==", a, b)
+
+
+@instruction
+def is_nan(build: Builder, x: Vector) -> Mask:
+    return build.fcmp_unordered("uno", x, x)
+
+
+def _larger(build: Builder, a: Any, b: Any) -> Any:
+    return build.select(build.fcmp_ordered(">", a, b), a, b)
+
+
+@instruction
+def maximum(build: Builder, bound: Lanes, x: Lanes) -> Vector:
+    """NaN in `x` is kept; NaN in `bound` is not."""
+    return _larger(build, bound, x)
+
+
+@instruction
+def minimum(build: Builder, bound: Lanes, x: Lanes) -> Vector:
+    """NaN in `x` is kept; NaN in `bound` is not."""
+    return build.select(build.fcmp_ordered("<", bound, x), bound, x)
+
+
+@instruction
+def sqrt(build: Builder, x: Lanes) -> Vector:
+    return call_llvm(build, f"llvm.sqrt.{SUFFIX}", VECTOR, x)
+
+
+@instruction
+def absolute(build: Builder, x: Vector) -> Vector:
+    return call_llvm(build, f"llvm.fabs.{SUFFIX}", VECTOR, x)
+
+
+@instruction
+def nearest_integer(build: Builder, x: Vector) -> Vector:
+    return call_llvm(build, f"llvm.roundeven.{SUFFIX}", VECTOR, x)
+
+
+@instruction
+def power_of_two(build: Builder, exponent: Vector) -> Vector:
+    """For whole exponents; -127 gives 0 and 128 infinity."""
+    # Adding 2^23 leaves the integer in the low bits, and is defined for NaN too.
+    biased = build.fadd(exponent, VECTOR([2.0**MANTISSA_BITS + EXPONENT_BIAS] * LANES))
+    bits = build.shl(build.bitcast(biased, INT_VECTOR), integers(MANTISSA_BITS))
+    return build.bitcast(bits, VECTOR)
+
+
+@instruction
+def binary_exponent(build: Builder, x: Vector) -> Vector:
+    """floor(log2(x)), for positive normal x."""
+    biased = build.lshr(build.bitcast(x, INT_VECTOR), integers(MANTISSA_BITS))
+    return build.sitofp(build.sub(biased, integers(EXPONENT_BIAS)), VECTOR)
+
+
+def _fold_lanes(build: Builder, x: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    distance = LANES // 2
+    while distance:
+        partners = INT_VECTOR([lane ^ distance for lane in range(LANES)])
+        x = combine(x, build.shuffle_vector(x, x, partners))
+        distance //= 2
+    return build.extract_element(x, I32(0))
+
+
+@instruction
+def sum_lanes(build: Builder, x: Vector) -> float:
+    return _fold_lanes(build, x, build.fadd)
+
+
+@instruction
+def largest_lane(build: Builder, x: Vector) -> float:
+    return _fold_lanes(build, x, partial(_larger, build))
+
+
+@extending.lower_cast(types.Number, RegisterType)
+def _repeat_number(context: Any, build: Builder, source: Any, target: Any, value: Any) -> Any:
+    return repeat(build, context.cast(build, value, source, types.float32))
+
+
+def _define_arithmetic() -> None:
+    vector, mask = NUMBA_TYPES[Vector], NUMBA_TYPES[Mask]
+    for name, opcode in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+        # "contract" allows fused multiply-add and nothing else.
+        emit = partial(getattr(ir.IRBuilder, opcode), flags=("contract",))
+        for function in (getattr(operator, name), getattr(operator, f"i{name}")):
+            define_operator(function, vector(vector, vector), emit, vector)
+    define_operator(operator.neg, vector(vector), ir.IRBuilder.fneg, vector)
+    define_operator(
+        operator.lt, mask(vector, vector), lambda build, a, b: build.fcmp_ordered("<", a, b), vector
+    )
+    define_operator(
+        operator.gt, mask(vector, vector), lambda build, a, b: build.fcmp_ordered(">", a, b), vector
+    )
+
+
+_define_arithmetic()

@@ -1,0 +1,1 @@
+"""Gives every tensor a planned place."""

@@ -1,0 +1,41 @@
+"""In-place reuse: an op's output takes over the memory of an input that nothing reads later."""
+
+from dataclasses import dataclass
+
+from nntcli.memory.lifespan import TensorLifespan
+from nntcli.memory.pool import aligned
+from nntcli.ops.step import Step
+from nntcli.ops.tensor import Tensor
+
+
+@dataclass(eq=False)
+class Block:
+    """Memory that the planner places as one piece, and the tensors that hold it in turn."""
+
+    tensors: list[Tensor]
+    first: int
+    last: int
+
+    @property
+    def bytes(self) -> int:
+        return aligned(self.tensors[0].bytes)
+
+
+def find_blocks(step: Step, lifespans: dict[Tensor, TensorLifespan], in_place: bool) -> list[Block]:
+    blocks = {tensor: Block([tensor], *lifespan) for tensor, lifespan in lifespans.items()}
+    results = step.results
+    for index, op in enumerate(step.ops if in_place else ()):
+        heir = next(iter(op.writes.values())).tensor
+        if heir.outlives_step or lifespans[heir].first != index:
+            continue
+        for tensor in op.overwritable:
+            if (
+                not tensor.outlives_step
+                and tensor not in results
+                and lifespans[tensor].last == index
+            ):
+                block = blocks[heir] = blocks[tensor]
+                block.tensors.append(heir)
+                block.last = lifespans[heir].last
+                break
+    return list(dict.fromkeys(blocks.values()))

@@ -1,0 +1,26 @@
+"""When each tensor of a step is alive. Nothing is declared: it follows from the ops."""
+
+from typing import NamedTuple
+
+from nntcli.ops.step import Step
+from nntcli.ops.tensor import Tensor
+
+
+class TensorLifespan(NamedTuple):
+    """The first and the last op during which the tensor must keep its place."""
+
+    first: int
+    last: int
+
+
+def derive_lifespans(step: Step) -> dict[Tensor, TensorLifespan]:
+    """Of the tensors that do not outlive the step, in order of first use."""
+    first = {view.tensor: 0 for view in step.placeholders}
+    last = dict(first)
+    for index, op in enumerate(step.ops):
+        for view in op.views.values():
+            if not view.tensor.outlives_step:
+                first.setdefault(view.tensor, index)
+                last[view.tensor] = index
+    last |= dict.fromkeys(step.results, max(len(step.ops) - 1, 0))
+    return {tensor: TensorLifespan(index, last[tensor]) for tensor, index in first.items()}

@@ -1,0 +1,86 @@
+"""Checks a plan by playing its step through. It shares no reasoning with the planner."""
+
+from bisect import bisect_left
+from collections.abc import Mapping
+
+from nntcli.ops.op import Op, Phase
+from nntcli.ops.step import Step
+from nntcli.ops.tensor import Tensor, View
+
+
+class UnsafePlanError(AssertionError):
+    """A fault in nntcli, not in the user's model."""
+
+
+def verify(step: Step, offsets: Mapping[Tensor, int], arena_bytes: int, workspace: Tensor) -> None:
+    arena = _Arena(offsets, arena_bytes)
+    updated: set[Tensor] = set()
+    for view in step.placeholders:
+        arena.write(view.tensor)
+    for view in step.placeholders:
+        arena.read(view.tensor, "the start of the step")
+    for op in step.ops:
+        for view in op.views.values():
+            _check_bounds(view)
+        for view in op.reads.values():
+            if view.tensor in updated:
+                raise UnsafePlanError(f"{op.site} reads {view.tensor.name} after its update")
+            arena.read(view.tensor, op.site)
+        _play_writes(op, arena, [workspace] * (op.workspace_bytes > 0))
+        if op.site.phase is Phase.APPLY_GRADIENT:
+            updated.update(view.tensor for view in op.writes.values() if view.tensor.outlives_step)
+    for tensor in step.results:
+        arena.read(tensor, "the end of the step")
+
+
+def _play_writes(op: Op, arena: "_Arena", scratch: list[Tensor]) -> None:
+    written = [view.tensor for view in op.writes.values()] + scratch
+    for tensor in written:
+        arena.write(tensor)
+    # While the op runs, all that it touches must be intact, but for an input taken over exactly.
+    start = arena.offsets.get(written[0])
+    taken_over = [tensor for tensor in op.overwritable if arena.offsets.get(tensor) == start]
+    for tensor in [view.tensor for view in op.reads.values()] + written:
+        if tensor not in taken_over:
+            arena.read(tensor, op.site)
+
+
+def _check_bounds(view: View) -> None:
+    reaches = [(size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
+    lowest = view.offset + sum(reach for reach in reaches if reach < 0)
+    highest = view.offset + sum(reach for reach in reaches if reach > 0)
+    if view.size and not 0 <= lowest <= highest < view.tensor.size:
+        raise UnsafePlanError(f"a view reaches outside {view.tensor.name}")
+
+
+class _Arena:
+    """Knows which tensors' values are intact: a write destroys whatever it overlaps."""
+
+    def __init__(self, offsets: Mapping[Tensor, int], size: int) -> None:
+        self.offsets, self._size = offsets, size
+        self._by_address: list[Tensor] = []
+        self._intact: set[Tensor] = set()
+        self._destroyers: dict[Tensor, Tensor] = {}
+
+    def read(self, tensor: Tensor, reader: object) -> None:
+        if tensor in self._intact or tensor.outlives_step:
+            return
+        destroyer = self._destroyers.get(tensor)
+        fault = f"{destroyer.name} overlaps it" if destroyer else "nothing has written it"
+        raise UnsafePlanError(f"{reader} needs {tensor.name}, but {fault}")
+
+    def write(self, tensor: Tensor) -> None:
+        if tensor in self._intact or tensor.outlives_step:
+            return
+        if tensor in self._destroyers:  # written in parts, and an earlier part is lost
+            self.read(tensor, "a later write")
+        start, end = self.offsets[tensor], self.offsets[tensor] + tensor.bytes
+        if not 0 <= start <= end <= self._size:
+            raise UnsafePlanError(f"{tensor.name} lies outside the arena")
+        low = bisect_left(self._by_address, start + 1, key=lambda t: self.offsets[t] + t.bytes)
+        high = bisect_left(self._by_address, end, key=self.offsets.__getitem__)
+        for victim in self._by_address[low:high]:
+            self._intact.remove(victim)
+            self._destroyers[victim] = tensor
+        self._by_address[low:high] = [tensor]
+        self._intact.add(tensor)

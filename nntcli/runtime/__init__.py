@@ -1,0 +1,1 @@
+"""Runs planned ops: the kernel cache, the threads and the Program."""

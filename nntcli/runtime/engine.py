@@ -1,0 +1,104 @@
+"""Loaded kernels and the threads that run them."""
+
+import ctypes
+import struct
+import threading
+from array import array
+from collections.abc import Iterable
+from typing import Self
+
+from nntcli import system
+from nntcli.errors import RunError
+from nntcli.ops.axes import Walk
+from nntcli.ops.calls import Team
+from nntcli.ops.image import Image
+from nntcli.runtime.cache import Waiting, load_images
+
+EXECUTOR_KERNELS = ("lead", "follow", "dismiss")
+
+Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+
+
+class Kernel:
+    def __init__(self, image: Image) -> None:
+        self.parameters = image.parameters
+        self._pages = system.map_code(image.code)
+        self.address = system.address_of(self._pages) + image.entry
+        self.enter = Entry(self.address)
+
+
+class Words:
+    """A kernel's arguments, as it reads them: 64 bits for each number, tuples flattened."""
+
+    def __init__(self, values: Iterable[object]) -> None:
+        self._words = array("q")
+        self._lists: list[Words] = []  # kept alive for the addresses that refer to them
+        for value in values:
+            self._append(value)
+        self.address = self._words.buffer_info()[0]
+
+    def _append(self, value: object) -> None:
+        if isinstance(value, float):
+            self._words.frombytes(struct.pack("d", value))
+        elif isinstance(value, int):
+            self._words.append(value)
+        elif isinstance(value, Walk):
+            self._lists.append(Words(value))
+            self._words.append(self._lists[-1].address)
+        else:
+            assert isinstance(value, tuple)
+            for member in value:
+                self._append(member)
+
+
+class Engine:
+    """Use it in a `with` block, and from one Python thread at a time."""
+
+    def __init__(self, threads: int, waiting: Waiting = lambda message: None) -> None:
+        self.threads = threads
+        self.kernels: dict[str, Kernel] = {}
+        self._waiting = waiting
+        self._flushed = system.DenormalsFlushed()
+        self._team = system.allocate(8 * (max(Team) + 1))
+        self.shared_arguments = {
+            "syscall": system.syscall_address(),
+            "team": system.address_of(self._team),
+        }
+        self._followers: list[threading.Thread] = []
+
+    def load(self, names: Iterable[str]) -> None:
+        """Make kernels ready. Name all that a run needs at once: each call may start a compiler."""
+        if missing := {*names, *EXECUTOR_KERNELS} - self.kernels.keys():
+            images = load_images(missing, self._waiting)
+            self.kernels |= {name: Kernel(image) for name, image in images.items()}
+        while (number := len(self._followers) + 1) < self.threads:
+            follower = threading.Thread(target=self._follow, args=(number,), daemon=True)
+            try:
+                follower.start()
+            except RuntimeError:
+                cause = f"the system allows only {number} threads"
+                raise RunError("", cause, "Ask for fewer with --threads.") from None
+            self._followers.append(follower)
+
+    def arguments(self, kernel: str, **values: int) -> Words:
+        given = self.shared_arguments | values
+        return Words(given[name] for name in self.kernels[kernel].parameters)
+
+    def lead(self, arguments: Words) -> None:
+        with self._flushed:
+            self.kernels["lead"].enter(arguments.address, 0, None)
+
+    def _follow(self, number: int) -> None:
+        arguments = self.arguments("follow")
+        with self._flushed:
+            self.kernels["follow"].enter(arguments.address, number, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._followers:
+            arguments = self.arguments("dismiss")
+            self.kernels["dismiss"].enter(arguments.address, 0, None)
+        while self._followers:
+            self._followers.pop().join()
