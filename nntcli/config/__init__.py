@@ -1,0 +1,1 @@
+"""INI, YAML and overrides into a ModelSpec. Every value knows its file and line."""

@@ -1,0 +1,82 @@
+"""NNTrainer's INI language. Python's configparser has other rules, and keeps no line numbers."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from nntcli.config.source import (
+    SPECIAL_SECTIONS,
+    Dialect,
+    Document,
+    Entry,
+    Notice,
+    Origin,
+    Section,
+    plain_name,
+    read_text,
+)
+from nntcli.errors import InputError
+
+# Existing files rely on these defaults of NNTrainer's, though few people would expect them.
+INI = Dialect(
+    defaults={
+        "model": {"batch_size": "1"},
+        "pooling2d": {"stride": "1"},
+        "batch_normalization": {"momentum": "0.99"},
+        "concat": {"axis": "nntrainer"},
+        "dropout": {"dropout_rate": "0"},
+        "*": {"weight_regularizer_constant": "1"},
+    },
+    refused={},
+    lists_in_execution_order=True,
+)
+
+HEADER = re.compile(r"\[([^\]]*)\]\s*([#;].*)?")
+VALUE = re.compile(r""""([^"]*)|'([^']*)|([^#;]*)""")
+
+
+def read_ini(path: Path, notice: Notice) -> Document:
+    sections: dict[str, Section] = {}
+    section = None
+    for number, line in _statements(read_text(path)):
+        origin = Origin(str(path), number, path.parent)
+        if header := HEADER.fullmatch(line):
+            if name := plain_name(header[1]):
+                if name in sections:
+                    notice(f"{origin}: [{name}] is merged with the one at {sections[name].origin}.")
+                section = sections.setdefault(name, Section(name, origin, INI))
+            continue
+        for key, text in _settings(line, origin):
+            if section is None:
+                notice(f"{origin}: '{key}' stands before any [section], and is ignored.")
+                continue
+            if key in section.entries:
+                notice(f"{origin}: '{key}' replaces the one at {section.origin_of(key)}.")
+            section.entries[key] = Entry(text, origin)
+    special = {name: sections.pop(name) for name in SPECIAL_SECTIONS if name in sections}
+    return Document(special, list(sections.values()), INI)
+
+
+def _statements(text: str) -> Iterator[tuple[int, str]]:
+    """Lines that are neither blank nor comments, continued ones joined, with their numbers."""
+    pieces: list[str] = []
+    for number, line in enumerate([*text.split("\n"), ""], start=1):
+        line = line.rstrip()
+        pieces.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            if (statement := "".join(pieces).strip()) and statement[0] not in "#;":
+                yield number - len(pieces) + 1, statement
+            pieces.clear()
+
+
+def _settings(line: str, origin: Origin) -> Iterator[tuple[str, str]]:
+    """One `key = value`, or several joined by `|`."""
+    first_key, equals, rest = line.partition("=")
+    match = VALUE.match(rest.strip())
+    assert match
+    for setting in (first_key + equals + match[match.lastindex or 0]).split("|"):
+        key, equals, value = setting.partition("=")
+        if not equals or not key.strip():
+            hint = "Write `key = value`, `[section]` or a comment that starts with #."
+            raise InputError(origin, f"cannot understand '{line[:80]}'", hint)
+        yield plain_name(key), value.strip()

@@ -1,0 +1,46 @@
+"""`--set SECTION.KEY=VALUE` and the options that are short for it."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from nntcli.config.source import SPECIAL_SECTIONS, Document, Entry, Origin, Section, plain_name
+from nntcli.errors import InputError
+
+
+class Override(NamedTuple):
+    section: str
+    key: str
+    entry: Entry
+
+
+def parse_override(setting: str, option: str = "") -> Override:
+    origin = Origin(option or f"--set {setting}")
+    target, equals, text = setting.partition("=")
+    section, _, key = plain_name(target).rpartition(".")
+    if not (section and key and equals):
+        raise InputError(origin, "expected SECTION.KEY=VALUE", "For example: --set model.epochs=5")
+    special = {name.replace("_", ""): name for name in SPECIAL_SECTIONS}
+    return Override(
+        special.get(section.replace("_", ""), section), key, Entry(text.strip(), origin)
+    )
+
+
+def apply_overrides(document: Document, overrides: Iterable[Override]) -> list[Override]:
+    """Returns those that name no section of the document. An empty value removes the key."""
+    layers = {layer.name: layer for layer in document.layers}
+    unmatched = []
+    for override in overrides:
+        name, key, entry = override
+        if name in layers:
+            section = layers[name]
+        elif name in SPECIAL_SECTIONS:
+            section = document.special.setdefault(
+                name, Section(name, entry.origin, document.dialect)
+            )
+        else:
+            unmatched.append(override)
+            continue
+        section.entries[key] = entry
+        if not entry.text:
+            del section.entries[key]
+    return unmatched

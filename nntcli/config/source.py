@@ -1,0 +1,82 @@
+"""A model file as text: sections of keys, before any value has a type."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from nntcli.errors import InputError
+
+MOST_FILE_BYTES = 4 * 2**20
+
+DATA_SECTIONS = ("train_set", "valid_set", "test_set")
+SPECIAL_SECTIONS = ("model", "optimizer", "learningratescheduler", "dataset", *DATA_SECTIONS)
+
+Notice = Callable[[str], None]
+"""Is told, in one line, of something that was accepted but may surprise."""
+
+
+class Origin(NamedTuple):
+    """Where a value was written, and where its relative paths start."""
+
+    source: str
+    line: int = 0
+    folder: Path = Path()
+
+    def __str__(self) -> str:
+        return f"{self.source}:{self.line}" if self.line else self.source
+
+    @property
+    def is_command_line(self) -> bool:
+        return self.source.startswith("--")
+
+
+class Entry(NamedTuple):
+    text: str
+    origin: Origin
+
+
+class Dialect(NamedTuple):
+    """What a file format means by silence. The typed declarations hold YAML's answers."""
+
+    defaults: Mapping[str, Mapping[str, str]]  # by layer type, or special section
+    refused: Mapping[tuple[str, str], str]  # (layer type, key): what to do instead
+    lists_in_execution_order: bool  # the inputs and labels; otherwise as written
+
+
+@dataclass
+class Section:
+    name: str
+    origin: Origin
+    dialect: Dialect
+    entries: dict[str, Entry] = field(default_factory=dict)
+
+    def origin_of(self, key: str) -> Origin:
+        return self.entries[key].origin if key in self.entries else self.origin
+
+    def error(self, key: str, cause: str, hint: str = "") -> InputError:
+        return InputError(self.origin_of(key), f"[{self.name}] {cause}", hint)
+
+
+class Document(NamedTuple):
+    special: dict[str, Section]
+    layers: list[Section]
+    dialect: Dialect
+
+
+def plain_name(text: str) -> str:
+    """Names have no case and no spaces."""
+    return "".join(text.lower().split())
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            text = file.read(MOST_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(path, f"cannot read the model: {error.strerror}") from None
+    if len(text) > MOST_FILE_BYTES:
+        raise InputError(path, f"a model file may have at most {MOST_FILE_BYTES // 2**20} MiB")
+    if "\0" in text:
+        raise InputError(path, "this is not UTF-8 text", "Save it with the encoding UTF-8.")
+    return text

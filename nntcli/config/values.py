@@ -1,0 +1,131 @@
+"""The types that keys can have. One conversion from text serves INI, YAML and `--set`."""
+
+import re
+from collections.abc import Callable
+from math import prod
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+from nntcli.config.source import plain_name
+
+T = TypeVar("T")
+
+LARGEST_INTEGER = 2**31 - 1
+LARGEST_FLOAT = 3e38
+
+NUMBER = re.compile(r"([-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?)f?")
+NAME = re.compile(r"\w[-./\w]*")
+CONNECTION = re.compile(rf"({NAME.pattern})(?:\((\d{{1,4}})\))?")
+
+
+class Kind(NamedTuple):
+    """`convert` raises ValueError for a text that is not `description`."""
+
+    description: str
+    convert: Callable[[str], Any]
+
+
+class Shape(NamedTuple):
+    """Of one sample."""
+
+    channels: int
+    height: int
+    width: int
+
+    def __str__(self) -> str:
+        return ":".join(map(str, self))
+
+    @property
+    def size(self) -> int:
+        return prod(self)
+
+    def with_axis(self, axis: int, size: int) -> "Shape":
+        """Axes are numbered as in B:C:H:W."""
+        return Shape._make((*self[: axis - 1], size, *self[axis:]))
+
+
+class Connection(NamedTuple):
+    layer: str
+    output: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.layer}({self.output})" if self.output else self.layer
+
+
+def require(value: T, condition: object) -> T:
+    if not condition:
+        raise ValueError
+    return value
+
+
+def number(text: str) -> float:
+    match = NUMBER.fullmatch(text.strip().lower())
+    value = float(match[1] if match else "nan")
+    return require(value, abs(value) <= LARGEST_FLOAT)
+
+
+def integer(text: str, least: int = 1, most: int = LARGEST_INTEGER) -> int:
+    value = number(text)
+    return require(int(value), value.is_integer() and least <= value <= most)
+
+
+def items(text: str, separators: str = ",") -> list[str]:
+    return [item.strip() for item in re.split(f"[{separators}]", re.sub(r"[\[\]]", "", text))]
+
+
+def shape(text: str) -> Shape:
+    sizes = [integer(item) for item in items(text.lower().strip("()"), ":,x")]
+    return require(Shape(*[1, 1, *sizes][-3:]), len(sizes) <= 4)
+
+
+def _shapes(text: str) -> tuple[Shape, ...]:
+    return tuple(map(shape, items(text) if ":" in text else [text]))
+
+
+def _pair(text: str) -> tuple[int, int]:
+    sizes = [integer(item) for item in items(text.lower().strip("()"), ",x")]
+    return require((sizes[0], sizes[-1]), len(sizes) <= 2)
+
+
+def _flag(text: str) -> bool:
+    word = text.lower()
+    is_true = word in ("true", "yes", "on", "1")
+    return require(is_true, is_true or word in ("false", "no", "off", "0"))
+
+
+def _connection(text: str) -> Connection:
+    if match := CONNECTION.fullmatch(plain_name(text)):
+        return Connection(match[1], int(match[2] or 0))
+    raise ValueError
+
+
+def _number_that(description: str, holds: Callable[[float], bool]) -> Kind:
+    return Kind(description, lambda text: require(number(text), holds(number(text))))
+
+
+def _list_of(description: str, convert: Callable[[str], Any]) -> Kind:
+    return Kind(description, lambda text: tuple(map(convert, items(text))))
+
+
+_POSITIVE = _number_that("a number above 0", lambda value: value > 0)
+_NON_NEGATIVE = _number_that("a number, 0 or more", lambda value: value >= 0)
+
+Text = Annotated[str, Kind("text", str)]
+Flag = Annotated[bool, Kind("true or false", _flag)]
+Count = Annotated[int, Kind(f"a whole number from 1 to {LARGEST_INTEGER}", integer)]
+Index = Annotated[int, Kind("a whole number, 0 or more", lambda text: integer(text, 0))]
+Axis = Annotated[int, Kind("an axis: 1, 2 or 3", lambda text: integer(text, 1, 3))]
+Number = Annotated[float, Kind("a number such as 0.5", number)]
+Positive = Annotated[float, _POSITIVE]
+NonNegative = Annotated[float, _NON_NEGATIVE]
+Fraction = Annotated[
+    float, _number_that("a number from 0 to below 1", lambda value: 0 <= value < 1)
+]
+Numbers = Annotated[tuple[float, ...], _list_of("one or more numbers", number)]
+Positives = Annotated[tuple[float, ...], _list_of("one or more numbers above 0", _POSITIVE.convert)]
+Pair = Annotated[tuple[int, int], Kind("one or two whole numbers above 0, such as 3,3", _pair)]
+Shapes = Annotated[tuple[Shape, ...], Kind("a shape such as 3:32:32", _shapes)]
+Connections = Annotated[
+    tuple[Connection, ...], _list_of("layer names such as a, b(1)", _connection)
+]
+File = Annotated[Path, Kind("a path", lambda text: require(Path(text), Path(text).name))]

@@ -1,0 +1,71 @@
+"""Pooling layers."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from nntcli.config.values import Pair, Shape
+from nntcli.layers.context import InitLayerContext, RunLayerContext
+from nntcli.layers.layer import Layer, Ops
+from nntcli.layers.padding import Padding, slides
+from nntcli.ops.pooling import GlobalMaxDerivative, Pool, PoolDerivative
+from nntcli.ops.tensor import CHANNELS_LAST, View
+from nntcli.ops.window import Slide
+
+
+class Pooling2d(Layer, names="pooling2d"):
+    """The maximum or average of each window's real cells; the global kinds give C:1:1.
+
+    `max` sends the derivative to the first maximum, `global_max` splits it among ties.
+    """
+
+    pooling: Literal["max", "average", "global_max", "global_average"]
+    pool_size: Pair | None = None
+    stride: Pair | None = None
+    padding: Padding = "valid"
+
+    def finalize(self, init: InitLayerContext) -> Shape:
+        init.layout = CHANNELS_LAST
+        if not self._is_global and self.pool_size is None:
+            raise init.error("pooling", f"{self.pooling} pooling needs 'pool_size'", "Add it: 2,2.")
+        down, across = both = self._slides(init.input)
+        if self._is_global and (down.windows, across.windows, down.before, across.before) != (
+            1,
+            1,
+            0,
+            0,
+        ):
+            raise init.error("padding", "global pooling takes no padding", "Remove it.")
+        if min(down.windows, across.windows) < 1:
+            cause = f"the pool is larger than the padded input {init.input}"
+            raise init.error("pool_size", cause, "Use a smaller pool, or `padding = same`.")
+        if any(max(slide.overhang) >= slide.taps for slide in both):
+            raise init.error("padding", "a window holds only padding", "Pad less than 'pool_size'.")
+        init.settled["stride"] = down.stride, across.stride
+        return Shape(init.input.channels, down.windows, across.windows)
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        down, across = self._slides(run.input.shape)
+        is_average = self.pooling.endswith("average")
+        yield Pool(run.output, self._winners(run), run.input, down, across, is_average)
+
+    def calc_derivative(self, run: RunLayerContext) -> Ops:
+        dx, dy = run.input_grad, run.output_grad
+        if self.pooling == "global_max":
+            yield GlobalMaxDerivative(dx, dy, run.input, run.output)
+        else:
+            yield PoolDerivative(dx, dy, self._winners(run), *self._slides(dx.shape))
+
+    @property
+    def _is_global(self) -> bool:
+        return self.pooling.startswith("global")
+
+    def _slides(self, image: Sequence[int]) -> tuple[Slide, Slide]:
+        if self._is_global or self.pool_size is None:
+            whole = image[-2], image[-1]
+            return slides(image, whole, (1, 1), self.padding)
+        return slides(image, self.pool_size, self.stride or self.pool_size, self.padding)
+
+    def _winners(self, run: RunLayerContext) -> View | None:
+        if self.pooling == "max" and run.needs_derivative:
+            return run.tensor("winners", run.output.shape, CHANNELS_LAST)
+        return None
