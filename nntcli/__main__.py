@@ -1,0 +1,3 @@
+from nntcli.cli.main import main
+
+main()

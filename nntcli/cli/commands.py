@@ -1,0 +1,143 @@
+"""The commands and their options. Each imports its work when it runs, so --help stays quick."""
+
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+from nntcli import __version__
+from nntcli.cli.output import Output
+from nntcli.cli.request import Request
+
+FILE = click.Path(path_type=Path)
+POSITIVE = click.IntRange(1, 2**31 - 1)
+MOST_THREADS = 1024
+
+Command = Callable[..., None]
+
+mode_option = click.option(
+    "--mode",
+    type=click.Choice(["train", "infer"]),
+    help="Default: train, or infer for a model without a loss.",
+)
+weights_option = click.option(
+    "--weights", type=FILE, help="The weights to use. Default: the file that train saves."
+)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def nntcli() -> None:
+    """Train neural networks on CPUs and small devices.
+
+    MODEL is an INI or YAML file. Default: model.ini or model.yaml in the current folder.
+    """
+
+
+def model_command(name: str) -> Callable[[Command], Command]:
+    """Adds the options that every command has, and hands them over as a Request."""
+
+    def register(function: Command) -> Command:
+        @nntcli.command(name)
+        @click.argument("model", type=FILE, required=False)
+        @click.option(
+            "--set",
+            "settings",
+            metavar="SECTION.KEY=VALUE",
+            multiple=True,
+            help="Override a key of the model file; repeatable.",
+        )
+        @click.option("--batch-size", type=POSITIVE, metavar="N", help="Samples in a step.")
+        @click.option("--epochs", type=POSITIVE, metavar="N", help="Passes over the training set.")
+        @click.option(
+            "--seed",
+            type=click.IntRange(0, 2**63 - 1),
+            default=0,
+            metavar="N",
+            help="For first weights, sample order and dropout. Default: 0.",
+        )
+        @click.option(
+            "--threads",
+            type=click.IntRange(1, MOST_THREADS),
+            metavar="N",
+            help="Default: the CPUs that the process may use.",
+        )
+        @click.option(
+            "--json", "as_json", is_flag=True, help="Print the result as one JSON object."
+        )
+        @click.pass_obj
+        @wraps(function)
+        def command(output: Output, /, as_json: bool, **options: Any) -> None:
+            output.as_json = as_json
+            common = {name: options.pop(name) for name in Request._fields[1:]}
+            function(Request(output, **common), **options)
+
+        return function
+
+    return register
+
+
+@model_command("compile")
+@mode_option
+def compile_command(request: Request, mode: str | None) -> None:
+    """Check a model, show its graph and build its kernels."""
+    from nntcli.cli.compile import run
+
+    run(request, mode)
+
+
+@model_command("plan")
+@mode_option
+@click.option("--show-memory", is_flag=True, help="Show what takes the memory, not the order.")
+def plan_command(request: Request, mode: str | None, show_memory: bool) -> None:
+    """Show the execution order and the memory needed."""
+    from nntcli.cli.plan import run
+
+    run(request, mode, show_memory)
+
+
+@model_command("train")
+@click.option("--weights", type=FILE, help="Start from these weights, with a fresh optimizer.")
+@click.option("--resume", is_flag=True, help="Continue the saved run, if there is one.")
+@click.option("--save", type=FILE, help="A .safetensors or .bin file. Default: MODEL.safetensors.")
+@click.option("--no-save", is_flag=True, help="Write nothing.")
+@click.option("--no-shuffle", is_flag=True, help="Train in file order.")
+def train_command(request: Request, **options: Any) -> None:
+    """Train, validate and save each epoch, then score the test set."""
+    from nntcli.cli.train import run
+
+    run(request, **options)
+
+
+@model_command("infer")
+@weights_option
+@click.option(
+    "--input",
+    "inputs",
+    type=FILE,
+    multiple=True,
+    help="Samples, one file for each model input. Default: the test set.",
+)
+@click.option(
+    "--output",
+    "outputs",
+    type=FILE,
+    multiple=True,
+    help="An .npy file for each model output. Default: print.",
+)
+def infer_command(request: Request, **options: Any) -> None:
+    """Predict."""
+    from nntcli.cli.infer import run
+
+    run(request, **options)
+
+
+@model_command("eval")
+@weights_option
+def eval_command(request: Request, weights: Path | None) -> None:
+    """Score the test set, or else the validation set."""
+    from nntcli.cli.evaluate import run
+
+    run(request, weights)

@@ -1,0 +1,102 @@
+"""nntcli compile"""
+
+from typing import Any
+
+from nntcli.cli.request import Request
+from nntcli.graph.lowering import Mode
+from nntcli.graph.node import LayerNode
+from nntcli.runtime.engine import Engine
+from nntcli.training.model import Model
+from nntcli.training.session import kernels_for
+
+
+def run(request: Request, mode: str | None) -> None:
+    model, output = request.load_model(mode), request.output
+    modes = (Mode.TRAIN, Mode.EVALUATE, Mode.INFER) if model.mode is Mode.TRAIN else (Mode.INFER,)
+    # A last batch of another size may need other kernels; the extremes cover them.
+    plans = [
+        model.plan(mode, batch) for mode in modes for batch in {1, model.spec.model.batch_size}
+    ]
+    weights = model.graph.weights
+    report = {
+        "mode": model.mode,
+        "layers": [_describe(node) for node in model.graph.nodes.values()],
+        "inputs": [port.layer for port in model.input_ports],
+        "labels": [node.section.name for node in model.graph.losses],
+        "outputs": [model.graph.nodes[name].section.name for name, _ in model.graph.outputs],
+        "parameters": sum(weight.view.size for weight in weights),
+        "trained_parameters": sum(weight.view.size for weight in weights if weight.is_trained),
+        "batch_size": model.spec.model.batch_size,
+        "optimizer": {"type": model.optimizer.name, **_optimizer_keys(model)},
+    }
+    if not output.as_json:
+        _show(request, model, report)
+    with Engine(1, output.notice) as engine:
+        engine.load(kernels_for(model, plans))
+        output.line(f"{len(engine.kernels)} kernels are ready.")
+        output.finish(**report, kernels=sorted(engine.kernels))
+
+
+def _optimizer_keys(model: Model) -> dict[str, Any]:
+    return model.spec.schedule.values() | model.spec.optimizer.values()
+
+
+def _describe(node: LayerNode) -> dict[str, Any]:
+    return {
+        "name": node.name,
+        "type": node.layer.type,
+        "inputs": [str(connection) for connection in node.inputs],
+        "output_shapes": [list(shape) for shape in node.output_shapes],
+        "parameters": sum(weight.view.size for weight in node.weights.values()),
+        "trainable": node.keys.trainable,
+        "keys": node.layer.values() | node.settled,
+    }
+
+
+def _show(request: Request, model: Model, report: dict[str, Any]) -> None:
+    from nntcli.cli.tables import show_table
+
+    rows = [
+        (
+            node.name,
+            node.layer.type,
+            ", ".join(map(str, dict.fromkeys(node.output_shapes))),
+            f"{layer['parameters']:,}" if node.weights else "",
+            ", ".join(layer["inputs"]),
+            _keys_text(_notable_keys(node)),
+        )
+        for node, layer in zip(model.graph.nodes.values(), report["layers"], strict=True)
+    ]
+    show_table(("Layer", "Type", "Output", ">Weights", "Reads", "Keys in force"), rows)
+    line = request.output.line
+    line(f"{report['parameters']:,} weights, {report['trained_parameters']:,} of them trained.")
+    line(
+        "; ".join(
+            f"{key}: {', '.join(report[key])}"
+            for key in ("inputs", "labels", "outputs")
+            if report[key]
+        )
+    )
+    if model.mode is Mode.TRAIN:
+        line(f"batch_size={report['batch_size']} optimizer: {_keys_text(report['optimizer'])}")
+
+
+def _notable_keys(node: LayerNode) -> dict[str, Any]:
+    """Those that shape the layer, and of the many about its weights only the ones that were set."""
+    values = node.layer.values() | node.settled
+    if values.get("weight_regularizer") != "l2norm":
+        values.pop("weight_regularizer_constant", None)
+    minor = ("_initializer", "_decay", "_regularizer", "disable_bias", "print", "_dimension")
+    notable = {
+        key: value
+        for key, value in values.items()
+        if value is not None and (key in node.section.entries or not key.endswith(minor))
+    }
+    return notable if node.keys.trainable else notable | {"trainable": False}
+
+
+def _keys_text(values: dict[str, Any]) -> str:
+    def text(value: object) -> str:
+        return ",".join(map(str, value)) if type(value) is tuple else str(value).lower()
+
+    return " ".join(f"{key}={text(value)}" for key, value in values.items())

@@ -1,0 +1,43 @@
+"""The process's entry: turns every way of ending into a message and an exit status."""
+
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from nntcli.cli.commands import nntcli
+from nntcli.cli.output import Output
+from nntcli.errors import NntcliError
+
+
+class Stopped(BaseException):
+    """By a signal. Raised in the main thread, so that half-written files are cleared away."""
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    raise Stopped(number)
+
+
+def main() -> NoReturn:
+    # NumPy would start a pool of BLAS threads that nothing here uses.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _stop)
+    output = Output(as_json="--json" in sys.argv)
+    try:
+        status = nntcli.main(prog_name="nntcli", standalone_mode=False, obj=output) or 0
+    except click.ClickException as error:
+        error.show()
+        output.finish("error", error=error.format_message())
+        status = error.exit_code
+    except NntcliError as error:
+        status = output.fail("error", str(error), error.exit_status)
+    except (OSError, MemoryError) as error:
+        status = output.fail("error", str(error) or "out of memory", 1)
+    except Stopped as stop:
+        status = output.fail(
+            "stopped", f"stopped by {signal.Signals(stop.args[0]).name}", 128 + stop.args[0]
+        )
+    sys.exit(status)

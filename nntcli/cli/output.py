@@ -1,0 +1,57 @@
+"""Results go to standard output, as text or as one JSON object; all else to standard error."""
+
+import json
+import sys
+from math import isfinite
+from typing import Any
+
+# Text from users' files must not be able to steer the terminal.
+CONTROL_CHARACTERS = {
+    code: "?" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"
+}
+
+
+class Output:
+    def __init__(self, as_json: bool) -> None:
+        self.as_json = as_json
+        self.report: dict[str, Any] = {}
+        """Filled as the command goes, so that a failure still shows what was done."""
+
+    def line(self, text: str) -> None:
+        """A result for people; under --json it is only progress."""
+        _print(text, sys.stderr if self.as_json else sys.stdout)
+
+    def notice(self, text: str) -> None:
+        _print(text, sys.stderr)
+
+    def finish(self, status: str = "ok", /, **fields: Any) -> None:
+        if self.as_json:
+            print(json.dumps(_finite({"status": status} | self.report | fields)), flush=True)
+
+    def fail(self, status: str, message: str, exit_status: int) -> int:
+        self.notice(f"Error: {message}")
+        self.finish(status, error=message)
+        return exit_status
+
+
+def _print(text: str, stream: Any) -> None:
+    encoding = stream.encoding or "utf-8"
+    safe = text.translate(CONTROL_CHARACTERS).encode(encoding, "backslashreplace").decode(encoding)
+    print(safe, file=stream, flush=True)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(member) for key, member in value.items()}
+    if isinstance(value, list):
+        return [_finite(member) for member in value]
+    return None if isinstance(value, float) and not isfinite(value) else value
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if size < 1024:
+            return f"{size:.{unit != 'B':d}f} {unit}"
+        size /= 1024
+    return f"{size:,.2f} GiB"

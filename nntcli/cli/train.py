@@ -1,0 +1,87 @@
+"""nntcli train"""
+
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from nntcli.cli.evaluate import score_fields, score_text
+from nntcli.cli.output import size_text
+from nntcli.cli.request import Request
+from nntcli.data.dataset import open_dataset
+from nntcli.errors import InputError
+from nntcli.formats.weight_files import check_target
+from nntcli.graph.lowering import Mode
+from nntcli.runtime.engine import Engine
+from nntcli.system import peak_resident_bytes
+from nntcli.training.scoring import score
+from nntcli.training.session import Session
+from nntcli.training.trainer import Epoch, Trainer, TrainOptions
+
+
+def run(
+    request: Request,
+    weights: Path | None,
+    resume: bool,
+    save: Path | None,
+    no_save: bool,
+    no_shuffle: bool,
+) -> None:
+    model, output = request.load_model(Mode.TRAIN), request.output
+    spec, target = model.spec, save or model.spec.save_path
+    if "train_set" not in spec.data:
+        hint = "Add a train_set section with a 'path', or use --set train_set.path=FILE."
+        raise InputError(spec.path, "there is no training data", hint)
+    if not no_save:
+        check_target(target)
+    resume_from = target if resume or (spec.model.continue_train and not weights) else None
+    options = TrainOptions(
+        request.seed, not no_shuffle, weights, None if no_save else target, resume_from
+    )
+
+    with ExitStack() as stack:
+        data = {
+            name: (
+                Mode.TRAIN if name == "train_set" else Mode.EVALUATE,
+                open_dataset(data_spec, model.input_ports, model.label_ports, stack),
+            )
+            for name, data_spec in spec.data.items()
+        }
+        session = Session(model, stack.enter_context(Engine(model.threads, output.notice)), data)
+        trainer = Trainer(session, options, output.notice)
+        _train(request, session, trainer)
+        if "test_set" in data:
+            test = score(session, "test_set")
+            output.report["test"] = score_fields(test)
+            output.line(f"test  {score_text(test)}")
+    peak = peak_resident_bytes()
+    output.line(
+        f"{'Nothing was saved' if no_save else f'Saved {target}'}. Peak memory: {size_text(peak)}."
+    )
+    output.finish(peak_rss_bytes=peak, saved=None if no_save else str(target))
+
+
+def _train(request: Request, session: Session, trainer: Trainer) -> None:
+    epochs, samples = session.model.spec.model.epochs, session.passes["train_set"].samples
+    reports = request.output.report["epochs"] = []
+    with ExitStack() as stack:
+        if sys.stderr.isatty():
+            from nntcli.cli.progress import live_progress
+
+            advance = stack.enter_context(live_progress(epochs, trainer.counters.epoch, samples))
+            results = trainer.epochs(advance)
+        else:
+            results = trainer.epochs()
+        for epoch in results:
+            reports.append(_epoch_fields(epoch))
+            valid = f"  valid {score_text(epoch.valid)}" if epoch.valid else ""
+            request.output.line(
+                f"epoch {epoch.number:{len(str(epochs))}}/{epochs}  loss {epoch.train_loss:.4f}"
+                f"{valid}  {epoch.seconds:.1f} s  {samples / epoch.seconds:,.0f} samples/s"
+            )
+
+
+def _epoch_fields(epoch: Epoch) -> dict[str, Any]:
+    valid = score_fields(epoch.valid) if epoch.valid else {}
+    fields = {"epoch": epoch.number, "train_loss": epoch.train_loss, "seconds": epoch.seconds}
+    return fields | {f"valid_{key}": value for key, value in valid.items()}

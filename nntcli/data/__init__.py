@@ -1,0 +1,1 @@
+"""Data files: opening and checking them, and reading batches into a planned step."""

@@ -1,0 +1,90 @@
+"""Reads batches from a data set's files straight into a step's placeholders."""
+
+from collections.abc import Iterator
+
+from nntcli.data.dataset import Dataset
+from nntcli.data.stored import UINT8
+from nntcli.errors import RunError
+from nntcli.memory.pool import Memory, allocate_each
+from nntcli.ops.op import Op
+from nntcli.ops.random import Shuffle, stream_of
+from nntcli.ops.samples import Encoding, ReadSamples
+from nntcli.ops.step import Step
+from nntcli.ops.tensor import Role, new_tensor
+from nntcli.runtime.engine import Engine
+from nntcli.runtime.program import Program
+
+LOADER_KERNELS = (ReadSamples.kernel, Shuffle.kernel)
+
+
+def batch_sizes(samples: int, batch_size: int) -> list[int]:
+    """The full size and that of the last batch, as far as they occur."""
+    return [size for size in (batch_size * (samples >= batch_size), samples % batch_size) if size]
+
+
+class Loader:
+    def __init__(self, engine: Engine, dataset: Dataset, batch_size: int) -> None:
+        self._engine, self._dataset, self._batch_size = engine, dataset, batch_size
+        self._columns = dataset.inputs + dataset.labels
+        sizes = {
+            "order": dataset.count,
+            "picks": min(batch_size, dataset.count),
+            "clock": 2,
+            "failed": 1,
+        }
+        self._views = {
+            name: new_tensor(name, (n,), Role.CONTROL, dtype="int64") for name, n in sizes.items()
+        }
+        self._affines = {
+            index: new_tensor("affine", column.affine.shape, Role.CONTROL)
+            for index, column in enumerate(self._columns)
+            if column.affine is not None
+        }
+        views = [*self._views.values(), *self._affines.values()]
+        self._memory = allocate_each(view.tensor for view in views)
+        for index, view in self._affines.items():
+            self._memory.array(view)[:] = self._columns[index].affine
+        self._order, self._picks, self._clock, self._failed = map(
+            self._memory.array, self._views.values()
+        )
+        shuffle = Shuffle(
+            self._views["order"], self._views["clock"], stream_of("order"), dataset.count
+        )
+        self._shuffle = Program(engine, [shuffle], self._memory)
+        self._readers: dict[int, Program] = {}
+
+    def feed(self, step: Step, memory: Memory) -> None:
+        """Send batches of the step's size to its placeholders."""
+        program = Program(self._engine, list(self._read_ops(step)), memory | self._memory)
+        self._readers[step.inputs[0].shape[0]] = program
+
+    def batches(self, shuffled_by: tuple[int, int] | None = None) -> Iterator[int]:
+        """Loads each batch in turn and yields its size. `shuffled_by` is the seed and the epoch."""
+        if shuffled_by:
+            self._clock[:] = shuffled_by
+            self._shuffle.run()
+        for start in range(0, self._dataset.count, self._batch_size):
+            end = min(start + self._batch_size, self._dataset.count)
+            self._picks[: end - start] = (
+                self._order[start:end] if shuffled_by else range(start, end)
+            )
+            self._readers[end - start].run()
+            if row := self._failed[0]:
+                names = " or ".join(dict.fromkeys(column.array.name for column in self._columns))
+                raise RunError(f"{names}, row {row}", "cannot be read", "Did the file change?")
+            yield end - start
+
+    def _read_ops(self, step: Step) -> Iterator[Op]:
+        for index, (column, view) in enumerate(zip(self._columns, step.placeholders, strict=True)):
+            array = column.array
+            yield ReadSamples(
+                out=view.reshape(view.shape[0], -1),
+                failed=self._views["failed"],
+                picks=self._views["picks"],
+                affine=self._affines.get(index),
+                descriptor=array.file.fileno(),
+                start=array.start,
+                record_bytes=array.record_bytes,
+                stored=array.size,
+                encoding=Encoding.BYTES if array.dtype == UINT8 else Encoding.FLOATS,
+            )

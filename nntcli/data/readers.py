@@ -1,0 +1,128 @@
+"""Opens raw records, .npy, .npz and IDX files as StoredArrays."""
+
+import os
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from math import prod
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from nntcli.data.stored import CHUNK_BYTES, FLOAT32, StoredArray, spool
+from nntcli.errors import InputError
+
+NPY_MAGIC = b"\x93NUMPY"
+IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+DAMAGE = (OSError, EOFError, ValueError, RuntimeError, struct.error, zlib.error)
+KNOWN_FORMATS = "Use raw float32 records (.dat), .npy, .npz or IDX."
+
+
+def open_records(path: Path, sizes: Sequence[int], files: ExitStack) -> list[StoredArray]:
+    """NNTrainer's format: records of float32 fields, back to back. One array for each field."""
+    file, record_bytes = _open(path, files), 4 * sum(sizes)
+    count, left_over = divmod(_size(file), record_bytes)
+    if left_over:
+        cause = f"{_size(file):,} bytes are {count:,} records and {left_over:,} bytes more"
+        hint = f"A record of this model is {' + '.join(map(str, sizes))} float32 values."
+        raise InputError(path, cause, hint)
+    return [
+        StoredArray(str(path), file, 4 * sum(sizes[:index]), record_bytes, count, (size,), FLOAT32)
+        for index, size in enumerate(sizes)
+    ]
+
+
+def open_array(path: Path, files: ExitStack) -> StoredArray:
+    """An .npy or IDX file, gzipped or not."""
+    file = _open(path, files)
+    with _reading(path):
+        if path.suffix.lower() == ".gz":
+            import gzip
+
+            file = _unpacked(gzip.GzipFile(fileobj=file), files)
+        is_npy = os.pread(file.fileno(), len(NPY_MAGIC), 0) == NPY_MAGIC
+        return _npy(str(path), file, files) if is_npy else _idx(str(path), file)
+
+
+def open_archive(path: Path, names: Sequence[str], files: ExitStack) -> list[StoredArray]:
+    """The named arrays of an .npz file."""
+    import zipfile
+
+    with _reading(path, zipfile.BadZipFile), zipfile.ZipFile(_open(path, files)) as archive:
+        present = [name.removesuffix(".npy") for name in archive.namelist()]
+        for name in set(names) - set(present):
+            cause = f"there is no array '{name}', only: {', '.join(present[:20])}"
+            raise InputError(path, cause, "Save it with numpy.savez(path, x=inputs, y=labels).")
+        members = {name: _unpacked(archive.open(f"{name}.npy"), files) for name in names}
+        return [_npy(f"{path}[{name}]", file, files) for name, file in members.items()]
+
+
+def _npy(name: str, file: IO[bytes], files: ExitStack) -> StoredArray:
+    npy = np.lib.format
+    read_header = (
+        npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0
+    )
+    shape, is_fortran, dtype = read_header(file)
+    if dtype.kind not in "biuf":
+        raise InputError(name, f"the array holds {dtype}, not numbers", "Save it as float32.")
+    stored = _whole_file(name, file, shape, dtype)
+    if not is_fortran:
+        return stored
+    # Mapped anew for each chunk, so that pages do not stay resident.
+    mapped = partial(np.memmap, file, dtype, "r", stored.start, shape, "F")
+    rows = max(CHUNK_BYTES // stored.record_bytes, 1)
+    chunks = (mapped()[first : first + rows].tobytes() for first in range(0, stored.count, rows))
+    return _whole_file(name, spool(chunks, files), shape, dtype)
+
+
+def _idx(name: str, file: IO[bytes]) -> StoredArray:
+    zeros, kind, rank = struct.unpack(">HBB", file.read(4))
+    if zeros or kind not in IDX_TYPES:
+        raise InputError(name, "the format of this file is not known", KNOWN_FORMATS)
+    shape = struct.unpack(f">{rank}I", file.read(4 * rank))
+    return _whole_file(name, file, shape, np.dtype(IDX_TYPES[kind]))
+
+
+def _whole_file(
+    name: str, file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> StoredArray:
+    """The array that fills the file from its current position on."""
+    if not shape or min(shape) < 1:
+        raise InputError(name, f"the array has the shape {shape}, so it holds no samples")
+    start, record_bytes = file.tell(), prod(shape[1:]) * dtype.itemsize
+    if (found := _size(file) - start) != (expected := shape[0] * record_bytes):
+        cause = f"an array of shape {shape} takes {expected:,} bytes, but the file has {found:,}"
+        raise InputError(name, cause, "Copy or save it again.")
+    return StoredArray(name, file, start, record_bytes, shape[0], shape[1:], dtype)
+
+
+def _open(path: Path, files: ExitStack) -> IO[bytes]:
+    if not path.is_file():
+        cause = "this is not a file" if path.exists() else "there is no such file"
+        raise InputError(path, cause, "A path in a model file starts at that file's folder.")
+    with _reading(path):
+        file = files.enter_context(path.open("rb"))
+    if not _size(file):
+        raise InputError(path, "the file is empty")
+    return file
+
+
+def _size(file: IO[bytes]) -> int:
+    return os.fstat(file.fileno()).st_size
+
+
+def _unpacked(stream: Any, files: ExitStack) -> IO[bytes]:
+    with stream:
+        return spool(iter(partial(stream.read, CHUNK_BYTES), b""), files)
+
+
+@contextmanager
+def _reading(path: Path, *damage: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except DAMAGE + damage as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(path, f"cannot read the file: {reason}", KNOWN_FORMATS) from None

@@ -1,0 +1,106 @@
+"""The native format: safetensors with named float32 tensors, shaped as in NNTrainer.
+
+The safetensors library holds a whole file in memory while it saves; this streams.
+"""
+
+import json
+import os
+from typing import IO, Any
+
+from nntcli.errors import InputError, nearest
+from nntcli.formats.checkpoint import (
+    Arrays,
+    Checkpoint,
+    Counters,
+    Loaded,
+    read_arrays,
+    write_arrays,
+)
+
+FORMAT_VERSION = 1
+MOMENT_PREFIX = "optimizer:"
+MOST_HEADER_BYTES = 2**24
+
+
+def write_safetensors(
+    file: IO[bytes], checkpoint: Checkpoint, counters: Counters, **notes: str
+) -> None:
+    arrays = checkpoint.weights | _prefixed(checkpoint.moments)
+    metadata = {
+        "nntcli_format": FORMAT_VERSION,
+        "optimizer": checkpoint.optimizer,
+        **counters._asdict(),
+    }
+    header: dict[str, Any] = {
+        "__metadata__": {key: str(value) for key, value in metadata.items()} | notes
+    }
+    end = 0
+    for name, array in arrays.items():
+        start, end = end, end + array.nbytes
+        header[name] = {"dtype": "F32", "shape": array.shape, "data_offsets": (start, end)}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(len(text).to_bytes(8, "little") + text)
+    write_arrays(file, arrays)
+
+
+class SafetensorsReader:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        try:
+            self._parse_header()
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            cause = "this is not a whole safetensors file"
+            raise InputError(file.name, cause, "NNTrainer's files must be named .bin.") from None
+        if self._version > FORMAT_VERSION:
+            cause = f"it has format {self._version}, and this nntcli reads up to {FORMAT_VERSION}"
+            raise InputError(file.name, cause, "Upgrade nntcli.")
+
+    def _parse_header(self) -> None:
+        length, size = (
+            int.from_bytes(self._file.read(8), "little"),
+            os.fstat(self._file.fileno()).st_size,
+        )
+        header = json.loads(self._file.read(length) if length <= MOST_HEADER_BYTES else "")
+        self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
+        self._version = int(self.metadata.get("nntcli_format", FORMAT_VERSION))
+        self._counters = Counters(*(int(self.metadata.get(name, 0)) for name in Counters._fields))
+        self._types = {
+            name: (entry["dtype"], tuple(entry["shape"])) for name, entry in header.items()
+        }
+        self._spans = {
+            name: range(*(8 + length + offset for offset in entry["data_offsets"]))
+            for name, entry in header.items()
+        }
+        if any(not 8 + length <= span.start <= span.stop <= size for span in self._spans.values()):
+            raise ValueError
+
+    def read(self, checkpoint: Checkpoint) -> Loaded:
+        stored = {name for name in self._types if not name.startswith(MOMENT_PREFIX)}
+        unused = sorted(stored - checkpoint.weights.keys())
+        for name in checkpoint.weights:
+            if name not in stored:
+                hint = nearest(name, unused) if unused else "Is it another model's?"
+                raise InputError(self._file.name, f"it has no weight '{name}'", hint)
+        if unused:
+            cause = f"the model has no place for its {', '.join(unused[:5])}"
+            raise InputError(self._file.name, cause, "Is it another model's?")
+        self._read(checkpoint.weights)
+        moments = _prefixed(checkpoint.moments)
+        has_moments = self.metadata.get("optimizer") == checkpoint.optimizer
+        if has_moments := has_moments and moments.keys() <= self._types.keys():
+            self._read(moments)
+        return Loaded(self._counters, has_moments)
+
+    def _read(self, arrays: Arrays) -> None:
+        for name, array in arrays.items():
+            (dtype, shape), span = self._types[name], self._spans[name]
+            if (dtype, shape, len(span)) != ("F32", array.shape, array.nbytes):
+                cause = f"'{name}' is {dtype} {shape}, but the model needs F32 {array.shape}"
+                raise InputError(self._file.name, cause, "Is it another model's?")
+            self._file.seek(span.start)
+            read_arrays(self._file, {name: array})
+
+
+def _prefixed(moments: Arrays) -> Arrays:
+    return {MOMENT_PREFIX + name: array for name, array in moments.items()}

@@ -1,0 +1,1 @@
+"""Runs a model over data: training, scoring and predicting."""

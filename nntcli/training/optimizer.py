@@ -1,0 +1,55 @@
+"""Optimizers. All share one kernel; they differ in their moments and their coefficients."""
+
+from collections.abc import Iterable
+from math import sqrt
+
+from nntcli.config.spec import OPTIMIZERS, AdamW, OptimizerKeys, ScheduleKeys, Sgd
+from nntcli.layers.weight import Weight
+from nntcli.ops.op import Op
+from nntcli.ops.tensor import Role, View, new_tensor
+from nntcli.ops.update import ApplyGradient, Coefficients
+from nntcli.training.schedules import learning_rate
+
+
+class Optimizer:
+    def __init__(
+        self, keys: OptimizerKeys, schedule: ScheduleKeys, weights: Iterable[Weight]
+    ) -> None:
+        self._keys, self._schedule = keys, schedule
+        self.name = next(name for name, kind in OPTIMIZERS.items() if type(keys) is kind)
+        self.coefficients = new_tensor("coefficients", (len(Coefficients._fields),), Role.CONTROL)
+        names = ("m", "v") if not isinstance(keys, Sgd) else ("velocity",) if keys.momentum else ()
+        self._moments = {
+            weight: [
+                weight.view.like(f"{weight.name}:{name}", Role.OPTIMIZER_STATE) for name in names
+            ]
+            for weight in weights
+            if weight.is_trained
+        }
+
+    @property
+    def moments(self) -> list[View]:
+        return [moment for moments in self._moments.values() for moment in moments]
+
+    def apply_gradient(self, weight: Weight, gradient: View) -> Op:
+        decay = weight.regularizer + weight.decay
+        return ApplyGradient(
+            weight.view, gradient, self.coefficients, decay, *self._moments[weight]
+        )
+
+    def coefficients_at(self, iteration: int) -> Coefficients:
+        keys, rate = self._keys, learning_rate(self._schedule, iteration)
+        if isinstance(keys, Sgd):
+            return Coefficients(rate, first_keep=keys.momentum, first_gain=1.0)
+        first_bias = 1 - keys.beta1 ** (iteration + 1)
+        second_bias = sqrt(1 - keys.beta2 ** (iteration + 1))
+        return Coefficients(
+            rate=rate * second_bias / first_bias,
+            shrink=rate * keys.weight_decay if isinstance(keys, AdamW) else 0.0,
+            first_keep=keys.beta1,
+            first_gain=1 - keys.beta1,
+            second_keep=keys.beta2,
+            second_gain=1 - keys.beta2,
+            # PyTorch corrects the second moment before it adds epsilon, and TensorFlow after.
+            epsilon=keys.epsilon * second_bias if keys.torch_ref else keys.epsilon,
+        )
