@@ -1,0 +1,103 @@
+"""Builds models from text, and runs their steps on arrays."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from nntcli.config.load import load_spec
+from nntcli.config.overrides import parse_override
+from nntcli.graph.lowering import Mode
+from nntcli.memory.manager import Manager
+from nntcli.runtime.program import Program
+from nntcli.training.model import Model
+
+ROOT = Path(__file__).parents[1]
+
+
+def model_text(layers, **sections):
+    """YAML with each layer on its own line, the first on line 2."""
+    lines = ["layers:", *(f"- {json.dumps(layer)}" for layer in layers)]
+    return "\n".join(lines + [f"{name}: {json.dumps(keys)}" for name, keys in sections.items()])
+
+
+def build(text, *settings, suffix=".yaml", mode=None, threads=3):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"model{suffix}")
+        path.write_text(text)
+        return Model(load_spec(path, map(parse_override, settings)), mode, threads)
+
+
+def nntcli(*arguments, status=0, **environment):
+    command = [sys.executable, "-m", "nntcli", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def report(*arguments, **options):
+    return json.loads(nntcli(*arguments, "--json", **options).stdout)
+
+
+class Runner:
+    """Steps of one model, on random weights and a random batch."""
+
+    def __init__(self, model, engine, batch, seed=0):
+        self.model, self.engine, self.batch = model, engine, batch
+        modes = list(Mode) if model.mode is Mode.TRAIN else [Mode.INFER]
+        self.manager = Manager(model.lasting_tensors, [model.plan(mode, batch) for mode in modes])
+        self.array = self.manager.weight_pool.array
+        random = np.random.default_rng(seed)
+        for weight in model.graph.weights:
+            values = random.normal(0, 0.5, weight.view.shape)
+            self.array(weight.view)[...] = (
+                0.5 + abs(values) if "variance" in weight.name else values
+            )
+        self.inputs = [exact(random.normal(size=(batch, *p.shape))) for p in model.input_ports]
+        self.labels = [random.random((batch, *port.shape)) for port in model.label_ports]
+        self.labels = [exact(label / label.sum(-1, keepdims=True)) for label in self.labels]
+        self.iteration = 0
+
+    @property
+    def weights(self):
+        return {w.name: exact(self.array(w.view)) for w in self.model.graph.weights}
+
+    def step(self, mode=Mode.TRAIN, poison=False):
+        """The loss and the outputs. `poison` fills dead memory with NaN before every op."""
+        plan, controls, optimizer = (
+            self.model.plan(mode, self.batch),
+            self.model.controls,
+            self.model.optimizer,
+        )
+        memory, step = self.manager.memory_of(plan), plan.step
+        self.array(controls.clock)[1], self.array(controls.loss)[0] = self.iteration, 0
+        self.array(optimizer.coefficients)[:] = optimizer.coefficients_at(self.iteration)
+        self.iteration += mode is Mode.TRAIN
+        for view, values in zip(step.placeholders, self.inputs + self.labels, strict=False):
+            memory.array(view)[...] = values
+        self.engine.load(op.kernel for op in step.ops)
+        for index, ops in enumerate([[op] for op in step.ops] if poison else [step.ops]):
+            if poison:
+                self._poison(plan, index)
+            Program(self.engine, ops, memory, plan.workspace).run()
+        return self.array(controls.loss)[0], [memory.array(view).copy() for view in step.outputs]
+
+    def _poison(self, plan, index):
+        arena = np.frombuffer(self.manager.tensor_pool.pages, np.uint8)
+        given = {view.tensor for view in plan.step.placeholders}
+        is_dead = np.ones(arena.size, bool)
+        for block, offset in plan.blocks.items():
+            has_value = block.first < index or block.tensors[0] in given
+            if has_value and index <= block.last and block.tensors[0] is not plan.workspace.tensor:
+                is_dead[offset : offset + block.tensors[0].bytes] = False
+        arena[is_dead] = 0xFF
+
+
+def exact(values):
+    """In float64, but unchanged by float32."""
+    return np.asarray(values, np.float32).astype(np.float64)

@@ -1,0 +1,75 @@
+"""Runs single ops on tensors that have guards around them."""
+
+import importlib
+import pkgutil
+
+import numpy as np
+
+import nntcli.ops
+from nntcli.memory.pool import allocate_each
+from nntcli.ops.op import Op
+from nntcli.ops.tensor import Role, View, new_tensor
+from nntcli.runtime.program import Program
+
+GUARD_BYTE = 0xFF  # NaN, so a read outside a tensor shows in the result too
+
+# Around one vector, one task and several tasks.
+FLAT_SIZES = [1, 3, 15, 16, 17, 16383, 16385, 50001]
+MATRIX_SIZES = [(1, 1), (2, 3), (5, 16), (17, 17), (70, 65), (1100, 5), (4099, 40), (3, 20011)]
+
+
+def op_types(base=Op):
+    for module in pkgutil.iter_modules(nntcli.ops.__path__):
+        importlib.import_module(f"nntcli.ops.{module.name}")
+    return [kind for child in base.__subclasses__() for kind in (child, *op_types(child))]
+
+
+ALL_KERNELS = {kind.kernel for kind in op_types()} - {""}
+
+
+class Bench:
+    def __init__(self, engine, random):
+        self.engine, self.random = engine, random
+        self._given = {}
+
+    def empty(self, *shape, layout=None, dtype="float32"):
+        return new_tensor("tensor", shape, Role.ACTIVATION, layout, dtype)
+
+    def given(self, values, layout=None, dtype="float32"):
+        values = np.asarray(values, dtype)
+        view = self.empty(*values.shape, layout=layout, dtype=dtype)
+        self._given[view] = values
+        return view
+
+    def normal(self, *shape, layout=None):
+        """A view, and its values in float64."""
+        view = self.given(self.random.standard_normal(shape), layout)
+        return view, self._given[view].astype(np.float64)
+
+    def run(self, *ops):
+        floats = max(op.workspace_bytes for op in ops) // 4
+        workspace = self.empty(self.engine.threads, floats)
+        views = [workspace, *self._given, *(view for op in ops for view in op.views.values())]
+        tensors = list(dict.fromkeys(view.tensor for view in views))
+        self._memory = allocate_each(t for real in tensors for t in (real, self.empty(64).tensor))
+        everything = np.frombuffer(self._memory.places[tensors[0]][0].pages, np.uint8)
+        everything[:] = GUARD_BYTE
+        for view, values in self._given.items():
+            self._memory.array(view)[...] = values
+
+        Program(self.engine, ops, self._memory, workspace).run()
+
+        is_outside = np.ones(everything.size, bool)
+        for tensor in tensors:
+            offset = self._memory.places[tensor][1]
+            is_outside[offset : offset + tensor.bytes] = False
+        assert (everything[is_outside] == GUARD_BYTE).all(), "a kernel wrote outside its tensors"
+
+    def __getitem__(self, view: View):
+        return self._memory.array(view).copy()
+
+    def check(self, view, expected, tolerance=2e-6):
+        """To `tolerance` of the largest expected value."""
+        scale = max(np.abs(expected).max(), 1e-30)
+        assert view.shape == np.shape(expected)
+        np.testing.assert_allclose(self[view], expected, rtol=0, atol=tolerance * scale)

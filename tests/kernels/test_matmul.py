@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+
+from nntcli.layers.padding import slides
+from nntcli.ops.convolution import FILTER_LAYOUT, convolve, convolve_derivative, convolve_gradient
+from nntcli.ops.matmul import MatMul, matmul
+from nntcli.ops.tensor import CHANNELS_LAST, PLAIN
+from tests import reference
+
+SIZES = [
+    (1, 1, 1),
+    (5, 3, 7),
+    (6, 16, 16),
+    (7, 17, 33),
+    (13, 513, 65),
+    (1, 1100, 321),
+    (1100, 9, 1),
+    (230, 70, 650),
+    (2100, 33, 49),
+    (9, 20001, 20),
+]
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), SIZES)
+@pytest.mark.parametrize("a_layout", [(0, 1), (1, 0)])
+@pytest.mark.parametrize("b_layout", [(0, 1), (1, 0)])
+def test_matmul(bench, rows, depth, columns, a_layout, b_layout):
+    a, a_values = bench.normal(rows, depth, layout=a_layout)
+    b, b_values = bench.normal(depth, columns, layout=b_layout)
+    bias, bias_values = bench.normal(columns)
+    out = bench.empty(rows, columns)
+    bench.run(*matmul("rc <- rd, dc", out, a, b, bias))
+    bench.check(out, a_values @ b_values + bias_values)
+
+
+def test_the_sizes_cross_every_kind_of_block(bench):
+    products = []
+    for rows, depth, columns in SIZES:
+        views = bench.empty(rows, columns), bench.empty(rows, depth), bench.empty(depth, columns)
+        products += [op for op in matmul("rc <- rd, dc", *views) if isinstance(op, MatMul)]
+    assert any(op.blocks.parts > 1 for op in products)
+    for axis in ("rows", "columns", "depth"):
+        assert any(getattr(op.blocks, axis) < getattr(op.sizes, axis) for op in products)
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), SIZES)
+def test_matmul_accumulates(bench, rows, depth, columns):
+    (a, a_values), (b, b_values) = bench.normal(rows, depth), bench.normal(depth, columns)
+    out, before = bench.normal(rows, columns)
+    bench.run(*matmul("rc <- rd, dc", out, a, b, accumulate=True))
+    bench.check(out, before + a_values @ b_values)
+
+
+def test_matmul_over_batches(bench):
+    a, a_values = bench.normal(3, 9, 4, 21)
+    b, b_values = bench.normal(3, 35, 4, 21)
+    out = bench.empty(3, 4, 9, 35)
+    bench.run(*matmul("bhqk <- bqhd, bkhd", out, a, b))
+    bench.check(out, np.einsum("bqhd,bkhd->bhqk", a_values, b_values))
+
+
+@pytest.mark.parametrize(
+    ("image", "filters", "kernel", "stride", "padding", "dilation"),
+    [
+        ((2, 1, 9, 8), 6, (5, 5), (1, 1), "valid", (1, 1)),
+        ((3, 3, 17, 20), 3, (3, 3), (2, 2), "same", (1, 1)),
+        ((2, 17, 7, 6), 70, (3, 2), (1, 3), (2, 0, 1, 4), (2, 1)),
+        ((2, 33, 8, 8), 40, (1, 1), (2, 2), "valid", (1, 1)),
+        ((2, 5, 11, 13), 1, (3, 3), (2, 4), (3, 3, 2, 2), (2, 2)),
+        ((1, 20, 1, 1), 20, (3, 3), (1, 1), "same", (1, 1)),
+        ((2, 4, 10, 10), 5, (2, 2), (3, 3), (4, 4, 0, 0), (3, 2)),
+        ((5, 24, 100, 100), 24, (3, 3), (1, 1), "same", (1, 1)),  # padded in groups of samples
+    ],
+)
+@pytest.mark.parametrize("layout", [PLAIN, CHANNELS_LAST])
+def test_convolution_and_its_pad(bench, image, filters, kernel, stride, padding, dilation, layout):
+    geometry = kernel, stride, padding, dilation
+    down, across = slides(image, *geometry)
+    x, x_values = bench.normal(*image, layout=layout)
+    w, w_values = bench.normal(filters, image[1], *kernel, layout=FILTER_LAYOUT)
+    dy, dy_values = bench.normal(
+        image[0], filters, down.windows, across.windows, layout=CHANNELS_LAST
+    )
+    y, dx = (bench.empty(*view.shape, layout=CHANNELS_LAST) for view in (dy, x))
+    dw = bench.empty(*w.shape, layout=FILTER_LAYOUT)
+    bench.run(
+        *convolve(y, x, w, None, down, across),
+        *convolve_gradient(dw, x, dy, down, across),
+        *convolve_derivative(dx, dy, w, down, across),
+    )
+    patches = reference.windows(x_values, *geometry)
+    bench.check(y, np.einsum("bcyxij,fcij->bfyx", patches, w_values, optimize=True))
+    bench.check(dw, np.einsum("bcyxij,bfyx->fcij", patches, dy_values, optimize=True))
+    shares = np.einsum("bfyx,fcij->bcyxij", dy_values, w_values, optimize=True)
+    bench.check(dx, reference.scatter_windows(shares, image, *geometry))

@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+
+from nntcli.graph.lowering import Mode
+from nntcli.runtime.engine import Engine
+from tests.harness import Runner, build
+from tests.random_graphs import random_model
+from tests.reference import run_graph
+
+PLAIN_SGD = {"type": "sgd", "learning_rate": 1}
+
+
+def check_against_reference(runner, directions=2):
+    """Predictions and loss against float64, and every gradient against finite differences."""
+    graph, before = runner.model.graph, runner.weights
+
+    def reference(changed=(), training=True):
+        return run_graph(graph, before | dict(changed), runner.inputs, runner.labels, training)
+
+    expected_loss, expected_outputs = reference(training=False)
+    assert runner.step(Mode.EVALUATE, poison=True)[0] == pytest.approx(expected_loss, rel=1e-4)
+    for got, expected in zip(
+        runner.step(Mode.INFER, poison=True)[1], expected_outputs, strict=True
+    ):
+        np.testing.assert_allclose(got, expected, atol=1e-4 * max(1, abs(expected).max()))
+
+    assert runner.step(poison=True)[0] == pytest.approx(reference()[0], rel=1e-4)
+    random, after, step = np.random.default_rng(0), runner.weights, 1e-7
+    for weight in graph.weights:
+        name, gradient = weight.name, before[weight.name] - after[weight.name]
+        if not weight.is_trained:
+            assert "moving" in name or not gradient.any()
+            continue
+        for direction in random.normal(size=(directions, *gradient.shape)):
+            up, down = (reference({name: before[name] + h * direction})[0] for h in (step, -step))
+            allowed = 2e-4 * np.linalg.norm(gradient) + 2e-6 * gradient.size**0.5
+            assert np.sum(gradient * direction) == pytest.approx(
+                (up - down) / (2 * step), abs=allowed
+            ), name
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_numbers_match_the_reference(engine, seed):
+    model = build(random_model(seed, optimizer=PLAIN_SGD))
+    check_against_reference(Runner(model, engine, batch=[1, 3, 7][seed % 3], seed=seed))
+
+
+@pytest.mark.parametrize("seed", range(200, 225))
+def test_bits_depend_on_neither_threads_nor_reuse(seed):
+    text, results = random_model(seed, dropout_rate=0.3), []
+    for threads, reuse in [(1, False), (1, True), (2, True), (4, True)]:
+        with Engine(threads) as engine:
+            model = build(text, f"model.memory_optimization={reuse}", threads=threads)
+            runner = Runner(model, engine, batch=150)
+            losses = [runner.step()[0] for _ in range(3)]
+            results.append((losses, [values.tobytes() for values in runner.weights.values()]))
+    assert all(result == results[0] for result in results)
+
+
+def test_dropout_has_the_same_mask_in_both_directions(engine):
+    text = """
+        model: {loss: mse}
+        optimizer: {type: sgd, learning_rate: 1}
+        layers:
+        - {name: dense, type: fully_connected, unit: 500, input_shape: 1}
+        - {type: dropout, dropout_rate: 0.2}
+    """
+    runner, masks = Runner(build(text), engine, batch=1), []
+    runner.labels[0][...] = 0
+    for _ in range(2):
+        y = runner.step(Mode.INFER)[1][0].ravel()
+        before, (loss, _) = runner.weights["dense:bias"], runner.step()
+        gradient = before - runner.weights["dense:bias"]
+        masks.append(gradient != 0)
+        assert loss == pytest.approx(np.mean((y * masks[-1] / 0.8) ** 2), rel=1e-5)
+        np.testing.assert_allclose(gradient, 2 * y * masks[-1] / 0.8**2 / 500, atol=1e-7)
+    assert 0.75 < masks[0].mean() < 0.85
+    assert (masks[0] != masks[1]).any()
