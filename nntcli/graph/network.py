@@ -43,6 +43,7 @@ class NetworkGraph:
 def compile_graph(spec: ModelSpec, with_loss: bool = True) -> NetworkGraph:
     listed_inputs = {connection.layer for connection in spec.model.input_layers}
     written = realize([create_node(section) for section in spec.layers], listed_inputs)
+    topological_order(written)  # a cycle is refused before the stray outputs that it causes
     ends = _ends(written)
     if with_loss and spec.model.loss != "none":
         written = attach_loss(written, spec.model.loss)

@@ -1,7 +1,4 @@
-"""Build the named kernels into a folder: python -m nntcli.kernels FOLDER NAME...
-
-Prints each name when its image is in place.
-"""
+"""Build the named kernels into a folder: python -m nntcli.kernels FOLDER NAME..."""
 
 import importlib
 import pkgutil
@@ -24,7 +21,6 @@ def main(folder: Path, names: list[str]) -> None:
     for name in names:
         code, entry = link(compile_object(KERNELS[name]), ENTRY_NAME)
         Image(code, entry, word_parameters(KERNELS[name])).write(folder, name)
-        print(name, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,198 @@
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.harness import ROOT, nntcli, report
+
+MODEL = """
+model: {loss: cross, batch_size: 16, epochs: 4}
+optimizer: {learning_rate: 0.03}
+train_set: {path: train.npz, scale: 0.1}
+valid_set: {path: test.npz}
+test_set: {path: test.npz}
+layers:
+  - {name: hidden, type: fully_connected, input_shape: 4, unit: 12}
+  - {type: batch_normalization, activation: relu}
+  - {type: dropout, dropout_rate: 0.1}
+  - {name: out, type: fully_connected, unit: 3, activation: softmax}
+"""
+COMMAND = [sys.executable, "-m", "nntcli"]
+
+
+@pytest.fixture(autouse=True)
+def project(folder, random):
+    Path("model.yaml").write_text(MODEL)
+    for name, count in {"train": 203, "test": 50}.items():
+        y = np.arange(count) % 3
+        np.savez(name, x=10 * random.normal(size=(count, 4)) + 40 * np.eye(3, 4)[y], y=y)
+
+
+def test_train_then_eval_and_infer_with_no_arguments():
+    trained = report("train")
+    assert (trained["status"], trained["saved"]) == ("ok", "model.safetensors")
+    assert [epoch["epoch"] for epoch in trained["epochs"]] == [1, 2, 3, 4]
+    assert trained["epochs"][-1]["valid_accuracy"] == trained["test"]["accuracy"] > 0.9
+    assert report("eval").items() >= trained["test"].items()
+
+    predictions, labels = np.array(report("infer")["predictions"][0]), np.load("test.npz")["y"]
+    assert -np.log(predictions[range(50), labels]).mean() == pytest.approx(
+        trained["test"]["loss"], rel=1e-4
+    )
+    assert [int(line.split()[2]) for line in nntcli("infer").stdout.splitlines()] == list(
+        predictions.argmax(1)
+    )
+
+    np.save("x", np.load("test.npz")["x"])
+    nntcli("infer", "--input", "x.npy", "--output", "p.npy", "--batch-size", 7)
+    np.testing.assert_allclose(np.load("p.npy"), predictions.reshape(50, 1, 1, 3), atol=1e-6)
+
+
+def test_the_readme_example_learns():
+    result = report("train", ROOT / "configs" / "fashion.yaml", "--epochs", 3, "--no-save")
+    assert result["test"]["accuracy"] > 0.85
+
+
+def test_a_seed_gives_the_same_bits_for_any_threads_and_plan():
+    runs = [
+        ["--threads", 1],
+        ["--threads", 2],
+        ["--threads", 4],
+        ["--set", "model.memory_optimization=0"],
+    ]
+    for number, options in enumerate([*runs, ["--seed", 1]]):
+        nntcli("train", "--save", f"{number}.bin", *options)
+    *same, other = (Path(f"{number}.bin").read_bytes() for number in range(5))
+    assert set(same) == {same[0]} != {other}
+
+
+@pytest.mark.parametrize("name", ["w.bin", "w.safetensors"])
+@pytest.mark.parametrize("optimizer", ["type=adam", "type=adamw", "type=sgd|momentum=0.9"])
+def test_resuming_gives_the_bits_of_one_run(name, optimizer):
+    options = [f"--set=optimizer.{key}" for key in optimizer.split("|")]
+    nntcli("train", "--save", f"whole_{name}", *options)
+    nntcli("train", "--save", name, "--resume", "--epochs", 1, *options)
+    assert len(report("train", "--save", name, "--resume", *options)["epochs"]) == 3
+    assert Path(name).read_bytes() == Path(f"whole_{name}").read_bytes()
+
+
+def test_a_new_run_keeps_a_few_earlier_files(folder):
+    for seed in range(5):
+        earlier = Path("w.bin").read_bytes() if seed else None
+        nntcli("train", "--epochs", 2, "--seed", seed, "--save", "w.bin")
+    assert sorted(path.name for path in folder.glob("*w.*")) == [
+        "w.1.bin",
+        "w.2.bin",
+        "w.3.bin",
+        "w.bin",
+    ]
+    assert Path("w.1.bin").read_bytes() == earlier
+
+
+def test_divergence_fails_and_keeps_the_saved_weights():
+    nntcli("train")
+    good = Path("model.safetensors").read_bytes()
+    result = report("train", "--set", "optimizer.learning_rate=1e37", status=1)
+    assert result["status"] == "error"
+    assert "diverged" in result["error"]
+    assert Path("model.safetensors").read_bytes() == good
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["infer"], "model.safetensors: there are no trained weights"),
+        (["train", "other.ini"], "other.ini: cannot read the model"),
+        (["train", "--epochs", "0"], "--epochs"),
+        (["train", "--nope"], "No such option"),
+        (["train", "--set", "out.unit=2"], "train.npz[y], row 3: the value 2 is not a class"),
+        (["train", "--set", "train_set.path=none.npz"], "there is no file none.npz"),
+        (["train", "--set", "model.loss="], "has no loss"),
+        (["train", "--save", "nowhere/w.bin"], "there is no folder nowhere"),
+        (["train", "--save", "train.npz"], "End it in .safetensors"),
+        (["train", "--weights", "model.yaml"], "Is it another model's?"),
+        (["infer", "--input", "x.npy", "--output", "x.npy"], "would replace an input"),
+        (["infer", "--input", "a.npy", "--input", "b.npy"], "2 given, but the model needs 1"),
+    ],
+)
+def test_a_mistake_exits_with_2_and_one_json_object(arguments, message):
+    result = report(*arguments, status=2)
+    assert result["status"] == "error"
+    assert message in result["error"]
+
+
+def test_plan_needs_no_data_and_builds_no_kernel(folder):
+    for path in folder.glob("*.npz"):
+        path.unlink()
+    plan = report("plan", NNTCLI_CACHE_DIR="cache")
+    live = [
+        sum(t["bytes"] for t in plan["tensors"] if t["first"] <= step <= t["last"])
+        for step in range(len(plan["steps"]))
+    ]
+    assert (
+        max(live) == plan["lower_bound_bytes"] <= plan["arena_bytes"] < plan["predicted_peak_bytes"]
+    )
+    assert report("plan", "--mode", "infer")["arena_bytes"] < plan["arena_bytes"]
+    assert "calc_derivative" in nntcli("plan").stdout
+    assert "optimizer state" in nntcli("plan", "--show-memory").stdout
+    assert not Path("cache").exists()
+
+
+def test_after_compile_nothing_is_built_and_numba_is_never_loaded():
+    environment = {"NNTCLI_CACHE_DIR": "cache", "PATH": ""}
+    compiled = nntcli("compile", **environment)
+    assert "Compiling" in compiled.stderr
+    assert "momentum=0.9" in compiled.stdout
+    for command in ("train", "eval", "infer"):
+        log = nntcli(command, PYTHONPROFILEIMPORTTIME="1", **environment).stderr
+        assert "numpy" in log
+        assert not any(word in log for word in ("Compiling", "numba", "llvmlite", " rich"))
+
+
+def test_help_imports_nothing_heavy():
+    done = nntcli("--help", PYTHONPROFILEIMPORTTIME="1")
+    assert "train" in done.stdout
+    assert "numpy" not in done.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_the_run_cleanly(folder, number):
+    command = [*COMMAND, "train", "--epochs", "1000000", "--json"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        next(line for line in process.stderr if line.startswith("epoch"))
+        process.send_signal(number)
+        output, _ = process.communicate()
+    assert (process.returncode, json.loads(output)["status"]) == (128 + number, "stopped")
+    assert not list(folder.glob(".*"))
+    assert report("eval")["samples"] == 50
+
+
+def test_a_terminal_gets_live_progress_and_a_pipe_plain_lines():
+    piped = nntcli("train", "--no-save")
+    assert "\x1b" not in piped.stdout + piped.stderr
+    assert piped.stdout.startswith("epoch 1/4  loss ")
+
+    screen, terminal = pty.openpty()
+    command, seen = [*COMMAND, "train", "--no-save", "--epochs", "1000000"], b""
+    environment = {
+        "TERM": "xterm",
+        "COLUMNS": "120",
+        **{k: v for k, v in os.environ.items() if k != "TERM"},
+    }
+    with subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=terminal, env=environment
+    ) as process:
+        os.close(terminal)
+        while b"left" not in seen:
+            seen += os.read(screen, 4096)
+        process.kill()
+    os.close(screen)
+    assert b"samples/s" in seen

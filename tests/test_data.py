@@ -1,0 +1,156 @@
+import gzip
+import struct
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from nntcli.data.dataset import open_dataset, open_inputs
+from nntcli.errors import InputError
+from nntcli.graph.lowering import Mode
+from nntcli.training.session import Session
+from tests.harness import build, model_text
+
+LAYERS = [
+    {"name": "in", "type": "input", "input_shape": "2:3:4", "flatten": True},
+    {"name": "out", "type": "fully_connected", "unit": 5, "activation": "softmax"},
+]
+X = np.random.default_rng(0).integers(0, 256, (37, 2, 3, 4)).astype(np.uint8)
+Y = np.arange(37) % 5
+ONE_HOT = np.eye(5)[Y]
+RECORDS = np.float32(np.hstack([X.reshape(37, -1), ONE_HOT]))
+
+
+def idx(array, code=8):
+    return struct.pack(f">HBB{array.ndim}I", 0, code, array.ndim, *array.shape) + array.tobytes()
+
+
+@pytest.fixture
+def read(folder, engine):
+    """The inputs and labels as a step receives them."""
+
+    def read(*settings, name="train_set", inputs=()):
+        model = build(model_text(LAYERS, model={"loss": "cross"}), *settings)
+        ports = model.input_ports, model.label_ports
+        with ExitStack() as files:
+            if inputs:
+                return open_inputs(inputs, *ports, None, files).count
+            dataset = open_dataset(model.spec.data[name], *ports, files)
+            session = Session(model, engine, {name: (Mode.EVALUATE, dataset)})
+            loaded = []
+            for batch in session.passes[name].batches():
+                plan = model.plan(Mode.EVALUATE, batch.size)
+                memory = session._manager.memory_of(plan)
+                loaded.append([memory.array(view).copy() for view in plan.step.placeholders])
+        x, y = map(np.concatenate, zip(*loaded, strict=True))
+        return x, y.reshape(len(y), -1)
+
+    return read
+
+
+def check(loaded, x=X):
+    np.testing.assert_allclose(loaded[0], x, rtol=1e-6, atol=1e-6)
+    np.testing.assert_array_equal(loaded[1], ONE_HOT)
+
+
+def test_raw_records(read):
+    RECORDS.tofile("a.dat")
+    check(read("train_set.path=a.dat"))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "<f4", "<f8", ">f4", "<i8", "<f2"])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_npy(read, dtype, order):
+    np.save("x", np.array(X, dtype, order=order))
+    np.save("y", np.array(ONE_HOT, dtype, order=order))
+    check(read("train_set.path=x.npy", "train_set.label_path=y.npy"))
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("y", [Y, Y[:, None] * 1.0, ONE_HOT.astype(bool)])
+def test_npz(read, save, y):
+    save("a", x=X.reshape(37, -1), y=y)
+    check(read("train_set.path=a.npz"))
+
+
+def test_idx(read):
+    Path("x-idx4-ubyte.gz").write_bytes(gzip.compress(idx(X)))
+    Path("y").write_bytes(idx(Y.astype(">i4"), code=12))
+    check(read("train_set.path=x-idx4-ubyte.gz", "train_set.label_path=y"))
+
+
+def test_scaling_is_for_each_channel_and_inherited_from_the_training_set(read):
+    np.savez("a", x=X, y=Y)
+    settings = [f"train_set.{key}" for key in ("path=a.npz", "scale=0.5", "mean=1,2", "std=4")]
+    expected = (X * 0.5 - np.reshape([1, 2], (2, 1, 1))) / 4
+    check(read(*settings), expected)
+    check(read(*settings, "test_set.path=a.npz", name="test_set"), expected)
+    check(read(*settings, "test_set.path=a.npz", "test_set.scale=1", name="test_set"))
+    with pytest.raises(InputError, match="'std' has 3 values"):
+        read(*settings, "train_set.std=1,2,3")
+
+
+def changed(array, row, value):
+    array = array.astype(np.float64)
+    array[row] = value
+    return array
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        (
+            {"x": changed(X, 20, np.nan), "y": Y},
+            r"a.npz\[x\], row 21: the value nan is not a finite",
+        ),
+        ({"x": changed(X, 3, 1e300), "y": Y}, "row 4: the value inf"),
+        (
+            {"x": X, "y": changed(Y, 36, 5)},
+            r"a.npz\[y\], row 37: the value 5 is not a class of \[out\]",
+        ),
+        ({"x": X, "y": changed(Y, 0, -1)}, "row 1: the value -1 is not a class"),
+        ({"x": X, "y": changed(Y, 1, 0.5)}, "row 2: the value 0.5 is not a class"),
+        ({"x": X, "y": changed(ONE_HOT, 2, 1)}, "row 3: the label adds up to 5"),
+        ({"x": X, "y": ONE_HOT * 255}, "row 1: the value 255 is outside 0 to 1"),
+        ({"x": X, "y": ONE_HOT[:, :4]}, r"shape \(4,\), but \[out\] outputs 1:1:5"),
+        ({"x": X.transpose(0, 2, 3, 1), "y": Y}, "Put the channels first"),
+        ({"x": X, "y": Y[1:]}, "it has 36 samples, but"),
+        ({"x": X[:0], "y": Y[:0]}, "holds no samples"),
+        ({"x": X, "y": Y.astype(object)}, "holds object, not numbers"),
+        ({"x": X, "labels": Y}, "there is no array 'y', only: x, labels"),
+    ],
+)
+def test_samples_that_do_not_fit_are_refused(read, arrays, message):
+    np.savez("a", **arrays)
+    with pytest.raises(InputError, match=message):
+        read("train_set.path=a.npz")
+
+
+@pytest.mark.parametrize("name", ["a.dat", "a.npz", "a.npy", "a.gz"])
+def test_damaged_files_are_refused(read, name):
+    RECORDS.tofile("a.dat")
+    np.savez("a", x=X, y=Y)
+    np.save("a", X)
+    np.save("y", Y)
+    Path("a.gz").write_bytes(gzip.compress(idx(X)))
+    whole = Path(name).read_bytes()
+    labels = ["train_set.label_path=y.npy"] * (name in ("a.npy", "a.gz"))
+    for content in (b"", whole[:3], whole[:30], whole[:-5], b"x,y\n1,2\n" * 9):
+        Path(name).write_bytes(content)
+        with pytest.raises(InputError, match=name):
+            read(f"train_set.path={name}", *labels)
+
+
+def test_inputs_to_predict(read):
+    np.save("one", X[0])
+    RECORDS.tofile("labelled.dat")
+    np.float32(X).tofile("bare.dat")
+    assert [read(inputs=[Path(name)]) for name in ("one.npy", "labelled.dat", "bare.dat")] == [
+        1,
+        37,
+        37,
+    ]
+    RECORDS[:24].tofile("either.dat")
+    with pytest.raises(InputError, match="may have 24 values, or 29 with their labels"):
+        read(inputs=[Path("either.dat")])

@@ -1,0 +1,144 @@
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+from safetensors.numpy import save_file
+
+from nntcli.errors import InputError, RunError
+from nntcli.formats.checkpoint import Checkpoint, Counters
+from nntcli.formats.weight_files import load_weights, save_weights
+
+FORMAT_SAMPLES = Path(__file__).parent / "formats"
+COUNTERS = Counters(epoch=3, iteration=70)
+
+
+def checkpoint(optimizer="adam", scale=1.0):
+    """Its filter is laid out as kernels keep it, not as files do."""
+    stored = np.arange(24, dtype=np.float32).reshape(2, 2, 3, 2) * np.float32(scale)
+    weights = {"conv:filter": stored.transpose(3, 2, 0, 1), "conv:bias": np.float32([5, 6]) * scale}
+    names = {"adam": "mv", "adamw": "mv", "sgd": ""}[optimizer]
+    moments = {f"{w}:{m}": a * (n + 2) for w, a in weights.items() for n, m in enumerate(names)}
+    return Checkpoint(weights, optimizer, moments)
+
+
+def flat(arrays):
+    return b"".join(array.tobytes() for array in arrays.values())
+
+
+def contents(checkpoint):
+    return flat(checkpoint.weights), flat(checkpoint.moments)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "adamw", "sgd"])
+@pytest.mark.parametrize("name", ["w.bin", "w.safetensors"])
+def test_everything_comes_back(folder, optimizer, name):
+    saved, loaded = checkpoint(optimizer), checkpoint(optimizer, scale=0)
+    save_weights(Path(name), saved, COUNTERS)
+    assert load_weights(Path(name), loaded).counters == COUNTERS
+    assert contents(loaded) == contents(saved)
+
+
+@pytest.mark.parametrize("path", sorted(FORMAT_SAMPLES.iterdir()), ids=lambda path: path.name)
+def test_every_released_format_still_opens(path):
+    loaded = checkpoint(scale=0)
+    assert load_weights(path, loaded) == (COUNTERS, True)
+    assert contents(loaded) == contents(checkpoint())
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "adamw", "sgd"])
+def test_a_bin_has_nntrainers_layout(folder, optimizer):
+    saved = checkpoint(optimizer)
+    save_weights(Path("w.bin"), saved, COUNTERS)
+    state = b"adam" + flat(saved.moments) if optimizer == "adam" else b""
+    assert Path("w.bin").read_bytes() == flat(saved.weights) + state + struct.pack("<II", 3, 70)
+
+
+@pytest.mark.parametrize(
+    ("trailer", "counters"),
+    [
+        (b"", (0, 0)),
+        (b"adam", (0, 0)),
+        (struct.pack("<II", 2, 9), (2, 9)),
+        (b"ADAM" + bytes(16) + struct.pack("<II", 2, 9), (2, 9)),  # only the bias was trained
+    ],
+)
+def test_a_bin_with_any_trailer_gives_its_weights(folder, trailer, counters):
+    Path("w.bin").write_bytes(flat(checkpoint().weights) + trailer)
+    loaded = checkpoint(scale=0)
+    assert load_weights(Path("w.bin"), loaded) == (counters, False)
+    assert flat(loaded.weights) == flat(checkpoint().weights)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"), [(25, "ends in 'conv:bias'"), (27, "no trailer"), (28, "no trailer")]
+)
+def test_a_bin_of_another_size_is_refused(folder, values, message):
+    np.ones(values, np.float32).tofile("w.bin")
+    with pytest.raises(InputError, match=f"26 weights take 104.*{message}"):
+        load_weights(Path("w.bin"), checkpoint())
+
+
+def test_state_beside_a_bin_that_has_changed_is_not_used(folder):
+    save_weights(Path("w.bin"), checkpoint("adamw"), COUNTERS)
+    save_weights(Path("w.bin"), checkpoint("sgd", scale=2), COUNTERS)
+    assert not load_weights(Path("w.bin"), checkpoint("adamw")).has_moments
+
+
+def test_the_safetensors_library_reads_ours_and_we_read_its(folder):
+    save_weights(Path("ours.safetensors"), checkpoint(), COUNTERS)
+    with safe_open("ours.safetensors", "numpy") as file:
+        assert file.metadata()["nntcli_format"] == "1"
+        theirs = {name: file.get_tensor(name) for name in checkpoint().weights}
+    np.testing.assert_equal(theirs, checkpoint().weights)
+    save_file(theirs, "theirs.safetensors")
+    loaded = checkpoint(scale=0)
+    load_weights(Path("theirs.safetensors"), loaded)
+    np.testing.assert_equal(loaded.weights, theirs)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            {"conv:bias": np.ones(3, "f4")},
+            r"'conv:bias' is F32 \(3,\), but the model needs F32 \(2,\)",
+        ),
+        ({"conv:bias": np.ones(2, "i4")}, "'conv:bias' is I32"),
+        ({"conv:bias": np.float32([1, np.inf])}, "NaN or infinity"),
+        (
+            {"conv:bias": None, "conv1:bias": np.ones(2, "f4")},
+            "no weight 'conv:bias'. Did you mean",
+        ),
+        ({"fc:weight": np.ones(2, "f4")}, "no place for its fc:weight"),
+    ],
+)
+def test_safetensors_of_another_model_are_refused(folder, change, message):
+    arrays = {
+        name: a.copy() for name, a in (checkpoint().weights | change).items() if a is not None
+    }
+    save_file(arrays, "w.safetensors")
+    with pytest.raises(InputError, match=message):
+        load_weights(Path("w.safetensors"), checkpoint())
+
+
+def test_damaged_or_newer_safetensors_are_refused(folder):
+    path = Path("w.safetensors")
+    save_weights(path, checkpoint(), COUNTERS)
+    whole = path.read_bytes()
+    newer = whole.replace(b'format":"1', b'format":"9')
+    for content in (b"", whole[:20], whole[:-1], b"\xff" * 99, b"\2" + bytes(7) + b"[]", newer):
+        path.write_bytes(content)
+        with pytest.raises(InputError, match=r"not a whole safetensors file|Upgrade"):
+            load_weights(path, checkpoint())
+
+
+@pytest.mark.parametrize("name", ["w.bin", "w.safetensors"])
+def test_nan_never_replaces_good_weights(folder, name):
+    save_weights(Path(name), checkpoint(), COUNTERS)
+    good, bad = Path(name).read_bytes(), checkpoint()
+    bad.weights["conv:bias"][1] = np.nan
+    with pytest.raises(RunError, match="'conv:bias' holds NaN"):
+        save_weights(Path(name), bad, COUNTERS)
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == {name: good}
