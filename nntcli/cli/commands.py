@@ -12,10 +12,15 @@ from nntcli.cli.output import Output
 from nntcli.cli.request import Request
 
 FILE = click.Path(path_type=Path)
-POSITIVE = click.IntRange(1, 2**31 - 1)
 MOST_THREADS = 1024
 
 Command = Callable[..., None]
+
+
+def whole(least: int, most: int = 2**31 - 1) -> Callable[[Any], int]:
+    """As click.IntRange, which would show its bounds in the help."""
+    return lambda text: click.IntRange(least, most).convert(text, None, None)
+
 
 mode_option = click.option(
     "--mode",
@@ -49,18 +54,18 @@ def model_command(name: str) -> Callable[[Command], Command]:
             multiple=True,
             help="Override a key of the model file; repeatable.",
         )
-        @click.option("--batch-size", type=POSITIVE, metavar="N", help="Samples in a step.")
-        @click.option("--epochs", type=POSITIVE, metavar="N", help="Passes over the training set.")
+        @click.option("--batch-size", type=whole(1), metavar="N", help="Samples in a step.")
+        @click.option("--epochs", type=whole(1), metavar="N", help="Passes over the training set.")
         @click.option(
             "--seed",
-            type=click.IntRange(0, 2**63 - 1),
+            type=whole(0, 2**63 - 1),
             default=0,
             metavar="N",
             help="For first weights, sample order and dropout. Default: 0.",
         )
         @click.option(
             "--threads",
-            type=click.IntRange(1, MOST_THREADS),
+            type=whole(1, MOST_THREADS),
             metavar="N",
             help="Default: the CPUs that the process may use.",
         )
@@ -127,11 +132,27 @@ def train_command(request: Request, **options: Any) -> None:
     multiple=True,
     help="An .npy file for each model output. Default: print.",
 )
-def infer_command(request: Request, **options: Any) -> None:
-    """Predict."""
-    from nntcli.cli.infer import run
+@click.option(
+    "--layer", metavar="NAME", help="Give this layer's output, running only what it needs."
+)
+@click.option(
+    "--generate", type=whole(1), metavar="N", help="Continue token sequences by N tokens."
+)
+@click.option("--prompt", metavar="TOKENS", help="The sequence to continue, such as 3,5,7.")
+def infer_command(
+    request: Request, layer: str | None, generate: int | None, prompt: str | None, **files: Any
+) -> None:
+    """Predict, or continue sequences."""
+    if (prompt and (not generate or files["inputs"])) or (generate and layer):
+        raise click.UsageError("--generate takes --prompt or --input, and no --layer.")
+    if generate:
+        from nntcli.cli.generate import run_generate
 
-    run(request, **options)
+        run_generate(request, generate, prompt, **files)
+    else:
+        from nntcli.cli.infer import run
+
+        run(request, layer, **files)
 
 
 @model_command("eval")

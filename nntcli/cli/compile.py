@@ -3,6 +3,8 @@
 from typing import Any
 
 from nntcli.cli.request import Request
+from nntcli.data.scaling import affines
+from nntcli.formats.weight_files import is_bin
 from nntcli.graph.lowering import Mode
 from nntcli.graph.node import LayerNode
 from nntcli.runtime.engine import Engine
@@ -17,11 +19,14 @@ def run(request: Request, mode: str | None) -> None:
     plans = [
         model.plan(mode, batch) for mode in modes for batch in {1, model.spec.model.batch_size}
     ]
+    for data in model.spec.data.values():
+        affines(data, model.ports)
+    is_bin(model.spec.save_path)
     weights = model.graph.weights
     report = {
         "mode": model.mode,
         "layers": [_describe(node) for node in model.graph.nodes.values()],
-        "inputs": [port.layer for port in model.input_ports],
+        "inputs": [port.layer for port in model.ports.inputs],
         "labels": [node.section.name for node in model.graph.losses],
         "outputs": [model.graph.nodes[name].section.name for name, _ in model.graph.outputs],
         "parameters": sum(weight.view.size for weight in weights),
@@ -86,7 +91,7 @@ def _notable_keys(node: LayerNode) -> dict[str, Any]:
     values = node.layer.values() | node.settled
     if values.get("weight_regularizer") != "l2norm":
         values.pop("weight_regularizer_constant", None)
-    minor = ("_initializer", "_decay", "_regularizer", "disable_bias", "print", "_dimension")
+    minor = ("_initializer", "_decay", "_regularizer", "disable_bias", "_dimension")
     notable = {
         key: value
         for key, value in values.items()

@@ -21,11 +21,11 @@ def run(request: Request, weights: Path | None) -> None:
         raise InputError(model.spec.path, "there is no test or validation set", hint)
     weights = saved_weights(model, weights)
     with ExitStack() as stack:
-        dataset = open_dataset(model.spec.data[name], model.input_ports, model.label_ports, stack)
+        dataset = open_dataset(model.spec.data[name], model.ports, stack)
         engine = stack.enter_context(Engine(model.threads, output.notice))
         session = Session(model, engine, {name: (Mode.EVALUATE, dataset)})
         if weights:
-            load_weights(weights, session.checkpoint(with_moments=False))
+            load_weights(weights, session.checkpoint(with_state=False))
         result = score(session, name)
     output.line(f"{name}  {score_text(result)}  {result.samples:,} samples")
     output.finish(set=name, **score_fields(result))

@@ -1,20 +1,23 @@
 """nntcli infer"""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from itertools import count
+from contextlib import ExitStack, suppress
+from itertools import count, zip_longest
 from pathlib import Path
 
 from nntcli.cli.output import Output
 from nntcli.cli.request import Request, saved_weights
 from nntcli.config.source import DATA_SECTIONS
-from nntcli.data.dataset import Dataset, open_dataset, open_inputs
+from nntcli.config.values import Shape
+from nntcli.data.dataset import Dataset, input_columns, open_dataset, open_input
+from nntcli.data.stored import StoredArray
 from nntcli.errors import InputError
 from nntcli.formats.checkpoint import Array
 from nntcli.formats.predictions import check_predictions_target, predictions_file
 from nntcli.formats.weight_files import load_weights
 from nntcli.graph.lowering import Mode
 from nntcli.graph.node import LayerNode
+from nntcli.layers.centroid import CentroidKnn
 from nntcli.runtime.engine import Engine
 from nntcli.training.model import Model
 from nntcli.training.session import Session
@@ -23,29 +26,36 @@ Sink = Callable[[Array], object]
 
 
 def run(
-    request: Request, weights: Path | None, inputs: Sequence[Path], outputs: Sequence[Path]
+    request: Request,
+    layer: str | None,
+    weights: Path | None,
+    inputs: Sequence[Path],
+    outputs: Sequence[Path],
 ) -> None:
     model, output = request.load_model(Mode.INFER), request.output
-    ends = [model.graph.nodes[name] for name, _ in model.graph.outputs]
-    _check_count("--input", inputs, [port.layer for port in model.input_ports])
-    _check_count("--output", outputs, [node.section.name for node in ends])
-    _check_outputs(outputs, inputs)
+    check_files(model.ending_at(layer) if layer else model, inputs, outputs)
     weights = saved_weights(model, weights)
     with ExitStack() as stack:
-        dataset = _open_samples(model, inputs, stack)
+        model, dataset = _open_samples(model, inputs, output, stack)
+        model = model.ending_at(layer) if layer else model
         engine = stack.enter_context(Engine(model.threads, output.notice))
         session = Session(model, engine, {"samples": (Mode.INFER, dataset)})
         if weights:
-            load_weights(weights, session.checkpoint(with_moments=False))
-        sinks: list[Sink] = [
-            stack.enter_context(predictions_file(path, (dataset.count, *node.output_shapes[index])))
-            for path, node, (_, index) in zip(outputs, ends, model.graph.outputs, strict=False)
-        ] or [
-            _collector(output) if output.as_json else _printer(output, node, len(ends) > 1)
-            for node in ends
-        ]
+            load_weights(weights, session.checkpoint(with_state=False))
+        sinks: list[Sink] = []
+        for path, (name, number) in zip_longest(outputs, model.graph.outputs):
+            node, is_one_of_several = model.graph.nodes[name], len(model.graph.outputs) > 1
+            if path:
+                shape = (dataset.count, *node.output_shapes[number])
+                sinks.append(stack.enter_context(predictions_file(path, shape)))
+            else:
+                sinks.append(
+                    _collector(output)
+                    if output.as_json
+                    else _printer(output, node, is_one_of_several)
+                )
         for batch in session.passes["samples"].batches():
-            batch.program.run()
+            batch.run()
             for sink, predictions in zip(sinks, batch.outputs, strict=True):
                 sink(predictions)
     if outputs:
@@ -53,30 +63,59 @@ def run(
     output.finish(samples=dataset.count, outputs=list(map(str, outputs)))
 
 
-def _check_count(option: str, paths: Sequence[Path], layers: list[str]) -> None:
-    if paths and len(paths) != len(layers):
-        hint = f"Give one for each of these, in order: {', '.join(layers)}."
-        raise InputError(option, f"{len(paths)} given, but the model needs {len(layers)}", hint)
+def check_files(model: Model, inputs: Sequence[Path], outputs: Sequence[Path]) -> None:
+    ends = [model.graph.nodes[name].section.name for name, _ in model.graph.outputs]
+    for option, paths, layers in (
+        ("--input", inputs, [p.layer for p in model.ports.inputs]),
+        ("--output", outputs, ends),
+    ):
+        if paths and len(paths) != len(layers):
+            hint = f"Give one for each of these, in order: {', '.join(layers)}."
+            raise InputError(option, f"{len(paths)} given, but the model needs {len(layers)}", hint)
+    for number, path in enumerate(outputs):
+        check_predictions_target(path, [*inputs, *outputs[:number], *model.spec.data_paths])
 
 
-def _check_outputs(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
-    taken = [path.resolve() for path in inputs]
-    for path in outputs:
-        check_predictions_target(path)
-        if path.resolve() in taken:
-            raise InputError(path, "writing it would replace an input or another output")
-        taken.append(path.resolve())
-
-
-def _open_samples(model: Model, paths: Sequence[Path], stack: ExitStack) -> Dataset:
-    sets, ports = model.spec.data, (model.input_ports, model.label_ports)
-    if paths:
-        scaled_like = next((sets[name] for name in DATA_SECTIONS if name in sets), None)
-        return open_inputs(paths, *ports, scaled_like, stack)
-    if "test_set" not in sets:
+def open_test_set(model: Model, stack: ExitStack) -> Dataset:
+    if "test_set" not in model.spec.data:
         hint = "Name the samples with --input FILE."
         raise InputError(model.spec.path, "there is no test set to predict", hint)
-    return open_dataset(sets["test_set"], *ports, stack, labelled=False)
+    return open_dataset(model.spec.data["test_set"], model.ports, stack, labelled=False)
+
+
+def _open_samples(
+    model: Model, paths: Sequence[Path], output: Output, stack: ExitStack
+) -> tuple[Model, Dataset]:
+    if not paths:
+        return model, open_test_set(model, stack)
+    labelled = {path.resolve() for path in model.spec.data_paths}
+    pairs = zip(paths, model.ports.inputs, strict=True)
+    arrays = [
+        open_input(path, port, model.ports, path.resolve() in labelled, stack)
+        for path, port in pairs
+    ]
+    model = _sized_for(model, arrays, output)
+    scaled_like = next(
+        (model.spec.data[name] for name in DATA_SECTIONS if name in model.spec.data), None
+    )
+    return model, Dataset(input_columns(arrays, model.ports, scaled_like), [])
+
+
+def _sized_for(model: Model, arrays: Sequence[StoredArray], output: Output) -> Model:
+    """Pictures and sequences may have other sizes than in training, if the weights allow it."""
+    shapes = {
+        port.layer: Shape(*(1, 1, *array.shape)[-3:])
+        for array, port in zip(arrays, model.ports.inputs, strict=True)
+        if 1 <= len(array.shape) <= 3 and array.size != port.shape.size
+    }
+    with suppress(InputError):  # the samples are then refused, as those of the model as written
+        if shapes:
+            model = model.resized(shapes)
+            output.notice(
+                "; ".join(f"[{name}] is planned for {shape}" for name, shape in shapes.items())
+                + "."
+            )
+    return model
 
 
 def _collector(output: Output) -> Sink:
@@ -88,7 +127,7 @@ def _collector(output: Output) -> Sink:
 
 def _printer(output: Output, node: LayerNode, is_named: bool) -> Sink:
     rows = count(1)
-    is_classifier = getattr(node.layer, "activation", None) == "softmax"
+    is_classifier = node.function == "softmax" and not isinstance(node.layer, CentroidKnn)
     prefix = f"{node.section.name}  " if is_named else ""
 
     def text(sample: Array) -> str:

@@ -40,4 +40,7 @@ def main() -> NoReturn:
         status = output.fail(
             "stopped", f"stopped by {signal.Signals(stop.args[0]).name}", 128 + stop.args[0]
         )
+    except Exception as error:
+        output.finish("error", error=f"a fault in nntcli: {error!r}")
+        raise  # not the user's mistake, so the traceback is what a report needs
     sys.exit(status)

@@ -1,9 +1,11 @@
 """Results go to standard output, as text or as one JSON object; all else to standard error."""
 
 import json
+import os
 import sys
+from contextlib import suppress
 from math import isfinite
-from typing import Any
+from typing import Any, TextIO
 
 # Text from users' files must not be able to steer the terminal.
 CONTROL_CHARACTERS = {
@@ -26,18 +28,26 @@ class Output:
 
     def finish(self, status: str = "ok", /, **fields: Any) -> None:
         if self.as_json:
-            print(json.dumps(_finite({"status": status} | self.report | fields)), flush=True)
+            self.as_json = False  # there is only ever one object
+            _print(json.dumps(_finite({"status": status} | self.report | fields)), sys.stdout)
 
     def fail(self, status: str, message: str, exit_status: int) -> int:
-        self.notice(f"Error: {message}")
-        self.finish(status, error=message)
+        with suppress(OSError):
+            self.notice(f"Error: {message}")
+            self.finish(status, error=message)
         return exit_status
 
 
-def _print(text: str, stream: Any) -> None:
+def _print(text: str, stream: TextIO) -> None:
     encoding = stream.encoding or "utf-8"
     safe = text.translate(CONTROL_CHARACTERS).encode(encoding, "backslashreplace").decode(encoding)
-    print(safe, file=stream, flush=True)
+    try:
+        print(safe, file=stream, flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        # A reader that has seen enough, such as head, is no reason to lose a run.
+        if not isinstance(error, BrokenPipeError):
+            raise
 
 
 def _finite(value: Any) -> Any:

@@ -31,7 +31,9 @@ class Request(NamedTuple):
         overrides = [parse_override(setting) for setting in self.settings]
         for key, value in {"batch_size": self.batch_size, "epochs": self.epochs}.items():
             if value:
-                overrides.append(parse_override(f"model.{key}={value}"))
+                overrides.append(
+                    parse_override(f"model.{key}={value}", f"--{key.replace('_', '-')}")
+                )
         spec = load_spec(self.model or _default_model(), overrides, self.output.notice)
         return Model(spec, Mode(mode) if mode else None, self.threads or usable_cpus())
 

@@ -32,18 +32,23 @@ def run(
     if "train_set" not in spec.data:
         hint = "Add a train_set section with a 'path', or use --set train_set.path=FILE."
         raise InputError(spec.path, "there is no training data", hint)
-    if not no_save:
-        check_target(target)
-    resume_from = target if resume or (spec.model.continue_train and not weights) else None
+    best = spec.model.save_best_path if "valid_set" in spec.data else None
+    for path in () if no_save else filter(None, (target, best)):
+        check_target(path, [*spec.data_paths, *([target] if path is best else [])])
     options = TrainOptions(
-        request.seed, not no_shuffle, weights, None if no_save else target, resume_from
+        seed=request.seed,
+        shuffle=not no_shuffle,
+        weights=weights,
+        save_path=None if no_save else target,
+        save_best_path=None if no_save else best,
+        resume_from=target if resume or (spec.model.continue_train and not weights) else None,
     )
 
     with ExitStack() as stack:
         data = {
             name: (
                 Mode.TRAIN if name == "train_set" else Mode.EVALUATE,
-                open_dataset(data_spec, model.input_ports, model.label_ports, stack),
+                open_dataset(data_spec, model.ports, stack),
             )
             for name, data_spec in spec.data.items()
         }
@@ -56,7 +61,7 @@ def run(
             output.line(f"test  {score_text(test)}")
     peak = peak_resident_bytes()
     output.line(
-        f"{'Nothing was saved' if no_save else f'Saved {target}'}. Peak memory: {size_text(peak)}."
+        f"{'Nothing was saved' if no_save else f'The weights are in {target}'}. Peak memory: {size_text(peak)}."
     )
     output.finish(peak_rss_bytes=peak, saved=None if no_save else str(target))
 
@@ -68,7 +73,7 @@ def _train(request: Request, session: Session, trainer: Trainer) -> None:
         if sys.stderr.isatty():
             from nntcli.cli.progress import live_progress
 
-            advance = stack.enter_context(live_progress(epochs, trainer.counters.epoch, samples))
+            advance = stack.enter_context(live_progress(epochs, trainer.progress.epoch, samples))
             results = trainer.epochs(advance)
         else:
             results = trainer.epochs()

@@ -1,77 +1,118 @@
 """Sections that stand for the layers of another file."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
+from nntcli.config.blocks import BlockKeys, instantiate
 from nntcli.config.keys import Keys
 from nntcli.config.source import Document, Notice, Section
+from nntcli.config.unsupported import refuse_unsupported
 from nntcli.config.values import File, Flag
+from nntcli.errors import nearest
 
 MOST_LAYERS = 10_000
 MOST_DEPTH = 16
 
+FOR_FIRST_LAYER = ("input_shape", "input_layers")
+FOR_LAST_LAYER = ("activation", "flatten")
 # NNTrainer documents these, and then ignores them.
 IGNORED_KEYS = (
-    *("type", "input_shape", "input_layers", "activation", "scalesize", "preload"),
-    *("inputlayer", "input_layer", "outputlayer", "output_layer"),
+    "type",
+    "scalesize",
+    "preload",
+    "inputlayer",
+    "input_layer",
+    "outputlayer",
+    "output_layer",
 )
 
 
 class BackboneKeys(Keys):
     backbone: File
     trainable: Flag = True
+    scope: Flag = False
 
 
-def splice_backbones(
-    layers: list[Section], top: Path, read: Callable[[Path], Document], notice: Notice
-) -> list[Section]:
-    """Each backbone's layers in its place, with clashing names numbered as NNTrainer does."""
-    spliced: dict[str, Section] = {}
-    clashes = count()
-    for layer in _expand(layers, (top,), read, notice):
-        name = layer.name
-        while name in spliced:
-            name = f"{layer.name}{next(clashes)}"
-        spliced[name] = replace(layer, name=name)
-        if len(spliced) > MOST_LAYERS:
-            raise layer.error("", f"a model may have at most {MOST_LAYERS:,} layers")
-    return list(spliced.values())
+class Splicer:
+    """Puts each backbone's layers in its place, numbering names that clash as NNTrainer does."""
+
+    def __init__(self, top: Path, read: Callable[[Path], Document], notice: Notice) -> None:
+        self._chain, self._read, self._notice = [top], read, notice
+        self._clashes = count()
+
+    def splice(self, layers: list[Section]) -> list[Section]:
+        return self._renamed(self._expand(layers))
+
+    def _renamed(self, layers: list[Section]) -> list[Section]:
+        named: dict[str, Section] = {}
+        for layer in layers:
+            name = layer.name
+            while name in named:
+                name = f"{layer.name}{next(self._clashes)}"
+            named[name] = replace(layer, name=name)
+        return list(named.values())
+
+    def _expand(self, layers: list[Section]) -> list[Section]:
+        result: list[Section] = []
+        for section in layers:
+            if "backbone" in section.entries:
+                result += self._backbone(section, result[-1].name if result else None)
+            else:
+                result.append(replace(section, entries=dict(section.entries)))
+            if len(result) > MOST_LAYERS:
+                raise section.error("", f"a model may have at most {MOST_LAYERS:,} layers")
+        return result
+
+    def _backbone(self, section: Section, previous: str | None) -> list[Section]:
+        refuse_unsupported(section)
+        settings = [key for key in section.entries if "." in key]
+        passed_on = (*settings, *FOR_FIRST_LAYER, *FOR_LAST_LAYER, *IGNORED_KEYS)
+        keys = BackboneKeys.parse(section, others=(*passed_on, *BlockKeys.declared()))
+        for key in section.entries.keys() & IGNORED_KEYS:
+            self._notice(f"{section.origin_of(key)}: a backbone ignores '{key}'.")
+
+        self._chain.append(self._locate(section, keys.backbone))
+        written = [replace(s, entries=dict(s.entries)) for s in self._read(self._chain[-1]).layers]
+        if not written:
+            raise section.error("backbone", f"{self._chain[-1]} has no layers")
+        for setting in settings:
+            _pass_setting(section, setting, written)
+        inner = self._expand(written)
+        self._chain.pop()
+
+        for layer in inner if "trainable" in section.entries else ():
+            layer.entries["trainable"] = section.entries["trainable"]
+        if keys.scope or section.entries.keys() & BlockKeys.declared().keys() - {"input_layers"}:
+            block = BlockKeys.parse(section, others=(*passed_on, *BackboneKeys.declared()))
+            inner = instantiate(section, block, self._renamed(inner), previous, MOST_LAYERS)
+        else:
+            inner[0].entries |= {
+                key: section.entries[key] for key in section.entries.keys() & FOR_FIRST_LAYER
+            }
+        inner[-1].entries |= {
+            key: section.entries[key] for key in section.entries.keys() & FOR_LAST_LAYER
+        }
+        return inner
+
+    def _locate(self, section: Section, path: Path) -> Path:
+        # NNTrainer looks beside the outermost file, even from a nested one.
+        if (outermost := self._chain[0].parent / section.entries["backbone"].text).is_file():
+            path = outermost
+        if not path.is_file():
+            raise section.error("backbone", f"the backbone {path} does not exist")
+        if any(path.samefile(outer) for outer in self._chain):
+            raise section.error("backbone", f"{path} includes itself")
+        if len(self._chain) > MOST_DEPTH:
+            raise section.error("backbone", f"backbones may be nested at most {MOST_DEPTH} deep")
+        return path
 
 
-def _expand(
-    layers: list[Section], chain: tuple[Path, ...], read: Callable[[Path], Document], notice: Notice
-) -> Iterator[Section]:
-    for section in layers:
-        if "backbone" not in section.entries:
-            yield replace(section, entries=dict(section.entries))
-            continue
-        path = _locate(section, chain)
-        for key in IGNORED_KEYS:
-            if key in section.entries:
-                notice(f"{section.origin_of(key)}: a backbone ignores '{key}'.")
-        if not (inner := read(path).layers):
-            raise section.error("backbone", f"{path} has no layers")
-        for layer in _expand(inner, (*chain, path), read, notice):
-            if "trainable" in section.entries:
-                layer.entries["trainable"] = section.entries["trainable"]
-            yield layer
-
-
-def _locate(section: Section, chain: tuple[Path, ...]) -> Path:
-    path = BackboneKeys.parse(section, IGNORED_KEYS).backbone
-    if path.suffix.lower() not in (".ini", ".yaml", ".yml"):
-        raise section.error(
-            "backbone", f"cannot run the backbone {path}", "Use an INI or YAML file."
-        )
-    # NNTrainer looks beside the outermost file, even from a nested one.
-    if (outermost := chain[0].parent / section.entries["backbone"].text).is_file():
-        path = outermost
-    if not path.is_file():
-        raise section.error("backbone", f"the backbone {path} does not exist")
-    if any(path.samefile(outer) for outer in chain):
-        raise section.error("backbone", f"{path} includes itself")
-    if len(chain) > MOST_DEPTH:
-        raise section.error("backbone", f"backbones may be nested at most {MOST_DEPTH} deep")
-    return path
+def _pass_setting(section: Section, setting: str, inner: list[Section]) -> None:
+    """`layer.key = value` on a backbone sets a key of one of its layers."""
+    name, _, key = setting.rpartition(".")
+    layers = {layer.name: layer for layer in inner}
+    if name not in layers:
+        raise section.error(setting, f"the backbone has no layer '{name}'", nearest(name, layers))
+    layers[name].entries[key] = section.entries[setting]

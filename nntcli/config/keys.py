@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar, dataclass
 from typing import get_args as arguments_of
 from typing import get_origin as origin_of
 
-from nntcli.config.source import Section, plain_name
+from nntcli.config.source import Section
 from nntcli.config.values import Kind, require
 from nntcli.errors import nearest
 
@@ -63,7 +63,7 @@ class Keys:
 
 def choose(section: Section, options: Mapping[str, T], what: str, default: str = "") -> T:
     """The option that the section's `type` names."""
-    name = plain_name(section.entries["type"].text) if "type" in section.entries else default
+    name = section.type or default
     if not name:
         raise section.error("type", "needs 'type'", nearest("", options))
     if name not in options:

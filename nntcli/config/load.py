@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from nntcli.config.backbone import splice_backbones
+from nntcli.config.backbone import Splicer
 from nntcli.config.ini import read_ini
 from nntcli.config.keys import choose
 from nntcli.config.overrides import Override, apply_overrides
@@ -21,27 +21,34 @@ from nntcli.config.source import (
 from nntcli.config.spec import (
     OPTIMIZERS,
     SCHEDULES,
+    Constant,
     DataKeys,
     DataSpec,
+    Exponential,
+    Linear,
     ModelKeys,
     ModelSpec,
     OptimizerKeys,
     Scaling,
     ScheduleKeys,
     Sgd,
+    Stepwise,
 )
+from nntcli.config.unsupported import refuse_unsupported
 from nntcli.errors import InputError, nearest
 
 SCHEDULE_KEYS = ("learning_rate", "decay_rate", "decay_steps")
 OLD_OPTIMIZER_KEYS = (*SCHEDULE_KEYS, "beta1", "beta2", "epsilon")
 OLD_DATA_KEYS = {"traindata": "train_set", "validdata": "valid_set", "testdata": "test_set"}
 
-# NNTrainer's keys that cannot be honoured, each with the value that means "off", if it has one.
-UNSUPPORTED_MODEL_KEYS = {
-    "save_best_path": "",
-    "clip_grad_by_norm": "",
-    "loss_scale": "1",
+# NNTrainer's keys that change no result, each with the value that needs no notice.
+INERT_MODEL_KEYS = {
+    "type": "neuralnetwork",
+    "tensor_format": "nchw",
+    "tensor_type": "fp32",
     "fsu": "false",
+    "fsu_path": ".",
+    "fsu_lookahead": "0",
 }
 
 
@@ -51,7 +58,7 @@ def load_spec(
     read = cache(partial(_read, notice=notice))
     document = read(path)
     for_backbones = apply_overrides(document, overrides)
-    document = document._replace(layers=splice_backbones(document.layers, path, read, notice))
+    document = document._replace(layers=Splicer(path, read, notice).splice(document.layers))
     for name, _, entry in apply_overrides(document, for_backbones):
         known = [*SPECIAL_SECTIONS, *(layer.name for layer in document.layers)]
         raise InputError(entry.origin, f"the model has no section '{name}'", nearest(name, known))
@@ -62,6 +69,8 @@ def load_spec(
         document.special.get(name) or Section(name, Origin(str(path)), document.dialect)
         for name in ("model", "optimizer")
     )
+    for section in (model, *document.layers):
+        refuse_unsupported(section)
     _move_old_optimizer_keys(model, optimizer, notice)
     optimizer_keys = choose(optimizer, OPTIMIZERS, "optimizer", default="adam").parse(
         optimizer, others=("type", *SCHEDULE_KEYS)
@@ -69,7 +78,7 @@ def load_spec(
     scheduler = document.special.get("learningratescheduler")
     return ModelSpec(
         path=path,
-        model=_model_keys(model),
+        model=_model_keys(model, notice),
         model_section=model,
         optimizer=optimizer_keys,
         schedule=_schedule(optimizer, optimizer_keys, scheduler, notice),
@@ -88,11 +97,17 @@ def _read(path: Path, notice: Notice) -> Document:
     raise InputError(path, "a model file's name ends in .ini, .yaml or .yml")
 
 
-def _model_keys(model: Section) -> ModelKeys:
-    for key, off in UNSUPPORTED_MODEL_KEYS.items():
-        if key in model.entries and model.entries[key].text.lower() != off:
-            raise model.error(key, f"'{key}' is not supported", "Remove it.")
-    return ModelKeys.parse(model, others=(*UNSUPPORTED_MODEL_KEYS, "fsu_path", "fsu_lookahead"))
+def _model_keys(model: Section, notice: Notice) -> ModelKeys:
+    for key, usual in INERT_MODEL_KEYS.items():
+        if key in model.entries and model.entries[key].text.lower() != usual:
+            notice(f"{model.origin_of(key)}: '{key}' has no effect.")
+    keys = ModelKeys.parse(model, others=INERT_MODEL_KEYS)
+    if keys.label_smoothing and keys.loss not in ("cross", "kld"):
+        hint = "A cross_softmax or cross_sigmoid layer takes the key itself."
+        raise model.error(
+            "label_smoothing", "'label_smoothing' needs `loss = cross` or `kld`", hint
+        )
+    return keys
 
 
 def _move_old_optimizer_keys(model: Section, optimizer: Section, notice: Notice) -> None:
@@ -115,30 +130,47 @@ def _schedule(
     optimizer: Section, optimizer_keys: OptimizerKeys, scheduler: Section | None, notice: Notice
 ) -> ScheduleKeys:
     section = scheduler or replace(optimizer, entries={})
-    for key in SCHEDULE_KEYS:
-        if key in optimizer.entries:
-            _inherit(section, key, optimizer.entries[key], notice)
-    usual_rate = "1e-4" if isinstance(optimizer_keys, Sgd) else "1e-3"
-    section.entries.setdefault("learning_rate", Entry(usual_rate, section.origin))
-    implied = (
-        "exponential" if section.entries.keys() & {"decay_rate", "decay_steps"} else "constant"
-    )
-    return choose(section, SCHEDULES, "schedule", implied).parse(section, others=("type",))
+    decays = (section.entries | optimizer.entries).keys() & {"decay_rate", "decay_steps"}
+    kind = choose(section, SCHEDULES, "schedule", "exponential" if decays else "constant")
+    for key, entry in optimizer.entries.items():
+        if key == "learning_rate" and issubclass(kind, Linear):
+            _inherit(section, "max_learning_rate", entry, notice)
+        elif key in SCHEDULE_KEYS:
+            _inherit(section, key, entry, notice)
+    if issubclass(kind, Constant):
+        usual_rate = "1e-4" if isinstance(optimizer_keys, Sgd) else "1e-3"
+        section.entries.setdefault("learning_rate", Entry(usual_rate, section.origin))
+    keys = kind.parse(section, others=("type",))
+    if isinstance(keys, Exponential) and keys.decay_rate > 1:
+        raise section.error("decay_rate", "a 'decay_rate' above 1 makes the rate grow without end")
+    if isinstance(keys, Stepwise) and (
+        len(keys.learning_rate) != len(keys.iteration) + 1
+        or sorted({*keys.iteration}) != [*keys.iteration]
+    ):
+        raise section.error(
+            "iteration", "'iteration' must rise, and have one value fewer than 'learning_rate'"
+        )
+    return keys
 
 
 def _data_sets(special: dict[str, Section], notice: Notice) -> dict[str, DataSpec]:
     sections = _old_data_sets(special["dataset"], notice) if "dataset" in special else {}
     sections |= {name: special[name] for name in DATA_SECTIONS if name in special}
-    scaling_keys = Scaling.declared().keys()
     sets = {}
     for name, section in sections.items():
-        keys = DataKeys.parse(section, others=scaling_keys)
-        # A model that was trained on scaled values gives nonsense for unscaled ones.
-        source = (
-            section if section.entries.keys() & scaling_keys else sections.get("train_set", section)
-        )
+        keys = DataKeys.parse(section, others=Scaling.declared())
+        source = _scaling_source(section, sections.get("train_set", section))
         sets[name] = DataSpec(keys, section, Scaling.parse(source, DataKeys.declared()), source)
     return sets
+
+
+def _scaling_source(section: Section, training: Section) -> Section:
+    """A model that was trained on scaled values gives nonsense for others."""
+    own, trained = (each.entries.keys() & Scaling.declared() for each in (section, training))
+    if own and (missing := sorted(trained - own)):
+        cause = f"sets '{min(own)}' but not '{missing[0]}', which the training set has"
+        raise section.error(min(own), cause, "Set them all, or none to scale it alike.")
+    return section if own else training
 
 
 def _old_data_sets(dataset: Section, notice: Notice) -> dict[str, Section]:

@@ -3,7 +3,15 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from nntcli.config.source import SPECIAL_SECTIONS, Document, Entry, Origin, Section, plain_name
+from nntcli.config.source import (
+    SPECIAL_SECTIONS,
+    Document,
+    Entry,
+    Origin,
+    Section,
+    plain_name,
+    special_name,
+)
 from nntcli.errors import InputError
 
 
@@ -19,10 +27,7 @@ def parse_override(setting: str, option: str = "") -> Override:
     section, _, key = plain_name(target).rpartition(".")
     if not (section and key and equals):
         raise InputError(origin, "expected SECTION.KEY=VALUE", "For example: --set model.epochs=5")
-    special = {name.replace("_", ""): name for name in SPECIAL_SECTIONS}
-    return Override(
-        special.get(section.replace("_", ""), section), key, Entry(text.strip(), origin)
-    )
+    return Override(special_name(section) or section, key, Entry(text.strip(), origin))
 
 
 def apply_overrides(document: Document, overrides: Iterable[Override]) -> list[Override]:

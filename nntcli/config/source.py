@@ -51,6 +51,10 @@ class Section:
     dialect: Dialect
     entries: dict[str, Entry] = field(default_factory=dict)
 
+    @property
+    def type(self) -> str:
+        return plain_name(self.entries["type"].text) if "type" in self.entries else ""
+
     def origin_of(self, key: str) -> Origin:
         return self.entries[key].origin if key in self.entries else self.origin
 
@@ -67,6 +71,11 @@ class Document(NamedTuple):
 def plain_name(text: str) -> str:
     """Names have no case and no spaces."""
     return "".join(text.lower().split())
+
+
+def special_name(text: str) -> str | None:
+    """The special section that a name means, with or without underscores."""
+    return next((s for s in SPECIAL_SECTIONS if s.replace("_", "") == text.replace("_", "")), None)
 
 
 def read_text(path: Path) -> str:

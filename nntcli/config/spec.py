@@ -12,28 +12,30 @@ from nntcli.config.values import (
     File,
     Flag,
     Fraction,
+    Indices,
     NonNegative,
+    NonNegatives,
     Number,
     Numbers,
     Positive,
     Positives,
-    Text,
 )
 
 
 class ModelKeys(Keys):
-    loss: Literal["mse", "cross", "none"] = "none"
+    loss: Literal["mse", "cross", "kld", "none"] = "none"
+    label_smoothing: Fraction = 0.0
     epochs: Count = 1
     batch_size: Count = 32
     save_path: File | None = None
+    save_best_path: File | None = None
     continue_train: Flag = False
     input_layers: Connections = ()
     label_layers: Connections = ()
+    clip_grad_by_norm: NonNegative = 0.0
+    model_tensor_type: Literal["fp32-fp32", "fp16-fp16", "fp16-fp32", "fp32-fp16"] = "fp32-fp32"
+    loss_scale: Positive = 65536.0
     memory_optimization: Flag = True
-    model_tensor_type: Literal["fp32-fp32"] = "fp32-fp32"
-    tensor_format: Literal["nchw"] = "nchw"
-    tensor_type: Literal["fp32"] = "fp32"
-    type: Text | None = None  # NNTrainer's files say NeuralNetwork; it has no other kind
 
 
 class Sgd(Keys):
@@ -61,11 +63,32 @@ class Exponential(Constant):
     decay_steps: Count
 
 
+class Stepwise(Keys):
+    learning_rate: NonNegatives
+    iteration: Indices
+
+
+class Linear(Keys):
+    max_learning_rate: NonNegative
+    min_learning_rate: NonNegative
+    decay_steps: Count
+
+
+class Cosine(Linear):
+    pass
+
+
 OptimizerKeys = Sgd | Adam
-ScheduleKeys = Constant | Exponential
+ScheduleKeys = Constant | Stepwise | Linear
 
 OPTIMIZERS: dict[str, type[OptimizerKeys]] = {"sgd": Sgd, "adam": Adam, "adamw": AdamW}
-SCHEDULES: dict[str, type[ScheduleKeys]] = {"constant": Constant, "exponential": Exponential}
+SCHEDULES: dict[str, type[ScheduleKeys]] = {
+    "constant": Constant,
+    "exponential": Exponential,
+    "step": Stepwise,
+    "linear": Linear,
+    "cosine": Cosine,
+}
 
 
 class Scaling(Keys):
@@ -100,6 +123,11 @@ class ModelSpec:
     schedule: ScheduleKeys
     data: dict[str, DataSpec]
     layers: list[Section]
+
+    @property
+    def data_paths(self) -> list[Path]:
+        paths = ((data.keys.path, data.keys.label_path) for data in self.data.values())
+        return [path for pair in paths for path in pair if path]
 
     @property
     def save_path(self) -> Path:

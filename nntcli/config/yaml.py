@@ -14,6 +14,7 @@ from nntcli.config.source import (
     Section,
     plain_name,
     read_text,
+    special_name,
 )
 from nntcli.errors import InputError, nearest
 
@@ -50,11 +51,12 @@ class _Reader:
 
     def document(self, root: yaml.Node | None) -> Document:
         special, layers = {}, []
-        known = {name.replace("_", ""): name for name in (*SPECIAL_SECTIONS, "layers")}
         for key, (origin, node) in (self._mapping(root) if root else {}).items():
-            name = known.get(key.replace("_", ""))
+            name = key if key == "layers" else special_name(key)
             if name is None:
-                raise InputError(origin, f"unknown section '{key}'", nearest(key, known.values()))
+                raise InputError(
+                    origin, f"unknown section '{key}'", nearest(key, (*SPECIAL_SECTIONS, "layers"))
+                )
             if name == "layers":
                 layers = self._layers(node)
             else:
@@ -69,12 +71,16 @@ class _Reader:
         for layer in layers:
             if entry := layer.entries.pop("name", None):
                 layer.name = plain_name(entry.text)
+                if special_name(layer.name):
+                    raise InputError(
+                        entry.origin, f"the name '{layer.name}' is a special section's"
+                    )
                 if (first := named.setdefault(layer.name, layer)) is not layer:
                     cause = f"the name '{layer.name}' is taken by the layer at {first.origin}"
                     raise InputError(entry.origin, cause, "Rename one of them.")
         counts: Counter[str] = Counter()
         for layer in layers:
-            kind = plain_name(layer.entries["type"].text) if "type" in layer.entries else "layer"
+            kind = layer.type or "layer"
             while named.setdefault(layer.name or f"{kind}{counts[kind]}", layer) is not layer:
                 counts[kind] += 1
             layer.name = layer.name or f"{kind}{counts[kind]}"

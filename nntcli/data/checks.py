@@ -1,43 +1,53 @@
 """Whether stored samples fit a model. Every value is checked before a kernel sees it."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nntcli.config.values import Shape
+from nntcli.data.ports import Port
 from nntcli.data.stored import UINT8, StoredArray
 from nntcli.errors import InputError
 
 
-class Port(NamedTuple):
-    """An input or a label of the model."""
-
-    layer: str
-    shape: Shape
-    activation: str = "none"  # that a cross entropy applies to what the label is compared with
-
-
-def fit_input(array: StoredArray, port: Port, may_be_one_sample: bool = False) -> StoredArray:
-    if not _fits(array.shape, port.shape):
-        whole = (array.count, *array.shape)
-        if not (may_be_one_sample and _fits(whole, port.shape)):
-            raise _misfit(array, port, "takes")
-        array = replace(array, count=1, shape=whole, record_bytes=array.count * array.record_bytes)
-    _check_finite(array)
+def fit_input(array: StoredArray, port: Port) -> StoredArray:
+    if not fits(array.shape, port.shape):
+        raise _misfit(array, port, "takes")
+    check_values(array, port.limits)
     return array
+
+
+def check_values(array: StoredArray, limits: NDArray[np.float64] | None = None) -> None:
+    """See `Port.limits`."""
+    is_mask = np.False_ if limits is None else np.isinf(limits)
+    if array.dtype != UINT8:
+        cause, hint = "is not a finite float32", "Fix or drop the row."
+        _refuse_any(array, lambda x: ~(np.isfinite(x) | (is_mask & (x < 0))), cause, hint)
+    for limit in () if limits is None else np.unique(limits[np.isfinite(limits)]):
+        is_index = limits == limit
+        cause, hint = (
+            f"is not an index from 0 to {limit - 1:.0f}",
+            "Fix the row, or raise 'in_dim'.",
+        )
+        _refuse_any(array, partial(_is_out_of_range, is_index, limit), cause, hint)
+
+
+def _is_out_of_range(
+    is_index: NDArray[np.bool_], limit: float, x: NDArray[Any]
+) -> NDArray[np.bool_]:
+    return is_index & ((x < 0) | (x >= limit))
 
 
 def fit_label(array: StoredArray, port: Port) -> StoredArray:
     """Labels have the output's shape, or are class numbers: one for each row along W."""
-    shape = port.shape
-    classes = shape.width if shape.width > 1 else shape.size
-    if _fits(array.shape, shape):
-        _check_finite(array)
+    shape, classes = port.shape, port.shape.width
+    if fits(array.shape, shape):
+        check_values(array)
         _check_probabilities(array, port)
-    elif array.size * classes == shape.size:
+    elif array.size * classes == shape.size and port.function in ("softmax", "sigmoid"):
         cause = f"is not a class of [{port.layer}], which has {classes}"
         hint = f"Number the classes from 0 to {classes - 1}, or give that layer more units."
         _refuse_any(array, lambda y: ~((y >= 0) & (y < classes) & (y == np.floor(y))), cause, hint)
@@ -46,7 +56,7 @@ def fit_label(array: StoredArray, port: Port) -> StoredArray:
     return array
 
 
-def _fits(stored: tuple[int, ...], wanted: Shape) -> bool:
+def fits(stored: tuple[int, ...], wanted: Shape) -> bool:
     """Equal but for axes of size 1; or as many values, if either side is flat."""
     have, want = ([size for size in shape if size != 1] for shape in (stored, wanted))
     return have == want or (min(len(have), len(want)) == 1 and np.prod(have) == wanted.size)
@@ -55,26 +65,21 @@ def _fits(stored: tuple[int, ...], wanted: Shape) -> bool:
 def _misfit(array: StoredArray, port: Port, verb: str) -> InputError:
     channels, height, width = port.shape
     hint = "The first axis must count the samples."
+    if verb == "outputs" and not port.has_classes:
+        hint = "Class numbers need a softmax output; other labels need a value for each unit."
     if array.shape == (height, width, channels):
         hint = "Put the channels first: array.transpose(0, 3, 1, 2)."
     cause = f"a sample has the shape {array.shape}, but [{port.layer}] {verb} {port.shape}"
     return InputError(array.name, cause, hint)
 
 
-def _check_finite(array: StoredArray) -> None:
-    if array.dtype != UINT8:
-        _refuse_any(
-            array, lambda x: ~np.isfinite(x), "is not a finite float32", "Fix or drop the row."
-        )
-
-
 def _check_probabilities(array: StoredArray, port: Port) -> None:
-    if port.activation == "none":
+    if not port.is_probability:
         return
-    cause = f"is outside 0 to 1, so the {port.activation} of [{port.layer}] cannot learn it"
-    hint = "Give that layer a unit for each class, or use `loss = mse` for other numbers."
+    cause = f"is outside 0 to 1, but [{port.layer}] outputs probabilities"
+    hint = "Give it a unit for each class; raw records hold one-hot labels. Other numbers need mse."
     _refuse_any(array, lambda y: (y < 0) | (y > 1.001), cause, hint)
-    for first, chunk in array.chunks() if port.activation == "softmax" else ():
+    for first, chunk in array.chunks() if port.function == "softmax" else ():
         sums = chunk.reshape(len(chunk), -1, port.shape.width).sum(axis=2, dtype=np.float64)
         for row, position in np.argwhere(abs(sums - 1) > 0.02)[:1]:
             raise InputError(

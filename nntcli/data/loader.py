@@ -7,8 +7,7 @@ from nntcli.data.stored import UINT8
 from nntcli.errors import RunError
 from nntcli.memory.pool import Memory, allocate_each
 from nntcli.ops.op import Op
-from nntcli.ops.random import Shuffle, stream_of
-from nntcli.ops.samples import Encoding, ReadSamples
+from nntcli.ops.samples import Encoding, ReadSamples, Shuffle
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import Role, new_tensor
 from nntcli.runtime.engine import Engine
@@ -29,7 +28,7 @@ class Loader:
         sizes = {
             "order": dataset.count,
             "picks": min(batch_size, dataset.count),
-            "clock": 2,
+            "seeds": 2,
             "failed": 1,
         }
         self._views = {
@@ -44,12 +43,10 @@ class Loader:
         self._memory = allocate_each(view.tensor for view in views)
         for index, view in self._affines.items():
             self._memory.array(view)[:] = self._columns[index].affine
-        self._order, self._picks, self._clock, self._failed = map(
+        self._order, self._picks, self._seeds, self._failed = map(
             self._memory.array, self._views.values()
         )
-        shuffle = Shuffle(
-            self._views["order"], self._views["clock"], stream_of("order"), dataset.count
-        )
+        shuffle = Shuffle(self._views["order"], self._views["seeds"], dataset.count)
         self._shuffle = Program(engine, [shuffle], self._memory)
         self._readers: dict[int, Program] = {}
 
@@ -61,18 +58,26 @@ class Loader:
     def batches(self, shuffled_by: tuple[int, int] | None = None) -> Iterator[int]:
         """Loads each batch in turn and yields its size. `shuffled_by` is the seed and the epoch."""
         if shuffled_by:
-            self._clock[:] = shuffled_by
+            self._seeds[:] = shuffled_by
             self._shuffle.run()
         for start in range(0, self._dataset.count, self._batch_size):
             end = min(start + self._batch_size, self._dataset.count)
             self._picks[: end - start] = (
                 self._order[start:end] if shuffled_by else range(start, end)
             )
-            self._readers[end - start].run()
-            if row := self._failed[0]:
-                names = " or ".join(dict.fromkeys(column.array.name for column in self._columns))
-                raise RunError(f"{names}, row {row}", "cannot be read", "Did the file change?")
+            self.load(end - start)
             yield end - start
+
+    def load(self, size: int) -> None:
+        """The current batch; again, if a step that overwrote it has to be redone."""
+        self._readers[size].run()
+        if row := self._failed[0]:
+            names = " or ".join(dict.fromkeys(column.array.name for column in self._columns))
+            raise RunError(f"{names}, row {row}", "cannot be read", "Did the file change?")
+
+    def place_of(self, sample: int) -> str:
+        """Where a sample of the current batch came from."""
+        return f"{self._columns[0].array.name}, row {self._picks[sample] + 1}"
 
     def _read_ops(self, step: Step) -> Iterator[Op]:
         for index, (column, view) in enumerate(zip(self._columns, step.placeholders, strict=True)):

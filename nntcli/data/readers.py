@@ -47,17 +47,22 @@ def open_array(path: Path, files: ExitStack) -> StoredArray:
         return _npy(str(path), file, files) if is_npy else _idx(str(path), file)
 
 
-def open_archive(path: Path, names: Sequence[str], files: ExitStack) -> list[StoredArray]:
-    """The named arrays of an .npz file."""
+def open_archive(
+    path: Path, wanted: Sequence[Sequence[str]], files: ExitStack
+) -> list[StoredArray]:
+    """Arrays of an .npz file, each under the first of its possible names that is there."""
     import zipfile
 
     with _reading(path, zipfile.BadZipFile), zipfile.ZipFile(_open(path, files)) as archive:
-        present = [name.removesuffix(".npy") for name in archive.namelist()]
-        for name in set(names) - set(present):
-            cause = f"there is no array '{name}', only: {', '.join(present[:20])}"
-            raise InputError(path, cause, "Save it with numpy.savez(path, x=inputs, y=labels).")
-        members = {name: _unpacked(archive.open(f"{name}.npy"), files) for name in names}
-        return [_npy(f"{path}[{name}]", file, files) for name, file in members.items()]
+        members = {member.removesuffix(".npy").lower(): member for member in archive.namelist()}
+        names = [next((name for name in names if name in members), names[-1]) for names in wanted]
+        for name in names:
+            if name not in members:
+                cause = f"there is no array '{name}', only: {', '.join(list(members)[:20])}"
+                raise InputError(path, cause, "Name them x and y, or after the model's layers.")
+        unpacked = {name: _unpacked(archive.open(members[name]), files) for name in set(names)}
+        arrays = {name: _npy(f"{path}[{name}]", file, files) for name, file in unpacked.items()}
+        return [arrays[name] for name in names]
 
 
 def _npy(name: str, file: IO[bytes], files: ExitStack) -> StoredArray:

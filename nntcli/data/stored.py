@@ -45,6 +45,10 @@ class StoredArray:
             strides = self.record_bytes, self.dtype.itemsize
             yield first, np.ndarray((count, self.size), self.dtype, content, strides=strides)
 
+    def as_one_sample(self) -> "StoredArray":
+        shape = (self.count, *self.shape)
+        return replace(self, count=1, shape=shape, record_bytes=self.count * self.record_bytes)
+
     def readable_by_kernels(self, files: ExitStack) -> "StoredArray":
         """Itself if it holds bytes or float32, and otherwise a float32 copy."""
         if self.dtype in (FLOAT32, UINT8):

@@ -1,7 +1,7 @@
 """Replacing a file so that it is, at every moment, either the old one or the new one."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -9,9 +9,13 @@ from typing import IO
 from nntcli.errors import InputError, RunError
 
 
-def check_writable(path: Path) -> None:
-    """Refuse before the work what would fail after it."""
+def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
+    """Refuse before the work what would fail after it, or would replace one of the `inputs`."""
     target = path.resolve()
+    if target in (each.resolve() for each in inputs):
+        raise InputError(
+            path, "writing it would replace another file of this command", "Choose another."
+        )
     if not target.parent.is_dir():
         raise InputError(path, f"there is no folder {path.parent}", "Create it first.")
     if target.exists() and not target.is_file():
@@ -23,8 +27,7 @@ def check_writable(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path, just_before: Callable[[], None] = lambda: None) -> Iterator[IO[bytes]]:
-    """`just_before` runs once the new content is safe on disk."""
+def replacing(path: Path) -> Iterator[IO[bytes]]:
     target = path.resolve()
     draft = target.with_name(f".{target.name}.{os.getpid()}.part")
     try:
@@ -35,7 +38,6 @@ def replacing(path: Path, just_before: Callable[[], None] = lambda: None) -> Ite
             yield file
             file.flush()
             os.fsync(file.fileno())
-        just_before()
         draft.replace(target)
     except OSError as error:
         raise RunError(path, f"cannot write it: {error.strerror}", "It is unchanged.") from None

@@ -5,69 +5,85 @@ The file has no names or shapes, so only its size tells which of those parts it 
 
 import os
 import struct
-from typing import IO
+from collections.abc import Callable, Mapping
+from typing import IO, Any
+
+import numpy as np
 
 from nntcli.errors import InputError
-from nntcli.formats.checkpoint import (
-    Arrays,
-    Checkpoint,
-    Counters,
-    Loaded,
-    read_arrays,
-    write_arrays,
-)
+from nntcli.formats.checkpoint import Checkpoint, Loaded, Progress, read_array, write_array
 
 ADAM_TAG = b"adam"
 COUNTERS = struct.Struct("<II")
-MOST_EPOCHS = 2**24  # the bits of any ordinary float, read as an integer, are more
+MOST_EPOCHS = 2**23  # as a float's bits, fewer would be a denormal, which no weight is
 
 
-def holds_moments(checkpoint: Checkpoint) -> bool:
-    return checkpoint.optimizer == "adam"
+def holds_everything(checkpoint: Checkpoint, progress: Progress) -> bool:
+    has_other_state = checkpoint.masters or (checkpoint.moments and checkpoint.optimizer != "adam")
+    return not (has_other_state or checkpoint.bin_dtypes) and progress == Progress(*progress[:2])
 
 
-def write_bin(file: IO[bytes], checkpoint: Checkpoint, counters: Counters) -> None:
-    write_arrays(file, checkpoint.weights)
-    if holds_moments(checkpoint):
-        file.write(ADAM_TAG)
-        write_arrays(file, checkpoint.moments)
-    file.write(COUNTERS.pack(*counters))
+def write_bin(write: Callable[[Any], object], checkpoint: Checkpoint, progress: Progress) -> None:
+    for name, array in checkpoint.weights.items():
+        write_array(write, name, array, checkpoint.bin_dtypes.get(name, "float32"))
+    if checkpoint.optimizer == "adam":
+        write(ADAM_TAG)
+        for name, array in checkpoint.moments.items():
+            write_array(write, name, array, "float32")
+    write(COUNTERS.pack(progress.epoch, progress.iteration))
 
 
 def read_bin(file: IO[bytes], checkpoint: Checkpoint) -> Loaded:
-    size, weight_bytes = os.fstat(file.fileno()).st_size, _bytes(checkpoint.weights)
-    is_tagged = os.pread(file.fileno(), 4, weight_bytes).lower() == ADAM_TAG
-    trailer_bytes = size - weight_bytes - len(ADAM_TAG) * is_tagged
-    counters = Counters()
-    if trailer_bytes >= COUNTERS.size:
-        counters = Counters(
-            *COUNTERS.unpack(os.pread(file.fileno(), COUNTERS.size, size - COUNTERS.size))
-        )
-    # The file's run may have frozen other layers than this one, so any number of moments will do.
-    allowed = range(0, 2 * weight_bytes * is_tagged + COUNTERS.size + 1, 8)
-    if trailer_bytes not in allowed or counters.epoch > MOST_EPOCHS:
-        raise _misfit(file.name, size, checkpoint.weights)
-
-    read_arrays(file, checkpoint.weights)
-    has_moments = (
-        holds_moments(checkpoint) and trailer_bytes == _bytes(checkpoint.moments) + COUNTERS.size
-    )
-    if is_tagged and has_moments:
+    # A half-precision model can also start from its float32 twin's file.
+    layouts: list[dict[str, str]] = [checkpoint.bin_dtypes, {}]
+    for dtypes in layouts:
+        if trailer := _trailer(file, checkpoint, dtypes):
+            break
+    else:
+        raise _misfit(file, checkpoint)
+    for name, array in checkpoint.weights.items():
+        read_array(file, name, array, dtypes.get(name, "float32"))
+    progress, moment_bytes = trailer
+    has_state = moment_bytes == sum(array.nbytes for array in checkpoint.moments.values())
+    if has_state := has_state and checkpoint.optimizer == "adam" and not checkpoint.masters:
         file.seek(len(ADAM_TAG), os.SEEK_CUR)
-        read_arrays(file, checkpoint.moments)
-    return Loaded(counters, is_tagged and has_moments)
+        for name, array in checkpoint.moments.items():
+            read_array(file, name, array, "float32")
+    return Loaded(progress, has_state)
 
 
-def _bytes(arrays: Arrays) -> int:
-    return sum(array.nbytes for array in arrays.values())
+def _trailer(
+    file: IO[bytes], checkpoint: Checkpoint, dtypes: Mapping[str, str]
+) -> tuple[Progress, int] | None:
+    """The counters and the bytes of moments, if what follows such weights can be a trailer."""
+    size, end = os.fstat(file.fileno()).st_size, sum(_sizes(checkpoint, dtypes).values())
+    is_tagged = os.pread(file.fileno(), len(ADAM_TAG), end).lower() == ADAM_TAG
+    rest = size - end - len(ADAM_TAG) * is_tagged
+    last_bytes = os.pread(file.fileno(), COUNTERS.size, max(size - COUNTERS.size, 0))
+    epoch, iteration = COUNTERS.unpack(last_bytes.rjust(COUNTERS.size, b"\0"))
+    if rest == 0:  # unless the last two weights are really a smaller model's counters
+        return None if 0 < epoch <= iteration + 1 < MOST_EPOCHS and not dtypes else (Progress(), 0)
+    # The file's run may have frozen other layers than this one, so any number of moments will do.
+    most = 8 * sum(array.size for array in checkpoint.weights.values()) * is_tagged
+    moment_bytes = rest - COUNTERS.size
+    fits = moment_bytes in range(0, most + 1, 8) and epoch < MOST_EPOCHS
+    return (Progress(epoch, iteration), moment_bytes) if fits else None
 
 
-def _misfit(name: str, size: int, weights: Arrays) -> InputError:
-    needed = _bytes(weights)
-    cause = f"it has {size:,} bytes, but the model's {needed // 4:,} weights take {needed:,}"
-    end = 0
-    for weight, array in weights.items():
-        end += array.nbytes
-        if end > size:
-            return InputError(name, f"{cause}; it ends in '{weight}'", "Is it another model's?")
-    return InputError(name, f"{cause}, and the rest is no trailer", "Is it another model's?")
+def _sizes(checkpoint: Checkpoint, dtypes: Mapping[str, str]) -> dict[str, int]:
+    weights = checkpoint.weights.items()
+    return {
+        name: array.size * np.dtype(dtypes.get(name, "float32")).itemsize for name, array in weights
+    }
+
+
+def _misfit(file: IO[bytes], checkpoint: Checkpoint) -> InputError:
+    size, sizes = os.fstat(file.fileno()).st_size, _sizes(checkpoint, checkpoint.bin_dtypes)
+    count, end = sum(array.size for array in checkpoint.weights.values()), 0
+    cause = f"it has {size:,} bytes, but the model's {count:,} weights take {sum(sizes.values()):,}"
+    for name, weight_bytes in sizes.items():
+        if (end := end + weight_bytes) > size:
+            return InputError(file.name, f"{cause}; it ends in '{name}'", "Is it another model's?")
+    return InputError(
+        file.name, f"{cause}, and it does not end in a trailer", "Is it another model's?"
+    )

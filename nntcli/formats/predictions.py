@@ -1,26 +1,29 @@
 """Predictions as an .npy file, written batch by batch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nntcli.errors import InputError
 from nntcli.formats.atomic import check_writable, replacing
-from nntcli.formats.checkpoint import Array
 
 
-def check_predictions_target(path: Path) -> None:
+def check_predictions_target(path: Path, inputs: Iterable[Path]) -> None:
     if path.suffix.lower() != ".npy":
         raise InputError(path, "predictions are written as .npy", "End the name in .npy.")
-    check_writable(path)
+    check_writable(path, inputs)
 
 
 @contextmanager
-def predictions_file(path: Path, shape: tuple[int, ...]) -> Iterator[Callable[[Array], object]]:
+def predictions_file(
+    path: Path, shape: tuple[int, ...], dtype: str = "<f4"
+) -> Iterator[Callable[[NDArray[Any]], object]]:
     """Yields a function that appends a batch."""
     with replacing(path) as file:
-        header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+        header = {"descr": dtype, "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
-        yield lambda batch: file.write(np.ascontiguousarray(batch).data)
+        yield lambda batch: file.write(np.ascontiguousarray(batch, dtype).data)

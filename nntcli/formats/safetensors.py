@@ -1,4 +1,4 @@
-"""The native format: safetensors with named float32 tensors, shaped as in NNTrainer.
+"""The native format: safetensors with named tensors, shaped as in NNTrainer.
 
 The safetensors library holds a whole file in memory while it saves; this streams.
 """
@@ -7,29 +7,25 @@ import json
 import os
 from typing import IO, Any
 
+import numpy as np
+
 from nntcli.errors import InputError, nearest
-from nntcli.formats.checkpoint import (
-    Arrays,
-    Checkpoint,
-    Counters,
-    Loaded,
-    read_arrays,
-    write_arrays,
-)
+from nntcli.formats.checkpoint import Arrays, Checkpoint, Loaded, Progress, read_array, write_array
 
 FORMAT_VERSION = 1
-MOMENT_PREFIX = "optimizer:"
+STATE_PREFIX = "optimizer:"
 MOST_HEADER_BYTES = 2**24
+DTYPES: dict[str, np.dtype[Any]] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2")}
 
 
 def write_safetensors(
-    file: IO[bytes], checkpoint: Checkpoint, counters: Counters, **notes: str
+    file: IO[bytes], checkpoint: Checkpoint, progress: Progress, **notes: str
 ) -> None:
-    arrays = checkpoint.weights | _prefixed(checkpoint.moments)
+    arrays = checkpoint.weights | _prefixed(checkpoint.state)
     metadata = {
         "nntcli_format": FORMAT_VERSION,
         "optimizer": checkpoint.optimizer,
-        **counters._asdict(),
+        **progress._asdict(),
     }
     header: dict[str, Any] = {
         "__metadata__": {key: str(value) for key, value in metadata.items()} | notes
@@ -37,11 +33,16 @@ def write_safetensors(
     end = 0
     for name, array in arrays.items():
         start, end = end, end + array.nbytes
-        header[name] = {"dtype": "F32", "shape": array.shape, "data_offsets": (start, end)}
+        header[name] = {
+            "dtype": f"F{8 * array.itemsize}",
+            "shape": array.shape,
+            "data_offsets": (start, end),
+        }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
-    write_arrays(file, arrays)
+    for name, array in arrays.items():
+        write_array(file.write, name, array, array.dtype)
 
 
 class SafetensorsReader:
@@ -64,9 +65,12 @@ class SafetensorsReader:
         header = json.loads(self._file.read(length) if length <= MOST_HEADER_BYTES else "")
         self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
         self._version = int(self.metadata.get("nntcli_format", FORMAT_VERSION))
-        self._counters = Counters(*(int(self.metadata.get(name, 0)) for name in Counters._fields))
+        defaults = Progress._field_defaults.items()
+        self._progress = Progress(
+            *(type(usual)(self.metadata.get(key, usual)) for key, usual in defaults)
+        )
         self._types = {
-            name: (entry["dtype"], tuple(entry["shape"])) for name, entry in header.items()
+            name: (str(entry["dtype"]), tuple(entry["shape"])) for name, entry in header.items()
         }
         self._spans = {
             name: range(*(8 + length + offset for offset in entry["data_offsets"]))
@@ -76,7 +80,7 @@ class SafetensorsReader:
             raise ValueError
 
     def read(self, checkpoint: Checkpoint) -> Loaded:
-        stored = {name for name in self._types if not name.startswith(MOMENT_PREFIX)}
+        stored = {name for name in self._types if not name.startswith(STATE_PREFIX)}
         unused = sorted(stored - checkpoint.weights.keys())
         for name in checkpoint.weights:
             if name not in stored:
@@ -86,21 +90,24 @@ class SafetensorsReader:
             cause = f"the model has no place for its {', '.join(unused[:5])}"
             raise InputError(self._file.name, cause, "Is it another model's?")
         self._read(checkpoint.weights)
-        moments = _prefixed(checkpoint.moments)
-        has_moments = self.metadata.get("optimizer") == checkpoint.optimizer
-        if has_moments := has_moments and moments.keys() <= self._types.keys():
-            self._read(moments)
-        return Loaded(self._counters, has_moments)
+        state = _prefixed(checkpoint.state)
+        is_same_optimizer = self.metadata.get("optimizer") == checkpoint.optimizer
+        if has_state := is_same_optimizer and state.keys() <= self._types.keys():
+            self._read(state)
+        return Loaded(self._progress, has_state)
 
     def _read(self, arrays: Arrays) -> None:
         for name, array in arrays.items():
-            (dtype, shape), span = self._types[name], self._spans[name]
-            if (dtype, shape, len(span)) != ("F32", array.shape, array.nbytes):
-                cause = f"'{name}' is {dtype} {shape}, but the model needs F32 {array.shape}"
+            (code, shape), span = self._types[name], self._spans[name]
+            if code not in DTYPES or (shape, len(span)) != (
+                array.shape,
+                array.size * DTYPES[code].itemsize,
+            ):
+                cause = f"'{name}' is {code} {shape}, but the model needs floats {array.shape}"
                 raise InputError(self._file.name, cause, "Is it another model's?")
             self._file.seek(span.start)
-            read_arrays(self._file, {name: array})
+            read_array(self._file, name, array, DTYPES[code])
 
 
-def _prefixed(moments: Arrays) -> Arrays:
-    return {MOMENT_PREFIX + name: array for name, array in moments.items()}
+def _prefixed(state: Arrays) -> Arrays:
+    return {STATE_PREFIX + name: array for name, array in state.items()}

@@ -1,90 +1,102 @@
-"""Saving and loading weights, in the format that a file's name asks for."""
+"""Saving and loading weights, in the format that a file's name asks for.
 
-from collections.abc import Callable
+What a .bin cannot hold goes in a companion: a whole native checkpoint, marked as that .bin's.
+"""
+
+from collections.abc import Iterable
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 from zlib import crc32
-
-import numpy as np
 
 from nntcli.errors import InputError
 from nntcli.formats.atomic import check_writable, replacing
-from nntcli.formats.checkpoint import Checkpoint, Counters, Loaded, pieces
-from nntcli.formats.nntrainer_bin import holds_moments, read_bin, write_bin
+from nntcli.formats.checkpoint import Checkpoint, Loaded, Progress
+from nntcli.formats.nntrainer_bin import holds_everything, read_bin, write_bin
 from nntcli.formats.safetensors import SafetensorsReader, write_safetensors
 
 EARLIER_RUNS_KEPT = 3
 
 
-def check_target(path: Path) -> None:
+def check_target(path: Path, inputs: Iterable[Path]) -> None:
+    is_bin(path)
+    check_writable(path, inputs)
+
+
+def is_bin(path: Path) -> bool:
     if path.suffix.lower() not in (".bin", ".safetensors"):
         hint = "End it in .safetensors, or in .bin for NNTrainer's format."
-        raise InputError(path, "the name does not say how to save the weights", hint)
-    check_writable(path)
+        raise InputError(path, "the name does not say which format the weights have", hint)
+    return path.suffix.lower() == ".bin"
 
 
 def save_weights(
-    path: Path,
-    checkpoint: Checkpoint,
-    counters: Counters,
-    just_before: Callable[[], None] = lambda: None,
-) -> None:
-    with replacing(path, just_before) as file:
-        (write_bin if _is_bin(path) else write_safetensors)(file, checkpoint, counters)
-    if _needs_companion(path, checkpoint):
-        with replacing(_companion(path)) as file:
-            write_safetensors(file, _moments_of(checkpoint), counters, beside=_checksum(checkpoint))
+    path: Path, checkpoint: Checkpoint, progress: Progress, keep_earlier: bool = False
+) -> Path | None:
+    """Returns where the file that was there has been kept, if it has."""
+    kept, checksum = None, 0
+
+    def write(content: Any) -> None:
+        nonlocal checksum
+        checksum = crc32(content, checksum)
+        file.write(content)
+
+    with replacing(path) as file:
+        if is_bin(path):
+            write_bin(write, checkpoint, progress)
+        else:
+            write_safetensors(file, checkpoint, progress)
+        file.flush()
+        if keep_earlier and path.exists():
+            kept = _copy_aside(path)
+        if is_bin(path) and not holds_everything(checkpoint, progress):
+            # It is marked as the old .bin's too, in case the run stops before that is replaced.
+            marks = f"{checksum:08x} {_checksum(path) if path.exists() and not kept else ''}"
+            with replacing(_companion(path)) as companion:
+                write_safetensors(companion, checkpoint, progress, beside=marks.strip())
+    return kept
 
 
 def load_weights(path: Path, checkpoint: Checkpoint) -> Loaded:
+    """The optimizer's state is read only if the checkpoint has room for it."""
+    is_native = not is_bin(path)
     with _open(path) as file:
         loaded = (
-            read_bin(file, checkpoint)
-            if _is_bin(path)
-            else SafetensorsReader(file).read(checkpoint)
+            SafetensorsReader(file).read(checkpoint) if is_native else read_bin(file, checkpoint)
         )
-    if _needs_companion(path, checkpoint) and _companion(path).exists():
+    if checkpoint.optimizer and not is_native and _companion(path).exists():
         with _open(_companion(path)) as file:
             reader = SafetensorsReader(file)
             # NNTrainer may have trained the .bin further since.
-            if reader.metadata.get("beside") == _checksum(checkpoint):
-                return reader.read(_moments_of(checkpoint))
+            if _checksum(path) in str(reader.metadata.get("beside")).split():
+                return reader.read(checkpoint)
     return loaded
 
 
-def set_aside(path: Path) -> Path:
-    """Keep an earlier run's file as NAME.1.EXT, moving older ones up. Returns its new name."""
-    names = [path, *(path.with_suffix(f".{n + 1}{path.suffix}") for n in range(EARLIER_RUNS_KEPT))]
-    for newer, older in reversed(list(pairwise(names))):
-        for source, target in ((newer.resolve(), older), (_companion(newer), _companion(older))):
-            if source.exists():
-                source.replace(target)
-    return names[1]
+def _copy_aside(path: Path) -> Path:
+    """As NAME.earlier-1.EXT, moving older ones up. The file itself stays until it is replaced."""
+    import shutil
 
-
-def _is_bin(path: Path) -> bool:
-    return path.suffix.lower() != ".safetensors"
-
-
-def _needs_companion(path: Path, checkpoint: Checkpoint) -> bool:
-    return _is_bin(path) and bool(checkpoint.moments) and not holds_moments(checkpoint)
+    names = [path.with_suffix(f".earlier-{n + 1}{path.suffix}") for n in range(EARLIER_RUNS_KEPT)]
+    for locate in (Path, _companion):
+        for newer, older in reversed(list(pairwise(map(locate, names)))):
+            if newer.exists():
+                newer.replace(older)
+        if locate(path).exists():
+            shutil.copy(locate(path), locate(names[0]))
+    return names[0]
 
 
 def _companion(path: Path) -> Path:
-    """For the optimizer state that a .bin has no place for."""
     return path.with_name(f"{path.name}.safetensors")
 
 
-def _moments_of(checkpoint: Checkpoint) -> Checkpoint:
-    return Checkpoint({}, checkpoint.optimizer, checkpoint.moments)
-
-
-def _checksum(checkpoint: Checkpoint) -> str:
+def _checksum(path: Path) -> str:
     checksum = 0
-    for array in checkpoint.weights.values():
-        for piece in pieces(array):
-            checksum = crc32(np.ascontiguousarray(piece).data, checksum)
+    with _open(path) as file:
+        for piece in iter(partial(file.read, 2**19), b""):
+            checksum = crc32(piece, checksum)
     return f"{checksum:08x}"
 
 

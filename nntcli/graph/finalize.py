@@ -1,21 +1,36 @@
-"""Settles each node's shapes, layout and weights, and whether the backward pass reaches it."""
+"""Settles each node's shapes, types and weights, and whether the backward pass reaches it."""
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from math import prod
 
+from nntcli.config.source import plain_name
+from nntcli.config.spec import ModelKeys
 from nntcli.config.values import Shape
 from nntcli.graph.node import LayerNode
 from nntcli.layers.context import InitLayerContext
 from nntcli.layers.layer import MANY
-from nntcli.layers.loss import Loss
-from nntcli.layers.routing import MultiOut, Reshaping
-from nntcli.ops.tensor import PLAIN
+from nntcli.layers.loss import Labelled
+from nntcli.layers.weight import DTYPES
+from nntcli.ops.tensor import PLAIN, View
 
 MOST_VALUES = 2**31 - 1
 """In a weight, or in one sample of a layer's output."""
 
 
-def finalize(ordered: list[LayerNode]) -> dict[str, LayerNode]:
+@dataclass(frozen=True)
+class Sizing:
+    """How one compilation of a model differs from its file."""
+
+    input_shapes: Mapping[str, Shape] = field(default_factory=dict)
+    position_axes: Mapping[str, int] = field(default_factory=dict)
+    """For incremental inference: the inputs that are part of a sequence, and along which axis."""
+    capacity: int = 0  # the length of that whole sequence
+    lasting: dict[str, View] = field(default_factory=dict)
+    """Compilations that are given the same dictionary have the same weights and caches."""
+
+
+def finalize(ordered: list[LayerNode], model: ModelKeys, sizing: Sizing) -> dict[str, LayerNode]:
     used_outputs: dict[str, int] = {}
     for node in ordered:
         for source, output in node.inputs:
@@ -23,42 +38,75 @@ def finalize(ordered: list[LayerNode]) -> dict[str, LayerNode]:
     done: dict[str, LayerNode] = {}
     for node in ordered:
         sources = [done[source] for source, _ in node.inputs]
-        shapes = _input_shapes(node, sources)
-        layout = sources[0].layout if sources else PLAIN
-        used = used_outputs.get(node.name, 0)
-        init = InitLayerContext(node.name, node.section, shapes, used, node.keys.trainable, layout)
-        outputs = node.layer.finalize(init)
-        done[node.name] = node = replace(
-            node,
-            input_shapes=tuple(shapes),
-            output_shapes=(outputs,) if isinstance(outputs, Shape) else tuple(outputs),
-            layout=init.layout,
-            weights=init.weights,
-            settled=init.settled,
-            needs_derivative=any(source.runs_backward for source in sources),
-        )
-        _check(node, done)
+        done[node.name] = _finalize(node, sources, used_outputs.get(node.name, 0), model, sizing)
+        _check(done[node.name], sources)
     return done
 
 
-def final_activation(node: LayerNode, nodes: dict[str, LayerNode]) -> str:
-    """The function that was last applied to what a node reads."""
-    while node.inputs:
-        node = nodes[node.inputs[0].layer]
-        if not isinstance(node.layer, MultiOut | Reshaping):
-            return str(getattr(node.layer, "activation", "none"))
-    return "none"
+def _finalize(
+    node: LayerNode, sources: list[LayerNode], used_outputs: int, model: ModelKeys, sizing: Sizing
+) -> LayerNode:
+    keys, shapes = node.keys, _input_shapes(node, sources, sizing)
+    weight_type, activation_type = model.model_tensor_type.split("-")
+    axes = [source.position_axis for source in sources] or [sizing.position_axes.get(node.name)]
+    init = InitLayerContext(
+        section=node.section,
+        name=node.name,
+        weight_scope=plain_name(keys.shared_from or node.name),
+        inputs=[shape._replace(height=1) for shape in shapes] if keys.distribute else shapes,
+        used_outputs=used_outputs,
+        batch_size=model.batch_size,
+        trainable=keys.trainable,
+        clip_norm=model.clip_grad_by_norm or keys.clip_grad_by_norm,
+        weight_dtype=DTYPES[keys.weight_dtype or (weight_type if keys.packed else activation_type)],
+        activation_dtype=DTYPES[activation_type],
+        input_function=sources[0].function if sources else "none",
+        position_axes=axes,
+        capacity=sizing.capacity,
+        lasting=sizing.lasting,
+        layout=sources[0].layout if sources else PLAIN,
+    )
+    result = node.layer.finalize(init)
+    outputs = [result] if isinstance(result, Shape) else result
+    if keys.distribute:
+        if len(shapes) != 1 or any(shape[:2] != (1, 1) for shape in (*init.inputs, *outputs)):
+            cause = "'distribute' needs one input of one channel, and a layer that keeps rows rows"
+            raise node.section.error("distribute", cause)
+        init.layout, outputs = PLAIN, [shape._replace(height=shapes[0].height) for shape in outputs]
+    position_axis = None
+    if any(axes):
+        position_axis = 2 if keys.distribute and axes == [2] else node.layer.increment(init)
+    # What no weight has touched, such as indices and masks, stays as exact as it was read.
+    inherited = "float16" if any(source.dtype == "float16" for source in sources) else "float32"
+    return replace(
+        node,
+        input_shapes=tuple(shapes),
+        output_shapes=tuple(outputs),
+        layout=init.layout,
+        dtype=init.dtype or (init.activation_dtype if init.weights else inherited),
+        function=init.function,
+        position_axis=position_axis,
+        caches=init.caches,
+        limits=init.limits,
+        weights=init.weights,
+        settled=init.settled,
+        needs_derivative=any(source.runs_backward for source in sources),
+    )
 
 
-def _input_shapes(node: LayerNode, sources: list[LayerNode]) -> list[Shape]:
+def _input_shapes(node: LayerNode, sources: list[LayerNode], sizing: Sizing) -> list[Shape]:
     shapes = []
     for source, (_, output) in zip(sources, node.inputs, strict=True):
         if output >= (count := len(source.output_shapes)):
             cause = f"'{source.section.name}' has no output {output}"
             raise node.section.error("input_layers", cause, f"It has {count}, counted from 0.")
         shapes.append(source.output_shapes[output])
-    stated = list(node.keys.input_shape)
-    if shapes and stated and shapes != stated:
+    stated = (
+        [sizing.input_shapes[node.name]]
+        if node.name in sizing.input_shapes
+        else list(node.keys.input_shape)
+    )
+    if shapes and stated and shapes != stated and not sizing.input_shapes:
         cause = f"receives {', '.join(map(str, shapes))}, not {', '.join(map(str, stated))}"
         raise node.section.error("input_shape", cause, "Remove 'input_shape': it is worked out.")
     counts, shapes = node.layer.input_counts, shapes or stated
@@ -70,7 +118,7 @@ def _input_shapes(node: LayerNode, sources: list[LayerNode]) -> list[Shape]:
     return shapes
 
 
-def _check(node: LayerNode, nodes: dict[str, LayerNode]) -> None:
+def _check(node: LayerNode, sources: list[LayerNode]) -> None:
     shapes = [
         *node.input_shapes,
         *node.output_shapes,
@@ -80,14 +128,12 @@ def _check(node: LayerNode, nodes: dict[str, LayerNode]) -> None:
         raise node.section.error(
             "", f"needs a tensor of {size:,} values; the limit is {MOST_VALUES:,}"
         )
+    for source in sources:
+        if isinstance(source.layer, Labelled):
+            cause = f"reads the loss layer '{source.name}', which must be an end of the model"
+            raise node.section.error("input_layers", cause, "Give it other 'input_layers'.")
     if node.needs_derivative and not node.layer.passes_derivative:
         cause = f"follows a trained layer, but {node.layer.type} passes no derivative back"
         raise node.section.error(
             "type", cause, "Give it 'input_shape', or freeze the layers before it."
         )
-    if isinstance(node.layer, Loss) and "none" != node.layer.activation == final_activation(
-        node, nodes
-    ):
-        function = node.layer.activation
-        cause = f"{node.layer.type} applies {function} itself, so {function} would be applied twice"
-        raise node.section.error("type", cause, f"Remove the {function} before it.")

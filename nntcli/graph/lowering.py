@@ -1,23 +1,23 @@
 """From a NetworkGraph to the ops of one step, by asking each layer in execution order."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from enum import StrEnum, auto
-from typing import NamedTuple
 
-from nntcli.config.values import Connection
+from nntcli.config.values import Connection, Shape
 from nntcli.graph.fusion import fuse
 from nntcli.graph.network import NetworkGraph
 from nntcli.graph.node import LayerNode
-from nntcli.graph.passes import drop_unused, make_views
+from nntcli.graph.passes import divide_work, drop_unused, find_transpositions, make_views
+from nntcli.graph.updates import Update, Updates
 from nntcli.layers.context import RunLayerContext
-from nntcli.layers.weight import Weight
-from nntcli.ops.elementwise import Fill
-from nntcli.ops.movement import Copy
+from nntcli.ops.controls import FIRST_POSITION, LOSS_SCALE
+from nntcli.ops.formula import value
+from nntcli.ops.map import assign
 from nntcli.ops.op import Op, Phase, Site
-from nntcli.ops.reduction import Penalty, add_penalty
+from nntcli.ops.reduction import add_to_loss
 from nntcli.ops.step import Step
-from nntcli.ops.tensor import Layout, Role, View, new_tensor
+from nntcli.ops.tensor import PLAIN, Layout, Role, View, new_tensor
 
 
 class Mode(StrEnum):
@@ -26,36 +26,26 @@ class Mode(StrEnum):
     INFER = auto()  # the predictions
 
 
-class Controls(NamedTuple):
-    """The tensors through which a run and its steps talk."""
-
-    clock: View
-    loss: View
-
-
-def new_controls() -> Controls:
-    return Controls(
-        clock=new_tensor("clock", (2,), Role.CONTROL, dtype="int64"),
-        loss=new_tensor("loss", (1,), Role.CONTROL, dtype="float64"),
-    )
+def lower(graph: NetworkGraph, mode: Mode, batch: int, update: Update) -> Step:
+    step = Lowering(graph, mode, batch, update).step()
+    for rewrite in (make_views, drop_unused, divide_work, find_transpositions, fuse):
+        step = rewrite(step)
+    return step
 
 
-Update = Callable[[Weight, View], Op]
-"""The op that applies a gradient to a weight."""
-
-
-def lower(graph: NetworkGraph, mode: Mode, batch: int, controls: Controls, update: Update) -> Step:
-    step = _Lowering(graph, mode, batch, controls, update).step()
-    return fuse(drop_unused(make_views(step)))
-
-
-class _Lowering:
-    def __init__(
-        self, graph: NetworkGraph, mode: Mode, batch: int, controls: Controls, update: Update
-    ) -> None:
+class Lowering:
+    def __init__(self, graph: NetworkGraph, mode: Mode, batch: int, update: Update) -> None:
         self._graph, self._mode, self._batch = graph, mode, batch
-        self._controls, self._update = controls, update
-        self._runs: dict[str, RunLayerContext] = {}
+        self._updates = Updates(graph, update)
+        self.runs: dict[str, RunLayerContext] = {}
+        self._inputs = {
+            node: self._placeholders(node, "input", node.input_shapes) for node in graph.inputs
+        }
+        losses = graph.losses if mode is not Mode.INFER else ()
+        self._labels = {
+            node: self._placeholders(node, "label", node.output_shapes)[0] for node in losses
+        }
+        self._values: dict[Connection, View] = {}
         self._derivatives: dict[Connection, View] = {}
 
     def step(self) -> Step:
@@ -63,12 +53,12 @@ class _Lowering:
             Phase.FORWARD: self._forward,
             Phase.CALC_GRADIENT: self._calc_gradient,
             Phase.CALC_DERIVATIVE: self._calc_derivative,
-            Phase.APPLY_GRADIENT: self._apply_gradient,
+            Phase.APPLY_GRADIENT: self._updates.apply_or_defer,
         }
-        graph, runs = self._graph, self._runs
+        graph, training = self._graph, self._mode is Mode.TRAIN
         ops = [
             replace(op, site=Site(node.name, phase))
-            for node, phase in graph.execution_order(self._mode is Mode.TRAIN)
+            for node, phase in graph.execution_order(training)
             for op in phases[phase](node)
         ]
         outputs = {
@@ -77,92 +67,118 @@ class _Lowering:
             Mode.INFER: graph.outputs,
         }[self._mode]
         return Step(
-            ops,
-            inputs=[view for node in graph.inputs for view in runs[node.name].stored_inputs],
-            labels=[label for node in graph.losses if (label := runs[node.name].label)],
-            outputs=[runs[layer].outputs[output] for layer, output in outputs],
+            self._updates.complete(ops) if training else ops,
+            inputs=[view for views in self._inputs.values() for view in views],
+            labels=list(self._labels.values()),
+            outputs=[self._values[connection] for connection in outputs],
         )
 
     def _forward(self, node: LayerNode) -> Iterable[Op]:
         training = self._mode is Mode.TRAIN
-        stored = [self._runs[layer].outputs[output] for layer, output in node.inputs]
-        stored = stored or self._tensors(node, "input", node.input_shapes, Role.PLACEHOLDER, None)
-        inputs: list[View] = []
-        yield from _arrange(stored, node.layout, inputs)
-        run = self._runs[node.name] = RunLayerContext(
+        stored = self._inputs.get(node) or [self._values[connection] for connection in node.inputs]
+        inputs, transpositions = _arranged(stored, node.layout)
+        outputs = [
+            new_tensor(
+                f"{node.name}:output{n or ''}",
+                (self._batch, *shape),
+                Role.ACTIVATION,
+                node.layout,
+                node.dtype,
+            )
+            for n, shape in enumerate(node.output_shapes)
+        ]
+        self._values |= {Connection(node.name, n): view for n, view in enumerate(outputs)}
+        label = self._labels.get(node)
+        run = self.runs[node.name] = RunLayerContext(
             name=node.name,
             training=training,
             trainable=node.keys.trainable,
-            needs_derivative=training and node.needs_derivative,
-            inputs=inputs,
-            stored_inputs=stored,
-            outputs=self._tensors(node, "output", node.output_shapes, Role.ACTIVATION, node.layout),
+            inputs=_as_seen(node, inputs),
+            stored_inputs=_as_seen(node, inputs) if node.keys.distribute else stored,
+            outputs=_as_seen(node, outputs),
             weights={name: weight.view for name, weight in node.weights.items()},
-            clock=self._controls.clock,
-            loss=self._controls.loss,
+            caches={name: view.slice(0, range(self._batch)) for name, view in node.caches.items()},
+            wants_derivatives=[
+                training and self._graph.nodes[c.layer].runs_backward for c in node.inputs
+            ],
+            label=label and _as_seen(node, [label])[0],
+            loss_weight=outputs[0].shape[2] if node.keys.distribute else 1,  # each row is a loss
+            loss_scale=value(LOSS_SCALE) if self._updates.scales_loss else 1,
+            first_position=value(FIRST_POSITION) if node.position_axis else 0,
         )
-        if self._mode is not Mode.INFER:
-            if node in self._graph.losses:
-                (run.label,) = self._tensors(
-                    node, "label", node.output_shapes, Role.PLACEHOLDER, None
-                )
-            for weight in node.trained_weights.values():
-                if factor := weight.regularizer / 2:
-                    yield from add_penalty(run.loss, Penalty.SQUARE, weight.view, None, factor)
-        yield from node.layer.forward(run)
+        yield from transpositions
+        for weight in self._graph.updates[node.name] if self._mode is not Mode.INFER else ():
+            if weight.regularizer:
+                yield from add_to_loss(weight.view, weight.regularizer / 2, squared=True)
+        run.forward_ops = list(node.layer.forward(run))
+        yield from run.forward_ops
 
     def _calc_gradient(self, node: LayerNode) -> Iterable[Op]:
-        run = self._runs[node.name]
-        yield from self._receive_derivatives(node)
-        for name, weight in node.trained_weights.items():
-            run.gradients[name] = weight.view.like(f"{weight.name}:gradient", Role.GRADIENT)
+        run = self.runs[node.name]
+        yield from self._start_backward(node)
         yield from node.layer.calc_gradient(run)
+        for name, gradient in run.gradients.items():
+            yield from self._updates.collect(node.weights[name], gradient)
 
     def _calc_derivative(self, node: LayerNode) -> Iterable[Op]:
-        run = self._runs[node.name]
-        yield from self._receive_derivatives(node)
-        shapes = node.input_shapes
-        run.input_grads = self._tensors(node, "input_grad", shapes, Role.DERIVATIVE, node.layout)
-        self._derivatives.update(zip(node.inputs, run.input_grads, strict=True))
-        yield from node.layer.calc_derivative(run)
+        if not node.trained_weights:
+            yield from self._start_backward(node)
+        yield from node.layer.calc_derivative(self.runs[node.name])
 
-    def _apply_gradient(self, node: LayerNode) -> Iterable[Op]:
-        for name, gradient in self._runs[node.name].gradients.items():
-            yield self._update(node.weights[name], gradient)
-
-    def _receive_derivatives(self, node: LayerNode) -> Iterable[Op]:
-        run = self._runs[node.name]
-        if run.output_grads:
-            return
-        received = []
-        for index, output in enumerate(run.outputs):
-            derivative = self._derivatives.get(Connection(node.name, index))
+    def _start_backward(self, node: LayerNode) -> Iterable[Op]:
+        run, received = self.runs[node.name], []
+        for n in range(len(run.outputs)):
+            derivative = self._derivatives.get(Connection(node.name, n))
             if derivative is None:  # nobody uses this output
+                output = self._values[Connection(node.name, n)]
                 derivative = output.like(f"{output.tensor.name}_grad", Role.DERIVATIVE)
-                yield Fill(derivative, 0.0)
+                yield assign(derivative, 0)
             received.append(derivative)
-        yield from _arrange(received, node.layout, run.output_grads)
+        output_grads, transpositions = _arranged(received, node.layout)
+        yield from transpositions
+        for n, connection in enumerate(node.inputs):
+            x, name = self._values[connection], f"{node.name}:input_grad{n or ''}"
+            self._derivatives[connection] = new_tensor(
+                name, x.shape, Role.DERIVATIVE, node.layout, x.tensor.dtype
+            )
+        run.output_grads = _as_seen(node, output_grads)
+        run.input_grads = _as_seen(
+            node, [self._derivatives[connection] for connection in node.inputs]
+        )
+        for name, weight in node.trained_weights.items():
+            dtype = node.dtype if len(weight.view.shape) > 1 else "float32"  # vectors take no room
+            run.gradients[name] = weight.view.like(
+                f"{node.name}:{name}:gradient", Role.GRADIENT, dtype
+            )
 
-    def _tensors(
-        self,
-        node: LayerNode,
-        what: str,
-        shapes: Iterable[Iterable[int]],
-        role: Role,
-        layout: Layout | None,
-    ) -> list[View]:
+    def _placeholders(self, node: LayerNode, what: str, shapes: Sequence[Shape]) -> list[View]:
         return [
-            new_tensor(f"{node.name}:{what}{index or ''}", (self._batch, *shape), role, layout)
-            for index, shape in enumerate(shapes)
+            new_tensor(
+                f"{node.name}:{what}{n or ''}", (self._batch, *shape), Role.PLACEHOLDER, PLAIN
+            )
+            for n, shape in enumerate(shapes)
         ]
 
 
-def _arrange(views: list[View], layout: Layout, arranged: list[View]) -> Iterable[Op]:
-    """Append each view to `arranged` in the layout, transposing those that have another."""
+def _as_seen(node: LayerNode, views: list[View]) -> list[View]:
+    """A distributed layer takes each row for a sample."""
+    return (
+        [view.reshape(-1, 1, 1, view.shape[3]) for view in views] if node.keys.distribute else views
+    )
+
+
+def _arranged(views: list[View], layout: Layout) -> tuple[list[View], list[Op]]:
+    """The views in the layout, and the ops that transpose those that have another."""
+    arranged: list[View] = []
+    ops: list[Op] = []
     for view in views:
         if view.has_layout(layout):
             arranged.append(view)
             continue
-        role = Role.DERIVATIVE if view.tensor.role is Role.DERIVATIVE else Role.ACTIVATION
-        arranged.append(new_tensor(f"{view.tensor.name}:transposed", view.shape, role, layout))
-        yield Copy(arranged[-1], view)
+        tensor = view.tensor
+        role = Role.DERIVATIVE if tensor.role is Role.DERIVATIVE else Role.ACTIVATION
+        arranged.append(
+            new_tensor(f"{tensor.name}:transposed", view.shape, role, layout, tensor.dtype)
+        )
+        ops.append(assign(arranged[-1], view))
+    return arranged, ops

@@ -1,16 +1,18 @@
 """The compiled graph: finalized nodes in execution order, and its inputs, labels and outputs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
+from nntcli.config.source import plain_name
 from nntcli.config.spec import ModelSpec
 from nntcli.config.values import Connection
-from nntcli.errors import nearest
-from nntcli.graph.finalize import finalize
+from nntcli.errors import InputError, nearest
+from nntcli.graph.finalize import Sizing, finalize
 from nntcli.graph.node import LayerNode, create_node
 from nntcli.graph.order import topological_order
-from nntcli.graph.realizers import attach_loss, realize
-from nntcli.layers.loss import Loss
+from nntcli.graph.realizers import attach_loss, ends_of, realize
+from nntcli.layers.loss import Labelled
 from nntcli.layers.weight import Weight
 from nntcli.ops.op import Phase
 
@@ -22,13 +24,28 @@ class NetworkGraph:
     losses: list[LayerNode]  # in the order of their labels
     outputs: list[Connection]
 
-    @property
+    @cached_property
     def weights(self) -> list[Weight]:
-        """In the order of a .bin file."""
-        return [weight for node in self.nodes.values() for weight in node.weights.values()]
+        """In the order of a .bin file: a shared one at its last user if trained, else its first."""
+        uses = [weight for node in self.nodes.values() for weight in node.weights.values()]
+        trained = {weight.name: weight for weight in reversed(uses) if weight.is_trained}
+        ordered: dict[str, Weight] = {}
+        for weight in uses:
+            if weight.name in trained:
+                ordered.pop(weight.name, None)
+            ordered.setdefault(weight.name, trained.get(weight.name, weight))
+        return list(ordered.values())
+
+    @cached_property
+    def updates(self) -> dict[str, list[Weight]]:
+        """Each trained weight, under its first user: the last to read it in the backward pass."""
+        waiting = {weight.name: weight for weight in self.weights if weight.is_trained}
+        return {
+            name: [waiting.pop(own.name) for own in node.weights.values() if own.name in waiting]
+            for name, node in self.nodes.items()
+        }
 
     def execution_order(self, training: bool) -> Iterator[tuple[LayerNode, Phase]]:
-        """A layer is updated as soon as its derivative, the last reader of its weights, is done."""
         for node in self.nodes.values():
             yield node, Phase.FORWARD
         for node in reversed(self.nodes.values()) if training else ():
@@ -36,43 +53,58 @@ class NetworkGraph:
                 yield node, Phase.CALC_GRADIENT
             if node.needs_derivative:
                 yield node, Phase.CALC_DERIVATIVE
-            if node.trained_weights:
+            if self.updates[node.name]:
                 yield node, Phase.APPLY_GRADIENT
 
+    def ending_at(self, layer: str) -> "NetworkGraph":
+        """With that layer's outputs as its own, after the layer's `activation` and `flatten`."""
+        if (name := plain_name(layer)) not in self.nodes:
+            raise InputError("--layer", f"there is no layer '{layer}'", nearest(name, self.nodes))
+        ends = (f"{name}/flatten_realized", f"{name}/activation_realized", name)
+        node = next(self.nodes[end] for end in ends if end in self.nodes)
+        return replace(self, outputs=_outputs_of([node]))
 
-def compile_graph(spec: ModelSpec, with_loss: bool = True) -> NetworkGraph:
+
+def compile_graph(
+    spec: ModelSpec, with_loss: bool = True, sizing: Sizing | None = None
+) -> NetworkGraph:
     listed_inputs = {connection.layer for connection in spec.model.input_layers}
     written = realize([create_node(section) for section in spec.layers], listed_inputs)
     topological_order(written)  # a cycle is refused before the stray outputs that it causes
-    ends = _ends(written)
+    ends = ends_of(written)
     if with_loss and spec.model.loss != "none":
-        written = attach_loss(written, spec.model.loss)
-    nodes = finalize(topological_order(written))
+        written = attach_loss(written, spec.model)
+    nodes = finalize(topological_order(written), spec.model, sizing or Sizing())
 
     # A loss stands in for the layer that it was attached to, among outputs and labels alike.
-    by_section = {end.section.name: nodes[end.name] for end in _ends(written)}
-    ends = [by_section[end.section.name] for end in ends]
-    in_execution_order = spec.model_section.dialect.lists_in_execution_order
-    candidates = list(nodes.values()) if in_execution_order else [nodes[n.name] for n in written]
-    inputs = [node for node in candidates if not node.inputs]
-    losses = [node for node in candidates if isinstance(node.layer, Loss)]
-    if not in_execution_order:
-        positions = {section.name: index for index, section in enumerate(spec.layers)}
-        losses.sort(key=lambda node: positions[node.section.name])
+    by_section = {end.section.name: nodes[end.name] for end in ends_of(written)}
+    candidates = list(nodes.values())
+    if not spec.model_section.dialect.lists_in_execution_order:
+        places = {section.name: index for index, section in enumerate(spec.layers)}
+        candidates.sort(key=lambda node: places[node.section.name])
+    inputs = [node for node in candidates if node.input_shapes and not node.inputs]
+    if not inputs:
+        raise InputError(spec.path, "the model has no input", "Give its first layer 'input_shape'.")
+    losses = [node for node in candidates if isinstance(node.layer, Labelled)]
+    shares_label = len(losses) > len(spec.model.label_layers) == 1
+    if shares_label and len({node.output_shapes for node in losses}) > 1:
+        cause = "one label can feed every loss only if they all have one shape"
+        raise spec.model_section.error("label_layers", cause, "List them all.")
     return NetworkGraph(
         nodes,
         _as_listed(spec, "input_layers", inputs),
-        _as_listed(spec, "label_layers", losses) if with_loss else [],
-        [Connection(end.name, output) for end in ends for output in range(len(end.output_shapes))],
+        _as_listed(spec, "label_layers", losses, shares_label) if with_loss else losses,
+        _outputs_of([by_section[end.section.name] for end in ends]),
     )
 
 
-def _ends(nodes: list[LayerNode]) -> list[LayerNode]:
-    used = {source for node in nodes for source, _ in node.inputs}
-    return [node for node in nodes if node.name not in used]
+def _outputs_of(nodes: list[LayerNode]) -> list[Connection]:
+    return [Connection(node.name, n) for node in nodes for n in range(len(node.output_shapes))]
 
 
-def _as_listed(spec: ModelSpec, key: str, nodes: list[LayerNode]) -> list[LayerNode]:
+def _as_listed(
+    spec: ModelSpec, key: str, nodes: list[LayerNode], may_omit: bool = False
+) -> list[LayerNode]:
     """The nodes in the order that the model's `key` gives, if it gives one."""
     listed = [connection.layer for connection in getattr(spec.model, key)]
     by_name = {node.section.name: node for node in nodes} | {node.name: node for node in nodes}
@@ -81,7 +113,9 @@ def _as_listed(spec: ModelSpec, key: str, nodes: list[LayerNode]) -> list[LayerN
             raise spec.model_section.error(
                 key, f"'{name}' cannot be in {key}", nearest(name, by_name)
             )
-    ordered = [by_name[name] for name in listed] or nodes
+    ordered = [by_name[name] for name in listed]
+    if not ordered or may_omit:
+        return list(dict.fromkeys(ordered + nodes))
     if len(ordered) != len(nodes) or set(ordered) != set(nodes):
         names = ", ".join(node.section.name for node in nodes)
         raise spec.model_section.error(key, f"{key} must list each of these once: {names}")

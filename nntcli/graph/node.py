@@ -5,13 +5,21 @@ from typing import Literal
 
 from nntcli.config.keys import Keys, choose
 from nntcli.config.source import SPECIAL_SECTIONS, Section
-from nntcli.config.values import NAME, Connection, Connections, Flag, Shape, Shapes, Text
+from nntcli.config.values import (
+    NAME,
+    Connection,
+    Connections,
+    Flag,
+    NonNegative,
+    Shape,
+    Shapes,
+    Text,
+)
 from nntcli.errors import InputError, closest
-from nntcli.layers import LAYER_TYPES
 from nntcli.layers.activation import ActivationLayer, ActivationName
-from nntcli.layers.layer import Layer
-from nntcli.layers.weight import Weight
-from nntcli.ops.tensor import PLAIN, Layout
+from nntcli.layers.layer import LAYER_TYPES, Layer
+from nntcli.layers.weight import Precision, Weight
+from nntcli.ops.tensor import PLAIN, Layout, View
 
 
 class CommonKeys(Keys):
@@ -22,8 +30,16 @@ class CommonKeys(Keys):
     activation: ActivationName = "none"
     flatten: Flag = False
     trainable: Flag = True
+    distribute: Flag = False
+    shared_from: Text | None = None
+    clip_grad_by_norm: NonNegative = 0.0
+    packed: Flag = True
+    weight_dtype: Precision | None = None
     engine: Literal["cpu"] = "cpu"
-    name: Text | None = None  # in an INI, the section's name wins
+
+
+# NNTrainer's files may have these. They change no result there, and memory is planned here.
+INERT_KEYS = ("name", "print", "loss_scale", "inplace", "inplace_direction")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +54,11 @@ class LayerNode:
     input_shapes: tuple[Shape, ...] = ()
     output_shapes: tuple[Shape, ...] = ()
     layout: Layout = PLAIN
+    dtype: str = "float32"  # of the outputs
+    function: str = "none"  # the activation that they went through last
+    position_axis: int | None = None  # along which they are part of a sequence, in increments
+    caches: dict[str, View] = field(default_factory=dict)
+    limits: dict[int, float] = field(default_factory=dict)
     weights: dict[str, Weight] = field(default_factory=dict)
     settled: dict[str, object] = field(default_factory=dict)
     needs_derivative: bool = False  # a trained layer lies upstream
@@ -61,8 +82,10 @@ def create_node(section: Section) -> LayerNode:
             cause = "is neither a layer nor a special section"
             raise section.error("", cause, f"Did you mean [{special}]?") from None
         raise
-    layer = kind.parse(section, others=("type", *CommonKeys.declared()), kind=kind.type)
-    keys = CommonKeys.parse(section, others=("type", *kind.declared()))
+    layer = kind.parse(
+        section, others=("type", *INERT_KEYS, *CommonKeys.declared()), kind=kind.type
+    )
+    keys = CommonKeys.parse(section, others=("type", *INERT_KEYS, *kind.declared()))
     if isinstance(layer, ActivationLayer):
         keys = replace(keys, activation="none")
     return LayerNode(section.name, layer, section, keys.input_layers, keys)

@@ -1,17 +1,19 @@
-"""Rewrites of a step that remove work. They know ops, and no layer."""
+"""Rewrites of a step's ops. They know no layer."""
 
-from collections import Counter
 from dataclasses import replace
 
-from nntcli.ops.movement import Copy
+from nntcli.graph.flow import Flow
+from nntcli.ops.controls import BAD_INDEX
+from nntcli.ops.map import Map
+from nntcli.ops.movement import Transpose
 from nntcli.ops.op import Op
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import Tensor, View
 
 
 def make_views(step: Step) -> Step:
-    """Where a copy would keep the order of its values, read the original instead."""
-    writers = Counter(view.tensor for op in step.ops for view in op.writes.values())
+    """Where a copy would keep the order and type of its values, read the original instead."""
+    flow = Flow(step)
     originals: dict[Tensor, View] = {}
 
     def resolve(view: View) -> View:
@@ -21,26 +23,55 @@ def make_views(step: Step) -> Step:
         return view._replace(tensor=original.tensor, offset=original.offset + view.offset)
 
     ops = []
-    for op in step.ops:
-        op = op.with_views(resolve)
-        if isinstance(op, Copy) and writers[op.out.tensor] == 1 and _changes_nothing(op):
-            originals[op.out.tensor] = op.source
-        else:
-            ops.append(op)
+    for position, op in enumerate(step.ops):
+        if any(view.tensor in originals for view in op.reads):
+            op = op.with_views(resolve)
+        if isinstance(op, Map) and op.is_copy:
+            (out,), (source,) = op.outputs, op.inputs
+            is_alike = (
+                out.is_whole and source.walks_like(out) and out.tensor.dtype == source.tensor.dtype
+            )
+            is_final = flow.writers[out.tensor] == [position] and not out.tensor.outlives_step
+            is_final &= not source.tensor.outlives_step
+            if is_alike and is_final and flow.stay_unchanged([source], position, len(step.ops)):
+                originals[out.tensor] = source
+                continue
+        ops.append(op)
     return replace(step, ops=ops, outputs=[resolve(view) for view in step.outputs])
-
-
-def _changes_nothing(copy: Copy) -> bool:
-    # A tensor that outlives the step may be updated while its copy is still needed.
-    is_stable = not (copy.source.tensor.outlives_step or copy.out.tensor.outlives_step)
-    return is_stable and copy.out.is_whole and copy.source.has_layout(copy.out.memory_order)
 
 
 def drop_unused(step: Step) -> Step:
     needed = step.results
     kept: list[Op] = []
     for op in reversed(step.ops):
-        if any(view.tensor.outlives_step or view.tensor in needed for view in op.writes.values()):
-            needed.update(view.tensor for view in op.reads.values())
+        if any(view.tensor in needed or _is_state(view) for view in op.writes):
+            needed.update(view.tensor for view in op.reads)
             kept.append(op)
     return replace(step, ops=kept[::-1])
+
+
+def _is_state(view: View) -> bool:
+    return (
+        view.tensor.outlives_step and view != BAD_INDEX
+    )  # a lookup's report is no reason to run it
+
+
+def divide_work(step: Step) -> Step:
+    ops = [
+        part if part is op else replace(part, site=op.site)
+        for op in step.ops
+        for part in op.in_parts()
+    ]
+    return replace(step, ops=ops)
+
+
+def find_transpositions(step: Step) -> Step:
+    """A `Map` would fetch those values one at a time."""
+
+    def choose(op: Op) -> Op:
+        if isinstance(op, Map) and op.is_copy:
+            transpose = Transpose(*op.outputs, *op.inputs, site=op.site)
+            return transpose if transpose.is_possible else op
+        return op
+
+    return replace(step, ops=list(map(choose, step.ops)))

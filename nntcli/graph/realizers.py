@@ -5,13 +5,22 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from itertools import count
 
+from nntcli.config.spec import ModelKeys
 from nntcli.config.values import Connection
 from nntcli.errors import nearest
-from nntcli.graph.node import LayerNode
+from nntcli.graph.node import CommonKeys, LayerNode
 from nntcli.layers.activation import ActivationLayer
 from nntcli.layers.layer import Layer
-from nntcli.layers.loss import CrossSigmoid, CrossSoftmax, Loss, MeanSquaredError
-from nntcli.layers.routing import Flatten, MultiOut
+from nntcli.layers.loss import (
+    CrossSigmoid,
+    CrossSoftmax,
+    Divergence,
+    Labelled,
+    MeanSquaredError,
+    SoftmaxDivergence,
+)
+from nntcli.layers.routing import MultiOut
+from nntcli.layers.shapes import Flatten
 
 Nodes = list[LayerNode]
 
@@ -26,7 +35,7 @@ def realize(nodes: Nodes, model_inputs: Collection[str]) -> Nodes:
 def connect_previous(nodes: Nodes, model_inputs: Collection[str]) -> Nodes:
     connected: Nodes = []
     for node in nodes:
-        if not (node.inputs or node.keys.input_shape):
+        if not (node.inputs or node.keys.input_shape or 0 in node.layer.input_counts):
             if not connected or node.name in model_inputs:
                 hint = "Add it as channels:height:width, for example 1:28:28."
                 raise node.section.error(
@@ -80,34 +89,48 @@ def realize_activation(nodes: Nodes) -> Nodes:
     )
 
 
-def attach_loss(nodes: Nodes, loss: str) -> Nodes:
-    """Cross entropy takes the place of the last activation, and works on the logits."""
+def ends_of(nodes: Nodes) -> Nodes:
+    """The nodes that no other reads."""
     used = {source for node in nodes for source, _ in node.inputs}
-    names, numbers = {node.name for node in nodes}, count()
-    kept: Nodes = []
-    appended: Nodes = []
-    for node in nodes:
-        if node.name in used or isinstance(node.layer, Loss):
-            kept.append(node)
+    return [node for node in nodes if node.name not in used]
+
+
+def attach_loss(nodes: Nodes, model: ModelKeys) -> Nodes:
+    """A loss with an activation of its own replaces the last one, and works on the logits."""
+    by_name, numbers = {node.name: node for node in nodes}, count()
+    result = dict(by_name)
+    for end in ends_of(nodes):
+        if isinstance(end.layer, Labelled):
             continue
-        layer = MeanSquaredError() if loss == "mse" else _cross_entropy(node)
-        name = _unused(f"{layer.type}{next(numbers)}", names)
-        if loss == "mse":
-            kept.append(node)
-            appended.append(LayerNode(name, layer, node.section, (Connection(node.name),)))
+        layer = _loss_for(end, model)
+        name = _unused(f"{layer.type}{next(numbers)}", by_name)
+        if isinstance(layer, CrossSoftmax | CrossSigmoid):
+            place, inputs, keys = end.name, end.inputs, end.keys
         else:
-            kept.append(replace(node, name=name, layer=layer))
-    return kept + appended
+            place, inputs, keys = name, (Connection(end.name),), CommonKeys()
+        keys = replace(
+            keys, distribute=any(by_name[source].keys.distribute for source, _ in inputs)
+        )
+        result[place] = LayerNode(name, layer, end.section, inputs, keys)
+    return list(result.values())
 
 
-def _cross_entropy(last: LayerNode) -> Loss:
+def _loss_for(last: LayerNode, model: ModelKeys) -> Labelled:
     function = last.layer.activation if isinstance(last.layer, ActivationLayer) else None
+    smoothing = model.label_smoothing
+    if model.loss == "mse":
+        return MeanSquaredError()
+    if model.loss == "kld":
+        return (
+            SoftmaxDivergence(label_smoothing=smoothing) if function == "softmax" else Divergence()
+        )
     if function not in ("softmax", "sigmoid"):
         cause = (
             "is an output of the model, and `loss = cross` needs it to end in softmax or sigmoid"
         )
-        raise last.section.error("activation", cause, "End it with `activation = softmax`.")
-    return CrossSoftmax() if function == "softmax" else CrossSigmoid()
+        hint = "End it with `activation = softmax`, and nothing after that, not even `flatten`."
+        raise last.section.error("activation", cause, hint)
+    return (CrossSoftmax if function == "softmax" else CrossSigmoid)(label_smoothing=smoothing)
 
 
 def _insert_after(nodes: Nodes, layers: dict[str, Layer]) -> Nodes:

@@ -1,4 +1,4 @@
-"""Build the named kernels into a folder: python -m nntcli.kernels FOLDER NAME..."""
+"""Build the named kernels into a folder: python -m nntcli.kernels FOLDER VARIANT..."""
 
 import importlib
 import pkgutil
@@ -9,18 +9,19 @@ import nntcli.kernels
 from nntcli.kernels.build import ENTRY_NAME, compile_object, word_parameters
 from nntcli.kernels.language import KERNELS
 from nntcli.kernels.link import link
-from nntcli.ops.image import Image
+from nntcli.ops.machine_code import MachineCode
 from nntcli.system import die_with_parent
 
 
-def main(folder: Path, names: list[str]) -> None:
+def main(folder: Path, variants: list[str]) -> None:
     die_with_parent()
     for module in pkgutil.iter_modules(nntcli.kernels.__path__):
         if module.name != "__main__":
             importlib.import_module(f"nntcli.kernels.{module.name}")
-    for name in names:
-        code, entry = link(compile_object(KERNELS[name]), ENTRY_NAME)
-        Image(code, entry, word_parameters(KERNELS[name])).write(folder, name)
+    for variant in variants:
+        name, *halves = variant.split(".")
+        code, entry = link(compile_object(KERNELS[name], halves), ENTRY_NAME)
+        MachineCode(code, entry, word_parameters(KERNELS[name])).write(folder, variant)
 
 
 if __name__ == "__main__":

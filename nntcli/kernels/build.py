@@ -11,7 +11,7 @@ from numba import types
 from numba.core.registry import cpu_target
 
 from nntcli.kernels.executor import ENTRY
-from nntcli.kernels.language import FLOAT, I64, NUMBA_TYPES, OPTIONS, Builder, Ints
+from nntcli.kernels.language import FLOAT, HALVES, I64, NUMBA_TYPES, OPTIONS, Builder, Ints
 from nntcli.kernels.target import TARGET
 from nntcli.ops.axes import Walk
 
@@ -19,14 +19,16 @@ ENTRY_NAME = "entry"
 FROM_EXECUTOR = ("task", "workspace")
 
 
-def word_parameters(function: Callable[..., None]) -> list[str]:
-    """The parameters that are read from the argument words, in order."""
-    return [name for name in inspect.signature(function).parameters if name not in FROM_EXECUTOR]
+def word_parameters(function: Callable[..., None]) -> dict[str, bool]:
+    """The parameters that are read from the argument words, and whether each is a float."""
+    hints, names = get_type_hints(function), inspect.signature(function).parameters
+    return {name: hints[name] is float for name in names if name not in FROM_EXECUTOR}
 
 
-def compile_object(function: Callable[..., None]) -> bytes:
-    hints = get_type_hints(function)
-    kinds = {name: _numba_type(hints[name]) for name in inspect.signature(function).parameters}
+def compile_object(function: Callable[..., None], halves: list[str]) -> bytes:
+    """`halves` are the parameters that point at float16."""
+    hints, names = get_type_hints(function), inspect.signature(function).parameters
+    kinds = {name: HALVES if name in halves else _numba_type(hints[name]) for name in names}
     signature = types.void(*kinds.values())
     dispatcher = numba.njit(signature, no_cpython_wrapper=True, forceinline=True, **OPTIONS)
     (compiled,) = dispatcher(function).overloads.values()
@@ -46,7 +48,7 @@ def _numba_type(annotation: Any) -> Any:
     if hasattr(annotation, "_fields"):
         members = [_numba_type(member) for member in get_type_hints(annotation).values()]
         return types.BaseTuple.from_types(members, annotation)
-    return NUMBA_TYPES[Ints if annotation is Walk else annotation]
+    return NUMBA_TYPES[Ints if annotation in (Any, Walk) else annotation]
 
 
 def _entry_module(description: Any, kinds: dict[str, Any]) -> Any:
@@ -72,7 +74,7 @@ def _unpack(build: Builder, kind: Any, words: Iterator[Any]) -> Any:
     context = cpu_target.target_context
     if isinstance(kind, types.BaseTuple):
         return context.make_tuple(build, kind, [_unpack(build, member, words) for member in kind])
-    if isinstance(kind, types.CPointer):
+    if isinstance(kind, types.CPointer) or kind == HALVES:
         return build.inttoptr(next(words), context.get_value_type(kind))
     if isinstance(kind, types.Float):
         return build.fptrunc(build.bitcast(next(words), ir.DoubleType()), FLOAT)

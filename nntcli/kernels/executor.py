@@ -8,7 +8,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from nntcli.kernels.language import FLOAT, I64, Builder, Ints, helper, instruction, kernel
+from nntcli.kernels.access import address_of, words_at
+from nntcli.kernels.language import FLOAT, I64, Builder, Floats, Ints, helper, instruction, kernel
 from nntcli.kernels.system import sleep_while, wake_all, yield_cpu
 from nntcli.ops.calls import Call, Team
 
@@ -42,11 +43,6 @@ def fetch_add(build: Builder, word: Ints, amount: int) -> int:
 def replace_if(build: Builder, word: Ints, expected: int, value: int) -> bool:
     outcome = build.cmpxchg(word, expected, value, "seq_cst")
     return build.extract_value(outcome, 1)
-
-
-@instruction
-def words_at(build: Builder, address: int) -> Ints:
-    return build.inttoptr(address, I64.as_pointer())
 
 
 @instruction
@@ -122,6 +118,17 @@ def lead(syscall: int, team: Ints, calls: int, count: int) -> None:
         announce(syscall, team + POSTED)
         work(syscall, team, 0)
         wait_for(syscall, team + FINISHED, seen)
+
+
+@kernel
+def run_serially(task: int, workspace: Floats, calls: Ints, steps: int, length: int) -> None:
+    """A `Scan`'s task. calls[tasks, length] are the function, the first step's arguments, the
+    tasks of one call, and the bytes from one step's arguments to the next's."""
+    for step in range(steps):
+        for index in range(length):
+            call = calls + 4 * (task * length + index)
+            for part in range(call[2]):
+                enter(call[0], call[1] + step * call[3], part, address_of(workspace))
 
 
 @kernel

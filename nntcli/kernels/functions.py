@@ -1,17 +1,24 @@
 """Elementary functions on vectors, to a few units in the last place. NaN gives NaN.
 
-Each reduces its argument to a short interval, where a Taylor series is exact enough.
+Each reduces its argument to a short interval, where a series is exact enough.
 """
 
 import math
 
+import numpy as np
+
 from nntcli.kernels.language import Vector, helper
 from nntcli.kernels.vector import (
+    absolute,
+    beyond_half_turns,
     binary_exponent,
+    equal,
+    floor,
     maximum,
     minimum,
     nearest_integer,
     power_of_two,
+    splat,
     where,
 )
 
@@ -19,6 +26,21 @@ LN2 = math.log(2)
 LN2_HIGH = round(LN2 * 2**12) / 2**12  # few enough bits for a product with an exponent to be exact
 LN2_LOW = LN2 - LN2_HIGH
 SQRT2 = math.sqrt(2)
+TAIL_SCALE = 0.3
+
+
+def _tail_series() -> tuple[float, ...]:
+    """P(X > x) / (t * exp(-x^2 / 2)) is so smooth in t that a short polynomial fits it."""
+
+    def ratio(t: float) -> float:
+        x = (1 / t - 1) / TAIL_SCALE
+        return math.erfc(x / SQRT2) / 2 * math.exp(x * x / 2) / t
+
+    fit = np.polynomial.Chebyshev.interpolate(np.vectorize(ratio), 8, [0.18, 1])
+    return tuple(map(float, fit.convert(kind=np.polynomial.Polynomial).coef[::-1]))
+
+
+TAIL_SERIES = _tail_series()
 
 
 @helper
@@ -43,29 +65,59 @@ def sigmoid(x: Vector) -> Vector:
 
 
 @helper
+def expm1(x: Vector) -> Vector:
+    scale, rest = _split_exp(x)
+    return where(scale < math.inf, scale * rest + (scale - 1), scale + x)
+
+
+@helper
 def tanh(x: Vector) -> Vector:
-    scale, rest = _split_exp(minimum(20, x + x))
-    exp_minus_one = scale * rest + (scale - 1)  # keeps the digits of a small x
-    return exp_minus_one / (exp_minus_one + 2)
+    grown = expm1(minimum(20, x + x))
+    return grown / (grown + 2)
+
+
+@helper
+def _log_of_ratio(s: Vector) -> Vector:
+    """ln((1 + s) / (1 - s)), for s within 1 / 3 of zero."""
+    q = s * s
+    tail = 2 / 7 + q * (2 / 9 + q * (2 / 11 + q * (2 / 13)))
+    return s * (2 + q * (2 / 3 + q * (2 / 5 + q * tail)))
 
 
 @helper
 def log(x: Vector) -> Vector:
-    """For x from 1e-37 to 1e37."""
-    exponent = binary_exponent(x * SQRT2)
-    mantissa = x * power_of_two(-minimum(126, exponent))
-    s = (mantissa - 1) / (mantissa + 1)
-    q = s * s
-    series = s * (2 + q * (2 / 3 + q * (2 / 5 + q * (2 / 7 + q * (2 / 9)))))
-    return exponent * LN2 + series
+    exponent = binary_exponent(x * (SQRT2 / 2)) + 1
+    mantissa = x * 0.25 * power_of_two(2 - exponent)
+    result = exponent * LN2 + _log_of_ratio((mantissa - 1) / (mantissa + 1))
+    return where(x > 0, where(x < math.inf, result, x), where(equal(x, 0), -math.inf, math.nan))
 
 
 @helper
-def quarter_sine(x: Vector) -> Vector:
-    """sin(x) for x within pi / 2 of zero."""
-    q = x * x
-    tail = 1 / 120 + q * (-1 / 5040 + q * (1 / 362880 + q * (-1 / 39916800)))
-    return x + x * q * (-1 / 6 + q * tail)
+def softplus(x: Vector) -> Vector:
+    small = exp(-absolute(x))
+    return maximum(0, x) + _log_of_ratio(small / (2 + small))
+
+
+@helper
+def normal_cdf(x: Vector) -> Vector:
+    """With all its digits far into the lower tail."""
+    t = 1 / (1 + TAIL_SCALE * absolute(x))
+    ratio = splat(0)
+    for coefficient in TAIL_SERIES:
+        ratio = ratio * t + coefficient
+    tail = exp(x * x * -0.5) * t * ratio
+    return where(x > 0, 1 - tail, tail)
+
+
+@helper
+def sine(x: Vector, shift: float) -> Vector:
+    """sin(x + shift * pi), for x up to about 1e6."""
+    half_turns = nearest_integer(x * (1 / math.pi) + shift)
+    r = beyond_half_turns(x, half_turns - shift)
+    q = r * r
+    tail = 1 / 120 + q * (-1 / 5040 + q * (1 / 362880 + q * (-1 / 39916800 + q * (1 / 6227020800))))
+    is_odd = half_turns * 0.5 > floor(half_turns * 0.5)
+    return (r + r * q * (-1 / 6 + q * tail)) * where(is_odd, -1, 1)
 
 
 @helper

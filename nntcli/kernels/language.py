@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 from numba.core.typeconv import Conversion
-from numba.core.typing.templates import AbstractTemplate, infer_global, make_concrete_template
+from numba.core.typing.templates import AbstractTemplate, infer_global
 
 from nntcli.kernels.target import LANES
 
@@ -31,10 +31,11 @@ class Pointer(Protocol[Item]):
     def __add__(self, items: int) -> Self: ...
 
 
-class Floats(Pointer[float], Protocol): ...
+class Floats(Pointer[float], Protocol):
+    """In a kernel's variants, some of these point at float16. `load` and `store` convert."""
 
 
-class Doubles(Pointer[float], Protocol): ...
+class Halves(Floats, Protocol): ...
 
 
 class Ints(Pointer[int], Protocol): ...
@@ -62,7 +63,7 @@ class Vector(Protocol):
 
 Lanes = Vector | float
 
-I32, I64, FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
+I16, I32, I64, FLOAT = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 VECTOR, INT_VECTOR = ir.VectorType(FLOAT, LANES), ir.VectorType(I32, LANES)
 MASK = ir.VectorType(ir.IntType(1), LANES)
 
@@ -83,13 +84,15 @@ class RegisterModel(extending.models.PrimitiveModel):
         super().__init__(manager, kind, kind.llvm_type)
 
 
+HALVES = RegisterType("Halves", I16.as_pointer())
+
 NUMBA_TYPES: dict[object, Any] = {
     None: types.void,
     bool: types.boolean,
     int: types.int64,
     float: types.float32,
     Floats: types.CPointer(types.float32),
-    Doubles: types.CPointer(types.float64),
+    Halves: HALVES,
     Ints: types.CPointer(types.int64),
     Mask: RegisterType("Mask", MASK),
     **dict.fromkeys((Vector, Lanes), RegisterType("Vector", VECTOR)),
@@ -115,23 +118,26 @@ def helper(function: Callable[P, R]) -> Callable[P, R]:
 def instruction(emit: Callable[Concatenate[Builder, P], R]) -> Callable[P, R]:
     """A primitive whose body writes LLVM IR; its annotations give the types that callers see."""
     declared = inspect.signature(emit)
-    parameters = list(declared.parameters.values())[1:]
-    signature = NUMBA_TYPES[declared.return_annotation](
-        *(NUMBA_TYPES[parameter.annotation] for parameter in parameters)
-    )
+    parameters = [parameter.annotation for parameter in declared.parameters.values()][1:]
 
     def primitive(*args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"{emit.__name__} can be called only from a kernel")
 
-    primitive.__name__ = emit.__name__
-    template = make_concrete_template(emit.__name__, primitive, [signature])
-    infer_global(primitive, types.Function(template))
+    class Template(AbstractTemplate):
+        key = primitive
 
-    @extending.lower_builtin(primitive, *signature.args)
+        def generic(self, args: Any, kwargs: Any) -> Any:
+            pairs = zip(parameters, args, strict=True)
+            kinds = (HALVES if (p, arg) == (Floats, HALVES) else NUMBA_TYPES[p] for p, arg in pairs)
+            return NUMBA_TYPES[declared.return_annotation](*kinds)
+
+    @extending.lower_builtin(primitive, types.VarArg(types.Any))
     def lower(context: Any, build: Builder, _: Any, args: Any) -> Any:
         result = emit(build, *args)  # type: ignore[call-arg]
         return context.get_dummy_value() if result is None else result
 
+    primitive.__name__ = emit.__name__
+    infer_global(primitive, types.Function(Template))
     return primitive
 
 
@@ -163,6 +169,6 @@ def _is_given(build: Builder, pointer: Any) -> Any:
     return build.icmp_unsigned("!=", pointer, pointer.type(None))
 
 
-for _pointer in (NUMBA_TYPES[Floats], NUMBA_TYPES[Ints]):
+for _pointer in (NUMBA_TYPES[Floats], HALVES, NUMBA_TYPES[Ints]):
     define_operator(operator.add, _pointer(_pointer, types.int64), _advance, _pointer)
     define_operator(bool, types.boolean(_pointer), _is_given, _pointer)

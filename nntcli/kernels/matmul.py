@@ -4,19 +4,17 @@ A task packs its part of b into panels, and reads a where it lies, through table
 windows of an image serve as rows of a without being copied.
 """
 
-from nntcli.kernels.elementwise import activate_span
-from nntcli.kernels.language import I64, Builder, Floats, Ints, helper, instruction, kernel
+from nntcli.kernels.access import as_words, load, store
+from nntcli.kernels.formulas import Tile, evaluate
+from nntcli.kernels.language import Floats, Ints, helper, kernel
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import list_offsets, offset_of, pieces, share
 from nntcli.kernels.tile import PANEL, multiply_tile, transpose_tile
 from nntcli.kernels.update import update_span
-from nntcli.kernels.vector import load, store
-from nntcli.ops.matmul import TILE_ROWS, Blocks, Regions, Sizes, Walks
-
-
-@instruction
-def as_ints(build: Builder, floats: Floats) -> Ints:
-    return build.bitcast(floats, I64.as_pointer())
+from nntcli.kernels.vector import splat
+from nntcli.ops.blocking import TILE_ROWS, Blocks, Sizes
+from nntcli.ops.bytecode import Routine
+from nntcli.ops.matmul import Regions, Walks
 
 
 @helper
@@ -56,57 +54,75 @@ def pack_columns(
 
 
 @helper
-def write_row(out: Floats, sums: Floats, columns: int) -> None:
+def multiply_lanes(
+    sums: Floats,
+    pitch: int,
+    initial: Floats,
+    initial_pitch: int,
+    a: Floats,
+    a_rows: Ints,
+    a_depth: Ints,
+    panel: Floats,
+    panel_pitch: int,
+    columns: int,
+    depth: int,
+) -> None:
+    """As `multiply_tile`, but each column has an A of its own, one element further on."""
     for j in range(0, columns, LANES):
-        store(out + j, load(sums + j, LANES), columns - j)
-
-
-@helper
-def add_row(sums: Floats, addend: Floats, columns: int) -> None:
-    for j in range(0, columns, LANES):
-        store(sums + j, load(sums + j, LANES) + load(addend + j, columns - j), LANES)
+        for row in range(0, TILE_ROWS, 3):
+            first, second, third = splat(0), splat(0), splat(0)
+            for k in range(depth):
+                left, right = a + (a_depth[k] + j), load(panel + (k * panel_pitch + j), LANES)
+                first += load(left + a_rows[row], columns - j) * right
+                second += load(left + a_rows[row + 1], columns - j) * right
+                third += load(left + a_rows[row + 2], columns - j) * right
+            for i, total in ((row, first), (row + 1, second), (row + 2, third)):
+                before = load(initial + (i * initial_pitch + j), LANES)
+                store(sums + (i * pitch + j), before + total, LANES)
 
 
 @kernel
 def matmul(
     task: int,
     workspace: Floats,
-    out: Floats,
     a: Floats,
     b: Floats,
+    unpacked_b: Floats,
+    b_column_stride: int,
     bias: Floats,
-    addend: Floats,
-    activation: int,
-    coefficients: Floats,
-    decay: float,
-    first_moment: Floats,
-    second_moment: Floats,
+    bias_size: int,
+    is_lanewise: bool,
     sizes: Sizes,
     blocks: Blocks,
     walks: Walks,
-    b_column_stride: int,
     regions: Regions,
+    routine: Routine,
+    operands: Ints,
+    weight: Floats,
+    first_moment: Floats,
+    second_moment: Floats,
+    coefficients: Floats,
+    decay: float,
 ) -> None:
-    """out[batch, rows, columns] from a[batch, rows, depth] @ b[batch, depth, columns].
+    """a[batch, rows, depth] @ b[batch, depth, columns] + bias, for the routine or an update.
 
-    `walks` lead through each group of axes. `MatMul` says what becomes of the product.
+    `walks` lead through each group of axes.
     """
     task, column_block = divmod(task, pieces(sizes.columns, blocks.columns))
-    task, row_block = divmod(task, pieces(sizes.rows, blocks.rows))
-    part, batch = divmod(task, sizes.batch)
-    first_column, end_column = share(column_block, blocks.columns, sizes.columns)
+    plane, row_block = divmod(task, pieces(sizes.rows, blocks.rows))
+    part, batch = divmod(plane, sizes.batch)
+    left, right = share(column_block, blocks.columns, sizes.columns)
     first_row, end_row = share(row_block, blocks.rows, sizes.rows)
     k, end_depth = share(part, pieces(sizes.depth, blocks.parts), sizes.depth)
-    rows, columns = end_row - first_row, end_column - first_column
+    rows, columns = end_row - first_row, right - left
     pitch = pieces(columns, LANES) * LANES
 
-    a = a + offset_of(walks.a_batch, batch)
-    b = b + (offset_of(walks.b_batch, batch) + first_column * b_column_stride)
-    corner = offset_of(walks.out_batch, batch) + first_column
-    corner += part * sizes.batch * sizes.rows * sizes.columns
+    a = a + (offset_of(walks.a_batch, batch) + left * is_lanewise)
+    b_corner = offset_of(walks.b_batch, batch) + left * b_column_stride
+    corner = offset_of(walks.out_batch, plane) + left
 
-    out_rows, a_rows = as_ints(workspace + regions.out_rows), as_ints(workspace + regions.a_rows)
-    a_depth, b_depth = as_ints(workspace + regions.a_depth), as_ints(workspace + regions.b_depth)
+    out_rows, a_rows = as_words(workspace + regions.out_rows), as_words(workspace + regions.a_rows)
+    a_depth, b_depth = as_words(workspace + regions.a_depth), as_words(workspace + regions.b_depth)
     initial, packed = workspace + regions.bias, workspace + regions.packed
     list_offsets(out_rows, walks.out_rows, first_row, rows)
     list_offsets(a_rows, walks.a_rows, first_row, rows)
@@ -114,41 +130,47 @@ def matmul(
         a_rows[row] = a_rows[rows - 1]  # computed again, and thrown away
     for j in range(0, pitch, LANES):
         biased = columns - j if bias and part == 0 else 0
-        store(initial + j, load(bias + (first_column + j), biased), LANES)
+        store(initial + j, load(bias + (corner % bias_size + j), biased), LANES)
 
     is_first, is_last = True, False
     while not is_last:
         depth = min(blocks.depth, end_depth - k)
         is_last = k + depth == end_depth
         list_offsets(a_depth, walks.a_depth, k, depth)
-        list_offsets(b_depth, walks.b_depth, k, depth)
-        if b_column_stride == 1:
-            pack_rows(packed, b, b_depth, depth, columns, pitch)
-        else:
-            pack_columns(packed, b, b_depth, b_column_stride, depth, columns, pitch)
+        if not unpacked_b:
+            list_offsets(b_depth, walks.b_depth, k, depth)
+            if b_column_stride == 1:
+                pack_rows(packed, b + b_corner, b_depth, depth, columns, pitch)
+            else:
+                pack_columns(packed, b + b_corner, b_depth, b_column_stride, depth, columns, pitch)
 
         for top in range(0, rows, TILE_ROWS):
             # Sums that are finished in one pass share one strip, which stays in the nearest cache.
             strip = workspace + (regions.sums + (0 if is_first and is_last else top * pitch))
             before, before_pitch = (initial, 0) if is_first else (strip, pitch)
             for j in range(0, pitch, PANEL):
-                multiply_tile(
-                    strip + j, pitch, before + j, before_pitch,
-                    a, a_rows + top, a_depth, packed + j * depth, min(PANEL, pitch - j), depth,
-                )  # fmt: skip
-            if not is_last:
-                continue
-            height = min(TILE_ROWS, rows - top)
-            if addend:
-                for row in range(height):
-                    add_row(strip + row * pitch, addend + (corner + out_rows[top + row]), columns)
-            activate_span(strip, strip, height * pitch, activation)
-            for row in range(height):
-                sums, at = strip + row * pitch, corner + out_rows[top + row]
-                if coefficients:
-                    update_span(
-                        sums, columns, at, out, first_moment, second_moment, coefficients, decay
+                width = min(PANEL, pitch - j)
+                panel, panel_pitch = packed + j * depth, width
+                if unpacked_b:
+                    panel_pitch = walks.b_depth[2]
+                    panel = unpacked_b + (b_corner + k * panel_pitch + j)
+                sums = strip + j, pitch, before + j, before_pitch
+                if is_lanewise:
+                    lanes = min(width, columns - j)
+                    multiply_lanes(
+                        *sums, a + j, a_rows + top, a_depth, panel, panel_pitch, lanes, depth
                     )
                 else:
-                    write_row(out + at, sums, columns)
+                    multiply_tile(*sums, a, a_rows + top, a_depth, panel, panel_pitch, width, depth)
+
+            height = min(TILE_ROWS, rows - top)
+            if is_last and weight:
+                for row in range(height):
+                    gradient, at = strip + row * pitch, corner + out_rows[top + row]
+                    state = weight, first_moment, second_moment
+                    update_span(gradient, columns, at, *state, coefficients, decay, 1.0)
+            elif is_last:
+                tile = Tile(plane, out_rows + top, height, left, columns, pitch)
+                slots = workspace + regions.slots
+                evaluate(routine, operands, tile, strip, slots, TILE_ROWS * pitch, top == 0)
         k, is_first = k + depth, False

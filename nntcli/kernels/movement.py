@@ -1,11 +1,10 @@
 """Copying, transposing and padding."""
 
-from nntcli.kernels.language import Floats, helper, kernel
+from nntcli.kernels.access import load, store
+from nntcli.kernels.language import Floats, Ints, helper, kernel
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import offset_of, pieces, share
 from nntcli.kernels.tile import transpose_tile
-from nntcli.kernels.vector import load, store
-from nntcli.ops.axes import Walk
 from nntcli.ops.movement import Plane
 
 
@@ -21,42 +20,32 @@ def zero_span(out: Floats, count: int) -> None:
         store(out + i, 0, count - i)
 
 
-@helper
-def copy_rows(out: Floats, source: Floats, plane: Plane, start: int, end: int) -> None:
-    _, out_row, source_row, columns, out_column, source_column = plane
-    if out_column == 1 and source_column == 1:
-        for row in range(start, end):
-            copy_span(out + row * out_row, source + row * source_row, columns)
-    elif out_column == 1 and source_row == 1:
-        for row in range(start, end, LANES):
-            for j in range(0, columns, LANES):
-                target, origin = out + (row * out_row + j), source + (row + j * source_column)
-                transpose_tile(target, out_row, origin, source_column, end - row, columns - j)
-    else:
-        for row in range(start, end):
-            for j in range(columns):
-                out[row * out_row + j * out_column] = source[row * source_row + j * source_column]
-
-
 @kernel
-def copy(
+def transpose(
     task: int,
     out: Floats,
     source: Floats,
     plane: Plane,
-    out_planes: Walk,
-    source_planes: Walk,
+    out_planes: Ints,
+    source_planes: Ints,
     block_rows: int,
     blocks: int,
     task_blocks: int,
 ) -> None:
-    """out[planes, rows, columns] = source[planes, rows, columns], in blocks of rows."""
+    """out[planes, rows, columns] = source[planes, columns, rows], in blocks of rows."""
+    rows, columns, out_stride, source_stride = plane
     first, last = share(task, task_blocks, blocks)
     for block in range(first, last):
-        index, row_block = divmod(block, pieces(plane.rows, block_rows))
-        start, end = share(row_block, block_rows, plane.rows)
-        target, origin = offset_of(out_planes, index), offset_of(source_planes, index)
-        copy_rows(out + target, source + origin, plane, start, end)
+        index, row_block = divmod(block, pieces(rows, block_rows))
+        start, end = share(row_block, block_rows, rows)
+        target, origin = (
+            out + offset_of(out_planes, index),
+            source + offset_of(source_planes, index),
+        )
+        for i in range(start, end, LANES):
+            for j in range(0, columns, LANES):
+                to, of = target + (i * out_stride + j), origin + (j * source_stride + i)
+                transpose_tile(to, out_stride, of, source_stride, end - i, columns - j)
 
 
 @kernel

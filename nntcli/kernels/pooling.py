@@ -3,10 +3,11 @@
 
 from math import inf
 
+from nntcli.kernels.access import load, store
 from nntcli.kernels.language import Floats, helper, kernel
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import share
-from nntcli.kernels.vector import equal, is_nan, load, splat, store, where
+from nntcli.kernels.vector import equal, is_nan, splat, where
 from nntcli.ops.window import Slide
 
 

@@ -1,24 +1,10 @@
-"""Random numbers as hashes of their position; see `nntcli.ops.random`."""
+"""Random numbers as hashes of their position, so that they depend on no thread or plan."""
 
-from math import pi
 from typing import Any
 
-from nntcli.kernels.functions import log, quarter_sine
-from nntcli.kernels.language import (
-    I32,
-    I64,
-    VECTOR,
-    Builder,
-    Floats,
-    Ints,
-    Vector,
-    helper,
-    instruction,
-    kernel,
-)
+from nntcli.kernels.lanes import LANE_NUMBERS, integers, repeat
+from nntcli.kernels.language import I32, I64, VECTOR, Builder, Ints, Vector, helper, instruction
 from nntcli.kernels.target import LANES
-from nntcli.kernels.tasks import flat_share
-from nntcli.kernels.vector import LANE_NUMBERS, integers, load, repeat, sqrt, store, where
 
 # Shifts and multipliers of the finalizers of SplitMix64 and MurmurHash3.
 ROUNDS_64 = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
@@ -39,10 +25,21 @@ def hashed(build: Builder, key: int, number: int) -> int:
     return _scramble(build, bits, ROUNDS_64, I64)
 
 
+def _indices(build: Builder, first: Any, stride: Any) -> Any:
+    first, stride = (repeat(build, build.trunc(number, I32)) for number in (first, stride))
+    return build.add(first, build.mul(stride, LANE_NUMBERS))
+
+
 @instruction
-def uniform(build: Builder, key: int, index: int) -> Vector:
-    """Values `index` onwards of the key's sequence in [0, 1), the same for any vector width."""
-    bits = build.add(repeat(build, build.trunc(index, I32)), LANE_NUMBERS)
+def ramp(build: Builder, first: int, stride: int) -> Vector:
+    """first, first + stride, and so on."""
+    return build.sitofp(_indices(build, first, stride), VECTOR)
+
+
+@instruction
+def uniform(build: Builder, key: int, first: int, stride: int) -> Vector:
+    """The values in [0, 1) that the key's sequence has at those indices."""
+    bits = _indices(build, first, stride)
     for half in (key, build.lshr(key, I64(32))):
         keyed = build.xor(bits, repeat(build, build.trunc(half, I32)))
         bits = _scramble(build, keyed, ROUNDS_32, integers)
@@ -53,39 +50,3 @@ def uniform(build: Builder, key: int, index: int) -> Vector:
 @helper
 def key_of(clock: Ints, stream: int) -> int:
     return hashed(hashed(hashed(0, clock[0]), clock[1]), stream)
-
-
-@kernel
-def random_fill(
-    task: int, out: Floats, count: int, clock: Ints, stream: int, spread: float, normal: bool
-) -> None:
-    """out[count] = spread * (a standard normal, or a uniform within 1)"""
-    key = key_of(clock, stream)
-    start, end = flat_share(task, count)
-    for i in range(start, end, LANES):
-        value = 2 * uniform(key, i) - 1
-        if normal:  # Box and Muller's transform
-            radius = sqrt(-2 * log(1 - uniform(hashed(key, 0), i)))
-            value = radius * quarter_sine(value * (pi / 2))
-        store(out + i, spread * value, end - i)
-
-
-@kernel
-def drop(
-    task: int, y: Floats, x: Floats, count: int, clock: Ints, stream: int, rate: float
-) -> None:
-    """y[count] = 0 with probability `rate`, else x / (1 - rate)"""
-    key, gain = key_of(clock, stream), 1 / (1 - rate)
-    start, end = flat_share(task, count)
-    for i in range(start, end, LANES):
-        store(y + i, load(x + i, end - i) * where(uniform(key, i) < rate, 0, gain), end - i)
-
-
-@kernel
-def shuffle(order: Ints, count: int, clock: Ints, stream: int) -> None:
-    """order[count] = a permutation, by Fisher and Yates's method."""
-    key = key_of(clock, stream)
-    for i in range(count):
-        j = (hashed(key, i) & (2**63 - 1)) % (i + 1)
-        order[i] = order[j]
-        order[j] = i

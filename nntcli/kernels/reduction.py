@@ -1,24 +1,23 @@
 """Sums, in an order that the shapes fix."""
 
-from nntcli.kernels.functions import exp, log
-from nntcli.kernels.language import Doubles, Floats, Vector, helper, kernel
+from nntcli.kernels.access import load, store, store_one
+from nntcli.kernels.language import Floats, Vector, helper, kernel
 from nntcli.kernels.target import LANES
-from nntcli.kernels.tasks import flat_share, pieces, share
-from nntcli.kernels.vector import absolute, keep_first, load, maximum, splat, store, sum_lanes
-from nntcli.ops.reduction import Penalty
-
-SQUARE, LOG, _ = map(int, Penalty)
+from nntcli.kernels.tasks import offset_of, pieces, share
+from nntcli.kernels.vector import splat, sum_lanes
+from nntcli.ops.reduction import BLOCK_COLUMNS, Summation
 
 ROW_BLOCK = 16
 """Rows that are walked together, a vector's width at a time, so that their lines stay cached."""
 
 
 @helper
-def column_sum(x: Floats, rows: int, columns: int, lanes: int) -> Vector:
-    """Down the first `lanes` columns of x[rows, columns]."""
+def column_sum(x: Floats, rows: int, stride: int, lanes: int, squared: bool = False) -> Vector:
+    """Down the first `lanes` columns of `rows` rows."""
     total = splat(0)
     for row in range(rows):
-        total += load(x + row * columns, lanes)
+        values = load(x + row * stride, lanes)
+        total += values * values if squared else values
     return total
 
 
@@ -27,53 +26,51 @@ def accumulate(totals: Floats, value: Vector, lanes: int, is_first: bool) -> Non
     store(totals, value if is_first else load(totals, lanes) + value, lanes)
 
 
+@helper
+def sum_along(x: Floats, plan: Summation, squared: bool) -> float:
+    """One result, from runs of consecutive values."""
+    total = splat(0)
+    for run in range(plan.run_count):
+        start = x + offset_of(plan.runs, run)
+        for i in range(0, plan.run_length, ROW_BLOCK * LANES):
+            vectors, rest = divmod(min(plan.run_length - i, ROW_BLOCK * LANES), LANES)
+            total += column_sum(start + i, vectors, LANES, LANES, squared)
+            total += column_sum(start + (i + vectors * LANES), min(rest, 1), 0, rest, squared)
+    return sum_lanes(total)
+
+
+@helper
+def sum_down(totals: Floats, x: Floats, columns: int, plan: Summation, squared: bool) -> None:
+    """totals[columns], from runs of rows."""
+    for run in range(plan.run_count):
+        for top in range(0, plan.run_length, ROW_BLOCK):
+            block = x + (offset_of(plan.runs, run) + top * plan.run_stride)
+            height = min(ROW_BLOCK, plan.run_length - top)
+            for j in range(0, columns, LANES):
+                total = column_sum(block + j, height, plan.run_stride, columns - j, squared)
+                accumulate(totals + j, total, LANES, run + top == 0)
+
+
 @kernel
-def sum_rows(
+def add_up(
     task: int,
+    workspace: Floats,
     out: Floats,
     x: Floats,
-    addend: Floats,
-    rows: int,
-    columns: int,
-    task_rows: int,
-    task_columns: int,
+    squared: bool,
+    summation: Summation,
+    task_blocks: int,
 ) -> None:
-    """out[parts, columns] = sums of `task_rows` rows of x[rows, columns], plus addend[columns]."""
-    part, column_block = divmod(task, pieces(columns, task_columns))
-    start, end = share(part, task_rows, rows)
-    left, right = share(column_block, task_columns, columns)
-    for top in range(start, end, ROW_BLOCK):
-        for j in range(left, right, LANES):
-            lanes = right - j
-            total = column_sum(x + (top * columns + j), min(ROW_BLOCK, end - top), columns, lanes)
-            if addend and top == start:
-                total += load(addend + j, lanes)
-            accumulate(out + (part * columns + j), total, lanes, top == start)
-
-
-@kernel
-def sum_penalties(
-    task: int, partials: Floats, x: Floats, target: Floats, count: int, penalty: int
-) -> None:
-    """partials[task] = the sum of a `Penalty` over the task's share of x and target[count]."""
-    start, end = flat_share(task, count)
-    total = splat(0)
-    for i in range(start, end, LANES):
-        value, wanted = load(x + i, end - i), load(target + i, end - i if target else 0)
-        if penalty == SQUARE:
-            cost = (value - wanted) * (value - wanted)
-        elif penalty == LOG:
-            cost = -wanted * log(value + 1e-20)
-        else:
-            cost = maximum(0, value) - value * wanted + log(1 + exp(-absolute(value)))
-        total += keep_first(cost, end - i, 0)
-    partials[task] = sum_lanes(total)
-
-
-@kernel
-def add_to_total(total: Doubles, partials: Floats, count: int, factor: float) -> None:
-    """total[0] += factor * the sum of partials[count], in double precision."""
-    added = 0.0
-    for i in range(count):
-        added += partials[i]
-    total[0] += factor * added
+    """out[kept, columns] = the sums of x[kept, runs, run_length, columns], or of its squares."""
+    first, last = share(task, task_blocks, summation.blocks)
+    for block in range(first, last):
+        place, column_block = divmod(block, pieces(summation.columns, BLOCK_COLUMNS))
+        left, right = share(column_block, BLOCK_COLUMNS, summation.columns)
+        target = out + (offset_of(summation.out_kept, place) + left)
+        source = x + (offset_of(summation.x_kept, place) + left)
+        if summation.run_stride == 1 and summation.columns == 1:
+            store_one(target, sum_along(source, summation, squared))
+            continue
+        sum_down(workspace, source, right - left, summation, squared)
+        for j in range(0, right - left, LANES):
+            store(target + j, load(workspace + j, LANES), right - left - j)

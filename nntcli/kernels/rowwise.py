@@ -1,7 +1,6 @@
 """Kernels along each row. All views are [rows, columns]."""
 
-from math import inf
-
+from nntcli.kernels.access import load, load_one, store
 from nntcli.kernels.functions import divide_or_zero, exp
 from nntcli.kernels.language import Floats, helper, kernel
 from nntcli.kernels.target import LANES
@@ -9,27 +8,27 @@ from nntcli.kernels.tasks import share
 from nntcli.kernels.vector import (
     keep_first,
     largest_lane,
-    load,
     maximum,
     splat,
     sqrt,
-    store,
     sum_lanes,
 )
+
+LOWEST = -3.4028234e38
 
 
 @helper
 def largest(x: Floats, count: int, sign: int) -> float:
     """The largest of sign * x[count]."""
-    best = splat(-inf)
+    best = splat(LOWEST)
     for j in range(0, count, LANES):
-        best = maximum(keep_first(sign * load(x + j, count - j), count - j, -inf), best)
+        best = maximum(keep_first(sign * load(x + j, count - j), count - j, LOWEST), best)
     return largest_lane(best)
 
 
 @kernel
 def softmax(task: int, y: Floats, x: Floats, rows: int, columns: int, task_rows: int) -> None:
-    """y = exp(x) / the row's sum of exp(x)"""
+    """y = exp(x) / the row's sum of exp(x); zeros for a row that is all -inf"""
     start, end = share(task, task_rows, rows)
     for row in range(start, end):
         source, target = x + row * columns, y + row * columns
@@ -38,7 +37,7 @@ def softmax(task: int, y: Floats, x: Floats, rows: int, columns: int, task_rows:
             weight = exp(load(source + j, columns - j) - top)
             total += keep_first(weight, columns - j, 0)
             store(target + j, weight, columns - j)
-        scale = 1 / splat(sum_lanes(total))
+        scale = divide_or_zero(splat(1), splat(sum_lanes(total)))
         for j in range(0, columns, LANES):
             store(target + j, load(target + j, columns - j) * scale, columns - j)
 
@@ -72,21 +71,54 @@ def rescale_rows(task: int, y: Floats, x: Floats, rows: int, columns: int, task_
 
 
 @kernel
-def standardize_rows(
-    task: int, y: Floats, x: Floats, rows: int, columns: int, task_rows: int, norm: float
+def standardize(
+    task: int,
+    y: Floats,
+    inverse: Floats,
+    x: Floats,
+    rows: int,
+    columns: int,
+    task_rows: int,
+    epsilon: float,
 ) -> None:
-    """d = x - mean; y = norm * d / |d|; zeros for a constant row"""
+    """inverse[rows] = 1 / sqrt(the row's variance + epsilon); y = (x - its mean) * inverse"""
     start, end = share(task, task_rows, rows)
     for row in range(start, end):
         first, last = row * columns, (row + 1) * columns
         # Measured from the first value, a constant row is exactly zero.
-        origin, total, squares = x[first], splat(0), splat(0)
+        origin, total, squares = load_one(x + first), splat(0), splat(0)
         for i in range(first, last, LANES):
             total += keep_first(load(x + i, last - i) - origin, last - i, 0)
         mean = splat(sum_lanes(total)) / columns
         for i in range(first, last, LANES):
             distance = keep_first(load(x + i, last - i) - origin - mean, last - i, 0)
             squares += distance * distance
-        scale = divide_or_zero(splat(norm), sqrt(sum_lanes(squares)))
+        scale = 1 / sqrt(splat(sum_lanes(squares)) / columns + epsilon)
+        store(inverse + row, scale, 1)
         for i in range(first, last, LANES):
             store(y + i, (load(x + i, last - i) - origin - mean) * scale, last - i)
+
+
+@kernel
+def standardize_derivative(
+    task: int,
+    dx: Floats,
+    dy: Floats,
+    y: Floats,
+    inverse: Floats,
+    rows: int,
+    columns: int,
+    task_rows: int,
+) -> None:
+    """dx = inverse[rows] * (dy - the row's mean of dy - y * its mean of y * dy)"""
+    start, end = share(task, task_rows, rows)
+    for row in range(start, end):
+        first, last = row * columns, (row + 1) * columns
+        total, products = splat(0), splat(0)
+        for i in range(first, last, LANES):
+            total += load(dy + i, last - i)
+            products += load(dy + i, last - i) * load(y + i, last - i)
+        level, slope = sum_lanes(total) / columns, sum_lanes(products) / columns
+        for i in range(first, last, LANES):
+            residue = load(dy + i, last - i) - level - slope * load(y + i, last - i)
+            store(dx + i, residue * inverse[row], last - i)

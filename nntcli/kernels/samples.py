@@ -1,11 +1,12 @@
 """Reading a batch: from the file into its tensor, decoded where it lands."""
 
+from nntcli.kernels.access import load, load_bytes, store
 from nntcli.kernels.language import Floats, Ints, helper, kernel
 from nntcli.kernels.movement import zero_span
+from nntcli.kernels.random import hashed, key_of
 from nntcli.kernels.system import read_at
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import share
-from nntcli.kernels.vector import load, load_bytes, store
 from nntcli.ops.samples import Encoding
 
 BYTES = int(Encoding.BYTES)
@@ -28,7 +29,7 @@ def read_fully(
 def widen_bytes(floats: Floats, count: int) -> None:
     """The first `count` bytes become floats[count]. From the end, so none is overwritten early."""
     for i in range((count - 1) // LANES * LANES, -1, -LANES):
-        store(floats + i, load_bytes(floats, i), count - i)
+        store(floats + i, load_bytes(floats, i, count - i), count - i)
 
 
 @helper
@@ -41,6 +42,16 @@ def expand_classes(floats: Floats, count: int, classes: int) -> bool:
         zero_span(floats + i * classes, classes)
         floats[i * classes + int(number)] = 1
     return True
+
+
+@kernel
+def shuffle(order: Ints, seeds: Ints, count: int) -> None:
+    """order[count] = a permutation, by Fisher and Yates's method."""
+    key = key_of(seeds, -1)
+    for i in range(count):
+        j = (hashed(key, i) & (2**63 - 1)) % (i + 1)
+        order[i] = order[j]
+        order[j] = i
 
 
 @kernel

@@ -34,3 +34,5 @@ def _host() -> Target:
 
 TARGET = PORTABLE[name] if (name := os.environ.get("NNTCLI_CPU")) else _host()
 LANES = TARGET.lanes
+CONVERTS_HALVES = TARGET.cpu in ("x86-64-v3", "x86-64-v4") or "+f16c" in TARGET.features
+CONVERTS_HALVES |= TARGET.architecture == "aarch64"

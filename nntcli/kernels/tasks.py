@@ -2,7 +2,6 @@
 
 from nntcli.kernels.language import Ints, helper
 from nntcli.ops.axes import Walk
-from nntcli.ops.op import TASK_FLOATS
 
 
 @helper
@@ -13,17 +12,12 @@ def share(task: int, size: int, total: int) -> tuple[int, int]:
 
 
 @helper
-def flat_share(task: int, count: int) -> tuple[int, int]:
-    return share(task, TASK_FLOATS, count)
-
-
-@helper
 def pieces(total: int, size: int) -> int:
     return (total + size - 1) // size
 
 
 @helper
-def offset_of(walk: Walk, index: int) -> int:
+def offset_of(walk: Ints | Walk, index: int) -> int:
     """The offset of element number `index` of a `Walk`."""
     offset = 0
     last = walk[0] - 1
@@ -35,7 +29,7 @@ def offset_of(walk: Walk, index: int) -> int:
 
 
 @helper
-def list_offsets(offsets: Ints, walk: Walk, start: int, count: int) -> None:
+def list_offsets(offsets: Ints, walk: Ints | Walk, start: int, count: int) -> None:
     """offsets[count] = those of a `Walk`'s elements from `start` on."""
     size, stride = walk[1], walk[2]
     done, into_run = 0, start % max(size, 1)

@@ -4,6 +4,8 @@ from typing import Any
 
 from numba.core import cgutils
 
+from nntcli.kernels.access import emit_load, emit_repeated, emit_store
+from nntcli.kernels.lanes import SUFFIX
 from nntcli.kernels.language import (
     I64,
     INT_VECTOR,
@@ -15,8 +17,7 @@ from nntcli.kernels.language import (
     instruction,
 )
 from nntcli.kernels.target import LANES, TARGET
-from nntcli.kernels.vector import SUFFIX, emit_load, emit_store, repeat, whole_vector
-from nntcli.ops.matmul import TILE_ROWS
+from nntcli.ops.blocking import TILE_ROWS
 
 # The sums take three quarters of the registers; the rest hold a row of b and a value of a.
 TILE_VECTORS = TARGET.registers // 8
@@ -34,6 +35,7 @@ def multiply_tile(
     a_rows: Ints,
     a_depth: Ints,
     panel: Floats,
+    panel_pitch: int,
     width: int,
     depth: int,
 ) -> None:
@@ -44,7 +46,7 @@ def multiply_tile(
 
     def vector_at(floats: Any, row: Any, stride: Any, vector: int) -> Any:
         index = build.add(build.mul(row, stride), I64(vector * LANES))
-        return whole_vector(build, build.gep(floats, [index]))
+        return build.bitcast(build.gep(floats, [index]), VECTOR.as_pointer())
 
     def emit_tile(vectors: int) -> None:
         cells = [(row, vector) for row in range(TILE_ROWS) for vector in range(vectors)]
@@ -52,13 +54,15 @@ def multiply_tile(
         with cgutils.for_range(build, depth) as loop:
             offset = build.load(build.gep(a_depth, [loop.index]))
             right = [
-                build.load(vector_at(panel, loop.index, I64(vectors * LANES), vector), align=4)
+                build.load(vector_at(panel, loop.index, panel_pitch, vector), align=4)
                 for vector in range(vectors)
             ]
-            for (row, vector), total in totals.items():
-                left = repeat(build, build.load(build.gep(rows[row], [offset])))
-                terms = left, right[vector], build.load(total)
-                build.store(call_llvm(build, f"llvm.fmuladd.{SUFFIX}", VECTOR, *terms), total)
+            for row in range(TILE_ROWS):
+                left = emit_repeated(build, build.gep(rows[row], [offset]))
+                for vector in range(vectors):
+                    terms = left, right[vector], build.load(totals[row, vector])
+                    total = call_llvm(build, f"llvm.fmuladd.{SUFFIX}", VECTOR, *terms)
+                    build.store(total, totals[row, vector])
         for (row, vector), total in totals.items():
             before = build.load(vector_at(initial, I64(row), initial_pitch, vector), align=4)
             after = build.fadd(before, build.load(total))

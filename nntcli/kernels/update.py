@@ -1,9 +1,11 @@
 """The optimizers' step; `Coefficients` has the formula."""
 
+from nntcli.kernels.access import load, store
 from nntcli.kernels.language import Floats, helper, kernel
 from nntcli.kernels.target import LANES
-from nntcli.kernels.tasks import flat_share
-from nntcli.kernels.vector import load, sqrt, store
+from nntcli.kernels.tasks import share
+from nntcli.kernels.vector import sqrt
+from nntcli.ops.op import TASK_FLOATS
 
 
 @helper
@@ -16,6 +18,7 @@ def update_span(
     second_moment: Floats,
     coefficients: Floats,
     decay: float,
+    factor: float,
 ) -> None:
     """Apply gradient[count] to the weight and its moments from `offset` on."""
     rate, shrink, epsilon = coefficients[0], coefficients[1], coefficients[6]
@@ -24,7 +27,7 @@ def update_span(
     for i in range(0, count, LANES):
         at, left = offset + i, count - i
         value = load(weight + at, left)
-        step = slope = load(gradient + i, left) + decay * value
+        step = slope = factor * load(gradient + i, left) + decay * value
         if first_moment:
             step = first_keep * load(first_moment + at, left) + first_gain * slope
             store(first_moment + at, step, left)
@@ -44,17 +47,14 @@ def apply_gradient(
     second_moment: Floats,
     coefficients: Floats,
     decay: float,
+    factor: Floats,
     count: int,
 ) -> None:
     """weight, gradient and the moments that are given: [count]"""
-    start, end = flat_share(task, count)
-    update_span(
-        gradient + start,
-        end - start,
-        start,
-        weight,
-        first_moment,
-        second_moment,
-        coefficients,
-        decay,
-    )
+    start, end = share(task, TASK_FLOATS, count)
+    gain = factor[0] if factor else 1.0
+    if not gain < 0:
+        moments = first_moment, second_moment
+        update_span(
+            gradient + start, end - start, start, weight, *moments, coefficients, decay, gain
+        )

@@ -1,5 +1,6 @@
 """Vector primitives, in LLVM IR that every target can translate."""
 
+import math
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -7,8 +8,8 @@ from typing import Any
 
 from llvmlite import ir
 from numba import extending, types
-from numba.core import cgutils
 
+from nntcli.kernels.lanes import SUFFIX, first_lanes, integers, repeat
 from nntcli.kernels.language import (
     I32,
     I64,
@@ -16,7 +17,6 @@ from nntcli.kernels.language import (
     NUMBA_TYPES,
     VECTOR,
     Builder,
-    Floats,
     Lanes,
     Mask,
     RegisterType,
@@ -27,69 +27,14 @@ from nntcli.kernels.language import (
 )
 from nntcli.kernels.target import LANES
 
-SUFFIX = f"v{LANES}f32"
-LANE_NUMBERS = INT_VECTOR(list(range(LANES)))
 MANTISSA_BITS, EXPONENT_BIAS = 23, 127
 
 
-def repeat(build: Builder, scalar: Any) -> Any:
-    kind = ir.VectorType(scalar.type, LANES)
-    first_lane = build.insert_element(kind(ir.Undefined), scalar, I32(0))
-    return build.shuffle_vector(first_lane, first_lane, INT_VECTOR(None))
-
-
-def integers(value: int) -> Any:
-    return INT_VECTOR([value] * LANES)
-
-
-def whole_vector(build: Builder, floats: Any) -> Any:
-    return build.bitcast(floats, VECTOR.as_pointer())
-
-
-def _first_lanes(build: Builder, count: Any) -> Any:
-    return build.icmp_signed("<", LANE_NUMBERS, repeat(build, build.trunc(count, I32)))
-
-
-def emit_load(build: Builder, source: Any, count: Any) -> Any:
-    loaded = cgutils.alloca_once(build, VECTOR)
-    with build.if_else(build.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
-        with whole:
-            build.store(build.load(whole_vector(build, source), align=4), loaded)
-        with part:
-            arguments = source, _first_lanes(build, count), VECTOR(None)
-            value = call_llvm(build, f"llvm.masked.load.{SUFFIX}.p0", VECTOR, *arguments)
-            build.store(value, loaded)
-    return build.load(loaded)
-
-
-def emit_store(build: Builder, target: Any, value: Any, count: Any) -> None:
-    with build.if_else(build.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
-        with whole:
-            build.store(value, whole_vector(build, target), align=4)
-        with part:
-            arguments = value, target, _first_lanes(build, count)
-            call_llvm(build, f"llvm.masked.store.{SUFFIX}.p0", ir.VoidType(), *arguments)
-
-
 @instruction
-def load(build: Builder, source: Floats, count: int) -> Vector:
-    """Up to `count` floats; lanes past them are zero, and their memory is not touched."""
-    return emit_load(build, source, count)
-
-
-@instruction
-def store(build: Builder, target: Floats, value: Lanes, count: int) -> None:
-    """Up to `count` floats."""
-    emit_store(build, target, value, count)
-
-
-@instruction
-def load_bytes(build: Builder, source: Floats, index: int) -> Vector:
-    """LANES unsigned bytes, `index` bytes past `source`."""
-    byte = ir.IntType(8)
-    address = build.gep(build.bitcast(source, byte.as_pointer()), [index])
-    stored = build.load(build.bitcast(address, ir.VectorType(byte, LANES).as_pointer()), align=1)
-    return build.uitofp(stored, VECTOR)
+def keep_first(build: Builder, value: Vector, count: int, others: Lanes) -> Vector:
+    """The first `count` lanes of `value`, then those of `others`."""
+    capped = call_llvm(build, "llvm.smin.i64", I64, count, I64(LANES))
+    return build.select(first_lanes(build, capped), value, others)
 
 
 @instruction
@@ -100,13 +45,6 @@ def splat(build: Builder, value: Lanes) -> Vector:
 @instruction
 def where(build: Builder, mask: Mask, if_true: Lanes, if_false: Lanes) -> Vector:
     return build.select(mask, if_true, if_false)
-
-
-@instruction
-def keep_first(build: Builder, value: Vector, count: int, others: Lanes) -> Vector:
-    """The first `count` lanes of `value`, then those of `others`."""
-    capped = call_llvm(build, "llvm.smin.i64", I64, count, I64(LANES))
-    return build.select(_first_lanes(build, capped), value, others)
 
 
 @instruction
@@ -151,6 +89,27 @@ def nearest_integer(build: Builder, x: Vector) -> Vector:
 
 
 @instruction
+def floor(build: Builder, x: Vector) -> Vector:
+    return call_llvm(build, f"llvm.floor.{SUFFIX}", VECTOR, x)
+
+
+@instruction
+def beyond_half_turns(build: Builder, x: Vector, half_turns: Vector) -> Vector:
+    """x - half_turns * pi, in double precision, since most of the digits cancel."""
+    doubles = ir.VectorType(ir.DoubleType(), LANES)
+    angle = build.fmul(build.fpext(half_turns, doubles), doubles([math.pi] * LANES))
+    return build.fptrunc(build.fsub(build.fpext(x, doubles), angle), VECTOR)
+
+
+@instruction
+def as_count(build: Builder, x: Vector) -> Vector:
+    """The bits of a small integer make a denormal float; such lanes become that integer."""
+    bits = build.bitcast(x, INT_VECTOR)
+    is_integer = build.icmp_unsigned("<", bits, integers(2**MANTISSA_BITS))
+    return build.select(is_integer, build.sitofp(bits, VECTOR), x)
+
+
+@instruction
 def power_of_two(build: Builder, exponent: Vector) -> Vector:
     """For whole exponents; -127 gives 0 and 128 infinity."""
     # Adding 2^23 leaves the integer in the low bits, and is defined for NaN too.
@@ -172,6 +131,11 @@ def _fold_lanes(build: Builder, x: Any, combine: Callable[[Any, Any], Any]) -> A
         partners = INT_VECTOR([lane ^ distance for lane in range(LANES)])
         x = combine(x, build.shuffle_vector(x, x, partners))
         distance //= 2
+    return build.extract_element(x, I32(0))
+
+
+@instruction
+def first_lane(build: Builder, x: Vector) -> float:
     return build.extract_element(x, I32(0))
 
 

@@ -1,27 +1,7 @@
 """One file for each family of layers. Importing the package registers them all."""
 
-from nntcli.layers import (
-    activation,
-    convolution,
-    dense,
-    dropout,
-    input,
-    loss,
-    normalization,
-    pooling,
-    routing,
-)
-from nntcli.layers.layer import LAYER_TYPES
+import importlib
+import pkgutil
 
-__all__ = [
-    "LAYER_TYPES",
-    "activation",
-    "convolution",
-    "dense",
-    "dropout",
-    "input",
-    "loss",
-    "normalization",
-    "pooling",
-    "routing",
-]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,45 +1,71 @@
 """Activation layers."""
 
+from collections.abc import Callable, Sequence
+from math import pi
 from typing import Literal
 
 from nntcli.config.values import Shape
 from nntcli.layers.context import InitLayerContext, RunLayerContext, rows_of
 from nntcli.layers.layer import Layer, Ops
-from nntcli.ops.elementwise import Activate, Activation, ActivationDerivative
-from nntcli.ops.movement import Copy
-from nntcli.ops.rowwise import Softmax, SoftmaxDerivative
+from nntcli.ops.formula import (
+    Formula,
+    expm1,
+    if_greater,
+    maximum,
+    minimum,
+    normal_cdf,
+    sigmoid,
+    softplus,
+    tanh,
+    value,
+)
+from nntcli.ops.map import assign
+from nntcli.ops.rowwise import Softmax
 from nntcli.ops.tensor import PLAIN
 
-ActivationName = Literal["none", "relu", "sigmoid", "tanh", "softmax"]
+FunctionName = Literal[
+    "none", "relu", "leaky_relu", "sigmoid", "tanh", "swish", "gelu", "tanh_gelu", "sigmoid_gelu",
+    "softplus", "elu", "selu", "mish",
+]  # fmt: skip
+ActivationName = Literal[FunctionName, "softmax"]
+
+# The exponentials are capped where they go unused, for an infinite one would spoil the derivative.
+FUNCTIONS: dict[str, Callable[[Formula], Formula]] = {
+    "none": lambda x: x,
+    "relu": lambda x: maximum(0, x),
+    "leaky_relu": lambda x: if_greater(0, x, x * 0.01, x),
+    "sigmoid": sigmoid,
+    "tanh": tanh,
+    "swish": lambda x: x * sigmoid(x),
+    "gelu": lambda x: x * normal_cdf(x),
+    "tanh_gelu": lambda x: x * sigmoid((x * x * 0.044715 + 1) * x * (8 / pi) ** 0.5),
+    "sigmoid_gelu": lambda x: x * sigmoid(x * 1.702),
+    "softplus": softplus,
+    "elu": lambda x: if_greater(0, x, expm1(minimum(1, x)), x),
+    "selu": lambda x: if_greater(x, 0, x, expm1(minimum(1, x)) * 1.67326324) * 1.05070098,
+    "mish": lambda x: x * tanh(softplus(x)),
+}
 
 
 class ActivationLayer(Layer, names="activation"):
-    """Applies a function to each value; softmax works along W."""
+    """Applies a function to each value; softmax works along W. `leaky_relu` has the slope 0.01."""
 
     activation: ActivationName
 
     def finalize(self, init: InitLayerContext) -> Shape:
+        init.function = init.input_function if self.activation == "none" else self.activation
         if self.activation == "softmax":
             prepare_softmax(init)
         return init.input
 
     def forward(self, run: RunLayerContext) -> Ops:
-        y, x = run.output, run.input
-        if self.activation == "none":
-            yield Copy(y, x)
-        elif self.activation == "softmax":
-            yield Softmax(rows_of(y), rows_of(x))
+        if self.activation == "softmax":
+            yield Softmax(rows_of(run.output), rows_of(run.input))
         else:
-            yield Activate(y, x, Activation[self.activation.upper()])
+            yield assign(run.output, FUNCTIONS[self.activation](value(run.input)))
 
-    def calc_derivative(self, run: RunLayerContext) -> Ops:
-        dx, dy, y = run.input_grad, run.output_grad, run.output
-        if self.activation == "none":
-            yield Copy(dx, dy)
-        elif self.activation == "softmax":
-            yield SoftmaxDerivative(rows_of(dx), rows_of(dy), rows_of(y))
-        else:
-            yield ActivationDerivative(dx, dy, y, Activation[self.activation.upper()])
+    def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
+        return (3,) if self.activation == "softmax" else ()
 
 
 def prepare_softmax(init: InitLayerContext) -> None:

@@ -2,24 +2,43 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from nntcli.config.source import Section
 from nntcli.config.values import Shape
 from nntcli.errors import InputError
 from nntcli.layers.weight import Initializer, Weight
+from nntcli.ops.autodiff import differentiate
+from nntcli.ops.formula import Term
+from nntcli.ops.op import Op
 from nntcli.ops.tensor import Layout, Role, View, new_tensor
 
 
 @dataclass
 class InitLayerContext:
-    name: str
+    """A layer may change `layout`, `dtype` and `function`, and add to the dictionaries."""
+
     section: Section
+    name: str
+    weight_scope: str
     inputs: list[Shape]
     used_outputs: int  # one past the highest output that another layer reads
+    batch_size: int
     trainable: bool
-    layout: Layout
-    """Of all inputs, outputs and derivatives. The first input's, unless the layer sets another."""
+    clip_norm: float
+    weight_dtype: str
+    activation_dtype: str
+    input_function: str  # the activation that the first input went through last
+    position_axes: list[int | None]  # of each input, in incremental inference
+    capacity: int  # the positions that incremental inference must remember; otherwise 0
+    lasting: dict[str, View]  # the whole model's weights and caches, by name
+    layout: Layout  # of all inputs, outputs and derivatives; at first, the first input's
+    dtype: str | None = None  # of the outputs; by default, see `finalize`
+    function: str = "none"
     weights: dict[str, Weight] = field(default_factory=dict)
+    caches: dict[str, View] = field(default_factory=dict)
+    limits: dict[int, float] = field(default_factory=dict)
+    """By input: the size that its values are indices below, or infinity if it is a mask."""
     settled: dict[str, object] = field(default_factory=dict)
     """The values in force for keys whose defaults depend on the input."""
 
@@ -34,17 +53,47 @@ class InitLayerContext:
         initializer: Initializer,
         *,
         layout: Layout | None = None,
+        dtype: str | None = None,
+        bin_dtype: str | None = None,
         regularizer: float = 0.0,
         decay: float = 0.0,
         has_gradient: bool = True,
     ) -> None:
         """Weights are requested in the order that a .bin file holds them."""
-        view = new_tensor(f"{self.name}:{name}", shape, Role.WEIGHT, layout)
+        full_name, dtype = f"{self.weight_scope}:{name}", dtype or self.weight_dtype
+        view = self._lasting(new_tensor(full_name, shape, Role.WEIGHT, layout, dtype))
         is_trained = self.trainable and has_gradient
-        self.weights[name] = Weight(view, initializer, is_trained, regularizer, decay)
+        self.weights[name] = Weight(
+            view, initializer, is_trained, regularizer, decay, self.clip_norm, bin_dtype or dtype
+        )
+
+    def request_cache(self, name: str, shape: Sequence[int]) -> None:
+        """Memory for each sample, which is zero when a sequence starts."""
+        view = new_tensor(f"{self.name}:{name}_cache", (self.batch_size, *shape), Role.CACHE)
+        self.caches[name] = self._lasting(view)
+
+    def expect(self, number: int, what: str, *sizes: int | None) -> None:
+        """Refuse an input whose C, H or W is not the one given."""
+        shape = self.inputs[number]
+        if any(size not in (None, own) for size, own in zip(sizes, shape, strict=True)):
+            wanted = ":".join(
+                str(size or letter) for size, letter in zip(sizes, "CHW", strict=True)
+            )
+            raise self.error("input_layers", f"{what} is {shape}, but must be {wanted}")
 
     def error(self, key: str, cause: str, hint: str = "") -> InputError:
         return self.section.error(key, cause, hint)
+
+    def cannot_increment(self, reason: str, hint: str = "") -> InputError:
+        return self.error("type", f"cannot run a few positions at a time: {reason}", hint)
+
+    def _lasting(self, view: View) -> View:
+        first = self.lasting.setdefault(view.tensor.name, view)
+        if not first.walks_like(view) or first.tensor.dtype != view.tensor.dtype:
+            have, need = (f"{each.tensor.dtype} {each.shape}" for each in (first, view))
+            cause = f"needs '{view.tensor.name}' as {need}, but it is {have}"
+            raise self.error("shared_from", cause, "A shared weight has one shape and type.")
+        return first
 
 
 @dataclass
@@ -54,14 +103,17 @@ class RunLayerContext:
     name: str
     training: bool
     trainable: bool
-    needs_derivative: bool
     inputs: list[View]
     stored_inputs: list[View]  # in whatever layout their own layers left them
     outputs: list[View]
     weights: dict[str, View]
-    clock: View  # for random ops
-    loss: View  # float64, which loss terms add to
-    label: View | None = None
+    caches: dict[str, View]
+    wants_derivatives: list[bool]  # by input
+    label: View | None
+    loss_weight: float
+    loss_scale: Term  # a loss multiplies its derivative by it
+    first_position: Term
+    forward_ops: list[Op] = field(default_factory=list)
     input_grads: list[View] = field(default_factory=list)
     output_grads: list[View] = field(default_factory=list)
     gradients: dict[str, View] = field(default_factory=dict)
@@ -83,13 +135,55 @@ class RunLayerContext:
     def output_grad(self) -> View:
         return self.output_grads[0]
 
-    def tensor(self, name: str, shape: Sequence[int], layout: Layout | None = None) -> View:
-        """A tensor of the layer's own. Asking by the same name in a later phase gives it again."""
+    @property
+    def batch(self) -> int:
+        return self.output.shape[0]
+
+    def tensor(
+        self, name: str, shape: Sequence[int], layout: Layout | None = None, exact: bool = True
+    ) -> View:
+        """A tensor of the layer's own; the same name, here or for `kept`, gives it again.
+
+        It is float32, or without `exact` of the outputs' type.
+        """
         if name not in self._kept:
-            self._kept[name] = new_tensor(f"{self.name}:{name}", shape, Role.ACTIVATION, layout)
+            dtype = "float32" if exact else self.output.tensor.dtype
+            self._kept[name] = new_tensor(
+                f"{self.name}:{name}", shape, Role.ACTIVATION, layout, dtype
+            )
         return self._kept[name]
+
+    def kept(self, name: str) -> View:
+        return self._kept[name]
+
+    @cached_property
+    def derived_backward(self) -> tuple[list[Op], list[Op]]:
+        """The ops up to the last that writes a gradient, and the rest."""
+        inputs = zip(self.inputs, self.input_grads, self.wants_derivatives, strict=False)
+        gradients = {
+            self.weights[name].tensor: view.tensor for name, view in self.gradients.items()
+        }
+        ops = differentiate(
+            self.forward_ops,
+            known={
+                y.tensor: dy.tensor for y, dy in zip(self.outputs, self.output_grads, strict=True)
+            },
+            wanted=gradients | {x.tensor: dx.tensor for x, dx, is_wanted in inputs if is_wanted},
+        )
+        ends = (
+            n + 1
+            for n, op in enumerate(ops)
+            if any(v.tensor.role is Role.GRADIENT for v in op.writes)
+        )
+        end = max(ends, default=0)
+        return ops[:end], ops[end:]
 
 
 def rows_of(view: View) -> View:
     """A plain view as a matrix with a column for each position along W."""
     return view.reshape(-1, view.shape[-1])
+
+
+def along(axis: int, vector: View) -> View:
+    """A vector as B:C:H:W, ready to be broadcast."""
+    return vector.reshape(*(vector.size if other == axis else 1 for other in range(4)))

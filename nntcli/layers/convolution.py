@@ -3,19 +3,107 @@
 from collections.abc import Sequence
 
 from nntcli.config.values import Count, Pair, Shape
-from nntcli.layers.context import InitLayerContext, RunLayerContext
+from nntcli.layers.context import InitLayerContext, RunLayerContext, along
 from nntcli.layers.layer import Ops
-from nntcli.layers.padding import Padding, slides
+from nntcli.layers.padding import Padding, Padding1d, slides
 from nntcli.layers.weighted import WeightedLayer
 from nntcli.ops.convolution import FILTER_LAYOUT, convolve, convolve_derivative, convolve_gradient
+from nntcli.ops.formula import value
+from nntcli.ops.map import assign
+from nntcli.ops.reduction import Sum
 from nntcli.ops.tensor import CHANNELS_LAST, PLAIN, View
 from nntcli.ops.window import Slide
 
 FEW_CHANNELS = 8
 
 
-class Conv2d(WeightedLayer, names="conv2d"):
-    """Cross-correlation with zero padding: C:H:W becomes filters:H':W'."""
+class Convolution(WeightedLayer):
+    filters: Count
+    groups: Count = 1
+
+    def slides(self, image: Sequence[int]) -> tuple[Slide, Slide]:
+        raise NotImplementedError
+
+    def finalize(self, init: InitLayerContext) -> Shape:
+        init.layout, channels = CHANNELS_LAST, init.input.channels
+        down, across = self.slides(init.input)
+        if min(down.windows, across.windows) < 1:
+            cause = f"the kernel is larger than the padded input {init.input}"
+            raise init.error("kernel_size", cause, "Use a smaller kernel, or `padding = same`.")
+        if channels % self.groups or self.filters % self.groups:
+            cause = (
+                f"'groups' must divide both the {channels} channels and the {self.filters} filters"
+            )
+            raise init.error("groups", cause)
+        shape = (self.filters, channels // self.groups, down.taps, across.taps)
+        self.request_weight(init, "filter", shape, FILTER_LAYOUT)
+        self.request_bias(init, "bias", self.filters)
+        return Shape(self.filters, down.windows, across.windows)
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        x, filters, bias = self._images(run), run.weights["filter"], run.weights.get("bias")
+        yield from convolve(run.output, x, filters, bias, *self.slides(x.shape))
+
+    def calc_gradient(self, run: RunLayerContext) -> Ops:
+        x, gradient = self._images(run), run.gradients["filter"]
+        yield from convolve_gradient(gradient, x, run.output_grad, *self.slides(x.shape))
+        yield from _bias_gradient(run)
+
+    def calc_derivative(self, run: RunLayerContext) -> Ops:
+        dx, filters = run.input_grad, run.weights["filter"]
+        yield from convolve_derivative(dx, run.output_grad, filters, *self.slides(dx.shape))
+
+    def _images(self, run: RunLayerContext) -> View:
+        """A few planes, as in a picture from a file, are read as fast where they lie."""
+        stored = run.stored_inputs[0]
+        is_few = stored.shape[1] < FEW_CHANNELS and self.groups == 1
+        return stored if is_few and stored.has_layout(PLAIN) else run.input
+
+
+class Conv2d(Convolution, names="conv2d"):
+    """Cross-correlation with zero padding: C:H:W becomes filters:H':W'.
+
+    Each of `groups` equal sets of filters sees its own set of channels; `groups` = C is depthwise.
+    """
+
+    kernel_size: Pair
+    stride: Pair = (1, 1)
+    dilation: Pair = (1, 1)
+    padding: Padding = "valid"
+
+    def slides(self, image: Sequence[int]) -> tuple[Slide, Slide]:
+        return slides(image, self.kernel_size, self.stride, self.padding, self.dilation)
+
+
+class Conv1d(Convolution, names="conv1d"):
+    """The same along W: C:1:W becomes filters:1:W'. `causal` pads like `same`, but all before.
+
+    NNTrainer's files always hold its bias, so `disable_bias` keeps one: untrained, and zero at first.
+    """
+
+    kernel_size: Count
+    stride: Count = 1
+    dilation: Count = 1
+    padding: Padding1d = "valid"
+
+    def finalize(self, init: InitLayerContext) -> Shape:
+        init.expect(0, "the input", None, 1, None)
+        shape = super().finalize(init)
+        if self.disable_bias:
+            init.request_weight("bias", (self.filters,), "zeros", has_gradient=False)
+        return shape
+
+    def slides(self, image: Sequence[int]) -> tuple[Slide, Slide]:
+        return slides(
+            image, (1, self.kernel_size), (1, self.stride), self.padding, (1, self.dilation)
+        )
+
+
+class Conv2dTranspose(WeightedLayer, names="conv2dtranspose"):
+    """Spreads each pixel over a window, as the derivative of a convolution does.
+
+    A size n becomes (n - 1) * stride + (kernel_size - 1) * dilation + 1, less the padding.
+    """
 
     filters: Count
     kernel_size: Pair
@@ -24,34 +112,43 @@ class Conv2d(WeightedLayer, names="conv2d"):
     padding: Padding = "valid"
 
     def finalize(self, init: InitLayerContext) -> Shape:
-        init.layout = CHANNELS_LAST
+        init.layout, init.weight_dtype = CHANNELS_LAST, "float32"  # as in NNTrainer's files
         down, across = self._slides(init.input)
-        if min(down.windows, across.windows) < 1:
-            cause = f"the kernel is larger than the padded input {init.input}"
-            raise init.error("kernel_size", cause, "Use a smaller kernel, or `padding = same`.")
+        if min(down.cells, across.cells) < 1:
+            raise init.error("padding", "the padding removes the whole output", "Pad less.")
         shape = (self.filters, init.input.channels, *self.kernel_size)
-        self.request_weight(init, "filter", shape, FILTER_LAYOUT)
-        self.request_bias(init, self.filters)
-        return Shape(self.filters, down.windows, across.windows)
+        self.request_weight(init, "filter", shape, layout=(2, 3, 0, 1))
+        self.request_bias(init, "bias", self.filters)
+        return Shape(self.filters, down.cells, across.cells)
 
     def forward(self, run: RunLayerContext) -> Ops:
-        x, filters, bias = _images(run), run.weights["filter"], run.weights.get("bias")
-        yield from convolve(run.output, x, filters, bias, *self._slides(x.shape))
+        spread, bias = (
+            run.tensor("spread", run.output.shape, CHANNELS_LAST),
+            run.weights.get("bias"),
+        )
+        filters = _swapped(run.weights["filter"])
+        yield from convolve_derivative(spread, run.input, filters, *self._slides(run.input.shape))
+        yield assign(run.output, value(spread) + along(1, bias) if bias else spread)
 
     def calc_gradient(self, run: RunLayerContext) -> Ops:
-        x, gradient = _images(run), run.gradients["filter"]
-        yield from convolve_gradient(gradient, x, run.output_grad, *self._slides(x.shape))
-        yield from self.bias_gradient(run)
+        gradient, x = _swapped(run.gradients["filter"]), run.input
+        yield from convolve_gradient(gradient, run.output_grad, x, *self._slides(x.shape))
+        yield from _bias_gradient(run)
 
     def calc_derivative(self, run: RunLayerContext) -> Ops:
-        dx, filters = run.input_grad, run.weights["filter"]
-        yield from convolve_derivative(dx, run.output_grad, filters, *self._slides(dx.shape))
+        dx, filters = run.input_grad, _swapped(run.weights["filter"])
+        yield from convolve(dx, run.output_grad, filters, None, *self._slides(dx.shape))
 
     def _slides(self, image: Sequence[int]) -> tuple[Slide, Slide]:
-        return slides(image, self.kernel_size, self.stride, self.padding, self.dilation)
+        return slides(
+            image, self.kernel_size, self.stride, self.padding, self.dilation, transposed=True
+        )
 
 
-def _images(run: RunLayerContext) -> View:
-    """A few planes, as in a picture from a file, are read as fast where they lie."""
-    stored = run.stored_inputs[0]
-    return stored if stored.shape[1] < FEW_CHANNELS and stored.has_layout(PLAIN) else run.input
+def _swapped(filters: View) -> View:
+    return filters.transpose(1, 0, 2, 3)
+
+
+def _bias_gradient(run: RunLayerContext) -> Ops:
+    if gradient := run.gradients.get("bias"):
+        yield Sum(along(1, gradient), run.output_grad)

@@ -1,26 +1,26 @@
 """Dropout."""
 
 from nntcli.config.values import Fraction
+from nntcli.layers.arithmetic import ElementWise
 from nntcli.layers.context import RunLayerContext
-from nntcli.layers.layer import Layer, Ops
-from nntcli.ops.movement import Copy
-from nntcli.ops.op import Op
-from nntcli.ops.random import Drop, stream_of
+from nntcli.ops.formula import Formula, Term, if_greater
+from nntcli.ops.map import noise
 from nntcli.ops.tensor import View
 
 
-class Dropout(Layer, names="dropout"):
+def dropout_mask(run: RunLayerContext, rate: float, like: View, name: str = "mask") -> Term:
+    """What to multiply by. It is drawn again, alike, for the derivative."""
+    if not (run.training and rate):
+        return 1
+    return if_greater(
+        rate, noise(f"{run.name}:{name}", like.shape, like.memory_order), 0, 1 / (1 - rate)
+    )
+
+
+class Dropout(ElementWise, names="dropout"):
     """In training, zeroes each value with probability `dropout_rate` and scales up the rest."""
 
     dropout_rate: Fraction
 
-    def forward(self, run: RunLayerContext) -> Ops:
-        yield self._drop(run, run.output, run.input)
-
-    def calc_derivative(self, run: RunLayerContext) -> Ops:
-        yield self._drop(run, run.input_grad, run.output_grad)
-
-    def _drop(self, run: RunLayerContext, out: View, source: View) -> Op:
-        if run.training and self.dropout_rate > 0:
-            return Drop(out, source, run.clock, stream_of(run.name), self.dropout_rate)
-        return Copy(out, source)
+    def formula(self, run: RunLayerContext, *inputs: Formula) -> Formula:
+        return inputs[0] * dropout_mask(run, self.dropout_rate, run.output)

@@ -1,6 +1,6 @@
 """What a layer is: keys, shapes and weights, and the ops of each phase. It computes nothing."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 from nntcli.config.keys import Keys
@@ -16,7 +16,10 @@ Ops = Iterable[Op]
 
 
 class Layer(Keys):
-    """A subclass's fields are its keys, and its `names` register it as a layer type."""
+    """A subclass's fields are its keys, and its `names` register it as a layer type.
+
+    Its docstring is its entry in the reference.
+    """
 
     type: ClassVar[str]
     input_counts: ClassVar[range] = range(1, 2)
@@ -33,13 +36,29 @@ class Layer(Keys):
         return init.input
 
     def forward(self, run: RunLayerContext) -> Ops:
-        """Write the outputs."""
+        """Write the outputs, and do not read them."""
         raise NotImplementedError
 
     def calc_gradient(self, run: RunLayerContext) -> Ops:
-        """Write the gradient of each trained weight."""
-        return ()
+        """Write each of `run.gradients`. By default, this is derived from the forward ops."""
+        return run.derived_backward[0]
 
     def calc_derivative(self, run: RunLayerContext) -> Ops:
-        """Write the derivative of each input. The weights have not been updated yet."""
-        raise NotImplementedError
+        """Write the inputs' derivatives, likewise. The weights have not been updated yet."""
+        return run.derived_backward[1]
+
+    def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
+        """The axes along which an output depends on more than the inputs at its own place."""
+        return 1, 2, 3
+
+    def increment(self, init: InitLayerContext) -> int | None:
+        """Prepare for inputs that are a few positions of a sequence, or refuse to.
+
+        Returns the axis along which the outputs have those positions, if they still do.
+        """
+        pairs = zip(init.inputs, init.position_axes, strict=True)
+        if 2 in self.mixed_axes(init) or not all(
+            a == 2 or (not a and s.height == 1) for s, a in pairs
+        ):
+            raise init.cannot_increment(f"{self.type} combines different positions")
+        return 2

@@ -1,74 +1,164 @@
-"""Loss layers. Each takes a label of its input's shape, and outputs the prediction."""
+"""Loss layers. Each takes a label of its output's shape, and outputs the prediction."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
-from nntcli.config.values import Shape
+from nntcli.config.values import Fraction, Shape
 from nntcli.layers.activation import prepare_softmax
 from nntcli.layers.context import InitLayerContext, RunLayerContext, rows_of
 from nntcli.layers.layer import Layer, Ops
-from nntcli.ops.elementwise import Activate, Activation, Add
-from nntcli.ops.movement import Copy
-from nntcli.ops.reduction import Penalty, add_penalty
+from nntcli.ops.controls import LOSS
+from nntcli.ops.formula import Formula, log, sigmoid, softplus, value
+from nntcli.ops.map import assign
+from nntcli.ops.reduction import add_to_loss
 from nntcli.ops.rowwise import Softmax
 from nntcli.ops.tensor import PLAIN
 
+FLOOR = 1e-20  # under a probability, so one row costs at most 46
 
-class Loss(Layer):
-    activation: ClassVar[str] = "none"
-    """What it applies to its input to predict."""
+
+class Labelled(Layer):
+    """A layer that takes a label."""
+
+    labels_are_probabilities: ClassVar[bool] = True
 
     def finalize(self, init: InitLayerContext) -> Shape:
-        init.layout = PLAIN  # as labels are stored
+        init.layout, init.dtype = PLAIN, "float32"  # as labels are stored
+        init.function = init.input_function
         return init.input
 
-    def _scaled_error(self, run: RunLayerContext, factor: float) -> Ops:
+
+class Loss(Labelled):
+    """The loss is the sum of `cost` over all values, divided by `divisor`."""
+
+    def predict(self, run: RunLayerContext) -> Ops:
+        yield assign(run.output, run.input)
+
+    def cost(self, run: RunLayerContext, label: Formula) -> Formula:
+        raise NotImplementedError
+
+    def slope(self, run: RunLayerContext, label: Formula) -> Formula:
+        """The derivative of a sample's cost by the input."""
+        return value(run.output) - label
+
+    def divisor(self, run: RunLayerContext) -> int:
+        return run.input.size
+
+    def label(self, run: RunLayerContext) -> Formula:
         assert run.label
-        yield Add(run.input_grad, run.output, run.label, b_factor=-1.0, factor=factor)
+        return value(run.label)
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        yield from self.predict(run)
+        if run.label:
+            costs = run.tensor("costs", run.input.shape)
+            yield assign(costs, self.cost(run, self.label(run)))
+            yield from add_to_loss(costs, run.loss_weight / self.divisor(run))
+
+    def calc_derivative(self, run: RunLayerContext) -> Ops:
+        slope = self.slope(run, self.label(run)) * (run.loss_weight / self.divisor(run))
+        yield assign(run.input_grad, slope * run.loss_scale)
+
+    def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
+        return (3,)
 
 
 class MeanSquaredError(Loss, names="mse"):
     """The mean of (x - label)^2 over all values."""
 
-    def forward(self, run: RunLayerContext) -> Ops:
-        yield Copy(run.output, run.input)
-        if run.label:
-            yield from add_penalty(
-                run.loss, Penalty.SQUARE, run.input, run.label, 1 / run.label.size
-            )
+    labels_are_probabilities = False
 
-    def calc_derivative(self, run: RunLayerContext) -> Ops:
-        return self._scaled_error(run, 2 / run.input.size)
+    def cost(self, run: RunLayerContext, label: Formula) -> Formula:
+        return (value(run.input) - label) ** 2
+
+    def slope(self, run: RunLayerContext, label: Formula) -> Formula:
+        return (value(run.input) - label) * 2
 
 
-class CrossSigmoid(Loss, names="cross_sigmoid"):
-    """Outputs sigmoid(x). The mean binary cross entropy over all values."""
+class ConstantDerivative(Loss, names="constant_derivative"):
+    """For tests: the loss is 1, and so is the derivative of every value."""
 
-    activation = "sigmoid"
+    labels_are_probabilities = False
 
     def forward(self, run: RunLayerContext) -> Ops:
+        yield from self.predict(run)
         if run.label:
-            factor = 1 / run.label.size
-            yield from add_penalty(run.loss, Penalty.SIGMOID_LOG, run.input, run.label, factor)
-        yield Activate(run.output, run.input, Activation.SIGMOID)
+            yield assign(LOSS, value(LOSS) + 1)
 
     def calc_derivative(self, run: RunLayerContext) -> Ops:
-        return self._scaled_error(run, 1 / run.input.size)
+        yield assign(run.input_grad, run.loss_scale)
 
 
-class CrossSoftmax(Loss, names="cross_softmax"):
-    """Outputs p = softmax(x) along W. -label * ln(p + 1e-20), summed for each sample."""
+class CrossEntropy(Loss):
+    label_smoothing: Fraction = 0.0
 
-    activation = "softmax"
+    function: ClassVar[str]
+
+    def finalize(self, init: InitLayerContext) -> Shape:
+        if init.input_function == self.function:
+            cause = f"{self.type} applies {self.function} itself, so it would be applied twice"
+            raise init.error("type", cause, f"Remove the {self.function} before it.")
+        super().finalize(init)
+        init.function = self.function
+        return init.input
+
+    def label(self, run: RunLayerContext) -> Formula:
+        classes = run.input.shape[3] if self.function == "softmax" else 2
+        return super().label(run) * (1 - self.label_smoothing) + self.label_smoothing / classes
+
+
+class CrossSigmoid(CrossEntropy, names="cross_sigmoid"):
+    """Outputs sigmoid(x). The loss is the mean binary cross entropy over all values.
+
+    `label_smoothing` moves labels that far towards one half.
+    """
+
+    function = "sigmoid"
+
+    def predict(self, run: RunLayerContext) -> Ops:
+        yield assign(run.output, sigmoid(run.input))
+
+    def cost(self, run: RunLayerContext, label: Formula) -> Formula:
+        return softplus(run.input) - label * run.input
+
+
+class CrossSoftmax(CrossEntropy, names="cross_softmax"):
+    """Outputs p = softmax(x) along W. A sample's loss is the sum of -label * ln(p + 1e-20).
+
+    `label_smoothing` moves labels that far towards the uniform distribution.
+    """
+
+    function = "softmax"
 
     def finalize(self, init: InitLayerContext) -> Shape:
         prepare_softmax(init)
-        return init.input
+        return super().finalize(init)
 
-    def forward(self, run: RunLayerContext) -> Ops:
+    def predict(self, run: RunLayerContext) -> Ops:
         yield Softmax(rows_of(run.output), rows_of(run.input))
-        if run.label:
-            factor = 1 / run.label.shape[0]
-            yield from add_penalty(run.loss, Penalty.LOG, run.output, run.label, factor)
 
-    def calc_derivative(self, run: RunLayerContext) -> Ops:
-        return self._scaled_error(run, 1 / run.input.shape[0])
+    def cost(self, run: RunLayerContext, label: Formula) -> Formula:
+        return -label * log(value(run.output) + FLOOR)
+
+    def divisor(self, run: RunLayerContext) -> int:
+        return run.batch
+
+
+class Divergence(Loss, names="kld"):
+    """For an input of probabilities p, a sample's loss is the sum of label * ln(label / p)."""
+
+    def cost(self, run: RunLayerContext, label: Formula) -> Formula:
+        return label * (log(label + FLOOR) - log(value(run.output) + FLOOR))
+
+    def slope(self, run: RunLayerContext, label: Formula) -> Formula:
+        return -label / (value(run.output) + FLOOR)
+
+    def divisor(self, run: RunLayerContext) -> int:
+        return run.batch
+
+
+class SoftmaxDivergence(CrossSoftmax, names="kld_softmax"):
+    """`kld` of softmax(x), which it outputs. `loss = kld` puts it in the place of a last softmax."""
+
+    def cost(self, run: RunLayerContext, label: Formula) -> Formula:
+        return super().cost(run, label) + label * log(label + FLOOR)

@@ -2,83 +2,168 @@
 
 from collections.abc import Sequence
 
-from nntcli.config.values import Axis, Fraction, NonNegative, Positive, Shape
-from nntcli.layers.context import InitLayerContext, RunLayerContext
+from nntcli.config.values import AxisNumber, AxisNumbers, Fraction, NonNegative, Positive, Shape
+from nntcli.layers.context import InitLayerContext, RunLayerContext, along
 from nntcli.layers.layer import Layer, Ops
 from nntcli.layers.weight import Initializer
-from nntcli.ops.normalization import (
-    BatchStatistics,
-    Normalize,
-    NormalizeDerivative,
-    NormalizeGradient,
-    PartialMoments,
-)
-from nntcli.ops.reduction import new_partials, sum_rows
-from nntcli.ops.tensor import PLAIN, View
+from nntcli.ops.formula import Formula, sqrt, value
+from nntcli.ops.map import assign, assign_all
+from nntcli.ops.normalization import JoinMoments, PartialCorrelations, PartialMoments, new_partials
+from nntcli.ops.reduction import Sum
+from nntcli.ops.rowwise import Standardize
+from nntcli.ops.tensor import PLAIN, Layout, View
 
 
-class BatchNormalization(Layer, names="batch_normalization"):
-    """y = gamma * (x - mean) / sqrt(variance + epsilon) + beta, for each position along `axis`.
-
-    Training uses the batch's mean and biased variance, and moves the moving ones towards them.
-    Inference, a frozen layer and a batch with one value for each position use the moving ones.
-    """
-
-    axis: Axis | None = None
+class Normalization(Layer):
     epsilon: Positive = 0.001
-    momentum: Fraction = 0.9
-    moving_mean_initializer: Initializer = "zeros"
-    moving_variance_initializer: Initializer = "ones"
     gamma_initializer: Initializer = "ones"
     beta_initializer: Initializer = "zeros"
     weight_decay: NonNegative = 0.0
     bias_decay: NonNegative = 0.0
 
+    def request_affine(
+        self, init: InitLayerContext, shape: Sequence[int], dtype: str | None = None
+    ) -> None:
+        for name, initializer, decay in (
+            ("gamma", self.gamma_initializer, self.weight_decay),
+            ("beta", self.beta_initializer, self.bias_decay),
+        ):
+            init.request_weight(
+                name, shape, initializer, dtype=dtype, bin_dtype=init.weight_dtype, decay=decay
+            )
+
+
+def _with_last(axes: Sequence[int]) -> Layout:
+    return (*(axis for axis in PLAIN if axis not in axes), *axes)
+
+
+class LayerNormalization(Normalization, names="layer_normalization"):
+    """y = gamma * (x - mean) / sqrt(variance + epsilon) + beta, over the listed axes of each sample.
+
+    gamma and beta have the sizes of those axes. `weight_decay` is gamma's, and `bias_decay` beta's.
+    """
+
+    axis: AxisNumbers
+
     def finalize(self, init: InitLayerContext) -> Shape:
-        axis = init.settled["axis"] = self.axis or (1 if init.input.channels > 1 else 3)
-        init.layout = (*(other for other in PLAIN if other != axis), axis)
-        shape: Sequence[int] = (init.input[axis - 1],)
-        request = init.request_weight
-        request("moving_mean", shape, self.moving_mean_initializer, has_gradient=False)
-        request("moving_variance", shape, self.moving_variance_initializer, has_gradient=False)
-        request("gamma", shape, self.gamma_initializer, decay=self.weight_decay)
-        request("beta", shape, self.beta_initializer, decay=self.bias_decay)
+        axes = self.mixed_axes(init)
+        init.layout = _with_last(axes)
+        self.request_affine(init, [init.input[axis - 1] for axis in axes])
         return init.input
 
     def forward(self, run: RunLayerContext) -> Ops:
-        x, statistics, weights = _matrix(run, run.input), _statistics(run), run.weights
+        x, shape = run.input, run.input.shape
+        sizes = [size if axis in self.axis else 1 for axis, size in enumerate(shape)]
+        gamma, beta = (run.weights[name].reshape(*sizes) for name in ("gamma", "beta"))
+        unit = run.tensor("unit", shape, x.memory_order, exact=False)
+        inverse = run.tensor("inverse", (x.size // gamma.size,))
+        yield Standardize(
+            unit.reshape(-1, gamma.size), inverse, x.reshape(-1, gamma.size), self.epsilon
+        )
+        yield assign(run.output, value(unit) * gamma + beta)
+
+    def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
+        return sorted(set(self.axis))
+
+
+class BatchNormalization(Normalization, names="batch_normalization"):
+    """y = gamma * (x - mean) / sqrt(variance + epsilon) + beta, for each position along `axis`.
+
+    `axis` is C if there are several channels, and otherwise W. Training uses the batch's mean and
+    biased variance, and sets moving = momentum * moving + (1 - momentum) * the batch's. Inference,
+    a frozen layer and a batch with one value for each position use the moving ones.
+    """
+
+    axis: AxisNumber | None = None
+    momentum: Fraction = 0.9
+    moving_mean_initializer: Initializer = "zeros"
+    moving_variance_initializer: Initializer = "ones"
+
+    def finalize(self, init: InitLayerContext) -> Shape:
+        axis = init.settled["axis"] = self._axis(init.input.channels)
+        init.layout, shape = _with_last([axis]), (init.input[axis - 1],)
+        for name, initializer in (
+            ("moving_mean", self.moving_mean_initializer),
+            ("moving_variance", self.moving_variance_initializer),
+        ):
+            init.request_weight(
+                name,
+                shape,
+                initializer,
+                dtype="float32",
+                bin_dtype=init.weight_dtype,
+                has_gradient=False,
+            )
+        self.request_affine(init, shape, "float32")
+        return init.input
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        x, (mean, variance), scale = (
+            _matrix(run, run.input),
+            _statistics(run),
+            _vector(run, "scale"),
+        )
         if _uses_batch(run):
             means, squares = (
                 new_partials(f"{run.name}:{name}", x) for name in ("means", "squares")
             )
-            moving = weights["moving_mean"], weights["moving_variance"]
-            rows, columns = x.shape
             yield PartialMoments(means, squares, x)
-            yield BatchStatistics(
-                *statistics, *moving, means, squares, rows, columns, 1 - self.momentum
+            yield JoinMoments(mean, variance, means, squares, *x.shape)
+            moving = {run.weights["moving_mean"]: mean, run.weights["moving_variance"]: variance}
+            yield assign_all(
+                {old: (value(new) - old) * (1 - self.momentum) + old for old, new in moving.items()}
             )
-        y = _matrix(run, run.output)
-        yield Normalize(y, x, *statistics, weights["gamma"], weights["beta"], self.epsilon)
+        yield assign(scale, self._inverse(run) * run.weights["gamma"])
+        centre, factor, shift = self._spread(run, mean, scale, run.weights["beta"])
+        yield assign(run.output, (value(run.input) - centre) * factor + shift)
 
     def calc_gradient(self, run: RunLayerContext) -> Ops:
         dy, x = _matrix(run, run.output_grad), _matrix(run, run.input)
-        gamma, beta = (new_partials(f"{run.name}:{name}:partials", x) for name in ("gamma", "beta"))
-        yield NormalizeGradient(gamma, beta, dy, x, *_statistics(run), self.epsilon)
-        yield from sum_rows(run.gradients["gamma"], gamma)
-        yield from sum_rows(run.gradients["beta"], beta)
+        products, totals = (
+            new_partials(f"{run.name}:{name}", x) for name in ("products", "totals")
+        )
+        yield PartialCorrelations(products, totals, dy, x, _statistics(run)[0])
+        yield Sum(_vector(run, "correlation"), products)
+        yield Sum(run.gradients["beta"], totals)
+        yield assign(run.gradients["gamma"], self._inverse(run) * _vector(run, "correlation"))
 
     def calc_derivative(self, run: RunLayerContext) -> Ops:
-        dx, dy, x = (_matrix(run, view) for view in (run.input_grad, run.output_grad, run.input))
-        (mean, variance), gamma = _statistics(run), run.weights["gamma"]
-        if _uses_batch(run):
-            gradients = run.gradients["gamma"], run.gradients["beta"]
-            yield NormalizeDerivative(dx, dy, variance, gamma, self.epsilon, x, mean, *gradients)
-        else:
-            yield NormalizeDerivative(dx, dy, variance, gamma, self.epsilon)
+        """dx = scale * (dy - the mean of dy - what x explains of dy)"""
+        scale, slope, level = (_vector(run, name) for name in ("scale", "slope", "level"))
+        factor, centre, tilt, shift = self._spread(run, scale, _statistics(run)[0], slope, level)
+        if not _uses_batch(run):
+            yield assign(run.input_grad, factor * run.output_grad)
+            return
+        share = value(scale) * (-scale.size / run.input.size)
+        yield assign_all(
+            {
+                slope: share * self._inverse(run) * run.gradients["gamma"],
+                level: share * run.gradients["beta"],
+            }
+        )
+        yield assign(
+            run.input_grad, factor * run.output_grad + ((value(run.input) - centre) * tilt + shift)
+        )
+
+    def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
+        return (self._axis(init.input.channels),)
+
+    def _axis(self, channels: int) -> int:
+        return self.axis or (1 if channels > 1 else 3)
+
+    def _inverse(self, run: RunLayerContext) -> Formula:
+        return 1 / sqrt(value(_statistics(run)[1]) + self.epsilon)
+
+    def _spread(self, run: RunLayerContext, *vectors: View) -> list[Formula]:
+        return [value(along(self._axis(run.input.shape[1]), vector)) for vector in vectors]
 
 
 def _matrix(run: RunLayerContext, view: View) -> View:
     return view.reshape(-1, run.weights["gamma"].size)
+
+
+def _vector(run: RunLayerContext, name: str) -> View:
+    return run.tensor(name, run.weights["gamma"].shape)
 
 
 def _uses_batch(run: RunLayerContext) -> bool:
@@ -87,6 +172,5 @@ def _uses_batch(run: RunLayerContext) -> bool:
 
 def _statistics(run: RunLayerContext) -> tuple[View, View]:
     if _uses_batch(run):
-        shape = run.weights["gamma"].shape
-        return run.tensor("mean", shape), run.tensor("variance", shape)
+        return _vector(run, "mean"), _vector(run, "variance")
     return run.weights["moving_mean"], run.weights["moving_variance"]

@@ -1,6 +1,7 @@
 """Pooling layers."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Literal
 
 from nntcli.config.values import Pair, Shape
@@ -10,6 +11,8 @@ from nntcli.layers.padding import Padding, slides
 from nntcli.ops.pooling import GlobalMaxDerivative, Pool, PoolDerivative
 from nntcli.ops.tensor import CHANNELS_LAST, View
 from nntcli.ops.window import Slide
+
+MOST_HALF_TAPS = 2048  # that float16 can number
 
 
 class Pooling2d(Layer, names="pooling2d"):
@@ -66,6 +69,9 @@ class Pooling2d(Layer, names="pooling2d"):
         return slides(image, self.pool_size, self.stride or self.pool_size, self.padding)
 
     def _winners(self, run: RunLayerContext) -> View | None:
-        if self.pooling == "max" and run.needs_derivative:
-            return run.tensor("winners", run.output.shape, CHANNELS_LAST)
+        taps = prod(self.pool_size or ())
+        if self.pooling == "max" and run.wants_derivatives[0]:
+            return run.tensor(
+                "winners", run.output.shape, CHANNELS_LAST, exact=taps > MOST_HALF_TAPS
+            )
         return None

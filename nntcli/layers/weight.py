@@ -1,12 +1,12 @@
 """A layer's weights and their first values."""
 
 from dataclasses import dataclass
-from math import prod, sqrt
+from math import pi, prod
 from typing import Literal
 
-from nntcli.ops.elementwise import Fill
+from nntcli.ops.formula import cos, log, sqrt
+from nntcli.ops.map import assign, noise
 from nntcli.ops.op import Op
-from nntcli.ops.random import RandomFill, stream_of
 from nntcli.ops.tensor import View
 
 Initializer = Literal[
@@ -21,28 +21,38 @@ Initializer = Literal[
     "he_uniform",
 ]
 
+Precision = Literal["fp32", "fp16"]
+DTYPES = {"fp32": "float32", "fp16": "float16"}
+
 
 @dataclass(frozen=True, eq=False)
 class Weight:
+    """As one layer uses it. Layers that share a weight have the same view."""
+
     view: View  # shaped as files hold it, but laid out as kernels want it
     initializer: Initializer
     is_trained: bool
     regularizer: float  # the loss gains regularizer / 2 * |weight|^2
     decay: float  # the gradient gains decay * weight, and the loss nothing
+    clip_norm: float
+    bin_dtype: str
 
     @property
     def name(self) -> str:
         return self.view.tensor.name
 
-    def initialize(self, clock: View) -> Op:
+    def initialize(self) -> Op:
         family, _, distribution = self.initializer.partition("_")
         if not distribution:
-            return Fill(self.view, float(family == "ones"))
+            return assign(self.view, float(family == "ones"))
         fan_in, fan_out = _fans(self.view.shape)
         variance = {"lecun": 1 / fan_in, "he": 2 / fan_in, "xavier": 2 / (fan_in + fan_out)}[family]
-        is_normal = distribution == "normal"
-        spread = sqrt(variance if is_normal else 3 * variance)
-        return RandomFill(self.view, clock, stream_of(self.name), spread, is_normal)
+        u, v = (
+            noise(self.name + mark, self.view.shape, self.view.memory_order) for mark in ("", "'")
+        )
+        if distribution == "uniform":
+            return assign(self.view, (2 * u - 1) * (3 * variance) ** 0.5)
+        return assign(self.view, sqrt(log(1 - u) * (-2 * variance)) * cos(v * pi))  # Box and Muller
 
 
 def _fans(shape: tuple[int, ...]) -> tuple[int, int]:

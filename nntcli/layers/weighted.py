@@ -1,17 +1,22 @@
-"""The keys that layers with a matrix or filter and a bias have in common."""
+"""The keys that layers with matrices or filters, and biases, have in common."""
 
 from collections.abc import Sequence
 from typing import Literal
 
 from nntcli.config.values import Flag, NonNegative
-from nntcli.layers.context import InitLayerContext, RunLayerContext
-from nntcli.layers.layer import Layer, Ops
+from nntcli.layers.context import InitLayerContext
+from nntcli.layers.layer import Layer
 from nntcli.layers.weight import Initializer
-from nntcli.ops.reduction import sum_rows
 from nntcli.ops.tensor import Layout
 
 
 class WeightedLayer(Layer):
+    """Matrices and filters take the `weight_` keys, and biases the `bias_` keys.
+
+    `l2norm` adds constant / 2 * |weight|^2 to the loss. A decay adds decay * weight to the gradient,
+    after clipping, and nothing to the loss.
+    """
+
     weight_initializer: Initializer = "xavier_uniform"
     bias_initializer: Initializer = "zeros"
     weight_regularizer: Literal["none", "l2norm"] = "none"
@@ -19,10 +24,15 @@ class WeightedLayer(Layer):
     weight_decay: NonNegative = 0.0
     bias_decay: NonNegative = 0.0
     disable_bias: Flag = False
-    print: Flag = False  # NNTrainer accepts it, to no effect
 
     def request_weight(
-        self, init: InitLayerContext, name: str, shape: Sequence[int], layout: Layout | None = None
+        self,
+        init: InitLayerContext,
+        name: str,
+        shape: Sequence[int],
+        layout: Layout | None = None,
+        initializer: Initializer | None = None,
+        has_gradient: bool = True,
     ) -> None:
         regularizer = (
             self.weight_regularizer_constant if self.weight_regularizer == "l2norm" else 0.0
@@ -35,17 +45,23 @@ class WeightedLayer(Layer):
         init.request_weight(
             name,
             shape,
-            self.weight_initializer,
+            initializer or self.weight_initializer,
             layout=layout,
             regularizer=regularizer,
             decay=self.weight_decay,
+            has_gradient=has_gradient,
         )
 
-    def request_bias(self, init: InitLayerContext, size: int) -> None:
+    def request_bias(
+        self,
+        init: InitLayerContext,
+        name: str,
+        size: int,
+        dtype: str | None = None,
+        has_gradient: bool = True,
+    ) -> None:
         if not self.disable_bias:
-            init.request_weight("bias", (size,), self.bias_initializer, decay=self.bias_decay)
-
-    def bias_gradient(self, run: RunLayerContext) -> Ops:
-        """For a bias along the output's fastest axis."""
-        if gradient := run.gradients.get("bias"):
-            yield from sum_rows(gradient, run.output_grad.reshape(-1, gradient.size))
+            initializer, decay = self.bias_initializer, self.bias_decay
+            init.request_weight(
+                name, (size,), initializer, dtype=dtype, decay=decay, has_gradient=has_gradient
+            )

@@ -25,7 +25,7 @@ def find_blocks(step: Step, lifespans: dict[Tensor, TensorLifespan], in_place: b
     blocks = {tensor: Block([tensor], *lifespan) for tensor, lifespan in lifespans.items()}
     results = step.results
     for index, op in enumerate(step.ops if in_place else ()):
-        heir = next(iter(op.writes.values())).tensor
+        heir = op.writes[0].tensor
         if heir.outlives_step or lifespans[heir].first != index:
             continue
         for tensor in op.overwritable:

@@ -18,7 +18,7 @@ def derive_lifespans(step: Step) -> dict[Tensor, TensorLifespan]:
     first = {view.tensor: 0 for view in step.placeholders}
     last = dict(first)
     for index, op in enumerate(step.ops):
-        for view in op.views.values():
+        for view in op.views:
             if not view.tensor.outlives_step:
                 first.setdefault(view.tensor, index)
                 last[view.tensor] = index

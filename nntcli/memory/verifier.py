@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from nntcli.ops.op import Op, Phase
 from nntcli.ops.step import Step
-from nntcli.ops.tensor import Tensor, View
+from nntcli.ops.tensor import Role, Tensor, View
 
 
 class UnsafePlanError(AssertionError):
@@ -20,27 +20,27 @@ def verify(step: Step, offsets: Mapping[Tensor, int], arena_bytes: int, workspac
     for view in step.placeholders:
         arena.read(view.tensor, "the start of the step")
     for op in step.ops:
-        for view in op.views.values():
+        for view in op.views:
             _check_bounds(view)
-        for view in op.reads.values():
+        for view in op.reads:
             if view.tensor in updated:
                 raise UnsafePlanError(f"{op.site} reads {view.tensor.name} after its update")
             arena.read(view.tensor, op.site)
         _play_writes(op, arena, [workspace] * (op.workspace_bytes > 0))
         if op.site.phase is Phase.APPLY_GRADIENT:
-            updated.update(view.tensor for view in op.writes.values() if view.tensor.outlives_step)
+            updated.update(view.tensor for view in op.writes if view.tensor.role is Role.WEIGHT)
     for tensor in step.results:
         arena.read(tensor, "the end of the step")
 
 
 def _play_writes(op: Op, arena: "_Arena", scratch: list[Tensor]) -> None:
-    written = [view.tensor for view in op.writes.values()] + scratch
+    written = [view.tensor for view in op.writes] + scratch
     for tensor in written:
         arena.write(tensor)
     # While the op runs, all that it touches must be intact, but for an input taken over exactly.
     start = arena.offsets.get(written[0])
     taken_over = [tensor for tensor in op.overwritable if arena.offsets.get(tensor) == start]
-    for tensor in [view.tensor for view in op.reads.values()] + written:
+    for tensor in [view.tensor for view in op.reads] + written:
         if tensor not in taken_over:
             arena.read(tensor, op.site)
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from nntcli.ops.tensor import View
 
 
 class Axis(NamedTuple):
@@ -10,11 +12,12 @@ class Axis(NamedTuple):
     strides: tuple[int, ...]  # one for each view
 
 
-class Walk(tuple[int, ...]):
-    """One view's way through some axes: their number, then size and stride of each, fastest first.
+class Table(tuple[Any, ...]):
+    """Numbers, views and tables, which a kernel receives as a pointer to their words."""
 
-    Kernels receive it as a pointer.
-    """
+
+class Walk(Table):
+    """One view's way through some axes: their number, then each size and stride, fastest first."""
 
 
 def merge(axes: Iterable[Axis], leader: int) -> list[Axis]:
@@ -26,6 +29,11 @@ def merge(axes: Iterable[Axis], leader: int) -> list[Axis]:
         else:
             merged.append(axis)
     return merged
+
+
+def axes_of(*views: View) -> list[Axis]:
+    """Of views that have one shape."""
+    return list(map(Axis, views[0].shape, zip(*(view.strides for view in views), strict=True)))
 
 
 def extent(axes: Iterable[Axis]) -> int:

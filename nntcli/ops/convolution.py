@@ -1,6 +1,6 @@
 """Convolution's three phases as matrix products over windows of an image, with no im2col buffer.
 
-Images are B:C:H:W and filters F:C:H:W. Written images are channels-last, filters have F fastest.
+Images are B:C:H:W, and filters F:C/groups:H:W. Written images are channels-last.
 """
 
 from collections.abc import Iterator
@@ -23,35 +23,41 @@ Margins = tuple[int, int]
 def convolve(
     y: View, x: View, filters: View, bias: View | None, down: Slide, across: Slide
 ) -> Iterator[Op]:
+    groups = x.shape[1] // filters.shape[1]
     for samples, padding, image in _padded(x, down.overhang, across.overhang, y):
         yield from padding
-        windows = _windows(image, down, across)
-        yield from matmul("bfyx <- bcyxij, fcij", y.slice(0, samples), windows, filters, bias)
+        out, windows = y.slice(0, samples), _windows(image, down, across)
+        operands = out.split(1, groups), windows.split(1, groups), filters.split(0, groups)
+        yield matmul("bgfyx <- bgcyxij, gfcij", *operands, bias)
 
 
 def convolve_gradient(
     gradient: View, x: View, dy: View, down: Slide, across: Slide
 ) -> Iterator[Op]:
+    groups = x.shape[1] // gradient.shape[1]
     for samples, padding, image in _padded(x, down.overhang, across.overhang, gradient):
         yield from padding
-        operands = _windows(image, down, across), dy.slice(0, samples)
-        yield from matmul("fcij <- bcyxij, bfyx", gradient, *operands, accumulate=samples.start > 0)
+        windows, part = _windows(image, down, across), dy.slice(0, samples)
+        operands = gradient.split(0, groups), windows.split(1, groups), part.split(1, groups)
+        yield matmul("gfcij <- bgcyxij, bgfyx", *operands, accumulate=samples.start > 0)
 
 
 def convolve_derivative(
     dx: View, dy: View, filters: View, down: Slide, across: Slide
 ) -> Iterator[Op]:
     """Cells that lie a stride apart meet the same taps, so each such set is a convolution of dy."""
+    groups = dx.shape[1] // filters.shape[1]
     margins = _derivative_margins(down), _derivative_margins(across)
     for samples, padding, image in _padded(dy, *margins, dx):
         yield from padding
         for rows, row_taps, back_down in _phases(down):
             for columns, column_taps, back_across in _phases(across):
-                yield from matmul(
-                    "bcyx <- bfyxij, fcij",
-                    dx.slice(0, samples).slice(2, rows).slice(3, columns),
-                    _windows(image, back_down, back_across, margins[0][0], margins[1][0]),
-                    filters.slice(2, row_taps).slice(3, column_taps),
+                windows = _windows(image, back_down, back_across, margins[0][0], margins[1][0])
+                yield matmul(
+                    "bgcyx <- bgfyxij, gfcij",
+                    dx.slice(0, samples).slice(2, rows).slice(3, columns).split(1, groups),
+                    windows.split(1, groups),
+                    filters.slice(2, row_taps).slice(3, column_taps).split(0, groups),
                 )
 
 

@@ -1,124 +1,32 @@
-"""The matrix product, over strided views: dense layers and convolutions are both this one op."""
+"""The matrix product, over strided views: dense, convolution and attention layers share it."""
 
 from collections.abc import Iterator
-from functools import cached_property, lru_cache
-from typing import NamedTuple
+from dataclasses import replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Annotated, NamedTuple
 
-from nntcli.ops.axes import Axis, Walk, extent, merge, walk
-from nntcli.ops.elementwise import Activation
-from nntcli.ops.op import (
-    Input,
-    MaybeInput,
-    MaybeUpdated,
-    Op,
-    Output,
-    ceil_div,
-    even_share,
-    round_up,
-)
-from nntcli.ops.reduction import sum_rows
-from nntcli.ops.tensor import Role, View, new_tensor
+from nntcli.ops.axes import Axis, Table, Walk, extent, merge, walk
+from nntcli.ops.blocking import TILE_ROWS, Blocks, Sizes, choose_blocks, count_blocks
+from nntcli.ops.bytecode import Routine, assemble
+from nntcli.ops.formula import PRODUCT, Operation, in_order, substitute, value
+from nntcli.ops.map import Map, assign, assign_all, operand, slot_bytes
+from nntcli.ops.op import WIDEST_VECTOR, Input, MaybeInput, MaybeUpdated, Op, round_up
+from nntcli.ops.reduction import Sum
+from nntcli.ops.tensor import Role, Tensor, View, new_tensor
 
-TILE_ROWS = 6
-WIDEST_VECTOR = 16
-WIDEST_PANEL = 64
-"""Every CPU's register tile divides this, so blocks are the same on all of them."""
-
-# A task's sums and its packed part of b, in floats, share the level 2 cache.
-SUM_FLOATS = 65536
-PACKED_FLOATS = 65536
-MOST_DEPTH = 512
-MOST_COLUMNS = 320
-WANTED_TASKS = 8
-LEAST_TASK_WORK = 300_000  # multiply-adds
+MOST_UNPACKED_ROWS = 4 * TILE_ROWS
 
 OUT, A, B = range(3)
 
 
 class Indices(NamedTuple):
-    """A product's axes, sorted by the views that have them."""
+    """A product's axes, sorted by how the kernel walks them."""
 
-    batch: list[Axis]  # all three
-    rows: list[Axis]  # out and a
-    columns: Axis  # out and b; consecutive in out
-    depth: list[Axis]  # a and b; summed over
-
-
-class Blocks(NamedTuple):
-    """A task computes `rows` x `columns` of one of `parts` of the depth, `depth` at a time."""
-
-    rows: int
-    columns: int
-    depth: int
-    parts: int
-
-
-class MatMul(Op, kernel="matmul"):
-    """out = activation(a @ b + bias + addend), where `addend` is laid out like `out`.
-
-    With `coefficients`, the product is a gradient that is never stored: `out` is the weight, and
-    is updated as by `ApplyGradient`. With several `blocks.parts`, each writes its own copy of out.
-    """
-
-    out: Output
-    a: Input
-    b: Input
-    indices: Indices
-    blocks: Blocks
-    bias: MaybeInput = None
-    addend: MaybeInput = None
-    activation: Activation = Activation.NONE
-    coefficients: MaybeInput = None
-    decay: float = 0.0
-    first_moment: MaybeUpdated = None
-    second_moment: MaybeUpdated = None
-
-    @cached_property
-    def sizes(self) -> "Sizes":
-        batch, rows, columns, depth = self.indices
-        return Sizes(extent(batch), extent(rows), columns.size, extent(depth))
-
-    @property
-    def tasks(self) -> int:
-        return _count_blocks(self.sizes, self.blocks.rows, self.blocks.columns) * self.blocks.parts
-
-    @property
-    def label(self) -> str:
-        return f"{self.kernel}+update" if self.coefficients else super().label
-
-    @property
-    def walks(self) -> "Walks":
-        batch, rows, _, depth = self.indices
-        return Walks(
-            *(walk(batch, view) for view in (OUT, A, B)),
-            *(walk(rows, view) for view in (OUT, A)),
-            *(walk(depth, view) for view in (A, B)),
-        )
-
-    @property
-    def b_column_stride(self) -> int:
-        return self.indices.columns.strides[B]
-
-    @property
-    def regions(self) -> "Regions":
-        rows, columns, depth, _ = self.blocks
-        sum_rows = rows if depth < self.sizes.depth else TILE_ROWS
-        floats = (2 * rows, 2 * rows, 2 * depth, 2 * depth, columns, depth * columns)
-        starts = [0]
-        for size in (*floats, sum_rows * columns):
-            starts.append(starts[-1] + round_up(size, WIDEST_VECTOR))
-        return Regions(*starts)
-
-    @property
-    def workspace_bytes(self) -> int:
-        return 4 * self.regions.end
-
-
-class Sizes(NamedTuple):
-    batch: int
-    rows: int
-    columns: int
-    depth: int
+    batch: list[Axis]
+    rows: list[Axis]  # of out and a alone
+    columns: Axis  # consecutive in out, and so the direction of the vectors
+    depth: list[Axis]  # of a and b alone; summed over
 
 
 class Walks(NamedTuple):
@@ -141,71 +49,173 @@ class Regions(NamedTuple):
     bias: int
     packed: int
     sums: int
+    slots: int
     end: int
+
+
+class MatMul(Op, kernel="matmul"):
+    """a @ b + bias, handed to the epilogue while it is still in the cache. Made by `matmul`.
+
+    All views of the epilogue walk alike. With `coefficients`, the product is a gradient that is
+    never stored: the epilogue's output is the weight, and is updated as by `ApplyGradient`.
+    """
+
+    letters: tuple[str, ...]  # of the axes of out, a and b
+    epilogue: Annotated[Map, "read", "write"]
+    a: Input
+    b: Input
+    bias: MaybeInput = None
+    is_split: bool = False  # each part of the depth writes its own copy of out
+    is_shared: bool = True  # among threads
+    coefficients: MaybeInput = None
+    decay: float = 0.0
+    first_moment: MaybeUpdated = None
+    second_moment: MaybeUpdated = None
+
+    @property
+    def out(self) -> View:
+        return self.epilogue.outputs[0]
+
+    @property
+    def only_stores(self) -> bool:
+        return len(self.epilogue.code.lines) == 1 and not (self.is_split or self.coefficients)
+
+    @property
+    def label(self) -> str:
+        fused = "update" if self.coefficients else self.epilogue.summary
+        return f"{self.kernel}({fused})" if fused else self.kernel
+
+    @cached_property
+    def reads(self) -> list[View]:
+        return self._views("read") + ([self.weight] if self.weight else [])
+
+    @property
+    def overwritable(self) -> list[Tensor]:
+        factors = (self.a.tensor, self.b.tensor)
+        return [tensor for tensor in self.epilogue.overwritable if tensor not in factors]
+
+    @cached_property
+    def indices(self) -> Indices:
+        groups: dict[tuple[bool, ...], list[Axis]] = {}
+        for letter in dict.fromkeys("".join(self.letters)):
+            places = [word.find(letter) for word in self.letters]
+            found = list(zip((self.out, self.a, self.b), places, strict=True))
+            (size,) = {view.shape[place] for view, place in found if place >= 0}
+            strides = tuple(view.strides[place] if place >= 0 else 0 for view, place in found)
+            groups.setdefault(tuple(place >= 0 for place in places), []).append(Axis(size, strides))
+        # An axis that b has as well as out and a gives the lanewise kind: a vector from each.
+        batch = merge(
+            [*groups.get((True, False, True), ()), *groups.get((True, True, True), ())], OUT
+        )
+        out, a, b = batch[0].strides if batch else (0, 0, 0)
+        is_vector = out == 1 and (a == 0 or a == b == 1)
+        columns = batch.pop(0) if is_vector else Axis(1, (1, 0, 1))
+        rows = merge(groups.get((True, True, False), ()), OUT)
+        return Indices(batch, rows, columns, merge(groups.get((False, True, True), ()), A))
+
+    @property
+    def is_lanewise(self) -> bool:
+        return self.indices.columns.strides[A] == 1
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        batch, rows, columns, depth = self.indices
+        return Sizes(extent(batch), extent(rows), columns.size, extent(depth))
+
+    @property
+    def blocks(self) -> Blocks:
+        return choose_blocks(self.sizes, self.is_split, self.is_shared)
+
+    @property
+    def tasks(self) -> int:
+        return count_blocks(self.sizes, self.blocks.rows, self.blocks.columns) * self.blocks.parts
+
+    @cached_property
+    def walks(self) -> Walks:
+        batch, rows, _, depth = self.indices
+        return Walks(
+            walk([*batch, Axis(self.blocks.parts, (self.out.size,))], OUT),
+            *(walk(batch, view) for view in (A, B)),
+            *(walk(rows, view) for view in (OUT, A)),
+            *(walk(depth, view) for view in (A, B)),
+        )
+
+    @property
+    def bias_size(self) -> int:
+        return self.bias.size if self.bias else 1
+
+    @property
+    def b_column_stride(self) -> int:
+        return self.indices.columns.strides[B]
+
+    @property
+    def unpacked_b(self) -> View | None:
+        """b, if it can be read where it lies, and too few rows use it for packing to pay."""
+        is_plain = self.b_column_stride == len(self.indices.depth) == 1
+        is_plain &= self.sizes.columns % WIDEST_VECTOR == 0 and self.b.tensor.dtype == "float32"
+        return self.b if is_plain and self.sizes.rows <= MOST_UNPACKED_ROWS else None
+
+    @property
+    def routine(self) -> Routine:
+        return assemble(self.epilogue.code, len(self.epilogue.inputs), frozenset())
+
+    @property
+    def operands(self) -> Table:
+        views = self.epilogue.inputs + self.epilogue.outputs
+        return Table(operand(view, self.walks.out_batch, 1, 1) for view in views)
+
+    @property
+    def weight(self) -> View | None:
+        return self.out if self.coefficients else None
+
+    @cached_property
+    def regions(self) -> Regions:
+        rows, columns, depth, _ = self.blocks
+        tables = (2 * rows, 2 * rows, 2 * depth, 2 * depth)
+        sums = columns * (rows if depth < self.sizes.depth else TILE_ROWS)
+        slots = slot_bytes(self.routine, TILE_ROWS * columns) // 4
+        floats = (*tables, columns, depth * columns, sums, slots)
+        return Regions(*accumulate((round_up(n, WIDEST_VECTOR) for n in floats), initial=0))
+
+    @property
+    def workspace_bytes(self) -> int:
+        return 4 * self.regions.end
+
+    def in_parts(self) -> Iterator[Op]:
+        """Itself; or, if it is too deep for its few results to occupy the threads, partial sums."""
+        out, parts = self.out, choose_blocks(self.sizes, self.out.is_dense).parts
+        if parts == 1:
+            yield self
+            return
+        partials = new_tensor(f"{out.tensor.name}:partials", (parts, out.size), Role.WORKSPACE)
+        first = out._replace(tensor=partials.tensor, offset=0)
+        yield replace(self, epilogue=assign(first, PRODUCT), is_split=True)
+        if self.only_stores:
+            yield Sum(out.reshape(-1), partials)
+            return
+        product = out.like(f"{out.tensor.name}:product", Role.WORKSPACE, "float32")
+        yield Sum(product.reshape(-1), partials)
+        formulas = self.epilogue.formulas
+        stored = {
+            part: value(product)
+            for part in in_order(formulas)
+            if part.operation is Operation.PRODUCT
+        }
+        yield assign_all(
+            dict(zip(self.epilogue.outputs, substitute(formulas, stored), strict=True))
+        )
 
 
 def matmul(
     formula: str, out: View, a: View, b: View, bias: View | None = None, accumulate: bool = False
-) -> Iterator[Op]:
+) -> MatMul:
     """Einstein summation such as "ru <- rw, wu", with a letter for each axis of out, a and b.
 
-    The axes that only `out` and `b` have must be the fastest of `out`; `bias` runs along them.
+    `bias` runs along the fastest axes of `out`, which must be those of `b`.
     """
-    indices = _sort_axes(formula, out, a, b)
-    batch, rows, columns, depth = indices
-    sizes = Sizes(extent(batch), extent(rows), columns.size, extent(depth))
-    blocks = choose_blocks(sizes, may_split=out.is_dense)
-    addend = out if accumulate else None
-    if blocks.parts == 1:
-        yield MatMul(out, a, b, indices, blocks, bias, addend)
-        return
-    partials = new_tensor(f"{out.tensor.name}:partials", (blocks.parts, out.size), Role.WORKSPACE)
-    yield MatMul(partials, a, b, indices, blocks, bias)
-    yield from sum_rows(out, partials, addend)
-
-
-def _sort_axes(formula: str, *views: View) -> Indices:
-    letters = formula.replace("<-", " ").replace(",", " ").split()
-    groups: dict[tuple[bool, ...], list[Axis]] = {}
-    for letter in dict.fromkeys("".join(letters)):
-        places = [word.find(letter) for word in letters]
-        found = list(zip(views, places, strict=True))
-        (size,) = {view.shape[place] for view, place in found if place >= 0}
-        strides = tuple(view.strides[place] if place >= 0 else 0 for view, place in found)
-        groups.setdefault(tuple(place >= 0 for place in places), []).append(Axis(size, strides))
-    (columns,) = merge(groups.get((True, False, True), ()), OUT) or [Axis(1, (1, 0, 1))]
-    assert columns.strides[OUT] == 1
-    return Indices(
-        merge(groups.get((True, True, True), ()), OUT),
-        merge(groups.get((True, True, False), ()), OUT),
-        columns,
-        merge(groups.get((False, True, True), ()), A),
-    )
-
-
-@lru_cache(maxsize=256)
-def choose_blocks(sizes: Sizes, may_split: bool) -> Blocks:
-    """The largest blocks that fit the cache, cut further until threads have enough tasks."""
-    batch, rows, columns, depth = sizes
-    block_columns = even_share(columns, MOST_COLUMNS, WIDEST_PANEL)
-    block_columns = min(block_columns, round_up(columns, WIDEST_VECTOR))
-    block_rows = even_share(rows, SUM_FLOATS // max(block_columns, WIDEST_PANEL), TILE_ROWS)
-    work = batch * rows * round_up(columns, WIDEST_VECTOR) * depth
-    wanted = min(WANTED_TASKS, work // LEAST_TASK_WORK)
-    parts = 1
-    while (tasks := _count_blocks(sizes, block_rows, block_columns) * parts) < wanted:
-        if may_split and depth // parts >= 4 * max(MOST_DEPTH, min(rows, columns)):
-            parts *= 2
-        elif block_columns > WIDEST_PANEL and block_rows < 4 * block_columns:
-            block_columns = round_up(block_columns // 2, WIDEST_PANEL)
-        elif block_rows > 16 * TILE_ROWS or (tasks == 1 and block_rows > TILE_ROWS):
-            block_rows = round_up(block_rows // 2, TILE_ROWS)
-        else:
-            break
-    most_depth = min(MOST_DEPTH, PACKED_FLOATS // block_columns)
-    block_depth = even_share(max(ceil_div(depth, parts), 1), most_depth, WIDEST_VECTOR)
-    return Blocks(block_rows, block_columns, block_depth, parts)
-
-
-def _count_blocks(sizes: Sizes, block_rows: int, block_columns: int) -> int:
-    return sizes.batch * ceil_div(sizes.rows, block_rows) * ceil_div(sizes.columns, block_columns)
+    out_letters, a_letters, b_letters = formula.replace("<-", " ").replace(",", " ").split()
+    fastest = [out_letters[axis] for axis in out.memory_order if out.shape[axis] > 1][-1:]
+    if fastest and fastest[0] not in b_letters and bias is None:
+        a, a_letters, b, b_letters = b, b_letters, a, a_letters
+    epilogue = assign(out, PRODUCT + out if accumulate else PRODUCT)
+    return MatMul((out_letters, a_letters, b_letters), epilogue, a, b, bias)

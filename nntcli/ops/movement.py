@@ -3,39 +3,43 @@
 from functools import cached_property
 from typing import NamedTuple
 
-from nntcli.ops.axes import Axis, Walk, extent, merge, walk
-from nntcli.ops.op import TASK_FLOATS, Input, Op, Output, RowOp, ceil_div, even_share
+from nntcli.ops.axes import Axis, Walk, axes_of, extent, merge, walk
+from nntcli.ops.op import TASK_FLOATS, WIDEST_VECTOR, Input, Op, Output, RowOp, ceil_div, even_share
 
 
 class Plane(NamedTuple):
-    """The two axes that a copy handles with vectors. Strides are in elements."""
+    """A matrix whose columns are consecutive in the output, and whose rows are in the source."""
 
     rows: int
-    out_row_stride: int
-    source_row_stride: int
     columns: int
-    out_column_stride: int
+    out_row_stride: int
     source_column_stride: int
 
 
-class Copy(Op, kernel="copy"):
-    """Between any two views of one shape. A copy that changes no layout becomes a view."""
+class Transpose(Op, kernel="transpose"):
+    """A copy between views whose fastest axes differ."""
 
     out: Output
     source: Input
 
     @cached_property
     def axes(self) -> list[Axis]:
-        """Fastest first in `out`, but with the source's fastest axis second, to be transposed."""
-        strides = zip(self.out.strides, self.source.strides, strict=True)
-        axes = merge(map(Axis, self.out.shape, strides), leader=0)
+        """The output's fastest axis, the source's, and then the others."""
+        axes = merge(axes_of(self.out, self.source), leader=0)
         axes[1:] = sorted(axes[1:], key=lambda axis: axis.strides[1] != 1)
-        return axes + [Axis(1, (1, 1))] * (2 - len(axes))
+        return axes
+
+    @property
+    def is_possible(self) -> bool:
+        return (
+            len(self.axes) > 1
+            and self.axes[0].strides[0] == self.axes[1].strides[1] == 1 < self.axes[0].strides[1]
+        )
 
     @property
     def plane(self) -> Plane:
         columns, rows = self.axes[:2]
-        return Plane._make((rows.size, *rows.strides, columns.size, *columns.strides))
+        return Plane(rows.size, columns.size, rows.strides[0], columns.strides[1])
 
     @property
     def out_planes(self) -> Walk:
@@ -47,7 +51,8 @@ class Copy(Op, kernel="copy"):
 
     @property
     def block_rows(self) -> int:
-        return even_share(self.plane.rows, max(TASK_FLOATS // self.plane.columns, 16), 16)
+        most = max(TASK_FLOATS // self.plane.columns, WIDEST_VECTOR)
+        return even_share(self.plane.rows, most, WIDEST_VECTOR)
 
     @property
     def blocks(self) -> int:

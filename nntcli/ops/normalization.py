@@ -1,16 +1,22 @@
-"""Batch normalization's ops, on matrices with one column for each channel."""
+"""Batch normalization's sums, over matrices with one column for each channel.
 
-from nntcli.ops.elementwise import Activation
-from nntcli.ops.op import Input, MaybeInput, Op, Output, RowOp, Updated
-from nntcli.ops.reduction import part_rows
+Each task sums its own rows into one row of partial results.
+"""
+
+from nntcli.ops.op import Input, Op, Output, RowOp, ceil_div
+from nntcli.ops.reduction import part_size
+from nntcli.ops.tensor import Role, View, new_tensor
+
+
+def new_partials(name: str, x: View) -> View:
+    rows, columns = x.shape
+    return new_tensor(name, (ceil_div(rows, part_size(rows, columns)), columns), Role.WORKSPACE)
 
 
 class ColumnReduction(RowOp):
-    """Each task writes one row of its outputs: see `reduction.new_partials`."""
-
     @property
     def task_rows(self) -> int:
-        return part_rows(self.rows, self.columns)
+        return part_size(self.rows, self.columns)
 
 
 class PartialMoments(ColumnReduction, kernel="partial_moments"):
@@ -19,58 +25,26 @@ class PartialMoments(ColumnReduction, kernel="partial_moments"):
     x: Input
 
 
-class BatchStatistics(Op, kernel="batch_statistics"):
-    """Join the partial moments of `rows` rows, and move the moving statistics towards them."""
+class JoinMoments(Op, kernel="join_moments"):
+    """The mean and biased variance of `rows` rows, from their partial moments."""
 
     mean: Output
     variance: Output
-    moving_mean: Updated
-    moving_variance: Updated
     means: Input
     squares: Input
     rows: int
     columns: int
-    pull: float  # 1 - momentum
 
     @property
     def task_rows(self) -> int:
-        return part_rows(self.rows, self.columns)
+        return part_size(self.rows, self.columns)
 
 
-class Normalize(RowOp, kernel="normalize"):
-    y: Output
-    x: Input
-    mean: Input
-    variance: Input
-    gamma: Input
-    beta: Input
-    epsilon: float
-    activation: Activation = Activation.NONE
+class PartialCorrelations(ColumnReduction, kernel="partial_correlations"):
+    """Sums of dy * (x - mean), and of dy."""
 
-    may_overwrite = ("x",)
-
-
-class NormalizeGradient(ColumnReduction, kernel="normalize_gradient"):
-    gamma_partials: Output
-    beta_partials: Output
+    products: Output
+    totals: Output
     dy: Input
     x: Input
     mean: Input
-    variance: Input
-    epsilon: float
-
-
-class NormalizeDerivative(RowOp, kernel="normalize_derivative"):
-    """Without the last four views, the statistics are taken as constants."""
-
-    dx: Output
-    dy: Input
-    variance: Input
-    gamma: Input
-    epsilon: float
-    x: MaybeInput = None
-    mean: MaybeInput = None
-    gamma_gradient: MaybeInput = None
-    beta_gradient: MaybeInput = None
-
-    may_overwrite = ("dy", "x")

@@ -4,20 +4,24 @@ Each kernel parameter takes the op's field or property of the same name. How an 
 follows from its shapes alone, so a result never depends on the number of threads.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum, auto
 from functools import cache, cached_property
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, dataclass_transform
 
-from nntcli.ops.tensor import Tensor, View
+from nntcli.ops.tensor import Role, Tensor, View
 
 Input = Annotated[View, "read"]
+Inputs = Annotated[tuple[View, ...], "read"]
 Output = Annotated[View, "write"]
+Outputs = Annotated[tuple[View, ...], "write"]
 Updated = Annotated[View, "read", "write"]
 MaybeInput = Annotated[View | None, "read"]
 MaybeOutput = Annotated[View | None, "write"]
 MaybeUpdated = Annotated[View | None, "read", "write"]
+
+WIDEST_VECTOR = 16
 
 TASK_FLOATS = 16384
 """Elements in a task of a streaming kernel: enough to outweigh claiming the task."""
@@ -64,60 +68,78 @@ class Op:
     @property
     def label(self) -> str:
         """The kernel, and what has been fused into it."""
-        activation = getattr(self, "activation", None)
-        return f"{self.kernel}+{activation.name.lower()}" if activation else self.kernel
+        return self.kernel
+
+    @property
+    def variant(self) -> str:
+        """The kernel's name, then those of its parameters that point at float16."""
+        values = ((name, getattr(self, name)) for name in self._fields_with("read", "write"))
+        halves = [n for n, v in values if isinstance(v, View) and v.tensor.dtype == "float16"]
+        return ".".join([self.kernel, *halves])
+
+    @property
+    def variants(self) -> set[str]:
+        """All the kernels that running it takes."""
+        return {self.variant}
 
     @cached_property
-    def reads(self) -> dict[str, View]:
+    def reads(self) -> list[View]:
         return self._views("read")
 
     @cached_property
-    def writes(self) -> dict[str, View]:
+    def writes(self) -> list[View]:
         return self._views("write")
 
     @property
-    def views(self) -> dict[str, View]:
-        return self.reads | self.writes
+    def views(self) -> list[View]:
+        return self.reads + self.writes
 
     @property
     def overwritable(self) -> list[Tensor]:
         """The tensors whose memory the first output may take, as far as this op is concerned."""
-        out = next(iter(self.writes.values()))
+        out = self.writes[0]
         if not (self.may_overwrite and out.is_whole):
             return []
-        unsafe = {
-            view.tensor
-            for name, view in self.reads.items()
-            if name not in self.may_overwrite or view.size != out.size or not view.is_whole
-        }
-        return [view.tensor for view in self.reads.values() if view.tensor not in unsafe]
+        safe = [
+            view
+            for view in self._views_in(self.may_overwrite)
+            if view.is_whole and view.walks_like(out) and view.tensor.dtype == out.tensor.dtype
+        ]
+        tensors = [view.tensor for view in self.reads]
+        return [view.tensor for view in safe if tensors.count(view.tensor) == safe.count(view)]
+
+    def in_parts(self) -> Iterator["Op"]:
+        """Ops that do the same, but give the threads more tasks."""
+        yield self
 
     def with_views(self, change: Callable[[View], View]) -> Self:
-        changed: dict[str, Any] = {
-            name: new for name, view in self.views.items() if (new := change(view)) is not view
-        }
-        return replace(self, **changed) if changed else self
+        def changed(value: Any) -> Any:
+            if isinstance(value, View):
+                return change(value)
+            if isinstance(value, Op):
+                return value.with_views(change)
+            return value and tuple(map(changed, value))
 
-    def _views(self, access: str) -> dict[str, View]:
-        names = self._fields_with(access)
-        return {name: view for name in names if (view := getattr(self, name)) is not None}
+        names = self._fields_with("read", "write")
+        return replace(self, **{name: changed(getattr(self, name)) for name in names})
+
+    def _views(self, access: str) -> list[View]:
+        views = self._views_in(self._fields_with(access), access)
+        return [view for view in views if view.tensor.role is not Role.VIRTUAL]
+
+    def _views_in(self, names: Iterable[str], access: str = "read") -> Iterator[View]:
+        """A field may hold a view or a part of the op, several of those, or none."""
+        for value in (getattr(self, name) for name in names):
+            for member in [value] if isinstance(value, View | Op) else value or ():
+                if isinstance(member, Op):
+                    yield from member.reads if access == "read" else member.writes
+                else:
+                    yield member
 
     @classmethod
     @cache
-    def _fields_with(cls, access: str) -> list[str]:
-        return [f.name for f in fields(cls) if access in getattr(f.type, "__metadata__", ())]
-
-
-class FlatOp(Op):
-    """Works element by element, on dense views of one layout."""
-
-    @property
-    def count(self) -> int:
-        return next(iter(self.writes.values())).size
-
-    @property
-    def tasks(self) -> int:
-        return ceil_div(self.count, TASK_FLOATS)
+    def _fields_with(cls, *accesses: str) -> list[str]:
+        return [f.name for f in fields(cls) if {*accesses} & {*getattr(f.type, "__metadata__", ())}]
 
 
 class RowOp(Op):
@@ -125,7 +147,7 @@ class RowOp(Op):
 
     @property
     def matrix(self) -> tuple[int, ...]:
-        return next(iter(self.reads.values())).shape
+        return self.reads[0].shape
 
     @property
     def rows(self) -> int:
@@ -138,7 +160,7 @@ class RowOp(Op):
     @property
     def task_rows(self) -> int:
         # A narrow row costs a whole vector.
-        return even_share(self.rows, max(TASK_FLOATS // max(self.columns, 16), 1))
+        return even_share(self.rows, max(TASK_FLOATS // max(self.columns, WIDEST_VECTOR), 1))
 
     @property
     def tasks(self) -> int:

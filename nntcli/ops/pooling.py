@@ -9,7 +9,7 @@ class ImageOp(RowOp):
 
     @property
     def image(self) -> tuple[int, ...]:
-        return next(iter(self.writes.values())).shape
+        return self.writes[0].shape
 
     @property
     def channels(self) -> int:
@@ -19,7 +19,7 @@ class ImageOp(RowOp):
     def matrix(self) -> tuple[int, int]:
         # Columns only size the tasks, so they count the larger image's cells.
         rows = self.image[0] * self.image[2]
-        pixels = max(view.size for view in self.views.values()) // self.channels
+        pixels = max(view.size for view in self.views) // self.channels
         return rows, pixels // rows * max(self.channels, 16)
 
 

@@ -1,106 +1,107 @@
-"""Sums over many rows. Tasks write partial sums, which a second op adds in a fixed order."""
+"""Sums along any axes. Long ones are cut into parts that are added in a fixed order."""
 
 from collections.abc import Iterator
-from enum import IntEnum
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
 
-from nntcli.ops.op import (
-    TASK_FLOATS,
-    FlatOp,
-    Input,
-    MaybeInput,
-    Op,
-    Output,
-    Updated,
-    ceil_div,
-    even_share,
-    round_up,
-)
+from nntcli.ops.axes import Axis, Walk, axes_of, extent, merge, walk
+from nntcli.ops.controls import LOSS
+from nntcli.ops.formula import value
+from nntcli.ops.map import assign
+from nntcli.ops.op import TASK_FLOATS, WIDEST_VECTOR, Input, Op, Output, ceil_div, even_share
 from nntcli.ops.tensor import Role, View, new_tensor
 
 MOST_PARTS = 64
+LEAST_PART = 64
+BLOCK_COLUMNS = 1024
+ENOUGH_TASKS = 8
+
+OUT, X = range(2)
 
 
-def part_rows(rows: int, columns: int) -> int:
-    """The rows behind each partial sum of a `rows` x `columns` matrix."""
-    return even_share(rows, max(TASK_FLOATS // max(columns, 16), ceil_div(rows, MOST_PARTS), 64))
+def part_size(length: int, width: int) -> int:
+    """How many of `length` rows of `width` values go into each partial sum."""
+    fitting = TASK_FLOATS // max(width, WIDEST_VECTOR)
+    return even_share(length, max(fitting, ceil_div(length, MOST_PARTS), LEAST_PART))
 
 
-def new_partials(name: str, x: View) -> View:
-    """Room for the partial sums of the columns of x."""
-    rows, columns = x.shape
-    parts = ceil_div(rows, part_rows(rows, columns))
-    return new_tensor(name, (parts, columns), Role.WORKSPACE)
+class Summation(NamedTuple):
+    """Results are `columns` consecutive values at each kept place. Each sums runs of x."""
+
+    out_kept: Walk
+    x_kept: Walk
+    columns: int
+    runs: Walk
+    run_count: int
+    run_length: int
+    run_stride: int
+    blocks: int  # of at most BLOCK_COLUMNS results
 
 
-class SumRows(Op, kernel="sum_rows"):
-    """out[part] = the sum of that part's `task_rows` rows of x, plus `addend` if there is one."""
+class Sum(Op, kernel="add_up"):
+    """Along the axes of x where `out`, broadcast to its shape, repeats."""
 
     out: Output
     x: Input
-    task_rows: int
-    addend: MaybeInput = None
+    squared: bool = False
+
+    @cached_property
+    def axes(self) -> tuple[list[Axis], list[Axis]]:
+        """The kept ones and the summed ones."""
+        axes = merge(axes_of(self.out.broadcast(self.x.shape), self.x), leader=X)
+        return [a for a in axes if a.strides[OUT]], [a for a in axes if not a.strides[OUT]]
+
+    @cached_property
+    def summation(self) -> Summation:
+        kept, summed = self.axes
+        run, *runs = summed or [Axis(1, (0, 0))]
+        columns = kept[0].size if kept and kept[0].strides == (1, 1) else 1
+        kept = kept[columns > 1 :]
+        blocks = extent(kept) * ceil_div(columns, BLOCK_COLUMNS)
+        places = walk(kept, OUT), walk(kept, X), columns
+        return Summation(*places, walk(runs, X), extent(runs), run.size, run.strides[X], blocks)
 
     @property
-    def rows(self) -> int:
-        return self.x.shape[0]
-
-    @property
-    def columns(self) -> int:
-        return self.x.shape[1]
-
-    @property
-    def task_columns(self) -> int:
-        return round_up(ceil_div(TASK_FLOATS, self.task_rows), 256)
+    def task_blocks(self) -> int:
+        return ceil_div(self.summation.blocks, ceil_div(self.x.size, TASK_FLOATS))
 
     @property
     def tasks(self) -> int:
-        return ceil_div(self.rows, self.task_rows) * ceil_div(self.columns, self.task_columns)
-
-
-def sum_rows(out: View, x: View, addend: View | None = None) -> Iterator[Op]:
-    """out[columns] = the sum of the rows of x[rows, columns], plus addend[columns]."""
-    rows, columns = x.shape
-    if (task_rows := part_rows(rows, columns)) < rows:
-        partials = new_partials(f"{out.tensor.name}:partials", x)
-        yield SumRows(partials, x, task_rows)
-        x = partials
-    yield SumRows(out, x, x.shape[0], addend)
-
-
-class Penalty(IntEnum):
-    SQUARE = 0  # (x - target)^2
-    LOG = 1  # -target * ln(x)
-    SIGMOID_LOG = 2  # the cross entropy of sigmoid(x) and target
-
-
-class SumPenalties(FlatOp, kernel="sum_penalties"):
-    """One partial sum for each task. No target means zeros."""
-
-    partials: Output
-    x: Input
-    target: MaybeInput
-    penalty: Penalty
+        return ceil_div(self.summation.blocks, self.task_blocks)
 
     @property
-    def count(self) -> int:
-        return self.x.size
+    def workspace_bytes(self) -> int:
+        return 4 * BLOCK_COLUMNS
+
+    def in_parts(self) -> Iterator[Op]:
+        """Itself, or ops that cut its longest summed axis, for more tasks and less rounding."""
+        kept, summed = self.axes
+        longest = max(summed, key=lambda axis: axis.size, default=Axis(1, (0, 0)))
+        size = part_size(longest.size, self.x.size // longest.size)
+        if longest.size == self.x.size:  # one run, whose values fill whole vectors
+            size = max(size, min(TASK_FLOATS, longest.size))
+        if size == longest.size or self.tasks >= ENOUGH_TASKS:
+            yield self
+            return
+        axes = [longest, *(axis for axis in summed if axis is not longest), *reversed(kept)]
+        x = self.x._replace(
+            shape=tuple(a.size for a in axes), strides=tuple(a.strides[X] for a in axes)
+        )
+        shape = (1,) * len(summed) + x.shape[len(summed) :]
+        out = self.out._replace(shape=shape, strides=tuple(a.strides[OUT] for a in axes))
+        whole, rest = divmod(longest.size, size)
+        name = f"{out.tensor.name}:partials"
+        partials = new_tensor(name, (whole + bool(rest), *shape[1:]), Role.WORKSPACE)
+        even = x.slice(0, range(whole * size)).split(0, whole)
+        yield replace(self, out=partials.slice(0, range(whole)).split(0, whole), x=even)
+        if rest:
+            last = x.slice(0, range(whole * size, longest.size))
+            yield replace(self, out=partials.slice(0, range(whole, whole + 1)), x=last)
+        yield Sum(out, partials)
 
 
-class AddToTotal(Op, kernel="add_to_total"):
-    total: Updated  # float64
-    partials: Input
-    factor: float
-
-    @property
-    def count(self) -> int:
-        return self.partials.size
-
-
-def add_penalty(
-    total: View, penalty: Penalty, x: View, target: View | None, factor: float
-) -> Iterator[Op]:
-    """total += factor * the sum of the penalty over all elements."""
-    parts = ceil_div(x.size, TASK_FLOATS)
-    partials = new_tensor(f"{x.tensor.name}:penalties", (parts,), Role.WORKSPACE)
-    yield SumPenalties(partials, x, target, penalty)
-    yield AddToTotal(total, partials, factor)
+def add_to_loss(x: View, factor: float, squared: bool = False) -> Iterator[Op]:
+    term = new_tensor(f"{x.tensor.name}:sum", (1,), Role.WORKSPACE)
+    yield Sum(term, x, squared)
+    yield assign(LOSS, value(term) * factor + LOSS)

@@ -27,11 +27,21 @@ class RescaleRows(RowOp, kernel="rescale_rows"):
     may_overwrite = ("x",)
 
 
-class StandardizeRows(RowOp, kernel="standardize_rows"):
-    """Centre each row and give it the length `norm`."""
+class Standardize(RowOp, kernel="standardize"):
+    """y = (x - mean) * inverse, where inverse[rows] = 1 / sqrt(variance + epsilon)"""
 
     y: Output
+    inverse: Output
     x: Input
-    norm: float
+    epsilon: float
 
     may_overwrite = ("x",)
+
+
+class StandardizeDerivative(RowOp, kernel="standardize_derivative"):
+    dx: Output
+    dy: Input
+    y: Input
+    inverse: Input
+
+    may_overwrite = ("dy", "y")

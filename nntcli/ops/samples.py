@@ -2,12 +2,20 @@
 
 from enum import IntEnum
 
-from nntcli.ops.op import Input, MaybeInput, Output, RowOp, Updated, even_share
+from nntcli.ops.op import Input, MaybeInput, Op, Output, RowOp, Updated, even_share
 
 
 class Encoding(IntEnum):
     FLOATS = 0
     BYTES = 1
+
+
+class Shuffle(Op, kernel="shuffle"):
+    """A permutation of 0 .. count - 1 that depends on the two numbers in `seeds`."""
+
+    order: Output
+    seeds: Input
+    count: int
 
 
 class ReadSamples(RowOp, kernel="read_samples"):

@@ -12,18 +12,20 @@ Layout = tuple[int, ...]
 PLAIN: Layout = (0, 1, 2, 3)
 CHANNELS_LAST: Layout = (0, 2, 3, 1)
 
-ITEM_BYTES = {"float32": 4, "float64": 8, "int64": 8}
+ITEM_BYTES = {"float16": 2, "float32": 4, "int64": 8}
 
 
 class Role(StrEnum):
     WEIGHT = auto()
     OPTIMIZER_STATE = auto()
+    CACHE = auto()  # what incremental inference remembers of earlier positions
     CONTROL = auto()  # a few values that Python and the kernels exchange between steps
     PLACEHOLDER = auto()  # inputs and labels, filled before a step starts
     ACTIVATION = auto()
     DERIVATIVE = auto()
     GRADIENT = auto()
     WORKSPACE = auto()
+    VIRTUAL = auto()  # has no memory: each value is worked out from its position
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +41,7 @@ class Tensor:
 
     @property
     def outlives_step(self) -> bool:
-        return self.role in (Role.WEIGHT, Role.OPTIMIZER_STATE, Role.CONTROL)
+        return self.role in (Role.WEIGHT, Role.OPTIMIZER_STATE, Role.CACHE, Role.CONTROL)
 
 
 class View(NamedTuple):
@@ -85,9 +87,46 @@ class View(NamedTuple):
         offset = self.offset + part.start * self.strides[axis]
         return View(self.tensor, tuple(shape), tuple(strides), offset)
 
-    def like(self, name: str, role: Role) -> "View":
-        """A new tensor with this view's shape and layout."""
-        return new_tensor(name, self.shape, role, self.memory_order)
+    def parts(self, axis: int, count: int) -> list["View"]:
+        size = self.shape[axis] // count
+        return [self.slice(axis, range(n * size, (n + 1) * size)) for n in range(count)]
+
+    def transpose(self, *axes: int) -> "View":
+        """Axes that are left out must have the size 1."""
+        assert prod(self.shape[axis] for axis in axes) == self.size
+        shape, strides = (tuple(each[axis] for axis in axes) for each in (self.shape, self.strides))
+        return self._replace(shape=shape, strides=strides)
+
+    def split(self, axis: int, outer: int) -> "View":
+        """One axis as two, of which the first has the size `outer`."""
+        shape, strides, inner = list(self.shape), list(self.strides), self.shape[axis] // outer
+        shape[axis : axis + 1] = outer, inner
+        strides.insert(axis, inner * strides[axis])
+        return self._replace(shape=tuple(shape), strides=tuple(strides))
+
+    def broadcast(self, shape: Sequence[int]) -> "View":
+        """Repeated along its axes of size 1, and along new axes in front."""
+        if self.shape == shape:
+            return self
+        own = zip(self.shape, self.strides, strict=True)
+        pairs = [(1, 0)] * (len(shape) - len(self.shape)) + list(own)
+        assert all(size in (1, wanted) for (size, _), wanted in zip(pairs, shape, strict=True))
+        strides = tuple(stride if size > 1 else 0 for size, stride in pairs)
+        return self._replace(shape=tuple(shape), strides=strides)
+
+    @property
+    def unrepeated(self) -> "View":
+        """Undoes `broadcast`."""
+        sizes = zip(self.shape, self.strides, strict=True)
+        return self._replace(shape=tuple(size if stride else 1 for size, stride in sizes))
+
+    def walks_like(self, other: "View") -> bool:
+        steps = zip(self.shape, self.strides, other.strides, strict=False)
+        return self.shape == other.shape and all(n == 1 or a == b for n, a, b in steps)
+
+    def like(self, name: str, role: Role, dtype: str | None = None) -> "View":
+        """A new tensor with this view's shape and layout, and by default its type."""
+        return new_tensor(name, self.shape, role, self.memory_order, dtype or self.tensor.dtype)
 
 
 def new_tensor(

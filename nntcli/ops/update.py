@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from nntcli.ops.op import FlatOp, Input, MaybeUpdated, Updated
+from nntcli.ops.op import TASK_FLOATS, Input, MaybeInput, MaybeUpdated, Op, Updated, ceil_div
 
 
 class Coefficients(NamedTuple):
     """What `ApplyGradient.coefficients` holds, in order; set anew before each step.
 
-    g = gradient + decay * weight
+    g = factor * gradient + decay * weight
     first  = first_keep * first + first_gain * g
     second = second_keep * second + second_gain * g * g
     weight = weight - shrink * weight - rate * (g, or first, or first / (sqrt(second) + epsilon))
@@ -23,10 +23,19 @@ class Coefficients(NamedTuple):
     epsilon: float = 0.0
 
 
-class ApplyGradient(FlatOp, kernel="apply_gradient"):
+class ApplyGradient(Op, kernel="apply_gradient"):
     weight: Updated
     gradient: Input
     coefficients: Input
     decay: float
     first_moment: MaybeUpdated = None
     second_moment: MaybeUpdated = None
+    factor: MaybeInput = None  # one value, by default 1; a negative one cancels the update
+
+    @property
+    def count(self) -> int:
+        return self.weight.size
+
+    @property
+    def tasks(self) -> int:
+        return ceil_div(self.count, TASK_FLOATS)

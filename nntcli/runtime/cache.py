@@ -12,7 +12,7 @@ import platformdirs
 
 from nntcli import system
 from nntcli.errors import InputError, RunError
-from nntcli.ops.image import Image
+from nntcli.ops.machine_code import MachineCode
 
 PACKAGE = Path(__file__).parents[1]
 
@@ -20,12 +20,12 @@ Waiting = Callable[[str], None]
 """Is told what a long wait is for."""
 
 
-def load_images(names: Iterable[str], waiting: Waiting) -> dict[str, Image]:
+def load_kernels(names: Iterable[str], waiting: Waiting) -> dict[str, MachineCode]:
     folder = cache_folder()
-    found = {name: Image.read(folder, name) for name in sorted(names)}
-    missing = [name for name, image in found.items() if image is None]
+    found = {name: MachineCode.read(folder, name) for name in sorted(names)}
+    missing = [name for name, code in found.items() if code is None]
     built = _build(folder, missing, waiting) if missing else {}
-    return {name: image or built[name] for name, image in found.items()}
+    return {name: code or built[name] for name, code in found.items()}
 
 
 def cache_folder() -> Path:
@@ -63,7 +63,7 @@ def _cpu() -> str:
     return chosen or system.cpu_description()
 
 
-def _build(folder: Path, names: list[str], waiting: Waiting) -> dict[str, Image]:
+def _build(folder: Path, names: list[str], waiting: Waiting) -> dict[str, MachineCode]:
     if not os.access(folder, os.W_OK):
         import tempfile
 
@@ -74,12 +74,12 @@ def _build(folder: Path, names: list[str], waiting: Waiting) -> dict[str, Image]
     waiting(f"Compiling {count} for this CPU. It takes a few seconds, and later runs reuse them.")
     with system.locked(folder):
         # Another process may have built some while this one waited for the lock.
-        if unbuilt := [name for name in names if Image.read(folder, name) is None]:
+        if unbuilt := [name for name in names if MachineCode.read(folder, name) is None]:
             _run_compiler(folder, unbuilt)
-    images = {name: image for name in names if (image := Image.read(folder, name))}
-    if len(images) < len(names):
+    kernels = {name: code for name in names if (code := MachineCode.read(folder, name))}
+    if len(kernels) < len(names):
         raise RunError(folder, "compiled kernels cannot be read back", "Is the disk full?")
-    return images
+    return kernels
 
 
 def _run_compiler(folder: Path, names: list[str]) -> None:

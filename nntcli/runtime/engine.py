@@ -1,18 +1,16 @@
 """Loaded kernels and the threads that run them."""
 
 import ctypes
-import struct
 import threading
-from array import array
 from collections.abc import Iterable
 from typing import Self
 
 from nntcli import system
 from nntcli.errors import RunError
-from nntcli.ops.axes import Walk
 from nntcli.ops.calls import Team
-from nntcli.ops.image import Image
-from nntcli.runtime.cache import Waiting, load_images
+from nntcli.ops.machine_code import MachineCode
+from nntcli.runtime.cache import Waiting, load_kernels
+from nntcli.runtime.words import Words
 
 EXECUTOR_KERNELS = ("lead", "follow", "dismiss")
 
@@ -20,35 +18,11 @@ Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 
 
 class Kernel:
-    def __init__(self, image: Image) -> None:
-        self.parameters = image.parameters
-        self._pages = system.map_code(image.code)
-        self.address = system.address_of(self._pages) + image.entry
+    def __init__(self, machine_code: MachineCode) -> None:
+        self.parameters = machine_code.parameters
+        self._pages = system.map_code(machine_code.code)
+        self.address = system.address_of(self._pages) + machine_code.entry
         self.enter = Entry(self.address)
-
-
-class Words:
-    """A kernel's arguments, as it reads them: 64 bits for each number, tuples flattened."""
-
-    def __init__(self, values: Iterable[object]) -> None:
-        self._words = array("q")
-        self._lists: list[Words] = []  # kept alive for the addresses that refer to them
-        for value in values:
-            self._append(value)
-        self.address = self._words.buffer_info()[0]
-
-    def _append(self, value: object) -> None:
-        if isinstance(value, float):
-            self._words.frombytes(struct.pack("d", value))
-        elif isinstance(value, int):
-            self._words.append(value)
-        elif isinstance(value, Walk):
-            self._lists.append(Words(value))
-            self._words.append(self._lists[-1].address)
-        else:
-            assert isinstance(value, tuple)
-            for member in value:
-                self._append(member)
 
 
 class Engine:
@@ -69,8 +43,8 @@ class Engine:
     def load(self, names: Iterable[str]) -> None:
         """Make kernels ready. Name all that a run needs at once: each call may start a compiler."""
         if missing := {*names, *EXECUTOR_KERNELS} - self.kernels.keys():
-            images = load_images(missing, self._waiting)
-            self.kernels |= {name: Kernel(image) for name, image in images.items()}
+            built = load_kernels(missing, self._waiting)
+            self.kernels |= {name: Kernel(code) for name, code in built.items()}
         while (number := len(self._followers) + 1) < self.threads:
             follower = threading.Thread(target=self._follow, args=(number,), daemon=True)
             try:
@@ -82,7 +56,7 @@ class Engine:
 
     def arguments(self, kernel: str, **values: int) -> Words:
         given = self.shared_arguments | values
-        return Words(given[name] for name in self.kernels[kernel].parameters)
+        return Words([given[name] for name in self.kernels[kernel].parameters])
 
     def lead(self, arguments: Words) -> None:
         with self._flushed:

@@ -1,11 +1,17 @@
 """Ops bound to addresses, ready to be run again and again."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from nntcli.memory.pool import Memory
+from nntcli.memory.pool import Memory, aligned, allocate_each
+from nntcli.ops.axes import Table
 from nntcli.ops.op import Op
-from nntcli.ops.tensor import View
-from nntcli.runtime.engine import Engine, Words
+from nntcli.ops.scan import Scan
+from nntcli.ops.tensor import Role, View, new_tensor
+from nntcli.runtime.engine import Engine
+from nntcli.runtime.words import Words
+
+Call = tuple[int, int, int]
+"""A kernel's address, that of its arguments, and its number of tasks."""
 
 
 class Program:
@@ -13,25 +19,55 @@ class Program:
         self, engine: Engine, ops: Sequence[Op], memory: Memory, workspace: View | None = None
     ) -> None:
         """`workspace` has a row for each thread, as long as any op needs."""
-        engine.load(op.kernel for op in ops)
+        engine.load(variant for op in ops for variant in op.variants)
         self._engine, self._memory = engine, memory
-        self._arguments = [self._bind(op) for op in ops]
+        self._kept: list[Words] = []
         scratch = (memory.address(workspace), 4 * workspace.strides[0]) if workspace else (0, 0)
-        self._calls = Words(  # in the order of `Call`
-            word
-            for op, arguments in zip(ops, self._arguments, strict=True)
-            for word in (engine.kernels[op.kernel].address, arguments.address, op.tasks, *scratch)
+        calls = [(*call, *scratch) for op in ops for call in self._calls(op)]
+        self._lead = engine.arguments(
+            "lead", calls=self._keep(Words(calls)).address, count=len(calls)
         )
-        self._lead = engine.arguments("lead", calls=self._calls.address, count=len(ops))
+
+    @classmethod
+    def alone(cls, engine: Engine, ops: Sequence[Op], memory: Memory) -> "Program":
+        """For ops that are not part of a planned step: with a workspace of their own."""
+        floats = aligned(max((op.workspace_bytes for op in ops), default=0)) // 4
+        workspace = new_tensor("workspace", (engine.threads, floats), Role.WORKSPACE)
+        return cls(engine, ops, memory | allocate_each([workspace.tensor]), workspace)
 
     def run(self) -> None:
         self._engine.lead(self._lead)
 
-    def _bind(self, op: Op) -> Words:
-        def argument(name: str) -> object:
-            value = self._engine.shared_arguments.get(name) or getattr(op, name)
-            if isinstance(value, View):
-                return self._memory.address(value)
-            return 0 if value is None else value
+    def _calls(self, op: Op) -> Iterator[Call]:
+        if not isinstance(op, Scan):
+            yield self._call(op, Words(self._arguments(op), self._memory.address))
+            return
+        groups = [list(self._stepping_calls(op, samples)) for samples in op.groups]
+        if len(groups) == 1:  # too few samples to divide, so threads share each op instead
+            for step in range(op.steps):
+                for function, arguments, tasks, stride in groups[0]:
+                    yield function, arguments + step * stride, tasks
+        else:
+            given = {"calls": Table(map(tuple, groups)), "steps": op.steps, "length": len(op.body)}
+            yield self._call(
+                op, Words(given[name] for name in self._engine.kernels[op.kernel].parameters)
+            )
 
-        return Words(map(argument, self._engine.kernels[op.kernel].parameters))
+    def _stepping_calls(self, scan: Scan, samples: range) -> Iterator[tuple[int, int, int, int]]:
+        for first, second in zip(scan.at(0, samples), scan.at(1, samples), strict=True):
+            words = Words(
+                self._arguments(first), self._memory.address, self._arguments(second), scan.steps
+            )
+            yield *self._call(first, words), words.stride
+
+    def _call(self, op: Op, arguments: Words) -> Call:
+        return self._engine.kernels[op.variant].address, self._keep(arguments).address, op.tasks
+
+    def _arguments(self, op: Op) -> Iterator[object]:
+        for name, is_float in self._engine.kernels[op.variant].parameters.items():
+            value = self._engine.shared_arguments.get(name) or getattr(op, name)
+            yield float(value) if is_float else value
+
+    def _keep(self, words: Words) -> Words:
+        self._kept.append(words)
+        return words

@@ -1,60 +1,131 @@
 """A compiled model: its graph, its optimizer and the plans of its steps. It holds no memory."""
 
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import replace
+from functools import cached_property
+
 from nntcli.config.spec import ModelSpec
-from nntcli.data.checks import Port
+from nntcli.config.values import Shape
+from nntcli.data.ports import Port, Ports
 from nntcli.errors import InputError
-from nntcli.graph.lowering import Mode, lower, new_controls
+from nntcli.formats.checkpoint import Checkpoint
+from nntcli.graph.finalize import Sizing
+from nntcli.graph.limits import input_limits
+from nntcli.graph.lowering import Mode, lower
 from nntcli.graph.network import compile_graph
-from nntcli.layers.loss import Loss
+from nntcli.layers.centroid import CentroidKnn
+from nntcli.layers.loss import Labelled
 from nntcli.memory.plan import MemoryPlan, plan_memory
+from nntcli.memory.pool import Memory
+from nntcli.ops.controls import CONTROLS
 from nntcli.ops.op import Op
 from nntcli.ops.tensor import Tensor
 from nntcli.training.optimizer import Optimizer
 
 
 class Model:
-    def __init__(self, spec: ModelSpec, mode: Mode | None, threads: int) -> None:
+    def __init__(
+        self, spec: ModelSpec, mode: Mode | None, threads: int, sizing: Sizing | None = None
+    ) -> None:
         """Without a `mode`, a model that has a loss is for training, and others for inference."""
-        self.spec, self.threads = spec, threads
-        self.graph = compile_graph(spec, with_loss=mode is not Mode.INFER)
+        self.spec, self.threads, self._sizing = spec, threads, sizing or Sizing()
+        self.graph = compile_graph(spec, mode is not Mode.INFER, self._sizing)
         self.mode = mode or (Mode.TRAIN if self.graph.losses else Mode.INFER)
         if self.mode is not Mode.INFER and not self.graph.losses:
             hint = "Add `loss = cross` for classes or `loss = mse` for numbers."
             raise spec.model_section.error("loss", f"has no loss, so it cannot {self.mode}", hint)
-        if self.mode is Mode.TRAIN and not any(weight.is_trained for weight in self.graph.weights):
+        learners = (
+            n
+            for n in self.graph.nodes.values()
+            if n.trained_weights or isinstance(n.layer, CentroidKnn)
+        )
+        if self.mode is Mode.TRAIN and not any(learners):
             raise InputError(spec.path, "no layer has weights to train", "Are they all frozen?")
         trained = self.graph.weights if self.mode is Mode.TRAIN else ()
         self.optimizer = Optimizer(spec.optimizer, spec.schedule, trained)
-        self.controls = new_controls()
         self._plans: dict[tuple[Mode, int], MemoryPlan] = {}
+
+    def resized(
+        self,
+        input_shapes: Mapping[str, Shape],
+        position_axes: Mapping[str, int] | None = None,
+        capacity: int = 0,
+    ) -> "Model":
+        """The same weights for inputs of other sizes; see `Sizing`."""
+        sizing = Sizing(input_shapes, position_axes or {}, capacity, self._sizing.lasting)
+        return Model(self.spec, self.mode, self.threads, sizing)
+
+    def ending_at(self, layer: str) -> "Model":
+        model = copy(self)
+        model.graph, model._plans, model.ports = self.graph.ending_at(layer), {}, self.ports
+        return model
 
     def plan(self, mode: Mode, batch: int) -> MemoryPlan:
         if (mode, batch) not in self._plans:
-            step = lower(self.graph, mode, batch, self.controls, self.optimizer.apply_gradient)
+            step = lower(self.graph, mode, batch, self.optimizer.apply_gradient)
             reuse = self.spec.model.memory_optimization
             self._plans[mode, batch] = plan_memory(step, self.threads, reuse)
         return self._plans[mode, batch]
 
     @property
     def lasting_tensors(self) -> list[Tensor]:
-        weights = [weight.view for weight in self.graph.weights]
-        views = [*weights, *self.optimizer.moments, self.optimizer.coefficients, *self.controls]
+        optimizer = self.optimizer
+        views = [weight.view for weight in self.graph.weights]
+        views += [cache for node in self.graph.nodes.values() for cache in node.caches.values()]
+        views += [
+            *optimizer.moments,
+            *optimizer.masters.values(),
+            optimizer.coefficients,
+            *CONTROLS,
+        ]
         return [view.tensor for view in views]
 
     @property
     def initializers(self) -> list[Op]:
-        return [weight.initialize(self.controls.clock) for weight in self.graph.weights]
+        return [weight.initialize() for weight in self.graph.weights]
 
-    @property
-    def input_ports(self) -> list[Port]:
-        return [Port(node.name, shape) for node in self.graph.inputs for shape in node.input_shapes]
+    def checkpoint(self, memory: Memory, with_state: bool) -> Checkpoint:
+        weights = self.graph.weights
+        checkpoint = Checkpoint(
+            {weight.name: memory.array(weight.view) for weight in weights},
+            bin_dtypes={
+                weight.name: weight.bin_dtype for weight in weights if weight.bin_dtype != "float32"
+            },
+        )
+        if not with_state:
+            return checkpoint
+        moments, masters = (
+            {view.tensor.name: memory.array(view) for view in views}
+            for views in (self.optimizer.moments, self.optimizer.masters.values())
+        )
+        return replace(checkpoint, optimizer=self.optimizer.name, moments=moments, masters=masters)
 
-    @property
-    def label_ports(self) -> list[Port]:
+    @cached_property
+    def ports(self) -> Ports:
         """Without a loss, a data file's labels are taken to be shaped like the outputs."""
         graph = self.graph
-        return [
-            Port(node.section.name, node.output_shapes[0], node.layer.activation)
+        shapes = [(node.name, shape) for node in graph.inputs for shape in node.input_shapes]
+        inputs = [
+            Port(*named, limits) for named, limits in zip(shapes, input_limits(graph), strict=True)
+        ]
+        labels = [
+            Port(
+                node.section.name,
+                node.output_shapes[0],
+                None,
+                node.function,
+                node.layer.labels_are_probabilities,
+            )
             for node in graph.losses
-            if isinstance(node.layer, Loss)
-        ] or [Port(name, graph.nodes[name].output_shapes[output]) for name, output in graph.outputs]
+            if isinstance(node.layer, Labelled)
+        ]
+        outputs = [
+            Port(name, graph.nodes[name].output_shapes[number]) for name, number in graph.outputs
+        ]
+        labels = (
+            labels
+            if labels and (self.mode is not Mode.INFER or self.spec.model.loss == "none")
+            else outputs
+        )
+        return Ports(inputs, labels, len(labels) > len(self.spec.model.label_layers) == 1)

@@ -5,6 +5,7 @@ from math import sqrt
 
 from nntcli.config.spec import OPTIMIZERS, AdamW, OptimizerKeys, ScheduleKeys, Sgd
 from nntcli.layers.weight import Weight
+from nntcli.ops.map import assign
 from nntcli.ops.op import Op
 from nntcli.ops.tensor import Role, View, new_tensor
 from nntcli.ops.update import ApplyGradient, Coefficients
@@ -19,23 +20,27 @@ class Optimizer:
         self.name = next(name for name, kind in OPTIMIZERS.items() if type(keys) is kind)
         self.coefficients = new_tensor("coefficients", (len(Coefficients._fields),), Role.CONTROL)
         names = ("m", "v") if not isinstance(keys, Sgd) else ("velocity",) if keys.momentum else ()
+        trained = [weight for weight in weights if weight.is_trained]
         self._moments = {
-            weight: [
-                weight.view.like(f"{weight.name}:{name}", Role.OPTIMIZER_STATE) for name in names
-            ]
-            for weight in weights
-            if weight.is_trained
+            weight.name: [_state(weight, name) for name in names] for weight in trained
+        }
+        # Float16 would lose small updates, so they go to a float32 master that it is rounded from.
+        self.masters = {
+            w.view: _state(w, "master") for w in trained if w.view.tensor.dtype == "float16"
         }
 
     @property
     def moments(self) -> list[View]:
         return [moment for moments in self._moments.values() for moment in moments]
 
-    def apply_gradient(self, weight: Weight, gradient: View) -> Op:
-        decay = weight.regularizer + weight.decay
-        return ApplyGradient(
-            weight.view, gradient, self.coefficients, decay, *self._moments[weight]
+    def apply_gradient(self, weight: Weight, gradient: View, factor: View | None) -> Iterable[Op]:
+        master, decay = self.masters.get(weight.view), weight.regularizer + weight.decay
+        first, second, *_ = *self._moments[weight.name], None, None
+        yield ApplyGradient(
+            master or weight.view, gradient, self.coefficients, decay, first, second, factor
         )
+        if master:
+            yield assign(weight.view, master)
 
     def coefficients_at(self, iteration: int) -> Coefficients:
         keys, rate = self._keys, learning_rate(self._schedule, iteration)
@@ -53,3 +58,7 @@ class Optimizer:
             # PyTorch corrects the second moment before it adds epsilon, and TensorFlow after.
             epsilon=keys.epsilon * second_bias if keys.torch_ref else keys.epsilon,
         )
+
+
+def _state(weight: Weight, name: str) -> View:
+    return weight.view.like(f"{weight.name}:{name}", Role.OPTIMIZER_STATE, "float32")

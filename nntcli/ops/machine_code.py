@@ -7,10 +7,10 @@ from typing import NamedTuple
 from zlib import crc32
 
 
-class Image(NamedTuple):
+class MachineCode(NamedTuple):
     code: bytes
     entry: int
-    parameters: list[str]
+    parameters: dict[str, bool]  # those that it reads from its words, and whether each is a float
 
     def write(self, folder: Path, name: str) -> None:
         # Readers check the sum, so a file cut short needs no other protection.
@@ -21,7 +21,7 @@ class Image(NamedTuple):
             file.write(_checksum(body) + body)
 
     @classmethod
-    def read(cls, folder: Path, name: str) -> "Image | None":
+    def read(cls, folder: Path, name: str) -> "MachineCode | None":
         """None if the file is missing or damaged."""
         try:
             content = (folder / f"{name}.kernel").read_bytes()

@@ -1,0 +1,34 @@
+"""What NNTrainer's language can say but nntcli cannot run, and what to use instead."""
+
+import re
+
+from nntcli.config.source import Section, plain_name
+
+QUANTIZED = r".*(int|bcq|q\d).*"
+EXTERNAL = "Write its layers in an INI or YAML file, and name that as the backbone."
+
+# The key, the values that are meant, and the advice.
+UNSUPPORTED = (
+    ("model_tensor_type", QUANTIZED, "Types cannot be quantized: use FP16-FP16 or FP32-FP32."),
+    ("weight_dtype", QUANTIZED, "Types cannot be quantized: use FP16 or FP32."),
+    ("tensor_dtype", QUANTIZED, "Types cannot be quantized: use FP16 or FP32."),
+    ("engine", "gpu|qnn", "Use `engine = cpu`, or remove the key."),
+    ("backbone", r"(?!.*\.(ini|yaml|yml)$).*", EXTERNAL),
+    ("type", "backbone_tflite|backbone_nnstreamer", EXTERNAL),
+    ("type", "tensor", "For a constant or trained tensor, use `type = weight`."),
+    ("type", "time_dist", "Set `distribute = true` on the layer itself."),
+    ("type", "depthwiseconv2d", "Use conv2d, with as many `groups` as channels."),
+    (
+        "type",
+        "cross",
+        "Use cross_softmax or cross_sigmoid, or `loss = cross` in the model section.",
+    ),
+)
+
+
+def refuse_unsupported(section: Section) -> None:
+    for key, values, advice in UNSUPPORTED:
+        if key in section.entries and re.fullmatch(
+            values, plain_name(text := section.entries[key].text)
+        ):
+            raise section.error(key, f"`{key} = {text}` cannot run here", advice)

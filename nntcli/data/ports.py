@@ -1,0 +1,34 @@
+"""What a model takes from a data file."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nntcli.config.values import Shape
+
+
+class Port(NamedTuple):
+    """An input or a label."""
+
+    layer: str
+    shape: Shape
+    limits: NDArray[np.float64] | None = None
+    """For each value of an input: the size that it is an index below, infinity in a mask, or NaN."""
+    function: str = "none"  # the activation that a label's prediction went through last
+    is_probability: bool = False
+
+    @property
+    def has_classes(self) -> bool:
+        return self.function == "softmax" or (self.function == "sigmoid" and self.is_probability)
+
+
+class Ports(NamedTuple):
+    inputs: list[Port]
+    labels: list[Port]
+    shares_label: bool = False  # a raw record has one label, for all
+
+    @property
+    def record_sizes(self) -> list[int]:
+        labels = self.labels[:1] if self.shares_label else self.labels
+        return [port.shape.size for port in self.inputs + labels]

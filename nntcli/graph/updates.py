@@ -1,0 +1,119 @@
+"""When weights are updated: right after their last read, unless that must wait for all gradients.
+
+Clipping needs their joint norm. With a loss scale, a step that overflows must change nothing.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from math import inf
+
+from nntcli.graph.network import NetworkGraph
+from nntcli.graph.node import LayerNode
+from nntcli.layers.weight import Weight
+from nntcli.ops.controls import GRADIENT_NORM, LOSS_SCALE
+from nntcli.ops.formula import if_greater, minimum, sqrt, value
+from nntcli.ops.map import assign
+from nntcli.ops.op import Op, Phase, Site
+from nntcli.ops.reduction import Sum
+from nntcli.ops.tensor import Role, View, new_tensor
+
+Update = Callable[[Weight, View, View | None], Iterable[Op]]
+"""The ops that apply a gradient to a weight, after multiplying it by a factor if there is one."""
+
+NORM_FLOOR = 1e-6
+
+
+def scales_loss(graph: NetworkGraph) -> bool:
+    return any(node.dtype == "float16" and node.runs_backward for node in graph.nodes.values())
+
+
+class Updates:
+    def __init__(self, graph: NetworkGraph, update: Update) -> None:
+        self._graph, self._update = graph, update
+        self.scales_loss = scales_loss(graph)
+        self._gradients: dict[str, View] = {}
+        self._deferred: list[tuple[str, Weight]] = []
+
+    def collect(self, weight: Weight, gradient: View) -> Iterable[Op]:
+        """The gradient of a shared weight is the sum over its users."""
+        earlier = self._gradients.get(weight.name)
+        self._gradients[weight.name] = gradient
+        if earlier:
+            self._gradients[weight.name] = gradient.like(
+                f"{gradient.tensor.name}_sum", Role.GRADIENT
+            )
+            yield assign(self._gradients[weight.name], value(earlier) + gradient)
+
+    def apply_or_defer(self, node: LayerNode) -> Iterable[Op]:
+        for weight in self._graph.updates[node.name]:
+            if self.scales_loss or weight.clip_norm > NORM_FLOOR:
+                self._deferred.append((node.name, weight))
+            else:
+                yield from self._update(weight, self._gradients[weight.name], None)
+
+    def complete(self, ops: list[Op]) -> list[Op]:
+        """The step's ops with the deferred updates."""
+        if not self._deferred:
+            return ops
+        limits = dict.fromkeys(weight.clip_norm for _, weight in self._deferred)
+        factors = {
+            limit: new_tensor(f"gradient_factor:{limit}", (1,), Role.WORKSPACE) for limit in limits
+        }
+        saving, restoring = self._statistics_guards(ops) if self.scales_loss else ([], [])
+        return [
+            *_at("(all)", Phase.FORWARD, saving),
+            *ops,
+            *_at("(all)", Phase.CALC_GRADIENT, self._find_factors(factors)),
+            *(
+                op
+                for layer, weight in self._deferred
+                for op in _at(
+                    layer,
+                    Phase.APPLY_GRADIENT,
+                    self._update(weight, self._gradients[weight.name], factors[weight.clip_norm]),
+                )
+            ),
+            *_at("(all)", Phase.APPLY_GRADIENT, restoring),
+        ]
+
+    def _find_factors(self, factors: dict[float, View]) -> Iterable[Op]:
+        """For each clipping limit, what its gradients are multiplied by; -1 after an overflow."""
+        weights = sorted((weight for _, weight in self._deferred), key=lambda w: -w.clip_norm)
+        squares = new_tensor("gradient_squares", (len(weights),), Role.WORKSPACE)
+        every, clipped = (
+            new_tensor(f"gradient_squares:{n}", (1,), Role.WORKSPACE) for n in ("all", "clipped")
+        )
+        for weight, square in zip(weights, squares.parts(0, len(weights)), strict=True):
+            yield Sum(square, self._gradients[weight.name], squared=True)
+        yield Sum(every, squares)
+        yield assign(GRADIENT_NORM, sqrt(every))
+        if count := sum(weight.clip_norm > NORM_FLOOR for weight in weights):
+            yield Sum(clipped, squares.slice(0, range(count)))
+        unscale = 1 / value(LOSS_SCALE) if self.scales_loss else value(1)
+        for limit, out in factors.items():
+            factor = unscale
+            if limit > NORM_FLOOR:
+                factor *= minimum(1, limit / (sqrt(clipped) * unscale + NORM_FLOOR))
+            yield assign(
+                out, if_greater(inf, GRADIENT_NORM, factor, -1) if self.scales_loss else factor
+            )
+
+    def _statistics_guards(self, ops: list[Op]) -> tuple[list[Op], list[Op]]:
+        """Ops that save the weights that the forward pass writes, and restore them on overflow."""
+        written = {view.tensor for op in ops for view in op.writes}
+        copies = {
+            weight.view: weight.view.like(f"{weight.name}:before", Role.WORKSPACE)
+            for weight in self._graph.weights
+            if weight.view.tensor in written
+        }
+        return (
+            [assign(copy, view) for view, copy in copies.items()],
+            [
+                assign(view, if_greater(inf, GRADIENT_NORM, view, copy))
+                for view, copy in copies.items()
+            ],
+        )
+
+
+def _at(layer: str, phase: Phase, ops: Iterable[Op]) -> list[Op]:
+    return [replace(op, site=Site(layer, phase)) for op in ops]

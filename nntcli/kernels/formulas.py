@@ -1,0 +1,245 @@
+"""Evaluates a `Routine` on one tile of its views.
+
+Each instruction sweeps the whole tile, so that choosing it costs little. Values wait in slots that
+fit the nearest cache; a view that already has a slot's form is read where it lies.
+"""
+
+from typing import NamedTuple
+
+from nntcli.kernels import functions
+from nntcli.kernels.access import (
+    address_of,
+    as_words,
+    float_in,
+    floats_at,
+    halves_at,
+    load,
+    load_one,
+    store,
+    store_one,
+    words_at,
+)
+from nntcli.kernels.language import Floats, Ints, Vector, helper, kernel
+from nntcli.kernels.random import key_of, ramp, uniform
+from nntcli.kernels.target import LANES
+from nntcli.kernels.tasks import offset_of, pieces, share
+from nntcli.kernels.vector import as_count, floor, maximum, minimum, sqrt, where
+from nntcli.ops.bytecode import Routine, Word
+from nntcli.ops.formula import Operation
+from nntcli.ops.map import MOST_TILE_ROWS, TILE_FLOATS, Field, Source, Tiling
+
+OPERATION, LEAF, TARGET, A, B, C, D = map(int, Word)
+SOURCE, ADDRESS, ORIGIN, STREAM, PLANES, ROW_STRIDE, COLUMN_STRIDE = map(int, Field)
+WORDS, FIELDS = len(Word), len(Field)
+
+
+class Tile(NamedTuple):
+    plane: int
+    rows: Ints  # each one's offset, in units of a view's row stride
+    height: int
+    left: int
+    width: int
+    pitch: int  # from one row of a slot to the next: whole vectors
+
+
+@helper
+def calculate(operation: int, a: Vector, b: Vector, c: Vector, d: Vector) -> Vector:
+    if operation == Operation.ADD.value:
+        return a + b
+    if operation == Operation.SUBTRACT.value:
+        return a - b
+    if operation == Operation.MULTIPLY.value:
+        return a * b
+    if operation == Operation.MULTIPLY_ADD.value:
+        return a * b + c
+    if operation == Operation.DIVIDE.value:
+        return a / b
+    if operation == Operation.MAXIMUM.value:
+        return maximum(a, b)
+    if operation == Operation.MINIMUM.value:
+        return minimum(a, b)
+    return where(a > b, c, d)
+
+
+@helper
+def apply_function(operation: int, x: Vector, exponent: Vector) -> Vector:
+    if operation == Operation.SIGMOID.value:
+        return functions.sigmoid(x)
+    if operation == Operation.TANH.value:
+        return functions.tanh(x)
+    if operation == Operation.NORMAL_CDF.value:
+        return functions.normal_cdf(x)
+    if operation == Operation.EXP.value:
+        return functions.exp(x)
+    if operation == Operation.EXPM1.value:
+        return functions.expm1(x)
+    if operation == Operation.LOG.value:
+        return functions.log(x)
+    if operation == Operation.POWER.value:
+        return functions.exp(exponent * functions.log(x))
+    if operation == Operation.SOFTPLUS.value:
+        return functions.softplus(x)
+    if operation == Operation.SQRT.value:
+        return sqrt(x)
+    if operation == Operation.FLOOR.value:
+        return floor(x)
+    if operation == Operation.COUNT.value:
+        return as_count(x)
+    return functions.sine(x, 0.0 if operation == Operation.SIN.value else 0.5)
+
+
+Sources = tuple[Floats, Floats, Floats, Floats]
+
+
+@helper
+def sweep(operation: int, out: Floats, sources: Sources, count: int) -> None:
+    a, b, c, d = sources
+    for i in range(0, count, LANES):
+        values = load(a + i, LANES), load(b + i, LANES), load(c + i, LANES), load(d + i, LANES)
+        store(out + i, calculate(operation, *values), LANES)
+
+
+@helper
+def execute(operation: int, out: Floats, sources: Sources, count: int) -> None:
+    # Arithmetic is so quick that each kind needs a loop of its own.
+    if operation == Operation.ADD.value:
+        sweep(Operation.ADD.value, out, sources, count)
+    elif operation == Operation.SUBTRACT.value:
+        sweep(Operation.SUBTRACT.value, out, sources, count)
+    elif operation == Operation.MULTIPLY.value:
+        sweep(Operation.MULTIPLY.value, out, sources, count)
+    elif operation == Operation.MULTIPLY_ADD.value:
+        sweep(Operation.MULTIPLY_ADD.value, out, sources, count)
+    elif operation == Operation.MAXIMUM.value:
+        sweep(Operation.MAXIMUM.value, out, sources, count)
+    elif operation == Operation.IF_GREATER.value:
+        sweep(Operation.IF_GREATER.value, out, sources, count)
+    elif operation < Operation.IF_GREATER.value:
+        sweep(operation, out, sources, count)
+    else:
+        for i in range(0, count, LANES):
+            x, exponent = load(sources[0] + i, LANES), load(sources[1] + i, LANES)
+            store(out + i, apply_function(operation, x, exponent), LANES)
+
+
+@helper
+def corner_of(view: Ints, tile: Tile) -> int:
+    return offset_of(words_at(view[PLANES]), tile.plane) + tile.left * view[COLUMN_STRIDE]
+
+
+@helper
+def read_tile(slot: Floats, source: Floats, view: Ints, tile: Tile) -> None:
+    stride = view[COLUMN_STRIDE]
+    for i in range(tile.height):
+        row, target = source + tile.rows[i] * view[ROW_STRIDE], slot + i * tile.pitch
+        if stride == 1:
+            for j in range(0, tile.width, LANES):
+                store(target + j, load(row + j, tile.width - j), LANES)
+        elif stride == 0:
+            for j in range(0, tile.width, LANES):
+                store(target + j, load_one(row), LANES)
+        else:
+            for j in range(tile.width):
+                store_one(target + j, load_one(row + j * stride))
+
+
+@helper
+def write_tile(target: Floats, slot: Floats, view: Ints, tile: Tile) -> None:
+    stride = view[COLUMN_STRIDE]
+    for i in range(tile.height):
+        row, source = target + tile.rows[i] * view[ROW_STRIDE], slot + i * tile.pitch
+        if stride == 1:
+            for j in range(0, tile.width, LANES):
+                store(row + j, load(source + j, LANES), tile.width - j)
+        else:
+            for j in range(tile.width):
+                store_one(row + j * stride, source[j])
+
+
+@helper
+def make_tile(slot: Floats, origin: int, view: Ints, tile: Tile) -> None:
+    """The values of a virtual view."""
+    stride, is_noise = view[COLUMN_STRIDE], view[SOURCE] == Source.NOISE.value
+    key = key_of(words_at(view[ADDRESS]), view[STREAM]) if is_noise else 0
+    for i in range(tile.height):
+        for j in range(0, tile.width, LANES):
+            first = origin + tile.rows[i] * view[ROW_STRIDE] + j * stride
+            values = uniform(key, first, stride) if is_noise else ramp(first, stride)
+            store(slot + (i * tile.pitch + j), values, LANES)
+
+
+@helper
+def fetch(slot: Floats, view: Ints, tile: Tile) -> Floats:
+    """Where the view's tile can be read: in the slot, or in the view itself."""
+    corner = corner_of(view, tile)
+    if view[SOURCE] == Source.FLOAT32.value:
+        source = floats_at(view[ADDRESS]) + corner
+        is_like_slot = view[COLUMN_STRIDE] == 1 and tile.width == tile.pitch
+        for i in range(1, tile.height if is_like_slot else 0):
+            is_like_slot &= (tile.rows[i] - tile.rows[i - 1]) * view[ROW_STRIDE] == tile.pitch
+        if is_like_slot:
+            return source + tile.rows[0] * view[ROW_STRIDE]
+        read_tile(slot, source, view, tile)
+    elif view[SOURCE] == Source.FLOAT16.value:
+        read_tile(slot, halves_at(view[ADDRESS]) + corner, view, tile)
+    else:
+        make_tile(slot, view[ORIGIN] + corner, view, tile)
+    return slot
+
+
+@helper
+def evaluate(
+    routine: Routine,
+    views: Ints,
+    tile: Tile,
+    product: Floats,
+    workspace: Floats,
+    slot_floats: int,
+    is_first: bool,
+) -> None:
+    """`is_first` is for a task's first tile, after which the routine's setup is skipped. See `map.slot_bytes`."""
+    places, slots = as_words(workspace), workspace + 16 * pieces(routine.slots, 8)
+    instructions, count = routine.instructions, tile.height * tile.pitch
+    for number in range(0 if is_first else routine.setup, routine.length):
+        words = instructions + number * WORDS
+        operation, result = words[OPERATION], slots + words[TARGET] * slot_floats
+        if operation > Operation.PRODUCT.value:
+            a, b = floats_at(places[words[A]]), floats_at(places[words[B]])
+            c, d = floats_at(places[words[C]]), floats_at(places[words[D]])
+            execute(operation, result, (a, b, c, d), count)
+        elif operation == Operation.LOAD.value:
+            result = fetch(result, views + words[LEAF] * FIELDS, tile)
+        elif operation == Operation.PRODUCT.value:
+            result = product
+        elif operation == Operation.CONSTANT.value:
+            for i in range(0, slot_floats, LANES):
+                store(result + i, float_in(words[LEAF]), LANES)
+        else:
+            view, values = views + words[LEAF] * FIELDS, floats_at(places[words[A]])
+            if view[SOURCE] == Source.FLOAT32.value:
+                write_tile(floats_at(view[ADDRESS]) + corner_of(view, tile), values, view, tile)
+            else:
+                write_tile(halves_at(view[ADDRESS]) + corner_of(view, tile), values, view, tile)
+            continue
+        places[words[TARGET]] = address_of(result)
+
+
+@kernel
+def map_tiles(
+    task: int, workspace: Floats, routine: Routine, operands: Ints, tiling: Tiling
+) -> None:
+    """Every view is [planes, rows, columns], with strides of its own."""
+    rows, slots = as_words(workspace), workspace + 2 * MOST_TILE_ROWS
+    down, across = pieces(tiling.rows, tiling.height), pieces(tiling.columns, tiling.width)
+    slot_floats = min(tiling.height * pieces(tiling.width, LANES) * LANES, TILE_FLOATS)
+    start, end = share(task, tiling.task_tiles, tiling.tiles)
+    for number in range(start, end):
+        strip, column_block = divmod(number, across)
+        plane, row_block = divmod(strip, down)
+        top, bottom = share(row_block, tiling.height, tiling.rows)
+        left, right = share(column_block, tiling.width, tiling.columns)
+        for row in range(top, bottom):
+            rows[row - top] = row
+        pitch = pieces(right - left, LANES) * LANES
+        tile = Tile(plane, rows, bottom - top, left, right - left, pitch)
+        evaluate(routine, operands, tile, slots, slots, slot_floats, number == start)

@@ -1,0 +1,136 @@
+"""Layers that calculate with their inputs, and have no weights."""
+
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+from nntcli.config.values import AxisNumber, Number, Shape
+from nntcli.layers.context import InitLayerContext, RunLayerContext
+from nntcli.layers.layer import MANY, Layer, Ops
+from nntcli.layers.weight import DTYPES, Precision
+from nntcli.ops.formula import Formula, cos, sin, sqrt, total, value
+from nntcli.ops.map import assign
+from nntcli.ops.matmul import matmul
+from nntcli.ops.reduction import Sum
+from nntcli.ops.tensor import PLAIN
+
+
+class ElementWise(Layer):
+    function: ClassVar[Callable[..., Formula]]
+
+    def finalize(self, init: InitLayerContext) -> Shape:
+        shape = Shape._make(map(max, zip(*init.inputs, strict=True)))
+        if any(
+            size not in (1, most)
+            for own in init.inputs
+            for size, most in zip(own, shape, strict=True)
+        ):
+            cause = f"cannot {self.type} the shapes {', '.join(map(str, init.inputs))}"
+            raise init.error("input_layers", cause, "Each size must be the same, or 1.")
+        return shape
+
+    def formula(self, run: RunLayerContext, *inputs: Formula) -> Formula:
+        return type(self).function(*inputs)
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        yield assign(run.output, self.formula(run, *map(value, run.inputs)))
+
+    def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
+        return ()
+
+
+def _define(name: str, inputs: int, function: Callable[..., Formula], text: str) -> None:
+    broadcasts = " An input is repeated along its axes of size 1." * (inputs > 1)
+    members = {"function": function, "input_counts": range(inputs, inputs + 1)}
+    type(name, (ElementWise,), members | {"__doc__": f"y = {text}.{broadcasts}"}, names=name)
+
+
+_define("add", 2, Formula.__add__, "a + b")
+_define("subtract", 2, Formula.__sub__, "a - b")
+_define("multiply", 2, Formula.__mul__, "a * b")
+_define("divide", 2, Formula.__truediv__, "a / b")
+_define("negative", 1, Formula.__neg__, "-x")
+_define("sqrt", 1, sqrt, "sqrt(x)")
+_define("sin", 1, sin, "sin(x)")
+_define("cos", 1, cos, "cos(x)")
+_define("tan", 1, lambda x: sin(x) / cos(x), "tan(x)")
+
+
+class Power(ElementWise, names="pow"):
+    """y = x ^ exponent."""
+
+    exponent: Number = 1.0
+
+    def formula(self, run: RunLayerContext, *inputs: Formula) -> Formula:
+        return inputs[0] ** self.exponent
+
+
+class Addition(ElementWise, names="addition"):
+    """The sum of any number of inputs of one shape."""
+
+    input_counts = range(1, MANY)
+
+    def finalize(self, init: InitLayerContext) -> Shape:
+        if len(set(init.inputs)) > 1:
+            cause = f"cannot add the shapes {', '.join(map(str, init.inputs))}"
+            raise init.error("input_layers", cause, "Make them equal.")
+        return init.input
+
+    def formula(self, run: RunLayerContext, *inputs: Formula) -> Formula:
+        return total(inputs)
+
+
+class Cast(ElementWise, names="cast"):
+    """Stores its input in another type."""
+
+    tensor_dtype: Precision = "fp32"
+
+    def finalize(self, init: InitLayerContext) -> Shape:
+        init.dtype, init.function = DTYPES[self.tensor_dtype], init.input_function
+        return init.input
+
+    def formula(self, run: RunLayerContext, *inputs: Formula) -> Formula:
+        return inputs[0]
+
+
+class MatrixProduct(Layer, names="matmul"):
+    """C:M:K times C:K:N gives C:M:N. The second input may have one channel, for all."""
+
+    input_counts = range(2, 3)
+
+    def finalize(self, init: InitLayerContext) -> Shape:
+        init.layout, (left, right) = PLAIN, init.inputs
+        init.expect(
+            1, "the second input", left.channels if right.channels > 1 else 1, left.width, None
+        )
+        return left._replace(width=right.width)
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        left, right = run.inputs
+        if right.shape[1] == 1:
+            yield matmul("bcmn <- bcmk, bkn", run.output, left, right.transpose(0, 2, 3))
+        else:
+            yield matmul("bcmn <- bcmk, bckn", run.output, left, right)
+
+
+class ReduceSum(Layer, names="reduce_sum"):
+    """The sum along `axis`, whose size becomes 1."""
+
+    axis: AxisNumber
+
+    def finalize(self, init: InitLayerContext) -> Shape:
+        return init.input.with_axis(self.axis, 1)
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        yield Sum(run.output, run.input)
+
+    def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
+        return (self.axis,)
+
+
+class ReduceMean(ReduceSum, names="reduce_mean"):
+    """The mean along `axis`, whose size becomes 1."""
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        sums = run.tensor("sums", run.output.shape, run.output.memory_order)
+        yield Sum(sums, run.input)
+        yield assign(run.output, value(sums) * (1 / run.input.shape[self.axis]))

@@ -1,0 +1,211 @@
+"""Dot-product attention, and positional encoding. Sequences are 1:T:D."""
+
+from collections.abc import Sequence
+from math import inf, log
+from typing import Literal
+
+from nntcli.config.values import Count, Flag, Fraction, Shape
+from nntcli.layers.context import InitLayerContext, RunLayerContext, rows_of
+from nntcli.layers.dropout import dropout_mask
+from nntcli.layers.layer import Layer, Ops
+from nntcli.layers.weighted import WeightedLayer
+from nntcli.ops.formula import Term, cos, exp, floor, if_greater, maximum, minimum, sin, value
+from nntcli.ops.gather import Gather
+from nntcli.ops.map import assign, positions
+from nntcli.ops.matmul import matmul
+from nntcli.ops.reduction import Sum
+from nntcli.ops.rowwise import Softmax
+from nntcli.ops.tensor import PLAIN, View
+
+
+class Attending(Layer):
+    causal_mask: Flag = False
+
+    def check_sequences(self, init: InitLayerContext, keys: int, values: int) -> None:
+        """`keys` and `values` are the numbers of those inputs."""
+        init.layout = PLAIN
+        init.expect(0, "the query", 1, None, None)
+        init.expect(keys, "the key", 1, init.input.height if self.causal_mask else None, None)
+        init.expect(values, "the value", 1, init.inputs[keys].height, None)
+
+    def request_caches(self, init: InitLayerContext, key_width: int, value_width: int) -> int:
+        if init.position_axes[0] == 2 and not any(init.position_axes[1:]) and len(init.inputs) < 4:
+            if not self.causal_mask:
+                return 2  # it attends to another input, which is there whole
+        elif self.causal_mask and set(init.position_axes) == {2}:
+            init.request_cache("key", (init.capacity, key_width))
+            init.request_cache("value", (init.capacity, value_width))
+            return 2
+        raise init.cannot_increment(
+            "it sees later positions", "Use `causal_mask = true`, and no mask."
+        )
+
+    def weigh(
+        self, run: RunLayerContext, query: View, key: View, scale: float, mask: Term = 0
+    ) -> Ops:
+        """Writes the tensor "weights" [B, heads, queries, keys], from [B, T, heads, width]."""
+        shape = (run.batch, query.shape[2], query.shape[1], key.shape[1])
+        products, scores = run.tensor("products", shape), run.tensor("scores", shape)
+        yield matmul("bhqk <- bqhd, bkhd", products, query, key)
+        score = value(products) * scale + mask
+        if self.causal_mask:
+            score = if_greater(
+                positions(shape, 3), positions(shape, 2) + run.first_position, -inf, score
+            )
+        yield assign(scores, score)
+        yield Softmax(rows_of(run.tensor("weights", shape, exact=False)), rows_of(scores))
+
+
+def remember(run: RunLayerContext, name: str, rows: View) -> Ops:
+    """Writes rows[B, n, width] into that cache, if there is one, at the step's positions."""
+    if not (cache := run.caches.get(name)):
+        return
+    count, shape = rows.shape[1], (run.batch, cache.shape[1], 1)
+    place = positions(shape, 1) - run.first_position
+    if count > 1:
+        index, spread = (
+            run.tensor(f"{name}_index", shape),
+            run.tensor(f"{name}_spread", cache.shape),
+        )
+        yield assign(index, maximum(0, minimum(count - 1, place)))
+        yield Gather(spread, rows, index, run.batch)
+        rows = spread
+    yield assign(cache, if_greater(0, place, cache, if_greater(count, place, rows, 0)))
+
+
+class Attention(Attending, names="attention"):
+    """y = softmax(query @ key.T) @ value, from the inputs query, value and, if it differs, key.
+
+    `scaled_dot_product` divides the scores by sqrt(D). `causal_mask` hides later positions.
+    """
+
+    scaled_dot_product: Flag = False
+
+    input_counts = range(2, 4)
+
+    def finalize(self, init: InitLayerContext) -> Shape:
+        self.check_sequences(init, keys=len(init.inputs) - 1, values=1)
+        init.expect(len(init.inputs) - 1, "the key", 1, None, init.input.width)
+        return init.input._replace(width=init.inputs[1].width)
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        query, values, key = (run.inputs[number].transpose(0, 2, 3) for number in (0, 1, -1))
+        yield from remember(run, "key", key)
+        yield from remember(run, "value", values)
+        key, values = run.caches.get("key", key), run.caches.get("value", values)
+        scale = query.shape[2] ** -0.5 if self.scaled_dot_product else 1
+        yield from self.weigh(run, query.split(2, 1), key.split(2, 1), scale)
+        yield matmul("bhqd <- bhqk, bkd", run.output, run.kept("weights"), values)
+
+    def increment(self, init: InitLayerContext) -> int | None:
+        return self.request_caches(init, init.input.width, init.inputs[1].width)
+
+
+class MultiHeadAttention(Attending, WeightedLayer, names="multi_head_attention"):
+    """From the inputs query, key, value and an optional mask, which is added to the scores.
+
+    The mask is heads:Tq:Tk, where C or H may be 1 for all, and may hold -infinity; a query that
+    sees no key attends to nothing. `causal_mask` hides later positions. By default a head's key
+    and value are D / `num_heads` wide, and the output D. `return_attention_weight` adds a second
+    output: the weights from before or after dropout, by default averaged over the heads.
+    """
+
+    num_heads: Count = 1
+    projected_key_dim: Count | None = None
+    projected_value_dim: Count | None = None
+    output_shape: Count | None = None
+    dropout_rate: Fraction = 0.0
+    return_attention_weight: Literal["none", "before", "after"] = "none"
+    average_attention_weight: Flag = True
+
+    input_counts = range(3, 5)
+
+    def finalize(self, init: InitLayerContext) -> list[Shape]:
+        self.check_sequences(init, keys=1, values=2)
+        (query, key, values, *masks), heads = init.inputs, self.num_heads
+        if not self.projected_key_dim and query.width % heads:
+            cause = f"'num_heads' does not divide the query's width, {query.width}"
+            raise init.error("num_heads", cause, "Change it, or set 'projected_key_dim'.")
+        for mask in masks:
+            init.limits[3] = inf
+            sizes = heads if mask.channels > 1 else 1, query.height if mask.height > 1 else 1
+            init.expect(3, "the mask", *sizes, key.height)
+        key_dim = init.settled["projected_key_dim"] = self.projected_key_dim or query.width // heads
+        value_dim = init.settled["projected_value_dim"] = self.projected_value_dim or key_dim
+        width = init.settled["output_shape"] = self.output_shape or query.width
+        for prefix, shape in {
+            "query_": (query.width, heads * key_dim),
+            "key_": (key.width, heads * key_dim),
+            "value_": (values.width, heads * value_dim),
+            "": (heads * value_dim, width),
+        }.items():
+            self.request_weight(init, f"{prefix}fc_weight", shape)
+            self.request_bias(init, f"{prefix}fc_bias", shape[1])
+        weights = Shape(1 if self.average_attention_weight else heads, query.height, key.height)
+        return [query._replace(width=width), weights][
+            : 1 + (self.return_attention_weight != "none")
+        ]
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        heads = []
+        for name, x in zip(("query", "key", "value"), run.inputs, strict=False):
+            weight, bias = run.weights[f"{name}_fc_weight"], run.weights.get(f"{name}_fc_bias")
+            projected = run.tensor(name, (run.batch, x.shape[2], weight.shape[1]), exact=False)
+            yield matmul("ru <- rw, wu", rows_of(projected), rows_of(x), weight, bias)
+            yield from remember(run, name, projected)
+            heads.append(run.caches.get(name, projected).split(2, self.num_heads))
+        query, key, values = heads
+        yield from self.weigh(run, query, key, query.shape[3] ** -0.5, *run.inputs[3:])
+
+        weights = run.kept("weights")
+        dropped = run.tensor("dropped", weights.shape, exact=False)
+        joined = run.tensor("joined", (*query.shape[:3], values.shape[3]), exact=False)
+        yield assign(dropped, value(weights) * dropout_mask(run, self.dropout_rate, weights))
+        yield matmul("bqhd <- bhqk, bkhd", joined, dropped, values)
+        weight, bias = run.weights["fc_weight"], run.weights.get("fc_bias")
+        yield matmul(
+            "ru <- rw, wu", rows_of(run.output), joined.reshape(-1, weight.shape[0]), weight, bias
+        )
+        for out in run.outputs[1:]:
+            sums = run.tensor("summed_weights", out.shape)
+            yield Sum(sums, weights if self.return_attention_weight == "before" else dropped)
+            yield assign(out, value(sums) * (out.size / weights.size))
+
+    def increment(self, init: InitLayerContext) -> int | None:
+        if self.return_attention_weight != "none":
+            raise init.cannot_increment("it returns its attention weights")
+        key_width, value_width = (
+            init.weights[f"{n}_fc_weight"].view.shape[1] for n in ("key", "value")
+        )
+        return self.request_caches(init, key_width, value_width)
+
+
+class PositionalEncoding(Layer, names="positional_encoding"):
+    """Adds sin (for even j) or cos (for odd j) of t / 10000^(2 * floor(j / 2) / W) at row t, column j.
+
+    A sequence may have up to `max_timestep` rows.
+    """
+
+    max_timestep: Count
+
+    def finalize(self, init: InitLayerContext) -> Shape:
+        init.layout = PLAIN
+        if (
+            length := max(init.input.height, init.capacity * any(init.position_axes))
+        ) > self.max_timestep:
+            cause = (
+                f"the sequence has {length} positions, and 'max_timestep' is {self.max_timestep}"
+            )
+            raise init.error("max_timestep", cause, "Shorten the one, or raise the other.")
+        return init.input
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        table = run.tensor("table", run.input.shape[2:])
+        half = positions(table.shape, 1) * 0.5
+        rate = exp(floor(half) * (-2 * log(10000) / table.shape[1]))
+        angle = (positions(table.shape, 0) + run.first_position) * rate
+        yield assign(table, if_greater(half, floor(half), cos(angle), sin(angle)))
+        yield assign(run.output, value(run.input) + table)
+
+    def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
+        return ()

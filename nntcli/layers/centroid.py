@@ -1,0 +1,67 @@
+"""Classification by the nearest class mean."""
+
+from nntcli.config.values import Count, Shape
+from nntcli.layers.context import InitLayerContext, RunLayerContext
+from nntcli.layers.layer import Ops
+from nntcli.layers.loss import Labelled
+from nntcli.layers.padding import slides
+from nntcli.ops.formula import if_greater, maximum, sqrt, value
+from nntcli.ops.map import assign, positions
+from nntcli.ops.matmul import matmul
+from nntcli.ops.pooling import Pool
+from nntcli.ops.reduction import Sum
+from nntcli.ops.tensor import View
+
+LOWEST = -3.4e38
+
+
+class CentroidKnn(Labelled, names="centroid_knn"):
+    """Training folds each sample into the mean of its label's class, and adds no loss.
+
+    The output is minus the distance to each class's mean, or -3.4e38 for a class not yet seen.
+    """
+
+    num_class: Count
+
+    passes_derivative = False
+
+    def finalize(self, init: InitLayerContext) -> Shape:
+        super().finalize(init)
+        init.function = "softmax"  # as far as labels and accuracy go: the largest output wins
+        shapes = {"map": (self.num_class, init.input.size), "num_samples": (self.num_class,)}
+        for name, shape in shapes.items():
+            init.request_weight(name, shape, "zeros", dtype="float32", has_gradient=False)
+        return Shape(1, 1, self.num_class)
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        x, means, counts = run.input.reshape(run.batch, -1), *run.weights.values()
+        if run.training and run.trainable and run.label:
+            yield from self._learn(run, x, run.label)
+        differences = run.tensor("differences", (run.batch, *means.shape))
+        squares = run.tensor("squares", (run.batch, self.num_class, 1))
+        yield assign(differences, value(x.split(0, run.batch)) - means)
+        yield Sum(squares, differences, squared=True)
+        yield assign(
+            run.output, if_greater(counts, 0, -sqrt(squares.reshape(*run.output.shape)), LOWEST)
+        )
+
+    def _learn(self, run: RunLayerContext, x: View, label: View) -> Ops:
+        means, counts = run.weights.values()
+        best, classes = (run.tensor(name, (run.batch, 1, 1, 1)) for name in ("best", "classes"))
+        yield Pool(
+            best,
+            classes,
+            label,
+            *slides(label.shape, (1, self.num_class), (1, 1), "valid"),
+            average=False,
+        )
+        members = run.tensor("members", (run.batch, self.num_class))
+        distance = abs(positions(members.shape, 1) - classes.reshape(-1, 1))
+        yield assign(members, if_greater(0.5, distance, 1, 0))
+
+        sums, arrivals = run.tensor("sums", means.shape), run.tensor("arrivals", counts.shape)
+        yield matmul("cw <- bc, bw", sums, members, x)
+        yield Sum(arrivals, members)
+        yield assign(counts, value(counts) + arrivals)
+        new, seen = value(arrivals.reshape(-1, 1)), maximum(1, counts.reshape(-1, 1))
+        yield assign(means, (value(sums) - new * means) / seen + means)

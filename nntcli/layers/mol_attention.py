@@ -1,0 +1,70 @@
+"""Attention by a mixture of logistic distributions."""
+
+from math import inf
+
+from nntcli.config.values import Count, Shape
+from nntcli.layers.context import InitLayerContext, RunLayerContext, rows_of
+from nntcli.layers.layer import Ops
+from nntcli.layers.weighted import WeightedLayer
+from nntcli.ops.formula import count, exp, if_greater, sigmoid, tanh
+from nntcli.ops.map import assign, positions
+from nntcli.ops.matmul import matmul
+from nntcli.ops.reduction import Sum
+from nntcli.ops.rowwise import Softmax
+from nntcli.ops.tensor import PLAIN
+
+
+class MolAttention(WeightedLayer, names="mol_attention"):
+    """From the inputs query 1:1:D, value 1:T:E, state 1:1:mol_k and an optional length 1:1:1.
+
+    The query gives each of `mol_k` logistic distributions a step from its state, a width and a
+    share. Output 0 is the values weighted by the mixture, up to the length, which may be a float
+    or the bits of an integer. Output 1, if it is read, is the new state.
+    """
+
+    unit: Count
+    mol_k: Count
+
+    input_counts = range(3, 5)
+
+    def finalize(self, init: InitLayerContext) -> list[Shape]:
+        init.layout, init.weight_dtype = PLAIN, "float32"  # as in NNTrainer's files
+        init.expect(0, "the query", 1, 1, None)
+        init.expect(1, "the value", 1, None, None)
+        init.expect(2, "the state", 1, 1, self.mol_k)
+        if len(init.inputs) == 4:
+            init.limits[3] = inf
+            init.expect(3, "the length", 1, 1, 1)
+        self.request_weight(init, "fc_w", (init.input.width, self.unit))
+        self.request_weight(init, "fc_bias", (self.unit,), initializer=self.bias_initializer)
+        self.request_weight(init, "fc_proj_w", (self.unit, 3 * self.mol_k))
+        return [init.inputs[1]._replace(height=1), init.inputs[2]][: max(init.used_outputs, 1)]
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        (query, values, state, *lengths), weights, batch = run.inputs, run.weights, run.batch
+        linear, hidden = (run.tensor(name, (batch, self.unit)) for name in ("linear", "hidden"))
+        mixture = run.tensor("mixture", (batch, 1, 1, 3 * self.mol_k))
+        yield matmul("ru <- rw, wu", linear, rows_of(query), weights["fc_w"], weights["fc_bias"])
+        yield assign(hidden, tanh(linear))
+        yield matmul("ru <- rw, wu", rows_of(mixture), hidden, weights["fc_proj_w"])
+
+        step, width, share = mixture.parts(3, 3)
+        centres, logits, shares = (
+            run.tensor(n, state.shape) for n in ("centres", "logits", "shares")
+        )
+        yield assign(centres, exp(step) + state)
+        yield assign(logits, share)
+        yield Softmax(rows_of(shares), rows_of(logits))
+        yield from (assign(out, centres) for out in run.outputs[1:])
+
+        masses = run.tensor("masses", (batch, 1, values.shape[2], self.mol_k))
+        row, spread = positions(masses.shape, 2), exp(width) + 1e-8
+        mass = (
+            sigmoid((row + 1.5 - centres) / spread) - sigmoid((row + 0.5 - centres) / spread)
+        ) * shares
+        yield assign(masses, if_greater(count(lengths[0]), row, mass, 0) if lengths else mass)
+        scores = run.tensor("scores", (*masses.shape[:3], 1))
+        yield Sum(scores, masses)
+        yield matmul(
+            "bd <- bt, btd", rows_of(run.output), scores.transpose(0, 2), values.transpose(0, 2, 3)
+        )

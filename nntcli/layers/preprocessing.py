@@ -1,0 +1,119 @@
+"""The input layer, and layers that prepare samples."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from nntcli.config.values import Flag, NonNegative, Number, Shape
+from nntcli.layers.context import InitLayerContext, RunLayerContext
+from nntcli.layers.layer import Layer, Ops
+from nntcli.ops.formula import Formula, floor, if_greater, minimum, sqrt, value
+from nntcli.ops.gather import Gather
+from nntcli.ops.map import assign, noise, positions
+from nntcli.ops.reduction import Sum
+from nntcli.ops.rowwise import RescaleRows, Standardize
+from nntcli.ops.tensor import PLAIN
+
+TINY = 1e-37  # keeps a constant sample from becoming NaN
+
+
+class InputLayer(Layer, names="input"):
+    """`normalization` maps each sample's range onto 0 .. 1. `standardization` then centres it and,
+    as in NNTrainer, gives its N values the length N."""
+
+    normalization: Flag = False
+    standardization: Flag = False
+
+    passes_derivative = False
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        samples = run.input.reshape(run.batch, -1)
+        if self.normalization:
+            rescaled = run.tensor("normalized", samples.shape)
+            yield RescaleRows(rescaled, samples)
+            samples = rescaled
+        result = value(samples)
+        if self.standardization:
+            unit = run.tensor("standardized", samples.shape)
+            yield Standardize(unit, run.tensor("inverse", (run.batch,)), samples, TINY)
+            result = value(unit) * samples.shape[1] ** 0.5
+        yield assign(run.output.reshape(*samples.shape), result)
+
+    def increment(self, init: InitLayerContext) -> int | None:
+        if self.normalization or self.standardization:
+            raise init.cannot_increment("it rescales whole samples")
+        return init.position_axes[0]
+
+
+class L2Norm(Layer, names="preprocess_l2norm"):
+    """y = x / (|x| + epsilon), for each sample."""
+
+    epsilon: NonNegative = 0.001
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        squares, scale = (run.tensor(name, (run.batch, 1, 1, 1)) for name in ("squares", "scale"))
+        yield Sum(squares, run.input, squared=True)
+        yield assign(scale, 1 / (sqrt(value(squares) + TINY) + self.epsilon))
+        yield assign(run.output, value(run.input) * scale)
+
+
+class Rearranging(Layer):
+    """In training, moves each sample's rows and columns by a random number for each axis."""
+
+    def axes(self) -> Sequence[int]:
+        raise NotImplementedError
+
+    def source(self, place: Formula, size: int, chance: Formula) -> Formula:
+        """Where along an axis the value at `place` comes from; `chance` is uniform in [0, 1)."""
+        raise NotImplementedError
+
+    def finalize(self, init: InitLayerContext) -> Shape:
+        init.layout = PLAIN
+        return init.input
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        x, shape = run.input, run.input.shape
+        for axis in self.axes() if run.training else ():
+            size, width = shape[axis], shape[3] if axis == 2 else 1
+            index, moved = (
+                run.tensor(f"index{axis}", shape[: axis + 1]),
+                run.tensor(f"moved{axis}", shape),
+            )
+            chance = noise(f"{run.name}:chance{axis}", (run.batch, *[1] * axis))
+            yield assign(index, self.source(positions(index.shape, axis), size, chance))
+            out, table = moved.reshape(-1, size, width), x.reshape(-1, size, width)
+            yield Gather(out, table, index.reshape(-1, size, 1), run.batch)
+            x = moved
+        yield assign(run.output, x)
+
+
+class Flip(Rearranging, names="preprocess_flip"):
+    """In training, mirrors each sample along each allowed axis, with a chance of one half."""
+
+    flip_direction: Literal["horizontal", "vertical", "horizontal_and_vertical"] = (
+        "horizontal_and_vertical"
+    )
+
+    def axes(self) -> Sequence[int]:
+        return [
+            axis
+            for axis, word in ((3, "horizontal"), (2, "vertical"))
+            if word in self.flip_direction
+        ]
+
+    def source(self, place: Formula, size: int, chance: Formula) -> Formula:
+        return if_greater(0.5, chance, size - 1 - place, place)
+
+
+class Translate(Rearranging, names="preprocess_translate"):
+    """In training, shifts each sample by whole pixels, up to `random_translate` of its width and of
+    its height. The border is mirrored."""
+
+    random_translate: Number = 0.0
+
+    def axes(self) -> Sequence[int]:
+        return (3, 2) if self.random_translate else ()
+
+    def source(self, place: Formula, size: int, chance: Formula) -> Formula:
+        shifted = place - floor((2 * chance - 1) * (self.random_translate * size) + 0.5)
+        wrapped = shifted - floor((shifted + 0.5) / (2 * size)) * (2 * size)
+        return minimum(wrapped, 2 * size - 1 - wrapped)

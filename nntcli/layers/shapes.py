@@ -1,0 +1,133 @@
+"""Layers that rearrange one tensor."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Annotated
+
+from nntcli.config.values import AxisNumber, AxisNumbers, Count, Kind, Shape, Text, items, shape
+from nntcli.layers.context import InitLayerContext, RunLayerContext
+from nntcli.layers.layer import Layer, Ops
+from nntcli.layers.weighted import WeightedLayer
+from nntcli.ops.gather import Gather
+from nntcli.ops.map import assign
+from nntcli.ops.tensor import PLAIN
+
+
+class Reshaping(Layer):
+    """Keeps the order of the values, so it usually costs nothing."""
+
+    def finalize(self, init: InitLayerContext) -> Shape:
+        init.layout, init.function = PLAIN, init.input_function
+        return self.output_shape(init)
+
+    def output_shape(self, init: InitLayerContext) -> Shape:
+        raise NotImplementedError
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        yield assign(run.output, run.input.reshape(*run.output.shape))
+
+
+class Flatten(Reshaping, names="flatten"):
+    """Joins the axes from `start_dimension` to `end_dimension` into the last of them."""
+
+    start_dimension: AxisNumber = 1
+    end_dimension: AxisNumber = 3
+    target_shape: Text | None = None  # NNTrainer writes it, and ignores it
+
+    def output_shape(self, init: InitLayerContext) -> Shape:
+        start, end, sizes = self.start_dimension - 1, self.end_dimension, init.input
+        if start >= end:
+            raise init.error("start_dimension", "'start_dimension' is after 'end_dimension'")
+        joined = [1] * (end - start - 1) + [prod(sizes[start:end])]
+        return Shape._make((*sizes[:start], *joined, *sizes[end:]))
+
+
+def _target_shape(text: str) -> Shape:
+    sizes = ["1", "1", *items(text, ":,")][-3:]
+    known = shape(":".join("1" if size == "-1" else size for size in items(text, ":,")))
+    return Shape._make(-1 if size == "-1" else n for size, n in zip(sizes, known, strict=True))
+
+
+class Reshape(Reshaping, names="reshape"):
+    """Gives the values another shape. One size may be -1, for whatever is left."""
+
+    target_shape: Annotated[Shape, Kind("a shape such as 3:8:8 or 1:-1:8", _target_shape)]
+
+    def output_shape(self, init: InitLayerContext) -> Shape:
+        rest = init.input.size // abs(self.target_shape.size)
+        target = Shape(*(rest if size == -1 else size for size in self.target_shape))
+        if target.size != init.input.size or self.target_shape.count(-1) > 1:
+            cause = f"cannot reshape {init.input} ({init.input.size} values) to {self.target_shape}"
+            raise init.error("target_shape", cause, "Keep the number of values.")
+        return target
+
+
+class Permute(Layer, names="permute"):
+    """Output axis k is the input's axis `direction`[k]."""
+
+    direction: AxisNumbers
+
+    def finalize(self, init: InitLayerContext) -> Shape:
+        if sorted(self.direction) != [1, 2, 3]:
+            raise init.error("direction", "'direction' must list each of 1, 2 and 3 once")
+        return Shape._make(init.input[axis - 1] for axis in self.direction)
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        yield assign(run.output, run.input.transpose(0, *self.direction))
+
+
+class Slice(Layer, names="slice"):
+    """Keeps positions along `axis` from `start_index` to just before `end_index`, counted from 1."""
+
+    axis: AxisNumber
+    start_index: Count
+    end_index: Count
+
+    def finalize(self, init: InitLayerContext) -> Shape:
+        if not self.start_index < self.end_index <= (end := init.input[self.axis - 1] + 1):
+            cause = f"'end_index' must be above 'start_index', and at most {end} for {init.input}"
+            raise init.error("end_index", cause)
+        return init.input.with_axis(self.axis, self.end_index - self.start_index)
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        kept = range(self.start_index - 1, self.end_index - 1)
+        yield assign(run.output, run.input.slice(self.axis, kept))
+
+    def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
+        return (self.axis,)
+
+
+class ChannelShuffle(WeightedLayer, names="channel_shuffle"):
+    """Deals out the channels of `split_number` equal groups in turn. It has no weights."""
+
+    split_number: Count
+
+    def finalize(self, init: InitLayerContext) -> Shape:
+        if init.input.channels % self.split_number:
+            raise init.error(
+                "split_number", f"'split_number' must divide the channels of {init.input}"
+            )
+        return init.input
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        groups = run.input.split(1, self.split_number)
+        yield assign(run.output.split(1, groups.shape[2]), groups.transpose(0, 2, 1, 3, 4))
+
+
+class GatherLayer(Layer, names="gather"):
+    """Picks from the first input along `axis`, by the second's indices, as `torch.gather` does."""
+
+    axis: AxisNumber
+
+    input_counts = range(2, 3)
+
+    def finalize(self, init: InitLayerContext) -> Shape:
+        init.layout, init.limits[1] = PLAIN, init.input[self.axis - 1]
+        result = init.input.with_axis(self.axis, init.inputs[1][self.axis - 1])
+        init.expect(1, "the index", *result)
+        return result
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        planes, width = prod(run.input.shape[: self.axis]), prod(run.input.shape[self.axis + 1 :])
+        out, table, index = (view.reshape(planes, -1, width) for view in (run.output, *run.inputs))
+        yield Gather(out, table, index, run.batch)

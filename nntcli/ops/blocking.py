@@ -1,0 +1,62 @@
+"""How a matrix product is cut into tasks. It follows from the sizes alone."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from nntcli.ops.op import WIDEST_VECTOR, ceil_div, even_share, round_up
+
+TILE_ROWS = 6
+WIDEST_PANEL = 64
+"""Every CPU's register tile divides this, so blocks are the same on all of them."""
+
+# A task's sums and its packed part of b, in floats, share the level 2 cache.
+SUM_FLOATS = 65536
+PACKED_FLOATS = 65536
+MOST_DEPTH = 512
+MOST_COLUMNS = 320
+WANTED_TASKS = 8
+LEAST_TASK_WORK = 300_000  # multiply-adds
+
+
+class Sizes(NamedTuple):
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+
+
+class Blocks(NamedTuple):
+    """A task computes `rows` x `columns` of one of `parts` of the depth, `depth` at a time."""
+
+    rows: int
+    columns: int
+    depth: int
+    parts: int
+
+
+@lru_cache(maxsize=256)
+def choose_blocks(sizes: Sizes, may_split: bool, is_shared: bool = True) -> Blocks:
+    """The largest blocks that fit the cache, cut further if threads are to share the work."""
+    batch, rows, columns, depth = sizes
+    block_columns = even_share(columns, MOST_COLUMNS, WIDEST_PANEL)
+    block_columns = min(block_columns, round_up(columns, WIDEST_VECTOR))
+    block_rows = even_share(rows, SUM_FLOATS // max(block_columns, WIDEST_PANEL), TILE_ROWS)
+    work = batch * rows * round_up(columns, WIDEST_VECTOR) * depth
+    wanted = min(WANTED_TASKS, work // LEAST_TASK_WORK) * is_shared
+    parts = 1
+    while (tasks := count_blocks(sizes, block_rows, block_columns) * parts) < wanted:
+        if may_split and depth // parts >= 4 * max(MOST_DEPTH, min(rows, columns)):
+            parts *= 2
+        elif block_columns > WIDEST_PANEL and block_rows < 4 * block_columns:
+            block_columns = round_up(block_columns // 2, WIDEST_PANEL)
+        elif block_rows > 16 * TILE_ROWS or (tasks == 1 and block_rows > TILE_ROWS):
+            block_rows = round_up(block_rows // 2, TILE_ROWS)
+        else:
+            break
+    most_depth = min(MOST_DEPTH, PACKED_FLOATS // block_columns)
+    block_depth = even_share(max(ceil_div(depth, parts), 1), most_depth, WIDEST_VECTOR)
+    return Blocks(block_rows, block_columns, block_depth, parts)
+
+
+def count_blocks(sizes: Sizes, block_rows: int, block_columns: int) -> int:
+    return sizes.batch * ceil_div(sizes.rows, block_rows) * ceil_div(sizes.columns, block_columns)

@@ -1,0 +1,115 @@
+"""Formulas as straight-line code, and that code with its values assigned to a few slots."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from nntcli.ops.axes import Table
+from nntcli.ops.formula import Formula, Operation, in_order
+from nntcli.ops.tensor import View
+
+
+class Line(NamedTuple):
+    operation: Operation
+    operands: tuple[int, ...]  # earlier lines
+    leaf: float = 0  # a constant, or the number of the view that is loaded or stored
+
+
+class Code(NamedTuple):
+    lines: tuple[Line, ...]
+    results: tuple[int, ...]
+
+
+def encode(formulas: Sequence[Formula]) -> tuple[Code, list[View]]:
+    """The code, with equal parts merged, and the views that it loads."""
+    lines: dict[Line, int] = {}
+    views: dict[View, int] = {}
+    numbers: dict[Formula, int] = {}
+    for part in in_order(formulas):
+        leaf = views.setdefault(part.leaf, len(views)) if isinstance(part.leaf, View) else part.leaf
+        line = Line(part.operation, tuple(numbers[operand] for operand in part.operands), leaf)
+        numbers[part] = lines.setdefault(line, len(lines))
+    return Code(tuple(lines), tuple(numbers[formula] for formula in formulas)), list(views)
+
+
+def decode(code: Code, views: Sequence[View]) -> list[Formula]:
+    parts: list[Formula] = []
+    for operation, operands, leaf in code.lines:
+        source = views[int(leaf)] if operation is Operation.LOAD else leaf
+        parts.append(Formula(operation, *(parts[line] for line in operands), leaf=source))
+    return [parts[line] for line in code.results]
+
+
+class Word(IntEnum):
+    """Of an instruction."""
+
+    OPERATION = 0
+    LEAF = 1
+    TARGET = 2
+    A = 3
+    B = 4
+    C = 5
+    D = 6
+
+
+class Routine(NamedTuple):
+    """What the kernel runs. The first `setup` instructions give the same for every tile."""
+
+    instructions: Any  # a Table, which the kernel gets as a pointer
+    setup: int
+    length: int
+    slots: int
+
+
+@lru_cache(maxsize=512)
+def assemble(code: Code, input_count: int, steady_inputs: frozenset[int]) -> Routine:
+    """Views are numbered inputs first. `steady_inputs` have the same values in every tile,
+    and the first tile is then the largest."""
+    lines = _fuse_multiply_add(code)
+    # The first output is stored last, for it alone may overwrite an input.
+    for output, result in reversed(list(enumerate(code.results))):
+        lines[len(code.lines) + output] = Line(Operation.STORE, (result,), input_count + output)
+    steady: dict[int, None] = {}
+    for number, (operation, operands, leaf) in lines.items():
+        varies = operation is Operation.LOAD and leaf not in steady_inputs
+        varies |= operation in (Operation.STORE, Operation.PRODUCT)
+        varies |= bool(operands) and not steady_inputs  # a later tile may be larger
+        if not varies and all(operand in steady for operand in operands):
+            steady[number] = None
+    order = [*steady, *(number for number in lines if number not in steady)]
+
+    uses = Counter(operand for line in lines.values() for operand in line.operands)
+    slots: dict[int, int] = {}
+    free: list[int] = []
+    words: list[float] = []
+    slot_count = 0
+    for number in order:
+        operation, operands, leaf = lines[number]
+        uses.subtract(operands)
+        free += [slots[n] for n in dict.fromkeys(operands) if not uses[n] and n not in steady]
+        if operation is not Operation.STORE:
+            slots[number] = free.pop() if free else slot_count
+            slot_count = max(slot_count, slots[number] + 1)
+        sources = [slots[operand] for operand in operands] or [0]
+        words += [operation, leaf, slots.get(number, 0), *(sources * 4)[:4]]
+    return Routine(Table(words), len(steady), len(order), slot_count)
+
+
+def _fuse_multiply_add(code: Code) -> dict[int, Line]:
+    """Each instruction is a pass over a tile, so one fewer is time saved."""
+    uses = Counter([*code.results, *_operands(code.lines)])
+    lines = dict(enumerate(code.lines))
+    for number, line in enumerate(code.lines):
+        for product, addend in (line.operands, line.operands[::-1]) * (
+            line.operation is Operation.ADD
+        ):
+            if lines[product].operation is Operation.MULTIPLY and uses[product] == 1:
+                lines[number] = Line(Operation.MULTIPLY_ADD, (*lines.pop(product).operands, addend))
+                break
+    return lines
+
+
+def _operands(lines: Iterable[Line]) -> list[int]:
+    return [operand for line in lines for operand in line.operands]

@@ -1,0 +1,23 @@
+"""The few values through which a run and its steps talk. Every run has a place for each."""
+
+from nntcli.ops.tensor import Role, new_tensor
+
+CLOCK = new_tensor("clock", (2,), Role.CONTROL, dtype="int64")
+"""The seed and a counter, which random numbers depend on."""
+
+LOSS = new_tensor("loss", (1,), Role.CONTROL)
+"""Each term of the loss is added to it."""
+
+LOSS_SCALE = new_tensor("loss_scale", (1,), Role.CONTROL)
+"""What derivatives are multiplied by, so that float16 can hold them."""
+
+GRADIENT_NORM = new_tensor("gradient_norm", (1,), Role.CONTROL)
+"""Of the scaled gradients. If it is not finite, the step has changed nothing."""
+
+FIRST_POSITION = new_tensor("first_position", (1,), Role.CONTROL)
+"""Where in their sequence the inputs of an incremental step start."""
+
+BAD_INDEX = new_tensor("bad_index", (2,), Role.CONTROL, dtype="int64")
+"""If an index was out of range: the size that it had to be below, and its sample in the batch."""
+
+CONTROLS = (CLOCK, LOSS, LOSS_SCALE, GRADIENT_NORM, FIRST_POSITION, BAD_INDEX)

@@ -1,0 +1,198 @@
+"""Formulas that treat each element alone, written with Python's operators.
+
+They are what activations, gates, masks and losses are made of. A formula knows its own
+derivative, and fusing two is substitution. One kernel evaluates them all: see `Map`.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from enum import IntEnum, auto
+from functools import reduce
+from math import pi
+from operator import add
+from typing import Union
+
+from nntcli.ops.tensor import View
+
+
+class Operation(IntEnum):
+    CONSTANT = 0
+    LOAD = auto()
+    STORE = auto()
+    PRODUCT = auto()  # in a matrix product's epilogue: that product
+    ADD = auto()
+    SUBTRACT = auto()
+    MULTIPLY = auto()
+    MULTIPLY_ADD = auto()
+    DIVIDE = auto()
+    MAXIMUM = auto()
+    MINIMUM = auto()
+    IF_GREATER = auto()
+    FLOOR = auto()
+    SQRT = auto()
+    POWER = auto()
+    EXP = auto()
+    EXPM1 = auto()
+    LOG = auto()
+    SIGMOID = auto()
+    SOFTPLUS = auto()
+    TANH = auto()
+    NORMAL_CDF = auto()
+    SIN = auto()
+    COS = auto()
+    COUNT = auto()
+
+
+Term = Union["Formula", View, float]
+
+
+class Formula:
+    """Compared by identity. `leaf` is a constant's number, or the view that is loaded."""
+
+    __slots__ = ("leaf", "operands", "operation")
+
+    def __init__(self, operation: Operation, *operands: Term, leaf: View | float = 0.0) -> None:
+        self.operation, self.operands, self.leaf = operation, tuple(map(value, operands)), leaf
+
+    def __add__(self, other: Term) -> "Formula":
+        return self if other == 0 else Formula(Operation.ADD, self, other)
+
+    def __sub__(self, other: Term) -> "Formula":
+        return self if other == 0 else Formula(Operation.SUBTRACT, self, other)
+
+    def __mul__(self, other: Term) -> "Formula":
+        return self if other == 1 else Formula(Operation.MULTIPLY, self, other)
+
+    def __truediv__(self, other: Term) -> "Formula":
+        return Formula(Operation.DIVIDE, self, other)
+
+    def __rsub__(self, other: float) -> "Formula":
+        return Formula(Operation.SUBTRACT, other, self)
+
+    def __rtruediv__(self, other: float) -> "Formula":
+        return Formula(Operation.DIVIDE, other, self)
+
+    def __neg__(self) -> "Formula":
+        return self * -1
+
+    def __abs__(self) -> "Formula":
+        return maximum(-self, self)
+
+    def __pow__(self, exponent: float) -> "Formula":
+        if exponent in (0, 0.5, 1):
+            return value(1) if exponent == 0 else self if exponent == 1 else sqrt(self)
+        if exponent != int(exponent):
+            return Formula(Operation.POWER, self, exponent)
+        # By multiplication, which also serves negative numbers.
+        if exponent < 0:
+            return (1 / self) ** -exponent
+        root = self ** (exponent // 2)
+        return root * root * (self if exponent % 2 else 1)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+def value(term: Term) -> Formula:
+    if isinstance(term, Formula):
+        return term
+    if isinstance(term, View):
+        return Formula(Operation.LOAD, leaf=term)
+    return Formula(Operation.CONSTANT, leaf=float(term))
+
+
+def total(terms: Iterable[Term]) -> Formula:
+    return reduce(add, map(value, terms))
+
+
+def maximum(bound: Term, x: Term) -> Formula:
+    """On a tie, the derivative goes to `bound`."""
+    return Formula(Operation.MAXIMUM, bound, x)
+
+
+def minimum(bound: Term, x: Term) -> Formula:
+    return Formula(Operation.MINIMUM, bound, x)
+
+
+def if_greater(a: Term, b: Term, then: Term, otherwise: Term) -> Formula:
+    return Formula(Operation.IF_GREATER, a, b, then, otherwise)
+
+
+def _function(operation: Operation) -> Callable[[Term], Formula]:
+    return lambda x: Formula(operation, x)
+
+
+floor, sqrt = _function(Operation.FLOOR), _function(Operation.SQRT)
+exp, expm1, log = map(_function, (Operation.EXP, Operation.EXPM1, Operation.LOG))
+sigmoid, softplus, tanh = map(_function, (Operation.SIGMOID, Operation.SOFTPLUS, Operation.TANH))
+normal_cdf, sin, cos = map(_function, (Operation.NORMAL_CDF, Operation.SIN, Operation.COS))
+count = _function(Operation.COUNT)
+"""A count that is stored either as a float or as the bits of an integer."""
+
+PRODUCT = Formula(Operation.PRODUCT)
+
+# From the result y, its derivative d and the operands: each operand's derivative, if it has one.
+# Where they can, they use y and not the operands, which then need not be kept.
+CHAIN_RULES: dict[Operation, Callable[..., list[Formula | None]]] = {
+    Operation.ADD: lambda y, d, a, b: [d, d],
+    Operation.SUBTRACT: lambda y, d, a, b: [d, -d],
+    Operation.MULTIPLY: lambda y, d, a, b: [d * b, d * a],
+    Operation.DIVIDE: lambda y, d, a, b: [d / b, -(d / b) * y],
+    Operation.MAXIMUM: lambda y, d, a, b: [if_greater(y, a, 0, d), if_greater(y, a, d, 0)],
+    Operation.MINIMUM: lambda y, d, a, b: [if_greater(a, y, 0, d), if_greater(a, y, d, 0)],
+    Operation.IF_GREATER: lambda y, d, a, b, then, otherwise: [
+        *(None, None, if_greater(a, b, d, 0), if_greater(a, b, 0, d))
+    ],
+    Operation.FLOOR: lambda y, d, x: [None],
+    Operation.COUNT: lambda y, d, x: [None],
+    Operation.SQRT: lambda y, d, x: [d * 0.5 / y],
+    Operation.POWER: lambda y, d, x, p: [d * p * x ** (p.leaf - 1), None],
+    Operation.EXP: lambda y, d, x: [d * y],
+    Operation.EXPM1: lambda y, d, x: [d * y + d],
+    Operation.LOG: lambda y, d, x: [d / x],
+    Operation.SIGMOID: lambda y, d, x: [d * (y * (1 - y))],
+    Operation.SOFTPLUS: lambda y, d, x: [d * sigmoid(x)],
+    Operation.TANH: lambda y, d, x: [d * (1 - y * y)],
+    Operation.NORMAL_CDF: lambda y, d, x: [d * exp(x * x * -0.5) * (2 * pi) ** -0.5],
+    Operation.SIN: lambda y, d, x: [d * cos(x)],
+    Operation.COS: lambda y, d, x: [-d * sin(x)],
+}
+
+
+def in_order(formulas: Iterable[Formula]) -> list[Formula]:
+    """Every part of the formulas once, each after its operands."""
+    done: dict[Formula, None] = {}
+    stack = list(formulas)[::-1]
+    while stack:
+        if waiting := [part for part in stack[-1].operands if part not in done]:
+            stack += reversed(waiting)
+        else:
+            done[stack.pop()] = None
+    return list(done)
+
+
+def substitute(
+    formulas: Iterable[Formula], replacements: Mapping[Formula, Formula]
+) -> list[Formula]:
+    new, roots = dict(replacements), list(formulas)
+    for part in in_order(roots):
+        if part not in new:
+            operands = [new[operand] for operand in part.operands]
+            new[part] = Formula(part.operation, *operands) if operands else part
+    return [new[root] for root in roots]
+
+
+def derivatives(results: Iterable[tuple[Formula, Formula]]) -> dict[Formula, Formula]:
+    """From some formulas, each with its derivative, the derivatives of their parts."""
+    found: dict[Formula, Formula] = {}
+
+    def credit(part: Formula, share: Formula | None) -> None:
+        if share is not None:
+            found[part] = found[part] + share if part in found else share
+
+    for result, derivative in results:
+        credit(result, derivative)
+    for part in reversed(in_order(list(found))):
+        if part.operands and part in found:
+            shares = CHAIN_RULES[part.operation](part, found[part], *part.operands)
+            for operand, share in zip(part.operands, shares, strict=True):
+                credit(operand, share)
+    return found

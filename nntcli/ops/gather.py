@@ -1,0 +1,70 @@
+"""Picking values by indices that are stored as floats, and adding derivatives back by them.
+
+The table is [planes, entries, width] and the picked values [planes, picks, width]. The index is
+[planes, picks, width], or [planes, picks, 1] to pick whole rows. All are dense.
+"""
+
+from typing import NamedTuple
+
+from nntcli.ops.controls import BAD_INDEX
+from nntcli.ops.op import TASK_FLOATS, Input, Op, Output, Updated, ceil_div, even_share
+from nntcli.ops.tensor import View
+
+MOST_SCANS = 8
+
+
+class Lookup(NamedTuple):
+    planes: int
+    entries: int
+    picks: int
+    width: int
+    index_width: int
+
+
+def _lookup(table: View, index: View) -> Lookup:
+    planes, entries, width = table.shape
+    return Lookup(planes, entries, index.shape[1], width, index.shape[2])
+
+
+class Gather(Op, kernel="gather"):
+    out: Output
+    table: Input
+    index: Input
+    samples: int  # in the batch, to say whose index is out of range
+    bad_index: Updated = BAD_INDEX
+
+    @property
+    def lookup(self) -> Lookup:
+        return _lookup(self.table, self.index)
+
+    @property
+    def task_rows(self) -> int:
+        return max(TASK_FLOATS // 4 // self.lookup.width, 1)
+
+    @property
+    def tasks(self) -> int:
+        return ceil_div(self.lookup.planes * self.lookup.picks, self.task_rows)
+
+
+class Scatter(Op, kernel="scatter"):
+    """table = the sum of the values that picked each entry. A task owns a range of entries."""
+
+    table: Output
+    values: Input
+    index: Input
+
+    @property
+    def lookup(self) -> Lookup:
+        return _lookup(self.table, self.index)
+
+    @property
+    def task_rows(self) -> int:
+        # Each task that owns part of a plane scans all of that plane's indices.
+        _, entries, _, width, _ = self.lookup
+        return even_share(
+            self.table.size // width, max(TASK_FLOATS // width, ceil_div(entries, MOST_SCANS))
+        )
+
+    @property
+    def tasks(self) -> int:
+        return ceil_div(self.lookup.planes * self.lookup.entries, self.task_rows)

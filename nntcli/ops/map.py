@@ -1,0 +1,186 @@
+"""The op that evaluates formulas over strided views. It also fills, copies and converts."""
+
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+from functools import cached_property
+from typing import NamedTuple
+from zlib import crc32
+
+from nntcli.ops.axes import Axis, Table, Walk, axes_of, extent, merge, walk
+from nntcli.ops.bytecode import Code, Routine, assemble, decode, encode
+from nntcli.ops.controls import CLOCK
+from nntcli.ops.formula import Formula, Operation, Term, value
+from nntcli.ops.op import (
+    TASK_FLOATS,
+    WIDEST_VECTOR,
+    Inputs,
+    Op,
+    Outputs,
+    ceil_div,
+    even_share,
+    round_up,
+)
+from nntcli.ops.tensor import Layout, Role, Tensor, View, new_tensor
+
+TILE_FLOATS = 512
+"""Each instruction runs over a tile: enough to hide the dispatch, and few enough to stay cached."""
+MOST_TILE_ROWS = TILE_FLOATS // WIDEST_VECTOR
+
+
+class Source(IntEnum):
+    """What a view's values are. The names are those of its tensor's `dtype`."""
+
+    FLOAT32 = 0
+    FLOAT16 = 1
+    POSITION = 2
+    NOISE = 3
+
+
+class Field(IntEnum):
+    """Of a view's entry in a `Map.operands` table."""
+
+    SOURCE = 0
+    ADDRESS = 1
+    ORIGIN = 2  # of a virtual view
+    STREAM = 3
+    PLANES = 4
+    ROW_STRIDE = 5
+    COLUMN_STRIDE = 6
+
+
+class Tiling(NamedTuple):
+    """The index space is planes of `rows` x `columns`, cut into tiles of `height` x `width`."""
+
+    rows: int
+    columns: int
+    height: int
+    width: int
+    tiles: int
+    task_tiles: int
+
+
+class Map(Op, kernel="map_tiles"):
+    """All its views have one shape. Made by `assign`."""
+
+    outputs: Outputs
+    inputs: Inputs
+    code: Code
+
+    may_overwrite = ("inputs",)
+
+    @cached_property
+    def formulas(self) -> list[Formula]:
+        return decode(self.code, self.inputs)
+
+    @property
+    def is_copy(self) -> bool:
+        return (
+            len(self.outputs) == len(self.code.lines) == len(self.reads) == 1
+            and not self.is_virtual
+        )
+
+    @property
+    def is_virtual(self) -> bool:
+        return any(view.tensor.role is Role.VIRTUAL for view in self.inputs)
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether any other walk through the same elements would do as well."""
+        first = self.outputs[0]
+        return first.is_dense and all(view.walks_like(first) for view in self.inputs + self.outputs)
+
+    @property
+    def label(self) -> str:
+        return "copy" if self.is_copy else f"map({self.summary})"
+
+    @property
+    def summary(self) -> str:
+        used = [line.operation for line in self.code.lines if line.operands]
+        return " ".join(operation.name.lower() for operation in dict.fromkeys(used))
+
+    @cached_property
+    def reads(self) -> list[View]:
+        return self._views("read") + [CLOCK] * any(v.tensor.dtype == "noise" for v in self.inputs)
+
+    @cached_property
+    def axes(self) -> list[Axis]:
+        """Columns, rows, then planes; with strides for the inputs, then the outputs."""
+        views = self.inputs + self.outputs
+        axes = merge(axes_of(*views), leader=len(self.inputs))
+        return axes + [Axis(1, (0,) * len(views))] * (2 - len(axes))
+
+    @cached_property
+    def tiling(self) -> Tiling:
+        columns, rows = (axis.size for axis in self.axes[:2])
+        width = TILE_FLOATS if columns > TILE_FLOATS else columns
+        height = min(TILE_FLOATS // round_up(width, WIDEST_VECTOR), rows)
+        tiles = extent(self.axes[2:]) * ceil_div(rows, height) * ceil_div(columns, width)
+        # Costly functions are worth sharing among threads at a smaller size.
+        functions = sum(line.operation > Operation.FLOOR for line in self.code.lines)
+        task_floats = TASK_FLOATS // (1 + functions)
+        most_tiles = ceil_div(task_floats, height * round_up(width, WIDEST_VECTOR))
+        return Tiling(rows, columns, height, width, tiles, even_share(tiles, most_tiles))
+
+    @property
+    def tasks(self) -> int:
+        return ceil_div(self.tiling.tiles, self.tiling.task_tiles)
+
+    @cached_property
+    def routine(self) -> Routine:
+        is_one_strip = len(self.axes) == 2 and self.tiling.width == self.tiling.columns
+        row_strides = self.axes[1].strides[: len(self.inputs)] if is_one_strip else ()
+        steady = frozenset(number for number, stride in enumerate(row_strides) if not stride)
+        return assemble(self.code, len(self.inputs), steady)
+
+    @property
+    def operands(self) -> Table:
+        columns, rows, *planes = self.axes
+        return Table(
+            operand(view, walk(planes, number), rows.strides[number], columns.strides[number])
+            for number, view in enumerate(self.inputs + self.outputs)
+        )
+
+    @property
+    def workspace_bytes(self) -> int:
+        return 8 * MOST_TILE_ROWS + slot_bytes(self.routine, TILE_FLOATS)
+
+
+def operand(view: View, planes: Walk, row_stride: int, column_stride: int) -> tuple[object, ...]:
+    """In the order of `Field`."""
+    source = Source[view.tensor.dtype.upper()]
+    address = {Source.POSITION: 0, Source.NOISE: CLOCK}.get(source, view)
+    # Streams go by name, so adding a layer does not change what the others draw.
+    stream = crc32(view.tensor.name.encode())
+    return source, address, view.offset, stream, planes, row_stride, column_stride
+
+
+def slot_bytes(routine: Routine, slot_floats: int) -> int:
+    """The slots, and before them a pointer for each."""
+    return 8 * round_up(routine.slots, 8) + 4 * routine.slots * slot_floats
+
+
+def assign(out: View, term: Term) -> Map:
+    """Views in the term are broadcast to the shape of `out`."""
+    return assign_all({out: term})
+
+
+def assign_all(terms: Mapping[View, Term]) -> Map:
+    """In one pass, in which all terms see the old values."""
+    code, inputs = encode([value(term) for term in terms.values()])
+    shape = next(iter(terms)).shape
+    return Map(tuple(terms), tuple(view.broadcast(shape) for view in inputs), code)
+
+
+def positions(shape: Sequence[int], axis: int) -> Formula:
+    """Each element's index along an axis."""
+    tensor = Tensor("position", shape[axis], Role.VIRTUAL, "position")
+    strides = tuple(int(other == axis) for other in range(len(shape)))
+    return value(View(tensor, tuple(shape), strides))
+
+
+def noise(name: str, shape: Sequence[int], layout: Layout | None = None) -> Formula:
+    """Uniform in [0, 1): a hash of the clock, the name and each element's place.
+
+    So there is no generator to save or to share among threads, and no mask needs to be stored.
+    """
+    return value(new_tensor(name, shape, Role.VIRTUAL, layout, "noise"))

@@ -1,0 +1,104 @@
+"""Inference on a few positions of a sequence at a time, with earlier ones remembered."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nntcli.errors import InputError
+from nntcli.formats.checkpoint import Array
+from nntcli.graph.lowering import Mode
+from nntcli.memory.manager import Manager
+from nntcli.ops.controls import FIRST_POSITION
+from nntcli.runtime.engine import Engine
+from nntcli.training.model import Model
+from nntcli.training.session import BoundStep, kernels_for
+
+
+class Incremental:
+    """The model's first input is the sequence: tokens along W, or rows along H."""
+
+    def __init__(
+        self,
+        model: Model,
+        engine: Engine,
+        capacity: int,
+        lengths: Iterable[int],
+        batches: Iterable[int],
+    ) -> None:
+        """For sequences of up to `capacity` positions, in runs of those lengths and batch sizes."""
+        port = model.ports.inputs[0]
+        self._axis, self._capacity = 3 if port.limits is not None else 2, capacity
+        models = {
+            length: model.resized(
+                {port.layer: port.shape.with_axis(self._axis, length)},
+                {port.layer: self._axis},
+                capacity,
+            )
+            for length in lengths
+        }
+        plans = {
+            (n, batch): models[n].plan(Mode.INFER, batch) for n, batch in product(models, batches)
+        }
+        engine.load(kernels_for(model, plans.values()))
+        model = next(iter(models.values()))
+        manager = Manager(model.lasting_tensors, plans.values())
+        self._steps = {
+            key: BoundStep(engine, manager, plan, "sample {}".format) for key, plan in plans.items()
+        }
+        self._position = manager.weight_pool.array(FIRST_POSITION)
+        caches = (view for node in model.graph.nodes.values() for view in node.caches.values())
+        self._caches = list(map(manager.weight_pool.array, caches))
+        self._end = 0
+        self.checkpoint = partial(model.checkpoint, manager.weight_pool)
+
+    def run(self, start: int, inputs: Sequence[NDArray[Any]]) -> list[Array]:
+        """The outputs for the positions from `start` on that the first of the B:C:H:W inputs holds.
+
+        0 starts new sequences; otherwise `start` is where the last run ended.
+        """
+        batch, length = inputs[0].shape[0], inputs[0].shape[self._axis]
+        if start not in (0, self._end) or start + length > self._capacity:
+            cause = f"cannot run the positions {start} to {start + length} after {self._end}"
+            raise InputError("", cause, f"Go on from there, or from 0, up to {self._capacity}.")
+        for cache in self._caches if start == 0 else ():
+            cache[...] = 0
+        step, self._position[0], self._end = self._steps[length, batch], start, start + length
+        for placeholder, values in zip(step.inputs, inputs, strict=True):
+            placeholder[...] = values
+        step.run()
+        return step.outputs
+
+    def generate(self, prompts: NDArray[Any], count: int) -> NDArray[np.int64]:
+        """prompts[B, length], each followed by `count` times its likeliest next token."""
+        batch, length = prompts.shape
+        tokens = np.zeros((batch, length + count), np.int64)
+        tokens[:, :length], start = prompts, 0
+        for end in range(length, length + count):
+            (scores,) = self.run(start, [tokens[:, None, None, start:end]])
+            tokens[:, end], start = scores[:, 0, -1].argmax(axis=-1), end
+        return tokens
+
+
+def vocabulary_of(model: Model) -> int:
+    """The number of tokens of a model that can continue a sequence; others are refused."""
+    (port, *other_inputs), ((name, number), *other_outputs) = (
+        model.ports.inputs,
+        model.graph.outputs,
+    )
+    channels, _, choices = model.graph.nodes[name].output_shapes[number]
+    if (
+        other_inputs
+        or other_outputs
+        or port.limits is None
+        or channels > 1
+        or not choices <= port.limits.min() < np.inf
+    ):
+        cause = "to generate, a model needs one input of tokens, and one output with a score for each token"
+        raise InputError(
+            model.spec.path, cause, "Start it with an embedding, and end it with `in_dim` units."
+        )
+    return int(port.limits.min())
