@@ -1,7 +1,7 @@
 """Kernels along each row. All views are [rows, columns]."""
 
 from nntcli.kernels.access import load, load_one, store
-from nntcli.kernels.functions import divide_or_zero, exp
+from nntcli.kernels.functions import divide_or_zero, exp, log
 from nntcli.kernels.language import Floats, helper, kernel
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import share
@@ -27,7 +27,9 @@ def largest(x: Floats, count: int, sign: int) -> float:
 
 
 @kernel
-def softmax(task: int, y: Floats, x: Floats, rows: int, columns: int, task_rows: int) -> None:
+def softmax(
+    task: int, y: Floats, x: Floats, log_sums: Floats, rows: int, columns: int, task_rows: int
+) -> None:
     """y = exp(x) / the row's sum of exp(x); zeros for a row that is all -inf"""
     start, end = share(task, task_rows, rows)
     for row in range(start, end):
@@ -37,7 +39,10 @@ def softmax(task: int, y: Floats, x: Floats, rows: int, columns: int, task_rows:
             weight = exp(load(source + j, columns - j) - top)
             total += keep_first(weight, columns - j, 0)
             store(target + j, weight, columns - j)
-        scale = divide_or_zero(splat(1), splat(sum_lanes(total)))
+        total = splat(sum_lanes(total))
+        if log_sums:
+            store(log_sums + row, log(total) + top, 1)
+        scale = divide_or_zero(splat(1), total)
         for j in range(0, columns, LANES):
             store(target + j, load(target + j, columns - j) * scale, columns - j)
 

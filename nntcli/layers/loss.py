@@ -14,7 +14,7 @@ from nntcli.ops.reduction import add_to_loss
 from nntcli.ops.rowwise import Softmax
 from nntcli.ops.tensor import PLAIN
 
-FLOOR = 1e-20  # under a probability, so one row costs at most 46
+FLOOR = 1e-20  # added to a probability that is divided by, or whose logarithm is taken
 
 
 class Labelled(Layer):
@@ -123,7 +123,7 @@ class CrossSigmoid(CrossEntropy, names="cross_sigmoid"):
 
 
 class CrossSoftmax(CrossEntropy, names="cross_softmax"):
-    """Outputs p = softmax(x) along W. A sample's loss is the sum of -label * ln(p + 1e-20).
+    """Outputs p = softmax(x) along W. A sample's loss is the sum of -label * ln(p).
 
     `label_smoothing` moves labels that far towards the uniform distribution.
     """
@@ -135,10 +135,11 @@ class CrossSoftmax(CrossEntropy, names="cross_softmax"):
         return super().finalize(init)
 
     def predict(self, run: RunLayerContext) -> Ops:
-        yield Softmax(rows_of(run.output), rows_of(run.input))
+        log_sums = run.label and run.tensor("log_sums", (*run.input.shape[:3], 1))
+        yield Softmax(rows_of(run.output), rows_of(run.input), log_sums)
 
     def cost(self, run: RunLayerContext, label: Formula) -> Formula:
-        return -label * log(value(run.output) + FLOOR)
+        return label * (value(run.kept("log_sums")) - run.input)
 
     def divisor(self, run: RunLayerContext) -> int:
         return run.batch

@@ -1,13 +1,17 @@
 """Strategies that give each block an offset in the arena."""
 
-from collections.abc import Callable
-from itertools import accumulate
+from collections.abc import Iterator
+from itertools import accumulate, islice
 
 import numpy as np
 
 from nntcli.memory.blocks import Block
 
 Offsets = dict[Block, int]
+
+TIGHT_ENOUGH = 1.005
+ROUNDS = 6
+PLACEMENTS = 8000  # of single blocks, over all attempts; each takes some microseconds
 
 
 def place_apart(blocks: list[Block]) -> Offsets:
@@ -17,17 +21,28 @@ def place_apart(blocks: list[Block]) -> Offsets:
 
 def place_tightly(blocks: list[Block]) -> Offsets:
     """The smallest result of several orders; no one order wins on every graph."""
-    orders: list[Callable[[Block], tuple[int, int]]] = [
-        lambda block: (-block.bytes, block.first),
-        lambda block: (block.first - block.last, -block.bytes),
-        lambda block: (-block.bytes * (1 + block.last - block.first), block.first),
-    ]
-    results, bound = [], lower_bound(blocks)
-    for order in orders:
-        results.append(_first_fit(sorted(blocks, key=order)))
-        if arena_size(results[-1]) == bound:
+    bound = lower_bound(blocks)
+    best = place_apart(blocks)
+    for offsets in islice(_attempts(blocks, bound), max(PLACEMENTS // len(blocks), 2)):
+        best = min(best, offsets, key=arena_size)
+        if arena_size(best) <= bound * TIGHT_ENOUGH:
             break
-    return min(results, key=arena_size)
+    return best
+
+
+def _attempts(blocks: list[Block], bound: int) -> Iterator[Offsets]:
+    """In each round, the blocks that stuck out above the bound are placed earlier than before."""
+    orders = [
+        sorted(blocks, key=lambda block: (-block.bytes, block.first)),
+        sorted(blocks, key=lambda block: (block.first - block.last, -block.bytes)),
+        sorted(blocks, key=lambda block: (-block.last, block.first)),
+        sorted(blocks, key=lambda block: -block.bytes * (1 + block.last - block.first)),
+    ]
+    for _ in range(ROUNDS):
+        for order in orders:
+            yield (offsets := _first_fit(order))
+            ranks = {b: n / 2 if offsets[b] + b.bytes > bound else n for n, b in enumerate(order)}
+            order.sort(key=ranks.__getitem__)
 
 
 def _first_fit(blocks: list[Block]) -> Offsets:

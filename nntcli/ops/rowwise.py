@@ -1,11 +1,12 @@
 """Ops that treat each row of a matrix alone."""
 
-from nntcli.ops.op import Input, Output, RowOp
+from nntcli.ops.op import Input, MaybeOutput, Output, RowOp
 
 
 class Softmax(RowOp, kernel="softmax"):
     y: Output
     x: Input
+    log_sums: MaybeOutput = None  # [rows]; ln(y) = x - log_sums, even where y underflows
 
     may_overwrite = ("x",)
 
