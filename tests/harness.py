@@ -13,6 +13,7 @@ from nntcli.config.load import load_spec
 from nntcli.config.overrides import parse_override
 from nntcli.graph.lowering import Mode
 from nntcli.memory.manager import Manager
+from nntcli.ops.controls import CLOCK, LOSS, LOSS_SCALE
 from nntcli.runtime.program import Program
 from nntcli.training.model import Model
 
@@ -58,10 +59,15 @@ class Runner:
             self.array(weight.view)[...] = (
                 0.5 + abs(values) if "variance" in weight.name else values
             )
-        self.inputs = [exact(random.normal(size=(batch, *p.shape))) for p in model.input_ports]
-        self.labels = [random.random((batch, *port.shape)) for port in model.label_ports]
+        self.inputs = [exact(random.normal(size=(batch, *p.shape))) for p in model.ports.inputs]
+        self.labels = [random.random((batch, *port.shape)) for port in model.ports.labels]
         self.labels = [exact(label / label.sum(-1, keepdims=True)) for label in self.labels]
-        self.iteration = 0
+        for values, port in zip(self.inputs, model.ports.inputs, strict=True):
+            if port.limits is not None and np.isfinite(port.limits).all():
+                values[...] = random.integers(port.limits.min(), size=values.shape)
+        for view, master in model.optimizer.masters.items():
+            self.array(master)[...] = self.array(view)
+        self.iteration, self.array(LOSS_SCALE)[0] = 0, 1
 
     @property
     def weights(self):
@@ -69,23 +75,19 @@ class Runner:
 
     def step(self, mode=Mode.TRAIN, poison=False):
         """The loss and the outputs. `poison` fills dead memory with NaN before every op."""
-        plan, controls, optimizer = (
-            self.model.plan(mode, self.batch),
-            self.model.controls,
-            self.model.optimizer,
-        )
+        plan, optimizer = self.model.plan(mode, self.batch), self.model.optimizer
         memory, step = self.manager.memory_of(plan), plan.step
-        self.array(controls.clock)[1], self.array(controls.loss)[0] = self.iteration, 0
+        self.array(CLOCK)[1], self.array(LOSS)[0] = self.iteration, 0
         self.array(optimizer.coefficients)[:] = optimizer.coefficients_at(self.iteration)
         self.iteration += mode is Mode.TRAIN
         for view, values in zip(step.placeholders, self.inputs + self.labels, strict=False):
             memory.array(view)[...] = values
-        self.engine.load(op.kernel for op in step.ops)
+        self.engine.load(variant for op in step.ops for variant in op.variants)
         for index, ops in enumerate([[op] for op in step.ops] if poison else [step.ops]):
             if poison:
                 self._poison(plan, index)
             Program(self.engine, ops, memory, plan.workspace).run()
-        return self.array(controls.loss)[0], [memory.array(view).copy() for view in step.outputs]
+        return float(self.array(LOSS)[0]), [memory.array(view).copy() for view in step.outputs]
 
     def _poison(self, plan, index):
         arena = np.frombuffer(self.manager.tensor_pool.pages, np.uint8)

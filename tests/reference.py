@@ -1,5 +1,7 @@
 """Plain float64 NumPy versions of the layers' forward passes."""
 
+import math
+
 import numpy as np
 
 
@@ -12,22 +14,37 @@ def softmax(x):
     return weights / weights.sum(-1, keepdims=True)
 
 
+def log_softmax(x):
+    return x - np.logaddexp.reduce(x, -1, keepdims=True)
+
+
 ACTIVATIONS = {
     "none": lambda x: x,
     "relu": lambda x: np.maximum(x, 0),
     "sigmoid": sigmoid,
     "tanh": np.tanh,
     "softmax": softmax,
+    "leaky_relu": lambda x: np.where(x >= 0, x, 0.01 * x),
+    "swish": lambda x: x * sigmoid(x),
+    "gelu": lambda x: x * np.vectorize(math.erfc)(-x / 2**0.5) / 2,
+    "tanh_gelu": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
+    "sigmoid_gelu": lambda x: x * sigmoid(1.702 * x),
+    "softplus": lambda x: np.logaddexp(0, x),
+    "elu": lambda x: np.where(x >= 0, x, np.expm1(np.minimum(x, 0))),
+    "selu": lambda x: 1.05070098 * np.where(x > 0, x, 1.67326324 * np.expm1(np.minimum(x, 0))),
+    "mish": lambda x: x * np.tanh(np.logaddexp(0, x)),
 }
 
 
 def margins(padding, size, window, stride, dilation=(1, 1)):
     if padding == "valid":
         return (0, 0), (0, 0)
-    if padding != "same":
+    if padding not in ("same", "causal"):
         return padding[:2], padding[2:]
     sizes = zip(size, window, stride, dilation, strict=True)
     totals = [max((-(-n // s) - 1) * s + (k - 1) * d + 1 - n, 0) for n, k, s, d in sizes]
+    if padding == "causal":
+        return tuple((total, 0) for total in totals)
     return tuple((total // 2, total - total // 2) for total in totals)
 
 
@@ -58,13 +75,131 @@ def input_layer(layer, x, **_):
 
 
 def fully_connected(layer, x, weights, **_):
-    return x @ weights["weight"] + weights.get("bias", 0)
+    y = x @ weights["weight"] + weights.get("bias", 0)
+    if rank := layer.lora_rank:
+        y = y + x @ weights["loraA"] @ weights["loraB"] * (layer.lora_alpha or rank) / rank
+    return y
 
 
-def conv2d(layer, x, weights, **_):
-    patches = windows(x, layer.kernel_size, layer.stride, layer.padding, layer.dilation)
-    y = np.einsum("bcyxij,fcij->bfyx", patches, weights["filter"])
+def ungrouped(filters, channels):
+    """With zeros for the channels of the other groups."""
+    width, full = filters.shape[1], np.zeros((len(filters), channels, *filters.shape[2:]))
+    for f, own in enumerate(filters):
+        first = f // (len(filters) * width // channels) * width
+        full[f, first : first + width] = own
+    return full
+
+
+def convolution(layer, x, weights, **_):
+    sizes = [
+        (1, n) if isinstance(n, int) else n
+        for n in (layer.kernel_size, layer.stride, layer.dilation)
+    ]
+    patches = windows(x, *sizes[:2], layer.padding, sizes[2])
+    y = np.einsum("bcyxij,fcij->bfyx", patches, ungrouped(weights["filter"], x.shape[1]))
     return y + np.reshape(weights.get("bias", 0), (-1, 1, 1))
+
+
+def conv2dtranspose(layer, x, weights, **_):
+    kernel, stride, dilation = layer.kernel_size, layer.stride, layer.dilation
+    size = [
+        (n - 1) * s + (k - 1) * d + 1
+        for n, k, s, d in zip(x.shape[2:], kernel, stride, dilation, strict=True)
+    ]
+    shares = np.einsum("bcyx,fcij->bfyxij", x, weights["filter"])
+    y = scatter_windows(shares, (len(x), layer.filters, *size), kernel, stride, "valid", dilation)
+    (top, bottom), (left, right) = margins(layer.padding, x.shape[2:], kernel, stride, dilation)
+    return y[:, :, top : size[0] - bottom, left : size[1] - right] + np.reshape(
+        weights.get("bias", 0), (-1, 1, 1)
+    )
+
+
+def upsample2d(layer, x, **_):
+    for axis, factor in zip((2, 3), layer.kernel_size, strict=True):
+        size = x.shape[axis]
+        sources = (np.arange(size * factor) + 0.5) / factor - 0.5
+        if layer.upsample == "nearest":
+            x = x.repeat(factor, axis)
+        else:
+            x = np.apply_along_axis(
+                lambda line, at: np.interp(at, range(len(line)), line), axis, x, sources
+            )
+    return x
+
+
+def layer_normalization(layer, x, weights, **_):
+    axes = {"axis": tuple(set(layer.axis)), "keepdims": True}
+    gamma, beta = (np.expand_dims(w, tuple({0, 1, 2, 3} - {*layer.axis})) for w in weights.values())
+    return gamma * (x - x.mean(**axes)) / np.sqrt(x.var(**axes) + layer.epsilon) + beta
+
+
+def cell(layer, weights, x, h, c=None, prefix=""):
+    def weight(name):
+        return weights.get(prefix + name, 0)
+
+    squash = ACTIVATIONS[layer.hidden_state_activation]
+    given = x @ weight("weight_ih") + weight("bias_ih") + weight("bias_h")
+    own = h @ weight("weight_hh") + weight("bias_hh")
+    if "rnn" in layer.type:
+        return [squash(given + own)]
+    gate, unit = ACTIVATIONS[layer.recurrent_activation], layer.unit
+    if "lstm" in layer.type:
+        i, f, g, o = np.split(given + own, 4, -1)
+        c = gate(f) * c + gate(i) * squash(g)
+        return [gate(o) * squash(c), c]
+    z, r, _ = np.split(gate(given + own), 3, -1)
+    own = (
+        r * own[..., -unit:]
+        if layer.reset_after
+        else ((r * h) @ weight("weight_hh") + weight("bias_hh"))[..., -unit:]
+    )
+    return [z * h + (1 - z) * squash(given[..., -unit:] + own)]
+
+
+def recurrent(layer, x, weights, **_):
+    def run(rows, prefix):
+        states, outputs = [np.zeros((len(x), 1, layer.unit))] * 2, []
+        for t in range(rows.shape[2]):
+            states = cell(layer, weights, rows[:, :, t], *states, prefix=prefix)
+            outputs.append(states[0])
+        return np.stack(outputs, 2)
+
+    y = run(x, "")
+    if getattr(layer, "bidirectional", False):
+        y = np.concatenate([y, run(x[:, :, ::-1], "reverse_")[:, :, ::-1]], 3)
+    return y if layer.return_sequences else y[:, :, -1:]
+
+
+def attend(layer, scores):
+    return softmax(
+        np.where(np.triu(np.ones(scores.shape[2:]), 1) * layer.causal_mask, -np.inf, scores)
+    )
+
+
+def attention(layer, query, value, key=None, **_):
+    scores = query @ (value if key is None else key).swapaxes(2, 3)
+    return (
+        attend(layer, scores / (query.shape[3] ** 0.5 if layer.scaled_dot_product else 1)) @ value
+    )
+
+
+def multi_head_attention(layer, *inputs, weights, **_):
+    def project(x, name):
+        return x @ weights[f"{name}fc_weight"] + weights.get(f"{name}fc_bias", 0)
+
+    query, key, value = (
+        np.concatenate(np.split(project(x, f"{name}_"), layer.num_heads, 3), 1)
+        for x, name in zip(inputs, ("query", "key", "value"), strict=False)
+    )
+    shares = attend(layer, query @ key.swapaxes(2, 3) / query.shape[3] ** 0.5 + sum(inputs[3:]))
+    y = project(np.concatenate(np.split(shares @ value, layer.num_heads, 1), 3), "")
+    shares = shares.mean(1, keepdims=True) if layer.average_attention_weight else shares
+    return [y] if layer.return_attention_weight == "none" else [y, shares]
+
+
+def positional_encoding(layer, x, **_):
+    t, j = np.indices(x.shape[2:])
+    return x + np.sin(t / 10000 ** (j // 2 * 2 / x.shape[3]) + j % 2 * np.pi / 2)
 
 
 def pooling2d(layer, x, **_):
@@ -86,10 +221,50 @@ def reshaped(layer, x, node, **_):
     return x.reshape(len(x), *node.output_shapes[0])
 
 
+ARITHMETIC = {
+    **{name: getattr(np, name) for name in ("add", "subtract", "multiply", "divide", "matmul")},
+    **{name: getattr(np, name) for name in ("negative", "sqrt", "sin", "cos", "tan")},
+    "cast": np.copy,
+}
+
 FORWARD = {
     "input": input_layer,
     "fully_connected": fully_connected,
-    "conv2d": conv2d,
+    "conv1d": convolution,
+    "conv2d": convolution,
+    "conv2dtranspose": conv2dtranspose,
+    "upsample2d": upsample2d,
+    "layer_normalization": layer_normalization,
+    "attention": attention,
+    "multi_head_attention": multi_head_attention,
+    "positional_encoding": positional_encoding,
+    **dict.fromkeys(("rnn", "gru", "lstm"), recurrent),
+    **dict.fromkeys(
+        ("rnncell", "grucell", "lstmcell"),
+        lambda layer, *inputs, weights, **_: cell(layer, weights, *inputs),
+    ),
+    **{name: lambda layer, *inputs, f=f, **_: f(*inputs) for name, f in ARITHMETIC.items()},
+    "pow": lambda layer, x, **_: x**layer.exponent,
+    "embedding": lambda layer, x, weights, **_: weights["Embedding"][x[:, :, 0].astype(int)],
+    "weight": lambda layer, weights, batch, **_: np.broadcast_to(
+        weights["weight"], (batch, *layer.dim)
+    ),
+    "reduce_sum": lambda layer, x, **_: x.sum(layer.axis, keepdims=True),
+    "reduce_mean": lambda layer, x, **_: x.mean(layer.axis, keepdims=True),
+    "permute": lambda layer, x, **_: x.transpose(0, *layer.direction),
+    "slice": lambda layer, x, **_: x.take(
+        range(layer.start_index - 1, layer.end_index - 1), layer.axis
+    ),
+    "split": lambda layer, x, node, **_: np.split(x, node.settled["split_number"], layer.axis),
+    "identity": lambda layer, *inputs, **_: list(inputs),
+    "channel_shuffle": lambda layer, x, **_: np.stack(
+        np.split(x, layer.split_number, 1), 2
+    ).reshape(x.shape),
+    "preprocess_l2norm": lambda layer, x, **_: (
+        x / (np.sqrt((x * x).sum((1, 2, 3), keepdims=True)) + layer.epsilon)
+    ),
+    "kld": lambda layer, x, **_: x,
+    "kld_softmax": lambda layer, x, **_: softmax(x),
     "pooling2d": pooling2d,
     "batch_normalization": batch_normalization,
     "flatten": reshaped,
@@ -105,9 +280,11 @@ FORWARD = {
 }
 
 LOSSES = {
+    "kld": lambda x, t: np.sum(t * np.log(t / x)) / len(x),
+    "kld_softmax": lambda x, t: np.sum(t * (np.log(t) - log_softmax(x))) / len(x),
     "mse": lambda x, t: np.mean((x - t) ** 2),
     "cross_sigmoid": lambda x, t: np.mean(np.logaddexp(0, x) - x * t),
-    "cross_softmax": lambda x, t: -np.sum(t * np.log(softmax(x) + 1e-20)) / len(x),
+    "cross_softmax": lambda x, t: -np.sum(t * log_softmax(x)) / len(x),
 }
 
 
@@ -119,12 +296,17 @@ def run_graph(graph, weights, inputs, labels=(), training=False):
     for node in graph.nodes.values():
         arguments = sources.get(node) or [values[name][index] for name, index in node.inputs]
         own = {name: weights[weight.name] for name, weight in node.weights.items()}
-        context = {"weights": own, "training": training, "node": node}
+        context = {"weights": own, "training": training, "node": node, "batch": len(inputs[0])}
         result = FORWARD[node.layer.type](node.layer, *arguments, **context)
         values[node.name] = result if isinstance(result, list) else [result]
         assert [y.shape[1:] for y in values[node.name]] == list(node.output_shapes), node.name
         if node in targets:
-            loss += LOSSES[node.layer.type](*arguments, targets[node])
-        for name, weight in node.trained_weights.items():
-            loss += weight.regularizer / 2 * np.sum(own[name] ** 2)
+            smoothing = getattr(node.layer, "label_smoothing", 0)
+            classes = 2 if "sigmoid" in node.layer.type else targets[node].shape[3]
+            loss += LOSSES[node.layer.type](
+                *arguments, targets[node] * (1 - smoothing) + smoothing / classes
+            )
+    loss += sum(
+        w.regularizer / 2 * np.sum(weights[w.name] ** 2) for w in graph.weights if w.is_trained
+    )
     return loss, [values[name][index] for name, index in graph.outputs]

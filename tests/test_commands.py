@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from tests.harness import ROOT, nntcli, report
 
@@ -87,12 +88,10 @@ def test_a_new_run_keeps_a_few_earlier_files(folder):
         earlier = Path("w.bin").read_bytes() if seed else None
         nntcli("train", "--epochs", 2, "--seed", seed, "--save", "w.bin")
     assert sorted(path.name for path in folder.glob("*w.*")) == [
-        "w.1.bin",
-        "w.2.bin",
-        "w.3.bin",
         "w.bin",
+        *(f"w.earlier-{n}.bin" for n in (1, 2, 3)),
     ]
-    assert Path("w.1.bin").read_bytes() == earlier
+    assert Path("w.earlier-1.bin").read_bytes() == earlier
 
 
 def test_divergence_fails_and_keeps_the_saved_weights():
@@ -116,8 +115,14 @@ def test_divergence_fails_and_keeps_the_saved_weights():
         (["train", "--set", "model.loss="], "has no loss"),
         (["train", "--save", "nowhere/w.bin"], "there is no folder nowhere"),
         (["train", "--save", "train.npz"], "End it in .safetensors"),
-        (["train", "--weights", "model.yaml"], "Is it another model's?"),
-        (["infer", "--input", "x.npy", "--output", "x.npy"], "would replace an input"),
+        (["train", "--weights", "model.yaml"], "End it in .safetensors"),
+        (["infer", "--input", "x.npy", "--output", "x.npy"], "would replace another file"),
+        (["infer", "--set", "test_set.path=x.npy", "--output", "x.npy"], "would replace another"),
+        (["compile", "--set", "train_set.mean=1,2"], "'mean' has 2 values"),
+        (
+            ["compile", "--set", "out.engine=gpu"],
+            "`engine = gpu` cannot run here. Use `engine = cpu`",
+        ),
         (["infer", "--input", "a.npy", "--input", "b.npy"], "2 given, but the model needs 1"),
     ],
 )
@@ -173,6 +178,36 @@ def test_a_signal_stops_the_run_cleanly(folder, number):
     assert (process.returncode, json.loads(output)["status"]) == (128 + number, "stopped")
     assert not list(folder.glob(".*"))
     assert report("eval")["samples"] == 50
+
+
+def test_a_reader_that_leaves_does_not_stop_training():
+    with subprocess.Popen([*COMMAND, "train"], stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+    assert process.returncode == 0
+    assert "finished its 4 epochs" in nntcli("train", "--resume").stderr
+
+
+def test_the_best_epoch_is_saved_too():
+    settings = (
+        "--set=model.save_best_path=best.bin",
+        "--set=optimizer.learning_rate=3",
+        "--epochs=9",
+    )
+    scores = [
+        (epoch["valid_accuracy"], -epoch["valid_loss"])
+        for epoch in report("train", *settings)["epochs"]
+    ]
+    best = report("eval", "--weights", "best.bin")
+    assert (best["accuracy"], -best["loss"]) == max(scores) != scores[-1]
+
+
+def test_an_inner_layers_output():
+    nntcli("train")
+    nntcli("infer", "--layer", "hidden", "--output", "h.npy")
+    weights = load_file("model.safetensors")
+    expected = np.load("test.npz")["x"] * 0.1 @ weights["hidden:weight"] + weights["hidden:bias"]
+    np.testing.assert_allclose(np.load("h.npy")[:, 0, 0], expected, atol=1e-5)
+    assert "Did you mean 'hidden'" in nntcli("infer", "--layer", "hiden", status=2).stderr
 
 
 def test_a_terminal_gets_live_progress_and_a_pipe_plain_lines():

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nntcli.data.dataset import open_dataset, open_inputs
+from nntcli.data.dataset import open_dataset, open_input
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
 from nntcli.training.session import Session
@@ -32,17 +32,14 @@ def read(folder, engine):
 
     def read(*settings, name="train_set", inputs=()):
         model = build(model_text(LAYERS, model={"loss": "cross"}), *settings)
-        ports = model.input_ports, model.label_ports
         with ExitStack() as files:
             if inputs:
-                return open_inputs(inputs, *ports, None, files).count
-            dataset = open_dataset(model.spec.data[name], *ports, files)
-            session = Session(model, engine, {name: (Mode.EVALUATE, dataset)})
-            loaded = []
-            for batch in session.passes[name].batches():
-                plan = model.plan(Mode.EVALUATE, batch.size)
-                memory = session._manager.memory_of(plan)
-                loaded.append([memory.array(view).copy() for view in plan.step.placeholders])
+                return open_input(*inputs, *model.ports.inputs, model.ports, False, files).count
+            dataset = open_dataset(model.spec.data[name], model.ports, files)
+            batches = (
+                Session(model, engine, {name: (Mode.EVALUATE, dataset)}).passes[name].batches()
+            )
+            loaded = [[array.copy() for array in batch.inputs + batch.labels] for batch in batches]
         x, y = map(np.concatenate, zip(*loaded, strict=True))
         return x, y.reshape(len(y), -1)
 
@@ -86,7 +83,10 @@ def test_scaling_is_for_each_channel_and_inherited_from_the_training_set(read):
     expected = (X * 0.5 - np.reshape([1, 2], (2, 1, 1))) / 4
     check(read(*settings), expected)
     check(read(*settings, "test_set.path=a.npz", name="test_set"), expected)
-    check(read(*settings, "test_set.path=a.npz", "test_set.scale=1", name="test_set"))
+    own = [f"test_set.{key}" for key in ("path=a.npz", "scale=1", "mean=0", "std=1")]
+    check(read(*settings, *own, name="test_set"))
+    with pytest.raises(InputError, match="sets 'scale' but not 'mean'"):
+        read(*settings, *own[:2])
     with pytest.raises(InputError, match="'std' has 3 values"):
         read(*settings, "train_set.std=1,2,3")
 

@@ -75,11 +75,11 @@ def test_views_and_fusion_leave_no_op_behind():
         dense("b", disable_bias=True),
     ]
     model = build(model_text(layers, model={"loss": "mse"}))
-    assert [op.label for op in model.plan(Mode.INFER, 4).step.ops] == ["matmul+relu", "matmul"]
+    assert [op.label for op in model.plan(Mode.INFER, 4).step.ops] == ["matmul(maximum)", "matmul"]
     updates = [
         op for op in model.plan(Mode.TRAIN, 4).step.ops if op.site.phase is Phase.APPLY_GRADIENT
     ]
-    assert [op.label for op in updates] == ["matmul+update"] * 2
+    assert [op.label for op in updates] == ["matmul(update)"] * 2
 
 
 def test_a_deep_model_compiles():
@@ -105,7 +105,7 @@ def test_a_deep_model_compiles():
 def test_initializers(engine, initializer, variance, limit):
     layer = {"type": "conv2d", "input_shape": "20:3:3", "filters": 100, "kernel_size": 3}
     runner = Runner(build(model_text([layer | {"weight_initializer": initializer}])), engine, 1)
-    Program(engine, runner.model.initializers, runner.manager.weight_pool).run()
+    Program.alone(engine, runner.model.initializers, runner.manager.weight_pool).run()
     filters, bias = runner.weights.values()
     assert np.mean(filters**2) == pytest.approx(variance, rel=0.04)
     if limit is None:

@@ -39,13 +39,13 @@ def check_against_reference(runner, directions=2):
             ), name
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(300))
 def test_numbers_match_the_reference(engine, seed):
     model = build(random_model(seed, optimizer=PLAIN_SGD))
-    check_against_reference(Runner(model, engine, batch=[1, 3, 7][seed % 3], seed=seed))
+    check_against_reference(Runner(model, engine, batch=[1, 3, 7, 20, 2][seed % 5], seed=seed))
 
 
-@pytest.mark.parametrize("seed", range(200, 225))
+@pytest.mark.parametrize("seed", range(1000, 1030))
 def test_bits_depend_on_neither_threads_nor_reuse(seed):
     text, results = random_model(seed, dropout_rate=0.3), []
     for threads, reuse in [(1, False), (1, True), (2, True), (4, True)]:

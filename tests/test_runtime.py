@@ -6,9 +6,10 @@ import pytest
 from nntcli import system
 from nntcli.errors import InputError
 from nntcli.memory.pool import allocate_each
-from nntcli.ops.elementwise import Add
+from nntcli.ops.formula import value
+from nntcli.ops.map import assign
 from nntcli.ops.tensor import Role, new_tensor
-from nntcli.runtime.cache import cache_folder, load_images
+from nntcli.runtime.cache import cache_folder, load_kernels
 from nntcli.runtime.engine import Engine
 from nntcli.runtime.program import Program
 
@@ -19,30 +20,30 @@ def empty_cache(tmp_path, monkeypatch):
     return cache_folder()
 
 
-def load_fill():
+def load_one():
     messages = []
-    return load_images(["fill"], messages.append)["fill"], messages
+    return load_kernels(["shuffle"], messages.append)["shuffle"], messages
 
 
 def test_a_kernel_is_built_once_and_again_when_damaged(empty_cache):
-    image, messages = load_fill()
+    code, messages = load_one()
     assert "Compiling 1 kernel for this CPU" in messages[0]
-    assert load_fill() == (image, [])
+    assert load_one() == (code, [])
     (path,) = empty_cache.iterdir()
     path.write_bytes(path.read_bytes()[:-1] + b"?")
-    assert load_fill() == (image, messages)
+    assert load_one() == (code, messages)
 
 
 def test_a_cache_that_others_can_write_is_refused(empty_cache):
     empty_cache.chmod(0o777)
     with pytest.raises(InputError, match="another user can write"):
-        load_fill()
+        load_one()
 
 
 def test_kernels_are_built_even_without_a_cache(monkeypatch):
     monkeypatch.setenv("NNTCLI_CACHE_DIR", os.devnull)
-    image, messages = load_fill()
-    assert image.code
+    code, messages = load_one()
+    assert code.code
     assert "cannot be written" in messages[0]
 
 
@@ -52,7 +53,7 @@ def test_every_task_runs_exactly_once_and_in_order(threads):
     memory = allocate_each([total.tensor, one.tensor])
     memory.array(one)[:] = 1
     with Engine(threads) as engine:
-        program = Program(engine, [Add(total, total, one)] * 100, memory)
+        program = Program.alone(engine, [assign(total, value(total) + one)] * 100, memory)
         for _ in range(50):
             program.run()
     assert set(memory.array(total)) == {5000}
@@ -62,7 +63,7 @@ def test_denormals_are_zero_in_kernels_but_not_in_python(engine):
     out, tiny = (new_tensor(name, (200_000,), Role.ACTIVATION) for name in "ab")
     memory = allocate_each([out.tensor, tiny.tensor])
     memory.array(tiny)[:] = 1e-40
-    Program(engine, [Add(out, tiny, tiny)], memory).run()
+    Program.alone(engine, [assign(out, value(tiny) + tiny)], memory).run()
     assert not memory.array(out).any()
     assert np.float32(1e-40) * np.float32(2) > 0
 

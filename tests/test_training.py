@@ -21,9 +21,7 @@ def session_for(folder, engine):
         np.savez("data.npz", x=x, y=y)
         text = model_text(layers, model={"loss": loss}, train_set={"path": f"{folder}/data.npz"})
         model = build(text, *settings)
-        data = open_dataset(
-            model.spec.data["train_set"], model.input_ports, model.label_ports, files
-        )
+        data = open_dataset(model.spec.data["train_set"], model.ports, files)
         return Session(
             model, engine, {"train_set": (Mode.TRAIN, data), "test_set": (Mode.EVALUATE, data)}
         )

@@ -7,11 +7,11 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from nntcli.errors import InputError, RunError
-from nntcli.formats.checkpoint import Checkpoint, Counters
+from nntcli.formats.checkpoint import Checkpoint, Progress
 from nntcli.formats.weight_files import load_weights, save_weights
 
 FORMAT_SAMPLES = Path(__file__).parent / "formats"
-COUNTERS = Counters(epoch=3, iteration=70)
+COUNTERS = Progress(epoch=3, iteration=70)
 
 
 def checkpoint(optimizer="adam", scale=1.0):
@@ -36,7 +36,7 @@ def contents(checkpoint):
 def test_everything_comes_back(folder, optimizer, name):
     saved, loaded = checkpoint(optimizer), checkpoint(optimizer, scale=0)
     save_weights(Path(name), saved, COUNTERS)
-    assert load_weights(Path(name), loaded).counters == COUNTERS
+    assert load_weights(Path(name), loaded).progress == COUNTERS
     assert contents(loaded) == contents(saved)
 
 
@@ -67,12 +67,13 @@ def test_a_bin_has_nntrainers_layout(folder, optimizer):
 def test_a_bin_with_any_trailer_gives_its_weights(folder, trailer, counters):
     Path("w.bin").write_bytes(flat(checkpoint().weights) + trailer)
     loaded = checkpoint(scale=0)
-    assert load_weights(Path("w.bin"), loaded) == (counters, False)
+    assert load_weights(Path("w.bin"), loaded) == (Progress(*counters), False)
     assert flat(loaded.weights) == flat(checkpoint().weights)
 
 
 @pytest.mark.parametrize(
-    ("values", "message"), [(25, "ends in 'conv:bias'"), (27, "no trailer"), (28, "no trailer")]
+    ("values", "message"),
+    [(25, "ends in 'conv:bias'"), (27, "not end in a trailer"), (28, "not end in a trailer")],
 )
 def test_a_bin_of_another_size_is_refused(folder, values, message):
     np.ones(values, np.float32).tofile("w.bin")
@@ -80,10 +81,26 @@ def test_a_bin_of_another_size_is_refused(folder, values, message):
         load_weights(Path("w.bin"), checkpoint())
 
 
+def test_counters_are_not_taken_for_weights(folder):
+    Path("w.bin").write_bytes(bytes(4 * 24) + struct.pack("<II", 2, 9))
+    with pytest.raises(InputError, match="not end in a trailer"):
+        load_weights(Path("w.bin"), checkpoint())
+
+
+def test_a_stop_between_a_bin_and_its_companion_loses_nothing(folder):
+    path, newer, loaded = Path("w.bin"), checkpoint("adamw", scale=2), checkpoint("adamw", scale=0)
+    save_weights(path, checkpoint("adamw"), COUNTERS)
+    older = path.read_bytes()
+    save_weights(path, newer, Progress(4, 80))
+    path.write_bytes(older)
+    assert load_weights(path, loaded) == (Progress(4, 80), True)
+    assert contents(loaded) == contents(newer)
+
+
 def test_state_beside_a_bin_that_has_changed_is_not_used(folder):
     save_weights(Path("w.bin"), checkpoint("adamw"), COUNTERS)
     save_weights(Path("w.bin"), checkpoint("sgd", scale=2), COUNTERS)
-    assert not load_weights(Path("w.bin"), checkpoint("adamw")).has_moments
+    assert not load_weights(Path("w.bin"), checkpoint("adamw")).has_state
 
 
 def test_the_safetensors_library_reads_ours_and_we_read_its(folder):
@@ -103,7 +120,7 @@ def test_the_safetensors_library_reads_ours_and_we_read_its(folder):
     [
         (
             {"conv:bias": np.ones(3, "f4")},
-            r"'conv:bias' is F32 \(3,\), but the model needs F32 \(2,\)",
+            r"'conv:bias' is F32 \(3,\), but the model needs floats \(2,\)",
         ),
         ({"conv:bias": np.ones(2, "i4")}, "'conv:bias' is I32"),
         ({"conv:bias": np.float32([1, np.inf])}, "NaN or infinity"),

@@ -6,7 +6,7 @@ import pkgutil
 import numpy as np
 
 import nntcli.ops
-from nntcli.memory.pool import allocate_each
+from nntcli.memory.pool import aligned, allocate_each
 from nntcli.ops.op import Op
 from nntcli.ops.tensor import Role, View, new_tensor
 from nntcli.runtime.program import Program
@@ -41,15 +41,23 @@ class Bench:
         self._given[view] = values
         return view
 
-    def normal(self, *shape, layout=None):
+    def set(self, view, values):
+        self._given[view] = values
+
+    def normal(self, *shape, layout=None, dtype="float32"):
         """A view, and its values in float64."""
-        view = self.given(self.random.standard_normal(shape), layout)
+        view = self.given(self.random.standard_normal(shape), layout, dtype)
         return view, self._given[view].astype(np.float64)
 
     def run(self, *ops):
-        floats = max(op.workspace_bytes for op in ops) // 4
+        ops = [part for op in ops for part in op.in_parts()]
+        floats = aligned(max(1, *(op.workspace_bytes for op in ops))) // 4
         workspace = self.empty(self.engine.threads, floats)
-        views = [workspace, *self._given, *(view for op in ops for view in op.views.values())]
+        views = [
+            workspace,
+            *self._given,
+            *(view for op in ops for view in op.views if view.tensor.role is not Role.VIRTUAL),
+        ]
         tensors = list(dict.fromkeys(view.tensor for view in views))
         self._memory = allocate_each(t for real in tensors for t in (real, self.empty(64).tensor))
         everything = np.frombuffer(self._memory.places[tensors[0]][0].pages, np.uint8)

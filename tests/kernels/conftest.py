@@ -9,12 +9,12 @@ from tests.kernels.bench import ALL_KERNELS, Bench
 def family_engine(request):
     """Kernels are tested at every vector width that this CPU can run."""
     with Engine(threads=3) as engine:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("NNTCLI_CPU", request.param)
-            engine.load(ALL_KERNELS)
-        yield engine
+        yield request.param, engine
 
 
 @pytest.fixture
-def bench(family_engine, random):
-    return Bench(family_engine, random)
+def bench(family_engine, random, monkeypatch):
+    family, engine = family_engine
+    monkeypatch.setenv("NNTCLI_CPU", family)
+    engine.load(ALL_KERNELS)
+    return Bench(engine, random)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from nntcli import system
-from nntcli.ops.image import Image
+from nntcli.ops.machine_code import MachineCode
 from nntcli.runtime.engine import EXECUTOR_KERNELS
 from tests.kernels.bench import ALL_KERNELS, op_types
 
@@ -16,12 +16,12 @@ FOREIGN_FAMILIES = sorted({"avx512", "neon"} - set(system.cpu_families()))
 
 @pytest.mark.parametrize("family", FOREIGN_FAMILIES)
 def test_kernels_build_for_cpus_that_cannot_be_run_here(tmp_path, family):
-    names = [*ALL_KERNELS, *EXECUTOR_KERNELS]
+    names = [*ALL_KERNELS, *EXECUTOR_KERNELS, "matmul.a.b"]
     environment = os.environ | {"NNTCLI_CPU": family, "NUMBA_OPT": "0"}
     subprocess.run(
         [sys.executable, "-m", "nntcli.kernels", tmp_path, *names], env=environment, check=True
     )
-    assert all(Image.read(tmp_path, name) for name in names)
+    assert all(MachineCode.read(tmp_path, name) for name in names)
 
 
 def test_every_op_has_a_kernel_test():

@@ -1,8 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from nntcli.layers.padding import slides
 from nntcli.ops.convolution import FILTER_LAYOUT, convolve, convolve_derivative, convolve_gradient
+from nntcli.ops.formula import PRODUCT, maximum
+from nntcli.ops.map import assign_all
 from nntcli.ops.matmul import MatMul, matmul
 from nntcli.ops.tensor import CHANNELS_LAST, PLAIN
 from tests import reference
@@ -18,6 +22,7 @@ SIZES = [
     (230, 70, 650),
     (2100, 33, 49),
     (9, 20001, 20),
+    (20, 600, 400),  # b is read where it lies
 ]
 
 
@@ -29,7 +34,7 @@ def test_matmul(bench, rows, depth, columns, a_layout, b_layout):
     b, b_values = bench.normal(depth, columns, layout=b_layout)
     bias, bias_values = bench.normal(columns)
     out = bench.empty(rows, columns)
-    bench.run(*matmul("rc <- rd, dc", out, a, b, bias))
+    bench.run(matmul("rc <- rd, dc", out, a, b, bias))
     bench.check(out, a_values @ b_values + bias_values)
 
 
@@ -37,7 +42,9 @@ def test_the_sizes_cross_every_kind_of_block(bench):
     products = []
     for rows, depth, columns in SIZES:
         views = bench.empty(rows, columns), bench.empty(rows, depth), bench.empty(depth, columns)
-        products += [op for op in matmul("rc <- rd, dc", *views) if isinstance(op, MatMul)]
+        products += [
+            op for op in matmul("rc <- rd, dc", *views).in_parts() if isinstance(op, MatMul)
+        ]
     assert any(op.blocks.parts > 1 for op in products)
     for axis in ("rows", "columns", "depth"):
         assert any(getattr(op.blocks, axis) < getattr(op.sizes, axis) for op in products)
@@ -47,15 +54,55 @@ def test_the_sizes_cross_every_kind_of_block(bench):
 def test_matmul_accumulates(bench, rows, depth, columns):
     (a, a_values), (b, b_values) = bench.normal(rows, depth), bench.normal(depth, columns)
     out, before = bench.normal(rows, columns)
-    bench.run(*matmul("rc <- rd, dc", out, a, b, accumulate=True))
+    bench.run(matmul("rc <- rd, dc", out, a, b, accumulate=True))
     bench.check(out, before + a_values @ b_values)
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), SIZES)
+def test_matmul_with_halves_and_an_epilogue(bench, rows, depth, columns):
+    a, a_values = bench.normal(rows, depth, dtype="float16")
+    b, b_values = bench.normal(depth, columns, dtype="float16", layout=(1, 0))
+    (other, values), plain, half = (
+        bench.normal(rows, columns),
+        bench.empty(rows, columns),
+        bench.empty(rows, columns, dtype="float16"),
+    )
+    epilogue = assign_all({plain: maximum(0, PRODUCT + other), half: PRODUCT})
+    bench.run(replace(matmul("rc <- rd, dc", plain, a, b), epilogue=epilogue))
+    bench.check(plain, np.maximum(a_values @ b_values + values, 0))
+    bench.check(half, a_values @ b_values, 5e-4)
+
+
+@pytest.mark.parametrize(
+    ("channels", "groups", "filters"), [(6, 2, 4), (19, 19, 19), (80, 80, 80), (3, 3, 6)]
+)
+@pytest.mark.parametrize("stride", [1, 2])
+def test_grouped_convolution(bench, channels, groups, filters, stride):
+    image, geometry = (3, channels, 21, 20), ((3, 3), (stride, stride), "same", (1, 1))
+    down, across = slides(image, *geometry)
+    x, x_values = bench.normal(*image, layout=CHANNELS_LAST)
+    w, w_values = bench.normal(filters, channels // groups, 3, 3, layout=FILTER_LAYOUT)
+    dy, dy_values = bench.normal(3, filters, down.windows, across.windows, layout=CHANNELS_LAST)
+    (bias, b), dw = bench.normal(filters), bench.empty(*w.shape, layout=FILTER_LAYOUT)
+    y, dx = (bench.empty(*view.shape, layout=CHANNELS_LAST) for view in (dy, x))
+    bench.run(
+        *convolve(y, x, w, bias, down, across),
+        *convolve_gradient(dw, x, dy, down, across),
+        *convolve_derivative(dx, dy, w, down, across),
+    )
+    patches, full = reference.windows(x_values, *geometry), reference.ungrouped(w_values, channels)
+    bench.check(y, np.einsum("bcyxij,fcij->bfyx", patches, full) + b[:, None, None])
+    is_used = reference.ungrouped(np.ones(w.shape), channels) > 0
+    bench.check(dw, np.einsum("bcyxij,bfyx->fcij", patches, dy_values)[is_used].reshape(w.shape))
+    shares = np.einsum("bfyx,fcij->bcyxij", dy_values, full)
+    bench.check(dx, reference.scatter_windows(shares, image, *geometry))
 
 
 def test_matmul_over_batches(bench):
     a, a_values = bench.normal(3, 9, 4, 21)
     b, b_values = bench.normal(3, 35, 4, 21)
     out = bench.empty(3, 4, 9, 35)
-    bench.run(*matmul("bhqk <- bqhd, bkhd", out, a, b))
+    bench.run(matmul("bhqk <- bqhd, bkhd", out, a, b))
     bench.check(out, np.einsum("bqhd,bkhd->bhqk", a_values, b_values))
 
 

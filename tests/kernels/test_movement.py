@@ -3,7 +3,10 @@ from itertools import permutations
 import numpy as np
 import pytest
 
-from nntcli.ops.movement import Copy, Pad
+from nntcli.ops.controls import BAD_INDEX
+from nntcli.ops.gather import Gather, Scatter
+from nntcli.ops.map import assign
+from nntcli.ops.movement import Pad, Transpose
 from nntcli.ops.samples import Encoding, ReadSamples
 
 
@@ -12,7 +15,8 @@ from nntcli.ops.samples import Encoding, ReadSamples
 def test_copy_between_layouts(bench, shape, order):
     source, values = bench.normal(*shape, layout=(0, *order))
     plain, back = bench.empty(*shape), bench.empty(*shape, layout=(0, *order))
-    bench.run(Copy(plain, source), Copy(back, plain))
+    copies = [Transpose(plain, source), Transpose(back, plain)]
+    bench.run(*(op if op.is_possible else assign(op.out, op.source) for op in copies))
     bench.check(plain, values, tolerance=0)
     bench.check(back, values, tolerance=0)
 
@@ -20,7 +24,7 @@ def test_copy_between_layouts(bench, shape, order):
 @pytest.mark.parametrize("part", [range(1), range(3, 22), range(1, 30, 2), range(29, -1, -1)])
 def test_copy_to_a_slice_leaves_the_rest(bench, part):
     (whole, expected), (source, values) = bench.normal(700, 30), bench.normal(700, len(part))
-    bench.run(Copy(whole.slice(1, part), source))
+    bench.run(assign(whole.slice(1, part), source))
     expected[:, list(part)] = values
     bench.check(whole, expected, tolerance=0)
 
@@ -32,6 +36,35 @@ def test_pad(bench, shape):
     out = bench.empty(*expected.shape)
     bench.run(Pad(out, source, top=2, left=18))
     bench.check(out, expected, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("planes", "entries", "picks", "width"),
+    [(1, 1, 1, 1), (1, 900, 300, 70), (400, 7, 9, 3), (5000, 4, 4, 1)],
+)
+@pytest.mark.parametrize("whole_rows", [True, False])
+def test_gather_and_scatter(bench, planes, entries, picks, width, whole_rows):
+    (table, rows), (values, v) = (
+        bench.normal(planes, entries, width),
+        bench.normal(planes, picks, width),
+    )
+    numbers = bench.random.integers(0, entries, (planes, picks, 1 if whole_rows else width))
+    index, out, sums = bench.given(numbers + 0.5), bench.empty(*v.shape), bench.empty(*rows.shape)
+    bench.set(BAD_INDEX, 0)
+    bench.run(Gather(out, table, index, planes), Scatter(sums, values, index))
+    bench.check(out, np.take_along_axis(rows, numbers, 1), tolerance=0)
+    expected, (plane, _, column) = np.zeros_like(rows), np.indices(v.shape)
+    np.add.at(expected, (plane, numbers, column), v)
+    bench.check(sums, expected)
+    assert not bench[BAD_INDEX].any()
+
+
+@pytest.mark.parametrize("bad", [-1, 5, 1e30, np.nan])
+def test_gather_reports_a_bad_index_and_stays_inside(bench, bad):
+    (table, _), index = bench.normal(1, 5, 3), bench.given([[[0], [1], [2], [3], [bad], [4]]])
+    out = bench.empty(1, 6, 3)
+    bench.run(Gather(out, table, index, samples=3), Scatter(bench.empty(1, 5, 3), out, index))
+    assert list(bench[BAD_INDEX]) == [5, 2]
 
 
 def read(bench, path, stored, columns, picks, affine=None):

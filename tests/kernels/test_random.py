@@ -1,9 +1,12 @@
 from collections import Counter
+from zlib import crc32
 
 import numpy as np
 import pytest
 
-from nntcli.ops.random import Drop, RandomFill, Shuffle
+from nntcli.ops.controls import CLOCK
+from nntcli.ops.map import assign, noise
+from nntcli.ops.samples import Shuffle
 from tests.kernels.bench import FLAT_SIZES
 
 
@@ -25,41 +28,30 @@ def uniform(key, size):
 
 
 @pytest.mark.parametrize("size", FLAT_SIZES)
-def test_draws_follow_their_formulas(bench, size):
-    clock, key = bench.given([5, 9], dtype="int64"), hashed(hashed(hashed(0, 5), 9), 77)
-    (x, values), (flat, normal, dropped) = bench.normal(size), (bench.empty(size) for _ in range(3))
-    bench.run(
-        RandomFill(flat, clock, 77, 3.0, normal=False),
-        RandomFill(normal, clock, 77, 3.0, normal=True),
-        Drop(dropped, x, clock, 77, 0.25),
-    )
-    u, radius = uniform(key, size), np.sqrt(-2 * np.log(1 - uniform(hashed(key, 0), size)))
-    bench.check(flat, 3 * (2 * u - 1))
-    bench.check(normal, 3 * radius * np.sin((u - 0.5) * np.pi))
-    bench.check(dropped, values * (u >= 0.25) / 0.75)
+def test_noise_follows_its_formula(bench, size):
+    out = bench.empty(size)
+    bench.set(CLOCK, [5, 9])
+    bench.run(assign(out, noise("name", [size])))
+    bench.check(out, uniform(hashed(hashed(hashed(0, 5), 9), crc32(b"name")), size), tolerance=0)
 
 
-def test_draws_are_normal_and_independent(bench):
-    views = [bench.empty(200_000) for _ in range(4)]
-    settings = [([0, 0], 0), ([1, 0], 0), ([0, 1], 0), ([0, 0], 1)]
-    bench.run(
-        *(
-            RandomFill(view, bench.given(clock, dtype="int64"), stream, 1.0, normal=True)
-            for view, (clock, stream) in zip(views, settings, strict=True)
-        )
-    )
-    draws = np.float64([bench[view] for view in views])
-    assert [np.mean(draws**power) for power in (1, 2, 4)] == pytest.approx([0, 1, 3], abs=0.03)
+def test_noise_is_uniform_and_independent(bench):
+    draws = []
+    for clock, name in [([0, 0], "a"), ([1, 0], "a"), ([0, 1], "a"), ([0, 0], "b")]:
+        bench.set(CLOCK, clock)
+        bench.run(assign(out := bench.empty(200_000), noise(name, out.shape)))
+        draws.append(np.float64(bench[out]))
+    assert np.histogram(draws, 10, (0, 1))[0] == pytest.approx([80_000] * 10, rel=0.015)
     correlations = np.corrcoef([*draws, np.roll(draws[0], 1), np.roll(draws[0], 16)])
     np.testing.assert_allclose(correlations, np.eye(6), atol=0.01)
 
 
 def test_shuffle_gives_every_order_equally_often(bench):
-    clock = bench.given([0, 0], dtype="int64")
+    seeds = [bench.given([0, epoch], dtype="int64") for epoch in range(1200)]
     orders = [bench.empty(3, dtype="int64") for _ in range(1200)]
     long = bench.empty(5000, dtype="int64")
-    ops = [Shuffle(order, clock, stream, 3) for stream, order in enumerate(orders)]
-    bench.run(*ops, Shuffle(long, clock, 0, 5000))
+    ops = [Shuffle(order, seed, 3) for seed, order in zip(seeds, orders, strict=True)]
+    bench.run(*ops, Shuffle(long, seeds[0], 5000))
     counts = Counter(tuple(bench[order]) for order in orders)
     assert len(counts) == 6
     assert all(150 < count < 250 for count in counts.values())
