@@ -152,5 +152,5 @@ def test_inputs_to_predict(read):
         37,
     ]
     RECORDS[:24].tofile("either.dat")
-    with pytest.raises(InputError, match="may have 24 values, or 29 with their labels"):
+    with pytest.raises(InputError, match="may have 24 values, or 29 with labels"):
         read(inputs=[Path("either.dat")])

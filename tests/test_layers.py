@@ -36,14 +36,38 @@ STATES = [source(4), dense("x", 3), dense("h", 5, "in"), dense("c", 5, "in")]
     "layers",
     [
         [source(7), {"type": "embedding", "in_dim": 4, "out_dim": 20}, {"type": "gru", "unit": 3}],
-        [*STATES, {"name": "s", "type": "lstmcell", "unit": 5, "input_layers": "x,h,c"}, {"type": "add", "input_layers": "s,s(1)"}],
-        [source("2:3:4"), dense("a", 3), dense("b", 5, "in"), {"type": "matmul", "input_layers": "a,b"}],
-        [source("2:3:4"), {"name": "w", "type": "weight", "dim": "4:5"}, {"type": "matmul", "input_layers": "in,w"}],
-        [source("3:4"), dense("a", 4), dense("b", 1, "in", activation="softplus"), {"type": "sqrt"}, {"name": "p", "type": "pow", "exponent": -1.5}, {"type": "divide", "input_layers": "a,p"}],
+        [
+            *STATES,
+            {"name": "s", "type": "lstmcell", "unit": 5, "input_layers": "x,h,c"},
+            {"type": "add", "input_layers": "s,s(1)"},
+        ],
+        [
+            source("2:3:4"),
+            dense("a", 3),
+            dense("b", 5, "in"),
+            {"type": "matmul", "input_layers": "a,b"},
+        ],
+        [
+            source("2:3:4"),
+            {"name": "w", "type": "weight", "dim": "4:5"},
+            {"type": "matmul", "input_layers": "in,w"},
+        ],
+        [
+            source("3:4"),
+            dense("a", 4),
+            dense("b", 1, "in", activation="softplus"),
+            {"type": "sqrt"},
+            {"name": "p", "type": "pow", "exponent": -1.5},
+            {"type": "divide", "input_layers": "a,p"},
+        ],
         [source(4), dense("a", 4, activation="tanh"), {"type": "tan"}],
-        [source("1:40:20"), dense("a", 33), {"type": "lstm", "unit": 48, "bidirectional": True, "return_sequences": True}],
+        [
+            source("1:40:20"),
+            dense("a", 33),
+            {"type": "lstm", "unit": 48, "bidirectional": True, "return_sequences": True},
+        ],
     ],
-)  # fmt: skip
+)
 def test_numbers(engine, layers):
     check_against_reference(runner_for(engine, *layers, batch=37))
 

@@ -60,9 +60,8 @@ def run(
             output.report["test"] = score_fields(test)
             output.line(f"test  {score_text(test)}")
     peak = peak_resident_bytes()
-    output.line(
-        f"{'Nothing was saved' if no_save else f'The weights are in {target}'}. Peak memory: {size_text(peak)}."
-    )
+    saved = "Nothing was saved" if no_save else f"The weights are in {target}"
+    output.line(f"{saved}. Peak memory: {size_text(peak)}.")
     output.finish(peak_rss_bytes=peak, saved=None if no_save else str(target))
 
 

@@ -1,4 +1,4 @@
-"""A backbone as a block: its names get the section's as a prefix, and it can be unrolled in time."""
+"""A backbone as a block: its names get the section's as a prefix, and it can be unrolled."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace

@@ -19,7 +19,7 @@ T = TypeVar("T")
 class Key(NamedTuple):
     kind: Kind
     choices: tuple[str, ...]
-    is_required: bool
+    default: object  # MISSING if the key is required
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -45,7 +45,7 @@ class Keys:
         texts = {**defaults.get("*", {}), **defaults.get(kind or section.name, {})}
         texts |= {name: entry.text for name, entry in section.entries.items()}
         for name, key in declared.items():
-            if key.is_required and name not in texts:
+            if key.default is MISSING and name not in texts:
                 raise section.error(name, f"needs '{name}'", f"Add it: {key.kind.description}.")
         given = declared.keys() & texts.keys()
         return cls(
@@ -76,12 +76,12 @@ def _declaration(field: Field[Any]) -> Key:
     if origin_of(annotation) not in (Annotated, Literal):
         annotation = arguments_of(annotation)[0]  # X | None
     if origin_of(annotation) is Annotated:
-        return Key(arguments_of(annotation)[1], (), field.default is MISSING)
+        return Key(arguments_of(annotation)[1], (), field.default)
     choices = arguments_of(annotation)
     kind = Kind(
         f"one of {', '.join(choices)}", lambda text: require(text.lower(), text.lower() in choices)
     )
-    return Key(kind, choices, field.default is MISSING)
+    return Key(kind, choices, field.default)
 
 
 def _convert(section: Section, name: str, text: str, key: Key) -> Any:

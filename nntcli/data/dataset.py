@@ -113,7 +113,7 @@ def _open_raw_input(
     if len(fitting) == 2:
         raise InputError(
             path,
-            f"its records may have {sum(layouts[0])} values, or {sum(layouts[1])} with their labels",
+            f"its records may have {sum(layouts[0])} values, or {sum(layouts[1])} with labels",
             f"Save inputs alone as .npy; for labelled records use --set test_set.path={path}.",
         )
     return open_records(path, (fitting or layouts or [[port.shape.size]])[0], files)[0]

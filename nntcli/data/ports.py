@@ -14,7 +14,7 @@ class Port(NamedTuple):
     layer: str
     shape: Shape
     limits: NDArray[np.float64] | None = None
-    """For each value of an input: the size that it is an index below, infinity in a mask, or NaN."""
+    """For each value of an input: the bound of an index, infinity in a mask, or else NaN."""
     function: str = "none"  # the activation that a label's prediction went through last
     is_probability: bool = False
 

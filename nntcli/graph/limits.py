@@ -1,4 +1,4 @@
-"""Finds the values of a model's inputs that are used as indices or masks, so data can be checked."""
+"""Finds the values of a model's inputs that are indices or masks, so data can be checked."""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -197,7 +197,7 @@ def evaluate(
     slot_floats: int,
     is_first: bool,
 ) -> None:
-    """`is_first` is for a task's first tile, after which the routine's setup is skipped. See `map.slot_bytes`."""
+    """The routine's setup runs only for a task's first tile. `slot_bytes` sizes the workspace."""
     places, slots = as_words(workspace), workspace + 16 * pieces(routine.slots, 8)
     instructions, count = routine.instructions, tile.height * tile.pitch
     for number in range(0 if is_first else routine.setup, routine.length):

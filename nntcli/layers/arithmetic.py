@@ -40,7 +40,11 @@ class ElementWise(Layer):
 
 def _define(name: str, inputs: int, function: Callable[..., Formula], text: str) -> None:
     broadcasts = " An input is repeated along its axes of size 1." * (inputs > 1)
-    members = {"function": function, "input_counts": range(inputs, inputs + 1)}
+    members = {
+        "function": function,
+        "input_counts": range(inputs, inputs + 1),
+        "__module__": __name__,
+    }
     type(name, (ElementWise,), members | {"__doc__": f"y = {text}.{broadcasts}"}, names=name)
 
 

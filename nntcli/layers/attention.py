@@ -181,9 +181,9 @@ class MultiHeadAttention(Attending, WeightedLayer, names="multi_head_attention")
 
 
 class PositionalEncoding(Layer, names="positional_encoding"):
-    """Adds sin (for even j) or cos (for odd j) of t / 10000^(2 * floor(j / 2) / W) at row t, column j.
+    """Adds the sine of t / 10000^(2 * floor(j / 2) / W) at row t and column j.
 
-    A sequence may have up to `max_timestep` rows.
+    Odd columns get the cosine. A sequence may have up to `max_timestep` rows.
     """
 
     max_timestep: Count

@@ -29,8 +29,6 @@ class Transition(NamedTuple):
 
 
 class Recurrence(WeightedLayer):
-    """`integrate_bias` keeps one bias, not two. Dropout masks the hidden state at each step."""
-
     unit: Count
     hidden_state_activation: FunctionName = "tanh"
     integrate_bias: Flag = False

@@ -78,7 +78,7 @@ class Conv2d(Convolution, names="conv2d"):
 class Conv1d(Convolution, names="conv1d"):
     """The same along W: C:1:W becomes filters:1:W'. `causal` pads like `same`, but all before.
 
-    NNTrainer's files always hold its bias, so `disable_bias` keeps one: untrained, and zero at first.
+    NNTrainer's files always hold its bias, so `disable_bias` keeps an untrained zero one.
     """
 
     kernel_size: Count

@@ -17,7 +17,7 @@ from nntcli.ops.tensor import PLAIN
 class FullyConnected(WeightedLayer, names="fully_connected"):
     """y = x @ weight + bias, along W: C:H:W becomes C:H:unit.
 
-    With `lora_rank`, those two are frozen, and y gains (x @ loraA) @ loraB * lora_alpha / lora_rank.
+    With `lora_rank`, those are frozen, and y gains x @ loraA @ loraB * lora_alpha / lora_rank.
     """
 
     unit: Count

@@ -159,7 +159,7 @@ class Divergence(Loss, names="kld"):
 
 
 class SoftmaxDivergence(CrossSoftmax, names="kld_softmax"):
-    """`kld` of softmax(x), which it outputs. `loss = kld` puts it in the place of a last softmax."""
+    """`kld` of softmax(x), which it outputs. With `loss = kld`, it replaces a last softmax."""
 
     def cost(self, run: RunLayerContext, label: Formula) -> Formula:
         return super().cost(run, label) + label * log(label + FLOOR)

@@ -38,7 +38,7 @@ def _with_last(axes: Sequence[int]) -> Layout:
 
 
 class LayerNormalization(Normalization, names="layer_normalization"):
-    """y = gamma * (x - mean) / sqrt(variance + epsilon) + beta, over the listed axes of each sample.
+    """y = gamma * (x - mean) / sqrt(variance + epsilon) + beta, over each sample's listed axes.
 
     gamma and beta have the sizes of those axes. `weight_decay` is gamma's, and `bias_decay` beta's.
     """

@@ -57,7 +57,8 @@ class Sequential(Recurrence):
 class RnnLayer(Sequential, Rnn, names="rnn"):
     """h' = tanh(x @ weight_ih + h @ weight_hh + bias), from h = 0.
 
-    1:T:F becomes the last h, 1:1:unit, or with `return_sequences` all of them, 1:T:unit.
+    1:T:F becomes the last h, 1:1:unit, or with `return_sequences` all of them, 1:T:unit. There are two
+    biases, or with `integrate_bias` one. Dropout masks h at each step.
     """
 
 

@@ -77,7 +77,7 @@ class Permute(Layer, names="permute"):
 
 
 class Slice(Layer, names="slice"):
-    """Keeps positions along `axis` from `start_index` to just before `end_index`, counted from 1."""
+    """Keeps positions along `axis` from `start_index` to before `end_index`, counted from 1."""
 
     axis: AxisNumber
     start_index: Count

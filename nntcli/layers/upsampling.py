@@ -11,7 +11,7 @@ from nntcli.ops.tensor import View
 
 
 class Upsample2d(Layer, names="upsample2d"):
-    """Makes H and W `kernel_size` times as large. `bilinear` aligns pixels' centres, not corners."""
+    """Makes H and W `kernel_size` times as large. `bilinear` aligns centres, not corners."""
 
     upsample: Literal["nearest", "bilinear"]
     kernel_size: Pair

@@ -13,8 +13,8 @@ from nntcli.ops.tensor import Layout
 class WeightedLayer(Layer):
     """Matrices and filters take the `weight_` keys, and biases the `bias_` keys.
 
-    `l2norm` adds constant / 2 * |weight|^2 to the loss. A decay adds decay * weight to the gradient,
-    after clipping, and nothing to the loss.
+    `l2norm` adds constant / 2 * |weight|^2 to the loss. A decay adds decay * weight to the
+    gradient, after clipping, and nothing to the loss.
     """
 
     weight_initializer: Initializer = "xavier_uniform"

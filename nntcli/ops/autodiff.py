@@ -24,7 +24,7 @@ from nntcli.ops.tensor import Role, Tensor, View, new_tensor
 def differentiate(
     ops: Sequence[Op], known: Mapping[Tensor, Tensor], wanted: Mapping[Tensor, Tensor]
 ) -> list[Op]:
-    """Ops that write the `wanted` derivatives, given the `known` ones of tensors that no op reads."""
+    """Ops that write the `wanted` derivatives, from `known` ones of tensors that no op reads."""
     active = _active_tensors(_flattened(ops), set(known), set(wanted))
     # A dry run shows which views of each derivative are written, and so which must start from zero.
     rehearsal = _Ledger(active, {**known, **wanted}, zeroed=set())

@@ -97,7 +97,7 @@ def vocabulary_of(model: Model) -> int:
         or channels > 1
         or not choices <= port.limits.min() < np.inf
     ):
-        cause = "to generate, a model needs one input of tokens, and one output with a score for each token"
+        cause = "to generate, a model needs one input of tokens, and one output that scores them"
         raise InputError(
             model.spec.path, cause, "Start it with an embedding, and end it with `in_dim` units."
         )

@@ -1,0 +1,78 @@
+"""Write layers.md from the layers' own declarations: python docs/make_layer_reference.py"""
+
+import inspect
+from collections.abc import Iterable
+from dataclasses import MISSING
+from itertools import groupby
+from pathlib import Path
+
+from nntcli.config.ini import INI
+from nntcli.config.keys import Key
+from nntcli.layers.layer import LAYER_TYPES, MANY, Layer
+from nntcli.layers.weighted import WeightedLayer
+
+PAGE = Path(__file__).with_name("layers.md")
+
+INTRODUCTION = """# Layers
+
+<!-- Made by make_layer_reference.py from the layers' declarations. Edit those, not this. -->
+
+Shapes are `C:H:W`, without the batch; axis 1 is C, 2 is H and 3 is W. Every layer also takes the
+[common keys](models.md#keys-of-every-layer). A default of "-" depends on other keys or on the
+input; `nntcli compile` shows the value in force.
+"""
+
+
+def text_of(default: object) -> str:
+    if default is MISSING or default is None:
+        return "required" if default is MISSING else "-"
+    return (
+        f"`{','.join(map(str, default)) if isinstance(default, tuple) else str(default).lower()}`"
+    )
+
+
+def table(keys: dict[str, Key], kind: str = "*") -> Iterable[str]:
+    if keys:
+        yield from ("| Key | Value | Default |", "|---|---|---|")
+        for name, key in keys.items():
+            in_ini = INI.defaults.get(kind, {}).get(name)
+            default = text_of(key.default) + (f"; in INI `{in_ini}`" if in_ini else "")
+            yield f"| `{name}` | {key.kind.description} | {default} |"
+        yield ""
+
+
+def prose(kind: type) -> str:
+    return inspect.cleandoc(kind.__doc__ or "").replace(" * ", " \\* ") + "\n"
+
+
+def entry(kind: type[Layer]) -> Iterable[str]:
+    counts, is_weighted = kind.input_counts, issubclass(kind, WeightedLayer)
+    most = " or more" if counts.stop == MANY else f" to {counts[-1]}" * (len(counts) > 1)
+    aliases = [f"`{name}`" for name, same in LAYER_TYPES.items() if same is kind][1:]
+    facts = [
+        f"Inputs: {counts.start}{most}.",
+        "Also takes the [weight keys](#weight-keys)." * is_weighted,
+        "No trained layer may come before it." * (not kind.passes_derivative),
+        f"Also called {', '.join(aliases)}." * bool(aliases),
+    ]
+    yield from (f"### {kind.type}\n", prose(kind), " ".join(filter(None, facts)) + "\n")
+    shared = WeightedLayer.declared() if is_weighted else {}
+    yield from table({n: key for n, key in kind.declared().items() if n not in shared}, kind.type)
+
+
+def page() -> str:
+    kinds = sorted(dict.fromkeys(LAYER_TYPES.values()), key=lambda kind: kind.__module__)
+    lines = [
+        INTRODUCTION,
+        "## Weight keys\n",
+        prose(WeightedLayer),
+        *table(WeightedLayer.declared()),
+    ]
+    for module, family in groupby(kinds, key=lambda kind: kind.__module__.rpartition(".")[2]):
+        lines += [f"## {module.replace('_', ' ').capitalize()}\n"]
+        lines += [line for kind in family for line in entry(kind)]
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
