@@ -63,7 +63,7 @@ PROPOSALS = [
 def _recurrence(random, *kinds):
     kind = random.choice(kinds)
     keys = {
-        "unit": random.choice([3, 5, 16]),
+        "unit": random.choice([1, 5, 16]),
         "integrate_bias": random.random() < 0.4,
         "hidden_state_activation": random.choice(["tanh", "tanh", "sigmoid", "swish"]),
         **_weight_keys(random),

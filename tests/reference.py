@@ -297,7 +297,13 @@ def run_graph(graph, weights, inputs, labels=(), training=False):
         arguments = sources.get(node) or [values[name][index] for name, index in node.inputs]
         own = {name: weights[weight.name] for name, weight in node.weights.items()}
         context = {"weights": own, "training": training, "node": node, "batch": len(inputs[0])}
-        result = FORWARD[node.layer.type](node.layer, *arguments, **context)
+        if node.keys.distribute and node not in graph.losses:
+            rows = np.split(*arguments, arguments[0].shape[2], 2)
+            result = np.concatenate(
+                [FORWARD[node.layer.type](node.layer, x, **context) for x in rows], 2
+            )
+        else:
+            result = FORWARD[node.layer.type](node.layer, *arguments, **context)
         values[node.name] = result if isinstance(result, list) else [result]
         assert [y.shape[1:] for y in values[node.name]] == list(node.output_shapes), node.name
         if node in targets:

@@ -127,3 +127,16 @@ def test_an_unrolled_cell_is_the_sequence_layer(folder, engine, as_sequence):
 def test_mistakes(folder, keys, message):
     with pytest.raises(InputError, match=message):
         load(source(4), {"name": "b", "backbone": "block.ini", **keys})
+
+
+def test_a_block_can_share_an_outer_layers_weights(folder):
+    block = {"name": "b", "backbone": "block.ini", "scope": True, "inner.shared_from": "first"}
+    names = {weight.name for weight in load(source(4), dense("first", 4), block).graph.weights}
+    assert names == {"first:weight", "first:bias", "b/outer:weight", "b/outer:bias"}
+
+
+def test_an_unscoped_backbone_takes_an_input_and_keeps_its_own_activation(folder):
+    keys = {"input_layers": "first", "sum.activation": "relu", "activation": "tanh"}
+    nodes = load(source(4), dense("first", 4), {"backbone": "block.ini", **keys}).graph.nodes
+    assert nodes["x"].needs_derivative
+    assert nodes["sum/activation_realized"].function == "relu"

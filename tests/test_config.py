@@ -237,9 +237,9 @@ def test_backbones_are_spliced_and_cannot_include_themselves(folder):
     path = folder / "model.ini"
     path.write_text("[a]\nbackbone=block.ini\ntrainable=false\n[b]\nbackbone=block.ini")
     layers = load_spec(path, [parse_override("fc0.unit=9")]).layers
-    assert [(s.name, s.entries["unit"].text, "trainable" in s.entries) for s in layers] == [
-        ("fc", "2", True),
-        ("fc0", "9", False),
+    assert [(s.name, s.entries["unit"].text, s.entries["trainable"].text) for s in layers] == [
+        ("fc", "2", "false"),
+        ("fc0", "9", "true"),
     ]
     (folder / "block.ini").write_text("[again]\nbackbone=model.ini")
     with pytest.raises(InputError, match=r"block.ini:2: .* includes itself"):

@@ -220,7 +220,7 @@ def test_centroid_knn_learns_each_class_mean(engine, random):
     runner = runner_for(
         engine,
         source("2:3"),
-        {"name": "knn", "type": "centroid_knn", "num_class": 4},
+        {"name": "knn", "type": "centroid_knn", "num_class": 4, "trainable": False},
         batch=9,
         loss="none",
     )

@@ -29,6 +29,7 @@ TRANSFORMER = [
     dense("out", 11, activation="softmax"),
 ]
 SEQUENCE_MODELS = [
+    [source("9:4"), {"type": "positional_encoding", "max_timestep": 9, "distribute": True}],
     TRANSFORMER,
     [
         source("9:4"),
@@ -69,6 +70,16 @@ def test_increments_equal_the_full_forward_pass(engine, layers, batch, cuts):
 def test_a_model_that_looks_ahead_is_refused(engine, layer, message):
     with pytest.raises(InputError, match=message):
         Incremental(build(model_text([*EMBEDDED, layer])), engine, 9, [1], [1])
+
+
+def test_a_summary_cannot_be_joined_to_its_sequence(engine):
+    layers = [
+        *EMBEDDED,
+        {"name": "s", "type": "gru", "unit": 8},
+        {"type": "add", "input_layers": "e,s"},
+    ]
+    with pytest.raises(InputError, match="a summary of later ones"):
+        Incremental(build(model_text(layers)), engine, 9, [1], [1])
 
 
 @pytest.mark.parametrize("seed", range(2000, 2040))

@@ -5,9 +5,9 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from nntcli.config.blocks import BlockKeys, instantiate
+from nntcli.config.blocks import BlockKeys, feed, instantiate
 from nntcli.config.keys import Keys
-from nntcli.config.source import Document, Notice, Section
+from nntcli.config.source import Document, Entry, Notice, Section
 from nntcli.config.unsupported import refuse_unsupported
 from nntcli.config.values import File, Flag
 from nntcli.errors import nearest
@@ -56,16 +56,17 @@ class Splicer:
 
     def _expand(self, layers: list[Section]) -> list[Section]:
         result: list[Section] = []
+        names = {section.name for section in layers}
         for section in layers:
             if "backbone" in section.entries:
-                result += self._backbone(section, result[-1].name if result else None)
+                result += self._backbone(section, result[-1].name if result else None, names)
             else:
                 result.append(replace(section, entries=dict(section.entries)))
             if len(result) > MOST_LAYERS:
                 raise section.error("", f"a model may have at most {MOST_LAYERS:,} layers")
         return result
 
-    def _backbone(self, section: Section, previous: str | None) -> list[Section]:
+    def _backbone(self, section: Section, previous: str | None, outer: set[str]) -> list[Section]:
         refuse_unsupported(section)
         settings = [key for key in section.entries if "." in key]
         passed_on = (*settings, *FOR_FIRST_LAYER, *FOR_LAST_LAYER, *IGNORED_KEYS)
@@ -82,19 +83,31 @@ class Splicer:
         inner = self._expand(written)
         self._chain.pop()
 
-        for layer in inner if "trainable" in section.entries else ():
-            layer.entries["trainable"] = section.entries["trainable"]
+        self._set_trainable(section, inner)
         if keys.scope or section.entries.keys() & BlockKeys.declared().keys() - {"input_layers"}:
             block = BlockKeys.parse(section, others=(*passed_on, *BackboneKeys.declared()))
-            inner = instantiate(section, block, self._renamed(inner), previous, MOST_LAYERS)
-        else:
-            inner[0].entries |= {
-                key: section.entries[key] for key in section.entries.keys() & FOR_FIRST_LAYER
-            }
-        inner[-1].entries |= {
-            key: section.entries[key] for key in section.entries.keys() & FOR_LAST_LAYER
-        }
+            inner = instantiate(section, block, self._renamed(inner), previous, outer, MOST_LAYERS)
+        elif "input_layers" in section.entries:
+            feed(inner[0], section.entries["input_layers"])
+        elif "input_shape" in section.entries:
+            inner[0].entries["input_shape"] = section.entries["input_shape"]
+        for key in section.entries.keys() & FOR_LAST_LAYER:
+            if inner[-1].entries.setdefault(key, section.entries[key]) is not section.entries[key]:
+                self._notice(f"{section.origin_of(key)}: [{inner[-1].name}] keeps its own '{key}'.")
         return inner
+
+    def _set_trainable(self, section: Section, inner: list[Section]) -> None:
+        usual = section.dialect.defaults.get("backbone", {}).get("trainable")
+        entry = section.entries.get("trainable", Entry(usual, section.origin) if usual else None)
+        if entry is None:
+            return
+        for layer in inner:
+            own = layer.entries.get("trainable")
+            if own and own.text.lower() != usual and "trainable" not in section.entries:
+                self._notice(
+                    f"{section.origin}: as in NNTrainer, this backbone unfreezes [{layer.name}]."
+                )
+            layer.entries["trainable"] = entry
 
     def _locate(self, section: Section, path: Path) -> Path:
         # NNTrainer looks beside the outermost file, even from a nested one.

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from nntcli.config.keys import Keys
-from nntcli.config.source import Entry, Section
+from nntcli.config.source import Entry, Section, plain_name
 from nntcli.config.values import Connection, Connections, Count, Flag, Shapes, Text
 from nntcli.errors import nearest
 
@@ -25,20 +25,39 @@ class _Wiring(Keys):
 
 
 def instantiate(
-    section: Section, keys: BlockKeys, inner: list[Section], previous: str | None, most_layers: int
+    section: Section,
+    keys: BlockKeys,
+    inner: list[Section],
+    previous: str | None,
+    outer: set[str],
+    most_layers: int,
 ) -> list[Section]:
     """The block's layers, and last an identity with the section's own name."""
     if (keys.unroll_for or 1) * len(inner) > most_layers:
         raise section.error("unroll_for", f"a model may have at most {most_layers:,} layers")
-    return list(_Block(section, keys, inner, previous).layers())
+    return list(_Block(section, keys, inner, previous, outer).layers())
+
+
+def feed(layer: Section, input_layers: Entry) -> None:
+    """Make what was an input of its own file read other layers."""
+    layer.entries["input_layers"] = input_layers
+    layer.entries.pop("input_shape", None)
+    if layer.type == "input" and not layer.entries.keys() & {"normalization", "standardization"}:
+        layer.entries["type"] = Entry("identity", layer.origin)
 
 
 class _Block:
     def __init__(
-        self, section: Section, keys: BlockKeys, inner: list[Section], previous: str | None
+        self,
+        section: Section,
+        keys: BlockKeys,
+        inner: list[Section],
+        previous: str | None,
+        outer: set[str],
     ) -> None:
         self._section, self._keys, self._inner = section, keys, inner
         self._wiring = {layer.name: _Wiring.parse(layer, others=layer.entries) for layer in inner}
+        self._outer = outer - self._wiring.keys()
         # Its ports are its `input` layers, or else its first layer.
         ports = [layer.name for layer in inner if layer.type == "input"]
         given = keys.input_layers or ((Connection(previous),) if previous else ())
@@ -93,22 +112,15 @@ class _Block:
             name=self._scoped(Connection(layer.name), step).layer,
             entries=dict(layer.entries),
         )
-        inputs = sources.get(layer.name) or [
-            self._scoped(source, step) for source in own.input_layers
-        ]
-        if inputs:
-            copy.entries["input_layers"] = Entry(_listed(inputs), layer.origin_of("input_layers"))
-        if sources.get(layer.name):
-            copy.entries.pop("input_shape", None)
-            if layer.type == "input" and not layer.entries.keys() & {
-                "normalization",
-                "standardization",
-            }:
-                copy.entries["type"] = Entry("identity", layer.origin)
+        if given := sources.get(layer.name):
+            feed(copy, Entry(_listed(given), self._section.origin_of("input_layers")))
+        elif own.input_layers:
+            inputs = _listed(self._scoped(source, step) for source in own.input_layers)
+            copy.entries["input_layers"] = Entry(inputs, layer.origin_of("input_layers"))
         scope = layer.entries["shared_from"].text if "shared_from" in layer.entries else layer.name
-        copy.entries["shared_from"] = Entry(
-            f"{keys.shared_from or self._section.name}/{scope}", layer.origin
-        )
+        if plain_name(scope) not in self._outer:
+            scope = f"{keys.shared_from or self._section.name}/{scope}"
+        copy.entries["shared_from"] = Entry(scope, layer.origin)
         if keys.unroll_for and layer.type == "zoneout_lstmcell":
             times = {"timestep": step, "max_timestep": keys.unroll_for}
             copy.entries |= {key: Entry(str(number), layer.origin) for key, number in times.items()}

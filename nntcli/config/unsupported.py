@@ -12,6 +12,8 @@ UNSUPPORTED = (
     ("model_tensor_type", QUANTIZED, "Types cannot be quantized: use FP16-FP16 or FP32-FP32."),
     ("weight_dtype", QUANTIZED, "Types cannot be quantized: use FP16 or FP32."),
     ("tensor_dtype", QUANTIZED, "Types cannot be quantized: use FP16 or FP32."),
+    ("hidden_state_activation", "softmax", "Use a function of single values, such as tanh."),
+    ("recurrent_activation", "softmax", "Use a function of single values, such as sigmoid."),
     ("engine", "gpu|qnn", "Use `engine = cpu`, or remove the key."),
     ("backbone", r"(?!.*\.(ini|yaml|yml)$).*", EXTERNAL),
     ("type", "backbone_tflite|backbone_nnstreamer", EXTERNAL),

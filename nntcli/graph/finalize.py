@@ -9,7 +9,7 @@ from nntcli.config.spec import ModelKeys
 from nntcli.config.values import Shape
 from nntcli.graph.node import LayerNode
 from nntcli.layers.context import InitLayerContext
-from nntcli.layers.layer import MANY
+from nntcli.layers.layer import MANY, SUMMARY
 from nntcli.layers.loss import Labelled
 from nntcli.layers.weight import DTYPES
 from nntcli.ops.tensor import PLAIN, View
@@ -73,9 +73,6 @@ def _finalize(
             cause = "'distribute' needs one input of one channel, and a layer that keeps rows rows"
             raise node.section.error("distribute", cause)
         init.layout, outputs = PLAIN, [shape._replace(height=shapes[0].height) for shape in outputs]
-    position_axis = None
-    if any(axes):
-        position_axis = 2 if keys.distribute and axes == [2] else node.layer.increment(init)
     # What no weight has touched, such as indices and masks, stays as exact as it was read.
     inherited = "float16" if any(source.dtype == "float16" for source in sources) else "float32"
     return replace(
@@ -85,13 +82,22 @@ def _finalize(
         layout=init.layout,
         dtype=init.dtype or (init.activation_dtype if init.weights else inherited),
         function=init.function,
-        position_axis=position_axis,
+        position_axis=_position_axis(node, init),
         caches=init.caches,
         limits=init.limits,
         weights=init.weights,
         settled=init.settled,
         needs_derivative=any(source.runs_backward for source in sources),
     )
+
+
+def _position_axis(node: LayerNode, init: InitLayerContext) -> int | None:
+    axes = set(init.position_axes) - {None}
+    if axes <= {SUMMARY}:
+        return axes.pop() if axes else None
+    if SUMMARY in axes:
+        raise init.cannot_increment("each position would see a summary of later ones")
+    return 2 if node.keys.distribute and axes == {2} else node.layer.increment(init)
 
 
 def _input_shapes(node: LayerNode, sources: list[LayerNode], sizing: Sizing) -> list[Shape]:

@@ -104,7 +104,9 @@ class Lowering:
             label=label and _as_seen(node, [label])[0],
             loss_weight=outputs[0].shape[2] if node.keys.distribute else 1,  # each row is a loss
             loss_scale=value(LOSS_SCALE) if self._updates.scales_loss else 1,
-            first_position=value(FIRST_POSITION) if node.position_axis else 0,
+            first_position=value(FIRST_POSITION)
+            if node.position_axis == 2 and not node.keys.distribute
+            else 0,
         )
         yield from transpositions
         for weight in self._graph.updates[node.name] if self._mode is not Mode.INFER else ():

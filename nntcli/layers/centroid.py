@@ -16,9 +16,10 @@ LOWEST = -3.4e38
 
 
 class CentroidKnn(Labelled, names="centroid_knn"):
-    """Training folds each sample into the mean of its label's class, and adds no loss.
+    """Training folds each sample into the mean of its label's class, even if frozen.
 
-    The output is minus the distance to each class's mean, or -3.4e38 for a class not yet seen.
+    It adds no loss. The output is minus the distance to each class's mean, or -3.4e38 for a
+    class not yet seen.
     """
 
     num_class: Count
@@ -35,7 +36,7 @@ class CentroidKnn(Labelled, names="centroid_knn"):
 
     def forward(self, run: RunLayerContext) -> Ops:
         x, means, counts = run.input.reshape(run.batch, -1), *run.weights.values()
-        if run.training and run.trainable and run.label:
+        if run.training and run.label:
             yield from self._learn(run, x, run.label)
         differences = run.tensor("differences", (run.batch, *means.shape))
         squares = run.tensor("squares", (run.batch, self.num_class, 1))

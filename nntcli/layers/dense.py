@@ -31,8 +31,6 @@ class FullyConnected(WeightedLayer, names="fully_connected"):
         if rank:
             self.request_weight(init, "loraA", (width, rank), initializer="zeros")
             self.request_weight(init, "loraB", (rank, self.unit), initializer="lecun_normal")
-        elif self.lora_alpha:
-            raise init.error("lora_alpha", "'lora_alpha' needs 'lora_rank'")
         return init.input._replace(width=self.unit)
 
     def forward(self, run: RunLayerContext) -> Ops:

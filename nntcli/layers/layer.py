@@ -12,6 +12,9 @@ LAYER_TYPES: dict[str, type["Layer"]] = {}
 
 MANY = 2**31
 
+SUMMARY = -1
+"""In the place of a position axis: an output that stands for the whole sequence so far."""
+
 Ops = Iterable[Op]
 
 
@@ -54,7 +57,7 @@ class Layer(Keys):
     def increment(self, init: InitLayerContext) -> int | None:
         """Prepare for inputs that are a few positions of a sequence, or refuse to.
 
-        Returns the axis along which the outputs have those positions, if they still do.
+        Returns the axis along which the outputs have those positions, or SUMMARY.
         """
         pairs = zip(init.inputs, init.position_axes, strict=True)
         if 2 in self.mixed_axes(init) or not all(

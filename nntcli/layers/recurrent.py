@@ -3,7 +3,7 @@
 from nntcli.config.values import Count, Flag, Shape
 from nntcli.layers.cells import Gru, Lstm, Recurrence, Rnn, Transition
 from nntcli.layers.context import InitLayerContext, RunLayerContext
-from nntcli.layers.layer import Ops
+from nntcli.layers.layer import SUMMARY, Ops
 from nntcli.ops.map import assign
 from nntcli.ops.scan import Scan, backwards
 from nntcli.ops.tensor import View
@@ -51,14 +51,14 @@ class Sequential(Recurrence):
             raise init.cannot_increment("it looks at later positions")
         for name in ("hidden", "cell")[: self.state_count]:
             init.request_cache(name, (self.unit,))
-        return 2 if self.return_sequences else None
+        return 2 if self.return_sequences else SUMMARY
 
 
 class RnnLayer(Sequential, Rnn, names="rnn"):
     """h' = tanh(x @ weight_ih + h @ weight_hh + bias), from h = 0.
 
-    1:T:F becomes the last h, 1:1:unit, or with `return_sequences` all of them, 1:T:unit. There are two
-    biases, or with `integrate_bias` one. Dropout masks h at each step.
+    1:T:F becomes the last h, 1:1:unit, or with `return_sequences` all of them, 1:T:unit. There
+    are two biases, or with `integrate_bias` one. Dropout masks h at each step.
     """
 
 

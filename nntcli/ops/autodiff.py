@@ -213,7 +213,8 @@ def _(op: Scan, ledger: _Ledger) -> Iterator[Op]:
         if not is_timed(inner.writes[0]):
             after.append(inner)
             continue
-        if isinstance(inner, MatMul) and inner.b_column_stride != 1:  # once, not at every step
+        if isinstance(inner, MatMul) and inner.b_column_stride != 1 and not is_timed(inner.b):
+            # The weight is transposed once, not at every step.
             flipped = inner.b.transpose(1, 0)
             ready = new_tensor(f"{flipped.tensor.name}:transposed", flipped.shape, Role.WORKSPACE)
             yield assign(ready, flipped)
