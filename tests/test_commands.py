@@ -201,6 +201,23 @@ def test_the_best_epoch_is_saved_too():
     assert (best["accuracy"], -best["loss"]) == max(scores) != scores[-1]
 
 
+@pytest.mark.parametrize("command", ["train", "infer"])
+def test_a_profile_and_its_trace(command):
+    nntcli("train")
+    assert "GFLOP/s" in nntcli(command, "--profile").stdout
+    rows = report(command, "--trace", "trace.json")["profile"]
+    assert sum(row["share"] for row in rows) == pytest.approx(1)
+    assert [(row["layer"], row["gflops"] is None) for row in rows[:2]] == [
+        ("(data)", True),
+        ("hidden", False),
+    ]
+    events = json.loads(Path("trace.json").read_text())["traceEvents"]
+    spans = [event for event in events if event["ph"] == "X"]
+    assert [a["ts"] + a["dur"] for a in spans[:-1]] == pytest.approx([b["ts"] for b in spans[1:]])
+    plan = report("plan", "--mode", command)
+    assert max(e["args"]["bytes"] for e in events if e["ph"] == "C") == plan["lower_bound_bytes"]
+
+
 def test_an_inner_layers_output():
     nntcli("train")
     nntcli("infer", "--layer", "hidden", "--output", "h.npy")

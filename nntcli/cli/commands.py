@@ -32,6 +32,12 @@ weights_option = click.option(
 )
 
 
+def profile_options(command: Command) -> Command:
+    trace = "Write a step's times and live memory as JSON for Perfetto; implies --profile."
+    command = click.option("--trace", type=FILE, help=trace)(command)
+    return click.option("--profile", is_flag=True, help="Time each layer and phase.")(command)
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__)
 def nntcli() -> None:
@@ -109,6 +115,7 @@ def plan_command(request: Request, mode: str | None, show_memory: bool) -> None:
 @click.option("--save", type=FILE, help="A .safetensors or .bin file. Default: MODEL.safetensors.")
 @click.option("--no-save", is_flag=True, help="Write nothing.")
 @click.option("--no-shuffle", is_flag=True, help="Train in file order.")
+@profile_options
 def train_command(request: Request, **options: Any) -> None:
     """Train, validate and save each epoch, then score the test set."""
     from nntcli.cli.train import run
@@ -139,12 +146,21 @@ def train_command(request: Request, **options: Any) -> None:
     "--generate", type=whole(1), metavar="N", help="Continue token sequences by N tokens."
 )
 @click.option("--prompt", metavar="TOKENS", help="The sequence to continue, such as 3,5,7.")
+@profile_options
 def infer_command(
-    request: Request, layer: str | None, generate: int | None, prompt: str | None, **files: Any
+    request: Request,
+    layer: str | None,
+    generate: int | None,
+    prompt: str | None,
+    profile: bool,
+    trace: Path | None,
+    **files: Any,
 ) -> None:
     """Predict, or continue sequences."""
-    if (prompt and (not generate or files["inputs"])) or (generate and layer):
-        raise click.UsageError("--generate takes --prompt or --input, and no --layer.")
+    if prompt and (not generate or files["inputs"]):
+        raise click.UsageError("--prompt needs --generate, and replaces --input.")
+    if generate and (layer or profile or trace):
+        raise click.UsageError("--generate does not go with --layer, --profile or --trace.")
     if generate:
         from nntcli.cli.generate import run_generate
 
@@ -152,7 +168,7 @@ def infer_command(
     else:
         from nntcli.cli.infer import run
 
-        run(request, layer, **files)
+        run(request, layer, profile, trace, **files)
 
 
 @model_command("eval")

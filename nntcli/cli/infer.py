@@ -6,6 +6,7 @@ from itertools import count, zip_longest
 from pathlib import Path
 
 from nntcli.cli.output import Output
+from nntcli.cli.profile import check_trace, report_profile
 from nntcli.cli.request import Request, saved_weights
 from nntcli.config.source import DATA_SECTIONS
 from nntcli.config.values import Shape
@@ -28,17 +29,20 @@ Sink = Callable[[Array], object]
 def run(
     request: Request,
     layer: str | None,
+    profile: bool,
+    trace: Path | None,
     weights: Path | None,
     inputs: Sequence[Path],
     outputs: Sequence[Path],
 ) -> None:
     model, output = request.load_model(Mode.INFER), request.output
     check_files(model.ending_at(layer) if layer else model, inputs, outputs)
+    check_trace(trace, model.spec, *inputs, *outputs)
     weights = saved_weights(model, weights)
     with ExitStack() as stack:
         model, dataset = _open_samples(model, inputs, output, stack)
         model = model.ending_at(layer) if layer else model
-        engine = stack.enter_context(Engine(model.threads, output.notice))
+        engine = stack.enter_context(Engine(model.threads, output.notice, profile or bool(trace)))
         session = Session(model, engine, {"samples": (Mode.INFER, dataset)})
         if weights:
             load_weights(weights, session.checkpoint(with_state=False))
@@ -58,6 +62,8 @@ def run(
             batch.run()
             for sink, predictions in zip(sinks, batch.outputs, strict=True):
                 sink(predictions)
+        if engine.is_timed:
+            report_profile(output, session.passes["samples"], trace)
     if outputs:
         output.line(f"Wrote {dataset.count:,} predictions to {', '.join(map(str, outputs))}.")
     output.finish(samples=dataset.count, outputs=list(map(str, outputs)))

@@ -7,6 +7,7 @@ from typing import Any
 
 from nntcli.cli.evaluate import score_fields, score_text
 from nntcli.cli.output import size_text
+from nntcli.cli.profile import check_trace, report_profile
 from nntcli.cli.request import Request
 from nntcli.data.dataset import open_dataset
 from nntcli.errors import InputError
@@ -26,6 +27,8 @@ def run(
     save: Path | None,
     no_save: bool,
     no_shuffle: bool,
+    profile: bool,
+    trace: Path | None,
 ) -> None:
     model, output = request.load_model(Mode.TRAIN), request.output
     spec, target = model.spec, save or model.spec.save_path
@@ -35,6 +38,7 @@ def run(
     best = spec.model.save_best_path if "valid_set" in spec.data else None
     for path in () if no_save else filter(None, (target, best)):
         check_target(path, [*spec.data_paths, *([target] if path is best else [])])
+    check_trace(trace, spec, target)
     options = TrainOptions(
         seed=request.seed,
         shuffle=not no_shuffle,
@@ -52,9 +56,12 @@ def run(
             )
             for name, data_spec in spec.data.items()
         }
-        session = Session(model, stack.enter_context(Engine(model.threads, output.notice)), data)
+        engine = stack.enter_context(Engine(model.threads, output.notice, profile or bool(trace)))
+        session = Session(model, engine, data)
         trainer = Trainer(session, options, output.notice)
         _train(request, session, trainer)
+        if engine.is_timed:
+            report_profile(output, session.passes["train_set"], trace)
         if "test_set" in data:
             test = score(session, "test_set")
             output.report["test"] = score_fields(test)

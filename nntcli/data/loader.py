@@ -75,6 +75,11 @@ class Loader:
             names = " or ".join(dict.fromkeys(column.array.name for column in self._columns))
             raise RunError(f"{names}, row {row}", "cannot be read", "Did the file change?")
 
+    @property
+    def seconds(self) -> float:
+        """Spent on loading so far, if the engine is timed."""
+        return sum(sum(program.seconds) for program in (self._shuffle, *self._readers.values()))
+
     def place_of(self, sample: int) -> str:
         """Where a sample of the current batch came from."""
         return f"{self._columns[0].array.name}, row {self._picks[sample] + 1}"

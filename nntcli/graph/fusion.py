@@ -6,8 +6,8 @@ from dataclasses import replace
 from nntcli.graph.flow import Flow
 from nntcli.ops.formula import Formula, in_order, substitute
 from nntcli.ops.map import Map, assign_all
-from nntcli.ops.matmul import MatMul
 from nntcli.ops.op import Op
+from nntcli.ops.product import Product
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import Tensor, View
 from nntcli.ops.update import ApplyGradient
@@ -63,7 +63,7 @@ def _extend_epilogue(ops: Ops, position: int, flow: Flow) -> None:
         return
     for view in consumer.inputs:
         tensor, writers = view.tensor, flow.writers[view.tensor]
-        products = {place: op for place in writers if isinstance(op := ops[place], MatMul)}
+        products = {place: op for place in writers if isinstance(op := ops[place], Product)}
         if not (
             view.is_whole and writers and len(products) == len(writers) and writers[-1] < position
         ):
@@ -107,25 +107,12 @@ def _fuse_update(ops: Ops, position: int, flow: Flow) -> None:
         return
     product = ops[writers[0]]
     if (
-        isinstance(product, MatMul)
+        isinstance(product, Product)
         and product.only_stores
+        and product.out.is_whole
         and flow.stay_unchanged(product.reads, writers[0], position + 1)
     ):
-        epilogue = product.epilogue.with_views(
-            lambda out: out._replace(tensor=update.weight.tensor)
-        )
-        ops[writers[0]], ops[position] = (
-            None,
-            replace(
-                product,
-                site=update.site,
-                epilogue=epilogue,
-                coefficients=update.coefficients,
-                decay=update.decay,
-                first_moment=update.first_moment,
-                second_moment=update.second_moment,
-            ),
-        )
+        ops[writers[0]], ops[position] = None, product.applying(update)
 
 
 def _only_view(op: Map, tensor: Tensor) -> View | None:

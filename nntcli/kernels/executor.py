@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from nntcli.kernels.access import address_of, words_at
 from nntcli.kernels.language import FLOAT, I64, Builder, Floats, Ints, helper, instruction, kernel
-from nntcli.kernels.system import sleep_while, wake_all, yield_cpu
+from nntcli.kernels.system import nanoseconds, sleep_while, wake_all, yield_cpu
 from nntcli.ops.calls import Call, Team
 
 FUNCTION, ARGUMENTS, TASKS, WORKSPACE, WORKSPACE_STRIDE = map(int, Call)
@@ -102,22 +102,30 @@ def work(syscall: int, team: Ints, thread: int) -> None:
                 announce(syscall, team + FINISHED)
 
 
+@helper
+def share_out(syscall: int, team: Ints, address: int) -> None:
+    tasks, seen = words_at(address)[TASKS], observe(team + FINISHED)
+    publish(team + CURRENT, address)
+    publish(team + UNFINISHED, tasks)
+    publish(team + UNCLAIMED, tasks)
+    announce(syscall, team + POSTED)
+    work(syscall, team, 0)
+    wait_for(syscall, team + FINISHED, seen)
+
+
 @kernel
-def lead(syscall: int, team: Ints, calls: int, count: int) -> None:
-    """Run the `count` calls at address `calls`, in order."""
+def lead(syscall: int, team: Ints, calls: int, count: int, elapsed: Ints) -> None:
+    """Run the `count` calls at address `calls`, in order, adding to elapsed[count] if given."""
+    now = nanoseconds(syscall) if elapsed else 0
     for index in range(count):
         address = calls + 8 * CALL_WORDS * index
-        call = words_at(address)
-        if call[TASKS] == 1:
-            run_task(call, 0, 0)
-            continue
-        seen = observe(team + FINISHED)
-        publish(team + CURRENT, address)
-        publish(team + UNFINISHED, call[TASKS])
-        publish(team + UNCLAIMED, call[TASKS])
-        announce(syscall, team + POSTED)
-        work(syscall, team, 0)
-        wait_for(syscall, team + FINISHED, seen)
+        if words_at(address)[TASKS] == 1:
+            run_task(words_at(address), 0, 0)
+        else:
+            share_out(syscall, team, address)
+        if elapsed:
+            before, now = now, nanoseconds(syscall)
+            elapsed[index] += now - before
 
 
 @kernel

@@ -5,12 +5,13 @@ windows of an image serve as rows of a without being copied.
 """
 
 from nntcli.kernels.access import as_words, load, store
-from nntcli.kernels.formulas import Tile, evaluate
+from nntcli.kernels.finishing import finish
+from nntcli.kernels.formulas import Tile
 from nntcli.kernels.language import Floats, Ints, helper, kernel
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import list_offsets, offset_of, pieces, share
 from nntcli.kernels.tile import PANEL, multiply_tile, transpose_tile
-from nntcli.kernels.update import update_span
+from nntcli.kernels.update import State
 from nntcli.kernels.vector import splat
 from nntcli.ops.blocking import TILE_ROWS, Blocks, Sizes
 from nntcli.ops.bytecode import Routine
@@ -163,14 +164,11 @@ def matmul(
                 else:
                     multiply_tile(*sums, a, a_rows + top, a_depth, panel, panel_pitch, width, depth)
 
-            height = min(TILE_ROWS, rows - top)
-            if is_last and weight:
-                for row in range(height):
-                    gradient, at = strip + row * pitch, corner + out_rows[top + row]
-                    state = weight, first_moment, second_moment
-                    update_span(gradient, columns, at, *state, coefficients, decay, 1.0)
-            elif is_last:
-                tile = Tile(plane, out_rows + top, height, left, columns, pitch)
-                slots = workspace + regions.slots
-                evaluate(routine, operands, tile, strip, slots, TILE_ROWS * pitch, top == 0)
+            if is_last:
+                tile = Tile(plane, out_rows + top, min(TILE_ROWS, rows - top), left, columns, pitch)
+                slots, state = (
+                    workspace + regions.slots,
+                    State(weight, first_moment, second_moment, coefficients, decay),
+                )
+                finish(strip, tile, routine, operands, slots, TILE_ROWS * pitch, top == 0, state)
         k, is_first = k + depth, False

@@ -3,11 +3,16 @@
 from typing import Any
 
 from llvmlite import ir
+from numba.core import cgutils
 
 from nntcli.kernels.language import I64, Builder, Floats, Ints, instruction
 from nntcli.kernels.target import TARGET
 
-PREAD, FUTEX, SCHED_YIELD = {"x86_64": (17, 202, 24), "aarch64": (67, 98, 124)}[TARGET.architecture]
+PREAD, FUTEX, SCHED_YIELD, CLOCK_GETTIME = {
+    "x86_64": (17, 202, 24, 228),
+    "aarch64": (67, 98, 124, 113),
+}[TARGET.architecture]
+CLOCK_MONOTONIC = 1
 FUTEX_WAIT_PRIVATE, FUTEX_WAKE_PRIVATE = 128, 129
 
 
@@ -39,3 +44,11 @@ def wake_all(build: Builder, syscall: int, word: Ints) -> None:
 @instruction
 def yield_cpu(build: Builder, syscall: int) -> None:
     _call(build, syscall, SCHED_YIELD)
+
+
+@instruction
+def nanoseconds(build: Builder, syscall: int) -> int:
+    time = cgutils.alloca_once(build, I64, size=2)
+    _call(build, syscall, CLOCK_GETTIME, I64(CLOCK_MONOTONIC), time)
+    seconds, rest = (build.load(build.gep(time, [I64(word)])) for word in range(2))
+    return build.add(build.mul(seconds, I64(10**9)), rest)

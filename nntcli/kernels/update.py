@@ -1,5 +1,7 @@
 """The optimizers' step; `Coefficients` has the formula."""
 
+from typing import NamedTuple
+
 from nntcli.kernels.access import load, store
 from nntcli.kernels.language import Floats, helper, kernel
 from nntcli.kernels.target import LANES
@@ -8,19 +10,18 @@ from nntcli.kernels.vector import sqrt
 from nntcli.ops.op import TASK_FLOATS
 
 
+class State(NamedTuple):
+    weight: Floats
+    first_moment: Floats
+    second_moment: Floats
+    coefficients: Floats
+    decay: float
+
+
 @helper
-def update_span(
-    gradient: Floats,
-    count: int,
-    offset: int,
-    weight: Floats,
-    first_moment: Floats,
-    second_moment: Floats,
-    coefficients: Floats,
-    decay: float,
-    factor: float,
-) -> None:
+def update_span(gradient: Floats, count: int, offset: int, state: State, factor: float) -> None:
     """Apply gradient[count] to the weight and its moments from `offset` on."""
+    weight, first_moment, second_moment, coefficients, decay = state
     rate, shrink, epsilon = coefficients[0], coefficients[1], coefficients[6]
     first_keep, first_gain = coefficients[2], coefficients[3]
     second_keep, second_gain = coefficients[4], coefficients[5]
@@ -54,7 +55,5 @@ def apply_gradient(
     start, end = share(task, TASK_FLOATS, count)
     gain = factor[0] if factor else 1.0
     if not gain < 0:
-        moments = first_moment, second_moment
-        update_span(
-            gradient + start, end - start, start, weight, *moments, coefficients, decay, gain
-        )
+        state = State(weight, first_moment, second_moment, coefficients, decay)
+        update_span(gradient + start, end - start, start, state, gain)

@@ -6,11 +6,14 @@ Images are B:C:H:W, and filters F:C/groups:H:W. Written images are channels-last
 from collections.abc import Iterator
 from math import gcd
 
+from nntcli.ops.formula import PRODUCT
+from nntcli.ops.map import assign
 from nntcli.ops.matmul import matmul
 from nntcli.ops.movement import Pad
 from nntcli.ops.op import Op, ceil_div, even_share
 from nntcli.ops.tensor import CHANNELS_LAST, PLAIN, Role, View, new_tensor
 from nntcli.ops.window import Slide
+from nntcli.ops.winograd import WinogradGradient, choose_geometry, winograd_convolve
 
 FILTER_LAYOUT = (2, 3, 1, 0)
 
@@ -24,6 +27,9 @@ def convolve(
     y: View, x: View, filters: View, bias: View | None, down: Slide, across: Slide
 ) -> Iterator[Op]:
     groups = x.shape[1] // filters.shape[1]
+    if groups == 1 and (geometry := choose_geometry(x, y, down, across)):
+        yield from winograd_convolve(y, x, filters, bias, geometry)
+        return
     for samples, padding, image in _padded(x, down.overhang, across.overhang, y):
         yield from padding
         out, windows = y.slice(0, samples), _windows(image, down, across)
@@ -35,6 +41,9 @@ def convolve_gradient(
     gradient: View, x: View, dy: View, down: Slide, across: Slide
 ) -> Iterator[Op]:
     groups = x.shape[1] // gradient.shape[1]
+    if groups == 1 and (geometry := choose_geometry(x, dy, down, across)):
+        yield WinogradGradient(assign(gradient, PRODUCT), x, dy, geometry)
+        return
     for samples, padding, image in _padded(x, down.overhang, across.overhang, gradient):
         yield from padding
         windows, part = _windows(image, down, across), dy.slice(0, samples)
@@ -47,6 +56,12 @@ def convolve_derivative(
 ) -> Iterator[Op]:
     """Cells that lie a stride apart meet the same taps, so each such set is a convolution of dy."""
     groups = dx.shape[1] // filters.shape[1]
+    if groups == down.stride == across.stride == 1:
+        (_, row_taps, back_down), (_, column_taps, back_across) = *_phases(down), *_phases(across)
+        if geometry := choose_geometry(dy, dx, back_down, back_across):
+            flipped = filters.slice(2, row_taps).slice(3, column_taps).transpose(1, 0, 2, 3)
+            yield from winograd_convolve(dx, dy, flipped, None, geometry)
+            return
     margins = _derivative_margins(down), _derivative_margins(across)
     for samples, padding, image in _padded(dy, *margins, dx):
         yield from padding

@@ -1,19 +1,17 @@
 """The matrix product, over strided views: dense, convolution and attention layers share it."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
-from itertools import accumulate
-from typing import Annotated, NamedTuple
+from math import prod
+from typing import NamedTuple
 
-from nntcli.ops.axes import Axis, Table, Walk, extent, merge, walk
+from nntcli.ops.axes import Axis, Walk, extent, merge, walk
 from nntcli.ops.blocking import TILE_ROWS, Blocks, Sizes, choose_blocks, count_blocks
-from nntcli.ops.bytecode import Routine, assemble
-from nntcli.ops.formula import PRODUCT, Operation, in_order, substitute, value
-from nntcli.ops.map import Map, assign, assign_all, operand, slot_bytes
-from nntcli.ops.op import WIDEST_VECTOR, Input, MaybeInput, MaybeUpdated, Op, round_up
-from nntcli.ops.reduction import Sum
-from nntcli.ops.tensor import Role, Tensor, View, new_tensor
+from nntcli.ops.formula import PRODUCT
+from nntcli.ops.map import assign, slot_bytes
+from nntcli.ops.op import WIDEST_VECTOR, Input, MaybeInput, Op
+from nntcli.ops.product import Product, regions
+from nntcli.ops.tensor import View
 
 MOST_UNPACKED_ROWS = 4 * TILE_ROWS
 
@@ -53,46 +51,18 @@ class Regions(NamedTuple):
     end: int
 
 
-class MatMul(Op, kernel="matmul"):
-    """a @ b + bias, handed to the epilogue while it is still in the cache. Made by `matmul`.
-
-    All views of the epilogue walk alike. With `coefficients`, the product is a gradient that is
-    never stored: the epilogue's output is the weight, and is updated as by `ApplyGradient`.
-    """
+class MatMul(Product, kernel="matmul"):
+    """a @ b + bias. Made by `matmul`."""
 
     letters: tuple[str, ...]  # of the axes of out, a and b
-    epilogue: Annotated[Map, "read", "write"]
     a: Input
     b: Input
     bias: MaybeInput = None
-    is_split: bool = False  # each part of the depth writes its own copy of out
     is_shared: bool = True  # among threads
-    coefficients: MaybeInput = None
-    decay: float = 0.0
-    first_moment: MaybeUpdated = None
-    second_moment: MaybeUpdated = None
 
     @property
-    def out(self) -> View:
-        return self.epilogue.outputs[0]
-
-    @property
-    def only_stores(self) -> bool:
-        return len(self.epilogue.code.lines) == 1 and not (self.is_split or self.coefficients)
-
-    @property
-    def label(self) -> str:
-        fused = "update" if self.coefficients else self.epilogue.summary
-        return f"{self.kernel}({fused})" if fused else self.kernel
-
-    @cached_property
-    def reads(self) -> list[View]:
-        return self._views("read") + ([self.weight] if self.weight else [])
-
-    @property
-    def overwritable(self) -> list[Tensor]:
-        factors = (self.a.tensor, self.b.tensor)
-        return [tensor for tensor in self.epilogue.overwritable if tensor not in factors]
+    def flops(self) -> int:
+        return 2 * prod(self.sizes)
 
     @cached_property
     def indices(self) -> Indices:
@@ -156,17 +126,8 @@ class MatMul(Op, kernel="matmul"):
         return self.b if is_plain and self.sizes.rows <= MOST_UNPACKED_ROWS else None
 
     @property
-    def routine(self) -> Routine:
-        return assemble(self.epilogue.code, len(self.epilogue.inputs), frozenset())
-
-    @property
-    def operands(self) -> Table:
-        views = self.epilogue.inputs + self.epilogue.outputs
-        return Table(operand(view, self.walks.out_batch, 1, 1) for view in views)
-
-    @property
-    def weight(self) -> View | None:
-        return self.out if self.coefficients else None
+    def planes(self) -> Walk:
+        return self.walks.out_batch
 
     @cached_property
     def regions(self) -> Regions:
@@ -174,8 +135,7 @@ class MatMul(Op, kernel="matmul"):
         tables = (2 * rows, 2 * rows, 2 * depth, 2 * depth)
         sums = columns * (rows if depth < self.sizes.depth else TILE_ROWS)
         slots = slot_bytes(self.routine, TILE_ROWS * columns) // 4
-        floats = (*tables, columns, depth * columns, sums, slots)
-        return Regions(*accumulate((round_up(n, WIDEST_VECTOR) for n in floats), initial=0))
+        return Regions(*regions(*tables, columns, depth * columns, sums, slots))
 
     @property
     def workspace_bytes(self) -> int:
@@ -183,27 +143,8 @@ class MatMul(Op, kernel="matmul"):
 
     def in_parts(self) -> Iterator[Op]:
         """Itself; or, if it is too deep for its few results to occupy the threads, partial sums."""
-        out, parts = self.out, choose_blocks(self.sizes, self.out.is_dense).parts
-        if parts == 1:
-            yield self
-            return
-        partials = new_tensor(f"{out.tensor.name}:partials", (parts, out.size), Role.WORKSPACE)
-        first = out._replace(tensor=partials.tensor, offset=0)
-        yield replace(self, epilogue=assign(first, PRODUCT), is_split=True)
-        if self.only_stores:
-            yield Sum(out.reshape(-1), partials)
-            return
-        product = out.like(f"{out.tensor.name}:product", Role.WORKSPACE, "float32")
-        yield Sum(product.reshape(-1), partials)
-        formulas = self.epilogue.formulas
-        stored = {
-            part: value(product)
-            for part in in_order(formulas)
-            if part.operation is Operation.PRODUCT
-        }
-        yield assign_all(
-            dict(zip(self.epilogue.outputs, substitute(formulas, stored), strict=True))
-        )
+        parts = choose_blocks(self.sizes, self.out.is_dense).parts
+        return self.split(parts) if parts > 1 else iter([self])
 
 
 def matmul(
@@ -218,4 +159,4 @@ def matmul(
     if fastest and fastest[0] not in b_letters and bias is None:
         a, a_letters, b, b_letters = b, b_letters, a, a_letters
     epilogue = assign(out, PRODUCT + out if accumulate else PRODUCT)
-    return MatMul((out_letters, a_letters, b_letters), epilogue, a, b, bias)
+    return MatMul(epilogue, (out_letters, a_letters, b_letters), a, b, bias)

@@ -66,6 +66,11 @@ class Op:
         return 0
 
     @property
+    def flops(self) -> int:
+        """Of its matrix products, counted as if done directly."""
+        return 0
+
+    @property
     def label(self) -> str:
         """The kernel, and what has been fused into it."""
         return self.kernel

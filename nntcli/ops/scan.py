@@ -65,6 +65,10 @@ class Scan(Op, kernel="run_serially"):
         return views
 
     @property
+    def flops(self) -> int:
+        return sum(op.flops for op in self.body)
+
+    @property
     def label(self) -> str:
         return f"scan({', '.join(op.kernel for op in self.body)})"
 

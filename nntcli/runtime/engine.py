@@ -28,8 +28,10 @@ class Kernel:
 class Engine:
     """Use it in a `with` block, and from one Python thread at a time."""
 
-    def __init__(self, threads: int, waiting: Waiting = lambda message: None) -> None:
-        self.threads = threads
+    def __init__(
+        self, threads: int, waiting: Waiting = lambda message: None, is_timed: bool = False
+    ) -> None:
+        self.threads, self.is_timed = threads, is_timed
         self.kernels: dict[str, Kernel] = {}
         self._waiting = waiting
         self._flushed = system.DenormalsFlushed()

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from nntcli.memory.pool import Memory, aligned, allocate_each
 from nntcli.ops.axes import Table
 from nntcli.ops.op import Op
@@ -23,10 +25,23 @@ class Program:
         self._engine, self._memory = engine, memory
         self._kept: list[Words] = []
         scratch = (memory.address(workspace), 4 * workspace.strides[0]) if workspace else (0, 0)
-        calls = [(*call, *scratch) for op in ops for call in self._calls(op)]
-        self._lead = engine.arguments(
-            "lead", calls=self._keep(Words(calls)).address, count=len(calls)
+        calls = [(number, call) for number, op in enumerate(ops) for call in self._calls(op)]
+        self._op_numbers, self._elapsed = (
+            [number for number, _ in calls],
+            np.zeros(len(calls), np.int64),
         )
+        self._lead = engine.arguments(
+            "lead",
+            calls=self._keep(Words((*call, *scratch) for _, call in calls)).address,
+            count=len(calls),
+            elapsed=self._elapsed.ctypes.data if engine.is_timed else 0,
+        )
+        self.runs = 0
+
+    @property
+    def seconds(self) -> list[float]:
+        """Of each op over all runs, if the engine is timed."""
+        return list(np.bincount(self._op_numbers, self._elapsed / 1e9))
 
     @classmethod
     def alone(cls, engine: Engine, ops: Sequence[Op], memory: Memory) -> "Program":
@@ -37,6 +52,7 @@ class Program:
 
     def run(self) -> None:
         self._engine.lead(self._lead)
+        self.runs += 1
 
     def _calls(self, op: Op) -> Iterator[Call]:
         if not isinstance(op, Scan):

@@ -24,8 +24,9 @@ class BoundStep:
         self, engine: Engine, manager: Manager, plan: MemoryPlan, place_of: Callable[[int], str]
     ) -> None:
         """`place_of` says where a sample of the batch came from."""
+        self.plan = plan
         step, self.memory, self._place_of = plan.step, manager.memory_of(plan), place_of
-        self._program = Program(engine, step.ops, self.memory, plan.workspace)
+        self.program = Program(engine, step.ops, self.memory, plan.workspace)
         self._bad_index = self.memory.array(BAD_INDEX)
         self.size = step.inputs[0].shape[0]
         self.inputs: list[Array] = list(map(self.memory.array, step.inputs))
@@ -33,7 +34,7 @@ class BoundStep:
         self.outputs: list[Array] = list(map(self.memory.array, step.outputs))
 
     def run(self) -> None:
-        self._program.run()
+        self.program.run()
         if limit := self._bad_index[0]:
             cause = f"an index that the model works out is not from 0 to {limit - 1}"
             self._bad_index[0] = 0

@@ -9,6 +9,7 @@ from nntcli.ops.formula import PRODUCT, maximum
 from nntcli.ops.map import assign_all
 from nntcli.ops.matmul import MatMul, matmul
 from nntcli.ops.tensor import CHANNELS_LAST, PLAIN
+from nntcli.ops.winograd import TransformFilters, WinogradConvolve, WinogradGradient
 from tests import reference
 
 SIZES = [
@@ -98,6 +99,45 @@ def test_grouped_convolution(bench, channels, groups, filters, stride):
     bench.check(dx, reference.scatter_windows(shares, image, *geometry))
 
 
+@pytest.mark.parametrize(
+    ("image", "filters", "padding", "size"),
+    [
+        ((3, 20, 13, 10), 40, "same", 4),
+        ((9, 72, 16, 16), 130, (0, 3, 2, 1), 4),
+        ((40, 64, 2, 2), 64, "same", 2),
+        ((35, 600, 4, 4), 140, "same", 4),  # filters are transformed in groups
+        ((50, 48, 4, 4), 33, "valid", 2),
+    ],
+)
+def test_winograd(bench, image, filters, padding, size):
+    geometry = (3, 3), (1, 1), padding
+    down, across = slides(image, *geometry)
+    x, x_values = bench.normal(*image, layout=CHANNELS_LAST)
+    (w, w_values), (bias, b) = (
+        bench.normal(filters, image[1], 3, 3, layout=FILTER_LAYOUT),
+        bench.normal(filters),
+    )
+    dy, dy_values = bench.normal(
+        image[0], filters, down.windows, across.windows, layout=CHANNELS_LAST
+    )
+    y, dx, dw = (bench.empty(*view.shape, layout=view.memory_order) for view in (dy, x, w))
+    ops = [
+        *convolve(y, x, w, bias, down, across),
+        *convolve_gradient(dw, x, dy, down, across),
+        *convolve_derivative(dx, dy, w, down, across),
+    ]
+    assert {TransformFilters, WinogradConvolve, WinogradGradient} <= set(map(type, ops))
+    assert ops[0].size == size
+    bench.run(*ops)
+    patches = reference.windows(x_values, *geometry)
+    bench.check(
+        y, np.einsum("bcyxij,fcij->bfyx", patches, w_values, optimize=True) + b[:, None, None], 5e-6
+    )
+    bench.check(dw, np.einsum("bcyxij,bfyx->fcij", patches, dy_values, optimize=True), 5e-6)
+    shares = np.einsum("bfyx,fcij->bcyxij", dy_values, w_values, optimize=True)
+    bench.check(dx, reference.scatter_windows(shares, image, *geometry), 5e-6)
+
+
 def test_matmul_over_batches(bench):
     a, a_values = bench.normal(3, 9, 4, 21)
     b, b_values = bench.normal(3, 35, 4, 21)
@@ -116,7 +156,7 @@ def test_matmul_over_batches(bench):
         ((2, 5, 11, 13), 1, (3, 3), (2, 4), (3, 3, 2, 2), (2, 2)),
         ((1, 20, 1, 1), 20, (3, 3), (1, 1), "same", (1, 1)),
         ((2, 4, 10, 10), 5, (2, 2), (3, 3), (4, 4, 0, 0), (3, 2)),
-        ((5, 24, 100, 100), 24, (3, 3), (1, 1), "same", (1, 1)),  # padded in groups of samples
+        ((5, 24, 100, 100), 24, (3, 2), (1, 1), "same", (1, 1)),  # padded in groups of samples
     ],
 )
 @pytest.mark.parametrize("layout", [PLAIN, CHANNELS_LAST])

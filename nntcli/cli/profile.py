@@ -1,0 +1,58 @@
+"""--profile and --trace"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from nntcli.cli.output import Output
+from nntcli.config.spec import ModelSpec
+from nntcli.formats.atomic import check_writable, replacing
+from nntcli.training.profile import count_steps, profile_rows, trace_events
+from nntcli.training.session import Pass
+
+
+def check_trace(path: Path | None, spec: ModelSpec, *other_files: Path) -> None:
+    if path:
+        check_writable(path, [spec.path, spec.save_path, *spec.data_paths, *other_files])
+
+
+def report_profile(output: Output, data: Pass, trace: Path | None) -> None:
+    if not (steps := count_steps(data)):
+        return
+    rows = profile_rows(data)
+    total = sum(row.seconds for row in rows)
+    report: list[dict[str, Any]] = [
+        {
+            "layer": row.layer,
+            "phase": row.phase,
+            "seconds_per_step": row.seconds / steps,
+            "share": row.seconds / total,
+            "gflops": row.flops / row.seconds / 1e9 if row.flops else None,
+        }
+        for row in rows
+    ]
+    output.report["profile"] = report
+    if trace:
+        with replacing(trace) as file:
+            file.write(json.dumps({"traceEvents": list(trace_events(data))}).encode())
+    if not output.as_json:
+        from nntcli.cli.tables import show_table
+
+        cells = [
+            (
+                row["layer"],
+                row["phase"],
+                f"{1e3 * row['seconds_per_step']:.3f}",
+                f"{row['share']:.1%}",
+                f"{row['gflops']:.0f}" if row["gflops"] else "",
+            )
+            for row in report
+        ]
+        whole = (
+            "(step)",
+            "",
+            f"{1e3 * total / steps:.3f}",
+            "",
+            f"{sum(r.flops for r in rows) / total / 1e9:.0f}",
+        )
+        show_table(("Layer", "Phase", ">ms/step", ">Share", ">GFLOP/s"), [*cells, whole])

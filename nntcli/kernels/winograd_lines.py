@@ -1,0 +1,99 @@
+"""Winograd's transforms along one axis, unrolled as LLVM IR from their matrices."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba.core import cgutils
+
+from nntcli.kernels.access import emit_load, emit_store
+from nntcli.kernels.language import I64, VECTOR, Builder, Floats, instruction
+from nntcli.kernels.target import LANES
+
+# Where polynomials are evaluated, besides infinity. Magnitudes near 1 keep rounding errors small.
+POINTS = {2: (0, 1, -1), 4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)}
+
+
+def matrices(size: int) -> dict[str, Any]:
+    """For `size` outputs: y = to_outputs @ ((from_taps @ taps) * (from_cells @ cells)).
+
+    Correlation is the transpose of multiplying polynomials by evaluation and interpolation.
+    """
+
+    def evaluation(terms: int) -> Any:
+        return np.vstack([np.vander(POINTS[size], terms, increasing=True), np.eye(terms)[-1]])
+
+    interpolation = np.linalg.inv(evaluation(size + 2)).T.round(14)
+    # Each row of the cells' matrix gets a coefficient of 1, which saves a multiplication.
+    scales = np.array([[row[row.nonzero()][-1]] for row in interpolation])
+    from_taps, from_outputs = evaluation(3) * scales, evaluation(size)
+    return {
+        "from_cells": interpolation / scales,
+        "from_taps": from_taps,
+        "to_taps": from_taps.T,
+        "from_outputs": from_outputs,
+        "to_outputs": from_outputs.T,
+    }
+
+
+def _combine(build: Builder, matrix: Any, lines: list[Any]) -> list[Any]:
+    results = []
+    for row in matrix:
+        terms = [
+            line
+            if np.isclose(factor, 1)
+            else build.fmul(line, VECTOR([factor] * LANES), flags=["contract"])
+            for factor, line in sorted(
+                zip(map(float, row), lines, strict=True), key=lambda t: abs(t[0] - 1)
+            )
+            if factor
+        ]
+        total = terms[0]
+        for term in terms[1:]:
+            total = build.fadd(total, term, flags=["contract"])
+        results.append(total)
+    return results
+
+
+def _transform(name: str) -> Callable[[int, Floats, int, Floats, int, int, int, Floats, int], None]:
+    def transform(
+        build: Builder,
+        size: int,
+        out: Floats,
+        out_stride: int,
+        source: Floats,
+        source_stride: int,
+        first: int,
+        end: int,
+        zeros: Floats,
+        width: int,
+    ) -> None:
+        """out[lines, width] = matrix @ source[lines, width], written as whole vectors.
+
+        Only the source's lines from `first` to `end` exist; `zeros` stands in for the others.
+        """
+
+        def source_line(index: int) -> Any:
+            exists = build.and_(
+                *(build.icmp_signed(test, I64(index), n) for test, n in ((">=", first), ("<", end)))
+            )
+            own = build.gep(source, [build.mul(source_stride, I64(index))])
+            return build.select(exists, own, build.bitcast(zeros, own.type))
+
+        for known in POINTS:
+            matrix = matrices(known)[name]
+            with build.if_then(build.icmp_signed("==", size, I64(known))):
+                sources = [source_line(index) for index in range(matrix.shape[1])]
+                with cgutils.for_range_slice(build, I64(0), width, I64(LANES)) as (at, _):
+                    lines = [
+                        emit_load(build, build.gep(s, [at]), build.sub(width, at)) for s in sources
+                    ]
+                    for index, line in enumerate(_combine(build, matrix, lines)):
+                        place = build.add(build.mul(out_stride, I64(index)), at)
+                        emit_store(build, build.gep(out, [place]), line, I64(LANES))
+
+    return instruction(transform)
+
+
+from_cells, from_taps, to_taps = map(_transform, ("from_cells", "from_taps", "to_taps"))
+from_outputs, to_outputs = map(_transform, ("from_outputs", "to_outputs"))

@@ -1,0 +1,109 @@
+"""What ops that multiply have in common: each block of results is finished while it is cached."""
+
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Annotated, Self
+
+from nntcli.ops.axes import Table, Walk
+from nntcli.ops.bytecode import Routine, assemble
+from nntcli.ops.formula import PRODUCT, Operation, in_order, substitute, value
+from nntcli.ops.map import Map, assign, assign_all, operand
+from nntcli.ops.op import WIDEST_VECTOR, MaybeInput, MaybeUpdated, Op, round_up
+from nntcli.ops.reduction import Sum
+from nntcli.ops.tensor import Role, Tensor, View, new_tensor
+from nntcli.ops.update import ApplyGradient
+
+
+class Product(Op):
+    """The epilogue gets the results as `PRODUCT`, and all its views walk alike.
+
+    With `coefficients` they are a gradient, which is never stored: the output is the weight.
+    """
+
+    epilogue: Annotated[Map, "read", "write"]
+
+    _: KW_ONLY
+    is_split: bool = False  # each part of the sum writes its own copy of the output
+    coefficients: MaybeInput = None
+    decay: float = 0.0
+    first_moment: MaybeUpdated = None
+    second_moment: MaybeUpdated = None
+
+    @property
+    def out(self) -> View:
+        return self.epilogue.outputs[0]
+
+    @property
+    def weight(self) -> View | None:
+        return self.out if self.coefficients else None
+
+    @property
+    def only_stores(self) -> bool:
+        return len(self.epilogue.code.lines) == 1 and not (self.is_split or self.coefficients)
+
+    @property
+    def label(self) -> str:
+        fused = "update" if self.coefficients else self.epilogue.summary
+        return f"{self.kernel}({fused})" if fused else self.kernel
+
+    @cached_property
+    def reads(self) -> list[View]:
+        return self._views("read") + ([self.weight] if self.weight else [])
+
+    @property
+    def overwritable(self) -> list[Tensor]:
+        own = [view.tensor for view in self.epilogue.reads]
+        every = [view.tensor for view in self.reads]
+        return [t for t in self.epilogue.overwritable if own.count(t) == every.count(t)]
+
+    @property
+    def planes(self) -> Walk:
+        """The offsets of the planes of the output that the kernel names."""
+        raise NotImplementedError
+
+    @property
+    def routine(self) -> Routine:
+        return assemble(self.epilogue.code, len(self.epilogue.inputs), frozenset())
+
+    @property
+    def operands(self) -> Table:
+        views = self.epilogue.inputs + self.epilogue.outputs
+        return Table(operand(view, self.planes, 1, 1) for view in views)
+
+    def applying(self, update: ApplyGradient) -> Self:
+        """Instead of storing the update's gradient."""
+        return replace(
+            self,
+            site=update.site,
+            epilogue=self.epilogue.with_views(
+                lambda out: out._replace(tensor=update.weight.tensor)
+            ),
+            coefficients=update.coefficients,
+            decay=update.decay,
+            first_moment=update.first_moment,
+            second_moment=update.second_moment,
+        )
+
+    def split(self, parts: int) -> Iterator[Op]:
+        """Partial sums, their sum, and then the epilogue. The output must be dense."""
+        out = self.out
+        partials = new_tensor(f"{out.tensor.name}:partials", (parts, out.size), Role.WORKSPACE)
+        first = out._replace(tensor=partials.tensor, offset=0)
+        yield replace(self, epilogue=assign(first, PRODUCT), is_split=True)
+        if self.only_stores:
+            yield Sum(out.reshape(-1), partials)
+            return
+        product = out.like(f"{out.tensor.name}:product", Role.WORKSPACE, "float32")
+        yield Sum(product.reshape(-1), partials)
+        formulas = self.epilogue.formulas
+        stored = {p: value(product) for p in in_order(formulas) if p.operation is Operation.PRODUCT}
+        yield assign_all(
+            dict(zip(self.epilogue.outputs, substitute(formulas, stored), strict=True))
+        )
+
+
+def regions(*floats: int) -> list[int]:
+    """Where pieces of a workspace of those sizes start, and where the last one ends."""
+    return list(accumulate((round_up(size, WIDEST_VECTOR) for size in floats), initial=0))

@@ -1,0 +1,271 @@
+"""3x3 convolution at stride 1 by Winograd's method.
+
+A tile of m x m outputs is a bilinear function of (m + 2)^2 cells and 9 taps. Transformed, it takes
+one multiplication at each of (m + 2)^2 points: a quarter of the direct number for m = 4. Summed
+over channels, each point is a matrix product. The gradient uses the same transforms, transposed.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from nntcli.ops.axes import Axis, Walk, walk
+from nntcli.ops.blocking import TILE_ROWS, WANTED_TASKS, WIDEST_PANEL
+from nntcli.ops.formula import PRODUCT
+from nntcli.ops.map import assign, slot_bytes
+from nntcli.ops.op import (
+    WIDEST_VECTOR,
+    Input,
+    MaybeInput,
+    Op,
+    Output,
+    ceil_div,
+    even_share,
+    round_up,
+)
+from nntcli.ops.product import Product, regions
+from nntcli.ops.tensor import Role, View, new_tensor
+from nntcli.ops.window import Slide
+
+BLOCK = WIDEST_PANEL
+"""Channels that are transformed together."""
+TASK_TILES = 24
+MOST_TASK_FILTERS = 128
+GRADIENT_TILES = 32
+TRANSFORMED_FLOATS = 1_200_000
+"""Filters are transformed this many values at a time: all of a wide layer's would be 38 MB."""
+
+# Costs, as multiply-adds of vectors that take as long.
+IMAGE_POINT_COST = 10
+FILTER_POINT_COST = 8
+
+
+class Geometry(NamedTuple):
+    """The input is [batch, height, width, channels], and the output likewise."""
+
+    size: int  # m
+    batch: int
+    height: int
+    width: int
+    channels: int
+    out_height: int
+    out_width: int
+    filters: int
+    top: int  # padding
+    left: int
+
+    @property
+    def tiles(self) -> int:
+        return (
+            self.batch * ceil_div(self.out_height, self.size) * ceil_div(self.out_width, self.size)
+        )
+
+    @property
+    def points(self) -> int:
+        return (self.size + 2) ** 2
+
+    @property
+    def flops(self) -> int:
+        return 18 * self.batch * self.out_height * self.out_width * self.channels * self.filters
+
+    @property
+    def cost(self) -> int:
+        inputs, outputs = (ceil_div(n, WIDEST_VECTOR) for n in (self.channels, self.filters))
+        products = (round_up(self.tiles, TILE_ROWS) + FILTER_POINT_COST) * self.channels * outputs
+        transforms = inputs * ceil_div(self.filters, BLOCK) + outputs
+        return self.points * (products + IMAGE_POINT_COST * self.tiles * transforms)
+
+
+def choose_geometry(x: View, y: View, down: Slide, across: Slide) -> Geometry | None:
+    """The cheapest tile size, if that is clearly cheaper than the direct product."""
+    if any((slide.taps, slide.stride, slide.dilation) != (3, 1, 1) for slide in (down, across)):
+        return None
+    if x.strides[1] != 1 or x.shape[1] == 1:
+        return None
+    batch, channels, filters = *x.shape[:2], y.shape[1]
+    sizes = batch, *x.shape[2:], channels, *y.shape[2:], filters, down.before, across.before
+    best = min((Geometry(size, *sizes) for size in (2, 4)), key=lambda geometry: geometry.cost)
+    direct = (
+        9 * round_up(y.size // filters, TILE_ROWS) * channels * ceil_div(filters, WIDEST_VECTOR)
+    )
+    return best if best.cost < 0.9 * direct else None
+
+
+class TransformFilters(Op, kernel="transform_filters"):
+    """out[blocks of filters, points, channels, BLOCK] from filters[F, C, 3, 3], with F fastest."""
+
+    out: Output
+    filters: Input
+    size: int
+
+    @property
+    def strides(self) -> "FilterStrides":
+        return FilterStrides(*self.filters.strides[1:])
+
+    @property
+    def columns(self) -> int:
+        return self.filters.shape[0]
+
+    @property
+    def channels(self) -> int:
+        return self.filters.shape[1]
+
+    @property
+    def task_channels(self) -> int:
+        return 16
+
+    @property
+    def tasks(self) -> int:
+        return self.out.shape[0] * ceil_div(self.channels, self.task_channels)
+
+    @property
+    def workspace_bytes(self) -> int:
+        return 4 * 6 * 3 * BLOCK
+
+
+class FilterStrides(NamedTuple):
+    channel: int
+    down: int
+    across: int
+
+
+class Buffers(NamedTuple):
+    """Where each piece of a thread's workspace starts, in floats. The first three hold offsets."""
+
+    rows: int
+    a_rows: int
+    a_depth: int
+    zeros: int
+    halfway: int  # a tile that has been transformed along one axis
+    cells: int
+    others: int  # the transformed derivative, for a gradient
+    sums: int
+    results: int
+    slots: int
+    end: int
+
+
+class WinogradConvolve(Product, kernel="winograd_convolve"):
+    """Writes the filters of the output that `transformed` has. A task takes some tiles through
+    all three steps, so that nothing transformed leaves its cache."""
+
+    x: Input
+    transformed: Input
+    bias: MaybeInput
+    geometry: Geometry  # with the filters of the whole output
+
+    @property
+    def flops(self) -> int:
+        return self.geometry.flops * self.columns // self.geometry.filters
+
+    @property
+    def columns(self) -> int:
+        return self.out.shape[1]
+
+    @property
+    def task_columns(self) -> int:
+        return min(MOST_TASK_FILTERS, round_up(self.columns, BLOCK))
+
+    @property
+    def task_tiles(self) -> int:
+        tiles, column_blocks = self.geometry.tiles, ceil_div(self.columns, self.task_columns)
+        return even_share(tiles, min(TASK_TILES, ceil_div(tiles * column_blocks, 2)), TILE_ROWS)
+
+    @property
+    def tasks(self) -> int:
+        return ceil_div(self.geometry.tiles, self.task_tiles) * ceil_div(
+            self.columns, self.task_columns
+        )
+
+    @property
+    def planes(self) -> Walk:
+        return walk([], 0)
+
+    @cached_property
+    def buffers(self) -> Buffers:
+        points, tiles = self.geometry.points, self.task_tiles
+        return Buffers(
+            *regions(
+                *(2 * 16, 2 * tiles, 2 * BLOCK, BLOCK, 36 * BLOCK),
+                *(points * (tiles * BLOCK + WIDEST_VECTOR), 0),
+                points * (tiles * self.task_columns + WIDEST_VECTOR),
+                *(16 * BLOCK, slot_bytes(self.routine, 16 * BLOCK) // 4),
+            )
+        )
+
+    @property
+    def workspace_bytes(self) -> int:
+        return 4 * self.buffers.end
+
+
+class WinogradGradient(Product, kernel="winograd_gradient"):
+    """A task sums one block of channels and filters over one part of the tiles."""
+
+    x: Input
+    dy: Input
+    geometry: Geometry
+
+    @property
+    def flops(self) -> int:
+        return self.geometry.flops
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.geometry.channels, BLOCK) * ceil_div(self.geometry.filters, BLOCK)
+
+    @property
+    def wanted_parts(self) -> int:
+        most = ceil_div(self.geometry.tiles, 2 * GRADIENT_TILES)
+        return min(ceil_div(WANTED_TASKS, self.blocks), most)
+
+    @property
+    def task_tiles(self) -> int:
+        return ceil_div(self.geometry.tiles, self.wanted_parts if self.is_split else 1)
+
+    @property
+    def tasks(self) -> int:
+        return self.blocks * ceil_div(self.geometry.tiles, self.task_tiles)
+
+    @property
+    def planes(self) -> Walk:
+        return walk([Axis(self.wanted_parts, (self.out.size,))], 0)
+
+    @cached_property
+    def buffers(self) -> Buffers:
+        points, strip = self.geometry.points, TILE_ROWS * BLOCK
+        transformed = points * (GRADIENT_TILES * BLOCK + WIDEST_VECTOR)
+        sums = points * (round_up(BLOCK, TILE_ROWS) * BLOCK + WIDEST_VECTOR)
+        tables = 2 * TILE_ROWS, 2 * round_up(BLOCK, TILE_ROWS), 2 * GRADIENT_TILES
+        slots = slot_bytes(self.routine, strip) // 4
+        return Buffers(
+            *regions(*tables, BLOCK, 18 * strip, transformed, transformed, sums, 9 * strip, slots)
+        )
+
+    @property
+    def workspace_bytes(self) -> int:
+        return 4 * self.buffers.end
+
+    def in_parts(self) -> Iterator[Op]:
+        parts = replace(self, is_split=True).tasks // self.blocks
+        return self.split(parts) if parts > 1 else iter([self])
+
+
+def winograd_convolve(
+    y: View, x: View, filters: View, bias: View | None, geometry: Geometry
+) -> Iterator[Op]:
+    """`filters` may have any layout."""
+    count, channels = filters.shape[:2]
+    group = even_share(count, max(TRANSFORMED_FLOATS // (geometry.points * channels), BLOCK), BLOCK)
+    for first in range(0, count, group):
+        part = range(first, min(first + group, count))
+        own, name = filters.slice(0, part), f"{y.tensor.name}:filters{first}"
+        if own.strides[0] != 1:
+            arranged = new_tensor(f"{name}:transposed", own.shape, Role.WORKSPACE, (2, 3, 1, 0))
+            yield assign(arranged, own)
+            own = arranged
+        shape = (ceil_div(len(part), BLOCK), geometry.points, channels, BLOCK)
+        transformed = new_tensor(name, shape, Role.WORKSPACE)
+        yield TransformFilters(transformed, own, geometry.size)
+        epilogue = assign(y.slice(1, part), PRODUCT)
+        yield WinogradConvolve(epilogue, x, transformed, bias and bias.slice(0, part), geometry)
