@@ -29,7 +29,7 @@ def test_blocks_that_coexist_do_not_overlap(seed):
 
 
 def test_reuse_and_inference_shrink_the_arena():
-    model, plain = build(EXAMPLE), build(EXAMPLE, "model.memory_optimization=false")
+    model, plain = (build(EXAMPLE, f"model.memory_optimization={on}", threads=1) for on in (1, 0))
     train, infer, apart = (
         model.plan(Mode.TRAIN, 32),
         model.plan(Mode.INFER, 32),

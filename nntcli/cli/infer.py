@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from itertools import count, zip_longest
 from pathlib import Path
+from time import perf_counter
 
 from nntcli.cli.output import Output
 from nntcli.cli.profile import check_trace, report_profile
@@ -58,10 +59,12 @@ def run(
                     if output.as_json
                     else _printer(output, node, is_one_of_several)
                 )
+        start = perf_counter()
         for batch in session.passes["samples"].batches():
             batch.run()
             for sink, predictions in zip(sinks, batch.outputs, strict=True):
                 sink(predictions)
+        output.report["seconds"] = perf_counter() - start
         if engine.is_timed:
             report_profile(output, session.passes["samples"], trace)
     if outputs:

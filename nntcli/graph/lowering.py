@@ -27,7 +27,10 @@ class Mode(StrEnum):
 
 
 def lower(graph: NetworkGraph, mode: Mode, batch: int, update: Update) -> Step:
-    step = Lowering(graph, mode, batch, update).step()
+    return optimize(Lowering(graph, mode, batch, update).step())
+
+
+def optimize(step: Step) -> Step:
     for rewrite in (make_views, drop_unused, divide_work, find_transpositions, fuse):
         step = rewrite(step)
     return step

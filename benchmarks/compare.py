@@ -1,0 +1,106 @@
+"""Time whole models with nntcli and its peers, one process each, and print a Markdown table."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from statistics import geometric_mean, median
+from tempfile import TemporaryDirectory
+
+import click
+import numpy as np
+from models import MAIN, ODD
+
+from nntcli.config.load import load_spec
+from nntcli.training.model import Model
+
+NNTCLI = [sys.executable, "-m", "nntcli"]
+PEER = [sys.executable, Path(__file__).with_name("peer.py")]
+EPOCHS = 4
+
+
+def write_model(folder, description, batches):
+    path, random = folder / "model.yaml", np.random.default_rng(0)
+    path.write_text(json.dumps(description | {"train_set": {"path": "data.dat"}}))
+    (x,), (y,), _ = Model(load_spec(path), None, 1).ports
+    with (folder / "data.dat").open("wb") as file:
+        for _ in range(batches * description["model"]["batch_size"]):
+            values = random.random(x.shape.size, np.float32)
+            file.write(
+                values if x.limits is None else np.float32(np.floor(values * (x.limits - 1)))
+            )
+            file.write(np.float32(np.arange(y.shape.size) == random.integers(y.shape.size)))
+    return path
+
+
+def measure(*command):
+    """The report, and the peak resident size in MiB."""
+    with subprocess.Popen(
+        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as process:
+        report, (_, status, usage) = process.stdout.read(), os.wait4(process.pid, 0)
+    if status:
+        raise click.ClickException(f"{' '.join(map(str, command))} failed")
+    return json.loads(report), usage.ru_maxrss / 1024
+
+
+def time_epochs(batches, *command):
+    """Milliseconds for a step in the median epoch after the first, and MiB."""
+    report, peak = measure(*command)
+    return 1e3 * median(epoch["seconds"] for epoch in report["epochs"][1:]) / batches, peak
+
+
+def time_nntcli(command, path, batches):
+    measure(*NNTCLI, "train", path, "--json")  # for the kernels and the weights
+    if command == "train":
+        return time_epochs(batches, *NNTCLI, "train", path, "--json", "--epochs", EPOCHS)
+    files = (
+        "--set",
+        f"test_set.path={path.with_name('data.dat')}",
+        "--output",
+        path.with_name("out.npy"),
+    )
+    runs = [measure(*NNTCLI, "infer", path, "--json", *files) for _ in range(EPOCHS)]
+    return 1e3 * median(report["seconds"] for report, _ in runs[1:]) / batches, runs[-1][1]
+
+
+@click.command(help=__doc__ + " NAMES are models, or the sets `main` (the default) and `odd`.")
+@click.argument("names", nargs=-1)
+@click.option("--peers", default="torch,torch-nhwc,jax", help="Also: torch-compile.")
+@click.option(
+    "--infer", "infer_batch", type=int, help="Time inference at this batch, beside PyTorch."
+)
+def main(names, peers, infer_batch):
+    sets = {"main": MAIN, "odd": ODD}
+    command, ratios = "infer" if infer_batch else "train", []
+    peers = [peer for peer in peers.split(",") if not (infer_batch and peer == "jax")]
+    print("| Model | nntcli, ms | Fastest peer, ms | Speed | nntcli, MiB | Leanest peer, MiB |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for name in (name for each in names or ["main"] for name in sets.get(each, [each])):
+        batches, description = (MAIN | ODD)[name]
+        if infer_batch:
+            batches = max(4 * batches * description["model"]["batch_size"] // infer_batch, 8)
+            batches = min(batches, 400)
+            description = description | {
+                "model": description["model"] | {"batch_size": infer_batch}
+            }
+        with TemporaryDirectory() as folder:
+            path = write_model(Path(folder), description, batches)
+            theirs = {p: time_epochs(batches, *PEER, p, command, path, EPOCHS) for p in peers}
+            time, peak = time_nntcli(command, path, batches)
+        fastest, leanest = min(theirs, key=theirs.get), min(peak for _, peak in theirs.values())
+        ratios.append(theirs[fastest][0] / time)
+        cells = (
+            f"{time:.3g}",
+            f"{theirs[fastest][0]:.3g} ({fastest})",
+            f"{ratios[-1]:.2f}x",
+            f"{peak:.0f}",
+            f"{leanest:.0f}",
+        )
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    print(f"\nGeometric mean {geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,248 @@
+"""Time each layer alone, forward and backward, at a small and a large size, beside PyTorch.
+
+Prints PyTorch's time over nntcli's. Each side gets its input in the layout that suits it best.
+"""
+
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from time import perf_counter, sleep
+
+import numpy as np
+import torch
+from torch_layers import ACTIVATIONS, LOSSES, torch_layer
+
+from nntcli.config.load import load_spec
+from nntcli.graph.lowering import Lowering, Mode, optimize
+from nntcli.memory.plan import plan_memory
+from nntcli.memory.pool import TensorPool, allocate_each
+from nntcli.ops.op import Phase
+from nntcli.ops.step import Step
+from nntcli.runtime.engine import Engine
+from nntcli.runtime.program import Program
+from nntcli.system import usable_cpus
+from nntcli.training.model import Model
+
+# For each kind of input, the small and the large batch and shape.
+IMAGE, ROWS = [(4, "12:14:14"), (32, "60:56:56")], [(4, "1:12:20"), (32, "1:200:260")]
+VECTOR, SIGNAL = [(4, "20"), (256, "1000")], [(4, "12:1:50"), (32, "60:1:3000")]
+SQUARE, PICTURE = [(4, "2:20:20"), (32, "6:200:200")], [(4, "3:14:14"), (32, "3:224:224")]
+TOKENS = [(4, "12"), (64, "500")]
+
+# A name, the sizes, the number of inputs and the keys. "W" is the input's width.
+CASES = [
+    *(
+        (name, IMAGE, 1, {"type": "activation", "activation": name})
+        for name in ACTIVATIONS
+        if name != "none"
+    ),
+    *(
+        (kind, IMAGE, 2, {})
+        for kind in ("add", "subtract", "multiply", "divide", "addition", "concat")
+    ),
+    *(
+        (kind, IMAGE, 1, {})
+        for kind in ("negative", "sqrt", "sin", "cos", "tan", "batch_normalization")
+    ),
+    *((kind, VECTOR, 1, {}) for kind in ("preprocess_l2norm", *LOSSES)),
+    *(
+        (f"{kind} pooling", IMAGE, 1, {"type": "pooling2d", "pooling": kind, "pool_size": 2})
+        for kind in ("max", "average", "global_max", "global_average")
+    ),
+    *(
+        (f"{kind} upsampling", IMAGE, 1, {"type": "upsample2d", "upsample": kind, "kernel_size": 2})
+        for kind in ("nearest", "bilinear")
+    ),
+    *(
+        (f"{kind} {axis}", IMAGE, 1, {"type": kind, "axis": axis})
+        for kind in ("reduce_sum", "reduce_mean")
+        for axis in (1, 3)
+    ),
+    *((kind, ROWS, 1, {"unit": "W", "return_sequences": True}) for kind in ("rnn", "gru", "lstm")),
+    *(
+        (kind, VECTOR, 2 + ("lstm" in kind), {"unit": "W"})
+        for kind in ("rnncell", "grucell", "lstmcell")
+    ),
+    *(
+        (
+            f"conv2d {k}x{k}/{s}",
+            IMAGE,
+            1,
+            {"type": "conv2d", "filters": 40, "kernel_size": k, "stride": s, "padding": k // 2},
+        )
+        for k, s in ((1, 1), (3, 1), (3, 2), (5, 1))
+    ),
+    (
+        "conv2d depthwise",
+        IMAGE,
+        1,
+        {"type": "conv2d", "filters": "C", "groups": "C", "kernel_size": 3, "padding": 1},
+    ),
+    (
+        "conv2d grouped",
+        IMAGE,
+        1,
+        {"type": "conv2d", "filters": 48, "groups": 2, "kernel_size": 3, "padding": 1},
+    ),
+    ("conv1d", SIGNAL, 1, {"filters": 40, "kernel_size": 5, "padding": "same"}),
+    ("conv2dtranspose", IMAGE, 1, {"filters": 20, "kernel_size": 4, "stride": 2}),
+    ("fully_connected", VECTOR, 1, {"unit": "W"}),
+    ("embedding", TOKENS, 1, {"in_dim": 3000, "out_dim": 100}),
+    ("layer_normalization", ROWS, 1, {"axis": 3}),
+    ("attention", ROWS, 2, {"scaled_dot_product": True}),
+    ("multi_head_attention", ROWS, 3, {"num_heads": 4}),
+    ("mol_attention", ROWS, 3, {"unit": 64, "mol_k": 5}),
+    ("zoneout_lstmcell", VECTOR, 3, {"unit": "W", "hidden_state_zoneout_rate": 0.1}),
+    ("positional_encoding", ROWS, 1, {"max_timestep": 200}),
+    ("matmul", SQUARE, 2, {}),
+    ("gather", SQUARE, 2, {"axis": 3}),
+    ("pow", IMAGE, 1, {"exponent": 1.7}),
+    ("dropout", IMAGE, 1, {"dropout_rate": 0.3}),
+    ("split", IMAGE, 1, {"axis": 1, "split_number": 2}),
+    ("slice", IMAGE, 1, {"axis": 3, "start_index": 2, "end_index": 12}),
+    ("permute", IMAGE, 1, {"direction": "3,1,2"}),
+    ("channel_shuffle", IMAGE, 1, {"split_number": 3}),
+    ("preprocess_flip", PICTURE, 1, {}),
+    ("preprocess_translate", PICTURE, 1, {"random_translate": 0.1}),
+    ("centroid_knn", VECTOR, 1, {"num_class": 20}),
+]
+WITHOUT_BACKWARD = ("preprocess_flip", "preprocess_translate", "centroid_knn")
+
+
+def compile_case(keys, shape, inputs):
+    """The layer between sources that are trained, so that it passes derivatives, and a loss."""
+    sizes = shape.split(":")
+    keys = {key: {"W": sizes[-1], "C": sizes[0]}.get(value, value) for key, value in keys.items()}
+    shapes = [sizes[-1], shape, "5"] if keys["type"] == "mol_attention" else [shape] * inputs
+    layers = [{"name": "unused", "type": "input", "input_shape": 1}]
+    for number, each in enumerate(shapes):
+        is_data = keys["type"] in ("embedding", *WITHOUT_BACKWARD) or (keys["type"], number) == (
+            "gather",
+            1,
+        )
+        source = (
+            {"type": "input", "input_shape": each} if is_data else {"type": "weight", "dim": each}
+        )
+        layers.append({"name": f"x{number}", **source})
+    layers.append({"name": "layer", "input_layers": [f"x{n}" for n in range(len(shapes))], **keys})
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "model.yaml")
+        path.write_text(
+            json.dumps(
+                {"model": {"loss": "mse"}, "layers": [*layers, {"type": "weight", "dim": 1}]}
+            )
+        )
+        return Model(load_spec(path), Mode.TRAIN, usable_cpus())
+
+
+def seconds(run):
+    sleep(0.02)  # lets the other side's threads go to sleep
+    times, end = [], perf_counter() + 0.08
+    while perf_counter() < end or len(times) < 6:
+        start = perf_counter()
+        run()
+        times.append(perf_counter() - start)
+    return median(times[1:])
+
+
+def values_for(shape, limit):
+    values = np.random.default_rng(0).uniform(0.1, 1, shape).astype(np.float32)
+    return np.floor(values * (limit - 1)) if limit else values
+
+
+def time_nntcli(engine, model, batch):
+    lowering = Lowering(model.graph, Mode.TRAIN, batch, lambda *update: ())
+    ops = [op for op in lowering.step().ops if op.site.layer == "layer"]
+    run, node = lowering.runs["layer"], model.graph.nodes["layer"]
+    sources = (*run.inputs, *run.stored_inputs, *run.output_grads, *filter(None, [run.label]))
+    given = {view.tensor: view for view in sources}
+    ops = [op for op in ops if op.writes[0].tensor not in given]  # those only arrange the inputs
+    wanted = [
+        dx
+        for dx, is_wanted in zip(run.input_grads, run.wants_derivatives, strict=False)
+        if is_wanted
+    ]
+    step = optimize(
+        Step(ops, list(given.values()), [], [*run.outputs, *wanted, *run.gradients.values()])
+    )
+    plan = plan_memory(replace(step, labels=step.inputs, inputs=[]), model.threads, reuse=True)
+    memory = allocate_each(model.lasting_tensors) | TensorPool(plan.arena_bytes).holding(
+        plan.offsets
+    )
+    limits = {run.inputs[number].tensor: limit for number, limit in node.limits.items()}
+    for view in given.values():
+        memory.array(view)[...] = values_for(view.shape, limits.get(view.tensor))
+    for view in run.weights.values():
+        memory.array(view)[...] = (values_for(view.shape, None) - 0.5) * 0.05
+    program = Program(engine, step.ops, memory, plan.workspace)
+    total, shares = seconds(program.run), np.array(program.seconds) / sum(program.seconds)
+    forward = sum(
+        share for op, share in zip(step.ops, shares, strict=True) if op.site.phase is Phase.FORWARD
+    )
+    return total * forward, total * (1 - forward)
+
+
+def time_torch(node, batch, layout):
+    modules, kind = torch.nn.ModuleList(), node.layer.type
+    inputs = [
+        torch.from_numpy(values_for((batch, *shape), node.limits.get(number))).contiguous(
+            memory_format=layout
+        )
+        for number, shape in enumerate(node.input_shapes)
+    ]
+    function = (
+        (lambda x: LOSSES[kind](x, inputs[0].detach()))
+        if kind in LOSSES
+        else torch_layer(node, modules)
+    )
+    modules.to(memory_format=layout)
+    if kind in WITHOUT_BACKWARD:
+        return seconds(lambda: function(*inputs)), 0
+    leaves = [x.requires_grad_() for n, x in enumerate(inputs) if n not in node.limits]
+    outputs = result if isinstance(result := function(*inputs), list) else [result]
+    seeds, leaves = list(map(torch.rand_like, outputs)), [*leaves, *modules.parameters()]
+
+    # Gradients that are left as views would be copied by whichever layer reads them.
+    def backward():
+        for gradient in torch.autograd.grad(outputs, leaves, seeds, retain_graph=True):
+            if 0 in gradient.stride():
+                gradient.contiguous()
+
+    return seconds(lambda: function(*inputs)), seconds(backward)
+
+
+def main(wanted):
+    print(
+        "| Layer | Small forward | Small backward | Large forward | Large backward |\n|---|--:|--:|--:|--:|"
+    )
+    worst = []
+    with Engine(usable_cpus(), is_timed=True) as engine:
+        for name, sizes, inputs, keys in CASES:
+            if wanted and not any(word in name for word in wanted):
+                continue
+            ratios = []
+            for batch, shape in sizes:
+                model = compile_case({"type": name} | keys, shape, inputs)
+                layouts = (torch.contiguous_format, torch.channels_last)[
+                    : 1 + (sizes in (IMAGE, SIGNAL))
+                ]
+                theirs = np.min(
+                    [time_torch(model.graph.nodes["layer"], batch, each) for each in layouts],
+                    axis=0,
+                )
+                ours = time_nntcli(engine, model, batch)
+                ratios += [
+                    a / b if a and b > 1e-9 else None for a, b in zip(theirs, ours, strict=True)
+                ]
+            worst.append((min(filter(None, ratios)), name))
+            print(
+                f"| {name} | {' | '.join(f'{r:.2f}' if r else '-' for r in ratios)} |", flush=True
+            )
+    print("\nWorst:", ", ".join(f"{name} {ratio:.2f}x" for ratio, name in sorted(worst)[:5]))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,135 @@
+"""The benchmark's models, each with the number of batches in an epoch."""
+
+from itertools import count
+
+NAMES = (f"n{number}" for number in count())
+
+
+def model(shape, layers, batch, batches, loss="cross"):
+    optimizer = {"type": "adam"} if loss == "cross" else {"type": "sgd", "learning_rate": 1e-5}
+    return batches, {
+        "model": {"loss": loss, "batch_size": batch},
+        "optimizer": optimizer,
+        "layers": [{"type": "input", "input_shape": shape}, *layers],
+    }
+
+
+def layer(kind, **keys):
+    return {"type": kind, "name": next(NAMES), **keys}
+
+
+def conv(filters, kernel=3, stride=1, **keys):
+    return layer(
+        "conv2d",
+        filters=filters,
+        kernel_size=kernel,
+        stride=stride,
+        **{"padding": kernel // 2, **keys},
+    )
+
+
+def normed(filters, kernel=3, stride=1, activation="relu", **keys):
+    return [
+        conv(filters, kernel, stride, disable_bias=True, **keys),
+        layer("batch_normalization", activation=activation),
+    ]
+
+
+def pool(kind="max"):
+    return layer("pooling2d", pooling=kind, pool_size=2)
+
+
+def dense(*units, activation="relu"):
+    return [layer("fully_connected", unit=unit, activation=activation) for unit in units]
+
+
+def head(classes, *hidden):
+    return [layer("flatten"), *dense(*hidden), *dense(classes, activation="softmax")]
+
+
+def resnet(widths, classes, blocks=2, frozen_stages=0):
+    layers, width = normed(widths[0]), widths[0]
+    for stage, wanted in enumerate(widths):
+        for each in layers if stage == frozen_stages > 0 else ():
+            each["trainable"] = False
+        for _ in range(blocks):
+            source, stride = layers[-1]["name"], 1 + (wanted != width)
+            layers += normed(wanted, 3, stride) + normed(wanted, activation="none")
+            main, width = layers[-1]["name"], wanted
+            layers += normed(wanted, 1, 2, "none", input_layers=source) if stride > 1 else []
+            skip = layers[-1]["name"] if stride > 1 else source
+            layers.append(layer("addition", input_layers=[main, skip], activation="relu"))
+    return [*layers, pool("global_average"), *head(classes)]
+
+
+def vgg(stages, classes, *hidden, kernel=3):
+    layers = []
+    for width, repeats in stages:
+        layers += [*(conv(width, kernel, activation="relu") for _ in range(repeats)), pool()]
+    return layers + head(classes, *hidden)
+
+
+def separable(widths):
+    layers, width = normed(widths[0]), widths[0]
+    for wanted in widths[1:]:
+        layers += normed(width, 3, 1 + (wanted != width), groups=width) + normed(wanted, 1)
+        width = wanted
+    return [*layers, pool("global_average"), *head(10)]
+
+
+def transformer(vocabulary, width, heads, blocks):
+    layers = [layer("embedding", in_dim=vocabulary, out_dim=width)]
+    for _ in range(blocks):
+        source, norm = layers[-1]["name"], layer("layer_normalization", axis=3)
+        attend = layer("multi_head_attention", input_layers=[norm["name"]] * 3, num_heads=heads)
+        mixed = layer("addition", input_layers=[attend["name"], source])
+        layers += [norm, attend, mixed, layer("layer_normalization", axis=3)]
+        layers += dense(4 * width, activation="gelu") + dense(width, activation="none")
+        layers.append(layer("addition", input_layers=[layers[-1]["name"], mixed["name"]]))
+    return [*layers, layer("reduce_mean", axis=2), *head(4)]
+
+
+def lenet():
+    stages = [(conv(n, 5, padding=0, activation="sigmoid"), pool("average")) for n in (6, 12)]
+    return [*stages[0], *stages[1], *head(10)]
+
+
+RESNET, VGG = (64, 128, 256, 512), ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))
+
+MAIN = {
+    "lenet": model("1:28:28", lenet(), 32, 100),
+    "mlp": model(784, head(10, 256, 128), 64, 200),
+    "cnn": model("1:28:28", [*normed(32), pool(), *normed(64), pool(), *head(10, 128)], 64, 12),
+    "lstm": model("64:32", [layer("lstm", unit=128), *head(10)], 32, 12),
+    "transformer": model(64, transformer(2000, 128, 4, 2), 16, 12),
+    "thin_conv": model(
+        "3:224:224", [conv(3, 3, 2, padding="same") for _ in range(3)], 64, 3, "mse"
+    ),
+    "wide_linear": model(150528, dense(300, activation="none"), 64, 3, "mse"),
+    "big_mlp": model(784, dense(4096, 2048, 100, activation="none"), 2048, 1, "mse"),
+    "resnet18_finetune": model("3:32:32", resnet(RESNET, 10, frozen_stages=3), 16, 3),
+    "vgg16": model("3:32:32", vgg(VGG, 100, 256, 256), 32, 2),
+    "resnet18": model("3:32:32", resnet(RESNET, 100), 32, 2),
+}
+
+# Channel counts, kernels, batches and lengths that fit no tile.
+ODD = {
+    "resnet_20_40_72": model("3:30:30", resnet((20, 40, 72), 10), 50, 3),
+    "resnet_batch_1": model("3:45:45", resnet((40, 72, 136), 10), 1, 30),
+    "five_by_five": model("3:36:36", vgg(((20, 1), (40, 2), (72, 1)), 10, 100, kernel=5), 50, 3),
+    "pointwise_batch_3": model(
+        "20:28:28", [*normed(72, 1), *normed(40, 1), *normed(72, 1), pool(), *head(7)], 3, 40
+    ),
+    "depthwise": model("3:48:48", separable((20, 40, 40, 72, 72, 136)), 50, 3),
+    "mlp_batch_1": model(300, head(7, 500, 200), 1, 300),
+    "mlp_batch_50": model(1000, head(30, 700, 350), 50, 40),
+    "lstm_batch_3": model("150:20", [layer("lstm", unit=72), *head(5)], 3, 20),
+    "lstm_stacked": model(
+        "23:40",
+        [layer("lstm", unit=200, return_sequences=True), layer("lstm", unit=100), *head(5)],
+        50,
+        10,
+    ),
+    "transformer_long": model(400, transformer(500, 72, 3, 2), 3, 6),
+    "transformer_short": model(13, transformer(5000, 200, 5, 3), 50, 5),
+}
