@@ -5,7 +5,6 @@ Prints PyTorch's time over nntcli's. Each side gets its input in the layout that
 
 import json
 import sys
-from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -109,10 +108,11 @@ CASES = [
     ("preprocess_translate", PICTURE, 1, {"random_translate": 0.1}),
     ("centroid_knn", VECTOR, 1, {"num_class": 20}),
 ]
+LAYOUTS = torch.contiguous_format, torch.channels_last
 WITHOUT_BACKWARD = ("preprocess_flip", "preprocess_translate", "centroid_knn")
 
 
-def compile_case(keys, shape, inputs):
+def compile_case(keys, shape, inputs, is_channels_last):
     """The layer between sources that are trained, so that it passes derivatives, and a loss."""
     sizes = shape.split(":")
     keys = {key: {"W": sizes[-1], "C": sizes[0]}.get(value, value) for key, value in keys.items()}
@@ -126,7 +126,11 @@ def compile_case(keys, shape, inputs):
         source = (
             {"type": "input", "input_shape": each} if is_data else {"type": "weight", "dim": each}
         )
-        layers.append({"name": f"x{number}", **source})
+        arranged = {"type": "pooling2d", "pooling": "max", "pool_size": 1}
+        layers += [
+            source,
+            {"name": f"x{number}", **(arranged if is_channels_last else {"type": "identity"})},
+        ]
     layers.append({"name": "layer", "input_layers": [f"x{n}" for n in range(len(shapes))], **keys})
     with TemporaryDirectory() as folder:
         path = Path(folder, "model.yaml")
@@ -166,23 +170,24 @@ def time_nntcli(engine, model, batch):
         if is_wanted
     ]
     step = optimize(
-        Step(ops, list(given.values()), [], [*run.outputs, *wanted, *run.gradients.values()])
+        Step(ops, [], list(given.values()), [*run.outputs, *wanted, *run.gradients.values()])
     )
-    plan = plan_memory(replace(step, labels=step.inputs, inputs=[]), model.threads, reuse=True)
-    memory = allocate_each(model.lasting_tensors) | TensorPool(plan.arena_bytes).holding(
-        plan.offsets
-    )
+    forward = [op for op in step.ops if op.site.phase is Phase.FORWARD]
+    phases = forward, step.ops[len(forward) :]
+    # Each phase is repeated alone, as PyTorch's is, so what passes between them keeps its place.
+    touched = [{view.tensor for op in ops for view in op.views} for ops in phases]
+    kept = {*model.lasting_tensors, *given, *step.results, *(touched[0] & touched[1])}
+    memory = allocate_each(kept)
     limits = {run.inputs[number].tensor: limit for number, limit in node.limits.items()}
     for view in given.values():
         memory.array(view)[...] = values_for(view.shape, limits.get(view.tensor))
     for view in run.weights.values():
         memory.array(view)[...] = (values_for(view.shape, None) - 0.5) * 0.05
-    program = Program(engine, step.ops, memory, plan.workspace)
-    total, shares = seconds(program.run), np.array(program.seconds) / sum(program.seconds)
-    forward = sum(
-        share for op, share in zip(step.ops, shares, strict=True) if op.site.phase is Phase.FORWARD
-    )
-    return total * forward, total * (1 - forward)
+    plan = plan_memory(step, model.threads, reuse=True)
+    memory = TensorPool(plan.arena_bytes).holding(plan.offsets) | memory
+    return [
+        seconds(Program(engine, ops, memory, plan.workspace).run) if ops else 0 for ops in phases
+    ]
 
 
 def time_torch(node, batch, layout):
@@ -205,35 +210,36 @@ def time_torch(node, batch, layout):
     outputs = result if isinstance(result := function(*inputs), list) else [result]
     seeds, leaves = list(map(torch.rand_like, outputs)), [*leaves, *modules.parameters()]
 
-    # Gradients that are left as views would be copied by whichever layer reads them.
     def backward():
+        # Both sides must leave dense gradients; a mere view would be copied by the next layer.
         for gradient in torch.autograd.grad(outputs, leaves, seeds, retain_graph=True):
-            if 0 in gradient.stride():
-                gradient.contiguous()
+            if gradient.dim() == 4 and not gradient.is_contiguous():
+                gradient.contiguous(memory_format=layout)
 
     return seconds(lambda: function(*inputs)), seconds(backward)
 
 
 def main(wanted):
     print(
-        "| Layer | Small forward | Small backward | Large forward | Large backward |\n|---|--:|--:|--:|--:|"
+        "| Layer | Small forward | Small backward | Large forward | Large backward |",
+        "|---|--:|--:|--:|--:|",
+        sep="\n",
     )
     worst = []
-    with Engine(usable_cpus(), is_timed=True) as engine:
+    with Engine(usable_cpus()) as engine:
         for name, sizes, inputs, keys in CASES:
             if wanted and not any(word in name for word in wanted):
                 continue
             ratios = []
             for batch, shape in sizes:
-                model = compile_case({"type": name} | keys, shape, inputs)
-                layouts = (torch.contiguous_format, torch.channels_last)[
-                    : 1 + (sizes in (IMAGE, SIGNAL))
+                layouts = LAYOUTS if sizes in (IMAGE, SIGNAL) else LAYOUTS[:1]
+                models = [
+                    compile_case({"type": name} | keys, shape, inputs, each is LAYOUTS[1])
+                    for each in layouts
                 ]
-                theirs = np.min(
-                    [time_torch(model.graph.nodes["layer"], batch, each) for each in layouts],
-                    axis=0,
-                )
-                ours = time_nntcli(engine, model, batch)
+                node = models[0].graph.nodes["layer"]
+                theirs = np.min([time_torch(node, batch, each) for each in layouts], axis=0)
+                ours = np.min([time_nntcli(engine, model, batch) for model in models], axis=0)
                 ratios += [
                     a / b if a and b > 1e-9 else None for a, b in zip(theirs, ours, strict=True)
                 ]

@@ -24,6 +24,8 @@ from nntcli.kernels.language import (
 )
 from nntcli.kernels.target import LANES
 
+LINE_FLOATS = 16
+
 
 def _load_items(build: Builder, source: Any, count: Any) -> Any:
     item = source.type.pointee
@@ -82,6 +84,11 @@ def load_one(build: Builder, source: Floats) -> Vector:
 
 
 @instruction
+def value_at(build: Builder, source: Floats) -> float:
+    return build.extract_element(emit_repeated(build, source), I32(0))
+
+
+@instruction
 def store_one(build: Builder, target: Floats, value: Lanes) -> None:
     """The first lane."""
     build.store(build.extract_element(_as_items(build, target, value), I32(0)), target)
@@ -92,6 +99,13 @@ def load_bytes(build: Builder, source: Floats, index: int, count: int) -> Vector
     """Up to `count` unsigned bytes, from `index` bytes past `source`."""
     start = build.gep(build.bitcast(source, ir.IntType(8).as_pointer()), [index])
     return build.uitofp(_load_items(build, start, count), VECTOR)
+
+
+@instruction
+def prefetch(build: Builder, source: Floats) -> None:
+    """Start to bring a cache line near. Any address is safe."""
+    read, into_level_2, data = I32(0), I32(2), I32(1)
+    call_llvm(build, "llvm.prefetch.p0", ir.VoidType(), source, read, into_level_2, data)
 
 
 @instruction

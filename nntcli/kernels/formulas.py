@@ -15,6 +15,7 @@ from nntcli.kernels.access import (
     halves_at,
     load,
     load_one,
+    prefetch,
     store,
     store_one,
     words_at,
@@ -23,23 +24,35 @@ from nntcli.kernels.language import Floats, Ints, Vector, helper, kernel
 from nntcli.kernels.random import key_of, ramp, uniform
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import offset_of, pieces, share
-from nntcli.kernels.vector import as_count, floor, maximum, minimum, sqrt, where
+from nntcli.kernels.vector import as_count, floor, maximum, minimum, reverse, sqrt, where
 from nntcli.ops.bytecode import Routine, Word
 from nntcli.ops.formula import Operation
-from nntcli.ops.map import MOST_TILE_ROWS, TILE_FLOATS, Field, Source, Tiling
+from nntcli.ops.map import MOST_TILE_ROWS, Field, Source, Tiling
 
-OPERATION, LEAF, TARGET, A, B, C, D = map(int, Word)
+OPERATION, LEAF, TARGET, A, B, C, D, AHEAD = map(int, Word)
 SOURCE, ADDRESS, ORIGIN, STREAM, PLANES, ROW_STRIDE, COLUMN_STRIDE = map(int, Field)
 WORDS, FIELDS = len(Word), len(Field)
 
 
 class Tile(NamedTuple):
+    """Row i is `top + rows[i]` times a view's row stride into its plane."""
+
     plane: int
-    rows: Ints  # each one's offset, in units of a view's row stride
+    top: int
+    rows: Ints
+    spacing: int  # of the rows, if it is even; otherwise 0
     height: int
     left: int
     width: int
-    pitch: int  # from one row of a slot to the next: whole vectors
+    pitch: int  # from one row of a slot to the next
+
+
+@helper
+def listed_tile(plane: int, rows: Ints, height: int, left: int, width: int, pitch: int) -> Tile:
+    spacing = rows[1] - rows[0] if height > 1 else 0
+    for i in range(2, height):
+        spacing = spacing if rows[i] - rows[i - 1] == spacing else 0
+    return Tile(plane, 0, rows, spacing, height, left, width, pitch)
 
 
 @helper
@@ -58,50 +71,49 @@ def calculate(operation: int, a: Vector, b: Vector, c: Vector, d: Vector) -> Vec
         return maximum(a, b)
     if operation == Operation.MINIMUM.value:
         return minimum(a, b)
-    return where(a > b, c, d)
-
-
-@helper
-def apply_function(operation: int, x: Vector, exponent: Vector) -> Vector:
+    if operation == Operation.IF_GREATER.value:
+        return where(a > b, c, d)
     if operation == Operation.SIGMOID.value:
-        return functions.sigmoid(x)
+        return functions.sigmoid(a)
     if operation == Operation.TANH.value:
-        return functions.tanh(x)
+        return functions.tanh(a)
     if operation == Operation.NORMAL_CDF.value:
-        return functions.normal_cdf(x)
+        return functions.normal_cdf(a)
     if operation == Operation.EXP.value:
-        return functions.exp(x)
-    if operation == Operation.EXPM1.value:
-        return functions.expm1(x)
+        return functions.exp(a)
+    if operation == Operation.ELU.value:
+        return where(a > 0, a, b * functions.expm1(a))
     if operation == Operation.LOG.value:
-        return functions.log(x)
+        return functions.log(a)
     if operation == Operation.POWER.value:
-        return functions.exp(exponent * functions.log(x))
+        return functions.exp(b * functions.log(a))
     if operation == Operation.SOFTPLUS.value:
-        return functions.softplus(x)
+        return functions.softplus(a)
     if operation == Operation.SQRT.value:
-        return sqrt(x)
+        return sqrt(a)
     if operation == Operation.FLOOR.value:
-        return floor(x)
+        return floor(a)
     if operation == Operation.COUNT.value:
-        return as_count(x)
-    return functions.sine(x, 0.0 if operation == Operation.SIN.value else 0.5)
+        return as_count(a)
+    return functions.sine(a, 0.0 if operation == Operation.SIN.value else 0.5)
 
 
-Sources = tuple[Floats, Floats, Floats, Floats]
+Sources = tuple[Floats, Floats, Floats, Floats, Floats]
+"""Four operands, and memory to fetch meanwhile."""
 
 
 @helper
 def sweep(operation: int, out: Floats, sources: Sources, count: int) -> None:
-    a, b, c, d = sources
+    a, b, c, d, ahead = sources
     for i in range(0, count, LANES):
+        prefetch(ahead + i)
         values = load(a + i, LANES), load(b + i, LANES), load(c + i, LANES), load(d + i, LANES)
         store(out + i, calculate(operation, *values), LANES)
 
 
 @helper
 def execute(operation: int, out: Floats, sources: Sources, count: int) -> None:
-    # Arithmetic is so quick that each kind needs a loop of its own.
+    # Each common operation gets a loop of its own, with its constants in registers.
     if operation == Operation.ADD.value:
         sweep(Operation.ADD.value, out, sources, count)
     elif operation == Operation.SUBTRACT.value:
@@ -110,21 +122,30 @@ def execute(operation: int, out: Floats, sources: Sources, count: int) -> None:
         sweep(Operation.MULTIPLY.value, out, sources, count)
     elif operation == Operation.MULTIPLY_ADD.value:
         sweep(Operation.MULTIPLY_ADD.value, out, sources, count)
+    elif operation == Operation.DIVIDE.value:
+        sweep(Operation.DIVIDE.value, out, sources, count)
     elif operation == Operation.MAXIMUM.value:
         sweep(Operation.MAXIMUM.value, out, sources, count)
     elif operation == Operation.IF_GREATER.value:
         sweep(Operation.IF_GREATER.value, out, sources, count)
-    elif operation < Operation.IF_GREATER.value:
-        sweep(operation, out, sources, count)
+    elif operation == Operation.SIGMOID.value:
+        sweep(Operation.SIGMOID.value, out, sources, count)
+    elif operation == Operation.TANH.value:
+        sweep(Operation.TANH.value, out, sources, count)
+    elif operation == Operation.NORMAL_CDF.value:
+        sweep(Operation.NORMAL_CDF.value, out, sources, count)
+    elif operation == Operation.EXP.value:
+        sweep(Operation.EXP.value, out, sources, count)
+    elif operation == Operation.ELU.value:
+        sweep(Operation.ELU.value, out, sources, count)
     else:
-        for i in range(0, count, LANES):
-            x, exponent = load(sources[0] + i, LANES), load(sources[1] + i, LANES)
-            store(out + i, apply_function(operation, x, exponent), LANES)
+        sweep(operation, out, sources, count)
 
 
 @helper
 def corner_of(view: Ints, tile: Tile) -> int:
-    return offset_of(words_at(view[PLANES]), tile.plane) + tile.left * view[COLUMN_STRIDE]
+    plane = offset_of(words_at(view[PLANES]), tile.plane)
+    return plane + tile.top * view[ROW_STRIDE] + tile.left * view[COLUMN_STRIDE]
 
 
 @helper
@@ -138,6 +159,10 @@ def read_tile(slot: Floats, source: Floats, view: Ints, tile: Tile) -> None:
         elif stride == 0:
             for j in range(0, tile.width, LANES):
                 store(target + j, load_one(row), LANES)
+        elif stride == -1 and tile.width >= LANES:
+            for j in range(0, tile.width, LANES):
+                first = min(j, tile.width - LANES)
+                store(target + first, reverse(load(row + (1 - first - LANES), LANES)), LANES)
         else:
             for j in range(tile.width):
                 store_one(target + j, load_one(row + j * stride))
@@ -169,17 +194,26 @@ def make_tile(slot: Floats, origin: int, view: Ints, tile: Tile) -> None:
 
 
 @helper
+def is_like_slot(view: Ints, tile: Tile) -> bool:
+    is_like = view[SOURCE] == Source.FLOAT32.value and view[COLUMN_STRIDE] == 1
+    is_gapless = tile.height == 1 or tile.spacing * view[ROW_STRIDE] == tile.pitch
+    is_whole = tile.width == tile.pitch and tile.height * tile.pitch % LANES == 0
+    return is_like and is_gapless and is_whole
+
+
+@helper
+def start_of(view: Ints, tile: Tile) -> Floats:
+    return floats_at(view[ADDRESS]) + (corner_of(view, tile) + tile.rows[0] * view[ROW_STRIDE])
+
+
+@helper
 def fetch(slot: Floats, view: Ints, tile: Tile) -> Floats:
-    """Where the view's tile can be read: in the slot, or in the view itself."""
+    """Where the view's tile can be read: in the view itself, or else in the slot."""
+    if is_like_slot(view, tile):
+        return start_of(view, tile)
     corner = corner_of(view, tile)
     if view[SOURCE] == Source.FLOAT32.value:
-        source = floats_at(view[ADDRESS]) + corner
-        is_like_slot = view[COLUMN_STRIDE] == 1 and tile.width == tile.pitch
-        for i in range(1, tile.height if is_like_slot else 0):
-            is_like_slot &= (tile.rows[i] - tile.rows[i - 1]) * view[ROW_STRIDE] == tile.pitch
-        if is_like_slot:
-            return source + tile.rows[0] * view[ROW_STRIDE]
-        read_tile(slot, source, view, tile)
+        read_tile(slot, floats_at(view[ADDRESS]) + corner, view, tile)
     elif view[SOURCE] == Source.FLOAT16.value:
         read_tile(slot, halves_at(view[ADDRESS]) + corner, view, tile)
     else:
@@ -200,13 +234,20 @@ def evaluate(
     """The routine's setup runs only for a task's first tile. `slot_bytes` sizes the workspace."""
     places, slots = as_words(workspace), workspace + 16 * pieces(routine.slots, 8)
     instructions, count = routine.instructions, tile.height * tile.pitch
-    for number in range(0 if is_first else routine.setup, routine.length):
-        words = instructions + number * WORDS
+    number, end = 0 if is_first else routine.setup, routine.length
+    while number < end:
+        words, number = instructions + number * WORDS, number + 1
         operation, result = words[OPERATION], slots + words[TARGET] * slot_floats
         if operation > Operation.PRODUCT.value:
             a, b = floats_at(places[words[A]]), floats_at(places[words[B]])
             c, d = floats_at(places[words[C]]), floats_at(places[words[D]])
-            execute(operation, result, (a, b, c, d), count)
+            # Most instructions touch only slots; each has memory bring a view's next tile.
+            ahead, view = result, views + words[AHEAD] * FIELDS
+            if words[AHEAD] >= 0 and is_like_slot(view, tile):
+                ahead = start_of(view, tile) + count
+            if words[LEAF] >= 0 and is_like_slot(views + words[LEAF] * FIELDS, tile):
+                result, end = start_of(views + words[LEAF] * FIELDS, tile), number  # no store
+            execute(operation, result, (a, b, c, d, ahead), count)
         elif operation == Operation.LOAD.value:
             result = fetch(result, views + words[LEAF] * FIELDS, tile)
         elif operation == Operation.PRODUCT.value:
@@ -231,15 +272,13 @@ def map_tiles(
     """Every view is [planes, rows, columns], with strides of its own."""
     rows, slots = as_words(workspace), workspace + 2 * MOST_TILE_ROWS
     down, across = pieces(tiling.rows, tiling.height), pieces(tiling.columns, tiling.width)
-    slot_floats = min(tiling.height * pieces(tiling.width, LANES) * LANES, TILE_FLOATS)
+    for row in range(tiling.height):
+        rows[row] = row
     start, end = share(task, tiling.task_tiles, tiling.tiles)
     for number in range(start, end):
         strip, column_block = divmod(number, across)
         plane, row_block = divmod(strip, down)
         top, bottom = share(row_block, tiling.height, tiling.rows)
         left, right = share(column_block, tiling.width, tiling.columns)
-        for row in range(top, bottom):
-            rows[row - top] = row
-        pitch = pieces(right - left, LANES) * LANES
-        tile = Tile(plane, rows, bottom - top, left, right - left, pitch)
-        evaluate(routine, operands, tile, slots, slots, slot_floats, number == start)
+        tile = Tile(plane, top, rows, 1, bottom - top, left, right - left, right - left)
+        evaluate(routine, operands, tile, slots, slots, tiling.slot_floats, number == start)

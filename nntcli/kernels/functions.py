@@ -18,7 +18,6 @@ from nntcli.kernels.vector import (
     minimum,
     nearest_integer,
     power_of_two,
-    splat,
     where,
 )
 
@@ -37,7 +36,7 @@ def _tail_series() -> tuple[float, ...]:
         return math.erfc(x / SQRT2) / 2 * math.exp(x * x / 2) / t
 
     fit = np.polynomial.Chebyshev.interpolate(np.vectorize(ratio), 8, [0.18, 1])
-    return tuple(map(float, fit.convert(kind=np.polynomial.Polynomial).coef[::-1]))
+    return tuple(map(float, fit.convert(kind=np.polynomial.Polynomial).coef))
 
 
 TAIL_SERIES = _tail_series()
@@ -49,8 +48,10 @@ def _split_exp(x: Vector) -> tuple[Vector, Vector]:
     x = minimum(88.7, maximum(-88.0, x))
     exponent = nearest_integer(x * (1 / LN2))
     r = x - exponent * LN2_HIGH - exponent * LN2_LOW
-    series = 1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))))
-    return power_of_two(exponent), r + r * r * series
+    # In pairs, for a shorter chain of dependent instructions.
+    q = r * r
+    series = (1 / 2 + r * (1 / 6)) + q * ((1 / 24 + r * (1 / 120)) + q * (1 / 720 + r * (1 / 5040)))
+    return power_of_two(exponent), r + q * series
 
 
 @helper
@@ -66,8 +67,9 @@ def sigmoid(x: Vector) -> Vector:
 
 @helper
 def expm1(x: Vector) -> Vector:
+    """For x below 88."""
     scale, rest = _split_exp(x)
-    return where(scale < math.inf, scale * rest + (scale - 1), scale + x)
+    return scale * rest + (scale - 1)
 
 
 @helper
@@ -102,9 +104,9 @@ def softplus(x: Vector) -> Vector:
 def normal_cdf(x: Vector) -> Vector:
     """With all its digits far into the lower tail."""
     t = 1 / (1 + TAIL_SCALE * absolute(x))
-    ratio = splat(0)
-    for coefficient in TAIL_SERIES:
-        ratio = ratio * t + coefficient
+    c, q = TAIL_SERIES, t * t
+    even = c[0] + q * (c[2] + q * (c[4] + q * (c[6] + q * c[8])))
+    ratio = even + t * (c[1] + q * (c[3] + q * (c[5] + q * c[7])))
     tail = exp(x * x * -0.5) * t * ratio
     return where(x > 0, 1 - tail, tail)
 

@@ -1,18 +1,17 @@
 """Lookups by index; `nntcli.ops.gather` has the shapes. Indices are truncated."""
 
-from nntcli.kernels.access import load, load_one, store, store_one
+from nntcli.kernels.access import load, store, store_one, value_at
 from nntcli.kernels.language import Floats, Ints, helper, kernel
 from nntcli.kernels.movement import copy_span, zero_span
 from nntcli.kernels.target import LANES
-from nntcli.kernels.tasks import share
-from nntcli.kernels.vector import first_lane
+from nntcli.kernels.tasks import pieces, share
 from nntcli.ops.gather import Lookup
 
 
 @helper
 def entry_at(index: Floats, entries: int) -> int:
     """-1 for an index that is out of range."""
-    number = first_lane(load_one(index))
+    number = value_at(index)
     return int(number) if 0 <= number < entries else -1
 
 
@@ -30,16 +29,20 @@ def gather(
     """out[plane, pick] = table[plane, index[plane, pick]]"""
     planes, entries, picks, width, index_width = lookup
     start, end = share(task, task_rows, planes * picks)
-    for row in range(start, end):
-        plane = table + row // picks * entries * width
-        for j in range(index_width):
-            entry = entry_at(index + (row * index_width + j), entries)
+    for plane in range(start // picks, pieces(end, picks)):
+        source = table + plane * entries * width
+        first, last = max(start, plane * picks), min(end, (plane + 1) * picks)
+        column = 0
+        for i in range(first * index_width, last * index_width):
+            entry = entry_at(index + i, entries)
             if entry < 0:
-                entry, bad_index[0], bad_index[1] = 0, entries, row * samples // (planes * picks)
+                entry, bad_index[0] = 0, entries
+                bad_index[1] = i // index_width * samples // (planes * picks)
             if index_width < width:
-                copy_span(out + row * width, plane + entry * width, width)
+                copy_span(out + i * width, source + entry * width, width)
             else:
-                store_one(out + (row * width + j), load_one(plane + (entry * width + j)))
+                store_one(out + i, value_at(source + (entry * width + column)))
+                column = column + 1 if column + 1 < width else 0
 
 
 @kernel
@@ -49,18 +52,20 @@ def scatter(
     """table[plane, entry] = the sum of values[plane, pick] where index[plane, pick] is entry"""
     planes, entries, picks, width, index_width = lookup
     start, end = share(task, task_rows, planes * entries)
-    zero_span(table + start * width, (end - start) * width)
-    for row in range(start // entries * picks, ((end - 1) // entries + 1) * picks):
-        first = row // picks * entries
-        for j in range(index_width):
-            entry = entry_at(index + (row * index_width + j), entries)
-            if entry < 0 or not start <= first + entry < end:
-                continue
-            target, source = table + ((first + entry) * width + j), values + (row * width + j)
-            if index_width == width:
-                store_one(target, load_one(target) + load_one(source))
-                continue
-            for i in range(0, width, LANES):
-                store(
-                    target + i, load(target + i, width - i) + load(source + i, width - i), width - i
-                )
+    for plane in range(start // entries, pieces(end, entries)):
+        own, column = table + plane * entries * width, 0
+        first, last = max(start - plane * entries, 0), min(end - plane * entries, entries)
+        zero_span(own + first * width, (last - first) * width)
+        for i in range(plane * picks * index_width, (plane + 1) * picks * index_width):
+            entry = entry_at(index + i, entries)
+            if first <= entry < last and index_width == width:
+                own[entry * width + column] += value_at(values + i)
+            elif first <= entry < last:
+                target, source = own + entry * width, values + i * width
+                for j in range(0, width, LANES):
+                    store(
+                        target + j,
+                        load(target + j, width - j) + load(source + j, width - j),
+                        width - j,
+                    )
+            column = column + 1 if column + 1 < index_width else 0

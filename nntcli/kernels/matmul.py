@@ -6,12 +6,12 @@ windows of an image serve as rows of a without being copied.
 
 from nntcli.kernels.access import as_words, load, store
 from nntcli.kernels.finishing import finish
-from nntcli.kernels.formulas import Tile
+from nntcli.kernels.formulas import listed_tile
 from nntcli.kernels.language import Floats, Ints, helper, kernel
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import list_offsets, offset_of, pieces, share
 from nntcli.kernels.tile import PANEL, multiply_tile, transpose_tile
-from nntcli.kernels.update import State
+from nntcli.kernels.update import State, prefetch_state
 from nntcli.kernels.vector import splat
 from nntcli.ops.blocking import TILE_ROWS, Blocks, Sizes
 from nntcli.ops.bytecode import Routine
@@ -69,17 +69,18 @@ def multiply_lanes(
     depth: int,
 ) -> None:
     """As `multiply_tile`, but each column has an A of its own, one element further on."""
+    r0, r1, r2, r3, r4, r5 = a_rows[0], a_rows[1], a_rows[2], a_rows[3], a_rows[4], a_rows[5]
     for j in range(0, columns, LANES):
-        for row in range(0, TILE_ROWS, 3):
-            first, second, third = splat(0), splat(0), splat(0)
-            for k in range(depth):
-                left, right = a + (a_depth[k] + j), load(panel + (k * panel_pitch + j), LANES)
-                first += load(left + a_rows[row], columns - j) * right
-                second += load(left + a_rows[row + 1], columns - j) * right
-                third += load(left + a_rows[row + 2], columns - j) * right
-            for i, total in ((row, first), (row + 1, second), (row + 2, third)):
-                before = load(initial + (i * initial_pitch + j), LANES)
-                store(sums + (i * pitch + j), before + total, LANES)
+        s0 = s1 = s2 = s3 = s4 = s5 = splat(0)
+        lanes = columns - j
+        for k in range(depth):
+            left, right = a + (a_depth[k] + j), load(panel + (k * panel_pitch + j), LANES)
+            s0, s1 = s0 + load(left + r0, lanes) * right, s1 + load(left + r1, lanes) * right
+            s2, s3 = s2 + load(left + r2, lanes) * right, s3 + load(left + r3, lanes) * right
+            s4, s5 = s4 + load(left + r4, lanes) * right, s5 + load(left + r5, lanes) * right
+        for row, total in enumerate((s0, s1, s2, s3, s4, s5)):
+            before = load(initial + (row * initial_pitch + j), LANES)
+            store(sums + (row * pitch + j), before + total, LANES)
 
 
 @kernel
@@ -133,6 +134,7 @@ def matmul(
         biased = columns - j if bias and part == 0 else 0
         store(initial + j, load(bias + (corner % bias_size + j), biased), LANES)
 
+    state = State(weight, first_moment, second_moment, coefficients, decay)
     is_first, is_last = True, False
     while not is_last:
         depth = min(blocks.depth, end_depth - k)
@@ -149,6 +151,9 @@ def matmul(
             # Sums that are finished in one pass share one strip, which stays in the nearest cache.
             strip = workspace + (regions.sums + (0 if is_first and is_last else top * pitch))
             before, before_pitch = (initial, 0) if is_first else (strip, pitch)
+            height = min(TILE_ROWS, rows - top)
+            for row in range(top, top + height if is_last and weight else top):
+                prefetch_state(state, corner + out_rows[row], columns)
             for j in range(0, pitch, PANEL):
                 width = min(PANEL, pitch - j)
                 panel, panel_pitch = packed + j * depth, width
@@ -162,13 +167,20 @@ def matmul(
                         *sums, a + j, a_rows + top, a_depth, panel, panel_pitch, lanes, depth
                     )
                 else:
-                    multiply_tile(*sums, a, a_rows + top, a_depth, panel, panel_pitch, width, depth)
+                    multiply_tile(
+                        *sums,
+                        a,
+                        a_rows + top,
+                        a_depth,
+                        panel,
+                        panel_pitch,
+                        rows - top,
+                        width,
+                        depth,
+                    )
 
             if is_last:
-                tile = Tile(plane, out_rows + top, min(TILE_ROWS, rows - top), left, columns, pitch)
-                slots, state = (
-                    workspace + regions.slots,
-                    State(weight, first_moment, second_moment, coefficients, decay),
-                )
+                tile = listed_tile(plane, out_rows + top, height, left, columns, pitch)
+                slots = workspace + regions.slots
                 finish(strip, tile, routine, operands, slots, TILE_ROWS * pitch, top == 0, state)
         k, is_first = k + depth, False

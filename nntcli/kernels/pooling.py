@@ -3,11 +3,13 @@
 
 from math import inf
 
-from nntcli.kernels.access import load, store
+from nntcli.kernels.access import load, load_one, store, store_one, value_at
 from nntcli.kernels.language import Floats, helper, kernel
+from nntcli.kernels.movement import zero_span
+from nntcli.kernels.reduction import ROW_BLOCK
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import share
-from nntcli.kernels.vector import equal, is_nan, splat, where
+from nntcli.kernels.vector import equal, is_nan, maximum, splat, where
 from nntcli.ops.window import Slide
 
 
@@ -54,6 +56,7 @@ def pool(
         top, bottom = covered(down, i)
         for j in range(across.windows):
             left, right = covered(across, j)
+            each = 1 / splat((bottom - top) * (right - left))
             for c in range(0, channels, LANES):
                 lanes, at = channels - c, (row * across.windows + j) * channels + c
                 result, winner = splat(0 if average else -inf), splat(0)
@@ -65,11 +68,9 @@ def pool(
                         else:
                             tap = tap_number(down, i, v) * across.taps + tap_number(across, j, u)
                             winner = where(value > result, tap, winner)
-                            result = where(
-                                is_nan(value), value, where(value > result, value, result)
-                            )
+                            result = where(is_nan(value), value, maximum(value, result))
                 if average:
-                    result /= (bottom - top) * (right - left)
+                    result *= each
                 store(y + at, result, lanes)
                 if winners:
                     store(winners + at, winner, lanes)
@@ -95,32 +96,74 @@ def pool_derivative(
         left, right = 0, 0
         for u in range(across.cells):
             left, right = covering(across, u, left, right)
-            for c in range(0, channels, LANES):
-                lanes, total = channels - c, splat(0)
-                for i in range(top, bottom):
-                    for j in range(left, right):
-                        at = ((sample * down.windows + i) * across.windows + j) * channels + c
-                        incoming = load(dy + at, lanes)
+            target = dx + (row * across.cells + u) * channels
+            if top == bottom or left == right:
+                zero_span(target, channels)
+            for i in range(top, bottom):
+                for j in range(left, right):
+                    at = ((sample * down.windows + i) * across.windows + j) * channels
+                    (v0, v1), (u0, u1) = covered(down, i), covered(across, j)
+                    each = 1 / splat((v1 - v0) * (u1 - u0))
+                    tap = splat(tap_number(down, i, v) * across.taps + tap_number(across, j, u))
+                    for c in range(0, channels, LANES):
+                        lanes = channels - c
+                        incoming = load(dy + (at + c), lanes)
                         if winners:
-                            tap = tap_number(down, i, v) * across.taps + tap_number(across, j, u)
-                            total += where(equal(load(winners + at, lanes), tap), incoming, 0)
+                            total = where(equal(load(winners + (at + c), lanes), tap), incoming, 0)
                         else:
-                            (v0, v1), (u0, u1) = covered(down, i), covered(across, j)
-                            total += incoming / ((v1 - v0) * (u1 - u0))
-                store(dx + ((row * across.cells + u) * channels + c), total, lanes)
+                            total = incoming * each
+                        if i > top or j > left:
+                            total += load(target + c, lanes)
+                        store(target + c, total, lanes)
+
+
+@kernel
+def global_max(
+    task: int, y: Floats, winners: Floats, ties: Floats, x: Floats, pixels: int, channels: int
+) -> None:
+    """y[batch, channels] = the maximum of x[batch, pixels, channels]; likewise its first pixel
+    and how many pixels have it."""
+    for top in range(0, pixels, ROW_BLOCK):
+        for c in range(0, channels, LANES):
+            lanes, at = channels - c, task * channels + c
+            best, winner, count = splat(-inf), splat(0), splat(0)
+            if top:
+                best, winner, count = (
+                    load(y + at, lanes),
+                    load(winners + at, lanes),
+                    load(ties + at, lanes),
+                )
+            for pixel in range(top, min(top + ROW_BLOCK, pixels)):
+                value = load(x + ((task * pixels + pixel) * channels + c), lanes)
+                count = where(value > best, 1, where(equal(value, best), count + 1, count))
+                winner = where(value > best, pixel, winner)
+                best = where(is_nan(value), value, maximum(value, best))
+            store(y + at, best, lanes)
+            store(winners + at, winner, lanes)
+            store(ties + at, count, lanes)
 
 
 @kernel
 def global_max_derivative(
-    task: int, dx: Floats, dy: Floats, x: Floats, y: Floats, pixels: int, channels: int
+    task: int,
+    dx: Floats,
+    dy: Floats,
+    x: Floats,
+    y: Floats,
+    winners: Floats,
+    ties: Floats,
+    pixels: int,
+    channels: int,
 ) -> None:
     """dx[batch, pixels, channels] = dy[batch, channels], split among the pixels where x is y."""
-    for c in range(0, channels, LANES):
-        lanes, first = channels - c, task * pixels * channels + c
-        best, ties = load(y + (task * channels + c), lanes), splat(0)
-        for pixel in range(pixels):
-            ties += where(equal(load(x + (first + pixel * channels), lanes), best), 1, 0)
-        each = load(dy + (task * channels + c), lanes) / ties
-        for pixel in range(pixels):
-            at = first + pixel * channels
-            store(dx + at, where(equal(load(x + at, lanes), best), each, 0), lanes)
+    image = task * pixels * channels
+    zero_span(dx + image, pixels * channels)
+    for c in range(channels):
+        at = task * channels + c
+        each, best = load_one(dy + at) / ties[at], value_at(y + at)
+        pixel, left = int(winners[at]), int(ties[at])
+        while left and pixel < pixels:
+            if value_at(x + (image + pixel * channels + c)) == best:
+                store_one(dx + (image + pixel * channels + c), each)
+                left -= 1
+            pixel += 1

@@ -1,5 +1,6 @@
 """Two pieces that live in registers, and so are unrolled as LLVM IR: product and transposition."""
 
+from itertools import product
 from typing import Any
 
 from numba.core import cgutils
@@ -36,20 +37,22 @@ def multiply_tile(
     a_depth: Ints,
     panel: Floats,
     panel_pitch: int,
+    height: int,
     width: int,
     depth: int,
 ) -> None:
-    """sums[TILE_ROWS, width] = initial[TILE_ROWS, width] + A @ panel[depth, width].
+    """sums[height, width] = initial[height, width] + A @ panel[depth, width].
 
-    A[row, k] is a[a_rows[row] + a_depth[k]]. `width` is whole vectors, at most PANEL.
+    A[row, k] is a[a_rows[row] + a_depth[k]]. `width` is whole vectors, at most PANEL. `height` is
+    rounded up to an even number, and counts up to TILE_ROWS.
     """
 
     def vector_at(floats: Any, row: Any, stride: Any, vector: int) -> Any:
         index = build.add(build.mul(row, stride), I64(vector * LANES))
         return build.bitcast(build.gep(floats, [index]), VECTOR.as_pointer())
 
-    def emit_tile(vectors: int) -> None:
-        cells = [(row, vector) for row in range(TILE_ROWS) for vector in range(vectors)]
+    def emit_tile(tall: int, vectors: int) -> None:
+        cells = [(row, vector) for row in range(tall) for vector in range(vectors)]
         totals = {cell: cgutils.alloca_once_value(build, VECTOR(None)) for cell in cells}
         with cgutils.for_range(build, depth) as loop:
             offset = build.load(build.gep(a_depth, [loop.index]))
@@ -57,7 +60,7 @@ def multiply_tile(
                 build.load(vector_at(panel, loop.index, panel_pitch, vector), align=4)
                 for vector in range(vectors)
             ]
-            for row in range(TILE_ROWS):
+            for row in range(tall):
                 left = emit_repeated(build, build.gep(rows[row], [offset]))
                 for vector in range(vectors):
                     terms = left, right[vector], build.load(totals[row, vector])
@@ -69,9 +72,17 @@ def multiply_tile(
             build.store(after, vector_at(sums, I64(row), pitch, vector), align=4)
 
     rows = [build.gep(a, [build.load(build.gep(a_rows, [I64(row)]))]) for row in range(TILE_ROWS)]
-    for vectors in range(1, TILE_VECTORS + 1):
-        with build.if_then(build.icmp_signed("==", width, I64(vectors * LANES))):
-            emit_tile(vectors)
+    pairs = build.ashr(
+        build.add(call_llvm(build, "llvm.smin.i64", I64, height, I64(TILE_ROWS)), I64(1)), I64(1)
+    )
+    after = build.append_basic_block()
+    shapes = build.switch(build.add(build.mul(pairs, I64(2 * PANEL)), width), after)
+    for tall, vectors in product(range(2, TILE_ROWS + 1, 2), range(1, TILE_VECTORS + 1)):
+        build.position_at_end(build.append_basic_block())
+        shapes.add_case(I64(tall * PANEL + vectors * LANES), build.block)
+        emit_tile(tall, vectors)
+        build.branch(after)
+    build.position_at_end(after)
 
 
 @instruction

@@ -135,8 +135,8 @@ def _fold_lanes(build: Builder, x: Any, combine: Callable[[Any, Any], Any]) -> A
 
 
 @instruction
-def first_lane(build: Builder, x: Vector) -> float:
-    return build.extract_element(x, I32(0))
+def reverse(build: Builder, x: Vector) -> Vector:
+    return build.shuffle_vector(x, x, INT_VECTOR(list(range(LANES))[::-1]))
 
 
 @instruction

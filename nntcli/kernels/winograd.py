@@ -6,7 +6,7 @@ it could, or all of them would compete for the same sets of the cache.
 
 from nntcli.kernels.access import as_words, load, store
 from nntcli.kernels.finishing import finish
-from nntcli.kernels.formulas import Tile, evaluate
+from nntcli.kernels.formulas import evaluate, listed_tile
 from nntcli.kernels.language import Floats, Ints, helper, kernel
 from nntcli.kernels.movement import zero_span
 from nntcli.kernels.target import LANES
@@ -20,6 +20,20 @@ from nntcli.ops.op import WIDEST_VECTOR
 from nntcli.ops.winograd import BLOCK, GRADIENT_TILES, Buffers, FilterStrides, Geometry
 
 STRIP = TILE_ROWS * BLOCK
+
+
+@helper
+def span(geometry: Geometry) -> int:
+    return geometry.size + geometry.taps - 1
+
+
+@helper
+def count_tiles(geometry: Geometry) -> int:
+    down, across = (
+        pieces(geometry.out_height, geometry.size),
+        pieces(geometry.out_width, geometry.size),
+    )
+    return geometry.batch * down * across
 
 
 @helper
@@ -42,7 +56,7 @@ def transform_cells(
     zeros: Floats,
 ) -> None:
     """out[points, width], `stride` apart, from the cells under a tile."""
-    size, n, channels = geometry.size, geometry.size + 2, geometry.channels
+    method, n, channels = geometry.method, span(geometry), geometry.channels
     sample, row, column = locate(geometry, tile)
     row, column = row - geometry.top, column - geometry.left
     corner = x + ((sample * geometry.height + row) * geometry.width + column) * channels
@@ -50,7 +64,7 @@ def transform_cells(
     for i in range(first, end):
         line = corner + i * geometry.width * channels
         from_cells(
-            size,
+            method,
             halfway + i * n * BLOCK,
             BLOCK,
             line,
@@ -62,7 +76,7 @@ def transform_cells(
         )
     for j in range(n):
         from_cells(
-            size,
+            method,
             out + j * stride,
             n * stride,
             halfway + j * BLOCK,
@@ -86,14 +100,14 @@ def transform_outputs(
     zeros: Floats,
 ) -> None:
     """The same from a tile of the outputs' derivative."""
-    size, n, filters = geometry.size, geometry.size + 2, geometry.filters
+    method, size, n, filters = geometry.method, geometry.size, span(geometry), geometry.filters
     sample, row, column = locate(geometry, tile)
     corner = dy + ((sample * geometry.out_height + row) * geometry.out_width + column) * filters
     end = min(geometry.out_height - row, size)
     for i in range(end):
         line = corner + i * geometry.out_width * filters
         from_outputs(
-            size,
+            method,
             halfway + i * n * BLOCK,
             BLOCK,
             line,
@@ -105,7 +119,15 @@ def transform_outputs(
         )
     for j in range(n):
         from_outputs(
-            size, out + j * stride, n * stride, halfway + j * BLOCK, n * BLOCK, 0, end, zeros, width
+            method,
+            out + j * stride,
+            n * stride,
+            halfway + j * BLOCK,
+            n * BLOCK,
+            0,
+            end,
+            zeros,
+            width,
         )
 
 
@@ -139,6 +161,7 @@ def multiply_block(
                 a_depth,
                 b + j,
                 BLOCK,
+                rows - top,
                 width,
                 depth,
             )
@@ -150,43 +173,43 @@ def transform_filters(
     workspace: Floats,
     out: Floats,
     filters: Floats,
-    size: int,
+    geometry: Geometry,
     strides: FilterStrides,
     columns: int,
-    channels: int,
     task_channels: int,
 ) -> None:
-    """out[blocks, points, channels, BLOCK] from filters[3, 3, channels, columns]"""
+    """out[blocks, points, channels, BLOCK] from filters[taps, taps, channels, columns]"""
+    method, channels = geometry.method, geometry.channels
     channel_block, block = divmod(task, pieces(columns, BLOCK))
     left, right = share(block, BLOCK, columns)
     start, end = share(channel_block, task_channels, channels)
-    n, stride, width = size + 2, channels * BLOCK, right - left
+    n, stride, width = span(geometry), channels * BLOCK, right - left
     for channel in range(start, end):
         taps, target = (
             filters + (channel * strides.channel + left),
             out + (block * n * n * stride + channel * BLOCK),
         )
-        for i in range(3):
+        for i in range(geometry.taps):
             from_taps(
-                size,
+                method,
                 workspace + i * n * BLOCK,
                 BLOCK,
                 taps + i * strides.down,
                 strides.across,
                 0,
-                3,
+                geometry.taps,
                 workspace,
                 width,
             )
         for j in range(n):
             from_taps(
-                size,
+                method,
                 target + j * stride,
                 n * stride,
                 workspace + j * BLOCK,
                 n * BLOCK,
                 0,
-                3,
+                geometry.taps,
                 workspace,
                 width,
             )
@@ -208,12 +231,9 @@ def winograd_convolve(
     operands: Ints,
 ) -> None:
     """`columns` channels of the output, from x and transformed[blocks, points, channels, BLOCK]."""
-    size, n = geometry.size, geometry.size + 2
-    all_tiles = (
-        geometry.batch * pieces(geometry.out_height, size) * pieces(geometry.out_width, size)
-    )
+    method, size, n = geometry.method, geometry.size, span(geometry)
     tile_block, column_block = divmod(task, pieces(columns, task_columns))
-    start, end = share(tile_block, task_tiles, all_tiles)
+    start, end = share(tile_block, task_tiles, count_tiles(geometry))
     left, right = share(column_block, task_columns, columns)
     rows, a_rows, a_depth = (
         as_words(workspace + buffers.rows),
@@ -269,7 +289,7 @@ def winograd_convolve(
             own = sums + ((column - left) * task_tiles + (tile - start) * BLOCK)
             for j in range(n):
                 to_outputs(
-                    size,
+                    method,
                     halfway + j * BLOCK,
                     n * BLOCK,
                     own + j * sum_stride,
@@ -282,7 +302,7 @@ def winograd_convolve(
             for i in range(height):
                 # A row's outputs past the image's edge are overwritten by the next row's.
                 to_outputs(
-                    size,
+                    method,
                     results + i * breadth * pitch,
                     pitch,
                     halfway + i * n * BLOCK,
@@ -300,7 +320,7 @@ def winograd_convolve(
                 for pixel in range(height * breadth):
                     at = results + (pixel * pitch + j)
                     store(at, load(at, LANES) + shift, LANES)
-            block = Tile(0, rows, height * breadth, column, width, pitch)
+            block = listed_tile(0, rows, height * breadth, column, width, pitch)
             is_first = column == left and tile == start
             evaluate(
                 routine, operands, block, results, workspace + buffers.slots, 16 * BLOCK, is_first
@@ -324,14 +344,11 @@ def winograd_gradient(
     coefficients: Floats,
     decay: float,
 ) -> None:
-    """gradient[parts, 3, 3, channels, filters], each part from its tiles of x and dy."""
-    size, n = geometry.size, geometry.size + 2
-    all_tiles = (
-        geometry.batch * pieces(geometry.out_height, size) * pieces(geometry.out_width, size)
-    )
+    """gradient[parts, taps, taps, channels, filters], each part from its tiles of x and dy."""
+    method, n = geometry.method, span(geometry)
     task, filter_block = divmod(task, pieces(geometry.filters, BLOCK))
     part, channel_block = divmod(task, pieces(geometry.channels, BLOCK))
-    start, end = share(part, task_tiles, all_tiles)
+    start, end = share(part, task_tiles, count_tiles(geometry))
     top, bottom = share(channel_block, BLOCK, geometry.channels)
     left, right = share(filter_block, BLOCK, geometry.filters)
     rows, a_rows, a_depth = (
@@ -393,7 +410,7 @@ def winograd_gradient(
         own, height = sums + (channel - top) * BLOCK, min(TILE_ROWS, bottom - channel)
         for j in range(n):
             to_taps(
-                size,
+                method,
                 halfway + j * STRIP,
                 n * STRIP,
                 own + j * sum_stride,
@@ -403,10 +420,10 @@ def winograd_gradient(
                 zeros,
                 STRIP,
             )
-        for i in range(3):
+        for i in range(geometry.taps):
             to_taps(
-                size,
-                results + i * 3 * STRIP,
+                method,
+                results + i * geometry.taps * STRIP,
                 STRIP,
                 halfway + i * n * STRIP,
                 STRIP,
@@ -415,11 +432,11 @@ def winograd_gradient(
                 zeros,
                 STRIP,
             )
-        for tap in range(9):
+        for tap in range(geometry.taps**2):
             for row in range(height):
                 rows[row] = (tap * geometry.channels + channel + row) * geometry.filters
             block, slots = (
-                Tile(part, rows, height, left, right - left, BLOCK),
+                listed_tile(part, rows, height, left, right - left, BLOCK),
                 workspace + buffers.slots,
             )
             finish(

@@ -9,24 +9,27 @@ from numba.core import cgutils
 from nntcli.kernels.access import emit_load, emit_store
 from nntcli.kernels.language import I64, VECTOR, Builder, Floats, instruction
 from nntcli.kernels.target import LANES
+from nntcli.ops.winograd import METHODS
 
 # Where polynomials are evaluated, besides infinity. Magnitudes near 1 keep rounding errors small.
-POINTS = {2: (0, 1, -1), 4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)}
+POINTS = {4: (0, 1, -1), 6: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)}
 
 
-def matrices(size: int) -> dict[str, Any]:
+def matrices(size: int, taps: int) -> dict[str, Any]:
     """For `size` outputs: y = to_outputs @ ((from_taps @ taps) * (from_cells @ cells)).
 
     Correlation is the transpose of multiplying polynomials by evaluation and interpolation.
     """
 
     def evaluation(terms: int) -> Any:
-        return np.vstack([np.vander(POINTS[size], terms, increasing=True), np.eye(terms)[-1]])
+        return np.vstack(
+            [np.vander(POINTS[size + taps - 1], terms, increasing=True), np.eye(terms)[-1]]
+        )
 
-    interpolation = np.linalg.inv(evaluation(size + 2)).T.round(14)
+    interpolation = np.linalg.inv(evaluation(size + taps - 1)).T.round(14)
     # Each row of the cells' matrix gets a coefficient of 1, which saves a multiplication.
     scales = np.array([[row[row.nonzero()][-1]] for row in interpolation])
-    from_taps, from_outputs = evaluation(3) * scales, evaluation(size)
+    from_taps, from_outputs = evaluation(taps) * scales, evaluation(size)
     return {
         "from_cells": interpolation / scales,
         "from_taps": from_taps,
@@ -58,7 +61,7 @@ def _combine(build: Builder, matrix: Any, lines: list[Any]) -> list[Any]:
 def _transform(name: str) -> Callable[[int, Floats, int, Floats, int, int, int, Floats, int], None]:
     def transform(
         build: Builder,
-        size: int,
+        method: int,
         out: Floats,
         out_stride: int,
         source: Floats,
@@ -80,9 +83,9 @@ def _transform(name: str) -> Callable[[int, Floats, int, Floats, int, int, int, 
             own = build.gep(source, [build.mul(source_stride, I64(index))])
             return build.select(exists, own, build.bitcast(zeros, own.type))
 
-        for known in POINTS:
-            matrix = matrices(known)[name]
-            with build.if_then(build.icmp_signed("==", size, I64(known))):
+        for known, (size, taps) in enumerate(METHODS):
+            matrix = matrices(size, taps)[name]
+            with build.if_then(build.icmp_signed("==", method, I64(known))):
                 sources = [source_line(index) for index in range(matrix.shape[1])]
                 with cgutils.for_range_slice(build, I64(0), width, I64(LANES)) as (at, _):
                     lines = [

@@ -9,10 +9,9 @@ from nntcli.layers.context import InitLayerContext, RunLayerContext, rows_of
 from nntcli.layers.layer import Layer, Ops
 from nntcli.ops.formula import (
     Formula,
-    expm1,
+    elu,
     if_greater,
     maximum,
-    minimum,
     normal_cdf,
     sigmoid,
     softplus,
@@ -29,7 +28,6 @@ FunctionName = Literal[
 ]  # fmt: skip
 ActivationName = Literal[FunctionName, "softmax"]
 
-# The exponentials are capped where they go unused, for an infinite one would spoil the derivative.
 FUNCTIONS: dict[str, Callable[[Formula], Formula]] = {
     "none": lambda x: x,
     "relu": lambda x: maximum(0, x),
@@ -41,8 +39,8 @@ FUNCTIONS: dict[str, Callable[[Formula], Formula]] = {
     "tanh_gelu": lambda x: x * sigmoid((x * x * 0.044715 + 1) * x * (8 / pi) ** 0.5),
     "sigmoid_gelu": lambda x: x * sigmoid(x * 1.702),
     "softplus": softplus,
-    "elu": lambda x: if_greater(0, x, expm1(minimum(1, x)), x),
-    "selu": lambda x: if_greater(x, 0, x, expm1(minimum(1, x)) * 1.67326324) * 1.05070098,
+    "elu": lambda x: elu(x, 1),
+    "selu": lambda x: elu(x, 1.67326324) * 1.05070098,
     "mish": lambda x: x * tanh(softplus(x)),
 }
 

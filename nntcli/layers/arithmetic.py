@@ -135,6 +135,11 @@ class ReduceMean(ReduceSum, names="reduce_mean"):
     """The mean along `axis`, whose size becomes 1."""
 
     def forward(self, run: RunLayerContext) -> Ops:
-        sums = run.tensor("sums", run.output.shape, run.output.memory_order)
-        yield Sum(sums, run.input)
-        yield assign(run.output, value(sums) * (1 / run.input.shape[self.axis]))
+        return average(run)
+
+
+def average(run: RunLayerContext) -> Ops:
+    """Of the input, along the axes where the output has the size 1."""
+    sums = run.tensor("sums", run.output.shape, run.output.memory_order)
+    yield Sum(sums, run.input)
+    yield assign(run.output, value(sums) * (run.output.size / run.input.size))

@@ -4,11 +4,10 @@ from nntcli.config.values import Count, Shape
 from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.layer import Ops
 from nntcli.layers.loss import Labelled
-from nntcli.layers.padding import slides
 from nntcli.ops.formula import if_greater, maximum, sqrt, value
 from nntcli.ops.map import assign, positions
 from nntcli.ops.matmul import matmul
-from nntcli.ops.pooling import Pool
+from nntcli.ops.pooling import GlobalMax
 from nntcli.ops.reduction import Sum
 from nntcli.ops.tensor import View
 
@@ -48,14 +47,10 @@ class CentroidKnn(Labelled, names="centroid_knn"):
 
     def _learn(self, run: RunLayerContext, x: View, label: View) -> Ops:
         means, counts = run.weights.values()
-        best, classes = (run.tensor(name, (run.batch, 1, 1, 1)) for name in ("best", "classes"))
-        yield Pool(
-            best,
-            classes,
-            label,
-            *slides(label.shape, (1, self.num_class), (1, 1), "valid"),
-            average=False,
+        best, classes, ties = (
+            run.tensor(n, (run.batch, 1, 1, 1)) for n in ("best", "classes", "ties")
         )
+        yield GlobalMax(best, classes, ties, label)
         members = run.tensor("members", (run.batch, self.num_class))
         distance = abs(positions(members.shape, 1) - classes.reshape(-1, 1))
         yield assign(members, if_greater(0.5, distance, 1, 0))

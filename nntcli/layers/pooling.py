@@ -5,10 +5,11 @@ from math import prod
 from typing import Literal
 
 from nntcli.config.values import Pair, Shape
+from nntcli.layers.arithmetic import average
 from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.layer import Layer, Ops
 from nntcli.layers.padding import Padding, slides
-from nntcli.ops.pooling import GlobalMaxDerivative, Pool, PoolDerivative
+from nntcli.ops.pooling import GlobalMax, GlobalMaxDerivative, Pool, PoolDerivative
 from nntcli.ops.tensor import CHANNELS_LAST, View
 from nntcli.ops.window import Slide
 
@@ -47,14 +48,22 @@ class Pooling2d(Layer, names="pooling2d"):
         return Shape(init.input.channels, down.windows, across.windows)
 
     def forward(self, run: RunLayerContext) -> Ops:
-        down, across = self._slides(run.input.shape)
-        is_average = self.pooling.endswith("average")
-        yield Pool(run.output, self._winners(run), run.input, down, across, is_average)
+        x, y = run.input, run.output
+        if self.pooling == "global_average":
+            yield from average(run)
+        elif self.pooling == "global_max":
+            yield GlobalMax(y, run.tensor("winners", y.shape), run.tensor("ties", y.shape), x)
+        else:
+            yield Pool(y, self._winners(run), x, *self._slides(x.shape), self.pooling == "average")
 
     def calc_derivative(self, run: RunLayerContext) -> Ops:
         dx, dy = run.input_grad, run.output_grad
-        if self.pooling == "global_max":
-            yield GlobalMaxDerivative(dx, dy, run.input, run.output)
+        if self.pooling == "global_average":
+            yield from super().calc_derivative(run)
+        elif self.pooling == "global_max":
+            yield GlobalMaxDerivative(
+                dx, dy, run.input, run.output, run.kept("winners"), run.kept("ties")
+            )
         else:
             yield PoolDerivative(dx, dy, self._winners(run), *self._slides(dx.shape))
 

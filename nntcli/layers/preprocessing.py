@@ -6,12 +6,12 @@ from typing import Literal
 from nntcli.config.values import Flag, NonNegative, Number, Shape
 from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.layer import Layer, Ops
-from nntcli.ops.formula import Formula, floor, if_greater, minimum, sqrt, value
+from nntcli.ops.formula import Term, floor, if_greater, minimum, sqrt, value
 from nntcli.ops.gather import Gather
 from nntcli.ops.map import assign, noise, positions
 from nntcli.ops.reduction import Sum
 from nntcli.ops.rowwise import RescaleRows, Standardize
-from nntcli.ops.tensor import PLAIN
+from nntcli.ops.tensor import PLAIN, View
 
 TINY = 1e-37  # keeps a constant sample from becoming NaN
 
@@ -56,15 +56,36 @@ class L2Norm(Layer, names="preprocess_l2norm"):
         yield assign(run.output, value(run.input) * scale)
 
 
-class Rearranging(Layer):
-    """In training, moves each sample's rows and columns by a random number for each axis."""
+class Flip(Layer, names="preprocess_flip"):
+    """In training, mirrors each sample along each allowed axis, with a chance of one half."""
 
-    def axes(self) -> Sequence[int]:
-        raise NotImplementedError
+    flip_direction: Literal["horizontal", "vertical", "horizontal_and_vertical"] = (
+        "horizontal_and_vertical"
+    )
 
-    def source(self, place: Formula, size: int, chance: Formula) -> Formula:
-        """Where along an axis the value at `place` comes from; `chance` is uniform in [0, 1)."""
-        raise NotImplementedError
+    def forward(self, run: RunLayerContext) -> Ops:
+        def chosen(x: View, axes: Sequence[int]) -> Term:
+            if not axes:
+                return x
+            mirrored = x.slice(axes[0], range(x.shape[axes[0]])[::-1])
+            return if_greater(
+                0.5, _chance(run, axes[0]), chosen(mirrored, axes[1:]), chosen(x, axes[1:])
+            )
+
+        axes = [
+            axis
+            for axis, word in ((3, "horizontal"), (2, "vertical"))
+            if word in self.flip_direction
+        ]
+        yield from _draw_chances(run, axes)
+        yield assign(run.output, chosen(run.input, axes if run.training else ()))
+
+
+class Translate(Layer, names="preprocess_translate"):
+    """In training, shifts each sample by whole pixels, up to `random_translate` of its width and of
+    its height. The border is mirrored."""
+
+    random_translate: Number = 0.0
 
     def finalize(self, init: InitLayerContext) -> Shape:
         init.layout = PLAIN
@@ -72,48 +93,33 @@ class Rearranging(Layer):
 
     def forward(self, run: RunLayerContext) -> Ops:
         x, shape = run.input, run.input.shape
-        for axis in self.axes() if run.training else ():
+        axes = (3, 2) if run.training and self.random_translate else ()
+        yield from _draw_chances(run, axes)
+        for axis in axes:
             size, width = shape[axis], shape[3] if axis == 2 else 1
+            line = run.tensor(f"line{axis}", (run.batch, *[1] * (axis - 1), size))
+            chance = value(_chance(run, axis).reshape(run.batch, *[1] * axis))
+            shifted = positions(line.shape, axis) - floor(
+                (2 * chance - 1) * (self.random_translate * size) + 0.5
+            )
+            wrapped = shifted - floor((shifted + 0.5) / (2 * size)) * (2 * size)
+            yield assign(line, minimum(wrapped, 2 * size - 1 - wrapped))
             index, moved = (
                 run.tensor(f"index{axis}", shape[: axis + 1]),
                 run.tensor(f"moved{axis}", shape),
             )
-            chance = noise(f"{run.name}:chance{axis}", (run.batch, *[1] * axis))
-            yield assign(index, self.source(positions(index.shape, axis), size, chance))
+            yield assign(index, line)
             out, table = moved.reshape(-1, size, width), x.reshape(-1, size, width)
             yield Gather(out, table, index.reshape(-1, size, 1), run.batch)
             x = moved
         yield assign(run.output, x)
 
 
-class Flip(Rearranging, names="preprocess_flip"):
-    """In training, mirrors each sample along each allowed axis, with a chance of one half."""
-
-    flip_direction: Literal["horizontal", "vertical", "horizontal_and_vertical"] = (
-        "horizontal_and_vertical"
-    )
-
-    def axes(self) -> Sequence[int]:
-        return [
-            axis
-            for axis, word in ((3, "horizontal"), (2, "vertical"))
-            if word in self.flip_direction
-        ]
-
-    def source(self, place: Formula, size: int, chance: Formula) -> Formula:
-        return if_greater(0.5, chance, size - 1 - place, place)
+def _draw_chances(run: RunLayerContext, axes: Sequence[int]) -> Ops:
+    """Uniform in [0, 1), for each sample and axis."""
+    for chance in (_chance(run, axis) for axis in axes):
+        yield assign(chance, noise(chance.tensor.name, chance.shape))
 
 
-class Translate(Rearranging, names="preprocess_translate"):
-    """In training, shifts each sample by whole pixels, up to `random_translate` of its width and of
-    its height. The border is mirrored."""
-
-    random_translate: Number = 0.0
-
-    def axes(self) -> Sequence[int]:
-        return (3, 2) if self.random_translate else ()
-
-    def source(self, place: Formula, size: int, chance: Formula) -> Formula:
-        shifted = place - floor((2 * chance - 1) * (self.random_translate * size) + 0.5)
-        wrapped = shifted - floor((shifted + 0.5) / (2 * size)) * (2 * size)
-        return minimum(wrapped, 2 * size - 1 - wrapped)
+def _chance(run: RunLayerContext, axis: int) -> View:
+    return run.tensor(f"chance{axis}", (run.batch, 1, 1, 1))

@@ -4,10 +4,11 @@ from typing import Literal
 
 from nntcli.config.values import Pair, Shape
 from nntcli.layers.context import InitLayerContext, RunLayerContext
+from nntcli.layers.convolution import FEW_CHANNELS
 from nntcli.layers.layer import Layer, Ops
 from nntcli.ops.formula import value
 from nntcli.ops.map import assign
-from nntcli.ops.tensor import View
+from nntcli.ops.tensor import CHANNELS_LAST, View
 
 
 class Upsample2d(Layer, names="upsample2d"):
@@ -18,6 +19,7 @@ class Upsample2d(Layer, names="upsample2d"):
 
     def finalize(self, init: InitLayerContext) -> Shape:
         channels, height, width = init.input
+        init.layout = CHANNELS_LAST if channels >= FEW_CHANNELS else init.layout
         return Shape(channels, height * self.kernel_size[0], width * self.kernel_size[1])
 
     def forward(self, run: RunLayerContext) -> Ops:

@@ -46,9 +46,7 @@ def _play_writes(op: Op, arena: "_Arena", scratch: list[Tensor]) -> None:
 
 
 def _check_bounds(view: View) -> None:
-    reaches = [(size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
-    lowest = view.offset + sum(reach for reach in reaches if reach < 0)
-    highest = view.offset + sum(reach for reach in reaches if reach > 0)
+    lowest, highest = view.reach
     if view.size and not 0 <= lowest <= highest < view.tensor.size:
         raise UnsafePlanError(f"a view reaches outside {view.tensor.name}")
 

@@ -18,7 +18,7 @@ from nntcli.ops.op import Op
 from nntcli.ops.reduction import Sum
 from nntcli.ops.rowwise import Softmax, SoftmaxDerivative, Standardize, StandardizeDerivative
 from nntcli.ops.scan import Scan, backwards, is_timed
-from nntcli.ops.tensor import Role, Tensor, View, new_tensor
+from nntcli.ops.tensor import Role, Tensor, View
 
 
 def differentiate(
@@ -213,12 +213,6 @@ def _(op: Scan, ledger: _Ledger) -> Iterator[Op]:
         if not is_timed(inner.writes[0]):
             after.append(inner)
             continue
-        if isinstance(inner, MatMul) and inner.b_column_stride != 1 and not is_timed(inner.b):
-            # The weight is transposed once, not at every step.
-            flipped = inner.b.transpose(1, 0)
-            ready = new_tensor(f"{flipped.tensor.name}:transposed", flipped.shape, Role.WORKSPACE)
-            yield assign(ready, flipped)
-            inner = replace(inner, b=ready.transpose(1, 0))
         body.append(inner.with_views(backwards))
     yield Scan(tuple(body))
     yield from after

@@ -46,12 +46,13 @@ class Word(IntEnum):
     """Of an instruction."""
 
     OPERATION = 0
-    LEAF = 1
+    LEAF = 1  # for a calculation: the view that may take its result directly, or -1
     TARGET = 2
     A = 3
     B = 4
     C = 5
     D = 6
+    AHEAD = 7  # the view to prefetch, or -1
 
 
 class Routine(NamedTuple):
@@ -85,6 +86,7 @@ def assemble(code: Code, input_count: int, steady_inputs: frozenset[int]) -> Rou
     free: list[int] = []
     words: list[float] = []
     slot_count = 0
+    streams = [n for n in range(input_count + len(code.results))[::-1] if n not in steady_inputs]
     for number in order:
         operation, operands, leaf = lines[number]
         uses.subtract(operands)
@@ -92,8 +94,12 @@ def assemble(code: Code, input_count: int, steady_inputs: frozenset[int]) -> Rou
         if operation is not Operation.STORE:
             slots[number] = free.pop() if free else slot_count
             slot_count = max(slot_count, slots[number] + 1)
+        ahead = -1
+        if operands and operation is not Operation.STORE:
+            ahead = streams.pop() if streams and number not in steady else -1
+            leaf = input_count if code.results == (number,) and number not in steady else -1
         sources = [slots[operand] for operand in operands] or [0]
-        words += [operation, leaf, slots.get(number, 0), *(sources * 4)[:4]]
+        words += [operation, leaf, slots.get(number, 0), *(sources * 4)[:4], ahead]
     return Routine(Table(words), len(steady), len(order), slot_count)
 
 

@@ -31,7 +31,7 @@ class Operation(IntEnum):
     SQRT = auto()
     POWER = auto()
     EXP = auto()
-    EXPM1 = auto()
+    ELU = auto()
     LOG = auto()
     SIGMOID = auto()
     SOFTPLUS = auto()
@@ -116,12 +116,17 @@ def if_greater(a: Term, b: Term, then: Term, otherwise: Term) -> Formula:
     return Formula(Operation.IF_GREATER, a, b, then, otherwise)
 
 
+def elu(x: Term, alpha: float) -> Formula:
+    """x if it is positive, and otherwise alpha * (exp(x) - 1)."""
+    return Formula(Operation.ELU, x, alpha)
+
+
 def _function(operation: Operation) -> Callable[[Term], Formula]:
     return lambda x: Formula(operation, x)
 
 
 floor, sqrt = _function(Operation.FLOOR), _function(Operation.SQRT)
-exp, expm1, log = map(_function, (Operation.EXP, Operation.EXPM1, Operation.LOG))
+exp, log = _function(Operation.EXP), _function(Operation.LOG)
 sigmoid, softplus, tanh = map(_function, (Operation.SIGMOID, Operation.SOFTPLUS, Operation.TANH))
 normal_cdf, sin, cos = map(_function, (Operation.NORMAL_CDF, Operation.SIN, Operation.COS))
 count = _function(Operation.COUNT)
@@ -146,7 +151,7 @@ CHAIN_RULES: dict[Operation, Callable[..., list[Formula | None]]] = {
     Operation.SQRT: lambda y, d, x: [d * 0.5 / y],
     Operation.POWER: lambda y, d, x, p: [d * p * x ** (p.leaf - 1), None],
     Operation.EXP: lambda y, d, x: [d * y],
-    Operation.EXPM1: lambda y, d, x: [d * y + d],
+    Operation.ELU: lambda y, d, x, alpha: [d * if_greater(y, 0, 1, y + alpha), None],
     Operation.LOG: lambda y, d, x: [d / x],
     Operation.SIGMOID: lambda y, d, x: [d * (y * (1 - y))],
     Operation.SOFTPLUS: lambda y, d, x: [d * sigmoid(x)],

@@ -47,7 +47,10 @@ class Gather(Op, kernel="gather"):
 
 
 class Scatter(Op, kernel="scatter"):
-    """table = the sum of the values that picked each entry. A task owns a range of entries."""
+    """table = the sum of the values that picked each entry. A task owns a range of entries.
+
+    The table is float32.
+    """
 
     table: Output
     values: Input

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from functools import cached_property
+from math import gcd
 from typing import NamedTuple
 from zlib import crc32
 
@@ -22,9 +23,11 @@ from nntcli.ops.op import (
 )
 from nntcli.ops.tensor import Layout, Role, Tensor, View, new_tensor
 
-TILE_FLOATS = 512
-"""Each instruction runs over a tile: enough to hide the dispatch, and few enough to stay cached."""
-MOST_TILE_ROWS = TILE_FLOATS // WIDEST_VECTOR
+# Each instruction runs over a tile: enough to hide the dispatch, and few enough to stay cached.
+SLOTS_FLOATS = 4096
+LEAST_TILE, MOST_TILE = 512, 2048
+MOST_TILE_ROWS = MOST_TILE // WIDEST_VECTOR
+MOST_TASKS = 64
 
 
 class Source(IntEnum):
@@ -57,6 +60,7 @@ class Tiling(NamedTuple):
     width: int
     tiles: int
     task_tiles: int
+    slot_floats: int
 
 
 class Map(Op, kernel="map_tiles"):
@@ -109,17 +113,34 @@ class Map(Op, kernel="map_tiles"):
         axes = merge(axes_of(*views), leader=len(self.inputs))
         return axes + [Axis(1, (0,) * len(views))] * (2 - len(axes))
 
+    @property
+    def tile_floats(self) -> int:
+        if self.outputs[0].size < 2 * TASK_FLOATS:  # filling slots with constants would dominate
+            return LEAST_TILE
+        slots = assemble(self.code, len(self.inputs), frozenset()).slots
+        return min(max(SLOTS_FLOATS // slots // LEAST_TILE, 1) * LEAST_TILE, MOST_TILE)
+
     @cached_property
     def tiling(self) -> Tiling:
         columns, rows = (axis.size for axis in self.axes[:2])
-        width = TILE_FLOATS if columns > TILE_FLOATS else columns
-        height = min(TILE_FLOATS // round_up(width, WIDEST_VECTOR), rows)
+        width = min(even_share(columns, self.tile_floats, WIDEST_VECTOR), columns)
+        # Rows lie back to back in a slot; if they fill whole vectors, a view can serve as one.
+        height, period = (
+            min(self.tile_floats // width, MOST_TILE_ROWS),
+            WIDEST_VECTOR // gcd(width, WIDEST_VECTOR),
+        )
+        height = min(
+            height // period * period or (period if period * width <= MOST_TILE else height), rows
+        )
         tiles = extent(self.axes[2:]) * ceil_div(rows, height) * ceil_div(columns, width)
         # Costly functions are worth sharing among threads at a smaller size.
         functions = sum(line.operation > Operation.FLOOR for line in self.code.lines)
-        task_floats = TASK_FLOATS // (1 + functions)
-        most_tiles = ceil_div(task_floats, height * round_up(width, WIDEST_VECTOR))
-        return Tiling(rows, columns, height, width, tiles, even_share(tiles, most_tiles))
+        most_tiles = ceil_div(TASK_FLOATS // (1 + 3 * functions), height * width)
+        most_tiles = max(most_tiles, tiles // MOST_TASKS)
+        slot_floats = round_up(height * width + WIDEST_VECTOR - 1, WIDEST_VECTOR)
+        return Tiling(
+            rows, columns, height, width, tiles, even_share(tiles, most_tiles), slot_floats
+        )
 
     @property
     def tasks(self) -> int:
@@ -142,7 +163,7 @@ class Map(Op, kernel="map_tiles"):
 
     @property
     def workspace_bytes(self) -> int:
-        return 8 * MOST_TILE_ROWS + slot_bytes(self.routine, TILE_FLOATS)
+        return 8 * MOST_TILE_ROWS + slot_bytes(self.routine, self.tiling.slot_floats)
 
 
 def operand(view: View, planes: Walk, row_stride: int, column_stride: int) -> tuple[object, ...]:

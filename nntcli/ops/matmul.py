@@ -13,7 +13,7 @@ from nntcli.ops.op import WIDEST_VECTOR, Input, MaybeInput, Op
 from nntcli.ops.product import Product, regions
 from nntcli.ops.tensor import View
 
-MOST_UNPACKED_ROWS = 4 * TILE_ROWS
+MOST_UNPACKED_ROWS = 32
 
 OUT, A, B = range(3)
 
@@ -121,9 +121,12 @@ class MatMul(Product, kernel="matmul"):
     @property
     def unpacked_b(self) -> View | None:
         """b, if it can be read where it lies, and too few rows use it for packing to pay."""
-        is_plain = self.b_column_stride == len(self.indices.depth) == 1
-        is_plain &= self.sizes.columns % WIDEST_VECTOR == 0 and self.b.tensor.dtype == "float32"
-        return self.b if is_plain and self.sizes.rows <= MOST_UNPACKED_ROWS else None
+        b, (_, rows, columns, _) = self.b, self.sizes
+        is_plain = (
+            self.b_column_stride == len(self.indices.depth) == 1 and b.tensor.dtype == "float32"
+        )
+        has_room = b.reach[1] + -columns % WIDEST_VECTOR < b.tensor.size  # for whole vectors
+        return b if is_plain and has_room and rows <= MOST_UNPACKED_ROWS else None
 
     @property
     def planes(self) -> Walk:

@@ -1,5 +1,7 @@
 """Pooling ops, on channels-last images."""
 
+from math import prod
+
 from nntcli.ops.op import Input, MaybeInput, MaybeOutput, Op, Output, RowOp
 from nntcli.ops.window import Slide
 
@@ -40,20 +42,37 @@ class PoolDerivative(ImageOp, kernel="pool_derivative"):
     across: Slide
 
 
-class GlobalMaxDerivative(Op, kernel="global_max_derivative"):
+class SampleOp(Op):
+    """Each task takes one image."""
+
+    @property
+    def images(self) -> tuple[int, ...]:
+        return max((view.shape for view in self.views), key=prod)
+
+    @property
+    def tasks(self) -> int:
+        return self.images[0]
+
+    @property
+    def channels(self) -> int:
+        return self.images[1]
+
+    @property
+    def pixels(self) -> int:
+        return self.images[2] * self.images[3]
+
+
+class GlobalMax(SampleOp, kernel="global_max"):
+    y: Output
+    winners: Output  # the first pixel that has the maximum
+    ties: Output  # how many have it
+    x: Input
+
+
+class GlobalMaxDerivative(SampleOp, kernel="global_max_derivative"):
     dx: Output
     dy: Input
     x: Input
     y: Input
-
-    @property
-    def tasks(self) -> int:
-        return self.x.shape[0]
-
-    @property
-    def channels(self) -> int:
-        return self.x.shape[1]
-
-    @property
-    def pixels(self) -> int:
-        return self.x.shape[2] * self.x.shape[3]
+    winners: Input
+    ties: Input

@@ -3,17 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import product
 from typing import NamedTuple
 
 from nntcli.ops.axes import Axis, Walk, axes_of, extent, merge, walk
 from nntcli.ops.controls import LOSS
-from nntcli.ops.formula import value
+from nntcli.ops.formula import total, value
 from nntcli.ops.map import assign
 from nntcli.ops.op import TASK_FLOATS, WIDEST_VECTOR, Input, Op, Output, ceil_div, even_share
 from nntcli.ops.tensor import Role, View, new_tensor
 
 MOST_PARTS = 64
 LEAST_PART = 64
+FEW_TERMS = 4
 BLOCK_COLUMNS = 1024
 ENOUGH_TASKS = 8
 
@@ -77,6 +79,9 @@ class Sum(Op, kernel="add_up"):
     def in_parts(self) -> Iterator[Op]:
         """Itself, or ops that cut its longest summed axis, for more tasks and less rounding."""
         kept, summed = self.axes
+        if extent(summed) <= FEW_TERMS and not self.squared and kept:
+            yield self._as_formula()
+            return
         longest = max(summed, key=lambda axis: axis.size, default=Axis(1, (0, 0)))
         size = part_size(longest.size, self.x.size // longest.size)
         if longest.size == self.x.size:  # one run, whose values fill whole vectors
@@ -99,6 +104,18 @@ class Sum(Op, kernel="add_up"):
             last = x.slice(0, range(whole * size, longest.size))
             yield replace(self, out=partials.slice(0, range(whole, whole + 1)), x=last)
         yield Sum(out, partials)
+
+    def _as_formula(self) -> Op:
+        kept, summed = self.axes
+        shape, (out_strides, strides) = (
+            tuple(a.size for a in kept),
+            zip(*(a.strides for a in kept), strict=True),
+        )
+        places = product(*(range(0, a.size * a.strides[X], a.strides[X]) for a in summed))
+        terms = (
+            View(self.x.tensor, shape, strides, self.x.offset + sum(place)) for place in places
+        )
+        return assign(self.out._replace(shape=shape, strides=out_strides), total(terms))
 
 
 def add_to_loss(x: View, factor: float, squared: bool = False) -> Iterator[Op]:

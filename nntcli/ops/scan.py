@@ -1,15 +1,17 @@
 """A recurrence: a few ops that run once for each time step."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Annotated
 
 from nntcli.ops.blocking import TILE_ROWS
-from nntcli.ops.matmul import MatMul
-from nntcli.ops.op import Op, even_share
-from nntcli.ops.tensor import View
+from nntcli.ops.map import assign
+from nntcli.ops.matmul import MOST_UNPACKED_ROWS, MatMul
+from nntcli.ops.op import WIDEST_VECTOR, Op, ceil_div, round_up
+from nntcli.ops.tensor import Role, View, new_tensor
 
-GROUP_SAMPLES = 3 * TILE_ROWS
+LEAST_GROUP = TILE_ROWS
 
 
 def is_timed(view: View) -> bool:
@@ -36,12 +38,31 @@ class Scan(Op, kernel="run_serially"):
     @cached_property
     def groups(self) -> list[range]:
         batch = self.writes[0].shape[1]
-        size = even_share(batch, GROUP_SAMPLES, TILE_ROWS)
+        count = round_up(ceil_div(batch, MOST_UNPACKED_ROWS), 2)
+        size = max(round_up(ceil_div(batch, count), 2), LEAST_GROUP)
         return [range(first, min(first + size, batch)) for first in range(0, batch, size)]
 
     @property
     def tasks(self) -> int:
         return len(self.groups)
+
+    def in_parts(self) -> Iterator[Op]:
+        """A weight that would be packed at every step is put in a form that need not be, once."""
+        body = list(self.body)
+        for number, op in enumerate(self.at(0, self.groups[0])):
+            if isinstance(op, MatMul) and not (is_timed(op.b) or op.unpacked_b):
+                is_flipped = op.letters[2][0] == op.letters[0][-1]
+                weight = op.b.transpose(1, 0) if is_flipped else op.b
+                depth, columns = weight.shape
+                shape = depth, round_up(columns, WIDEST_VECTOR)
+                ready = new_tensor(f"{weight.tensor.name}:arranged", shape, Role.WORKSPACE).slice(
+                    1, range(columns)
+                )
+                yield assign(ready, weight)
+                whole = body[number]
+                assert isinstance(whole, MatMul)
+                body[number] = replace(whole, b=ready.transpose(1, 0) if is_flipped else ready)
+        yield replace(self, body=tuple(body))
 
     def at(self, step: int, samples: range) -> list[Op]:
         def cut(view: View) -> View:

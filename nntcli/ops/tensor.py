@@ -57,6 +57,14 @@ class View(NamedTuple):
         return prod(self.shape)
 
     @property
+    def reach(self) -> tuple[int, int]:
+        """The offsets of its lowest and its highest element."""
+        spans = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return self.offset + sum(s for s in spans if s < 0), self.offset + sum(
+            s for s in spans if s > 0
+        )
+
+    @property
     def memory_order(self) -> Layout:
         return tuple(sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis]))
 

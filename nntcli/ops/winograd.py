@@ -1,7 +1,7 @@
-"""3x3 convolution at stride 1 by Winograd's method.
+"""3x3 and 5x5 convolution at stride 1 by Winograd's method.
 
-A tile of m x m outputs is a bilinear function of (m + 2)^2 cells and 9 taps. Transformed, it takes
-one multiplication at each of (m + 2)^2 points: a quarter of the direct number for m = 4. Summed
+A tile of outputs is a bilinear function of its n x n cells and the taps. Transformed, it takes one
+multiplication at each of n x n points: for 4x4 outputs of 3x3 taps, 36 instead of 144. Summed
 over channels, each point is a matrix product. The gradient uses the same transforms, transposed.
 """
 
@@ -28,6 +28,9 @@ from nntcli.ops.product import Product, regions
 from nntcli.ops.tensor import Role, View, new_tensor
 from nntcli.ops.window import Slide
 
+METHODS = ((2, 3), (4, 3), (2, 5))
+"""The size of a tile of outputs, and the taps."""
+
 BLOCK = WIDEST_PANEL
 """Channels that are transformed together."""
 TASK_TILES = 24
@@ -44,7 +47,9 @@ FILTER_POINT_COST = 8
 class Geometry(NamedTuple):
     """The input is [batch, height, width, channels], and the output likewise."""
 
-    size: int  # m
+    method: int
+    size: int
+    taps: int
     batch: int
     height: int
     width: int
@@ -63,41 +68,47 @@ class Geometry(NamedTuple):
 
     @property
     def points(self) -> int:
-        return (self.size + 2) ** 2
+        return (self.size + self.taps - 1) ** 2
 
     @property
     def flops(self) -> int:
-        return 18 * self.batch * self.out_height * self.out_width * self.channels * self.filters
+        outputs = self.batch * self.out_height * self.out_width * self.filters
+        return 2 * outputs * self.channels * self.taps**2
 
     @property
     def cost(self) -> int:
         inputs, outputs = (ceil_div(n, WIDEST_VECTOR) for n in (self.channels, self.filters))
-        products = (round_up(self.tiles, TILE_ROWS) + FILTER_POINT_COST) * self.channels * outputs
+        products = (round_up(self.tiles, 2) + FILTER_POINT_COST) * self.channels * outputs
         transforms = inputs * ceil_div(self.filters, BLOCK) + outputs
         return self.points * (products + IMAGE_POINT_COST * self.tiles * transforms)
 
 
 def choose_geometry(x: View, y: View, down: Slide, across: Slide) -> Geometry | None:
     """The cheapest tile size, if that is clearly cheaper than the direct product."""
-    if any((slide.taps, slide.stride, slide.dilation) != (3, 1, 1) for slide in (down, across)):
+    if any(
+        (slide.taps, slide.stride, slide.dilation) != (down.taps, 1, 1) for slide in (down, across)
+    ):
         return None
     if x.strides[1] != 1 or x.shape[1] == 1:
         return None
     batch, channels, filters = *x.shape[:2], y.shape[1]
     sizes = batch, *x.shape[2:], channels, *y.shape[2:], filters, down.before, across.before
-    best = min((Geometry(size, *sizes) for size in (2, 4)), key=lambda geometry: geometry.cost)
+    fitting = [
+        Geometry(n, *method, *sizes) for n, method in enumerate(METHODS) if method[1] == down.taps
+    ]
+    best = min(fitting, key=lambda geometry: geometry.cost, default=None)
     direct = (
-        9 * round_up(y.size // filters, TILE_ROWS) * channels * ceil_div(filters, WIDEST_VECTOR)
+        down.taps**2 * round_up(y.size // filters, 2) * channels * ceil_div(filters, WIDEST_VECTOR)
     )
-    return best if best.cost < 0.9 * direct else None
+    return best if best and best.cost < 0.9 * direct else None
 
 
 class TransformFilters(Op, kernel="transform_filters"):
-    """out[blocks of filters, points, channels, BLOCK] from filters[F, C, 3, 3], with F fastest."""
+    """out[blocks of filters, points, channels, BLOCK] from filters[F, C, H, W], with F fastest."""
 
     out: Output
     filters: Input
-    size: int
+    geometry: Geometry
 
     @property
     def strides(self) -> "FilterStrides":
@@ -108,20 +119,16 @@ class TransformFilters(Op, kernel="transform_filters"):
         return self.filters.shape[0]
 
     @property
-    def channels(self) -> int:
-        return self.filters.shape[1]
-
-    @property
     def task_channels(self) -> int:
         return 16
 
     @property
     def tasks(self) -> int:
-        return self.out.shape[0] * ceil_div(self.channels, self.task_channels)
+        return self.out.shape[0] * ceil_div(self.geometry.channels, self.task_channels)
 
     @property
     def workspace_bytes(self) -> int:
-        return 4 * 6 * 3 * BLOCK
+        return 4 * self.geometry.points * BLOCK
 
 
 class FilterStrides(NamedTuple):
@@ -239,7 +246,16 @@ class WinogradGradient(Product, kernel="winograd_gradient"):
         tables = 2 * TILE_ROWS, 2 * round_up(BLOCK, TILE_ROWS), 2 * GRADIENT_TILES
         slots = slot_bytes(self.routine, strip) // 4
         return Buffers(
-            *regions(*tables, BLOCK, 18 * strip, transformed, transformed, sums, 9 * strip, slots)
+            *regions(
+                *tables,
+                BLOCK,
+                points * strip,
+                transformed,
+                transformed,
+                sums,
+                points * strip,
+                slots,
+            )
         )
 
     @property
@@ -266,6 +282,6 @@ def winograd_convolve(
             own = arranged
         shape = (ceil_div(len(part), BLOCK), geometry.points, channels, BLOCK)
         transformed = new_tensor(name, shape, Role.WORKSPACE)
-        yield TransformFilters(transformed, own, geometry.size)
+        yield TransformFilters(transformed, own, geometry)
         epilogue = assign(y.slice(1, part), PRODUCT)
         yield WinogradConvolve(epilogue, x, transformed, bias and bias.slice(0, part), geometry)

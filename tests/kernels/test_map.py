@@ -57,7 +57,7 @@ def test_broadcasting_and_strides(bench, shape, kept, layout):
         (formula.tanh, np.tanh, (-3e38, 3e38), 5e-7),
         (formula.softplus, reference.ACTIVATIONS["softplus"], (-85, 3e38), 5e-7),
         (formula.exp, np.exp, (-87, 88), 5e-7),
-        (formula.expm1, np.expm1, (-3e38, 88), 5e-7),
+        (lambda x: formula.elu(x, 1), reference.ACTIVATIONS["elu"], (-3e38, 3e38), 5e-7),
         (formula.log, np.log, (-3e38, 3e38), 5e-7),
         (formula.sqrt, np.sqrt, (-3e38, 3e38), 2e-7),
         (formula.sin, np.sin, (-1e6, 1e6), 5e-7),

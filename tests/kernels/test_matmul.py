@@ -100,21 +100,23 @@ def test_grouped_convolution(bench, channels, groups, filters, stride):
 
 
 @pytest.mark.parametrize(
-    ("image", "filters", "padding", "size"),
+    ("image", "filters", "padding", "method"),
     [
-        ((3, 20, 13, 10), 40, "same", 4),
-        ((9, 72, 16, 16), 130, (0, 3, 2, 1), 4),
-        ((40, 64, 2, 2), 64, "same", 2),
-        ((35, 600, 4, 4), 140, "same", 4),  # filters are transformed in groups
-        ((50, 48, 4, 4), 33, "valid", 2),
+        ((3, 20, 13, 10), 40, "same", (4, 3)),
+        ((9, 72, 16, 16), 130, (0, 3, 2, 1), (4, 3)),
+        ((40, 64, 2, 2), 64, "same", (2, 3)),
+        ((35, 600, 4, 4), 140, "same", (4, 3)),  # filters are transformed in groups
+        ((50, 48, 4, 4), 33, "valid", (2, 3)),
+        ((7, 20, 9, 14), 72, "same", (2, 5)),
     ],
 )
-def test_winograd(bench, image, filters, padding, size):
-    geometry = (3, 3), (1, 1), padding
+def test_winograd(bench, image, filters, padding, method):
+    window = method[1], method[1]
+    geometry = window, (1, 1), padding
     down, across = slides(image, *geometry)
     x, x_values = bench.normal(*image, layout=CHANNELS_LAST)
     (w, w_values), (bias, b) = (
-        bench.normal(filters, image[1], 3, 3, layout=FILTER_LAYOUT),
+        bench.normal(filters, image[1], *window, layout=FILTER_LAYOUT),
         bench.normal(filters),
     )
     dy, dy_values = bench.normal(
@@ -127,7 +129,7 @@ def test_winograd(bench, image, filters, padding, size):
         *convolve_derivative(dx, dy, w, down, across),
     ]
     assert {TransformFilters, WinogradConvolve, WinogradGradient} <= set(map(type, ops))
-    assert ops[0].size == size
+    assert ops[0].geometry[1:3] == method
     bench.run(*ops)
     patches = reference.windows(x_values, *geometry)
     bench.check(

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from nntcli.layers.padding import slides
-from nntcli.ops.pooling import GlobalMaxDerivative, Pool, PoolDerivative
+from nntcli.ops.pooling import GlobalMax, GlobalMaxDerivative, Pool, PoolDerivative
 from nntcli.ops.tensor import CHANNELS_LAST
 from tests import reference
 
@@ -44,11 +44,13 @@ def test_a_maximum_does_not_hide_nan(bench):
     assert np.isnan(bench[y]).all()
 
 
-@pytest.mark.parametrize("image", [(1, 1, 1, 1), (5, 19, 3, 4)])
+@pytest.mark.parametrize("image", [(1, 1, 1, 1), (5, 19, 3, 4), (2, 3, 9, 7)])
 def test_global_max_splits_its_derivative_among_ties(bench, image):
     values = bench.random.integers(0, 4, image)
     best = values.max((2, 3), keepdims=True)
     dy, dy_values = bench.normal(*best.shape)
-    dx = bench.empty(*image, layout=CHANNELS_LAST)
-    bench.run(GlobalMaxDerivative(dx, dy, bench.given(values, CHANNELS_LAST), bench.given(best)))
+    x, dx = bench.given(values, CHANNELS_LAST), bench.empty(*image, layout=CHANNELS_LAST)
+    found = [bench.empty(*best.shape) for _ in range(3)]
+    bench.run(GlobalMax(*found, x), GlobalMaxDerivative(dx, dy, x, *found))
+    bench.check(found[0], best, tolerance=0)
     bench.check(dx, dy_values * (values == best) / (values == best).sum((2, 3), keepdims=True))
