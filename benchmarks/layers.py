@@ -152,8 +152,13 @@ def seconds(run):
     return median(times[1:])
 
 
-def values_for(shape, limit):
-    values = np.random.default_rng(0).uniform(0.1, 1, shape).astype(np.float32)
+def is_signed(node):
+    """Activations must see both signs; roots, powers and probabilities need positive values."""
+    return node.layer.type == "activation"
+
+
+def values_for(shape, limit, signed=False):
+    values = np.random.default_rng(0).uniform(-1 if signed else 0.1, 1, shape).astype(np.float32)
     return np.floor(values * (limit - 1)) if limit else values
 
 
@@ -180,7 +185,7 @@ def time_nntcli(engine, model, batch):
     memory = allocate_each(kept)
     limits = {run.inputs[number].tensor: limit for number, limit in node.limits.items()}
     for view in given.values():
-        memory.array(view)[...] = values_for(view.shape, limits.get(view.tensor))
+        memory.array(view)[...] = values_for(view.shape, limits.get(view.tensor), is_signed(node))
     for view in run.weights.values():
         memory.array(view)[...] = (values_for(view.shape, None) - 0.5) * 0.05
     plan = plan_memory(step, model.threads, reuse=True)
@@ -193,9 +198,9 @@ def time_nntcli(engine, model, batch):
 def time_torch(node, batch, layout):
     modules, kind = torch.nn.ModuleList(), node.layer.type
     inputs = [
-        torch.from_numpy(values_for((batch, *shape), node.limits.get(number))).contiguous(
-            memory_format=layout
-        )
+        torch.from_numpy(
+            values_for((batch, *shape), node.limits.get(number), is_signed(node))
+        ).contiguous(memory_format=layout)
         for number, shape in enumerate(node.input_shapes)
     ]
     function = (

@@ -61,6 +61,7 @@ STATES = [source(4), dense("x", 3), dense("h", 5, "in"), dense("c", 5, "in")]
             {"type": "divide", "input_layers": "a,p"},
         ],
         [source(4), dense("a", 4, activation="tanh"), {"type": "tan"}],
+        [source("4:3"), dense("a", 2), {"type": "lstm", "unit": 1}],
         [
             source("1:40:20"),
             dense("a", 33),

@@ -29,7 +29,7 @@ from nntcli.ops.bytecode import Routine, Word
 from nntcli.ops.formula import Operation
 from nntcli.ops.map import MOST_TILE_ROWS, Field, Source, Tiling
 
-OPERATION, LEAF, TARGET, A, B, C, D, AHEAD = map(int, Word)
+OPERATION, LEAF, TARGET, A, B, C, D, AHEAD, OUTPUT = map(int, Word)
 SOURCE, ADDRESS, ORIGIN, STREAM, PLANES, ROW_STRIDE, COLUMN_STRIDE = map(int, Field)
 WORDS, FIELDS = len(Word), len(Field)
 
@@ -153,12 +153,13 @@ def read_tile(slot: Floats, source: Floats, view: Ints, tile: Tile) -> None:
     stride = view[COLUMN_STRIDE]
     for i in range(tile.height):
         row, target = source + tile.rows[i] * view[ROW_STRIDE], slot + i * tile.pitch
+        room = (tile.height - i) * tile.pitch  # a row may spill into the next, but not past the end
         if stride == 1:
             for j in range(0, tile.width, LANES):
-                store(target + j, load(row + j, tile.width - j), LANES)
+                store(target + j, load(row + j, tile.width - j), room - j)
         elif stride == 0:
             for j in range(0, tile.width, LANES):
-                store(target + j, load_one(row), LANES)
+                store(target + j, load_one(row), room - j)
         elif stride == -1 and tile.width >= LANES:
             for j in range(0, tile.width, LANES):
                 first = min(j, tile.width - LANES)
@@ -190,7 +191,7 @@ def make_tile(slot: Floats, origin: int, view: Ints, tile: Tile) -> None:
         for j in range(0, tile.width, LANES):
             first = origin + tile.rows[i] * view[ROW_STRIDE] + j * stride
             values = uniform(key, first, stride) if is_noise else ramp(first, stride)
-            store(slot + (i * tile.pitch + j), values, LANES)
+            store(slot + (i * tile.pitch + j), values, (tile.height - i) * tile.pitch - j)
 
 
 @helper
@@ -234,10 +235,13 @@ def evaluate(
     """The routine's setup runs only for a task's first tile. `slot_bytes` sizes the workspace."""
     places, slots = as_words(workspace), workspace + 16 * pieces(routine.slots, 8)
     instructions, count = routine.instructions, tile.height * tile.pitch
-    number, end = 0 if is_first else routine.setup, routine.length
-    while number < end:
-        words, number = instructions + number * WORDS, number + 1
+    for number in range(0 if is_first else routine.setup, routine.length):
+        words = instructions + number * WORDS
         operation, result = words[OPERATION], slots + words[TARGET] * slot_floats
+        is_direct = words[OUTPUT] >= 0 and is_like_slot(views + words[OUTPUT] * FIELDS, tile)
+        if is_direct:
+            result = start_of(views + words[OUTPUT] * FIELDS, tile)
+        own = result
         if operation > Operation.PRODUCT.value:
             a, b = floats_at(places[words[A]]), floats_at(places[words[B]])
             c, d = floats_at(places[words[C]]), floats_at(places[words[D]])
@@ -245,8 +249,6 @@ def evaluate(
             ahead, view = result, views + words[AHEAD] * FIELDS
             if words[AHEAD] >= 0 and is_like_slot(view, tile):
                 ahead = start_of(view, tile) + count
-            if words[LEAF] >= 0 and is_like_slot(views + words[LEAF] * FIELDS, tile):
-                result, end = start_of(views + words[LEAF] * FIELDS, tile), number  # no store
             execute(operation, result, (a, b, c, d, ahead), count)
         elif operation == Operation.LOAD.value:
             result = fetch(result, views + words[LEAF] * FIELDS, tile)
@@ -262,6 +264,8 @@ def evaluate(
             else:
                 write_tile(halves_at(view[ADDRESS]) + corner_of(view, tile), values, view, tile)
             continue
+        if is_direct and address_of(result) == address_of(own):
+            return  # there is nothing left to store
         places[words[TARGET]] = address_of(result)
 
 

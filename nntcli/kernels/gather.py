@@ -56,6 +56,10 @@ def scatter(
         own, column = table + plane * entries * width, 0
         first, last = max(start - plane * entries, 0), min(end - plane * entries, entries)
         zero_span(own + first * width, (last - first) * width)
+        if width == 1 and last - first == entries:  # single values, with no time for other tests
+            for i in range(plane * picks, (plane + 1) * picks):
+                own[max(entry_at(index + i, entries), 0)] += value_at(values + i)
+            continue
         for i in range(plane * picks * index_width, (plane + 1) * picks * index_width):
             entry = entry_at(index + i, entries)
             if first <= entry < last and index_width == width:

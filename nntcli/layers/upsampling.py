@@ -1,12 +1,13 @@
 """Upsampling."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 from nntcli.config.values import Pair, Shape
 from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.convolution import FEW_CHANNELS
 from nntcli.layers.layer import Layer, Ops
-from nntcli.ops.formula import value
+from nntcli.ops.formula import total, value
 from nntcli.ops.map import assign
 from nntcli.ops.tensor import CHANNELS_LAST, View
 
@@ -32,17 +33,51 @@ class Upsample2d(Layer, names="upsample2d"):
         yield from _interpolate(wide, x, axis=3)
         yield from _interpolate(y, wide, axis=2)
 
+    def calc_derivative(self, run: RunLayerContext) -> Ops:
+        """One axis at a time, since rows are longer runs than pixels."""
+        dx, dy = run.input_grad, run.output_grad
+        wide = run.tensor("wide_grad", (*dx.shape[:3], dy.shape[3]), dx.memory_order)
+        for out, source, axis in ((wide, dy, 2), (dx, wide, 3)):
+            yield from _collect(out, source, axis, self.upsample == "bilinear")
+
+
+def _phases(large: View, size: int, axis: int) -> Iterator[tuple[View, float]]:
+    """Every `factor`-th output leans equally far from its cell towards a neighbour."""
+    factor = large.shape[axis] // size
+    for phase in range(factor):
+        yield large.slice(axis, range(phase, size * factor, factor)), (phase + 0.5) / factor - 0.5
+
+
+def _stretches(size: int) -> list[range]:
+    """The first cell, the inner ones and the last, which have different neighbours."""
+    return [
+        cells for cells in (range(1), range(1, size - 1), range(max(size - 1, 1), size)) if cells
+    ]
+
+
+def _moved(cells: range, step: int, size: int) -> range | None:
+    is_inside = cells.start + step >= 0 and cells.stop + step <= size
+    return range(cells.start + step, cells.stop + step) if is_inside else None
+
 
 def _interpolate(out: View, source: View, axis: int) -> Ops:
-    """Every `factor`-th output lies the same way between a cell and one of its neighbours."""
     size = source.shape[axis]
-    factor = out.shape[axis] // size
-    for phase in range(factor):
-        lean = (phase + 0.5) / factor - 0.5
-        outputs = out.slice(axis, range(phase, size * factor, factor))
-        inner, neighbours = (range(1, size), range(size - 1))[:: 1 if lean < 0 else -1]
-        edge = range(1) if lean < 0 else range(size - 1, size)
-        yield assign(outputs.slice(axis, edge), source.slice(axis, edge))
-        if inner:
-            own, other = (value(source.slice(axis, cells)) for cells in (inner, neighbours))
-            yield assign(outputs.slice(axis, inner), own * (1 - abs(lean)) + other * abs(lean))
+    for outputs, lean in _phases(out, size, axis):
+        for cells in _stretches(size):
+            neighbours = _moved(cells, 1 if lean > 0 else -1, size) or cells
+            own, other = (value(source.slice(axis, each)) for each in (cells, neighbours))
+            yield assign(outputs.slice(axis, cells), own * (1 - abs(lean)) + other * abs(lean))
+
+
+def _collect(out: View, source: View, axis: int, interpolates: bool) -> Ops:
+    """The transpose of upsampling along an axis."""
+    size = out.shape[axis]
+    for cells in _stretches(size) if interpolates else [range(size)]:
+        terms = []
+        for outputs, lean in _phases(source, size, axis):
+            step, share = 1 if lean > 0 else -1, abs(lean) * interpolates
+            kept = 1 - share if _moved(cells, step, size) else 1
+            terms.append(value(outputs.slice(axis, cells)) * kept)
+            if share and (leaning := _moved(cells, -step, size)):
+                terms.append(value(outputs.slice(axis, leaning)) * share)
+        yield assign(out.slice(axis, cells), total(terms))

@@ -111,6 +111,8 @@ class Map(Op, kernel="map_tiles"):
         """Columns, rows, then planes; with strides for the inputs, then the outputs."""
         views = self.inputs + self.outputs
         axes = merge(axes_of(*views), leader=len(self.inputs))
+        if len(axes) > 2 and axes[0].size * axes[1].size < LEAST_TILE // 4:  # too few for a tile
+            axes.insert(1, axes.pop(max(range(1, len(axes)), key=lambda n: axes[n].size)))
         return axes + [Axis(1, (0,) * len(views))] * (2 - len(axes))
 
     @property

@@ -125,7 +125,9 @@ class MatMul(Product, kernel="matmul"):
         is_plain = (
             self.b_column_stride == len(self.indices.depth) == 1 and b.tensor.dtype == "float32"
         )
-        has_room = b.reach[1] + -columns % WIDEST_VECTOR < b.tensor.size  # for whole vectors
+        # Whole vectors are read. Only a matrix may overhang, for a `Scan` moves other views.
+        overhang = -columns % WIDEST_VECTOR
+        has_room = not overhang or (len(b.shape) == 2 and b.reach[1] + overhang < b.tensor.size)
         return b if is_plain and has_room and rows <= MOST_UNPACKED_ROWS else None
 
     @property

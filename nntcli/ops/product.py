@@ -41,7 +41,8 @@ class Product(Op):
 
     @property
     def only_stores(self) -> bool:
-        return len(self.epilogue.code.lines) == 1 and not (self.is_split or self.coefficients)
+        is_plain = len(self.epilogue.code.lines) == len(self.epilogue.outputs) == 1
+        return is_plain and not (self.is_split or self.coefficients)
 
     @property
     def label(self) -> str:
