@@ -36,6 +36,17 @@ def test_a_shared_weight_is_stored_at_its_last_user_if_trained_and_else_at_its_f
     assert order(True) == order(False)[::-1] == ["b:weight", "twin:weight"]
 
 
+def test_a_frozen_user_of_a_shared_weight_adds_no_gradient_and_sees_the_old_value(engine):
+    twin = {"shared_from": "twin", "disable_bias": True}
+    runner = runner_for(
+        engine, source(3), dense("a", 3, **twin), dense("b", 3, trainable=False, **twin)
+    )
+    w, x = runner.weights["twin:weight"], runner.inputs[0].reshape(3, 3)
+    runner.step()
+    error = 2 * (x @ w @ w - runner.labels[0].reshape(3, 3)) / 9
+    np.testing.assert_allclose(runner.weights["twin:weight"], w - x.T @ error @ w.T, atol=1e-5)
+
+
 def test_2500_clipped_steps_follow_the_formula(engine):
     runner = runner_for(
         engine, source(4), dense("a", 3, weight_decay=0.001), batch=5, clip_grad_by_norm=0.002

@@ -59,8 +59,6 @@ def _describe(node: LayerNode) -> dict[str, Any]:
 
 
 def _show(request: Request, model: Model, report: dict[str, Any]) -> None:
-    from nntcli.cli.tables import show_table
-
     rows = [
         (
             node.name,
@@ -72,7 +70,7 @@ def _show(request: Request, model: Model, report: dict[str, Any]) -> None:
         )
         for node, layer in zip(model.graph.nodes.values(), report["layers"], strict=True)
     ]
-    show_table(("Layer", "Type", "Output", ">Weights", "Reads", "Keys in force"), rows)
+    request.output.table(("Layer", "Type", "Output", ">Weights", "Reads", "Keys in force"), rows)
     line = request.output.line
     line(f"{report['parameters']:,} weights, {report['trained_parameters']:,} of them trained.")
     line(

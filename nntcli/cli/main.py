@@ -1,5 +1,6 @@
 """The process's entry: turns every way of ending into a message and an exit status."""
 
+import gc
 import os
 import signal
 import sys
@@ -23,6 +24,8 @@ def _stop(number: int, frame: object) -> NoReturn:
 def main() -> NoReturn:
     # NumPy would start a pool of BLAS threads that nothing here uses.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    # Compiling a graph makes many objects and few cycles; collecting took a third of its time.
+    gc.set_threshold(100_000)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
     output = Output(as_json="--json" in sys.argv)

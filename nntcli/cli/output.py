@@ -1,8 +1,10 @@
 """Results go to standard output, as text or as one JSON object; all else to standard error."""
 
 import json
+import operator
 import os
 import sys
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from math import isfinite
 from typing import Any, TextIO
@@ -22,6 +24,15 @@ class Output:
     def line(self, text: str) -> None:
         """A result for people; under --json it is only progress."""
         _print(text, sys.stderr if self.as_json else sys.stdout)
+
+    def table(self, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+        """A header that starts with > aligns its column right. (Rich takes seconds for these.)"""
+        cells = [[header.lstrip(">") for header in headers], *([*map(str, row)] for row in rows)]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        cells.insert(1, ["-" * width for width in widths])
+        aligners = [str.rjust if header.startswith(">") else str.ljust for header in headers]
+        lines = ("  ".join(map(operator.call, aligners, row, widths)).rstrip() for row in cells)
+        self.line("\n".join([*lines, ""]))
 
     def notice(self, text: str) -> None:
         _print(text, sys.stderr)

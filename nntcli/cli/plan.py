@@ -19,7 +19,7 @@ def run(request: Request, mode: str | None, show_memory: bool) -> None:
         if show_memory:
             _show_memory(output, plan, footprint, live)
         else:
-            _show_order(plan, live)
+            _show_order(output, plan, live)
         output.line(
             f"To {model.mode} at batch {model.spec.model.batch_size}, the process peaks at about "
             f"{size_text(sum(footprint))}, of which the arena is {size_text(footprint.arena)}."
@@ -52,26 +52,22 @@ def _without_reuse(plan: MemoryPlan) -> int:
     return sum(block.bytes * len(block.tensors) for block in plan.blocks)
 
 
-def _show_order(plan: MemoryPlan, live: list[int]) -> None:
-    from nntcli.cli.tables import show_table
-
+def _show_order(output: Output, plan: MemoryPlan, live: list[int]) -> None:
     rows = []
     for site, group in groupby(enumerate(plan.step.ops), key=lambda numbered: numbered[1].site):
         steps, ops = zip(*group, strict=True)
         kernels = ", ".join(dict.fromkeys(op.label for op in ops))
         span = f"{steps[0]}-{steps[-1]}" if len(steps) > 1 else steps[0]
         rows.append((span, *site, kernels, size_text(max(live[step] for step in steps))))
-    show_table((">Steps", "Layer", "Phase", "Kernels", ">Live"), rows)
+    output.table((">Steps", "Layer", "Phase", "Kernels", ">Live"), rows)
 
 
 def _show_memory(output: Output, plan: MemoryPlan, footprint: Footprint, live: list[int]) -> None:
-    from nntcli.cli.tables import show_table
-
     parts = [
         (name.replace("_", " "), size_text(size), f"{size / sum(footprint):.0%}")
         for name, size in footprint._asdict().items()
     ]
-    show_table(("Memory", ">Size", ">Share"), parts)
+    output.table(("Memory", ">Size", ">Share"), parts)
 
     peak = live.index(max(live))
     alive = [block for block in plan.blocks if block.first <= peak <= block.last]
@@ -79,7 +75,7 @@ def _show_memory(output: Output, plan: MemoryPlan, footprint: Footprint, live: l
         (b.tensors[0].name, size_text(b.bytes), f"{b.first}-{b.last}", f"{plan.blocks[b]:,}")
         for b in sorted(alive, key=lambda block: -block.bytes)[:LARGEST_SHOWN]
     ]
-    show_table(
+    output.table(
         (f"Largest of the {len(alive)} tensors at the peak", ">Size", ">Steps", ">Offset"), largest
     )
     site = "".join(f" ({op.site.layer}, {op.site.phase})" for op in plan.step.ops[peak : peak + 1])

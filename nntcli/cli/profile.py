@@ -36,8 +36,6 @@ def report_profile(output: Output, data: Pass, trace: Path | None) -> None:
         with replacing(trace) as file:
             file.write(json.dumps({"traceEvents": list(trace_events(data))}).encode())
     if not output.as_json:
-        from nntcli.cli.tables import show_table
-
         cells = [
             (
                 row["layer"],
@@ -55,4 +53,4 @@ def report_profile(output: Output, data: Pass, trace: Path | None) -> None:
             "",
             f"{sum(r.flops for r in rows) / total / 1e9:.0f}",
         )
-        show_table(("Layer", "Phase", ">ms/step", ">Share", ">GFLOP/s"), [*cells, whole])
+        output.table(("Layer", "Phase", ">ms/step", ">Share", ">GFLOP/s"), [*cells, whole])

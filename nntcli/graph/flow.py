@@ -17,8 +17,9 @@ class Flow:
         self.writers: dict[Tensor, list[int]] = defaultdict(list)
         for position, op in enumerate(step.ops):
             for users, views in ((self.readers, op.reads), (self.writers, op.writes)):
-                for tensor in {view.tensor for view in views}:
-                    users[tensor].append(position)
+                for view in views:
+                    if (earlier := users[view.tensor])[-1:] != [position]:
+                        earlier.append(position)
 
     def is_private(self, tensor: Tensor, *readers: int) -> bool:
         """Whether nothing but those ops needs the tensor's values."""

@@ -53,7 +53,7 @@ def _inline_maps(ops: Ops, position: int, flow: Flow) -> None:
         elif not (view.walks_like(out) and view.offset == out.offset):
             continue
         fused = _with_inputs(consumer, {tensor: producer.formulas[0]})
-        ops[writers[0]], ops[position] = None, replace(assign_all(fused), site=consumer.site)
+        ops[writers[0]], ops[position] = None, assign_all(fused).placed(consumer.site)
 
 
 def _extend_epilogue(ops: Ops, position: int, flow: Flow) -> None:

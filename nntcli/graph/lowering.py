@@ -1,7 +1,6 @@
 """From a NetworkGraph to the ops of one step, by asking each layer in execution order."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from enum import StrEnum, auto
 
 from nntcli.config.values import Connection, Shape
@@ -60,7 +59,7 @@ class Lowering:
         }
         graph, training = self._graph, self._mode is Mode.TRAIN
         ops = [
-            replace(op, site=Site(node.name, phase))
+            op.placed(Site(node.name, phase))
             for node, phase in graph.execution_order(training)
             for op in phases[phase](node)
         ]

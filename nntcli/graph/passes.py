@@ -57,11 +57,7 @@ def _is_state(view: View) -> bool:
 
 
 def divide_work(step: Step) -> Step:
-    ops = [
-        part if part is op else replace(part, site=op.site)
-        for op in step.ops
-        for part in op.in_parts()
-    ]
+    ops = [part.placed(op.site) for op in step.ops for part in op.in_parts()]
     return replace(step, ops=ops)
 
 

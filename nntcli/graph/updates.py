@@ -4,7 +4,6 @@ Clipping needs their joint norm. With a loss scale, a step that overflows must c
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from math import inf
 
 from nntcli.graph.network import NetworkGraph
@@ -116,4 +115,4 @@ class Updates:
 
 
 def _at(layer: str, phase: Phase, ops: Iterable[Op]) -> list[Op]:
-    return [replace(op, site=Site(layer, phase)) for op in ops]
+    return [op.placed(Site(layer, phase)) for op in ops]

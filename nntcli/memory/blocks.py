@@ -1,6 +1,7 @@
 """In-place reuse: an op's output takes over the memory of an input that nothing reads later."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from nntcli.memory.lifespan import TensorLifespan
 from nntcli.memory.pool import aligned
@@ -16,7 +17,7 @@ class Block:
     first: int
     last: int
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         return aligned(self.tensors[0].bytes)
 

@@ -113,6 +113,12 @@ class Op:
         tensors = [view.tensor for view in self.reads]
         return [view.tensor for view in safe if tensors.count(view.tensor) == safe.count(view)]
 
+    def placed(self, site: Site) -> Self:
+        """Like `replace`, but quicker, and it keeps what has been worked out about the op."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__, site=site)
+        return twin
+
     def in_parts(self) -> Iterator["Op"]:
         """Ops that do the same, but give the threads more tasks."""
         yield self

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -59,21 +60,16 @@ class View(NamedTuple):
     @property
     def reach(self) -> tuple[int, int]:
         """The offsets of its lowest and its highest element."""
-        spans = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
-        return self.offset + sum(s for s in spans if s < 0), self.offset + sum(
-            s for s in spans if s > 0
-        )
+        lowest, highest = _reach(self.shape, self.strides)
+        return self.offset + lowest, self.offset + highest
 
     @property
     def memory_order(self) -> Layout:
-        return tuple(sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis]))
+        return _memory_order(self.strides)
 
-    def has_layout(self, layout: Sequence[int]) -> bool:
+    def has_layout(self, layout: Layout) -> bool:
         """Whether the elements lie in that order, without gaps."""
-        wanted = dense_strides(self.shape, layout)
-        return all(
-            n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted, strict=True)
-        )
+        return _walk_alike(self.shape, self.strides, dense_strides(self.shape, layout))
 
     @property
     def is_dense(self) -> bool:
@@ -129,8 +125,7 @@ class View(NamedTuple):
         return self._replace(shape=tuple(size if stride else 1 for size, stride in sizes))
 
     def walks_like(self, other: "View") -> bool:
-        steps = zip(self.shape, self.strides, other.strides, strict=False)
-        return self.shape == other.shape and all(n == 1 or a == b for n, a, b in steps)
+        return self.shape == other.shape and _walk_alike(self.shape, self.strides, other.strides)
 
     def like(self, name: str, role: Role, dtype: str | None = None) -> "View":
         """A new tensor with this view's shape and layout, and by default its type."""
@@ -144,13 +139,33 @@ def new_tensor(
     layout: Layout | None = None,
     dtype: str = "float32",
 ) -> View:
-    strides = dense_strides(shape, layout or range(len(shape)))
+    strides = dense_strides(tuple(shape), layout or range(len(shape)))
     return View(Tensor(name, prod(shape), role, dtype), tuple(shape), strides)
 
 
-def dense_strides(shape: Sequence[int], layout: Sequence[int]) -> tuple[int, ...]:
+# A model has thousands of views but few geometries, so these are remembered.
+
+
+@lru_cache(maxsize=1024)
+def dense_strides(shape: tuple[int, ...], layout: Layout | range) -> tuple[int, ...]:
     strides, stride = [0] * len(shape), 1
     for axis in reversed(layout):
         strides[axis] = stride
         stride *= shape[axis]
     return tuple(strides)
+
+
+@lru_cache(maxsize=1024)
+def _memory_order(strides: tuple[int, ...]) -> Layout:
+    return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
+
+
+@lru_cache(maxsize=1024)
+def _walk_alike(shape: tuple[int, ...], strides: tuple[int, ...], others: tuple[int, ...]) -> bool:
+    return all(n == 1 or a == b for n, a, b in zip(shape, strides, others, strict=True))
+
+
+@lru_cache(maxsize=1024)
+def _reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int]:
+    spans = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    return sum(span for span in spans if span < 0), sum(span for span in spans if span > 0)
