@@ -11,8 +11,8 @@ from nntcli.kernels.language import Floats, Ints, helper, kernel
 from nntcli.kernels.movement import zero_span
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import pieces, share
-from nntcli.kernels.tile import PANEL, multiply_tile
-from nntcli.kernels.update import State
+from nntcli.kernels.tile import PANEL, multiply_tile, transpose_tile
+from nntcli.kernels.update import State, prefetch_state
 from nntcli.kernels.winograd_lines import from_cells, from_outputs, from_taps, to_outputs, to_taps
 from nntcli.ops.blocking import TILE_ROWS
 from nntcli.ops.bytecode import Routine
@@ -42,6 +42,12 @@ def locate(geometry: Geometry, tile: int) -> tuple[int, int, int]:
     strip, column = divmod(tile, pieces(geometry.out_width, geometry.size))
     sample, row = divmod(strip, pieces(geometry.out_height, geometry.size))
     return sample, row * geometry.size, column * geometry.size
+
+
+@helper
+def tables(workspace: Floats, buffers: Buffers) -> tuple[Ints, Ints, Ints]:
+    rows, a_rows = as_words(workspace + buffers.rows), as_words(workspace + buffers.a_rows)
+    return rows, a_rows, as_words(workspace + buffers.a_depth)
 
 
 @helper
@@ -167,6 +173,54 @@ def multiply_block(
             )
 
 
+@helper
+def transform_taps(
+    out: Floats,
+    stride: int,
+    filters: Floats,
+    strides: FilterStrides,
+    channels: int,
+    width: int,
+    geometry: Geometry,
+    halfway: Floats,
+    turned: Floats,
+) -> None:
+    """out[points, channels, BLOCK], points `stride` apart, from `width` filters."""
+    method, taps, n = geometry.method, geometry.taps, span(geometry)
+    for first in range(0, channels, LANES):
+        count, group = min(LANES, channels - first), filters + first * strides.channel
+        if strides.filter != 1:  # then channels are consecutive: the derivative swaps the two
+            for tap in range(taps * taps):
+                source = group + (tap // taps * strides.down + tap % taps * strides.across)
+                for j in range(0, width, LANES):
+                    target = turned + (tap * LANES * BLOCK + j)
+                    transpose_tile(
+                        target, BLOCK, source + j * strides.filter, strides.filter, count, width - j
+                    )
+        for channel in range(count):
+            for i in range(taps):
+                line = halfway + i * n * BLOCK
+                if strides.filter == 1:
+                    source = group + (channel * strides.channel + i * strides.down)
+                    from_taps(method, line, BLOCK, source, strides.across, 0, taps, halfway, width)
+                else:
+                    own = turned + (i * taps * LANES + channel) * BLOCK
+                    from_taps(method, line, BLOCK, own, LANES * BLOCK, 0, taps, halfway, width)
+            target = out + (first + channel) * BLOCK
+            for j in range(n):
+                from_taps(
+                    method,
+                    target + j * stride,
+                    n * stride,
+                    halfway + j * BLOCK,
+                    n * BLOCK,
+                    0,
+                    taps,
+                    halfway,
+                    width,
+                )
+
+
 @kernel
 def transform_filters(
     task: int,
@@ -176,43 +230,25 @@ def transform_filters(
     geometry: Geometry,
     strides: FilterStrides,
     columns: int,
-    task_channels: int,
 ) -> None:
-    """out[blocks, points, channels, BLOCK] from filters[taps, taps, channels, columns]"""
-    method, channels = geometry.method, geometry.channels
+    """out[blocks, points, channels, BLOCK] from filters[columns, channels, taps, taps]"""
     channel_block, block = divmod(task, pieces(columns, BLOCK))
     left, right = share(block, BLOCK, columns)
-    start, end = share(channel_block, task_channels, channels)
-    n, stride, width = span(geometry), channels * BLOCK, right - left
-    for channel in range(start, end):
-        taps, target = (
-            filters + (channel * strides.channel + left),
-            out + (block * n * n * stride + channel * BLOCK),
-        )
-        for i in range(geometry.taps):
-            from_taps(
-                method,
-                workspace + i * n * BLOCK,
-                BLOCK,
-                taps + i * strides.down,
-                strides.across,
-                0,
-                geometry.taps,
-                workspace,
-                width,
-            )
-        for j in range(n):
-            from_taps(
-                method,
-                target + j * stride,
-                n * stride,
-                workspace + j * BLOCK,
-                n * BLOCK,
-                0,
-                geometry.taps,
-                workspace,
-                width,
-            )
+    start, end = share(channel_block, WIDEST_VECTOR, geometry.channels)
+    points, stride = span(geometry) ** 2, geometry.channels * BLOCK
+    target = out + (block * points * stride + start * BLOCK)
+    source = filters + (left * strides.filter + start * strides.channel)
+    transform_taps(
+        target,
+        stride,
+        source,
+        strides,
+        end - start,
+        right - left,
+        geometry,
+        workspace,
+        workspace + points * BLOCK,
+    )
 
 
 @kernel
@@ -220,7 +256,10 @@ def winograd_convolve(
     task: int,
     workspace: Floats,
     x: Floats,
+    filters: Floats,
+    strides: FilterStrides,
     transformed: Floats,
+    block_channels: int,
     bias: Floats,
     geometry: Geometry,
     columns: int,
@@ -230,16 +269,12 @@ def winograd_convolve(
     routine: Routine,
     operands: Ints,
 ) -> None:
-    """`columns` channels of the output, from x and transformed[blocks, points, channels, BLOCK]."""
+    """`columns` channels of the output, from x and either `filters` or `transformed`."""
     method, size, n = geometry.method, geometry.size, span(geometry)
     tile_block, column_block = divmod(task, pieces(columns, task_columns))
     start, end = share(tile_block, task_tiles, count_tiles(geometry))
     left, right = share(column_block, task_columns, columns)
-    rows, a_rows, a_depth = (
-        as_words(workspace + buffers.rows),
-        as_words(workspace + buffers.a_rows),
-        as_words(workspace + buffers.a_depth),
-    )
+    rows, a_rows, a_depth = tables(workspace, buffers)
     zeros, halfway = workspace + buffers.zeros, workspace + buffers.halfway
     cells, sums, results = (
         workspace + buffers.cells,
@@ -251,13 +286,14 @@ def winograd_convolve(
         task_tiles * task_columns + WIDEST_VECTOR,
     )
     zero_span(zeros, BLOCK)
-    for tile in range(task_tiles):
+    for tile in range(pieces(task_tiles, TILE_ROWS) * TILE_ROWS):
         a_rows[tile] = min(tile, end - start - 1) * BLOCK
     for channel in range(BLOCK):
         a_depth[channel] = channel
 
-    for channel in range(0, geometry.channels, BLOCK):
-        depth = min(BLOCK, geometry.channels - channel)
+    for block in range(pieces(geometry.channels, block_channels)):
+        channel, last = share(block, block_channels, geometry.channels)
+        depth = last - channel
         for tile in range(start, end):
             transform_cells(
                 cells + (tile - start) * BLOCK,
@@ -270,14 +306,21 @@ def winograd_convolve(
                 zeros,
             )
         for column in range(left, right, BLOCK):
+            width = min(BLOCK, right - column)
+            if transformed:
+                b_stride = geometry.channels * BLOCK
+                b = transformed + (column * n * n * geometry.channels + channel * BLOCK)
+            else:
+                b, b_stride = workspace + buffers.others, block_channels * BLOCK + WIDEST_VECTOR
+                source = filters + (column * strides.filter + channel * strides.channel)
+                transform_taps(
+                    b, b_stride, source, strides, depth, width, geometry, halfway, results
+                )
             for point in range(n * n):
                 own = sums + (point * sum_stride + (column - left) * task_tiles)
-                b = transformed + (
-                    (column * n * n + point * BLOCK) * geometry.channels + channel * BLOCK
-                )
-                a, width = cells + point * cell_stride, min(BLOCK, right - column)
+                a, taps = cells + point * cell_stride, b + point * b_stride
                 multiply_block(
-                    own, zeros, channel == 0, a, a_rows, a_depth, b, end - start, width, depth
+                    own, zeros, block == 0, a, a_rows, a_depth, taps, end - start, width, depth
                 )
 
     for column in range(left, right, BLOCK):
@@ -320,10 +363,16 @@ def winograd_convolve(
                 for pixel in range(height * breadth):
                     at = results + (pixel * pitch + j)
                     store(at, load(at, LANES) + shift, LANES)
-            block = listed_tile(0, rows, height * breadth, column, width, pitch)
+            outputs = listed_tile(0, rows, height * breadth, column, width, pitch)
             is_first = column == left and tile == start
             evaluate(
-                routine, operands, block, results, workspace + buffers.slots, 16 * BLOCK, is_first
+                routine,
+                operands,
+                outputs,
+                results,
+                workspace + buffers.slots,
+                size * size * BLOCK,
+                is_first,
             )
 
 
@@ -351,11 +400,7 @@ def winograd_gradient(
     start, end = share(part, task_tiles, count_tiles(geometry))
     top, bottom = share(channel_block, BLOCK, geometry.channels)
     left, right = share(filter_block, BLOCK, geometry.filters)
-    rows, a_rows, a_depth = (
-        as_words(workspace + buffers.rows),
-        as_words(workspace + buffers.a_rows),
-        as_words(workspace + buffers.a_depth),
-    )
+    rows, a_rows, a_depth = tables(workspace, buffers)
     zeros, halfway, results = (
         workspace + buffers.zeros,
         workspace + buffers.halfway,
@@ -435,6 +480,10 @@ def winograd_gradient(
         for tap in range(geometry.taps**2):
             for row in range(height):
                 rows[row] = (tap * geometry.channels + channel + row) * geometry.filters
+                if weight:
+                    prefetch_state(
+                        state, rows[row] + TILE_ROWS * geometry.filters + left, right - left
+                    )
             block, slots = (
                 listed_tile(part, rows, height, left, right - left, BLOCK),
                 workspace + buffers.slots,

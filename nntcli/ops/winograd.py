@@ -36,6 +36,8 @@ BLOCK = WIDEST_PANEL
 TASK_TILES = 24
 MOST_TASK_FILTERS = 128
 GRADIENT_TILES = 32
+FEW_TILES = 64
+"""Up to here, sharing transformed filters among tasks costs more traffic than it saves work."""
 TRANSFORMED_FLOATS = 1_200_000
 """Filters are transformed this many values at a time: all of a wide layer's would be 38 MB."""
 
@@ -103,38 +105,41 @@ def choose_geometry(x: View, y: View, down: Slide, across: Slide) -> Geometry | 
     return best if best and best.cost < 0.9 * direct else None
 
 
+class FilterStrides(NamedTuple):
+    """One of the first two is 1."""
+
+    filter: int
+    channel: int
+    down: int
+    across: int
+
+
+def _turned_floats(geometry: Geometry) -> int:
+    return geometry.taps**2 * WIDEST_VECTOR * BLOCK
+
+
 class TransformFilters(Op, kernel="transform_filters"):
-    """out[blocks of filters, points, channels, BLOCK] from filters[F, C, H, W], with F fastest."""
+    """out[blocks of filters, points, channels, BLOCK] from filters[F, C, H, W]."""
 
     out: Output
     filters: Input
     geometry: Geometry
 
     @property
-    def strides(self) -> "FilterStrides":
-        return FilterStrides(*self.filters.strides[1:])
+    def strides(self) -> FilterStrides:
+        return FilterStrides(*self.filters.strides)
 
     @property
     def columns(self) -> int:
         return self.filters.shape[0]
 
     @property
-    def task_channels(self) -> int:
-        return 16
-
-    @property
     def tasks(self) -> int:
-        return self.out.shape[0] * ceil_div(self.geometry.channels, self.task_channels)
+        return self.out.shape[0] * ceil_div(self.geometry.channels, WIDEST_VECTOR)
 
     @property
     def workspace_bytes(self) -> int:
-        return 4 * self.geometry.points * BLOCK
-
-
-class FilterStrides(NamedTuple):
-    channel: int
-    down: int
-    across: int
+        return 4 * (self.geometry.points * BLOCK + _turned_floats(self.geometry))
 
 
 class Buffers(NamedTuple):
@@ -146,7 +151,7 @@ class Buffers(NamedTuple):
     zeros: int
     halfway: int  # a tile that has been transformed along one axis
     cells: int
-    others: int  # the transformed derivative, for a gradient
+    others: int  # the other factor, if the task transforms it
     sums: int
     results: int
     slots: int
@@ -154,13 +159,25 @@ class Buffers(NamedTuple):
 
 
 class WinogradConvolve(Product, kernel="winograd_convolve"):
-    """Writes the filters of the output that `transformed` has. A task takes some tiles through
-    all three steps, so that nothing transformed leaves its cache."""
+    """A task takes some tiles through all three steps, so nothing transformed leaves its cache.
+
+    It has either `filters`, which each task transforms for itself, or `transformed` ones. The
+    epilogue's output may be some of the filters of the whole.
+    """
 
     x: Input
-    transformed: Input
+    filters: MaybeInput
+    transformed: MaybeInput
     bias: MaybeInput
-    geometry: Geometry  # with the filters of the whole output
+    geometry: Geometry
+
+    @property
+    def strides(self) -> FilterStrides:
+        return FilterStrides(*(self.filters.strides if self.filters else (0, 0, 0, 0)))
+
+    @property
+    def block_channels(self) -> int:
+        return BLOCK // 2 if self.filters else BLOCK
 
     @property
     def flops(self) -> int:
@@ -172,12 +189,13 @@ class WinogradConvolve(Product, kernel="winograd_convolve"):
 
     @property
     def task_columns(self) -> int:
-        return min(MOST_TASK_FILTERS, round_up(self.columns, BLOCK))
+        return min(BLOCK if self.filters else MOST_TASK_FILTERS, round_up(self.columns, BLOCK))
 
     @property
     def task_tiles(self) -> int:
         tiles, column_blocks = self.geometry.tiles, ceil_div(self.columns, self.task_columns)
-        return even_share(tiles, min(TASK_TILES, ceil_div(tiles * column_blocks, 2)), TILE_ROWS)
+        most = FEW_TILES // 2 if self.filters else TASK_TILES
+        return even_share(tiles, min(most, ceil_div(tiles * column_blocks, 2)), 2)
 
     @property
     def tasks(self) -> int:
@@ -191,15 +209,17 @@ class WinogradConvolve(Product, kernel="winograd_convolve"):
 
     @cached_property
     def buffers(self) -> Buffers:
-        points, tiles = self.geometry.points, self.task_tiles
-        return Buffers(
-            *regions(
-                *(2 * 16, 2 * tiles, 2 * BLOCK, BLOCK, 36 * BLOCK),
-                *(points * (tiles * BLOCK + WIDEST_VECTOR), 0),
-                points * (tiles * self.task_columns + WIDEST_VECTOR),
-                *(16 * BLOCK, slot_bytes(self.routine, 16 * BLOCK) // 4),
-            )
+        points, tiles, pixels = self.geometry.points, self.task_tiles, self.geometry.size**2
+        tables = 2 * pixels, 2 * round_up(tiles, TILE_ROWS), 2 * BLOCK
+        heights = (
+            tiles,
+            self.block_channels if self.filters else 0,
+            tiles * self.task_columns // BLOCK,
         )
+        matrices = (points * (height * BLOCK + WIDEST_VECTOR) for height in heights)
+        results = _turned_floats(self.geometry) if self.filters else pixels * BLOCK
+        slots = slot_bytes(self.routine, pixels * BLOCK) // 4
+        return Buffers(*regions(*tables, BLOCK, points * BLOCK, *matrices, results, slots))
 
     @property
     def workspace_bytes(self) -> int:
@@ -270,18 +290,15 @@ class WinogradGradient(Product, kernel="winograd_gradient"):
 def winograd_convolve(
     y: View, x: View, filters: View, bias: View | None, geometry: Geometry
 ) -> Iterator[Op]:
-    """`filters` may have any layout."""
     count, channels = filters.shape[:2]
+    if geometry.tiles <= FEW_TILES:
+        yield WinogradConvolve(assign(y, PRODUCT), x, filters, None, bias, geometry)
+        return
     group = even_share(count, max(TRANSFORMED_FLOATS // (geometry.points * channels), BLOCK), BLOCK)
     for first in range(0, count, group):
         part = range(first, min(first + group, count))
-        own, name = filters.slice(0, part), f"{y.tensor.name}:filters{first}"
-        if own.strides[0] != 1:
-            arranged = new_tensor(f"{name}:transposed", own.shape, Role.WORKSPACE, (2, 3, 1, 0))
-            yield assign(arranged, own)
-            own = arranged
         shape = (ceil_div(len(part), BLOCK), geometry.points, channels, BLOCK)
-        transformed = new_tensor(name, shape, Role.WORKSPACE)
-        yield TransformFilters(transformed, own, geometry)
-        epilogue = assign(y.slice(1, part), PRODUCT)
-        yield WinogradConvolve(epilogue, x, transformed, bias and bias.slice(0, part), geometry)
+        transformed = new_tensor(f"{y.tensor.name}:filters{first}", shape, Role.WORKSPACE)
+        yield TransformFilters(transformed, filters.slice(0, part), geometry)
+        epilogue, own_bias = assign(y.slice(1, part), PRODUCT), bias and bias.slice(0, part)
+        yield WinogradConvolve(epilogue, x, None, transformed, own_bias, geometry)

@@ -105,7 +105,7 @@ def test_grouped_convolution(bench, channels, groups, filters, stride):
         ((3, 20, 13, 10), 40, "same", (4, 3)),
         ((9, 72, 16, 16), 130, (0, 3, 2, 1), (4, 3)),
         ((40, 64, 2, 2), 64, "same", (2, 3)),
-        ((35, 600, 4, 4), 140, "same", (4, 3)),  # filters are transformed in groups
+        ((70, 600, 4, 4), 140, "same", (4, 3)),  # filters are transformed in groups
         ((50, 48, 4, 4), 33, "valid", (2, 3)),
         ((7, 20, 9, 14), 72, "same", (2, 5)),
     ],
@@ -128,7 +128,8 @@ def test_winograd(bench, image, filters, padding, method):
         *convolve_gradient(dw, x, dy, down, across),
         *convolve_derivative(dx, dy, w, down, across),
     ]
-    assert {TransformFilters, WinogradConvolve, WinogradGradient} <= set(map(type, ops))
+    assert {WinogradConvolve, WinogradGradient} <= set(map(type, ops))
+    assert isinstance(ops[0], TransformFilters) == (ops[0].geometry.tiles > 64)
     assert ops[0].geometry[1:3] == method
     bench.run(*ops)
     patches = reference.windows(x_values, *geometry)
