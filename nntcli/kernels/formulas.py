@@ -65,6 +65,8 @@ def calculate(operation: int, a: Vector, b: Vector, c: Vector, d: Vector) -> Vec
         return a * b
     if operation == Operation.MULTIPLY_ADD.value:
         return a * b + c
+    if operation == Operation.MULTIPLY_DEDUCT.value:
+        return c - a * b
     if operation == Operation.DIVIDE.value:
         return a / b
     if operation == Operation.MAXIMUM.value:
@@ -122,6 +124,8 @@ def execute(operation: int, out: Floats, sources: Sources, count: int) -> None:
         sweep(Operation.MULTIPLY.value, out, sources, count)
     elif operation == Operation.MULTIPLY_ADD.value:
         sweep(Operation.MULTIPLY_ADD.value, out, sources, count)
+    elif operation == Operation.MULTIPLY_DEDUCT.value:
+        sweep(Operation.MULTIPLY_DEDUCT.value, out, sources, count)
     elif operation == Operation.DIVIDE.value:
         sweep(Operation.DIVIDE.value, out, sources, count)
     elif operation == Operation.MAXIMUM.value:
@@ -238,10 +242,8 @@ def evaluate(
     for number in range(0 if is_first else routine.setup, routine.length):
         words = instructions + number * WORDS
         operation, result = words[OPERATION], slots + words[TARGET] * slot_floats
-        is_direct = words[OUTPUT] >= 0 and is_like_slot(views + words[OUTPUT] * FIELDS, tile)
-        if is_direct:
+        if words[OUTPUT] >= 0 and is_like_slot(views + words[OUTPUT] * FIELDS, tile):
             result = start_of(views + words[OUTPUT] * FIELDS, tile)
-        own = result
         if operation > Operation.PRODUCT.value:
             a, b = floats_at(places[words[A]]), floats_at(places[words[B]])
             c, d = floats_at(places[words[C]]), floats_at(places[words[D]])
@@ -259,13 +261,13 @@ def evaluate(
                 store(result + i, float_in(words[LEAF]), LANES)
         else:
             view, values = views + words[LEAF] * FIELDS, floats_at(places[words[A]])
+            if is_like_slot(view, tile) and address_of(values) == address_of(start_of(view, tile)):
+                continue  # they were written there directly
             if view[SOURCE] == Source.FLOAT32.value:
                 write_tile(floats_at(view[ADDRESS]) + corner_of(view, tile), values, view, tile)
             else:
                 write_tile(halves_at(view[ADDRESS]) + corner_of(view, tile), values, view, tile)
             continue
-        if is_direct and address_of(result) == address_of(own):
-            return  # there is nothing left to store
         places[words[TARGET]] = address_of(result)
 
 

@@ -10,6 +10,8 @@ from nntcli.ops.axes import Table
 from nntcli.ops.formula import Formula, Operation, in_order
 from nntcli.ops.tensor import View
 
+FUSED = {Operation.ADD: Operation.MULTIPLY_ADD, Operation.SUBTRACT: Operation.MULTIPLY_DEDUCT}
+
 
 class Line(NamedTuple):
     operation: Operation
@@ -66,9 +68,14 @@ class Routine(NamedTuple):
 
 
 @lru_cache(maxsize=512)
-def assemble(code: Code, input_count: int, steady_inputs: frozenset[int]) -> Routine:
+def assemble(
+    code: Code,
+    input_count: int,
+    steady_inputs: frozenset[int],
+    apart_outputs: frozenset[int] = frozenset(),
+) -> Routine:
     """Views are numbered inputs first. `steady_inputs` have the same values in every tile,
-    and the first tile is then the largest."""
+    and the first tile is then the largest. `apart_outputs` share no memory with an input."""
     lines = _fuse_multiply_add(code)
     # The first output is stored last, for it alone may overwrite an input.
     for output, result in reversed(list(enumerate(code.results))):
@@ -82,6 +89,7 @@ def assemble(code: Code, input_count: int, steady_inputs: frozenset[int]) -> Rou
             steady[number] = None
     order = [*steady, *(number for number in lines if number not in steady)]
 
+    direct = _direct_outputs(code, order[-len(code.results) - 1], apart_outputs)
     uses = Counter(operand for line in lines.values() for operand in line.operands)
     slots: dict[int, int] = {}
     free: list[int] = []
@@ -99,10 +107,21 @@ def assemble(code: Code, input_count: int, steady_inputs: frozenset[int]) -> Rou
             slot_count = max(slot_count, slots[number] + 1)
         is_sweep = operation > Operation.PRODUCT and number not in steady
         ahead = streams.pop() if streams and is_sweep else -1
-        output = input_count if code.results == (number,) and number not in steady else -1
+        output = input_count + direct[number] if number in direct and number not in steady else -1
         sources = [slots[operand] for operand in operands] or [0]
         words += [operation, leaf, slots.get(number, 0), *(sources * 4)[:4], ahead, output]
     return Routine(Table(words), len(steady), len(order), slot_count)
+
+
+def _direct_outputs(code: Code, last: int, apart: frozenset[int]) -> dict[int, int]:
+    """The lines that may write straight to an output, because nothing still reads that memory."""
+    has_copy = any(code.lines[line].operation is Operation.LOAD for line in code.results)
+    is_last_safe = len(code.results) == 1 or not has_copy
+    return {
+        line: output
+        for output, line in enumerate(code.results)
+        if output in apart or (line == last and is_last_safe)
+    }
 
 
 def _fuse_multiply_add(code: Code) -> dict[int, Line]:
@@ -110,11 +129,11 @@ def _fuse_multiply_add(code: Code) -> dict[int, Line]:
     uses = Counter([*code.results, *_operands(code.lines)])
     lines = dict(enumerate(code.lines))
     for number, line in enumerate(code.lines):
-        for product, addend in (line.operands, line.operands[::-1]) * (
-            line.operation is Operation.ADD
-        ):
-            if lines[product].operation is Operation.MULTIPLY and uses[product] == 1:
-                lines[number] = Line(Operation.MULTIPLY_ADD, (*lines.pop(product).operands, addend))
+        fused = FUSED.get(line.operation)
+        for place in ((1, 0) if line.operation is Operation.ADD else (1,)) if fused else ():
+            product, other = line.operands[place], line.operands[1 - place]
+            if fused and lines[product].operation is Operation.MULTIPLY and uses[product] == 1:
+                lines[number] = Line(fused, (*lines.pop(product).operands, other))
                 break
     return lines
 

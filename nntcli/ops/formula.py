@@ -23,6 +23,7 @@ class Operation(IntEnum):
     SUBTRACT = auto()
     MULTIPLY = auto()
     MULTIPLY_ADD = auto()
+    MULTIPLY_DEDUCT = auto()  # c - a * b
     DIVIDE = auto()
     MAXIMUM = auto()
     MINIMUM = auto()
@@ -153,7 +154,7 @@ CHAIN_RULES: dict[Operation, Callable[..., list[Formula | None]]] = {
     Operation.EXP: lambda y, d, x: [d * y],
     Operation.ELU: lambda y, d, x, alpha: [d * if_greater(y, 0, 1, y + alpha), None],
     Operation.LOG: lambda y, d, x: [d / x],
-    Operation.SIGMOID: lambda y, d, x: [d * (y * (1 - y))],
+    Operation.SIGMOID: lambda y, d, x: [d * (y - y * y)],
     Operation.SOFTPLUS: lambda y, d, x: [d * sigmoid(x)],
     Operation.TANH: lambda y, d, x: [d * (1 - y * y)],
     Operation.NORMAL_CDF: lambda y, d, x: [d * exp(x * x * -0.5) * (2 * pi) ** -0.5],

@@ -153,7 +153,9 @@ class Map(Op, kernel="map_tiles"):
         is_one_strip = len(self.axes) == 2 and self.tiling.width == self.tiling.columns
         row_strides = self.axes[1].strides[: len(self.inputs)] if is_one_strip else ()
         steady = frozenset(number for number, stride in enumerate(row_strides) if not stride)
-        return assemble(self.code, len(self.inputs), steady)
+        read = {view.tensor for view in self.inputs}  # the planner may put the first output on any
+        apart = frozenset(n for n, out in enumerate(self.outputs) if n and out.tensor not in read)
+        return assemble(self.code, len(self.inputs), steady, apart)
 
     @property
     def operands(self) -> Table:
