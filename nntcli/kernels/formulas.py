@@ -29,8 +29,9 @@ from nntcli.ops.bytecode import Routine, Word
 from nntcli.ops.formula import Operation
 from nntcli.ops.map import MOST_TILE_ROWS, Field, Source, Tiling
 
-OPERATION, LEAF, TARGET, A, B, C, D, AHEAD, OUTPUT = map(int, Word)
+OPERATION, LEAF, TARGET, A, B, C, D, OUTPUT = map(int, Word)
 SOURCE, ADDRESS, ORIGIN, STREAM, PLANES, ROW_STRIDE, COLUMN_STRIDE = map(int, Field)
+PREFETCH_FLOATS = 256
 WORDS, FIELDS = len(Word), len(Field)
 
 
@@ -100,15 +101,15 @@ def calculate(operation: int, a: Vector, b: Vector, c: Vector, d: Vector) -> Vec
     return functions.sine(a, 0.0 if operation == Operation.SIN.value else 0.5)
 
 
-Sources = tuple[Floats, Floats, Floats, Floats, Floats]
-"""Four operands, and memory to fetch meanwhile."""
+Sources = tuple[Floats, Floats, Floats, Floats]
 
 
 @helper
 def sweep(operation: int, out: Floats, sources: Sources, count: int) -> None:
-    a, b, c, d, ahead = sources
+    a, b, c, d = sources
     for i in range(0, count, LANES):
-        prefetch(ahead + i)
+        if operation == Operation.IF_GREATER.value:  # its masked loads wait for the comparison
+            prefetch(c + (i + PREFETCH_FLOATS))
         values = load(a + i, LANES), load(b + i, LANES), load(c + i, LANES), load(d + i, LANES)
         store(out + i, calculate(operation, *values), LANES)
 
@@ -247,11 +248,7 @@ def evaluate(
         if operation > Operation.PRODUCT.value:
             a, b = floats_at(places[words[A]]), floats_at(places[words[B]])
             c, d = floats_at(places[words[C]]), floats_at(places[words[D]])
-            # Most instructions touch only slots; each has memory bring a view's next tile.
-            ahead, view = result, views + words[AHEAD] * FIELDS
-            if words[AHEAD] >= 0 and is_like_slot(view, tile):
-                ahead = start_of(view, tile) + count
-            execute(operation, result, (a, b, c, d, ahead), count)
+            execute(operation, result, (a, b, c, d), count)
         elif operation == Operation.LOAD.value:
             result = fetch(result, views + words[LEAF] * FIELDS, tile)
         elif operation == Operation.PRODUCT.value:

@@ -54,8 +54,7 @@ class Word(IntEnum):
     B = 4
     C = 5
     D = 6
-    AHEAD = 7  # the view to prefetch, or -1
-    OUTPUT = 8  # the view that may take the result in the place of a slot, or -1
+    OUTPUT = 7  # the view that may take the result in the place of a slot, or -1
 
 
 class Routine(NamedTuple):
@@ -95,9 +94,6 @@ def assemble(
     free: list[int] = []
     words: list[float] = []
     slot_count = 0
-    streams = [n for n in range(input_count + len(code.results))[::-1] if n not in steady_inputs]
-    if sum(line.operation > Operation.PRODUCT for line in lines.values()) < 2:
-        streams.clear()  # the hardware follows a single sweep by itself
     for number in order:
         operation, operands, leaf = lines[number]
         uses.subtract(operands)
@@ -105,11 +101,9 @@ def assemble(
         if operation is not Operation.STORE:
             slots[number] = free.pop() if free else slot_count
             slot_count = max(slot_count, slots[number] + 1)
-        is_sweep = operation > Operation.PRODUCT and number not in steady
-        ahead = streams.pop() if streams and is_sweep else -1
         output = input_count + direct[number] if number in direct and number not in steady else -1
         sources = [slots[operand] for operand in operands] or [0]
-        words += [operation, leaf, slots.get(number, 0), *(sources * 4)[:4], ahead, output]
+        words += [operation, leaf, slots.get(number, 0), *(sources * 4)[:4], output]
     return Routine(Table(words), len(steady), len(order), slot_count)
 
 
