@@ -1,6 +1,7 @@
 """Build the named kernels into a folder: python -m nntcli.kernels FOLDER VARIANT..."""
 
 import importlib
+import os
 import pkgutil
 import sys
 from pathlib import Path
@@ -10,7 +11,10 @@ from nntcli.kernels.build import ENTRY_NAME, compile_object, word_parameters
 from nntcli.kernels.language import KERNELS
 from nntcli.kernels.link import link
 from nntcli.ops.machine_code import MachineCode
-from nntcli.system import die_with_parent
+from nntcli.system import die_with_parent, peak_resident_bytes
+
+RESTART_BYTES = 265 << 20
+"""Numba keeps all it has compiled, up to 30 MiB a kernel; starting anew stays under 300 MiB."""
 
 
 def main(folder: Path, variants: list[str]) -> None:
@@ -18,7 +22,9 @@ def main(folder: Path, variants: list[str]) -> None:
     for module in pkgutil.iter_modules(nntcli.kernels.__path__):
         if module.name != "__main__":
             importlib.import_module(f"nntcli.kernels.{module.name}")
-    for variant in variants:
+    for done, variant in enumerate(variants):
+        if done and peak_resident_bytes() > RESTART_BYTES:
+            os.execv(sys.executable, sys.orig_argv[: -len(variants)] + variants[done:])
         name, *halves = variant.split(".")
         code, entry = link(compile_object(KERNELS[name], halves), ENTRY_NAME)
         MachineCode(code, entry, word_parameters(KERNELS[name])).write(folder, variant)
