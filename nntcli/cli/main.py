@@ -25,7 +25,7 @@ def main() -> NoReturn:
     # NumPy would start a pool of BLAS threads that nothing here uses.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     # Compiling a graph makes many objects and few cycles; collecting took a third of its time.
-    gc.set_threshold(100_000)
+    gc.set_threshold(1_000_000)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
     output = Output(as_json="--json" in sys.argv)
