@@ -25,9 +25,9 @@ def jax_layer(node, weights, x, *others):
                 "dimension_numbers": ("NHWC", "HWIO", "NHWC"),
                 "feature_group_count": keys.groups,
             }
-            return lax.conv_general_dilated(
-                x, weights["filter"], keys.stride, margins, **layouts
-            ) + weights.get("bias", 0)
+            filters = weights["filter"].reshape(*keys.kernel_size, -1, keys.filters)
+            result = lax.conv_general_dilated(x, filters, keys.stride, margins, **layouts)
+            return result + weights.get("bias", 0)
         case "pooling2d" if keys.pooling == "global_average":
             return x.mean((1, 2), keepdims=True)
         case "pooling2d":
