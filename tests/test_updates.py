@@ -7,6 +7,7 @@ import pytest
 
 from nntcli.graph.lowering import Mode
 from nntcli.ops.controls import GRADIENT_NORM, LOSS_SCALE
+from nntcli.ops.op import Phase
 from nntcli.training.schedules import learning_rate
 from tests.harness import ROOT, Runner, build, exact, model_text, nntcli, report
 from tests.random_graphs import random_model
@@ -185,6 +186,24 @@ def test_master_weights_keep_updates_too_small_for_float16(engine):
     for _ in range(500):
         runner.step()
     assert exact(runner.array(weight)) == pytest.approx(np.exp(-0.01), abs=5e-4)
+
+
+def test_a_large_deferred_gradient_is_computed_last():
+    text = model_text([source(2), dense("a", 40), dense("wide", 50), dense("c", 2)])
+    ops = build(text, "model.loss=mse", "model.clip_grad_by_norm=1").plan(Mode.TRAIN, 3).step.ops
+    order = dict.fromkeys(op.site.layer for op in ops if op.site.phase is Phase.CALC_GRADIENT)
+    assert list(order) == ["c", "a", "wide", "(all)"]
+
+
+@pytest.mark.parametrize("seed", range(4001, 4021))
+def test_deferring_updates_changes_no_value(engine, seed):
+    text = random_model(seed, optimizer=PLAIN_SGD)
+    prompt = Runner(build(text), engine, 1)
+    deferred = Runner(build(text, "model.clip_grad_by_norm=1e9"), engine, 1)
+    prompt.step()
+    deferred.step(poison=True)
+    for name, weight in prompt.weights.items():
+        assert deferred.weights[name] == pytest.approx(weight, rel=1e-5, abs=1e-5)
 
 
 def test_half_precision_shrinks_the_arena_but_not_indices():

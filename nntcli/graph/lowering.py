@@ -8,6 +8,7 @@ from nntcli.graph.fusion import fuse
 from nntcli.graph.network import NetworkGraph
 from nntcli.graph.node import LayerNode
 from nntcli.graph.passes import divide_work, drop_unused, find_transpositions, make_views
+from nntcli.graph.postponing import postpone_gradients
 from nntcli.graph.updates import Update, Updates
 from nntcli.layers.context import RunLayerContext
 from nntcli.ops.controls import FIRST_POSITION, LOSS_SCALE
@@ -32,7 +33,7 @@ def lower(graph: NetworkGraph, mode: Mode, batch: int, update: Update) -> Step:
 def optimize(step: Step) -> Step:
     for rewrite in (make_views, drop_unused, divide_work, find_transpositions, fuse):
         step = rewrite(step)
-    return step
+    return postpone_gradients(step)
 
 
 class Lowering:

@@ -20,6 +20,7 @@ Update = Callable[[Weight, View, View | None], Iterable[Op]]
 """The ops that apply a gradient to a weight, after multiplying it by a factor if there is one."""
 
 NORM_FLOOR = 1e-6
+ALL_LAYERS = "(all)"
 
 
 def scales_loss(graph: NetworkGraph) -> bool:
@@ -60,9 +61,9 @@ class Updates:
         }
         saving, restoring = self._statistics_guards(ops) if self.scales_loss else ([], [])
         return [
-            *_at("(all)", Phase.FORWARD, saving),
+            *_at(ALL_LAYERS, Phase.FORWARD, saving),
             *ops,
-            *_at("(all)", Phase.CALC_GRADIENT, self._find_factors(factors)),
+            *_at(ALL_LAYERS, Phase.CALC_GRADIENT, self._find_factors(factors)),
             *(
                 op
                 for layer, weight in self._deferred
@@ -72,7 +73,7 @@ class Updates:
                     self._update(weight, self._gradients[weight.name], factors[weight.clip_norm]),
                 )
             ),
-            *_at("(all)", Phase.APPLY_GRADIENT, restoring),
+            *_at(ALL_LAYERS, Phase.APPLY_GRADIENT, restoring),
         ]
 
     def _find_factors(self, factors: dict[float, View]) -> Iterable[Op]:

@@ -1,0 +1,36 @@
+"""A gradient whose update is deferred can wait too, if it is larger than what it is made from."""
+
+from dataclasses import replace
+from itertools import groupby
+
+from nntcli.graph.flow import Flow
+from nntcli.graph.updates import ALL_LAYERS
+from nntcli.ops.op import Phase, Site
+from nntcli.ops.step import Step
+
+
+def postpone_gradients(step: Step) -> Step:
+    """Moves such gradients to the end of the backward pass, when the activations are gone."""
+    sites, gathering = [op.site for op in step.ops], Site(ALL_LAYERS, Phase.CALC_GRADIENT)
+    if gathering not in sites:
+        return step
+    flow, end = Flow(step), sites.index(gathering)
+    late: set[int] = set()
+    for site, group in groupby(range(end), sites.__getitem__):
+        positions = list(group)
+        if site.phase is Phase.CALC_GRADIENT and _gains_by_waiting(step, flow, positions, end):
+            late.update(positions)
+    order = sorted(range(end), key=late.__contains__)
+    return replace(step, ops=[*(step.ops[position] for position in order), *step.ops[end:]])
+
+
+def _gains_by_waiting(step: Step, flow: Flow, positions: list[int], end: int) -> bool:
+    last, ops = positions[-1], [step.ops[position] for position in positions]
+    reads = [view for op in ops for view in op.reads]
+    written = {view.tensor for op in ops for view in op.writes}
+    users = (user for t in written for user in (*flow.readers[t], *flow.writers[t]))
+    if any(last < user < end for user in users) or not flow.stay_unchanged(reads, last, end):
+        return False
+    sources = {view.tensor for view in reads if not view.tensor.outlives_step} - written
+    results = (tensor for tensor in written if max(flow.readers[tensor], default=0) >= end)
+    return sum(tensor.bytes for tensor in sources) < sum(tensor.bytes for tensor in results)
