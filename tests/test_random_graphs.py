@@ -3,7 +3,7 @@ import pytest
 
 from nntcli.graph.lowering import Mode
 from nntcli.runtime.engine import Engine
-from tests.harness import Runner, build
+from tests.harness import Runner, build, model_text
 from tests.random_graphs import random_model
 from tests.reference import run_graph
 
@@ -76,3 +76,14 @@ def test_dropout_has_the_same_mask_in_both_directions(engine):
         np.testing.assert_allclose(gradient, 2 * y * masks[-1] / 0.8**2 / 500, atol=1e-7)
     assert 0.75 < masks[0].mean() < 0.85
     assert (masks[0] != masks[1]).any()
+
+
+@pytest.mark.parametrize("shape", ["1:3:4", "2:3:3", "20:1:1", "37:5:3"])
+@pytest.mark.parametrize("factors", ["1,1", "2,3"])
+def test_nearest_upsampling_in_either_layout(engine, shape, factors):
+    layers = [
+        {"name": "norm", "type": "batch_normalization", "input_shape": shape},
+        {"name": "up", "type": "upsample2d", "upsample": "nearest", "kernel_size": factors},
+    ]
+    text = model_text(layers, model={"loss": "mse"}, optimizer=PLAIN_SGD)
+    check_against_reference(Runner(build(text), engine, 5), 1)

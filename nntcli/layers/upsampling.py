@@ -7,8 +7,10 @@ from nntcli.config.values import Pair, Shape
 from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.convolution import FEW_CHANNELS
 from nntcli.layers.layer import Layer, Ops
+from nntcli.layers.padding import slides
 from nntcli.ops.formula import total, value
 from nntcli.ops.map import assign
+from nntcli.ops.pooling import Pool
 from nntcli.ops.tensor import CHANNELS_LAST, View
 
 
@@ -34,8 +36,14 @@ class Upsample2d(Layer, names="upsample2d"):
         yield from _interpolate(y, wide, axis=2)
 
     def calc_derivative(self, run: RunLayerContext) -> Ops:
-        """One axis at a time, since rows are longer runs than pixels."""
         dx, dy = run.input_grad, run.output_grad
+        if self.upsample == "nearest" and dx.has_layout(CHANNELS_LAST):
+            means = run.tensor("means", dx.shape, CHANNELS_LAST, exact=True)
+            down, across = slides(dy.shape, self.kernel_size, self.kernel_size, "valid")
+            yield Pool(means, None, dy, down, across, average=True)
+            yield assign(dx, value(means) * (dy.size // dx.size))
+            return
+        # One axis at a time, since rows are longer runs than pixels.
         wide = run.tensor("wide_grad", (*dx.shape[:3], dy.shape[3]), dx.memory_order)
         for out, source, axis in ((wide, dy, 2), (dx, wide, 3)):
             yield from _collect(out, source, axis, self.upsample == "bilinear")
