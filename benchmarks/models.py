@@ -132,4 +132,13 @@ ODD = {
     ),
     "transformer_long": model(400, transformer(500, 72, 3, 2), 3, 6),
     "transformer_short": model(13, transformer(5000, 200, 5, 3), 50, 5),
+    "resnet_batch_3": model("1:61:61", resnet((24, 56, 104, 184), 21, blocks=1), 3, 20),
+    "five_by_five_batch_1": model("3:70:50", vgg(((40, 2), (72, 1)), 13, kernel=5), 1, 30),
+    "depthwise_batch_3": model("3:96:96", separable((24, 72, 72, 120, 200, 200)), 3, 20),
+    "pointwise_batch_50": model(
+        "40:19:19", [*normed(20, 1), *normed(136, 1), pool("global_average"), *head(3)], 50, 6
+    ),
+    "gru_batch_50": model("37:11", [layer("gru", unit=90), *head(4)], 50, 10),
+    "lstm_batch_1": model("85:40", [layer("lstm", unit=136), *head(9)], 1, 30),
+    "transformer_batch_1": model(111, transformer(900, 120, 6, 2), 1, 20),
 }

@@ -87,3 +87,13 @@ def test_nearest_upsampling_in_either_layout(engine, shape, factors):
     ]
     text = model_text(layers, model={"loss": "mse"}, optimizer=PLAIN_SGD)
     check_against_reference(Runner(build(text), engine, 5), 1)
+
+
+@pytest.mark.parametrize("upsample", ["nearest", "bilinear"])
+def test_upsampling_of_a_batch_too_large_for_the_cache(engine, upsample):
+    layers = [
+        {"name": "norm", "type": "batch_normalization", "input_shape": "5:120:130"},
+        {"name": "up", "type": "upsample2d", "upsample": upsample, "kernel_size": 2},
+    ]
+    text = model_text(layers, model={"loss": "mse"}, optimizer=PLAIN_SGD)
+    check_against_reference(Runner(build(text), engine, 7), 1)

@@ -85,7 +85,9 @@ def calculate(operation: int, a: Vector, b: Vector, c: Vector, d: Vector) -> Vec
     if operation == Operation.EXP.value:
         return functions.exp(a)
     if operation == Operation.ELU.value:
-        return where(a > 0, a, b * functions.expm1(a))
+        return where(a > 0, c * a, b * functions.expm1(a))
+    if operation == Operation.ELU_DERIVATIVE.value:
+        return a * where(b > 0, d, b + c)
     if operation == Operation.LOG.value:
         return functions.log(a)
     if operation == Operation.POWER.value:
@@ -143,6 +145,8 @@ def execute(operation: int, out: Floats, sources: Sources, count: int) -> None:
         sweep(Operation.EXP.value, out, sources, count)
     elif operation == Operation.ELU.value:
         sweep(Operation.ELU.value, out, sources, count)
+    elif operation == Operation.ELU_DERIVATIVE.value:
+        sweep(Operation.ELU_DERIVATIVE.value, out, sources, count)
     else:
         sweep(operation, out, sources, count)
 

@@ -4,7 +4,7 @@ A task packs its part of b into panels, and reads a where it lies, through table
 windows of an image serve as rows of a without being copied.
 """
 
-from nntcli.kernels.access import as_words, load, store
+from nntcli.kernels.access import LINE_FLOATS, as_words, load, prefetch, store
 from nntcli.kernels.finishing import finish
 from nntcli.kernels.formulas import listed_tile
 from nntcli.kernels.language import Floats, Ints, helper, kernel
@@ -65,6 +65,7 @@ def multiply_lanes(
     a_depth: Ints,
     panel: Floats,
     panel_pitch: int,
+    height: int,
     columns: int,
     depth: int,
 ) -> None:
@@ -75,9 +76,13 @@ def multiply_lanes(
         lanes = columns - j
         for k in range(depth):
             left, right = a + (a_depth[k] + j), load(panel + (k * panel_pitch + j), LANES)
-            s0, s1 = s0 + load(left + r0, lanes) * right, s1 + load(left + r1, lanes) * right
-            s2, s3 = s2 + load(left + r2, lanes) * right, s3 + load(left + r3, lanes) * right
-            s4, s5 = s4 + load(left + r4, lanes) * right, s5 + load(left + r5, lanes) * right
+            s0 += load(left + r0, lanes) * right
+            s1 += load(left + r1, lanes) * right
+            s2 += load(left + r2, lanes) * right
+            if height > 3:  # a 3x3 filter's gradient has a tile and a half of rows
+                s3 += load(left + r3, lanes) * right
+                s4 += load(left + r4, lanes) * right
+                s5 += load(left + r5, lanes) * right
         for row, total in enumerate((s0, s1, s2, s3, s4, s5)):
             before = load(initial + (row * initial_pitch + j), LANES)
             store(sums + (row * pitch + j), before + total, LANES)
@@ -90,6 +95,7 @@ def matmul(
     a: Floats,
     b: Floats,
     unpacked_b: Floats,
+    distant_out: Floats,
     b_column_stride: int,
     bias: Floats,
     bias_size: int,
@@ -100,11 +106,7 @@ def matmul(
     regions: Regions,
     routine: Routine,
     operands: Ints,
-    weight: Floats,
-    first_moment: Floats,
-    second_moment: Floats,
-    coefficients: Floats,
-    decay: float,
+    state: State,
 ) -> None:
     """a[batch, rows, depth] @ b[batch, depth, columns] + bias, for the routine or an update.
 
@@ -134,7 +136,6 @@ def matmul(
         biased = columns - j if bias and part == 0 else 0
         store(initial + j, load(bias + (corner % bias_size + j), biased), LANES)
 
-    state = State(weight, first_moment, second_moment, coefficients, decay)
     is_first, is_last = True, False
     while not is_last:
         depth = min(blocks.depth, end_depth - k)
@@ -152,8 +153,11 @@ def matmul(
             strip = workspace + (regions.sums + (0 if is_first and is_last else top * pitch))
             before, before_pitch = (initial, 0) if is_first else (strip, pitch)
             height = min(TILE_ROWS, rows - top)
-            for row in range(top, top + height if is_last and weight else top):
+            for row in range(top, top + height if is_last and state.weight else top):
                 prefetch_state(state, corner + out_rows[row], columns)
+            for row in range(top, top + height if is_last and distant_out else top):
+                for j in range(0, columns, LINE_FLOATS):
+                    prefetch(distant_out + (corner + out_rows[row] + j))
             for j in range(0, pitch, PANEL):
                 width = min(PANEL, pitch - j)
                 panel, panel_pitch = packed + j * depth, width
@@ -161,23 +165,11 @@ def matmul(
                     panel_pitch = walks.b_depth[2]
                     panel = unpacked_b + (b_corner + k * panel_pitch + j)
                 sums = strip + j, pitch, before + j, before_pitch
+                terms = (*sums, a + j * is_lanewise, a_rows + top, a_depth, panel, panel_pitch)
                 if is_lanewise:
-                    lanes = min(width, columns - j)
-                    multiply_lanes(
-                        *sums, a + j, a_rows + top, a_depth, panel, panel_pitch, lanes, depth
-                    )
+                    multiply_lanes(*terms, height, min(width, columns - j), depth)
                 else:
-                    multiply_tile(
-                        *sums,
-                        a,
-                        a_rows + top,
-                        a_depth,
-                        panel,
-                        panel_pitch,
-                        rows - top,
-                        width,
-                        depth,
-                    )
+                    multiply_tile(*terms, height, width, depth)
 
             if is_last:
                 tile = listed_tile(plane, out_rows + top, height, left, columns, pitch)

@@ -30,6 +30,10 @@ def accumulate(totals: Floats, value: Vector, lanes: int, is_first: bool) -> Non
 def sum_along(x: Floats, plan: Summation, squared: bool) -> float:
     """One result, from runs of consecutive values."""
     total = splat(0)
+    if plan.run_count == 1 and plan.run_length <= ROW_BLOCK * LANES:  # no time for the loops below
+        for i in range(0, plan.run_length, LANES):
+            total += column_sum(x + i, 1, 0, plan.run_length - i, squared)
+        return sum_lanes(total)
     for run in range(plan.run_count):
         start = x + offset_of(plan.runs, run)
         for i in range(0, plan.run_length, ROW_BLOCK * LANES):
@@ -63,14 +67,16 @@ def add_up(
 ) -> None:
     """out[kept, columns] = the sums of x[kept, runs, run_length, columns], or of its squares."""
     first, last = share(task, task_blocks, summation.blocks)
+    if summation.run_stride == 1 and summation.columns == 1:
+        for place in range(first, last):
+            total = sum_along(x + offset_of(summation.x_kept, place), summation, squared)
+            store_one(out + offset_of(summation.out_kept, place), total)
+        return
     for block in range(first, last):
         place, column_block = divmod(block, pieces(summation.columns, BLOCK_COLUMNS))
         left, right = share(column_block, BLOCK_COLUMNS, summation.columns)
         target = out + (offset_of(summation.out_kept, place) + left)
         source = x + (offset_of(summation.x_kept, place) + left)
-        if summation.run_stride == 1 and summation.columns == 1:
-            store_one(target, sum_along(source, summation, squared))
-            continue
         sum_down(workspace, source, right - left, summation, squared)
         for j in range(0, right - left, LANES):
             store(target + j, load(workspace + j, LANES), right - left - j)

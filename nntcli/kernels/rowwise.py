@@ -1,8 +1,8 @@
 """Kernels along each row. All views are [rows, columns]."""
 
-from nntcli.kernels.access import load, load_one, store
+from nntcli.kernels.access import load, load_one, store, store_one
 from nntcli.kernels.functions import divide_or_zero, exp, log
-from nntcli.kernels.language import Floats, helper, kernel
+from nntcli.kernels.language import Floats, Vector, helper, kernel
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import share
 from nntcli.kernels.vector import (
@@ -15,6 +15,7 @@ from nntcli.kernels.vector import (
 )
 
 LOWEST = -3.4028234e38
+TERMS = 64  # in a partial sum, to keep its rounding small
 
 
 @helper
@@ -127,3 +128,44 @@ def standardize_derivative(
         for i in range(first, last, LANES):
             residue = load(dy + i, last - i) - level - slope * load(y + i, last - i)
             store(dx + i, residue * inverse[row], last - i)
+
+
+@helper
+def four_distances(
+    x: Floats, points: tuple[Floats, Floats, Floats, Floats], start: int, end: int
+) -> tuple[Vector, Vector, Vector, Vector]:
+    """Over some columns. Four at a time, so that no sum waits for its previous term."""
+    s0 = s1 = s2 = s3 = splat(0)
+    for j in range(start, end, LANES):
+        own, lanes = load(x + j, end - j), end - j
+        d0, d1 = own - load(points[0] + j, lanes), own - load(points[1] + j, lanes)
+        d2, d3 = own - load(points[2] + j, lanes), own - load(points[3] + j, lanes)
+        s0, s1, s2, s3 = s0 + d0 * d0, s1 + d1 * d1, s2 + d2 * d2, s3 + d3 * d3
+    return s0, s1, s2, s3
+
+
+@kernel
+def squared_distances(
+    task: int,
+    out: Floats,
+    x: Floats,
+    points: Floats,
+    rows: int,
+    columns: int,
+    task_rows: int,
+    point_count: int,
+) -> None:
+    """out[rows, point_count] = the sum of (x[rows, columns] - points[point_count, columns])^2"""
+    start, end = share(task, task_rows, rows)
+    for row in range(start, end):
+        for first in range(0, point_count, 4):
+            p, last = points + first * columns, (point_count - 1 - first) * columns
+            four = p, p + min(columns, last), p + min(2 * columns, last), p + min(3 * columns, last)
+            t0 = t1 = t2 = t3 = splat(0)
+            for j in range(0, columns, TERMS * LANES):
+                stop = min(j + TERMS * LANES, columns)
+                s0, s1, s2, s3 = four_distances(x + row * columns, four, j, stop)
+                t0, t1, t2, t3 = t0 + s0, t1 + s1, t2 + s2, t3 + s3
+            for n, total in enumerate((t0, t1, t2, t3)):
+                if first + n < point_count:
+                    store_one(out + (row * point_count + first + n), sum_lanes(total))

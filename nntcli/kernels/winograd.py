@@ -11,9 +11,17 @@ from nntcli.kernels.language import Floats, Ints, helper, kernel
 from nntcli.kernels.movement import zero_span
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import pieces, share
-from nntcli.kernels.tile import PANEL, multiply_tile, transpose_tile
+from nntcli.kernels.tile import PANEL, multiply_tile
 from nntcli.kernels.update import State, prefetch_state
-from nntcli.kernels.winograd_lines import from_cells, from_outputs, from_taps, to_outputs, to_taps
+from nntcli.kernels.winograd_lines import to_outputs, to_taps
+from nntcli.kernels.winograd_transforms import (
+    count_tiles,
+    locate,
+    span,
+    transform_cells,
+    transform_outputs,
+    transform_taps,
+)
 from nntcli.ops.blocking import TILE_ROWS
 from nntcli.ops.bytecode import Routine
 from nntcli.ops.op import WIDEST_VECTOR
@@ -23,118 +31,15 @@ STRIP = TILE_ROWS * BLOCK
 
 
 @helper
-def span(geometry: Geometry) -> int:
-    return geometry.size + geometry.taps - 1
-
-
-@helper
-def count_tiles(geometry: Geometry) -> int:
-    down, across = (
-        pieces(geometry.out_height, geometry.size),
-        pieces(geometry.out_width, geometry.size),
-    )
-    return geometry.batch * down * across
-
-
-@helper
-def locate(geometry: Geometry, tile: int) -> tuple[int, int, int]:
-    """The sample, row and column of a tile's first output."""
-    strip, column = divmod(tile, pieces(geometry.out_width, geometry.size))
-    sample, row = divmod(strip, pieces(geometry.out_height, geometry.size))
-    return sample, row * geometry.size, column * geometry.size
-
-
-@helper
 def tables(workspace: Floats, buffers: Buffers) -> tuple[Ints, Ints, Ints]:
     rows, a_rows = as_words(workspace + buffers.rows), as_words(workspace + buffers.a_rows)
     return rows, a_rows, as_words(workspace + buffers.a_depth)
 
 
 @helper
-def transform_cells(
-    out: Floats,
-    stride: int,
-    x: Floats,
-    tile: int,
-    width: int,
-    geometry: Geometry,
-    halfway: Floats,
-    zeros: Floats,
-) -> None:
-    """out[points, width], `stride` apart, from the cells under a tile."""
-    method, n, channels = geometry.method, span(geometry), geometry.channels
-    sample, row, column = locate(geometry, tile)
-    row, column = row - geometry.top, column - geometry.left
-    corner = x + ((sample * geometry.height + row) * geometry.width + column) * channels
-    first, end = max(-row, 0), min(geometry.height - row, n)
-    for i in range(first, end):
-        line = corner + i * geometry.width * channels
-        from_cells(
-            method,
-            halfway + i * n * BLOCK,
-            BLOCK,
-            line,
-            channels,
-            -column,
-            geometry.width - column,
-            zeros,
-            width,
-        )
-    for j in range(n):
-        from_cells(
-            method,
-            out + j * stride,
-            n * stride,
-            halfway + j * BLOCK,
-            n * BLOCK,
-            first,
-            end,
-            zeros,
-            width,
-        )
-
-
-@helper
-def transform_outputs(
-    out: Floats,
-    stride: int,
-    dy: Floats,
-    tile: int,
-    width: int,
-    geometry: Geometry,
-    halfway: Floats,
-    zeros: Floats,
-) -> None:
-    """The same from a tile of the outputs' derivative."""
-    method, size, n, filters = geometry.method, geometry.size, span(geometry), geometry.filters
-    sample, row, column = locate(geometry, tile)
-    corner = dy + ((sample * geometry.out_height + row) * geometry.out_width + column) * filters
-    end = min(geometry.out_height - row, size)
-    for i in range(end):
-        line = corner + i * geometry.out_width * filters
-        from_outputs(
-            method,
-            halfway + i * n * BLOCK,
-            BLOCK,
-            line,
-            filters,
-            0,
-            geometry.out_width - column,
-            zeros,
-            width,
-        )
-    for j in range(n):
-        from_outputs(
-            method,
-            out + j * stride,
-            n * stride,
-            halfway + j * BLOCK,
-            n * BLOCK,
-            0,
-            end,
-            zeros,
-            width,
-        )
+def matrices(workspace: Floats, buffers: Buffers) -> tuple[Floats, Floats, Floats, Floats]:
+    cells, others = workspace + buffers.cells, workspace + buffers.others
+    return cells, others, workspace + buffers.sums, workspace + buffers.results
 
 
 @helper
@@ -173,84 +78,6 @@ def multiply_block(
             )
 
 
-@helper
-def transform_taps(
-    out: Floats,
-    stride: int,
-    filters: Floats,
-    strides: FilterStrides,
-    channels: int,
-    width: int,
-    geometry: Geometry,
-    halfway: Floats,
-    turned: Floats,
-) -> None:
-    """out[points, channels, BLOCK], points `stride` apart, from `width` filters."""
-    method, taps, n = geometry.method, geometry.taps, span(geometry)
-    for first in range(0, channels, LANES):
-        count, group = min(LANES, channels - first), filters + first * strides.channel
-        if strides.filter != 1:  # then channels are consecutive: the derivative swaps the two
-            for tap in range(taps * taps):
-                source = group + (tap // taps * strides.down + tap % taps * strides.across)
-                for j in range(0, width, LANES):
-                    target = turned + (tap * LANES * BLOCK + j)
-                    transpose_tile(
-                        target, BLOCK, source + j * strides.filter, strides.filter, count, width - j
-                    )
-        for channel in range(count):
-            for i in range(taps):
-                line = halfway + i * n * BLOCK
-                if strides.filter == 1:
-                    source = group + (channel * strides.channel + i * strides.down)
-                    from_taps(method, line, BLOCK, source, strides.across, 0, taps, halfway, width)
-                else:
-                    own = turned + (i * taps * LANES + channel) * BLOCK
-                    from_taps(method, line, BLOCK, own, LANES * BLOCK, 0, taps, halfway, width)
-            target = out + (first + channel) * BLOCK
-            for j in range(n):
-                from_taps(
-                    method,
-                    target + j * stride,
-                    n * stride,
-                    halfway + j * BLOCK,
-                    n * BLOCK,
-                    0,
-                    taps,
-                    halfway,
-                    width,
-                )
-
-
-@kernel
-def transform_filters(
-    task: int,
-    workspace: Floats,
-    out: Floats,
-    filters: Floats,
-    geometry: Geometry,
-    strides: FilterStrides,
-    columns: int,
-) -> None:
-    """out[blocks, points, channels, BLOCK] from filters[columns, channels, taps, taps]"""
-    channel_block, block = divmod(task, pieces(columns, BLOCK))
-    left, right = share(block, BLOCK, columns)
-    start, end = share(channel_block, WIDEST_VECTOR, geometry.channels)
-    points, stride = span(geometry) ** 2, geometry.channels * BLOCK
-    target = out + (block * points * stride + start * BLOCK)
-    source = filters + (left * strides.filter + start * strides.channel)
-    transform_taps(
-        target,
-        stride,
-        source,
-        strides,
-        end - start,
-        right - left,
-        geometry,
-        workspace,
-        workspace + points * BLOCK,
-    )
-
-
 @kernel
 def winograd_convolve(
     task: int,
@@ -276,11 +103,7 @@ def winograd_convolve(
     left, right = share(column_block, task_columns, columns)
     rows, a_rows, a_depth = tables(workspace, buffers)
     zeros, halfway = workspace + buffers.zeros, workspace + buffers.halfway
-    cells, sums, results = (
-        workspace + buffers.cells,
-        workspace + buffers.sums,
-        workspace + buffers.results,
-    )
+    cells, others, sums, results = matrices(workspace, buffers)
     cell_stride, sum_stride = (
         task_tiles * BLOCK + WIDEST_VECTOR,
         task_tiles * task_columns + WIDEST_VECTOR,
@@ -311,7 +134,7 @@ def winograd_convolve(
                 b_stride = geometry.channels * BLOCK
                 b = transformed + (column * n * n * geometry.channels + channel * BLOCK)
             else:
-                b, b_stride = workspace + buffers.others, block_channels * BLOCK + WIDEST_VECTOR
+                b, b_stride = others, block_channels * BLOCK + WIDEST_VECTOR
                 source = filters + (column * strides.filter + channel * strides.channel)
                 transform_taps(
                     b, b_stride, source, strides, depth, width, geometry, halfway, results
@@ -387,11 +210,7 @@ def winograd_gradient(
     buffers: Buffers,
     routine: Routine,
     operands: Ints,
-    weight: Floats,
-    first_moment: Floats,
-    second_moment: Floats,
-    coefficients: Floats,
-    decay: float,
+    state: State,
 ) -> None:
     """gradient[parts, taps, taps, channels, filters], each part from its tiles of x and dy."""
     method, n = geometry.method, span(geometry)
@@ -401,16 +220,8 @@ def winograd_gradient(
     top, bottom = share(channel_block, BLOCK, geometry.channels)
     left, right = share(filter_block, BLOCK, geometry.filters)
     rows, a_rows, a_depth = tables(workspace, buffers)
-    zeros, halfway, results = (
-        workspace + buffers.zeros,
-        workspace + buffers.halfway,
-        workspace + buffers.results,
-    )
-    cells, others, sums = (
-        workspace + buffers.cells,
-        workspace + buffers.others,
-        workspace + buffers.sums,
-    )
+    zeros, halfway = workspace + buffers.zeros, workspace + buffers.halfway
+    cells, others, sums, results = matrices(workspace, buffers)
     stride, sum_stride = (
         GRADIENT_TILES * BLOCK + WIDEST_VECTOR,
         pieces(BLOCK, TILE_ROWS) * STRIP + WIDEST_VECTOR,
@@ -450,7 +261,6 @@ def winograd_gradient(
                 own, zeros, first == start, a, a_rows, a_depth, b, bottom - top, right - left, depth
             )
 
-    state = State(weight, first_moment, second_moment, coefficients, decay)
     for channel in range(top, bottom, TILE_ROWS):
         own, height = sums + (channel - top) * BLOCK, min(TILE_ROWS, bottom - channel)
         for j in range(n):
@@ -480,7 +290,7 @@ def winograd_gradient(
         for tap in range(geometry.taps**2):
             for row in range(height):
                 rows[row] = (tap * geometry.channels + channel + row) * geometry.filters
-                if weight:
+                if state.weight:
                     prefetch_state(
                         state, rows[row] + TILE_ROWS * geometry.filters + left, right - left
                     )

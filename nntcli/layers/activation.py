@@ -40,7 +40,7 @@ FUNCTIONS: dict[str, Callable[[Formula], Formula]] = {
     "sigmoid_gelu": lambda x: x * sigmoid(x * 1.702),
     "softplus": softplus,
     "elu": lambda x: elu(x, 1),
-    "selu": lambda x: elu(x, 1.67326324) * 1.05070098,
+    "selu": lambda x: elu(x, 1.67326324, 1.05070098),
     "mish": lambda x: x * tanh(softplus(x)),
 }
 

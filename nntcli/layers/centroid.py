@@ -9,6 +9,7 @@ from nntcli.ops.map import assign, positions
 from nntcli.ops.matmul import matmul
 from nntcli.ops.pooling import GlobalMax
 from nntcli.ops.reduction import Sum
+from nntcli.ops.rowwise import SquaredDistances
 from nntcli.ops.tensor import View
 
 LOWEST = -3.4e38
@@ -37,10 +38,8 @@ class CentroidKnn(Labelled, names="centroid_knn"):
         x, means, counts = run.input.reshape(run.batch, -1), *run.weights.values()
         if run.training and run.label:
             yield from self._learn(run, x, run.label)
-        differences = run.tensor("differences", (run.batch, *means.shape))
-        squares = run.tensor("squares", (run.batch, self.num_class, 1))
-        yield assign(differences, value(x.split(0, run.batch)) - means)
-        yield Sum(squares, differences, squared=True)
+        squares = run.tensor("squares", (run.batch, self.num_class))
+        yield SquaredDistances(squares, x, means)
         yield assign(
             run.output, if_greater(counts, 0, -sqrt(squares.reshape(*run.output.shape)), LOWEST)
         )

@@ -10,6 +10,7 @@ from nntcli.layers.layer import Layer, Ops
 from nntcli.layers.padding import slides
 from nntcli.ops.formula import total, value
 from nntcli.ops.map import assign
+from nntcli.ops.op import cached_groups
 from nntcli.ops.pooling import Pool
 from nntcli.ops.tensor import CHANNELS_LAST, View
 
@@ -44,9 +45,11 @@ class Upsample2d(Layer, names="upsample2d"):
             yield assign(dx, value(means) * (dy.size // dx.size))
             return
         # One axis at a time, since rows are longer runs than pixels.
-        wide = run.tensor("wide_grad", (*dx.shape[:3], dy.shape[3]), dx.memory_order)
-        for out, source, axis in ((wide, dy, 2), (dx, wide, 3)):
-            yield from _collect(out, source, axis, self.upsample == "bilinear")
+        for samples in cached_groups(run.batch, dy.size // run.batch // self.kernel_size[0]):
+            shape = (len(samples), *dx.shape[1:3], dy.shape[3])
+            wide = run.tensor(f"wide_grad{samples.start}", shape, dx.memory_order)
+            yield from _collect(wide, dy.slice(0, samples), 2, self.upsample == "bilinear")
+            yield from _collect(dx.slice(0, samples), wide, 3, self.upsample == "bilinear")
 
 
 def _phases(large: View, size: int, axis: int) -> Iterator[tuple[View, float]]:

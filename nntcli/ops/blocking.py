@@ -14,6 +14,9 @@ SUM_FLOATS = 65536
 PACKED_FLOATS = 65536
 MOST_DEPTH = 512
 MOST_COLUMNS = 320
+# So few sums stay in the nearest cache; a long depth then streams past them best in short pieces.
+NEAR_FLOATS = 4096
+STREAMING_DEPTH = 32
 WANTED_TASKS = 8
 LEAST_TASK_WORK = 300_000  # multiply-adds
 
@@ -54,6 +57,8 @@ def choose_blocks(sizes: Sizes, may_split: bool, is_shared: bool = True) -> Bloc
         else:
             break
     most_depth = min(MOST_DEPTH, PACKED_FLOATS // block_columns)
+    if parts > 1 and block_rows * block_columns <= NEAR_FLOATS:
+        most_depth = STREAMING_DEPTH
     block_depth = even_share(max(ceil_div(depth, parts), 1), most_depth, WIDEST_VECTOR)
     return Blocks(block_rows, block_columns, block_depth, parts)
 

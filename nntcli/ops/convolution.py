@@ -10,15 +10,12 @@ from nntcli.ops.formula import PRODUCT
 from nntcli.ops.map import assign
 from nntcli.ops.matmul import matmul
 from nntcli.ops.movement import Pad
-from nntcli.ops.op import Op, ceil_div, even_share
+from nntcli.ops.op import Op, cached_groups, ceil_div
 from nntcli.ops.tensor import CHANNELS_LAST, PLAIN, Role, View, new_tensor
 from nntcli.ops.window import Slide
 from nntcli.ops.winograd import WinogradGradient, choose_geometry, winograd_convolve
 
 FILTER_LAYOUT = (2, 3, 1, 0)
-
-PADDED_FLOATS = 2**20
-"""A padded copy is made of as many samples at a time as fit in this, so it stays in the cache."""
 
 Margins = tuple[int, int]
 
@@ -131,10 +128,8 @@ def _padded(
         return
     padded_height, padded_width = height + sum(vertical), width + sum(horizontal)
     layout, depth = (CHANNELS_LAST, channels) if images.has_layout(CHANNELS_LAST) else (PLAIN, 1)
-    group = even_share(batch, max(PADDED_FLOATS // (channels * padded_height * padded_width), 1))
-    for first in range(0, batch, group):
-        samples = range(first, min(first + group, batch))
-        name = f"{purpose.tensor.name}:padded{first}"
+    for samples in cached_groups(batch, channels * padded_height * padded_width):
+        name = f"{purpose.tensor.name}:padded{samples.start}"
         shape = (len(samples), channels, padded_height, padded_width)
         padded = new_tensor(name, shape, Role.WORKSPACE, layout)
         out = padded.reshape(-1, padded_height, padded_width * depth)

@@ -28,6 +28,7 @@ class Operation(IntEnum):
     MAXIMUM = auto()
     MINIMUM = auto()
     IF_GREATER = auto()
+    ELU_DERIVATIVE = auto()  # a * (d if b > 0 else b + c)
     FLOOR = auto()
     SQRT = auto()
     POWER = auto()
@@ -117,9 +118,9 @@ def if_greater(a: Term, b: Term, then: Term, otherwise: Term) -> Formula:
     return Formula(Operation.IF_GREATER, a, b, then, otherwise)
 
 
-def elu(x: Term, alpha: float) -> Formula:
-    """x if it is positive, and otherwise alpha * (exp(x) - 1)."""
-    return Formula(Operation.ELU, x, alpha)
+def elu(x: Term, alpha: float, scale: float = 1) -> Formula:
+    """scale * (x if it is positive, and otherwise alpha * (exp(x) - 1))"""
+    return Formula(Operation.ELU, x, alpha * scale, scale)
 
 
 def _function(operation: Operation) -> Callable[[Term], Formula]:
@@ -152,7 +153,9 @@ CHAIN_RULES: dict[Operation, Callable[..., list[Formula | None]]] = {
     Operation.SQRT: lambda y, d, x: [d * 0.5 / y],
     Operation.POWER: lambda y, d, x, p: [d * p * x ** (p.leaf - 1), None],
     Operation.EXP: lambda y, d, x: [d * y],
-    Operation.ELU: lambda y, d, x, alpha: [d * if_greater(y, 0, 1, y + alpha), None],
+    Operation.ELU: lambda y, d, x, *slopes: [
+        *(Formula(Operation.ELU_DERIVATIVE, d, y, *slopes), None, None)
+    ],
     Operation.LOG: lambda y, d, x: [d / x],
     Operation.SIGMOID: lambda y, d, x: [d * (y - y * y)],
     Operation.SOFTPLUS: lambda y, d, x: [d * sigmoid(x)],

@@ -9,7 +9,7 @@ from nntcli.ops.axes import Axis, Walk, extent, merge, walk
 from nntcli.ops.blocking import TILE_ROWS, Blocks, Sizes, choose_blocks, count_blocks
 from nntcli.ops.formula import PRODUCT
 from nntcli.ops.map import assign, slot_bytes
-from nntcli.ops.op import WIDEST_VECTOR, Input, MaybeInput, Op
+from nntcli.ops.op import CACHED_FLOATS, WIDEST_VECTOR, Input, MaybeInput, Op
 from nntcli.ops.product import Product, regions
 from nntcli.ops.tensor import View
 
@@ -129,6 +129,12 @@ class MatMul(Product, kernel="matmul"):
         overhang = -columns % WIDEST_VECTOR
         has_room = not overhang or (len(b.shape) == 2 and b.reach[1] + overhang < b.tensor.size)
         return b if is_plain and has_room and rows <= MOST_UNPACKED_ROWS else None
+
+    @property
+    def distant_out(self) -> View | None:
+        """The output, if it is too large to be cached and so is worth fetching ahead."""
+        is_large = self.out.tensor.size > CACHED_FLOATS and self.out.tensor.dtype == "float32"
+        return self.out if is_large and not self.weight else None
 
     @property
     def planes(self) -> Walk:

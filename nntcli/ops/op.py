@@ -26,6 +26,9 @@ WIDEST_VECTOR = 16
 TASK_FLOATS = 16384
 """Elements in a task of a streaming kernel: enough to outweigh claiming the task."""
 
+CACHED_FLOATS = 2**19
+"""An intermediate copy is made of as many samples at a time as fit in this, to stay cached."""
+
 
 class Phase(StrEnum):
     FORWARD = auto()
@@ -189,3 +192,8 @@ def round_up(number: int, multiple: int) -> int:
 def even_share(total: int, most: int, multiple: int = 1) -> int:
     """The size of the fewest equal pieces, each about `most` or less, that cover `total`."""
     return round_up(ceil_div(total, ceil_div(total, most)), multiple)
+
+
+def cached_groups(batch: int, sample_floats: int) -> list[range]:
+    size = even_share(batch, max(CACHED_FLOATS // sample_floats, 1))
+    return [range(first, min(first + size, batch)) for first in range(0, batch, size)]

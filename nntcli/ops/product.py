@@ -40,6 +40,12 @@ class Product(Op):
         return self.out if self.coefficients else None
 
     @property
+    def state(self) -> tuple[View | float | None, ...]:
+        """What the kernel needs for an update."""
+        moments = self.first_moment, self.second_moment
+        return self.weight, *moments, self.coefficients, float(self.decay)
+
+    @property
     def only_stores(self) -> bool:
         is_plain = len(self.epilogue.code.lines) == len(self.epilogue.outputs) == 1
         return is_plain and not (self.is_split or self.coefficients)

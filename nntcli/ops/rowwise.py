@@ -46,3 +46,15 @@ class StandardizeDerivative(RowOp, kernel="standardize_derivative"):
     inverse: Input
 
     may_overwrite = ("dy", "y")
+
+
+class SquaredDistances(RowOp, kernel="squared_distances"):
+    """From each row to each point. Expanding the square into a product would lose small ones."""
+
+    out: Output
+    x: Input
+    points: Input
+
+    @property
+    def point_count(self) -> int:
+        return self.points.shape[0]

@@ -7,6 +7,7 @@ from nntcli.ops.rowwise import (
     RescaleRows,
     Softmax,
     SoftmaxDerivative,
+    SquaredDistances,
     Standardize,
     StandardizeDerivative,
 )
@@ -96,3 +97,12 @@ def test_the_variance_survives_a_mean_far_from_zero(bench):
     _, variance, ops = moment_ops(bench, bench.given(values))
     bench.run(*ops)
     bench.check(variance, values.var(0, dtype=np.float64), 1e-3)
+
+
+@over_matrices
+@pytest.mark.parametrize("count", [1, 4, 7])
+def test_small_distances_between_large_points(bench, rows, columns, count):
+    x, points = (np.float32(bench.random.normal(1000, 0.1, (n, columns))) for n in (rows, count))
+    out = bench.empty(rows, count)
+    bench.run(SquaredDistances(out, bench.given(x), bench.given(points)))
+    bench.check(out, ((np.float64(x)[:, None] - points) ** 2).sum(2))
