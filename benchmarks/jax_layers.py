@@ -8,7 +8,7 @@ def jax_layer(node, weights, x, *others):
     keys = node.layer
     match keys.type:
         case "input":
-            return x.transpose(0, 2, 3, 1) if x.shape[2] > 1 and x.shape[3] == x.shape[2] else x
+            return x.transpose(0, 2, 3, 1) if x.shape[1] > 1 or x.shape[2] == x.shape[3] else x
         case "multiout":
             return [x] * len(node.output_shapes)
         case "activation":
@@ -55,6 +55,8 @@ def jax_layer(node, weights, x, *others):
             return heads.reshape(x.shape) @ weights["fc_weight"] + weights["fc_bias"]
         case "lstm":
             return _lstm(x[:, 0], weights)[:, None, -node.output_shapes[0].height :]
+        case "gru":
+            return _gru(x[:, 0], weights)[:, None, None]
     raise NotImplementedError(keys.type)
 
 
@@ -73,3 +75,14 @@ def _lstm(x, weights):
     return lax.scan(step, (jnp.zeros((len(x), len(weights["weight_hh"]))),) * 2, gates)[1].swapaxes(
         0, 1
     )
+
+
+def _gru(x, weights):
+    def step(hidden, gates):
+        z, r, g = jnp.split(gates, 3, 1)
+        hz, hr, hg = jnp.split(hidden @ weights["weight_hh"] + weights["bias_hh"], 3, 1)
+        kept, new = nn.sigmoid(z + hz), jnp.tanh(g + nn.sigmoid(r + hr) * hg)
+        return kept * hidden + (1 - kept) * new, None
+
+    gates = x.swapaxes(0, 1) @ weights["weight_ih"] + weights["bias_ih"]
+    return lax.scan(step, jnp.zeros((len(x), len(weights["weight_hh"]))), gates)[0]

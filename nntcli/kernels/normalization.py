@@ -81,7 +81,7 @@ def partial_correlations(
     for top in range(start, end, ROW_BLOCK):
         for j in range(0, columns, LANES):
             lanes = columns - j
-            centre, product, total = load(mean + j, lanes), splat(0), splat(0)
+            centre, product, total = load(mean + j, lanes if mean else 0), splat(0), splat(0)
             for row in range(top, min(top + ROW_BLOCK, end)):
                 incoming = load(dy + (row * columns + j), lanes)
                 product += incoming * (load(x + (row * columns + j), lanes) - centre)

@@ -112,22 +112,24 @@ def standardize_derivative(
     dy: Floats,
     y: Floats,
     inverse: Floats,
+    gains: Floats,
     rows: int,
     columns: int,
     task_rows: int,
 ) -> None:
-    """dx = inverse[rows] * (dy - the row's mean of dy - y * its mean of y * dy)"""
+    """dx = inverse[rows] * (d - the row's mean of d - y * its mean of y * d); d = dy * gains"""
     start, end = share(task, task_rows, rows)
     for row in range(start, end):
         first, last = row * columns, (row + 1) * columns
         total, products = splat(0), splat(0)
         for i in range(first, last, LANES):
-            total += load(dy + i, last - i)
-            products += load(dy + i, last - i) * load(y + i, last - i)
+            d = load(dy + i, last - i) * load(gains + (i - first), last - i)
+            total += d
+            products += d * load(y + i, last - i)
         level, slope = sum_lanes(total) / columns, sum_lanes(products) / columns
         for i in range(first, last, LANES):
-            residue = load(dy + i, last - i) - level - slope * load(y + i, last - i)
-            store(dx + i, residue * inverse[row], last - i)
+            d = load(dy + i, last - i) * load(gains + (i - first), last - i)
+            store(dx + i, (d - level - slope * load(y + i, last - i)) * inverse[row], last - i)
 
 
 @helper

@@ -10,7 +10,7 @@ from nntcli.ops.formula import Formula, sqrt, value
 from nntcli.ops.map import assign, assign_all
 from nntcli.ops.normalization import JoinMoments, PartialCorrelations, PartialMoments, new_partials
 from nntcli.ops.reduction import Sum
-from nntcli.ops.rowwise import Standardize
+from nntcli.ops.rowwise import Standardize, StandardizeDerivative
 from nntcli.ops.tensor import PLAIN, Layout, View
 
 
@@ -61,6 +61,18 @@ class LayerNormalization(Normalization, names="layer_normalization"):
             unit.reshape(-1, gamma.size), inverse, x.reshape(-1, gamma.size), self.epsilon
         )
         yield assign(run.output, value(unit) * gamma + beta)
+
+    def calc_gradient(self, run: RunLayerContext) -> Ops:
+        dy, unit = _matrix(run, run.output_grad), _matrix(run, run.kept("unit"))
+        partials = {name: new_partials(f"{run.name}:{name}", dy) for name in ("gamma", "beta")}
+        yield PartialCorrelations(partials["gamma"], partials["beta"], dy, unit)
+        for name, gradient in run.gradients.items():
+            yield Sum(gradient.reshape(-1), partials[name])
+
+    def calc_derivative(self, run: RunLayerContext) -> Ops:
+        views = run.input_grad, run.output_grad, run.kept("unit")
+        dx, dy, unit = (_matrix(run, view) for view in views)
+        yield StandardizeDerivative(dx, dy, unit, run.kept("inverse"), run.weights["gamma"])
 
     def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
         return sorted(set(self.axis))

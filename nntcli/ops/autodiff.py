@@ -16,7 +16,7 @@ from nntcli.ops.map import Map, assign, assign_all
 from nntcli.ops.matmul import MatMul, matmul
 from nntcli.ops.op import Op
 from nntcli.ops.reduction import Sum
-from nntcli.ops.rowwise import Softmax, SoftmaxDerivative, Standardize, StandardizeDerivative
+from nntcli.ops.rowwise import Softmax, SoftmaxDerivative
 from nntcli.ops.scan import Scan, backwards, is_timed
 from nntcli.ops.tensor import Role, Tensor, View
 
@@ -187,13 +187,6 @@ def _(op: Sum, ledger: _Ledger) -> Iterator[Op]:
 def _(op: Softmax, ledger: _Ledger) -> Iterator[Op]:
     dx = op.x.like(f"{op.x.tensor.name}_share", Role.DERIVATIVE)
     yield SoftmaxDerivative(dx, ledger.of(op.y), op.y)
-    yield ledger.credit(op.x, dx)
-
-
-@_backward.register
-def _(op: Standardize, ledger: _Ledger) -> Iterator[Op]:
-    dx = op.x.like(f"{op.x.tensor.name}_share", Role.DERIVATIVE)
-    yield StandardizeDerivative(dx, ledger.of(op.y), op.y, op.inverse)
     yield ledger.credit(op.x, dx)
 
 

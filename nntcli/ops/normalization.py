@@ -3,7 +3,7 @@
 Each task sums its own rows into one row of partial results.
 """
 
-from nntcli.ops.op import Input, Op, Output, RowOp, ceil_div
+from nntcli.ops.op import Input, MaybeInput, Op, Output, RowOp, ceil_div
 from nntcli.ops.reduction import part_size
 from nntcli.ops.tensor import Role, View, new_tensor
 
@@ -47,4 +47,4 @@ class PartialCorrelations(ColumnReduction, kernel="partial_correlations"):
     totals: Output
     dy: Input
     x: Input
-    mean: Input
+    mean: MaybeInput = None

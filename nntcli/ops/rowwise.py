@@ -44,6 +44,7 @@ class StandardizeDerivative(RowOp, kernel="standardize_derivative"):
     dy: Input
     y: Input
     inverse: Input
+    gains: Input  # [columns]; what dy is multiplied by first
 
     may_overwrite = ("dy", "y")
 

@@ -56,10 +56,12 @@ def test_rescale_and_standardize_with_a_constant_row(bench, rows, columns):
     values[0] = 0.1
     x, (dy, d), inverse = bench.given(values), bench.normal(rows, columns), bench.empty(rows)
     ranged, unit, dx = (bench.empty(rows, columns) for _ in range(3))
+    gains, gain_values = bench.normal(columns)
+    d *= gain_values
     bench.run(
         RescaleRows(ranged, x),
         Standardize(unit, inverse, x, 0.5),
-        StandardizeDerivative(dx, dy, unit, inverse),
+        StandardizeDerivative(dx, dy, unit, inverse, gains),
     )
     each = {"axis": 1, "keepdims": True}
     bench.check(ranged, (values - values.min(**each)) / np.maximum(np.ptp(values, **each), 1e-9))
