@@ -44,6 +44,7 @@ def pool(
     down: Slide,
     across: Slide,
     average: bool,
+    gain: float,
     channels: int,
     rows: int,
     task_rows: int,
@@ -56,7 +57,7 @@ def pool(
         top, bottom = covered(down, i)
         for j in range(across.windows):
             left, right = covered(across, j)
-            each = 1 / splat((bottom - top) * (right - left))
+            each = gain / splat((bottom - top) * (right - left))
             for c in range(0, channels, LANES):
                 lanes, at = channels - c, (row * across.windows + j) * channels + c
                 result, winner = splat(0 if average else -inf), splat(0)

@@ -39,10 +39,8 @@ class Upsample2d(Layer, names="upsample2d"):
     def calc_derivative(self, run: RunLayerContext) -> Ops:
         dx, dy = run.input_grad, run.output_grad
         if self.upsample == "nearest" and dx.has_layout(CHANNELS_LAST):
-            means = run.tensor("means", dx.shape, CHANNELS_LAST, exact=True)
             down, across = slides(dy.shape, self.kernel_size, self.kernel_size, "valid")
-            yield Pool(means, None, dy, down, across, average=True)
-            yield assign(dx, value(means) * (dy.size // dx.size))
+            yield Pool(dx, None, dy, down, across, average=True, gain=dy.size // dx.size)
             return
         # One axis at a time, since rows are longer runs than pixels.
         for samples in cached_groups(run.batch, dy.size // run.batch // self.kernel_size[0]):

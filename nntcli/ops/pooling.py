@@ -32,6 +32,7 @@ class Pool(ImageOp, kernel="pool"):
     down: Slide
     across: Slide
     average: bool
+    gain: float = 1.0  # of an average
 
 
 class PoolDerivative(ImageOp, kernel="pool_derivative"):
