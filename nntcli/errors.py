@@ -39,3 +39,11 @@ def nearest(name: str, valid: Iterable[str]) -> str:
     if match := closest(name, names):
         return f"Did you mean '{match}'?"
     return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else '.'}"
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if size < 1024:
+            return f"{size:.{unit != 'B':d}f} {unit}"
+        size /= 1024
+    return f"{size:,.2f} GiB"

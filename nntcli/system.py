@@ -5,16 +5,22 @@ import fcntl
 import math
 import mmap
 import os
+import pickle
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
 from nntcli.errors import RunError
 
+T = TypeVar("T")
+
 PR_SET_PDEATHSIG = 1
+TMPFS_MAGIC, RAMFS_MAGIC = 0x01021994, 0x858458F6
+STATUS = Path("/proc/self/status")
 
 # Which 32-bit word of C's fenv_t holds the bits that flush denormals to zero, and those bits.
 FLUSH_TO_ZERO = {"x86_64": (7, 0x8040), "aarch64": (0, 1 << 24)}
@@ -113,18 +119,79 @@ def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     return min(limits)
 
 
-def _own_cgroups(root: Path) -> list[Path]:
-    """The process's version 2 control group and those above it."""
+def _own_cgroups(root: Path, controller: str = "") -> list[Path]:
+    """The process's control group and those above it: of version 1's `controller`, or of 2."""
     own = Path()
     with suppress(OSError):
-        own = Path(Path("/proc/self/cgroup").read_text().partition("0::/")[2].strip())
-    return [root / group for group in (own, *own.parents)]
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            own = Path(path.lstrip("/")) if controller in controllers.split(",") else own
+    return [root / controller / group for group in (own, *own.parents)]
+
+
+def available_bytes(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    """The most that this process can have resident, within its container's limit."""
+    rooms = [1024 * _field(Path("/proc/meminfo"), "MemAvailable:")]
+    for controller, limit, usage, prefix in (
+        ("", "memory.max", "memory.current", ""),
+        ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    ):
+        for folder in _own_cgroups(cgroups, controller):
+            with suppress(OSError, ValueError):  # no such controller, or no limit
+                free = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                cached = (f"{prefix}{state}_file" for state in ("active", "inactive"))
+                rooms.append(free + sum(_field(folder / "memory.stat", name) for name in cached))
+    # Its own pages of files are among those that count as free.
+    return min(rooms) + 1024 * _field(STATUS, "RssAnon:")
+
+
+def resident_bytes() -> int:
+    return 1024 * _field(STATUS, "VmRSS:")
 
 
 def peak_resident_bytes() -> int:
     """Of this process alone; `ru_maxrss` can include a parent's or a child's."""
-    status = Path("/proc/self/status").read_text()
-    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+    return 1024 * _field(STATUS, "VmHWM:")
+
+
+def _field(path: Path, name: str) -> int:
+    words = path.read_text().split()
+    return int(words[words.index(name) + 1])
+
+
+def is_in_memory(folder: Path) -> bool:
+    """Whether its file system is tmpfs or ramfs."""
+    status = (ctypes.c_long * 16)()  # struct statfs, which starts with the type
+    if _libc().statfs(os.fsencode(folder), status):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return status[0] in (TMPFS_MAGIC, RAMFS_MAGIC)
+
+
+def run_in_child(function: Callable[[], T]) -> T:
+    """In a copy of this process, so that only the result stays in memory."""
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        try:
+            die_with_parent()
+            with os.fdopen(writer, "wb") as pipe:
+                try:
+                    pickle.dump(function(), pipe)
+                except Exception as error:
+                    pickle.dump(error, pipe)
+        finally:
+            os._exit(0)
+    os.close(writer)
+    try:
+        with os.fdopen(reader, "rb") as pipe:
+            result: T = pickle.load(pipe)
+    except EOFError:
+        raise RunError("", "planning was killed", "Is the system out of memory?") from None
+    finally:
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+    if isinstance(result, Exception):
+        raise result
+    return result
 
 
 def die_with_parent() -> None:

@@ -13,6 +13,7 @@ from nntcli.config.load import load_spec
 from nntcli.config.overrides import parse_override
 from nntcli.graph.lowering import Mode
 from nntcli.memory.manager import Manager
+from nntcli.memory.plan import RunPlan
 from nntcli.ops.controls import CLOCK, LOSS, LOSS_SCALE
 from nntcli.runtime.program import Program
 from nntcli.training.model import Model
@@ -51,7 +52,8 @@ class Runner:
     def __init__(self, model, engine, batch, seed=0):
         self.model, self.engine, self.batch = model, engine, batch
         modes = list(Mode) if model.mode is Mode.TRAIN else [Mode.INFER]
-        self.manager = Manager(model.lasting_tensors, [model.plan(mode, batch) for mode in modes])
+        self.plans = {mode: model.plan(mode, batch) for mode in modes}
+        self.manager = Manager(RunPlan(list(self.plans.values()), model.lasting_tensors))
         self.array = self.manager.weight_pool.array
         random = np.random.default_rng(seed)
         for weight in model.graph.weights:
@@ -75,7 +77,7 @@ class Runner:
 
     def step(self, mode=Mode.TRAIN, poison=False):
         """The loss and the outputs. `poison` fills dead memory with NaN before every op."""
-        plan, optimizer = self.model.plan(mode, self.batch), self.model.optimizer
+        plan, optimizer = self.plans[mode], self.model.optimizer
         memory, step = self.manager.memory_of(plan), plan.step
         self.array(CLOCK)[1], self.array(LOSS)[0] = self.iteration, 0
         self.array(optimizer.coefficients)[:] = optimizer.coefficients_at(self.iteration)

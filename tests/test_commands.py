@@ -233,15 +233,8 @@ def test_a_terminal_gets_live_progress_and_a_pipe_plain_lines():
     assert piped.stdout.startswith("epoch 1/4  loss ")
 
     screen, terminal = pty.openpty()
-    command, seen = [*COMMAND, "train", "--no-save", "--epochs", "1000000"], b""
-    environment = {
-        "TERM": "xterm",
-        "COLUMNS": "120",
-        **{k: v for k, v in os.environ.items() if k != "TERM"},
-    }
-    with subprocess.Popen(
-        command, stdout=subprocess.DEVNULL, stderr=terminal, env=environment
-    ) as process:
+    command, seen = [*COMMAND, "train", "--no-save", "--epochs", "20000"], b""
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=terminal) as process:
         os.close(terminal)
         while b"left" not in seen:
             seen += os.read(screen, 4096)

@@ -115,7 +115,7 @@ def test_a_step_that_overflows_changes_nothing(engine):
     runner = Runner(model, engine, 8)
 
     def everything():
-        checkpoint = model.checkpoint(runner.manager.weight_pool, with_state=True)
+        checkpoint = model.checkpoint(runner.array, with_state=True)
         return {
             name: array.tobytes() for name, array in (checkpoint.weights | checkpoint.state).items()
         }

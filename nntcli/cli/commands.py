@@ -63,6 +63,11 @@ def model_command(name: str) -> Callable[[Command], Command]:
         @click.option("--batch-size", type=whole(1), metavar="N", help="Samples in a step.")
         @click.option("--epochs", type=whole(1), metavar="N", help="Passes over the training set.")
         @click.option(
+            "--memory-budget",
+            metavar="SIZE",
+            help="Cap on the whole process's resident size, such as 128MiB.",
+        )
+        @click.option(
             "--seed",
             type=whole(0, 2**63 - 1),
             default=0,
@@ -102,11 +107,14 @@ def compile_command(request: Request, mode: str | None) -> None:
 @model_command("plan")
 @mode_option
 @click.option("--show-memory", is_flag=True, help="Show what takes the memory, not the order.")
-def plan_command(request: Request, mode: str | None, show_memory: bool) -> None:
+@click.option("--output", "picture", type=FILE, help="Draw the arena as an .svg file.")
+def plan_command(
+    request: Request, mode: str | None, show_memory: bool, picture: Path | None
+) -> None:
     """Show the execution order and the memory needed."""
     from nntcli.cli.plan import run
 
-    run(request, mode, show_memory)
+    run(request, mode, show_memory, picture)
 
 
 @model_command("train")

@@ -7,9 +7,12 @@ from nntcli.data.scaling import affines
 from nntcli.formats.weight_files import is_bin
 from nntcli.graph.lowering import Mode
 from nntcli.graph.node import LayerNode
+from nntcli.ops.movement import Transpose
+from nntcli.ops.swap import SwapIn, SwapOut
 from nntcli.runtime.engine import Engine
+from nntcli.training.instance import kernels_for
 from nntcli.training.model import Model
-from nntcli.training.session import kernels_for
+from nntcli.training.planning import Planning, usual_jobs
 
 
 def run(request: Request, mode: str | None) -> None:
@@ -19,6 +22,10 @@ def run(request: Request, mode: str | None) -> None:
     plans = [
         model.plan(mode, batch) for mode in modes for batch in {1, model.spec.model.batch_size}
     ]
+    keys, swapping = model.spec.model, set()
+    if keys.memory_budget or keys.fsu:
+        plans += Planning(usual_jobs(model, keys.batch_size)).choose().run.plans
+        swapping = {SwapIn.kernel, SwapOut.kernel, Transpose.kernel}
     for data in model.spec.data.values():
         affines(data, model.ports)
     is_bin(model.spec.save_path)
@@ -37,7 +44,7 @@ def run(request: Request, mode: str | None) -> None:
     if not output.as_json:
         _show(request, model, report)
     with Engine(1, output.notice) as engine:
-        engine.load(kernels_for(model, plans))
+        engine.load(kernels_for(model, plans) | swapping)
         output.line(f"{len(engine.kernels)} kernels are ready.")
         output.finish(**report, kernels=sorted(engine.kernels))
 

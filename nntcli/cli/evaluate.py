@@ -6,9 +6,9 @@ from pathlib import Path
 from nntcli.cli.request import Request, saved_weights
 from nntcli.data.dataset import open_dataset
 from nntcli.errors import InputError
-from nntcli.formats.weight_files import load_weights
 from nntcli.graph.lowering import Mode
 from nntcli.runtime.engine import Engine
+from nntcli.system import peak_resident_bytes
 from nntcli.training.scoring import Score, score
 from nntcli.training.session import Session
 
@@ -23,12 +23,10 @@ def run(request: Request, weights: Path | None) -> None:
     with ExitStack() as stack:
         dataset = open_dataset(model.spec.data[name], model.ports, stack)
         engine = stack.enter_context(Engine(model.threads, output.notice))
-        session = Session(model, engine, {name: (Mode.EVALUATE, dataset)})
-        if weights:
-            load_weights(weights, session.checkpoint(with_state=False))
+        session = Session(model, engine, {name: (Mode.EVALUATE, dataset)}, weights)
         result = score(session, name)
     output.line(f"{name}  {score_text(result)}  {result.samples:,} samples")
-    output.finish(set=name, **score_fields(result))
+    output.finish(set=name, **score_fields(result), peak_rss_bytes=peak_resident_bytes())
 
 
 def score_fields(result: Score) -> dict[str, float]:

@@ -1,12 +1,12 @@
 """nntcli infer"""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from itertools import count, zip_longest
+from itertools import chain, count, islice
 from pathlib import Path
 from time import perf_counter
 
-from nntcli.cli.output import Output
+from nntcli.cli.output import Output, Rows
 from nntcli.cli.profile import check_trace, report_profile
 from nntcli.cli.request import Request, saved_weights
 from nntcli.config.source import DATA_SECTIONS
@@ -14,15 +14,17 @@ from nntcli.config.values import Shape
 from nntcli.data.dataset import Dataset, input_columns, open_dataset, open_input
 from nntcli.data.stored import StoredArray
 from nntcli.errors import InputError
-from nntcli.formats.checkpoint import Array
+from nntcli.formats.checkpoint import Array, pieces_of
 from nntcli.formats.predictions import check_predictions_target, predictions_file
-from nntcli.formats.weight_files import load_weights
 from nntcli.graph.lowering import Mode
 from nntcli.graph.node import LayerNode
 from nntcli.layers.centroid import CentroidKnn
 from nntcli.runtime.engine import Engine
+from nntcli.system import peak_resident_bytes
 from nntcli.training.model import Model
 from nntcli.training.session import Session
+
+TEXT_VALUES = 2**12
 
 Sink = Callable[[Array], object]
 
@@ -44,21 +46,8 @@ def run(
         model, dataset = _open_samples(model, inputs, output, stack)
         model = model.ending_at(layer) if layer else model
         engine = stack.enter_context(Engine(model.threads, output.notice, profile or bool(trace)))
-        session = Session(model, engine, {"samples": (Mode.INFER, dataset)})
-        if weights:
-            load_weights(weights, session.checkpoint(with_state=False))
-        sinks: list[Sink] = []
-        for path, (name, number) in zip_longest(outputs, model.graph.outputs):
-            node, is_one_of_several = model.graph.nodes[name], len(model.graph.outputs) > 1
-            if path:
-                shape = (dataset.count, *node.output_shapes[number])
-                sinks.append(stack.enter_context(predictions_file(path, shape)))
-            else:
-                sinks.append(
-                    _collector(output)
-                    if output.as_json
-                    else _printer(output, node, is_one_of_several)
-                )
+        session = Session(model, engine, {"samples": (Mode.INFER, dataset)}, weights)
+        sinks = _open_sinks(model, dataset.count, outputs, output, stack)
         start = perf_counter()
         for batch in session.passes["samples"].batches():
             batch.run()
@@ -69,7 +58,9 @@ def run(
             report_profile(output, session.passes["samples"], trace)
     if outputs:
         output.line(f"Wrote {dataset.count:,} predictions to {', '.join(map(str, outputs))}.")
-    output.finish(samples=dataset.count, outputs=list(map(str, outputs)))
+    output.finish(
+        samples=dataset.count, outputs=list(map(str, outputs)), peak_rss_bytes=peak_resident_bytes()
+    )
 
 
 def check_files(model: Model, inputs: Sequence[Path], outputs: Sequence[Path]) -> None:
@@ -127,11 +118,29 @@ def _sized_for(model: Model, arrays: Sequence[StoredArray], output: Output) -> M
     return model
 
 
-def _collector(output: Output) -> Sink:
-    """Under --json, `predictions` has a list for each output, with a flat list for each sample."""
-    rows: list[list[float]] = []
-    output.report.setdefault("predictions", []).append(rows)
-    return lambda batch: rows.extend(batch.reshape(len(batch), -1).tolist())
+def _open_sinks(
+    model: Model, samples: int, paths: Sequence[Path], output: Output, stack: ExitStack
+) -> list[Sink]:
+    """One for each of the model's outputs."""
+    ends = [(model.graph.nodes[name], number) for name, number in model.graph.outputs]
+    if paths:
+        shapes = ((samples, *node.output_shapes[number]) for node, number in ends)
+        return list(map(stack.enter_context, map(predictions_file, paths, shapes)))
+    if not output.as_json:
+        return [_printer(output, node, is_named=len(ends) > 1) for node, _ in ends]
+    lists = [Rows() for _ in ends]
+    output.report["predictions"] = Rows(*lists)
+    return list(map(_collector, lists))
+
+
+def _collector(rows: Rows) -> Sink:
+    def collect(batch: Array) -> None:
+        for sample in batch:
+            rows.append_in_pieces(
+                piece.ravel().tolist() for piece in pieces_of(sample, TEXT_VALUES)
+            )
+
+    return collect
 
 
 def _printer(output: Output, node: LayerNode, is_named: bool) -> Sink:
@@ -139,10 +148,17 @@ def _printer(output: Output, node: LayerNode, is_named: bool) -> Sink:
     is_classifier = node.function == "softmax" and not isinstance(node.layer, CentroidKnn)
     prefix = f"{node.section.name}  " if is_named else ""
 
-    def text(sample: Array) -> str:
-        values = " ".join(f"{value:.6g}" for value in sample.flat)
+    def words(sample: Array) -> Iterator[str]:
+        yield f"{next(rows)}  {prefix}"
         if is_classifier and sample.size == sample.shape[-1]:
-            return f"class {sample.argmax()}  probability {sample.max():.4f}"
-        return values
+            yield f"class {sample.argmax()}  probability {sample.max():.4f}"
+        else:
+            yield from (f"{' ' * bool(n)}{value:.6g}" for n, value in enumerate(sample.flat))
+        yield "\n"
 
-    return lambda batch: output.line("\n".join(f"{next(rows)}  {prefix}{text(s)}" for s in batch))
+    def show(batch: Array) -> None:
+        text = chain.from_iterable(map(words, batch))
+        while piece := "".join(islice(text, TEXT_VALUES)):
+            output.line(piece, end="")
+
+    return show

@@ -4,7 +4,7 @@ import json
 import operator
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from math import isfinite
 from typing import Any, TextIO
@@ -13,6 +13,36 @@ from typing import Any, TextIO
 CONTROL_CHARACTERS = {
     code: "?" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"
 }
+PIECE_LETTERS = 2**16
+
+
+class Rows:
+    """A JSON list, of values or of other `Rows`, that waits in a file if it is long."""
+
+    def __init__(self, *members: "Rows") -> None:
+        from tempfile import SpooledTemporaryFile
+
+        self._members = members
+        self._file = SpooledTemporaryFile(PIECE_LETTERS, "w+")  # noqa: SIM115
+
+    def append(self, row: object) -> None:
+        self._file.write(", " * bool(self._file.tell()) + json.dumps(_finite(row)))
+
+    def append_in_pieces(self, pieces: Iterable[list[Any]]) -> None:
+        self._file.write(", [" if self._file.tell() else "[")
+        for number, piece in enumerate(pieces):
+            self._file.write(", " * bool(number) + json.dumps(_finite(piece))[1:-1])
+        self._file.write("]")
+
+    def pieces(self) -> Iterator[str]:
+        yield "["
+        for number, member in enumerate(self._members):
+            yield ", " * bool(number)
+            yield from member.pieces()
+        with self._file:
+            self._file.seek(0)
+            yield from iter(lambda: self._file.read(PIECE_LETTERS), "")
+        yield "]"
 
 
 class Output:
@@ -20,10 +50,12 @@ class Output:
         self.as_json = as_json
         self.report: dict[str, Any] = {}
         """Filled as the command goes, so that a failure still shows what was done."""
+        self._status = ""
 
-    def line(self, text: str) -> None:
+    def line(self, text: str, end: str = "\n") -> None:
         """A result for people; under --json it is only progress."""
-        _print(text, sys.stderr if self.as_json else sys.stdout)
+        self.status("")
+        _print(text + end, sys.stderr if self.as_json else sys.stdout)
 
     def table(self, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         """A header that starts with > aligns its column right. (Rich takes seconds for these.)"""
@@ -35,12 +67,22 @@ class Output:
         self.line("\n".join([*lines, ""]))
 
     def notice(self, text: str) -> None:
-        _print(text, sys.stderr)
+        self.status("")
+        _print(f"{text}\n", sys.stderr)
+
+    def status(self, text: str) -> None:
+        """A line on a terminal that the next output replaces. (Rich would take 4 MiB for it.)"""
+        if (text or self._status) and sys.stderr.isatty():
+            text = text[: (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1]
+            _print(text.ljust(len(self._status)), sys.stderr, then="\r")
+            self._status = text
 
     def finish(self, status: str = "ok", /, **fields: Any) -> None:
         if self.as_json:
             self.as_json = False  # there is only ever one object
-            _print(json.dumps(_finite({"status": status} | self.report | fields)), sys.stdout)
+            for piece in _json_pieces({"status": status} | self.report | fields):
+                _print(piece, sys.stdout)
+            _print("\n", sys.stdout)
 
     def fail(self, status: str, message: str, exit_status: int) -> int:
         with suppress(OSError):
@@ -49,16 +91,23 @@ class Output:
         return exit_status
 
 
-def _print(text: str, stream: TextIO) -> None:
+def _print(text: str, stream: TextIO, then: str = "") -> None:
     encoding = stream.encoding or "utf-8"
     safe = text.translate(CONTROL_CHARACTERS).encode(encoding, "backslashreplace").decode(encoding)
     try:
-        print(safe, file=stream, flush=True)
+        print(safe, end=then, file=stream, flush=True)
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         # A reader that has seen enough, such as head, is no reason to lose a run.
         if not isinstance(error, BrokenPipeError):
             raise
+
+
+def _json_pieces(report: dict[str, Any]) -> Iterator[str]:
+    for number, (key, value) in enumerate(report.items()):
+        yield f"{', ' if number else '{'}{json.dumps(key)}: "
+        yield from value.pieces() if isinstance(value, Rows) else [json.dumps(_finite(value))]
+    yield "}"
 
 
 def _finite(value: Any) -> Any:
@@ -68,11 +117,3 @@ def _finite(value: Any) -> Any:
     if isinstance(value, list):
         return [_finite(member) for member in value]
     return None if isinstance(value, float) and not isfinite(value) else value
-
-
-def size_text(size: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if size < 1024:
-            return f"{size:.{unit != 'B':d}f} {unit}"
-        size /= 1024
-    return f"{size:,.2f} GiB"

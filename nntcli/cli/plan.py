@@ -1,40 +1,78 @@
 """nntcli plan"""
 
 from itertools import groupby
+from pathlib import Path
+from typing import Any
 
-from nntcli.cli.output import Output, size_text
+from nntcli import system
+from nntcli.cli.memory_view import measures_text, show_memory, verdict
+from nntcli.cli.output import Output
 from nntcli.cli.request import Request
+from nntcli.errors import InputError, size_text
+from nntcli.formats.atomic import check_writable, replacing
 from nntcli.memory.plan import MemoryPlan
-from nntcli.memory.planner import live_bytes
-from nntcli.training.footprint import Footprint, plans_of, predict_footprint
+from nntcli.runtime.cache import COMPILER_BYTES
+from nntcli.training.footprint import itemize, measures_of
+from nntcli.training.planning import Choice, Planning, largest_batch, usual_jobs
 
-LARGEST_SHOWN = 10
 
-
-def run(request: Request, mode: str | None, show_memory: bool) -> None:
+def run(request: Request, mode: str | None, shows_memory: bool, picture: Path | None) -> None:
     model, output = request.load_model(mode), request.output
-    plan, footprint = plans_of(model)[0], predict_footprint(model)
-    live = live_bytes(list(plan.blocks))
-    if not output.as_json:
-        if show_memory:
-            _show_memory(output, plan, footprint, live)
-        else:
-            _show_order(output, plan, live)
-        output.line(
-            f"To {model.mode} at batch {model.spec.model.batch_size}, the process peaks at about "
-            f"{size_text(sum(footprint))}, of which the arena is {size_text(footprint.arena)}."
-        )
-    output.finish(
-        mode=model.mode,
-        predicted_peak_bytes=sum(footprint),
-        runtime_bytes=footprint.runtime,
-        weight_bytes=footprint.weights,
-        optimizer_bytes=footprint.optimizer_state,
-        arena_bytes=plan.arena_bytes,
-        lower_bound_bytes=max(live),
-        no_reuse_bytes=_without_reuse(plan),
-        steps=[{**op.site._asdict(), "kernel": op.kernel} for op in plan.step.ops],
-        tensors=[
+    if picture and picture.suffix.lower() != ".svg":
+        raise InputError(picture, "the arena is drawn as SVG", "End the name in .svg.")
+    if picture:
+        check_writable(picture)
+    planning = Planning(usual_jobs(model, model.spec.model.batch_size))
+    choice = planning.choose()
+    report, plan = _report(planning, choice, shows_memory), choice.run.plans[0]
+    if picture:
+        from nntcli.cli.arena_picture import draw_arena
+
+        with replacing(picture) as file:
+            file.write(draw_arena(plan, f"{model.spec.path.name}. {verdict(report)}"))
+    if output.as_json:
+        output.finish(**report, **_details(plan))
+    elif shows_memory:
+        show_memory(output, report, plan)
+    else:
+        _show_order(output, plan)
+        output.line("\n".join([verdict(report), *measures_text(report)]))
+
+
+def _report(planning: Planning, choice: Choice, with_limits: bool) -> dict[str, Any]:
+    model, plan = planning.model, choice.run.plans[0]
+    (peak, slowdown, aim), batch = choice.outcome, model.spec.model.batch_size
+    footprint, budget = itemize(model, choice.run), model.spec.model.memory_budget
+    report = {
+        "mode": model.mode,
+        "batch_size": batch,
+        "predicted_peak_bytes": peak,
+        "budget_bytes": budget,
+        "available_bytes": (available := system.available_bytes()),
+        "compiler_bytes": COMPILER_BYTES,
+        "parts": footprint._asdict(),
+        "runtime_bytes": footprint.runtime,
+        "weight_bytes": footprint.weights,
+        "optimizer_bytes": footprint.optimizer_state,
+        "arena_bytes": plan.arena_bytes,
+        "lower_bound_bytes": max(plan.live),
+        "no_reuse_bytes": sum(block.bytes * len(block.tensors) for block in plan.blocks),
+        "measures": measures_of(choice.run)._asdict()
+        | {"samples_at_once": aim.piece if aim else batch},
+        "expected_slowdown": slowdown,
+    }
+    if with_limits:
+        report["smallest_budget_bytes"] = planning.smallest_budget
+        report["largest_batch"] = largest_batch(model, budget or available, may_swap=False)
+    if with_limits and budget:
+        report["largest_batch_with_swapping"] = largest_batch(model, budget, may_swap=True)
+    return report
+
+
+def _details(plan: MemoryPlan) -> dict[str, Any]:
+    return {
+        "steps": [{**op.site._asdict(), "kernel": op.kernel} for op in plan.step.ops],
+        "tensors": [
             {
                 "name": block.tensors[0].name,
                 "bytes": block.bytes,
@@ -45,39 +83,14 @@ def run(request: Request, mode: str | None, show_memory: bool) -> None:
             }
             for block, offset in sorted(plan.blocks.items(), key=lambda placed: placed[0].first)
         ],
-    )
+    }
 
 
-def _without_reuse(plan: MemoryPlan) -> int:
-    return sum(block.bytes * len(block.tensors) for block in plan.blocks)
-
-
-def _show_order(output: Output, plan: MemoryPlan, live: list[int]) -> None:
+def _show_order(output: Output, plan: MemoryPlan) -> None:
     rows = []
     for site, group in groupby(enumerate(plan.step.ops), key=lambda numbered: numbered[1].site):
         steps, ops = zip(*group, strict=True)
         kernels = ", ".join(dict.fromkeys(op.label for op in ops))
         span = f"{steps[0]}-{steps[-1]}" if len(steps) > 1 else steps[0]
-        rows.append((span, *site, kernels, size_text(max(live[step] for step in steps))))
+        rows.append((span, *site, kernels, size_text(max(plan.live[step] for step in steps))))
     output.table((">Steps", "Layer", "Phase", "Kernels", ">Live"), rows)
-
-
-def _show_memory(output: Output, plan: MemoryPlan, footprint: Footprint, live: list[int]) -> None:
-    parts = [
-        (name.replace("_", " "), size_text(size), f"{size / sum(footprint):.0%}")
-        for name, size in footprint._asdict().items()
-    ]
-    output.table(("Memory", ">Size", ">Share"), parts)
-
-    peak = live.index(max(live))
-    alive = [block for block in plan.blocks if block.first <= peak <= block.last]
-    largest = [
-        (b.tensors[0].name, size_text(b.bytes), f"{b.first}-{b.last}", f"{plan.blocks[b]:,}")
-        for b in sorted(alive, key=lambda block: -block.bytes)[:LARGEST_SHOWN]
-    ]
-    output.table(
-        (f"Largest of the {len(alive)} tensors at the peak", ">Size", ">Steps", ">Offset"), largest
-    )
-    site = "".join(f" ({op.site.layer}, {op.site.phase})" for op in plan.step.ops[peak : peak + 1])
-    output.line(f"The most alive at once is {size_text(live[peak])}, at step {peak}{site}.")
-    output.line(f"Without reuse, the arena would be {size_text(_without_reuse(plan))}.")

@@ -18,6 +18,7 @@ class Request(NamedTuple):
     settings: tuple[str, ...]
     batch_size: int | None
     epochs: int | None
+    memory_budget: str | None
     seed: int
     threads: int | None
 
@@ -29,8 +30,8 @@ class Request(NamedTuple):
         from nntcli.training.model import Model
 
         overrides = [parse_override(setting) for setting in self.settings]
-        for key, value in {"batch_size": self.batch_size, "epochs": self.epochs}.items():
-            if value:
+        for key in ("batch_size", "epochs", "memory_budget"):
+            if (value := getattr(self, key)) is not None:
                 overrides.append(
                     parse_override(f"model.{key}={value}", f"--{key.replace('_', '-')}")
                 )

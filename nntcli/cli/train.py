@@ -1,16 +1,16 @@
 """nntcli train"""
 
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from nntcli.cli.evaluate import score_fields, score_text
-from nntcli.cli.output import size_text
+from nntcli.cli.output import Rows
 from nntcli.cli.profile import check_trace, report_profile
+from nntcli.cli.progress import live_progress
 from nntcli.cli.request import Request
 from nntcli.data.dataset import open_dataset
-from nntcli.errors import InputError
+from nntcli.errors import InputError, size_text
 from nntcli.formats.weight_files import check_target
 from nntcli.graph.lowering import Mode
 from nntcli.runtime.engine import Engine
@@ -74,17 +74,11 @@ def run(
 
 def _train(request: Request, session: Session, trainer: Trainer) -> None:
     epochs, samples = session.model.spec.model.epochs, session.passes["train_set"].samples
-    reports = request.output.report["epochs"] = []
-    with ExitStack() as stack:
-        if sys.stderr.isatty():
-            from nntcli.cli.progress import live_progress
-
-            advance = stack.enter_context(live_progress(epochs, trainer.progress.epoch, samples))
-            results = trainer.epochs(advance)
-        else:
-            results = trainer.epochs()
-        for epoch in results:
-            reports.append(_epoch_fields(epoch))
+    reports = request.output.report["epochs"] = Rows()
+    with live_progress(request.output, epochs, trainer.progress.epoch, samples) as advance:
+        for epoch in trainer.epochs(advance):
+            if request.output.as_json:
+                reports.append(_epoch_fields(epoch))
             valid = f"  valid {score_text(epoch.valid)}" if epoch.valid else ""
             request.output.line(
                 f"epoch {epoch.number:{len(str(epochs))}}/{epochs}  loss {epoch.train_loss:.4f}"

@@ -42,14 +42,7 @@ OLD_OPTIMIZER_KEYS = (*SCHEDULE_KEYS, "beta1", "beta2", "epsilon")
 OLD_DATA_KEYS = {"traindata": "train_set", "validdata": "valid_set", "testdata": "test_set"}
 
 # NNTrainer's keys that change no result, each with the value that needs no notice.
-INERT_MODEL_KEYS = {
-    "type": "neuralnetwork",
-    "tensor_format": "nchw",
-    "tensor_type": "fp32",
-    "fsu": "false",
-    "fsu_path": ".",
-    "fsu_lookahead": "0",
-}
+INERT_MODEL_KEYS = {"type": "neuralnetwork", "tensor_format": "nchw", "tensor_type": "fp32"}
 
 
 def load_spec(
@@ -157,7 +150,7 @@ def _data_sets(special: dict[str, Section], notice: Notice) -> dict[str, DataSpe
     sections = _old_data_sets(special["dataset"], notice) if "dataset" in special else {}
     sections |= {name: special[name] for name in DATA_SECTIONS if name in special}
     sets = {}
-    for name, section in sections.items():
+    for name, section in sorted(sections.items(), key=lambda named: DATA_SECTIONS.index(named[0])):
         keys = DataKeys.parse(section, others=Scaling.declared())
         source = _scaling_source(section, sections.get("train_set", section))
         sets[name] = DataSpec(keys, section, Scaling.parse(source, DataKeys.declared()), source)

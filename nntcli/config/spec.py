@@ -7,11 +7,14 @@ from typing import Literal
 from nntcli.config.keys import Keys
 from nntcli.config.source import Section
 from nntcli.config.values import (
+    ByteCount,
     Connections,
     Count,
     File,
     Flag,
+    Folder,
     Fraction,
+    Index,
     Indices,
     NonNegative,
     NonNegatives,
@@ -36,6 +39,10 @@ class ModelKeys(Keys):
     model_tensor_type: Literal["fp32-fp32", "fp16-fp16", "fp16-fp32", "fp32-fp16"] = "fp32-fp32"
     loss_scale: Positive = 65536.0
     memory_optimization: Flag = True
+    memory_budget: ByteCount | None = None
+    fsu: Flag = False
+    fsu_path: Folder | None = None
+    fsu_lookahead: Index = 4
 
 
 class Sgd(Keys):

@@ -14,6 +14,7 @@ LARGEST_INTEGER = 2**31 - 1
 LARGEST_FLOAT = 3e38
 
 NUMBER = re.compile(r"([-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?)f?")
+BYTE_COUNT = re.compile(r"([\d.]+) *([kmgt]?)(ib|i|b|)")
 NAME = re.compile(r"\w[-./\w]*")
 CONNECTION = re.compile(rf"({NAME.pattern})(?:\((\d{{1,4}})\))?")
 
@@ -87,6 +88,16 @@ def _pair(text: str) -> tuple[int, int]:
     return require((sizes[0], sizes[-1]), len(sizes) <= 2)
 
 
+def _byte_count(text: str) -> int:
+    """As in most tools, M alone means MiB."""
+    match = BYTE_COUNT.fullmatch(text.strip().lower())
+    if not match:
+        raise ValueError
+    digits, prefix, suffix = match.groups()
+    size = number(digits) * (1000 if suffix == "b" else 1024) ** ("", *"kmgt").index(prefix)
+    return require(int(size), 1 <= size < 2**62)
+
+
 def _flag(text: str) -> bool:
     word = text.lower()
     is_true = word in ("true", "yes", "on", "1")
@@ -135,4 +146,6 @@ Shapes = Annotated[tuple[Shape, ...], Kind("a shape such as 3:32:32", _shapes)]
 Connections = Annotated[
     tuple[Connection, ...], _list_of("layer names such as a, b(1)", _connection)
 ]
+ByteCount = Annotated[int, Kind("a size such as 128MiB or 1.5GB", _byte_count)]
+Folder = Annotated[Path, Kind("a folder", Path)]
 File = Annotated[Path, Kind("a path", lambda text: require(Path(text), Path(text).name))]

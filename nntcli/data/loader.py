@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from nntcli.data.dataset import Dataset
 from nntcli.data.stored import UINT8
 from nntcli.errors import RunError
@@ -25,12 +27,7 @@ class Loader:
     def __init__(self, engine: Engine, dataset: Dataset, batch_size: int) -> None:
         self._engine, self._dataset, self._batch_size = engine, dataset, batch_size
         self._columns = dataset.inputs + dataset.labels
-        sizes = {
-            "order": dataset.count,
-            "picks": min(batch_size, dataset.count),
-            "seeds": 2,
-            "failed": 1,
-        }
+        sizes = {"picks": min(batch_size, dataset.count), "seeds": 2, "failed": 1}
         self._views = {
             name: new_tensor(name, (n,), Role.CONTROL, dtype="int64") for name, n in sizes.items()
         }
@@ -43,10 +40,8 @@ class Loader:
         self._memory = allocate_each(view.tensor for view in views)
         for index, view in self._affines.items():
             self._memory.array(view)[:] = self._columns[index].affine
-        self._order, self._picks, self._seeds, self._failed = map(
-            self._memory.array, self._views.values()
-        )
-        shuffle = Shuffle(self._views["order"], self._views["seeds"], dataset.count)
+        self._picks, self._seeds, self._failed = map(self._memory.array, self._views.values())
+        shuffle = Shuffle(self._views["picks"], self._views["seeds"], dataset.count)
         self._shuffle = Program(engine, [shuffle], self._memory)
         self._readers: dict[int, Program] = {}
 
@@ -57,14 +52,12 @@ class Loader:
 
     def batches(self, shuffled_by: tuple[int, int] | None = None) -> Iterator[int]:
         """Loads each batch in turn and yields its size. `shuffled_by` is the seed and the epoch."""
-        if shuffled_by:
-            self._seeds[:] = shuffled_by
-            self._shuffle.run()
         for start in range(0, self._dataset.count, self._batch_size):
             end = min(start + self._batch_size, self._dataset.count)
-            self._picks[: end - start] = (
-                self._order[start:end] if shuffled_by else range(start, end)
-            )
+            self._picks[: end - start] = np.arange(start, end)
+            if shuffled_by:
+                self._seeds[:] = shuffled_by
+                self._shuffle.run()
             self.load(end - start)
             yield end - start
 

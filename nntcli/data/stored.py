@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from nntcli.errors import RunError
 
-CHUNK_BYTES = 2**19
+CHUNK_BYTES = 2**18
 
 FLOAT32, UINT8 = np.dtype("<f4"), np.dtype("u1")
 
@@ -33,9 +33,9 @@ class StoredArray:
     def size(self) -> int:
         return prod(self.shape)
 
-    def chunks(self) -> Iterator[tuple[int, NDArray[Any]]]:
+    def chunks(self, rows: int = 0) -> Iterator[tuple[int, NDArray[Any]]]:
         """The samples as matrices of a few rows, each with the number of its first."""
-        rows = max(CHUNK_BYTES // self.record_bytes, 1)
+        rows = rows or max(CHUNK_BYTES // self.record_bytes, 1)
         for first in range(0, self.count, rows):
             count = min(rows, self.count - first)
             size = (count - 1) * self.record_bytes + self.size * self.dtype.itemsize

@@ -1,9 +1,10 @@
 """What a weight file holds, and the streaming of arrays that all its formats share."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from math import inf
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -12,8 +13,9 @@ from nntcli.errors import InputError, RunError
 
 Array = NDArray[np.floating]
 Arrays = dict[str, Array]
+Write = Callable[[Any], object]
 
-CHUNK_VALUES = 2**17
+CHUNK_VALUES = 2**16
 
 
 class Progress(NamedTuple):
@@ -29,28 +31,54 @@ class Progress(NamedTuple):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Windows on a model's own memory: saving reads them, and loading writes them."""
+    """Windows on a model's own memory: saving reads them, and loading writes them.
+
+    Under a budget, a window has its values only while it is `present`.
+    """
 
     weights: Arrays  # in execution order
     optimizer: str = ""
     moments: Arrays = field(default_factory=dict)  # in the order of their weights
     masters: Arrays = field(default_factory=dict)  # the float32 values behind float16 weights
     bin_dtypes: dict[str, str] = field(default_factory=dict)  # where not float32
+    present: Callable[[str, bool], AbstractContextManager[object]] = lambda *_: nullcontext()
+    """Takes a name, and whether the window will be written."""
 
     @property
     def state(self) -> Arrays:
         return self.moments | self.masters
 
+    def write(self, write: Write, arrays: Arrays, dtype_of: Callable[[str], DTypeLike]) -> None:
+        for name, array in arrays.items():
+            with self.present(name, False):
+                _write_array(write, name, array, dtype_of(name))
 
-class Loaded(NamedTuple):
+
+class Place(NamedTuple):
+    """Of an array in a file."""
+
+    start: int
+    dtype: np.dtype[Any]
+
+
+class Contents(NamedTuple):
+    """What an open file has for a checkpoint. It has either all the optimizer's state, or none."""
+
+    file: IO[bytes]
     progress: Progress
+    places: dict[str, Place]
     has_state: bool
 
+    def read_into(self, checkpoint: Checkpoint) -> None:
+        arrays = checkpoint.weights | checkpoint.state
+        for name, (start, dtype) in self.places.items():
+            self.file.seek(start)
+            with checkpoint.present(name, True):
+                _read_array(self.file, name, arrays[name], dtype)
 
-def write_array(
-    write: Callable[[memoryview], object], name: str, array: Array, dtype: DTypeLike
-) -> None:
-    for piece in _pieces(array):
+
+def _write_array(write: Write, name: str, array: Array, dtype: DTypeLike) -> None:
+    for piece in pieces_of(array):
         with np.errstate(over="ignore"):
             values = np.ascontiguousarray(piece, dtype)
         if not np.isfinite(values).all():
@@ -59,25 +87,24 @@ def write_array(
         write(values.data)
 
 
-def read_array(file: IO[bytes], name: str, array: Array, dtype: DTypeLike) -> None:
-    for piece in _pieces(array):
-        values = np.frombuffer(file.read(np.dtype(dtype).itemsize * piece.size), dtype)
-        if is_whole := values.size == piece.size:
+def _read_array(file: IO[bytes], name: str, array: Array, dtype: np.dtype[Any]) -> None:
+    for piece in pieces_of(array):
+        content = file.read(dtype.itemsize * piece.size)
+        if is_whole := len(content) == dtype.itemsize * piece.size:
             with np.errstate(over="ignore"):
-                piece[...] = values.reshape(piece.shape)
+                piece[...] = np.frombuffer(content, dtype).reshape(piece.shape)
         if not (is_whole and np.isfinite(piece).all()):
             raise InputError(
                 file.name, f"'{name}' is cut short, or holds NaN or infinity as {piece.dtype}"
             )
 
 
-def _pieces(array: Array) -> Iterator[Array]:
-    """Small parts of an array, in row-major order."""
+def pieces_of(array: NDArray[Any], most: int = CHUNK_VALUES) -> Iterator[NDArray[Any]]:
+    """Parts of an array of at most that many values, in row-major order."""
     row_size = array.size // len(array)
-    if row_size > CHUNK_VALUES:
+    if row_size > most:
         for row in array:
-            yield from _pieces(row)
+            yield from pieces_of(row, most)
         return
-    rows = CHUNK_VALUES // row_size
-    for first in range(0, len(array), rows):
-        yield array[first : first + rows]
+    for first in range(0, len(array), most // row_size):
+        yield array[first : first + most // row_size]

@@ -5,13 +5,13 @@ The file has no names or shapes, so only its size tells which of those parts it 
 
 import os
 import struct
-from collections.abc import Callable, Mapping
-from typing import IO, Any
+from collections.abc import Mapping
+from typing import IO
 
 import numpy as np
 
 from nntcli.errors import InputError
-from nntcli.formats.checkpoint import Checkpoint, Loaded, Progress, read_array, write_array
+from nntcli.formats.checkpoint import Checkpoint, Contents, Place, Progress, Write
 
 ADAM_TAG = b"adam"
 COUNTERS = struct.Struct("<II")
@@ -23,17 +23,15 @@ def holds_everything(checkpoint: Checkpoint, progress: Progress) -> bool:
     return not (has_other_state or checkpoint.bin_dtypes) and progress == Progress(*progress[:2])
 
 
-def write_bin(write: Callable[[Any], object], checkpoint: Checkpoint, progress: Progress) -> None:
-    for name, array in checkpoint.weights.items():
-        write_array(write, name, array, checkpoint.bin_dtypes.get(name, "float32"))
+def write_bin(write: Write, checkpoint: Checkpoint, progress: Progress) -> None:
+    checkpoint.write(write, checkpoint.weights, lambda name: checkpoint.bin_dtypes.get(name, "f4"))
     if checkpoint.optimizer == "adam":
         write(ADAM_TAG)
-        for name, array in checkpoint.moments.items():
-            write_array(write, name, array, "float32")
+        checkpoint.write(write, checkpoint.moments, lambda name: "f4")
     write(COUNTERS.pack(progress.epoch, progress.iteration))
 
 
-def read_bin(file: IO[bytes], checkpoint: Checkpoint) -> Loaded:
+def bin_contents(file: IO[bytes], checkpoint: Checkpoint) -> Contents:
     # A half-precision model can also start from its float32 twin's file.
     layouts: list[dict[str, str]] = [checkpoint.bin_dtypes, {}]
     for dtypes in layouts:
@@ -41,15 +39,16 @@ def read_bin(file: IO[bytes], checkpoint: Checkpoint) -> Loaded:
             break
     else:
         raise _misfit(file, checkpoint)
-    for name, array in checkpoint.weights.items():
-        read_array(file, name, array, dtypes.get(name, "float32"))
     progress, moment_bytes = trailer
     has_state = moment_bytes == sum(array.nbytes for array in checkpoint.moments.values())
-    if has_state := has_state and checkpoint.optimizer == "adam" and not checkpoint.masters:
-        file.seek(len(ADAM_TAG), os.SEEK_CUR)
-        for name, array in checkpoint.moments.items():
-            read_array(file, name, array, "float32")
-    return Loaded(progress, has_state)
+    has_state = has_state and checkpoint.optimizer == "adam" and not checkpoint.masters
+    places, start = {}, 0
+    for arrays in (checkpoint.weights, checkpoint.moments)[: 1 + has_state]:
+        for name, array in arrays.items():
+            places[name] = Place(start, np.dtype(dtypes.get(name, "float32")))
+            start += array.size * places[name].dtype.itemsize
+        start += len(ADAM_TAG)
+    return Contents(file, progress, places, has_state)
 
 
 def _trailer(

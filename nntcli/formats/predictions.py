@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from nntcli.errors import InputError
 from nntcli.formats.atomic import check_writable, replacing
+from nntcli.formats.checkpoint import pieces_of
 
 
 def check_predictions_target(path: Path, inputs: Iterable[Path]) -> None:
@@ -26,4 +27,6 @@ def predictions_file(
     with replacing(path) as file:
         header = {"descr": dtype, "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
-        yield lambda batch: file.write(np.ascontiguousarray(batch, dtype).data)
+        yield lambda batch: file.writelines(
+            np.ascontiguousarray(piece, dtype).data for piece in pieces_of(batch)
+        )

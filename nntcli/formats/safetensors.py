@@ -10,7 +10,7 @@ from typing import IO, Any
 import numpy as np
 
 from nntcli.errors import InputError, nearest
-from nntcli.formats.checkpoint import Arrays, Checkpoint, Loaded, Progress, read_array, write_array
+from nntcli.formats.checkpoint import Array, Arrays, Checkpoint, Contents, Place, Progress
 
 FORMAT_VERSION = 1
 STATE_PREFIX = "optimizer:"
@@ -41,8 +41,8 @@ def write_safetensors(
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
-    for name, array in arrays.items():
-        write_array(file.write, name, array, array.dtype)
+    windows = checkpoint.weights | checkpoint.state
+    checkpoint.write(file.write, windows, lambda name: windows[name].dtype)
 
 
 class SafetensorsReader:
@@ -79,7 +79,7 @@ class SafetensorsReader:
         if any(not 8 + length <= span.start <= span.stop <= size for span in self._spans.values()):
             raise ValueError
 
-    def read(self, checkpoint: Checkpoint) -> Loaded:
+    def contents(self, checkpoint: Checkpoint) -> Contents:
         stored = {name for name in self._types if not name.startswith(STATE_PREFIX)}
         unused = sorted(stored - checkpoint.weights.keys())
         for name in checkpoint.weights:
@@ -89,24 +89,19 @@ class SafetensorsReader:
         if unused:
             cause = f"the model has no place for its {', '.join(unused[:5])}"
             raise InputError(self._file.name, cause, "Is it another model's?")
-        self._read(checkpoint.weights)
-        state = _prefixed(checkpoint.state)
+        places = {name: self._place(name, array) for name, array in checkpoint.weights.items()}
         is_same_optimizer = self.metadata.get("optimizer") == checkpoint.optimizer
-        if has_state := is_same_optimizer and state.keys() <= self._types.keys():
-            self._read(state)
-        return Loaded(self._progress, has_state)
+        if has_state := is_same_optimizer and _prefixed(checkpoint.state).keys() <= {*self._types}:
+            places |= {n: self._place(STATE_PREFIX + n, a) for n, a in checkpoint.state.items()}
+        return Contents(self._file, self._progress, places, has_state)
 
-    def _read(self, arrays: Arrays) -> None:
-        for name, array in arrays.items():
-            (code, shape), span = self._types[name], self._spans[name]
-            if code not in DTYPES or (shape, len(span)) != (
-                array.shape,
-                array.size * DTYPES[code].itemsize,
-            ):
-                cause = f"'{name}' is {code} {shape}, but the model needs floats {array.shape}"
-                raise InputError(self._file.name, cause, "Is it another model's?")
-            self._file.seek(span.start)
-            read_array(self._file, name, array, DTYPES[code])
+    def _place(self, name: str, array: Array) -> Place:
+        (code, shape), span = self._types[name], self._spans[name]
+        size = array.size * DTYPES[code].itemsize if code in DTYPES else None
+        if (shape, len(span)) != (array.shape, size):
+            cause = f"'{name}' is {code} {shape}, but the model needs floats {array.shape}"
+            raise InputError(self._file.name, cause, "Is it another model's?")
+        return Place(span.start, DTYPES[code])
 
 
 def _prefixed(state: Arrays) -> Arrays:

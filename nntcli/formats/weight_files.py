@@ -4,19 +4,25 @@ What a .bin cannot hold goes in a companion: a whole native checkpoint, marked a
 """
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 from zlib import crc32
 
 from nntcli.errors import InputError
 from nntcli.formats.atomic import check_writable, replacing
-from nntcli.formats.checkpoint import Checkpoint, Loaded, Progress
-from nntcli.formats.nntrainer_bin import holds_everything, read_bin, write_bin
+from nntcli.formats.checkpoint import Checkpoint, Contents, Progress
+from nntcli.formats.nntrainer_bin import bin_contents, holds_everything, write_bin
 from nntcli.formats.safetensors import SafetensorsReader, write_safetensors
 
 EARLIER_RUNS_KEPT = 3
+
+
+class Loaded(NamedTuple):
+    progress: Progress
+    has_state: bool
 
 
 def check_target(path: Path, inputs: Iterable[Path]) -> None:
@@ -60,18 +66,23 @@ def save_weights(
 
 def load_weights(path: Path, checkpoint: Checkpoint) -> Loaded:
     """The optimizer's state is read only if the checkpoint has room for it."""
-    is_native = not is_bin(path)
-    with _open(path) as file:
-        loaded = (
-            SafetensorsReader(file).read(checkpoint) if is_native else read_bin(file, checkpoint)
-        )
-    if checkpoint.optimizer and not is_native and _companion(path).exists():
-        with _open(_companion(path)) as file:
-            reader = SafetensorsReader(file)
-            # NNTrainer may have trained the .bin further since.
-            if _checksum(path) in str(reader.metadata.get("beside")).split():
-                return reader.read(checkpoint)
-    return loaded
+    with ExitStack() as files:
+        contents = open_weights(path, checkpoint, files)
+        contents.read_into(checkpoint)
+    return Loaded(contents.progress, contents.has_state)
+
+
+def open_weights(path: Path, checkpoint: Checkpoint, files: ExitStack) -> Contents:
+    """Only the checkpoint's names and shapes are used."""
+    if not is_bin(path):
+        return SafetensorsReader(files.enter_context(_open(path))).contents(checkpoint)
+    contents = bin_contents(files.enter_context(_open(path)), checkpoint)
+    if checkpoint.optimizer and _companion(path).exists():
+        reader = SafetensorsReader(files.enter_context(_open(_companion(path))))
+        # NNTrainer may have trained the .bin further since.
+        if _checksum(path) in str(reader.metadata.get("beside")).split():
+            return reader.contents(checkpoint)
+    return contents
 
 
 def _copy_aside(path: Path) -> Path:

@@ -1,9 +1,9 @@
 """Joins ops so that the values between them stay in the cache, and often need no tensor at all."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from nntcli.graph.flow import Flow
+from nntcli.ops.flow import Flow
 from nntcli.ops.formula import Formula, in_order, substitute
 from nntcli.ops.map import Map, assign_all
 from nntcli.ops.op import Op
@@ -18,13 +18,19 @@ Ops = list[Op | None]
 """A step's ops by position; None where one has been fused away."""
 
 
-def fuse(step: Step) -> Step:
-    for rule in (_inline_maps, _extend_epilogue, _fuse_update):
-        flow, ops = Flow(step), Ops(step.ops)
-        for position in range(len(ops)):
-            rule(ops, position, flow)
-        step = replace(step, ops=[op for op in ops if op])
-    return step
+def inline_formulas(step: Step) -> Step:
+    return _apply(_inline_maps, step)
+
+
+def fuse_into_products(step: Step) -> Step:
+    return _apply(_fuse_update, _apply(_extend_epilogue, step))
+
+
+def _apply(rule: Callable[[Ops, int, Flow], None], step: Step) -> Step:
+    ops = Ops(step.ops)
+    for position in range(len(ops)):
+        rule(ops, position, step.flow)
+    return step.with_ops([op for op in ops if op])
 
 
 def _inline_maps(ops: Ops, position: int, flow: Flow) -> None:

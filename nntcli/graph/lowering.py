@@ -4,17 +4,18 @@ from collections.abc import Iterable, Sequence
 from enum import StrEnum, auto
 
 from nntcli.config.values import Connection, Shape
-from nntcli.graph.fusion import fuse
+from nntcli.graph.fusion import fuse_into_products, inline_formulas
 from nntcli.graph.network import NetworkGraph
 from nntcli.graph.node import LayerNode
 from nntcli.graph.passes import divide_work, drop_unused, find_transpositions, make_views
 from nntcli.graph.postponing import postpone_gradients
+from nntcli.graph.recomputing import recompute_formulas
 from nntcli.graph.updates import Update, Updates
 from nntcli.layers.context import RunLayerContext
 from nntcli.ops.controls import FIRST_POSITION, LOSS_SCALE
 from nntcli.ops.formula import value
 from nntcli.ops.map import assign
-from nntcli.ops.op import Op, Phase, Site
+from nntcli.ops.op import Op, Phase, Site, cut
 from nntcli.ops.reduction import add_to_loss
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import PLAIN, Layout, Role, View, new_tensor
@@ -26,19 +27,29 @@ class Mode(StrEnum):
     INFER = auto()  # the predictions
 
 
-def lower(graph: NetworkGraph, mode: Mode, batch: int, update: Update) -> Step:
-    return optimize(Lowering(graph, mode, batch, update).step())
+def lower(graph: NetworkGraph, mode: Mode, batch: int, update: Update, piece: int = 0) -> Step:
+    """With a `piece`, that many samples at a time go through the whole graph."""
+    return optimize(Lowering(graph, mode, batch, update).step(piece))
+
+
+def can_split(graph: NetworkGraph, mode: Mode) -> bool:
+    mixers = (node.layer.mixes_samples(node.keys.trainable) for node in graph.nodes.values())
+    return mode is not Mode.TRAIN or not any(mixers)
 
 
 def optimize(step: Step) -> Step:
-    for rewrite in (make_views, drop_unused, divide_work, find_transpositions, fuse):
+    for rewrite in (
+        *(make_views, drop_unused, divide_work, find_transpositions),
+        *(inline_formulas, recompute_formulas, fuse_into_products, postpone_gradients),
+    ):
         step = rewrite(step)
-    return postpone_gradients(step)
+    return step
 
 
 class Lowering:
     def __init__(self, graph: NetworkGraph, mode: Mode, batch: int, update: Update) -> None:
         self._graph, self._mode, self._batch = graph, mode, batch
+        self._samples = range(batch)
         self._updates = Updates(graph, update)
         self.runs: dict[str, RunLayerContext] = {}
         self._inputs = {
@@ -51,60 +62,63 @@ class Lowering:
         self._values: dict[Connection, View] = {}
         self._derivatives: dict[Connection, View] = {}
 
-    def step(self) -> Step:
+    def step(self, piece: int = 0) -> Step:
+        ends = {
+            Mode.TRAIN: [],
+            Mode.EVALUATE: [Connection(node.name) for node in self._graph.losses],
+            Mode.INFER: self._graph.outputs,
+        }[self._mode]
+        pieces = cut(self._batch, piece or self._batch)
+        outputs = [self._output(end, self._batch) for end in ends]
+        ops: list[Op] = []
+        for self._samples in pieces:
+            ops += self._pass()
+            for end, whole in zip(ends, outputs, strict=True) if len(pieces) > 1 else ():
+                copy = assign(whole.slice(0, self._samples), self._values[end])
+                ops.append(copy.placed(Site(end.layer, Phase.FORWARD)))
+        return Step(
+            self._updates.complete(ops) if self._mode is Mode.TRAIN else ops,
+            inputs=[view for views in self._inputs.values() for view in views],
+            labels=list(self._labels.values()),
+            outputs=outputs if len(pieces) > 1 else [self._values[end] for end in ends],
+        )
+
+    def _pass(self) -> Iterable[Op]:
+        """Over the current samples. Gradients add up, and are applied after the last ones."""
         phases = {
             Phase.FORWARD: self._forward,
             Phase.CALC_GRADIENT: self._calc_gradient,
             Phase.CALC_DERIVATIVE: self._calc_derivative,
             Phase.APPLY_GRADIENT: self._updates.apply_or_defer,
         }
-        graph, training = self._graph, self._mode is Mode.TRAIN
-        ops = [
-            op.placed(Site(node.name, phase))
-            for node, phase in graph.execution_order(training)
-            for op in phases[phase](node)
-        ]
-        outputs = {
-            Mode.TRAIN: [],
-            Mode.EVALUATE: [Connection(node.name) for node in graph.losses],
-            Mode.INFER: graph.outputs,
-        }[self._mode]
-        return Step(
-            self._updates.complete(ops) if training else ops,
-            inputs=[view for views in self._inputs.values() for view in views],
-            labels=list(self._labels.values()),
-            outputs=[self._values[connection] for connection in outputs],
-        )
+        for node, phase in self._graph.execution_order(self._mode is Mode.TRAIN):
+            if phase is not Phase.APPLY_GRADIENT or self._samples.stop == self._batch:
+                yield from (op.placed(Site(node.name, phase)) for op in phases[phase](node))
 
     def _forward(self, node: LayerNode) -> Iterable[Op]:
-        training = self._mode is Mode.TRAIN
-        stored = self._inputs.get(node) or [self._values[connection] for connection in node.inputs]
+        training, samples = self._mode is Mode.TRAIN, self._samples
+        stored = [view.slice(0, samples) for view in self._inputs.get(node, ())]
+        stored += [self._values[connection] for connection in node.inputs]
         inputs, transpositions = _arranged(stored, node.layout)
-        outputs = [
-            new_tensor(
-                f"{node.name}:output{n or ''}",
-                (self._batch, *shape),
-                Role.ACTIVATION,
-                node.layout,
-                node.dtype,
-            )
-            for n, shape in enumerate(node.output_shapes)
-        ]
-        self._values |= {Connection(node.name, n): view for n, view in enumerate(outputs)}
+        outlets = [Connection(node.name, n) for n in range(len(node.output_shapes))]
+        outputs = [self._output(outlet, len(samples)) for outlet in outlets]
+        self._values.update(zip(outlets, outputs, strict=True))
         label = self._labels.get(node)
         run = self.runs[node.name] = RunLayerContext(
             name=node.name,
             training=training,
             trainable=node.keys.trainable,
+            samples=samples,
+            whole_batch=self._batch,
             inputs=_as_seen(node, inputs),
             stored_inputs=_as_seen(node, inputs) if node.keys.distribute else stored,
             outputs=_as_seen(node, outputs),
             weights={name: weight.view for name, weight in node.weights.items()},
-            caches={name: view.slice(0, range(self._batch)) for name, view in node.caches.items()},
+            caches={name: view.slice(0, samples) for name, view in node.caches.items()},
             wants_derivatives=[
                 training and self._graph.nodes[c.layer].runs_backward for c in node.inputs
             ],
-            label=label and _as_seen(node, [label])[0],
+            label=label and _as_seen(node, [label.slice(0, samples)])[0],
             loss_weight=outputs[0].shape[2] if node.keys.distribute else 1,  # each row is a loss
             loss_scale=value(LOSS_SCALE) if self._updates.scales_loss else 1,
             first_position=value(FIRST_POSITION)
@@ -113,7 +127,7 @@ class Lowering:
         )
         yield from transpositions
         for weight in self._graph.updates[node.name] if self._mode is not Mode.INFER else ():
-            if weight.regularizer:
+            if weight.regularizer and samples.start == 0:
                 yield from add_to_loss(weight.view, weight.regularizer / 2, squared=True)
         run.forward_ops = list(node.layer.forward(run))
         yield from run.forward_ops
@@ -155,6 +169,11 @@ class Lowering:
             run.gradients[name] = weight.view.like(
                 f"{node.name}:{name}:gradient", Role.GRADIENT, dtype
             )
+
+    def _output(self, outlet: Connection, batch: int) -> View:
+        node, name = self._graph.nodes[outlet.layer], f"{outlet.layer}:output{outlet.output or ''}"
+        shape = (batch, *node.output_shapes[outlet.output])
+        return new_tensor(name, shape, Role.ACTIVATION, node.layout, node.dtype)
 
     def _placeholders(self, node: LayerNode, what: str, shapes: Sequence[Shape]) -> list[View]:
         return [

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from nntcli.graph.flow import Flow
 from nntcli.ops.controls import BAD_INDEX
 from nntcli.ops.map import Map
 from nntcli.ops.movement import Transpose
@@ -13,7 +12,7 @@ from nntcli.ops.tensor import Tensor, View
 
 def make_views(step: Step) -> Step:
     """Where a copy would keep the order and type of its values, read the original instead."""
-    flow = Flow(step)
+    flow = step.flow
     originals: dict[Tensor, View] = {}
 
     def resolve(view: View) -> View:
@@ -62,12 +61,12 @@ def divide_work(step: Step) -> Step:
 
 
 def find_transpositions(step: Step) -> Step:
-    """A `Map` would fetch those values one at a time."""
+    return step.with_ops(list(map(as_transposition, step.ops)))
 
-    def choose(op: Op) -> Op:
-        if isinstance(op, Map) and op.is_copy:
-            transpose = Transpose(*op.outputs, *op.inputs, site=op.site)
-            return transpose if transpose.is_possible else op
-        return op
 
-    return replace(step, ops=list(map(choose, step.ops)))
+def as_transposition(op: Op) -> Op:
+    """If it is one: a `Map` would fetch those values one at a time."""
+    if isinstance(op, Map) and op.is_copy:
+        transpose = Transpose(*op.outputs, *op.inputs, site=op.site)
+        return transpose if transpose.is_possible else op
+    return op

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from itertools import groupby
 
-from nntcli.graph.flow import Flow
 from nntcli.graph.updates import ALL_LAYERS
+from nntcli.ops.flow import Flow
 from nntcli.ops.op import Phase, Site
 from nntcli.ops.step import Step
 
@@ -14,7 +14,7 @@ def postpone_gradients(step: Step) -> Step:
     sites, gathering = [op.site for op in step.ops], Site(ALL_LAYERS, Phase.CALC_GRADIENT)
     if gathering not in sites:
         return step
-    flow, end = Flow(step), sites.index(gathering)
+    flow, end = step.flow, sites.index(gathering)
     late: set[int] = set()
     for site, group in groupby(range(end), sites.__getitem__):
         positions = list(group)

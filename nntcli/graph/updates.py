@@ -35,7 +35,7 @@ class Updates:
         self._deferred: list[tuple[str, Weight]] = []
 
     def collect(self, weight: Weight, gradient: View) -> Iterable[Op]:
-        """The gradient of a shared weight is the sum over its users."""
+        """The gradient of a shared weight is the sum over its users, and over a split batch."""
         earlier = self._gradients.get(weight.name)
         self._gradients[weight.name] = gradient
         if earlier:

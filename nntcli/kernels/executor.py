@@ -128,15 +128,27 @@ def lead(syscall: int, team: Ints, calls: int, count: int, elapsed: Ints) -> Non
             elapsed[index] += now - before
 
 
+@helper
+def run_all(call: Ints, workspace: Floats) -> None:
+    for task in range(call[TASKS]):
+        enter(call[FUNCTION], call[ARGUMENTS], task, address_of(workspace))
+
+
 @kernel
 def run_serially(task: int, workspace: Floats, calls: Ints, steps: int, length: int) -> None:
-    """A `Scan`'s task. calls[tasks, length] are the function, the first step's arguments, the
-    tasks of one call, and the bytes from one step's arguments to the next's."""
-    for step in range(steps):
-        for index in range(length):
-            call = calls + 4 * (task * length + index)
-            for part in range(call[2]):
-                enter(call[0], call[1] + step * call[3], part, address_of(workspace))
+    """A `Scan`'s task. Of its calls[tasks, length, 3], all but the last run at each step."""
+    own = calls + 3 * task * length
+    for _ in range(steps):
+        for index in range(length - 1):
+            run_all(own + 3 * index, workspace)
+    run_all(own + 3 * (length - 1), workspace)
+
+
+@kernel
+def advance(moves: Ints, count: int, times: int) -> None:
+    """moves[count, 2] are the address of a word, and what it gains each time."""
+    for index in range(count):
+        words_at(moves[2 * index])[0] += times * moves[2 * index + 1]
 
 
 @kernel

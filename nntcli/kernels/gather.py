@@ -22,7 +22,8 @@ def gather(
     table: Floats,
     index: Floats,
     bad_index: Ints,
-    samples: int,
+    first_sample: int,
+    sample_count: int,
     lookup: Lookup,
     task_rows: int,
 ) -> None:
@@ -37,7 +38,7 @@ def gather(
             entry = entry_at(index + i, entries)
             if entry < 0:
                 entry, bad_index[0] = 0, entries
-                bad_index[1] = i // index_width * samples // (planes * picks)
+                bad_index[1] = first_sample + i // index_width * sample_count // (planes * picks)
             if index_width < width:
                 copy_span(out + i * width, source + entry * width, width)
             else:

@@ -1,28 +1,17 @@
 """Reading a batch: from the file into its tensor, decoded where it lands."""
 
-from nntcli.kernels.access import load, load_bytes, store
+from nntcli.kernels.access import address_of, load, load_bytes, store
 from nntcli.kernels.language import Floats, Ints, helper, kernel
 from nntcli.kernels.movement import zero_span
 from nntcli.kernels.random import hashed, key_of
-from nntcli.kernels.system import read_at
+from nntcli.kernels.system import PREAD, transfer
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import share
 from nntcli.ops.samples import Encoding
 
 BYTES = int(Encoding.BYTES)
-
-
-@helper
-def read_fully(
-    syscall: int, descriptor: int, out: Floats, skip: int, size: int, position: int
-) -> bool:
-    done = 0
-    while done < size:
-        came = read_at(syscall, descriptor, out, skip + done, size - done, position + done)
-        if came <= 0:
-            return False
-        done += came
-    return True
+SHUFFLE_ROUNDS = 8
+LEAST_HALF_BITS = 3  # narrower halves mix badly
 
 
 @helper
@@ -44,14 +33,26 @@ def expand_classes(floats: Floats, count: int, classes: int) -> bool:
     return True
 
 
+@helper
+def permuted(key: int, number: int, bits: int) -> int:
+    """A Feistel network: one-to-one on numbers of twice that many bits."""
+    mask = (1 << bits) - 1
+    left, right = number >> bits, number & mask
+    for round_number in range(SHUFFLE_ROUNDS):
+        left, right = right, (left + hashed(key, right * SHUFFLE_ROUNDS + round_number)) & mask
+    return left << bits | right
+
+
 @kernel
-def shuffle(order: Ints, seeds: Ints, count: int) -> None:
-    """order[count] = a permutation, by Fisher and Yates's method."""
-    key = key_of(seeds, -1)
-    for i in range(count):
-        j = (hashed(key, i) & (2**63 - 1)) % (i + 1)
-        order[i] = order[j]
-        order[j] = i
+def shuffle(picks: Ints, seeds: Ints, count: int, size: int) -> None:
+    """picks[size] become the numbers at those places of a permutation of 0 .. count - 1."""
+    key, bits = key_of(seeds, -1), LEAST_HALF_BITS
+    while 1 << 2 * bits < count:
+        bits += 1
+    for i in range(size):
+        picks[i] = permuted(key, picks[i], bits)
+        while picks[i] >= count:  # its cycle leads back into the range
+            picks[i] = permuted(key, picks[i], bits)
 
 
 @kernel
@@ -76,8 +77,8 @@ def read_samples(
     first, end = share(task, task_rows, rows)
     size = stored if encoding == BYTES else 4 * stored
     for row in range(first, end):
-        sample = out + row * columns
-        good = read_fully(syscall, descriptor, sample, 0, size, start + picks[row] * record_bytes)
+        sample, position = out + row * columns, start + picks[row] * record_bytes
+        good = transfer(syscall, PREAD, descriptor, address_of(sample), size, position)
         if encoding == BYTES:
             widen_bytes(sample, stored)
         if good and stored < columns:

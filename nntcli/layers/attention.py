@@ -68,7 +68,7 @@ def remember(run: RunLayerContext, name: str, rows: View) -> Ops:
             run.tensor(f"{name}_spread", cache.shape),
         )
         yield assign(index, maximum(0, minimum(count - 1, place)))
-        yield Gather(spread, rows, index, run.batch)
+        yield Gather(spread, rows, index, run.samples)
         rows = spread
     yield assign(cache, if_greater(0, place, cache, if_greater(count, place, rows, 0)))
 

@@ -13,7 +13,7 @@ from nntcli.layers.dropout import dropout_mask
 from nntcli.layers.layer import Ops
 from nntcli.layers.weighted import WeightedLayer
 from nntcli.ops.formula import Formula, Term, if_greater, total, value
-from nntcli.ops.map import assign, assign_all, noise
+from nntcli.ops.map import assign, assign_all
 from nntcli.ops.matmul import matmul
 from nntcli.ops.op import Op
 from nntcli.ops.tensor import PLAIN, View
@@ -68,7 +68,7 @@ class Recurrence(WeightedLayer):
     def set_states(
         self, run: RunLayerContext, move: Transition, hidden: Formula, *others: Formula
     ) -> Op:
-        hidden *= dropout_mask(run, self.dropout_rate, move.after[0], f"{move.prefix}mask")
+        hidden *= dropout_mask(run, self.dropout_rate, move.after[0], f"{move.prefix}mask", 1)
         return assign_all(dict(zip(move.after, (hidden, *others), strict=True)))
 
     def squash(self, x: Term) -> Formula:
@@ -193,9 +193,9 @@ class ZoneoutLstmCell(LstmCell, names="zoneout_lstmcell"):
             share: Term = 1 - rate
             if run.training and self.test:
                 steps = range(self.timestep, self.timestep + 1)
-                share = run.weights[name].slice(0, steps).slice(1, range(run.batch))
+                share = run.weights[name].slice(0, steps).slice(1, run.samples)
             elif run.training and rate:
-                share = if_greater(rate, noise(f"{run.name}:{name}", old.shape), 0, 1)
+                share = if_greater(rate, run.noise(name, old, batch_axis=1), 0, 1)
             mixed.append(new if share == 1 else (new - old) * share + old)
         return super().set_states(run, move, *mixed)
 

@@ -44,6 +44,9 @@ class CentroidKnn(Labelled, names="centroid_knn"):
             run.output, if_greater(counts, 0, -sqrt(squares.reshape(*run.output.shape)), LOWEST)
         )
 
+    def mixes_samples(self, trainable: bool) -> bool:
+        return True
+
     def _learn(self, run: RunLayerContext, x: View, label: View) -> Ops:
         means, counts = run.weights.values()
         best, classes, ties = (

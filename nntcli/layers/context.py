@@ -9,7 +9,8 @@ from nntcli.config.values import Shape
 from nntcli.errors import InputError
 from nntcli.layers.weight import Initializer, Weight
 from nntcli.ops.autodiff import differentiate
-from nntcli.ops.formula import Term
+from nntcli.ops.formula import Formula, Term, value
+from nntcli.ops.map import noise
 from nntcli.ops.op import Op
 from nntcli.ops.tensor import Layout, Role, View, new_tensor
 
@@ -103,6 +104,8 @@ class RunLayerContext:
     name: str
     training: bool
     trainable: bool
+    samples: range  # the part of the batch that the views hold
+    whole_batch: int
     inputs: list[View]
     stored_inputs: list[View]  # in whatever layout their own layers left them
     outputs: list[View]
@@ -139,6 +142,10 @@ class RunLayerContext:
     def batch(self) -> int:
         return self.output.shape[0]
 
+    @property
+    def share(self) -> float:
+        return len(self.samples) / self.whole_batch
+
     def tensor(
         self, name: str, shape: Sequence[int], layout: Layout | None = None, exact: bool = True
     ) -> View:
@@ -152,6 +159,14 @@ class RunLayerContext:
                 f"{self.name}:{name}", shape, Role.ACTIVATION, layout, dtype
             )
         return self._kept[name]
+
+    def noise(self, name: str, like: View, batch_axis: int = 0) -> Formula:
+        """Uniform in [0, 1). A sample draws the same values however the batch is split."""
+        shape, rows = list(like.shape), like.shape[batch_axis] // len(self.samples)
+        shape[batch_axis] = rows * self.whole_batch
+        whole = noise(f"{self.name}:{name}", shape, like.memory_order)
+        own = range(rows * self.samples.start, rows * self.samples.stop)
+        return value(whole.slice(batch_axis, own))
 
     def kept(self, name: str) -> View:
         return self._kept[name]

@@ -66,7 +66,7 @@ class Embedding(WeightedLayer, names="embedding"):
     def forward(self, run: RunLayerContext) -> Ops:
         table = run.weights["Embedding"].reshape(1, -1, self.out_dim)
         yield Gather(
-            run.output.reshape(1, -1, self.out_dim), table, run.input.reshape(1, -1, 1), run.batch
+            run.output.reshape(1, -1, self.out_dim), table, run.input.reshape(1, -1, 1), run.samples
         )
 
     def increment(self, init: InitLayerContext) -> int | None:

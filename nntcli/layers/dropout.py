@@ -4,17 +4,16 @@ from nntcli.config.values import Fraction
 from nntcli.layers.arithmetic import ElementWise
 from nntcli.layers.context import RunLayerContext
 from nntcli.ops.formula import Formula, Term, if_greater
-from nntcli.ops.map import noise
 from nntcli.ops.tensor import View
 
 
-def dropout_mask(run: RunLayerContext, rate: float, like: View, name: str = "mask") -> Term:
+def dropout_mask(
+    run: RunLayerContext, rate: float, like: View, name: str = "mask", batch_axis: int = 0
+) -> Term:
     """What to multiply by. It is drawn again, alike, for the derivative."""
     if not (run.training and rate):
         return 1
-    return if_greater(
-        rate, noise(f"{run.name}:{name}", like.shape, like.memory_order), 0, 1 / (1 - rate)
-    )
+    return if_greater(rate, run.noise(name, like, batch_axis), 0, 1 / (1 - rate))
 
 
 class Dropout(ElementWise, names="dropout"):

@@ -54,6 +54,10 @@ class Layer(Keys):
         """The axes along which an output depends on more than the inputs at its own place."""
         return 1, 2, 3
 
+    def mixes_samples(self, trainable: bool) -> bool:
+        """Whether in training a sample's result depends on the others, so a batch must be whole."""
+        return False
+
     def increment(self, init: InitLayerContext) -> int | None:
         """Prepare for inputs that are a few positions of a sequence, or refuse to.
 

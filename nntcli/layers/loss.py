@@ -53,10 +53,10 @@ class Loss(Labelled):
         if run.label:
             costs = run.tensor("costs", run.input.shape)
             yield assign(costs, self.cost(run, self.label(run)))
-            yield from add_to_loss(costs, run.loss_weight / self.divisor(run))
+            yield from add_to_loss(costs, run.loss_weight * run.share / self.divisor(run))
 
     def calc_derivative(self, run: RunLayerContext) -> Ops:
-        slope = self.slope(run, self.label(run)) * (run.loss_weight / self.divisor(run))
+        slope = self.slope(run, self.label(run)) * (run.loss_weight * run.share / self.divisor(run))
         yield assign(run.input_grad, slope * run.loss_scale)
 
     def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
@@ -83,7 +83,7 @@ class ConstantDerivative(Loss, names="constant_derivative"):
     def forward(self, run: RunLayerContext) -> Ops:
         yield from self.predict(run)
         if run.label:
-            yield assign(LOSS, value(LOSS) + 1)
+            yield assign(LOSS, value(LOSS) + run.share)
 
     def calc_derivative(self, run: RunLayerContext) -> Ops:
         yield assign(run.input_grad, run.loss_scale)

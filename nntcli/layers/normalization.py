@@ -160,6 +160,9 @@ class BatchNormalization(Normalization, names="batch_normalization"):
     def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
         return (self._axis(init.input.channels),)
 
+    def mixes_samples(self, trainable: bool) -> bool:
+        return trainable
+
     def _axis(self, channels: int) -> int:
         return self.axis or (1 if channels > 1 else 3)
 

@@ -8,7 +8,7 @@ from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.layer import Layer, Ops
 from nntcli.ops.formula import Term, floor, if_greater, minimum, sqrt, value
 from nntcli.ops.gather import Gather
-from nntcli.ops.map import assign, noise, positions
+from nntcli.ops.map import assign, positions
 from nntcli.ops.reduction import Sum
 from nntcli.ops.rowwise import RescaleRows, Standardize
 from nntcli.ops.tensor import PLAIN, View
@@ -110,15 +110,15 @@ class Translate(Layer, names="preprocess_translate"):
             )
             yield assign(index, line)
             out, table = moved.reshape(-1, size, width), x.reshape(-1, size, width)
-            yield Gather(out, table, index.reshape(-1, size, 1), run.batch)
+            yield Gather(out, table, index.reshape(-1, size, 1), run.samples)
             x = moved
         yield assign(run.output, x)
 
 
 def _draw_chances(run: RunLayerContext, axes: Sequence[int]) -> Ops:
     """Uniform in [0, 1), for each sample and axis."""
-    for chance in (_chance(run, axis) for axis in axes):
-        yield assign(chance, noise(chance.tensor.name, chance.shape))
+    for axis in axes:
+        yield assign(_chance(run, axis), run.noise(f"chance{axis}", _chance(run, axis)))
 
 
 def _chance(run: RunLayerContext, axis: int) -> View:

@@ -130,4 +130,4 @@ class GatherLayer(Layer, names="gather"):
     def forward(self, run: RunLayerContext) -> Ops:
         planes, width = prod(run.input.shape[: self.axis]), prod(run.input.shape[self.axis + 1 :])
         out, table, index = (view.reshape(planes, -1, width) for view in (run.output, *run.inputs))
-        yield Gather(out, table, index, run.batch)
+        yield Gather(out, table, index, run.samples)

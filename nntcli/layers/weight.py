@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import pi, prod
 from typing import Literal
 
-from nntcli.ops.formula import cos, log, sqrt
+from nntcli.ops.formula import cos, log, sqrt, value
 from nntcli.ops.map import assign, noise
 from nntcli.ops.op import Op
 from nntcli.ops.tensor import View
@@ -48,7 +48,8 @@ class Weight:
         fan_in, fan_out = _fans(self.view.shape)
         variance = {"lecun": 1 / fan_in, "he": 2 / fan_in, "xavier": 2 / (fan_in + fan_out)}[family]
         u, v = (
-            noise(self.name + mark, self.view.shape, self.view.memory_order) for mark in ("", "'")
+            value(noise(self.name + mark, self.view.shape, self.view.memory_order))
+            for mark in ("", "'")
         )
         if distribution == "uniform":
             return assign(self.view, (2 * u - 1) * (3 * variance) ** 0.5)

@@ -1,18 +1,61 @@
 """The Manager owns a run's memory: a pool for what lasts, and one arena that all steps share."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
-from nntcli.memory.plan import MemoryPlan
-from nntcli.memory.pool import Memory, TensorPool, allocate_each
+from nntcli.memory.plan import MemoryPlan, RunPlan
+from nntcli.memory.pool import (
+    FilePool,
+    Memory,
+    TensorPool,
+    allocate_each,
+    side_by_side,
+    total_bytes,
+)
+from nntcli.memory.swapping import swapped_tensors
 from nntcli.ops.tensor import Tensor
 
 
 class Manager:
-    def __init__(self, lasting: Iterable[Tensor], plans: Iterable[MemoryPlan]) -> None:
-        """`lasting` are the weights, the optimizer's state and the controls."""
-        self.weight_pool = allocate_each(lasting)
-        self.tensor_pool = TensorPool(max(plan.arena_bytes for plan in plans))
+    def __init__(self, plan: RunPlan, swap_file: FilePool | None = None) -> None:
+        self.weight_pool = allocate_each(plan.resident)
+        self.tensor_pool = TensorPool(plan.arena_bytes)
+        self._absent, self._swap_file = plan.absent, swap_file
+        self._in_swap_file = side_by_side(plan.in_swap_file)
 
     def memory_of(self, plan: MemoryPlan) -> Memory:
         assert plan.arena_bytes <= len(self.tensor_pool.pages)
-        return self.weight_pool | self.tensor_pool.holding(plan.offsets)
+        memory = self.weight_pool | self.tensor_pool.holding(plan.offsets)
+        if self._swap_file:
+            own = side_by_side(swapped_tensors(plan.step), total_bytes(self._in_swap_file))
+            memory |= self._swap_file.holding(self._in_swap_file | own)
+        return memory
+
+    def lent_to(self, tensors: list[Tensor]) -> Memory:
+        """Where lasting tensors are while they are `present`: absent ones borrow the arena."""
+        absent = side_by_side(tensor for tensor in tensors if tensor in self._absent)
+        assert total_bytes(absent) <= len(self.tensor_pool.pages)
+        resident = {t: self.weight_pool.places[t] for t in tensors if t not in absent}
+        return Memory(resident) | self.tensor_pool.holding(absent)
+
+    @contextmanager
+    def present(self, reads: list[Tensor], writes: list[Tensor]) -> Iterator[Memory]:
+        """Only between steps."""
+        memory = self.lent_to([*reads, *writes])
+        self._transfer(os.preadv, reads, memory)
+        yield memory
+        self._transfer(os.pwritev, writes, memory)
+
+    def _transfer(self, move: Callable[..., int], tensors: list[Tensor], memory: Memory) -> None:
+        for tensor in (tensor for tensor in tensors if tensor in self._in_swap_file):
+            assert self._swap_file
+            rest, position = memory.array(tensor.flat).data.cast("B"), self._in_swap_file[tensor]
+            while rest:
+                try:
+                    moved = move(self._swap_file.descriptor, [rest], position)
+                except OSError:
+                    moved = 0
+                if not moved:
+                    raise self._swap_file.failure
+                rest, position = rest[moved:], position + moved

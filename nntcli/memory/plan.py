@@ -1,14 +1,27 @@
 """A step together with a verified place for each of its tensors. Planning allocates nothing."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
 
 from nntcli.memory.blocks import Block, find_blocks
 from nntcli.memory.lifespan import TensorLifespan, derive_lifespans
-from nntcli.memory.planner import arena_size, place_apart, place_tightly
-from nntcli.memory.pool import aligned
+from nntcli.memory.planner import arena_size, live_bytes, place_apart, place_tightly
+from nntcli.memory.pool import aligned, total_bytes
+from nntcli.memory.swapping import Absent, swapped_tensors
 from nntcli.memory.verifier import verify
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import Role, Tensor, View, new_tensor
+
+
+class Tenure(NamedTuple):
+    """The ops during which a tensor holds its block."""
+
+    tensor: Tensor
+    offset: int
+    steps: range
 
 
 @dataclass(frozen=True)
@@ -17,7 +30,7 @@ class MemoryPlan:
     blocks: dict[Block, int]  # each one's offset in the arena
     workspace: View  # a row for each thread
 
-    @property
+    @cached_property
     def arena_bytes(self) -> int:
         return arena_size(self.blocks)
 
@@ -25,16 +38,75 @@ class MemoryPlan:
     def offsets(self) -> dict[Tensor, int]:
         return {tensor: offset for block, offset in self.blocks.items() for tensor in block.tensors}
 
+    @cached_property
+    def live(self) -> list[int]:
+        """Bytes at each op."""
+        return live_bytes(list(self.blocks))
+
+    @property
+    def peak(self) -> int:
+        """The first op at which most is alive."""
+        return self.live.index(max(self.live))
+
+    @property
+    def tenures(self) -> Iterator[Tenure]:
+        writers = self.step.flow.writers
+        for block, offset in self.blocks.items():
+            starts = [
+                block.first,
+                *(writers[heir][0] for heir in block.tensors[1:]),
+                block.last + 1,
+            ]
+            for tensor, (first, end) in zip(block.tensors, pairwise(starts), strict=True):
+                yield Tenure(tensor, offset, range(first, end))
+
+    @property
+    def at_peak(self) -> list[Tenure]:
+        peak = self.peak
+        return [tenure for tenure in self.tenures if peak in tenure.steps]
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    """The plans of a run's steps, which share one arena, and the tensors that outlive them."""
+
+    plans: list[MemoryPlan]
+    lasting: list[Tensor]
+    absent: Absent = field(default_factory=dict)
+
+    @property
+    def resident(self) -> list[Tensor]:
+        return [tensor for tensor in self.lasting if tensor not in self.absent]
+
+    @property
+    def arena_bytes(self) -> int:
+        """Absent tensors also pass through the arena when they are loaded and saved."""
+        passing = (aligned(tensor.bytes) for tensor in self.absent)
+        return max(0, *(plan.arena_bytes for plan in self.plans), *passing)
+
+    @property
+    def in_swap_file(self) -> list[Tensor]:
+        """The lasting ones. After them, the steps share the rest of the file."""
+        return [tensor for tensor, stream in self.absent.items() if not stream]
+
+    @property
+    def swap_file_bytes(self) -> int:
+        steps = (total_bytes(swapped_tensors(plan.step)) for plan in self.plans)
+        return total_bytes(self.in_swap_file) + max(steps)
+
 
 def plan_memory(step: Step, threads: int, reuse: bool) -> MemoryPlan:
+    blocks, workspace = blocks_of(step, threads, in_place=reuse)
+    plan = MemoryPlan(step, place_tightly(blocks) if reuse else place_apart(blocks), workspace)
+    verify(step, plan.offsets, plan.arena_bytes, workspace.tensor)
+    return plan
+
+
+def blocks_of(step: Step, threads: int, in_place: bool) -> tuple[list[Block], View]:
+    """All ops share one workspace, which so stays in each core's cache."""
     lifespans = derive_lifespans(step)
-    # All ops share one workspace, which so stays in each core's cache.
     needs = {index: size for index, op in enumerate(step.ops) if (size := op.workspace_bytes)}
     floats = aligned(max(needs.values(), default=1)) // 4
     workspace = new_tensor("workspace", (threads, floats), Role.WORKSPACE)
     lifespans[workspace.tensor] = TensorLifespan(min(needs, default=0), max(needs, default=0))
-
-    blocks = find_blocks(step, lifespans, in_place=reuse)
-    plan = MemoryPlan(step, place_tightly(blocks) if reuse else place_apart(blocks), workspace)
-    verify(step, plan.offsets, plan.arena_bytes, workspace.tensor)
-    return plan
+    return find_blocks(step, lifespans, in_place), workspace

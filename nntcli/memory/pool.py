@@ -1,13 +1,15 @@
 """Real memory behind tensors."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nntcli import system
+from nntcli.errors import NntcliError
 from nntcli.ops.op import round_up
+from nntcli.ops.swap import FILE_SPAN
 from nntcli.ops.tensor import ITEM_BYTES, Tensor, View
 
 ALIGNMENT = 64  # a cache line, and the widest vector
@@ -17,21 +19,45 @@ def aligned(size: int) -> int:
     return round_up(size, ALIGNMENT)
 
 
-class TensorPool:
+def total_bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(aligned(tensor.bytes) for tensor in tensors)
+
+
+def side_by_side(tensors: Iterable[Tensor], start: int = 0) -> dict[Tensor, int]:
+    offsets = {}
+    for tensor in dict.fromkeys(tensors):
+        offsets[tensor], start = start, start + aligned(tensor.bytes)
+    return offsets
+
+
+class Pool:
+    address: int
+
+    def holding(self, offsets: Mapping[Tensor, int]) -> "Memory":
+        return Memory({tensor: (self, offset) for tensor, offset in offsets.items()})
+
+
+class FilePool(Pool):
+    """Only swapping can use its addresses."""
+
+    def __init__(self, file: IO[bytes], failure: NntcliError) -> None:
+        """`failure` is what to say if it cannot be read or written."""
+        self.descriptor, self.failure = file.fileno(), failure
+        self.address = self.descriptor * FILE_SPAN
+
+
+class TensorPool(Pool):
     """One block of zeroed memory."""
 
     def __init__(self, size: int) -> None:
         self.pages = system.allocate(size)
         self.address = system.address_of(self.pages)
 
-    def holding(self, offsets: Mapping[Tensor, int]) -> "Memory":
-        return Memory({tensor: (self, offset) for tensor, offset in offsets.items()})
-
 
 class Memory(NamedTuple):
     """Where some tensors are: each one's pool, and its offset there in bytes."""
 
-    places: dict[Tensor, tuple[TensorPool, int]]
+    places: dict[Tensor, tuple[Pool, int]]
 
     def __or__(self, other: "Memory") -> "Memory":
         return Memory(self.places | other.places)
@@ -43,6 +69,7 @@ class Memory(NamedTuple):
     def array(self, view: View) -> NDArray[Any]:
         """A NumPy window on the view, not a copy."""
         pool, _ = self.places[view.tensor]
+        assert isinstance(pool, TensorPool)
         strides = [stride * ITEM_BYTES[view.tensor.dtype] for stride in view.strides]
         start = self.address(view) - pool.address
         return np.ndarray(view.shape, view.tensor.dtype, pool.pages, start, strides)
@@ -50,7 +77,5 @@ class Memory(NamedTuple):
 
 def allocate_each(tensors: Iterable[Tensor]) -> Memory:
     """A new pool in which no two tensors share memory."""
-    offsets, end = {}, 0
-    for tensor in dict.fromkeys(tensors):
-        offsets[tensor], end = end, end + aligned(tensor.bytes)
-    return TensorPool(end).holding(offsets)
+    offsets = side_by_side(tensors)
+    return TensorPool(total_bytes(offsets)).holding(offsets)

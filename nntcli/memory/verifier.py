@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from nntcli.ops.op import Op, Phase
 from nntcli.ops.step import Step
+from nntcli.ops.swap import SwapIn, SwapOut
 from nntcli.ops.tensor import Role, Tensor, View
 
 
@@ -23,14 +24,35 @@ def verify(step: Step, offsets: Mapping[Tensor, int], arena_bytes: int, workspac
         for view in op.views:
             _check_bounds(view)
         for view in op.reads:
-            if view.tensor in updated:
+            if _original(view.tensor) in updated and not isinstance(op, SwapOut):
                 raise UnsafePlanError(f"{op.site} reads {view.tensor.name} after its update")
             arena.read(view.tensor, op.site)
         _play_writes(op, arena, [workspace] * (op.workspace_bytes > 0))
         if op.site.phase is Phase.APPLY_GRADIENT:
-            updated.update(view.tensor for view in op.writes if view.tensor.role is Role.WEIGHT)
+            updated.update(_original(v.tensor) for v in op.writes if v.tensor.role is Role.WEIGHT)
     for tensor in step.results:
         arena.read(tensor, "the end of the step")
+    if any(isinstance(op, SwapIn) for op in step.ops):
+        _check_swapping(step)
+
+
+def _original(tensor: Tensor) -> Tensor:
+    return tensor.original or tensor
+
+
+def _check_swapping(step: Step) -> None:
+    """What is changed in the arena must reach the file before it is read from there again."""
+    changed = {view.tensor for view in step.placeholders}
+    for op in step.ops:
+        if isinstance(op, SwapOut):
+            changed.discard(_original(op.place.tensor))
+        elif isinstance(op, SwapIn) and _original(op.place.tensor) in changed:
+            raise UnsafePlanError(f"{op.site} reads an old {op.place.tensor.name} from the file")
+        elif op.site.phase is not Phase.SWAP:
+            changed.update(_original(v.tensor) for v in op.writes if not v.tensor.outlives_step)
+    for tensor in changed:
+        if tensor.outlives_step:
+            raise UnsafePlanError(f"the new {tensor.name} never reaches the file")
 
 
 def _play_writes(op: Op, arena: "_Arena", scratch: list[Tensor]) -> None:

@@ -35,7 +35,7 @@ def differentiate(
     ledger = _Ledger(active, {**known, **wanted}, zeroed)
     backward = list(_backward_all(ops, ledger))
     ordered = [t for t in (*wanted, *ledger.derivatives) if t in zeroed]
-    zeros = [ledger.of(View(tensor, (tensor.size,), (1,))) for tensor in dict.fromkeys(ordered)]
+    zeros = [ledger.of(tensor.flat) for tensor in dict.fromkeys(ordered)]
     return [*(assign(view, 0) for view in zeros), *backward]
 
 

@@ -20,4 +20,7 @@ FIRST_POSITION = new_tensor("first_position", (1,), Role.CONTROL)
 BAD_INDEX = new_tensor("bad_index", (2,), Role.CONTROL, dtype="int64")
 """If an index was out of range: the size that it had to be below, and its sample in the batch."""
 
-CONTROLS = (CLOCK, LOSS, LOSS_SCALE, GRADIENT_NORM, FIRST_POSITION, BAD_INDEX)
+BAD_TRANSFER = new_tensor("bad_transfer", (1,), Role.CONTROL, dtype="int64")
+"""If a tensor could not be swapped: the file's descriptor."""
+
+CONTROLS = (CLOCK, LOSS, LOSS_SCALE, GRADIENT_NORM, FIRST_POSITION, BAD_INDEX, BAD_TRANSFER)

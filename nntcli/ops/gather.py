@@ -30,8 +30,16 @@ class Gather(Op, kernel="gather"):
     out: Output
     table: Input
     index: Input
-    samples: int  # in the batch, to say whose index is out of range
+    samples: range  # of the batch, to say whose index is out of range
     bad_index: Updated = BAD_INDEX
+
+    @property
+    def first_sample(self) -> int:
+        return self.samples.start
+
+    @property
+    def sample_count(self) -> int:
+        return len(self.samples)
 
     @property
     def lookup(self) -> Lookup:

@@ -203,9 +203,9 @@ def positions(shape: Sequence[int], axis: int) -> Formula:
     return value(View(tensor, tuple(shape), strides))
 
 
-def noise(name: str, shape: Sequence[int], layout: Layout | None = None) -> Formula:
+def noise(name: str, shape: Sequence[int], layout: Layout | None = None) -> View:
     """Uniform in [0, 1): a hash of the clock, the name and each element's place.
 
     So there is no generator to save or to share among threads, and no mask needs to be stored.
     """
-    return value(new_tensor(name, shape, Role.VIRTUAL, layout, "noise"))
+    return new_tensor(name, shape, Role.VIRTUAL, layout, "noise")

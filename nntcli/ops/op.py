@@ -4,7 +4,7 @@ Each kernel parameter takes the op's field or property of the same name. How an 
 follows from its shapes alone, so a result never depends on the number of threads.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum, auto
 from functools import cache, cached_property
@@ -35,6 +35,8 @@ class Phase(StrEnum):
     CALC_GRADIENT = auto()
     CALC_DERIVATIVE = auto()
     APPLY_GRADIENT = auto()
+    RECOMPUTE = auto()
+    SWAP = auto()
 
 
 class Site(NamedTuple):
@@ -137,6 +139,15 @@ class Op:
         names = self._fields_with("read", "write")
         return replace(self, **{name: changed(getattr(self, name)) for name in names})
 
+    def with_tensors(self, others: Mapping[Tensor, Tensor]) -> Self:
+        if not any(view.tensor in others for view in self.views):
+            return self
+        return self.with_views(
+            lambda view: (
+                view._replace(tensor=others[view.tensor]) if view.tensor in others else view
+            )
+        )
+
     def _views(self, access: str) -> list[View]:
         views = self._views_in(self._fields_with(access), access)
         return [view for view in views if view.tensor.role is not Role.VIRTUAL]
@@ -194,6 +205,9 @@ def even_share(total: int, most: int, multiple: int = 1) -> int:
     return round_up(ceil_div(total, ceil_div(total, most)), multiple)
 
 
+def cut(total: int, size: int) -> list[range]:
+    return [range(first, min(first + size, total)) for first in range(0, total, size)]
+
+
 def cached_groups(batch: int, sample_floats: int) -> list[range]:
-    size = even_share(batch, max(CACHED_FLOATS // sample_floats, 1))
-    return [range(first, min(first + size, batch)) for first in range(0, batch, size)]
+    return cut(batch, even_share(batch, max(CACHED_FLOATS // sample_floats, 1)))

@@ -11,11 +11,18 @@ class Encoding(IntEnum):
 
 
 class Shuffle(Op, kernel="shuffle"):
-    """A permutation of 0 .. count - 1 that depends on the two numbers in `seeds`."""
+    """Takes places in a permutation of 0 .. count - 1 to the numbers there.
 
-    order: Output
+    The permutation is a function of the two `seeds`, so it takes no memory however long it is.
+    """
+
+    picks: Updated
     seeds: Input
     count: int
+
+    @property
+    def size(self) -> int:
+        return self.picks.size
 
 
 class ReadSamples(RowOp, kernel="read_samples"):

@@ -8,10 +8,11 @@ from typing import Annotated
 from nntcli.ops.blocking import TILE_ROWS
 from nntcli.ops.map import assign
 from nntcli.ops.matmul import MOST_UNPACKED_ROWS, MatMul
-from nntcli.ops.op import WIDEST_VECTOR, Op, ceil_div, round_up
+from nntcli.ops.op import WIDEST_VECTOR, Op, ceil_div, cut, round_up
 from nntcli.ops.tensor import Role, View, new_tensor
 
 LEAST_GROUP = TILE_ROWS
+ADVANCE = "advance"  # the kernel that takes arguments from one time step to the next
 
 
 def is_timed(view: View) -> bool:
@@ -40,7 +41,7 @@ class Scan(Op, kernel="run_serially"):
         batch = self.writes[0].shape[1]
         count = round_up(ceil_div(batch, MOST_UNPACKED_ROWS), 2)
         size = max(round_up(ceil_div(batch, count), 2), LEAST_GROUP)
-        return [range(first, min(first + size, batch)) for first in range(0, batch, size)]
+        return cut(batch, size)
 
     @property
     def tasks(self) -> int:
@@ -95,7 +96,7 @@ class Scan(Op, kernel="run_serially"):
 
     @property
     def variants(self) -> set[str]:
-        return {self.kernel, *(op.variant for op in self.body)}
+        return {self.kernel, ADVANCE, *(op.variant for op in self.body)}
 
     @cached_property
     def workspace_bytes(self) -> int:

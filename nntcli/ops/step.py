@@ -1,7 +1,9 @@
 """One pass over a batch, as a list of ops."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
+from nntcli.ops.flow import Flow
 from nntcli.ops.op import Op
 from nntcli.ops.tensor import Tensor, View
 
@@ -22,3 +24,10 @@ class Step:
     def results(self) -> set[Tensor]:
         """Read after the last op. Whoever wants the outputs compares them with the labels."""
         return {view.tensor for view in self.outputs + self.labels} if self.outputs else set()
+
+    @cached_property
+    def flow(self) -> Flow:
+        return Flow(self.ops, self.placeholders, self.results)
+
+    def with_ops(self, ops: list[Op]) -> "Step":
+        return self if ops == self.ops else replace(self, ops=ops)

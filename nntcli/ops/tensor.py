@@ -26,7 +26,11 @@ class Role(StrEnum):
     DERIVATIVE = auto()
     GRADIENT = auto()
     WORKSPACE = auto()
+    SWAPPED = auto()  # a place in a file
     VIRTUAL = auto()  # has no memory: each value is worked out from its position
+
+
+LASTING = frozenset({Role.WEIGHT, Role.OPTIMIZER_STATE, Role.CACHE, Role.CONTROL})
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +39,7 @@ class Tensor:
     size: int
     role: Role
     dtype: str = "float32"
+    original: "Tensor | None" = None  # whose values it holds for a while, when that is swapped
 
     @property
     def bytes(self) -> int:
@@ -42,7 +47,12 @@ class Tensor:
 
     @property
     def outlives_step(self) -> bool:
-        return self.role in (Role.WEIGHT, Role.OPTIMIZER_STATE, Role.CACHE, Role.CONTROL)
+        """Whether its place is outside the arena."""
+        return self.role is Role.SWAPPED or (self.role in LASTING and not self.original)
+
+    @property
+    def flat(self) -> "View":
+        return View(self, (self.size,), (1,))
 
 
 class View(NamedTuple):

@@ -21,6 +21,7 @@ from nntcli.ops.op import (
     Op,
     Output,
     ceil_div,
+    cut,
     even_share,
     round_up,
 )
@@ -295,10 +296,9 @@ def winograd_convolve(
         yield WinogradConvolve(assign(y, PRODUCT), x, filters, None, bias, geometry)
         return
     group = even_share(count, max(TRANSFORMED_FLOATS // (geometry.points * channels), BLOCK), BLOCK)
-    for first in range(0, count, group):
-        part = range(first, min(first + group, count))
+    for part in cut(count, group):
         shape = (ceil_div(len(part), BLOCK), geometry.points, channels, BLOCK)
-        transformed = new_tensor(f"{y.tensor.name}:filters{first}", shape, Role.WORKSPACE)
+        transformed = new_tensor(f"{y.tensor.name}:filters{part.start}", shape, Role.WORKSPACE)
         yield TransformFilters(transformed, filters.slice(0, part), geometry)
         epilogue, own_bias = assign(y.slice(1, part), PRODUCT), bias and bias.slice(0, part)
         yield WinogradConvolve(epilogue, x, None, transformed, own_bias, geometry)

@@ -1,6 +1,7 @@
 """Compiled kernels on disk, and the child process that makes the missing ones."""
 
 import os
+import signal
 import stat
 import sys
 from collections.abc import Callable, Iterable
@@ -15,6 +16,7 @@ from nntcli.errors import InputError, RunError
 from nntcli.ops.machine_code import MachineCode
 
 PACKAGE = Path(__file__).parents[1]
+COMPILER_BYTES = 300 << 20
 
 Waiting = Callable[[str], None]
 """Is told what a long wait is for."""
@@ -71,7 +73,10 @@ def _build(folder: Path, names: list[str], waiting: Waiting) -> dict[str, Machin
         with tempfile.TemporaryDirectory() as scratch:
             return _build(Path(scratch), names, waiting)
     count = f"{len(names)} kernel{'s' * (len(names) > 1)}"
-    waiting(f"Compiling {count} for this CPU. It takes a few seconds, and later runs reuse them.")
+    waiting(
+        f"Compiling {count} for this CPU, once. That takes some seconds and up to "
+        f"{COMPILER_BYTES >> 20} MiB, outside any memory budget; `nntcli compile` does it ahead."
+    )
     with system.locked(folder):
         # Another process may have built some while this one waited for the lock.
         if unbuilt := [name for name in names if MachineCode.read(folder, name) is None]:
@@ -93,4 +98,6 @@ def _run_compiler(folder: Path, names: list[str]) -> None:
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     if done.returncode:
         reason = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
-        raise RunError(folder, f"the kernel compiler failed: {reason}")
+        hint = f"It needs up to {COMPILER_BYTES >> 20} MiB; run `nntcli compile` with more memory."
+        is_killed = done.returncode == -signal.SIGKILL
+        raise RunError(folder, f"the kernel compiler failed: {reason}", hint * is_killed)

@@ -3,13 +3,16 @@
 import ctypes
 import threading
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Self
 
 from nntcli import system
 from nntcli.errors import RunError
 from nntcli.ops.calls import Team
 from nntcli.ops.machine_code import MachineCode
+from nntcli.ops.swap import SwapIn
 from nntcli.runtime.cache import Waiting, load_kernels
+from nntcli.runtime.prefetcher import prefetcher
 from nntcli.runtime.words import Words
 
 EXECUTOR_KERNELS = ("lead", "follow", "dismiss")
@@ -33,7 +36,7 @@ class Engine:
     ) -> None:
         self.threads, self.is_timed = threads, is_timed
         self.kernels: dict[str, Kernel] = {}
-        self._waiting = waiting
+        self.waiting = waiting
         self._flushed = system.DenormalsFlushed()
         self._team = system.allocate(8 * (max(Team) + 1))
         self.shared_arguments = {
@@ -41,12 +44,16 @@ class Engine:
             "team": system.address_of(self._team),
         }
         self._followers: list[threading.Thread] = []
+        self.resources = ExitStack()
+        """What programs need for as long as they can run."""
 
     def load(self, names: Iterable[str]) -> None:
         """Make kernels ready. Name all that a run needs at once: each call may start a compiler."""
         if missing := {*names, *EXECUTOR_KERNELS} - self.kernels.keys():
-            built = load_kernels(missing, self._waiting)
+            built = load_kernels(missing, self.waiting)
             self.kernels |= {name: Kernel(code) for name, code in built.items()}
+        if SwapIn.kernel in self.kernels and "prefetcher" not in self.shared_arguments:
+            self.shared_arguments["prefetcher"] = self.resources.enter_context(prefetcher())
         while (number := len(self._followers) + 1) < self.threads:
             follower = threading.Thread(target=self._follow, args=(number,), daemon=True)
             try:
@@ -78,3 +85,4 @@ class Engine:
             self.kernels["dismiss"].enter(arguments.address, 0, None)
         while self._followers:
             self._followers.pop().join()
+        self.resources.close()

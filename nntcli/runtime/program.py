@@ -7,10 +7,10 @@ import numpy as np
 from nntcli.memory.pool import Memory, aligned, allocate_each
 from nntcli.ops.axes import Table
 from nntcli.ops.op import Op
-from nntcli.ops.scan import Scan
+from nntcli.ops.scan import ADVANCE, Scan
 from nntcli.ops.tensor import Role, View, new_tensor
 from nntcli.runtime.engine import Engine
-from nntcli.runtime.words import Words
+from nntcli.runtime.words import Words, changes
 
 Call = tuple[int, int, int]
 """A kernel's address, that of its arguments, and its number of tasks."""
@@ -60,21 +60,28 @@ class Program:
             return
         groups = [list(self._stepping_calls(op, samples)) for samples in op.groups]
         if len(groups) == 1:  # too few samples to divide, so threads share each op instead
-            for step in range(op.steps):
-                for function, arguments, tasks, stride in groups[0]:
-                    yield function, arguments + step * stride, tasks
+            *body, rewind = groups[0]
+            yield from [*body * op.steps, rewind]
         else:
-            given = {"calls": Table(map(tuple, groups)), "steps": op.steps, "length": len(op.body)}
+            given = {
+                "calls": Table(map(tuple, groups)),
+                "steps": op.steps,
+                "length": len(groups[0]),
+            }
             yield self._call(
                 op, Words(given[name] for name in self._engine.kernels[op.kernel].parameters)
             )
 
-    def _stepping_calls(self, scan: Scan, samples: range) -> Iterator[tuple[int, int, int, int]]:
+    def _stepping_calls(self, scan: Scan, samples: range) -> Iterator[Call]:
+        """The first time step's calls, one that moves their arguments on, and one that rewinds."""
+        moves, locate = [], self._memory.address
         for first, second in zip(scan.at(0, samples), scan.at(1, samples), strict=True):
-            words = Words(
-                self._arguments(first), self._memory.address, self._arguments(second), scan.steps
-            )
-            yield *self._call(first, words), words.stride
+            yield self._call(first, words := Words(self._arguments(first), locate))
+            moved = changes(self._arguments(first), self._arguments(second), locate)
+            moves += [(words.address + offset, change) for offset, change in moved.items()]
+        for times in (1, -scan.steps):
+            arguments = self._keep(Words((Table(moves), len(moves), times)))
+            yield self._engine.kernels[ADVANCE].address, arguments.address, 1
 
     def _call(self, op: Op, arguments: Words) -> Call:
         return self._engine.kernels[op.variant].address, self._keep(arguments).address, op.tasks

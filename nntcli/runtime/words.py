@@ -13,27 +13,20 @@ Locate = Callable[[View], int]
 
 
 class Words:
-    """A tuple is flattened; a view is its address, and so is a `Table`, which follows the rest.
+    """A tuple is flattened; a view is its address, and so is a `Table`, which follows the rest."""
 
-    Given the `following` step's values too, it holds `steps` records, `stride` bytes apart, in
-    which every word changes by as much from step to step as between those two.
-    """
-
-    def __init__(
-        self,
-        values: Iterable[object],
-        locate: Locate | None = None,
-        following: Iterable[object] | None = None,
-        steps: int = 1,
-    ) -> None:
-        first, links = _flatten(values, locate)
-        self._records = np.array([first] * steps, np.int64)
-        self.address, self.stride = self._records.ctypes.data, 8 * len(first)
-        numbers = np.arange(steps)[:, None]
-        if following is not None:
-            self._records += numbers * (np.array(_flatten(following, locate)[0]) - self._records[0])
+    def __init__(self, values: Iterable[object], locate: Locate | None = None) -> None:
+        words, links = _flatten(values, locate)
+        self._words = np.array(words, np.int64)
+        self.address = self._words.ctypes.data
         if links:
-            self._records[:, links] += self.address + self.stride * numbers
+            self._words[links] += self.address
+
+
+def changes(first: Iterable[object], second: Iterable[object], locate: Locate) -> dict[int, int]:
+    """The offset in bytes of each word that differs between two sets of values, and by how much."""
+    pairs = zip(_flatten(first, locate)[0], _flatten(second, locate)[0], strict=True)
+    return {8 * index: new - old for index, (old, new) in enumerate(pairs) if new != old}
 
 
 def _flatten(values: Iterable[object], locate: Locate | None) -> tuple[list[int], list[int]]:

@@ -1,34 +1,98 @@
 """What a run will keep resident, worked out from its plans."""
 
+from collections import Counter
 from typing import NamedTuple
 
-from nntcli.graph.lowering import Mode
-from nntcli.memory.plan import MemoryPlan
-from nntcli.memory.pool import aligned
+from nntcli.memory.plan import RunPlan
+from nntcli.memory.pool import aligned, total_bytes
+from nntcli.ops.op import Op, Phase
+from nntcli.ops.scan import Scan
+from nntcli.ops.swap import SwapIn, SwapOut
 from nntcli.ops.tensor import Role
 from nntcli.training.model import Model
 
-RUNTIME_BYTES = 36 * 2**20
-"""Python, NumPy, nntcli and its kernels, as measured with CPython 3.11 on x86-64."""
+# Upper bounds, measured with CPython 3.11 and NumPy 2 on x86-64.
+STARTUP_BYTES = 69 << 19  # Python and the libraries
+LAYER_BYTES = 8 << 10
+RUNNING_BYTES = 5 << 19  # kernels, and buffers for checking data and for saving
+LATE_BYTES = 1 << 20  # the part of that which is taken only once the steps are ready
+OP_BYTES = 8 << 10
+CALL_BYTES = 400
+THREAD_BYTES = 48 << 10
+
+PARTS = {
+    Role.WEIGHT: "weights",
+    Role.OPTIMIZER_STATE: "optimizer_state",
+    Role.ACTIVATION: "activations",
+    Role.CACHE: "activations",
+    Role.DERIVATIVE: "gradients",
+    Role.GRADIENT: "gradients",
+    Role.WORKSPACE: "workspace",
+    Role.PLACEHOLDER: "data_buffers",
+    Role.CONTROL: "runtime",
+}
 
 
 class Footprint(NamedTuple):
+    """At the op where most is alive. What nothing holds of the arena then counts as workspace."""
+
     runtime: int
-    weights: int
-    optimizer_state: int
-    arena: int
+    weights: int = 0
+    optimizer_state: int = 0
+    activations: int = 0
+    gradients: int = 0
+    workspace: int = 0
+    data_buffers: int = 0
 
 
-def plans_of(model: Model) -> list[MemoryPlan]:
-    """The plan of a full batch in the model's own mode, then that of validation if it has any."""
-    validates = model.mode is Mode.TRAIN and model.spec.data.keys() - {"train_set"}
-    modes = [model.mode, Mode.EVALUATE] if validates else [model.mode]
-    return [model.plan(mode, model.spec.model.batch_size) for mode in modes]
+def peak_bytes(model: Model, run: RunPlan) -> int:
+    return runtime_bytes(model, run) + total_bytes(run.resident) + run.arena_bytes
 
 
-def predict_footprint(model: Model) -> Footprint:
-    def lasting(role: Role) -> int:
-        return sum(aligned(tensor.bytes) for tensor in model.lasting_tensors if tensor.role is role)
+def runtime_bytes(model: Model, run: RunPlan, copies: float = 1) -> int:
+    """Last, smaller batches have ops of their own. They are assumed, since `plan` has no data."""
+    trained, scored = ([p.step for p in run.plans if bool(p.step.outputs) == n] for n in (0, 1))
+    sets = len(model.spec.data.keys() - {"train_set"}) if trained else 1
+    steps = trained[:1] * 2 + scored[:1] * max(1 + sets, len(scored))
+    programs = sum(_program_bytes(op) for step in steps for op in step.ops)
+    running = RUNNING_BYTES + THREAD_BYTES * model.threads
+    return max(usual_startup_bytes(model), model.startup_bytes) + running + int(copies * programs)
 
-    arena = max(plan.arena_bytes for plan in plans_of(model))
-    return Footprint(RUNTIME_BYTES, lasting(Role.WEIGHT), lasting(Role.OPTIMIZER_STATE), arena)
+
+def _program_bytes(op: Op) -> int:
+    if not isinstance(op, Scan):
+        return OP_BYTES
+    calls = len(op.body) + 2
+    return calls * (OP_BYTES * (1 + op.tasks) + CALL_BYTES * op.steps * (op.tasks == 1))
+
+
+def usual_startup_bytes(model: Model) -> int:
+    """Unlike the measured size, this is the same in every run. Another Python may need more."""
+    return STARTUP_BYTES + LAYER_BYTES * len(model.graph.nodes)
+
+
+def itemize(model: Model, run: RunPlan) -> Footprint:
+    plan, parts = run.plans[0], Counter(runtime=runtime_bytes(model, run))
+    for tensor in (*run.resident, *(tenure.tensor for tenure in plan.at_peak)):
+        parts[PARTS[tensor.role]] += aligned(tensor.bytes)
+    parts["workspace"] += run.arena_bytes - max(plan.live)
+    return Footprint(**parts)
+
+
+class Measures(NamedTuple):
+    """What the first step does to save memory."""
+
+    recomputed_bytes: int
+    read_bytes: dict[str, int]  # from files, by the part of the footprint
+    written_bytes: int
+    swap_file_bytes: int
+
+
+def measures_of(run: RunPlan) -> Measures:
+    ops, read = run.plans[0].step.ops, Counter[str]()
+    for op in (op for op in ops if isinstance(op, SwapIn)):
+        place = op.place.tensor.original or op.place.tensor
+        read[PARTS.get(place.role, "weights")] += op.size
+    again = {v.tensor for op in ops if op.site.phase is Phase.RECOMPUTE for v in op.writes}
+    written = sum(op.size for op in ops if isinstance(op, SwapOut))
+    return Measures(total_bytes(again), dict(read), written, run.swap_file_bytes)

@@ -1,8 +1,7 @@
 """Inference on a few positions of a sequence at a time, with earlier ones remembered."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
-from itertools import product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,14 +10,14 @@ from numpy.typing import NDArray
 from nntcli.errors import InputError
 from nntcli.formats.checkpoint import Array
 from nntcli.graph.lowering import Mode
-from nntcli.memory.manager import Manager
 from nntcli.ops.controls import FIRST_POSITION
 from nntcli.runtime.engine import Engine
+from nntcli.training.instance import Instance
 from nntcli.training.model import Model
-from nntcli.training.session import BoundStep, kernels_for
+from nntcli.training.planning import Job
 
 
-class Incremental:
+class Incremental(Instance):
     """The model's first input is the sequence: tokens along W, or rows along H."""
 
     def __init__(
@@ -27,7 +26,8 @@ class Incremental:
         engine: Engine,
         capacity: int,
         lengths: Iterable[int],
-        batches: Iterable[int],
+        batches: Sequence[int],
+        weights: Path | None = None,
     ) -> None:
         """For sequences of up to `capacity` positions, in runs of those lengths and batch sizes."""
         port = model.ports.inputs[0]
@@ -40,20 +40,19 @@ class Incremental:
             )
             for length in lengths
         }
-        plans = {
-            (n, batch): models[n].plan(Mode.INFER, batch) for n, batch in product(models, batches)
+        self._jobs = {
+            (length, batch): Job(models[length], Mode.INFER, batch)
+            for length in sorted(models, reverse=True)
+            for batch in batches
         }
-        engine.load(kernels_for(model, plans.values()))
-        model = next(iter(models.values()))
-        manager = Manager(model.lasting_tensors, plans.values())
-        self._steps = {
-            key: BoundStep(engine, manager, plan, "sample {}".format) for key, plan in plans.items()
-        }
-        self._position = manager.weight_pool.array(FIRST_POSITION)
-        caches = (view for node in model.graph.nodes.values() for view in node.caches.values())
-        self._caches = list(map(manager.weight_pool.array, caches))
+        super().__init__(engine, list(self._jobs.values()), weights)
+        self._position = self.array(FIRST_POSITION)
+        caches = (view for node in self.model.graph.nodes.values() for view in node.caches.values())
+        self._caches = list(map(self.array, caches))
         self._end = 0
-        self.checkpoint = partial(model.checkpoint, manager.weight_pool)
+
+    def _bind_all(self) -> None:
+        self._steps = {key: self.bind(job) for key, job in self._jobs.items()}
 
     def run(self, start: int, inputs: Sequence[NDArray[Any]]) -> list[Array]:
         """The outputs for the positions from `start` on that the first of the B:C:H:W inputs holds.

@@ -1,15 +1,16 @@
-"""A compiled model: its graph, its optimizer and the plans of its steps. It holds no memory."""
+"""A compiled model: its graph, its optimizer and its steps. It holds no memory."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
 
+from nntcli import system
 from nntcli.config.spec import ModelSpec
 from nntcli.config.values import Shape
 from nntcli.data.ports import Port, Ports
 from nntcli.errors import InputError
-from nntcli.formats.checkpoint import Checkpoint
+from nntcli.formats.checkpoint import Array, Checkpoint
 from nntcli.graph.finalize import Sizing
 from nntcli.graph.limits import input_limits
 from nntcli.graph.lowering import Mode, lower
@@ -17,10 +18,10 @@ from nntcli.graph.network import compile_graph
 from nntcli.layers.centroid import CentroidKnn
 from nntcli.layers.loss import Labelled
 from nntcli.memory.plan import MemoryPlan, plan_memory
-from nntcli.memory.pool import Memory
 from nntcli.ops.controls import CONTROLS
 from nntcli.ops.op import Op
-from nntcli.ops.tensor import Tensor
+from nntcli.ops.step import Step
+from nntcli.ops.tensor import Tensor, View
 from nntcli.training.optimizer import Optimizer
 
 
@@ -44,7 +45,7 @@ class Model:
             raise InputError(spec.path, "no layer has weights to train", "Are they all frozen?")
         trained = self.graph.weights if self.mode is Mode.TRAIN else ()
         self.optimizer = Optimizer(spec.optimizer, spec.schedule, trained)
-        self._plans: dict[tuple[Mode, int], MemoryPlan] = {}
+        self.startup_bytes = system.resident_bytes()
 
     def resized(
         self,
@@ -58,15 +59,17 @@ class Model:
 
     def ending_at(self, layer: str) -> "Model":
         model = copy(self)
-        model.graph, model._plans, model.ports = self.graph.ending_at(layer), {}, self.ports
+        model.graph, model.ports = self.graph.ending_at(layer), self.ports
         return model
 
+    def step(self, mode: Mode, batch: int, piece: int = 0) -> Step:
+        return lower(self.graph, mode, batch, self.optimizer.apply_gradient, piece)
+
     def plan(self, mode: Mode, batch: int) -> MemoryPlan:
-        if (mode, batch) not in self._plans:
-            step = lower(self.graph, mode, batch, self.optimizer.apply_gradient)
-            reuse = self.spec.model.memory_optimization
-            self._plans[mode, batch] = plan_memory(step, self.threads, reuse)
-        return self._plans[mode, batch]
+        """With no regard for a budget."""
+        return plan_memory(
+            self.step(mode, batch), self.threads, self.spec.model.memory_optimization
+        )
 
     @property
     def lasting_tensors(self) -> list[Tensor]:
@@ -79,16 +82,16 @@ class Model:
             optimizer.coefficients,
             *CONTROLS,
         ]
-        return [view.tensor for view in views]
+        return list(dict.fromkeys(view.tensor for view in views))
 
     @property
     def initializers(self) -> list[Op]:
         return [weight.initialize() for weight in self.graph.weights]
 
-    def checkpoint(self, memory: Memory, with_state: bool) -> Checkpoint:
+    def checkpoint(self, window: Callable[[View], Array], with_state: bool) -> Checkpoint:
         weights = self.graph.weights
         checkpoint = Checkpoint(
-            {weight.name: memory.array(weight.view) for weight in weights},
+            {weight.name: window(weight.view) for weight in weights},
             bin_dtypes={
                 weight.name: weight.bin_dtype for weight in weights if weight.bin_dtype != "float32"
             },
@@ -96,7 +99,7 @@ class Model:
         if not with_state:
             return checkpoint
         moments, masters = (
-            {view.tensor.name: memory.array(view) for view in views}
+            {view.tensor.name: window(view) for view in views}
             for views in (self.optimizer.moments, self.optimizer.masters.values())
         )
         return replace(checkpoint, optimizer=self.optimizer.name, moments=moments, masters=masters)

@@ -33,6 +33,10 @@ class Optimizer:
     def moments(self) -> list[View]:
         return [moment for moments in self._moments.values() for moment in moments]
 
+    @property
+    def master_initializers(self) -> list[Op]:
+        return [assign(master, weight) for weight, master in self.masters.items()]
+
     def apply_gradient(self, weight: Weight, gradient: View, factor: View | None) -> Iterable[Op]:
         master, decay = self.masters.get(weight.view), weight.regularizer + weight.decay
         first, second, *_ = *self._moments[weight.name], None, None

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from nntcli.memory.planner import live_bytes
 from nntcli.training.session import Pass
 
 
@@ -35,7 +34,7 @@ def trace_events(data: Pass) -> Iterator[dict[str, Any]]:
     step, thread = data.by_size[max(data.by_size)], {"pid": 1, "tid": 1}
     now = 1e6 * data.loader.seconds / count_steps(data)
     yield {"name": "load", "cat": "data", "ph": "X", "ts": 0, "dur": now, **thread}
-    live = live_bytes(list(step.plan.blocks))
+    live = step.plan.live
     for op, seconds, size in zip(step.plan.step.ops, step.program.seconds, live, strict=False):
         duration, details = (
             1e6 * seconds / step.program.runs,

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nntcli.formats.checkpoint import Array
+from nntcli.formats.checkpoint import CHUNK_VALUES, Array, pieces_of
 from nntcli.ops.controls import LOSS
 from nntcli.training.session import Session
 
@@ -34,6 +34,10 @@ def score(session: Session, name: str) -> Score:
 
 def _accuracy(outputs: Array, labels: Array, function: str) -> float:
     """The share of rows along W that are right; for sigmoids, every output of the row must be."""
-    if function == "softmax":
-        return float(np.mean(outputs.argmax(axis=-1) == labels.argmax(axis=-1)))
-    return float(np.mean(((outputs > 0.5) == (labels > 0.5)).all(axis=-1)))
+    right, most = 0, max(CHUNK_VALUES, labels.shape[-1])
+    for found, wanted in zip(pieces_of(outputs, most), pieces_of(labels, most), strict=True):
+        if function == "softmax":
+            right += int(np.sum(found.argmax(axis=-1) == wanted.argmax(axis=-1)))
+        else:
+            right += int(np.sum(((found > 0.5) == (wanted > 0.5)).all(axis=-1)))
+    return float(right * labels.shape[-1] / labels.size)

@@ -13,9 +13,10 @@ from nntcli.formats.checkpoint import Progress
 from nntcli.formats.weight_files import load_weights, save_weights
 from nntcli.graph.updates import scales_loss
 from nntcli.ops.controls import CLOCK, GRADIENT_NORM, LOSS, LOSS_SCALE
+from nntcli.training.instance import BoundStep
 from nntcli.training.loss_scale import LossScale
 from nntcli.training.scoring import Score, score
-from nntcli.training.session import BoundStep, Session
+from nntcli.training.session import Session
 
 Advance = Callable[[int, int, float], None]
 """Is told after each step: the epoch, its samples so far, and their mean loss."""
@@ -50,9 +51,10 @@ class Trainer:
         elif options.weights:
             load_weights(options.weights, session.checkpoint(with_state=False))
         else:
-            session.initialize_weights(options.seed)
-        for weight, master in () if has_masters else session.model.optimizer.masters.items():
-            session.array(master)[...] = session.array(weight)
+            session.array(CLOCK)[:] = options.seed, 0
+            session.run_once(session.model.initializers)
+        if not has_masters:
+            session.run_once(session.model.optimizer.master_initializers)
         self._loss_scale = None
         if scales_loss(session.model.graph):
             value = self.progress.loss_scale or self._keys.loss_scale

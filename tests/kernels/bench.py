@@ -8,6 +8,7 @@ import numpy as np
 import nntcli.ops
 from nntcli.memory.pool import aligned, allocate_each
 from nntcli.ops.op import Op
+from nntcli.ops.scan import ADVANCE
 from nntcli.ops.tensor import Role, View, new_tensor
 from nntcli.runtime.program import Program
 
@@ -24,7 +25,7 @@ def op_types(base=Op):
     return [kind for child in base.__subclasses__() for kind in (child, *op_types(child))]
 
 
-ALL_KERNELS = {kind.kernel for kind in op_types()} - {""}
+ALL_KERNELS = {kind.kernel for kind in op_types()} - {""} | {ADVANCE}
 
 
 class Bench:

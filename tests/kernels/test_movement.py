@@ -51,7 +51,7 @@ def test_gather_and_scatter(bench, planes, entries, picks, width, whole_rows):
     numbers = bench.random.integers(0, entries, (planes, picks, 1 if whole_rows else width))
     index, out, sums = bench.given(numbers + 0.5), bench.empty(*v.shape), bench.empty(*rows.shape)
     bench.set(BAD_INDEX, 0)
-    bench.run(Gather(out, table, index, planes), Scatter(sums, values, index))
+    bench.run(Gather(out, table, index, range(planes)), Scatter(sums, values, index))
     bench.check(out, np.take_along_axis(rows, numbers, 1), tolerance=0)
     expected, (plane, _, column) = np.zeros_like(rows), np.indices(v.shape)
     np.add.at(expected, (plane, numbers, column), v)
@@ -63,7 +63,9 @@ def test_gather_and_scatter(bench, planes, entries, picks, width, whole_rows):
 def test_gather_reports_a_bad_index_and_stays_inside(bench, bad):
     (table, _), index = bench.normal(1, 5, 3), bench.given([[[0], [1], [2], [3], [bad], [4]]])
     out = bench.empty(1, 6, 3)
-    bench.run(Gather(out, table, index, samples=3), Scatter(bench.empty(1, 5, 3), out, index))
+    bench.run(
+        Gather(out, table, index, samples=range(3)), Scatter(bench.empty(1, 5, 3), out, index)
+    )
     assert list(bench[BAD_INDEX]) == [5, 2]
 
 

@@ -46,13 +46,26 @@ def test_noise_is_uniform_and_independent(bench):
     np.testing.assert_allclose(correlations, np.eye(6), atol=0.01)
 
 
+def shuffled(bench, count, epochs):
+    orders = [bench.given(range(count), dtype="int64") for _ in range(epochs)]
+    seeds = [bench.given([0, epoch], dtype="int64") for epoch in range(epochs)]
+    bench.run(*(Shuffle(order, seed, count) for order, seed in zip(orders, seeds, strict=True)))
+    return np.array([bench[order] for order in orders])
+
+
 def test_shuffle_gives_every_order_equally_often(bench):
-    seeds = [bench.given([0, epoch], dtype="int64") for epoch in range(1200)]
-    orders = [bench.empty(3, dtype="int64") for _ in range(1200)]
-    long = bench.empty(5000, dtype="int64")
-    ops = [Shuffle(order, seed, 3) for seed, order in zip(seeds, orders, strict=True)]
-    bench.run(*ops, Shuffle(long, seeds[0], 5000))
-    counts = Counter(tuple(bench[order]) for order in orders)
+    counts = Counter(map(tuple, shuffled(bench, 3, 1200)))
     assert len(counts) == 6
     assert all(150 < count < 250 for count in counts.values())
-    assert sorted(bench[long]) == list(range(5000))
+
+
+@pytest.mark.parametrize("count", [1, 64, 65, 5000, 70001])
+def test_shuffle_takes_every_sample_once(bench, count):
+    assert sorted(shuffled(bench, count, 1)[0]) == list(range(count))
+
+
+def test_shuffle_mixes_a_file_that_is_sorted_by_class(bench):
+    """The classes in a batch vary as much as in true draws: chi-squared has 9 degrees."""
+    batches = (shuffled(bench, 20_000, 2) // 2000).reshape(-1, 100)
+    counts = np.array([np.bincount(batch, minlength=10) for batch in batches])
+    assert ((counts - 10) ** 2 / 10).sum(1).mean() == pytest.approx(9, abs=0.7)

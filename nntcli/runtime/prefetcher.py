@@ -1,0 +1,40 @@
+"""A thread that has the system read from the disk what a step will soon swap in.
+
+It fills the page cache, which the system can take back, so looking ahead costs the process nothing.
+"""
+
+import os
+import struct
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from nntcli.ops.swap import FILE_SPAN
+
+REQUEST = struct.Struct("qq")
+ADVICE_BYTES = 2**19  # Linux cuts longer advice short
+
+
+@contextmanager
+def prefetcher() -> Iterator[int]:
+    """Yields a pipe that takes requests: a place in a file, and a size."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)  # if the disk falls far behind, requests are dropped
+    thread = threading.Thread(target=_serve, args=(reader,), daemon=True)
+    thread.start()
+    try:
+        yield writer
+    finally:
+        os.close(writer)
+        thread.join()
+        os.close(reader)
+
+
+def _serve(pipe: int) -> None:
+    while request := os.read(pipe, REQUEST.size):
+        place, size = REQUEST.unpack(request)
+        descriptor, start = divmod(place, FILE_SPAN)
+        with suppress(OSError):  # it is only advice
+            for done in range(0, size, ADVICE_BYTES):
+                length = min(ADVICE_BYTES, size - done)
+                os.posix_fadvise(descriptor, start + done, length, os.POSIX_FADV_WILLNEED)

@@ -1,0 +1,139 @@
+"""A model with memory and kernels: all that its steps need, made before the first one runs."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from nntcli import system
+from nntcli.data.loader import LOADER_KERNELS
+from nntcli.errors import InputError, RunError, size_text
+from nntcli.formats.checkpoint import Array, Checkpoint, Contents
+from nntcli.formats.weight_files import open_weights
+from nntcli.graph.lowering import Mode
+from nntcli.memory.manager import Manager
+from nntcli.memory.plan import MemoryPlan, RunPlan
+from nntcli.memory.pool import FilePool, Memory
+from nntcli.memory.swap_file import open_swap_file
+from nntcli.ops.controls import BAD_INDEX, BAD_TRANSFER
+from nntcli.ops.op import Op
+from nntcli.ops.tensor import View
+from nntcli.runtime.engine import Engine
+from nntcli.runtime.program import Program
+from nntcli.training.model import Model
+from nntcli.training.planning import Job, Planning, check_measured
+
+
+class BoundStep:
+    """A planned step that is ready to run, and windows on its inputs and results."""
+
+    def __init__(
+        self, engine: Engine, plan: MemoryPlan, memory: Memory, place_of: Callable[[int], str]
+    ) -> None:
+        """`place_of` says where a sample of the batch came from."""
+        self.plan, self.memory, self._place_of, step = plan, memory, place_of, plan.step
+        self.program = Program(engine, step.ops, memory, plan.workspace)
+        self._bad_index, self._bad_transfer = map(memory.array, (BAD_INDEX, BAD_TRANSFER))
+        self.size = step.inputs[0].shape[0]
+        self.inputs: list[Array] = list(map(memory.array, step.inputs))
+        self.labels: list[Array] = list(map(memory.array, step.labels))
+        self.outputs: list[Array] = list(map(memory.array, step.outputs))
+
+    def run(self) -> None:
+        self.program.run()
+        if descriptor := self._bad_transfer[0]:
+            files = (pool for pool, _ in self.memory.places.values() if isinstance(pool, FilePool))
+            raise next(file.failure for file in files if file.descriptor == descriptor)
+        if limit := self._bad_index[0]:
+            cause = f"an index that the model works out is not from 0 to {limit - 1}"
+            self._bad_index[0] = 0
+            raise InputError(self._place_of(self._bad_index[1]), cause)
+
+
+class Instance:
+    def __init__(self, engine: Engine, jobs: Sequence[Job], weights: Path | None = None) -> None:
+        """`weights` are loaded, or streamed, for a model that will not be trained."""
+        self.model, self._engine = jobs[0].model, engine
+        contents = None
+        if weights:
+            outline = self.model.checkpoint(_outline, with_state=False)
+            contents = open_weights(weights, outline, engine.resources)
+        run = self._plan(jobs, contents)
+        self._plans, self._absent = dict(zip(jobs, run.plans, strict=True)), run.absent
+        self.manager = Manager(run, self._open_swap_file(run))
+        self.array = self.manager.weight_pool.array
+        self._streamed = _streamed(run, contents) if contents else Memory({})
+        engine.load(kernels_for(self.model, run.plans))
+        self._bind_all()
+        check_measured(self.model, run)  # no tensor has been touched yet
+        if contents:
+            contents.read_into(self.checkpoint(with_state=False))
+
+    def _bind_all(self) -> None:
+        raise NotImplementedError
+
+    def bind(self, job: Job, place_of: Callable[[int], str] = "sample {}".format) -> BoundStep:
+        plan = self._plans[job]
+        return BoundStep(
+            self._engine, plan, self.manager.memory_of(plan) | self._streamed, place_of
+        )
+
+    def checkpoint(self, with_state: bool) -> Checkpoint:
+        manager, tensors = self.manager, {t.name: t for t in self.model.lasting_tensors}
+
+        def present(name: str, is_written: bool) -> AbstractContextManager[object]:
+            own = [tensors[name]]
+            return manager.present([], own) if is_written else manager.present(own, [])
+
+        windows = self.model.checkpoint(lambda v: manager.lent_to([v.tensor]).array(v), with_state)
+        return replace(windows, present=present)
+
+    def run_once(self, ops: Sequence[Op]) -> None:
+        """Independent ops on lasting tensors, each of which writes all of its output."""
+        alone = [op for op in ops if any(view.tensor in self._absent for view in op.views)]
+        for group in ([op for op in ops if op not in alone], *([op] for op in alone)):
+            reads = [view.tensor for op in group for view in op.reads]
+            writes = [view.tensor for op in group for view in op.writes]
+            with self.manager.present(reads, writes) as memory:
+                Program.alone(self._engine, group, memory).run()
+
+    def _plan(self, jobs: Sequence[Job], contents: Contents | None) -> RunPlan:
+        places = contents.places if contents else {}
+        planning = Planning(jobs, {name: place.dtype.name for name, place in places.items()})
+        run, outcome = planning.choose()
+        planning.check_available(outcome.peak)
+        if outcome.aim:
+            self._engine.waiting(
+                f"To stay within {size_text(outcome.peak)}, a step takes about "
+                f"{outcome.slowdown:.1f} times as long; `nntcli plan` shows why."
+            )
+        return run
+
+    def _open_swap_file(self, run: RunPlan) -> FilePool | None:
+        spec, folder = self.model.spec, self.model.spec.model.fsu_path
+        if not (size := run.swap_file_bytes):
+            return None
+        file = open_swap_file(size, folder, spec.path.parent, self._engine.resources)
+        if folder and system.is_in_memory(folder):
+            self._engine.waiting(f"{folder} is itself in memory, so swapping there frees none.")
+        return file
+
+
+def kernels_for(model: Model, plans: Iterable[MemoryPlan]) -> set[str]:
+    ops = [op for plan in plans for op in plan.step.ops]
+    ops += model.initializers if model.mode is Mode.TRAIN else []
+    return {*LOADER_KERNELS, *(variant for op in ops for variant in op.variants)}
+
+
+def _outline(view: View) -> Array:
+    return np.broadcast_to(np.zeros((), view.tensor.dtype), view.shape)
+
+
+def _streamed(run: RunPlan, contents: Contents) -> Memory:
+    failure = RunError(contents.file.name, "the weights cannot be read", "Did the file change?")
+    stored = (stream.stored.tensor for stream in run.absent.values() if stream)
+    return FilePool(contents.file, failure).holding(
+        {tensor: contents.places[tensor.name].start for tensor in stored}
+    )

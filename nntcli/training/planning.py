@@ -1,0 +1,203 @@
+"""Plans all the steps of a run together, within its budget."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from nntcli import system
+from nntcli.errors import InputError, size_text
+from nntcli.graph.lowering import Mode, can_split
+from nntcli.memory.budget import Fitter
+from nntcli.memory.cost import seconds
+from nntcli.memory.plan import RunPlan
+from nntcli.memory.pool import total_bytes
+from nntcli.memory.swapping import Absent, Stream
+from nntcli.ops.op import ceil_div, round_up
+from nntcli.ops.step import Step
+from nntcli.ops.tensor import Role, new_tensor
+from nntcli.training.footprint import LATE_BYTES, peak_bytes, runtime_bytes, usual_startup_bytes
+from nntcli.training.model import Model
+
+MIB = 2**20
+MOST_PIECES = 64
+MOST_BATCH = 4096
+SPLIT_HANDICAP = 0.05
+"""A split batch rounds differently, so it has to be clearly quicker."""
+
+
+class Job(NamedTuple):
+    """A step that a run needs."""
+
+    model: Model
+    mode: Mode
+    batch: int
+
+
+class Aim(NamedTuple):
+    """All that is needed to make a plan again."""
+
+    piece: int  # the samples that go through the graph together
+    room: int
+
+
+class Outcome(NamedTuple):
+    peak: int
+    slowdown: float = 1.0
+    aim: Aim | None = None  # none for the plain plan
+
+
+class Choice(NamedTuple):
+    run: RunPlan
+    outcome: Outcome
+
+
+def usual_jobs(model: Model, batch: int) -> list[Job]:
+    """A full batch in the model's own mode, and one for validation if it has any."""
+    validates = model.mode is Mode.TRAIN and model.spec.data.keys() - {"train_set"}
+    return [Job(model, mode, batch) for mode in [model.mode, Mode.EVALUATE][: 1 + bool(validates)]]
+
+
+@dataclass(frozen=True)
+class Planning:
+    jobs: Sequence[Job]  # the first is the one that takes most of the time
+    stored_dtypes: Mapping[str, str] | None = None  # in the weight file; by default, the model's
+
+    @property
+    def model(self) -> Model:
+        return self.jobs[0].model
+
+    def choose(self) -> Choice:
+        """As the model's keys ask. A budget that cannot be met is refused."""
+        keys, batch = self.model.spec.model, self.jobs[0].batch
+        if not (budget := keys.memory_budget):
+            return self.aiming_at(Aim(batch, 0)) if keys.fsu else self.plain
+        outcome = self.best_within(budget)
+        # Reading the model may already have taken more than running it will.
+        if max(outcome.peak, taken := system.peak_resident_bytes()) > budget:
+            raise _unmet(self.model, max(self.smallest_budget, (taken + MIB) * (taken > budget)))
+        return self.aiming_at(outcome.aim) if outcome.aim else self.plain
+
+    def check_available(self, peak: int) -> None:
+        if peak <= (available := system.available_bytes()):
+            return
+        cause = f"it needs {size_text(peak)}, but only {size_text(available)} is available"
+        if (least := self.smallest_budget) <= available:
+            # Some is left to the page cache, and to other programs.
+            hint = f"Try --memory-budget {max(least, available * 4 // 5) // MIB}MiB."
+        else:
+            hint = f"Even the smallest --memory-budget is {least // MIB}MiB; try a smaller batch."
+        raise InputError(self.model.spec.path, cause, hint)
+
+    @cached_property
+    def plain(self) -> Choice:
+        plans = [model.plan(mode, batch) for model, mode, batch in self.jobs]
+        run = RunPlan(plans, self.model.lasting_tensors)
+        return Choice(run, Outcome(peak_bytes(self.model, run)))
+
+    def aiming_at(self, aim: Aim) -> Choice:
+        return self._judged(self._fitter.aiming_at(self._steps(aim.piece), aim.room), aim)
+
+    def best_within(self, budget: int) -> Outcome:
+        """The quickest that fits, or else the smallest."""
+        if self.plain.outcome.peak <= budget:
+            return self.plain.outcome
+        # Python would keep the memory of the plans that lose.
+        return system.run_in_child(lambda: self._search(budget))
+
+    @cached_property
+    def smallest_budget(self) -> int:
+        """In whole MiB. If a measurement went into it, with room for the next to differ."""
+        is_measured = self.model.startup_bytes > usual_startup_bytes(self.model)
+        return round_up(self.best_within(0).peak + MIB * is_measured, MIB)
+
+    def _search(self, budget: int) -> Outcome:
+        model, (_, mode, batch) = self.model, self.jobs[0]
+
+        def rank(outcome: Outcome) -> tuple[int, float]:
+            is_split = outcome.aim is not None and outcome.aim.piece < batch
+            return max(outcome.peak - budget, 0), outcome.slowdown * (1 + SPLIT_HANDICAP * is_split)
+
+        tried = [self._try(piece := batch, budget)]
+        may_split = can_split(model.graph, mode) and rank(tried[0]) > (0, 1 + SPLIT_HANDICAP)
+        while may_split and piece > 1 and batch < piece * MOST_PIECES:
+            piece = ceil_div(piece, 2)
+            # Each piece has ops of its own, and even trying them must stay within the budget.
+            if 0 < budget < runtime_bytes(model, self.plain.run, ceil_div(batch, piece) / 2):
+                break
+            tried.append(self._try(piece, budget))
+            # The first split also has to store the gradients, so the second may still gain.
+            may_split = len(tried) == 2 or rank(tried[-1]) < rank(tried[-2])
+        return min(self.plain.outcome, *tried, key=rank)
+
+    def _try(self, piece: int, budget: int) -> Outcome:
+        model, steps = self.model, self._steps(piece)
+        most = budget - runtime_bytes(model, self.plain.run)
+        room = self._fitter.find_room(steps, lambda run: peak_bytes(model, run) - budget, most)
+        return self._judged(self._fitter.aiming_at(steps, room), Aim(piece, room)).outcome
+
+    def _judged(self, run: RunPlan, aim: Aim) -> Choice:
+        time, usual = (seconds(each.plans[0].step.ops) for each in (run, self.plain.run))
+        return Choice(run, Outcome(peak_bytes(self.model, run), time / usual if usual else 1, aim))
+
+    def _steps(self, piece: int) -> list[Step]:
+        if piece == self.jobs[0].batch:
+            return [plan.step for plan in self.plain.run.plans]
+        return [model.step(mode, batch, piece) for model, mode, batch in self.jobs]
+
+    @cached_property
+    def _fitter(self) -> Fitter:
+        model, lookahead = self.model, self.model.spec.model.fsu_lookahead
+        return Fitter(model.lasting_tensors, self._movable, model.threads, lookahead)
+
+    @property
+    def _movable(self) -> Absent:
+        """Weights that the run does not change stay in their own file."""
+        if self.model.mode is Mode.TRAIN:
+            roles = Role.WEIGHT, Role.OPTIMIZER_STATE
+            return {tensor: None for tensor in self.model.lasting_tensors if tensor.role in roles}
+        streams = {}
+        for view in (weight.view for weight in self.model.graph.weights):
+            name, dtype = view.tensor.name, view.tensor.dtype
+            dtype = self.stored_dtypes[name] if self.stored_dtypes else dtype
+            streams[view.tensor] = Stream(
+                view, new_tensor(name, view.shape, Role.SWAPPED, None, dtype)
+            )
+        return streams
+
+
+def check_measured(model: Model, run: RunPlan) -> None:
+    """The last word on a budget, for when Python has taken more than was predicted."""
+    peak = system.resident_bytes() + LATE_BYTES + total_bytes(run.resident) + run.arena_bytes
+    if peak > (model.spec.model.memory_budget or peak):
+        raise _unmet(model, peak + MIB)
+
+
+def _unmet(model: Model, least: int) -> InputError:
+    return InputError(
+        model.spec.model_section.origin_of("memory_budget"),
+        f"a memory budget of {size_text(model.spec.model.memory_budget or 0)} cannot be met",
+        f"The smallest that can is {ceil_div(least, MIB)}MiB.",
+    )
+
+
+def largest_batch(model: Model, limit: int, may_swap: bool) -> int:
+    """That fits whole, up to `MOST_BATCH`; or 0. Memory is nearly linear in it, so few tries do."""
+
+    def peak(batch: int) -> int:
+        planning = Planning(usual_jobs(model, batch))
+        choices = [planning.plain, *([planning.aiming_at(Aim(batch, 0))] if may_swap else [])]
+        return min(choice.outcome.peak for choice in choices)
+
+    peaks = {batch: peak(batch) for batch in {1, max(model.spec.model.batch_size, 2)}}
+    while peaks[1] <= limit:
+        low = max(batch for batch, size in peaks.items() if size <= limit)
+        high = min((batch for batch in peaks if batch > low), default=MOST_BATCH + 1)
+        if high <= low + 1:
+            return low
+        other = high if high in peaks else 1
+        slope = max((peaks[other] - peaks[low]) / (other - low), 1)
+        guess = low + int((limit - peaks[low]) / slope) if len(peaks) < 8 else (low + high) // 2
+        guess = min(max(guess, low + 1), high - 1)
+        peaks[guess] = peak(guess)
+    return 0

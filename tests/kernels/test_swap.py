@@ -1,0 +1,27 @@
+import tempfile
+
+import numpy as np
+import pytest
+
+from nntcli.memory.pool import FilePool, allocate_each
+from nntcli.ops.controls import BAD_TRANSFER
+from nntcli.ops.swap import TASK_BYTES, SwapIn, SwapOut
+from nntcli.ops.tensor import Role, new_tensor
+from nntcli.runtime.program import Program
+
+
+@pytest.mark.parametrize("size", [1, TASK_BYTES // 2, TASK_BYTES + 3])
+def test_values_go_to_their_place_in_the_file_and_come_back(bench, size):
+    there, back, place = (new_tensor("t", [size], Role.ACTIVATION, None, "float16") for _ in "123")
+    with tempfile.TemporaryFile() as file:
+        memory = allocate_each(view.tensor for view in (there, back, BAD_TRANSFER))
+        memory |= FilePool(file, None).holding({place.tensor: 10})
+        memory.array(there)[:] = values = np.float16(bench.random.normal(size=size))
+        Program(bench.engine, [SwapOut(place, there), SwapIn(back, place, place)], memory).run()
+        assert file.read() == bytes(10) + values.tobytes()
+        assert (memory.array(back) == values).all()
+        assert not memory.array(BAD_TRANSFER)[0]
+
+        file.truncate(2 * size + 9)
+        Program(bench.engine, [SwapIn(back, place)], memory).run()
+        assert memory.array(BAD_TRANSFER)[0] == file.fileno()
