@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from math import ceil
+from textwrap import fill
 from typing import Any
 
 from nntcli.cli.output import Output
@@ -48,7 +49,7 @@ def verdict(report: Report) -> str:
 
 def measures_text(report: Report) -> Iterator[str]:
     measures = report["measures"]
-    arena, apart = report["arena_bytes"], report["no_reuse_bytes"]
+    arena, apart = report["usual_arena_bytes"], report["no_reuse_bytes"]
     saving = f"{size_text(apart)} to {size_text(arena)}, {1 - arena / apart:.0%} less"
     yield f"Reuse takes the arena from {saving}."
     if (piece := measures["samples_at_once"]) < report["batch_size"]:
@@ -60,7 +61,7 @@ def measures_text(report: Report) -> Iterator[str]:
             f"{name.replace('_', ' ')} {size_text(size)}"
             for name, size in sorted(read.items(), key=lambda part: -part[1])
         )
-        yield f"A step swaps in: {', '.join(parts)}."
+        yield fill(f"A step swaps in: {', '.join(parts)}.", AXIS_WIDTH + CHART_WIDTH)
     if size := measures["written_bytes"]:
         yield f"It writes {size_text(size)} to a file of {size_text(measures['swap_file_bytes'])}."
     if (slowdown := report["expected_slowdown"]) != 1:

@@ -40,7 +40,7 @@ def run(request: Request, mode: str | None, shows_memory: bool, picture: Path | 
 
 
 def _report(planning: Planning, choice: Choice, with_limits: bool) -> dict[str, Any]:
-    model, plan = planning.model, choice.run.plans[0]
+    model, plan, usual = planning.model, choice.run.plans[0], planning.plain.run.plans[0]
     (peak, slowdown, aim), batch = choice.outcome, model.spec.model.batch_size
     footprint, budget = itemize(model, choice.run), model.spec.model.memory_budget
     report = {
@@ -56,7 +56,8 @@ def _report(planning: Planning, choice: Choice, with_limits: bool) -> dict[str, 
         "optimizer_bytes": footprint.optimizer_state,
         "arena_bytes": plan.arena_bytes,
         "lower_bound_bytes": max(plan.live),
-        "no_reuse_bytes": sum(block.bytes * len(block.tensors) for block in plan.blocks),
+        "no_reuse_bytes": sum(block.bytes * len(block.tensors) for block in usual.blocks),
+        "usual_arena_bytes": usual.arena_bytes,
         "measures": measures_of(choice.run)._asdict()
         | {"samples_at_once": aim.piece if aim else batch},
         "expected_slowdown": slowdown,

@@ -129,15 +129,8 @@ class Op:
         yield self
 
     def with_views(self, change: Callable[[View], View]) -> Self:
-        def changed(value: Any) -> Any:
-            if isinstance(value, View):
-                return change(value)
-            if isinstance(value, Op):
-                return value.with_views(change)
-            return value and tuple(map(changed, value))
-
         names = self._fields_with("read", "write")
-        return replace(self, **{name: changed(getattr(self, name)) for name in names})
+        return replace(self, **{name: _changed(getattr(self, name), change) for name in names})
 
     def with_tensors(self, others: Mapping[Tensor, Tensor]) -> Self:
         if not any(view.tensor in others for view in self.views):
@@ -165,6 +158,14 @@ class Op:
     @cache
     def _fields_with(cls, *accesses: str) -> list[str]:
         return [f.name for f in fields(cls) if {*accesses} & {*getattr(f.type, "__metadata__", ())}]
+
+
+def _changed(value: Any, change: Callable[[View], View]) -> Any:
+    if isinstance(value, View):
+        return change(value)
+    if isinstance(value, Op):
+        return value.with_views(change)
+    return value and tuple(_changed(member, change) for member in value)
 
 
 class RowOp(Op):

@@ -34,26 +34,31 @@ def _flatten(values: Iterable[object], locate: Locate | None) -> tuple[list[int]
     words: list[int] = []
     links: list[int] = []
     tables: deque[tuple[int, Table]] = deque()
-
-    def append(members: Iterable[object]) -> None:
-        for value in members:
-            if isinstance(value, int) or value is None:
-                words.append(value or 0)
-            elif isinstance(value, float):
-                words.extend(struct.unpack("q", struct.pack("d", value)))
-            elif isinstance(value, View) and locate:
-                words.append(locate(value))
-            elif isinstance(value, Table):
-                tables.append((len(words), value))
-                words.append(0)
-            else:
-                assert isinstance(value, tuple)
-                append(value)
-
-    append(values)
+    _append(words, tables, values, locate)
     while tables:
         link, table = tables.popleft()
         links.append(link)
         words[link] = 8 * len(words)
-        append(table)
+        _append(words, tables, table, locate)
     return words, links
+
+
+def _append(
+    words: list[int],
+    tables: deque[tuple[int, Table]],
+    values: Iterable[object],
+    locate: Locate | None,
+) -> None:
+    for value in values:
+        if isinstance(value, int) or value is None:
+            words.append(value or 0)
+        elif isinstance(value, float):
+            words.extend(struct.unpack("q", struct.pack("d", value)))
+        elif isinstance(value, View) and locate:
+            words.append(locate(value))
+        elif isinstance(value, Table):
+            tables.append((len(words), value))
+            words.append(0)
+        else:
+            assert isinstance(value, tuple)
+            _append(words, tables, value, locate)
