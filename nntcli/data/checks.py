@@ -26,7 +26,8 @@ def check_values(array: StoredArray, limits: NDArray[np.float64] | None = None) 
     if array.dtype != UINT8:
         cause, hint = "is not a finite float32", "Fix or drop the row."
         _refuse_any(array, lambda x: ~(np.isfinite(x) | (is_mask & (x < 0))), cause, hint)
-    for limit in () if limits is None else np.unique(limits[np.isfinite(limits)]):
+    # np.unique would import 1 MiB of masked arrays.
+    for limit in () if limits is None else sorted(set(limits[np.isfinite(limits)])):
         is_index = limits == limit
         cause, hint = (
             f"is not an index from 0 to {limit - 1:.0f}",

@@ -12,7 +12,8 @@ from nntcli.ops.tensor import Role
 from nntcli.training.model import Model
 
 # Upper bounds, measured with CPython 3.11 and NumPy 2 on x86-64.
-STARTUP_BYTES = 69 << 19  # Python and the libraries
+STARTUP_BYTES = 34 << 20  # Python and the libraries
+YAML_BYTES = 3 << 18
 LAYER_BYTES = 8 << 10
 RUNNING_BYTES = 11 << 18  # kernels, and buffers for checking data and for saving
 LATE_BYTES = 1 << 20  # the part of that which is taken only once the steps are ready
@@ -68,7 +69,8 @@ def _program_bytes(op: Op) -> int:
 
 def usual_startup_bytes(model: Model) -> int:
     """Unlike the measured size, this is the same in every run. Another Python may need more."""
-    return STARTUP_BYTES + LAYER_BYTES * len(model.graph.nodes)
+    libraries = STARTUP_BYTES + YAML_BYTES * (model.spec.path.suffix.lower() != ".ini")
+    return libraries + LAYER_BYTES * len(model.graph.nodes)
 
 
 def itemize(model: Model, run: RunPlan) -> Footprint:
