@@ -42,9 +42,9 @@ def measure(*command):
         report, (_, status, usage) = process.stdout.read(), os.wait4(process.pid, 0)
     if status:
         raise click.ClickException(f"{' '.join(map(str, command))} failed")
-    # A child's `ru_maxrss` starts at this process's size, which is more than nntcli may take.
-    report = json.loads(report)
-    return report, report.get("peak_rss_bytes", 1024 * usage.ru_maxrss) / 2**20
+    # `ru_maxrss` starts at this process's size, which is more than nntcli may take.
+    report = json.loads(report) | {"peak_with_children": 1024 * usage.ru_maxrss}
+    return report, report.get("peak_rss_bytes", report["peak_with_children"]) / 2**20
 
 
 def time_epochs(batches, *command):

@@ -19,9 +19,9 @@ def timed(*arguments):
     return perf_counter() - start, report, peak
 
 
-def outside_epochs(path):
-    seconds, report, peak = timed("train", path, "--epochs", 4)
-    return seconds - sum(epoch["seconds"] for epoch in report["epochs"]), peak
+def outside_epochs(path, which="peak_rss_bytes"):
+    seconds, report, _ = timed("train", path, "--epochs", 4)
+    return seconds - sum(epoch["seconds"] for epoch in report["epochs"]), report[which] / 2**20
 
 
 def help_seconds():
@@ -40,7 +40,7 @@ def figures(scratch):
         (scratch / name).mkdir()
         paths[name] = write_model(scratch / name, *MAIN[name][::-1])
         os.environ["NNTCLI_CACHE_DIR"] = str(scratch / name / "cache")
-        seconds, peak = outside_epochs(paths[name])
+        seconds, peak = outside_epochs(paths[name], "peak_with_children")
         yield f"`{name}` on an empty cache, outside its epochs", f"{seconds:.1f} s, {peak:.0f} MiB"
     os.environ["NNTCLI_CACHE_DIR"] = str(scratch / "lenet" / "cache")
     yield "`nntcli --help`", f"{median(help_seconds() for _ in range(9)):.3f} s"
