@@ -185,7 +185,7 @@ def run_in_child(function: Callable[[], T]) -> T:
         with os.fdopen(reader, "rb") as pipe:
             result: T = pickle.load(pipe)
     except EOFError:
-        raise RunError("", "planning was killed", "Is the system out of memory?") from None
+        raise RunError("", "a helper process was killed", "Is the system out of memory?") from None
     finally:
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)

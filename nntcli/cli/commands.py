@@ -186,3 +186,28 @@ def eval_command(request: Request, weights: Path | None) -> None:
     from nntcli.cli.evaluate import run
 
     run(request, weights)
+
+
+@nntcli.command("init")
+@click.argument("data", type=FILE)
+@click.option("--label", metavar="COLUMN", help="A table's column to predict. Default: the last.")
+@click.option("--output", "target", type=FILE, default="model.yaml", help="Default: model.yaml.")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+@click.pass_obj
+def init_command(
+    output: Output, data: Path, label: str | None, target: Path, as_json: bool
+) -> None:
+    """Write a starter model for a table, a folder of pictures or an .npz file."""
+    from nntcli.cli.init import run
+
+    output.as_json = as_json
+    run(output, data, label, target)
+
+
+@nntcli.command("schema")
+@click.pass_obj
+def schema_command(output: Output) -> None:
+    """Print the JSON Schema of YAML models, for editors."""
+    from nntcli.cli.schema import run
+
+    run(output)

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from math import isfinite
+from time import perf_counter
 from typing import Any, TextIO
 
 # Text from users' files must not be able to steer the terminal.
@@ -14,6 +15,8 @@ CONTROL_CHARACTERS = {
     code: "?" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"
 }
 PIECE_LETTERS = 2**16
+REFRESH_SECONDS = 0.1
+BAR_WIDTH = 16
 
 
 class Rows:
@@ -50,7 +53,7 @@ class Output:
         self.as_json = as_json
         self.report: dict[str, Any] = {}
         """Filled as the command goes, so that a failure still shows what was done."""
-        self._status = ""
+        self._status, self._drawn = "", perf_counter()
 
     def line(self, text: str, end: str = "\n") -> None:
         """A result for people; under --json it is only progress."""
@@ -77,6 +80,13 @@ class Output:
             _print(text.ljust(len(self._status)), sys.stderr, then="\r")
             self._status = text
 
+    def progress(self, what: str, share: float) -> None:
+        if share >= 1:
+            self.status("")
+        elif (now := perf_counter()) - self._drawn >= REFRESH_SECONDS:
+            self._drawn = now
+            self.status(f"{bar(share)} {share:4.0%} {what}")
+
     def finish(self, status: str = "ok", /, **fields: Any) -> None:
         if self.as_json:
             self.as_json = False  # there is only ever one object
@@ -89,6 +99,10 @@ class Output:
             self.notice(f"Error: {message}")
             self.finish(status, error=message)
         return exit_status
+
+
+def bar(share: float) -> str:
+    return f"[{'#' * int(BAR_WIDTH * share):-<{BAR_WIDTH}}]"
 
 
 def _print(text: str, stream: TextIO, then: str = "") -> None:

@@ -4,11 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter
 
-from nntcli.cli.output import Output
+from nntcli.cli.output import REFRESH_SECONDS, Output, bar
 from nntcli.training.trainer import Advance
-
-REFRESH_SECONDS = 0.1
-BAR_WIDTH = 16
 
 
 @contextmanager
@@ -25,7 +22,7 @@ def live_progress(output: Output, epochs: int, done_epochs: int, samples: int) -
             minutes, seconds = divmod(round((total - done) / speed), 60)
             output.status(
                 f"epoch {epoch}/{epochs}  loss {loss:.4f}  {speed:,.0f} samples/s  "
-                f"{minutes}:{seconds:02} left  [{'#' * (BAR_WIDTH * done // total):-<{BAR_WIDTH}}]"
+                f"{minutes}:{seconds:02} left  {bar(done / total)}"
             )
 
     try:

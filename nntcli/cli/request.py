@@ -7,6 +7,7 @@ from nntcli.cli.output import Output
 from nntcli.errors import InputError
 
 if TYPE_CHECKING:
+    from nntcli.data.listener import Listener
     from nntcli.training.model import Model
 
 DEFAULT_MODELS = ("model.ini", "model.yaml", "model.yml")
@@ -21,6 +22,12 @@ class Request(NamedTuple):
     memory_budget: str | None
     seed: int
     threads: int | None
+
+    @property
+    def listener(self) -> "Listener":
+        from nntcli.data.listener import Listener
+
+        return Listener(self.output.notice, self.output.progress)
 
     def load_model(self, mode: str | None) -> "Model":
         from nntcli.config.load import load_spec

@@ -1,6 +1,7 @@
 """nntcli train"""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,9 @@ from nntcli.cli.output import Rows
 from nntcli.cli.profile import check_trace, report_profile
 from nntcli.cli.progress import live_progress
 from nntcli.cli.request import Request
-from nntcli.data.dataset import open_dataset
+from nntcli.data.sets import open_sets
 from nntcli.errors import InputError, size_text
-from nntcli.formats.weight_files import check_target
+from nntcli.formats.weight_files import check_target, read_preparation
 from nntcli.graph.lowering import Mode
 from nntcli.runtime.engine import Engine
 from nntcli.system import peak_resident_bytes
@@ -35,7 +36,7 @@ def run(
     if "train_set" not in spec.data:
         hint = "Add a train_set section with a 'path', or use --set train_set.path=FILE."
         raise InputError(spec.path, "there is no training data", hint)
-    best = spec.model.save_best_path if "valid_set" in spec.data else None
+    best = spec.model.save_best_path if "valid_set" in spec.scored_sets else None
     for path in () if no_save else filter(None, (target, best)):
         check_target(path, [*spec.data_paths, *([target] if path is best else [])])
     check_trace(trace, spec, target)
@@ -49,13 +50,15 @@ def run(
     )
 
     with ExitStack() as stack:
+        resumed = options.resume_from if options.resume_from and target.exists() else None
+        saved = read_preparation(resumed) if resumed else None
+        names = ["train_set", *spec.scored_sets]
+        sets = open_sets(spec, model.ports, names, saved, request.seed, request.listener, stack)
         data = {
-            name: (
-                Mode.TRAIN if name == "train_set" else Mode.EVALUATE,
-                open_dataset(data_spec, model.ports, stack),
-            )
-            for name, data_spec in spec.data.items()
+            name: (Mode.TRAIN if name == "train_set" else Mode.EVALUATE, dataset)
+            for name, dataset in sets.by_name.items()
         }
+        options = replace(options, preparation=sets.preparation)
         engine = stack.enter_context(Engine(model.threads, output.notice, profile or bool(trace)))
         session = Session(model, engine, data)
         trainer = Trainer(session, options, output.notice)
@@ -67,8 +70,8 @@ def run(
             output.report["test"] = score_fields(test)
             output.line(f"test  {score_text(test)}")
     peak = peak_resident_bytes()
-    saved = "Nothing was saved" if no_save else f"The weights are in {target}"
-    output.line(f"{saved}. Peak memory: {size_text(peak)}.")
+    ending = "Nothing was saved" if no_save else f"The weights are in {target}"
+    output.line(f"{ending}. Peak memory: {size_text(peak)}.")
     output.finish(peak_rss_bytes=peak, saved=None if no_save else str(target))
 
 

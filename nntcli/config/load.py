@@ -6,11 +6,11 @@ from functools import cache, partial
 from pathlib import Path
 
 from nntcli.config.backbone import Splicer
+from nntcli.config.data_sets import read_data_sets
 from nntcli.config.ini import read_ini
 from nntcli.config.keys import choose
 from nntcli.config.overrides import Override, apply_overrides
 from nntcli.config.source import (
-    DATA_SECTIONS,
     SPECIAL_SECTIONS,
     Document,
     Entry,
@@ -22,14 +22,11 @@ from nntcli.config.spec import (
     OPTIMIZERS,
     SCHEDULES,
     Constant,
-    DataKeys,
-    DataSpec,
     Exponential,
     Linear,
     ModelKeys,
     ModelSpec,
     OptimizerKeys,
-    Scaling,
     ScheduleKeys,
     Sgd,
     Stepwise,
@@ -39,7 +36,8 @@ from nntcli.errors import InputError, nearest
 
 SCHEDULE_KEYS = ("learning_rate", "decay_rate", "decay_steps")
 OLD_OPTIMIZER_KEYS = (*SCHEDULE_KEYS, "beta1", "beta2", "epsilon")
-OLD_DATA_KEYS = {"traindata": "train_set", "validdata": "valid_set", "testdata": "test_set"}
+SAMPLING_KEYS = ("validation_split", "split", "class_weight")
+"""Of the model, but people also look for them in the training set."""
 
 # NNTrainer's keys that change no result, each with the value that needs no notice.
 INERT_MODEL_KEYS = {"type": "neuralnetwork", "tensor_format": "nchw", "tensor_type": "fp32"}
@@ -65,6 +63,9 @@ def load_spec(
     for section in (model, *document.layers):
         refuse_unsupported(section)
     _move_old_optimizer_keys(model, optimizer, notice)
+    training = document.special["train_set"].entries if "train_set" in document.special else {}
+    for key in training.keys() & SAMPLING_KEYS:
+        _inherit(model, key, training.pop(key), notice)
     optimizer_keys = choose(optimizer, OPTIMIZERS, "optimizer", default="adam").parse(
         optimizer, others=("type", *SCHEDULE_KEYS)
     )
@@ -75,7 +76,7 @@ def load_spec(
         model_section=model,
         optimizer=optimizer_keys,
         schedule=_schedule(optimizer, optimizer_keys, scheduler, notice),
-        data=_data_sets(document.special, notice),
+        data=read_data_sets(document.special, notice),
         layers=document.layers,
     )
 
@@ -144,33 +145,3 @@ def _schedule(
             "iteration", "'iteration' must rise, and have one value fewer than 'learning_rate'"
         )
     return keys
-
-
-def _data_sets(special: dict[str, Section], notice: Notice) -> dict[str, DataSpec]:
-    sections = _old_data_sets(special["dataset"], notice) if "dataset" in special else {}
-    sections |= {name: special[name] for name in DATA_SECTIONS if name in special}
-    sets = {}
-    for name, section in sorted(sections.items(), key=lambda named: DATA_SECTIONS.index(named[0])):
-        keys = DataKeys.parse(section, others=Scaling.declared())
-        source = _scaling_source(section, sections.get("train_set", section))
-        sets[name] = DataSpec(keys, section, Scaling.parse(source, DataKeys.declared()), source)
-    return sets
-
-
-def _scaling_source(section: Section, training: Section) -> Section:
-    """A model that was trained on scaled values gives nonsense for others."""
-    own, trained = (each.entries.keys() & Scaling.declared() for each in (section, training))
-    if own and (missing := sorted(trained - own)):
-        cause = f"sets '{min(own)}' but not '{missing[0]}', which the training set has"
-        raise section.error(min(own), cause, "Set them all, or none to scale it alike.")
-    return section if own else training
-
-
-def _old_data_sets(dataset: Section, notice: Notice) -> dict[str, Section]:
-    sections = {}
-    for key, entry in dataset.entries.items():
-        if name := OLD_DATA_KEYS.get(key):
-            sections[name] = Section(name, entry.origin, dataset.dialect, {"path": entry})
-        elif key not in ("buffersize", "buffer_size"):
-            notice(f"{entry.origin}: [DataSet] ignores '{key}'.")
-    return sections

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from nntcli.config.data_sets import DataSpec
 from nntcli.config.keys import Keys
 from nntcli.config.source import Section
 from nntcli.config.values import (
@@ -18,10 +19,7 @@ from nntcli.config.values import (
     Indices,
     NonNegative,
     NonNegatives,
-    Number,
-    Numbers,
     Positive,
-    Positives,
 )
 
 
@@ -30,6 +28,9 @@ class ModelKeys(Keys):
     label_smoothing: Fraction = 0.0
     epochs: Count = 1
     batch_size: Count = 32
+    validation_split: Fraction = 0.0
+    split: Literal["random", "tail"] = "random"
+    class_weight: Literal["none", "balanced"] = "none"
     save_path: File | None = None
     save_best_path: File | None = None
     continue_train: Flag = False
@@ -98,29 +99,6 @@ SCHEDULES: dict[str, type[ScheduleKeys]] = {
 }
 
 
-class Scaling(Keys):
-    """x becomes (x * scale - mean) / std."""
-
-    scale: Number = 1.0
-    mean: Numbers = (0.0,)
-    std: Positives = (1.0,)
-
-
-class DataKeys(Keys):
-    path: File
-    label_path: File | None = None
-    type: Literal["file"] | None = None
-    buffer_size: Count = 1  # NNTrainer's prefetching, which has no effect on results
-
-
-@dataclass(frozen=True)
-class DataSpec:
-    keys: DataKeys
-    section: Section
-    scaling: Scaling
-    scaling_section: Section
-
-
 @dataclass(frozen=True)
 class ModelSpec:
     path: Path
@@ -130,6 +108,12 @@ class ModelSpec:
     schedule: ScheduleKeys
     data: dict[str, DataSpec]
     layers: list[Section]
+
+    @property
+    def scored_sets(self) -> list[str]:
+        """Those that training scores."""
+        names = {*self.data, *(["valid_set"] if self.model.validation_split else [])}
+        return [name for name in ("valid_set", "test_set") if name in names]
 
     @property
     def data_paths(self) -> list[Path]:

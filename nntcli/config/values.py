@@ -88,7 +88,7 @@ def _pair(text: str) -> tuple[int, int]:
     return require((sizes[0], sizes[-1]), len(sizes) <= 2)
 
 
-def _byte_count(text: str) -> int:
+def byte_count(text: str) -> int:
     """As in most tools, M alone means MiB."""
     match = BYTE_COUNT.fullmatch(text.strip().lower())
     if not match:
@@ -146,6 +146,6 @@ Shapes = Annotated[tuple[Shape, ...], Kind("a shape such as 3:32:32", _shapes)]
 Connections = Annotated[
     tuple[Connection, ...], _list_of("layer names such as a, b(1)", _connection)
 ]
-ByteCount = Annotated[int, Kind("a size such as 128MiB or 1.5GB", _byte_count)]
+ByteCount = Annotated[int, Kind("a size such as 128MiB or 1.5GB", byte_count)]
 Folder = Annotated[Path, Kind("a folder", Path)]
 File = Annotated[Path, Kind("a path", lambda text: require(Path(text), Path(text).name))]

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from zlib import crc32
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nntcli.config.spec import DataSpec
+from nntcli.config.data_sets import DataSpec
 from nntcli.data.checks import fit_input, fit_label
 from nntcli.data.ports import Port, Ports
 from nntcli.data.readers import open_archive, open_array, open_records
@@ -40,6 +41,15 @@ class Dataset:
     @property
     def count(self) -> int:
         return self.inputs[0].array.count
+
+    @property
+    def fingerprint(self) -> str:
+        """Differs for other samples, or another order, but not for a copy of the same files."""
+        checksum = 0
+        for column in self.inputs + self.labels:
+            for _, chunk in column.array.chunks():
+                checksum = crc32(np.ascontiguousarray(chunk).data, checksum)
+        return f"{self.count}:{checksum:08x}"
 
 
 def open_dataset(spec: DataSpec, ports: Ports, files: ExitStack, labelled: bool = True) -> Dataset:

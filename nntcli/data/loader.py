@@ -50,9 +50,14 @@ class Loader:
         program = Program(self._engine, list(self._read_ops(step)), memory | self._memory)
         self._readers[step.inputs[0].shape[0]] = program
 
-    def batches(self, shuffled_by: tuple[int, int] | None = None) -> Iterator[int]:
-        """Loads each batch in turn and yields its size. `shuffled_by` is the seed and the epoch."""
-        for start in range(0, self._dataset.count, self._batch_size):
+    def batches(
+        self, shuffled_by: tuple[int, int] | None = None, skipped: int = 0
+    ) -> Iterator[int]:
+        """Loads each batch after the `skipped` samples, and yields its size.
+
+        `shuffled_by` is the seed and the epoch.
+        """
+        for start in range(skipped, self._dataset.count, self._batch_size):
             end = min(start + self._batch_size, self._dataset.count)
             self._picks[: end - start] = np.arange(start, end)
             if shuffled_by:

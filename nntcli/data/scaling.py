@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from nntcli.config.spec import DataSpec
+from nntcli.config.data_sets import DataSpec
 from nntcli.data.ports import Port, Ports
 
 Affine = NDArray[np.float32]

@@ -41,6 +41,7 @@ class Checkpoint:
     moments: Arrays = field(default_factory=dict)  # in the order of their weights
     masters: Arrays = field(default_factory=dict)  # the float32 values behind float16 weights
     bin_dtypes: dict[str, str] = field(default_factory=dict)  # where not float32
+    preparation: str = ""  # of the data, as JSON
     present: Callable[[str, bool], AbstractContextManager[object]] = lambda *_: nullcontext()
     """Takes a name, and whether the window will be written."""
 

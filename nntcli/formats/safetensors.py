@@ -26,6 +26,7 @@ def write_safetensors(
         "nntcli_format": FORMAT_VERSION,
         "optimizer": checkpoint.optimizer,
         **progress._asdict(),
+        **({"preparation": checkpoint.preparation} if checkpoint.preparation else {}),
     }
     header: dict[str, Any] = {
         "__metadata__": {key: str(value) for key, value in metadata.items()} | notes

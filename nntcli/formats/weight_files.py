@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 from zlib import crc32
 
+from nntcli.data.preparation import Preparation
 from nntcli.errors import InputError
 from nntcli.formats.atomic import check_writable, replacing
 from nntcli.formats.checkpoint import Checkpoint, Contents, Progress
@@ -77,12 +78,25 @@ def open_weights(path: Path, checkpoint: Checkpoint, files: ExitStack) -> Conten
     if not is_bin(path):
         return SafetensorsReader(files.enter_context(_open(path))).contents(checkpoint)
     contents = bin_contents(files.enter_context(_open(path)), checkpoint)
-    if checkpoint.optimizer and _companion(path).exists():
-        reader = SafetensorsReader(files.enter_context(_open(_companion(path))))
-        # NNTrainer may have trained the .bin further since.
-        if _checksum(path) in str(reader.metadata.get("beside")).split():
-            return reader.contents(checkpoint)
-    return contents
+    reader = _native_reader(path, files) if checkpoint.optimizer else None
+    return reader.contents(checkpoint) if reader else contents
+
+
+def read_preparation(path: Path) -> Preparation | None:
+    with ExitStack() as files:
+        text = (reader := _native_reader(path, files)) and reader.metadata.get("preparation")
+    return Preparation.from_json(text, path) if text else None
+
+
+def _native_reader(path: Path, files: ExitStack) -> SafetensorsReader | None:
+    """Of the file itself, or of its companion."""
+    if not is_bin(path):
+        return SafetensorsReader(files.enter_context(_open(path)))
+    if not _companion(path).exists():
+        return None
+    reader = SafetensorsReader(files.enter_context(_open(_companion(path))))
+    # NNTrainer may have trained the .bin further since.
+    return reader if _checksum(path) in str(reader.metadata.get("beside")).split() else None
 
 
 def _copy_aside(path: Path) -> Path:

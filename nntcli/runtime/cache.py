@@ -30,10 +30,15 @@ def load_kernels(names: Iterable[str], waiting: Waiting) -> dict[str, MachineCod
     return {name: code or built[name] for name, code in found.items()}
 
 
+def cache_root() -> Path:
+    return Path(
+        os.environ.get("NNTCLI_CACHE_DIR") or platformdirs.user_cache_dir("nntcli")
+    ).absolute()
+
+
 def cache_folder() -> Path:
     """The folder for this version of the kernels, of Numba and of the CPU; made if possible."""
-    root = Path(os.environ.get("NNTCLI_CACHE_DIR") or platformdirs.user_cache_dir("nntcli"))
-    folder = root.absolute() / f"kernels-{_fingerprint()}"
+    folder = (root := cache_root()) / f"kernels-{_fingerprint()}"
     with suppress(OSError):  # a read-only cache still serves what it has
         root.mkdir(0o700, parents=True, exist_ok=True)
         folder.mkdir(0o755)

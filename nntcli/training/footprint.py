@@ -53,7 +53,7 @@ def peak_bytes(model: Model, run: RunPlan) -> int:
 def runtime_bytes(model: Model, run: RunPlan, copies: float = 1) -> int:
     """Last, smaller batches have ops of their own. They are assumed, since `plan` has no data."""
     trained, scored = ([p.step for p in run.plans if bool(p.step.outputs) == n] for n in (0, 1))
-    sets = len(model.spec.data.keys() - {"train_set"}) if trained else 1
+    sets = len(model.spec.scored_sets) if trained else 1
     steps = trained[:1] * 2 + scored[:1] * max(1 + sets, len(scored))
     programs = sum(_program_bytes(op) for step in steps for op in step.ops)
     running = RUNNING_BYTES + THREAD_BYTES * model.threads

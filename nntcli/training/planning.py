@@ -54,7 +54,7 @@ class Choice(NamedTuple):
 
 def usual_jobs(model: Model, batch: int) -> list[Job]:
     """A full batch in the model's own mode, and one for validation if it has any."""
-    validates = model.mode is Mode.TRAIN and model.spec.data.keys() - {"train_set"}
+    validates = model.mode is Mode.TRAIN and model.spec.scored_sets
     return [Job(model, mode, batch) for mode in [model.mode, Mode.EVALUATE][: 1 + bool(validates)]]
 
 

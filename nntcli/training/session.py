@@ -20,9 +20,11 @@ class Pass(NamedTuple):
     loader: Loader
     by_size: dict[int, BoundStep]
 
-    def batches(self, shuffled_by: tuple[int, int] | None = None) -> Iterator[BoundStep]:
+    def batches(
+        self, shuffled_by: tuple[int, int] | None = None, skipped: int = 0
+    ) -> Iterator[BoundStep]:
         """Each is loaded, but not yet run."""
-        return map(self.by_size.__getitem__, self.loader.batches(shuffled_by))
+        return map(self.by_size.__getitem__, self.loader.batches(shuffled_by, skipped))
 
 
 class Session(Instance):

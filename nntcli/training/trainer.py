@@ -1,13 +1,14 @@
 """The epoch loop."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from math import isfinite
 from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple
 
 from nntcli.config.source import Notice
+from nntcli.data.preparation import Preparation
 from nntcli.errors import InputError, RunError
 from nntcli.formats.checkpoint import Progress
 from nntcli.formats.weight_files import load_weights, save_weights
@@ -30,6 +31,7 @@ class TrainOptions:
     save_path: Path | None = None
     resume_from: Path | None = None
     save_best_path: Path | None = None
+    preparation: Preparation = field(default_factory=Preparation)
 
 
 class Epoch(NamedTuple):
@@ -143,7 +145,8 @@ class Trainer:
             self._save(path)
 
     def _save(self, path: Path) -> None:
-        checkpoint = self._session.checkpoint(with_state=True)
+        preparation = self._options.preparation.to_json()
+        checkpoint = replace(self._session.checkpoint(with_state=True), preparation=preparation)
         kept = save_weights(
             path, checkpoint, self.progress, keep_earlier=path not in self._own_files
         )

@@ -1,0 +1,159 @@
+"""Pictures, brought to a model's input shape as bytes from 0 to 255."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from nntcli import system
+from nntcli.data.cache import decoded, stamp
+from nntcli.data.classes import in_order
+from nntcli.data.listener import Listener
+from nntcli.data.ports import Port
+from nntcli.data.stored import FLOAT32, UINT8, StoredArray
+from nntcli.errors import InputError, nearest
+
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
+    *(".pbm", ".pgm", ".ppm", ".pnm"),
+)
+MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+class Pictures(NamedTuple):
+    pixels: StoredArray
+    numbers: StoredArray  # of their classes; zeros if they have none
+    classes: list[str]
+
+    def names(self) -> Iterator[str]:
+        """Each one's path."""
+        with open(self.pixels.file.fileno(), "rb", closefd=False) as file:
+            file.seek(self.pixels.count * self.pixels.record_bytes)
+            for _ in range(self.pixels.count):
+                yield json.loads(file.readline())
+
+
+class Survey(NamedTuple):
+    total: int
+    classes: dict[str, int]  # the folders that hold pictures, and how many
+    skipped: int
+    first_skipped: str
+    stamp: str
+
+
+def is_pictures(path: Path) -> bool:
+    return path.is_dir() or path.suffix.lower() in SUFFIXES
+
+
+def open_pictures(
+    path: Path,
+    port: Port,
+    classes: Sequence[str] | None,
+    listener: Listener,
+    files: ExitStack,
+    labelled: bool = True,
+) -> Pictures:
+    """One picture, or a folder. If they are `labelled`, each folder in it is a class.
+
+    Classes are numbered as in `classes`, or without those in the order of their names.
+    """
+    if port.shape.channels not in MODES:
+        cause = f"pictures have 1, 3 or 4 channels, but [{port.layer}] takes {port.shape}"
+        raise InputError(path, cause, "Give it an input_shape such as 3:64:64.")
+    found = survey(path, labelled)
+    if found.skipped:
+        what = "pictures in a class's folder" if labelled else "pictures of a known format"
+        listener.notice(
+            f"{path}: skipped {found.skipped:,} file(s) that are not {what}, "
+            f"such as {found.first_skipped}."
+        )
+    known = list(classes or found.classes) if labelled else []
+    for name in found.classes if labelled else ():
+        if name not in known:
+            raise InputError(path / name, "the model knows no such class", nearest(name, known))
+
+    def decode(file: IO[bytes]) -> None:
+        from nntcli.data.picture_files import read_pixels
+
+        for done, (name, folder) in enumerate(_pictures(path, labelled)):
+            listener.progress(f"decoding {path}", done / found.total)
+            file.write(read_pixels(name, port.shape, MODES[port.shape.channels]))
+            file.write(np.float32(numbers.get(folder, 0)).tobytes())
+        if file.tell() != found.total * record_bytes:
+            raise InputError(path, "the folder changed while it was read", "Try again.")
+        file.writelines(f"{json.dumps(name)}\n".encode() for name, _ in _pictures(path, labelled))
+        listener.progress("", 1)
+
+    numbers, record_bytes = {name: n for n, name in enumerate(known)}, port.shape.size + 4
+    file = decoded(("pictures", found.stamp, port.shape, known), decode, files).file
+    return Pictures(
+        StoredArray(str(path), file, 0, record_bytes, found.total, port.shape, UINT8),
+        StoredArray(str(path), file, port.shape.size, record_bytes, found.total, (), FLOAT32),
+        known,
+    )
+
+
+def survey(path: Path, labelled: bool) -> Survey:
+    """In a child process, since the names in a large folder take much memory."""
+    if not path.exists():
+        raise InputError(path, "there is no such file")
+    try:
+        found = system.run_in_child(lambda: _survey(path, labelled))
+    except OSError as error:
+        raise InputError(error.filename or path, f"cannot read it: {error.strerror}") from None
+    if not found.total:
+        where = "in folders below this one" if labelled else "here"
+        hint = "Put each class's pictures in a folder named after it." * labelled
+        raise InputError(path, f"there are no pictures {where}", hint)
+    return found
+
+
+def sample_paths(path: Path) -> Iterator[str]:
+    return (name for name, _ in _pictures(path, labelled=True))
+
+
+def _survey(path: Path, labelled: bool) -> Survey:
+    pictures, strays = [], []
+    counts: dict[str, int] = {}
+    for name, folder in _files(path):
+        if _is_picture(name, folder, labelled):
+            pictures.append(name)
+            counts[folder] = counts.get(folder, 0) + 1
+        else:
+            strays.append(name)
+    classes = {name: counts[name] for name in in_order(counts)}
+    return Survey(len(pictures), classes, len(strays), "".join(strays[:1]), stamp(pictures))
+
+
+def _pictures(path: Path, labelled: bool) -> Iterator[tuple[str, str]]:
+    return (file for file in _files(path) if _is_picture(*file, labelled))
+
+
+def _is_picture(name: str, folder: str, labelled: bool) -> bool:
+    return name.lower().endswith(SUFFIXES) and bool(folder or not labelled)
+
+
+def _files(path: Path) -> Iterator[tuple[str, str]]:
+    """Each with the name of the folder in `path` that it is under. Hidden ones are left out."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    if not path.is_dir():
+        yield str(path), ""
+        return
+    for top in in_order(filter(_is_visible, os.listdir(path))):  # noqa: PTH208
+        if not (path / top).is_dir():
+            yield str(path / top), ""
+            continue
+        for folder, below, names in os.walk(path / top, onerror=fail):
+            below[:] = in_order(filter(_is_visible, below))
+            yield from ((f"{folder}/{name}", top) for name in in_order(filter(_is_visible, names)))
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name != "__MACOSX"
