@@ -1,6 +1,6 @@
 """Whether stored samples fit a model. Every value is checked before a kernel sees it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -48,13 +48,28 @@ def fit_label(array: StoredArray, port: Port) -> StoredArray:
     if fits(array.shape, shape):
         check_values(array)
         _check_probabilities(array, port)
-    elif array.size * classes == shape.size and port.function in ("softmax", "sigmoid"):
+    elif array.size * classes == shape.size and port.takes_classes:
         cause = f"is not a class of [{port.layer}], which has {classes}"
         hint = f"Number the classes from 0 to {classes - 1}, or give that layer more units."
+        hint += " To take the numbers as names, list the column in 'categories'." * bool(
+            array.lines
+        )
         _refuse_any(array, lambda y: ~((y >= 0) & (y < classes) & (y == np.floor(y))), cause, hint)
     else:
         raise _misfit(array, port, "outputs")
     return array
+
+
+def check_class_names(names: Sequence[str], port: Port, where: object) -> None:
+    shown = ", ".join(names[:10]) + ", ..." * (len(names) > 10)
+    if not port.takes_classes:
+        cause = f"the labels are classes ({shown}), but [{port.layer}] outputs plain numbers"
+        raise InputError(where, cause, "Give it `activation = softmax`, with `loss = cross`.")
+    if len(names) < 2:
+        raise InputError(where, f"there is only one class, {shown}")
+    if len(names) != port.class_count:
+        cause = f"there are {len(names)} classes ({shown}), but [{port.layer}] outputs {port.shape}"
+        raise InputError(where, cause, f"Give it `unit = {len(names)}`.")
 
 
 def fits(stored: tuple[int, ...], wanted: Shape) -> bool:
@@ -79,12 +94,14 @@ def _check_probabilities(array: StoredArray, port: Port) -> None:
         return
     cause = f"is outside 0 to 1, but [{port.layer}] outputs probabilities"
     hint = "Give it a unit for each class; raw records hold one-hot labels. Other numbers need mse."
+    if array.lines:
+        hint = "Other numbers need mse. If they name classes, list the column in 'categories'."
     _refuse_any(array, lambda y: (y < 0) | (y > 1.001), cause, hint)
     for first, chunk in array.chunks() if port.function == "softmax" else ():
         sums = chunk.reshape(len(chunk), -1, port.shape.width).sum(axis=2, dtype=np.float64)
         for row, position in np.argwhere(abs(sums - 1) > 0.02)[:1]:
             raise InputError(
-                f"{array.name}, row {first + row + 1}",
+                array.place(first + row),
                 f"the label adds up to {sums[row, position]:g}, but a softmax's adds up to 1",
                 "Make it one-hot, or use sigmoid if a sample can have several classes.",
             )
@@ -96,5 +113,5 @@ def _refuse_any(
     for first, chunk in array.chunks():
         if (bad := is_bad(chunk)).any():
             row, column = divmod(int(bad.argmax()), array.size)
-            where = f"{array.name}, row {first + row + 1}"
+            where = array.place(first + row, column)
             raise InputError(where, f"the value {chunk[row, column]:g} {cause}", hint)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from zlib import crc32
 
@@ -11,25 +11,25 @@ from numpy.typing import NDArray
 
 from nntcli.config.data_sets import DataSpec
 from nntcli.data.checks import fit_input, fit_label
+from nntcli.data.kinds import kind_of, kind_of_set
 from nntcli.data.ports import Port, Ports
 from nntcli.data.readers import open_archive, open_array, open_records
-from nntcli.data.scaling import affines
-from nntcli.data.stored import StoredArray
+from nntcli.data.scaling import Affine, affines
+from nntcli.data.stored import Rows, StoredArray
 from nntcli.errors import InputError
-
-RAW_SUFFIXES = (".dat", ".raw", ".bin")
 
 
 @dataclass(frozen=True)
 class Column:
     array: StoredArray
-    affine: NDArray[np.float32] | None = None  # each channel's factor, then each one's offset
+    affine: Affine | None = None
 
 
 @dataclass(frozen=True)
 class Dataset:
     inputs: list[Column]
     labels: list[Column]
+    index: StoredArray | None = None  # the rows that belong to it, if not all do
 
     def __post_init__(self) -> None:
         first, *others = (column.array for column in self.inputs + self.labels)
@@ -40,32 +40,58 @@ class Dataset:
 
     @property
     def count(self) -> int:
-        return self.inputs[0].array.count
+        return (self.index or self.inputs[0].array).count
+
+    @property
+    def rows(self) -> Rows:
+        return self.index or range(self.count)
 
     @property
     def fingerprint(self) -> str:
-        """Differs for other samples, or another order, but not for a copy of the same files."""
-        checksum = 0
+        """Differs for other samples, order or scaling, but not for a copy of the same files."""
+        checksum = crc32(self.index.checksum.encode()) if self.index else 0
         for column in self.inputs + self.labels:
-            for _, chunk in column.array.chunks():
-                checksum = crc32(np.ascontiguousarray(chunk).data, checksum)
+            checksum = crc32(column.array.checksum.encode(), checksum)
+            checksum = crc32(b"" if column.affine is None else column.affine.tobytes(), checksum)
         return f"{self.count}:{checksum:08x}"
+
+    def class_counts(self, port: Port) -> NDArray[np.float64]:
+        """How often each class is the first label. A soft label counts by its shares."""
+        counts, array = np.zeros(port.class_count), self.labels[0].array
+        for chunk in array.chunks_at(self.rows):
+            if array.size < port.shape.size:
+                counts += np.bincount(chunk.astype(np.intp).ravel(), minlength=len(counts))
+            else:
+                sums = chunk.reshape(-1, port.shape.width).sum(axis=0, dtype=np.float64)
+                counts += sums if len(sums) > 1 else [chunk.size - sums[0], sums[0]]
+        return counts
+
+    def select(self, rows: Rows) -> "Dataset":
+        """Of the arrays' samples."""
+        if not isinstance(rows, range):
+            return replace(self, index=rows)
+        inputs, labels = (
+            [replace(column, array=column.array.take(rows)) for column in columns]
+            for columns in (self.inputs, self.labels)
+        )
+        return Dataset(inputs, labels)
+
+    def scaled(self, scaling: Sequence[Affine | None]) -> "Dataset":
+        return replace(self, inputs=list(map(Column, (c.array for c in self.inputs), scaling)))
 
 
 def open_dataset(spec: DataSpec, ports: Ports, files: ExitStack, labelled: bool = True) -> Dataset:
+    """Arrays or raw records, scaled as the model file says."""
+    return open_arrays(spec, ports, files, labelled).scaled(affines(spec, ports))
+
+
+def open_arrays(spec: DataSpec, ports: Ports, files: ExitStack, labelled: bool) -> Dataset:
     """Without `labelled`, labels are not read; raw records still have room for them."""
     path, labels = spec.keys.path, ports.labels if labelled else []
-    if not path.exists():
-        hint = "A relative path in a model file starts at that file's folder."
-        raise spec.section.error("path", f"there is no file {path}", hint)
-    is_raw, count = _is_raw(path, spec.keys.type), len(ports.inputs)
-    if (is_raw or _is_archive(path)) and spec.keys.label_path:
-        raise spec.section.error(
-            "label_path", f"{path} holds its own labels", "Remove 'label_path'."
-        )
-    if is_raw:
+    count = len(ports.inputs)
+    if kind_of_set(spec) == "records":
         arrays = open_records(path, ports.record_sizes, files)
-    elif _is_archive(path):
+    elif kind_of(path) == "archive":
         names = [(port.layer, "x")[: 1 + (count == 1)] for port in ports.inputs]
         arrays = open_archive(path, names + [(port.layer, "y") for port in labels], files)
     elif count > 1:
@@ -80,7 +106,7 @@ def open_dataset(spec: DataSpec, ports: Ports, files: ExitStack, labelled: bool 
     arrays = [array.readable_by_kernels(files) for array in arrays]
     arrays += arrays[-1:] * (count + len(labels) - len(arrays))  # one label feeds every head
     return Dataset(
-        input_columns(arrays[:count], ports, spec),
+        input_columns(arrays[:count], ports, None),
         [
             Column(fit_label(array, port))
             for array, port in zip(arrays[count:], labels, strict=False)
@@ -99,11 +125,11 @@ def open_input(
     path: Path, port: Port, ports: Ports, has_labels: bool, files: ExitStack
 ) -> StoredArray:
     """Samples to predict, not yet checked. `has_labels` settles it for raw records."""
-    if _is_raw(path):
+    if kind_of(path) == "records":
         return _open_raw_input(path, port, ports, has_labels, files)
     array = (
         open_archive(path, [(port.layer, "x")], files)[0]
-        if _is_archive(path)
+        if kind_of(path) == "archive"
         else open_array(path, files)
     )
     # The axis that counts the samples may be left out for one, if its axes are the input's.
@@ -127,12 +153,3 @@ def _open_raw_input(
             f"Save inputs alone as .npy; for labelled records use --set test_set.path={path}.",
         )
     return open_records(path, (fitting or layouts or [[port.shape.size]])[0], files)[0]
-
-
-def _is_raw(path: Path, stated_type: str | None = None) -> bool:
-    has_header = path.suffix.lower() in (".npy", ".npz", ".gz") or path.name.endswith("ubyte")
-    return path.suffix.lower() in RAW_SUFFIXES or (stated_type == "file" and not has_header)
-
-
-def _is_archive(path: Path) -> bool:
-    return path.suffix.lower() == ".npz"

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from nntcli.data.dataset import Dataset
-from nntcli.data.stored import UINT8
+from nntcli.data.stored import UINT8, StoredArray
 from nntcli.errors import RunError
 from nntcli.memory.pool import Memory, allocate_each
 from nntcli.ops.op import Op
 from nntcli.ops.samples import Encoding, ReadSamples, Shuffle
 from nntcli.ops.step import Step
-from nntcli.ops.tensor import Role, new_tensor
+from nntcli.ops.tensor import Role, View, new_tensor
 from nntcli.runtime.engine import Engine
 from nntcli.runtime.program import Program
 
@@ -27,7 +27,8 @@ class Loader:
     def __init__(self, engine: Engine, dataset: Dataset, batch_size: int) -> None:
         self._engine, self._dataset, self._batch_size = engine, dataset, batch_size
         self._columns = dataset.inputs + dataset.labels
-        sizes = {"picks": min(batch_size, dataset.count), "seeds": 2, "failed": 1}
+        most = min(batch_size, dataset.count)
+        sizes = {"picks": most, "seeds": 2, "failed": 1} | ({"rows": most} if dataset.index else {})
         self._views = {
             name: new_tensor(name, (n,), Role.CONTROL, dtype="int64") for name, n in sizes.items()
         }
@@ -36,13 +37,21 @@ class Loader:
             for index, column in enumerate(self._columns)
             if column.affine is not None
         }
-        views = [*self._views.values(), *self._affines.values()]
+        entries = new_tensor("entries", (most if dataset.index else 1, 2), Role.CONTROL)
+        views = [*self._views.values(), *self._affines.values(), entries]
         self._memory = allocate_each(view.tensor for view in views)
         for index, view in self._affines.items():
             self._memory.array(view)[:] = self._columns[index].affine
-        self._picks, self._seeds, self._failed = map(self._memory.array, self._views.values())
+        self._views.setdefault("rows", self._views["picks"])  # of the files, for those picks
+        self._picks, self._seeds, self._failed, self._rows = map(
+            self._memory.array, self._views.values()
+        )
         shuffle = Shuffle(self._views["picks"], self._views["seeds"], dataset.count)
         self._shuffle = Program(engine, [shuffle], self._memory)
+        # The kernel that reads samples also reads the index: an entry passes for two floats.
+        lookups = [self._read(dataset.index, entries, "picks", 2)] if dataset.index else []
+        self._lookup = Program(engine, lookups, self._memory)
+        self._entries = self._memory.array(entries).view(np.int64)[:, 0]
         self._readers: dict[int, Program] = {}
 
     def feed(self, step: Step, memory: Memory) -> None:
@@ -63,6 +72,9 @@ class Loader:
             if shuffled_by:
                 self._seeds[:] = shuffled_by
                 self._shuffle.run()
+            if self._dataset.index:
+                self._lookup.run()
+                self._rows[:] = self._entries
             self.load(end - start)
             yield end - start
 
@@ -71,28 +83,35 @@ class Loader:
         self._readers[size].run()
         if row := self._failed[0]:
             names = " or ".join(dict.fromkeys(column.array.name for column in self._columns))
+            row = self._columns[0].array.source_rows[row - 1] + 1
             raise RunError(f"{names}, row {row}", "cannot be read", "Did the file change?")
 
     @property
     def seconds(self) -> float:
         """Spent on loading so far, if the engine is timed."""
-        return sum(sum(program.seconds) for program in (self._shuffle, *self._readers.values()))
+        programs = self._shuffle, self._lookup, *self._readers.values()
+        return sum(sum(program.seconds) for program in programs)
 
     def place_of(self, sample: int) -> str:
         """Where a sample of the current batch came from."""
-        return f"{self._columns[0].array.name}, row {self._picks[sample] + 1}"
+        return self._columns[0].array.place(self._rows[sample])
 
     def _read_ops(self, step: Step) -> Iterator[Op]:
         for index, (column, view) in enumerate(zip(self._columns, step.placeholders, strict=True)):
-            array = column.array
-            yield ReadSamples(
-                out=view.reshape(view.shape[0], -1),
-                failed=self._views["failed"],
-                picks=self._views["picks"],
-                affine=self._affines.get(index),
-                descriptor=array.file.fileno(),
-                start=array.start,
-                record_bytes=array.record_bytes,
-                stored=array.size,
-                encoding=Encoding.BYTES if array.dtype == UINT8 else Encoding.FLOATS,
-            )
+            out, array = view.reshape(view.shape[0], -1), column.array
+            yield self._read(array, out, "rows", array.size, self._affines.get(index))
+
+    def _read(
+        self, array: StoredArray, out: View, picks: str, stored: int, affine: View | None = None
+    ) -> Op:
+        return ReadSamples(
+            out=out,
+            failed=self._views["failed"],
+            picks=self._views[picks],
+            affine=affine,
+            descriptor=array.file.fileno(),
+            start=array.start,
+            record_bytes=array.record_bytes,
+            stored=stored,
+            encoding=Encoding.BYTES if array.dtype == UINT8 else Encoding.FLOATS,
+        )

@@ -22,6 +22,16 @@ class Port(NamedTuple):
     def has_classes(self) -> bool:
         return self.function == "softmax" or (self.function == "sigmoid" and self.is_probability)
 
+    @property
+    def takes_classes(self) -> bool:
+        """Whether its labels may be class numbers, whatever the loss."""
+        return self.function in ("softmax", "sigmoid")
+
+    @property
+    def class_count(self) -> int:
+        """One unit tells two classes apart."""
+        return max(self.shape.width, 2)
+
 
 class Ports(NamedTuple):
     inputs: list[Port]

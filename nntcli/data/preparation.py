@@ -1,7 +1,72 @@
 """What turns people's files into a model's numbers. It is saved with the weights."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from typing import Literal
+
+from nntcli.config.values import LARGEST_INTEGER, require
+from nntcli.data.ports import Ports
+from nntcli.data.scaling import Affine, Scale, scale_all
+from nntcli.data.typed_json import typed
+from nntcli.errors import InputError
+
+
+def encoded_width(categories: Sequence[str]) -> int:
+    """The input values that a column takes: one for each of its categories, or one number."""
+    return len(categories) or 1
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A column of a table, as the model takes it."""
+
+    name: str
+    categories: list[str] = field(default_factory=list)  # none if it holds numbers
+    is_index: bool = False  # a category then becomes its number, not a one-hot row
+    fill: float | None = None  # for empty cells: a number, or that of a category
+
+    def __post_init__(self) -> None:
+        require(self, not self.categories or self.fill in (None, *range(len(self.categories))))
+
+    @property
+    def width(self) -> int:
+        return 1 if self.is_index else encoded_width(self.categories)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a table's rows become samples."""
+
+    header: list[str]  # all the training file's columns; their numbers if it has no header
+    inputs: list[list[Feature]]
+    labels: list[Feature]
+    missing: Literal["refuse", "median", "drop"] = "refuse"
+    window: int = 1
+    hop: int = 1
+    horizon: int = 0
+
+    def __post_init__(self) -> None:
+        require(self, self.inputs and all(self.inputs))
+        require(self, {each.name for each in self.features + self.labels} <= {*self.header})
+        steps = self.window, self.hop, self.horizon + 1
+        require(self, min(steps) >= 1 and max(steps) <= LARGEST_INTEGER + 1)
+
+    @property
+    def features(self) -> list[Feature]:
+        return [feature for features in self.inputs for feature in features]
+
+
+@dataclass(frozen=True)
+class Split:
+    """Which part of the training set is held out."""
+
+    share: float
+    kind: Literal["random", "tail"]
+    seed: int
+
+    def __post_init__(self) -> None:
+        require(self, 0 < self.share < 1)
 
 
 @dataclass(frozen=True)
@@ -10,11 +75,49 @@ class Preparation:
     """The names of the first label's classes, by their numbers; none if they have only numbers."""
     targets: list[str] = field(default_factory=list)
     """The names of the label's columns, if they are numbers to predict."""
+    scale: Scale | None = None
+    """As stated, for every input that holds neither indices nor a mask."""
+    statistics: list[Scale | None] = field(default_factory=list)
+    """As `standardize` measured them, for each input."""
+    table: Recipe | None = None
+    split: Split | None = None
+
+    @classmethod
+    def scaled(
+        cls,
+        scale: float = 1.0,
+        mean: Sequence[float] = (0.0,),
+        std: Sequence[float] = (1.0,),
+        classes: Sequence[str] = (),
+    ) -> "Preparation":
+        """x becomes (x * scale - mean) / std. Raises ValueError unless every std is above 0."""
+        stated = Scale(float(scale), list(map(float, mean)), list(map(float, std)))
+        return cls(list(classes), scale=None if stated.is_identity else stated)
+
+    def affines(self, ports: Ports) -> list[Affine | None]:
+        if not self.statistics:
+            return scale_all(self.scale, ports, misfit)
+        if len(self.statistics) != len(ports.inputs):
+            raise misfit("", f"it is for {len(self.statistics)} input(s)")
+        pairs = zip(self.statistics, ports.inputs, strict=True)
+        return [scale.affine(port, misfit) if scale else None for scale, port in pairs]
 
     def to_json(self) -> str:
         """Empty if there is nothing to save."""
-        return json.dumps(asdict(self)) if self != Preparation() else ""
+        filled = {name: value for name, value in asdict(self).items() if value}
+        return json.dumps(filled, separators=(",", ":")) if filled else ""
 
     @classmethod
     def from_json(cls, text: str, origin: object) -> "Preparation":
-        return cls(**json.loads(text))
+        try:
+            preparation: Preparation = typed(json.loads(text), cls)
+        except (ValueError, RecursionError):
+            cause = "its record of how the data was prepared is damaged, or from a newer nntcli"
+            raise InputError(origin, cause, "Copy the file again, or upgrade nntcli.") from None
+        return preparation
+
+
+def misfit(key: str, cause: str, hint: str = "") -> InputError:
+    """A `Refusal` for what was saved, where no key can be corrected."""
+    cause = f"the data's preparation, saved with the weights, does not fit the model: {cause}"
+    return InputError("", cause, "Use the model file that they were trained with.")

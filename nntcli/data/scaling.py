@@ -1,39 +1,73 @@
 """`scale`, `mean` and `std`, as a factor and an offset for each channel of each input."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
 import numpy as np
 from numpy.typing import NDArray
 
 from nntcli.config.data_sets import DataSpec
+from nntcli.config.values import require
 from nntcli.data.ports import Port, Ports
+from nntcli.errors import InputError
 
 Affine = NDArray[np.float32]
-"""[2, channels], or [2, 1] for all channels."""
+"""[2, parts]: a factor, then an offset, for each of the equal parts that a sample is cut into."""
+
+Refusal = Callable[[str, str, str], InputError]
+"""From the key at fault, the cause and a hint."""
+
+
+@dataclass(frozen=True)
+class Scale:
+    """x becomes (x * scale - mean) / std."""
+
+    scale: float
+    mean: list[float]
+    std: list[float]
+    per: Literal["channel", "column"] = "channel"
+
+    def __post_init__(self) -> None:
+        require(self, self.mean and min(self.std) > 0)
+        require(self, self.per == "channel" or len(self.mean) == len(self.std))
+
+    @property
+    def is_identity(self) -> bool:
+        return (self.scale, {*self.mean}, {*self.std}) == (1, {0}, {1})
+
+    def affine(self, port: Port, refusal: Refusal) -> Affine:
+        is_by_column = self.per == "column"
+        for key, values in (("mean", self.mean), ("std", self.std)):
+            counts = (1, port.shape.channels)
+            if port.shape.size % len(values) if is_by_column else len(values) not in counts:
+                cause = f"'{key}' has {len(values)} values, but [{port.layer}] takes {port.shape}"
+                hint = "Give one value, or one for each channel. Write decimals with a point."
+                raise refusal(key, cause, hint)
+        mean, std = np.broadcast_arrays(self.mean, self.std)
+        with np.errstate(over="ignore"):
+            affine = np.array([self.scale / std, -mean / std]).astype(np.float32)
+        if not np.isfinite(affine).all():
+            raise refusal("std", "'std' is too small to divide by", "")
+        return np.tile(affine, port.shape.size // len(mean)) if is_by_column else affine
+
+
+def stated_scale(spec: DataSpec) -> Scale | None:
+    scale = Scale(spec.scaling.scale, list(spec.scaling.mean), list(spec.scaling.std))
+    return None if scale.is_identity else scale
 
 
 def affines(spec: DataSpec, ports: Ports) -> list[Affine | None]:
+    """As the model file states them."""
+    return scale_all(stated_scale(spec), ports, spec.scaling_section.error)
+
+
+def scale_all(scale: Scale | None, ports: Ports, refusal: Refusal) -> list[Affine | None]:
     """Indices and masks are never scaled."""
-    scaling, section = spec.scaling, spec.scaling_section
-    if (scaling.scale, {*scaling.mean}, {*scaling.std}) == (1, {0}, {1}):
+    if not scale:
         return [None] * len(ports.inputs)
     is_mixed = any(port.limits is not None and np.isnan(port.limits).any() for port in ports.inputs)
     if is_mixed or all(port.limits is not None for port in ports.inputs):
         hint = "Remove 'scale', 'mean' and 'std', or give the other values an input of their own."
-        raise section.error(
-            "scale", "scaling would change values that the model uses as indices", hint
-        )
-    return [_affine(spec, port) if port.limits is None else None for port in ports.inputs]
-
-
-def _affine(spec: DataSpec, port: Port) -> Affine:
-    scaling, section = spec.scaling, spec.scaling_section
-    for key, values in (("mean", scaling.mean), ("std", scaling.std)):
-        if len(values) not in (1, port.shape.channels):
-            cause = f"'{key}' has {len(values)} values, but [{port.layer}] takes {port.shape}"
-            hint = "Give one value, or one for each channel. Write decimals with a point."
-            raise section.error(key, cause, hint)
-    mean, std = np.broadcast_arrays(scaling.mean, scaling.std)
-    with np.errstate(over="ignore"):
-        affine = np.array([scaling.scale / std, -mean / std]).astype(np.float32)
-    if not np.isfinite(affine).all():
-        raise section.error("std", "'std' is too small to divide by")
-    return affine
+        raise refusal("scale", "scaling would change values that the model uses as indices", hint)
+    return [scale.affine(port, refusal) if port.limits is None else None for port in ports.inputs]

@@ -1,18 +1,38 @@
 """Opens all the data of a command, prepared alike."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
+from nntcli.config.data_sets import DataSpec
 from nntcli.config.spec import ModelSpec
-from nntcli.data.dataset import Dataset, open_dataset
+from nntcli.data.checks import fit_input
+from nntcli.data.dataset import Column, Dataset
+from nntcli.data.kinds import kind_of
 from nntcli.data.listener import Listener
+from nntcli.data.opening import Opening
 from nntcli.data.ports import Ports
-from nntcli.data.preparation import Preparation
+from nntcli.data.preparation import Preparation, Split
+from nntcli.data.scaling import affines, stated_scale
+from nntcli.data.sources import open_files, open_set
+from nntcli.data.stored import StoredArray
+from nntcli.errors import InputError
+
+Resize = Callable[[Sequence[StoredArray]], Ports]
+"""The ports of the model, planned anew for those inputs if they have other sizes."""
 
 
 class Sets(NamedTuple):
     by_name: dict[str, Dataset]
+    preparation: Preparation
+
+
+class Inputs(NamedTuple):
+    dataset: Dataset
+    names: Iterator[str] | None  # of the samples: a picture's path, or a table's line number
     preparation: Preparation
 
 
@@ -26,5 +46,104 @@ def open_sets(
     files: ExitStack,
 ) -> Sets:
     """Prepared as `saved` with the weights, or without that as the training set suggests."""
-    sets = {name: open_dataset(spec.data[name], ports, files) for name in names}
-    return Sets(sets, saved or Preparation())
+    trains, split = "train_set" in names, _stated_split(spec, saved, seed)
+    opening = Opening(ports, saved or _stated(spec, ports), listener, files)
+    holds_out = "valid_set" in names and "valid_set" not in spec.data
+    if holds_out and not trains:
+        split = saved.split if saved and saved.split else split
+        if not (saved and saved.split):
+            listener.notice("The weights record no split, so they may have seen these samples.")
+    sets = {}
+    if trains or holds_out or (not saved and _has_lessons(spec)):
+        training = _training_set(spec)
+        learnt = open_set(training, opening._replace(is_training=True, split=split))
+        preparation = replace(learnt.preparation, split=split)
+        if training.states_scaling:
+            preparation = replace(preparation, scale=stated_scale(training), statistics=[])
+        opening = opening._replace(preparation=preparation)
+        for name, dataset in (("train_set", learnt.kept), ("valid_set", learnt.held_out)):
+            if dataset and (name == "train_set" or holds_out):
+                sets[name] = _scaled(dataset, training, opening)
+    for name in names:
+        if name not in sets:
+            opened = open_set(spec.data[name], opening)
+            opening = opening._replace(preparation=opened.preparation)
+            sets[name] = _scaled(opened.kept, spec.data[name], opening)
+    return Sets({name: sets[name] for name in names}, opening.preparation)
+
+
+def open_inputs(
+    paths: Sequence[Path],
+    spec: ModelSpec,
+    ports: Ports,
+    saved: Preparation | None,
+    listener: Listener,
+    files: ExitStack,
+    resize: Resize | None = None,
+) -> Inputs:
+    """Samples to predict: a file for each input, one table or .npz for all, or the test set."""
+    if not paths and "test_set" not in spec.data:
+        hint = "Name the samples with --input FILE."
+        raise InputError(spec.path, "there is no test set to predict", hint)
+    opening = Opening(ports, saved or _stated(spec, ports), listener, files, labelled=False)
+    if not saved and _has_lessons(spec):
+        learnt = open_set(spec.data["train_set"], opening._replace(is_training=True))
+        opening = opening._replace(preparation=learnt.preparation)
+    if not paths:
+        opened = open_set(spec.data["test_set"], opening)
+        dataset = _scaled(opened.kept, spec.data["test_set"], opening)
+        return Inputs(dataset, opened.names, opened.preparation)
+    parts = list(open_files(paths, spec, opening))
+    arrays = [column.array for part in parts for column in part.kept.inputs]
+    ports = resize(arrays) if resize else ports
+    # A table's values were checked when it was decoded.
+    checked = (a if a.lines else fit_input(a, p) for a, p in zip(arrays, ports.inputs, strict=True))
+    dataset = Dataset(list(map(Column, checked, opening.preparation.affines(ports))), [])
+    return Inputs(dataset, next((p.names for p in parts if p.names), None), opening.preparation)
+
+
+def _stated(spec: ModelSpec, ports: Ports) -> Preparation:
+    """What the model file alone tells: the scale of its first set."""
+    for data in spec.data.values():
+        affines(data, ports)  # a misfit is refused at its line
+        return Preparation(scale=stated_scale(data))
+    return Preparation()
+
+
+def _stated_split(spec: ModelSpec, saved: Preparation | None, seed: int) -> Split | None:
+    if not spec.model.validation_split:
+        return None
+    if "valid_set" in spec.data:
+        cause = "'validation_split' makes a validation set, but there is a valid_set too"
+        raise spec.model_section.error("validation_split", cause, "Remove one of them.")
+    seed = saved.split.seed if saved and saved.split else seed
+    return Split(spec.model.validation_split, spec.model.split, seed)
+
+
+def _training_set(spec: ModelSpec) -> DataSpec:
+    if "train_set" not in spec.data:
+        cause = "there is no training set to hold samples out of"
+        raise InputError(spec.path, cause, "Name it with --set train_set.path=FILE.")
+    return spec.data["train_set"]
+
+
+def _has_lessons(spec: ModelSpec) -> bool:
+    """Whether the training set has names or statistics that the other sets depend on."""
+    if "train_set" not in spec.data:
+        return False
+    keys = spec.data["train_set"].keys
+    has_names = kind_of(keys.path, keys.type) in ("table", "pictures")
+    return keys.standardize or (has_names and os.path.exists(keys.path))  # noqa: PTH110
+
+
+def _scaled(dataset: Dataset, data: DataSpec, opening: Opening) -> Dataset:
+    if data.states_scaling:
+        return dataset.scaled(affines(data, opening.ports))
+    if stated_scale(data) not in (None, opening.preparation.scale):
+        opening.listener.notice(
+            f"[{data.section.name}] is scaled as the weights were trained, not as train_set says."
+        )
+    if data.keys.standardize and not opening.preparation.statistics:
+        cause = "'standardize' needs a training set, or weights that were trained with it"
+        raise data.section.error("standardize", cause)
+    return dataset.scaled(opening.preparation.affines(opening.ports))

@@ -1,0 +1,55 @@
+"""Which kind of data a path holds."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from nntcli.config.data_sets import DataSpec, TableKeys
+
+Kind = Literal["records", "archive", "array", "table", "pictures"]
+
+SUFFIXES: dict[str, Kind] = {
+    **dict.fromkeys((".dat", ".raw", ".bin"), "records"),
+    **dict.fromkeys((".npy", ".gz"), "array"),
+    **dict.fromkeys((".csv", ".tsv", ".txt"), "table"),
+    ".npz": "archive",
+}
+
+
+def kind_of(path: Path, stated_type: str | None = None) -> Kind:
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir may raise)
+        return "pictures"
+    kind = "array" if path.name.endswith("ubyte") else SUFFIXES.get(path.suffix.lower())
+    if stated_type == "table":
+        return "table"
+    # NNTrainer's files say `type = file` of any data, so a table must not pass for floats.
+    if stated_type == "file" and (not kind or (kind == "table" and not _is_text(path))):
+        return "records"
+    if kind:
+        return kind
+    from nntcli.data.pictures import is_pictures
+
+    return "pictures" if is_pictures(path) else "array"
+
+
+def kind_of_set(spec: DataSpec) -> Kind:
+    """Refuses a set that is not there, and keys that do not apply to its kind."""
+    path, section = spec.keys.path, spec.section
+    if not os.path.exists(path):  # noqa: PTH110
+        hint = "A relative path in a model file starts at that file's folder."
+        raise section.error("path", f"there is no file {path}", hint)
+    kind = kind_of(path, spec.keys.type)
+    if spec.keys.label_path and kind != "array":
+        raise section.error("label_path", f"{path} holds its own labels", "Remove 'label_path'.")
+    if kind != "table" and (keys := section.entries.keys() & TableKeys.declared()):
+        hint = "Remove it; or if this is a table, add `type = table`."
+        raise section.error(min(keys), f"'{min(keys)}' is for tables, and {path} is none", hint)
+    return kind
+
+
+def _is_text(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return all(byte >= 32 or byte in b"\t\r\n" for byte in file.read(4096))
+    except OSError:
+        return False

@@ -1,0 +1,29 @@
+"""What the opener of each kind of data is told, and what it returns."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from nntcli.data.dataset import Dataset
+from nntcli.data.listener import Listener
+from nntcli.data.ports import Ports
+from nntcli.data.preparation import Preparation, Split
+
+
+class Opening(NamedTuple):
+    ports: Ports
+    preparation: Preparation
+    listener: Listener
+    files: ExitStack
+    labelled: bool = True  # whether labels are read
+    is_training: bool = False  # whether the preparation learns what it lacks from this set
+    split: Split | None = None
+
+
+class Opened(NamedTuple):
+    """The samples are not yet scaled."""
+
+    kept: Dataset
+    held_out: Dataset | None
+    preparation: Preparation
+    names: Iterator[str] | None = None  # of the samples, if there is no split

@@ -1,0 +1,72 @@
+"""Hands each file to the opener of its kind, which is imported only then: imports cost memory."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from nntcli.config.data_sets import DataSpec, TableKeys
+from nntcli.config.spec import ModelSpec
+from nntcli.data.dataset import Column, Dataset, open_arrays, open_input
+from nntcli.data.kinds import kind_of, kind_of_set
+from nntcli.data.opening import Opened, Opening
+from nntcli.errors import InputError
+
+
+def open_set(spec: DataSpec, opening: Opening) -> Opened:
+    kind, ports, files = kind_of_set(spec), opening.ports, opening.files
+    measures = opening.is_training and spec.keys.standardize and not opening.preparation.statistics
+    if kind == "table":
+        from nntcli.data.table.samples import open_table
+
+        return open_table(spec.keys.path, spec.keys, opening, measures=measures)
+    if kind == "pictures":
+        from nntcli.data.picture_sets import open_picture_set
+
+        whole, _, preparation, names = open_picture_set(spec.keys.path, opening)
+    else:
+        whole = open_arrays(spec, ports, files, opening.labelled)
+        preparation, names = opening.preparation, None
+    kept, held_out = whole.rows, None
+    if opening.split:
+        from nntcli.data.splits import divide
+
+        labels = whole.labels[0].array
+        kept, held_out = divide(opening.split, range(whole.count), labels, ports.labels[0], files)
+    if measures:
+        from nntcli.data.statistics import measure_array
+
+        pairs = zip(whole.inputs, ports.inputs, strict=True)
+        statistics = [measure_array(column.array, kept, port, files) for column, port in pairs]
+        preparation = replace(preparation, statistics=statistics)
+    return Opened(
+        whole.select(kept), whole.select(held_out) if held_out else None, preparation, names
+    )
+
+
+def open_files(paths: Sequence[Path], spec: ModelSpec, opening: Opening) -> Iterator[Opened]:
+    """Samples to predict. Arrays are not yet checked, since the model may be resized for them."""
+    ports, sets = opening.ports, list(spec.data.values())
+    known = {data.keys.path.resolve(): data.keys for data in sets}
+    feeds_all = len(paths) == 1 and kind_of(paths[0]) in ("table", "archive")
+    if len(paths) != len(ports.inputs) and not feeds_all:
+        layers = ", ".join(port.layer for port in ports.inputs)
+        cause = f"{len(paths)} given, but the model needs {len(ports.inputs)}"
+        raise InputError("--input", cause, f"Give one for each of these, in order: {layers}.")
+    for number, port in enumerate(ports.inputs):
+        path = paths[number % len(paths)]
+        own_keys = known.get(path.resolve())
+        kind = kind_of(path, own_keys.type if own_keys else None)
+        if kind == "table":
+            from nntcli.data.table.samples import open_table
+
+            keys = own_keys or (sets[-1].keys if sets else TableKeys())
+            yield open_table(path, keys, opening, only_input=None if len(paths) == 1 else number)
+            if len(paths) == 1:
+                return
+        elif kind == "pictures":
+            from nntcli.data.picture_sets import open_picture_set
+
+            yield open_picture_set(path, opening._replace(ports=ports._replace(inputs=[port])))
+        else:
+            array = open_input(path, port, ports, bool(own_keys), opening.files)
+            yield Opened(Dataset([Column(array)], []), None, opening.preparation)

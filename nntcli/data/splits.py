@@ -1,0 +1,104 @@
+"""Holds out part of a training set. The samples stay where they are."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import repeat
+from typing import IO
+
+import numpy as np
+
+from nntcli.data.cache import decoded
+from nntcli.data.ports import Port
+from nntcli.data.preparation import Split
+from nntcli.data.stored import CHUNK_BYTES, INT64, Rows, StoredArray, spool
+from nntcli.errors import InputError
+
+
+def divide(
+    split: Split,
+    samples: range,
+    labels: StoredArray,
+    port: Port,
+    files: ExitStack,
+    span: int = 1,
+) -> tuple[Rows, Rows]:
+    """Those to train on, and those held out. Each sample covers `span` rows from its own."""
+    if split.kind == "tail":
+        rows = samples.stop + span - 1
+        cut = rows - round(rows * split.share)
+        sides = range(0, cut - span + 1, samples.step), range(cut, samples.stop, samples.step)
+        _check_sides(split, labels.name, len(sides[0]), len(sides[1]))
+        return sides
+    if samples.step < span:
+        cause = "the windows overlap, so a random split would validate on rows that were trained on"
+        raise InputError(labels.name, cause, f"Set `split = tail`, or `hop = {span}`.")
+    is_stratified = port.has_classes and port.shape.size == port.shape.width
+    strata = labels.take(samples) if is_stratified else None
+    key = f"{split} {samples} {strata and strata.checksum}"
+
+    def classes() -> Iterator[int]:
+        return _classes(strata) if strata else repeat(0, len(samples))
+
+    def write_index(file: IO[bytes]) -> int:
+        quotas = _quotas(counts := Counter(classes()), split.share)
+        _check_sides(split, labels.name, len(samples) - quotas.total(), quotas.total())
+        for side in (False, True):
+            draws = zip(samples, _draw(classes(), counts, quotas, split.seed), strict=True)
+            file.writelines(row.to_bytes(8, "little") for row, held in draws if held is side)
+        return len(samples) - quotas.total()
+
+    file, kept = decoded(("split", key), write_index, files)
+    index = StoredArray(labels.name, file, 0, 8, len(samples), (), INT64, digest=key)
+    return index.take(range(kept)), index.take(range(kept, len(samples)))
+
+
+def rows_covered(samples: Rows, window: int, files: ExitStack) -> Rows:
+    """By the windows that start at those rows. Scattered windows do not overlap."""
+    if isinstance(samples, range):
+        return range(samples[-1] + window)
+    if window == 1:
+        return samples
+    chunks = samples.chunks(max(CHUNK_BYTES // (8 * window), 1))
+    file = spool(((starts + np.arange(window)).tobytes() for _, starts in chunks), files)
+    digest = f"{samples.digest} by {window}"
+    return replace(samples, file=file, start=0, count=samples.count * window, digest=digest)
+
+
+def _classes(labels: StoredArray) -> Iterator[int]:
+    for _, chunk in labels.chunks():
+        if labels.size > 1:
+            yield from chunk.argmax(axis=1).tolist()
+        else:  # a class number, or the probability of the second of two classes
+            yield from chunk[:, 0].round().astype(int).tolist()
+
+
+def _quotas(counts: Counter[int], share: float) -> Counter[int]:
+    """Each class's part of those held out, by largest remainders. Each keeps one to train on."""
+    quotas = Counter({number: int(count * share) for number, count in counts.items()})
+    by_remainder = sorted(counts, key=lambda number: quotas[number] - counts[number] * share)
+    with_room = [number for number in by_remainder if quotas[number] + 1 < counts[number]]
+    quotas.update(with_room[: max(round(counts.total() * share) - quotas.total(), 0)])
+    return quotas
+
+
+def _draw(
+    classes: Iterator[int], counts: Counter[int], quotas: Counter[int], seed: int
+) -> Iterator[bool]:
+    """Whether each sample is held out: Knuth's selection sampling, within each class."""
+    from random import Random  # unlike NumPy, it promises the same numbers in every version
+
+    random, left, wanted = Random(seed).random, dict(counts), dict(quotas)
+    for number in classes:
+        is_held = random() * left[number] < wanted[number]
+        left[number] -= 1
+        wanted[number] -= is_held
+        yield is_held
+
+
+def _check_sides(split: Split, name: str, kept: int, held_out: int) -> None:
+    if not (kept and held_out):
+        purpose, remedy = ("validate", "Raise") if kept else ("train", "Lower")
+        cause = f"`validation_split = {split.share:g}` leaves no sample to {purpose} on"
+        raise InputError(name, cause, f"{remedy} it, or add samples.")

@@ -1,0 +1,68 @@
+"""The mean and deviation of the training rows, for `standardize`."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nntcli.data.cache import decoded
+from nntcli.data.ports import Port
+from nntcli.data.scaling import Scale
+from nntcli.data.stored import Rows, StoredArray
+from nntcli.errors import InputError
+
+MOST_COLUMNS = 2**14
+
+
+def measure_array(array: StoredArray, rows: Rows, port: Port, files: ExitStack) -> Scale | None:
+    """A short flat sample is a row of a table; any other has one scale for each channel."""
+    is_number = np.isnan(port.limits) if port.limits is not None else np.True_
+    if port.shape.size == port.shape.width <= MOST_COLUMNS:
+        return measure_columns(array, rows, np.resize(is_number, port.shape.size), files)
+    if not is_number.any():
+        return None
+    if not is_number.all():
+        cause = f"'standardize' would change values that [{port.layer}] uses as indices"
+        raise InputError(array.name, cause, "Give the other values an input of their own.")
+    channels = port.shape.channels
+    return Scale(1.0, *_measure(array, rows, (channels, array.size // channels), files))
+
+
+def measure_columns(
+    array: StoredArray, rows: Rows, is_number: NDArray[np.bool_], files: ExitStack
+) -> Scale | None:
+    """The columns that are not numbers, but indices or one-hot, stay as they are."""
+    if not is_number.any():
+        return None
+    mean, std = _measure(array, rows, (len(is_number), 1), files)
+    mean, std = np.where(is_number, [mean, std], [[0], [1]]).tolist()
+    return Scale(1.0, mean, std, "column")
+
+
+def rows_key(rows: Rows) -> object:
+    return rows if isinstance(rows, range) else rows.checksum
+
+
+def _measure(
+    array: StoredArray, rows: Rows, shape: tuple[int, int], files: ExitStack
+) -> tuple[list[float], list[float]]:
+    """Of each of the shape's rows. It is cached, so that a second run starts at once."""
+    key = "moments", array.checksum, rows_key(rows), shape
+    mean, std = decoded(key, lambda file: _moments(array.chunks_at(rows), shape), files).notes
+    return mean, std
+
+
+@np.errstate(invalid="ignore")  # a mask holds infinities
+def _moments(chunks: Iterator[NDArray[Any]], shape: tuple[int, int]) -> list[list[float]]:
+    """Chunks are merged by Chan's formula, which a large mean does not disturb."""
+    count, mean, squares = 0, np.zeros(shape[0]), np.zeros(shape[0])
+    for chunk in chunks:
+        values = chunk.reshape(-1, *shape).astype(np.float64)
+        added, step = len(values) * shape[1], values.mean(axis=(0, 2)) - mean
+        squares += added * (values.var(axis=(0, 2)) + step**2 * count / (count + added))
+        count += added
+        mean += step * (added / count)
+    std = np.sqrt(squares / count)
+    return [mean.tolist(), np.where(std > 0, std, 1).tolist()]

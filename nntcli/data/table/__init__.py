@@ -1,0 +1,1 @@
+"""Tables: from text, through a cache of numbers, to the arrays that a model takes."""

@@ -1,0 +1,88 @@
+"""Fits a table's columns to a model's inputs and labels."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from pathlib import Path
+
+import numpy as np
+
+from nntcli.config.values import Shape
+from nntcli.data.checks import check_class_names, fits
+from nntcli.data.ports import Port
+from nntcli.data.preparation import Feature
+from nntcli.errors import InputError
+
+
+def row_port(port: Port, window: int) -> Port:
+    """What one row gives an input that takes a window of them."""
+    width = max(port.shape.size // window, 1)
+    limits = None if port.limits is None else np.fmin.reduce(port.limits.reshape(-1, width))
+    return port._replace(shape=Shape(1, 1, width), limits=limits)
+
+
+def share_inputs(
+    features: Sequence[Feature], ports: Sequence[Port], window: int, path: Path
+) -> list[list[Feature]]:
+    """Each input takes the next columns, until it is full. The last takes all the rest."""
+    waiting, shares = list(reversed(features)), []
+    for port in ports:
+        limits = row_port(port, window).limits if port.shape.size % window == 0 else None
+        share, filled = [], 0
+        while waiting and (filled * window < port.shape.size or port is ports[-1]):
+            is_index = limits is not None and np.isfinite(limits[filled : filled + 1]).any()
+            share.append(replace(waiting.pop(), is_index=bool(is_index)))
+            filled += share[-1].width
+        check_input(share, port, window, path)
+        shares.append(share)
+    return shares
+
+
+def check_input(features: Sequence[Feature], port: Port, window: int, path: Path) -> None:
+    width = sum(feature.width for feature in features)
+    if not width:
+        raise InputError(path, f"no column is left for [{port.layer}]")
+    if window * width == port.shape.size and (window == 1 or fits((window, width), port.shape)):
+        return
+    widest = sorted(features, key=lambda feature: -feature.width)
+    shown = _listed(f.name + f" as {f.width} categories" * (f.width > 1) for f in widest)
+    cause = f"its columns ({shown}) give {width} value(s), but [{port.layer}] takes {port.shape}"
+    hint = (
+        f"Write `input_shape = 1:{window}:{width}`, or choose columns with 'columns' or 'ignore'."
+    )
+    raise InputError(path, cause, hint)
+
+
+def labels_each_row(port: Port, window: int) -> bool:
+    """Otherwise a window has the label of its last row."""
+    return window > 1 and port.shape.height == window
+
+
+def share_labels(labels: list[Feature], ports: Sequence[Port], path: Path) -> list[list[Feature]]:
+    """Each output takes a column for each of its values, or one column, or all of them."""
+    counts = [port.shape.size for port in ports]
+    by_class = [
+        port.shape.size // (port.shape.width if port.takes_classes else 1) for port in ports
+    ]
+    shares = [labels] * len(ports)
+    for each in (by_class, counts):
+        if sum(each) == len(labels):
+            shares = [labels[start:end] for start, end in pairwise([0, *accumulate(each)])]
+    for share, port, *allowed in zip(shares, ports, counts, by_class, strict=True):
+        for label in share:
+            if label.categories and len(share) > 1:
+                cause = f"'{label.name}' holds text, but a label of several columns needs numbers"
+                raise InputError(path, cause)
+            if label.categories:
+                check_class_names(label.categories, port, f"{path}, column '{label.name}'")
+        if len(share) not in allowed:
+            shown = _listed(label.name for label in share)
+            cause = f"the label is {shown}, but [{port.layer}] outputs {port.shape}"
+            hint = f"Give it `unit = {len(share)}`, or a softmax for classes; or change 'label'."
+            raise InputError(path, cause, hint)
+    return shares
+
+
+def _listed(names: Iterable[str]) -> str:
+    shown = list(names)
+    return ", ".join(shown[:12]) + ", ..." * (len(shown) > 12)

@@ -1,0 +1,28 @@
+"""Dataclasses from JSON that nobody vouches for."""
+
+from dataclasses import fields, is_dataclass
+from types import UnionType
+from typing import Any, Literal, get_args, get_origin
+
+from nntcli.config.values import require
+
+
+def typed(value: Any, kind: Any) -> Any:
+    """The value as that type, or a ValueError."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is UnionType:  # X | None
+        return None if value is None else typed(value, arguments[0])
+    if origin is Literal:
+        return require(value, value in arguments)
+    if origin is list:
+        return [typed(item, arguments[0]) for item in require(value, type(value) is list)]
+    if isinstance(kind, type) and is_dataclass(kind):
+        kinds = {field.name: field.type for field in fields(kind)}
+        require(value, type(value) is dict and value.keys() <= kinds.keys())
+        try:
+            return kind(**{name: typed(item, kinds[name]) for name, item in value.items()})
+        except TypeError:  # a field is missing
+            raise ValueError from None
+    if kind is float:
+        return float(require(value, type(value) in (int, float) and abs(value) < 2.0**128))
+    return require(value, type(value) is kind)
