@@ -6,7 +6,7 @@ from collections.abc import Iterable
 class NntcliError(Exception):
     """`where` names the file and line or row, `cause` the fault, and `hint` what to do."""
 
-    exit_status = 1
+    exit_status, status = 1, "error"
 
     def __init__(self, where: object, cause: str, hint: str = "") -> None:
         super().__init__(where, cause, hint)
@@ -25,6 +25,12 @@ class InputError(NntcliError):
 
 class RunError(NntcliError):
     """The input was accepted, but the run failed."""
+
+
+class UnmetError(NntcliError):
+    """The work was done, but a score is not what was required."""
+
+    exit_status, status = 3, "unmet"
 
 
 def closest(name: str, valid: Iterable[str], likeness: float = 0.5) -> str | None:

@@ -3,36 +3,20 @@ import os
 import pty
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from nntcli.cli.output import Output
 from tests.harness import ROOT, nntcli, report
-
-MODEL = """
-model: {loss: cross, batch_size: 16, epochs: 4}
-optimizer: {learning_rate: 0.03}
-train_set: {path: train.npz, scale: 0.1}
-valid_set: {path: test.npz}
-test_set: {path: test.npz}
-layers:
-  - {name: hidden, type: fully_connected, input_shape: 4, unit: 12}
-  - {type: batch_normalization, activation: relu}
-  - {type: dropout, dropout_rate: 0.1}
-  - {name: out, type: fully_connected, unit: 3, activation: softmax}
-"""
-COMMAND = [sys.executable, "-m", "nntcli"]
+from tests.project import COMMAND, files_in, write_project
 
 
 @pytest.fixture(autouse=True)
-def project(folder, random):
-    Path("model.yaml").write_text(MODEL)
-    for name, count in {"train": 203, "test": 50}.items():
-        y = np.arange(count) % 3
-        np.savez(name, x=10 * random.normal(size=(count, 4)) + 40 * np.eye(3, 4)[y], y=y)
+def project(folder):
+    write_project()
 
 
 def test_train_then_eval_and_infer_with_no_arguments():
@@ -88,8 +72,9 @@ def test_a_new_run_keeps_a_few_earlier_files(folder):
         earlier = Path("w.bin").read_bytes() if seed else None
         nntcli("train", "--epochs", 2, "--seed", seed, "--save", "w.bin")
     assert sorted(path.name for path in folder.glob("*w.*")) == [
-        "w.bin",
-        *(f"w.earlier-{n}.bin" for n in (1, 2, 3)),
+        f"w{mark}.bin{companion}"
+        for mark in ("", ".earlier-1", ".earlier-2", ".earlier-3")
+        for companion in ("", ".safetensors")
     ]
     assert Path("w.earlier-1.bin").read_bytes() == earlier
 
@@ -115,6 +100,15 @@ def test_divergence_fails_and_keeps_the_saved_weights():
         (["train", "--set", "model.loss="], "has no loss"),
         (["train", "--save", "nowhere/w.bin"], "there is no folder nowhere"),
         (["train", "--save", "train.npz"], "End it in .safetensors"),
+        (["train", "--log", "model.yaml"], "would replace another file"),
+        (["train", "--set", "model.save_best_path=model.safetensors"], "would replace another"),
+        (["train", "--set=model.patience=2", "--set=model.monitor=mae"], "no metric 'mae'"),
+        (["train", "--require", "valid_acuracy>=0.9"], "no metric 'valid_acuracy'"),
+        (["train", "--require", "train_accuracy>=0.9"], "Choose from: train_loss, valid_loss"),
+        (["train", "--require", "valid_accuracy"], "is not a condition"),
+        (["train", "--require", "valid_accuracy>=nan"], "is not a condition"),
+        (["train", "--require", "valid_accuracy>=90"], "accuracy is from 0 to 1"),
+        (["train", "--require", "recall[3]>0"], "there is no class '3'"),
         (["train", "--weights", "model.yaml"], "End it in .safetensors"),
         (["infer", "--input", "x.npy", "--output", "x.npy"], "would replace another file"),
         (["infer", "--set", "test_set.path=x.npy", "--output", "x.npy"], "would replace another"),
@@ -130,6 +124,7 @@ def test_a_mistake_exits_with_2_and_one_json_object(arguments, message):
     result = report(*arguments, status=2)
     assert result["status"] == "error"
     assert message in result["error"]
+    assert files_in(".").keys() == {"model.yaml", "test.npz", "train.npz"}
 
 
 def test_plan_needs_no_data_and_builds_no_kernel(folder):
@@ -241,3 +236,33 @@ def test_a_terminal_gets_live_progress_and_a_pipe_plain_lines():
         process.kill()
     os.close(screen)
     assert b"samples/s" in seen
+
+
+def test_quiet_leaves_only_results_and_errors():
+    nntcli("train")
+    done = nntcli("train", "--quiet")
+    assert [line.split()[0] for line in done.stdout.splitlines()] == ["test", "The"]
+    assert not done.stderr
+    for command in ("train", "eval", "infer", "plan", "compile"):
+        assert not nntcli(command, "-q", "--json").stderr
+    assert "Error: none.ini" in nntcli("train", "none.ini", "-q", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "answer"),
+    [
+        ("nntcli tr", "plain,train"),
+        ("nntcli train --requ", "plain,--require"),
+        ("nntcli plan --mode i", "plain,infer"),
+        ("nntcli train mo", "file,mo"),
+        ("nntcli train --epochs 3 --save w", "file,w"),
+    ],
+)
+def test_shell_completion(line, answer):
+    words = {"COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
+    assert nntcli(_NNTCLI_COMPLETE="bash_complete", **words).stdout.split() == [answer]
+
+
+def test_names_cannot_steer_the_terminal(capsys):
+    Output(as_json=False).table([">>a\nb"], [["\x1b[2J\x9b\r\u202e"]])
+    assert capsys.readouterr().out.split("\n")[:3] == ["   >a b", "-------", "?[2J???"]

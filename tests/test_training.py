@@ -91,8 +91,10 @@ def test_the_last_batch_is_a_true_smaller_one(session_for, random, samples):
         )
     assert epoch.train_loss == pytest.approx(squares / y.size, rel=1e-5)
     np.testing.assert_allclose(weights_of(session)["fc:weight"], w, atol=1e-6)
-    assert score(session, "test_set") == pytest.approx(
-        (np.mean((x @ w + b - y) ** 2), None, samples)
+    errors = x @ w + b - y
+    mse, mae = np.mean(errors**2), np.mean(abs(errors))
+    assert score(session, "test_set").fields() == pytest.approx(
+        {"loss": mse, "mae": mae, "rmse": mse**0.5, "samples": samples}
     )
 
 

@@ -7,11 +7,14 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from nntcli.errors import InputError, RunError
+from nntcli.formats.atomic import replacing
 from nntcli.formats.checkpoint import Checkpoint, Progress
-from nntcli.formats.weight_files import load_weights, save_weights
+from nntcli.formats.weight_files import load_weights, read_header, save_weights
+from tests.project import files_in
 
 FORMAT_SAMPLES = Path(__file__).parent / "formats"
 COUNTERS = Progress(epoch=3, iteration=70)
+MID_EPOCH = Progress(3, 70, 512.0, 9, 0.75, 0.5, 2, 0.75, 0.625, samples=64, loss_sum=35.1)
 
 
 def checkpoint(optimizer="adam", scale=1.0):
@@ -43,7 +46,8 @@ def test_everything_comes_back(folder, optimizer, name):
 @pytest.mark.parametrize("path", sorted(FORMAT_SAMPLES.iterdir()), ids=lambda path: path.name)
 def test_every_released_format_still_opens(path):
     loaded = checkpoint(scale=0)
-    assert load_weights(path, loaded) == (COUNTERS, True)
+    is_mid_epoch = path.stem == "version_2"
+    assert load_weights(path, loaded) == (MID_EPOCH if is_mid_epoch else COUNTERS, True)
     assert contents(loaded) == contents(checkpoint())
 
 
@@ -159,3 +163,34 @@ def test_nan_never_replaces_good_weights(folder, name):
     with pytest.raises(RunError, match="'conv:bias' holds NaN"):
         save_weights(Path(name), bad, COUNTERS)
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == {name: good}
+
+
+def test_only_the_middle_of_an_epoch_needs_the_second_format(folder):
+    for progress, version in ((MID_EPOCH, "2"), (MID_EPOCH._replace(samples=0), "1")):
+        save_weights(path := Path("w.safetensors"), checkpoint(), progress)
+        assert read_header(path).progress == progress
+        assert read_header(path).metadata["nntcli_format"] == version
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_an_earlier_file_is_linked_or_else_copied(folder, monkeypatch, has_links):
+    def refuse(*arguments):
+        raise PermissionError
+
+    if not has_links:
+        monkeypatch.setattr(Path, "hardlink_to", refuse)
+    save_weights(path := Path("w.bin"), checkpoint("adamw"), COUNTERS)
+    inode, loaded = path.stat().st_ino, checkpoint("adamw", scale=0)
+    kept = save_weights(path, checkpoint("adamw", scale=2), COUNTERS, keep_earlier=True)
+    assert (kept.stat().st_ino == inode) == has_links
+    assert load_weights(kept, loaded).has_state
+    assert contents(loaded) == contents(checkpoint("adamw"))
+
+
+def test_a_draft_has_one_writer_and_one_left_by_a_kill_is_used_up(folder):
+    Path(".w.part").write_bytes(b"a longer one")
+    with replacing(Path("w")) as file:
+        file.write(b"new")
+        with pytest.raises(InputError, match="another nntcli is writing"), replacing(Path("w")):
+            pass
+    assert files_in(folder) == {"w": b"new"}

@@ -28,7 +28,14 @@ mode_option = click.option(
     help="Default: train, or infer for a model without a loss.",
 )
 weights_option = click.option(
-    "--weights", type=FILE, help="The weights to use. Default: the file that train saves."
+    "--weights", type=FILE, help="The weights to use. Default: those that train scored."
+)
+require_option = click.option(
+    "--require",
+    "required",
+    metavar="CONDITION",
+    multiple=True,
+    help="Exit with 3 unless it holds, as in 'valid_accuracy>=0.9'; repeatable.",
 )
 
 
@@ -83,10 +90,11 @@ def model_command(name: str) -> Callable[[Command], Command]:
         @click.option(
             "--json", "as_json", is_flag=True, help="Print the result as one JSON object."
         )
+        @click.option("-q", "--quiet", is_flag=True, help="Print only results and errors.")
         @click.pass_obj
         @wraps(function)
-        def command(output: Output, /, as_json: bool, **options: Any) -> None:
-            output.as_json = as_json
+        def command(output: Output, /, as_json: bool, quiet: bool, **options: Any) -> None:
+            output.as_json, output.is_quiet = as_json, quiet
             common = {name: options.pop(name) for name in Request._fields[1:]}
             function(Request(output, **common), **options)
 
@@ -123,6 +131,8 @@ def plan_command(
 @click.option("--save", type=FILE, help="A .safetensors or .bin file. Default: MODEL.safetensors.")
 @click.option("--no-save", is_flag=True, help="Write nothing.")
 @click.option("--no-shuffle", is_flag=True, help="Train in file order.")
+@click.option("--log", type=FILE, help="Write each epoch's metrics here, as JSON Lines.")
+@require_option
 @profile_options
 def train_command(request: Request, **options: Any) -> None:
     """Train, validate and save each epoch, then score the test set."""
@@ -145,7 +155,7 @@ def train_command(request: Request, **options: Any) -> None:
     "outputs",
     type=FILE,
     multiple=True,
-    help="An .npy file for each model output. Default: print.",
+    help="A .csv, .json or .npy file for each model output. Default: print.",
 )
 @click.option(
     "--layer", metavar="NAME", help="Give this layer's output, running only what it needs."
@@ -181,11 +191,12 @@ def infer_command(
 
 @model_command("eval")
 @weights_option
-def eval_command(request: Request, weights: Path | None) -> None:
+@require_option
+def eval_command(request: Request, weights: Path | None, required: tuple[str, ...]) -> None:
     """Score the test set, or else the validation set."""
     from nntcli.cli.evaluate import run
 
-    run(request, weights)
+    run(request, weights, required)
 
 
 @nntcli.command("init")

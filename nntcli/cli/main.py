@@ -2,7 +2,6 @@
 
 import gc
 import os
-import signal
 import sys
 from typing import NoReturn
 
@@ -10,15 +9,8 @@ import click
 
 from nntcli.cli.commands import nntcli
 from nntcli.cli.output import Output
+from nntcli.cli.signals import Stopped, stop_on_signals
 from nntcli.errors import NntcliError
-
-
-class Stopped(BaseException):
-    """By a signal. Raised in the main thread, so that half-written files are cleared away."""
-
-
-def _stop(number: int, frame: object) -> NoReturn:
-    raise Stopped(number)
 
 
 def main() -> NoReturn:
@@ -26,8 +18,7 @@ def main() -> NoReturn:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     # Compiling a graph makes many objects and few cycles; collecting took a third of its time.
     gc.set_threshold(1_000_000)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _stop)
+    stop_on_signals()
     output = Output(as_json="--json" in sys.argv)
     try:
         status = nntcli.main(prog_name="nntcli", standalone_mode=False, obj=output) or 0
@@ -36,13 +27,11 @@ def main() -> NoReturn:
         output.finish("error", error=error.format_message())
         status = error.exit_code
     except NntcliError as error:
-        status = output.fail("error", str(error), error.exit_status)
+        status = output.fail(error.status, str(error), error.exit_status)
     except (OSError, MemoryError) as error:
         status = output.fail("error", str(error) or "out of memory", 1)
     except Stopped as stop:
-        status = output.fail(
-            "stopped", f"stopped by {signal.Signals(stop.args[0]).name}", 128 + stop.args[0]
-        )
+        status = output.fail("stopped", str(stop), stop.exit_status)
     except Exception as error:
         output.finish("error", error=f"a fault in nntcli: {error!r}")
         raise  # not the user's mistake, so the traceback is what a report needs

@@ -12,8 +12,11 @@ from typing import Any, TextIO
 
 # Text from users' files must not be able to steer the terminal.
 CONTROL_CHARACTERS = {
-    code: "?" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"
+    code: "?"
+    for code in (*range(32), *range(127, 160), *range(0x202A, 0x202F), *range(0x2066, 0x206A))
+    if chr(code) not in "\n\t"
 }
+ON_ONE_LINE = str.maketrans("\n\t", "  ")
 PIECE_LETTERS = 2**16
 REFRESH_SECONDS = 0.1
 BAR_WIDTH = 16
@@ -50,7 +53,7 @@ class Rows:
 
 class Output:
     def __init__(self, as_json: bool) -> None:
-        self.as_json = as_json
+        self.as_json, self.is_quiet = as_json, False
         self.report: dict[str, Any] = {}
         """Filled as the command goes, so that a failure still shows what was done."""
         self._status, self._drawn = "", perf_counter()
@@ -58,11 +61,18 @@ class Output:
     def line(self, text: str, end: str = "\n") -> None:
         """A result for people; under --json it is only progress."""
         self.status("")
-        _print(text + end, sys.stderr if self.as_json else sys.stdout)
+        if not (self.as_json and self.is_quiet):
+            _print(text + end, sys.stderr if self.as_json else sys.stdout)
+
+    def narrate(self, text: str) -> None:
+        """A line on how the work goes, which --quiet leaves out."""
+        if not self.is_quiet:
+            self.line(text)
 
     def table(self, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         """A header that starts with > aligns its column right. (Rich takes seconds for these.)"""
-        cells = [[header.lstrip(">") for header in headers], *([*map(str, row)] for row in rows)]
+        titles = [header.removeprefix(">") for header in headers]
+        cells = [[str(cell).translate(ON_ONE_LINE) for cell in row] for row in (titles, *rows)]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         cells.insert(1, ["-" * width for width in widths])
         aligners = [str.rjust if header.startswith(">") else str.ljust for header in headers]
@@ -71,13 +81,14 @@ class Output:
 
     def notice(self, text: str) -> None:
         self.status("")
-        _print(f"{text}\n", sys.stderr)
+        if not self.is_quiet:
+            _print(f"{text}\n", sys.stderr)
 
     def status(self, text: str) -> None:
         """A line on a terminal that the next output replaces. (Rich would take 4 MiB for it.)"""
-        if (text or self._status) and sys.stderr.isatty():
+        if (text or self._status) and not self.is_quiet and sys.stderr.isatty():
             text = text[: (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1]
-            _print(text.ljust(len(self._status)), sys.stderr, then="\r")
+            _print(text.translate(ON_ONE_LINE).ljust(len(self._status)), sys.stderr, then="\r")
             self._status = text
 
     def progress(self, what: str, share: float) -> None:
@@ -96,7 +107,8 @@ class Output:
 
     def fail(self, status: str, message: str, exit_status: int) -> int:
         with suppress(OSError):
-            self.notice(f"Error: {message}")
+            self.status("")
+            _print(f"{'Error: ' * (status == 'error')}{message}\n", sys.stderr)
             self.finish(status, error=message)
         return exit_status
 

@@ -1,5 +1,6 @@
 """The options that all commands share, and the model that they describe."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -46,14 +47,18 @@ class Request(NamedTuple):
         return Model(spec, Mode(mode) if mode else None, self.threads or usable_cpus())
 
 
-def saved_weights(model: "Model", given: Path | None) -> Path | None:
+def saved_weights(
+    model: "Model", given: Path | None, notice: Callable[[str], None] = lambda message: None
+) -> Path | None:
     """For the commands that need trained weights; none only if the model has no weights."""
+    from nntcli.training.run_files import result_of
+
     if given or not model.graph.weights:
         return given
     if not model.spec.save_path.exists():
         hint = "Run `nntcli train` first, or name a file with --weights."
         raise InputError(model.spec.save_path, "there are no trained weights", hint)
-    return model.spec.save_path
+    return result_of(model.spec.save_path, model.spec.model.save_best_path, notice)
 
 
 def _default_model() -> Path:

@@ -1,24 +1,26 @@
 """nntcli train"""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from nntcli.cli.evaluate import score_fields, score_text
-from nntcli.cli.output import Rows
+from nntcli.cli.curve import LossCurve
+from nntcli.cli.gate import enforce
+from nntcli.cli.output import Output, Rows
 from nntcli.cli.profile import check_trace, report_profile
 from nntcli.cli.progress import live_progress
 from nntcli.cli.request import Request
-from nntcli.data.sets import open_sets
-from nntcli.errors import InputError, size_text
-from nntcli.formats.weight_files import check_target, read_preparation
+from nntcli.cli.scores import score_text
+from nntcli.cli.signals import Stopped, signals_noted
+from nntcli.errors import size_text
 from nntcli.graph.lowering import Mode
 from nntcli.runtime.engine import Engine
 from nntcli.system import peak_resident_bytes
-from nntcli.training.scoring import score
+from nntcli.training.metrics import Metrics, Requirement
+from nntcli.training.opening import open_run
+from nntcli.training.scoring import Score, score
 from nntcli.training.session import Session
-from nntcli.training.trainer import Epoch, Trainer, TrainOptions
+from nntcli.training.trainer import Trainer, TrainOptions
 
 
 def run(
@@ -28,68 +30,93 @@ def run(
     save: Path | None,
     no_save: bool,
     no_shuffle: bool,
+    log: Path | None,
+    required: Sequence[str],
     profile: bool,
     trace: Path | None,
 ) -> None:
     model, output = request.load_model(Mode.TRAIN), request.output
     spec, target = model.spec, save or model.spec.save_path
-    if "train_set" not in spec.data:
-        hint = "Add a train_set section with a 'path', or use --set train_set.path=FILE."
-        raise InputError(spec.path, "there is no training data", hint)
-    best = spec.model.save_best_path if "valid_set" in spec.scored_sets else None
-    for path in () if no_save else filter(None, (target, best)):
-        check_target(path, [*spec.data_paths, *([target] if path is best else [])])
-    check_trace(trace, spec, target)
+    check_trace(trace, spec, *filter(None, (target, spec.model.save_best_path, log)))
     options = TrainOptions(
         seed=request.seed,
         shuffle=not no_shuffle,
         weights=weights,
         save_path=None if no_save else target,
-        save_best_path=None if no_save else best,
+        save_best_path=None if no_save else spec.model.save_best_path,
         resume_from=target if resume or (spec.model.continue_train and not weights) else None,
+        log_path=log,
     )
-
     with ExitStack() as stack:
-        resumed = options.resume_from if options.resume_from and target.exists() else None
-        saved = read_preparation(resumed) if resumed else None
-        names = ["train_set", *spec.scored_sets]
-        sets = open_sets(spec, model.ports, names, saved, request.seed, request.listener, stack)
+        options, sets = open_run(model, options, request.listener, stack)
+        metrics = Metrics(model, sets.preparation, ["train_set", *spec.scored_sets])
+        requirements = list(map(metrics.requirement, required))
         data = {
             name: (Mode.TRAIN if name == "train_set" else Mode.EVALUATE, dataset)
             for name, dataset in sets.by_name.items()
         }
-        options = replace(options, preparation=sets.preparation)
         engine = stack.enter_context(Engine(model.threads, output.notice, profile or bool(trace)))
-        session = Session(model, engine, data)
-        trainer = Trainer(session, options, output.notice)
-        _train(request, session, trainer)
+        session, signals = Session(model, engine, data), list[int]()
+        trainer = Trainer(session, options, output.notice, should_stop=signals.__len__)
+        with signals_noted(signals):
+            _train(output, session, trainer)
+        saved = trainer.keeper.last if options.save_path else None
+        if signals:
+            output.report["saved"] = saved and str(saved)
+            kept = f"{saved} has the run {trainer.progress.position}; --resume goes on."
+            raise Stopped(signals[0], kept if saved else "Nothing was saved.")
         if engine.is_timed:
             report_profile(output, session.passes["train_set"], trace)
-        if "test_set" in data:
-            test = score(session, "test_set")
-            output.report["test"] = score_fields(test)
-            output.line(f"test  {score_text(test)}")
-    peak = peak_resident_bytes()
-    ending = "Nothing was saved" if no_save else f"The weights are in {target}"
-    output.line(f"{ending}. Peak memory: {size_text(peak)}.")
-    output.finish(peak_rss_bytes=peak, saved=None if no_save else str(target))
+        output.report["saved"] = saved and str(target)
+        _conclude(output, session, trainer, requirements)
+    output.finish()
 
 
-def _train(request: Request, session: Session, trainer: Trainer) -> None:
+def _train(output: Output, session: Session, trainer: Trainer) -> None:
     epochs, samples = session.model.spec.model.epochs, session.passes["train_set"].samples
-    reports = request.output.report["epochs"] = Rows()
-    with live_progress(request.output, epochs, trainer.progress.epoch, samples) as advance:
+    reports, curve = Rows(), LossCurve()
+    output.report["epochs"] = reports
+    with live_progress(output, epochs, samples, trainer.progress) as advance:
         for epoch in trainer.epochs(advance):
-            if request.output.as_json:
-                reports.append(_epoch_fields(epoch))
-            valid = f"  valid {score_text(epoch.valid)}" if epoch.valid else ""
-            request.output.line(
-                f"epoch {epoch.number:{len(str(epochs))}}/{epochs}  loss {epoch.train_loss:.4f}"
-                f"{valid}  {epoch.seconds:.1f} s  {samples / epoch.seconds:,.0f} samples/s"
+            curve.add(epoch)
+            if output.as_json:
+                reports.append(epoch.fields())
+            brief = epoch.valid and score_text(
+                epoch.valid, ("baseline_accuracy", "balanced_accuracy")
             )
+            output.narrate(
+                f"epoch {epoch.number:{len(str(epochs))}}/{epochs}  loss {epoch.train_loss:.4f}"
+                f"{f'  valid {brief}' if brief else ''}  {epoch.seconds:.1f} s"
+                f"  {epoch.samples / epoch.seconds:,.0f} samples/s"
+                f"{'  best' * (epoch.number == trainer.progress.best_epoch)}"
+            )
+    if trainer.is_finished and not output.as_json and (lines := curve.lines()):
+        output.narrate("\n".join(["", *lines, ""]))
 
 
-def _epoch_fields(epoch: Epoch) -> dict[str, Any]:
-    valid = score_fields(epoch.valid) if epoch.valid else {}
-    fields = {"epoch": epoch.number, "train_loss": epoch.train_loss, "seconds": epoch.seconds}
-    return fields | {f"valid_{key}": value for key, value in valid.items()}
+def _conclude(
+    output: Output, session: Session, trainer: Trainer, requirements: Sequence[Requirement]
+) -> None:
+    """Scores the weights that `infer` will load."""
+    last_epoch, result = trainer.progress.epoch, trainer.load_result()
+    is_early = trainer.is_out_of_patience and last_epoch < session.model.spec.model.epochs
+    if is_early:
+        output.line(f"Stopped early: epoch {last_epoch} is still no better than {result.epoch}.")
+    scores = {"train_set": Score(result.train_loss, 0, {}, None)}
+    scored = session.model.spec.scored_sets
+    asked = {*scored[-1:], *(each.metric.set for each in requirements)}
+    for name in filter(asked.__contains__, scored):
+        scores[name] = score(session, name)
+        output.report[short := name.removesuffix("_set")] = scores[name].fields()
+        output.line(f"{short}  {score_text(scores[name])}")
+    peak = peak_resident_bytes()
+    whose = f" of epoch {result.epoch}, the best," if trainer.progress.best_epoch else ""
+    ending = f"The weights{whose} are in {result.path}" if result.path else "Nothing was saved"
+    output.line(f"{ending}. Peak memory: {size_text(peak)}.")
+    output.report |= {
+        "weights": result.path and str(result.path),
+        "weights_epoch": result.epoch,
+        "stopped_early": is_early,
+        "peak_rss_bytes": peak,
+    }
+    enforce(output, requirements, lambda metric: metric.of(scores[metric.set]))

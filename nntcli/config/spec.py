@@ -20,6 +20,7 @@ from nntcli.config.values import (
     NonNegative,
     NonNegatives,
     Positive,
+    Text,
 )
 
 
@@ -33,6 +34,9 @@ class ModelKeys(Keys):
     class_weight: Literal["none", "balanced"] = "none"
     save_path: File | None = None
     save_best_path: File | None = None
+    save_every: NonNegative = 300.0
+    monitor: Text | None = None
+    patience: Count | None = None
     continue_train: Flag = False
     input_layers: Connections = ()
     label_layers: Connections = ()
@@ -114,6 +118,12 @@ class ModelSpec:
         """Those that training scores."""
         names = {*self.data, *(["valid_set"] if self.model.validation_split else [])}
         return [name for name in ("valid_set", "test_set") if name in names]
+
+    @property
+    def keeps_best(self) -> bool:
+        """Whether a run's result is its best epoch rather than its last."""
+        is_asked = self.model.save_best_path or self.model.monitor or self.model.patience
+        return bool(is_asked) and "valid_set" in self.scored_sets
 
     @property
     def data_paths(self) -> list[Path]:

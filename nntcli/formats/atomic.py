@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from nntcli import system
 from nntcli.errors import InputError, RunError
 
 
@@ -24,22 +25,44 @@ def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
         )
     if not os.access(target.parent, os.W_OK):
         raise InputError(path, f"the folder {target.parent} cannot be written", "Choose another.")
+    if target.exists() and not os.access(target, os.W_OK):
+        raise InputError(path, "the file is read-only", "Choose another, or allow writing it.")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """The draft's name is always the same, so what a killed process leaves is used up later."""
     target = path.resolve()
-    draft = target.with_name(f".{target.name}.{os.getpid()}.part")
     try:
-        draft.unlink(missing_ok=True)
-        with draft.open("xb") as file:
+        with hidden_beside(path, "part") as (draft, file):
+            file.truncate()
             if target.exists():
                 draft.chmod(target.stat().st_mode)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+            draft.replace(target)
     except OSError as error:
         raise RunError(path, f"cannot write it: {error.strerror}", "It is unchanged.") from None
-    finally:
-        draft.unlink(missing_ok=True)
+    system.sync_folder(target.parent)
+
+
+@contextmanager
+def hidden_beside(path: Path, ending: str) -> Iterator[tuple[Path, IO[bytes]]]:
+    """.NAME.ENDING, for this process alone. Unless it is renamed, it is removed at the end."""
+    target = path.resolve()
+    hidden = target.with_name(f".{target.name}.{ending}")
+    try:
+        file = system.open_alone(hidden)
+    except BlockingIOError:
+        hint = "Wait for it to end, or choose another file."
+        raise InputError(path, "another nntcli is writing it", hint) from None
+    except OSError as error:
+        raise RunError(path, f"cannot write {hidden.name} beside it: {error.strerror}") from None
+    with file:
+        try:
+            yield hidden, file
+        finally:
+            with suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(file.fileno()), hidden.lstat()):
+                    hidden.unlink()

@@ -27,6 +27,20 @@ class Progress(NamedTuple):
     steps_at_scale: int = 0
     best_accuracy: float = 0.0
     best_loss: float = inf
+    best_epoch: int = 0
+    best_score: float = -inf  # the monitored metric, negated if less is better
+    train_loss: float = inf  # of the last finished epoch
+    samples: int = 0  # trained of the unfinished epoch
+    loss_sum: float = 0.0  # over those samples
+
+    @property
+    def position(self) -> str:
+        if self.samples:
+            return f"after {self.samples:,} samples of epoch {self.epoch + 1}"
+        return f"after epoch {self.epoch}"
+
+    def without_best(self) -> "Progress":
+        return Progress(**{k: v for k, v in self._asdict().items() if not k.startswith("best_")})
 
 
 @dataclass(frozen=True)
@@ -42,6 +56,7 @@ class Checkpoint:
     masters: Arrays = field(default_factory=dict)  # the float32 values behind float16 weights
     bin_dtypes: dict[str, str] = field(default_factory=dict)  # where not float32
     preparation: str = ""  # of the data, as JSON
+    notes: dict[str, str] = field(default_factory=dict)  # more metadata, about the run
     present: Callable[[str, bool], AbstractContextManager[object]] = lambda *_: nullcontext()
     """Takes a name, and whether the window will be written."""
 

@@ -20,9 +20,8 @@ MOST_EPOCHS = 2**23  # as a float's bits, fewer would be a denormal, which no we
 
 def holds_everything(checkpoint: Checkpoint, progress: Progress) -> bool:
     has_other_state = checkpoint.masters or (checkpoint.moments and checkpoint.optimizer != "adam")
-    return not (
-        has_other_state or checkpoint.bin_dtypes or checkpoint.preparation
-    ) and progress == Progress(*progress[:2])
+    has_metadata = checkpoint.preparation or checkpoint.notes or progress != Progress(*progress[:2])
+    return not (has_other_state or checkpoint.bin_dtypes or has_metadata)
 
 
 def write_bin(write: Write, checkpoint: Checkpoint, progress: Progress) -> None:

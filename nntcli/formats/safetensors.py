@@ -12,7 +12,7 @@ import numpy as np
 from nntcli.errors import InputError, nearest
 from nntcli.formats.checkpoint import Array, Arrays, Checkpoint, Contents, Place, Progress
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATE_PREFIX = "optimizer:"
 MOST_HEADER_BYTES = 2**24
 DTYPES: dict[str, np.dtype[Any]] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2")}
@@ -23,10 +23,12 @@ def write_safetensors(
 ) -> None:
     arrays = checkpoint.weights | _prefixed(checkpoint.state)
     metadata = {
-        "nntcli_format": FORMAT_VERSION,
+        # Only the middle of an epoch would be misread by a reader of version 1.
+        "nntcli_format": FORMAT_VERSION if progress.samples else 1,
         "optimizer": checkpoint.optimizer,
         **progress._asdict(),
         **({"preparation": checkpoint.preparation} if checkpoint.preparation else {}),
+        **checkpoint.notes,
     }
     header: dict[str, Any] = {
         "__metadata__": {key: str(value) for key, value in metadata.items()} | notes
@@ -65,9 +67,11 @@ class SafetensorsReader:
         )
         header = json.loads(self._file.read(length) if length <= MOST_HEADER_BYTES else "")
         self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
+        if not all(isinstance(value, str) for value in self.metadata.values()):
+            raise TypeError
         self._version = int(self.metadata.get("nntcli_format", FORMAT_VERSION))
         defaults = Progress._field_defaults.items()
-        self._progress = Progress(
+        self.progress = Progress(
             *(type(usual)(self.metadata.get(key, usual)) for key, usual in defaults)
         )
         self._types = {
@@ -94,7 +98,7 @@ class SafetensorsReader:
         is_same_optimizer = self.metadata.get("optimizer") == checkpoint.optimizer
         if has_state := is_same_optimizer and _prefixed(checkpoint.state).keys() <= {*self._types}:
             places |= {n: self._place(STATE_PREFIX + n, a) for n, a in checkpoint.state.items()}
-        return Contents(self._file, self._progress, places, has_state)
+        return Contents(self._file, self.progress, places, has_state)
 
     def _place(self, name: str, array: Array) -> Place:
         (code, shape), span = self._types[name], self._spans[name]

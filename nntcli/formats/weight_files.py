@@ -6,7 +6,6 @@ What a .bin cannot hold goes in a companion: a whole native checkpoint, marked a
 from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 from zlib import crc32
@@ -15,15 +14,22 @@ from nntcli.data.preparation import Preparation
 from nntcli.errors import InputError
 from nntcli.formats.atomic import check_writable, replacing
 from nntcli.formats.checkpoint import Checkpoint, Contents, Progress
+from nntcli.formats.earlier import keep_aside
 from nntcli.formats.nntrainer_bin import bin_contents, holds_everything, write_bin
 from nntcli.formats.safetensors import SafetensorsReader, write_safetensors
-
-EARLIER_RUNS_KEPT = 3
 
 
 class Loaded(NamedTuple):
     progress: Progress
     has_state: bool
+
+
+class Header(NamedTuple):
+    """What a file says about its run. A .bin without a companion says nothing."""
+
+    progress: Progress
+    metadata: dict[str, str]
+    is_ahead: bool = False  # of its .bin: the run was killed between writing the two
 
 
 def check_target(path: Path, inputs: Iterable[Path]) -> None:
@@ -56,7 +62,7 @@ def save_weights(
             write_safetensors(file, checkpoint, progress)
         file.flush()
         if keep_earlier and path.exists():
-            kept = _copy_aside(path)
+            kept = keep_aside(path, _companion)
         if is_bin(path) and not holds_everything(checkpoint, progress):
             # It is marked as the old .bin's too, in case the run stops before that is replaced.
             marks = f"{checksum:08x} {_checksum(path) if path.exists() and not kept else ''}"
@@ -82,9 +88,16 @@ def open_weights(path: Path, checkpoint: Checkpoint, files: ExitStack) -> Conten
     return reader.contents(checkpoint) if reader else contents
 
 
-def read_preparation(path: Path) -> Preparation | None:
+def read_header(path: Path) -> Header:
     with ExitStack() as files:
-        text = (reader := _native_reader(path, files)) and reader.metadata.get("preparation")
+        if not (reader := _native_reader(path, files)):
+            return Header(Progress(), {})
+    is_ahead = is_bin(path) and not reader.metadata["beside"].startswith(_checksum(path))
+    return Header(reader.progress, reader.metadata, is_ahead)
+
+
+def read_preparation(path: Path) -> Preparation | None:
+    text = read_header(path).metadata.get("preparation")
     return Preparation.from_json(text, path) if text else None
 
 
@@ -97,20 +110,6 @@ def _native_reader(path: Path, files: ExitStack) -> SafetensorsReader | None:
     reader = SafetensorsReader(files.enter_context(_open(_companion(path))))
     # NNTrainer may have trained the .bin further since.
     return reader if _checksum(path) in str(reader.metadata.get("beside")).split() else None
-
-
-def _copy_aside(path: Path) -> Path:
-    """As NAME.earlier-1.EXT, moving older ones up. The file itself stays until it is replaced."""
-    import shutil
-
-    names = [path.with_suffix(f".earlier-{n + 1}{path.suffix}") for n in range(EARLIER_RUNS_KEPT)]
-    for locate in (Path, _companion):
-        for newer, older in reversed(list(pairwise(map(locate, names)))):
-            if newer.exists():
-                newer.replace(older)
-        if locate(path).exists():
-            shutil.copy(locate(path), locate(names[0]))
-    return names[0]
 
 
 def _companion(path: Path) -> Path:

@@ -1,43 +1,52 @@
-"""Loss and accuracy over a whole data set."""
+"""The loss and the metrics of a whole data set."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
-from nntcli.formats.checkpoint import CHUNK_VALUES, Array, pieces_of
+from nntcli.data.ports import Ports
 from nntcli.ops.controls import LOSS
 from nntcli.training.session import Session
+from nntcli.training.tallies import Classes, Errors, tally_for
 
 
 class Score(NamedTuple):
     loss: float
-    accuracy: float | None  # none for regression
     samples: int
+    metrics: dict[str, float]  # those that suit the labels
+    classes: Classes | None
+
+    @property
+    def accuracy(self) -> float | None:
+        return self.metrics.get("accuracy")
+
+    def fields(self) -> dict[str, float]:
+        return {"loss": self.loss, **self.metrics, "samples": self.samples}
 
 
-def score(session: Session, name: str) -> Score:
-    """The loss is weighted by samples. Accuracy is that of the first label that has classes."""
+def tallies_for(ports: Ports) -> dict[int, Errors | Classes]:
+    """By their labels' numbers: of the first label with classes, and the first without."""
+    firsts = {port.has_classes: n for n, port in reversed(list(enumerate(ports.labels)))}
+    return {number: tally_for(ports.labels[number]) for number in sorted(firsts.values())}
+
+
+def classes_among(tallies: dict[int, Errors | Classes]) -> Classes | None:
+    return next((tally for tally in tallies.values() if isinstance(tally, Classes)), None)
+
+
+def score(session: Session, name: str, after_batch: Callable[[], None] = lambda: None) -> Score:
+    """The loss is weighted by samples."""
     data, loss = session.passes[name], session.array(LOSS)
-    labels = enumerate(session.model.ports.labels)
-    index, function = next(
-        ((n, port.function) for n, port in labels if port.has_classes), (0, None)
-    )
-    total = correct = 0.0
+    tallies, total = tallies_for(session.model.ports), 0.0
     for batch in data.batches():
         loss[0] = 0
         batch.run()
         total += float(loss[0]) * batch.size
-        if function:
-            correct += _accuracy(batch.outputs[index], batch.labels[index], function) * batch.size
-    return Score(total / data.samples, correct / data.samples if function else None, data.samples)
-
-
-def _accuracy(outputs: Array, labels: Array, function: str) -> float:
-    """The share of rows along W that are right; for sigmoids, every output of the row must be."""
-    right, most = 0, max(CHUNK_VALUES, labels.shape[-1])
-    for found, wanted in zip(pieces_of(outputs, most), pieces_of(labels, most), strict=True):
-        if function == "softmax":
-            right += int(np.sum(found.argmax(axis=-1) == wanted.argmax(axis=-1)))
-        else:
-            right += int(np.sum(((found > 0.5) == (wanted > 0.5)).all(axis=-1)))
-    return float(right * labels.shape[-1] / labels.size)
+        for number, tally in tallies.items():
+            tally.add(batch.outputs[number], batch.labels[number])
+        after_batch()
+    metrics = {
+        metric: value
+        for tally in tallies.values()
+        for metric, value in zip(tally.names, tally.values(), strict=True)
+    }
+    return Score(total / data.samples, data.samples, metrics, classes_among(tallies))

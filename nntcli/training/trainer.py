@@ -1,21 +1,24 @@
 """The epoch loop."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from math import isfinite
+from contextlib import suppress
+from math import inf, isfinite
 from pathlib import Path
 from time import perf_counter
-from typing import NamedTuple
 
 from nntcli.config.source import Notice
-from nntcli.data.preparation import Preparation
-from nntcli.errors import InputError, RunError
+from nntcli.errors import RunError
 from nntcli.formats.checkpoint import Progress
-from nntcli.formats.weight_files import load_weights, save_weights
+from nntcli.formats.weight_files import load_weights
 from nntcli.graph.updates import scales_loss
 from nntcli.ops.controls import CLOCK, GRADIENT_NORM, LOSS, LOSS_SCALE
+from nntcli.training.epoch_log import Epoch, EpochLog
 from nntcli.training.instance import BoundStep
+from nntcli.training.keeper import Keeper, Result
 from nntcli.training.loss_scale import LossScale
+from nntcli.training.metrics import Metrics
+from nntcli.training.options import TrainOptions as TrainOptions
+from nntcli.training.run_files import latest_of
 from nntcli.training.scoring import Score, score
 from nntcli.training.session import Session
 
@@ -23,33 +26,27 @@ Advance = Callable[[int, int, float], None]
 """Is told after each step: the epoch, its samples so far, and their mean loss."""
 
 
-@dataclass(frozen=True)
-class TrainOptions:
-    seed: int = 0
-    shuffle: bool = True
-    weights: Path | None = None
-    save_path: Path | None = None
-    resume_from: Path | None = None
-    save_best_path: Path | None = None
-    preparation: Preparation = field(default_factory=Preparation)
-
-
-class Epoch(NamedTuple):
-    number: int
-    train_loss: float
-    seconds: float  # of the training pass with its data loading
-    valid: Score | None
+class _StopError(Exception):
+    """Leaves the loops, once the run is saved."""
 
 
 class Trainer:
-    def __init__(self, session: Session, options: TrainOptions, notice: Notice) -> None:
+    def __init__(
+        self,
+        session: Session,
+        options: TrainOptions,
+        notice: Notice,
+        should_stop: Callable[[], object] = lambda: False,
+    ) -> None:
+        """`should_stop` is asked after every step, in validation too, so it must be quick."""
         self._session, self._options, self._notice = session, options, notice
-        self._keys = session.model.spec.model
-        self.progress = Progress()
-        self._own_files: set[Path] = set()  # that hold this run, and so may be replaced
+        self._keys, self._should_stop = session.model.spec.model, should_stop
+        self._monitor = Metrics(session.model, options.preparation, ["valid_set"]).monitored()
+        self.keeper = Keeper(session, options, notice)
+        self.progress, self._save_time, self._saving_seconds = Progress(), inf, 0.0
         has_masters = False
-        if options.resume_from and options.resume_from.exists():
-            has_masters = self._resume(options.resume_from)
+        if options.resume_from and (latest := latest_of(options.resume_from)):
+            has_masters = self._resume(latest)
         elif options.weights:
             load_weights(options.weights, session.checkpoint(with_state=False))
         else:
@@ -61,33 +58,59 @@ class Trainer:
         if scales_loss(session.model.graph):
             value = self.progress.loss_scale or self._keys.loss_scale
             self._loss_scale = LossScale(value, self.progress.steps_at_scale)
+        self._log = options.log_path and EpochLog(options.log_path, self.progress.epoch, notice)
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        epoch, best = self.progress.epoch, self.progress.best_epoch
+        return best > 0 and epoch - best >= (self._keys.patience or inf)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.progress.epoch >= self._keys.epochs or self.is_out_of_patience
 
     def epochs(self, advance: Advance = lambda *progress: None) -> Iterator[Epoch]:
-        """Trains, validates and saves each epoch that is left."""
-        session = self._session
-        while self.progress.epoch < self._keys.epochs:
-            start = perf_counter()
-            loss = self._train_epoch(advance)
-            seconds = perf_counter() - start
-            valid = score(session, "valid_set") if "valid_set" in session.passes else None
-            if valid and not isfinite(valid.loss):
-                raise self._diverged(f"the validation loss is {valid.loss}")
-            if valid and self._options.save_best_path:
-                self._save_if_best(self._options.save_best_path, valid)
-            if self._options.save_path:
-                self._save(self._options.save_path)
-            yield Epoch(self.progress.epoch, loss, seconds, valid)
+        """Trains, validates and saves each epoch that is left; or saves and ends when told to."""
+        self._save_time = perf_counter() + self._keys.save_every
+        if self.keeper.last:
+            self._save()  # only if a kill came between the files of one save
+        with suppress(_StopError):
+            while not (self.is_finished or self._should_stop()):
+                epoch = self._run_epoch(advance)
+                if self._log:
+                    self._log.add(epoch)
+                self._save()
+                yield epoch
 
-    def _train_epoch(self, advance: Advance) -> float:
-        optimizer, seed, data = (
-            self._session.model.optimizer,
-            self._options.seed,
-            self._session.passes["train_set"],
+    def load_result(self) -> Result:
+        """Puts the run's result in the session, to be scored. Training cannot go on after it."""
+        return self.keeper.load_result(self.progress)
+
+    def _run_epoch(self, advance: Advance) -> Epoch:
+        start, skipped, self._saving_seconds = perf_counter(), self.progress.samples, 0.0
+        self._train(advance)
+        seconds, valid = perf_counter() - start - self._saving_seconds, None
+        if "valid_set" in self._session.passes:
+            valid = score(self._session, "valid_set", self._pause_if_due)
+            if not isfinite(valid.loss):
+                raise self._diverged(f"the validation loss is {valid.loss}")
+        number, samples = self.progress.epoch + 1, self.progress.samples
+        loss = self.progress.loss_sum / samples
+        self.progress = self.progress._replace(
+            epoch=number, train_loss=loss, samples=0, loss_sum=0.0
         )
+        if valid and self.keeper.keeps_best:
+            self._note_if_best(valid)
+        return Epoch(number, loss, seconds, samples - skipped, valid)
+
+    def _train(self, advance: Advance) -> None:
+        """The rest of the current epoch."""
+        optimizer, data = self._session.model.optimizer, self._session.passes["train_set"]
         clock, loss, coefficients = map(self._session.array, (CLOCK, LOSS, optimizer.coefficients))
         epoch, iteration = self.progress.epoch + 1, self.progress.iteration
-        total, samples, clock[0] = 0.0, 0, seed
-        for batch in data.batches((seed, epoch) if self._options.shuffle else None):
+        samples, total = self.progress.samples, self.progress.loss_sum
+        clock[0] = seed = self._options.seed
+        for batch in data.batches((seed, epoch) if self._options.shuffle else None, samples):
             clock[1], loss[0], coefficients[:] = iteration, 0, optimizer.coefficients_at(iteration)
             if self._loss_scale:
                 self._run_scaled(batch, self._loss_scale)
@@ -98,12 +121,10 @@ class Trainer:
             if not isfinite(total):
                 raise self._diverged(f"the loss is {total} at step {iteration}, in epoch {epoch}")
             advance(epoch, samples, total / samples)
-        self.progress = self.progress._replace(epoch=epoch, iteration=iteration)
-        if scale := self._loss_scale:
-            self.progress = self.progress._replace(
-                loss_scale=scale.value, steps_at_scale=scale.good_steps
-            )
-        return total / samples
+            if self._should_stop() or perf_counter() >= self._save_time:
+                self._note_steps(iteration, samples, total)
+                self._pause_if_due()
+        self._note_steps(iteration, samples, total)
 
     def _run_scaled(self, batch: BoundStep, scale: LossScale) -> None:
         """A step that overflows has changed nothing, and is redone with half the scale."""
@@ -117,45 +138,52 @@ class Trainer:
                 raise self._diverged("float16 overflows even without a loss scale")
             self._session.passes["train_set"].loader.load(batch.size)
 
+    def _note_steps(self, iteration: int, samples: int, total: float) -> None:
+        self.progress = self.progress._replace(iteration=iteration, samples=samples, loss_sum=total)
+        if scale := self._loss_scale:
+            self.progress = self.progress._replace(
+                loss_scale=scale.value, steps_at_scale=scale.good_steps
+            )
+
+    def _note_if_best(self, valid: Score) -> None:
+        merit, known = self._monitor.merit(self._monitor.of(valid)), self.progress
+        if (merit, -valid.loss) > (known.best_score, -known.best_loss):
+            self.progress = known._replace(
+                best_epoch=known.epoch,
+                best_score=merit,
+                best_loss=valid.loss,
+                best_accuracy=valid.accuracy or 0.0,
+            )
+
+    def _pause_if_due(self) -> None:
+        """Only between steps, since saving may borrow the arena."""
+        if (is_stopping := self._should_stop()) or perf_counter() >= self._save_time:
+            self._save()
+        if is_stopping:
+            raise _StopError
+
+    def _save(self) -> None:
+        start = perf_counter()
+        self.keeper.save(self.progress)
+        self._saving_seconds += (end := perf_counter()) - start
+        self._save_time = end + self._keys.save_every
+
     def _resume(self, path: Path) -> bool:
         """Returns whether the file had the optimizer's state."""
-        checkpoint = self._session.checkpoint(with_state=True)
-        self.progress, has_state = load_weights(path, checkpoint)
-        if checkpoint.moments and not has_state and self.progress.iteration:
-            cause = (
-                f"it holds no state for this {checkpoint.optimizer} optimizer, so it cannot resume"
-            )
-            raise InputError(path, cause, f"Start a new run from it with --weights {path}.")
-        if self.progress.epoch:
-            self._own_files = {each for each in (path, self._options.save_best_path) if each}
+        self.progress, has_state = self.keeper.resume(path, self._monitor.name)
         if self._options.weights:
             self._notice(f"{self._options.weights} is not read: there is a run to resume.")
-        if self.progress.epoch >= self._keys.epochs:
+        if self.is_out_of_patience:
+            self._notice(f"{path} has finished: it stopped early; raise `patience` to go on.")
+        elif self.is_finished:
             self._notice(
-                f"{path} has finished its {self._keys.epochs} epochs; raise --epochs to go on."
+                f"{path} has finished its {self.progress.epoch} epochs; raise --epochs to go on."
             )
         else:
-            self._notice(f"Resuming {path} after epoch {self.progress.epoch}.")
+            self._notice(f"Resuming {path} {self.progress.position}.")
         return has_state
 
-    def _save_if_best(self, path: Path, valid: Score) -> None:
-        accuracy = valid.accuracy or 0.0
-        if (accuracy, -valid.loss) > (self.progress.best_accuracy, -self.progress.best_loss):
-            self.progress = self.progress._replace(best_accuracy=accuracy, best_loss=valid.loss)
-            self._save(path)
-
-    def _save(self, path: Path) -> None:
-        preparation = self._options.preparation.to_json()
-        checkpoint = replace(self._session.checkpoint(with_state=True), preparation=preparation)
-        kept = save_weights(
-            path, checkpoint, self.progress, keep_earlier=path not in self._own_files
-        )
-        self._own_files.add(path)
-        if kept:
-            self._notice(f"The earlier {path} is kept as {kept}.")
-
     def _diverged(self, cause: str) -> RunError:
-        path = self._options.save_path
-        kept = f" {path} has the last good epoch." if path in self._own_files else ""
+        kept = f" {self.keeper.last} has the last good weights." if self.keeper.last else ""
         hint = f"Try a lower learning rate, or scale the inputs with `scale` or `std`.{kept}"
         return RunError("", f"training diverged: {cause}", hint)

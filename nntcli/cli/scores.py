@@ -1,0 +1,84 @@
+"""Scores, for people and as JSON."""
+
+from collections.abc import Sequence
+from heapq import nlargest, nsmallest
+from itertools import permutations
+from math import isnan
+
+from nntcli.cli.output import Output, Rows
+from nntcli.training.scoring import Score
+from nntcli.training.tallies import Classes, Counts
+
+MOST_SHOWN_CLASSES, MOST_SHOWN_MISTAKES = 20, 10
+MOST_MATRIX_CLASSES = 12
+MOST_NAME_LETTERS, MATRIX_LETTERS = 24, 72
+
+FORMS = {
+    "accuracy": "  accuracy {:.2%}",
+    "baseline_accuracy": " (baseline {:.2%})",
+    "balanced_accuracy": "  balanced {:.2%}",
+    "mae": "  mae {:.5g}",
+    "rmse": "  rmse {:.5g}",
+}
+
+
+def score_text(score: Score, without: Sequence[str] = ()) -> str:
+    metrics = (FORMS[key].format(v) for key, v in score.metrics.items() if key not in without)
+    return f"loss {score.loss:.4f}{''.join(metrics)}"
+
+
+def report_classes(output: Output, classes: Classes, names: Sequence[str]) -> None:
+    if output.as_json:
+        rows = output.report["classes"] = Rows()
+        for number, name in enumerate(names):
+            shares = {"precision": classes.precision(number), "recall": classes.recall(number)}
+            rows.append({"name": name, **shares, "count": classes.actual.item(number)})
+        if classes.confusion is not None:
+            output.report["confusion"] = classes.confusion.tolist()
+        return
+    _show_classes(output, classes, names)
+    if classes.confusion is not None:
+        show = _show_matrix if classes.count <= MOST_MATRIX_CLASSES else _show_mistakes
+        show(output, classes.confusion, names)
+
+
+def _show_classes(output: Output, classes: Classes, names: Sequence[str]) -> None:
+    shown: Sequence[int] = range(classes.count)
+    output.line("")
+    if classes.count > MOST_SHOWN_CLASSES:
+        shown = nsmallest(MOST_SHOWN_CLASSES, filter(classes.actual.item, shown), classes.recall)
+        output.line(f"The {len(shown)} of {classes.count:,} classes with the lowest recall:")
+    rows = (
+        (
+            _short(names[number]),
+            _percent(classes.precision(number)),
+            _percent(classes.recall(number)),
+            f"{classes.actual[number]:,}",
+        )
+        for number in shown
+    )
+    output.table(("Class", ">Precision", ">Recall", ">Count"), rows)
+
+
+def _show_matrix(output: Output, confusion: Counts, names: Sequence[str]) -> None:
+    letters = min(MATRIX_LETTERS // len(names) - 2, MOST_NAME_LETTERS)
+    headers = ["Actual \\ predicted", *(f">{_short(name, letters)}" for name in names)]
+    output.table(headers, ((_short(n), *row) for n, row in zip(names, confusion, strict=True)))
+
+
+def _show_mistakes(output: Output, confusion: Counts, names: Sequence[str]) -> None:
+    pairs = filter(confusion.item, permutations(range(len(names)), 2))
+    rows = [
+        (_short(names[actual]), _short(names[predicted]), f"{confusion[actual, predicted]:,}")
+        for actual, predicted in nlargest(MOST_SHOWN_MISTAKES, pairs, confusion.item)
+    ]
+    if rows:
+        output.table(("Actual", "Most often mistaken for", ">Count"), rows)
+
+
+def _short(name: str, letters: int = MOST_NAME_LETTERS) -> str:
+    return name if len(name) <= letters else f"{name[: letters - 1]}~"
+
+
+def _percent(share: float) -> str:
+    return "-" if isnan(share) else f"{share:.1%}"

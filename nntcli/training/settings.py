@@ -1,0 +1,82 @@
+"""The record of all that decides a run's bits, by which resuming with anything else is refused."""
+
+import json
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from nntcli.config.keys import Keys
+from nntcli.config.spec import ModelSpec
+from nntcli.data.dataset import Dataset
+from nntcli.errors import InputError
+from nntcli.formats.weight_files import read_header
+from nntcli.graph.node import create_node
+
+Settings = dict[str, str]
+
+LEARNED_FROM = ("train_set", "valid_set")
+SAMPLES = tuple(f"{name}'s samples" for name in LEARNED_FROM)
+FREE_KEYS = (
+    *("epochs", "patience", "continue_train", "save_every", "buffer_size"),
+    *("memory_optimization", "memory_budget", "fsu", "fsu_lookahead"),
+)
+"""These, and paths, say only how long a run goes on, where, and in how much memory."""
+MOST_SHOWN, MOST_LETTERS = 5, 40
+
+
+def model_settings(spec: ModelSpec, seed: int, shuffle: bool) -> Settings:
+    settings = {"seed": str(seed), "shuffle": str(shuffle).lower()} | _changed("model", spec.model)
+    for name, keys in (("optimizer", spec.optimizer), ("schedule", spec.schedule)):
+        settings |= {f"{name}.type": type(keys).__name__.lower()} | _changed(name, keys)
+    for name in (name for name in LEARNED_FROM if name in spec.data):
+        settings |= _changed(name, spec.data[name].keys) | _changed(name, spec.data[name].scaling)
+    for node in map(create_node, spec.layers):
+        settings[f"{node.name}.type"] = node.layer.type
+        settings |= _changed(node.name, node.layer) | _changed(node.name, node.keys)
+    return settings | {"layers": ",".join(section.name for section in spec.layers)}
+
+
+def data_settings(sets: Mapping[str, Dataset]) -> Settings:
+    pairs = zip(SAMPLES, LEARNED_FROM, strict=True)
+    return {key: sets[name].fingerprint for key, name in pairs if name in sets}
+
+
+def check_same(path: Path, settings: Settings, but: Collection[str] = ()) -> None:
+    """A file without a record, such as NNTrainer's, goes with any settings."""
+    if not (text := read_header(path).metadata.get("settings")):
+        return
+    try:
+        saved = dict(json.loads(text))
+    except (ValueError, TypeError, RecursionError):
+        raise InputError(path, "its record of the run's settings is damaged") from None
+    differences = [
+        f"{key} was {_shown(saved.get(key))} and is now {_shown(settings.get(key))}"
+        for key in settings | saved
+        if key not in but and saved.get(key) != settings.get(key)
+    ]
+    if len(differences) > MOST_SHOWN:
+        differences[MOST_SHOWN:] = [f"and {len(differences) - MOST_SHOWN} more"]
+    if differences:
+        hint = f"Undo that, or start a new run: without resuming, or with --weights {path}."
+        raise InputError(path, f"this is another run: {'; '.join(differences)}", hint)
+
+
+def _changed(section: str, keys: Keys) -> Settings:
+    """Defaults are left out, so that a key which a later nntcli adds refuses no older run."""
+    return {
+        f"{section}.{name}": _text(value)
+        for name, value in keys.values().items()
+        if value != keys.declared()[name].default
+        and name not in FREE_KEYS
+        and not isinstance(value, Path)
+    }
+
+
+def _text(value: object) -> str:
+    if type(value) is tuple:
+        return ",".join(map(_text, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _shown(value: object) -> str:
+    text = "the default" if value is None else str(value)
+    return text if len(text) <= MOST_LETTERS else f"{text[:MOST_LETTERS]}..."

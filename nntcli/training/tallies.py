@@ -1,0 +1,122 @@
+"""Running counts from which metrics follow. Their size does not grow with the samples."""
+
+from collections.abc import Iterator
+from math import fsum, sqrt
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nntcli.data.ports import Port
+from nntcli.formats.checkpoint import CHUNK_VALUES, Array, pieces_of
+
+MOST_CONFUSED_CLASSES = 128
+PIECE_ROWS = 2**12
+DIGITS = 14  # of a mean of shares, so that one of exactly 0.9 meets a bound of 0.9
+
+Counts = NDArray[np.int64]
+
+
+class Errors:
+    """Of numbers that are predicted."""
+
+    names: tuple[str, ...] = ("mae", "rmse")
+
+    def __init__(self) -> None:
+        self._absolute, self._squared, self._count = 0.0, 0.0, 0
+
+    def add(self, outputs: Array, labels: Array) -> None:
+        for found, wanted in _pieces(outputs, labels, 2 * PIECE_ROWS):
+            errors = found.astype(np.float64) - wanted
+            self._absolute += float(abs(errors).sum())
+            self._squared += float((errors * errors).sum())
+        self._count += labels.size
+
+    def values(self) -> tuple[float, ...]:
+        return self._absolute / self._count, sqrt(self._squared / self._count)
+
+
+class Classes:
+    """Of rows along W that each have one class: a softmax's, or one of two for a single sigmoid."""
+
+    names: tuple[str, ...] = ("accuracy", "baseline_accuracy", "balanced_accuracy")
+
+    def __init__(self, count: int) -> None:
+        self.count, self.rows = count, 0
+        self.actual, self.predicted, self.right = (np.zeros(count, np.int64) for _ in range(3))
+        self.confusion: Counts | None = None
+        """[actual, predicted]"""
+
+    def add(self, outputs: Array, labels: Array) -> None:
+        width = labels.shape[-1]
+        for pair in _pieces(outputs, labels, max(width, min(CHUNK_VALUES, PIECE_ROWS * width))):
+            found, wanted = (
+                (rows.argmax(-1) if width == self.count else (rows > 0.5).astype(np.intp)).ravel()
+                for rows in pair
+            )
+            np.add.at(self.actual, wanted, 1)
+            np.add.at(self.predicted, found, 1)
+            np.add.at(self.right, wanted[found == wanted], 1)
+            if self.count <= MOST_CONFUSED_CLASSES:
+                if self.confusion is None:
+                    self.confusion = np.zeros((self.count, self.count), np.int64)
+                np.add.at(self.confusion.ravel(), wanted * self.count + found, 1)
+            self.rows += wanted.size
+
+    def values(self) -> tuple[float, ...]:
+        """The baseline always names the commonest class. Absent classes have no recall to count."""
+        recalls = fsum(map(self.recall, filter(self.actual.item, range(self.count))))
+        return (
+            int(self.right.sum()) / self.rows,
+            int(self.actual.max()) / self.rows,
+            round(recalls / int(np.count_nonzero(self.actual)), DIGITS),
+        )
+
+    def precision(self, number: int) -> float:
+        return _share(self.right.item(number), self.predicted.item(number))
+
+    def recall(self, number: int) -> float:
+        return _share(self.right.item(number), self.actual.item(number))
+
+
+class Tags(Classes):
+    """Of rows of sigmoids, where any number of classes may apply. A row is right if all are."""
+
+    names = ("accuracy", "balanced_accuracy")
+    _right_rows = 0
+
+    def add(self, outputs: Array, labels: Array) -> None:
+        for pair in _pieces(outputs, labels, max(self.count, CHUNK_VALUES)):
+            found, wanted = (rows.reshape(-1, self.count) > 0.5 for rows in pair)
+            self.actual += wanted.sum(0)
+            self.predicted += found.sum(0)
+            self.right += (found & wanted).sum(0)
+            self._right_rows += int((found == wanted).all(1).sum())
+            self.rows += len(wanted)
+
+    def values(self) -> tuple[float, ...]:
+        balanced = round(fsum(map(self._balanced, range(self.count))) / self.count, DIGITS)
+        return self._right_rows / self.rows, balanced
+
+    def _balanced(self, number: int) -> float:
+        """The mean recall of a class's presence and of its absence, as far as they occur."""
+        present, right = self.actual.item(number), self.right.item(number)
+        absent, false_alarms = self.rows - present, self.predicted.item(number) - right
+        pairs = (right, present), (absent - false_alarms, absent)
+        recalls = [found / total for found, total in pairs if total]
+        return sum(recalls) / len(recalls)
+
+
+def tally_for(port: Port) -> Errors | Classes:
+    if not port.has_classes:
+        return Errors()
+    if port.function == "softmax":
+        return Classes(port.shape.width)
+    return Classes(2) if port.shape.width == 1 else Tags(port.shape.width)
+
+
+def _pieces(outputs: Array, labels: Array, most: int) -> Iterator[tuple[Array, Array]]:
+    return zip(pieces_of(outputs, most), pieces_of(labels, most), strict=True)
+
+
+def _share(part: int, whole: int) -> float:
+    return part / whole if whole else float("nan")
