@@ -8,6 +8,7 @@ from nntcli.data.dataset import Dataset
 from nntcli.data.listener import Listener
 from nntcli.data.ports import Ports
 from nntcli.data.preparation import Preparation, Split
+from nntcli.data.stored import Rows
 
 
 class Opening(NamedTuple):
@@ -27,3 +28,16 @@ class Opened(NamedTuple):
     held_out: Dataset | None
     preparation: Preparation
     names: Iterator[str] | None = None  # of the samples, if there is no split
+
+    @classmethod
+    def of(
+        cls,
+        whole: Dataset,
+        kept: Rows,
+        held_out: Rows | None,
+        preparation: Preparation,
+        names: Iterator[str] | None,
+    ) -> "Opened":
+        return cls(
+            whole.select(kept), whole.select(held_out) if held_out else None, preparation, names
+        )

@@ -38,9 +38,7 @@ def open_set(spec: DataSpec, opening: Opening) -> Opened:
         pairs = zip(whole.inputs, ports.inputs, strict=True)
         statistics = [measure_array(column.array, kept, port, files) for column, port in pairs]
         preparation = replace(preparation, statistics=statistics)
-    return Opened(
-        whole.select(kept), whole.select(held_out) if held_out else None, preparation, names
-    )
+    return Opened.of(whole, kept, held_out, preparation, names)
 
 
 def open_files(paths: Sequence[Path], spec: ModelSpec, opening: Opening) -> Iterator[Opened]:

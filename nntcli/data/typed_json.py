@@ -6,6 +6,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from nntcli.config.values import require
 
+LARGEST_FLOAT32 = 2.0**128 - 2.0**104
+
 
 def typed(value: Any, kind: Any) -> Any:
     """The value as that type, or a ValueError."""
@@ -24,5 +26,5 @@ def typed(value: Any, kind: Any) -> Any:
         except TypeError:  # a field is missing
             raise ValueError from None
     if kind is float:
-        return float(require(value, type(value) in (int, float) and abs(value) < 2.0**128))
+        return float(require(value, type(value) in (int, float) and abs(value) <= LARGEST_FLOAT32))
     return require(value, type(value) is kind)

@@ -13,9 +13,10 @@ from nntcli.data.table.text import ENCODING_HINT
 
 MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "null", "?"))
 
-# Wider than what is read, so that prices and percentages are refused, not taken for categories.
+# Wider than what is read, so that $5, 5% and 5 kg are refused, not taken for categories.
 _NUMERAL = re.compile(
-    r"[-+\u2212(]?[$€£¥]?\s?-?[.,]?\d[\d.,'\u2019\s]*(e[-+]?\d+)?\s?[-%$€£¥)]?|[-+]?inf(inity)?",
+    r"[-+\u2212(]?[$€£¥]?\s?-?[.,]?\d[\d.,'\u2019\s]*(e[-+]?\d+)?"
+    r"(\s?[-%$€£¥)]|\s[a-z°µ/]{1,4})?|[-+]?inf(inity)?",
     re.IGNORECASE,
 )
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,'\u2019\s]\d{3})+(\.\d*)?")
@@ -96,5 +97,7 @@ def _not_a_number(cells: Sequence[str], place: int, decimal: str) -> BadCell:
         return BadCell(place, f"'{cell[:40]}' may have a mark between its thousands", hint)
     hint = "Fix the cell, or list the column in 'categories' or 'ignore'."
     if is_numeral(cell):
-        hint = f"Write it plainly, with a decimal {decimal}; or list the column in 'ignore'."
+        hint = (
+            f"Write plain numbers with a decimal {decimal}, or list it in 'categories' or 'ignore'."
+        )
     return BadCell(place, f"{cell[:40]!r} is not a number, in a column of numbers", hint)

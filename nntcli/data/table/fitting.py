@@ -15,7 +15,9 @@ from nntcli.errors import InputError
 
 
 def row_port(port: Port, window: int) -> Port:
-    """What one row gives an input that takes a window of them."""
+    """What one row gives a port that takes a window of them."""
+    if window == 1:
+        return port
     width = max(port.shape.size // window, 1)
     limits = None if port.limits is None else np.fmin.reduce(port.limits.reshape(-1, width))
     return port._replace(shape=Shape(1, 1, width), limits=limits)
@@ -53,12 +55,7 @@ def check_input(features: Sequence[Feature], port: Port, window: int, path: Path
     raise InputError(path, cause, hint)
 
 
-def labels_each_row(port: Port, window: int) -> bool:
-    """Otherwise a window has the label of its last row."""
-    return window > 1 and port.shape.height == window
-
-
-def share_labels(labels: list[Feature], ports: Sequence[Port], path: Path) -> list[list[Feature]]:
+def share_labels(labels: list[Feature], ports: Sequence[Port], path: str) -> list[list[Feature]]:
     """Each output takes a column for each of its values, or one column, or all of them."""
     counts = [port.shape.size for port in ports]
     by_class = [

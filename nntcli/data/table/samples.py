@@ -1,23 +1,25 @@
 """A table as a data set: a sample is a row, or a window of rows."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nntcli.config.data_sets import TableKeys
 from nntcli.data.checks import check_values, fit_label
 from nntcli.data.dataset import Column, Dataset
 from nntcli.data.opening import Opened, Opening
 from nntcli.data.ports import Port
-from nntcli.data.preparation import Feature, Recipe, misfit
+from nntcli.data.preparation import Feature, Preparation, Recipe, misfit
 from nntcli.data.scaling import Scale
 from nntcli.data.splits import divide, rows_covered
 from nntcli.data.statistics import measure_columns
 from nntcli.data.stored import Rows, StoredArray
 from nntcli.data.table.encoding import encode
-from nntcli.data.table.fitting import labels_each_row, row_port, share_labels
+from nntcli.data.table.fitting import row_port, share_labels
 from nntcli.data.table.medians import with_fills
 from nntcli.data.table.parsing import Parsed
 from nntcli.data.table.recipes import follow_recipe, make_recipe, with_names
@@ -33,102 +35,118 @@ def open_table(
     only_input: int | None = None,
 ) -> Opened:
     """It feeds every input, or `only_input`. With `measures`, the preparation gets statistics."""
-    if only_input is not None:
-        opening = _narrowed(opening, only_input)
+    opening = _narrowed(opening, only_input)
     ports, preparation, files = opening.ports, opening.preparation, opening.files
     source, is_alone = Source.open(path, keys, opening.listener, files), only_input is None
     if recipe := preparation.table:
-        _check_inputs(recipe, opening)
         parsed = follow_recipe(source, recipe, opening, is_alone)
     else:
         recipe, parsed = make_recipe(source, opening, is_alone)
-    window = recipe.window
-    span = window + recipe.horizon * opening.labelled
-    samples = range(0, parsed.values.count - span + 1, keys.hop or recipe.hop)
-    if not samples:
-        raise InputError(path, f"it has {parsed.values.count} row(s), but a sample takes {span}")
+    table = _Table(parsed, recipe, opening)
+    samples = table.samples(keys.hop or recipe.hop)
+    labels, preparation = table.labels()
 
-    labels = []
-    if opening.labelled and ports.labels:
-        each_row = [row_port(p, window) if labels_each_row(p, window) else p for p in ports.labels]
-        shares = share_labels(recipe.labels, each_row, path)
-        labels = [
-            _label(parsed, *pair, recipe, opening)
-            for pair in zip(shares, ports.labels, strict=True)
-        ]
-        preparation = with_names(preparation, shares[0], each_row[0])
-    elif recipe.labels and not preparation.table:
-        preparation = replace(preparation, classes=recipe.labels[0].categories)
     kept: Rows = samples
     held_out = None
-    if opening.split:
-        kept, held_out = divide(opening.split, samples, labels[0], ports.labels[0], files, span)
-
-    learns = opening.is_training and (measures or not preparation.table)
-    trained_on = rows_covered(kept, window, files) if learns else kept
+    if split := opening.split:
+        kept, held_out = divide(split, samples, labels[0], ports.labels[0], files, table.span)
     if opening.is_training and recipe.missing == "median" and not preparation.table:
-        filled = [with_fills(parsed, features, trained_on, files) for features in recipe.inputs]
-        recipe = replace(recipe, inputs=filled)
-    fed = list(zip(recipe.inputs, (row_port(port, window) for port in ports.inputs), strict=True))
-    arrays = [_input(parsed, *pair, keys, opening) for pair in fed]
+        table = table.with_medians(kept)
+    inputs = table.inputs(fills=keys.missing != "refuse")
     if measures:
-        pairs = zip(arrays, fed, strict=True)
-        statistics = [_measure(array, *pair, trained_on, opening) for array, pair in pairs]
-        preparation = replace(preparation, statistics=statistics)
+        preparation = replace(preparation, statistics=table.statistics(inputs, kept))
 
-    inputs = [array.windows(window).take(range(samples.stop)) for array in arrays]
-    whole = Dataset(list(map(Column, inputs)), list(map(Column, labels)))
-    assert parsed.values.lines
-    last_lines = parsed.values.lines.take(
-        range(window - 1, window - 1 + samples.stop, samples.step)
-    )
-    return Opened(
-        whole.select(kept),
-        whole.select(held_out) if held_out else None,
-        replace(preparation, table=recipe),
-        map(str, last_lines.values()),
-    )
+    windows = [array.windows(recipe.window).take(range(samples.stop)) for array in inputs]
+    whole = Dataset(list(map(Column, windows)), list(map(Column, labels)))
+    preparation = replace(preparation, table=table.recipe)
+    return Opened.of(whole, kept, held_out, preparation, table.last_lines(samples))
 
 
-def _narrowed(opening: Opening, number: int) -> Opening:
+def _narrowed(opening: Opening, only_input: int | None) -> Opening:
     """As if the model had only that input."""
-    preparation, ports = opening.preparation, opening.ports
-    if recipe := preparation.table:
-        _check_inputs(recipe, opening)
-        preparation = replace(preparation, table=replace(recipe, inputs=[recipe.inputs[number]]))
-    ports = ports._replace(inputs=[ports.inputs[number]])
-    return opening._replace(preparation=preparation, ports=ports)
-
-
-def _check_inputs(recipe: Recipe, opening: Opening) -> None:
-    if len(recipe.inputs) != len(opening.ports.inputs):
+    ports, recipe = opening.ports, opening.preparation.table
+    if recipe and len(recipe.inputs) != len(ports.inputs):
         raise misfit("", f"it is for {len(recipe.inputs)} input(s)")
+    if only_input is None:
+        return opening
+    recipe = replace(recipe, inputs=[recipe.inputs[only_input]]) if recipe else None
+    return opening._replace(
+        preparation=replace(opening.preparation, table=recipe),
+        ports=ports._replace(inputs=[ports.inputs[only_input]]),
+    )
 
 
-def _label(
-    parsed: Parsed, features: list[Feature], port: Port, recipe: Recipe, opening: Opening
-) -> StoredArray:
-    """For the window that starts at each row."""
-    length = recipe.window if labels_each_row(port, recipe.window) else 1
-    port = row_port(port, length) if length > 1 else port
-    rows = encode(parsed, features, partial(fit_label, port=port), port, opening.files)
-    windows = rows.windows(length)
-    return windows.take(range(recipe.window - length + recipe.horizon, windows.count))
+@dataclass(frozen=True)
+class _Table:
+    """A sample goes by the number of its first row."""
 
+    parsed: Parsed
+    recipe: Recipe
+    opening: Opening
 
-def _input(
-    parsed: Parsed, features: list[Feature], port: Port, keys: TableKeys, opening: Opening
-) -> StoredArray:
-    if keys.missing == "refuse":
-        features = [replace(feature, fill=None) for feature in features]
-    key = None if port.limits is None else port.limits.tolist()
-    return encode(parsed, features, partial(check_values, limits=port.limits), key, opening.files)
+    @property
+    def span(self) -> int:
+        """The rows of one sample, up to its label's."""
+        return self.recipe.window + self.recipe.horizon * self.opening.labelled
 
+    def samples(self, hop: int) -> range:
+        rows = self.parsed.values
+        if rows.count < self.span:
+            cause = f"it has {rows.count} row(s), but a sample takes {self.span}"
+            raise InputError(rows.name, cause)
+        return range(0, rows.count - self.span + 1, hop)
 
-def _measure(
-    array: StoredArray, features: list[Feature], port: Port, rows: Rows, opening: Opening
-) -> Scale | None:
-    is_number = np.repeat([not f.categories for f in features], [f.width for f in features])
-    if port.limits is not None:
-        is_number &= np.isnan(port.limits)
-    return measure_columns(array, rows, is_number, opening.files)
+    def last_lines(self, samples: range) -> Iterator[str]:
+        lines, last = self.parsed.values.lines, self.recipe.window - 1
+        assert lines
+        return map(str, lines.take(range(last, last + samples.stop, samples.step)).values())
+
+    def labels(self) -> tuple[list[StoredArray], Preparation]:
+        """For a sample at each row; and the preparation with their names."""
+        features, preparation = self.recipe.labels, self.opening.preparation
+        if not self.opening.labelled:
+            classes = features[0].categories if features else []
+            return [], replace(preparation, classes=preparation.classes or classes)
+        window, ports = self.recipe.window, self.opening.ports.labels
+        # An output as high as the window has a label for each row; any other, the last row's.
+        lengths = [window if port.shape.height == window else 1 for port in ports]
+        ports = list(map(row_port, ports, lengths))
+        shares = share_labels(features, ports, self.parsed.values.name)
+        return list(map(self._label, shares, ports, lengths)), with_names(
+            preparation, shares[0], ports[0]
+        )
+
+    def _label(self, features: list[Feature], port: Port, length: int) -> StoredArray:
+        check = partial(fit_label, port=port)
+        windows = encode(self.parsed, features, check, port, self.opening.files).windows(length)
+        return windows.take(range(self.span - length, windows.count))
+
+    def with_medians(self, samples: Rows) -> "_Table":
+        rows, files = self._rows(samples), self.opening.files
+        inputs = [with_fills(self.parsed, features, rows, files) for features in self.recipe.inputs]
+        return replace(self, recipe=replace(self.recipe, inputs=inputs))
+
+    def inputs(self, fills: bool) -> list[StoredArray]:
+        """Row by row."""
+        arrays = []
+        for features, limits in self._inputs_with_limits():
+            features = features if fills else [replace(each, fill=None) for each in features]
+            check, key = partial(check_values, limits=limits), limits.tobytes()
+            arrays.append(encode(self.parsed, features, check, key, self.opening.files))
+        return arrays
+
+    def statistics(self, inputs: list[StoredArray], samples: Rows) -> list[Scale | None]:
+        rows, scales = self._rows(samples), []
+        for array, (features, limits) in zip(inputs, self._inputs_with_limits(), strict=True):
+            is_number = [not each.categories for each in features for _ in range(each.width)]
+            is_scaled = np.isnan(limits) & is_number
+            scales.append(measure_columns(array, rows, is_scaled, self.opening.files))
+        return scales
+
+    def _inputs_with_limits(self) -> Iterator[tuple[list[Feature], NDArray[np.float64]]]:
+        for features, port in zip(self.recipe.inputs, self.opening.ports.inputs, strict=True):
+            row = row_port(port, self.recipe.window)
+            yield features, np.full(row.shape.size, np.nan) if row.limits is None else row.limits
+
+    def _rows(self, samples: Rows) -> Rows:
+        return rows_covered(samples, self.recipe.window, self.opening.files)

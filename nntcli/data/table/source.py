@@ -21,6 +21,7 @@ from nntcli.data.table.text import Lines, has_width, records
 from nntcli.errors import InputError, nearest
 
 BLOCK_CHARACTERS = 2**17
+TOTALS = ("total", "totals", "grand total", "sum")
 
 
 class Block(NamedTuple):
@@ -94,11 +95,19 @@ class Source:
             block.cells.extend(cells if len(cells) == width else self._trimmed(line, cells))
         if not block.lines:
             raise InputError(self.path, "there is a header, but no row below it")
+        self._refuse_total(block)
         yield block
         listener.progress("", 1)
 
     def numbers(self, cells: Sequence[str]) -> NDArray[np.float64]:
         return read_numbers(cells, self.layout.decimal, is_grouped=bool(self.keys.decimal))
+
+    def _refuse_total(self, block: Block) -> None:
+        """A spreadsheet's last row often sums up the others, and would pass for a sample."""
+        *others, last = (cell.strip().casefold() for cell in block.column(self.positions[0]))
+        if others and last in TOTALS and last not in others:
+            where = table_place(self.path, block.lines[-1])
+            raise InputError(where, "the last row looks like a total", "Remove it, or move it up.")
 
     def _trimmed(self, line: int, cells: list[str]) -> list[str]:
         if not has_width(cells, width := len(self.layout.names)):

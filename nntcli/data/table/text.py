@@ -44,7 +44,7 @@ class Lines:
 def records(lines: Iterable[str], delimiter: str, path: Path, strict: bool) -> Iterator[Record]:
     """Empty rows are left out."""
     if delimiter == "space":
-        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
+        lines = (" ".join(line.split()) + "\n" for line in lines)
     reader = csv.reader(
         lines, delimiter=DELIMITERS[delimiter], skipinitialspace=True, strict=strict
     )

@@ -1,0 +1,251 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from nntcli.data.preparation import Preparation
+from nntcli.errors import InputError
+from tests.data_reader import Reader, network
+from tests.harness import ROOT, model_text, report
+
+TABLE = """size,colour,mass,kind
+1.5,red,10,cat
+2.5,blue,20,dog
+3.25,red,30,ant
+4,green,40,dog
+"""
+X = [[1.5, 0, 0, 1, 10], [2.5, 1, 0, 0, 20], [3.25, 0, 0, 1, 30], [4, 0, 1, 0, 40]]
+Y = np.eye(3)[[1, 2, 0, 2]]
+
+
+@pytest.fixture
+def reader(folder, engine):
+    return Reader(engine)
+
+
+FORMS = {
+    "clean": TABLE,
+    "windows": "\ufeff" + TABLE.replace("\n", "\r\n"),
+    "old mac": TABLE.replace("\n", "\r"),
+    "tabs": TABLE.replace(",", "\t"),
+    "aligned": "  " + TABLE.replace(",", "   "),
+    "spaces after commas": TABLE.replace(",", ", "),
+    "decimal commas": TABLE.replace(",", ";").replace(".", ","),
+    "quoted": "".join('"' + line.replace(",", '","') + '"\n' for line in TABLE.splitlines()),
+    "title": "Animals, weighed\n\n" + TABLE,
+    "padded title": "Animals,,,\n,,,\n" + TABLE,
+    "empty rows": "\n" + TABLE.replace("dog\n", "dog\n\n,,,\n"),
+    "margins": "".join(f",{line},,\n" for line in TABLE.splitlines()),
+    "no header": TABLE.split("\n", 1)[1],
+    "no last newline": TABLE.strip(),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_table_reads_alike_however_it_was_saved(reader, form):
+    loaded = reader.train(FORMS[form])
+    assert (loaded.x, loaded.y) == (X, Y.tolist())
+    assert reader.saved.classes == ["ant", "cat", "dog"]
+    assert reader.counts == [1, 1, 2]
+
+
+def test_keys_settle_what_is_ambiguous(reader):
+    assert reader.train(TABLE.encode("utf-16"), encoding="utf-16").x == X
+    grouped, one = "a;y\n1.234;1\n2.500;0\n", network(1, 1, "sigmoid")
+    with pytest.raises(InputError, match=r"line 2, column 'a'.*between its thousands"):
+        reader.train(grouped, one)
+    assert reader.train(grouped, one, decimal="comma").x == [[1234], [2500]]
+    assert reader.train(grouped.replace(".", ","), one, decimal="comma").x[1] == [2.5]
+    with pytest.raises(InputError, match="line 1: this may be the header"):
+        reader.train("2019,y\n5,1\n6,0\n", one)
+    assert reader.train("2019,y\n5,1\n6,0\n", one, header=True).x == [[5], [6]]
+
+
+def test_a_table_is_not_taken_for_raw_records(reader):
+    assert reader.train(TABLE, type="file").x == X
+    np.float32(np.hstack([X, Y])).tofile("raw.txt")
+    assert reader.train(None, path="raw.txt", type="file").x == X
+    assert reader.saved == Preparation()
+
+
+def test_columns_are_chosen_by_name_or_number(reader):
+    loaded = reader.train(TABLE, network(2), label="COLOUR", columns="Mass, 1")
+    assert (loaded.x[0], loaded.y[0]) == ([10, 1.5], [0, 0, 1])
+    loaded = reader.train(TABLE, network(3, 2, "none"), label="mass,size", ignore="kind")
+    assert (loaded.x[1], loaded.y[1]) == ([1, 0, 0], [20, 2.5])
+    assert (reader.saved.classes, reader.saved.targets) == ([], ["mass", "size"])
+    assert (
+        reader.train(TABLE, network(4), columns="mass", categories="mass").x == np.eye(4).tolist()
+    )
+
+
+def test_class_numbers_keep_their_numbers(reader):
+    assert reader.train("a,y\n1,2\n2,0.0\n", network(1)).y == [[0, 0, 1], [1, 0, 0]]
+    assert reader.saved.classes == []
+    reader.train("a,y\n1,10\n2,-1\n3,9\n", network(1), categories="y")
+    assert reader.saved.classes == ["9", "10", "-1"]
+
+
+def test_spellings_that_differ_only_in_case_are_pointed_out(reader):
+    assert reader.train("a,y\nx,0\nX,1\n", network(2)).x == [[0, 1], [1, 0]]
+    assert reader.notices == ["t.csv: in the column 'a', 'X' and 'x' count as two categories."]
+
+
+def test_two_classes_need_only_one_unit(reader):
+    assert reader.train("a,y\n1,yes\n2,no\n3,no\n", network(1, 1, "sigmoid")).y == [[1], [0], [0]]
+    assert (reader.saved.classes, reader.counts) == (["no", "yes"], [2, 1])
+
+
+def test_other_sets_use_the_training_set_s_names(reader):
+    Path("v.csv").write_text("KIND,mass,note,colour,size\ndog,7,x,red,8\n")
+    reader.train(TABLE, None, "valid_set.path=v.csv")
+    assert reader.sets["valid_set"].arrays == [[[8, 0, 0, 1, 7]], [[0, 0, 1]]]
+    reader.saved = None  # as for weights from elsewhere
+    assert reader.open("valid_set")["valid_set"].y == [[0, 0, 1]]
+    Path("v.csv").write_text(TABLE + "1,red,1,dogs\n")
+    with pytest.raises(InputError, match=r"v.csv, line 6, column 'kind': 'dogs' is unknown.*'dog'"):
+        reader.open()
+
+
+def test_new_rows_need_only_the_saved_preparation(reader):
+    reader.train(TABLE)
+    Path("t.csv").unlink()
+    found = reader.infer("id,Mass,colour,size\n\na,20,blue,2.5\nb,40,Green,4\n")
+    assert (found.x, found.names) == ([X[1], X[3]], ["3", "4"])
+    assert reader.infer("2.5,blue,20\n").x == reader.infer("2.5,blue,20,dog\n").x == [X[1]]
+    for table, message in {
+        "size,colour,mass\n1,pink,2\n": "line 2, column 'colour': 'pink' is unknown",
+        "size,color,mass\n1,red,2\n": "no column 'colour'.*Did you mean 'color'",
+        "1,2\n": "it has 2 column.s., but 3 or 4 are expected",
+    }.items():
+        with pytest.raises(InputError, match=message):
+            reader.infer(table)
+
+
+GAPS = TABLE + ",red,NA,cat\n9,?,100,cat\n"
+
+
+def test_missing_values_are_filled_or_dropped_only_on_request(reader):
+    with pytest.raises(InputError, match="line 6, column 'size': the value is missing"):
+        reader.train(GAPS)
+    assert reader.train(GAPS, missing="median").x == [*X, [3.25, 0, 0, 1, 30], [9, 0, 0, 1, 100]]
+    assert reader.infer("size,colour,mass\n1,blue,\n").x == [[1, 1, 0, 0, 30]]
+    assert reader.train(GAPS, missing="drop").x == X
+    reader.open()  # from the cache
+    assert reader.notices == ["t.csv: dropped 2 row(s) that lack a value, the first on line 6."] * 2
+
+
+@pytest.mark.parametrize(
+    ("table", "keys", "message"),
+    [
+        ("", {}, "t.csv: the file is empty"),
+        ("a,b\n", {}, "no row below it"),
+        (TABLE + "1,red,2\n", {}, "line 6: the row has 3 cell"),
+        (TABLE + "1,red,2,cat,3\n", {}, "line 6: the row has 5 cell"),
+        ("1,red\n" + FORMS["no header"], {}, "line 1: the row has 2 cell"),
+        (TABLE + '1,"red,2,cat\n', {}, "line 6: cannot read the row"),
+        (TABLE + "1,red,heavy,cat\n", {}, "line 6, column 'mass': 'heavy' is not a number"),
+        (TABLE + "1,red,1_0,cat\n", {}, "'1_0' is not a number"),
+        (TABLE.replace("0,", "0%,"), {}, "line 2, column 'mass': '10%' is not a number"),
+        (TABLE.replace("0,", "0 kg,"), {}, "line 2, column 'mass': '10 kg' is not a number"),
+        ("a,y\np,1\nq,2\nTotal,3\n", {}, "line 4: the last row looks like a total"),
+        (TABLE + "NaN,red,2,cat\n", {}, "line 6, column 'size': the value is missing"),
+        (TABLE + "1e39,red,2,cat\n", {}, "line 6, column 'size': '1e39' is not a finite"),
+        (TABLE + "1,red,2,\n", {"missing": "median"}, "line 6, column 'kind': the value is miss"),
+        (TABLE + "1,pink,2,cat\n", {}, "colour as 4 categories.*input_shape = 1:1:6"),
+        (TABLE + "1,red,2,eel\n", {}, "there are 4 classes.*unit = 4"),
+        ("1,2,3,4,5,0\n\n1,2,3,4,5,3\n", {}, "line 3, column '6': the value 3 is not a class"),
+        ("1,2,3,4,5,-1\n", {}, "line 1, column '6': the value -1 is not a class"),
+        (TABLE.replace("mass", "size"), {}, "columns 1 and 3 are both named 'size'"),
+        (TABLE, {"label": "kinds"}, "no column 'kinds' for 'label'. Did you mean 'kind'"),
+        (TABLE, {"columns": "size,kind"}, "'kind' is the label"),
+        (TABLE.replace("blue", "blü").encode("cp1252"), {}, "line 3, column 'colour'.*not UTF-8"),
+        (TABLE.encode("utf-16"), {}, "not UTF-8 text"),
+        (TABLE.replace("blue", "b" * 201), {}, "line 3, column 'colour'.*at most 200 characters"),
+        ("1," * 2**20, {}, "line 1: a line may have at most"),
+        ("1," * 20_000, {}, "at most 16,384 columns"),
+        ("a,y\n" + "".join(f"n{n},1\n" for n in range(10_001)), {}, "at most 10,000 categories"),
+    ],
+    ids=lambda value: str(value)[-30:],
+)
+def test_bad_tables_are_refused_with_their_place(reader, table, keys, message):
+    with pytest.raises(InputError, match=message):
+        reader.train(table, **keys)
+
+
+EMBEDDED = model_text(
+    [
+        {"name": "who", "type": "input", "input_shape": 2},
+        {"name": "embed", "type": "embedding", "in_dim": 4, "out_dim": 2, "flatten": True},
+        {"name": "how", "type": "input", "input_shape": 1},
+        {"name": "both", "type": "concat", "input_layers": "embed,how"},
+        {"name": "out", "type": "fully_connected", "unit": 1},
+    ],
+    model={"loss": "mse"},
+)
+
+
+def test_a_table_feeds_several_inputs_and_indices_stay_as_they_are(reader):
+    table = "user,item,price,stars\nbob,3,10,1\nann,0,30,5\n"
+    expected = [[[1, 3], [0, 0]], [[-1], [1]]]
+    assert reader.train(table, EMBEDDED, standardize=True).arrays == [*expected, [[1], [5]]]
+    assert reader.infer(table).arrays == expected
+    assert reader.infer("item,user\n3,bob\n0,ann\n", "price\n10\n30\n").arrays == expected
+    with pytest.raises(InputError, match="line 4, column 'item': the value 4 is not an index"):
+        reader.train(table + "ann,4,1,1\n", EMBEDDED)
+
+
+def test_a_long_table_is_read_across_blocks(reader, random):
+    values = random.normal(size=(12_000, 6)).astype(np.float32)
+    np.savetxt("t.csv", values, delimiter=",")
+    model = network(5, 1, "none").replace('"batch_size": 3', '"batch_size": 4000')
+    np.testing.assert_array_equal(np.hstack(reader.train(None, model).arrays), values)
+
+
+def test_the_fingerprint_follows_the_content(reader):
+    Path("copy.csv").write_text(TABLE)
+    first = reader.train(TABLE).fingerprint
+    assert reader.train(None, path="copy.csv").fingerprint == first
+    assert reader.train(TABLE.replace("40", "41")).fingerprint != first
+    assert reader.train(TABLE.replace("4,green,40,dog", "4,green,40,cat")).fingerprint != first
+
+
+def test_keys_that_contradict_the_weights_or_the_training_set_are_refused(reader):
+    reader.train(TABLE)
+    for settings, message in {
+        ("train_set.ignore=mass",): "'ignore' is not as it was",
+        ("test_set.path=t.csv", "test_set.label=colour"): "'label' differs from the training",
+        ("train_set.standardize=true", "train_set.mean=1"): "but 'mean' states one",
+    }.items():
+        with pytest.raises(InputError, match=message):
+            reader.open(settings=settings)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        *("", "[]", "[" * 10**5, '{"classes": "ab"}', '{"classes": [1]}', '{"other": 1}'),
+        '{"scale": {"scale": NaN, "mean": [0], "std": [1]}}',
+        '{"scale": {"scale": 1, "mean": [0], "std": [0]}}',
+        '{"scale": {"scale": 1, "mean": [0], "std": []}}',
+        '{"split": {"share": 2, "kind": "tail", "seed": 0}}',
+        '{"split": {"share": 0.5, "kind": "tail"}}',
+        json.dumps({"table": {"header": [], "inputs": [[{"name": "a"}]], "labels": []}}),
+        json.dumps(
+            {"table": {"header": ["a"], "inputs": [[{"name": "a"}]], "labels": [], "hop": 0}}
+        ),
+    ],
+    ids=lambda text: text[:40],
+)
+def test_a_damaged_preparation_is_refused(damage):
+    with pytest.raises(InputError, match=r"weights: .* is damaged"):
+        Preparation.from_json(damage, "weights")
+
+
+def test_the_penguins_are_told_apart(folder):
+    config = ROOT / "configs" / "penguins.yaml"
+    report("train", config, "--seed", 3, "--save", "w.bin")
+    scored = report("eval", config, "--weights", "w.bin")
+    assert scored["samples"] == 69
+    assert scored["accuracy"] > 0.95
