@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from nntcli.cli.output import Output
+from nntcli.runtime.cache import cache_folder
 from tests.harness import ROOT, nntcli, report
 from tests.project import COMMAND, files_in, write_project
 
@@ -266,3 +268,33 @@ def test_shell_completion(line, answer):
 def test_names_cannot_steer_the_terminal(capsys):
     Output(as_json=False).table([">>a\nb"], [["\x1b[2J\x9b\r\u202e"]])
     assert capsys.readouterr().out.split("\n")[:3] == ["   >a b", "-------", "?[2J???"]
+
+
+def test_closed_streams_and_odd_paths_give_no_traceback():
+    assert subprocess.run(["sh", "-c", '"$@" >&- 2>&-', "sh", *COMMAND, "train"]).returncode == 0
+    Path("loop.bin").symlink_to("loop.bin")
+    assert "leads back to itself" in nntcli("train", "--save=loop.bin", status=2).stderr
+    assert "name too long" in nntcli("train", f"--save={'w' * 300}.bin", status=2).stderr
+
+
+def test_read_only_folders_and_no_home(folder):
+    # Root may write anywhere, unless it gives that up.
+    unprivileged = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] * (os.geteuid() == 0)
+    if unprivileged and subprocess.run(["sh", "-c", '"$@" true', "sh", *unprivileged]).returncode:
+        pytest.skip("root cannot give up its privileges here")
+    nntcli("train")
+    shutil.copytree(cache_folder(), Path("cache", cache_folder().name))
+    Path("out").mkdir()
+    for path in (folder, *folder.glob("*.*"), Path("cache"), *Path("cache").rglob("*")):
+        path.chmod(0o555)
+
+    def run(*arguments):
+        command = [*unprivileged, "env", "-u", "HOME", "NNTCLI_CACHE_DIR=cache", *COMMAND]
+        return subprocess.run([*command, *arguments], capture_output=True, text=True)
+
+    refused = run("train")
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert "cannot be written" in refused.stderr
+    for arguments in (["eval"], ["train", "--save=out/w.bin", "--set=model.patience=1"]):
+        done = run(*arguments)
+        assert (done.returncode, done.stderr) == (0, "")

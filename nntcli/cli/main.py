@@ -1,8 +1,10 @@
 """The process's entry: turns every way of ending into a message and an exit status."""
 
+import errno
 import gc
 import os
 import sys
+from pathlib import Path
 from typing import NoReturn
 
 import click
@@ -12,6 +14,8 @@ from nntcli.cli.output import Output
 from nntcli.cli.signals import Stopped, stop_on_signals
 from nntcli.errors import NntcliError
 
+BAD_PATH_ERRORS = (errno.EACCES, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
+
 
 def main() -> NoReturn:
     # NumPy would start a pool of BLAS threads that nothing here uses.
@@ -19,6 +23,7 @@ def main() -> NoReturn:
     # Compiling a graph makes many objects and few cycles; collecting took a third of its time.
     gc.set_threshold(1_000_000)
     stop_on_signals()
+    _supply_what_is_missing()
     output = Output(as_json="--json" in sys.argv)
     try:
         status = nntcli.main(prog_name="nntcli", standalone_mode=False, obj=output) or 0
@@ -28,11 +33,23 @@ def main() -> NoReturn:
         status = error.exit_code
     except NntcliError as error:
         status = output.fail(error.status, str(error), error.exit_status)
-    except (OSError, MemoryError) as error:
-        status = output.fail("error", str(error) or "out of memory", 1)
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        status = output.fail("error", message, 2 if error.errno in BAD_PATH_ERRORS else 1)
+    except MemoryError:
+        status = output.fail("error", "out of memory", 1)
     except Stopped as stop:
         status = output.fail("stopped", str(stop), stop.exit_status)
     except Exception as error:
         output.finish("error", error=f"a fault in nntcli: {error!r}")
         raise  # not the user's mistake, so the traceback is what a report needs
     sys.exit(status)
+
+
+def _supply_what_is_missing() -> None:
+    """A container may run a user that has no home, and a script may close the streams."""
+    if not os.path.expanduser("~").startswith("/"):  # noqa: PTH111
+        os.environ["HOME"] = "/"  # as Docker does; caches there are then treated as read-only
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115

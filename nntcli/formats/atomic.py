@@ -12,8 +12,10 @@ from nntcli.errors import InputError, RunError
 
 def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
     """Refuse before the work what would fail after it, or would replace one of the `inputs`."""
-    target = path.resolve()
-    if target in (each.resolve() for each in inputs):
+    target = Path(os.path.realpath(path))  # resolve() would raise for a loop of links
+    if target.is_symlink():
+        raise InputError(path, "this link leads back to itself", "Remove it.")
+    if str(target) in map(os.path.realpath, inputs):
         raise InputError(
             path, "writing it would replace another file of this command", "Choose another."
         )

@@ -50,7 +50,7 @@ class Classes:
         width = labels.shape[-1]
         for pair in _pieces(outputs, labels, max(width, min(CHUNK_VALUES, PIECE_ROWS * width))):
             found, wanted = (
-                (rows.argmax(-1) if width == self.count else (rows > 0.5).astype(np.intp)).ravel()
+                (rows.argmax(-1) if width > 1 else (rows > 0.5).astype(np.intp)).ravel()
                 for rows in pair
             )
             np.add.at(self.actual, wanted, 1)
@@ -109,9 +109,8 @@ class Tags(Classes):
 def tally_for(port: Port) -> Errors | Classes:
     if not port.has_classes:
         return Errors()
-    if port.function == "softmax":
-        return Classes(port.shape.width)
-    return Classes(2) if port.shape.width == 1 else Tags(port.shape.width)
+    is_one_of = port.function == "softmax" or port.shape.width == 1
+    return (Classes if is_one_of else Tags)(port.class_count)
 
 
 def _pieces(outputs: Array, labels: Array, most: int) -> Iterator[tuple[Array, Array]]:
