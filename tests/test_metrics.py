@@ -73,7 +73,7 @@ def test_many_classes_fit_the_memory_and_the_screen(random, capsys, count):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 200_000
-    report_classes(Output(as_json=False), tally, [f"{n} long name" * 9 for n in range(count)])
+    report_classes(Output(as_json=False), tally, lambda number: f"{number} long name" * 9)
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) <= 40
     assert max(map(len, lines)) <= 100

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from nntcli.cli.gate import enforce
@@ -14,7 +15,7 @@ from nntcli.formats.weight_files import read_preparation
 from nntcli.graph.lowering import Mode
 from nntcli.runtime.engine import Engine
 from nntcli.system import peak_resident_bytes
-from nntcli.training.metrics import Metrics, class_names
+from nntcli.training.metrics import Metrics, class_name
 from nntcli.training.scoring import score
 from nntcli.training.session import Session
 
@@ -41,7 +42,7 @@ def run(request: Request, weights: Path | None, required: Sequence[str]) -> None
     main = scores[names[0]]
     output.report |= {"set": names[0], "weights": weights and str(weights), **main.fields()}
     if main.classes:
-        report_classes(output, main.classes, class_names(sets.preparation, main.classes.count))
+        report_classes(output, main.classes, partial(class_name, sets.preparation))
     output.report["peak_rss_bytes"] = peak_resident_bytes()
     enforce(output, requirements, lambda metric: metric.of(scores[metric.set]))
     output.finish()

@@ -3,6 +3,7 @@
 import errno
 import gc
 import os
+import pwd
 import sys
 from pathlib import Path
 from typing import NoReturn
@@ -48,8 +49,11 @@ def main() -> NoReturn:
 
 def _supply_what_is_missing() -> None:
     """A container may run a user that has no home, and a script may close the streams."""
-    if not os.path.expanduser("~").startswith("/"):  # noqa: PTH111
-        os.environ["HOME"] = "/"  # as Docker does; caches there are then treated as read-only
+    if not os.environ.get("HOME", "").startswith("/"):
+        try:
+            os.environ["HOME"] = pwd.getpwuid(os.getuid()).pw_dir or "/"
+        except KeyError:
+            os.environ["HOME"] = "/"  # as Docker does; a cache there is read-only
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:
             setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115

@@ -1,6 +1,6 @@
 """Scores, for people and as JSON."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from heapq import nlargest, nsmallest
 from itertools import permutations
 from math import isnan
@@ -8,6 +8,8 @@ from math import isnan
 from nntcli.cli.output import Output, Rows
 from nntcli.training.scoring import Score
 from nntcli.training.tallies import Classes, Counts
+
+Naming = Callable[[int], str]
 
 MOST_SHOWN_CLASSES, MOST_SHOWN_MISTAKES = 20, 10
 MOST_MATRIX_CLASSES = 12
@@ -22,27 +24,27 @@ FORMS = {
 }
 
 
-def score_text(score: Score, without: Sequence[str] = ()) -> str:
-    metrics = (FORMS[key].format(v) for key, v in score.metrics.items() if key not in without)
-    return f"loss {score.loss:.4f}{''.join(metrics)}"
+def score_text(score: Score, is_brief: bool = False) -> str:
+    shown = (key for key in score.metrics if not (is_brief and key.endswith("_accuracy")))
+    return f"loss {score.loss:.4f}" + "".join(FORMS[k].format(score.metrics[k]) for k in shown)
 
 
-def report_classes(output: Output, classes: Classes, names: Sequence[str]) -> None:
+def report_classes(output: Output, classes: Classes, name_of: Naming) -> None:
     if output.as_json:
         rows = output.report["classes"] = Rows()
-        for number, name in enumerate(names):
+        for number in range(classes.count):
             shares = {"precision": classes.precision(number), "recall": classes.recall(number)}
-            rows.append({"name": name, **shares, "count": classes.actual.item(number)})
+            rows.append({"name": name_of(number), **shares, "count": classes.actual.item(number)})
         if classes.confusion is not None:
             output.report["confusion"] = classes.confusion.tolist()
         return
-    _show_classes(output, classes, names)
+    _show_classes(output, classes, name_of)
     if classes.confusion is not None:
         show = _show_matrix if classes.count <= MOST_MATRIX_CLASSES else _show_mistakes
-        show(output, classes.confusion, names)
+        show(output, classes.confusion, name_of)
 
 
-def _show_classes(output: Output, classes: Classes, names: Sequence[str]) -> None:
+def _show_classes(output: Output, classes: Classes, name_of: Naming) -> None:
     shown: Sequence[int] = range(classes.count)
     output.line("")
     if classes.count > MOST_SHOWN_CLASSES:
@@ -50,7 +52,7 @@ def _show_classes(output: Output, classes: Classes, names: Sequence[str]) -> Non
         output.line(f"The {len(shown)} of {classes.count:,} classes with the lowest recall:")
     rows = (
         (
-            _short(names[number]),
+            _short(name_of(number)),
             _percent(classes.precision(number)),
             _percent(classes.recall(number)),
             f"{classes.actual[number]:,}",
@@ -60,16 +62,17 @@ def _show_classes(output: Output, classes: Classes, names: Sequence[str]) -> Non
     output.table(("Class", ">Precision", ">Recall", ">Count"), rows)
 
 
-def _show_matrix(output: Output, confusion: Counts, names: Sequence[str]) -> None:
+def _show_matrix(output: Output, confusion: Counts, name_of: Naming) -> None:
+    names = list(map(name_of, range(len(confusion))))
     letters = min(MATRIX_LETTERS // len(names) - 2, MOST_NAME_LETTERS)
     headers = ["Actual \\ predicted", *(f">{_short(name, letters)}" for name in names)]
     output.table(headers, ((_short(n), *row) for n, row in zip(names, confusion, strict=True)))
 
 
-def _show_mistakes(output: Output, confusion: Counts, names: Sequence[str]) -> None:
-    pairs = filter(confusion.item, permutations(range(len(names)), 2))
+def _show_mistakes(output: Output, confusion: Counts, name_of: Naming) -> None:
+    pairs = filter(confusion.item, permutations(range(len(confusion)), 2))
     rows = [
-        (_short(names[actual]), _short(names[predicted]), f"{confusion[actual, predicted]:,}")
+        (_short(name_of(actual)), _short(name_of(predicted)), f"{confusion[actual, predicted]:,}")
         for actual, predicted in nlargest(MOST_SHOWN_MISTAKES, pairs, confusion.item)
     ]
     if rows:

@@ -61,13 +61,12 @@ def run(
         with signals_noted(signals):
             _train(output, session, trainer)
         saved = trainer.keeper.last if options.save_path else None
+        output.report["saved"] = saved and str(target)
         if signals:
-            output.report["saved"] = saved and str(saved)
             kept = f"{saved} has the run {trainer.progress.position}; --resume goes on."
             raise Stopped(signals[0], kept if saved else "Nothing was saved.")
         if engine.is_timed:
             report_profile(output, session.passes["train_set"], trace)
-        output.report["saved"] = saved and str(target)
         _conclude(output, session, trainer, requirements)
     output.finish()
 
@@ -81,12 +80,10 @@ def _train(output: Output, session: Session, trainer: Trainer) -> None:
             curve.add(epoch)
             if output.as_json:
                 reports.append(epoch.fields())
-            brief = epoch.valid and score_text(
-                epoch.valid, ("baseline_accuracy", "balanced_accuracy")
-            )
+            valid = f"  valid {score_text(epoch.valid, is_brief=True)}" if epoch.valid else ""
             output.narrate(
                 f"epoch {epoch.number:{len(str(epochs))}}/{epochs}  loss {epoch.train_loss:.4f}"
-                f"{f'  valid {brief}' if brief else ''}  {epoch.seconds:.1f} s"
+                f"{valid}  {epoch.seconds:.1f} s"
                 f"  {epoch.samples / epoch.seconds:,.0f} samples/s"
                 f"{'  best' * (epoch.number == trainer.progress.best_epoch)}"
             )

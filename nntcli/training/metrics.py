@@ -3,6 +3,8 @@
 import operator
 import re
 from collections.abc import Sequence
+from functools import partial
+from math import inf
 from typing import NamedTuple
 
 from nntcli.config.values import number
@@ -28,7 +30,7 @@ class Metric(NamedTuple):
 
     def merit(self, value: float) -> float:
         """More is better, and NaN is worst."""
-        return max(-float("inf"), -value if self.name in LESS_IS_BETTER else value)
+        return max(-inf, -value if self.name in LESS_IS_BETTER else value)
 
 
 class Requirement(NamedTuple):
@@ -94,13 +96,13 @@ class Metrics:
         ]
 
     def _class_number(self, name: str, where: object) -> int:
-        names = class_names(self._preparation, self._class_count)
-        if name not in names:
-            raise InputError(where, f"there is no class '{name}'", nearest(name, names))
-        return names.index(name)
+        numbers, name_of = range(self._class_count), partial(class_name, self._preparation)
+        if (found := next((n for n in numbers if name_of(n) == name), None)) is None:
+            hint = nearest(name, map(name_of, numbers))
+            raise InputError(where, f"there is no class '{name}'", hint)
+        return found
 
 
-def class_names(preparation: Preparation, count: int) -> list[str]:
+def class_name(preparation: Preparation, number: int) -> str:
     """Outputs that have no name go by their numbers."""
-    names = preparation.classes[:count]
-    return [*names, *map(str, range(len(names), count))]
+    return preparation.classes[number] if number < len(preparation.classes) else str(number)

@@ -101,6 +101,7 @@ class Trainer:
         )
         if valid and self.keeper.keeps_best:
             self._note_if_best(valid)
+        valid = valid and valid._replace(classes=None)  # or callers would keep every epoch's counts
         return Epoch(number, loss, seconds, samples - skipped, valid)
 
     def _train(self, advance: Advance) -> None:
