@@ -58,12 +58,13 @@ def best_of(last: Path, expected: Path | None) -> Path | None:
 
 def _is_best(candidate: Header, last: Header) -> bool:
     own, known = candidate.progress, last.progress
-    is_that_epoch = not own.best_epoch or own.best_epoch == own.epoch == known.best_epoch
-    is_as_known = is_that_epoch and own.best_loss == known.best_loss
-    if not (settings := candidate.metadata.get("settings")):
-        return is_as_known and isfinite(own.best_loss)
+    has_that_loss = own.best_loss == known.best_loss
+    if not (settings := candidate.metadata.get("settings")):  # older files note no more than that
+        return has_that_loss and isfinite(own.best_loss)
+    place = (known.best_epoch, 0) if known.best_epoch else (known.epoch, own.samples)
+    is_known = has_that_loss and (own.epoch, own.samples) == place
     is_newer = own.best_epoch == own.epoch == known.epoch + 1  # killed between the two saves
-    return settings == last.metadata.get("settings") and (is_as_known or is_newer)
+    return settings == last.metadata.get("settings") and (is_known or is_newer)
 
 
 def naming_best(best: Path | None, last: Path) -> dict[str, str]:
