@@ -15,7 +15,7 @@ from nntcli.data.dataset import open_input
 from nntcli.data.loader import batch_sizes
 from nntcli.data.stored import StoredArray
 from nntcli.errors import InputError
-from nntcli.formats.predictions import predictions_file
+from nntcli.formats.predictions import array_file
 from nntcli.graph.lowering import Mode
 from nntcli.runtime.engine import Engine
 from nntcli.system import peak_resident_bytes
@@ -33,7 +33,7 @@ def run_generate(
 ) -> None:
     model, output = request.load_model(Mode.INFER), request.output
     vocabulary = vocabulary_of(model)
-    check_files(model, inputs, outputs)
+    check_files(model, inputs, outputs, [".npy"])
     weights = saved_weights(model, weights)
     batch_size = model.spec.model.batch_size
     with ExitStack() as stack:
@@ -48,14 +48,14 @@ def run_generate(
         batches = batch_sizes(samples, batch_size)
         sequences = Incremental(model, engine, length + count - 1, {length, 1}, batches, weights)
         files = [
-            stack.enter_context(predictions_file(path, (samples, length + count), "<i8"))
+            stack.enter_context(array_file(path, (samples, length + count), "<i8"))
             for path in outputs
         ]
         if output.as_json and not files:
             output.report["sequences"] = Rows()
         for tokens in (sequences.generate(batch, count) for batch in prompts):
             if files:
-                files[0](tokens)
+                files[0](tokens, ())
             for row in () if files else tokens:
                 if output.as_json:
                     output.report["sequences"].append(row.tolist())

@@ -1,32 +1,28 @@
 """nntcli infer"""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from itertools import chain, count, islice
+from itertools import count, islice
 from pathlib import Path
 from time import perf_counter
 
-from nntcli.cli.output import Output, Rows
+from nntcli.cli.output import Output
 from nntcli.cli.profile import check_trace, report_profile
 from nntcli.cli.request import Request, saved_weights
+from nntcli.cli.sinks import open_sinks
 from nntcli.config.source import DATA_SECTIONS
 from nntcli.config.values import Shape
 from nntcli.data.dataset import Dataset, input_columns, open_dataset, open_input
+from nntcli.data.preparation import Preparation
 from nntcli.data.stored import StoredArray
 from nntcli.errors import InputError
-from nntcli.formats.checkpoint import Array, pieces_of
-from nntcli.formats.predictions import check_predictions_target, predictions_file
+from nntcli.formats.predictions import SUFFIXES, check_predictions_target
+from nntcli.formats.weight_files import read_preparation
 from nntcli.graph.lowering import Mode
-from nntcli.graph.node import LayerNode
-from nntcli.layers.centroid import CentroidKnn
 from nntcli.runtime.engine import Engine
 from nntcli.system import peak_resident_bytes
 from nntcli.training.model import Model
 from nntcli.training.session import Session
-
-TEXT_VALUES = 2**12
-
-Sink = Callable[[Array], object]
 
 
 def run(
@@ -47,12 +43,15 @@ def run(
         model = model.ending_at(layer) if layer else model
         engine = stack.enter_context(Engine(model.threads, output.notice, profile or bool(trace)))
         session = Session(model, engine, {"samples": (Mode.INFER, dataset)}, weights)
-        sinks = _open_sinks(model, dataset.count, outputs, output, stack)
+        preparation = (weights and not layer and read_preparation(weights)) or Preparation()
+        sinks = open_sinks(model, preparation, dataset.count, outputs, output, stack)
+        names = map(str, count(1))
         start = perf_counter()
         for batch in session.passes["samples"].batches():
             batch.run()
+            own_names = list(islice(names, batch.size))
             for sink, predictions in zip(sinks, batch.outputs, strict=True):
-                sink(predictions)
+                sink(predictions, own_names)
         output.report["seconds"] = perf_counter() - start
         if engine.is_timed:
             report_profile(output, session.passes["samples"], trace)
@@ -63,7 +62,12 @@ def run(
     )
 
 
-def check_files(model: Model, inputs: Sequence[Path], outputs: Sequence[Path]) -> None:
+def check_files(
+    model: Model,
+    inputs: Sequence[Path],
+    outputs: Sequence[Path],
+    suffixes: Sequence[str] = SUFFIXES,
+) -> None:
     ends = [model.graph.nodes[name].section.name for name, _ in model.graph.outputs]
     for option, paths, layers in (
         ("--input", inputs, [p.layer for p in model.ports.inputs]),
@@ -73,7 +77,9 @@ def check_files(model: Model, inputs: Sequence[Path], outputs: Sequence[Path]) -
             hint = f"Give one for each of these, in order: {', '.join(layers)}."
             raise InputError(option, f"{len(paths)} given, but the model needs {len(layers)}", hint)
     for number, path in enumerate(outputs):
-        check_predictions_target(path, [*inputs, *outputs[:number], *model.spec.data_paths])
+        check_predictions_target(
+            path, [*inputs, *outputs[:number], *model.spec.data_paths], suffixes
+        )
 
 
 def open_test_set(model: Model, stack: ExitStack) -> Dataset:
@@ -116,49 +122,3 @@ def _sized_for(model: Model, arrays: Sequence[StoredArray], output: Output) -> M
                 + "."
             )
     return model
-
-
-def _open_sinks(
-    model: Model, samples: int, paths: Sequence[Path], output: Output, stack: ExitStack
-) -> list[Sink]:
-    """One for each of the model's outputs."""
-    ends = [(model.graph.nodes[name], number) for name, number in model.graph.outputs]
-    if paths:
-        shapes = ((samples, *node.output_shapes[number]) for node, number in ends)
-        return list(map(stack.enter_context, map(predictions_file, paths, shapes)))
-    if not output.as_json:
-        return [_printer(output, node, is_named=len(ends) > 1) for node, _ in ends]
-    lists = [Rows() for _ in ends]
-    output.report["predictions"] = Rows(*lists)
-    return list(map(_collector, lists))
-
-
-def _collector(rows: Rows) -> Sink:
-    def collect(batch: Array) -> None:
-        for sample in batch:
-            rows.append_in_pieces(
-                piece.ravel().tolist() for piece in pieces_of(sample, TEXT_VALUES)
-            )
-
-    return collect
-
-
-def _printer(output: Output, node: LayerNode, is_named: bool) -> Sink:
-    rows = count(1)
-    is_classifier = node.function == "softmax" and not isinstance(node.layer, CentroidKnn)
-    prefix = f"{node.section.name}  " if is_named else ""
-
-    def words(sample: Array) -> Iterator[str]:
-        yield f"{next(rows)}  {prefix}"
-        if is_classifier and sample.size == sample.shape[-1]:
-            yield f"class {sample.argmax()}  probability {sample.max():.4f}"
-        else:
-            yield from (f"{' ' * bool(n)}{value:.6g}" for n, value in enumerate(sample.flat))
-        yield "\n"
-
-    def show(batch: Array) -> None:
-        text = chain.from_iterable(map(words, batch))
-        while piece := "".join(islice(text, TEXT_VALUES)):
-            output.line(piece, end="")
-
-    return show

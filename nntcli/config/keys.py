@@ -20,6 +20,7 @@ class Key(NamedTuple):
     kind: Kind
     choices: tuple[str, ...]
     default: object  # MISSING if the key is required
+    type: object = str
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -76,7 +77,7 @@ def _declaration(field: Field[Any]) -> Key:
     if origin_of(annotation) not in (Annotated, Literal):
         annotation = arguments_of(annotation)[0]  # X | None
     if origin_of(annotation) is Annotated:
-        return Key(arguments_of(annotation)[1], (), field.default)
+        return Key(arguments_of(annotation)[1], (), field.default, arguments_of(annotation)[0])
     choices = arguments_of(annotation)
     kind = Kind(
         f"one of {', '.join(choices)}", lambda text: require(text.lower(), text.lower() in choices)

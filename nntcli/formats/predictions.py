@@ -1,32 +1,127 @@
-"""Predictions as an .npy file, written batch by batch."""
+"""Predictions as .npy, .csv or .json, written batch by batch."""
 
-from collections.abc import Callable, Iterable, Iterator
+import csv
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from io import TextIOWrapper
+from math import isfinite
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nntcli.config.values import NUMBER
 from nntcli.errors import InputError
 from nntcli.formats.atomic import check_writable, replacing
-from nntcli.formats.checkpoint import pieces_of
+from nntcli.formats.checkpoint import Array, pieces_of
+
+SUFFIXES = (".npy", ".csv", ".json")
+MOST_COLUMNS = 16_000  # about what a spreadsheet takes
+
+Sink = Callable[[NDArray[Any], Sequence[str]], object]
+"""Takes a batch, and the name of each sample in it."""
 
 
-def check_predictions_target(path: Path, inputs: Iterable[Path]) -> None:
-    if path.suffix.lower() != ".npy":
-        raise InputError(path, "predictions are written as .npy", "End the name in .npy.")
+class Legend(NamedTuple):
+    """What the values of one output mean."""
+
+    size: int
+    classes: Sequence[str] = ()  # two for a single value, which is the second one's probability
+    targets: Sequence[str] = ()
+    measure: str = "probability"  # of a class
+
+    @property
+    def columns(self) -> Sequence[str]:
+        return self.classes or self.targets or [f"value_{n}" for n in range(self.size)]
+
+    def values(self, sample: Array) -> Array:
+        """One for each column."""
+        flat = sample.ravel()
+        return np.append(1 - flat, flat) if len(self.classes) > self.size else flat
+
+    def verdict(self, sample: Array) -> tuple[str, float]:
+        """The likeliest class, and its probability."""
+        values = self.values(sample)
+        return self.classes[int(values.argmax())], _shortest(values.max())
+
+
+def check_predictions_target(
+    path: Path, inputs: Iterable[Path], suffixes: Sequence[str] = SUFFIXES
+) -> None:
+    if path.suffix.lower() not in suffixes:
+        cause = f"predictions are written as {', '.join(suffixes)}"
+        raise InputError(path, cause, f"End the name in {suffixes[0]}, for example.")
     check_writable(path, inputs)
 
 
 @contextmanager
-def predictions_file(
-    path: Path, shape: tuple[int, ...], dtype: str = "<f4"
-) -> Iterator[Callable[[NDArray[Any]], object]]:
-    """Yields a function that appends a batch."""
+def array_file(path: Path, shape: tuple[int, ...], dtype: str = "<f4") -> Iterator[Sink]:
     with replacing(path) as file:
         header = {"descr": dtype, "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
-        yield lambda batch: file.writelines(
+        yield lambda batch, names: file.writelines(
             np.ascontiguousarray(piece, dtype).data for piece in pieces_of(batch)
         )
+
+
+@contextmanager
+def records_file(path: Path, legend: Legend) -> Iterator[Sink]:
+    """A row or an object for each sample."""
+    if legend.size > MOST_COLUMNS:
+        cause = f"a sample has {legend.size:,} values, and such a file at most {MOST_COLUMNS:,}"
+        raise InputError(path, cause, "Write an .npy file.")
+    with replacing(path) as file:
+        text = TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
+        if path.suffix.lower() == ".csv":
+            yield _csv_sink(text, legend)
+        else:
+            yield _json_sink(text, legend)
+            text.write("\n]\n")
+        text.detach()
+
+
+def _csv_sink(text: IO[str], legend: Legend) -> Sink:
+    writer, columns = csv.writer(text), legend.columns
+    if legend.classes:
+        columns = ["label", legend.measure, *(f"{legend.measure}_{name}" for name in columns)]
+    writer.writerow(map(_as_text, ["sample", *columns]))
+
+    def row(name: str, sample: Array) -> list[object]:
+        label, probability = legend.verdict(sample) if legend.classes else ("", 0)
+        verdict = [_as_text(label), probability] * bool(legend.classes)
+        return [_as_text(name), *verdict, *map(_shortest, legend.values(sample))]
+
+    return lambda batch, names: writer.writerows(map(row, names, batch))
+
+
+def _json_sink(text: IO[str], legend: Legend) -> Sink:
+    separator, columns = "[", legend.columns
+
+    def write(batch: Array, names: Sequence[str]) -> None:
+        nonlocal separator
+        for name, sample in zip(names, batch, strict=True):
+            values = [x if isfinite(x) else None for x in map(_shortest, legend.values(sample))]
+            record: dict[str, Any] = {"sample": name}
+            if legend.classes:
+                record["label"], probability = legend.verdict(sample)
+                record[legend.measure] = probability if isfinite(probability) else None
+            is_named = legend.classes or legend.targets
+            record["values"] = dict(zip(columns, values, strict=True)) if is_named else values
+            text.write(f"{separator}\n{json.dumps(record)}")
+            separator = ","
+
+    return write
+
+
+def _shortest(value: np.floating[Any]) -> float:
+    """With no more digits than its own type needs."""
+    return float(str(value))
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    is_formula = re.match(r"\s*[-=+@]|[\t\r]", cell) and not NUMBER.fullmatch(cell)
+    return f"'{cell}" if is_formula else cell

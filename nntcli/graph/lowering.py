@@ -119,6 +119,7 @@ class Lowering:
                 training and self._graph.nodes[c.layer].runs_backward for c in node.inputs
             ],
             label=label and _as_seen(node, [label.slice(0, samples)])[0],
+            class_weights=self._graph.class_weights.get(node.name) if training else None,
             loss_weight=outputs[0].shape[2] if node.keys.distribute else 1,  # each row is a loss
             loss_scale=value(LOSS_SCALE) if self._updates.scales_loss else 1,
             first_position=value(FIRST_POSITION)

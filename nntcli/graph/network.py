@@ -12,9 +12,11 @@ from nntcli.graph.finalize import Sizing, finalize
 from nntcli.graph.node import LayerNode, create_node
 from nntcli.graph.order import topological_order
 from nntcli.graph.realizers import attach_loss, ends_of, realize
-from nntcli.layers.loss import Labelled
+from nntcli.layers.context import ClassWeights
+from nntcli.layers.loss import Labelled, Loss
 from nntcli.layers.weight import Weight
 from nntcli.ops.op import Phase
+from nntcli.ops.tensor import Role, View, new_tensor
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class NetworkGraph:
     inputs: list[LayerNode]
     losses: list[LayerNode]  # in the order of their labels
     outputs: list[Connection]
+    class_weights: dict[str, ClassWeights]  # by loss layer; for training
 
     @cached_property
     def weights(self) -> list[Weight]:
@@ -95,7 +98,29 @@ def compile_graph(
         _as_listed(spec, "input_layers", inputs),
         _as_listed(spec, "label_layers", losses, shares_label) if with_loss else losses,
         _outputs_of([by_section[end.section.name] for end in ends]),
+        _class_weights(spec, losses) if with_loss and spec.model.class_weight != "none" else {},
     )
+
+
+def _class_weights(spec: ModelSpec, losses: list[LayerNode]) -> dict[str, ClassWeights]:
+    def vector(node: LayerNode, name: str) -> View:
+        return new_tensor(f"{node.name}:{name}", node.output_shapes[0][2:], Role.CONTROL)
+
+    weights = {
+        n.name: ClassWeights(
+            vector(n, "present"), vector(n, "absent") if n.function == "sigmoid" else None
+        )
+        for n in losses
+        if isinstance(n.layer, Loss)
+        and (
+            n.function == "softmax"
+            or (n.function == "sigmoid" and n.layer.labels_are_probabilities)
+        )
+    }
+    if not weights:
+        hint = "Remove it, or use `loss = cross` after a softmax or a sigmoid."
+        raise spec.model_section.error("class_weight", "'class_weight' needs classes", hint)
+    return weights
 
 
 def _outputs_of(nodes: list[LayerNode]) -> list[Connection]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from nntcli.config.source import Section
 from nntcli.config.values import Shape
@@ -97,6 +98,13 @@ class InitLayerContext:
         return first
 
 
+class ClassWeights(NamedTuple):
+    """What a loss is multiplied by, for each class along W."""
+
+    present: View
+    absent: View | None  # if each output is a question of its own, as after a sigmoid
+
+
 @dataclass
 class RunLayerContext:
     """Views are B:C:H:W. Listing an op costs nothing: those whose results go unused are dropped."""
@@ -113,6 +121,7 @@ class RunLayerContext:
     caches: dict[str, View]
     wants_derivatives: list[bool]  # by input
     label: View | None
+    class_weights: ClassWeights | None
     loss_weight: float
     loss_scale: Term  # a loss multiplies its derivative by it
     first_position: Term

@@ -8,9 +8,9 @@ from nntcli.layers.activation import prepare_softmax
 from nntcli.layers.context import InitLayerContext, RunLayerContext, rows_of
 from nntcli.layers.layer import Layer, Ops
 from nntcli.ops.controls import LOSS
-from nntcli.ops.formula import Formula, log, sigmoid, softplus, value
+from nntcli.ops.formula import Formula, Term, log, sigmoid, softplus, value
 from nntcli.ops.map import assign
-from nntcli.ops.reduction import add_to_loss
+from nntcli.ops.reduction import Sum, add_to_loss
 from nntcli.ops.rowwise import Softmax
 from nntcli.ops.tensor import PLAIN
 
@@ -52,15 +52,26 @@ class Loss(Labelled):
         yield from self.predict(run)
         if run.label:
             costs = run.tensor("costs", run.input.shape)
-            yield assign(costs, self.cost(run, self.label(run)))
+            if run.class_weights and not run.class_weights.absent:
+                shares = run.tensor("class_shares", run.input.shape)
+                yield assign(shares, value(run.label) * run.class_weights.present)
+                yield Sum(run.tensor("row_weights", (*shares.shape[:3], 1)), shares)
+            yield assign(costs, self.cost(run, self.label(run)) * _class_weight(run))
             yield from add_to_loss(costs, run.loss_weight * run.share / self.divisor(run))
 
     def calc_derivative(self, run: RunLayerContext) -> Ops:
         slope = self.slope(run, self.label(run)) * (run.loss_weight * run.share / self.divisor(run))
-        yield assign(run.input_grad, slope * run.loss_scale)
+        yield assign(run.input_grad, slope * _class_weight(run) * run.loss_scale)
 
     def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
         return (3,)
+
+
+def _class_weight(run: RunLayerContext) -> Term:
+    if not (run.class_weights and run.label):
+        return 1
+    present, absent = run.class_weights
+    return (value(present) - absent) * run.label + absent if absent else run.kept("row_weights")
 
 
 class MeanSquaredError(Loss, names="mse"):

@@ -76,6 +76,7 @@ class Model:
         optimizer = self.optimizer
         views = [weight.view for weight in self.graph.weights]
         views += [cache for node in self.graph.nodes.values() for cache in node.caches.values()]
+        views += [view for pair in self.graph.class_weights.values() for view in pair if view]
         views += [
             *optimizer.moments,
             *optimizer.masters.values(),
