@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from importlib.util import source_hash
 from pathlib import Path
+from time import time_ns
 from typing import IO, Any, NamedTuple
 
 from nntcli import system
@@ -48,8 +49,7 @@ def decoded(key: object, decode: Decode, files: ExitStack) -> Decoded:
     )
     with suppress(OSError, ValueError):  # it is missing or damaged
         entry = _read(files.enter_context(path.open("rb")))
-        with suppress(OSError):
-            os.utime(path)
+        _mark_used(path)
         return entry
     try:
         return _read(_build(path, decode, limit, files))
@@ -76,6 +76,7 @@ def _build(path: Path, decode: Decode, limit: int, files: ExitStack) -> IO[bytes
             Path(draft).replace(path)
     finally:
         Path(draft).unlink(missing_ok=True)
+    _mark_used(path)
     _trim(path.parent, limit)
     return file
 
@@ -94,6 +95,11 @@ def _read(file: IO[bytes]) -> Decoded:
     if length > end:
         raise ValueError
     return Decoded(file, json.loads(os.pread(file.fileno(), length, end - length)))
+
+
+def _mark_used(path: Path) -> None:
+    with suppress(OSError):
+        os.utime(path, ns=(time_ns(),) * 2)  # the file system's own clock is coarse
 
 
 def _trim(folder: Path, limit: int) -> None:
