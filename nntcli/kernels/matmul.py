@@ -4,7 +4,7 @@ A task packs its part of b into panels, and reads a where it lies, through table
 windows of an image serve as rows of a without being copied.
 """
 
-from nntcli.kernels.access import LINE_FLOATS, as_words, load, prefetch, store
+from nntcli.kernels.access import LINE_FLOATS, as_words, load, load_one, prefetch, store
 from nntcli.kernels.finishing import finish
 from nntcli.kernels.formulas import listed_tile
 from nntcli.kernels.language import Floats, Ints, helper, kernel
@@ -16,6 +16,8 @@ from nntcli.kernels.vector import splat
 from nntcli.ops.blocking import TILE_ROWS, Blocks, Sizes
 from nntcli.ops.bytecode import Routine
 from nntcli.ops.matmul import Regions, Walks
+
+SWEPT_LINES = 4
 
 
 @helper
@@ -52,6 +54,32 @@ def pack_columns(
             source = b + (b_depth[k] + column * stride)
             transpose_tile(target + k * width, width, source, stride, run, columns - column)
             k += run
+
+
+@helper
+def multiply_row(
+    sums: Floats,
+    initial: Floats,
+    a: Floats,
+    a_depth: Ints,
+    b: Floats,
+    b_pitch: int,
+    width: int,
+    depth: int,
+) -> None:
+    """sums[width] = initial[width] + A[depth] @ b[depth, width], for a depth of whole sweeps.
+
+    A sweep follows four lines of b from end to end, which the CPU sees coming.
+    """
+    for k in range(0, depth, SWEPT_LINES):
+        a0, a1 = load_one(a + a_depth[k]), load_one(a + a_depth[k + 1])
+        a2, a3 = load_one(a + a_depth[k + 2]), load_one(a + a_depth[k + 3])
+        for j in range(0, width, LANES):
+            top = b + (k * b_pitch + j)
+            upper = a0 * load(top, LANES) + a1 * load(top + b_pitch, LANES)
+            lower = a2 * load(top + 2 * b_pitch, LANES) + a3 * load(top + 3 * b_pitch, LANES)
+            store(sums + j, load(initial + j, LANES) + (upper + lower), LANES)
+        initial = sums
 
 
 @helper
@@ -95,6 +123,8 @@ def matmul(
     a: Floats,
     b: Floats,
     unpacked_b: Floats,
+    unpacked_depth: int,
+    is_streaming: bool,
     distant_out: Floats,
     b_column_stride: int,
     bias: Floats,
@@ -119,7 +149,7 @@ def matmul(
     first_row, end_row = share(row_block, blocks.rows, sizes.rows)
     k, end_depth = share(part, pieces(sizes.depth, blocks.parts), sizes.depth)
     rows, columns = end_row - first_row, right - left
-    pitch = pieces(columns, LANES) * LANES
+    pitch, b_pitch = pieces(columns, LANES) * LANES, walks.b_depth[2]
 
     a = a + (offset_of(walks.a_batch, batch) + left * is_lanewise)
     b_corner = offset_of(walks.b_batch, batch) + left * b_column_stride
@@ -141,7 +171,10 @@ def matmul(
         depth = min(blocks.depth, end_depth - k)
         is_last = k + depth == end_depth
         list_offsets(a_depth, walks.a_depth, k, depth)
-        if not unpacked_b:
+        is_packed = k + depth > unpacked_depth
+        is_swept = is_streaming and rows == 1 and not is_packed and depth % SWEPT_LINES == 0
+        lines = unpacked_b + (b_corner + k * b_pitch)
+        if is_packed:
             list_offsets(b_depth, walks.b_depth, k, depth)
             if b_column_stride == 1:
                 pack_rows(packed, b + b_corner, b_depth, depth, columns, pitch)
@@ -158,12 +191,16 @@ def matmul(
             for row in range(top, top + height if is_last and distant_out else top):
                 for j in range(0, columns, LINE_FLOATS):
                     prefetch(distant_out + (corner + out_rows[row] + j))
-            for j in range(0, pitch, PANEL):
+            if is_swept:
+                multiply_row(strip, before, a + a_rows[0], a_depth, lines, b_pitch, pitch, depth)
+            for j in range(0, 0 if is_swept else pitch, PANEL):
                 width = min(PANEL, pitch - j)
                 panel, panel_pitch = packed + j * depth, width
-                if unpacked_b:
-                    panel_pitch = walks.b_depth[2]
-                    panel = unpacked_b + (b_corner + k * panel_pitch + j)
+                if not is_packed:
+                    panel, panel_pitch = lines + j, b_pitch
+                    for line in range(depth, 2 * depth if is_streaming and top == 0 else 0):
+                        for ahead in range(0, width, LINE_FLOATS):
+                            prefetch(panel + (line * panel_pitch + ahead))
                 sums = strip + j, pitch, before + j, before_pitch
                 terms = (*sums, a + j * is_lanewise, a_rows + top, a_depth, panel, panel_pitch)
                 if is_lanewise:

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from nntcli.ops.op import WIDEST_VECTOR, ceil_div, even_share, round_up
+from nntcli.ops.op import CACHED_FLOATS, WIDEST_VECTOR, ceil_div, even_share, round_up
 
 TILE_ROWS = 6
 WIDEST_PANEL = 64
@@ -17,8 +17,13 @@ MOST_COLUMNS = 320
 # So few sums stay in the nearest cache; a long depth then streams past them best in short pieces.
 NEAR_FLOATS = 4096
 STREAMING_DEPTH = 32
+# So few rows wait for a large b to come from memory.
+FEW_ROWS = 18
+FEW_ROWS_SUMS = 8192
+FEW_ROWS_DEPTH = 8
 WANTED_TASKS = 8
 LEAST_TASK_WORK = 300_000  # multiply-adds
+LOAD_COST = 4  # of a value of b from the level 2 cache, in those
 
 
 class Sizes(NamedTuple):
@@ -38,13 +43,15 @@ class Blocks(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def choose_blocks(sizes: Sizes, may_split: bool, is_shared: bool = True) -> Blocks:
+def choose_blocks(sizes: Sizes, may_split: bool, is_shared: bool, is_streaming: bool) -> Blocks:
     """The largest blocks that fit the cache, cut further if threads are to share the work."""
     batch, rows, columns, depth = sizes
+    if is_streaming:
+        return _streaming_blocks(sizes, may_split)
     block_columns = even_share(columns, MOST_COLUMNS, WIDEST_PANEL)
     block_columns = min(block_columns, round_up(columns, WIDEST_VECTOR))
     block_rows = even_share(rows, SUM_FLOATS // max(block_columns, WIDEST_PANEL), TILE_ROWS)
-    work = batch * rows * round_up(columns, WIDEST_VECTOR) * depth
+    work = batch * max(rows, LOAD_COST) * round_up(columns, WIDEST_VECTOR) * depth
     wanted = min(WANTED_TASKS, work // LEAST_TASK_WORK) * is_shared
     parts = 1
     while (tasks := count_blocks(sizes, block_rows, block_columns) * parts) < wanted:
@@ -61,6 +68,26 @@ def choose_blocks(sizes: Sizes, may_split: bool, is_shared: bool = True) -> Bloc
         most_depth = STREAMING_DEPTH
     block_depth = even_share(max(ceil_div(depth, parts), 1), most_depth, WIDEST_VECTOR)
     return Blocks(block_rows, block_columns, block_depth, parts)
+
+
+def waits_for_memory(sizes: Sizes) -> bool:
+    return sizes.rows <= FEW_ROWS and sizes.columns * sizes.depth > CACHED_FLOATS
+
+
+def _streaming_blocks(sizes: Sizes, may_split: bool) -> Blocks:
+    """A b that comes from memory is read fastest in long lines, a few at a time."""
+    rows = round_up(sizes.rows, TILE_ROWS)
+    most_columns = round_up(FEW_ROWS_SUMS // round_up(sizes.rows, 2), WIDEST_PANEL)
+    columns = even_share(sizes.columns, most_columns, WIDEST_PANEL)
+    parts = 1
+    while count_blocks(sizes, rows, columns) * parts < WANTED_TASKS:
+        if may_split and sizes.depth // parts >= 2 * MOST_DEPTH:
+            parts *= 2
+        elif columns > MOST_COLUMNS:
+            columns = round_up(columns // 2, WIDEST_PANEL)
+        else:
+            break
+    return Blocks(rows, columns, FEW_ROWS_DEPTH, parts)
 
 
 def count_blocks(sizes: Sizes, block_rows: int, block_columns: int) -> int:

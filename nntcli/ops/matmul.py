@@ -2,14 +2,22 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
 from nntcli.ops.axes import Axis, Walk, extent, merge, walk
-from nntcli.ops.blocking import TILE_ROWS, Blocks, Sizes, choose_blocks, count_blocks
+from nntcli.ops.blocking import (
+    TILE_ROWS,
+    Blocks,
+    Sizes,
+    choose_blocks,
+    count_blocks,
+    waits_for_memory,
+)
 from nntcli.ops.formula import PRODUCT
 from nntcli.ops.map import assign, slot_bytes
-from nntcli.ops.op import CACHED_FLOATS, WIDEST_VECTOR, Input, MaybeInput, Op
+from nntcli.ops.op import CACHED_FLOATS, WIDEST_VECTOR, Input, MaybeInput, Op, ceil_div
 from nntcli.ops.product import Product, regions
 from nntcli.ops.tensor import View
 
@@ -94,7 +102,7 @@ class MatMul(Product, kernel="matmul"):
 
     @property
     def blocks(self) -> Blocks:
-        return choose_blocks(self.sizes, self.is_split, self.is_shared)
+        return choose_blocks(self.sizes, self.is_split, self.is_shared, self.is_streaming)
 
     @property
     def tasks(self) -> int:
@@ -121,14 +129,29 @@ class MatMul(Product, kernel="matmul"):
     @property
     def unpacked_b(self) -> View | None:
         """b, if it can be read where it lies, and too few rows use it for packing to pay."""
-        b, (_, rows, columns, _) = self.b, self.sizes
-        is_plain = (
-            self.b_column_stride == len(self.indices.depth) == 1 and b.tensor.dtype == "float32"
+        b = self.b
+        is_even = all(
+            slower.strides[B] == faster.size * faster.strides[B]
+            for faster, slower in pairwise(self.indices.depth)
         )
-        # Whole vectors are read. Only a matrix may overhang, for a `Scan` moves other views.
-        overhang = -columns % WIDEST_VECTOR
-        has_room = not overhang or (len(b.shape) == 2 and b.reach[1] + overhang < b.tensor.size)
-        return b if is_plain and has_room and rows <= MOST_UNPACKED_ROWS else None
+        is_plain = self.b_column_stride == 1 and is_even and b.tensor.dtype == "float32"
+        return b if is_plain and self.sizes.rows <= MOST_UNPACKED_ROWS else None
+
+    @property
+    def unpacked_depth(self) -> int:
+        """Whole vectors are read, so the last rows of b are packed if they would overhang it."""
+        if not (b := self.unpacked_b):
+            return 0
+        overhang, stride = -self.sizes.columns % WIDEST_VECTOR, self.walks.b_depth[2]
+        # Only a matrix may overhang into the rest of its tensor, for a `Scan` moves other views.
+        if not overhang or (len(b.shape) == 2 and b.reach[1] + overhang < b.tensor.size):
+            return self.sizes.depth
+        return self.sizes.depth - ceil_div(overhang, stride) if stride > 0 else 0
+
+    @property
+    def is_streaming(self) -> bool:
+        is_plain = bool(self.unpacked_b) and self.is_shared and not self.is_lanewise
+        return is_plain and waits_for_memory(self.sizes)
 
     @property
     def distant_out(self) -> View | None:
@@ -154,7 +177,7 @@ class MatMul(Product, kernel="matmul"):
 
     def in_parts(self) -> Iterator[Op]:
         """Itself; or, if it is too deep for its few results to occupy the threads, partial sums."""
-        parts = choose_blocks(self.sizes, self.out.is_dense).parts
+        parts = choose_blocks(self.sizes, self.out.is_dense, True, self.is_streaming).parts
         return self.split(parts) if parts > 1 else iter([self])
 
 

@@ -24,6 +24,9 @@ SIZES = [
     (2100, 33, 49),
     (9, 20001, 20),
     (20, 600, 400),  # b is read where it lies
+    (2, 2100, 300),  # and streamed, but for its last rows, which vectors would overhang
+    (7, 61, 9001),
+    (1, 1102, 500),
 ]
 
 
@@ -39,6 +42,12 @@ def test_matmul(bench, rows, depth, columns, a_layout, b_layout):
     bench.check(out, a_values @ b_values + bias_values)
 
 
+def test_a_row_of_halves_sweeps_a_large_matrix(bench):
+    (a, a_values), (b, b_values) = bench.normal(1, 1100, dtype="float16"), bench.normal(1100, 512)
+    bench.run(matmul("rc <- rd, dc", out := bench.empty(1, 512), a, b))
+    bench.check(out, a_values @ b_values)
+
+
 def test_the_sizes_cross_every_kind_of_block(bench):
     products = []
     for rows, depth, columns in SIZES:
@@ -47,6 +56,7 @@ def test_the_sizes_cross_every_kind_of_block(bench):
             op for op in matmul("rc <- rd, dc", *views).in_parts() if isinstance(op, MatMul)
         ]
     assert any(op.blocks.parts > 1 for op in products)
+    assert any(op.is_streaming and 0 < op.unpacked_depth < op.sizes.depth for op in products)
     for axis in ("rows", "columns", "depth"):
         assert any(getattr(op.blocks, axis) < getattr(op.sizes, axis) for op in products)
 
