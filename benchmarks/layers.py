@@ -46,7 +46,7 @@ CASES = [
         (kind, IMAGE, 1, {})
         for kind in ("negative", "sqrt", "sin", "cos", "tan", "batch_normalization")
     ),
-    *((kind, VECTOR, 1, {}) for kind in ("preprocess_l2norm", *LOSSES)),
+    *((kind, VECTOR, 1, {}) for kind in ("preprocess_l2norm", "log_softmax", *LOSSES)),
     *(
         (f"{kind} pooling", IMAGE, 1, {"type": "pooling2d", "pooling": kind, "pool_size": 2})
         for kind in ("max", "average", "global_max", "global_average")

@@ -12,6 +12,9 @@ ACTIVATIONS = {
     "none": lambda x: x,
     "softmax": partial(torch.softmax, dim=3),
     "swish": F.silu,
+    "relu6": F.relu6,
+    "hard_sigmoid": F.hardsigmoid,
+    "hard_swish": F.hardswish,
     "tanh_gelu": partial(F.gelu, approximate="tanh"),
     "sigmoid_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     **{name: getattr(torch, name) for name in ("relu", "sigmoid", "tanh")},
@@ -22,6 +25,7 @@ ACTIVATIONS = {
 FUNCTIONS = {
     **{name: getattr(torch, name) for name in ("add", "subtract", "multiply", "divide", "matmul")},
     **{name: getattr(torch, name) for name in ("negative", "sqrt", "sin", "cos", "tan")},
+    "log_softmax": partial(torch.log_softmax, dim=3),
     "addition": lambda *terms: reduce(torch.add, terms),
 }
 LOSSES = {

@@ -20,6 +20,9 @@ def log_softmax(x):
 
 ACTIVATIONS = {
     "none": lambda x: x,
+    "relu6": lambda x: np.clip(x, 0, 6),
+    "hard_sigmoid": lambda x: np.clip(x + 3, 0, 6) / 6,
+    "hard_swish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
     "relu": lambda x: np.maximum(x, 0),
     "sigmoid": sigmoid,
     "tanh": np.tanh,
@@ -225,6 +228,7 @@ ARITHMETIC = {
     **{name: getattr(np, name) for name in ("add", "subtract", "multiply", "divide", "matmul")},
     **{name: getattr(np, name) for name in ("negative", "sqrt", "sin", "cos", "tan")},
     "cast": np.copy,
+    "log_softmax": lambda x: x - np.logaddexp.reduce(x, axis=3, keepdims=True),
 }
 
 FORWARD = {

@@ -61,6 +61,15 @@ STATES = [source(4), dense("x", 3), dense("h", 5, "in"), dense("c", 5, "in")]
             {"type": "divide", "input_layers": "a,p"},
         ],
         [source(4), dense("a", 4, activation="tanh"), {"type": "tan"}],
+        [source("2:4"), dense("a", 19), {"type": "log_softmax"}],
+        *(
+            [
+                source(30),
+                dense("a", 30),
+                {"type": "addition", "input_layers": "a,a", "activation": f},
+            ]
+            for f in ("relu6", "hard_sigmoid", "hard_swish")
+        ),
         [source("4:3"), dense("a", 2), {"type": "lstm", "unit": 1}],
         [
             source("1:40:20"),

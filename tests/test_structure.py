@@ -4,7 +4,7 @@ from tests.harness import ROOT
 
 STAGES = [
     *("errors", "system", "config", "ops", "kernels", "layers", "graph", "memory", "runtime"),
-    *("data", "formats", "training", "cli", "__main__"),
+    *("data", "formats", "training", "api", "cli", "__main__"),
 ]
 
 

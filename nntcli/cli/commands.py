@@ -30,6 +30,9 @@ mode_option = click.option(
 weights_option = click.option(
     "--weights", type=FILE, help="The weights to use. Default: those that train scored."
 )
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print the result as one JSON object."
+)
 require_option = click.option(
     "--require",
     "required",
@@ -87,9 +90,7 @@ def model_command(name: str) -> Callable[[Command], Command]:
             metavar="N",
             help="Default: the CPUs that the process may use.",
         )
-        @click.option(
-            "--json", "as_json", is_flag=True, help="Print the result as one JSON object."
-        )
+        @json_option
         @click.option("-q", "--quiet", is_flag=True, help="Print only results and errors.")
         @click.pass_obj
         @wraps(function)
@@ -127,6 +128,9 @@ def plan_command(
 
 @model_command("train")
 @click.option("--weights", type=FILE, help="Start from these weights, with a fresh optimizer.")
+@click.option(
+    "--fresh", metavar="LAYER", multiple=True, help="Do not load this layer's weights; repeatable."
+)
 @click.option("--resume", is_flag=True, help="Continue the saved run, if there is one.")
 @click.option("--save", type=FILE, help="A .safetensors or .bin file. Default: MODEL.safetensors.")
 @click.option("--no-save", is_flag=True, help="Write nothing.")
@@ -199,11 +203,51 @@ def eval_command(request: Request, weights: Path | None, required: tuple[str, ..
     run(request, weights, required)
 
 
+@model_command("export")
+@weights_option
+@click.option(
+    "--output",
+    "outputs",
+    type=FILE,
+    multiple=True,
+    required=True,
+    help="An .onnx, .safetensors, .bin, .ini or .yaml file; repeatable.",
+)
+@click.option(
+    "--lora",
+    type=click.Choice(["keep", "merge", "only"]),
+    default="keep",
+    help="Keep adapters apart, add them in (as ONNX always does), or write only them.",
+)
+def export_command(request: Request, **options: Any) -> None:
+    """Write the model or its weights in another format."""
+    from nntcli.cli.exchange import run_export
+
+    run_export(request, **options)
+
+
+@nntcli.command("import")
+@click.argument("source", metavar="FILE.onnx", type=FILE)
+@click.option("--output", "target", type=FILE, default="model.yaml", help="Default: model.yaml.")
+@click.option("--scale", metavar="X", help="Inputs become (x * scale - mean) / std.")
+@click.option("--mean", metavar="X,...", help="One value, or one for each channel.")
+@click.option("--std", metavar="X,...", help="One value, or one for each channel.")
+@click.option("--input-shape", metavar="C:H:W", help="For sizes that the file leaves open.")
+@json_option
+@click.pass_obj
+def import_command(output: Output, /, as_json: bool, **options: Any) -> None:
+    """Write an ONNX file as a YAML model, with its weights beside it."""
+    from nntcli.cli.exchange import run_import
+
+    output.as_json = as_json
+    run_import(output, **options)
+
+
 @nntcli.command("init")
 @click.argument("data", type=FILE)
 @click.option("--label", metavar="COLUMN", help="A table's column to predict. Default: the last.")
 @click.option("--output", "target", type=FILE, default="model.yaml", help="Default: model.yaml.")
-@click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+@json_option
 @click.pass_obj
 def init_command(
     output: Output, data: Path, label: str | None, target: Path, as_json: bool

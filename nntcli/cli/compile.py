@@ -23,8 +23,8 @@ def run(request: Request, mode: str | None) -> None:
         model.plan(mode, batch) for mode in modes for batch in {1, model.spec.model.batch_size}
     ]
     keys, swapping = model.spec.model, set()
+    plans += Planning(usual_jobs(model, keys.batch_size)).choose().run.plans
     if keys.memory_budget or keys.fsu:
-        plans += Planning(usual_jobs(model, keys.batch_size)).choose().run.plans
         swapping = {SwapIn.kernel, SwapOut.kernel, Transpose.kernel}
     for data in model.spec.data.values():
         affines(data, model.ports)

@@ -6,13 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from nntcli.cli.infer import check_files, open_test_set
+from nntcli.api.runs import saved_weights
+from nntcli.cli.infer import check_files
 from nntcli.cli.output import Rows
-from nntcli.cli.request import Request, saved_weights
+from nntcli.cli.request import Request
 from nntcli.config.values import integer, items
 from nntcli.data.checks import check_values
 from nntcli.data.dataset import open_input
+from nntcli.data.listener import Listener
 from nntcli.data.loader import batch_sizes
+from nntcli.data.sets import open_inputs
 from nntcli.data.stored import StoredArray
 from nntcli.errors import InputError
 from nntcli.formats.predictions import array_file
@@ -34,7 +37,7 @@ def run_generate(
     model, output = request.load_model(Mode.INFER), request.output
     vocabulary = vocabulary_of(model)
     check_files(model, inputs, outputs, [".npy"])
-    weights = saved_weights(model, weights)
+    weights = saved_weights(model, weights, output.notice)
     batch_size = model.spec.model.batch_size
     with ExitStack() as stack:
         if prompt:
@@ -79,6 +82,7 @@ def _stored(model: Model, paths: Sequence[Path], vocabulary: int, files: ExitSta
         array = open_input(paths[0], model.ports.inputs[0], model.ports, False, files)
         array = array if array.shape else array.as_one_sample()
     else:
-        array = open_test_set(model, files).inputs[0].array
+        test_set = open_inputs([], model.spec, model.ports, None, Listener(), files).dataset
+        array = test_set.inputs[0].array
     check_values(array, np.full(array.size, float(vocabulary)))
     return array

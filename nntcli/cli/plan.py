@@ -4,16 +4,14 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from nntcli import system
+from nntcli.api.report import plan_report
 from nntcli.cli.memory_view import measures_text, show_memory, verdict
 from nntcli.cli.output import Output
 from nntcli.cli.request import Request
 from nntcli.errors import InputError, size_text
 from nntcli.formats.atomic import check_writable, replacing
 from nntcli.memory.plan import MemoryPlan
-from nntcli.runtime.cache import COMPILER_BYTES
-from nntcli.training.footprint import itemize, measures_of
-from nntcli.training.planning import Choice, Planning, largest_batch, usual_jobs
+from nntcli.training.planning import Planning, usual_jobs
 
 
 def run(request: Request, mode: str | None, shows_memory: bool, picture: Path | None) -> None:
@@ -24,7 +22,7 @@ def run(request: Request, mode: str | None, shows_memory: bool, picture: Path | 
         check_writable(picture)
     planning = Planning(usual_jobs(model, model.spec.model.batch_size))
     choice = planning.choose()
-    report, plan = _report(planning, choice, shows_memory), choice.run.plans[0]
+    report, plan = plan_report(planning, choice, shows_memory), choice.run.plans[0]
     if picture:
         from nntcli.cli.arena_picture import draw_arena
 
@@ -37,37 +35,6 @@ def run(request: Request, mode: str | None, shows_memory: bool, picture: Path | 
     else:
         _show_order(output, plan)
         output.line("\n".join([verdict(report), *measures_text(report)]))
-
-
-def _report(planning: Planning, choice: Choice, with_limits: bool) -> dict[str, Any]:
-    model, plan, usual = planning.model, choice.run.plans[0], planning.plain.run.plans[0]
-    (peak, slowdown, aim), batch = choice.outcome, model.spec.model.batch_size
-    footprint, budget = itemize(model, choice.run), model.spec.model.memory_budget
-    report = {
-        "mode": model.mode,
-        "batch_size": batch,
-        "predicted_peak_bytes": peak,
-        "budget_bytes": budget,
-        "available_bytes": (available := system.available_bytes()),
-        "compiler_bytes": COMPILER_BYTES,
-        "parts": footprint._asdict(),
-        "runtime_bytes": footprint.runtime,
-        "weight_bytes": footprint.weights,
-        "optimizer_bytes": footprint.optimizer_state,
-        "arena_bytes": plan.arena_bytes,
-        "lower_bound_bytes": max(plan.live),
-        "no_reuse_bytes": sum(block.bytes * len(block.tensors) for block in usual.blocks),
-        "usual_arena_bytes": usual.arena_bytes,
-        "measures": measures_of(choice.run)._asdict()
-        | {"samples_at_once": aim.piece if aim else batch},
-        "expected_slowdown": slowdown,
-    }
-    if with_limits:
-        report["smallest_budget_bytes"] = planning.smallest_budget
-        report["largest_batch"] = largest_batch(model, budget or available, may_swap=False)
-    if with_limits and budget:
-        report["largest_batch_with_swapping"] = largest_batch(model, budget, may_swap=True)
-    return report
 
 
 def _details(plan: MemoryPlan) -> dict[str, Any]:

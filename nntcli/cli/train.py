@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from nntcli.api.runs import start_training
 from nntcli.cli.curve import LossCurve
 from nntcli.cli.gate import enforce
 from nntcli.cli.output import Output, Rows
@@ -14,10 +15,8 @@ from nntcli.cli.scores import score_text
 from nntcli.cli.signals import Stopped, signals_noted
 from nntcli.errors import size_text
 from nntcli.graph.lowering import Mode
-from nntcli.runtime.engine import Engine
 from nntcli.system import peak_resident_bytes
-from nntcli.training.metrics import Metrics, Requirement
-from nntcli.training.opening import open_run
+from nntcli.training.metrics import Requirement
 from nntcli.training.scoring import Score, score
 from nntcli.training.session import Session
 from nntcli.training.trainer import Trainer, TrainOptions
@@ -26,6 +25,7 @@ from nntcli.training.trainer import Trainer, TrainOptions
 def run(
     request: Request,
     weights: Path | None,
+    fresh: Sequence[str],
     resume: bool,
     save: Path | None,
     no_save: bool,
@@ -35,7 +35,7 @@ def run(
     profile: bool,
     trace: Path | None,
 ) -> None:
-    model, output = request.load_model(Mode.TRAIN), request.output
+    model, output = request.load_model(Mode.TRAIN, fresh=",".join(fresh) or None), request.output
     spec, target = model.spec, save or model.spec.save_path
     check_trace(trace, spec, *filter(None, (target, spec.model.save_best_path, log)))
     options = TrainOptions(
@@ -48,16 +48,10 @@ def run(
         log_path=log,
     )
     with ExitStack() as stack:
-        options, sets = open_run(model, options, request.listener, stack)
-        metrics = Metrics(model, sets.preparation, ["train_set", *spec.scored_sets])
-        requirements = list(map(metrics.requirement, required))
-        data = {
-            name: (Mode.TRAIN if name == "train_set" else Mode.EVALUATE, dataset)
-            for name, dataset in sets.by_name.items()
-        }
-        engine = stack.enter_context(Engine(model.threads, output.notice, profile or bool(trace)))
-        session, signals = Session(model, engine, data), list[int]()
-        trainer = Trainer(session, options, output.notice, should_stop=signals.__len__)
+        signals, is_timed = list[int](), profile or bool(trace)
+        session, trainer, _, requirements = start_training(
+            model, options, request.listener, stack, signals.__len__, required, is_timed
+        )
         with signals_noted(signals):
             _train(output, session, trainer)
         saved = trainer.keeper.last if options.save_path else None
@@ -65,7 +59,7 @@ def run(
         if signals:
             kept = f"{saved} has the run {trainer.progress.position}; --resume goes on."
             raise Stopped(signals[0], kept if saved else "Nothing was saved.")
-        if engine.is_timed:
+        if is_timed:
             report_profile(output, session.passes["train_set"], trace)
         _conclude(output, session, trainer, requirements)
     output.finish()

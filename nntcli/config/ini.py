@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from nntcli.config.overrides import Override, apply_overrides
 from nntcli.config.source import (
     SPECIAL_SECTIONS,
     Dialect,
@@ -38,6 +39,7 @@ VALUE = re.compile(r""""([^"]*)|'([^']*)|([^#;]*)""")
 
 def read_ini(path: Path, notice: Notice) -> Document:
     sections: dict[str, Section] = {}
+    preamble: list[Override] = []
     section = None
     for number, line in _statements(read_text(path)):
         origin = Origin(str(path), number, path.parent)
@@ -49,13 +51,19 @@ def read_ini(path: Path, notice: Notice) -> Document:
             continue
         for key, text in _settings(line, origin):
             if section is None:
-                notice(f"{origin}: '{key}' stands before any [section], and is ignored.")
+                # NNTrainer skips these lines, so they can hold keys that it would refuse.
+                name, _, own_key = key.partition(".")
+                if name in SPECIAL_SECTIONS and own_key:
+                    preamble.append(Override(name, own_key, Entry(text, origin)))
+                else:
+                    notice(f"{origin}: '{key}' stands before any [section], and is ignored.")
                 continue
             if key in section.entries:
                 notice(f"{origin}: '{key}' replaces the one at {section.origin_of(key)}.")
             section.entries[key] = Entry(text, origin)
     special = {name: sections.pop(name) for name in SPECIAL_SECTIONS if name in sections}
-    return Document(special, list(sections.values()), INI)
+    apply_overrides(document := Document(special, list(sections.values()), INI), preamble)
+    return document
 
 
 def _statements(text: str) -> Iterator[tuple[int, str]]:

@@ -40,7 +40,8 @@ class Keys:
                 raise section.error(
                     name, f"unknown key '{name}'", nearest(name, [*declared, *others])
                 )
-            if instead := section.dialect.refused.get((kind, name)):
+            instead = section.dialect.refused.get((kind, name))
+            if instead and section.entries[name].text.lower() != "nntrainer":
                 raise section.error(name, f"'{name}' is only for NNTrainer's INI files", instead)
         defaults = section.dialect.defaults
         texts = {**defaults.get("*", {}), **defaults.get(kind or section.name, {})}

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache, partial
+from itertools import takewhile
 from pathlib import Path
 
 from nntcli.config.backbone import Splicer
@@ -17,6 +18,8 @@ from nntcli.config.source import (
     Notice,
     Origin,
     Section,
+    is_within,
+    plain_name,
 )
 from nntcli.config.spec import (
     OPTIMIZERS,
@@ -44,10 +47,14 @@ INERT_MODEL_KEYS = {"type": "neuralnetwork", "tensor_format": "nchw", "tensor_ty
 
 
 def load_spec(
-    path: Path, overrides: Iterable[Override] = (), notice: Notice = lambda message: None
+    path: Path,
+    overrides: Iterable[Override] = (),
+    notice: Notice = lambda message: None,
+    text: str | None = None,
 ) -> ModelSpec:
+    """`text` is YAML that stands in for the file."""
     read = cache(partial(_read, notice=notice))
-    document = read(path)
+    document = _read(path, notice, text) if text else read(path)
     for_backbones = apply_overrides(document, overrides)
     document = document._replace(layers=Splicer(path, read, notice).splice(document.layers))
     for name, _, entry in apply_overrides(document, for_backbones):
@@ -70,9 +77,11 @@ def load_spec(
         optimizer, others=("type", *SCHEDULE_KEYS)
     )
     scheduler = document.special.get("learningratescheduler")
+    if (model_keys := _model_keys(model, notice)).freeze_before:
+        _freeze_before(plain_name(model_keys.freeze_before), model, document.layers)
     return ModelSpec(
         path=path,
-        model=_model_keys(model, notice),
+        model=model_keys,
         model_section=model,
         optimizer=optimizer_keys,
         schedule=_schedule(optimizer, optimizer_keys, scheduler, notice),
@@ -81,13 +90,13 @@ def load_spec(
     )
 
 
-def _read(path: Path, notice: Notice) -> Document:
-    if path.suffix.lower() == ".ini":
+def _read(path: Path, notice: Notice, text: str | None = None) -> Document:
+    if path.suffix.lower() == ".ini" and not text:
         return read_ini(path, notice)
-    if path.suffix.lower() in (".yaml", ".yml"):
+    if path.suffix.lower() in (".yaml", ".yml") or text:
         from nntcli.config.yaml import read_yaml
 
-        return read_yaml(path)
+        return read_yaml(path, text)
     raise InputError(path, "a model file's name ends in .ini, .yaml or .yml")
 
 
@@ -102,6 +111,14 @@ def _model_keys(model: Section, notice: Notice) -> ModelKeys:
             "label_smoothing", "'label_smoothing' needs `loss = cross` or `kld`", hint
         )
     return keys
+
+
+def _freeze_before(name: str, model: Section, layers: list[Section]) -> None:
+    if not any(is_within(layer.name, name) for layer in layers):
+        hint = nearest(name, (layer.name for layer in layers))
+        raise model.error("freeze_before", f"there is no layer '{name}'", hint)
+    for layer in takewhile(lambda layer: not is_within(layer.name, name), layers):
+        layer.entries["trainable"] = Entry("false", model.origin_of("freeze_before"))
 
 
 def _move_old_optimizer_keys(model: Section, optimizer: Section, notice: Notice) -> None:

@@ -73,6 +73,11 @@ def plain_name(text: str) -> str:
     return "".join(text.lower().split())
 
 
+def is_within(layer: str, name: str) -> bool:
+    """`layer4` also names `layer4.0.conv1`, and a block names its layers."""
+    return layer == name or layer.startswith((f"{name}.", f"{name}/"))
+
+
 def special_name(text: str) -> str | None:
     """The special section that a name means, with or without underscores."""
     return next((s for s in SPECIAL_SECTIONS if s.replace("_", "") == text.replace("_", "")), None)

@@ -38,6 +38,10 @@ class ModelKeys(Keys):
     monitor: Text | None = None
     patience: Count | None = None
     continue_train: Flag = False
+    pretrained: File | None = None
+    fresh: Connections = ()
+    freeze_before: Text | None = None
+    cache_features: Flag = False
     input_layers: Connections = ()
     label_layers: Connections = ()
     clip_grad_by_norm: NonNegative = 0.0

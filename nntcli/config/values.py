@@ -98,7 +98,7 @@ def byte_count(text: str) -> int:
     return require(int(size), 1 <= size < 2**62)
 
 
-def _flag(text: str) -> bool:
+def flag(text: str) -> bool:
     word = text.lower()
     is_true = word in ("true", "yes", "on", "1")
     return require(is_true, is_true or word in ("false", "no", "off", "0"))
@@ -122,7 +122,7 @@ _POSITIVE = _number_that("a number above 0", lambda value: value > 0)
 _NON_NEGATIVE = _number_that("a number, 0 or more", lambda value: value >= 0)
 
 Text = Annotated[str, Kind("text", str)]
-Flag = Annotated[bool, Kind("true or false", _flag)]
+Flag = Annotated[bool, Kind("true or false", flag)]
 Count = Annotated[int, Kind(f"a whole number from 1 to {LARGEST_INTEGER}", integer)]
 Index = Annotated[int, Kind("a whole number, 0 or more", lambda text: integer(text, 0))]
 Indices = Annotated[tuple[int, ...], _list_of("whole numbers", lambda text: integer(text, 0))]

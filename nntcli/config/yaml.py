@@ -32,9 +32,9 @@ PLAIN_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "seq", "map")}
 Pairs = dict[str, tuple[Origin, yaml.Node]]
 
 
-def read_yaml(path: Path) -> Document:
+def read_yaml(path: Path, text: str | None = None) -> Document:
     try:
-        return _Reader(path).document(yaml.compose(read_text(path), yaml.BaseLoader))
+        return _Reader(path).document(yaml.compose(text or read_text(path), yaml.BaseLoader))
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         origin = Origin(str(path), mark.line + 1 if mark else 0)

@@ -106,19 +106,12 @@ def open_arrays(spec: DataSpec, ports: Ports, files: ExitStack, labelled: bool) 
     arrays = [array.readable_by_kernels(files) for array in arrays]
     arrays += arrays[-1:] * (count + len(labels) - len(arrays))  # one label feeds every head
     return Dataset(
-        input_columns(arrays[:count], ports, None),
+        list(map(Column, map(fit_input, arrays[:count], ports.inputs))),
         [
             Column(fit_label(array, port))
             for array, port in zip(arrays[count:], labels, strict=False)
         ],
     )
-
-
-def input_columns(
-    arrays: Sequence[StoredArray], ports: Ports, scaled_like: DataSpec | None
-) -> list[Column]:
-    scaling = affines(scaled_like, ports) if scaled_like else [None] * len(arrays)
-    return list(map(Column, map(fit_input, arrays, ports.inputs), scaling))
 
 
 def open_input(

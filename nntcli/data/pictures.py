@@ -4,8 +4,10 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, NamedTuple
+from zlib import crc32
 
 import numpy as np
 
@@ -76,25 +78,26 @@ def open_pictures(
         if name not in known:
             raise InputError(path / name, "the model knows no such class", nearest(name, known))
 
-    def decode(file: IO[bytes]) -> None:
+    def decode(file: IO[bytes]) -> str:
         from nntcli.data.picture_files import read_pixels
 
+        checksum = 0
         for done, (name, folder) in enumerate(_pictures(path, labelled)):
             listener.progress(f"decoding {path}", done / found.total)
-            file.write(read_pixels(name, port.shape, MODES[port.shape.channels]))
-            file.write(np.float32(numbers.get(folder, 0)).tobytes())
+            pixels = read_pixels(name, port.shape, MODES[port.shape.channels])
+            file.write(record := pixels + np.float32(numbers.get(folder, 0)).tobytes())
+            checksum = crc32(record, checksum)
         if file.tell() != found.total * record_bytes:
             raise InputError(path, "the folder changed while it was read", "Try again.")
         file.writelines(f"{json.dumps(name)}\n".encode() for name, _ in _pictures(path, labelled))
         listener.progress("", 1)
+        return f"{checksum:08x}"
 
     numbers, record_bytes = {name: n for n, name in enumerate(known)}, port.shape.size + 4
-    file = decoded(("pictures", found.stamp, port.shape, known), decode, files).file
-    return Pictures(
-        StoredArray(str(path), file, 0, record_bytes, found.total, port.shape, UINT8),
-        StoredArray(str(path), file, port.shape.size, record_bytes, found.total, (), FLOAT32),
-        known,
-    )
+    file, digest = decoded(("pictures", found.stamp, port.shape, known), decode, files)
+    pixels = StoredArray(str(path), file, 0, record_bytes, found.total, port.shape, UINT8, digest)
+    labels = replace(pixels, start=port.shape.size, shape=(), dtype=FLOAT32, digest=f"{digest}y")
+    return Pictures(pixels, labels, known)
 
 
 def survey(path: Path, labelled: bool) -> Survey:

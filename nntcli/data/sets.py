@@ -47,7 +47,7 @@ def open_sets(
 ) -> Sets:
     """Prepared as `saved` with the weights, or without that as the training set suggests."""
     trains, split = "train_set" in names, _stated_split(spec, saved, seed)
-    opening = Opening(ports, saved or _stated(spec, ports), listener, files)
+    opening = Opening(ports, saved or stated_preparation(spec, ports), listener, files)
     holds_out = "valid_set" in names and "valid_set" not in spec.data
     if holds_out and not trains:
         split = saved.split if saved and saved.split else split
@@ -85,7 +85,9 @@ def open_inputs(
     if not paths and "test_set" not in spec.data:
         hint = "Name the samples with --input FILE."
         raise InputError(spec.path, "there is no test set to predict", hint)
-    opening = Opening(ports, saved or _stated(spec, ports), listener, files, labelled=False)
+    opening = Opening(
+        ports, saved or stated_preparation(spec, ports), listener, files, labelled=False
+    )
     if not saved and _has_lessons(spec):
         learnt = open_set(spec.data["train_set"], opening._replace(is_training=True))
         opening = opening._replace(preparation=learnt.preparation)
@@ -102,7 +104,7 @@ def open_inputs(
     return Inputs(dataset, next((p.names for p in parts if p.names), None), opening.preparation)
 
 
-def _stated(spec: ModelSpec, ports: Ports) -> Preparation:
+def stated_preparation(spec: ModelSpec, ports: Ports) -> Preparation:
     """What the model file alone tells: the scale of its first set."""
     for data in spec.data.values():
         affines(data, ports)  # a misfit is refused at its line

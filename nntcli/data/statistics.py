@@ -54,15 +54,32 @@ def _measure(
     return mean, std
 
 
-@np.errstate(invalid="ignore")  # a mask holds infinities
 def _moments(chunks: Iterator[NDArray[Any]], shape: tuple[int, int]) -> list[list[float]]:
-    """Chunks are merged by Chan's formula, which a large mean does not disturb."""
-    count, mean, squares = 0, np.zeros(shape[0]), np.zeros(shape[0])
+    moments = Moments(shape[0])
     for chunk in chunks:
-        values = chunk.reshape(-1, *shape).astype(np.float64)
-        added, step = len(values) * shape[1], values.mean(axis=(0, 2)) - mean
-        squares += added * (values.var(axis=(0, 2)) + step**2 * count / (count + added))
-        count += added
-        mean += step * (added / count)
-    std = np.sqrt(squares / count)
-    return [mean.tolist(), np.where(std > 0, std, 1).tolist()]
+        moments.add(chunk.reshape(-1, *shape))
+    return [moments.mean.tolist(), moments.std.tolist()]
+
+
+class Moments:
+    """Chunks are merged by Chan's formula, which a large mean does not disturb."""
+
+    def __init__(self, size: int = 1) -> None:
+        self._count, self.mean, self._squares = 0, np.zeros(size), np.zeros(size)
+
+    @np.errstate(invalid="ignore")  # a mask holds infinities
+    def add(self, chunk: NDArray[Any]) -> None:
+        """chunk[any, size, any]"""
+        if not (added := len(chunk) * chunk.shape[2]):
+            return
+        values, count = chunk.astype(np.float64), self._count
+        step = values.mean(axis=(0, 2)) - self.mean
+        self._squares += added * (values.var(axis=(0, 2)) + step**2 * count / (count + added))
+        self._count += added
+        self.mean += step * (added / self._count)
+
+    @property
+    def std(self) -> NDArray[np.float64]:
+        """1 where nothing varies."""
+        std = np.sqrt(self._squares / max(self._count, 1))
+        return np.where(std > 0, std, 1)

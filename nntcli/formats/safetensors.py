@@ -84,16 +84,20 @@ class SafetensorsReader:
         if any(not 8 + length <= span.start <= span.stop <= size for span in self._spans.values()):
             raise ValueError
 
-    def contents(self, checkpoint: Checkpoint) -> Contents:
-        stored = {name for name in self._types if not name.startswith(STATE_PREFIX)}
+    @property
+    def weight_names(self) -> list[str]:
+        return [name for name in self._types if not name.startswith(STATE_PREFIX)]
+
+    def contents(self, checkpoint: Checkpoint, may_have_more: bool = False) -> Contents:
+        stored = set(self.weight_names)
         unused = sorted(stored - checkpoint.weights.keys())
         for name in checkpoint.weights:
             if name not in stored:
-                hint = nearest(name, unused) if unused else "Is it another model's?"
+                hint = f"{nearest(name, unused)} " * bool(unused) + _misfit_hint(name)
                 raise InputError(self._file.name, f"it has no weight '{name}'", hint)
-        if unused:
+        if unused and not may_have_more:
             cause = f"the model has no place for its {', '.join(unused[:5])}"
-            raise InputError(self._file.name, cause, "Is it another model's?")
+            raise InputError(self._file.name, cause, _misfit_hint(unused[0]))
         places = {name: self._place(name, array) for name, array in checkpoint.weights.items()}
         is_same_optimizer = self.metadata.get("optimizer") == checkpoint.optimizer
         if has_state := is_same_optimizer and _prefixed(checkpoint.state).keys() <= {*self._types}:
@@ -105,8 +109,12 @@ class SafetensorsReader:
         size = array.size * DTYPES[code].itemsize if code in DTYPES else None
         if (shape, len(span)) != (array.shape, size):
             cause = f"'{name}' is {code} {shape}, but the model needs floats {array.shape}"
-            raise InputError(self._file.name, cause, "Is it another model's?")
+            raise InputError(self._file.name, cause, _misfit_hint(name))
         return Place(span.start, DTYPES[code])
+
+
+def _misfit_hint(name: str) -> str:
+    return f"If the model has changed, train with --fresh {name.partition(':')[0]}."
 
 
 def _prefixed(state: Arrays) -> Arrays:

@@ -82,8 +82,8 @@ def load_weights(path: Path, checkpoint: Checkpoint) -> Loaded:
 def open_weights(path: Path, checkpoint: Checkpoint, files: ExitStack) -> Contents:
     """Only the checkpoint's names and shapes are used."""
     if not is_bin(path):
-        return SafetensorsReader(files.enter_context(_open(path))).contents(checkpoint)
-    contents = bin_contents(files.enter_context(_open(path)), checkpoint)
+        return SafetensorsReader(files.enter_context(open_file(path))).contents(checkpoint)
+    contents = bin_contents(files.enter_context(open_file(path)), checkpoint)
     reader = _native_reader(path, files) if checkpoint.optimizer else None
     return reader.contents(checkpoint) if reader else contents
 
@@ -104,10 +104,10 @@ def read_preparation(path: Path) -> Preparation | None:
 def _native_reader(path: Path, files: ExitStack) -> SafetensorsReader | None:
     """Of the file itself, or of its companion."""
     if not is_bin(path):
-        return SafetensorsReader(files.enter_context(_open(path)))
+        return SafetensorsReader(files.enter_context(open_file(path)))
     if not _companion(path).exists():
         return None
-    reader = SafetensorsReader(files.enter_context(_open(_companion(path))))
+    reader = SafetensorsReader(files.enter_context(open_file(_companion(path))))
     # NNTrainer may have trained the .bin further since.
     return reader if _checksum(path) in str(reader.metadata.get("beside")).split() else None
 
@@ -118,13 +118,13 @@ def _companion(path: Path) -> Path:
 
 def _checksum(path: Path) -> str:
     checksum = 0
-    with _open(path) as file:
+    with open_file(path) as file:
         for piece in iter(partial(file.read, 2**19), b""):
             checksum = crc32(piece, checksum)
     return f"{checksum:08x}"
 
 
-def _open(path: Path) -> IO[bytes]:
+def open_file(path: Path) -> IO[bytes]:
     try:
         return path.open("rb")
     except OSError as error:

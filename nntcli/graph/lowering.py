@@ -52,8 +52,16 @@ class Lowering:
         self._samples = range(batch)
         self._updates = Updates(graph, update)
         self.runs: dict[str, RunLayerContext] = {}
+        self._given = {
+            outlet: new_tensor(
+                f"{outlet}:features", (batch, *graph.shape_of(outlet)), Role.PLACEHOLDER
+            )
+            for outlet in graph.part.given
+        }
         self._inputs = {
-            node: self._placeholders(node, "input", node.input_shapes) for node in graph.inputs
+            node: self._placeholders(node, "input", node.input_shapes)
+            for node in graph.inputs
+            if not (graph.part.given and node.name in graph.part.skipped)
         }
         losses = graph.losses if mode is not Mode.INFER else ()
         self._labels = {
@@ -68,6 +76,7 @@ class Lowering:
             Mode.EVALUATE: [Connection(node.name) for node in self._graph.losses],
             Mode.INFER: self._graph.outputs,
         }[self._mode]
+        ends = list(self._graph.part.ends) or ends
         pieces = cut(self._batch, piece or self._batch)
         outputs = [self._output(end, self._batch) for end in ends]
         ops: list[Op] = []
@@ -78,7 +87,7 @@ class Lowering:
                 ops.append(copy.placed(Site(end.layer, Phase.FORWARD)))
         return Step(
             self._updates.complete(ops) if self._mode is Mode.TRAIN else ops,
-            inputs=[view for views in self._inputs.values() for view in views],
+            inputs=[*self._given.values(), *(v for views in self._inputs.values() for v in views)],
             labels=list(self._labels.values()),
             outputs=outputs if len(pieces) > 1 else [self._values[end] for end in ends],
         )
@@ -91,6 +100,7 @@ class Lowering:
             Phase.CALC_DERIVATIVE: self._calc_derivative,
             Phase.APPLY_GRADIENT: self._updates.apply_or_defer,
         }
+        self._values |= {c: view.slice(0, self._samples) for c, view in self._given.items()}
         for node, phase in self._graph.execution_order(self._mode is Mode.TRAIN):
             if phase is not Phase.APPLY_GRADIENT or self._samples.stop == self._batch:
                 yield from (op.placed(Site(node.name, phase)) for op in phases[phase](node))
@@ -117,7 +127,8 @@ class Lowering:
             caches={name: view.slice(0, samples) for name, view in node.caches.items()},
             wants_derivatives=[
                 training and self._graph.nodes[c.layer].runs_backward for c in node.inputs
-            ],
+            ]
+            or [False] * len(stored),
             label=label and _as_seen(node, [label.slice(0, samples)])[0],
             class_weights=self._graph.class_weights.get(node.name) if training else None,
             loss_weight=outputs[0].shape[2] if node.keys.distribute else 1,  # each row is a loss
@@ -173,7 +184,7 @@ class Lowering:
 
     def _output(self, outlet: Connection, batch: int) -> View:
         node, name = self._graph.nodes[outlet.layer], f"{outlet.layer}:output{outlet.output or ''}"
-        shape = (batch, *node.output_shapes[outlet.output])
+        shape = (batch, *self._graph.shape_of(outlet))
         return new_tensor(name, shape, Role.ACTIVATION, node.layout, node.dtype)
 
     def _placeholders(self, node: LayerNode, what: str, shapes: Sequence[Shape]) -> list[View]:

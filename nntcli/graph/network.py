@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from nntcli.config.source import plain_name
 from nntcli.config.spec import ModelSpec
-from nntcli.config.values import Connection
+from nntcli.config.values import Connection, Shape
 from nntcli.errors import InputError, nearest
 from nntcli.graph.finalize import Sizing, finalize
 from nntcli.graph.node import LayerNode, create_node
@@ -16,7 +17,15 @@ from nntcli.layers.context import ClassWeights
 from nntcli.layers.loss import Labelled, Loss
 from nntcli.layers.weight import Weight
 from nntcli.ops.op import Phase
-from nntcli.ops.tensor import Role, View, new_tensor
+from nntcli.ops.tensor import Role, new_tensor
+
+
+class Part(NamedTuple):
+    """Which of a graph runs. By default, all."""
+
+    skipped: frozenset[str] = frozenset()
+    given: tuple[Connection, ...] = ()  # outputs of skipped layers, which become inputs
+    ends: tuple[Connection, ...] = ()  # in the place of the usual outputs
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,7 @@ class NetworkGraph:
     losses: list[LayerNode]  # in the order of their labels
     outputs: list[Connection]
     class_weights: dict[str, ClassWeights]  # by loss layer; for training
+    part: Part
 
     @cached_property
     def weights(self) -> list[Weight]:
@@ -48,9 +58,13 @@ class NetworkGraph:
             for name, node in self.nodes.items()
         }
 
+    def shape_of(self, outlet: Connection) -> Shape:
+        return self.nodes[outlet.layer].output_shapes[outlet.output]
+
     def execution_order(self, training: bool) -> Iterator[tuple[LayerNode, Phase]]:
         for node in self.nodes.values():
-            yield node, Phase.FORWARD
+            if node.name not in self.part.skipped:
+                yield node, Phase.FORWARD
         for node in reversed(self.nodes.values()) if training else ():
             if node.trained_weights:
                 yield node, Phase.CALC_GRADIENT
@@ -93,34 +107,32 @@ def compile_graph(
     if shares_label and len({node.output_shapes for node in losses}) > 1:
         cause = "one label can feed every loss only if they all have one shape"
         raise spec.model_section.error("label_layers", cause, "List them all.")
+    losses = _as_listed(spec, "label_layers", losses, shares_label) if with_loss else losses
     return NetworkGraph(
         nodes,
         _as_listed(spec, "input_layers", inputs),
-        _as_listed(spec, "label_layers", losses, shares_label) if with_loss else losses,
+        losses,
         _outputs_of([by_section[end.section.name] for end in ends]),
-        _class_weights(spec, losses) if with_loss and spec.model.class_weight != "none" else {},
+        _class_weights(spec, losses)
+        if with_loss and losses and spec.model.class_weight != "none"
+        else {},
+        Part(),
     )
 
 
 def _class_weights(spec: ModelSpec, losses: list[LayerNode]) -> dict[str, ClassWeights]:
-    def vector(node: LayerNode, name: str) -> View:
-        return new_tensor(f"{node.name}:{name}", node.output_shapes[0][2:], Role.CONTROL)
-
-    weights = {
-        n.name: ClassWeights(
-            vector(n, "present"), vector(n, "absent") if n.function == "sigmoid" else None
+    """For the first label."""
+    for node in (node for node in losses[:1] if isinstance(node.layer, Loss)):
+        present, absent = (
+            new_tensor(f"{node.name}:{name}", node.output_shapes[0][2:], Role.CONTROL)
+            for name in ClassWeights._fields
         )
-        for n in losses
-        if isinstance(n.layer, Loss)
-        and (
-            n.function == "softmax"
-            or (n.function == "sigmoid" and n.layer.labels_are_probabilities)
-        )
-    }
-    if not weights:
-        hint = "Remove it, or use `loss = cross` after a softmax or a sigmoid."
-        raise spec.model_section.error("class_weight", "'class_weight' needs classes", hint)
-    return weights
+        if node.function in ("softmax", "sigmoid"):
+            return {
+                node.name: ClassWeights(present, absent if node.function == "sigmoid" else None)
+            }
+    hint = "Remove it, or end the model in a softmax or a sigmoid."
+    raise spec.model_section.error("class_weight", "'class_weight' needs classes", hint)
 
 
 def _outputs_of(nodes: list[LayerNode]) -> list[Connection]:

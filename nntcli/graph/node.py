@@ -75,6 +75,8 @@ class LayerNode:
 def create_node(section: Section) -> LayerNode:
     if not NAME.fullmatch(section.name):
         raise section.error("", "is not a valid layer name", "Use letters, digits and - _ . /")
+    if section.type and section.type not in LAYER_TYPES:
+        _load_plug_in(section)
     try:
         kind = choose(section, LAYER_TYPES, "layer type")
     except InputError:
@@ -89,3 +91,14 @@ def create_node(section: Section) -> LayerNode:
     if isinstance(layer, ActivationLayer):
         keys = replace(keys, activation="none")
     return LayerNode(section.name, layer, section, keys.input_layers, keys)
+
+
+def _load_plug_in(section: Section) -> None:
+    """Importing its class registers it."""
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group="nntcli.layers", name=section.type):
+        try:
+            entry.load()
+        except (ImportError, AttributeError) as error:
+            raise section.error("type", f"cannot load {entry.value}: {error}") from None

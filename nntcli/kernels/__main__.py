@@ -10,7 +10,7 @@ import nntcli.kernels
 from nntcli.kernels.build import ENTRY_NAME, compile_object, word_parameters
 from nntcli.kernels.language import KERNELS
 from nntcli.kernels.link import link
-from nntcli.ops.machine_code import MachineCode
+from nntcli.ops.machine_code import MachineCode, origin_of
 from nntcli.system import die_with_parent, peak_resident_bytes
 
 RESTART_BYTES = 265 << 20
@@ -26,8 +26,10 @@ def main(folder: Path, variants: list[str]) -> None:
         if done and peak_resident_bytes() > RESTART_BYTES:
             os.execv(sys.executable, sys.orig_argv[: -len(variants)] + variants[done:])
         name, *halves = variant.split(".")
-        code, entry = link(compile_object(KERNELS[name], halves), ENTRY_NAME)
-        MachineCode(code, entry, word_parameters(KERNELS[name])).write(folder, variant)
+        home, name = origin_of(name)
+        function = getattr(importlib.import_module(home), name) if home else KERNELS[name]
+        code, entry = link(compile_object(function, halves), ENTRY_NAME)
+        MachineCode(code, entry, word_parameters(function)).write(folder, variant)
 
 
 if __name__ == "__main__":

@@ -106,7 +106,7 @@ KERNELS: dict[str, Callable[..., None]] = {}
 
 def kernel(function: Callable[P, None]) -> Callable[P, None]:
     """An entry point. It is called once for each `task`, with the thread's `workspace`."""
-    KERNELS[function.__name__] = function
+    KERNELS.setdefault(function.__name__, function)
     return function
 
 

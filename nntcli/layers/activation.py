@@ -10,8 +10,10 @@ from nntcli.layers.layer import Layer, Ops
 from nntcli.ops.formula import (
     Formula,
     elu,
+    exp,
     if_greater,
     maximum,
+    minimum,
     normal_cdf,
     sigmoid,
     softplus,
@@ -19,12 +21,13 @@ from nntcli.ops.formula import (
     value,
 )
 from nntcli.ops.map import assign
+from nntcli.ops.reduction import Sum
 from nntcli.ops.rowwise import Softmax
 from nntcli.ops.tensor import PLAIN
 
 FunctionName = Literal[
     "none", "relu", "leaky_relu", "sigmoid", "tanh", "swish", "gelu", "tanh_gelu", "sigmoid_gelu",
-    "softplus", "elu", "selu", "mish",
+    "softplus", "elu", "selu", "mish", "relu6", "hard_sigmoid", "hard_swish",
 ]  # fmt: skip
 ActivationName = Literal[FunctionName, "softmax"]
 
@@ -42,6 +45,9 @@ FUNCTIONS: dict[str, Callable[[Formula], Formula]] = {
     "elu": lambda x: elu(x, 1),
     "selu": lambda x: elu(x, 1.67326324, 1.05070098),
     "mish": lambda x: x * tanh(softplus(x)),
+    "relu6": lambda x: minimum(6, maximum(0, x)),
+    "hard_sigmoid": lambda x: minimum(1, maximum(0, x * (1 / 6) + 0.5)),
+    "hard_swish": lambda x: x * FUNCTIONS["hard_sigmoid"](x),
 }
 
 
@@ -64,6 +70,27 @@ class ActivationLayer(Layer, names="activation"):
 
     def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
         return (3,) if self.activation == "softmax" else ()
+
+
+class LogSoftmax(Layer, names="log_softmax"):
+    """y = ln(softmax(x)) along W, exact also where the softmax underflows."""
+
+    def finalize(self, init: InitLayerContext) -> Shape:
+        prepare_softmax(init)
+        return init.input
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        x, log_sums = run.input, run.tensor("log_sums", (*run.input.shape[:3], 1))
+        yield Softmax(rows_of(run.tensor("softmax", x.shape)), rows_of(x), log_sums)
+        yield assign(run.output, value(x) - log_sums)
+
+    def calc_derivative(self, run: RunLayerContext) -> Ops:
+        dy, sums = run.output_grad, run.tensor("sums", run.kept("log_sums").shape)
+        yield Sum(sums, dy)
+        yield assign(run.input_grad, value(dy) - exp(run.output) * sums)
+
+    def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
+        return (3,)
 
 
 def prepare_softmax(init: InitLayerContext) -> None:

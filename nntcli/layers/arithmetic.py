@@ -68,6 +68,16 @@ class Power(ElementWise, names="pow"):
         return inputs[0] ** self.exponent
 
 
+class Rescale(ElementWise, names="rescale"):
+    """y = x * scale + offset. At the end of a model, it lets the layers before work near 1."""
+
+    scale: Number = 1.0
+    offset: Number = 0.0
+
+    def formula(self, run: RunLayerContext, *inputs: Formula) -> Formula:
+        return inputs[0] * self.scale + self.offset
+
+
 class Addition(ElementWise, names="addition"):
     """The sum of any number of inputs of one shape."""
 

@@ -113,7 +113,7 @@ class Conv2dTranspose(WeightedLayer, names="conv2dtranspose"):
 
     def finalize(self, init: InitLayerContext) -> Shape:
         init.layout, init.weight_dtype = CHANNELS_LAST, "float32"  # as in NNTrainer's files
-        down, across = self._slides(init.input)
+        down, across = self.slides(init.input)
         if min(down.cells, across.cells) < 1:
             raise init.error("padding", "the padding removes the whole output", "Pad less.")
         shape = (self.filters, init.input.channels, *self.kernel_size)
@@ -127,19 +127,19 @@ class Conv2dTranspose(WeightedLayer, names="conv2dtranspose"):
             run.weights.get("bias"),
         )
         filters = _swapped(run.weights["filter"])
-        yield from convolve_derivative(spread, run.input, filters, *self._slides(run.input.shape))
+        yield from convolve_derivative(spread, run.input, filters, *self.slides(run.input.shape))
         yield assign(run.output, value(spread) + along(1, bias) if bias else spread)
 
     def calc_gradient(self, run: RunLayerContext) -> Ops:
         gradient, x = _swapped(run.gradients["filter"]), run.input
-        yield from convolve_gradient(gradient, run.output_grad, x, *self._slides(x.shape))
+        yield from convolve_gradient(gradient, run.output_grad, x, *self.slides(x.shape))
         yield from _bias_gradient(run)
 
     def calc_derivative(self, run: RunLayerContext) -> Ops:
         dx, filters = run.input_grad, _swapped(run.weights["filter"])
-        yield from convolve(dx, run.output_grad, filters, None, *self._slides(dx.shape))
+        yield from convolve(dx, run.output_grad, filters, None, *self.slides(dx.shape))
 
-    def _slides(self, image: Sequence[int]) -> tuple[Slide, Slide]:
+    def slides(self, image: Sequence[int]) -> tuple[Slide, Slide]:
         return slides(
             image, self.kernel_size, self.stride, self.padding, self.dilation, transposed=True
         )

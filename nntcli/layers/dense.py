@@ -24,6 +24,10 @@ class FullyConnected(WeightedLayer, names="fully_connected"):
     lora_rank: Count | None = None
     lora_alpha: Positive | None = None
 
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_alpha and self.lora_rank else 1
+
     def finalize(self, init: InitLayerContext) -> Shape:
         init.layout, width, rank = PLAIN, init.input.width, self.lora_rank
         self.request_weight(init, "weight", (width, self.unit), has_gradient=not rank)
@@ -39,7 +43,7 @@ class FullyConnected(WeightedLayer, names="fully_connected"):
         if rank := self.lora_rank:
             low, scaled = (run.tensor(name, (x.shape[0], rank)) for name in ("low", "scaled"))
             yield matmul("ru <- rw, wu", low, x, weights["loraA"])
-            yield assign(scaled, value(low) * ((self.lora_alpha or rank) / rank))
+            yield assign(scaled, value(low) * self.lora_scale)
             yield matmul("ru <- rw, wu", y, scaled, weights["loraB"], accumulate=True)
 
     def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:

@@ -31,7 +31,7 @@ class Pooling2d(Layer, names="pooling2d"):
         init.layout = CHANNELS_LAST
         if not self._is_global and self.pool_size is None:
             raise init.error("pooling", f"{self.pooling} pooling needs 'pool_size'", "Add it: 2,2.")
-        down, across = both = self._slides(init.input)
+        down, across = both = self.slides(init.input)
         if self._is_global and (down.windows, across.windows, down.before, across.before) != (
             1,
             1,
@@ -54,7 +54,7 @@ class Pooling2d(Layer, names="pooling2d"):
         elif self.pooling == "global_max":
             yield GlobalMax(y, run.tensor("winners", y.shape), run.tensor("ties", y.shape), x)
         else:
-            yield Pool(y, self._winners(run), x, *self._slides(x.shape), self.pooling == "average")
+            yield Pool(y, self._winners(run), x, *self.slides(x.shape), self.pooling == "average")
 
     def calc_derivative(self, run: RunLayerContext) -> Ops:
         dx, dy = run.input_grad, run.output_grad
@@ -65,13 +65,13 @@ class Pooling2d(Layer, names="pooling2d"):
                 dx, dy, run.input, run.output, run.kept("winners"), run.kept("ties")
             )
         else:
-            yield PoolDerivative(dx, dy, self._winners(run), *self._slides(dx.shape))
+            yield PoolDerivative(dx, dy, self._winners(run), *self.slides(dx.shape))
 
     @property
     def _is_global(self) -> bool:
         return self.pooling.startswith("global")
 
-    def _slides(self, image: Sequence[int]) -> tuple[Slide, Slide]:
+    def slides(self, image: Sequence[int]) -> tuple[Slide, Slide]:
         if self._is_global or self.pool_size is None:
             whole = image[-2], image[-1]
             return slides(image, whole, (1, 1), self.padding)

@@ -1,9 +1,9 @@
 """The input layer, and layers that prepare samples."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Annotated, Literal
 
-from nntcli.config.values import Flag, NonNegative, Number, Shape
+from nntcli.config.values import Flag, Kind, NonNegative, Number, Shape, flag
 from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.layer import Layer, Ops
 from nntcli.ops.formula import Term, floor, if_greater, minimum, sqrt, value
@@ -21,7 +21,10 @@ class InputLayer(Layer, names="input"):
     as in NNTrainer, gives its N values the length N."""
 
     normalization: Flag = False
-    standardization: Flag = False
+    standardization: Annotated[
+        bool,
+        Kind("true or false; in YAML, nntrainer", lambda t: t.lower() == "nntrainer" or flag(t)),
+    ] = False
 
     passes_derivative = False
 

@@ -50,12 +50,4 @@ class Manager:
     def _transfer(self, move: Callable[..., int], tensors: list[Tensor], memory: Memory) -> None:
         for tensor in (tensor for tensor in tensors if tensor in self._in_swap_file):
             assert self._swap_file
-            rest, position = memory.array(tensor.flat).data.cast("B"), self._in_swap_file[tensor]
-            while rest:
-                try:
-                    moved = move(self._swap_file.descriptor, [rest], position)
-                except OSError:
-                    moved = 0
-                if not moved:
-                    raise self._swap_file.failure
-                rest, position = rest[moved:], position + moved
+            self._swap_file.move(move, memory.array(tensor.flat), self._in_swap_file[tensor])

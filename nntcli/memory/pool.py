@@ -1,6 +1,6 @@
 """Real memory behind tensors."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -42,8 +42,20 @@ class FilePool(Pool):
 
     def __init__(self, file: IO[bytes], failure: NntcliError) -> None:
         """`failure` is what to say if it cannot be read or written."""
-        self.descriptor, self.failure = file.fileno(), failure
+        self.file, self.descriptor, self.failure = file, file.fileno(), failure
         self.address = self.descriptor * FILE_SPAN
+
+    def move(self, call: Callable[..., int], values: NDArray[Any], position: int) -> None:
+        """All of them, by `os.preadv` or `os.pwritev`."""
+        rest = values.data.cast("B")
+        while rest:
+            try:
+                moved = call(self.descriptor, [rest], position)
+            except OSError:
+                moved = 0
+            if not moved:
+                raise self.failure
+            rest, position = rest[moved:], position + moved
 
 
 class TensorPool(Pool):

@@ -2,6 +2,7 @@
 
 import json
 import os
+from importlib.util import find_spec, source_hash
 from pathlib import Path
 from typing import NamedTuple
 from zlib import crc32
@@ -32,6 +33,20 @@ class MachineCode(NamedTuple):
             return None
         stored_name, entry, parameters = json.loads(header)
         return cls(code, entry, parameters) if stored_name == name else None
+
+
+def foreign_name(module: str, kernel: str) -> str:
+    """The cache knows only nntcli's own sources, so this changes with those beside the module."""
+    spec = find_spec(module)
+    assert spec and spec.origin, f"there is no module {module}"
+    sources = b"".join(map(Path.read_bytes, sorted(Path(spec.origin).parent.glob("*.py"))))
+    return "@".join([kernel, module.replace(".", "+"), source_hash(sources).hex()])
+
+
+def origin_of(name: str) -> tuple[str, str]:
+    """The module, if it is another package's, and the kernel."""
+    kernel, module, *_ = *name.split("@"), ""
+    return module.replace("+", "."), kernel
 
 
 def _checksum(body: bytes) -> bytes:

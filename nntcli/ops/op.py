@@ -10,6 +10,7 @@ from enum import StrEnum, auto
 from functools import cache, cached_property
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, dataclass_transform
 
+from nntcli.ops.machine_code import foreign_name
 from nntcli.ops.tensor import Role, Tensor, View
 
 Input = Annotated[View, "read"]
@@ -52,13 +53,15 @@ class Op:
     """Subclasses are frozen dataclasses, whose annotations say how each view is accessed."""
 
     kernel: ClassVar[str]
+    cache_name: ClassVar[str]
     may_overwrite: ClassVar[tuple[str, ...]] = ()
     """The inputs of which each element is read only before the first output's is written."""
 
     site: Site = field(default=Site("", Phase.FORWARD), kw_only=True)
 
-    def __init_subclass__(cls, kernel: str = "") -> None:
-        cls.kernel = kernel
+    def __init_subclass__(cls, kernel: str = "", module: str = "") -> None:
+        """Another package names the `module` of its kernel, which only the compiler imports."""
+        cls.kernel, cls.cache_name = kernel, foreign_name(module, kernel) if module else kernel
         dataclass(frozen=True, eq=False, repr=False)(cls)
 
     @property
@@ -85,7 +88,7 @@ class Op:
         """The kernel's name, then those of its parameters that point at float16."""
         values = ((name, getattr(self, name)) for name in self._fields_with("read", "write"))
         halves = [n for n, v in values if isinstance(v, View) and v.tensor.dtype == "float16"]
-        return ".".join([self.kernel, *halves])
+        return ".".join([self.cache_name, *halves])
 
     @property
     def variants(self) -> set[str]:

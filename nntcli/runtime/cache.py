@@ -1,6 +1,7 @@
 """Compiled kernels on disk, and the child process that makes the missing ones."""
 
 import os
+import re
 import signal
 import stat
 import sys
@@ -102,7 +103,9 @@ def _run_compiler(folder: Path, names: list[str]) -> None:
     command = [sys.executable, "-P", "-m", "nntcli.kernels", str(folder), *names]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     if done.returncode:
-        reason = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
+        # What follows the traceback's indented lines.
+        message = re.split(r"(?m)^Traceback.*\n(?: .*\n)+", done.stderr)[-1].strip()
+        reason = message or f"status {done.returncode}"
         hint = f"It needs up to {COMPILER_BYTES >> 20} MiB; run `nntcli compile` with more memory."
         is_killed = done.returncode == -signal.SIGKILL
         raise RunError(folder, f"the kernel compiler failed: {reason}", hint * is_killed)

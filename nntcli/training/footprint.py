@@ -20,6 +20,7 @@ LATE_BYTES = 1 << 20  # the part of that which is taken only once the steps are 
 OP_BYTES = 4 << 10
 CALL_BYTES = 400
 THREAD_BYTES = 48 << 10
+CLASS_BYTES = 80  # its tallies in two sets, or its name
 
 PARTS = {
     Role.WEIGHT: "weights",
@@ -54,9 +55,12 @@ def runtime_bytes(model: Model, run: RunPlan, copies: float = 1) -> int:
     """Last, smaller batches have ops of their own. They are assumed, since `plan` has no data."""
     trained, scored = ([p.step for p in run.plans if bool(p.step.outputs) == n] for n in (0, 1))
     sets = len(model.spec.scored_sets) if trained else 1
-    steps = trained[:1] * 2 + scored[:1] * max(1 + sets, len(scored))
+    longest = sorted(scored, key=lambda step: -len(step.ops))[:1]
+    sets += bool(trained and model.spec.model.cache_features)
+    steps = trained[:1] * 2 + longest * max(1 + sets, len(scored))
     programs = sum(_program_bytes(op) for step in steps for op in step.ops)
-    running = RUNNING_BYTES + THREAD_BYTES * model.threads
+    classes = max((view.shape[3] for step in longest for view in step.outputs), default=0)
+    running = RUNNING_BYTES + THREAD_BYTES * model.threads + CLASS_BYTES * classes
     return max(usual_startup_bytes(model), model.startup_bytes) + running + int(copies * programs)
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import reduce
+from operator import or_
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ from nntcli import system
 from nntcli.data.loader import LOADER_KERNELS
 from nntcli.errors import InputError, RunError, size_text
 from nntcli.formats.checkpoint import Array, Checkpoint, Contents
-from nntcli.formats.weight_files import open_weights
+from nntcli.formats.transfer import Found, find_weights
 from nntcli.graph.lowering import Mode
 from nntcli.memory.manager import Manager
 from nntcli.memory.plan import MemoryPlan, RunPlan
@@ -56,23 +58,25 @@ class Instance:
     def __init__(self, engine: Engine, jobs: Sequence[Job], weights: Path | None = None) -> None:
         """`weights` are loaded, or streamed, for a model that will not be trained."""
         self.model, self._engine = jobs[0].model, engine
-        contents = None
+        found = Found([], [], [])
         if weights:
             outline = self.model.checkpoint(_outline, with_state=False)
-            contents = open_weights(weights, outline, engine.resources)
-        run = self._plan(jobs, contents)
+            found = find_weights(
+                weights, self.model.spec.model.pretrained, outline, engine.resources
+            )
+        run = self._plan(jobs, found.parts)
         self._plans, self._absent = dict(zip(jobs, run.plans, strict=True)), run.absent
         self.manager = Manager(run, self._open_swap_file(run))
         self.array = self.manager.weight_pool.array
-        self._streamed = _streamed(run, contents) if contents else Memory({})
+        self._streamed = reduce(or_, (_streamed(run, part) for part in found.parts), Memory({}))
         engine.load(kernels_for(self.model, run.plans))
         self._bind_all()
         check_measured(self.model, run)  # no tensor has been touched yet
-        if contents:
-            contents.read_into(self.checkpoint(with_state=False))
+        if weights:
+            found.read_into(self.checkpoint(with_state=False))
 
     def _bind_all(self) -> None:
-        raise NotImplementedError
+        """A subclass binds its steps here, so that their memory counts towards the budget."""
 
     def bind(self, job: Job, place_of: Callable[[int], str] = "sample {}".format) -> BoundStep:
         plan = self._plans[job]
@@ -99,9 +103,11 @@ class Instance:
             with self.manager.present(reads, writes) as memory:
                 Program.alone(self._engine, group, memory).run()
 
-    def _plan(self, jobs: Sequence[Job], contents: Contents | None) -> RunPlan:
-        places = contents.places if contents else {}
-        planning = Planning(jobs, {name: place.dtype.name for name, place in places.items()})
+    def _plan(self, jobs: Sequence[Job], parts: list[Contents]) -> RunPlan:
+        places = {name: place for part in parts for name, place in part.places.items()}
+        planning = Planning(
+            jobs, {name: place.dtype.name for name, place in places.items()}, bool(parts)
+        )
         run, outcome = planning.choose()
         planning.check_available(outcome.peak)
         if outcome.aim:
@@ -135,5 +141,9 @@ def _streamed(run: RunPlan, contents: Contents) -> Memory:
     failure = RunError(contents.file.name, "the weights cannot be read", "Did the file change?")
     stored = (stream.stored.tensor for stream in run.absent.values() if stream)
     return FilePool(contents.file, failure).holding(
-        {tensor: contents.places[tensor.name].start for tensor in stored}
+        {
+            tensor: contents.places[tensor.name].start
+            for tensor in stored
+            if tensor.name in contents.places
+        }
     )

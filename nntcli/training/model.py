@@ -11,10 +11,11 @@ from nntcli.config.values import Shape
 from nntcli.data.ports import Port, Ports
 from nntcli.errors import InputError
 from nntcli.formats.checkpoint import Array, Checkpoint
+from nntcli.graph.features import cut_at_features
 from nntcli.graph.finalize import Sizing
 from nntcli.graph.limits import input_limits
 from nntcli.graph.lowering import Mode, lower
-from nntcli.graph.network import compile_graph
+from nntcli.graph.network import NetworkGraph, compile_graph
 from nntcli.layers.centroid import CentroidKnn
 from nntcli.layers.loss import Labelled
 from nntcli.memory.plan import MemoryPlan, plan_memory
@@ -58,8 +59,22 @@ class Model:
         return Model(self.spec, self.mode, self.threads, sizing)
 
     def ending_at(self, layer: str) -> "Model":
+        return self._with_graph(self.graph.ending_at(layer))
+
+    @cached_property
+    def halves(self) -> "tuple[Model, Model] | None":
+        """The frozen front and the rest, if training is to cache what passes between them."""
+        if not (self.mode is Mode.TRAIN and self.spec.model.cache_features):
+            return None
+        if not (graphs := cut_at_features(self.graph)):
+            cause = "there are no features to cache: no frozen weights come before all that varies"
+            hint = "Set `freeze_before`, and have no dropout or augmentation among those layers."
+            raise self.spec.model_section.error("cache_features", cause, hint)
+        return self._with_graph(graphs[0]), self._with_graph(graphs[1])
+
+    def _with_graph(self, graph: NetworkGraph) -> "Model":
         model = copy(self)
-        model.graph, model.ports = self.graph.ending_at(layer), self.ports
+        model.graph, model.ports = graph, self.ports
         return model
 
     def step(self, mode: Mode, batch: int, piece: int = 0) -> Step:

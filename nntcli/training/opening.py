@@ -16,6 +16,7 @@ from nntcli.training.model import Model
 from nntcli.training.options import TrainOptions
 from nntcli.training.run_files import latest_of, targets_of
 from nntcli.training.settings import SAMPLES, check_same, data_settings, model_settings
+from nntcli.training.start import inherited_preparation, start_of
 
 
 def open_run(
@@ -29,7 +30,8 @@ def open_run(
     settings = model_settings(spec, options.seed, options.shuffle)
     if resumed:  # before the data, whose errors would hide that this is another model
         check_same(resumed, settings, but=SAMPLES)
-    names, saved = ["train_set", *spec.scored_sets], read_preparation(resumed) if resumed else None
+    names, start = ["train_set", *spec.scored_sets], start_of(model, options.weights)
+    saved = read_preparation(resumed) if resumed else inherited_preparation(model, start)
     sets = open_sets(spec, model.ports, names, saved, options.seed, listener, files)
     if resumed or options.save_path or options.save_best_path:
         settings |= data_settings(sets.by_name)
@@ -55,7 +57,7 @@ def _check_sets(spec: ModelSpec, notice: Notice) -> None:
 def _claim_files(
     spec: ModelSpec, options: TrainOptions, notice: Notice, files: ExitStack
 ) -> TrainOptions:
-    taken = [spec.path, *spec.data_paths]
+    taken = [spec.path, *spec.data_paths, *filter(None, [spec.model.pretrained])]
     claims: dict[Path, Claim] = {}
     for path in filter(None, reversed(targets_of(spec, options))):
         check_target(path, [*taken, *claims])

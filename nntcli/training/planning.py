@@ -54,14 +54,20 @@ class Choice(NamedTuple):
 
 def usual_jobs(model: Model, batch: int) -> list[Job]:
     """A full batch in the model's own mode, and one for validation if it has any."""
-    validates = model.mode is Mode.TRAIN and model.spec.scored_sets
-    return [Job(model, mode, batch) for mode in [model.mode, Mode.EVALUATE][: 1 + bool(validates)]]
+    front, main = model.halves or (None, model)
+    modes = [model.mode, Mode.EVALUATE][
+        : 1 + bool(model.mode is Mode.TRAIN and model.spec.scored_sets)
+    ]
+    return [Job(main, mode, batch) for mode in modes] + (
+        [Job(front, Mode.EVALUATE, batch)] if front else []
+    )
 
 
 @dataclass(frozen=True)
 class Planning:
     jobs: Sequence[Job]  # the first is the one that takes most of the time
     stored_dtypes: Mapping[str, str] | None = None  # in the weight file; by default, the model's
+    has_weight_file: bool = True
 
     @property
     def model(self) -> Model:
@@ -153,7 +159,7 @@ class Planning:
     @property
     def _movable(self) -> Absent:
         """Weights that the run does not change stay in their own file."""
-        if self.model.mode is Mode.TRAIN:
+        if self.model.mode is Mode.TRAIN or not self.has_weight_file:
             roles = Role.WEIGHT, Role.OPTIMIZER_STATE
             return {tensor: None for tensor in self.model.lasting_tensors if tensor.role in roles}
         streams = {}

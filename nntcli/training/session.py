@@ -34,12 +34,15 @@ class Session(Instance):
         engine: Engine,
         data: Mapping[str, tuple[Mode, Dataset]],
         weights: Path | None = None,
+        others: Mapping[str, tuple[Model, Dataset]] | None = None,
     ) -> None:
-        """The first data set is the one that takes most of the time."""
+        """The first data set takes most of the time. `others` go through models of their own."""
+        passes = {name: (model, mode, dataset) for name, (mode, dataset) in data.items()}
+        passes |= {name: (own, Mode.EVALUATE, each) for name, (own, each) in (others or {}).items()}
         batch_size = model.spec.model.batch_size
         self._data = {
-            name: (dataset, [Job(model, mode, n) for n in batch_sizes(dataset.count, batch_size)])
-            for name, (mode, dataset) in data.items()
+            name: (dataset, [Job(own, mode, n) for n in batch_sizes(dataset.count, batch_size)])
+            for name, (own, mode, dataset) in passes.items()
         }
         jobs = dict.fromkeys(job for _, own in self._data.values() for job in own)
         super().__init__(engine, list(jobs), weights)

@@ -9,7 +9,6 @@ from time import perf_counter
 from nntcli.config.source import Notice
 from nntcli.errors import RunError
 from nntcli.formats.checkpoint import Progress
-from nntcli.formats.weight_files import load_weights
 from nntcli.graph.updates import scales_loss
 from nntcli.ops.controls import CLOCK, GRADIENT_NORM, LOSS, LOSS_SCALE
 from nntcli.training.epoch_log import Epoch, EpochLog
@@ -21,6 +20,7 @@ from nntcli.training.options import TrainOptions as TrainOptions
 from nntcli.training.run_files import latest_of
 from nntcli.training.scoring import Score, score
 from nntcli.training.session import Session
+from nntcli.training.start import set_first_weights, start_of
 
 Advance = Callable[[int, int, float], None]
 """Is told after each step: the epoch, its samples so far, and their mean loss."""
@@ -47,11 +47,10 @@ class Trainer:
         has_masters = False
         if options.resume_from and (latest := latest_of(options.resume_from)):
             has_masters = self._resume(latest)
-        elif options.weights:
-            load_weights(options.weights, session.checkpoint(with_state=False))
         else:
-            session.array(CLOCK)[:] = options.seed, 0
-            session.run_once(session.model.initializers)
+            set_first_weights(
+                session, start_of(session.model, options.weights), options.seed, notice
+            )
         if not has_masters:
             session.run_once(session.model.optimizer.master_initializers)
         self._loss_scale = None

@@ -13,6 +13,7 @@ from nntcli import system
 from nntcli.config.data_sets import TableKeys
 from nntcli.data.classes import in_order
 from nntcli.data.listener import Listener
+from nntcli.data.statistics import Moments
 from nntcli.data.stored import table_place
 from nntcli.data.table.cells import BadCell, as_name, is_missing
 from nntcli.data.table.columns import label_positions
@@ -38,6 +39,8 @@ class ColumnFacts(NamedTuple):
     is_date: bool
     categories: list[str]  # of text, unless there are more than MOST_DISTINCT
     problem: str  # why training would refuse the column, with the place; mostly empty
+    mean: float  # of numbers
+    std: float
 
 
 class TableFacts(NamedTuple):
@@ -85,6 +88,7 @@ class _Tally:
         self._texts: set[str] = set()
         self.numbers: set[float] = set()
         self._filled = self._empty = self._sampled = 0
+        self._moments = Moments()
         self._next: float | None = None
         self._is_running, self._problem = self._is_numeric, ""
 
@@ -106,6 +110,7 @@ class _Tally:
             where = table_place(self._source.path, block.lines[error.args[0]], self._name)
             self._problem, self._is_running = f"{where}: {error.args[1]}", False
             return None
+        self._moments.add(values[~np.isnan(values), None, None])
         start = values[0] if self._next is None else self._next
         self._is_running &= bool((values == start + np.arange(len(values))).all())
         self._next = start + len(values)
@@ -131,6 +136,8 @@ class _Tally:
             is_date,
             [] if is_numeric or distinct > MOST_DISTINCT else in_order(self._texts),
             problem,
+            float(self._moments.mean[0]),
+            float(self._moments.std[0]),
         )
 
     def classes(self) -> list[str]:

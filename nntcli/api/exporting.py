@@ -1,0 +1,161 @@
+"""Writes a model, its weights or both in the format that a file's name asks for."""
+
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from nntcli.api.runs import saved_weights
+from nntcli.config.load import load_spec
+from nntcli.config.source import Notice
+from nntcli.config.spec import ModelSpec
+from nntcli.data.preparation import Preparation
+from nntcli.data.sets import stated_preparation
+from nntcli.errors import InputError
+from nntcli.formats.atomic import check_writable, replacing
+from nntcli.formats.checkpoint import Arrays, Checkpoint, Progress
+from nntcli.formats.description import Description, describe
+from nntcli.formats.model_files import ini_text, yaml_text
+from nntcli.formats.transfer import BASE_KEY, checksum_of, find_weights
+from nntcli.formats.weight_files import read_preparation, save_weights
+from nntcli.graph.lowering import Mode
+from nntcli.layers.dense import FullyConnected
+from nntcli.memory.pool import allocate_each
+from nntcli.training.model import Model
+
+if TYPE_CHECKING:
+    import onnx
+
+Lora = Literal["keep", "merge", "only"]
+
+MODEL_SUFFIXES, WEIGHT_SUFFIXES = (".ini", ".yaml", ".yml"), (".onnx", ".safetensors", ".bin")
+PORTABLE_KEYS = ("loss", "label_smoothing", "batch_size", "input_layers", "label_layers")
+"""Of `model`: those that name no file, and say nothing of one machine."""
+
+
+def export(
+    model: Model, weights: Path | None, paths: Sequence[Path], lora: Lora, notice: Notice
+) -> None:
+    spec, needs_weights = model.spec, any(path.suffix.lower() in WEIGHT_SUFFIXES for path in paths)
+    for path in paths:
+        _check_format(path, lora)
+    weights = saved_weights(model, weights, notice) if needs_weights else None
+    read = list(filter(None, (spec.path, weights, spec.model.pretrained, *spec.data_paths)))
+    for number, path in enumerate(paths):
+        check_writable(path, [*read, *paths[:number]])
+    checkpoint = read_weights(model, weights)
+    preparation = (weights and read_preparation(weights)) or stated_preparation(spec, model.ports)
+    for path in paths:
+        if path.suffix.lower() in MODEL_SUFFIXES:
+            _export_model(spec, path, lora, notice)
+        else:
+            _export_weights(model, checkpoint, preparation, path, lora, notice)
+
+
+def read_weights(model: Model, path: Path | None) -> Checkpoint:
+    """Into memory of their own."""
+    memory = allocate_each(weight.view.tensor for weight in model.graph.weights)
+    checkpoint = model.checkpoint(memory.array, with_state=False)
+    if path:
+        with ExitStack() as files:
+            find_weights(path, model.spec.model.pretrained, checkpoint, files).read_into(checkpoint)
+    return checkpoint
+
+
+def _check_format(path: Path, lora: Lora) -> None:
+    suffixes = (".safetensors",) if lora == "only" else (*WEIGHT_SUFFIXES, *MODEL_SUFFIXES)
+    if path.suffix.lower() not in suffixes:
+        cause = "the name does not say which format to write"
+        raise InputError(path, cause, f"End it in one of: {', '.join(suffixes)}.")
+    if path.suffix.lower() == ".onnx":
+        require_onnx(path)
+
+
+def require_onnx(path: Path) -> None:
+    if not find_spec("onnx"):
+        hint = "Install it: pip install onnx."
+        raise InputError(path, "ONNX files need the onnx package, which is optional", hint)
+
+
+def _export_model(spec: ModelSpec, path: Path, lora: Lora, notice: Notice) -> None:
+    description = describe(spec).without_lora() if lora == "merge" else describe(spec)
+    if path.suffix.lower() == ".ini":
+        text = ini_text(description, path.parent, notice)
+    else:
+        text = yaml_text(description, path.parent)
+    with replacing(path) as file:
+        file.write(text.encode(errors="surrogateescape"))
+
+
+def _export_weights(
+    model: Model,
+    weights: Checkpoint,
+    preparation: Preparation,
+    path: Path,
+    lora: Lora,
+    notice: Notice,
+) -> None:
+    """ONNX has the layers too, and never has adapters."""
+    is_onnx, arrays = path.suffix.lower() == ".onnx", weights.weights
+    notes: dict[str, str] = {}
+    if lora == "only":
+        arrays = {name: arrays[name] for name in _changed_by_training(model)}
+        notes[BASE_KEY] = checksum_of(weights, weights.weights.keys() - arrays)
+    elif lora == "merge" or is_onnx:
+        arrays = _merged(model, arrays)
+    if is_onnx:
+        with replacing(path) as file:
+            file.write(
+                onnx_model(portable_text(model.spec), arrays, preparation, path).SerializeToString()
+            )
+        return
+    checkpoint = replace(weights, weights=arrays, preparation=preparation.to_json(), notes=notes)
+    if kept := save_weights(path, checkpoint, Progress(), keep_earlier=True):
+        notice(f"The earlier {path} is kept as {kept}.")
+
+
+def portable_text(spec: ModelSpec) -> str:
+    """The layers without adapters, and what is needed to train them further."""
+    special, layers = describe(spec).without_lora()
+    kept = {key: value for key, value in special["model"].items() if key in PORTABLE_KEYS}
+    return yaml_text(Description({"model": kept}, layers), Path())
+
+
+def onnx_model(
+    text: str, weights: Arrays, preparation: Preparation, path: Path
+) -> "onnx.ModelProto":
+    """Of a model in YAML, which goes into the metadata so that an import loses nothing."""
+    from nntcli.formats.onnx.export import to_onnx
+
+    model = Model(load_spec(path, text=text), Mode.INFER, threads=1)
+    metadata = {
+        "nntcli_model": text,
+        "nntcli_preparation": preparation.to_json(),
+        "classes": json.dumps(preparation.classes) if preparation.classes else "",
+    }
+    notes = {key: value for key, value in metadata.items() if value}
+    return to_onnx(model.graph, weights, preparation.affines(model.ports), notes)
+
+
+def _merged(model: Model, arrays: Arrays) -> Arrays:
+    merged = dict(arrays)
+    for node in model.graph.nodes.values():
+        if isinstance(layer := node.layer, FullyConnected) and layer.lora_rank:
+            base, low, high = (node.weights[name].name for name in ("weight", "loraA", "loraB"))
+            if low in merged:  # layers may share them
+                change = merged.pop(low).astype("f4") @ merged.pop(high).astype("f4")
+                merged[base] = (arrays[base] + layer.lora_scale * change).astype(arrays[base].dtype)
+    return merged
+
+
+def _changed_by_training(model: Model) -> Sequence[str]:
+    """The adapters, and all of the layers that have none and are not frozen."""
+    return [
+        weight.name
+        for node in model.graph.nodes.values()
+        for weight in node.weights.values()
+        if weight.is_trained or (node.keys.trainable and "loraA" not in node.weights)
+    ]

@@ -1,0 +1,98 @@
+"""From an ONNX file to a YAML model with its weights beside it."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from nntcli.api.exporting import onnx_model, portable_text, require_onnx
+from nntcli.config.data_sets import DataKeys, DataSpec, Scaling
+from nntcli.config.load import load_spec
+from nntcli.config.source import Entry, Notice, Origin
+from nntcli.config.values import Shape
+from nntcli.data.preparation import Preparation
+from nntcli.data.scaling import affines, stated_scale
+from nntcli.errors import InputError
+from nntcli.formats.atomic import check_writable, replacing
+from nntcli.formats.checkpoint import Arrays, Checkpoint, Progress
+from nntcli.formats.model_files import yaml_text
+from nntcli.formats.weight_files import save_weights
+from nntcli.graph.lowering import Mode
+from nntcli.training.model import Model
+
+if TYPE_CHECKING:
+    import onnx
+
+
+class Imported(NamedTuple):
+    text: str
+    weights: Arrays
+    preparation: Preparation
+
+
+def import_onnx(
+    source: Path,
+    target: Path,
+    scaling: Mapping[str, str],
+    input_shape: Shape | None,
+    notice: Notice,
+) -> Model:
+    """`scaling` has the texts of `scale`, `mean` and `std`, as far as they are given."""
+    require_onnx(source)
+    from nntcli.formats.onnx.importing import from_onnx
+    from nntcli.formats.onnx.nodes import read_onnx
+
+    if target.suffix.lower() not in (".yaml", ".yml"):
+        raise InputError(target, "an imported model is written as YAML", "End the name in .yaml.")
+    for path in (target, target.with_suffix(".safetensors")):
+        check_writable(path, [source])
+    graph = read_onnx(source)
+    if not (imported := _own_export(graph, source)):
+        description, weights = from_onnx(graph, source, input_shape)
+        imported = Imported(yaml_text(description, target.parent), weights, Preparation())
+    text, weights, preparation = imported
+    model = Model(load_spec(target, text=text), Mode.INFER, threads=1)
+    if scaling:
+        preparation = _with_scaling(preparation, scaling, model)
+    if target.exists() and target.read_bytes() != text.encode():
+        raise InputError(target, "another model has this name", "Remove it, or choose another.")
+    arrays = {w.name: weights[w.name].reshape(w.view.shape) for w in model.graph.weights}
+    checkpoint = Checkpoint(arrays, preparation=preparation.to_json())
+    if kept := save_weights(model.spec.save_path, checkpoint, Progress(), keep_earlier=True):
+        notice(f"The earlier {model.spec.save_path} is kept as {kept}.")
+    with replacing(target) as file:
+        file.write(text.encode())
+    return model
+
+
+def _with_scaling(preparation: Preparation, texts: Mapping[str, str], model: Model) -> Preparation:
+    if preparation.scale or preparation.statistics:
+        raise InputError(f"--{min(texts)}", "this model already scales its inputs", "Leave it out.")
+    entries = {key: Entry(text, Origin(f"--{key}")) for key, text in texts.items()}
+    section = replace(model.spec.model_section, name="import", entries=entries)
+    data = DataSpec(DataKeys(path=Path()), section, Scaling.parse(section), section)
+    affines(data, model.ports)  # refuses a misfit
+    return replace(preparation, scale=stated_scale(data))
+
+
+def _own_export(graph: "onnx.ModelProto", source: Path) -> Imported | None:
+    """The model in the metadata, if it is truly what the graph computes."""
+    from onnx.numpy_helper import to_array
+
+    metadata = {entry.key: entry.value for entry in graph.metadata_props}
+    if not (text := metadata.get("nntcli_model")) or re.search(r"(?i)backbone\W*:", text):
+        return None
+    with suppress(InputError, KeyError):  # it has been changed since
+        saved = metadata.get("nntcli_preparation")
+        preparation = Preparation.from_json(saved, source) if saved else Preparation()
+        weights = {tensor.name: to_array(tensor) for tensor in graph.graph.initializer}
+        text = portable_text(load_spec(source, text=text))
+        again = onnx_model(text, weights, preparation, source).graph
+        if all(
+            getattr(again, part) == getattr(graph.graph, part)
+            for part in ("node", "initializer", "output")
+        ):
+            return Imported(text, weights, preparation)
+    return None

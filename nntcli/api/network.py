@@ -1,0 +1,198 @@
+"""A model and its weights, for Python programs."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nntcli.api.exporting import Lora, export, read_weights
+from nntcli.api.predictor import Predictor
+from nntcli.api.records import Batches, Samples, with_records, write_records
+from nntcli.api.report import plan_report
+from nntcli.api.runs import evaluate, load_model, start_training
+from nntcli.config.overrides import parse_override
+from nntcli.config.source import Notice
+from nntcli.data.dataset import open_dataset
+from nntcli.data.listener import Listener
+from nntcli.data.preparation import Preparation
+from nntcli.errors import InputError, nearest
+from nntcli.formats.checkpoint import Array, Checkpoint, Progress
+from nntcli.formats.weight_files import read_preparation, save_weights
+from nntcli.graph.lowering import Mode
+from nntcli.runtime.engine import Engine
+from nntcli.training.epoch_log import Epoch
+from nntcli.training.instance import Instance
+from nntcli.training.model import Model
+from nntcli.training.options import TrainOptions
+from nntcli.training.planning import Job, Planning, usual_jobs
+from nntcli.training.scoring import Score
+from nntcli.training.start import inherited_preparation, set_first_weights, start_of
+
+FileName = str | PathLike[str]
+
+
+class Network:
+    """Use it from one thread at a time, and `close` it or use it in a `with` block.
+
+    Between calls its weights wait in a private file, so each call has the whole memory budget.
+    """
+
+    def __init__(
+        self,
+        path: FileName,
+        weights: FileName | None = None,
+        *,
+        settings: Mapping[str, object] | None = None,
+        seed: int = 0,
+        threads: int | None = None,
+        notice: Notice = lambda message: None,
+    ) -> None:
+        """Without `weights`, it starts as `train` would. `settings` are those of `--set`."""
+        self._path, self._settings = Path(path).absolute(), dict(settings or {})
+        self._seed, self._threads, self._listener = seed, threads, Listener(notice)
+        self._predictor: Predictor | None = None
+        self._running, self._scratch = ExitStack(), TemporaryDirectory(prefix="nntcli-")
+        self._weights = Path(self._scratch.name, "weights.safetensors")
+        self._model = model = self._load(Mode.INFER)
+        start = start_of(model, Path(weights) if weights else None)
+        with Engine(model.threads, notice) as engine:
+            first = Instance(engine, [Job(model, Mode.INFER, 1)])
+            set_first_weights(first, start, seed, notice)
+            preparation = inherited_preparation(model, start)
+            self._store(first.checkpoint(with_state=False), preparation)
+        self._settings |= {"model.fresh": "", "model.pretrained": ""}
+
+    @property
+    def classes(self) -> list[str]:
+        """Their names, if training knew any."""
+        return (read_preparation(self._weights) or Preparation()).classes
+
+    def plan(self, mode: str | None = None) -> dict[str, Any]:
+        """The figures of `plan --show-memory --json`, for "train" or "infer"."""
+        model = self._load(mode)
+        planning = Planning(usual_jobs(model, model.spec.model.batch_size))
+        return plan_report(planning, planning.choose(), with_limits=True)
+
+    def fit(
+        self,
+        x: Samples | Batches | Callable[[], Batches] | None = None,
+        y: Samples | None = None,
+        *,
+        validation: tuple[Samples, Samples] | None = None,
+        epochs: int | None = None,
+        on_epoch: Callable[[Epoch], object] = lambda epoch: None,
+        should_stop: Callable[[], object] = lambda: False,
+    ) -> list[Epoch]:
+        """Train on x and y, on batches of both, or else on the model file's own data.
+
+        A function is asked for new batches in each epoch. `should_stop` is asked after each step.
+        """
+        self._stop_predicting()
+        given: Any = x if y is None else [(x, y)]
+        data = {
+            "train_set": given() if callable(given) else given,
+            "valid_set": validation and [validation],
+        }
+        model, history = self._load_with(Mode.TRAIN, data, epochs), []
+        options = TrainOptions(self._seed, weights=self._weights)
+        with ExitStack() as stack:
+            run = start_training(model, options, self._listener, stack, should_stop)
+            for epoch in run.trainer.epochs():
+                history.append(epoch)
+                on_epoch(epoch)
+                if callable(given) and not run.trainer.is_finished:
+                    _renew(model, given())
+            run.trainer.load_result()
+            self._store(run.session.checkpoint(with_state=False), run.preparation)
+        return history
+
+    def evaluate(self, x: Samples | None = None, y: Samples | None = None) -> Score:
+        """On x and y, or else as `eval` does."""
+        self._stop_predicting()
+        model = self._load_with(Mode.EVALUATE, {"test_set": None if x is None else [(x, y)]})
+        return next(
+            iter(evaluate(model, self._weights, self._seed, self._listener).scores.values())
+        )
+
+    def predict(self, *inputs: ArrayLike) -> Any:
+        """An array N:C:H:W, or a list of them if the model has several outputs."""
+        if not self._predictor:
+            engine = self._running.enter_context(Engine(self._model.threads, self._listener.notice))
+            self._predictor = Predictor(self._model, engine, self._weights)
+        outputs = self._predictor.predict([*map(np.asarray, inputs)])
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def get_weights(self) -> dict[str, Array]:
+        """Copies, named and shaped as in a safetensors file."""
+        weights = read_weights(self._model, self._weights).weights
+        return {name: array.copy() for name, array in weights.items()}
+
+    def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
+        """Some or all of them."""
+        self._stop_predicting()
+        checkpoint = read_weights(self._model, self._weights)
+        for name, values in weights.items():
+            if (array := checkpoint.weights.get(name)) is None:
+                raise InputError(
+                    "", f"there is no weight '{name}'", nearest(name, checkpoint.weights)
+                )
+            if np.shape(values) != array.shape:
+                raise InputError(
+                    "", f"'{name}' has the shape {array.shape}, not {np.shape(values)}"
+                )
+            array[...] = values
+        self._store(checkpoint, read_preparation(self._weights))
+
+    def export(self, path: FileName, lora: Lora = "keep") -> None:
+        """As the command does, so this also saves the weights."""
+        export(self._model, self._weights, [Path(path)], lora, self._listener.notice)
+
+    def close(self) -> None:
+        self._stop_predicting()
+        self._scratch.cleanup()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _load(self, mode: str | None, more: Mapping[str, object] | None = None) -> Model:
+        settings = {**self._settings, **(more or {})}
+        overrides = [parse_override(f"{key}={value}", key) for key, value in settings.items()]
+        return load_model(self._path, overrides, mode, self._threads, self._listener.notice)
+
+    def _load_with(self, mode: Mode, data: Mapping[str, Any], epochs: int | None = None) -> Model:
+        """With those batches as its sets, where any are given."""
+        model = self._load(mode, {"model.epochs": epochs} if epochs else None)
+        if not (given := {name: batches for name, batches in data.items() if batches is not None}):
+            return model
+        paths = {name: Path(self._scratch.name, f"{name}.dat") for name in given}
+        for name, path in paths.items():
+            write_records(path, given[name], model.ports)
+        model.spec = with_records(model.spec, paths)
+        return model
+
+    def _store(self, checkpoint: Checkpoint, preparation: Preparation | None) -> None:
+        text = preparation.to_json() if preparation else ""
+        save_weights(self._weights, replace(checkpoint, preparation=text), Progress())
+
+    def _stop_predicting(self) -> None:
+        self._predictor = None
+        self._running.close()
+
+
+def _renew(model: Model, batches: Batches) -> None:
+    data = model.spec.data["train_set"]
+    before = data.keys.path.stat().st_size
+    write_records(data.keys.path, batches, model.ports)
+    if data.keys.path.stat().st_size != before:
+        raise InputError("", "each epoch must have as many samples as the first")
+    with ExitStack() as files:
+        open_dataset(data, model.ports, files)  # checks them

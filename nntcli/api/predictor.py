@@ -1,0 +1,82 @@
+"""Inference on arrays, with as little as possible between a call and its kernels."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nntcli.data.checks import fits
+from nntcli.data.ports import Port
+from nntcli.data.sets import stated_preparation
+from nntcli.errors import InputError
+from nntcli.formats.checkpoint import Array
+from nntcli.formats.weight_files import read_preparation
+from nntcli.graph.lowering import Mode
+from nntcli.runtime.engine import Engine
+from nntcli.training.instance import BoundStep, Instance
+from nntcli.training.model import Model
+from nntcli.training.planning import Job
+
+SMALL_BATCHES = (16, 4, 1)
+"""With the model's own, these make up any number of samples."""
+
+
+class Predictor(Instance):
+    def __init__(self, model: Model, engine: Engine, weights: Path | None) -> None:
+        batch = model.spec.model.batch_size
+        sizes = [batch, *(size for size in SMALL_BATCHES if size < batch)]
+        self._jobs = [Job(model, Mode.INFER, size) for size in sizes]
+        super().__init__(engine, self._jobs, weights)
+        saved = weights and read_preparation(weights)
+        self.preparation = saved or stated_preparation(model.spec, model.ports)
+        self._ports, self._affines = model.ports.inputs, self.preparation.affines(model.ports)
+        self._fitting = [set[object]() for _ in self._ports]
+
+    def _bind_all(self) -> None:
+        self._steps = {job.batch: self.bind(job, self._place_of) for job in self._jobs}
+
+    def predict(self, arrays: Sequence[NDArray[Any]]) -> list[Array]:
+        if len(arrays) != len(self._ports):
+            names = ", ".join(port.layer for port in self._ports)
+            raise InputError("", f"{len(arrays)} arrays were given, for the inputs {names}")
+        for array, port, fitting in zip(arrays, self._ports, self._fitting, strict=True):
+            kind = array.shape[1:], array.ndim, array.dtype
+            if kind not in fitting or len(array) != len(arrays[0]):
+                check_samples(array, port, len(arrays[0]) if arrays[0].ndim else 0)
+                fitting.add(kind)
+        count, self._first = len(arrays[0]), 0
+        if step := self._steps.get(count):
+            return [output.astype(np.float32, "C") for output in self._run(step, arrays)]
+        results = [
+            np.empty((count, *each.shape[1:]), np.float32) for each in self._steps[1].outputs
+        ]
+        for size, step in self._steps.items():
+            while (end := self._first + size) <= count:
+                outputs = self._run(step, [array[self._first : end] for array in arrays])
+                for result, output in zip(results, outputs, strict=True):
+                    result[self._first : end] = output
+                self._first = end
+        return list(results)
+
+    def _run(self, step: BoundStep, arrays: Sequence[NDArray[Any]]) -> list[Array]:
+        for place, array, affine in zip(step.inputs, arrays, self._affines, strict=True):
+            place[...] = array.reshape(place.shape)
+            if affine is not None:
+                runs = place.reshape(step.size, affine.shape[1], -1)
+                runs *= affine[0, :, None]
+                runs += affine[1, :, None]
+        step.run()
+        return step.outputs
+
+    def _place_of(self, sample: int) -> str:
+        return f"sample {self._first + sample}"
+
+
+def check_samples(array: NDArray[Any], port: Port, count: int) -> None:
+    if array.dtype.kind not in "biuf" or not array.ndim or not fits(array.shape[1:], port.shape):
+        cause = f"[{port.layer}] takes samples of {port.shape}, not {array.dtype} {array.shape}"
+        raise InputError("", cause, "The first axis must count the samples.")
+    if len(array) != count:
+        raise InputError("", f"[{port.layer}] got {len(array)} samples, and another array {count}")

@@ -1,0 +1,82 @@
+"""Writes arrays as raw records, so that they are checked and read like any data set."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from nntcli.api.predictor import check_samples
+from nntcli.config.data_sets import DataKeys, DataSpec, Scaling
+from nntcli.config.source import Origin, Section
+from nntcli.config.spec import ModelSpec
+from nntcli.data.ports import Port, Ports
+from nntcli.data.stored import CHUNK_BYTES
+from nntcli.errors import InputError
+
+Samples = ArrayLike | tuple[ArrayLike, ...]
+"""An array, or a tuple with one for each input or label."""
+
+Batches = Iterable[tuple[Samples, Samples]]
+
+
+def as_arrays(samples: Samples) -> list[NDArray[Any]]:
+    return list(map(np.asarray, samples)) if type(samples) is tuple else [np.asarray(samples)]
+
+
+def write_records(path: Path, batches: Batches, ports: Ports) -> int:
+    """Returns the number of samples. Whoever has the file open sees the new ones."""
+    count, every = 0, [*ports.inputs, *ports.labels][: len(ports.record_sizes)]
+    rows = max(CHUNK_BYTES // (4 * sum(ports.record_sizes)), 1)
+    with path.open("wb") as file:
+        for batch in batches:
+            if not isinstance(batch, tuple | list) or len(batch) != 2:
+                raise InputError("", "the labels are missing", "Give x and y, or pairs of them.")
+            arrays = as_arrays(batch[0]) + as_arrays(batch[1])
+            if len(arrays) != len(every):
+                names = ", ".join(port.layer for port in every)
+                raise InputError("", f"{len(arrays)} arrays were given, for {names}")
+            for first in range(0, max(map(len, arrays)), rows):
+                parts = [array[first : first + rows] for array in arrays]
+                file.write(_records(parts, every, len(ports.inputs)).data)
+            count += len(arrays[0])
+    return count
+
+
+def _records(arrays: list[NDArray[Any]], ports: Sequence[Port], inputs: int) -> NDArray[np.float32]:
+    arrays[inputs:] = map(_as_rows, arrays[inputs:], ports[inputs:])
+    for array, port in zip(arrays, ports, strict=True):
+        check_samples(array, port, len(arrays[0]))
+    return np.concatenate([a.reshape(len(a), -1) for a in arrays], axis=1, dtype=np.float32)
+
+
+def _as_rows(labels: NDArray[Any], port: Port) -> NDArray[Any]:
+    """Class numbers become one-hot."""
+    classes = port.shape.width
+    if not (
+        port.takes_classes and labels.size * classes == len(labels) * port.shape.size > labels.size
+    ):
+        return labels
+    rows: NDArray[np.bool_] = labels.reshape(len(labels), -1, 1) == np.arange(classes)
+    for label in labels.ravel()[~rows.any(axis=2).ravel()][:1]:
+        cause = f"the label {label} is not a class of [{port.layer}], which has {classes}"
+        raise InputError("", cause, f"Number the classes from 0 to {classes - 1}.")
+    return rows.reshape(len(labels), -1)
+
+
+def with_records(spec: ModelSpec, paths: Mapping[str, Path]) -> ModelSpec:
+    """They replace the file's sets, and are scaled as its training set is."""
+    data = {} if "train_set" in paths else dict(spec.data)
+    for name, path in paths.items():
+        blank = Section(name, Origin(name), spec.model_section.dialect)
+        like = spec.data.get("train_set") or DataSpec(DataKeys(path=path), blank, Scaling(), blank)
+        keys = DataKeys(path=path, standardize=like.keys.standardize)
+        stated = {
+            key: entry for key, entry in like.section.entries.items() if key in Scaling.declared()
+        }
+        section = replace(blank, entries=stated if name == "train_set" else {})
+        data[name] = replace(like, keys=keys, section=section)
+    share = spec.model.validation_split * ("valid_set" not in paths)
+    return replace(spec, data=data, model=replace(spec.model, validation_split=share))

@@ -1,0 +1,39 @@
+"""What a plan needs, as plain values."""
+
+from typing import Any
+
+from nntcli import system
+from nntcli.runtime.cache import COMPILER_BYTES
+from nntcli.training.footprint import itemize, measures_of
+from nntcli.training.planning import Choice, Planning, largest_batch
+
+
+def plan_report(planning: Planning, choice: Choice, with_limits: bool) -> dict[str, Any]:
+    model, plan, usual = planning.model, choice.run.plans[0], planning.plain.run.plans[0]
+    (peak, slowdown, aim), batch = choice.outcome, model.spec.model.batch_size
+    footprint, budget = itemize(model, choice.run), model.spec.model.memory_budget
+    report = {
+        "mode": model.mode,
+        "batch_size": batch,
+        "predicted_peak_bytes": peak,
+        "budget_bytes": budget,
+        "available_bytes": (available := system.available_bytes()),
+        "compiler_bytes": COMPILER_BYTES,
+        "parts": footprint._asdict(),
+        "runtime_bytes": footprint.runtime,
+        "weight_bytes": footprint.weights,
+        "optimizer_bytes": footprint.optimizer_state,
+        "arena_bytes": plan.arena_bytes,
+        "lower_bound_bytes": max(plan.live),
+        "no_reuse_bytes": sum(block.bytes * len(block.tensors) for block in usual.blocks),
+        "usual_arena_bytes": usual.arena_bytes,
+        "measures": measures_of(choice.run)._asdict()
+        | {"samples_at_once": aim.piece if aim else batch},
+        "expected_slowdown": slowdown,
+    }
+    if with_limits:
+        report["smallest_budget_bytes"] = planning.smallest_budget
+        report["largest_batch"] = largest_batch(model, budget or available, may_swap=False)
+    if with_limits and budget:
+        report["largest_batch_with_swapping"] = largest_batch(model, budget, may_swap=True)
+    return report

@@ -1,0 +1,137 @@
+"""Loading a model, and getting it ready to train, to be scored or to predict."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from nntcli.config.load import load_spec
+from nntcli.config.overrides import Override
+from nntcli.config.source import Notice
+from nntcli.config.values import Shape
+from nntcli.data.listener import Listener
+from nntcli.data.ports import Ports
+from nntcli.data.preparation import Preparation
+from nntcli.data.sets import Inputs, open_inputs, open_sets
+from nntcli.data.stored import StoredArray
+from nntcli.errors import InputError
+from nntcli.formats.weight_files import read_preparation
+from nntcli.graph.lowering import Mode
+from nntcli.runtime.engine import Engine
+from nntcli.system import usable_cpus
+from nntcli.training.balancing import balance_classes
+from nntcli.training.features import FeatureSession
+from nntcli.training.metrics import Metrics, Requirement
+from nntcli.training.model import Model
+from nntcli.training.opening import open_run
+from nntcli.training.options import TrainOptions
+from nntcli.training.run_files import result_of
+from nntcli.training.scoring import Score, score
+from nntcli.training.session import Session
+from nntcli.training.trainer import Trainer
+
+
+def load_model(
+    path: Path, overrides: Iterable[Override], mode: str | None, threads: int | None, notice: Notice
+) -> Model:
+    spec = load_spec(path, overrides, notice)
+    return Model(spec, Mode(mode) if mode else None, threads or usable_cpus())
+
+
+def saved_weights(model: Model, given: Path | None, notice: Notice) -> Path | None:
+    """The trained weights; none only if the model has no weights."""
+    if given or not model.graph.weights:
+        return given
+    if not model.spec.save_path.exists():
+        hint = "Run `nntcli train` first, or name a file with --weights."
+        raise InputError(model.spec.save_path, "there are no trained weights", hint)
+    return result_of(model.spec.save_path, model.spec.model.save_best_path, notice)
+
+
+class Training(NamedTuple):
+    session: Session
+    trainer: Trainer
+    preparation: Preparation
+    requirements: list[Requirement]
+
+
+def start_training(
+    model: Model,
+    options: TrainOptions,
+    listener: Listener,
+    stack: ExitStack,
+    should_stop: Callable[[], object],
+    required: Sequence[str] = (),
+    is_timed: bool = False,
+) -> Training:
+    """All that comes before the first step."""
+    options, sets = open_run(model, options, listener, stack)
+    metrics = Metrics(model, sets.preparation, list(sets.by_name))
+    requirements = list(map(metrics.requirement, required))
+    data = {
+        name: (Mode.TRAIN if name == "train_set" else Mode.EVALUATE, dataset)
+        for name, dataset in sets.by_name.items()
+    }
+    engine = stack.enter_context(Engine(model.threads, listener.notice, is_timed))
+    session = (FeatureSession if model.halves else Session)(model, engine, data)
+    balance_classes(session, sets.by_name["train_set"])
+    trainer = Trainer(session, options, listener.notice, should_stop)
+    if isinstance(session, FeatureSession):
+        session.extract(listener.progress)
+    return Training(session, trainer, sets.preparation, requirements)
+
+
+class Evaluation(NamedTuple):
+    scores: dict[str, Score]  # first the test set's, or else the validation set's
+    weights: Path | None
+    preparation: Preparation
+    requirements: list[Requirement]
+
+
+def evaluate(
+    model: Model, weights: Path | None, seed: int, listener: Listener, required: Sequence[str] = ()
+) -> Evaluation:
+    if not (scored := model.spec.scored_sets):
+        hint = "Add a test_set section with a 'path', or use --set test_set.path=FILE."
+        raise InputError(model.spec.path, "there is no test or validation set", hint)
+    weights = saved_weights(model, weights, listener.notice)
+    saved = read_preparation(weights) if weights else None
+    requirements = list(map(Metrics(model, saved or Preparation(), scored).requirement, required))
+    names = list(dict.fromkeys([scored[-1], *(each.metric.set for each in requirements)]))
+    with ExitStack() as stack:
+        sets = open_sets(model.spec, model.ports, names, saved, seed, listener, stack)
+        engine = stack.enter_context(Engine(model.threads, listener.notice))
+        data = {name: (Mode.EVALUATE, sets.by_name[name]) for name in names}
+        session = Session(model, engine, data, weights)
+        scores = {name: score(session, name) for name in names}
+    return Evaluation(scores, weights, sets.preparation, requirements)
+
+
+def open_samples(
+    model: Model, paths: Sequence[Path], weights: Path | None, listener: Listener, files: ExitStack
+) -> tuple[Model, Inputs]:
+    def resize(arrays: Sequence[StoredArray]) -> Ports:
+        nonlocal model
+        model = _sized_for(model, arrays, listener.notice)
+        return model.ports
+
+    saved = read_preparation(weights) if weights else None
+    inputs = open_inputs(paths, model.spec, model.ports, saved, listener, files, resize)
+    return model, inputs
+
+
+def _sized_for(model: Model, arrays: Sequence[StoredArray], notice: Notice) -> Model:
+    """Pictures and sequences may have other sizes than in training, if the weights allow it."""
+    shapes = {
+        port.layer: Shape(*(1, 1, *array.shape)[-3:])
+        for array, port in zip(arrays, model.ports.inputs, strict=True)
+        if 1 <= len(array.shape) <= 3 and array.size != port.shape.size
+    }
+    with suppress(InputError):  # the samples are then refused, as those of the model as written
+        if shapes:
+            model = model.resized(shapes)
+            notice(
+                "; ".join(f"[{name}] is planned for {shape}" for name, shape in shapes.items())
+                + "."
+            )
+    return model

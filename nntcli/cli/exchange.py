@@ -1,0 +1,35 @@
+"""nntcli export and nntcli import"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from nntcli.api.exporting import Lora, export
+from nntcli.api.importing import import_onnx
+from nntcli.cli.output import Output
+from nntcli.cli.request import Request
+from nntcli.config.values import shape
+from nntcli.errors import InputError
+from nntcli.graph.lowering import Mode
+
+
+def run_export(request: Request, weights: Path | None, outputs: Sequence[Path], lora: Lora) -> None:
+    export(request.load_model(Mode.INFER), weights, outputs, lora, request.output.notice)
+    request.output.line(f"Wrote {', '.join(map(str, outputs))}.")
+    request.output.finish(outputs=list(map(str, outputs)))
+
+
+def run_import(
+    output: Output, source: Path, target: Path, input_shape: str | None, **scaling: str | None
+) -> None:
+    try:
+        sizes = shape(input_shape) if input_shape else None
+    except ValueError:
+        raise InputError(
+            "--input-shape", f"'{input_shape}' is not a shape such as 3:224:224"
+        ) from None
+    given = {key: text for key, text in scaling.items() if text is not None}
+    model = import_onnx(source, target, given, sizes, output.notice)
+    layers, weights = len(model.spec.layers), model.spec.save_path
+    count = sum(weight.view.size for weight in model.graph.weights)
+    output.line(f"Wrote {layers} layers to {target}, and {count:,} weights to {weights}.")
+    output.finish(model=str(target), weights=str(weights), layers=layers, parameters=count)

@@ -1,0 +1,24 @@
+"""nntcli init"""
+
+from pathlib import Path
+
+from nntcli.cli.output import Output
+from nntcli.data.listener import Listener
+from nntcli.data.tasks import find_task
+from nntcli.errors import InputError
+from nntcli.formats.atomic import check_writable, replacing
+from nntcli.formats.starter import starter_text
+
+
+def run(output: Output, data: Path, label: str | None, target: Path) -> None:
+    if target.suffix.lower() not in (".yaml", ".yml"):
+        raise InputError(target, "the model is written as YAML", "End the name in .yaml.")
+    if target.exists() or target.is_symlink():
+        raise InputError(target, "this file exists", "Choose another name with --output.")
+    check_writable(target)
+    task = find_task(data, label, Listener(output.notice, output.progress))
+    with replacing(target) as file:
+        file.write(starter_text(task, data, target.parent).encode(errors="surrogateescape"))
+    output.table(("Name", "Role"), task.roles.items())
+    output.line(f"Wrote {target} for {task.samples:,} samples. Next: nntcli train {target}")
+    output.finish(model=str(target), samples=task.samples, roles=task.roles)

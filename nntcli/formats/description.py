@@ -1,0 +1,90 @@
+"""A model as plain values, free of backbones and of either format's defaults."""
+
+from typing import Any, NamedTuple
+
+from nntcli.config.ini import INI
+from nntcli.config.keys import Keys
+from nntcli.config.source import Section
+from nntcli.config.spec import OPTIMIZERS, SCHEDULES, ModelSpec
+from nntcli.config.values import Connection
+from nntcli.graph.network import NetworkGraph, compile_graph
+from nntcli.graph.node import LayerNode, create_node
+
+Values = dict[str, Any]
+
+LORA_KEYS = ("lora_rank", "lora_alpha")
+
+
+class Description(NamedTuple):
+    special: dict[str, Values]
+    layers: dict[str, Values]  # by name, in the order of the file
+
+    def without_lora(self) -> "Description":
+        layers = {
+            name: {key: value for key, value in values.items() if key not in LORA_KEYS}
+            for name, values in self.layers.items()
+        }
+        return self._replace(layers=layers)
+
+
+def describe(spec: ModelSpec) -> Description:
+    graph = compile_graph(spec)
+    optimizer = {"type": _name_of(spec.optimizer, OPTIMIZERS), **_unusual(spec.optimizer)}
+    special = {
+        "model": _model(spec, graph),
+        "optimizer": optimizer,
+        "learning_rate_scheduler": {"type": _name_of(spec.schedule, SCHEDULES)}
+        | spec.schedule.values(),
+        **{
+            name: _written(data.section, data.keys, data.scaling)
+            for name, data in spec.data.items()
+        },
+    }
+    layers = {
+        section.name: _layer(create_node(section), graph.nodes.get(section.name))
+        for section in spec.layers
+    }
+    return Description(special, layers)
+
+
+def _model(spec: ModelSpec, graph: NetworkGraph) -> Values:
+    values = _written(spec.model_section, spec.model) | {"batch_size": spec.model.batch_size}
+    if len(graph.inputs) > 1:
+        values["input_layers"] = tuple(Connection(node.name) for node in graph.inputs)
+    if len(graph.losses) > 1 and len(spec.model.label_layers) != 1:
+        values["label_layers"] = tuple(Connection(node.name) for node in graph.losses)
+    return values
+
+
+def _layer(written: LayerNode, compiled: LayerNode | None) -> Values:
+    """A last activation has no `compiled` node if a loss has taken its place."""
+    kind, in_force = (
+        written.layer.type,
+        written.layer.values() | (compiled.settled if compiled else {}),
+    )
+    values = {"type": kind} | _written(written.section, written.keys, written.layer)
+    # The two formats have other defaults for these.
+    differing = list(INI.defaults.get(kind, ()))
+    differing += list(INI.defaults["*"]) * (in_force.get("weight_regularizer") == "l2norm")
+    values |= {key: in_force[key] for key in differing}
+    if compiled and kind == "reshape":
+        values["target_shape"] = compiled.output_shapes[0]
+    if kind == "conv1d" and isinstance(values.get("padding"), tuple):
+        values["padding"] = values["padding"][2:]
+    return values
+
+
+def _written(section: Section, *parsed: Keys) -> Values:
+    """The keys that the file gives, in its order."""
+    values = {key: value for keys in parsed for key, value in keys.values().items()}
+    return {key: values[key] for key in section.entries if key in values}
+
+
+def _unusual(keys: Keys) -> Values:
+    return {
+        key: value for key, value in keys.values().items() if value != keys.declared()[key].default
+    }
+
+
+def _name_of(keys: Keys, kinds: dict[str, Any]) -> str:
+    return next(name for name, kind in kinds.items() if type(keys) is kind)

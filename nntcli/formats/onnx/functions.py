@@ -1,0 +1,36 @@
+"""The activations as ONNX operators, for both directions."""
+
+from typing import Any
+
+from nntcli.formats.onnx.builder import Value
+
+OPERATORS: dict[str, tuple[str, dict[str, Any]]] = {
+    "relu": ("Relu", {}),
+    "leaky_relu": ("LeakyRelu", {"alpha": 0.01}),
+    "sigmoid": ("Sigmoid", {}),
+    "tanh": ("Tanh", {}),
+    "gelu": ("Gelu", {"approximate": "none"}),
+    "tanh_gelu": ("Gelu", {"approximate": "tanh"}),
+    "softplus": ("Softplus", {}),
+    "elu": ("Elu", {"alpha": 1.0}),
+    "selu": ("Selu", {"alpha": 1.67326324, "gamma": 1.05070098}),
+    "mish": ("Mish", {}),
+    "hard_sigmoid": ("HardSigmoid", {"alpha": 1 / 6, "beta": 0.5}),
+    "hard_swish": ("HardSwish", {}),
+}
+
+
+def activate(x: Value, function: str) -> Value:
+    match function:
+        case "none":
+            return x
+        case "softmax":
+            return x.then("Softmax", axis=-1)
+        case "relu6":
+            return x.then("Clip", 0, 6)
+        case "swish":
+            return x * x.then("Sigmoid")
+        case "sigmoid_gelu":
+            return x * (x * 1.702).then("Sigmoid")
+    kind, attributes = OPERATORS[function]
+    return x.then(kind, **attributes)

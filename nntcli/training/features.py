@@ -1,0 +1,65 @@
+"""`cache_features`: the frozen front runs once, and each epoch reads its results from a file."""
+
+import os
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from nntcli.data.dataset import Column, Dataset
+from nntcli.data.stored import FLOAT32, StoredArray
+from nntcli.formats.checkpoint import Array, pieces_of
+from nntcli.graph.lowering import Mode
+from nntcli.memory.swap_file import open_swap_file
+from nntcli.runtime.engine import Engine
+from nntcli.training.model import Model
+from nntcli.training.session import Session
+
+
+class FeatureSession(Session):
+    def __init__(
+        self, model: Model, engine: Engine, data: Mapping[str, tuple[Mode, Dataset]]
+    ) -> None:
+        assert model.halves
+        (front, back), spec = model.halves, model.spec
+        step, ports = back.step(Mode.EVALUATE, 1), model.ports
+        sizes = [view.size for view in step.placeholders]
+        samples = sum(dataset.count for _, dataset in data.values())
+        self._file = open_swap_file(
+            4 * sum(sizes) * samples, spec.model.fsu_path, spec.path.parent, engine.resources
+        )
+        skipped = back.graph.part.skipped
+        self._passed_on = [n for n, port in enumerate(ports.inputs) if port.layer not in skipped]
+        self._stored: dict[str, list[StoredArray]] = {}
+        cached, start = {}, 0
+        for name, (mode, dataset) in data.items():
+            self._stored[name] = arrays = []
+            for size in sizes:
+                where = f"the features of {name}", self._file.file, start, 4 * size
+                arrays.append(StoredArray(*where, dataset.count, (size,), FLOAT32))
+                start += 4 * size * dataset.count
+            columns = list(map(Column, arrays))
+            cached[name] = mode, Dataset(columns[: len(step.inputs)], columns[len(step.inputs) :])
+        fronts = {f"{name}'s front": (front, dataset) for name, (_, dataset) in data.items()}
+        super().__init__(back, engine, cached, others=fronts)
+
+    def extract(self, progress: Callable[[str, float], None]) -> None:
+        """Once the weights are there."""
+        for name, arrays in self._stored.items():
+            data, done = self.passes[f"{name}'s front"], 0
+            for batch in data.batches():
+                progress(f"caching the features of {name}", done / data.samples)
+                # The step may overwrite what it is given.
+                given = [batch.inputs[number] for number in self._passed_on] + batch.labels
+                for array, values in zip(arrays[-len(given) :], given, strict=True):
+                    self._write(array, done, values)
+                batch.run()
+                for array, values in zip(arrays, batch.outputs, strict=False):
+                    self._write(array, done, values)
+                done += batch.size
+        progress("", 1)
+
+    def _write(self, array: StoredArray, sample: int, values: Array) -> None:
+        position = array.start + sample * array.record_bytes
+        for piece in pieces_of(values):
+            self._file.move(os.pwritev, np.ascontiguousarray(piece, FLOAT32), position)
+            position += 4 * piece.size
