@@ -1,0 +1,146 @@
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import nntcli
+from tests import harness
+from tests.harness import ROOT, model_text, report
+from tests.test_layers import dense, source
+
+LAYERS = [source(4), dense("hidden", 9, activation="tanh"), dense("out", 3, activation="softmax")]
+DATA = {"path": "data.npz", "scale": 0.1, "mean": 1}
+
+
+@pytest.fixture
+def samples(folder, random):
+    x = np.float32(10 + 10 * random.normal(size=(70, 4)))
+    np.savez("data.npz", x=x, y=(y := x[:, :3].argmax(axis=1)))
+    model = {"loss": "cross", "epochs": 3, "batch_size": 20}
+    Path("model.yaml").write_text(model_text(LAYERS, model=model, train_set=DATA, test_set=DATA))
+    return x, y
+
+
+@pytest.fixture
+def network(samples):
+    with nntcli.Network("model.yaml") as network:
+        yield network
+
+
+def batches_of(x, y):
+    return ((x[n : n + 16], np.eye(3)[y[n : n + 16]]) for n in range(0, len(x), 16))
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        lambda x, y: (),
+        lambda x, y: (x, y),
+        lambda x, y: [batches_of(x, y)],
+        lambda x, y: [lambda: batches_of(x, y)],
+    ],
+    ids=["the file's set", "arrays", "a generator", "a function"],
+)
+def test_it_trains_as_the_command_does(network, samples, given):
+    trained = report("train")
+    history = network.fit(*given(*samples))
+    assert [epoch.train_loss for epoch in history] == [e["train_loss"] for e in trained["epochs"]]
+    saved = load_file("model.safetensors")
+    assert all((saved[name] == values).all() for name, values in network.get_weights().items())
+    assert network.evaluate().loss == network.evaluate(*samples).loss == trained["test"]["loss"]
+    expected = np.array(report("infer")["predictions"][0])
+    for count in (0, 1, 3, 20, 70):
+        predicted = network.predict(samples[0][:count])
+        assert predicted.shape == (count, 1, 1, 3)
+        np.testing.assert_allclose(predicted.reshape(-1, 3), expected[:count], atol=1e-6)
+
+
+def test_a_function_gives_each_epoch_its_own_samples(network, samples):
+    (x, y), asked = samples, []
+
+    def shifted():
+        asked.append(None)
+        return [(x, (y + (len(asked) > 30)) % 3)]
+
+    with nntcli.Network("model.yaml", settings={"optimizer.learning_rate": 0.02}) as network:
+        history = network.fit(shifted, epochs=31)
+    assert len(asked) == 31
+    assert history[-1].train_loss > 5 * history[-2].train_loss
+    sizes = iter([70, 69])
+    with (
+        nntcli.Network("model.yaml") as other,
+        pytest.raises(nntcli.InputError, match="as many samples"),
+    ):
+        other.fit(lambda: [(x[: (n := next(sizes))], y[:n])])
+
+
+def test_callbacks_see_each_epoch_and_can_stop(network, samples):
+    seen, before = [], network.predict(samples[0])
+    history = network.fit(
+        *samples,
+        validation=samples,
+        epochs=50,
+        on_epoch=seen.append,
+        should_stop=lambda: len(seen) == 2,
+    )
+    assert seen == history
+    assert [epoch.number for epoch in seen] == [1, 2]
+    assert network.evaluate(*samples).loss == seen[-1].valid.loss
+    assert (network.predict(samples[0]) != before).any()
+
+
+def test_weights_go_in_and_out(network, samples):
+    x = samples[0]
+    first = network.predict(x[:1])
+    network.predict(x[1:2])
+    assert (first == network.predict(x[:1])).all()  # a result is the caller's own
+    network.set_weights({"out:weight": np.zeros((9, 3)), "out:bias": np.log([1, 2, 5])})
+    assert network.predict(x[:1]).ravel() == pytest.approx([1 / 8, 2 / 8, 5 / 8])
+    network.export("saved.safetensors")
+    with nntcli.Network("model.yaml", "saved.safetensors") as again:
+        assert (again.predict(x) == network.predict(x)).all()
+    assert network.plan()["arena_bytes"] == report("plan")["arena_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda n, x, y: n.predict(x[0]), "takes samples of 1:1:4"),
+        (lambda n, x, y: n.predict(x, x), "2 arrays were given"),
+        (lambda n, x, y: n.predict(x.astype(str)), "takes samples of"),
+        (lambda n, x, y: n.fit(x, y[:-1]), "69 samples"),
+        (lambda n, x, y: n.fit(x, y + 1), "the label 3 is not a class"),
+        (lambda n, x, y: n.fit(np.where(x == x[5, 1], np.nan, x), y), "row 6"),
+        (lambda n, x, y: n.fit(x), "pairs"),
+        (lambda n, x, y: n.set_weights({"out:bias": [1, 2]}), "has the shape"),
+        (lambda n, x, y: n.set_weights({"out:bais": [1, 2, 3]}), "Did you mean 'out:bias'"),
+        (lambda n, x, y: n.set_weights({"out:bias": [1, 2, np.nan]}), "NaN"),
+    ],
+)
+def test_mistakes_are_refused_and_change_nothing(network, samples, call, message):
+    before = network.predict(samples[0])
+    with pytest.raises(nntcli.NntcliError, match=message):
+        call(network, *samples)
+    assert (network.predict(samples[0]) == before).all()
+
+
+def test_several_inputs_and_outputs_and_names(folder):
+    data = np.load(ROOT / "datasets" / "toy" / "turning_train.npz")
+    threads = threading.active_count()
+    with nntcli.Network(ROOT / "configs" / "two_heads.yaml") as network:
+        x = data["point"], data["angle"]
+        network.fit(x, (data["place"], data["quadrant"]), epochs=10)
+        place, quadrant = network.predict(*x)
+    assert abs(place.reshape(-1, 2) - data["place"]).mean() < 0.2
+    assert (quadrant.argmax(axis=3).ravel() == data["quadrant"]).mean() > 0.9
+    assert threading.active_count() == threads
+
+    config = ROOT / "configs" / "penguins.yaml"
+    harness.nntcli("train", config, "--save", "p.safetensors")
+    with nntcli.Network(config, "p.safetensors") as network:
+        gentoo = [[1, 0, 0, 46.1, 13.2, 211, 4500, 1, 0]]
+        assert network.classes[network.predict(gentoo).argmax()] == "Gentoo"
+        network.fit(gentoo * 8, [2] * 8, epochs=1)
+        assert network.classes[network.predict(gentoo).argmax()] == "Gentoo"

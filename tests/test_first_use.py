@@ -1,0 +1,139 @@
+"""From a spreadsheet or a folder of photos to predictions, with `init`, `train` and `infer`."""
+
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.harness import ROOT, model_text, nntcli, report
+
+PENGUINS = ROOT / "datasets" / "penguins" / "penguins.csv"
+COLOURS = {"red": (200, 30, 30), "=green()": (30, 200, 30), "<b>blue": (30, 30, 200)}
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(folder): ...
+
+
+def write_table(path, header, rows):
+    with Path(path).open("w", newline="") as file:
+        csv.writer(file).writerows([header, *rows])
+
+
+def read_table(path):
+    with Path(path).open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_classes_from_a_table(random):
+    x, site = random.normal(size=300), random.choice(["north", "south"], 300)
+    kind = np.where((x > 0) == (site == "north"), "-yes", "no")
+    columns = range(300), 1000 * x + 5000, kind, site, ["2024-01-02"] * 300, [1] * 300
+    write_table(
+        "t.csv", ["id", "size, in mm", "Kind", "site", "day", "one"], zip(*columns, strict=True)
+    )
+    assert report("init", "t.csv", "--label", "kind")["roles"] == {
+        "id": "left out: an identifier",
+        "size, in mm": "input: a number",
+        "Kind": "label: 2 classes",
+        "site": "input: 2 categories",
+        "day": "left out: a date or a time",
+        "one": "left out: always the same",
+    }
+    written = Path("model.yaml").read_text()
+    assert "exists" in nntcli("init", "t.csv", status=2).stderr
+    assert Path("model.yaml").read_text() == written
+    nntcli("train", "--require", "valid_accuracy>=0.95")
+
+    Path("t.csv").unlink()
+    write_table("new.csv", ["SITE", "size, in mm"], [["north", 6500], ["south", 6500]])
+    assert nntcli("infer", "--input", "new.csv").stdout.startswith("2  class -yes  probability ")
+    for name in ("p.csv", "p.json", "p.npy"):
+        nntcli("infer", "--input", "new.csv", "--output", name)
+    rows, records = read_table("p.csv"), json.loads(Path("p.json").read_text())
+    assert [row["label"] for row in rows] == ["'-yes", "no"]
+    assert [record["label"] for record in records] == ["-yes", "no"]
+    for row, record, values in zip(rows, records, np.load("p.npy").reshape(2, 2), strict=True):
+        assert (
+            np.float32([row["probability_-yes"], row["probability_no"]]).tolist() == values.tolist()
+        )
+        assert record["values"] == pytest.approx({"-yes": values[0], "no": values[1]})
+        assert float(row["probability"]) == record["probability"] == pytest.approx(values.max())
+    assert report("infer", "--input", "new.csv")["labels"][0][1]["label"] == "no"
+
+
+def test_a_large_number_to_predict():
+    roles = report("init", PENGUINS, "--label", "body_mass_g")["roles"]
+    assert roles["body_mass_g"] == "label: a number"
+    assert report("train")["valid"]["rmse"] < 400  # the masses' own deviation is 800
+    header, first, *_ = PENGUINS.read_text().splitlines()
+    Path("new.csv").write_text(f"{header}\n{first}\n")
+    nntcli("infer", "--input", "new.csv", "--output", "p.csv")
+    assert float(read_table("p.csv")[0]["body_mass_g"]) == pytest.approx(3750, abs=500)
+
+
+def test_classes_from_pictures(random):
+    for name, colour in COLOURS.items():
+        Path("photos", name).mkdir(parents=True)
+        for number in range(10):
+            size = random.integers(90, 130), random.integers(180, 220), 3
+            pixels = np.uint8(random.integers(50, size=size) + colour)
+            Image.fromarray(pixels).save(f"photos/{name}/{number}.jpg")
+    assert report("init", "photos")["roles"]["red"] == "class: 10 pictures"
+    nntcli("train", "--epochs", 20, "--require", "valid_accuracy>=1")
+    Image.new("RGB", (640, 480), (60, 60, 220)).save("photo.png")
+    assert nntcli("infer", "--input", "photo.png").stdout.startswith("photo.png  class <b>blue  ")
+    nntcli("infer", "--input", "photos/=green()", "--output", "p.csv")
+    assert {(row["sample"][-6:], row["label"]) for row in read_table("p.csv")} == {
+        (f"/{number}.jpg", "'=green()") for number in range(10)
+    }
+
+
+@pytest.mark.parametrize(
+    ("labels", "role", "metric"),
+    [
+        (lambda x: (x > 0).astype(int), "label: 2 classes", "accuracy>0.9"),
+        (lambda x: np.eye(2)[(x > 0).astype(int)], "label: 2 classes", "accuracy>0.9"),
+        (lambda x: np.stack([300 * x, 100 * x], 1), "label: 2 number(s)", "rmse<30"),
+    ],
+)
+def test_arrays(random, labels, role, metric):
+    x = random.normal(size=(400, 2, 3))
+    np.savez("d.npz", x=x, y=labels(x[:, 0, 0]))
+    assert report("init", "d.npz")["roles"]["y"] == role
+    nntcli("train", "--epochs", 60, "--require", metric)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["none.csv"], "no such file"),
+        (["t.csv"], "neither classes nor numbers"),
+        (["t.csv", "--label", "a"], "no column is left"),
+        (["t.csv", "--label", "c"], "no column 'c'"),
+        (["."], "no pictures"),
+    ],
+)
+def test_what_init_cannot_use(arguments, message):
+    write_table("t.csv", ["a", "id"], [(n % 2, n) for n in range(20)])
+    assert message in nntcli("init", *arguments, status=2).stderr
+    assert not Path("model.yaml").exists()
+
+
+@pytest.mark.parametrize(("function", "unit"), [("softmax", 3), ("sigmoid", 1), ("sigmoid", 2)])
+def test_balanced_classes_have_the_same_say(function, unit):
+    """With nothing to tell them apart by, it predicts each class equally, whatever its share."""
+    y = np.float32([0] * 34 + [1] * 5 + [2 % max(unit, 2)])
+    y = np.stack([y, np.arange(40) < 10], 1) if unit == 2 else y
+    np.savez("d.npz", x=np.ones((40, 1)), y=y)
+    layers = [{"type": "fully_connected", "unit": unit, "input_shape": 1, "activation": function}]
+    model = {"loss": "cross", "batch_size": 40, "epochs": 60, "class_weight": "balanced"}
+    sections = {"optimizer": {"type": "sgd", "learning_rate": 1}, "train_set": {"path": "d.npz"}}
+    Path("model.yaml").write_text(model_text(layers, model=model, **sections))
+    classes = unit if function == "softmax" else 2
+    assert report("train")["epochs"][-1]["train_loss"] == pytest.approx(np.log(classes), rel=1e-4)
+    predicted = report("infer", "--input", "d.npz")["predictions"][0][0]
+    assert predicted == pytest.approx([1 / classes] * unit, abs=1e-3)

@@ -1,0 +1,162 @@
+"""Starting from other weights: fresh layers, freezing, cached features and adapters."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from nntcli import InputError, Network
+from nntcli.graph.lowering import Mode
+from tests.harness import build, model_text, nntcli, report
+from tests.random_graphs import random_model
+from tests.test_layers import dense, source
+
+LAYERS = [
+    source("2:6:6"),
+    {"name": "stem", "type": "conv2d", "filters": 4, "kernel_size": 3},
+    {"name": "norm", "type": "batch_normalization", "activation": "relu", "flatten": True},
+    dense("stage.0", 8, activation="tanh"),
+    dense("stage.1", 8, activation="tanh"),
+    dense("head", 3, activation="softmax"),
+]
+SMALLER_HEAD = "--set=head.unit=2", "--set=train_set.path=two.npz", "--set=train_set.scale="
+
+
+@pytest.fixture
+def base(folder, random):
+    x = 50 * random.normal(size=(40, 2, 6, 6))
+    np.savez("three.npz", x=x, y=np.arange(40) % 3)
+    np.savez("two.npz", x=x, y=np.arange(40) % 2)
+    data = {"path": "three.npz", "scale": 0.02}
+    Path("model.yaml").write_text(model_text(LAYERS, model={"loss": "cross"}, train_set=data))
+    nntcli("train", "--save", "base.safetensors")
+    return {n: w for n, w in load_file("base.safetensors").items() if "optimizer" not in n}
+
+
+def predictions(*arguments):
+    return np.array(report("infer", "--input", "three.npz", *arguments)["predictions"])
+
+
+def test_a_new_head_must_be_named_and_the_rest_is_kept(base):
+    arguments = "train", *SMALLER_HEAD, "--weights", "base.safetensors"
+    assert "--fresh head" in nntcli(*arguments, status=2).stderr
+    assert "Did you mean 'head'" in nntcli(*arguments, "--fresh", "haed", status=2).stderr
+    notices = nntcli(*arguments, "--fresh", "head", "--set=model.freeze_before=stage").stderr
+    assert "Loaded from base.safetensors: stem:filter, stem:bias, norm:moving_mean" in notices
+    assert "Started fresh: head:weight, head:bias. Not loaded: head:bias, head:weight." in notices
+    tuned = load_file("model.safetensors")
+    for name, values in base.items():
+        is_same = tuned[name].shape == values.shape and (tuned[name] == values).all()
+        assert is_same == name.startswith(("stem", "norm")), name
+    assert abs(tuned["stage.0:weight"] - base["stage.0:weight"]).max() < 0.01
+    # The scale came with the weights.
+    features = predictions("--layer", "norm", "--weights", "base.safetensors")
+    assert (predictions(*SMALLER_HEAD, "--layer", "norm") == features).all()
+
+
+def test_a_files_fresh_layers_are_not_reset_once_they_have_learnt(base):
+    keys = *SMALLER_HEAD, "--set=model.pretrained=base.safetensors", "--set=model.fresh=head"
+    assert "Started fresh" in nntcli("train", *keys, "--save", "first.safetensors").stderr
+    assert "fresh" not in nntcli("train", *keys, "--weights", "first.safetensors").stderr
+    nntcli("train", *keys, "--save", "base.safetensors", status=2)
+
+
+def fitted(text, x, y, weights=None, **keys):
+    Path("model.yaml").write_text(text)
+    settings = {f"model.{key}": value for key, value in keys.items()}
+    with Network("model.yaml", weights, settings=settings) as network:
+        epochs = network.fit(x, y, validation=(x, y), epochs=2)
+        return [(e.train_loss, e.valid.loss) for e in epochs], network.get_weights()
+
+
+@pytest.mark.parametrize("seed", range(6000, 6040))
+def test_cached_features_change_only_the_rounding(folder, random, seed):
+    text = random_model(seed, dropout_rate=0.3, optimizer={"type": "sgd", "learning_rate": 0.01})
+    model = build(text)
+    x, y = (
+        tuple(random.dirichlet(np.ones(p.shape.width), (11, *p.shape[:2])) for p in ports)
+        for ports in model.ports[:2]
+    )
+    keys = {
+        "batch_size": 4,
+        "freeze_before": model.spec.layers[min(4, len(model.spec.layers) - 1)].name,
+    }
+    losses, weights = fitted(text, x, y, **keys)
+    try:
+        cached_losses, cached = fitted(text, x, y, cache_features=True, **keys)
+    except InputError as error:
+        assert "no features to cache" in str(error)
+        frozen = [
+            n
+            for n in build(
+                text, f"model.freeze_before={keys['freeze_before']}"
+            ).graph.nodes.values()
+            if not n.runs_backward
+        ]
+        assert not any(n.weights for n in frozen) or "0.3" in text or "twin" in text
+        return
+    np.testing.assert_allclose(cached_losses, losses, rtol=1e-5)
+    for name, values in weights.items():
+        np.testing.assert_allclose(cached[name], values, atol=1e-6, rtol=1e-5)
+
+
+def test_only_what_is_frozen_and_steady_is_cached():
+    layers = [
+        *(source(4), dense("a", 5), source(2, "more"), dense("b", 5) | {"input_layers": "more"}),
+        {"name": "drop", "type": "dropout", "dropout_rate": 0.5},
+        dense("c", 5),
+        dense("left", 5, "a"),
+        dense("right", 5, "a"),
+        {"type": "addition", "input_layers": "left,right,c"},
+    ]
+    keys = {"loss": "mse", "freeze_before": "left", "cache_features": True}
+    _, back = build(model_text(layers, model=keys)).halves
+    assert sorted(map(str, back.graph.part.given)) == ["a", "b"]
+    assert {"a", "b"}.isdisjoint(op.site.layer for op in back.step(Mode.TRAIN, 2).ops)
+    with pytest.raises(InputError, match="no features to cache"):
+        _ = build(model_text(layers, model=keys | {"freeze_before": "a"})).halves
+
+
+def test_cached_features_within_a_budget_and_a_resumed_run(base):
+    keys = (
+        "--set=model.cache_features=true",
+        "--set=model.freeze_before=head",
+        "--set=model.fsu=true",
+    )
+    arguments = "train", *keys, "--set=model.pretrained=base.safetensors"
+    nntcli(*arguments, "--epochs", 3, "--save", "whole.safetensors")
+    nntcli(*arguments)
+    nntcli(*arguments, "--epochs", 3, "--resume")
+    assert Path("model.safetensors").read_bytes() == Path("whole.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "bin"])
+def test_adapters_alone_and_merged(base, suffix):
+    nntcli("export", "--weights", "base.safetensors", "--output", pretrained := f"plain.{suffix}")
+    lora = (
+        "--set=stage.1.lora_rank=2",
+        "--set=stage.1.lora_alpha=6",
+        "--set=model.freeze_before=stage.1",
+    )
+    with_base = *lora, f"--set=model.pretrained={pretrained}"
+    nntcli("train", *with_base, "--epochs", 20, "--set=optimizer.learning_rate=0.02")
+    expected = predictions(*lora)
+    assert abs(expected - predictions("--weights", pretrained)).max() > 0.1
+
+    nntcli("export", *lora, "--lora", "only", "--output", "adapters.safetensors")
+    names = {"stage.1:loraA", "stage.1:loraB", "head:weight", "head:bias"}
+    assert load_file("adapters.safetensors").keys() == names
+    adapters = "--weights", "adapters.safetensors"
+    assert (predictions(*with_base, *adapters) == expected).all()
+    assert (predictions(*with_base, *adapters, "--set=model.fsu=true") == expected).all()
+    assert "only adapters" in nntcli("infer", *lora, *adapters, "--input=two.npz", status=2).stderr
+
+    nntcli(
+        "export", *with_base, *adapters, "--lora=merge", "--output", merged := f"merged.{suffix}"
+    )
+    np.testing.assert_allclose(predictions("--weights", merged), expected, atol=1e-6)
+    wrong = nntcli(
+        "infer", *lora, *adapters, f"--set=model.pretrained={merged}", "--input=two.npz", status=2
+    )
+    assert "trained on other weights" in wrong.stderr
