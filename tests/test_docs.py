@@ -1,13 +1,17 @@
+import json
 import re
 import runpy
 import shlex
 import shutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
+from nntcli import Network
 from tests.harness import ROOT
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("datasets/*.md")]
@@ -17,7 +21,38 @@ def penguin_model(path):
     path.write_text((ROOT / "configs" / "penguins.yaml").read_text().replace("../", ""))
 
 
-WHAT_READERS_HAVE = {"ci.md": {"model.yaml": penguin_model}}
+def small_network(path):
+    """With the names that the tutorial uses of ResNet-18, which is too large to fetch for a test."""
+    layers = [
+        {"name": "x", "type": "input", "input_shape": "3:8:8"},
+        {"name": "conv1", "type": "conv2d", "filters": 4, "kernel_size": 3},
+        {"name": "layer4.0.conv1", "type": "conv2d", "filters": 4, "kernel_size": 3},
+        {"name": "pool", "type": "pooling2d", "pooling": "global_average", "flatten": True},
+        {"name": "fc", "type": "fully_connected", "unit": 1000},
+    ]
+    Path("small.yaml").write_text(json.dumps({"layers": layers}))
+    with Network("small.yaml") as network:
+        network.export(path)
+
+
+def photo(path, shade=0):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", (12, 9), (shade, 0, 99)).save(path)
+
+
+def picture_folders(path):
+    for part, kind in product(("train", "test"), range(10)):
+        photo(path / part / f"kind {kind}" / "a.png", 25 * kind)
+
+
+WHAT_READERS_HAVE = {
+    "ci.md": {"model.yaml": penguin_model},
+    "fine-tuning.md": {
+        "resnet18.onnx": small_network,
+        "pictures": picture_folders,
+        "photo.jpg": photo,
+    },
+}
 
 
 def test_the_layer_reference_is_current():
