@@ -253,6 +253,23 @@ def test_an_embedding_and_an_open_size(random):
     with pytest.raises(InputError, match="--input-shape"):
         imported("net.onnx", x)
     assert_close(imported("net.onnx", x, shape=(1, 1, 5)), run_onnx("net.onnx", x))
+    write_graph("net.onnx", [1, 4], steps, kind=TensorProto.INT64)
+    with pytest.raises(InputError, match="has the fixed size 4"):
+        imported("net.onnx", x, shape=(1, 1, 5))
+
+
+def test_only_the_operator_at_fault_is_named():
+    pool = {"kernel_shape": [2, 2], "strides": [2, 2], "pads": [1] * 4, "ceil_mode": 1}
+    steps = [
+        ("MaxPool", [None], pool),
+        ("Unsqueeze", [None, [1]], {}),
+        ("Transpose", [None], {"perm": [0, 2, 1, 3, 4]}),
+        ("Flatten", [None], {}),
+    ]
+    write_graph("net.onnx", [1, 4, 7, 7], steps)
+    listed = nntcli("import", "net.onnx", status=2).stderr
+    assert "last window holds only padding" in listed
+    assert "Flatten" not in listed
 
 
 def test_all_that_cannot_be_mapped_is_listed_and_nothing_is_written():

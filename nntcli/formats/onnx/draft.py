@@ -80,6 +80,11 @@ class Draft:
             operand, Source(self.add(operand.name, "input", [], input_shape=shape), shape, False)
         )
 
+    def knows(self, operand: Operand) -> bool:
+        """Not so for some results of an operator that could not be mapped."""
+        is_given = operand.constant is not None or operand.name in self.sources
+        return is_given and operand.shape is not None
+
     def source(self, operand: Operand) -> Source:
         require(operand.name in self.sources, "on a constant")
         return self.sources[operand.name]

@@ -4,7 +4,7 @@ from typing import Any
 
 from nntcli.config.values import Shape
 from nntcli.formats.onnx.draft import Draft, require
-from nntcli.formats.onnx.import_operators import constant, imports, optional, short
+from nntcli.formats.onnx.importers import constant, imports, optional, short
 from nntcli.formats.onnx.nodes import Node, Operand
 
 
@@ -34,6 +34,7 @@ def _window_keys(node: Node, x: Operand, window: tuple[int, ...]) -> dict[str, A
                 windows, _pair(node, "strides"), window, cells, (top, left), strict=True
             )
         )
+        require(bottom < window[0] and right < window[1], "whose last window holds only padding")
     padding = (top, left) if (top, left) == (bottom, right) else (top, bottom, left, right)
     keys = {"stride": _pair(node, "strides"), "dilation": _pair(node, "dilations")}
     keys = {key: pair for key, pair in keys.items() if pair != (1, 1)}

@@ -1,6 +1,5 @@
 """The layer that each ONNX operator becomes."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,34 +8,10 @@ from numpy.typing import NDArray
 from nntcli.config.values import Shape
 from nntcli.formats.onnx.draft import Draft, UnmappableError, require, sample_shape
 from nntcli.formats.onnx.functions import OPERATORS
+from nntcli.formats.onnx.importers import constant, imports, optional, short
 from nntcli.formats.onnx.nodes import Node, Operand
 
-Importer = Callable[[Draft, Node, Operand], None]
-"""Also gets the node's first input."""
-
-IMPORTERS: dict[str, Importer] = {}
-
 ARITHMETIC = {"Add": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide"}
-
-
-def imports(*kinds: str) -> Callable[[Importer], Importer]:
-    def register(function: Importer) -> Importer:
-        IMPORTERS.update(dict.fromkeys(kinds, function))
-        return function
-
-    return register
-
-
-def optional(node: Node, number: int) -> NDArray[Any] | None:
-    operand = node.inputs[number] if number < len(node.inputs) else None
-    require(operand is None or operand.constant is not None, "with weights that are computed")
-    return operand.constant if operand else None
-
-
-def constant(node: Node, number: int) -> NDArray[Any]:
-    array = optional(node, number)
-    assert array is not None
-    return array
 
 
 def _axis(x: Operand, axis: int) -> int:
@@ -206,8 +181,3 @@ def _embedding(draft: Draft, node: Node, table: Operand) -> None:
     require(len(index.shape or ()) == 2, "with other indices than a row for each sample")
     sizes: dict[str, Any] = {"in_dim": rows.shape[0], "out_dim": rows.shape[1]}
     draft.map(node, "embedding", [draft.layer_of(index)], {"Embedding": rows}, **sizes)
-
-
-def short(number: float) -> float:
-    """ONNX keeps attributes as float32, in which 1e-5 is 9.999999747e-06."""
-    return float(str(np.float32(number)))

@@ -8,9 +8,10 @@ import onnx
 from nntcli.errors import InputError
 from nntcli.formats.checkpoint import Arrays
 from nntcli.formats.description import Description
+from nntcli.formats.onnx import import_operators  # noqa: F401 (it registers its operators)
 from nntcli.formats.onnx.draft import Draft, UnmappableError, sample_shape
 from nntcli.formats.onnx.import_images import image_shape
-from nntcli.formats.onnx.import_operators import IMPORTERS
+from nntcli.formats.onnx.importers import IMPORTERS
 from nntcli.formats.onnx.nodes import Node, Operand, Reader
 
 MOST_NAMED = 3
@@ -60,7 +61,7 @@ def _map(draft: Draft, node: Node) -> str:
     fault, given = "", [each for each in node.inputs if each]
     if node.kind not in IMPORTERS or len(node.outputs) > 1:
         fault = node.kind
-    elif all(each.shape is not None for each in given):
+    elif all(draft.knows(each) for each in given):
         try:
             IMPORTERS[node.kind](draft, node, given[0])
         except UnmappableError as error:

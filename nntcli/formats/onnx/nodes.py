@@ -68,6 +68,9 @@ class Reader:
             batch, *sizes = [axis.dim_value for axis in port.type.tensor_type.shape.dim] or [0]
             if sizes and not all(sizes) and shape:
                 sizes = list(shape[-len(sizes) :])
+            elif shape and len(ports) == 1 and prod(shape) != prod(sizes):
+                cause = f"the input '{port.name}' has the fixed size {':'.join(map(str, sizes))}"
+                raise InputError(path, cause, "Leave out --input-shape.")
             if not (0 < len(sizes) < 4 and all(sizes)):
                 cause = (
                     f"the input '{port.name}' needs a batch axis and 1 to 3 others of known sizes"

@@ -1,0 +1,40 @@
+"""The table of operators that can be imported, and access to their constants."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nntcli.formats.onnx.draft import Draft, require
+from nntcli.formats.onnx.nodes import Node, Operand
+
+Importer = Callable[[Draft, Node, Operand], None]
+"""Also gets the node's first input."""
+
+IMPORTERS: dict[str, Importer] = {}
+
+
+def imports(*kinds: str) -> Callable[[Importer], Importer]:
+    def register(function: Importer) -> Importer:
+        IMPORTERS.update(dict.fromkeys(kinds, function))
+        return function
+
+    return register
+
+
+def optional(node: Node, number: int) -> NDArray[Any] | None:
+    operand = node.inputs[number] if number < len(node.inputs) else None
+    require(operand is None or operand.constant is not None, "with weights that are computed")
+    return operand.constant if operand else None
+
+
+def constant(node: Node, number: int) -> NDArray[Any]:
+    array = optional(node, number)
+    assert array is not None
+    return array
+
+
+def short(number: float) -> float:
+    """ONNX keeps attributes as float32, in which 1e-5 is 9.999999747e-06."""
+    return float(str(np.float32(number)))
