@@ -12,10 +12,10 @@ from nntcli.ops.tensor import Role
 from nntcli.training.model import Model
 
 # Upper bounds, measured with CPython 3.11 and NumPy 2 on x86-64.
-STARTUP_BYTES = 34 << 20  # Python and the libraries
+STARTUP_BYTES = 35 << 20  # Python and the libraries
 YAML_BYTES = 3 << 18
 LAYER_BYTES = 8 << 10
-RUNNING_BYTES = 11 << 18  # kernels, and buffers for checking data and for saving
+RUNNING_BYTES = 9 << 18  # kernels, and buffers for checking data and for saving
 LATE_BYTES = 1 << 20  # the part of that which is taken only once the steps are ready
 OP_BYTES = 4 << 10
 CALL_BYTES = 400
