@@ -1,0 +1,75 @@
+"""Follow docs/fine-tuning.md on Fashion-MNIST, and time picture folders beside a raw file.
+
+fine_tuning.py resnet18.onnx
+"""
+
+import re
+import sys
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+import numpy as np
+from compare import NNTCLI, time_epochs
+from overheads import timed
+from PIL import Image
+
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "datasets" / "fashion-mnist"
+IMAGENET = "--scale=0.00392157", "--mean=0.485,0.456,0.406", "--std=0.229,0.224,0.225"
+
+
+def write_pictures(folder, part, each=None):
+    with np.load(DATA / f"{part}.npz") as data:
+        x, y = data["x"], data["y"]
+    for kind in range(10):
+        (folder / str(kind)).mkdir(parents=True)
+        for number in np.flatnonzero(y == kind)[:each]:
+            Image.fromarray(x[number]).save(folder / str(kind) / f"{number}.png")
+    return x, y
+
+
+def tuning(scratch, network):
+    write_pictures(scratch / "pictures" / "train", "train", 20)
+    write_pictures(scratch / "pictures" / "test", "test")
+    timed("import", network, "--output", scratch / "resnet18.yaml", *IMAGENET)
+    page, model = (ROOT / "docs" / "fine-tuning.md").read_text(), scratch / "mine.yaml"
+    model.write_text(re.search(r"(?s)# mine.yaml\n(.*?)```", page)[1])
+    deeper = (
+        *("--weights", scratch / "mine.safetensors", "--no-save", "--epochs=2"),
+        *("--set=model.freeze_before=layer4.0.conv1", "--set=optimizer.learning_rate=1e-5"),
+        "--memory-budget=160MiB",
+    )
+    for what, options in (("A new head", ()), ("Then the last stage, in 160 MiB", deeper)):
+        seconds, report, peak = timed("train", model, *options)
+        yield what, f"{report['test']['accuracy']:.1%} in {seconds:.0f} s and {peak:.0f} MiB"
+
+
+def folders_over_records(scratch):
+    x, y = write_pictures(scratch / "all", "train")
+    np.hstack([x.reshape(len(x), -1), np.eye(10)[y]]).astype("f4").tofile(scratch / "all.dat")
+    model = scratch / "small.yaml"
+    model.write_text(
+        """
+        model: {loss: cross, epochs: 30}
+        layers:
+          - {type: input, input_shape: 1:28:28, flatten: true}
+          - {type: fully_connected, unit: 128, activation: relu}
+          - {type: fully_connected, unit: 10, activation: softmax}
+        """
+    )
+
+    def epoch(name):
+        keys = f"--set=train_set.path={scratch / name}", "--set=train_set.scale=0.00392157"
+        return time_epochs(1, *NNTCLI, "train", model, *keys, "--no-save", "--json")[0]
+
+    return median(epoch("all") / epoch("all.dat") for _ in range(5))
+
+
+if __name__ == "__main__":
+    print("| What | Figure |\n|---|--:|")
+    with TemporaryDirectory() as folder:
+        for what, figure in tuning(Path(folder), sys.argv[1]):
+            print(f"| {what} | {figure} |", flush=True)
+        ratio = folders_over_records(Path(folder))
+        print(f"| An epoch of a small MLP from cached pictures, over raw records | {ratio:.2f}x |")
