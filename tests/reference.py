@@ -234,6 +234,7 @@ ARITHMETIC = {
 FORWARD = {
     "input": input_layer,
     "fully_connected": fully_connected,
+    "rescale": lambda layer, x, **_: x * layer.scale + layer.offset,
     "conv1d": convolution,
     "conv2d": convolution,
     "conv2dtranspose": conv2dtranspose,

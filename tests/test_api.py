@@ -109,11 +109,18 @@ def test_weights_go_in_and_out(network, samples):
     [
         (lambda n, x, y: n.predict(x[0]), "takes samples of 1:1:4"),
         (lambda n, x, y: n.predict(x, x), "2 arrays were given"),
-        (lambda n, x, y: n.predict(x.astype(str)), "takes samples of"),
+        (lambda n, x, y: n.predict(x.astype(str)), "no array of numbers"),
         (lambda n, x, y: n.fit(x, y[:-1]), "69 samples"),
         (lambda n, x, y: n.fit(x, y + 1), "the label 3 is not a class"),
         (lambda n, x, y: n.fit(np.where(x == x[5, 1], np.nan, x), y), "row 6"),
         (lambda n, x, y: n.fit(x), "pairs"),
+        (lambda n, x, y: n.fit(x, y, validation=x), "pairs"),
+        (lambda n, x, y: n.fit(x, y, epochs=0), "epochs"),
+        (lambda n, x, y: n.evaluate(x), "no array of numbers: None"),
+        (lambda n, x, y: n.predict([[1, 2, 3, 4], [1]]), "differ in length"),
+        (lambda n, x, y: n.plan("training"), "not one of"),
+        (lambda n, x, y: n.export("w.bin", lora="merged"), "not one of"),
+        (lambda n, x, y: nntcli.Network("model.yaml", threads=-1), "not from 1"),
         (lambda n, x, y: n.set_weights({"out:bias": [1, 2]}), "has the shape"),
         (lambda n, x, y: n.set_weights({"out:bais": [1, 2, 3]}), "Did you mean 'out:bias'"),
         (lambda n, x, y: n.set_weights({"out:bias": [1, 2, np.nan]}), "NaN"),
@@ -124,6 +131,43 @@ def test_mistakes_are_refused_and_change_nothing(network, samples, call, message
     with pytest.raises(nntcli.NntcliError, match=message):
         call(network, *samples)
     assert (network.predict(samples[0]) == before).all()
+
+
+def test_a_closed_network_says_so(network, samples):
+    network.close()
+    with pytest.raises(nntcli.InputError, match="closed"):
+        network.fit(*samples)
+
+
+def test_weights_keep_their_own_scaling(samples):
+    harness.nntcli("train", "--set=train_set.scale=2")
+    expected = report("infer", "--input=data.npz")["predictions"][0]
+    with nntcli.Network("model.yaml", "model.safetensors") as network:
+        np.testing.assert_allclose(
+            network.predict(samples[0]).squeeze(), np.squeeze(expected), atol=1e-6
+        )
+
+
+def test_unsaved_statistics_come_from_the_training_set_everywhere(samples):
+    x, y = samples
+    keys = {"train_set.standardize": True}
+    keys |= {f"{name}_set.{key}": "" for name in ("train", "test") for key in ("scale", "mean")}
+    with nntcli.Network("model.yaml", settings=keys) as network:
+        predicted = network.predict(x).reshape(-1, 3)
+        assert -np.log(predicted[range(70), y]).mean() == pytest.approx(network.evaluate().loss)
+        network.export("w.safetensors")
+    with nntcli.Network("model.yaml", "w.safetensors") as network:
+        assert (network.predict(x).reshape(-1, 3) == predicted).all()
+
+
+def test_cached_features_follow_each_epochs_samples(samples):
+    def losses(cached):
+        parts = ([tuple(array[first::3][:20] for array in samples)] for first in range(3))
+        keys = {"model.freeze_before": "out", "model.cache_features": cached}
+        with nntcli.Network("model.yaml", settings=keys) as network:
+            return [epoch.train_loss for epoch in network.fit(lambda: next(parts))]
+
+    assert losses(True) == pytest.approx(losses(False))
 
 
 def test_several_inputs_and_outputs_and_names(folder):

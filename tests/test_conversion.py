@@ -133,3 +133,12 @@ def test_weights_for_nntrainer(folder):
     assert report("infer", "m.ini", "--weights", "m.bin")["predictions"] == expected
     for output in ("m.ini", "m.txt", "nowhere/m.yaml"):
         nntcli("export", "m.ini", "--output", output, status=2)
+
+
+def test_an_export_loses_no_model(folder):
+    Path("base.yaml").write_text(base := "layers: [{type: input, input_shape: 3}]  # mine")
+    Path("other.yaml").write_text(base)
+    Path("model.yaml").write_text("layers: [{backbone: base.yaml}]")
+    assert "another file of this command" in nntcli("export", "--output=base.yaml", status=2).stderr
+    nntcli("export", "--output=other.yaml")
+    assert Path("base.yaml").read_text() == Path("other.earlier-1.yaml").read_text() == base

@@ -22,7 +22,7 @@ def penguin_model(path):
 
 
 def small_network(path):
-    """With the names that the tutorial uses of ResNet-18, which is too large to fetch for a test."""
+    """Stands in for ResNet-18, with the names that the tutorial uses."""
     layers = [
         {"name": "x", "type": "input", "input_shape": "3:8:8"},
         {"name": "conv1", "type": "conv2d", "filters": 4, "kernel_size": 3},

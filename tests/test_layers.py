@@ -62,6 +62,7 @@ STATES = [source(4), dense("x", 3), dense("h", 5, "in"), dense("c", 5, "in")]
         ],
         [source(4), dense("a", 4, activation="tanh"), {"type": "tan"}],
         [source("2:4"), dense("a", 19), {"type": "log_softmax"}],
+        [source(4), dense("a", 3), {"type": "rescale", "scale": 2.5, "offset": -1}],
         *(
             [
                 source(30),

@@ -6,18 +6,20 @@ from contextlib import ExitStack
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, get_args
 
 from nntcli.api.runs import saved_weights
 from nntcli.config.load import load_spec
 from nntcli.config.source import Notice
 from nntcli.config.spec import ModelSpec
+from nntcli.data.listener import Listener
 from nntcli.data.preparation import Preparation
-from nntcli.data.sets import stated_preparation
+from nntcli.data.sets import usual_preparation
 from nntcli.errors import InputError
 from nntcli.formats.atomic import check_writable, replacing
 from nntcli.formats.checkpoint import Arrays, Checkpoint, Progress
 from nntcli.formats.description import Description, describe
+from nntcli.formats.earlier import keep_aside
 from nntcli.formats.model_files import ini_text, yaml_text
 from nntcli.formats.transfer import BASE_KEY, checksum_of, find_weights
 from nntcli.formats.weight_files import read_preparation, save_weights
@@ -43,16 +45,21 @@ def export(
     for path in paths:
         _check_format(path, lora)
     weights = saved_weights(model, weights, notice) if needs_weights else None
-    read = list(filter(None, (spec.path, weights, spec.model.pretrained, *spec.data_paths)))
+    read = [*spec.read_paths, *filter(None, [weights])]
     for number, path in enumerate(paths):
         check_writable(path, [*read, *paths[:number]])
     checkpoint = read_weights(model, weights)
-    preparation = (weights and read_preparation(weights)) or stated_preparation(spec, model.ports)
+    preparation = preparation_of(model, weights, notice) if needs_weights else Preparation()
     for path in paths:
         if path.suffix.lower() in MODEL_SUFFIXES:
             _export_model(spec, path, lora, notice)
         else:
             _export_weights(model, checkpoint, preparation, path, lora, notice)
+
+
+def preparation_of(model: Model, weights: Path | None, notice: Notice) -> Preparation:
+    saved = read_preparation(weights) if weights else None
+    return saved or usual_preparation(model.spec, model.ports, Listener(notice))
 
 
 def read_weights(model: Model, path: Path | None) -> Checkpoint:
@@ -66,6 +73,8 @@ def read_weights(model: Model, path: Path | None) -> Checkpoint:
 
 
 def _check_format(path: Path, lora: Lora) -> None:
+    if lora not in get_args(Lora):
+        raise InputError("lora", f"'{lora}' is not one of: {', '.join(get_args(Lora))}")
     suffixes = (".safetensors",) if lora == "only" else (*WEIGHT_SUFFIXES, *MODEL_SUFFIXES)
     if path.suffix.lower() not in suffixes:
         cause = "the name does not say which format to write"
@@ -86,8 +95,11 @@ def _export_model(spec: ModelSpec, path: Path, lora: Lora, notice: Notice) -> No
         text = ini_text(description, path.parent, notice)
     else:
         text = yaml_text(description, path.parent)
+    content = text.encode(errors="surrogateescape")
     with replacing(path) as file:
-        file.write(text.encode(errors="surrogateescape"))
+        file.write(content)
+        if path.exists() and path.read_bytes() != content:
+            notice(f"The earlier {path} is kept as {keep_aside(path)}.")
 
 
 def _export_weights(

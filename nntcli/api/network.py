@@ -8,12 +8,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from nntcli.api.exporting import Lora, export, read_weights
+from nntcli.api.exporting import Lora, export, preparation_of, read_weights
 from nntcli.api.predictor import Predictor
-from nntcli.api.records import Batches, Samples, with_records, write_records
+from nntcli.api.records import Batches, Samples, as_array, with_records, write_records
 from nntcli.api.report import plan_report
 from nntcli.api.runs import evaluate, load_model, start_training
 from nntcli.config.overrides import parse_override
@@ -27,6 +26,7 @@ from nntcli.formats.weight_files import read_preparation, save_weights
 from nntcli.graph.lowering import Mode
 from nntcli.runtime.engine import Engine
 from nntcli.training.epoch_log import Epoch
+from nntcli.training.features import FeatureSession
 from nntcli.training.instance import Instance
 from nntcli.training.model import Model
 from nntcli.training.options import TrainOptions
@@ -58,13 +58,13 @@ class Network:
         self._seed, self._threads, self._listener = seed, threads, Listener(notice)
         self._predictor: Predictor | None = None
         self._running, self._scratch = ExitStack(), TemporaryDirectory(prefix="nntcli-")
-        self._weights = Path(self._scratch.name, "weights.safetensors")
         self._model = model = self._load(Mode.INFER)
         start = start_of(model, Path(weights) if weights else None)
         with Engine(model.threads, notice) as engine:
             first = Instance(engine, [Job(model, Mode.INFER, 1)])
             set_first_weights(first, start, seed, notice)
-            preparation = inherited_preparation(model, start)
+            saved = read_preparation(start.path) if start.path and not start.fresh else None
+            preparation = saved or inherited_preparation(model, start)
             self._store(first.checkpoint(with_state=False), preparation)
         self._settings |= {"model.fresh": "", "model.pretrained": ""}
 
@@ -97,7 +97,7 @@ class Network:
         given: Any = x if y is None else [(x, y)]
         data = {
             "train_set": given() if callable(given) else given,
-            "valid_set": validation and [validation],
+            "valid_set": None if validation is None else [validation],
         }
         model, history = self._load_with(Mode.TRAIN, data, epochs), []
         options = TrainOptions(self._seed, weights=self._weights)
@@ -108,6 +108,8 @@ class Network:
                 on_epoch(epoch)
                 if callable(given) and not run.trainer.is_finished:
                     _renew(model, given())
+                    if isinstance(run.session, FeatureSession):
+                        run.session.extract(self._listener.progress)
             run.trainer.load_result()
             self._store(run.session.checkpoint(with_state=False), run.preparation)
         return history
@@ -124,8 +126,9 @@ class Network:
         """An array N:C:H:W, or a list of them if the model has several outputs."""
         if not self._predictor:
             engine = self._running.enter_context(Engine(self._model.threads, self._listener.notice))
-            self._predictor = Predictor(self._model, engine, self._weights)
-        outputs = self._predictor.predict([*map(np.asarray, inputs)])
+            preparation = preparation_of(self._model, self._weights, self._listener.notice)
+            self._predictor = Predictor(self._model, engine, self._weights, preparation)
+        outputs = self._predictor.predict([*map(as_array, inputs)])
         return outputs[0] if len(outputs) == 1 else outputs
 
     def get_weights(self) -> dict[str, Array]:
@@ -142,10 +145,8 @@ class Network:
                 raise InputError(
                     "", f"there is no weight '{name}'", nearest(name, checkpoint.weights)
                 )
-            if np.shape(values) != array.shape:
-                raise InputError(
-                    "", f"'{name}' has the shape {array.shape}, not {np.shape(values)}"
-                )
+            if (shape := as_array(values).shape) != array.shape:
+                raise InputError("", f"'{name}' has the shape {array.shape}, not {shape}")
             array[...] = values
         self._store(checkpoint, read_preparation(self._weights))
 
@@ -163,6 +164,12 @@ class Network:
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    @property
+    def _weights(self) -> Path:
+        if not (folder := Path(self._scratch.name)).exists():
+            raise InputError("", "this network has been closed")
+        return folder / "weights.safetensors"
+
     def _load(self, mode: str | None, more: Mapping[str, object] | None = None) -> Model:
         settings = {**self._settings, **(more or {})}
         overrides = [parse_override(f"{key}={value}", key) for key, value in settings.items()]
@@ -170,10 +177,10 @@ class Network:
 
     def _load_with(self, mode: Mode, data: Mapping[str, Any], epochs: int | None = None) -> Model:
         """With those batches as its sets, where any are given."""
-        model = self._load(mode, {"model.epochs": epochs} if epochs else None)
+        model = self._load(mode, {"model.epochs": epochs} if epochs is not None else None)
         if not (given := {name: batches for name, batches in data.items() if batches is not None}):
             return model
-        paths = {name: Path(self._scratch.name, f"{name}.dat") for name in given}
+        paths = {name: self._weights.with_name(f"{name}.dat") for name in given}
         for name, path in paths.items():
             write_records(path, given[name], model.ports)
         model.spec = with_records(model.spec, paths)

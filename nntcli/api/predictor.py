@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 
 from nntcli.data.checks import fits
 from nntcli.data.ports import Port
-from nntcli.data.sets import stated_preparation
+from nntcli.data.preparation import Preparation
 from nntcli.errors import InputError
 from nntcli.formats.checkpoint import Array
-from nntcli.formats.weight_files import read_preparation
 from nntcli.graph.lowering import Mode
 from nntcli.runtime.engine import Engine
 from nntcli.training.instance import BoundStep, Instance
@@ -24,15 +23,15 @@ SMALL_BATCHES = (16, 4, 1)
 
 
 class Predictor(Instance):
-    def __init__(self, model: Model, engine: Engine, weights: Path | None) -> None:
+    def __init__(
+        self, model: Model, engine: Engine, weights: Path, preparation: Preparation
+    ) -> None:
         batch = model.spec.model.batch_size
         sizes = [batch, *(size for size in SMALL_BATCHES if size < batch)]
         self._jobs = [Job(model, Mode.INFER, size) for size in sizes]
         super().__init__(engine, self._jobs, weights)
-        saved = weights and read_preparation(weights)
-        self.preparation = saved or stated_preparation(model.spec, model.ports)
-        self._ports, self._affines = model.ports.inputs, self.preparation.affines(model.ports)
-        self._fitting = [set[object]() for _ in self._ports]
+        self._ports, self._affines = model.ports.inputs, preparation.affines(model.ports)
+        self._fitting = [set[tuple[int, ...]]() for _ in self._ports]
 
     def _bind_all(self) -> None:
         self._steps = {job.batch: self.bind(job, self._place_of) for job in self._jobs}
@@ -42,10 +41,9 @@ class Predictor(Instance):
             names = ", ".join(port.layer for port in self._ports)
             raise InputError("", f"{len(arrays)} arrays were given, for the inputs {names}")
         for array, port, fitting in zip(arrays, self._ports, self._fitting, strict=True):
-            kind = array.shape[1:], array.ndim, array.dtype
-            if kind not in fitting or len(array) != len(arrays[0]):
-                check_samples(array, port, len(arrays[0]) if arrays[0].ndim else 0)
-                fitting.add(kind)
+            if array.shape[1:] not in fitting or len(array) != len(arrays[0]):
+                check_samples(array, port, len(arrays[0]))
+                fitting.add(array.shape[1:])
         count, self._first = len(arrays[0]), 0
         if step := self._steps.get(count):
             return [output.astype(np.float32, "C") for output in self._run(step, arrays)]
@@ -75,8 +73,8 @@ class Predictor(Instance):
 
 
 def check_samples(array: NDArray[Any], port: Port, count: int) -> None:
-    if array.dtype.kind not in "biuf" or not array.ndim or not fits(array.shape[1:], port.shape):
-        cause = f"[{port.layer}] takes samples of {port.shape}, not {array.dtype} {array.shape}"
+    if not fits(array.shape[1:], port.shape):
+        cause = f"[{port.layer}] takes samples of {port.shape}, not {array.shape}"
         raise InputError("", cause, "The first axis must count the samples.")
     if len(array) != count:
         raise InputError("", f"[{port.layer}] got {len(array)} samples, and another array {count}")

@@ -1,5 +1,6 @@
 """Writes arrays as raw records, so that they are checked and read like any data set."""
 
+import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +24,17 @@ Batches = Iterable[tuple[Samples, Samples]]
 
 
 def as_arrays(samples: Samples) -> list[NDArray[Any]]:
-    return list(map(np.asarray, samples)) if type(samples) is tuple else [np.asarray(samples)]
+    return list(map(as_array, samples)) if type(samples) is tuple else [as_array(samples)]
+
+
+def as_array(samples: Any) -> NDArray[Any]:
+    try:
+        array = np.asarray(samples)
+    except ValueError:
+        raise InputError("", "the rows of an array differ in length") from None
+    if not array.ndim or array.dtype.kind not in "biuf":
+        raise InputError("", f"this is no array of numbers: {reprlib.repr(samples)}")
+    return array
 
 
 def write_records(path: Path, batches: Batches, ports: Ports) -> int:
@@ -33,7 +44,9 @@ def write_records(path: Path, batches: Batches, ports: Ports) -> int:
     with path.open("wb") as file:
         for batch in batches:
             if not isinstance(batch, tuple | list) or len(batch) != 2:
-                raise InputError("", "the labels are missing", "Give x and y, or pairs of them.")
+                raise InputError(
+                    "", "samples come with their labels", "Give x and y, or pairs of them."
+                )
             arrays = as_arrays(batch[0]) + as_arrays(batch[1])
             if len(arrays) != len(every):
                 names = ", ".join(port.layer for port in every)

@@ -30,10 +30,16 @@ from nntcli.training.scoring import Score, score
 from nntcli.training.session import Session
 from nntcli.training.trainer import Trainer
 
+MOST_THREADS = 1024
+
 
 def load_model(
     path: Path, overrides: Iterable[Override], mode: str | None, threads: int | None, notice: Notice
 ) -> Model:
+    if mode not in (None, *Mode):
+        raise InputError("mode", f"'{mode}' is not one of: {', '.join(Mode)}")
+    if threads is not None and not 0 < threads <= MOST_THREADS:
+        raise InputError("threads", f"{threads} is not from 1 to {MOST_THREADS}")
     spec = load_spec(path, overrides, notice)
     return Model(spec, Mode(mode) if mode else None, threads or usable_cpus())
 

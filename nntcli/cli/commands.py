@@ -12,7 +12,6 @@ from nntcli.cli.output import Output
 from nntcli.cli.request import Request
 
 FILE = click.Path(path_type=Path)
-MOST_THREADS = 1024
 
 Command = Callable[..., None]
 
@@ -86,7 +85,7 @@ def model_command(name: str) -> Callable[[Command], Command]:
         )
         @click.option(
             "--threads",
-            type=whole(1, MOST_THREADS),
+            type=whole(1),
             metavar="N",
             help="Default: the CPUs that the process may use.",
         )

@@ -77,5 +77,5 @@ def check_files(
             raise InputError(option, f"{len(paths)} given, but the model needs {len(layers)}", hint)
     for number, path in enumerate(outputs):
         check_predictions_target(
-            path, [*inputs, *outputs[:number], *model.spec.data_paths], suffixes
+            path, [*inputs, *outputs[:number], *model.spec.read_paths], suffixes
         )

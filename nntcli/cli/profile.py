@@ -13,7 +13,7 @@ from nntcli.training.session import Pass
 
 def check_trace(path: Path | None, spec: ModelSpec, *other_files: Path) -> None:
     if path:
-        check_writable(path, [spec.path, spec.save_path, *spec.data_paths, *other_files])
+        check_writable(path, [spec.save_path, *spec.read_paths, *other_files])
 
 
 def report_profile(output: Output, data: Pass, trace: Path | None) -> None:

@@ -135,5 +135,11 @@ class ModelSpec:
         return [path for pair in paths for path in pair if path]
 
     @property
+    def read_paths(self) -> list[Path]:
+        """What no command may replace: the model, its backbones, its data and its base."""
+        backbones = {Path(layer.origin.source) for layer in self.layers}
+        return [self.path, *backbones, *self.data_paths, *filter(None, [self.model.pretrained])]
+
+    @property
     def save_path(self) -> Path:
         return self.model.save_path or self.path.with_suffix(".safetensors")

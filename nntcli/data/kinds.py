@@ -35,9 +35,13 @@ def kind_of(path: Path, stated_type: str | None = None) -> Kind:
 def kind_of_set(spec: DataSpec) -> Kind:
     """Refuses a set that is not there, and keys that do not apply to its kind."""
     path, section = spec.keys.path, spec.section
-    if not os.path.exists(path):  # noqa: PTH110
+    try:
+        path.stat()
+    except PermissionError:
+        raise section.error("path", f"you may not look into the folder of {path}") from None
+    except (OSError, ValueError):
         hint = "A relative path in a model file starts at that file's folder."
-        raise section.error("path", f"there is no file {path}", hint)
+        raise section.error("path", f"there is no file {path}", hint) from None
     kind = kind_of(path, spec.keys.type)
     if spec.keys.label_path and kind != "array":
         raise section.error("label_path", f"{path} holds its own labels", "Remove 'label_path'.")

@@ -47,7 +47,7 @@ def open_sets(
 ) -> Sets:
     """Prepared as `saved` with the weights, or without that as the training set suggests."""
     trains, split = "train_set" in names, _stated_split(spec, saved, seed)
-    opening = Opening(ports, saved or stated_preparation(spec, ports), listener, files)
+    opening = Opening(ports, saved or _stated_preparation(spec, ports), listener, files)
     holds_out = "valid_set" in names and "valid_set" not in spec.data
     if holds_out and not trains:
         split = saved.split if saved and saved.split else split
@@ -85,12 +85,8 @@ def open_inputs(
     if not paths and "test_set" not in spec.data:
         hint = "Name the samples with --input FILE."
         raise InputError(spec.path, "there is no test set to predict", hint)
-    opening = Opening(
-        ports, saved or stated_preparation(spec, ports), listener, files, labelled=False
-    )
-    if not saved and _has_lessons(spec):
-        learnt = open_set(spec.data["train_set"], opening._replace(is_training=True))
-        opening = opening._replace(preparation=learnt.preparation)
+    preparation = saved or usual_preparation(spec, ports, listener)
+    opening = Opening(ports, preparation, listener, files, labelled=False)
     if not paths:
         opened = open_set(spec.data["test_set"], opening)
         dataset = _scaled(opened.kept, spec.data["test_set"], opening)
@@ -104,7 +100,16 @@ def open_inputs(
     return Inputs(dataset, next((p.names for p in parts if p.names), None), opening.preparation)
 
 
-def stated_preparation(spec: ModelSpec, ports: Ports) -> Preparation:
+def usual_preparation(spec: ModelSpec, ports: Ports, listener: Listener) -> Preparation:
+    """For weights that have none saved: what the model file and its training set tell."""
+    if not _has_lessons(spec):
+        return _stated_preparation(spec, ports)
+    with ExitStack() as files:
+        opening = Opening(ports, _stated_preparation(spec, ports), listener, files, labelled=False)
+        return open_set(spec.data["train_set"], opening._replace(is_training=True)).preparation
+
+
+def _stated_preparation(spec: ModelSpec, ports: Ports) -> Preparation:
     """What the model file alone tells: the scale of its first set."""
     for data in spec.data.values():
         affines(data, ports)  # a misfit is refused at its line

@@ -57,7 +57,7 @@ def _check_sets(spec: ModelSpec, notice: Notice) -> None:
 def _claim_files(
     spec: ModelSpec, options: TrainOptions, notice: Notice, files: ExitStack
 ) -> TrainOptions:
-    taken = [spec.path, *spec.data_paths, *filter(None, [spec.model.pretrained])]
+    taken = spec.read_paths
     claims: dict[Path, Claim] = {}
     for path in filter(None, reversed(targets_of(spec, options))):
         check_target(path, [*taken, *claims])
