@@ -17,7 +17,7 @@ import nntcli
 
 PEER = [sys.executable, Path(__file__).with_name("onnx_peer.py")]
 THREADS = len(os.sched_getaffinity(0))
-ROUNDS, MOST_BATCHES, BATCHES = 3, 400, (1, 32)
+ROUNDS, MOST_BATCHES, BATCHES = 5, 400, (1, 32)
 
 
 def exported(folder, name, batch):

@@ -21,6 +21,7 @@ STREAMING_DEPTH = 32
 FEW_ROWS = 18
 FEW_ROWS_SUMS = 8192
 FEW_ROWS_DEPTH = 8
+ONE_ROW_FLOATS = 32768
 WANTED_TASKS = 8
 LEAST_TASK_WORK = 300_000  # multiply-adds
 LOAD_COST = 4  # of a value of b from the level 2 cache, in those
@@ -87,7 +88,9 @@ def _streaming_blocks(sizes: Sizes, may_split: bool) -> Blocks:
             columns = round_up(columns // 2, WIDEST_PANEL)
         else:
             break
-    return Blocks(rows, columns, FEW_ROWS_DEPTH, parts)
+    # One row sweeps along b whatever the depth, which then only spreads the cost of a block.
+    depth = round_up(ONE_ROW_FLOATS // columns, FEW_ROWS_DEPTH)
+    return Blocks(rows, columns, depth if sizes.rows == 1 else FEW_ROWS_DEPTH, parts)
 
 
 def count_blocks(sizes: Sizes, block_rows: int, block_columns: int) -> int:
