@@ -76,6 +76,14 @@ def calculate(operation: int, a: Vector, b: Vector, c: Vector, d: Vector) -> Vec
         return minimum(a, b)
     if operation == Operation.IF_GREATER.value:
         return where(a > b, c, d)
+    if operation == Operation.CLAMP.value:
+        return minimum(d, maximum(0, a * b + c))
+    if operation == Operation.CLAMP_DERIVATIVE.value:
+        return a * where(minimum(b, d - b) > 0, c, 0)
+    if operation == Operation.HARD_SWISH.value:
+        return a * minimum(1, maximum(0, a * (1 / 6) + 0.5))
+    if operation == Operation.HARD_SWISH_DERIVATIVE.value:
+        return a * where(b > -3, where(b < 3, b * (1 / 3) + 0.5, 1), 0)
     if operation == Operation.SIGMOID.value:
         return functions.sigmoid(a)
     if operation == Operation.TANH.value:
@@ -135,6 +143,14 @@ def execute(operation: int, out: Floats, sources: Sources, count: int) -> None:
         sweep(Operation.MAXIMUM.value, out, sources, count)
     elif operation == Operation.IF_GREATER.value:
         sweep(Operation.IF_GREATER.value, out, sources, count)
+    elif operation == Operation.CLAMP.value:
+        sweep(Operation.CLAMP.value, out, sources, count)
+    elif operation == Operation.CLAMP_DERIVATIVE.value:
+        sweep(Operation.CLAMP_DERIVATIVE.value, out, sources, count)
+    elif operation == Operation.HARD_SWISH.value:
+        sweep(Operation.HARD_SWISH.value, out, sources, count)
+    elif operation == Operation.HARD_SWISH_DERIVATIVE.value:
+        sweep(Operation.HARD_SWISH_DERIVATIVE.value, out, sources, count)
     elif operation == Operation.SIGMOID.value:
         sweep(Operation.SIGMOID.value, out, sources, count)
     elif operation == Operation.TANH.value:

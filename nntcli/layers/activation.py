@@ -9,11 +9,12 @@ from nntcli.layers.context import InitLayerContext, RunLayerContext, rows_of
 from nntcli.layers.layer import Layer, Ops
 from nntcli.ops.formula import (
     Formula,
+    clamp,
     elu,
     exp,
+    hard_swish,
     if_greater,
     maximum,
-    minimum,
     normal_cdf,
     sigmoid,
     softplus,
@@ -45,9 +46,9 @@ FUNCTIONS: dict[str, Callable[[Formula], Formula]] = {
     "elu": lambda x: elu(x, 1),
     "selu": lambda x: elu(x, 1.67326324, 1.05070098),
     "mish": lambda x: x * tanh(softplus(x)),
-    "relu6": lambda x: minimum(6, maximum(0, x)),
-    "hard_sigmoid": lambda x: minimum(1, maximum(0, x * (1 / 6) + 0.5)),
-    "hard_swish": lambda x: x * FUNCTIONS["hard_sigmoid"](x),
+    "relu6": lambda x: clamp(x, 6),
+    "hard_sigmoid": lambda x: clamp(x, 1, 1 / 6, 0.5),
+    "hard_swish": hard_swish,
 }
 
 

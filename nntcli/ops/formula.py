@@ -28,6 +28,10 @@ class Operation(IntEnum):
     MAXIMUM = auto()
     MINIMUM = auto()
     IF_GREATER = auto()
+    CLAMP = auto()
+    CLAMP_DERIVATIVE = auto()  # a * c if 0 < b < d else 0
+    HARD_SWISH = auto()
+    HARD_SWISH_DERIVATIVE = auto()  # times a, at b
     ELU_DERIVATIVE = auto()  # a * (d if b > 0 else b + c)
     FLOOR = auto()
     SQRT = auto()
@@ -118,6 +122,11 @@ def if_greater(a: Term, b: Term, then: Term, otherwise: Term) -> Formula:
     return Formula(Operation.IF_GREATER, a, b, then, otherwise)
 
 
+def clamp(x: Term, top: float, slope: float = 1, offset: float = 0) -> Formula:
+    """x * slope + offset, kept from 0 to top"""
+    return Formula(Operation.CLAMP, x, slope, offset, top)
+
+
 def elu(x: Term, alpha: float, scale: float = 1) -> Formula:
     """scale * (x if it is positive, and otherwise alpha * (exp(x) - 1))"""
     return Formula(Operation.ELU, x, alpha * scale, scale)
@@ -131,6 +140,7 @@ floor, sqrt = _function(Operation.FLOOR), _function(Operation.SQRT)
 exp, log = _function(Operation.EXP), _function(Operation.LOG)
 sigmoid, softplus, tanh = map(_function, (Operation.SIGMOID, Operation.SOFTPLUS, Operation.TANH))
 normal_cdf, sin, cos = map(_function, (Operation.NORMAL_CDF, Operation.SIN, Operation.COS))
+hard_swish = _function(Operation.HARD_SWISH)
 count = _function(Operation.COUNT)
 """A count that is stored either as a float or as the bits of an integer."""
 
@@ -148,6 +158,10 @@ CHAIN_RULES: dict[Operation, Callable[..., list[Formula | None]]] = {
     Operation.IF_GREATER: lambda y, d, a, b, then, otherwise: [
         *(None, None, if_greater(a, b, d, 0), if_greater(a, b, 0, d))
     ],
+    Operation.CLAMP: lambda y, d, x, slope, offset, top: [
+        *(Formula(Operation.CLAMP_DERIVATIVE, d, y, slope, top), None, None, None)
+    ],
+    Operation.HARD_SWISH: lambda y, d, x: [Formula(Operation.HARD_SWISH_DERIVATIVE, d, x)],
     Operation.FLOOR: lambda y, d, x: [None],
     Operation.COUNT: lambda y, d, x: [None],
     Operation.SQRT: lambda y, d, x: [d * 0.5 / y],
