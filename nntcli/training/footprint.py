@@ -15,8 +15,9 @@ from nntcli.training.model import Model
 STARTUP_BYTES = 35 << 20  # Python and the libraries
 YAML_BYTES = 3 << 18
 LAYER_BYTES = 8 << 10
-RUNNING_BYTES = 9 << 18  # kernels, and buffers for checking data and for saving
+RUNNING_BYTES = 10 << 18  # kernels, and buffers for checking data and for saving
 LATE_BYTES = 1 << 20  # the part of that which is taken only once the steps are ready
+READER_BYTES = 1 << 20  # the libraries for data other than raw records
 OP_BYTES = 4 << 10
 CALL_BYTES = 400
 THREAD_BYTES = 48 << 10
@@ -61,6 +62,7 @@ def runtime_bytes(model: Model, run: RunPlan, copies: float = 1) -> int:
     programs = sum(_program_bytes(op) for step in steps for op in step.ops)
     classes = max((view.shape[3] for step in longest for view in step.outputs), default=0)
     running = RUNNING_BYTES + THREAD_BYTES * model.threads + CLASS_BYTES * classes
+    running += READER_BYTES * any(path.suffix != ".dat" for path in model.spec.data_paths)
     return max(usual_startup_bytes(model), model.startup_bytes) + running + int(copies * programs)
 
 
