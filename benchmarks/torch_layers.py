@@ -159,10 +159,8 @@ def _cell(cell, keys):
 def _mol(project):
     def attend(query, values, state):
         step, width, share = project(query).chunk(3, 3)
-        places, spread = (
-            torch.arange(1, values.shape[2] + 1)[:, None] - state - step.exp(),
-            width.exp(),
-        )
+        places = torch.arange(1, values.shape[2] + 1)[:, None] - state - step.exp()
+        spread = width.exp()
         masses = torch.sigmoid((places + 0.5) / spread) - torch.sigmoid((places - 0.5) / spread)
         return (masses * share.softmax(3)).sum(3, keepdim=True).transpose(2, 3) @ values
 

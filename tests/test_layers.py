@@ -181,10 +181,8 @@ def test_zoneout_keeps_old_values_in_training_and_mixes_otherwise(engine):
         cell | {"hidden_state_zoneout_rate": 0.3, "trainable": False},
     )
     weights = {name.partition(":")[2]: values for name, values in runner.weights.items()}
-    new, old = (
-        reference.cell(runner.model.graph.nodes["last"].layer, weights, *runner.inputs)[0],
-        runner.inputs[1],
-    )
+    new = reference.cell(runner.model.graph.nodes["last"].layer, weights, *runner.inputs)[0]
+    old = runner.inputs[1]
     np.testing.assert_allclose(
         runner.step(Mode.INFER)[1][0], 0.3 * old + 0.7 * new + weights["weight"], atol=1e-4
     )

@@ -30,11 +30,9 @@ def test_blocks_that_coexist_do_not_overlap(seed):
 
 def test_reuse_and_inference_shrink_the_arena():
     model, plain = (build(EXAMPLE, f"model.memory_optimization={on}", threads=1) for on in (1, 0))
-    train, infer, apart = (
-        model.plan(Mode.TRAIN, 32),
-        model.plan(Mode.INFER, 32),
-        plain.plan(Mode.TRAIN, 32),
-    )
+    train = model.plan(Mode.TRAIN, 32)
+    infer = model.plan(Mode.INFER, 32)
+    apart = plain.plan(Mode.TRAIN, 32)
     assert train.arena_bytes <= 1.02 * lower_bound(list(train.blocks))
     assert infer.arena_bytes < train.arena_bytes / 2 < apart.arena_bytes / 4
     assert any(len(block.tensors) > 1 for block in train.blocks)

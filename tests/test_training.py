@@ -85,10 +85,8 @@ def test_the_last_batch_is_a_true_smaller_one(session_for, random, samples):
     for start in range(0, samples, 4):
         error = x[start : start + 4] @ w + b - y[start : start + 4]
         squares += np.sum(error**2)
-        w, b = (
-            w - 0.2 * x[start : start + 4].T @ error / error.size,
-            b - 0.2 * error.sum(0) / error.size,
-        )
+        w = w - 0.2 * x[start : start + 4].T @ error / error.size
+        b = b - 0.2 * error.sum(0) / error.size
     assert epoch.train_loss == pytest.approx(squares / y.size, rel=1e-5)
     np.testing.assert_allclose(weights_of(session)["fc:weight"], w, atol=1e-6)
     errors = x @ w + b - y

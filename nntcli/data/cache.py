@@ -43,10 +43,8 @@ def stamp(paths: Iterable[str | Path]) -> str:
 def decoded(key: object, decode: Decode, files: ExitStack) -> Decoded:
     """The `repr` of `key` must hold all that the result depends on, such as a `stamp`."""
     decoders = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py"))))
-    path, limit = (
-        cache_root() / "data" / source_hash(decoders + ascii(key).encode()).hex(),
-        _limit(),
-    )
+    path = cache_root() / "data" / source_hash(decoders + ascii(key).encode()).hex()
+    limit = _limit()
     with suppress(OSError, ValueError):  # it is missing or damaged
         entry = _read(files.enter_context(path.open("rb")))
         _mark_used(path)

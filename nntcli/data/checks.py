@@ -29,10 +29,8 @@ def check_values(array: StoredArray, limits: NDArray[np.float64] | None = None) 
     # np.unique would import 1 MiB of masked arrays.
     for limit in () if limits is None else sorted(set(limits[np.isfinite(limits)])):
         is_index = limits == limit
-        cause, hint = (
-            f"is not an index from 0 to {limit - 1:.0f}",
-            "Fix the row, or raise 'in_dim'.",
-        )
+        cause = f"is not an index from 0 to {limit - 1:.0f}"
+        hint = "Fix the row, or raise 'in_dim'."
         _refuse_any(array, partial(_is_out_of_range, is_index, limit), cause, hint)
 
 

@@ -58,10 +58,8 @@ def _model(spec: ModelSpec, graph: NetworkGraph) -> Values:
 
 def _layer(written: LayerNode, compiled: LayerNode | None) -> Values:
     """A last activation has no `compiled` node if a loss has taken its place."""
-    kind, in_force = (
-        written.layer.type,
-        written.layer.values() | (compiled.settled if compiled else {}),
-    )
+    kind = written.layer.type
+    in_force = written.layer.values() | (compiled.settled if compiled else {})
     values = {"type": kind} | _written(written.section, written.keys, written.layer)
     # The two formats have other defaults for these.
     differing = list(INI.defaults.get(kind, ()))

@@ -61,10 +61,8 @@ class SafetensorsReader:
             raise InputError(file.name, cause, "Upgrade nntcli.")
 
     def _parse_header(self) -> None:
-        length, size = (
-            int.from_bytes(self._file.read(8), "little"),
-            os.fstat(self._file.fileno()).st_size,
-        )
+        length = int.from_bytes(self._file.read(8), "little")
+        size = os.fstat(self._file.fileno()).st_size
         header = json.loads(self._file.read(length) if length <= MOST_HEADER_BYTES else "")
         self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
         if not all(isinstance(value, str) for value in self.metadata.values()):

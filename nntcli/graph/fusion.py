@@ -78,10 +78,8 @@ def _extend_epilogue(ops: Ops, position: int, flow: Flow) -> None:
             products = {writers[-1]: products[writers[-1]]}
         elif any(product.epilogue.inputs for product in products.values()):
             continue
-        first, others = (
-            min(products),
-            [other for other in consumer.reads if other.tensor is not tensor],
-        )
+        first = min(products)
+        others = [other for other in consumer.reads if other.tensor is not tensor]
         if (
             all(
                 op.out.tensor is tensor and len(op.epilogue.outputs) == 1

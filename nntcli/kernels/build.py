@@ -11,7 +11,16 @@ from numba import types
 from numba.core.registry import cpu_target
 
 from nntcli.kernels.executor import ENTRY
-from nntcli.kernels.language import FLOAT, HALVES, I64, NUMBA_TYPES, OPTIONS, Builder, Ints
+from nntcli.kernels.language import (
+    FLOAT,
+    HALVES,
+    I64,
+    NUMBA_TYPES,
+    OPTIONS,
+    Builder,
+    Ints,
+    is_record,
+)
 from nntcli.kernels.target import TARGET
 from nntcli.ops.axes import Walk
 
@@ -45,7 +54,7 @@ def compile_object(function: Callable[..., None], halves: list[str]) -> bytes:
 
 
 def _numba_type(annotation: Any) -> Any:
-    if hasattr(annotation, "_fields"):
+    if is_record(annotation):
         members = [_numba_type(member) for member in get_type_hints(annotation).values()]
         return types.BaseTuple.from_types(members, annotation)
     return NUMBA_TYPES[Ints if annotation in (Any, Walk) else annotation]

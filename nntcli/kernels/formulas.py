@@ -23,7 +23,7 @@ from nntcli.kernels.access import (
 from nntcli.kernels.language import Floats, Ints, Vector, helper, kernel
 from nntcli.kernels.random import key_of, ramp, uniform
 from nntcli.kernels.target import LANES
-from nntcli.kernels.tasks import offset_of, pieces, share
+from nntcli.kernels.tasks import list_multiples, offset_of, pieces, share
 from nntcli.kernels.vector import as_count, floor, maximum, minimum, reverse, sqrt, where
 from nntcli.ops.bytecode import Routine, Word
 from nntcli.ops.formula import Operation
@@ -295,8 +295,7 @@ def map_tiles(
     """Every view is [planes, rows, columns], with strides of its own."""
     rows, slots = as_words(workspace), workspace + 2 * MOST_TILE_ROWS
     down, across = pieces(tiling.rows, tiling.height), pieces(tiling.columns, tiling.width)
-    for row in range(tiling.height):
-        rows[row] = row
+    list_multiples(rows, tiling.height, 1)
     start, end = share(task, tiling.task_tiles, tiling.tiles)
     for number in range(start, end):
         strip, column_block = divmod(number, across)

@@ -115,6 +115,15 @@ def helper(function: Callable[P, R]) -> Callable[P, R]:
     return extending.register_jitable(forceinline=True, **OPTIONS)(function)
 
 
+def is_record(annotation: Any) -> bool:
+    """Whether it is a NamedTuple, which is passed whole."""
+    return hasattr(annotation, "_fields")
+
+
+def _keeps_type(annotation: Any, given: Any) -> bool:
+    return is_record(annotation) or (annotation, given) == (Floats, HALVES)
+
+
 def instruction(emit: Callable[Concatenate[Builder, P], R]) -> Callable[P, R]:
     """A primitive whose body writes LLVM IR; its annotations give the types that callers see."""
     declared = inspect.signature(emit)
@@ -128,12 +137,16 @@ def instruction(emit: Callable[Concatenate[Builder, P], R]) -> Callable[P, R]:
 
         def generic(self, args: Any, kwargs: Any) -> Any:
             pairs = zip(parameters, args, strict=True)
-            kinds = (HALVES if (p, arg) == (Floats, HALVES) else NUMBA_TYPES[p] for p, arg in pairs)
+            kinds = (arg if _keeps_type(p, arg) else NUMBA_TYPES[p] for p, arg in pairs)
             return NUMBA_TYPES[declared.return_annotation](*kinds)
 
     @extending.lower_builtin(primitive, types.VarArg(types.Any))
     def lower(context: Any, build: Builder, _: Any, args: Any) -> Any:
-        result = emit(build, *args)  # type: ignore[call-arg]
+        values = (
+            kind(*cgutils.unpack_tuple(build, arg)) if is_record(kind) else arg
+            for kind, arg in zip(parameters, args, strict=True)
+        )
+        result = emit(build, *values)  # type: ignore[call-arg]
         return context.get_dummy_value() if result is None else result
 
     primitive.__name__ = emit.__name__

@@ -4,20 +4,37 @@ A task packs its part of b into panels, and reads a where it lies, through table
 windows of an image serve as rows of a without being copied.
 """
 
+from typing import NamedTuple
+
 from nntcli.kernels.access import LINE_FLOATS, as_words, load, load_one, prefetch, store
 from nntcli.kernels.finishing import finish
 from nntcli.kernels.formulas import listed_tile
 from nntcli.kernels.language import Floats, Ints, helper, kernel
+from nntcli.kernels.matrices import shifted
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import list_offsets, offset_of, pieces, share
-from nntcli.kernels.tile import PANEL, multiply_tile, transpose_tile
+from nntcli.kernels.tile import PANEL, Gathered, Matrix, multiply_tile, transpose_tile
 from nntcli.kernels.update import State, prefetch_state
 from nntcli.kernels.vector import splat
-from nntcli.ops.blocking import TILE_ROWS, Blocks, Sizes
+from nntcli.ops.blocking import TILE_ROWS, WIDEST_PANEL, Blocks, Sizes
 from nntcli.ops.bytecode import Routine
 from nntcli.ops.matmul import Regions, Walks
 
 SWEPT_LINES = 4
+
+
+class Panels(NamedTuple):
+    """A task's part of b: as the task has packed it, or else where it lies."""
+
+    is_packed: bool
+    start: Floats
+    pitch: int
+    stride: int  # from one WIDEST_PANEL of columns to the next
+
+
+@helper
+def column_offset(column: int, panel_stride: int) -> int:
+    return column // WIDEST_PANEL * panel_stride + column % WIDEST_PANEL
 
 
 @helper
@@ -51,59 +68,42 @@ def pack_columns(
             run = 1
             while run < min(LANES, depth - k) and b_depth[k + run] == b_depth[k] + run:
                 run += 1
-            source = b + (b_depth[k] + column * stride)
-            transpose_tile(target + k * width, width, source, stride, run, columns - column)
+            source = Matrix(b + (b_depth[k] + column * stride), stride)
+            transpose_tile(Matrix(target + k * width, width), source, run, columns - column)
             k += run
 
 
 @helper
 def multiply_row(
-    sums: Floats,
-    initial: Floats,
-    a: Floats,
-    a_depth: Ints,
-    b: Floats,
-    b_pitch: int,
-    width: int,
-    depth: int,
+    sums: Floats, initial: Floats, a: Gathered, b: Matrix, width: int, depth: int
 ) -> None:
     """sums[width] = initial[width] + A[depth] @ b[depth, width], for a depth of whole sweeps.
 
     A sweep follows four lines of b from end to end, which the CPU sees coming.
     """
+    row = a.values + a.rows[0]
     for k in range(0, depth, SWEPT_LINES):
-        a0, a1 = load_one(a + a_depth[k]), load_one(a + a_depth[k + 1])
-        a2, a3 = load_one(a + a_depth[k + 2]), load_one(a + a_depth[k + 3])
+        a0, a1 = load_one(row + a.depth[k]), load_one(row + a.depth[k + 1])
+        a2, a3 = load_one(row + a.depth[k + 2]), load_one(row + a.depth[k + 3])
         for j in range(0, width, LANES):
-            top = b + (k * b_pitch + j)
-            upper = a0 * load(top, LANES) + a1 * load(top + b_pitch, LANES)
-            lower = a2 * load(top + 2 * b_pitch, LANES) + a3 * load(top + 3 * b_pitch, LANES)
+            top = b.start + (k * b.pitch + j)
+            upper = a0 * load(top, LANES) + a1 * load(top + b.pitch, LANES)
+            lower = a2 * load(top + 2 * b.pitch, LANES) + a3 * load(top + 3 * b.pitch, LANES)
             store(sums + j, load(initial + j, LANES) + (upper + lower), LANES)
         initial = sums
 
 
 @helper
 def multiply_lanes(
-    sums: Floats,
-    pitch: int,
-    initial: Floats,
-    initial_pitch: int,
-    a: Floats,
-    a_rows: Ints,
-    a_depth: Ints,
-    panel: Floats,
-    panel_pitch: int,
-    height: int,
-    columns: int,
-    depth: int,
+    sums: Matrix, initial: Matrix, a: Gathered, b: Matrix, height: int, columns: int, depth: int
 ) -> None:
     """As `multiply_tile`, but each column has an A of its own, one element further on."""
-    r0, r1, r2, r3, r4, r5 = a_rows[0], a_rows[1], a_rows[2], a_rows[3], a_rows[4], a_rows[5]
+    r0, r1, r2, r3, r4, r5 = a.rows[0], a.rows[1], a.rows[2], a.rows[3], a.rows[4], a.rows[5]
     for j in range(0, columns, LANES):
         s0 = s1 = s2 = s3 = s4 = s5 = splat(0)
         lanes = columns - j
         for k in range(depth):
-            left, right = a + (a_depth[k] + j), load(panel + (k * panel_pitch + j), LANES)
+            left, right = a.values + (a.depth[k] + j), load(shifted(b, k, j).start, LANES)
             s0 += load(left + r0, lanes) * right
             s1 += load(left + r1, lanes) * right
             s2 += load(left + r2, lanes) * right
@@ -112,8 +112,57 @@ def multiply_lanes(
                 s4 += load(left + r4, lanes) * right
                 s5 += load(left + r5, lanes) * right
         for row, total in enumerate((s0, s1, s2, s3, s4, s5)):
-            before = load(initial + (row * initial_pitch + j), LANES)
-            store(sums + (row * pitch + j), before + total, LANES)
+            before = load(shifted(initial, row, j).start, LANES)
+            store(shifted(sums, row, j).start, before + total, LANES)
+
+
+@helper
+def prefetch_lines(lines: Matrix, count: int, width: int) -> None:
+    for line in range(count):
+        for j in range(0, width, LINE_FLOATS):
+            prefetch(shifted(lines, line, j).start)
+
+
+@helper
+def prefetch_outputs(
+    state: State, distant_out: Floats, corner: int, rows: Ints, height: int, width: int
+) -> None:
+    """What finishing a strip will touch, so that it arrives while the strip is summed."""
+    if state.weight:
+        for row in range(height):
+            prefetch_state(state, corner + rows[row], width)
+    elif distant_out:
+        for row in range(height):
+            prefetch_lines(Matrix(distant_out + (corner + rows[row]), 0), 1, width)
+
+
+@helper
+def multiply_strip(
+    sums: Matrix,
+    initial: Matrix,
+    a: Gathered,
+    b: Panels,
+    height: int,
+    columns: int,
+    depth: int,
+    is_lanewise: bool,
+    fetches_ahead: bool,
+) -> None:
+    """sums[height, columns] = initial + a[height, depth] @ b, for up to TILE_ROWS rows."""
+    for j in range(0, columns, PANEL):
+        width = min(PANEL, sums.pitch - j)
+        if b.is_packed:
+            panel = Matrix(b.start + j * depth, width)
+        else:
+            panel = Matrix(b.start + column_offset(j, b.stride), b.pitch)
+        if fetches_ahead:
+            prefetch_lines(shifted(panel, depth, 0), depth, width)
+        out, before = shifted(sums, 0, j), shifted(initial, 0, j)
+        if is_lanewise:
+            own = Gathered(a.values + j, a.rows, a.depth)
+            multiply_lanes(out, before, own, panel, height, min(width, columns - j), depth)
+        else:
+            multiply_tile(out, before, a, panel, height, width, depth)
 
 
 @kernel
@@ -127,6 +176,7 @@ def matmul(
     is_streaming: bool,
     distant_out: Floats,
     b_column_stride: int,
+    b_panel_stride: int,
     bias: Floats,
     bias_size: int,
     is_lanewise: bool,
@@ -152,7 +202,8 @@ def matmul(
     pitch, b_pitch = pieces(columns, LANES) * LANES, walks.b_depth[2]
 
     a = a + (offset_of(walks.a_batch, batch) + left * is_lanewise)
-    b_corner = offset_of(walks.b_batch, batch) + left * b_column_stride
+    b_corner = offset_of(walks.b_batch, batch)
+    b_corner += column_offset(left, b_panel_stride) * b_column_stride
     corner = offset_of(walks.out_batch, plane) + left
 
     out_rows, a_rows = as_words(workspace + regions.out_rows), as_words(workspace + regions.a_rows)
@@ -172,42 +223,30 @@ def matmul(
         is_last = k + depth == end_depth
         list_offsets(a_depth, walks.a_depth, k, depth)
         is_packed = k + depth > unpacked_depth
-        is_swept = is_streaming and rows == 1 and not is_packed and depth % SWEPT_LINES == 0
-        lines = unpacked_b + (b_corner + k * b_pitch)
+        start = packed if is_packed else unpacked_b + (b_corner + k * b_pitch)
+        panels = Panels(is_packed, start, b_pitch, b_panel_stride)
+        is_streamed = is_streaming and not is_packed
         if is_packed:
             list_offsets(b_depth, walks.b_depth, k, depth)
             if b_column_stride == 1:
                 pack_rows(packed, b + b_corner, b_depth, depth, columns, pitch)
             else:
                 pack_columns(packed, b + b_corner, b_depth, b_column_stride, depth, columns, pitch)
-
         for top in range(0, rows, TILE_ROWS):
             # Sums that are finished in one pass share one strip, which stays in the nearest cache.
             strip = workspace + (regions.sums + (0 if is_first and is_last else top * pitch))
-            before, before_pitch = (initial, 0) if is_first else (strip, pitch)
-            height = min(TILE_ROWS, rows - top)
-            for row in range(top, top + height if is_last and state.weight else top):
-                prefetch_state(state, corner + out_rows[row], columns)
-            for row in range(top, top + height if is_last and distant_out else top):
-                for j in range(0, columns, LINE_FLOATS):
-                    prefetch(distant_out + (corner + out_rows[row] + j))
-            if is_swept:
-                multiply_row(strip, before, a + a_rows[0], a_depth, lines, b_pitch, pitch, depth)
-            for j in range(0, 0 if is_swept else pitch, PANEL):
-                width = min(PANEL, pitch - j)
-                panel, panel_pitch = packed + j * depth, width
-                if not is_packed:
-                    panel, panel_pitch = lines + j, b_pitch
-                    for line in range(depth, 2 * depth if is_streaming and top == 0 else 0):
-                        for ahead in range(0, width, LINE_FLOATS):
-                            prefetch(panel + (line * panel_pitch + ahead))
-                sums = strip + j, pitch, before + j, before_pitch
-                terms = (*sums, a + j * is_lanewise, a_rows + top, a_depth, panel, panel_pitch)
-                if is_lanewise:
-                    multiply_lanes(*terms, height, min(width, columns - j), depth)
-                else:
-                    multiply_tile(*terms, height, width, depth)
-
+            sums, height = Matrix(strip, pitch), min(TILE_ROWS, rows - top)
+            before = Matrix(initial, 0) if is_first else sums
+            terms = Gathered(a, a_rows + top, a_depth)
+            if is_last:
+                prefetch_outputs(state, distant_out, corner, out_rows + top, height, columns)
+            if is_streamed and rows == 1 and depth % SWEPT_LINES == 0:
+                multiply_row(strip, before.start, terms, Matrix(start, b_pitch), pitch, depth)
+            else:
+                ahead = is_streamed and top == 0
+                multiply_strip(
+                    sums, before, terms, panels, height, columns, depth, is_lanewise, ahead
+                )
             if is_last:
                 tile = listed_tile(plane, out_rows + top, height, left, columns, pitch)
                 slots = workspace + regions.slots

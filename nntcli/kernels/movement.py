@@ -2,9 +2,10 @@
 
 from nntcli.kernels.access import load, store
 from nntcli.kernels.language import Floats, Ints, helper, kernel
+from nntcli.kernels.matrices import shifted, transpose_matrix
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import offset_of, pieces, share
-from nntcli.kernels.tile import transpose_tile
+from nntcli.kernels.tile import Matrix
 from nntcli.ops.movement import Plane
 
 
@@ -38,14 +39,9 @@ def transpose(
     for block in range(first, last):
         index, row_block = divmod(block, pieces(rows, block_rows))
         start, end = share(row_block, block_rows, rows)
-        target, origin = (
-            out + offset_of(out_planes, index),
-            source + offset_of(source_planes, index),
-        )
-        for i in range(start, end, LANES):
-            for j in range(0, columns, LANES):
-                to, of = target + (i * out_stride + j), origin + (j * source_stride + i)
-                transpose_tile(to, out_stride, of, source_stride, end - i, columns - j)
+        target = Matrix(out + offset_of(out_planes, index), out_stride)
+        origin = Matrix(source + offset_of(source_planes, index), source_stride)
+        transpose_matrix(shifted(target, start, 0), shifted(origin, 0, start), end - start, columns)
 
 
 @kernel

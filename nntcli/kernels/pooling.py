@@ -129,11 +129,9 @@ def global_max(
             lanes, at = channels - c, task * channels + c
             best, winner, count = splat(-inf), splat(0), splat(0)
             if top:
-                best, winner, count = (
-                    load(y + at, lanes),
-                    load(winners + at, lanes),
-                    load(ties + at, lanes),
-                )
+                best = load(y + at, lanes)
+                winner = load(winners + at, lanes)
+                count = load(ties + at, lanes)
             for pixel in range(top, min(top + ROW_BLOCK, pixels)):
                 value = load(x + ((task * pixels + pixel) * channels + c), lanes)
                 count = where(value > best, 1, where(equal(value, best), count + 1, count))

@@ -39,3 +39,10 @@ def list_offsets(offsets: Ints, walk: Ints | Walk, start: int, count: int) -> No
         for i in range(run):
             offsets[done + i] = first + i * stride
         done, into_run = done + run, 0
+
+
+@helper
+def list_multiples(offsets: Ints, count: int, stride: int) -> None:
+    """offsets[count] = 0, stride, 2 * stride and so on."""
+    for i in range(count):
+        offsets[i] = i * stride

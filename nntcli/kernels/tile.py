@@ -1,7 +1,7 @@
 """Two pieces that live in registers, and so are unrolled as LLVM IR: product and transposition."""
 
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba.core import cgutils
 
@@ -25,39 +25,58 @@ TILE_VECTORS = TARGET.registers // 8
 PANEL = TILE_VECTORS * LANES
 
 
+class Matrix(NamedTuple):
+    """Element (i, j) is at start[i * pitch + j]."""
+
+    start: Floats
+    pitch: int
+
+
+class Gathered(NamedTuple):
+    """Element (i, k) is at values[rows[i] + depth[k]]."""
+
+    values: Floats
+    rows: Ints
+    depth: Ints
+
+
+def _row(build: Builder, matrix: Matrix, row: Any) -> Any:
+    return build.gep(matrix.start, [build.mul(row, matrix.pitch)])
+
+
 @instruction
 def multiply_tile(
     build: Builder,
-    sums: Floats,
-    pitch: int,
-    initial: Floats,
-    initial_pitch: int,
-    a: Floats,
-    a_rows: Ints,
-    a_depth: Ints,
-    panel: Floats,
-    panel_pitch: int,
+    sums: Matrix,
+    initial: Matrix,
+    a: Gathered,
+    panel: Matrix,
     height: int,
     width: int,
     depth: int,
 ) -> None:
-    """sums[height, width] = initial[height, width] + A @ panel[depth, width].
+    """sums[height, width] = initial[height, width] + a[height, depth] @ panel[depth, width].
 
-    A[row, k] is a[a_rows[row] + a_depth[k]]. `width` is whole vectors, at most PANEL. `height` is
-    rounded up to an even number, and counts up to TILE_ROWS.
+    `width` is whole vectors, at most PANEL. `height` counts up to TILE_ROWS. If it is odd, the last
+    row's sums are written once more, below it.
     """
 
-    def vector_at(floats: Any, row: Any, stride: Any, vector: int) -> Any:
-        index = build.add(build.mul(row, stride), I64(vector * LANES))
-        return build.bitcast(build.gep(floats, [index]), VECTOR.as_pointer())
+    def vector_at(matrix: Matrix, row: Any, vector: int) -> Any:
+        floats = build.gep(_row(build, matrix, row), [I64(vector * LANES)])
+        return build.bitcast(floats, VECTOR.as_pointer())
+
+    def smaller(number: Any, bound: int) -> Any:
+        return call_llvm(build, "llvm.smin.i64", I64, number, I64(bound))
 
     def emit_tile(tall: int, vectors: int) -> None:
+        numbers = [*map(I64, range(tall - 1)), smaller(build.sub(height, I64(1)), tall - 1)]
+        rows = [build.gep(a.values, [build.load(build.gep(a.rows, [n]))]) for n in numbers]
         cells = [(row, vector) for row in range(tall) for vector in range(vectors)]
         totals = {cell: cgutils.alloca_once_value(build, VECTOR(None)) for cell in cells}
         with cgutils.for_range(build, depth) as loop:
-            offset = build.load(build.gep(a_depth, [loop.index]))
+            offset = build.load(build.gep(a.depth, [loop.index]))
             right = [
-                build.load(vector_at(panel, loop.index, panel_pitch, vector), align=4)
+                build.load(vector_at(panel, loop.index, vector), align=4)
                 for vector in range(vectors)
             ]
             for row in range(tall):
@@ -67,14 +86,11 @@ def multiply_tile(
                     total = call_llvm(build, f"llvm.fmuladd.{SUFFIX}", VECTOR, *terms)
                     build.store(total, totals[row, vector])
         for (row, vector), total in totals.items():
-            before = build.load(vector_at(initial, I64(row), initial_pitch, vector), align=4)
+            before = build.load(vector_at(initial, I64(row), vector), align=4)
             after = build.fadd(before, build.load(total))
-            build.store(after, vector_at(sums, I64(row), pitch, vector), align=4)
+            build.store(after, vector_at(sums, I64(row), vector), align=4)
 
-    rows = [build.gep(a, [build.load(build.gep(a_rows, [I64(row)]))]) for row in range(TILE_ROWS)]
-    pairs = build.ashr(
-        build.add(call_llvm(build, "llvm.smin.i64", I64, height, I64(TILE_ROWS)), I64(1)), I64(1)
-    )
+    pairs = build.ashr(build.add(smaller(height, TILE_ROWS), I64(1)), I64(1))
     after = build.append_basic_block()
     shapes = build.switch(build.add(build.mul(pairs, I64(2 * PANEL)), width), after)
     for tall, vectors in product(range(2, TILE_ROWS + 1, 2), range(1, TILE_VECTORS + 1)):
@@ -86,26 +102,15 @@ def multiply_tile(
 
 
 @instruction
-def transpose_tile(
-    build: Builder,
-    out: Floats,
-    out_stride: int,
-    source: Floats,
-    source_stride: int,
-    rows: int,
-    columns: int,
-) -> None:
+def transpose_tile(build: Builder, out: Matrix, source: Matrix, rows: int, columns: int) -> None:
     """out[rows, columns] = source[columns, rows] transposed, up to LANES each way."""
-
-    def line(floats: Any, stride: Any, index: int) -> Any:
-        return build.gep(floats, [build.mul(stride, I64(index))])
 
     def emit_transposition(rows: Any, columns: Any) -> None:
         def count_if(index: int, lines: Any, count: Any) -> Any:
             return build.select(build.icmp_signed("<", I64(index), lines), count, I64(0))
 
         lines = [
-            emit_load(build, line(source, source_stride, index), count_if(index, columns, rows))
+            emit_load(build, _row(build, source, I64(index)), count_if(index, columns, rows))
             for index in range(LANES)
         ]
         # Each round interleaves line i with line i + half; log2(LANES) rounds transpose.
@@ -122,7 +127,7 @@ def transpose_tile(
             ]
         for index, value in enumerate(lines):
             with build.if_then(build.icmp_signed("<", I64(index), rows)):
-                emit_store(build, line(out, out_stride, index), value, columns)
+                emit_store(build, _row(build, out, I64(index)), value, columns)
 
     full = [build.icmp_signed(">=", size, I64(LANES)) for size in (rows, columns)]
     with build.if_else(build.and_(*full)) as (whole, part):

@@ -1,18 +1,36 @@
-"""Winograd's transforms along one axis, unrolled as LLVM IR from their matrices."""
+"""Winograd's transforms: along rows and then columns, unrolled as LLVM IR from their matrices."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba.core import cgutils
 
 from nntcli.kernels.access import emit_load, emit_store
-from nntcli.kernels.language import I64, VECTOR, Builder, Floats, instruction
+from nntcli.kernels.language import I64, VECTOR, Builder, Floats, helper, instruction
 from nntcli.kernels.target import LANES
 from nntcli.ops.winograd import METHODS
 
 # Where polynomials are evaluated, besides infinity. Magnitudes near 1 keep rounding errors small.
 POINTS = {4: (0, 1, -1), 6: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)}
+
+
+class Grid(NamedTuple):
+    """Point (i, j) has its channels from corner[i * down + j * across] on."""
+
+    corner: Floats
+    down: int
+    across: int
+
+
+class Scratch(NamedTuple):
+    method: int
+    halfway: Grid  # for a tile that has been transformed along its rows
+    zeros: Floats
+
+
+Extent = tuple[int, int]
+"""The first of some rows or columns, and their end."""
 
 
 def matrices(size: int, taps: int) -> dict[str, Any]:
@@ -58,7 +76,7 @@ def _combine(build: Builder, matrix: Any, lines: list[Any]) -> list[Any]:
     return results
 
 
-def _transform(name: str) -> Callable[[int, Floats, int, Floats, int, int, int, Floats, int], None]:
+def _along_one_axis(name: str) -> Callable[..., None]:
     def transform(
         build: Builder,
         method: int,
@@ -96,6 +114,34 @@ def _transform(name: str) -> Callable[[int, Floats, int, Floats, int, int, int, 
                         emit_store(build, build.gep(out, [place]), line, I64(LANES))
 
     return instruction(transform)
+
+
+def _transform(name: str) -> Callable[[Grid, int, Grid, Extent, Extent, int, Scratch], None]:
+    along = _along_one_axis(name)
+
+    def transform(
+        out: Grid,
+        out_columns: int,
+        source: Grid,
+        rows: Extent,
+        columns: Extent,
+        width: int,
+        scratch: Scratch,
+    ) -> None:
+        """out = matrix @ source @ matrix.T, for `width` channels, written as whole vectors.
+
+        The source is taken as zero outside its `rows` and `columns`.
+        """
+        method, halfway, zeros = scratch
+        for i in range(*rows):
+            row, cells = halfway.corner + i * halfway.down, source.corner + i * source.down
+            along(method, row, halfway.across, cells, source.across, *columns, zeros, width)
+        for j in range(out_columns):
+            column, cells = out.corner + j * out.across, halfway.corner + j * halfway.across
+            along(method, column, out.down, cells, halfway.down, *rows, zeros, width)
+
+    transform.__qualname__ = name  # Numba's symbol for it
+    return helper(transform)
 
 
 from_cells, from_taps, to_taps = map(_transform, ("from_cells", "from_taps", "to_taps"))

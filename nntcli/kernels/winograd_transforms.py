@@ -1,10 +1,11 @@
-"""Takes tiles of images, and filters, to Winograd's n x n points: along rows, then columns."""
+"""Takes tiles of images, and filters, to Winograd's n x n points."""
 
 from nntcli.kernels.language import Floats, helper, kernel
+from nntcli.kernels.matrices import transpose_matrix
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import pieces, share
-from nntcli.kernels.tile import transpose_tile
-from nntcli.kernels.winograd_lines import from_cells, from_outputs, from_taps
+from nntcli.kernels.tile import Matrix
+from nntcli.kernels.winograd_lines import Grid, Scratch, from_cells, from_outputs, from_taps
 from nntcli.ops.op import WIDEST_VECTOR
 from nntcli.ops.winograd import BLOCK, FilterStrides, Geometry
 
@@ -16,10 +17,8 @@ def span(geometry: Geometry) -> int:
 
 @helper
 def count_tiles(geometry: Geometry) -> int:
-    down, across = (
-        pieces(geometry.out_height, geometry.size),
-        pieces(geometry.out_width, geometry.size),
-    )
+    down = pieces(geometry.out_height, geometry.size)
+    across = pieces(geometry.out_width, geometry.size)
     return geometry.batch * down * across
 
 
@@ -32,138 +31,68 @@ def locate(geometry: Geometry, tile: int) -> tuple[int, int, int]:
 
 
 @helper
+def points_at(corner: Floats, stride: int, geometry: Geometry) -> Grid:
+    """Row by row, `stride` apart."""
+    return Grid(corner, span(geometry) * stride, stride)
+
+
+@helper
 def transform_cells(
-    out: Floats,
-    stride: int,
-    x: Floats,
-    tile: int,
-    width: int,
-    geometry: Geometry,
-    halfway: Floats,
-    zeros: Floats,
+    out: Grid, x: Floats, tile: int, width: int, geometry: Geometry, scratch: Scratch
 ) -> None:
-    """out[points, width], `stride` apart, from the cells under a tile."""
-    method, n, channels = geometry.method, span(geometry), geometry.channels
+    """From `width` channels of the cells under a tile."""
+    n, channels = span(geometry), geometry.channels
     sample, row, column = locate(geometry, tile)
     row, column = row - geometry.top, column - geometry.left
     corner = x + ((sample * geometry.height + row) * geometry.width + column) * channels
-    first, end = max(-row, 0), min(geometry.height - row, n)
-    for i in range(first, end):
-        line = corner + i * geometry.width * channels
-        from_cells(
-            method,
-            halfway + i * n * BLOCK,
-            BLOCK,
-            line,
-            channels,
-            -column,
-            geometry.width - column,
-            zeros,
-            width,
-        )
-    for j in range(n):
-        from_cells(
-            method,
-            out + j * stride,
-            n * stride,
-            halfway + j * BLOCK,
-            n * BLOCK,
-            first,
-            end,
-            zeros,
-            width,
-        )
+    rows = max(-row, 0), min(geometry.height - row, n)
+    columns = -column, geometry.width - column
+    cells = Grid(corner, geometry.width * channels, channels)
+    from_cells(out, n, cells, rows, columns, width, scratch)
 
 
 @helper
 def transform_outputs(
-    out: Floats,
-    stride: int,
-    dy: Floats,
-    tile: int,
-    width: int,
-    geometry: Geometry,
-    halfway: Floats,
-    zeros: Floats,
+    out: Grid, dy: Floats, tile: int, width: int, geometry: Geometry, scratch: Scratch
 ) -> None:
     """The same from a tile of the outputs' derivative."""
-    method, size, n, filters = geometry.method, geometry.size, span(geometry), geometry.filters
     sample, row, column = locate(geometry, tile)
-    corner = dy + ((sample * geometry.out_height + row) * geometry.out_width + column) * filters
-    end = min(geometry.out_height - row, size)
-    for i in range(end):
-        line = corner + i * geometry.out_width * filters
-        from_outputs(
-            method,
-            halfway + i * n * BLOCK,
-            BLOCK,
-            line,
-            filters,
-            0,
-            geometry.out_width - column,
-            zeros,
-            width,
-        )
-    for j in range(n):
-        from_outputs(
-            method,
-            out + j * stride,
-            n * stride,
-            halfway + j * BLOCK,
-            n * BLOCK,
-            0,
-            end,
-            zeros,
-            width,
-        )
+    pixel = (sample * geometry.out_height + row) * geometry.out_width + column
+    filters = geometry.filters
+    outputs = Grid(dy + pixel * filters, geometry.out_width * filters, filters)
+    rows = 0, min(geometry.out_height - row, geometry.size)
+    columns = 0, geometry.out_width - column
+    from_outputs(out, span(geometry), outputs, rows, columns, width, scratch)
 
 
 @helper
 def transform_taps(
-    out: Floats,
-    stride: int,
+    out: Grid,
     filters: Floats,
     strides: FilterStrides,
     channels: int,
     width: int,
     geometry: Geometry,
-    halfway: Floats,
+    scratch: Scratch,
     turned: Floats,
 ) -> None:
-    """out[points, channels, BLOCK], points `stride` apart, from `width` filters."""
-    method, taps, n = geometry.method, geometry.taps, span(geometry)
+    """From `width` filters, a matrix [channels, BLOCK] at each point."""
+    taps, n, turned_tap = geometry.taps, span(geometry), LANES * BLOCK
     for first in range(0, channels, LANES):
         count, group = min(LANES, channels - first), filters + first * strides.channel
         if strides.filter != 1:  # then channels are consecutive: the derivative swaps the two
             for tap in range(taps * taps):
                 source = group + (tap // taps * strides.down + tap % taps * strides.across)
-                for j in range(0, width, LANES):
-                    target = turned + (tap * LANES * BLOCK + j)
-                    transpose_tile(
-                        target, BLOCK, source + j * strides.filter, strides.filter, count, width - j
-                    )
+                target = Matrix(turned + tap * turned_tap, BLOCK)
+                transpose_matrix(target, Matrix(source, strides.filter), count, width)
         for channel in range(count):
-            for i in range(taps):
-                line = halfway + i * n * BLOCK
-                if strides.filter == 1:
-                    source = group + (channel * strides.channel + i * strides.down)
-                    from_taps(method, line, BLOCK, source, strides.across, 0, taps, halfway, width)
-                else:
-                    own = turned + (i * taps * LANES + channel) * BLOCK
-                    from_taps(method, line, BLOCK, own, LANES * BLOCK, 0, taps, halfway, width)
-            target = out + (first + channel) * BLOCK
-            for j in range(n):
-                from_taps(
-                    method,
-                    target + j * stride,
-                    n * stride,
-                    halfway + j * BLOCK,
-                    n * BLOCK,
-                    0,
-                    taps,
-                    halfway,
-                    width,
-                )
+            points = Grid(out.corner + (first + channel) * BLOCK, out.down, out.across)
+            if strides.filter == 1:
+                stored = Grid(group + channel * strides.channel, strides.down, strides.across)
+                from_taps(points, n, stored, (0, taps), (0, taps), width, scratch)
+            else:
+                copied = Grid(turned + channel * BLOCK, taps * turned_tap, turned_tap)
+                from_taps(points, n, copied, (0, taps), (0, taps), width, scratch)
 
 
 @kernel
@@ -181,16 +110,8 @@ def transform_filters(
     left, right = share(block, BLOCK, columns)
     start, end = share(channel_block, WIDEST_VECTOR, geometry.channels)
     points, stride = span(geometry) ** 2, geometry.channels * BLOCK
-    target = out + (block * points * stride + start * BLOCK)
+    target = points_at(out + (block * points * stride + start * BLOCK), stride, geometry)
     source = filters + (left * strides.filter + start * strides.channel)
-    transform_taps(
-        target,
-        stride,
-        source,
-        strides,
-        end - start,
-        right - left,
-        geometry,
-        workspace,
-        workspace + points * BLOCK,
-    )
+    scratch = Scratch(geometry.method, points_at(workspace, BLOCK, geometry), workspace)
+    turned = workspace + points * BLOCK
+    transform_taps(target, source, strides, end - start, right - left, geometry, scratch, turned)

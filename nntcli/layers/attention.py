@@ -63,10 +63,8 @@ def remember(run: RunLayerContext, name: str, rows: View) -> Ops:
     count, shape = rows.shape[1], (run.batch, cache.shape[1], 1)
     place = positions(shape, 1) - run.first_position
     if count > 1:
-        index, spread = (
-            run.tensor(f"{name}_index", shape),
-            run.tensor(f"{name}_spread", cache.shape),
-        )
+        index = run.tensor(f"{name}_index", shape)
+        spread = run.tensor(f"{name}_spread", cache.shape)
         yield assign(index, maximum(0, minimum(count - 1, place)))
         yield Gather(spread, rows, index, run.samples)
         rows = spread

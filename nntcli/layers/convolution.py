@@ -122,10 +122,8 @@ class Conv2dTranspose(WeightedLayer, names="conv2dtranspose"):
         return Shape(self.filters, down.cells, across.cells)
 
     def forward(self, run: RunLayerContext) -> Ops:
-        spread, bias = (
-            run.tensor("spread", run.output.shape, CHANNELS_LAST),
-            run.weights.get("bias"),
-        )
+        spread = run.tensor("spread", run.output.shape, CHANNELS_LAST)
+        bias = run.weights.get("bias")
         filters = _swapped(run.weights["filter"])
         yield from convolve_derivative(spread, run.input, filters, *self.slides(run.input.shape))
         yield assign(run.output, value(spread) + along(1, bias) if bias else spread)

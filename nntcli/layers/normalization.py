@@ -110,11 +110,9 @@ class BatchNormalization(Normalization, names="batch_normalization"):
         return init.input
 
     def forward(self, run: RunLayerContext) -> Ops:
-        x, (mean, variance), scale = (
-            _matrix(run, run.input),
-            _statistics(run),
-            _vector(run, "scale"),
-        )
+        x = _matrix(run, run.input)
+        mean, variance = _statistics(run)
+        scale = _vector(run, "scale")
         if _uses_batch(run):
             means, squares = (
                 new_partials(f"{run.name}:{name}", x) for name in ("means", "squares")

@@ -107,10 +107,8 @@ class Translate(Layer, names="preprocess_translate"):
             )
             wrapped = shifted - floor((shifted + 0.5) / (2 * size)) * (2 * size)
             yield assign(line, minimum(wrapped, 2 * size - 1 - wrapped))
-            index, moved = (
-                run.tensor(f"index{axis}", shape[: axis + 1]),
-                run.tensor(f"moved{axis}", shape),
-            )
+            index = run.tensor(f"index{axis}", shape[: axis + 1])
+            moved = run.tensor(f"moved{axis}", shape)
             yield assign(index, line)
             out, table = moved.reshape(-1, size, width), x.reshape(-1, size, width)
             yield Gather(out, table, index.reshape(-1, size, 1), run.samples)

@@ -127,10 +127,8 @@ class Map(Op, kernel="map_tiles"):
         columns, rows = (axis.size for axis in self.axes[:2])
         width = min(even_share(columns, self.tile_floats, WIDEST_VECTOR), columns)
         # Rows lie back to back in a slot; if they fill whole vectors, a view can serve as one.
-        height, period = (
-            min(self.tile_floats // width, MOST_TILE_ROWS),
-            WIDEST_VECTOR // gcd(width, WIDEST_VECTOR),
-        )
+        height = min(self.tile_floats // width, MOST_TILE_ROWS)
+        period = WIDEST_VECTOR // gcd(width, WIDEST_VECTOR)
         height = min(
             height // period * period or (period if period * width <= MOST_TILE else height), rows
         )

@@ -1,6 +1,7 @@
 """The matrix product, over strided views: dense, convolution and attention layers share it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from math import prod
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from nntcli.ops.axes import Axis, Walk, extent, merge, walk
 from nntcli.ops.blocking import (
     TILE_ROWS,
+    WIDEST_PANEL,
     Blocks,
     Sizes,
     choose_blocks,
@@ -17,9 +19,9 @@ from nntcli.ops.blocking import (
 )
 from nntcli.ops.formula import PRODUCT
 from nntcli.ops.map import assign, slot_bytes
-from nntcli.ops.op import CACHED_FLOATS, WIDEST_VECTOR, Input, MaybeInput, Op, ceil_div
+from nntcli.ops.op import CACHED_FLOATS, WIDEST_VECTOR, Input, MaybeInput, Op, ceil_div, round_up
 from nntcli.ops.product import Product, regions
-from nntcli.ops.tensor import View
+from nntcli.ops.tensor import Role, View, new_tensor
 
 MOST_UNPACKED_ROWS = 32
 
@@ -67,6 +69,8 @@ class MatMul(Product, kernel="matmul"):
     b: Input
     bias: MaybeInput = None
     is_shared: bool = True  # among threads
+    b_panel_stride: int = WIDEST_PANEL
+    """From one WIDEST_PANEL of b's columns to the next. Only `with_panels` sets them apart."""
 
     @property
     def flops(self) -> int:
@@ -135,7 +139,9 @@ class MatMul(Product, kernel="matmul"):
             for faster, slower in pairwise(self.indices.depth)
         )
         is_plain = self.b_column_stride == 1 and is_even and b.tensor.dtype == "float32"
-        return b if is_plain and self.sizes.rows <= MOST_UNPACKED_ROWS else None
+        is_little_used = self.sizes.rows <= MOST_UNPACKED_ROWS
+        assert (is_plain and is_little_used) or self.b_panel_stride == WIDEST_PANEL
+        return b if is_plain and is_little_used else None
 
     @property
     def unpacked_depth(self) -> int:
@@ -151,7 +157,7 @@ class MatMul(Product, kernel="matmul"):
     @property
     def is_streaming(self) -> bool:
         is_plain = bool(self.unpacked_b) and self.is_shared and not self.is_lanewise
-        return is_plain and waits_for_memory(self.sizes)
+        return is_plain and self.b_panel_stride == WIDEST_PANEL and waits_for_memory(self.sizes)
 
     @property
     def distant_out(self) -> View | None:
@@ -174,6 +180,23 @@ class MatMul(Product, kernel="matmul"):
     @property
     def workspace_bytes(self) -> int:
         return 4 * self.regions.end
+
+    def with_panels(self) -> tuple[list[Op], "MatMul"]:
+        """Ops that copy a matrix b into panels, which are read fastest, and itself using those."""
+        order = (1, 0) if self.letters[2][0] == self.letters[0][-1] else (0, 1)
+        b = self.b.transpose(*order)
+        depth, columns = b.shape
+        width, (whole, rest) = WIDEST_PANEL, divmod(columns, WIDEST_PANEL)
+        pitch = min(round_up(columns, WIDEST_VECTOR), width)
+        shape = depth, whole + bool(rest), pitch
+        panels = new_tensor(f"{b.tensor.name}:panels", shape, Role.WORKSPACE, layout=(1, 0, 2))
+        copies: list[Op] = []
+        for part, size in ((range(whole), width), (range(whole, shape[1]), rest)):
+            if own := range(part.start * width, columns)[: len(part) * size]:
+                target = panels.slice(1, part).slice(2, range(size))
+                copies.append(assign(target, b.slice(1, own).split(1, len(part))))
+        matrix = View(panels.tensor, b.shape, (pitch, 1)).transpose(*order)
+        return copies, replace(self, b=matrix, b_panel_stride=panels.strides[1])
 
     def in_parts(self) -> Iterator[Op]:
         """Itself; or, if it is too deep for its few results to occupy the threads, partial sums."""

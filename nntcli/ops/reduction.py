@@ -107,10 +107,8 @@ class Sum(Op, kernel="add_up"):
 
     def _as_formula(self) -> Op:
         kept, summed = self.axes
-        shape, (out_strides, strides) = (
-            tuple(a.size for a in kept),
-            zip(*(a.strides for a in kept), strict=True),
-        )
+        shape = tuple(a.size for a in kept)
+        out_strides, strides = zip(*(a.strides for a in kept), strict=True)
         places = product(*(range(0, a.size * a.strides[X], a.strides[X]) for a in summed))
         terms = (
             View(self.x.tensor, shape, strides, self.x.offset + sum(place)) for place in places

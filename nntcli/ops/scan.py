@@ -5,13 +5,12 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Annotated
 
-from nntcli.ops.blocking import TILE_ROWS
-from nntcli.ops.map import assign
 from nntcli.ops.matmul import MOST_UNPACKED_ROWS, MatMul
-from nntcli.ops.op import WIDEST_VECTOR, Op, ceil_div, cut, round_up
-from nntcli.ops.tensor import Role, View, new_tensor
+from nntcli.ops.op import Op, ceil_div, cut, round_up
+from nntcli.ops.tensor import View
 
-LEAST_GROUP = TILE_ROWS
+LEAST_GROUP = 4
+MANY_STEPS = 12
 ADVANCE = "advance"  # the kernel that takes arguments from one time step to the next
 
 
@@ -48,21 +47,13 @@ class Scan(Op, kernel="run_serially"):
         return len(self.groups)
 
     def in_parts(self) -> Iterator[Op]:
-        """A weight that would be packed at every step is put in a form that need not be, once."""
+        """Weights that many steps read, or that each would have to pack, are packed once."""
         body = list(self.body)
-        for number, op in enumerate(self.at(0, self.groups[0])):
-            if isinstance(op, MatMul) and not (is_timed(op.b) or op.unpacked_b):
-                is_flipped = op.letters[2][0] == op.letters[0][-1]
-                weight = op.b.transpose(1, 0) if is_flipped else op.b
-                depth, columns = weight.shape
-                shape = depth, round_up(columns, WIDEST_VECTOR)
-                ready = new_tensor(f"{weight.tensor.name}:arranged", shape, Role.WORKSPACE).slice(
-                    1, range(columns)
-                )
-                yield assign(ready, weight)
-                whole = body[number]
-                assert isinstance(whole, MatMul)
-                body[number] = replace(whole, b=ready.transpose(1, 0) if is_flipped else ready)
+        for number, (op, first) in enumerate(zip(body, self.at(0, self.groups[0]), strict=True)):
+            is_weighted = isinstance(op, MatMul) and not is_timed(op.b)
+            if is_weighted and (self.steps >= MANY_STEPS or not first.unpacked_b):
+                copies, body[number] = op.with_panels()
+                yield from copies
         yield replace(self, body=tuple(body))
 
     def at(self, step: int, samples: range) -> list[Op]:

@@ -211,7 +211,7 @@ class WinogradConvolve(Product, kernel="winograd_convolve"):
     @cached_property
     def buffers(self) -> Buffers:
         points, tiles, pixels = self.geometry.points, self.task_tiles, self.geometry.size**2
-        tables = 2 * pixels, 2 * round_up(tiles, TILE_ROWS), 2 * BLOCK
+        tables = 2 * pixels, 2 * tiles, 2 * BLOCK
         heights = (
             tiles,
             self.block_channels if self.filters else 0,
@@ -264,20 +264,10 @@ class WinogradGradient(Product, kernel="winograd_gradient"):
         points, strip = self.geometry.points, TILE_ROWS * BLOCK
         transformed = points * (GRADIENT_TILES * BLOCK + WIDEST_VECTOR)
         sums = points * (round_up(BLOCK, TILE_ROWS) * BLOCK + WIDEST_VECTOR)
-        tables = 2 * TILE_ROWS, 2 * round_up(BLOCK, TILE_ROWS), 2 * GRADIENT_TILES
+        tables = 2 * TILE_ROWS, 2 * BLOCK, 2 * GRADIENT_TILES
         slots = slot_bytes(self.routine, strip) // 4
-        return Buffers(
-            *regions(
-                *tables,
-                BLOCK,
-                points * strip,
-                transformed,
-                transformed,
-                sums,
-                points * strip,
-                slots,
-            )
-        )
+        matrices = transformed, transformed, sums
+        return Buffers(*regions(*tables, BLOCK, points * strip, *matrices, points * strip, slots))
 
     @property
     def workspace_bytes(self) -> int:

@@ -26,10 +26,8 @@ class Program:
         self._kept: list[Words] = []
         scratch = (memory.address(workspace), 4 * workspace.strides[0]) if workspace else (0, 0)
         calls = [(number, call) for number, op in enumerate(ops) for call in self._calls(op)]
-        self._op_numbers, self._elapsed = (
-            [number for number, _ in calls],
-            np.zeros(len(calls), np.int64),
-        )
+        self._op_numbers = [number for number, _ in calls]
+        self._elapsed = np.zeros(len(calls), np.int64)
         self._lead = engine.arguments(
             "lead",
             calls=self._keep(Words((*call, *scratch) for _, call in calls)).address,

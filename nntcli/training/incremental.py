@@ -84,10 +84,8 @@ class Incremental(Instance):
 
 def vocabulary_of(model: Model) -> int:
     """The number of tokens of a model that can continue a sequence; others are refused."""
-    (port, *other_inputs), ((name, number), *other_outputs) = (
-        model.ports.inputs,
-        model.graph.outputs,
-    )
+    port, *other_inputs = model.ports.inputs
+    (name, number), *other_outputs = model.graph.outputs
     channels, _, choices = model.graph.nodes[name].output_shapes[number]
     if (
         other_inputs

@@ -36,10 +36,8 @@ def trace_events(data: Pass) -> Iterator[dict[str, Any]]:
     yield {"name": "load", "cat": "data", "ph": "X", "ts": 0, "dur": now, **thread}
     live = step.plan.live
     for op, seconds, size in zip(step.plan.step.ops, step.program.seconds, live, strict=False):
-        duration, details = (
-            1e6 * seconds / step.program.runs,
-            {"kernel": op.label, "tasks": op.tasks},
-        )
+        duration = 1e6 * seconds / step.program.runs
+        details = {"kernel": op.label, "tasks": op.tasks}
         span = {"ph": "X", "ts": now, "dur": duration, "args": details, **thread}
         yield {"name": f"{op.site.layer} {op.site.phase}", "cat": op.site.phase, **span}
         yield {"name": "live memory", "ph": "C", "ts": now, "args": {"bytes": size}, **thread}

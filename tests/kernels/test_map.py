@@ -20,12 +20,10 @@ EVERYWHERE = np.float32([*SIZES, *-SIZES, np.nan])
 
 @pytest.mark.parametrize("size", FLAT_SIZES)
 def test_arithmetic(bench, size):
-    (a, x), (b, y), filled, mixed = (
-        bench.normal(size),
-        bench.normal(size),
-        bench.empty(size),
-        bench.empty(size),
-    )
+    a, x = bench.normal(size)
+    b, y = bench.normal(size)
+    filled = bench.empty(size)
+    mixed = bench.empty(size)
     term = if_greater(a, b, value(a) * b + 1, abs(value(b)) - a) / (2 + value(a) ** 2)
     op = assign_all({filled: 2.5, mixed: formula.minimum(1, term) + formula.floor(a)})
     assert isinstance(op, Map)
@@ -77,12 +75,10 @@ def test_functions_keep_their_digits_and_nan(bench, function, expected, domain, 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_activations_and_their_derivatives(bench, name):
     values = np.float64(np.float32([*bench.random.normal(0, 3, 5000), -1e4, -100, 100, 1e4]))
-    x, (dy, d), y, dx = (
-        bench.given(values),
-        bench.normal(values.size),
-        bench.empty(values.size),
-        bench.empty(values.size),
-    )
+    x = bench.given(values)
+    dy, d = bench.normal(values.size)
+    y = bench.empty(values.size)
+    dx = bench.empty(values.size)
     forward = [assign(y, FUNCTIONS[name](value(x)))]
     bench.run(*forward, *differentiate(forward, {y.tensor: dy.tensor}, {x.tensor: dx.tensor}))
     function, step = reference.ACTIVATIONS[name], 1e-6

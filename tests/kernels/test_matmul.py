@@ -73,11 +73,9 @@ def test_matmul_accumulates(bench, rows, depth, columns):
 def test_matmul_with_halves_and_an_epilogue(bench, rows, depth, columns):
     a, a_values = bench.normal(rows, depth, dtype="float16")
     b, b_values = bench.normal(depth, columns, dtype="float16", layout=(1, 0))
-    (other, values), plain, half = (
-        bench.normal(rows, columns),
-        bench.empty(rows, columns),
-        bench.empty(rows, columns, dtype="float16"),
-    )
+    other, values = bench.normal(rows, columns)
+    plain = bench.empty(rows, columns)
+    half = bench.empty(rows, columns, dtype="float16")
     epilogue = assign_all({plain: maximum(0, PRODUCT + other), half: PRODUCT})
     bench.run(replace(matmul("rc <- rd, dc", plain, a, b), epilogue=epilogue))
     bench.check(plain, np.maximum(a_values @ b_values + values, 0))
@@ -125,10 +123,8 @@ def test_winograd(bench, image, filters, padding, method):
     geometry = window, (1, 1), padding
     down, across = slides(image, *geometry)
     x, x_values = bench.normal(*image, layout=CHANNELS_LAST)
-    (w, w_values), (bias, b) = (
-        bench.normal(filters, image[1], *window, layout=FILTER_LAYOUT),
-        bench.normal(filters),
-    )
+    w, w_values = bench.normal(filters, image[1], *window, layout=FILTER_LAYOUT)
+    bias, b = bench.normal(filters)
     dy, dy_values = bench.normal(
         image[0], filters, down.windows, across.windows, layout=CHANNELS_LAST
     )

@@ -44,10 +44,8 @@ def test_pad(bench, shape):
 )
 @pytest.mark.parametrize("whole_rows", [True, False])
 def test_gather_and_scatter(bench, planes, entries, picks, width, whole_rows):
-    (table, rows), (values, v) = (
-        bench.normal(planes, entries, width),
-        bench.normal(planes, picks, width),
-    )
+    table, rows = bench.normal(planes, entries, width)
+    values, v = bench.normal(planes, picks, width)
     numbers = bench.random.integers(0, entries, (planes, picks, 1 if whole_rows else width))
     index, out, sums = bench.given(numbers + 0.5), bench.empty(*v.shape), bench.empty(*rows.shape)
     bench.set(BAD_INDEX, 0)
