@@ -6,6 +6,7 @@ import math
 import mmap
 import os
 import pickle
+import resource
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -152,6 +153,11 @@ def resident_bytes() -> int:
 def peak_resident_bytes() -> int:
     """Of this process alone; `ru_maxrss` can include a parent's or a child's."""
     return 1024 * _field(STATUS, "VmHWM:")
+
+
+def blocks_read() -> int:
+    """So far, from disks: what the page cache already had does not count."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
 
 
 def _field(path: Path, name: str) -> int:

@@ -1,6 +1,7 @@
 import gzip
 import struct
 from contextlib import ExitStack
+from itertools import count, repeat
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from nntcli.data.dataset import open_dataset, open_input
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
+from nntcli.runtime.engine import Engine
 from nntcli.training.session import Session
 from tests.harness import build, model_text
 
@@ -154,3 +156,21 @@ def test_inputs_to_predict(read):
     RECORDS[:24].tofile("either.dat")
     with pytest.raises(InputError, match="may have 24 values, or 29 with labels"):
         read(inputs=[Path("either.dat")])
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_the_next_batch_is_asked_for_while_samples_come_from_a_disk(folder, monkeypatch, is_cached):
+    RECORDS.tofile("data.dat")
+    asked, blocks = [], repeat(0) if is_cached else count()
+    monkeypatch.setattr("nntcli.system.blocks_read", blocks.__next__)
+    monkeypatch.setattr("os.posix_fadvise", lambda file, *request: asked.append(request[:2]))
+    text = model_text(LAYERS, model={"loss": "cross", "batch_size": 10})
+    model = build(text, f"train_set.path={folder}/data.dat")
+    with ExitStack() as files, Engine(threads=1) as engine:
+        dataset = open_dataset(model.spec.data["train_set"], model.ports, files)
+        data = Session(model, engine, {"all": (Mode.EVALUATE, dataset)}).passes["all"]
+        loaded = np.concatenate([batch.inputs[0].copy() for batch in data.batches((0, 1))])
+    rows = [int((sample == X).all((1, 2, 3)).argmax()) for sample in loaded]
+    assert sorted(rows) == list(range(37))
+    fields = [(116 * row + start, size) for row in rows[10:] for start, size in ((0, 96), (96, 20))]
+    assert sorted(asked) == ([] if is_cached else sorted(fields))

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
+from nntcli import system
 from nntcli.data.dataset import Dataset
 from nntcli.data.stored import UINT8, StoredArray
 from nntcli.errors import RunError
@@ -13,6 +15,7 @@ from nntcli.ops.samples import Encoding, ReadSamples, Shuffle
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import Role, View, new_tensor
 from nntcli.runtime.engine import Engine
+from nntcli.runtime.prefetcher import request
 from nntcli.runtime.program import Program
 
 LOADER_KERNELS = (ReadSamples.kernel, Shuffle.kernel)
@@ -66,17 +69,34 @@ class Loader:
 
         `shuffled_by` is the seed and the epoch.
         """
-        for start in range(skipped, self._dataset.count, self._batch_size):
-            end = min(start + self._batch_size, self._dataset.count)
-            self._picks[: end - start] = np.arange(start, end)
-            if shuffled_by:
-                self._seeds[:] = shuffled_by
-                self._shuffle.run()
-            if self._dataset.index:
-                self._lookup.run()
-                self._rows[:] = self._entries
-            self.load(end - start)
+        blocks, count = system.blocks_read(), self._dataset.count
+        for start in range(skipped, count, self._batch_size):
+            end = min(start + self._batch_size, count)
+            earlier_blocks, blocks = blocks, system.blocks_read()
+            # The system foresees reads in order, and to ask for cached samples only costs time.
+            if shuffled_by and blocks > earlier_blocks and end < count:
+                self._read_ahead(self._choose(end, shuffled_by))
+            self.load(len(self._choose(start, shuffled_by)))
             yield end - start
+
+    def _choose(self, start: int, shuffled_by: tuple[int, int] | None) -> NDArray[np.int64]:
+        """The rows of the files that make the batch from that sample on."""
+        size = min(self._batch_size, self._dataset.count - start)
+        self._picks[:size] = np.arange(start, start + size)
+        if shuffled_by:
+            self._seeds[:] = shuffled_by
+            self._shuffle.run()
+        if self._dataset.index:
+            self._lookup.run()
+            self._rows[:] = self._entries
+        return self._rows[:size]
+
+    def _read_ahead(self, rows: NDArray[np.int64]) -> None:
+        """The disk then works while the step before them runs."""
+        for array in (column.array for column in self._columns):
+            starts = array.start + rows * array.record_bytes
+            size = array.size * array.dtype.itemsize
+            request(self._engine.prefetcher, array.file.fileno(), starts.tolist(), size)
 
     def load(self, size: int) -> None:
         """The current batch; again, if a step that overwrote it has to be redone."""

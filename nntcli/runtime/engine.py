@@ -4,6 +4,7 @@ import ctypes
 import threading
 from collections.abc import Iterable
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Self
 
 from nntcli import system
@@ -47,13 +48,18 @@ class Engine:
         self.resources = ExitStack()
         """What programs need for as long as they can run."""
 
+    @cached_property
+    def prefetcher(self) -> int:
+        """The pipe to that thread, which starts on first use."""
+        return self.resources.enter_context(prefetcher())
+
     def load(self, names: Iterable[str]) -> None:
         """Make kernels ready. Name all that a run needs at once: each call may start a compiler."""
         if missing := {*names, *EXECUTOR_KERNELS} - self.kernels.keys():
             built = load_kernels(missing, self.waiting)
             self.kernels |= {name: Kernel(code) for name, code in built.items()}
-        if SwapIn.kernel in self.kernels and "prefetcher" not in self.shared_arguments:
-            self.shared_arguments["prefetcher"] = self.resources.enter_context(prefetcher())
+        if SwapIn.kernel in self.kernels:
+            self.shared_arguments["prefetcher"] = self.prefetcher
         while (number := len(self._followers) + 1) < self.threads:
             follower = threading.Thread(target=self._follow, args=(number,), daemon=True)
             try:

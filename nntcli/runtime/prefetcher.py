@@ -1,4 +1,4 @@
-"""A thread that has the system read from the disk what a step will soon swap in.
+"""A thread that has the system read from the disk what will soon be loaded or swapped in.
 
 It fills the page cache, which the system can take back, so looking ahead costs the process nothing.
 """
@@ -6,7 +6,7 @@ It fills the page cache, which the system can take back, so looking ahead costs 
 import os
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from nntcli.ops.swap import FILE_SPAN
@@ -30,11 +30,17 @@ def prefetcher() -> Iterator[int]:
         os.close(reader)
 
 
+def request(pipe: int, descriptor: int, starts: Iterable[int], size: int) -> None:
+    """For `size` bytes of a file from each of those positions."""
+    with suppress(BlockingIOError):
+        os.write(pipe, b"".join(REQUEST.pack(descriptor * FILE_SPAN + at, size) for at in starts))
+
+
 def _serve(pipe: int) -> None:
-    while request := os.read(pipe, REQUEST.size):
-        place, size = REQUEST.unpack(request)
-        descriptor, start = divmod(place, FILE_SPAN)
-        with suppress(OSError):  # it is only advice
-            for done in range(0, size, ADVICE_BYTES):
-                length = min(ADVICE_BYTES, size - done)
-                os.posix_fadvise(descriptor, start + done, length, os.POSIX_FADV_WILLNEED)
+    while requests := os.read(pipe, 256 * REQUEST.size):
+        for place, size in REQUEST.iter_unpack(requests):
+            descriptor, start = divmod(place, FILE_SPAN)
+            with suppress(OSError):  # it is only advice
+                for done in range(0, size, ADVICE_BYTES):
+                    length = min(ADVICE_BYTES, size - done)
+                    os.posix_fadvise(descriptor, start + done, length, os.POSIX_FADV_WILLNEED)
