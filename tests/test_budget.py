@@ -138,6 +138,10 @@ def test_a_split_batch_changes_only_the_rounding(squeezed, engine, seed):
         [{"type": "dropout", "dropout_rate": 0.5, "distribute": True}],
         [{"type": "multi_head_attention", "input_layers": "x,x,x", "dropout_rate": 0.5}],
         [
+            {"name": "rows", "type": "reshape", "target_shape": "10:2"},
+            {"type": "multi_head_attention", "input_layers": "rows,rows,rows", "dropout_rate": 0.5},
+        ],
+        [
             {"name": "flat", "type": "flatten"},
             {
                 "type": "zoneout_lstmcell",

@@ -72,6 +72,24 @@ STATES = [source(4), dense("x", 3), dense("h", 5, "in"), dense("c", 5, "in")]
             for f in ("relu6", "hard_sigmoid", "hard_swish")
         ),
         [source("4:3"), dense("a", 2), {"type": "lstm", "unit": 1}],
+        [source("13:3"), dense("a", 2), {"type": "lstm", "unit": 1}],
+        [source("13:3"), dense("a", 2), {"type": "gru", "unit": 70, "reset_after": False}],
+        [
+            source("75:3"),
+            dense("a", 5),
+            {"type": "attention", "input_layers": "a,a", "causal_mask": True},
+        ],
+        [
+            source("9:3"),
+            dense("a", 6),
+            source("80:2", "memory"),
+            source("9:80", "mask"),
+            {
+                "type": "multi_head_attention",
+                "input_layers": "a,memory,memory,mask",
+                "num_heads": 2,
+            },
+        ],
         [
             source("1:40:20"),
             dense("a", 33),
@@ -81,6 +99,33 @@ STATES = [source(4), dense("x", 3), dense("h", 5, "in"), dense("c", 5, "in")]
 )
 def test_numbers(engine, layers):
     check_against_reference(runner_for(engine, *layers, batch=37))
+
+
+@pytest.mark.parametrize(("types", "tolerance"), [("fp32-fp32", 1e-5), ("fp16-fp16", 1e-2)])
+def test_attention_in_tiles_trains_like_that_with_stored_weights(
+    engine, monkeypatch, types, tolerance
+):
+    attend = {"type": "multi_head_attention", "input_layers": "a,a,a", "num_heads": 2}
+    layers = source("70:3"), dense("a", 6), attend | {"dropout_rate": 0.4}
+    tiled = runner_for(engine, *layers, model_tensor_type=types)
+    monkeypatch.setattr("nntcli.layers.attention.LEAST_QUERIES", 71)
+    stored = runner_for(engine, *layers, model_tensor_type=types)
+    kernels = ({op.kernel for op in each.plans[Mode.TRAIN].step.ops} for each in (tiled, stored))
+    assert ["attend" in each for each in kernels] == [True, False]
+    assert tiled.step(poison=True)[0] == pytest.approx(stored.step()[0], rel=tolerance)
+    for name, weight in stored.weights.items():
+        np.testing.assert_allclose(tiled.weights[name], weight, atol=tolerance * abs(weight).max())
+
+
+def test_attention_takes_memory_in_proportion_to_the_length():
+    def arena(length):
+        layers = [
+            source(f"{length}:64"),
+            {"type": "multi_head_attention", "input_layers": "in,in,in"},
+        ]
+        return build(model_text(layers, model={"loss": "mse"})).plan(Mode.TRAIN, 8).arena_bytes
+
+    assert arena(8000) <= 8 * arena(1000)
 
 
 def test_every_layer_type_has_a_reference_or_a_test_of_its_own():

@@ -9,7 +9,8 @@ from nntcli.layers.context import InitLayerContext, RunLayerContext, rows_of
 from nntcli.layers.dropout import dropout_mask
 from nntcli.layers.layer import Layer, Ops
 from nntcli.layers.weighted import WeightedLayer
-from nntcli.ops.formula import Term, cos, exp, floor, if_greater, maximum, minimum, sin, value
+from nntcli.ops.attention import LEAST_QUERIES, Attend, Scoring
+from nntcli.ops.formula import cos, exp, floor, if_greater, maximum, minimum, sin, total, value
 from nntcli.ops.gather import Gather
 from nntcli.ops.map import assign, positions
 from nntcli.ops.matmul import matmul
@@ -40,20 +41,41 @@ class Attending(Layer):
             "it sees later positions", "Use `causal_mask = true`, and no mask."
         )
 
-    def weigh(
-        self, run: RunLayerContext, query: View, key: View, scale: float, mask: Term = 0
+    def attend(
+        self,
+        run: RunLayerContext,
+        out: View,
+        sequences: Sequence[View],
+        scale: float,
+        dropout_rate: float = 0.0,
     ) -> Ops:
-        """Writes the tensor "weights" [B, heads, queries, keys], from [B, T, heads, width]."""
+        """From the query, key and value, which like `out` are [B, T, heads, width].
+
+        The weights are stored, as "weights" and "dropped", only if more than `out` needs them.
+        """
+        (query, key, values), masks = sequences, run.inputs[3:]
         shape = (run.batch, query.shape[2], query.shape[1], key.shape[1])
         products, scores = run.tensor("products", shape), run.tensor("scores", shape)
-        yield matmul("bhqk <- bqhd, bkhd", products, query, key)
-        score = value(products) * scale + mask
-        if self.causal_mask:
-            score = if_greater(
-                positions(shape, 3), positions(shape, 2) + run.first_position, -inf, score
+        are_needed = run.caches or run.outputs[1:] or any(run.wants_derivatives[3:])
+        if query.shape[1] >= LEAST_QUERIES and not are_needed:
+            rate = dropout_rate * run.training
+            mask, noise = masks[0].broadcast(shape) if masks else None, run.noise("mask", scores)
+            scoring = Scoring(float(scale), self.causal_mask, float(rate))
+            statistics = run.tensor("statistics", (*shape[:2], 2, shape[2]))
+            yield Attend(
+                query, key, values, mask, noise if rate else None, scoring, out, statistics
             )
+            return
+        yield matmul("bhqk <- bqhd, bkhd", products, query, key)
+        score = total([value(products) * scale, *masks])
+        if self.causal_mask:
+            own_positions = positions(shape, 2) + run.first_position
+            score = if_greater(positions(shape, 3), own_positions, -inf, score)
+        weights, dropped = (run.tensor(name, shape, exact=False) for name in ("weights", "dropped"))
         yield assign(scores, score)
-        yield Softmax(rows_of(run.tensor("weights", shape, exact=False)), rows_of(scores))
+        yield Softmax(rows_of(weights), rows_of(scores))
+        yield assign(dropped, value(weights) * dropout_mask(run, dropout_rate, weights))
+        yield matmul("bqhd <- bhqk, bkhd", out, dropped, values)
 
 
 def remember(run: RunLayerContext, name: str, rows: View) -> Ops:
@@ -92,8 +114,10 @@ class Attention(Attending, names="attention"):
         yield from remember(run, "value", values)
         key, values = run.caches.get("key", key), run.caches.get("value", values)
         scale = query.shape[2] ** -0.5 if self.scaled_dot_product else 1
-        yield from self.weigh(run, query.split(2, 1), key.split(2, 1), scale)
-        yield matmul("bhqd <- bhqk, bkd", run.output, run.kept("weights"), values)
+        out, *sequences = (
+            view.split(2, 1) for view in (run.output.transpose(0, 2, 3), query, key, values)
+        )
+        yield from self.attend(run, out, sequences, scale)
 
     def increment(self, init: InitLayerContext) -> int | None:
         return self.request_caches(init, init.input.width, init.inputs[1].width)
@@ -152,21 +176,17 @@ class MultiHeadAttention(Attending, WeightedLayer, names="multi_head_attention")
             yield matmul("ru <- rw, wu", rows_of(projected), rows_of(x), weight, bias)
             yield from remember(run, name, projected)
             heads.append(run.caches.get(name, projected).split(2, self.num_heads))
-        query, key, values = heads
-        yield from self.weigh(run, query, key, query.shape[3] ** -0.5, *run.inputs[3:])
-
-        weights = run.kept("weights")
-        dropped = run.tensor("dropped", weights.shape, exact=False)
+        query, _, values = heads
         joined = run.tensor("joined", (*query.shape[:3], values.shape[3]), exact=False)
-        yield assign(dropped, value(weights) * dropout_mask(run, self.dropout_rate, weights))
-        yield matmul("bqhd <- bhqk, bkhd", joined, dropped, values)
+        yield from self.attend(run, joined, heads, query.shape[3] ** -0.5, self.dropout_rate)
         weight, bias = run.weights["fc_weight"], run.weights.get("fc_bias")
         yield matmul(
             "ru <- rw, wu", rows_of(run.output), joined.reshape(-1, weight.shape[0]), weight, bias
         )
         for out in run.outputs[1:]:
             sums = run.tensor("summed_weights", out.shape)
-            yield Sum(sums, weights if self.return_attention_weight == "before" else dropped)
+            weights = run.kept("weights" if self.return_attention_weight == "before" else "dropped")
+            yield Sum(sums, weights)
             yield assign(out, value(sums) * (out.size / weights.size))
 
     def increment(self, init: InitLayerContext) -> int | None:

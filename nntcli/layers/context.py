@@ -10,7 +10,7 @@ from nntcli.config.values import Shape
 from nntcli.errors import InputError
 from nntcli.layers.weight import Initializer, Weight
 from nntcli.ops.autodiff import differentiate
-from nntcli.ops.formula import Formula, Term, value
+from nntcli.ops.formula import Term
 from nntcli.ops.map import noise
 from nntcli.ops.op import Op
 from nntcli.ops.tensor import Layout, Role, View, new_tensor
@@ -169,13 +169,13 @@ class RunLayerContext:
             )
         return self._kept[name]
 
-    def noise(self, name: str, like: View, batch_axis: int = 0) -> Formula:
+    def noise(self, name: str, like: View, batch_axis: int = 0) -> View:
         """Uniform in [0, 1). A sample draws the same values however the batch is split."""
         shape, rows = list(like.shape), like.shape[batch_axis] // len(self.samples)
         shape[batch_axis] = rows * self.whole_batch
         whole = noise(f"{self.name}:{name}", shape, like.memory_order)
         own = range(rows * self.samples.start, rows * self.samples.stop)
-        return value(whole.slice(batch_axis, own))
+        return whole.slice(batch_axis, own)
 
     def kept(self, name: str) -> View:
         return self._kept[name]

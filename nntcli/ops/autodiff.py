@@ -10,6 +10,7 @@ from functools import singledispatch
 
 import numpy as np
 
+from nntcli.ops.attention import Attend, AttendDerivative
 from nntcli.ops.formula import Formula, Operation, Term, derivatives, in_order, substitute, value
 from nntcli.ops.gather import Gather, Scatter
 from nntcli.ops.map import Map, assign, assign_all
@@ -188,6 +189,17 @@ def _(op: Softmax, ledger: _Ledger) -> Iterator[Op]:
     dx = op.x.like(f"{op.x.tensor.name}_share", Role.DERIVATIVE)
     yield SoftmaxDerivative(dx, ledger.of(op.y), op.y)
     yield ledger.credit(op.x, dx)
+
+
+@_backward.register
+def _(op: Attend, ledger: _Ledger) -> Iterator[Op]:
+    factors = op.query, op.key, op.value
+    dq, dk, dv = shares = [ledger.room_for(view) for view in factors]
+    results = op.out, op.statistics, ledger.of(op.out)
+    yield AttendDerivative(*factors, op.mask, op.noise, op.scoring, *results, dq, dk, dv)
+    for view, share in zip(factors, shares, strict=True):
+        if ledger.wants(view):
+            yield ledger.credit(view, share)
 
 
 @_backward.register

@@ -172,9 +172,12 @@ def operand(view: View, planes: Walk, row_stride: int, column_stride: int) -> tu
     """In the order of `Field`."""
     source = Source[view.tensor.dtype.upper()]
     address = {Source.POSITION: 0, Source.NOISE: CLOCK}.get(source, view)
-    # Streams go by name, so adding a layer does not change what the others draw.
-    stream = crc32(view.tensor.name.encode())
-    return source, address, view.offset, stream, planes, row_stride, column_stride
+    return source, address, view.offset, stream_of(view), planes, row_stride, column_stride
+
+
+def stream_of(noise: View) -> int:
+    """Streams go by name, so adding a layer does not change what the others draw."""
+    return crc32(noise.tensor.name.encode())
 
 
 def slot_bytes(routine: Routine, slot_floats: int) -> int:

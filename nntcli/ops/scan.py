@@ -50,8 +50,9 @@ class Scan(Op, kernel="run_serially"):
         """Weights that many steps read, or that each would have to pack, are packed once."""
         body = list(self.body)
         for number, (op, first) in enumerate(zip(body, self.at(0, self.groups[0]), strict=True)):
-            is_weighted = isinstance(op, MatMul) and not is_timed(op.b)
-            if is_weighted and (self.steps >= MANY_STEPS or not first.unpacked_b):
+            if not (isinstance(op, MatMul) and isinstance(first, MatMul)) or is_timed(op.b):
+                continue
+            if self.steps >= MANY_STEPS or not first.unpacked_b:
                 copies, body[number] = op.with_panels()
                 yield from copies
         yield replace(self, body=tuple(body))
