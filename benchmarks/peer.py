@@ -13,7 +13,7 @@ from time import perf_counter
 import numpy as np
 
 from nntcli.config.load import load_spec
-from nntcli.config.spec import Sgd
+from nntcli.config.optimizers import Sgd
 from nntcli.graph.network import compile_graph
 
 

@@ -1,7 +1,5 @@
 """Failures that are reported as a message and an exit status, never as a traceback."""
 
-from collections.abc import Iterable
-
 
 class NntcliError(Exception):
     """`where` names the file and line or row, `cause` the fault, and `hint` what to do."""
@@ -31,25 +29,3 @@ class UnmetError(NntcliError):
     """The work was done, but a score is not what was required."""
 
     exit_status, status = 3, "unmet"
-
-
-def closest(name: str, valid: Iterable[str], likeness: float = 0.5) -> str | None:
-    import difflib
-
-    return next(iter(difflib.get_close_matches(name[:100], list(valid), 1, likeness)), None)
-
-
-def nearest(name: str, valid: Iterable[str]) -> str:
-    """A hint for a misspelt name: the closest valid one, or else the list of them."""
-    names = sorted(valid)
-    if match := closest(name, names):
-        return f"Did you mean '{match}'?"
-    return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else '.'}"
-
-
-def size_text(size: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if size < 1024:
-            return f"{size:.{unit != 'B':d}f} {unit}"
-        size /= 1024
-    return f"{size:,.2f} GiB"

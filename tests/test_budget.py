@@ -18,10 +18,11 @@ from nntcli.memory.pool import total_bytes
 from nntcli.memory.verifier import UnsafePlanError, verify
 from nntcli.ops.op import Phase
 from nntcli.ops.swap import SwapIn, SwapOut
+from nntcli.training.options import TrainOptions
 from nntcli.training.planning import Aim, Planning, usual_jobs
 from nntcli.training.scoring import score
 from nntcli.training.session import Session
-from nntcli.training.trainer import Trainer, TrainOptions
+from nntcli.training.trainer import Trainer
 from tests.harness import ROOT, Runner, build, model_text
 from tests.random_graphs import random_model
 from tests.test_random_graphs import PLAIN_SGD, check_against_reference

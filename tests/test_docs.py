@@ -1,10 +1,7 @@
 import json
 import re
 import runpy
-import shlex
 import shutil
-import subprocess
-import sys
 from itertools import product
 from pathlib import Path
 
@@ -13,8 +10,7 @@ from PIL import Image
 
 from nntcli import Network
 from tests.harness import ROOT
-
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("datasets/*.md")]
+from tests.pages import PAGES, follow, steps_of
 
 
 def penguin_model(path):
@@ -70,31 +66,10 @@ def test_links_lead_somewhere():
                 assert anchor in [text.lower().replace(" ", "-") for text in headings], page
 
 
-def steps_of(page):
-    """In order: files to write, named by their first line, Python to run, and commands."""
-    blocks = r"^```(\w+)\n(.*?)^```|^    (nntcli [^\n]*)|- run: (nntcli [^\n]*)"
-    for kind, block, *lines in re.findall(blocks, page.read_text(), re.MULTILINE | re.DOTALL):
-        if named := re.match(r"# (\S+\.(?:yaml|py))\n", block):
-            yield "file", (named[1], block)
-        elif kind == "python" and "import nntcli" in block:
-            yield "python", block
-        else:
-            text = block.replace("\\\n", "") if kind == "sh" else "".join(lines) or block
-            for command in re.findall(r"(?m)^(?:\./run | +- run: )?(nntcli .*)", text):
-                yield "command", command
-
-
 @pytest.mark.parametrize("page", [p for p in PAGES if any(steps_of(p))], ids=lambda p: p.name)
 def test_what_a_page_shows_can_be_run(folder, page):
     shutil.copytree(ROOT / "configs", "configs", ignore=shutil.ignore_patterns("*.safetensors"))
     Path("datasets").symlink_to(ROOT / "datasets")
     for name, make in WHAT_READERS_HAVE.get(page.name, {}).items():
         make(Path(name))
-    for kind, step in steps_of(page):
-        if kind == "file":
-            Path(step[0]).write_text(step[1])
-            continue
-        shell = f'nntcli() {{ {shlex.quote(sys.executable)} -m nntcli "$@"; }}; {step}'
-        command = [sys.executable, "-c", step] if kind == "python" else ["sh", "-c", shell]
-        done = subprocess.run(command, capture_output=True, text=True)
-        assert done.returncode == 0, f"{step}\n{done.stderr}"
+    follow(page)

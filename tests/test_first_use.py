@@ -137,3 +137,19 @@ def test_balanced_classes_have_the_same_say(function, unit):
     assert report("train")["epochs"][-1]["train_loss"] == pytest.approx(np.log(classes), rel=1e-4)
     predicted = report("infer", "--input", "d.npz")["predictions"][0][0]
     assert predicted == pytest.approx([1 / classes] * unit, abs=1e-3)
+
+
+def test_eval_does_not_draw_the_held_out_rows_from_a_changed_table():
+    header, *rows = PENGUINS.read_text().splitlines(keepends=True)
+    Path("t.csv").write_text("".join([header, *rows]))
+    nntcli("init", "t.csv", "--label=species")
+    assert report("train", "--epochs=2")["valid"]["loss"] == report("eval")["loss"]
+    Path("t.csv").write_text("".join([header, *reversed(rows)]))
+    assert "the training set has changed" in nntcli("eval", status=2).stderr
+    assert report("eval", "--set=test_set.path=t.csv")["set"] == "test_set"
+
+
+def test_compile_checks_the_monitored_metric():
+    nntcli("init", PENGUINS, "--label=species")
+    nntcli("compile", "--set=model.monitor=recall[Gentoo]")
+    assert "no metric 'rmse'" in nntcli("compile", "--set=model.monitor=rmse", status=2).stderr

@@ -331,3 +331,12 @@ def test_a_table_model_takes_its_names_and_statistics_along():
         nntcli("infer", "--input", "new.csv").stdout
         == nntcli("infer", config, *weights, "--input", "new.csv").stdout
     )
+
+
+def test_an_export_keeps_the_file_that_it_replaces(folder):
+    Path("model.yaml").write_text(model_text([source(2), dense("a", 1)]))
+    Path("model.onnx").write_bytes(b"the only copy")
+    with Network("model.yaml") as network:
+        network.export("model.onnx")
+        network.export("model.onnx")
+    assert [path.read_bytes() for path in folder.glob("*.earlier-*")] == [b"the only copy"]

@@ -20,8 +20,9 @@ from nntcli.data.listener import Listener
 from nntcli.formats.weight_files import read_header
 from nntcli.graph.lowering import Mode
 from nntcli.training.opening import open_run
+from nntcli.training.options import TrainOptions
 from nntcli.training.session import Session
-from nntcli.training.trainer import Trainer, TrainOptions
+from nntcli.training.trainer import Trainer
 from tests.harness import build, nntcli, report
 from tests.project import COMMAND, ERRATIC, MODEL, files_in, write_project
 

@@ -7,6 +7,7 @@ from PIL import Image
 
 from nntcli.data.listener import Listener
 from nntcli.data.preparation import Preparation
+from nntcli.data.scaling import Scale
 from nntcli.data.sets import open_sets
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
@@ -107,7 +108,7 @@ def test_arrays_are_standardized_by_channel(reader, random):
 def test_the_saved_scale_wins_unless_the_set_states_its_own(reader):
     np.savez("a", x=[2, 4], y=[0, 1])
     reader.train(None, network(1), "test_set.path=a.npz", path="a.npz", scale=0.5)
-    assert reader.saved == Preparation.scaled(0.5)
+    assert reader.saved == Preparation(scale=Scale(0.5, [0], [1]))
     changed = ["train_set.scale=3"]
     assert reader.open("test_set", settings=changed)["test_set"].x == [[1], [2]]
     assert reader.infer(paths=[Path("a.npz")], settings=["train_set.scale="]).x == [[1], [2]]

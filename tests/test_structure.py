@@ -3,7 +3,18 @@ import re
 from tests.harness import ROOT
 
 STAGES = [
-    *("errors", "system", "config", "ops", "kernels", "layers", "graph", "memory", "runtime"),
+    *(
+        "wording",
+        "errors",
+        "system",
+        "config",
+        "ops",
+        "kernels",
+        "layers",
+        "graph",
+        "memory",
+        "runtime",
+    ),
     *("data", "formats", "training", "api", "cli", "__main__"),
 ]
 

@@ -6,9 +6,10 @@ import pytest
 
 from nntcli.data.dataset import open_dataset
 from nntcli.graph.lowering import Mode
+from nntcli.training.options import TrainOptions
 from nntcli.training.scoring import score
 from nntcli.training.session import Session
-from nntcli.training.trainer import Trainer, TrainOptions
+from nntcli.training.trainer import Trainer
 from tests.harness import Runner, build, exact, model_text
 from tests.reference import run_graph
 

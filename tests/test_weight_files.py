@@ -181,7 +181,9 @@ def test_an_earlier_file_is_linked_or_else_copied(folder, monkeypatch, has_links
         monkeypatch.setattr(Path, "hardlink_to", refuse)
     save_weights(path := Path("w.bin"), checkpoint("adamw"), COUNTERS)
     inode, loaded = path.stat().st_ino, checkpoint("adamw", scale=0)
-    kept = save_weights(path, checkpoint("adamw", scale=2), COUNTERS, keep_earlier=True)
+    notices, kept = [], Path("w.earlier-1.bin")
+    save_weights(path, checkpoint("adamw", scale=2), COUNTERS, keeping=notices.append)
+    assert notices == [f"The earlier w.bin is kept as {kept}."]
     assert (kept.stat().st_ino == inode) == has_links
     assert load_weights(kept, loaded).has_state
     assert contents(loaded) == contents(checkpoint("adamw"))

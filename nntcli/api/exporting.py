@@ -2,30 +2,26 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
-from nntcli.api.runs import saved_weights
+from nntcli.api.weights import preparation_of, read_weights, saved_weights
 from nntcli.config.load import load_spec
-from nntcli.config.source import Notice
+from nntcli.config.source import YAML_SUFFIXES, Notice
 from nntcli.config.spec import ModelSpec
-from nntcli.data.listener import Listener
 from nntcli.data.preparation import Preparation
-from nntcli.data.sets import usual_preparation
 from nntcli.errors import InputError
-from nntcli.formats.atomic import check_writable, replacing
+from nntcli.formats.atomic import check_suffix, check_writable, replacing
 from nntcli.formats.checkpoint import Arrays, Checkpoint, Progress
 from nntcli.formats.description import Description, describe
 from nntcli.formats.earlier import keep_aside
 from nntcli.formats.model_files import ini_text, yaml_text
-from nntcli.formats.transfer import BASE_KEY, checksum_of, find_weights
-from nntcli.formats.weight_files import read_preparation, save_weights
+from nntcli.formats.transfer import BASE_KEY, checksum_of
+from nntcli.formats.weight_files import save_weights
 from nntcli.graph.lowering import Mode
 from nntcli.layers.dense import FullyConnected
-from nntcli.memory.pool import allocate_each
 from nntcli.training.model import Model
 
 if TYPE_CHECKING:
@@ -33,7 +29,7 @@ if TYPE_CHECKING:
 
 Lora = Literal["keep", "merge", "only"]
 
-MODEL_SUFFIXES, WEIGHT_SUFFIXES = (".ini", ".yaml", ".yml"), (".onnx", ".safetensors", ".bin")
+MODEL_SUFFIXES, WEIGHT_SUFFIXES = (".ini", *YAML_SUFFIXES), (".onnx", ".safetensors", ".bin")
 PORTABLE_KEYS = ("loss", "label_smoothing", "batch_size", "input_layers", "label_layers")
 """Of `model`: those that name no file, and say nothing of one machine."""
 
@@ -57,28 +53,11 @@ def export(
             _export_weights(model, checkpoint, preparation, path, lora, notice)
 
 
-def preparation_of(model: Model, weights: Path | None, notice: Notice) -> Preparation:
-    saved = read_preparation(weights) if weights else None
-    return saved or usual_preparation(model.spec, model.ports, Listener(notice))
-
-
-def read_weights(model: Model, path: Path | None) -> Checkpoint:
-    """Into memory of their own."""
-    memory = allocate_each(weight.view.tensor for weight in model.graph.weights)
-    checkpoint = model.checkpoint(memory.array, with_state=False)
-    if path:
-        with ExitStack() as files:
-            find_weights(path, model.spec.model.pretrained, checkpoint, files).read_into(checkpoint)
-    return checkpoint
-
-
 def _check_format(path: Path, lora: Lora) -> None:
     if lora not in get_args(Lora):
         raise InputError("lora", f"'{lora}' is not one of: {', '.join(get_args(Lora))}")
     suffixes = (".safetensors",) if lora == "only" else (*WEIGHT_SUFFIXES, *MODEL_SUFFIXES)
-    if path.suffix.lower() not in suffixes:
-        cause = "the name does not say which format to write"
-        raise InputError(path, cause, f"End it in one of: {', '.join(suffixes)}.")
+    check_suffix(path, suffixes, "to write")
     if path.suffix.lower() == ".onnx":
         require_onnx(path)
 
@@ -95,11 +74,14 @@ def _export_model(spec: ModelSpec, path: Path, lora: Lora, notice: Notice) -> No
         text = ini_text(description, path.parent, notice)
     else:
         text = yaml_text(description, path.parent)
-    content = text.encode(errors="surrogateescape")
+    _write(path, text.encode(errors="surrogateescape"), notice)
+
+
+def _write(path: Path, content: bytes, notice: Notice) -> None:
     with replacing(path) as file:
         file.write(content)
         if path.exists() and path.read_bytes() != content:
-            notice(f"The earlier {path} is kept as {keep_aside(path)}.")
+            keep_aside(path, notice)
 
 
 def _export_weights(
@@ -119,14 +101,12 @@ def _export_weights(
     elif lora == "merge" or is_onnx:
         arrays = _merged(model, arrays)
     if is_onnx:
-        with replacing(path) as file:
-            file.write(
-                onnx_model(portable_text(model.spec), arrays, preparation, path).SerializeToString()
-            )
-        return
-    checkpoint = replace(weights, weights=arrays, preparation=preparation.to_json(), notes=notes)
-    if kept := save_weights(path, checkpoint, Progress(), keep_earlier=True):
-        notice(f"The earlier {path} is kept as {kept}.")
+        graph = onnx_model(portable_text(model.spec), arrays, preparation, path)
+        _write(path, graph.SerializeToString(), notice)
+    else:
+        text = preparation.to_json()
+        checkpoint = replace(weights, weights=arrays, preparation=text, notes=notes)
+        save_weights(path, checkpoint, Progress(), keeping=notice)
 
 
 def portable_text(spec: ModelSpec) -> str:

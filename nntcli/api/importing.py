@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, NamedTuple
 from nntcli.api.exporting import onnx_model, portable_text, require_onnx
 from nntcli.config.data_sets import DataKeys, DataSpec, Scaling
 from nntcli.config.load import load_spec
-from nntcli.config.source import Entry, Notice, Origin
+from nntcli.config.source import YAML_SUFFIXES, Entry, Notice, Origin
 from nntcli.config.values import Shape
 from nntcli.data.preparation import Preparation
 from nntcli.data.scaling import affines, stated_scale
 from nntcli.errors import InputError
-from nntcli.formats.atomic import check_writable, replacing
+from nntcli.formats.atomic import check_suffix, check_writable, replacing
 from nntcli.formats.checkpoint import Arrays, Checkpoint, Progress
 from nntcli.formats.model_files import yaml_text
 from nntcli.formats.weight_files import save_weights
@@ -44,8 +44,7 @@ def import_onnx(
     from nntcli.formats.onnx.importing import from_onnx
     from nntcli.formats.onnx.nodes import read_onnx
 
-    if target.suffix.lower() not in (".yaml", ".yml"):
-        raise InputError(target, "an imported model is written as YAML", "End the name in .yaml.")
+    check_suffix(target, YAML_SUFFIXES, "to write")
     for path in (target, target.with_suffix(".safetensors")):
         check_writable(path, [source])
     graph = read_onnx(source)
@@ -60,8 +59,7 @@ def import_onnx(
         raise InputError(target, "another model has this name", "Remove it, or choose another.")
     arrays = {w.name: weights[w.name].reshape(w.view.shape) for w in model.graph.weights}
     checkpoint = Checkpoint(arrays, preparation=preparation.to_json())
-    if kept := save_weights(model.spec.save_path, checkpoint, Progress(), keep_earlier=True):
-        notice(f"The earlier {model.spec.save_path} is kept as {kept}.")
+    save_weights(model.spec.save_path, checkpoint, Progress(), keeping=notice)
     with replacing(target) as file:
         file.write(text.encode())
     return model

@@ -10,29 +10,30 @@ from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
-from nntcli.api.exporting import Lora, export, preparation_of, read_weights
+from nntcli.api.exporting import Lora, export
 from nntcli.api.predictor import Predictor
 from nntcli.api.records import Batches, Samples, as_array, with_records, write_records
 from nntcli.api.report import plan_report
 from nntcli.api.runs import evaluate, load_model, start_training
+from nntcli.api.weights import preparation_of, read_weights
 from nntcli.config.overrides import parse_override
 from nntcli.config.source import Notice
 from nntcli.data.dataset import open_dataset
 from nntcli.data.listener import Listener
 from nntcli.data.preparation import Preparation
-from nntcli.errors import InputError, nearest
+from nntcli.errors import InputError
 from nntcli.formats.checkpoint import Array, Checkpoint, Progress
 from nntcli.formats.weight_files import read_preparation, save_weights
 from nntcli.graph.lowering import Mode
 from nntcli.runtime.engine import Engine
 from nntcli.training.epoch_log import Epoch
-from nntcli.training.features import FeatureSession
 from nntcli.training.instance import Instance
 from nntcli.training.model import Model
 from nntcli.training.options import TrainOptions
 from nntcli.training.planning import Job, Planning, usual_jobs
 from nntcli.training.scoring import Score
 from nntcli.training.start import inherited_preparation, set_first_weights, start_of
+from nntcli.wording import nearest
 
 FileName = str | PathLike[str]
 
@@ -63,9 +64,11 @@ class Network:
         with Engine(model.threads, notice) as engine:
             first = Instance(engine, [Job(model, Mode.INFER, 1)])
             set_first_weights(first, start, seed, notice)
-            saved = read_preparation(start.path) if start.path and not start.fresh else None
-            preparation = saved or inherited_preparation(model, start)
-            self._store(first.checkpoint(with_state=False), preparation)
+            if start.path and not start.fresh:
+                saved = read_preparation(start.path)
+            else:
+                saved = inherited_preparation(model, start)
+            self._store(first.checkpoint(with_state=False), saved)
         self._settings |= {"model.fresh": "", "model.pretrained": ""}
 
     @property
@@ -108,8 +111,7 @@ class Network:
                 on_epoch(epoch)
                 if callable(given) and not run.trainer.is_finished:
                     _renew(model, given())
-                    if isinstance(run.session, FeatureSession):
-                        run.session.extract(self._listener.progress)
+                    run.session.prepare("train_set", self._listener.progress)
             run.trainer.load_result()
             self._store(run.session.checkpoint(with_state=False), run.preparation)
         return history
@@ -118,9 +120,8 @@ class Network:
         """On x and y, or else as `eval` does."""
         self._stop_predicting()
         model = self._load_with(Mode.EVALUATE, {"test_set": None if x is None else [(x, y)]})
-        return next(
-            iter(evaluate(model, self._weights, self._seed, self._listener).scores.values())
-        )
+        scores = evaluate(model, self._weights, self._seed, self._listener).scores
+        return next(iter(scores.values()))
 
     def predict(self, *inputs: ArrayLike) -> Any:
         """An array N:C:H:W, or a list of them if the model has several outputs."""

@@ -37,9 +37,9 @@ def as_array(samples: Any) -> NDArray[Any]:
     return array
 
 
-def write_records(path: Path, batches: Batches, ports: Ports) -> int:
-    """Returns the number of samples. Whoever has the file open sees the new ones."""
-    count, every = 0, [*ports.inputs, *ports.labels][: len(ports.record_sizes)]
+def write_records(path: Path, batches: Batches, ports: Ports) -> None:
+    """Whoever has the file open sees the new ones."""
+    every = [*ports.inputs, *ports.labels][: len(ports.record_sizes)]
     rows = max(CHUNK_BYTES // (4 * sum(ports.record_sizes)), 1)
     with path.open("wb") as file:
         for batch in batches:
@@ -54,8 +54,6 @@ def write_records(path: Path, batches: Batches, ports: Ports) -> int:
             for first in range(0, max(map(len, arrays)), rows):
                 parts = [array[first : first + rows] for array in arrays]
                 file.write(_records(parts, every, len(ports.inputs)).data)
-            count += len(arrays[0])
-    return count
 
 
 def _records(arrays: list[NDArray[Any]], ports: Sequence[Port], inputs: int) -> NDArray[np.float32]:

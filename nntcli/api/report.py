@@ -5,7 +5,10 @@ from typing import Any
 from nntcli import system
 from nntcli.runtime.cache import COMPILER_BYTES
 from nntcli.training.footprint import itemize, measures_of
-from nntcli.training.planning import Choice, Planning, largest_batch
+from nntcli.training.model import Model
+from nntcli.training.planning import Aim, Choice, Planning, usual_jobs
+
+MOST_BATCH = 4096
 
 
 def plan_report(planning: Planning, choice: Choice, with_limits: bool) -> dict[str, Any]:
@@ -37,3 +40,25 @@ def plan_report(planning: Planning, choice: Choice, with_limits: bool) -> dict[s
     if with_limits and budget:
         report["largest_batch_with_swapping"] = largest_batch(model, budget, may_swap=True)
     return report
+
+
+def largest_batch(model: Model, limit: int, may_swap: bool) -> int:
+    """That fits whole, up to `MOST_BATCH`; or 0. Memory is nearly linear in it, so few tries do."""
+
+    def peak(batch: int) -> int:
+        planning = Planning(usual_jobs(model, batch))
+        choices = [planning.plain, *([planning.aiming_at(Aim(batch, 0))] if may_swap else [])]
+        return min(choice.outcome.peak for choice in choices)
+
+    peaks = {batch: peak(batch) for batch in {1, max(model.spec.model.batch_size, 2)}}
+    while peaks[1] <= limit:
+        low = max(batch for batch, size in peaks.items() if size <= limit)
+        high = min((batch for batch in peaks if batch > low), default=MOST_BATCH + 1)
+        if high <= low + 1:
+            return low
+        other = high if high in peaks else 1
+        slope = max((peaks[other] - peaks[low]) / (other - low), 1)
+        guess = low + int((limit - peaks[low]) / slope) if len(peaks) < 8 else (low + high) // 2
+        guess = min(max(guess, low + 1), high - 1)
+        peaks[guess] = peak(guess)
+    return 0

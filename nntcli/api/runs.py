@@ -5,6 +5,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from nntcli.api.weights import saved_weights
 from nntcli.config.load import load_spec
 from nntcli.config.overrides import Override
 from nntcli.config.source import Notice
@@ -25,9 +26,9 @@ from nntcli.training.metrics import Metrics, Requirement
 from nntcli.training.model import Model
 from nntcli.training.opening import open_run
 from nntcli.training.options import TrainOptions
-from nntcli.training.run_files import result_of
 from nntcli.training.scoring import Score, score
 from nntcli.training.session import Session
+from nntcli.training.settings import check_held_out
 from nntcli.training.trainer import Trainer
 
 MOST_THREADS = 1024
@@ -42,16 +43,6 @@ def load_model(
         raise InputError("threads", f"{threads} is not from 1 to {MOST_THREADS}")
     spec = load_spec(path, overrides, notice)
     return Model(spec, Mode(mode) if mode else None, threads or usable_cpus())
-
-
-def saved_weights(model: Model, given: Path | None, notice: Notice) -> Path | None:
-    """The trained weights; none only if the model has no weights."""
-    if given or not model.graph.weights:
-        return given
-    if not model.spec.save_path.exists():
-        hint = "Run `nntcli train` first, or name a file with --weights."
-        raise InputError(model.spec.save_path, "there are no trained weights", hint)
-    return result_of(model.spec.save_path, model.spec.model.save_best_path, notice)
 
 
 class Training(NamedTuple):
@@ -82,8 +73,8 @@ def start_training(
     session = (FeatureSession if model.halves else Session)(model, engine, data)
     balance_classes(session, sets.by_name["train_set"])
     trainer = Trainer(session, options, listener.notice, should_stop)
-    if isinstance(session, FeatureSession):
-        session.extract(listener.progress)
+    for name in data:
+        session.prepare(name, listener.progress)
     return Training(session, trainer, sets.preparation, requirements)
 
 
@@ -106,6 +97,9 @@ def evaluate(
     names = list(dict.fromkeys([scored[-1], *(each.metric.set for each in requirements)]))
     with ExitStack() as stack:
         sets = open_sets(model.spec, model.ports, names, saved, seed, listener, stack)
+        is_split = "valid_set" in names and "valid_set" not in model.spec.data
+        if is_split and weights and saved and saved.split:
+            check_held_out(weights, sets.by_name["valid_set"])
         engine = stack.enter_context(Engine(model.threads, listener.notice))
         data = {name: (Mode.EVALUATE, sets.by_name[name]) for name in names}
         session = Session(model, engine, data, weights)
@@ -129,7 +123,7 @@ def open_samples(
 def _sized_for(model: Model, arrays: Sequence[StoredArray], notice: Notice) -> Model:
     """Pictures and sequences may have other sizes than in training, if the weights allow it."""
     shapes = {
-        port.layer: Shape(*(1, 1, *array.shape)[-3:])
+        port.layer: Shape.of(array.shape)
         for array, port in zip(arrays, model.ports.inputs, strict=True)
         if 1 <= len(array.shape) <= 3 and array.size != port.shape.size
     }

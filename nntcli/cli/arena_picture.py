@@ -2,9 +2,9 @@
 
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from nntcli.errors import size_text
 from nntcli.memory.plan import MemoryPlan
 from nntcli.training.footprint import PARTS
+from nntcli.wording import size_text
 
 WIDTH, HEIGHT = 1100, 560
 LEFT, TOP, RIGHT, BOTTOM = 90, 80, 30, 50

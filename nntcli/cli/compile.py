@@ -3,6 +3,7 @@
 from typing import Any
 
 from nntcli.cli.request import Request
+from nntcli.data.preparation import Preparation
 from nntcli.data.scaling import affines
 from nntcli.formats.weight_files import is_bin
 from nntcli.graph.lowering import Mode
@@ -11,8 +12,10 @@ from nntcli.ops.movement import Transpose
 from nntcli.ops.swap import SwapIn, SwapOut
 from nntcli.runtime.engine import Engine
 from nntcli.training.instance import kernels_for
+from nntcli.training.metrics import Metrics
 from nntcli.training.model import Model
 from nntcli.training.planning import Planning, usual_jobs
+from nntcli.wording import value_text
 
 
 def run(request: Request, mode: str | None) -> None:
@@ -29,6 +32,8 @@ def run(request: Request, mode: str | None) -> None:
     for data in model.spec.data.values():
         affines(data, model.ports)
     is_bin(model.spec.save_path)
+    if model.mode is Mode.TRAIN and "[" not in (keys.monitor or ""):  # classes come with the data
+        Metrics(model, Preparation(), ["valid_set"]).monitored()
     weights = model.graph.weights
     report = {
         "mode": model.mode,
@@ -106,7 +111,4 @@ def _notable_keys(node: LayerNode) -> dict[str, Any]:
 
 
 def _keys_text(values: dict[str, Any]) -> str:
-    def text(value: object) -> str:
-        return ",".join(map(str, value)) if type(value) is tuple else str(value).lower()
-
-    return " ".join(f"{key}={text(value)}" for key, value in values.items())
+    return " ".join(f"{key}={value_text(value)}" for key, value in values.items())

@@ -6,14 +6,15 @@ from itertools import count, islice
 from pathlib import Path
 from time import perf_counter
 
-from nntcli.api.runs import open_samples, saved_weights
+from nntcli.api.runs import open_samples
+from nntcli.api.weights import saved_weights
 from nntcli.cli.profile import check_trace, report_profile
 from nntcli.cli.request import Request
 from nntcli.cli.sinks import open_sinks
-from nntcli.data.kinds import kind_of
 from nntcli.data.preparation import Preparation
-from nntcli.errors import InputError
-from nntcli.formats.predictions import SUFFIXES, check_predictions_target
+from nntcli.data.sources import check_count, check_input_count
+from nntcli.formats.atomic import check_suffix, check_writable
+from nntcli.formats.predictions import SUFFIXES
 from nntcli.graph.lowering import Mode
 from nntcli.runtime.engine import Engine
 from nntcli.system import peak_resident_bytes
@@ -67,15 +68,8 @@ def check_files(
     suffixes: Sequence[str] = SUFFIXES,
 ) -> None:
     ends = [model.graph.nodes[name].section.name for name, _ in model.graph.outputs]
-    for option, paths, layers in (
-        ("--input", inputs, [p.layer for p in model.ports.inputs]),
-        ("--output", outputs, ends),
-    ):
-        holds_all = paths is inputs and [*map(kind_of, paths)] in (["table"], ["archive"])
-        if paths and len(paths) != len(layers) and not holds_all:
-            hint = f"Give one for each of these, in order: {', '.join(layers)}."
-            raise InputError(option, f"{len(paths)} given, but the model needs {len(layers)}", hint)
+    check_input_count(inputs, model.ports)
+    check_count("--output", outputs, ends)
     for number, path in enumerate(outputs):
-        check_predictions_target(
-            path, [*inputs, *outputs[:number], *model.spec.read_paths], suffixes
-        )
+        check_suffix(path, suffixes, "to write")
+        check_writable(path, [*inputs, *outputs[:number], *model.spec.read_paths])

@@ -3,16 +3,16 @@
 from pathlib import Path
 
 from nntcli.cli.output import Output
+from nntcli.config.source import YAML_SUFFIXES
 from nntcli.data.listener import Listener
 from nntcli.data.tasks import find_task
 from nntcli.errors import InputError
-from nntcli.formats.atomic import check_writable, replacing
+from nntcli.formats.atomic import check_suffix, check_writable, replacing
 from nntcli.formats.starter import starter_text
 
 
 def run(output: Output, data: Path, label: str | None, target: Path) -> None:
-    if target.suffix.lower() not in (".yaml", ".yml"):
-        raise InputError(target, "the model is written as YAML", "End the name in .yaml.")
+    check_suffix(target, YAML_SUFFIXES, "to write")
     if target.exists() or target.is_symlink():
         raise InputError(target, "this file exists", "Choose another name with --output.")
     check_writable(target)

@@ -7,10 +7,10 @@ from math import ceil
 from textwrap import fill
 from typing import Any
 
+from nntcli.api.report import MOST_BATCH
 from nntcli.cli.output import Output
-from nntcli.errors import size_text
 from nntcli.memory.plan import MemoryPlan
-from nntcli.training.planning import MOST_BATCH
+from nntcli.wording import size_text
 
 Report = Mapping[str, Any]
 

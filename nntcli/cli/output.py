@@ -1,14 +1,14 @@
 """Results go to standard output, as text or as one JSON object; all else to standard error."""
 
-import json
 import operator
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from math import isfinite
 from time import perf_counter
 from typing import Any, TextIO
+
+from nntcli.cli.json_report import json_pieces
 
 # Text from users' files must not be able to steer the terminal.
 CONTROL_CHARACTERS = {
@@ -17,38 +17,8 @@ CONTROL_CHARACTERS = {
     if chr(code) not in "\n\t"
 }
 ON_ONE_LINE = str.maketrans("\n\t", "  ")
-PIECE_LETTERS = 2**16
 REFRESH_SECONDS = 0.1
 BAR_WIDTH = 16
-
-
-class Rows:
-    """A JSON list, of values or of other `Rows`, that waits in a file if it is long."""
-
-    def __init__(self, *members: "Rows") -> None:
-        from tempfile import SpooledTemporaryFile
-
-        self._members = members
-        self._file = SpooledTemporaryFile(PIECE_LETTERS, "w+")  # noqa: SIM115
-
-    def append(self, row: object) -> None:
-        self._file.write(", " * bool(self._file.tell()) + json.dumps(_finite(row)))
-
-    def append_in_pieces(self, pieces: Iterable[list[Any]]) -> None:
-        self._file.write(", [" if self._file.tell() else "[")
-        for number, piece in enumerate(pieces):
-            self._file.write(", " * bool(number) + json.dumps(_finite(piece))[1:-1])
-        self._file.write("]")
-
-    def pieces(self) -> Iterator[str]:
-        yield "["
-        for number, member in enumerate(self._members):
-            yield ", " * bool(number)
-            yield from member.pieces()
-        with self._file:
-            self._file.seek(0)
-            yield from iter(lambda: self._file.read(PIECE_LETTERS), "")
-        yield "]"
 
 
 class Output:
@@ -101,7 +71,7 @@ class Output:
     def finish(self, status: str = "ok", /, **fields: Any) -> None:
         if self.as_json:
             self.as_json = False  # there is only ever one object
-            for piece in _json_pieces({"status": status} | self.report | fields):
+            for piece in json_pieces({"status": status} | self.report | fields):
                 _print(piece, sys.stdout)
             _print("\n", sys.stdout)
 
@@ -127,19 +97,3 @@ def _print(text: str, stream: TextIO, then: str = "") -> None:
         # A reader that has seen enough, such as head, is no reason to lose a run.
         if not isinstance(error, BrokenPipeError):
             raise
-
-
-def _json_pieces(report: dict[str, Any]) -> Iterator[str]:
-    for number, (key, value) in enumerate(report.items()):
-        yield f"{', ' if number else '{'}{json.dumps(key)}: "
-        yield from value.pieces() if isinstance(value, Rows) else [json.dumps(_finite(value))]
-    yield "}"
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, dict):
-        return {key: _finite(member) for key, member in value.items()}
-    if isinstance(value, list):
-        return [_finite(member) for member in value]
-    return None if isinstance(value, float) and not isfinite(value) else value

@@ -8,17 +8,16 @@ from nntcli.api.report import plan_report
 from nntcli.cli.memory_view import measures_text, show_memory, verdict
 from nntcli.cli.output import Output
 from nntcli.cli.request import Request
-from nntcli.errors import InputError, size_text
-from nntcli.formats.atomic import check_writable, replacing
+from nntcli.formats.atomic import check_suffix, check_writable, replacing
 from nntcli.memory.plan import MemoryPlan
 from nntcli.training.planning import Planning, usual_jobs
+from nntcli.wording import size_text
 
 
 def run(request: Request, mode: str | None, shows_memory: bool, picture: Path | None) -> None:
     model, output = request.load_model(mode), request.output
-    if picture and picture.suffix.lower() != ".svg":
-        raise InputError(picture, "the arena is drawn as SVG", "End the name in .svg.")
     if picture:
+        check_suffix(picture, [".svg"], "to draw")
         check_writable(picture)
     planning = Planning(usual_jobs(model, model.spec.model.batch_size))
     choice = planning.choose()

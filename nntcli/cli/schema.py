@@ -11,9 +11,10 @@ from nntcli.cli.output import Output
 from nntcli.config.backbone import BackboneKeys
 from nntcli.config.data_sets import DataKeys, Scaling
 from nntcli.config.keys import Key, Keys
-from nntcli.config.load import SAMPLING_KEYS, SCHEDULE_KEYS
+from nntcli.config.load import SAMPLING_KEYS
+from nntcli.config.optimizers import OPTIMIZERS, SCHEDULE_KEYS, SCHEDULES, Exponential
 from nntcli.config.source import DATA_SECTIONS
-from nntcli.config.spec import OPTIMIZERS, SCHEDULES, Exponential, ModelKeys
+from nntcli.config.spec import ModelKeys
 from nntcli.graph.node import CommonKeys
 from nntcli.layers.layer import LAYER_TYPES
 

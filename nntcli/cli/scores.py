@@ -5,7 +5,8 @@ from heapq import nlargest, nsmallest
 from itertools import permutations
 from math import isnan
 
-from nntcli.cli.output import Output, Rows
+from nntcli.cli.json_report import Rows
+from nntcli.cli.output import Output
 from nntcli.training.scoring import Score
 from nntcli.training.tallies import Classes, Counts
 

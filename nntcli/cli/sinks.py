@@ -5,7 +5,8 @@ from contextlib import ExitStack
 from itertools import chain, islice
 from pathlib import Path
 
-from nntcli.cli.output import Output, Rows
+from nntcli.cli.json_report import Rows
+from nntcli.cli.output import Output
 from nntcli.config.values import Shape
 from nntcli.data.preparation import Preparation
 from nntcli.formats.checkpoint import Array, pieces_of
@@ -27,7 +28,7 @@ def open_sinks(
 ) -> list[Sink]:
     """One for each of the model's outputs."""
     nodes = [model.graph.nodes[name] for name, _ in model.graph.outputs]
-    shapes = [model.graph.nodes[name].output_shapes[n] for name, n in model.graph.outputs]
+    shapes = list(map(model.graph.shape_of, model.graph.outputs))
     legends = [_legend(node, shape, preparation) for node, shape in zip(nodes, shapes, strict=True)]
     if paths:
         return [

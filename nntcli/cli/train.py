@@ -7,19 +7,21 @@ from pathlib import Path
 from nntcli.api.runs import start_training
 from nntcli.cli.curve import LossCurve
 from nntcli.cli.gate import enforce
-from nntcli.cli.output import Output, Rows
+from nntcli.cli.json_report import Rows
+from nntcli.cli.output import Output
 from nntcli.cli.profile import check_trace, report_profile
 from nntcli.cli.progress import live_progress
 from nntcli.cli.request import Request
 from nntcli.cli.scores import score_text
 from nntcli.cli.signals import Stopped, signals_noted
-from nntcli.errors import size_text
 from nntcli.graph.lowering import Mode
 from nntcli.system import peak_resident_bytes
 from nntcli.training.metrics import Requirement
+from nntcli.training.options import TrainOptions
 from nntcli.training.scoring import Score, score
 from nntcli.training.session import Session
-from nntcli.training.trainer import Trainer, TrainOptions
+from nntcli.training.trainer import Trainer
+from nntcli.wording import size_text
 
 
 def run(

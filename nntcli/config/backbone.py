@@ -10,7 +10,7 @@ from nntcli.config.keys import Keys
 from nntcli.config.source import Document, Entry, Notice, Section
 from nntcli.config.unsupported import refuse_unsupported
 from nntcli.config.values import File, Flag
-from nntcli.errors import nearest
+from nntcli.wording import nearest
 
 MOST_LAYERS = 10_000
 MOST_DEPTH = 16

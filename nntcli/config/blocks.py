@@ -6,7 +6,7 @@ from dataclasses import replace
 from nntcli.config.keys import Keys
 from nntcli.config.source import Entry, Section, plain_name
 from nntcli.config.values import Connection, Connections, Count, Flag, Shapes, Text
-from nntcli.errors import nearest
+from nntcli.wording import nearest
 
 
 class BlockKeys(Keys):

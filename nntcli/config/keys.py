@@ -11,7 +11,7 @@ from typing import get_origin as origin_of
 
 from nntcli.config.source import Section
 from nntcli.config.values import Kind, require
-from nntcli.errors import nearest
+from nntcli.wording import nearest
 
 T = TypeVar("T")
 
@@ -61,6 +61,13 @@ class Keys:
 
     def values(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def unusual(self) -> dict[str, Any]:
+        """The values that are not the declared defaults."""
+        declared = self.declared()
+        return {
+            key: value for key, value in self.values().items() if value != declared[key].default
+        }
 
 
 def choose(section: Section, options: Mapping[str, T], what: str, default: str = "") -> T:

@@ -1,7 +1,6 @@
 """From a model file and the command line's overrides to a ModelSpec."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import cache, partial
 from itertools import takewhile
 from pathlib import Path
@@ -9,10 +8,13 @@ from pathlib import Path
 from nntcli.config.backbone import Splicer
 from nntcli.config.data_sets import read_data_sets
 from nntcli.config.ini import read_ini
-from nntcli.config.keys import choose
-from nntcli.config.overrides import Override, apply_overrides
+from nntcli.config.optimizers import (
+    read_optimizer,
+)
+from nntcli.config.overrides import Override, apply_overrides, inherit
 from nntcli.config.source import (
     SPECIAL_SECTIONS,
+    YAML_SUFFIXES,
     Document,
     Entry,
     Notice,
@@ -21,24 +23,11 @@ from nntcli.config.source import (
     is_within,
     plain_name,
 )
-from nntcli.config.spec import (
-    OPTIMIZERS,
-    SCHEDULES,
-    Constant,
-    Exponential,
-    Linear,
-    ModelKeys,
-    ModelSpec,
-    OptimizerKeys,
-    ScheduleKeys,
-    Sgd,
-    Stepwise,
-)
+from nntcli.config.spec import ModelKeys, ModelSpec
 from nntcli.config.unsupported import refuse_unsupported
-from nntcli.errors import InputError, nearest
+from nntcli.errors import InputError
+from nntcli.wording import nearest
 
-SCHEDULE_KEYS = ("learning_rate", "decay_rate", "decay_steps")
-OLD_OPTIMIZER_KEYS = (*SCHEDULE_KEYS, "beta1", "beta2", "epsilon")
 SAMPLING_KEYS = ("validation_split", "split", "class_weight")
 """Of the model, but people also look for them in the training set."""
 
@@ -69,14 +58,10 @@ def load_spec(
     )
     for section in (model, *document.layers):
         refuse_unsupported(section)
-    _move_old_optimizer_keys(model, optimizer, notice)
+    optimizer_keys, schedule = read_optimizer(model, optimizer, document.special, notice)
     training = document.special["train_set"].entries if "train_set" in document.special else {}
     for key in training.keys() & SAMPLING_KEYS:
-        _inherit(model, key, training.pop(key), notice)
-    optimizer_keys = choose(optimizer, OPTIMIZERS, "optimizer", default="adam").parse(
-        optimizer, others=("type", *SCHEDULE_KEYS)
-    )
-    scheduler = document.special.get("learningratescheduler")
+        inherit(model, key, training.pop(key), notice)
     if (model_keys := _model_keys(model, notice)).freeze_before:
         _freeze_before(plain_name(model_keys.freeze_before), model, document.layers)
     return ModelSpec(
@@ -84,7 +69,7 @@ def load_spec(
         model=model_keys,
         model_section=model,
         optimizer=optimizer_keys,
-        schedule=_schedule(optimizer, optimizer_keys, scheduler, notice),
+        schedule=schedule,
         data=read_data_sets(document.special, notice),
         layers=document.layers,
     )
@@ -93,7 +78,7 @@ def load_spec(
 def _read(path: Path, notice: Notice, text: str | None = None) -> Document:
     if path.suffix.lower() == ".ini" and not text:
         return read_ini(path, notice)
-    if path.suffix.lower() in (".yaml", ".yml") or text:
+    if path.suffix.lower() in YAML_SUFFIXES or text:
         from nntcli.config.yaml import read_yaml
 
         return read_yaml(path, text)
@@ -119,46 +104,3 @@ def _freeze_before(name: str, model: Section, layers: list[Section]) -> None:
         raise model.error("freeze_before", f"there is no layer '{name}'", hint)
     for layer in takewhile(lambda layer: not is_within(layer.name, name), layers):
         layer.entries["trainable"] = Entry("false", model.origin_of("freeze_before"))
-
-
-def _move_old_optimizer_keys(model: Section, optimizer: Section, notice: Notice) -> None:
-    """NNTrainer's older files describe the optimizer in [Model]."""
-    for key, new_key in {"optimizer": "type", **{key: key for key in OLD_OPTIMIZER_KEYS}}.items():
-        if entry := model.entries.pop(key, None):
-            _inherit(optimizer, new_key, entry, notice)
-
-
-def _inherit(section: Section, key: str, entry: Entry, notice: Notice) -> None:
-    """Give a section a key from elsewhere. Its own wins, except over the command line."""
-    own = section.entries.setdefault(key, entry)
-    if entry.origin.is_command_line:
-        section.entries[key] = entry
-    elif own.text != entry.text and not own.origin.is_command_line:
-        notice(f"{entry.origin}: '{key}' is ignored; the one at {own.origin} counts.")
-
-
-def _schedule(
-    optimizer: Section, optimizer_keys: OptimizerKeys, scheduler: Section | None, notice: Notice
-) -> ScheduleKeys:
-    section = scheduler or replace(optimizer, entries={})
-    decays = (section.entries | optimizer.entries).keys() & {"decay_rate", "decay_steps"}
-    kind = choose(section, SCHEDULES, "schedule", "exponential" if decays else "constant")
-    for key, entry in optimizer.entries.items():
-        if key == "learning_rate" and issubclass(kind, Linear):
-            _inherit(section, "max_learning_rate", entry, notice)
-        elif key in SCHEDULE_KEYS:
-            _inherit(section, key, entry, notice)
-    if issubclass(kind, Constant):
-        usual_rate = "1e-4" if isinstance(optimizer_keys, Sgd) else "1e-3"
-        section.entries.setdefault("learning_rate", Entry(usual_rate, section.origin))
-    keys = kind.parse(section, others=("type",))
-    if isinstance(keys, Exponential) and keys.decay_rate > 1:
-        raise section.error("decay_rate", "a 'decay_rate' above 1 makes the rate grow without end")
-    if isinstance(keys, Stepwise) and (
-        len(keys.learning_rate) != len(keys.iteration) + 1
-        or sorted({*keys.iteration}) != [*keys.iteration]
-    ):
-        raise section.error(
-            "iteration", "'iteration' must rise, and have one value fewer than 'learning_rate'"
-        )
-    return keys

@@ -7,6 +7,7 @@ from nntcli.config.source import (
     SPECIAL_SECTIONS,
     Document,
     Entry,
+    Notice,
     Origin,
     Section,
     plain_name,
@@ -49,3 +50,12 @@ def apply_overrides(document: Document, overrides: Iterable[Override]) -> list[O
         if not entry.text:
             del section.entries[key]
     return unmatched
+
+
+def inherit(section: Section, key: str, entry: Entry, notice: Notice) -> None:
+    """Give a section a key from elsewhere. Its own wins, except over the command line."""
+    own = section.entries.setdefault(key, entry)
+    if entry.origin.is_command_line:
+        section.entries[key] = entry
+    elif own.text != entry.text and not own.origin.is_command_line:
+        notice(f"{entry.origin}: '{key}' is ignored; the one at {own.origin} counts.")

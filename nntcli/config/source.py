@@ -8,6 +8,7 @@ from typing import NamedTuple
 from nntcli.errors import InputError
 
 MOST_FILE_BYTES = 4 * 2**20
+YAML_SUFFIXES = (".yaml", ".yml")
 
 DATA_SECTIONS = ("train_set", "valid_set", "test_set")
 SPECIAL_SECTIONS = ("model", "optimizer", "learningratescheduler", "dataset", *DATA_SECTIONS)

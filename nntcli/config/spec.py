@@ -6,6 +6,7 @@ from typing import Literal
 
 from nntcli.config.data_sets import DataSpec
 from nntcli.config.keys import Keys
+from nntcli.config.optimizers import OptimizerKeys, ScheduleKeys
 from nntcli.config.source import Section
 from nntcli.config.values import (
     ByteCount,
@@ -16,9 +17,7 @@ from nntcli.config.values import (
     Folder,
     Fraction,
     Index,
-    Indices,
     NonNegative,
-    NonNegatives,
     Positive,
     Text,
 )
@@ -52,59 +51,6 @@ class ModelKeys(Keys):
     fsu: Flag = False
     fsu_path: Folder | None = None
     fsu_lookahead: Index = 4
-
-
-class Sgd(Keys):
-    momentum: Fraction = 0.0
-
-
-class Adam(Keys):
-    beta1: Fraction = 0.9
-    beta2: Fraction = 0.999
-    epsilon: Positive = 1e-7
-    torch_ref: Flag = False
-
-
-class AdamW(Adam):
-    epsilon: Positive = 1e-8
-    weight_decay: NonNegative = 0.0
-
-
-class Constant(Keys):
-    learning_rate: NonNegative
-
-
-class Exponential(Constant):
-    decay_rate: Positive
-    decay_steps: Count
-
-
-class Stepwise(Keys):
-    learning_rate: NonNegatives
-    iteration: Indices
-
-
-class Linear(Keys):
-    max_learning_rate: NonNegative
-    min_learning_rate: NonNegative
-    decay_steps: Count
-
-
-class Cosine(Linear):
-    pass
-
-
-OptimizerKeys = Sgd | Adam
-ScheduleKeys = Constant | Stepwise | Linear
-
-OPTIMIZERS: dict[str, type[OptimizerKeys]] = {"sgd": Sgd, "adam": Adam, "adamw": AdamW}
-SCHEDULES: dict[str, type[ScheduleKeys]] = {
-    "constant": Constant,
-    "exponential": Exponential,
-    "step": Stepwise,
-    "linear": Linear,
-    "cosine": Cosine,
-}
 
 
 @dataclass(frozen=True)

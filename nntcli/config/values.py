@@ -1,7 +1,7 @@
 """The types that keys can have. One conversion from text serves INI, YAML and `--set`."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from math import prod
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
@@ -32,6 +32,11 @@ class Shape(NamedTuple):
     channels: int
     height: int
     width: int
+
+    @classmethod
+    def of(cls, sizes: Iterable[int]) -> "Shape":
+        """The last of the sizes is W; missing ones in front are 1."""
+        return cls(*(1, 1, 1, *sizes)[-3:])
 
     def __str__(self) -> str:
         return ":".join(map(str, self))
@@ -76,7 +81,7 @@ def items(text: str, separators: str = ",") -> list[str]:
 
 def shape(text: str) -> Shape:
     sizes = [integer(item) for item in items(text.lower().strip("()"), ":,x")]
-    return require(Shape(*[1, 1, *sizes][-3:]), len(sizes) <= 4)
+    return require(Shape.of(sizes), len(sizes) <= 4)
 
 
 def _shapes(text: str) -> tuple[Shape, ...]:

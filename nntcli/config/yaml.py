@@ -16,7 +16,8 @@ from nntcli.config.source import (
     read_text,
     special_name,
 )
-from nntcli.errors import InputError, nearest
+from nntcli.errors import InputError
+from nntcli.wording import nearest
 
 YAML = Dialect(
     defaults={},

@@ -11,6 +11,7 @@ from nntcli.config.values import Shape
 from nntcli.data.ports import Port
 from nntcli.data.stored import UINT8, StoredArray
 from nntcli.errors import InputError
+from nntcli.wording import listed
 
 
 def fit_input(array: StoredArray, port: Port) -> StoredArray:
@@ -59,7 +60,7 @@ def fit_label(array: StoredArray, port: Port) -> StoredArray:
 
 
 def check_class_names(names: Sequence[str], port: Port, where: object) -> None:
-    shown = ", ".join(names[:10]) + ", ..." * (len(names) > 10)
+    shown = listed(names, 10)
     if not port.takes_classes:
         cause = f"the labels are classes ({shown}), but [{port.layer}] outputs plain numbers"
         raise InputError(where, cause, "Give it `activation = softmax`, with `loss = cross`.")

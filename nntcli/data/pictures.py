@@ -17,12 +17,14 @@ from nntcli.data.classes import in_order
 from nntcli.data.listener import Listener
 from nntcli.data.ports import Port
 from nntcli.data.stored import FLOAT32, UINT8, StoredArray
-from nntcli.errors import InputError, nearest
+from nntcli.errors import InputError
+from nntcli.wording import nearest
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
     *(".pbm", ".pgm", ".ppm", ".pnm"),
 )
+FOLDERS_HINT = "Put each class's pictures in a folder named after it."
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
@@ -110,7 +112,7 @@ def survey(path: Path, labelled: bool) -> Survey:
         raise InputError(error.filename or path, f"cannot read it: {error.strerror}") from None
     if not found.total:
         where = "in folders below this one" if labelled else "here"
-        hint = "Put each class's pictures in a folder named after it." * labelled
+        hint = FOLDERS_HINT * labelled
         raise InputError(path, f"there are no pictures {where}", hint)
     return found
 

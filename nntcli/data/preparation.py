@@ -82,18 +82,6 @@ class Preparation:
     table: Recipe | None = None
     split: Split | None = None
 
-    @classmethod
-    def scaled(
-        cls,
-        scale: float = 1.0,
-        mean: Sequence[float] = (0.0,),
-        std: Sequence[float] = (1.0,),
-        classes: Sequence[str] = (),
-    ) -> "Preparation":
-        """x becomes (x * scale - mean) / std. Raises ValueError unless every std is above 0."""
-        stated = Scale(float(scale), list(map(float, mean)), list(map(float, std)))
-        return cls(list(classes), scale=None if stated.is_identity else stated)
-
     def affines(self, ports: Ports) -> list[Affine | None]:
         if not self.statistics:
             return scale_all(self.scale, ports, misfit)

@@ -14,6 +14,7 @@ import numpy as np
 
 from nntcli.data.stored import CHUNK_BYTES, FLOAT32, StoredArray, spool
 from nntcli.errors import InputError
+from nntcli.wording import listed
 
 NPY_MAGIC = b"\x93NUMPY"
 IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
@@ -58,7 +59,7 @@ def open_archive(
         names = [next((name for name in names if name in members), names[-1]) for names in wanted]
         for name in names:
             if name not in members:
-                cause = f"there is no array '{name}', only: {', '.join(list(members)[:20])}"
+                cause = f"there is no array '{name}', only: {listed(members, 20)}"
                 raise InputError(path, cause, "Name them x and y, or after the model's layers.")
         unpacked = {name: _unpacked(archive.open(members[name]), files) for name in set(names)}
         arrays = {name: _npy(f"{path}[{name}]", file, files) for name, file in unpacked.items()}
@@ -104,10 +105,14 @@ def _whole_file(
     return StoredArray(name, file, start, record_bytes, shape[0], shape[1:], dtype)
 
 
-def _open(path: Path, files: ExitStack) -> IO[bytes]:
+def require_file(path: Path) -> None:
     if not path.is_file():
         cause = "this is not a file" if path.exists() else "there is no such file"
         raise InputError(path, cause, "A path in a model file starts at that file's folder.")
+
+
+def _open(path: Path, files: ExitStack) -> IO[bytes]:
+    require_file(path)
     with _reading(path):
         file = files.enter_context(path.open("rb"))
     if not _size(file):

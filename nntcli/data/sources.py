@@ -9,6 +9,7 @@ from nntcli.config.spec import ModelSpec
 from nntcli.data.dataset import Column, Dataset, open_arrays, open_input
 from nntcli.data.kinds import kind_of, kind_of_set
 from nntcli.data.opening import Opened, Opening
+from nntcli.data.ports import Ports
 from nntcli.errors import InputError
 
 
@@ -45,11 +46,7 @@ def open_files(paths: Sequence[Path], spec: ModelSpec, opening: Opening) -> Iter
     """Samples to predict. Arrays are not yet checked, since the model may be resized for them."""
     ports, sets = opening.ports, list(spec.data.values())
     known = {data.keys.path.resolve(): data.keys for data in sets}
-    feeds_all = len(paths) == 1 and kind_of(paths[0]) in ("table", "archive")
-    if len(paths) != len(ports.inputs) and not feeds_all:
-        layers = ", ".join(port.layer for port in ports.inputs)
-        cause = f"{len(paths)} given, but the model needs {len(ports.inputs)}"
-        raise InputError("--input", cause, f"Give one for each of these, in order: {layers}.")
+    check_input_count(paths, ports)
     for number, port in enumerate(ports.inputs):
         path = paths[number % len(paths)]
         own_keys = known.get(path.resolve())
@@ -68,3 +65,15 @@ def open_files(paths: Sequence[Path], spec: ModelSpec, opening: Opening) -> Iter
         else:
             array = open_input(path, port, ports, bool(own_keys), opening.files)
             yield Opened(Dataset([Column(array)], []), None, opening.preparation)
+
+
+def check_input_count(paths: Sequence[Path], ports: Ports) -> None:
+    """One table or archive may feed them all."""
+    if [*map(kind_of, paths)] not in (["table"], ["archive"]):
+        check_count("--input", paths, [port.layer for port in ports.inputs])
+
+
+def check_count(option: str, paths: Sequence[Path], layers: Sequence[str]) -> None:
+    if paths and len(paths) != len(layers):
+        hint = f"Give one for each of these, in order: {', '.join(layers)}."
+        raise InputError(option, f"{len(paths)} given, but the model needs {len(layers)}", hint)

@@ -14,7 +14,7 @@ from nntcli.config.values import Shape
 from nntcli.data.checks import check_values
 from nntcli.data.kinds import kind_of
 from nntcli.data.listener import Listener
-from nntcli.data.pictures import sample_paths, survey
+from nntcli.data.pictures import FOLDERS_HINT, sample_paths, survey
 from nntcli.data.preparation import encoded_width
 from nntcli.data.readers import open_archive
 from nntcli.data.statistics import Moments
@@ -59,7 +59,7 @@ def find_task(path: Path, label: str | None, listener: Listener) -> Task:
 
 
 def _of_table(path: Path, label_name: str | None, listener: Listener) -> Task:
-    columns, rows, label, classes, numbers_are_names, _ = describe_table(path, label_name, listener)
+    columns, rows, label, classes, numbers_are_names = describe_table(path, label_name, listener)
     if label.problem:
         raise InputError("", label.problem)
     if label.is_identifier or label.distinct < 2 or not (classes or label.is_numeric):
@@ -119,8 +119,7 @@ def _of_pictures(path: Path) -> Task:
         return list(map(describe, islice(sample_paths(path), 0, None, every)))
 
     if len((found := survey(path, labelled=True)).classes) < 2:
-        hint = "Put each class's pictures in a folder named after it."
-        raise InputError(path, "there is only one class", hint)
+        raise InputError(path, "there is only one class", FOLDERS_HINT)
     channels, heights, widths = zip(*system.run_in_child(shapes), strict=True)
     sides = median_low(heights), median_low(widths)
     height, width = (max(round(side * min(MOST_SIDE / max(sides), 1)), 1) for side in sides)
@@ -136,7 +135,7 @@ def _of_archive(path: Path) -> Task:
             raise InputError(x.name, f"a sample has the shape {x.shape}", hint)
         target = _target_of(y)
     label = f"label: {target.size} {'classes' if target.has_classes else 'number(s)'}"
-    shape = Shape(*(1, 1, 1, *x.shape)[-3:])
+    shape = Shape.of(x.shape)
     return Task(x.count, shape, target, {}, {"x": f"input: {shape}", "y": label})
 
 

@@ -1,13 +1,19 @@
 """Replacing a file so that it is, at every moment, either the old one or the new one."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from nntcli import system
 from nntcli.errors import InputError, RunError
+
+
+def check_suffix(path: Path, suffixes: Sequence[str], what: str) -> None:
+    if path.suffix.lower() not in suffixes:
+        cause = f"the name does not say which format {what}"
+        raise InputError(path, cause, f"End it in {' or '.join(suffixes)}.")
 
 
 def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:

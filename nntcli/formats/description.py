@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 from nntcli.config.ini import INI
 from nntcli.config.keys import Keys
+from nntcli.config.optimizers import name_of
 from nntcli.config.source import Section
-from nntcli.config.spec import OPTIMIZERS, SCHEDULES, ModelSpec
+from nntcli.config.spec import ModelSpec
 from nntcli.config.values import Connection
 from nntcli.graph.network import NetworkGraph, compile_graph
 from nntcli.graph.node import LayerNode, create_node
@@ -29,12 +30,11 @@ class Description(NamedTuple):
 
 def describe(spec: ModelSpec) -> Description:
     graph = compile_graph(spec)
-    optimizer = {"type": _name_of(spec.optimizer, OPTIMIZERS), **_unusual(spec.optimizer)}
+    optimizer = {"type": name_of(spec.optimizer), **spec.optimizer.unusual()}
     special = {
         "model": _model(spec, graph),
         "optimizer": optimizer,
-        "learning_rate_scheduler": {"type": _name_of(spec.schedule, SCHEDULES)}
-        | spec.schedule.values(),
+        "learning_rate_scheduler": {"type": name_of(spec.schedule)} | spec.schedule.values(),
         **{
             name: _written(data.section, data.keys, data.scaling)
             for name, data in spec.data.items()
@@ -76,13 +76,3 @@ def _written(section: Section, *parsed: Keys) -> Values:
     """The keys that the file gives, in its order."""
     values = {key: value for keys in parsed for key, value in keys.values().items()}
     return {key: values[key] for key in section.entries if key in values}
-
-
-def _unusual(keys: Keys) -> Values:
-    return {
-        key: value for key, value in keys.values().items() if value != keys.declared()[key].default
-    }
-
-
-def _name_of(keys: Keys, kinds: dict[str, Any]) -> str:
-    return next(name for name, kind in kinds.items() if type(keys) is kind)

@@ -3,7 +3,7 @@
 import csv
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from io import TextIOWrapper
 from math import isfinite
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from nntcli.config.values import NUMBER
 from nntcli.errors import InputError
-from nntcli.formats.atomic import check_writable, replacing
+from nntcli.formats.atomic import replacing
 from nntcli.formats.checkpoint import Array, pieces_of
 
 SUFFIXES = (".npy", ".csv", ".json")
@@ -46,15 +46,6 @@ class Legend(NamedTuple):
         """The likeliest class, and its probability."""
         values = self.values(sample)
         return self.classes[int(values.argmax())], _shortest(values.max())
-
-
-def check_predictions_target(
-    path: Path, inputs: Iterable[Path], suffixes: Sequence[str] = SUFFIXES
-) -> None:
-    if path.suffix.lower() not in suffixes:
-        cause = f"predictions are written as {', '.join(suffixes)}"
-        raise InputError(path, cause, f"End the name in {suffixes[0]}, for example.")
-    check_writable(path, inputs)
 
 
 @contextmanager

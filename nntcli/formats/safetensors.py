@@ -9,8 +9,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from nntcli.errors import InputError, nearest
+from nntcli.errors import InputError
 from nntcli.formats.checkpoint import Array, Arrays, Checkpoint, Contents, Place, Progress
+from nntcli.wording import listed, nearest
 
 FORMAT_VERSION = 2
 STATE_PREFIX = "optimizer:"
@@ -94,7 +95,7 @@ class SafetensorsReader:
                 hint = f"{nearest(name, unused)} " * bool(unused) + _misfit_hint(name)
                 raise InputError(self._file.name, f"it has no weight '{name}'", hint)
         if unused and not may_have_more:
-            cause = f"the model has no place for its {', '.join(unused[:5])}"
+            cause = f"the model has no place for its {listed(unused, 5)}"
             raise InputError(self._file.name, cause, _misfit_hint(unused[0]))
         places = {name: self._place(name, array) for name, array in checkpoint.weights.items()}
         is_same_optimizer = self.metadata.get("optimizer") == checkpoint.optimizer

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 from zlib import crc32
 
+from nntcli.config.source import Notice
 from nntcli.data.preparation import Preparation
 from nntcli.errors import InputError
-from nntcli.formats.atomic import check_writable, replacing
+from nntcli.formats.atomic import check_suffix, check_writable, replacing
 from nntcli.formats.checkpoint import Checkpoint, Contents, Progress
 from nntcli.formats.earlier import keep_aside
 from nntcli.formats.nntrainer_bin import bin_contents, holds_everything, write_bin
@@ -38,17 +39,15 @@ def check_target(path: Path, inputs: Iterable[Path]) -> None:
 
 
 def is_bin(path: Path) -> bool:
-    if path.suffix.lower() not in (".bin", ".safetensors"):
-        hint = "End it in .safetensors, or in .bin for NNTrainer's format."
-        raise InputError(path, "the name does not say which format the weights have", hint)
+    check_suffix(path, (".safetensors", ".bin"), "the weights have")
     return path.suffix.lower() == ".bin"
 
 
 def save_weights(
-    path: Path, checkpoint: Checkpoint, progress: Progress, keep_earlier: bool = False
-) -> Path | None:
-    """Returns where the file that was there has been kept, if it has."""
-    kept, checksum = None, 0
+    path: Path, checkpoint: Checkpoint, progress: Progress, keeping: Notice | None = None
+) -> None:
+    """With `keeping`, a file that was there is kept aside, and it is told where."""
+    checksum = 0
 
     def write(content: Any) -> None:
         nonlocal checksum
@@ -61,14 +60,13 @@ def save_weights(
         else:
             write_safetensors(file, checkpoint, progress)
         file.flush()
-        if keep_earlier and path.exists():
-            kept = keep_aside(path, _companion)
+        if keeping and path.exists():
+            keep_aside(path, keeping, _companion)
         if is_bin(path) and not holds_everything(checkpoint, progress):
             # It is marked as the old .bin's too, in case the run stops before that is replaced.
-            marks = f"{checksum:08x} {_checksum(path) if path.exists() and not kept else ''}"
+            marks = f"{checksum:08x} {_checksum(path) if path.exists() and not keeping else ''}"
             with replacing(_companion(path)) as companion:
                 write_safetensors(companion, checkpoint, progress, beside=marks.strip())
-    return kept
 
 
 def load_weights(path: Path, checkpoint: Checkpoint) -> Loaded:

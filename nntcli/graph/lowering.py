@@ -13,9 +13,10 @@ from nntcli.graph.recomputing import recompute_formulas
 from nntcli.graph.updates import Update, Updates
 from nntcli.layers.context import RunLayerContext
 from nntcli.ops.controls import FIRST_POSITION, LOSS_SCALE
+from nntcli.ops.dividing import cut
 from nntcli.ops.formula import value
 from nntcli.ops.map import assign
-from nntcli.ops.op import Op, Phase, Site, cut
+from nntcli.ops.op import Op, Phase, Site
 from nntcli.ops.reduction import add_to_loss
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import PLAIN, Layout, Role, View, new_tensor

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from nntcli.config.source import plain_name
 from nntcli.config.spec import ModelSpec
 from nntcli.config.values import Connection, Shape
-from nntcli.errors import InputError, nearest
+from nntcli.errors import InputError
 from nntcli.graph.finalize import Sizing, finalize
 from nntcli.graph.node import LayerNode, create_node
 from nntcli.graph.order import topological_order
@@ -18,6 +18,7 @@ from nntcli.layers.loss import Labelled, Loss
 from nntcli.layers.weight import Weight
 from nntcli.ops.op import Phase
 from nntcli.ops.tensor import Role, new_tensor
+from nntcli.wording import nearest
 
 
 class Part(NamedTuple):

@@ -15,11 +15,12 @@ from nntcli.config.values import (
     Shapes,
     Text,
 )
-from nntcli.errors import InputError, closest
+from nntcli.errors import InputError
 from nntcli.layers.activation import ActivationLayer, ActivationName
 from nntcli.layers.layer import LAYER_TYPES, Layer
 from nntcli.layers.weight import Precision, Weight
 from nntcli.ops.tensor import PLAIN, Layout, View
+from nntcli.wording import closest
 
 
 class CommonKeys(Keys):

@@ -7,7 +7,6 @@ from itertools import count
 
 from nntcli.config.spec import ModelKeys
 from nntcli.config.values import Connection
-from nntcli.errors import nearest
 from nntcli.graph.node import CommonKeys, LayerNode
 from nntcli.layers.activation import ActivationLayer
 from nntcli.layers.layer import Layer
@@ -21,6 +20,7 @@ from nntcli.layers.loss import (
 )
 from nntcli.layers.routing import MultiOut
 from nntcli.layers.shapes import Flatten
+from nntcli.wording import nearest
 
 Nodes = list[LayerNode]
 

@@ -7,7 +7,7 @@ from nntcli.kernels.language import Floats, helper, kernel
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import share
 from nntcli.kernels.vector import sqrt
-from nntcli.ops.op import TASK_FLOATS
+from nntcli.ops.dividing import TASK_FLOATS
 
 
 class State(NamedTuple):

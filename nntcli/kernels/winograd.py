@@ -26,7 +26,7 @@ from nntcli.kernels.winograd_transforms import (
 )
 from nntcli.ops.blocking import TILE_ROWS
 from nntcli.ops.bytecode import Routine
-from nntcli.ops.op import WIDEST_VECTOR
+from nntcli.ops.dividing import WIDEST_VECTOR
 from nntcli.ops.winograd import BLOCK, GRADIENT_TILES, Buffers, FilterStrides, Geometry
 
 STRIP = TILE_ROWS * BLOCK

@@ -6,7 +6,7 @@ from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import pieces, share
 from nntcli.kernels.tile import Matrix
 from nntcli.kernels.winograd_lines import Grid, Scratch, from_cells, from_outputs, from_taps
-from nntcli.ops.op import WIDEST_VECTOR
+from nntcli.ops.dividing import WIDEST_VECTOR
 from nntcli.ops.winograd import BLOCK, FilterStrides, Geometry
 
 

@@ -13,7 +13,7 @@ from nntcli.ops.attention import LEAST_QUERIES, Attend, Scoring
 from nntcli.ops.formula import cos, exp, floor, if_greater, maximum, minimum, sin, total, value
 from nntcli.ops.gather import Gather
 from nntcli.ops.map import assign, positions
-from nntcli.ops.matmul import matmul
+from nntcli.ops.matmul import linear, matmul
 from nntcli.ops.reduction import Sum
 from nntcli.ops.rowwise import Softmax
 from nntcli.ops.tensor import PLAIN, View
@@ -173,16 +173,14 @@ class MultiHeadAttention(Attending, WeightedLayer, names="multi_head_attention")
         for name, x in zip(("query", "key", "value"), run.inputs, strict=False):
             weight, bias = run.weights[f"{name}_fc_weight"], run.weights.get(f"{name}_fc_bias")
             projected = run.tensor(name, (run.batch, x.shape[2], weight.shape[1]), exact=False)
-            yield matmul("ru <- rw, wu", rows_of(projected), rows_of(x), weight, bias)
+            yield linear(projected, x, weight, bias)
             yield from remember(run, name, projected)
             heads.append(run.caches.get(name, projected).split(2, self.num_heads))
         query, _, values = heads
         joined = run.tensor("joined", (*query.shape[:3], values.shape[3]), exact=False)
         yield from self.attend(run, joined, heads, query.shape[3] ** -0.5, self.dropout_rate)
         weight, bias = run.weights["fc_weight"], run.weights.get("fc_bias")
-        yield matmul(
-            "ru <- rw, wu", rows_of(run.output), joined.reshape(-1, weight.shape[0]), weight, bias
-        )
+        yield linear(run.output, joined, weight, bias)
         for out in run.outputs[1:]:
             sums = run.tensor("summed_weights", out.shape)
             weights = run.kept("weights" if self.return_attention_weight == "before" else "dropped")

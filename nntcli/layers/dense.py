@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from nntcli.config.values import Count, OneShape, Positive, Shape, Text
-from nntcli.layers.context import InitLayerContext, RunLayerContext, rows_of
+from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.layer import Ops
 from nntcli.layers.weight import DTYPES, Precision
 from nntcli.layers.weighted import WeightedLayer
 from nntcli.ops.formula import value
 from nntcli.ops.gather import Gather
 from nntcli.ops.map import assign
-from nntcli.ops.matmul import matmul
+from nntcli.ops.matmul import linear
 from nntcli.ops.tensor import PLAIN
 
 
@@ -38,13 +38,13 @@ class FullyConnected(WeightedLayer, names="fully_connected"):
         return init.input._replace(width=self.unit)
 
     def forward(self, run: RunLayerContext) -> Ops:
-        y, x, weights = rows_of(run.output), rows_of(run.input), run.weights
-        yield matmul("ru <- rw, wu", y, x, weights["weight"], weights.get("bias"))
+        y, x, weights = run.output, run.input, run.weights
+        yield linear(y, x, weights["weight"], weights.get("bias"))
         if rank := self.lora_rank:
-            low, scaled = (run.tensor(name, (x.shape[0], rank)) for name in ("low", "scaled"))
-            yield matmul("ru <- rw, wu", low, x, weights["loraA"])
+            low, scaled = (run.tensor(name, (*x.shape[:3], rank)) for name in ("low", "scaled"))
+            yield linear(low, x, weights["loraA"])
             yield assign(scaled, value(low) * self.lora_scale)
-            yield matmul("ru <- rw, wu", y, scaled, weights["loraB"], accumulate=True)
+            yield linear(y, scaled, weights["loraB"], accumulate=True)
 
     def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
         return (3,)

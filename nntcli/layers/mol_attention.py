@@ -8,7 +8,7 @@ from nntcli.layers.layer import Ops
 from nntcli.layers.weighted import WeightedLayer
 from nntcli.ops.formula import count, exp, if_greater, sigmoid, tanh
 from nntcli.ops.map import assign, positions
-from nntcli.ops.matmul import matmul
+from nntcli.ops.matmul import linear, matmul
 from nntcli.ops.reduction import Sum
 from nntcli.ops.rowwise import Softmax
 from nntcli.ops.tensor import PLAIN
@@ -42,11 +42,13 @@ class MolAttention(WeightedLayer, names="mol_attention"):
 
     def forward(self, run: RunLayerContext) -> Ops:
         (query, values, state, *lengths), weights, batch = run.inputs, run.weights, run.batch
-        linear, hidden = (run.tensor(name, (batch, self.unit)) for name in ("linear", "hidden"))
+        projected, hidden = (
+            run.tensor(name, (batch, self.unit)) for name in ("projected", "hidden")
+        )
         mixture = run.tensor("mixture", (batch, 1, 1, 3 * self.mol_k))
-        yield matmul("ru <- rw, wu", linear, rows_of(query), weights["fc_w"], weights["fc_bias"])
-        yield assign(hidden, tanh(linear))
-        yield matmul("ru <- rw, wu", rows_of(mixture), hidden, weights["fc_proj_w"])
+        yield linear(projected, query, weights["fc_w"], weights["fc_bias"])
+        yield assign(hidden, tanh(projected))
+        yield linear(mixture, hidden, weights["fc_proj_w"])
 
         step, width, share = mixture.parts(3, 3)
         centres, logits, shares = (

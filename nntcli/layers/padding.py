@@ -5,7 +5,7 @@ from functools import partial
 from typing import Annotated
 
 from nntcli.config.values import Kind, integer, items, require
-from nntcli.ops.op import ceil_div
+from nntcli.ops.dividing import ceil_div
 from nntcli.ops.window import Slide
 
 Pairs = tuple[int, int]

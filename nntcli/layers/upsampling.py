@@ -8,9 +8,9 @@ from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.convolution import FEW_CHANNELS
 from nntcli.layers.layer import Layer, Ops
 from nntcli.layers.padding import slides
+from nntcli.ops.dividing import cached_groups
 from nntcli.ops.formula import total, value
 from nntcli.ops.map import assign
-from nntcli.ops.op import cached_groups
 from nntcli.ops.pooling import Pool
 from nntcli.ops.tensor import CHANNELS_LAST, View
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from nntcli import system
 from nntcli.errors import NntcliError
-from nntcli.ops.op import round_up
+from nntcli.ops.dividing import round_up
 from nntcli.ops.swap import FILE_SPAN
 from nntcli.ops.tensor import ITEM_BYTES, Tensor, View
 

@@ -9,9 +9,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nntcli.graph.passes import as_transposition
+from nntcli.ops.dividing import WIDEST_VECTOR, cut, even_share
 from nntcli.ops.flow import Gap
 from nntcli.ops.map import assign
-from nntcli.ops.op import WIDEST_VECTOR, Op, Phase, Site, cut, even_share
+from nntcli.ops.op import Op, Phase, Site
 from nntcli.ops.step import Step
 from nntcli.ops.swap import SwapIn, SwapOut
 from nntcli.ops.tensor import Role, Tensor, View

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from nntcli.ops.blocking import TILE_ROWS, WANTED_TASKS, WIDEST_PANEL
 from nntcli.ops.controls import CLOCK
+from nntcli.ops.dividing import WIDEST_VECTOR, ceil_div, regions, round_up
 from nntcli.ops.map import stream_of
-from nntcli.ops.op import WIDEST_VECTOR, Input, MaybeInput, Op, Output, ceil_div, round_up
-from nntcli.ops.product import regions
+from nntcli.ops.op import Input, MaybeInput, Op, Output
 from nntcli.ops.reduction import Sum
 from nntcli.ops.tensor import Role, View, new_tensor
 

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from nntcli.ops.op import CACHED_FLOATS, WIDEST_VECTOR, ceil_div, even_share, round_up
+from nntcli.ops.dividing import CACHED_FLOATS, WIDEST_VECTOR, ceil_div, even_share, round_up
 
 TILE_ROWS = 6
 WIDEST_PANEL = 64
@@ -14,10 +14,10 @@ SUM_FLOATS = 65536
 PACKED_FLOATS = 65536
 MOST_DEPTH = 512
 MOST_COLUMNS = 320
-# So few sums stay in the nearest cache; a long depth then streams past them best in short pieces.
-NEAR_FLOATS = 4096
-STREAMING_DEPTH = 32
-# So few rows wait for a large b to come from memory.
+# So few sums stay in the nearest cache, where short pieces of a long depth can join them.
+NEAR_SUMS = 4096
+NEAR_DEPTH = 32
+# So few rows wait for a large b to come from memory: the product is "streaming".
 FEW_ROWS = 18
 FEW_ROWS_SUMS = 8192
 FEW_ROWS_DEPTH = 8
@@ -65,8 +65,8 @@ def choose_blocks(sizes: Sizes, may_split: bool, is_shared: bool, is_streaming: 
         else:
             break
     most_depth = min(MOST_DEPTH, PACKED_FLOATS // block_columns)
-    if parts > 1 and block_rows * block_columns <= NEAR_FLOATS:
-        most_depth = STREAMING_DEPTH
+    if parts > 1 and block_rows * block_columns <= NEAR_SUMS:
+        most_depth = NEAR_DEPTH
     block_depth = even_share(max(ceil_div(depth, parts), 1), most_depth, WIDEST_VECTOR)
     return Blocks(block_rows, block_columns, block_depth, parts)
 

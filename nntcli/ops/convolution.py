@@ -6,11 +6,12 @@ Images are B:C:H:W, and filters F:C/groups:H:W. Written images are channels-last
 from collections.abc import Iterator
 from math import gcd
 
+from nntcli.ops.dividing import cached_groups, ceil_div
 from nntcli.ops.formula import PRODUCT
 from nntcli.ops.map import assign
 from nntcli.ops.matmul import matmul
 from nntcli.ops.movement import Pad
-from nntcli.ops.op import Op, cached_groups, ceil_div
+from nntcli.ops.op import Op
 from nntcli.ops.tensor import CHANNELS_LAST, PLAIN, Role, View, new_tensor
 from nntcli.ops.window import Slide
 from nntcli.ops.winograd import WinogradGradient, choose_geometry, winograd_convolve

@@ -7,7 +7,8 @@ The table is [planes, entries, width] and the picked values [planes, picks, widt
 from typing import NamedTuple
 
 from nntcli.ops.controls import BAD_INDEX
-from nntcli.ops.op import TASK_FLOATS, Input, Op, Output, Updated, ceil_div, even_share
+from nntcli.ops.dividing import TASK_FLOATS, ceil_div, even_share
+from nntcli.ops.op import Input, Op, Output, Updated
 from nntcli.ops.tensor import View
 
 MOST_SCANS = 8

@@ -10,17 +10,9 @@ from zlib import crc32
 from nntcli.ops.axes import Axis, Table, Walk, axes_of, extent, merge, walk
 from nntcli.ops.bytecode import Code, Routine, assemble, decode, encode
 from nntcli.ops.controls import CLOCK
+from nntcli.ops.dividing import TASK_FLOATS, WIDEST_VECTOR, ceil_div, even_share, round_up
 from nntcli.ops.formula import Formula, Operation, Term, value
-from nntcli.ops.op import (
-    TASK_FLOATS,
-    WIDEST_VECTOR,
-    Inputs,
-    Op,
-    Outputs,
-    ceil_div,
-    even_share,
-    round_up,
-)
+from nntcli.ops.op import Inputs, Op, Outputs
 from nntcli.ops.tensor import Layout, Role, Tensor, View, new_tensor
 
 # Each instruction runs over a tile: enough to hide the dispatch, and few enough to stay cached.

@@ -17,10 +17,11 @@ from nntcli.ops.blocking import (
     count_blocks,
     waits_for_memory,
 )
+from nntcli.ops.dividing import CACHED_FLOATS, WIDEST_VECTOR, ceil_div, regions, round_up
 from nntcli.ops.formula import PRODUCT
 from nntcli.ops.map import assign, slot_bytes
-from nntcli.ops.op import CACHED_FLOATS, WIDEST_VECTOR, Input, MaybeInput, Op, ceil_div, round_up
-from nntcli.ops.product import Product, regions
+from nntcli.ops.op import Input, MaybeInput, Op
+from nntcli.ops.product import Product
 from nntcli.ops.tensor import Role, View, new_tensor
 
 MOST_UNPACKED_ROWS = 32
@@ -217,3 +218,11 @@ def matmul(
         a, a_letters, b, b_letters = b, b_letters, a, a_letters
     epilogue = assign(out, PRODUCT + out if accumulate else PRODUCT)
     return MatMul(epilogue, (out_letters, a_letters, b_letters), a, b, bias)
+
+
+def linear(
+    out: View, x: View, weight: View, bias: View | None = None, accumulate: bool = False
+) -> MatMul:
+    """x @ weight + bias, on the rows of plain views."""
+    rows = out.reshape(-1, weight.shape[1]), x.reshape(-1, weight.shape[0])
+    return matmul("ru <- rw, wu", *rows, weight, bias, accumulate)

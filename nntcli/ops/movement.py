@@ -4,7 +4,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from nntcli.ops.axes import Axis, Walk, axes_of, extent, merge, walk
-from nntcli.ops.op import TASK_FLOATS, WIDEST_VECTOR, Input, Op, Output, RowOp, ceil_div, even_share
+from nntcli.ops.dividing import TASK_FLOATS, WIDEST_VECTOR, ceil_div, even_share
+from nntcli.ops.op import Input, Op, Output, RowOp
 
 
 class Plane(NamedTuple):

@@ -3,7 +3,8 @@
 Each task sums its own rows into one row of partial results.
 """
 
-from nntcli.ops.op import Input, MaybeInput, Op, Output, RowOp, ceil_div
+from nntcli.ops.dividing import ceil_div
+from nntcli.ops.op import Input, MaybeInput, Op, Output, RowOp
 from nntcli.ops.reduction import part_size
 from nntcli.ops.tensor import Role, View, new_tensor
 

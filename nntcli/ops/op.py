@@ -10,6 +10,7 @@ from enum import StrEnum, auto
 from functools import cache, cached_property
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, dataclass_transform
 
+from nntcli.ops.dividing import TASK_FLOATS, WIDEST_VECTOR, ceil_div, even_share
 from nntcli.ops.machine_code import foreign_name
 from nntcli.ops.tensor import Role, Tensor, View
 
@@ -21,14 +22,6 @@ Updated = Annotated[View, "read", "write"]
 MaybeInput = Annotated[View | None, "read"]
 MaybeOutput = Annotated[View | None, "write"]
 MaybeUpdated = Annotated[View | None, "read", "write"]
-
-WIDEST_VECTOR = 16
-
-TASK_FLOATS = 16384
-"""Elements in a task of a streaming kernel: enough to outweigh claiming the task."""
-
-CACHED_FLOATS = 2**19
-"""An intermediate copy is made of as many samples at a time as fit in this, to stay cached."""
 
 
 class Phase(StrEnum):
@@ -194,24 +187,3 @@ class RowOp(Op):
     @property
     def tasks(self) -> int:
         return ceil_div(self.rows, self.task_rows)
-
-
-def ceil_div(numerator: int, denominator: int) -> int:
-    return -(-numerator // denominator)
-
-
-def round_up(number: int, multiple: int) -> int:
-    return ceil_div(number, multiple) * multiple
-
-
-def even_share(total: int, most: int, multiple: int = 1) -> int:
-    """The size of the fewest equal pieces, each about `most` or less, that cover `total`."""
-    return round_up(ceil_div(total, ceil_div(total, most)), multiple)
-
-
-def cut(total: int, size: int) -> list[range]:
-    return [range(first, min(first + size, total)) for first in range(0, total, size)]
-
-
-def cached_groups(batch: int, sample_floats: int) -> list[range]:
-    return cut(batch, even_share(batch, max(CACHED_FLOATS // sample_floats, 1)))

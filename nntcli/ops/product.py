@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, replace
 from functools import cached_property
-from itertools import accumulate
 from typing import Annotated, Self
 
 from nntcli.ops.axes import Table, Walk
 from nntcli.ops.bytecode import Routine, assemble
 from nntcli.ops.formula import PRODUCT, Operation, in_order, substitute, value
 from nntcli.ops.map import Map, assign, assign_all, operand
-from nntcli.ops.op import WIDEST_VECTOR, MaybeInput, MaybeUpdated, Op, round_up
+from nntcli.ops.op import MaybeInput, MaybeUpdated, Op
 from nntcli.ops.reduction import Sum
 from nntcli.ops.tensor import Role, Tensor, View, new_tensor
 from nntcli.ops.update import ApplyGradient
@@ -109,8 +108,3 @@ class Product(Op):
         yield assign_all(
             dict(zip(self.epilogue.outputs, substitute(formulas, stored), strict=True))
         )
-
-
-def regions(*floats: int) -> list[int]:
-    """Where pieces of a workspace of those sizes start, and where the last one ends."""
-    return list(accumulate((round_up(size, WIDEST_VECTOR) for size in floats), initial=0))

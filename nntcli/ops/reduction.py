@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from nntcli.ops.axes import Axis, Walk, axes_of, extent, merge, walk
 from nntcli.ops.controls import LOSS
+from nntcli.ops.dividing import TASK_FLOATS, WIDEST_VECTOR, ceil_div, even_share
 from nntcli.ops.formula import total, value
 from nntcli.ops.map import assign
-from nntcli.ops.op import TASK_FLOATS, WIDEST_VECTOR, Input, Op, Output, ceil_div, even_share
+from nntcli.ops.op import Input, Op, Output
 from nntcli.ops.tensor import Role, View, new_tensor
 
 MOST_PARTS = 64

@@ -2,7 +2,8 @@
 
 from enum import IntEnum
 
-from nntcli.ops.op import Input, MaybeInput, Op, Output, RowOp, Updated, even_share
+from nntcli.ops.dividing import even_share
+from nntcli.ops.op import Input, MaybeInput, Op, Output, RowOp, Updated
 
 
 class Encoding(IntEnum):

@@ -5,8 +5,9 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Annotated
 
+from nntcli.ops.dividing import ceil_div, cut, round_up
 from nntcli.ops.matmul import MOST_UNPACKED_ROWS, MatMul
-from nntcli.ops.op import Op, ceil_div, cut, round_up
+from nntcli.ops.op import Op
 from nntcli.ops.tensor import View
 
 LEAST_GROUP = 4

@@ -2,7 +2,8 @@
 
 from nntcli.ops.axes import Table
 from nntcli.ops.controls import BAD_TRANSFER
-from nntcli.ops.op import Input, Op, Output, Updated, ceil_div
+from nntcli.ops.dividing import ceil_div
+from nntcli.ops.op import Input, Op, Output, Updated
 from nntcli.ops.tensor import ITEM_BYTES, View
 
 FILE_SPAN = 2**46

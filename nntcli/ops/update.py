@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from nntcli.ops.op import TASK_FLOATS, Input, MaybeInput, MaybeUpdated, Op, Updated, ceil_div
+from nntcli.ops.dividing import TASK_FLOATS, ceil_div
+from nntcli.ops.op import Input, MaybeInput, MaybeUpdated, Op, Updated
 
 
 class Coefficients(NamedTuple):

@@ -12,20 +12,11 @@ from typing import NamedTuple
 
 from nntcli.ops.axes import Axis, Walk, walk
 from nntcli.ops.blocking import TILE_ROWS, WANTED_TASKS, WIDEST_PANEL
+from nntcli.ops.dividing import WIDEST_VECTOR, ceil_div, cut, even_share, regions, round_up
 from nntcli.ops.formula import PRODUCT
 from nntcli.ops.map import assign, slot_bytes
-from nntcli.ops.op import (
-    WIDEST_VECTOR,
-    Input,
-    MaybeInput,
-    Op,
-    Output,
-    ceil_div,
-    cut,
-    even_share,
-    round_up,
-)
-from nntcli.ops.product import Product, regions
+from nntcli.ops.op import Input, MaybeInput, Op, Output
+from nntcli.ops.product import Product
 from nntcli.ops.tensor import Role, View, new_tensor
 from nntcli.ops.window import Slide
 

@@ -38,7 +38,7 @@ class EpochLog:
             if finished_epochs and (end := self._end_of(finished_epochs)) is not None:
                 os.truncate(path, end)
             else:
-                notice(f"The earlier {path} is kept as {keep_aside(path)}.")
+                keep_aside(path, notice)
                 path.resolve().unlink()
         self._append("")
 

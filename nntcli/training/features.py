@@ -42,20 +42,18 @@ class FeatureSession(Session):
         fronts = {f"{name}'s front": (front, dataset) for name, (_, dataset) in data.items()}
         super().__init__(back, engine, cached, others=fronts)
 
-    def extract(self, progress: Callable[[str, float], None]) -> None:
-        """Once the weights are there."""
-        for name, arrays in self._stored.items():
-            data, done = self.passes[f"{name}'s front"], 0
-            for batch in data.batches():
-                progress(f"caching the features of {name}", done / data.samples)
-                # The step may overwrite what it is given.
-                given = [batch.inputs[number] for number in self._passed_on] + batch.labels
-                for array, values in zip(arrays[-len(given) :], given, strict=True):
-                    self._write(array, done, values)
-                batch.run()
-                for array, values in zip(arrays, batch.outputs, strict=False):
-                    self._write(array, done, values)
-                done += batch.size
+    def prepare(self, name: str, progress: Callable[[str, float], None]) -> None:
+        data, arrays, done = self.passes[f"{name}'s front"], self._stored[name], 0
+        for batch in data.batches():
+            progress(f"caching the features of {name}", done / data.samples)
+            # The step may overwrite what it is given.
+            given = [batch.inputs[number] for number in self._passed_on] + batch.labels
+            for array, values in zip(arrays[-len(given) :], given, strict=True):
+                self._write(array, done, values)
+            batch.run()
+            for array, values in zip(arrays, batch.outputs, strict=False):
+                self._write(array, done, values)
+            done += batch.size
         progress("", 1)
 
     def _write(self, array: StoredArray, sample: int, values: Array) -> None:

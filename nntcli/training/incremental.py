@@ -85,8 +85,8 @@ class Incremental(Instance):
 def vocabulary_of(model: Model) -> int:
     """The number of tokens of a model that can continue a sequence; others are refused."""
     port, *other_inputs = model.ports.inputs
-    (name, number), *other_outputs = model.graph.outputs
-    channels, _, choices = model.graph.nodes[name].output_shapes[number]
+    output, *other_outputs = model.graph.outputs
+    channels, _, choices = model.graph.shape_of(output)
     if (
         other_inputs
         or other_outputs

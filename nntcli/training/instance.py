@@ -11,7 +11,7 @@ import numpy as np
 
 from nntcli import system
 from nntcli.data.loader import LOADER_KERNELS
-from nntcli.errors import InputError, RunError, size_text
+from nntcli.errors import InputError, RunError
 from nntcli.formats.checkpoint import Array, Checkpoint, Contents
 from nntcli.formats.transfer import Found, find_weights
 from nntcli.graph.lowering import Mode
@@ -26,6 +26,7 @@ from nntcli.runtime.engine import Engine
 from nntcli.runtime.program import Program
 from nntcli.training.model import Model
 from nntcli.training.planning import Job, Planning, check_measured
+from nntcli.wording import size_text
 
 
 class BoundStep:

@@ -114,8 +114,7 @@ class Keeper:
         )
         own = self.best if path == self._targets.best else self.last
         is_own = own is not None and own.resolve() == path.resolve()
-        if kept := save_weights(path, checkpoint, progress, keep_earlier=not is_own):
-            self._notice(f"The earlier {path} is kept as {kept}.")
+        save_weights(path, checkpoint, progress, keeping=None if is_own else self._notice)
 
     def _set_best_aside(self, progress: Progress) -> None:
         """In a file without a name, since a copy in memory could break the budget."""

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from nntcli.config.values import number
 from nntcli.data.preparation import Preparation
-from nntcli.errors import InputError, nearest
+from nntcli.errors import InputError
 from nntcli.training.model import Model
 from nntcli.training.scoring import Score, classes_among, tallies_for
+from nntcli.wording import nearest
 
 LESS_IS_BETTER = ("loss", "mae", "rmse")
 OF_ONE_CLASS = ("precision", "recall")

@@ -139,12 +139,6 @@ class Model:
             for node in graph.losses
             if isinstance(node.layer, Labelled)
         ]
-        outputs = [
-            Port(name, graph.nodes[name].output_shapes[number]) for name, number in graph.outputs
-        ]
-        labels = (
-            labels
-            if labels and (self.mode is not Mode.INFER or self.spec.model.loss == "none")
-            else outputs
-        )
+        if not labels or (self.mode is Mode.INFER and self.spec.model.loss != "none"):
+            labels = [Port(end.layer, graph.shape_of(end)) for end in graph.outputs]
         return Ports(inputs, labels, len(labels) > len(self.spec.model.label_layers) == 1)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from math import sqrt
 
-from nntcli.config.spec import OPTIMIZERS, AdamW, OptimizerKeys, ScheduleKeys, Sgd
+from nntcli.config.optimizers import AdamW, OptimizerKeys, ScheduleKeys, Sgd, name_of
 from nntcli.layers.weight import Weight
 from nntcli.ops.map import assign
 from nntcli.ops.op import Op
@@ -17,7 +17,7 @@ class Optimizer:
         self, keys: OptimizerKeys, schedule: ScheduleKeys, weights: Iterable[Weight]
     ) -> None:
         self._keys, self._schedule = keys, schedule
-        self.name = next(name for name, kind in OPTIMIZERS.items() if type(keys) is kind)
+        self.name = name_of(keys)
         self.coefficients = new_tensor("coefficients", (len(Coefficients._fields),), Role.CONTROL)
         names = ("m", "v") if not isinstance(keys, Sgd) else ("velocity",) if keys.momentum else ()
         trained = [weight for weight in weights if weight.is_trained]

@@ -6,22 +6,22 @@ from functools import cached_property
 from typing import NamedTuple
 
 from nntcli import system
-from nntcli.errors import InputError, size_text
+from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode, can_split
 from nntcli.memory.budget import Fitter
 from nntcli.memory.cost import seconds
 from nntcli.memory.plan import RunPlan
 from nntcli.memory.pool import total_bytes
 from nntcli.memory.swapping import Absent, Stream
-from nntcli.ops.op import ceil_div, round_up
+from nntcli.ops.dividing import ceil_div, round_up
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import Role, new_tensor
 from nntcli.training.footprint import LATE_BYTES, peak_bytes, runtime_bytes, usual_startup_bytes
 from nntcli.training.model import Model
+from nntcli.wording import size_text
 
 MIB = 2**20
 MOST_PIECES = 64
-MOST_BATCH = 4096
 SPLIT_HANDICAP = 0.05
 """A split batch rounds differently, so it has to be clearly quicker."""
 
@@ -185,25 +185,3 @@ def _unmet(model: Model, least: int) -> InputError:
         f"a memory budget of {size_text(model.spec.model.memory_budget or 0)} cannot be met",
         f"The smallest that can is {ceil_div(least, MIB)}MiB.",
     )
-
-
-def largest_batch(model: Model, limit: int, may_swap: bool) -> int:
-    """That fits whole, up to `MOST_BATCH`; or 0. Memory is nearly linear in it, so few tries do."""
-
-    def peak(batch: int) -> int:
-        planning = Planning(usual_jobs(model, batch))
-        choices = [planning.plain, *([planning.aiming_at(Aim(batch, 0))] if may_swap else [])]
-        return min(choice.outcome.peak for choice in choices)
-
-    peaks = {batch: peak(batch) for batch in {1, max(model.spec.model.batch_size, 2)}}
-    while peaks[1] <= limit:
-        low = max(batch for batch, size in peaks.items() if size <= limit)
-        high = min((batch for batch in peaks if batch > low), default=MOST_BATCH + 1)
-        if high <= low + 1:
-            return low
-        other = high if high in peaks else 1
-        slope = max((peaks[other] - peaks[low]) / (other - low), 1)
-        guess = low + int((limit - peaks[low]) / slope) if len(peaks) < 8 else (low + high) // 2
-        guess = min(max(guess, low + 1), high - 1)
-        peaks[guess] = peak(guess)
-    return 0

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from math import cos, pi
 
-from nntcli.config.spec import Cosine, Exponential, Linear, ScheduleKeys, Stepwise
+from nntcli.config.optimizers import Cosine, Exponential, Linear, ScheduleKeys, Stepwise
 
 
 def learning_rate(schedule: ScheduleKeys, iteration: int) -> float:

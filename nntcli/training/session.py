@@ -1,6 +1,6 @@
 """An instance of a model together with its data sets."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,10 +47,13 @@ class Session(Instance):
         jobs = dict.fromkeys(job for _, own in self._data.values() for job in own)
         super().__init__(engine, list(jobs), weights)
 
-    def _bind_all(self) -> None:
-        self.passes = {name: self._prepare(*data) for name, data in self._data.items()}
+    def prepare(self, name: str, progress: Callable[[str, float], None]) -> None:
+        """Call it for each set once the weights are there, and again if its samples change."""
 
-    def _prepare(self, dataset: Dataset, jobs: list[Job]) -> Pass:
+    def _bind_all(self) -> None:
+        self.passes = {name: self._bind_pass(*data) for name, data in self._data.items()}
+
+    def _bind_pass(self, dataset: Dataset, jobs: list[Job]) -> Pass:
         loader, steps = Loader(self._engine, dataset, self.model.spec.model.batch_size), {}
         for job in jobs:
             step = steps[job.batch] = self.bind(job, loader.place_of)

@@ -10,6 +10,7 @@ from nntcli.data.dataset import Dataset
 from nntcli.errors import InputError
 from nntcli.formats.weight_files import read_header
 from nntcli.graph.node import create_node
+from nntcli.wording import listed, value_text
 
 Settings = dict[str, str]
 
@@ -24,7 +25,7 @@ MOST_SHOWN, MOST_LETTERS = 5, 40
 
 
 def model_settings(spec: ModelSpec, seed: int, shuffle: bool) -> Settings:
-    settings = {"seed": str(seed), "shuffle": str(shuffle).lower()} | _changed("model", spec.model)
+    settings = {"seed": str(seed), "shuffle": value_text(shuffle)} | _changed("model", spec.model)
     for name, keys in (("optimizer", spec.optimizer), ("schedule", spec.schedule)):
         settings |= {f"{name}.type": type(keys).__name__.lower()} | _changed(name, keys)
     for name in (name for name in LEARNED_FROM if name in spec.data):
@@ -42,39 +43,41 @@ def data_settings(sets: Mapping[str, Dataset]) -> Settings:
 
 def check_same(path: Path, settings: Settings, but: Collection[str] = ()) -> None:
     """A file without a record, such as NNTrainer's, goes with any settings."""
-    if not (text := read_header(path).metadata.get("settings")):
+    if not (saved := _recorded(path)):
         return
-    try:
-        saved = dict(json.loads(text))
-    except (ValueError, TypeError, RecursionError):
-        raise InputError(path, "its record of the run's settings is damaged") from None
     differences = [
         f"{key} was {_shown(saved.get(key))} and is now {_shown(settings.get(key))}"
         for key in settings | saved
         if key not in but and saved.get(key) != settings.get(key)
     ]
-    if len(differences) > MOST_SHOWN:
-        differences[MOST_SHOWN:] = [f"and {len(differences) - MOST_SHOWN} more"]
     if differences:
         hint = f"Undo that, or start a new run: without resuming, or with --weights {path}."
-        raise InputError(path, f"this is another run: {'; '.join(differences)}", hint)
+        raise InputError(
+            path, f"this is another run: {listed(differences, MOST_SHOWN, '; ')}", hint
+        )
+
+
+def check_held_out(path: Path, held_out: Dataset) -> None:
+    """In a changed training set, the same split would draw rows that were trained on."""
+    if (recorded := _recorded(path).get(SAMPLES[1])) and recorded != held_out.fingerprint:
+        cause = "the training set has changed since, so the rows that were held out are not known"
+        raise InputError(path, cause, "Score other samples with --set test_set.path=FILE.")
+
+
+def _recorded(path: Path) -> Settings:
+    try:
+        return dict(json.loads(read_header(path).metadata.get("settings") or "{}"))
+    except (ValueError, TypeError, RecursionError):
+        raise InputError(path, "its record of the run's settings is damaged") from None
 
 
 def _changed(section: str, keys: Keys) -> Settings:
     """Defaults are left out, so that a key which a later nntcli adds refuses no older run."""
     return {
-        f"{section}.{name}": _text(value)
-        for name, value in keys.values().items()
-        if value != keys.declared()[name].default
-        and name not in FREE_KEYS
-        and not isinstance(value, Path)
+        f"{section}.{name}": value_text(value)
+        for name, value in keys.unusual().items()
+        if name not in FREE_KEYS and not isinstance(value, Path)
     }
-
-
-def _text(value: object) -> str:
-    if type(value) is tuple:
-        return ",".join(map(_text, value))
-    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _shown(value: object) -> str:

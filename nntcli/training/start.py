@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from nntcli.config.source import Notice, is_within
 from nntcli.data.preparation import Preparation
-from nntcli.errors import nearest
 from nntcli.formats.transfer import find_weights
 from nntcli.formats.weight_files import read_preparation
 from nntcli.ops.controls import CLOCK
 from nntcli.training.instance import Instance
 from nntcli.training.model import Model
+from nntcli.wording import listed, nearest
 
 MOST_LISTED = 8
 
@@ -68,6 +68,4 @@ def set_first_weights(instance: Instance, start: Start, seed: int, notice: Notic
 
 
 def _listed(weights: Iterable[str]) -> str:
-    names = list(weights)
-    more = f" and {len(names) - MOST_LISTED} more" * (len(names) > MOST_LISTED)
-    return ", ".join(names[:MOST_LISTED]) + more or "nothing"
+    return listed(weights, MOST_LISTED) or "nothing"

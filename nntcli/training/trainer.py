@@ -16,7 +16,7 @@ from nntcli.training.instance import BoundStep
 from nntcli.training.keeper import Keeper, Result
 from nntcli.training.loss_scale import LossScale
 from nntcli.training.metrics import Metrics
-from nntcli.training.options import TrainOptions as TrainOptions
+from nntcli.training.options import TrainOptions
 from nntcli.training.run_files import latest_of
 from nntcli.training.scoring import Score, score
 from nntcli.training.session import Session

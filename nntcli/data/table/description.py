@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,14 +48,11 @@ class TableFacts(NamedTuple):
     label: ColumnFacts
     classes: list[str]  # none if the label is a number to predict
     numbers_are_names: bool  # the classes are numbers, but not 0, 1, ...: list it in `categories`
-    has_header: bool
 
 
-def describe_table(
-    path: Path, label: str | None, listener: Listener, keys: TableKeys | None = None
-) -> TableFacts:
+def describe_table(path: Path, label: str | None, listener: Listener) -> TableFacts:
     """The label is a column's name or number, by default the last."""
-    keys = replace(keys or TableKeys(), label=(label,) if label else ())
+    keys = TableKeys(label=(label,) if label else ())
     with ExitStack() as files:
         source = Source.open(path, keys, listener, files)
     return system.run_in_child(lambda: _describe(source, listener))
@@ -76,7 +72,6 @@ def _describe(source: Source, listener: Listener) -> TableFacts:
         facts,
         classes,
         facts.is_numeric and sorted(label.numbers) != list(range(len(classes))) and bool(classes),
-        bool(source.layout.header_line),
     )
 
 

@@ -13,7 +13,8 @@ from nntcli.data.preparation import Feature
 from nntcli.data.stored import CHUNK_BYTES, FLOAT32, StoredArray
 from nntcli.data.table.cells import finder
 from nntcli.data.table.parsing import Parsed
-from nntcli.errors import InputError, nearest
+from nntcli.errors import InputError
+from nntcli.wording import nearest
 
 UNKNOWN = -1
 

@@ -1,6 +1,6 @@
 """Fits a table's columns to a model's inputs and labels."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -12,6 +12,7 @@ from nntcli.data.checks import check_class_names, fits
 from nntcli.data.ports import Port
 from nntcli.data.preparation import Feature
 from nntcli.errors import InputError
+from nntcli.wording import listed
 
 
 def row_port(port: Port, window: int) -> Port:
@@ -47,7 +48,7 @@ def check_input(features: Sequence[Feature], port: Port, window: int, path: Path
     if window * width == port.shape.size and (window == 1 or fits((window, width), port.shape)):
         return
     widest = sorted(features, key=lambda feature: -feature.width)
-    shown = _listed(f.name + f" as {f.width} categories" * (f.width > 1) for f in widest)
+    shown = listed((f.name + f" as {f.width} categories" * (f.width > 1) for f in widest), 12)
     cause = f"its columns ({shown}) give {width} value(s), but [{port.layer}] takes {port.shape}"
     hint = (
         f"Write `input_shape = 1:{window}:{width}`, or choose columns with 'columns' or 'ignore'."
@@ -73,13 +74,8 @@ def share_labels(labels: list[Feature], ports: Sequence[Port], path: str) -> lis
             if label.categories:
                 check_class_names(label.categories, port, f"{path}, column '{label.name}'")
         if len(share) not in allowed:
-            shown = _listed(label.name for label in share)
+            shown = listed((label.name for label in share), 12)
             cause = f"the label is {shown}, but [{port.layer}] outputs {port.shape}"
             hint = f"Give it `unit = {len(share)}`, or a softmax for classes; or change 'label'."
             raise InputError(path, cause, hint)
     return shares
-
-
-def _listed(names: Iterable[str]) -> str:
-    shown = list(names)
-    return ", ".join(shown[:12]) + ", ..." * (len(shown) > 12)

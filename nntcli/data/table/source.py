@@ -14,11 +14,13 @@ from numpy.typing import NDArray
 from nntcli.config.data_sets import TableKeys
 from nntcli.data.cache import decoded, stamp
 from nntcli.data.listener import Listener
+from nntcli.data.readers import require_file
 from nntcli.data.stored import table_place
 from nntcli.data.table.cells import as_name, finder, read_numbers
 from nntcli.data.table.layout import Layout, detect_layout
 from nntcli.data.table.text import Lines, has_width, records
-from nntcli.errors import InputError, nearest
+from nntcli.errors import InputError
+from nntcli.wording import nearest
 
 BLOCK_CHARACTERS = 2**17
 TOTALS = ("total", "totals", "grand total", "sum")
@@ -42,9 +44,7 @@ class Source:
     @classmethod
     def open(cls, path: Path, keys: TableKeys, listener: Listener, files: ExitStack) -> "Source":
         try:
-            if not path.is_file():
-                cause = "this is not a file" if path.exists() else "there is no such file"
-                raise InputError(path, cause)
+            require_file(path)
             key = stamp([path]), keys.header, keys.delimiter, keys.decimal, keys.encoding
         except OSError as error:
             raise InputError(path, f"cannot read the file: {error.strerror}") from None

@@ -27,7 +27,7 @@ def require(condition: object, what: str) -> None:
 def sample_shape(operand: Operand) -> Shape:
     """The axes after the batch end at W."""
     require(operand.shape and 1 < len(operand.shape) < 5, "with other than 2 to 4 known axes")
-    return Shape(*(1, 1, *(operand.shape or ())[1:])[-3:])
+    return Shape.of((operand.shape or ())[1:])
 
 
 class Source(NamedTuple):

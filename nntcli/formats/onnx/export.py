@@ -46,7 +46,7 @@ def to_onnx(
         node = graph.nodes[end.layer]
         name = f"{Connection(node.section.name, end.output)}:output"
         builder.nodes.append(helper.make_node("Identity", [values[end].name], [name], name))
-        outputs.append(_port(name, node.output_shapes[end.output]))
+        outputs.append(_port(name, graph.shape_of(end)))
     model = helper.make_model(
         helper.make_graph(
             builder.nodes, "model", inputs, outputs, list(builder.initializers.values())

@@ -119,7 +119,7 @@ def _fold_bias(draft: Draft, x: Operand, bias: NDArray[Any] | None) -> bool:
 
 
 def _constant_layer(draft: Draft, values: NDArray[Any]) -> str:
-    shape = Shape(*(1, 1, 1, *values.shape)[-3:])
+    shape = Shape.of(values.shape)
     name = draft.add("constant", "weight", [], dim=shape, trainable=False)
     draft.weights[f"{name}:weight"] = values.astype(np.float32)
     return name

@@ -13,6 +13,7 @@ from nntcli.formats.onnx.draft import Draft, UnmappableError, sample_shape
 from nntcli.formats.onnx.import_images import image_shape
 from nntcli.formats.onnx.importers import IMPORTERS
 from nntcli.formats.onnx.nodes import Node, Operand, Reader
+from nntcli.wording import listed
 
 MOST_NAMED = 3
 
@@ -32,7 +33,7 @@ def from_onnx(
         if fault := _map(draft, node):
             unmapped.setdefault(fault, []).append(node.name)
     if unmapped:
-        lines = (f"{fault}: {_listed(names)}" for fault, names in unmapped.items())
+        lines = (f"{fault}: {listed(names, MOST_NAMED)}" for fault, names in unmapped.items())
         cause = "\n  ".join(["nntcli has no layer for these operators:", *lines])
         raise InputError(path, f"{cause}\nNothing was written")
     if not reader.inputs or not set(ends) <= draft.sources.keys():
@@ -79,8 +80,3 @@ def _finish(draft: Draft, output: Operand | None, name: str, is_one_of_several: 
         layer = draft.layer_of(output)
     if is_one_of_several:
         draft.add(name, "identity", [layer])
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - MOST_NAMED} more" * (len(names) > MOST_NAMED)
-    return ", ".join(names[:MOST_NAMED]) + more

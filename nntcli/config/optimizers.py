@@ -1,0 +1,123 @@
+"""The keys of optimizers and schedules, from wherever a file has them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from nntcli.config.keys import Keys, choose
+from nntcli.config.overrides import inherit
+from nntcli.config.source import (
+    Entry,
+    Notice,
+    Section,
+)
+from nntcli.config.values import (
+    Count,
+    Flag,
+    Fraction,
+    Indices,
+    NonNegative,
+    NonNegatives,
+    Positive,
+)
+
+SCHEDULE_KEYS = ("learning_rate", "decay_rate", "decay_steps")
+OLD_OPTIMIZER_KEYS = (*SCHEDULE_KEYS, "beta1", "beta2", "epsilon")
+
+
+class Sgd(Keys):
+    momentum: Fraction = 0.0
+
+
+class Adam(Keys):
+    beta1: Fraction = 0.9
+    beta2: Fraction = 0.999
+    epsilon: Positive = 1e-7
+    torch_ref: Flag = False
+
+
+class AdamW(Adam):
+    epsilon: Positive = 1e-8
+    weight_decay: NonNegative = 0.0
+
+
+class Constant(Keys):
+    learning_rate: NonNegative
+
+
+class Exponential(Constant):
+    decay_rate: Positive
+    decay_steps: Count
+
+
+class Stepwise(Keys):
+    learning_rate: NonNegatives
+    iteration: Indices
+
+
+class Linear(Keys):
+    max_learning_rate: NonNegative
+    min_learning_rate: NonNegative
+    decay_steps: Count
+
+
+class Cosine(Linear):
+    pass
+
+
+OptimizerKeys = Sgd | Adam
+ScheduleKeys = Constant | Stepwise | Linear
+OPTIMIZERS: dict[str, type[OptimizerKeys]] = {"sgd": Sgd, "adam": Adam, "adamw": AdamW}
+SCHEDULES: dict[str, type[ScheduleKeys]] = {
+    "constant": Constant,
+    "exponential": Exponential,
+    "step": Stepwise,
+    "linear": Linear,
+    "cosine": Cosine,
+}
+
+
+def read_optimizer(
+    model: Section, optimizer: Section, special: Mapping[str, Section], notice: Notice
+) -> tuple[OptimizerKeys, ScheduleKeys]:
+    _move_old_optimizer_keys(model, optimizer, notice)
+    kind = choose(optimizer, OPTIMIZERS, "optimizer", default="adam")
+    keys = kind.parse(optimizer, others=("type", *SCHEDULE_KEYS))
+    return keys, _schedule(optimizer, keys, special.get("learningratescheduler"), notice)
+
+
+def name_of(keys: OptimizerKeys | ScheduleKeys) -> str:
+    return next(name for name, kind in (OPTIMIZERS | SCHEDULES).items() if type(keys) is kind)
+
+
+def _move_old_optimizer_keys(model: Section, optimizer: Section, notice: Notice) -> None:
+    """NNTrainer's older files describe the optimizer in [Model]."""
+    for key, new_key in {"optimizer": "type", **{key: key for key in OLD_OPTIMIZER_KEYS}}.items():
+        if entry := model.entries.pop(key, None):
+            inherit(optimizer, new_key, entry, notice)
+
+
+def _schedule(
+    optimizer: Section, optimizer_keys: OptimizerKeys, scheduler: Section | None, notice: Notice
+) -> ScheduleKeys:
+    section = scheduler or replace(optimizer, entries={})
+    decays = (section.entries | optimizer.entries).keys() & {"decay_rate", "decay_steps"}
+    kind = choose(section, SCHEDULES, "schedule", "exponential" if decays else "constant")
+    for key, entry in optimizer.entries.items():
+        if key == "learning_rate" and issubclass(kind, Linear):
+            inherit(section, "max_learning_rate", entry, notice)
+        elif key in SCHEDULE_KEYS:
+            inherit(section, key, entry, notice)
+    if issubclass(kind, Constant):
+        usual_rate = "1e-4" if isinstance(optimizer_keys, Sgd) else "1e-3"
+        section.entries.setdefault("learning_rate", Entry(usual_rate, section.origin))
+    keys = kind.parse(section, others=("type",))
+    if isinstance(keys, Exponential) and keys.decay_rate > 1:
+        raise section.error("decay_rate", "a 'decay_rate' above 1 makes the rate grow without end")
+    if isinstance(keys, Stepwise) and (
+        len(keys.learning_rate) != len(keys.iteration) + 1
+        or sorted({*keys.iteration}) != [*keys.iteration]
+    ):
+        raise section.error(
+            "iteration", "'iteration' must rise, and have one value fewer than 'learning_rate'"
+        )
+    return keys
