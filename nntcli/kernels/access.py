@@ -25,6 +25,8 @@ from nntcli.kernels.language import (
 from nntcli.kernels.target import LANES
 
 LINE_FLOATS = 16
+PREFETCH_FLOATS = 256
+"""How far ahead of a stream to prefetch."""
 
 
 def _load_items(build: Builder, source: Any, count: Any) -> Any:
@@ -67,7 +69,10 @@ def emit_store(build: Builder, target: Any, value: Any, count: Any) -> None:
 
 @instruction
 def load(build: Builder, source: Floats, count: int) -> Vector:
-    """Up to `count` values; lanes past them are zero, and their memory is not touched."""
+    """Up to `count` values; lanes past them are zero, and their memory is not touched.
+
+    Even so, a lane on a page that is not mapped takes the CPU hundreds of cycles: never pass null.
+    """
     return emit_load(build, source, count)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from nntcli.kernels import functions
 from nntcli.kernels.access import (
+    PREFETCH_FLOATS,
     address_of,
     as_words,
     float_in,
@@ -31,7 +32,6 @@ from nntcli.ops.map import MOST_TILE_ROWS, Field, Source, Tiling
 
 OPERATION, LEAF, TARGET, A, B, C, D, OUTPUT = map(int, Word)
 SOURCE, ADDRESS, ORIGIN, STREAM, PLANES, ROW_STRIDE, COLUMN_STRIDE = map(int, Field)
-PREFETCH_FLOATS = 256
 WORDS, FIELDS = len(Word), len(Field)
 
 

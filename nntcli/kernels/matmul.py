@@ -11,6 +11,7 @@ from nntcli.kernels.finishing import finish
 from nntcli.kernels.formulas import listed_tile
 from nntcli.kernels.language import Floats, Ints, helper, kernel
 from nntcli.kernels.matrices import shifted
+from nntcli.kernels.movement import copy_span, zero_span
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import list_offsets, offset_of, pieces, share
 from nntcli.kernels.tile import PANEL, Gathered, Matrix, multiply_tile, transpose_tile
@@ -213,9 +214,9 @@ def matmul(
     list_offsets(a_rows, walks.a_rows, first_row, rows)
     for row in range(rows, pieces(rows, TILE_ROWS) * TILE_ROWS):
         a_rows[row] = a_rows[rows - 1]  # computed again, and thrown away
-    for j in range(0, pitch, LANES):
-        biased = columns - j if bias and part == 0 else 0
-        store(initial + j, load(bias + (corner % bias_size + j), biased), LANES)
+    zero_span(initial, pitch)
+    if bias and part == 0:
+        copy_span(initial, bias + corner % bias_size, columns)
 
     is_first, is_last = True, False
     while not is_last:

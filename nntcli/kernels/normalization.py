@@ -3,7 +3,7 @@
 Statistics are [columns], and partial results [tasks, columns].
 """
 
-from nntcli.kernels.access import load, store
+from nntcli.kernels.access import load, prefetch, store
 from nntcli.kernels.language import Floats, Vector, helper, kernel
 from nntcli.kernels.reduction import ROW_BLOCK, accumulate, column_sum
 from nntcli.kernels.target import LANES
@@ -81,8 +81,10 @@ def partial_correlations(
     for top in range(start, end, ROW_BLOCK):
         for j in range(0, columns, LANES):
             lanes = columns - j
-            centre, product, total = load(mean + j, lanes if mean else 0), splat(0), splat(0)
+            centre, product, total = load(mean + j, lanes) if mean else splat(0), splat(0), splat(0)
             for row in range(top, min(top + ROW_BLOCK, end)):
+                prefetch(dy + ((row + ROW_BLOCK) * columns + j))
+                prefetch(x + ((row + ROW_BLOCK) * columns + j))
                 incoming = load(dy + (row * columns + j), lanes)
                 product += incoming * (load(x + (row * columns + j), lanes) - centre)
                 total += incoming

@@ -3,7 +3,15 @@
 
 from math import inf
 
-from nntcli.kernels.access import load, load_one, store, store_one, value_at
+from nntcli.kernels.access import (
+    PREFETCH_FLOATS,
+    load,
+    load_one,
+    prefetch,
+    store,
+    store_one,
+    value_at,
+)
 from nntcli.kernels.language import Floats, helper, kernel
 from nntcli.kernels.movement import zero_span
 from nntcli.kernels.reduction import ROW_BLOCK
@@ -63,7 +71,9 @@ def pool(
                 result, winner = splat(0 if average else -inf), splat(0)
                 for v in range(top, bottom):
                     for u in range(left, right):
-                        value = load(image + ((v * across.cells + u) * channels + c), lanes)
+                        cell = image + ((v * across.cells + u) * channels + c)
+                        prefetch(cell + PREFETCH_FLOATS)
+                        value = load(cell, lanes)
                         if average:
                             result += value
                         else:
