@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from nntcli.ops.controls import BAD_INDEX
 from nntcli.ops.map import Map
+from nntcli.ops.matmul import MatMul
 from nntcli.ops.movement import Transpose
 from nntcli.ops.op import Op
 from nntcli.ops.step import Step
-from nntcli.ops.tensor import Tensor, View
+from nntcli.ops.tensor import Role, Tensor, View
 
 
 def make_views(step: Step) -> Step:
@@ -56,7 +57,12 @@ def _is_state(view: View) -> bool:
 
 
 def divide_work(step: Step) -> Step:
-    ops = [part.placed(op.site) for op in step.ops for part in op.in_parts()]
+    updated = {v.tensor for op in step.ops for v in op.writes if v.tensor.role is Role.WEIGHT}
+    informed = (
+        replace(op, is_b_updated=True) if isinstance(op, MatMul) and op.b.tensor in updated else op
+        for op in step.ops
+    )
+    ops = [part.placed(op.site) for op in informed for part in op.in_parts()]
     return replace(step, ops=ops)
 
 

@@ -114,6 +114,13 @@ def prefetch(build: Builder, source: Floats) -> None:
 
 
 @instruction
+def claim(build: Builder, target: Floats) -> None:
+    """The same for a line that will be written, so that other cores give up their copies."""
+    write, into_level_2, data = I32(1), I32(2), I32(1)
+    call_llvm(build, "llvm.prefetch.p0", ir.VoidType(), target, write, into_level_2, data)
+
+
+@instruction
 def address_of(build: Builder, floats: Floats) -> int:
     return build.ptrtoint(floats, I64)
 

@@ -6,7 +6,7 @@ windows of an image serve as rows of a without being copied.
 
 from typing import NamedTuple
 
-from nntcli.kernels.access import LINE_FLOATS, as_words, load, load_one, prefetch, store
+from nntcli.kernels.access import LINE_FLOATS, as_words, claim, load, load_one, prefetch, store
 from nntcli.kernels.finishing import finish
 from nntcli.kernels.formulas import listed_tile
 from nntcli.kernels.language import Floats, Ints, helper, kernel
@@ -134,7 +134,8 @@ def prefetch_outputs(
             prefetch_state(state, corner + rows[row], width)
     elif distant_out:
         for row in range(height):
-            prefetch_lines(Matrix(distant_out + (corner + rows[row]), 0), 1, width)
+            for j in range(0, width, LINE_FLOATS):
+                claim(distant_out + (corner + rows[row] + j))
 
 
 @helper

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from nntcli.kernels.access import LINE_FLOATS, load, prefetch, store
+from nntcli.kernels.access import LINE_FLOATS, claim, load, prefetch, store
 from nntcli.kernels.language import Floats, helper, kernel
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import share
@@ -22,7 +22,7 @@ class State(NamedTuple):
 def prefetch_state(state: State, offset: int, count: int) -> None:
     """So that it arrives while its gradient is worked out."""
     for at in range(offset, offset + count, LINE_FLOATS):
-        prefetch(state.weight + at)
+        claim(state.weight + at)
         if state.second_moment:
             prefetch(state.first_moment + at)
             prefetch(state.second_moment + at)

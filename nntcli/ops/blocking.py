@@ -22,6 +22,7 @@ FEW_ROWS = 18
 FEW_ROWS_SUMS = 8192
 FEW_ROWS_DEPTH = 8
 ONE_ROW_FLOATS = 32768
+LEAST_HALVED_WEIGHT = 2**15
 WANTED_TASKS = 8
 LEAST_TASK_WORK = 300_000  # multiply-adds
 LOAD_COST = 4  # of a value of b from the level 2 cache, in those
@@ -44,17 +45,21 @@ class Blocks(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def choose_blocks(sizes: Sizes, may_split: bool, is_shared: bool, is_streaming: bool) -> Blocks:
+def choose_blocks(
+    sizes: Sizes, may_split: bool, is_shared: bool, is_streaming: bool, is_b_updated: bool
+) -> Blocks:
     """The largest blocks that fit the cache, cut further if threads are to share the work."""
     batch, rows, columns, depth = sizes
+    # Threads update a weight by rows. If they read it so too, it never moves between their caches.
+    is_mostly_weight = depth >= 4 * rows and depth * columns >= LEAST_HALVED_WEIGHT
+    parts = least_parts = 2 if may_split and is_b_updated and is_mostly_weight else 1
     if is_streaming:
-        return _streaming_blocks(sizes, may_split)
+        return _streaming_blocks(sizes, may_split, parts)
     block_columns = even_share(columns, MOST_COLUMNS, WIDEST_PANEL)
     block_columns = min(block_columns, round_up(columns, WIDEST_VECTOR))
     block_rows = even_share(rows, SUM_FLOATS // max(block_columns, WIDEST_PANEL), TILE_ROWS)
     work = batch * max(rows, LOAD_COST) * round_up(columns, WIDEST_VECTOR) * depth
     wanted = min(WANTED_TASKS, work // LEAST_TASK_WORK) * is_shared
-    parts = 1
     while (tasks := count_blocks(sizes, block_rows, block_columns) * parts) < wanted:
         if may_split and depth // parts >= 4 * max(MOST_DEPTH, min(rows, columns)):
             parts *= 2
@@ -65,7 +70,7 @@ def choose_blocks(sizes: Sizes, may_split: bool, is_shared: bool, is_streaming: 
         else:
             break
     most_depth = min(MOST_DEPTH, PACKED_FLOATS // block_columns)
-    if parts > 1 and block_rows * block_columns <= NEAR_SUMS:
+    if parts > least_parts and block_rows * block_columns <= NEAR_SUMS:
         most_depth = NEAR_DEPTH
     block_depth = even_share(max(ceil_div(depth, parts), 1), most_depth, WIDEST_VECTOR)
     return Blocks(block_rows, block_columns, block_depth, parts)
@@ -75,12 +80,11 @@ def waits_for_memory(sizes: Sizes) -> bool:
     return sizes.rows <= FEW_ROWS and sizes.columns * sizes.depth > CACHED_FLOATS
 
 
-def _streaming_blocks(sizes: Sizes, may_split: bool) -> Blocks:
+def _streaming_blocks(sizes: Sizes, may_split: bool, parts: int) -> Blocks:
     """A b that comes from memory is read fastest in long lines, a few at a time."""
     rows = round_up(sizes.rows, TILE_ROWS)
     most_columns = round_up(FEW_ROWS_SUMS // round_up(sizes.rows, 2), WIDEST_PANEL)
     columns = even_share(sizes.columns, most_columns, WIDEST_PANEL)
-    parts = 1
     while count_blocks(sizes, rows, columns) * parts < WANTED_TASKS:
         if may_split and sizes.depth // parts >= 2 * MOST_DEPTH:
             parts *= 2

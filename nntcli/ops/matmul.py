@@ -70,6 +70,7 @@ class MatMul(Product, kernel="matmul"):
     b: Input
     bias: MaybeInput = None
     is_shared: bool = True  # among threads
+    is_b_updated: bool = False  # in each step
     b_panel_stride: int = WIDEST_PANEL
     """From one WIDEST_PANEL of b's columns to the next. Only `with_panels` sets them apart."""
 
@@ -107,7 +108,13 @@ class MatMul(Product, kernel="matmul"):
 
     @property
     def blocks(self) -> Blocks:
-        return choose_blocks(self.sizes, self.is_split, self.is_shared, self.is_streaming)
+        return self._blocks(self.is_split)
+
+    def _blocks(self, may_split: bool) -> Blocks:
+        has_updated_rows = self.is_b_updated and self.b_column_stride == 1
+        return choose_blocks(
+            self.sizes, may_split, self.is_shared, self.is_streaming, has_updated_rows
+        )
 
     @property
     def tasks(self) -> int:
@@ -200,8 +207,8 @@ class MatMul(Product, kernel="matmul"):
         return copies, replace(self, b=matrix, b_panel_stride=panels.strides[1])
 
     def in_parts(self) -> Iterator[Op]:
-        """Itself; or, if it is too deep for its few results to occupy the threads, partial sums."""
-        parts = choose_blocks(self.sizes, self.out.is_dense, True, self.is_streaming).parts
+        """Itself; or, if threads had better share its depth than its results, partial sums."""
+        parts = self._blocks(may_split=self.out.is_dense).parts
         return self.split(parts) if parts > 1 else iter([self])
 
 

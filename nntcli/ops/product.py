@@ -99,10 +99,10 @@ class Product(Op):
         first = out._replace(tensor=partials.tensor, offset=0)
         yield replace(self, epilogue=assign(first, PRODUCT), is_split=True)
         if self.only_stores:
-            yield Sum(out.reshape(-1), partials)
+            yield from Sum(out.reshape(-1), partials).in_parts()
             return
         product = out.like(f"{out.tensor.name}:product", Role.WORKSPACE, "float32")
-        yield Sum(product.reshape(-1), partials)
+        yield from Sum(product.reshape(-1), partials).in_parts()
         formulas = self.epilogue.formulas
         stored = {p: value(product) for p in in_order(formulas) if p.operation is Operation.PRODUCT}
         yield assign_all(
