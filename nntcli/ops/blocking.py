@@ -14,6 +14,7 @@ SUM_FLOATS = 65536
 PACKED_FLOATS = 65536
 MOST_DEPTH = 512
 MOST_COLUMNS = 320
+MOST_UPDATED_COLUMNS = 2048
 # So few sums stay in the nearest cache, where short pieces of a long depth can join them.
 NEAR_SUMS = 4096
 NEAR_DEPTH = 32
@@ -44,18 +45,30 @@ class Blocks(NamedTuple):
     parts: int
 
 
+class Usage(NamedTuple):
+    """What besides its sizes decides how a product is cut."""
+
+    may_split: bool  # its depth
+    is_shared: bool  # among threads
+    is_streaming: bool
+    reads_updated_rows: bool  # b is a weight, whose rows lie along the depth
+    is_update: bool
+
+
 @lru_cache(maxsize=256)
-def choose_blocks(
-    sizes: Sizes, may_split: bool, is_shared: bool, is_streaming: bool, is_b_updated: bool
-) -> Blocks:
+def choose_blocks(sizes: Sizes, usage: Usage) -> Blocks:
     """The largest blocks that fit the cache, cut further if threads are to share the work."""
     batch, rows, columns, depth = sizes
+    may_split, is_shared, is_streaming, reads_updated_rows, is_update = usage
     # Threads update a weight by rows. If they read it so too, it never moves between their caches.
     is_mostly_weight = depth >= 4 * rows and depth * columns >= LEAST_HALVED_WEIGHT
-    parts = least_parts = 2 if may_split and is_b_updated and is_mostly_weight else 1
+    parts = least_parts = 2 if may_split and reads_updated_rows and is_mostly_weight else 1
     if is_streaming:
         return _streaming_blocks(sizes, may_split, parts)
-    block_columns = even_share(columns, MOST_COLUMNS, WIDEST_PANEL)
+    # A shallow update mostly moves its weight and moments, which go fastest in whole rows.
+    keeps_rows = is_update and depth * min(columns, MOST_UPDATED_COLUMNS) <= PACKED_FLOATS
+    most_columns = MOST_UPDATED_COLUMNS if keeps_rows else MOST_COLUMNS
+    block_columns = even_share(columns, most_columns, WIDEST_PANEL)
     block_columns = min(block_columns, round_up(columns, WIDEST_VECTOR))
     block_rows = even_share(rows, SUM_FLOATS // max(block_columns, WIDEST_PANEL), TILE_ROWS)
     work = batch * max(rows, LOAD_COST) * round_up(columns, WIDEST_VECTOR) * depth
@@ -63,6 +76,8 @@ def choose_blocks(
     while (tasks := count_blocks(sizes, block_rows, block_columns) * parts) < wanted:
         if may_split and depth // parts >= 4 * max(MOST_DEPTH, min(rows, columns)):
             parts *= 2
+        elif keeps_rows and block_rows > 8 * TILE_ROWS:
+            block_rows = round_up(ceil_div(block_rows, 2), TILE_ROWS)
         elif block_columns > WIDEST_PANEL and block_rows < 4 * block_columns:
             block_columns = round_up(block_columns // 2, WIDEST_PANEL)
         elif block_rows > 16 * TILE_ROWS or (tasks == 1 and block_rows > TILE_ROWS):

@@ -13,6 +13,7 @@ from nntcli.ops.blocking import (
     WIDEST_PANEL,
     Blocks,
     Sizes,
+    Usage,
     choose_blocks,
     count_blocks,
     waits_for_memory,
@@ -111,10 +112,9 @@ class MatMul(Product, kernel="matmul"):
         return self._blocks(self.is_split)
 
     def _blocks(self, may_split: bool) -> Blocks:
-        has_updated_rows = self.is_b_updated and self.b_column_stride == 1
-        return choose_blocks(
-            self.sizes, may_split, self.is_shared, self.is_streaming, has_updated_rows
-        )
+        reads_updated_rows = self.is_b_updated and self.b_column_stride == 1
+        usage = may_split, self.is_shared, self.is_streaming, reads_updated_rows, bool(self.weight)
+        return choose_blocks(self.sizes, Usage(*usage))
 
     @property
     def tasks(self) -> int:
