@@ -57,6 +57,8 @@ def jax_layer(node, weights, x, *others):
             return _lstm(x[:, 0], weights)[:, None, -node.output_shapes[0].height :]
         case "gru":
             return _gru(x[:, 0], weights)[:, None, None]
+        case "rnn":
+            return _rnn(x[:, 0], weights)[:, None, None]
     raise NotImplementedError(keys.type)
 
 
@@ -85,4 +87,12 @@ def _gru(x, weights):
         return kept * hidden + (1 - kept) * new, None
 
     gates = x.swapaxes(0, 1) @ weights["weight_ih"] + weights["bias_ih"]
+    return lax.scan(step, jnp.zeros((len(x), len(weights["weight_hh"]))), gates)[0]
+
+
+def _rnn(x, weights):
+    def step(hidden, gates):
+        return jnp.tanh(gates + hidden @ weights["weight_hh"]), None
+
+    gates = x.swapaxes(0, 1) @ weights["weight_ih"] + weights["bias_ih"] + weights["bias_hh"]
     return lax.scan(step, jnp.zeros((len(x), len(weights["weight_hh"]))), gates)[0]

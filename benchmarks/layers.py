@@ -243,8 +243,12 @@ def main(wanted):
                     for each in layouts
                 ]
                 node = models[0].graph.nodes["layer"]
-                theirs = np.min([time_torch(node, batch, each) for each in layouts], axis=0)
-                ours = np.min([time_nntcli(engine, model, batch) for model in models], axis=0)
+                # In turns, and each side's best: the host's speed changes from second to second.
+                turns = [
+                    (time_torch(node, batch, layout), time_nntcli(engine, model, batch))
+                    for layout, model in [*zip(layouts, models, strict=True)] * 2
+                ]
+                theirs, ours = np.min(turns, axis=0)
                 ratios += [
                     a / b if a and b > 1e-9 else None for a, b in zip(theirs, ours, strict=True)
                 ]

@@ -141,4 +141,11 @@ ODD = {
     "gru_batch_50": model("37:11", [layer("gru", unit=90), *head(4)], 50, 10),
     "lstm_batch_1": model("85:40", [layer("lstm", unit=136), *head(9)], 1, 30),
     "transformer_batch_1": model(111, transformer(900, 120, 6, 2), 1, 20),
+    "transformer_900": model(900, transformer(700, 80, 4, 1), 3, 4),
+    "mlp_batch_3": model(1300, head(12, 420, 420, 90), 3, 100),
+    "rnn_batch_50": model("71:20", [layer("rnn", unit=150), *head(6)], 50, 10),
+    "lstm_batch_50": model("90:13", [layer("lstm", unit=72), *head(3)], 50, 8),
+    "gru_batch_3": model("210:40", [layer("gru", unit=110), *head(8)], 3, 12),
+    "vgg_batch_3": model("3:52:44", vgg(((20, 2), (40, 2), (72, 2)), 17, 150), 3, 20),
+    "separable_batch_1": model("3:120:90", separable((20, 40, 72, 72, 104)), 1, 30),
 }

@@ -88,8 +88,18 @@ def calculate(operation: int, a: Vector, b: Vector, c: Vector, d: Vector) -> Vec
         return functions.sigmoid(a)
     if operation == Operation.TANH.value:
         return functions.tanh(a)
-    if operation == Operation.NORMAL_CDF.value:
-        return functions.normal_cdf(a)
+    if operation == Operation.DROP.value:
+        return where(b < c, 0, a * d)
+    if operation == Operation.SWISH.value:
+        return a * functions.sigmoid(a)
+    if operation == Operation.SWISH_DERIVATIVE.value:
+        gate = functions.sigmoid(b)
+        return a * (gate + b * (gate - gate * gate))
+    if operation == Operation.GELU.value:
+        return a * functions.normal(a)[0]
+    if operation == Operation.GELU_DERIVATIVE.value:
+        below, density = functions.normal(b)
+        return a * (below + b * density)
     if operation == Operation.EXP.value:
         return functions.exp(a)
     if operation == Operation.ELU.value:
@@ -108,6 +118,8 @@ def calculate(operation: int, a: Vector, b: Vector, c: Vector, d: Vector) -> Vec
         return floor(a)
     if operation == Operation.COUNT.value:
         return as_count(a)
+    if operation == Operation.TAN.value:
+        return functions.sine(a, 0.0) / functions.sine(a, 0.5)
     return functions.sine(a, 0.0 if operation == Operation.SIN.value else 0.5)
 
 
@@ -120,6 +132,8 @@ def sweep(operation: int, out: Floats, sources: Sources, count: int) -> None:
     for i in range(0, count, LANES):
         if operation == Operation.IF_GREATER.value:  # its masked loads wait for the comparison
             prefetch(c + (i + PREFETCH_FLOATS))
+        if operation == Operation.DROP.value:
+            prefetch(a + (i + PREFETCH_FLOATS))
         values = load(a + i, LANES), load(b + i, LANES), load(c + i, LANES), load(d + i, LANES)
         store(out + i, calculate(operation, *values), LANES)
 
@@ -155,8 +169,16 @@ def execute(operation: int, out: Floats, sources: Sources, count: int) -> None:
         sweep(Operation.SIGMOID.value, out, sources, count)
     elif operation == Operation.TANH.value:
         sweep(Operation.TANH.value, out, sources, count)
-    elif operation == Operation.NORMAL_CDF.value:
-        sweep(Operation.NORMAL_CDF.value, out, sources, count)
+    elif operation == Operation.DROP.value:
+        sweep(Operation.DROP.value, out, sources, count)
+    elif operation == Operation.SWISH.value:
+        sweep(Operation.SWISH.value, out, sources, count)
+    elif operation == Operation.SWISH_DERIVATIVE.value:
+        sweep(Operation.SWISH_DERIVATIVE.value, out, sources, count)
+    elif operation == Operation.GELU.value:
+        sweep(Operation.GELU.value, out, sources, count)
+    elif operation == Operation.GELU_DERIVATIVE.value:
+        sweep(Operation.GELU_DERIVATIVE.value, out, sources, count)
     elif operation == Operation.EXP.value:
         sweep(Operation.EXP.value, out, sources, count)
     elif operation == Operation.ELU.value:

@@ -101,14 +101,15 @@ def softplus(x: Vector) -> Vector:
 
 
 @helper
-def normal_cdf(x: Vector) -> Vector:
-    """With all its digits far into the lower tail."""
+def normal(x: Vector) -> tuple[Vector, Vector]:
+    """The distribution function, with all its digits far into the lower tail, and the density."""
     t = 1 / (1 + TAIL_SCALE * absolute(x))
     c, q = TAIL_SERIES, t * t
     even = c[0] + q * (c[2] + q * (c[4] + q * (c[6] + q * c[8])))
     ratio = even + t * (c[1] + q * (c[3] + q * (c[5] + q * c[7])))
-    tail = exp(x * x * -0.5) * t * ratio
-    return where(x > 0, 1 - tail, tail)
+    bell = exp(x * x * -0.5)
+    tail = bell * t * ratio
+    return where(x > 0, 1 - tail, tail), bell * (2 * math.pi) ** -0.5
 
 
 @helper

@@ -7,7 +7,7 @@ from nntcli.config.values import AxisNumber, Number, Shape
 from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.layer import MANY, Layer, Ops
 from nntcli.layers.weight import DTYPES, Precision
-from nntcli.ops.formula import Formula, cos, sin, sqrt, total, value
+from nntcli.ops.formula import Formula, cos, sin, sqrt, tan, total, value
 from nntcli.ops.map import assign
 from nntcli.ops.matmul import matmul
 from nntcli.ops.reduction import Sum
@@ -56,7 +56,7 @@ _define("negative", 1, Formula.__neg__, "-x")
 _define("sqrt", 1, sqrt, "sqrt(x)")
 _define("sin", 1, sin, "sin(x)")
 _define("cos", 1, cos, "cos(x)")
-_define("tan", 1, lambda x: sin(x) / cos(x), "tan(x)")
+_define("tan", 1, tan, "tan(x)")
 
 
 class Power(ElementWise, names="pow"):

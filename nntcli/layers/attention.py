@@ -6,7 +6,7 @@ from typing import Literal
 
 from nntcli.config.values import Count, Flag, Fraction, Shape
 from nntcli.layers.context import InitLayerContext, RunLayerContext, rows_of
-from nntcli.layers.dropout import dropout_mask
+from nntcli.layers.dropout import dropout
 from nntcli.layers.layer import Layer, Ops
 from nntcli.layers.weighted import WeightedLayer
 from nntcli.ops.attention import LEAST_QUERIES, Attend, Scoring
@@ -74,7 +74,7 @@ class Attending(Layer):
         weights, dropped = (run.tensor(name, shape, exact=False) for name in ("weights", "dropped"))
         yield assign(scores, score)
         yield Softmax(rows_of(weights), rows_of(scores))
-        yield assign(dropped, value(weights) * dropout_mask(run, dropout_rate, weights))
+        yield assign(dropped, dropout(run, value(weights), dropout_rate, weights))
         yield matmul("bqhd <- bhqk, bkhd", out, dropped, values)
 
 

@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 from nntcli.config.values import Count, Flag, Fraction, Index, Probability, Shape
 from nntcli.layers.activation import FUNCTIONS, FunctionName
 from nntcli.layers.context import InitLayerContext, RunLayerContext
-from nntcli.layers.dropout import dropout_mask
+from nntcli.layers.dropout import dropout
 from nntcli.layers.layer import Ops
 from nntcli.layers.weighted import WeightedLayer
 from nntcli.ops.formula import Formula, Term, if_greater, total, value
@@ -68,7 +68,7 @@ class Recurrence(WeightedLayer):
     def set_states(
         self, run: RunLayerContext, move: Transition, hidden: Formula, *others: Formula
     ) -> Op:
-        hidden *= dropout_mask(run, self.dropout_rate, move.after[0], f"{move.prefix}mask", 1)
+        hidden = dropout(run, hidden, self.dropout_rate, move.after[0], f"{move.prefix}mask", 1)
         return assign_all(dict(zip(move.after, (hidden, *others), strict=True)))
 
     def squash(self, x: Term) -> Formula:

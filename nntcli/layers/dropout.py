@@ -3,17 +3,20 @@
 from nntcli.config.values import Fraction
 from nntcli.layers.arithmetic import ElementWise
 from nntcli.layers.context import RunLayerContext
-from nntcli.ops.formula import Formula, Term, if_greater
+from nntcli.ops.formula import Formula, drop
 from nntcli.ops.tensor import View
 
 
-def dropout_mask(
-    run: RunLayerContext, rate: float, like: View, name: str = "mask", batch_axis: int = 0
-) -> Term:
-    """What to multiply by. It is drawn again, alike, for the derivative."""
-    if not (run.training and rate):
-        return 1
-    return if_greater(rate, run.noise(name, like, batch_axis), 0, 1 / (1 - rate))
+def dropout(
+    run: RunLayerContext,
+    x: Formula,
+    rate: float,
+    like: View,
+    name: str = "mask",
+    batch_axis: int = 0,
+) -> Formula:
+    """No mask is stored: it is drawn again, alike, for the derivative."""
+    return drop(x, run.noise(name, like, batch_axis), rate) if run.training and rate else x
 
 
 class Dropout(ElementWise, names="dropout"):
@@ -22,4 +25,4 @@ class Dropout(ElementWise, names="dropout"):
     dropout_rate: Fraction
 
     def formula(self, run: RunLayerContext, *inputs: Formula) -> Formula:
-        return inputs[0] * dropout_mask(run, self.dropout_rate, run.output)
+        return dropout(run, inputs[0], self.dropout_rate, run.output)

@@ -7,7 +7,6 @@ derivative, and fusing two is substitution. One kernel evaluates them all: see `
 from collections.abc import Callable, Iterable, Mapping
 from enum import IntEnum, auto
 from functools import reduce
-from math import pi
 from operator import add
 from typing import Union
 
@@ -33,7 +32,8 @@ class Operation(IntEnum):
     HARD_SWISH = auto()
     HARD_SWISH_DERIVATIVE = auto()  # times a, at b
     ELU_DERIVATIVE = auto()  # a * (d if b > 0 else b + c)
-    FLOOR = auto()
+    DROP = auto()  # 0 if b < c else a * d
+    FLOOR = auto()  # those after it are costly
     SQRT = auto()
     POWER = auto()
     EXP = auto()
@@ -42,9 +42,13 @@ class Operation(IntEnum):
     SIGMOID = auto()
     SOFTPLUS = auto()
     TANH = auto()
-    NORMAL_CDF = auto()
+    SWISH = auto()
+    SWISH_DERIVATIVE = auto()  # times a, at b
+    GELU = auto()
+    GELU_DERIVATIVE = auto()  # times a, at b
     SIN = auto()
     COS = auto()
+    TAN = auto()
     COUNT = auto()
 
 
@@ -132,6 +136,11 @@ def elu(x: Term, alpha: float, scale: float = 1) -> Formula:
     return Formula(Operation.ELU, x, alpha * scale, scale)
 
 
+def drop(x: Term, noise: Term, rate: float) -> Formula:
+    """0 where the noise is below the rate, and otherwise x / (1 - rate)"""
+    return Formula(Operation.DROP, x, noise, rate, 1 / (1 - rate))
+
+
 def _function(operation: Operation) -> Callable[[Term], Formula]:
     return lambda x: Formula(operation, x)
 
@@ -139,8 +148,8 @@ def _function(operation: Operation) -> Callable[[Term], Formula]:
 floor, sqrt = _function(Operation.FLOOR), _function(Operation.SQRT)
 exp, log = _function(Operation.EXP), _function(Operation.LOG)
 sigmoid, softplus, tanh = map(_function, (Operation.SIGMOID, Operation.SOFTPLUS, Operation.TANH))
-normal_cdf, sin, cos = map(_function, (Operation.NORMAL_CDF, Operation.SIN, Operation.COS))
-hard_swish = _function(Operation.HARD_SWISH)
+sin, cos, tan = map(_function, (Operation.SIN, Operation.COS, Operation.TAN))
+swish, hard_swish, gelu = map(_function, (Operation.SWISH, Operation.HARD_SWISH, Operation.GELU))
 count = _function(Operation.COUNT)
 """A count that is stored either as a float or as the bits of an integer."""
 
@@ -162,6 +171,7 @@ CHAIN_RULES: dict[Operation, Callable[..., list[Formula | None]]] = {
         *(Formula(Operation.CLAMP_DERIVATIVE, d, y, slope, top), None, None, None)
     ],
     Operation.HARD_SWISH: lambda y, d, x: [Formula(Operation.HARD_SWISH_DERIVATIVE, d, x)],
+    Operation.DROP: lambda y, d, x, *draw: [Formula(Operation.DROP, d, *draw), None, None, None],
     Operation.FLOOR: lambda y, d, x: [None],
     Operation.COUNT: lambda y, d, x: [None],
     Operation.SQRT: lambda y, d, x: [d * 0.5 / y],
@@ -174,9 +184,11 @@ CHAIN_RULES: dict[Operation, Callable[..., list[Formula | None]]] = {
     Operation.SIGMOID: lambda y, d, x: [d * (y - y * y)],
     Operation.SOFTPLUS: lambda y, d, x: [d * sigmoid(x)],
     Operation.TANH: lambda y, d, x: [d * (1 - y * y)],
-    Operation.NORMAL_CDF: lambda y, d, x: [d * exp(x * x * -0.5) * (2 * pi) ** -0.5],
+    Operation.SWISH: lambda y, d, x: [Formula(Operation.SWISH_DERIVATIVE, d, x)],
+    Operation.GELU: lambda y, d, x: [Formula(Operation.GELU_DERIVATIVE, d, x)],
     Operation.SIN: lambda y, d, x: [d * cos(x)],
     Operation.COS: lambda y, d, x: [-d * sin(x)],
+    Operation.TAN: lambda y, d, x: [d * (y * y + 1)],
 }
 
 

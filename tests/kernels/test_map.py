@@ -61,7 +61,7 @@ def test_broadcasting_and_strides(bench, shape, kept, layout):
         (formula.sin, np.sin, (-1e6, 1e6), 5e-7),
         (formula.cos, np.cos, (-1e6, 1e6), 5e-7),
         (lambda x: value(x) ** -1.5, lambda x: x**-1.5, (1e-10, 1e10), 5e-6),
-        (formula.normal_cdf, np.vectorize(lambda x: math.erfc(-x / 2**0.5) / 2), (-12, 3e38), 1e-5),
+        (formula.gelu, np.vectorize(lambda x: x * math.erfc(-x / 2**0.5) / 2), (-12, 3e38), 1e-5),
     ],
 )
 def test_functions_keep_their_digits_and_nan(bench, function, expected, domain, tolerance):
