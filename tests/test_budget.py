@@ -163,6 +163,15 @@ def test_each_sample_draws_the_same_numbers_in_a_split_batch(squeezed, engine, l
     np.testing.assert_allclose(split, whole, rtol=1e-5)
 
 
+def test_a_sum_that_is_kept_beside_its_fused_loss_is_not_overwritten():
+    layer = {"type": "fully_connected", "unit": 4096, "lora_rank": 4, "input_shape": 64}
+    text = model_text([layer], model={"loss": "mse", "batch_size": 512, "memory_budget": "55MiB"})
+    planning = Planning(usual_jobs(build(text), 512))
+    smallest = planning.aiming_at(Aim(512, 0)).run.arena_bytes
+    assert smallest <= planning.plain.run.arena_bytes
+    assert planning.best_within(0).peak < planning.plain.outcome.peak
+
+
 @pytest.mark.parametrize("seed", range(4000, 4020))
 def test_streamed_weights_give_the_same_predictions(squeezed, engine, seed):
     text, path = random_model(seed), Path(f"run.{['safetensors', 'bin'][seed % 4 // 2]}")

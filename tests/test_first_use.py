@@ -144,8 +144,10 @@ def test_eval_does_not_draw_the_held_out_rows_from_a_changed_table():
     Path("t.csv").write_text("".join([header, *rows]))
     nntcli("init", "t.csv", "--label=species")
     assert report("train", "--epochs=2")["valid"]["loss"] == report("eval")["loss"]
+    nntcli("export", "--output=copy.bin")
     Path("t.csv").write_text("".join([header, *reversed(rows)]))
-    assert "the training set has changed" in nntcli("eval", status=2).stderr
+    for weights in ("model.safetensors", "copy.bin"):
+        assert "not those of training" in nntcli("eval", "--weights", weights, status=2).stderr
     assert report("eval", "--set=test_set.path=t.csv")["set"] == "test_set"
 
 

@@ -28,7 +28,6 @@ from nntcli.training.opening import open_run
 from nntcli.training.options import TrainOptions
 from nntcli.training.scoring import Score, score
 from nntcli.training.session import Session
-from nntcli.training.settings import check_held_out
 from nntcli.training.trainer import Trainer
 
 MOST_THREADS = 1024
@@ -97,9 +96,6 @@ def evaluate(
     names = list(dict.fromkeys([scored[-1], *(each.metric.set for each in requirements)]))
     with ExitStack() as stack:
         sets = open_sets(model.spec, model.ports, names, saved, seed, listener, stack)
-        is_split = "valid_set" in names and "valid_set" not in model.spec.data
-        if is_split and weights and saved and saved.split:
-            check_held_out(weights, sets.by_name["valid_set"])
         engine = stack.enter_context(Engine(model.threads, listener.notice))
         data = {name: (Mode.EVALUATE, sets.by_name[name]) for name in names}
         session = Session(model, engine, data, weights)

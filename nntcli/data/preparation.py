@@ -81,6 +81,8 @@ class Preparation:
     """As `standardize` measured them, for each input."""
     table: Recipe | None = None
     split: Split | None = None
+    held_out: str = ""
+    """The fingerprint of the samples that the split drew."""
 
     def affines(self, ports: Ports) -> list[Affine | None]:
         if not self.statistics:

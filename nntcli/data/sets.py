@@ -57,7 +57,12 @@ def open_sets(
     if trains or holds_out or (not saved and _has_lessons(spec)):
         training = _training_set(spec)
         learnt = open_set(training, opening._replace(is_training=True, split=split))
-        preparation = replace(learnt.preparation, split=split)
+        held_out = learnt.held_out.fingerprint if learnt.held_out and holds_out else ""
+        if not trains and saved and saved.held_out not in ("", held_out):
+            cause = "the samples are not those of training, so the rows held out are not known"
+            hint = "Score other samples with --set test_set.path=FILE."
+            raise training.section.error("path", cause, hint)
+        preparation = replace(learnt.preparation, split=split, held_out=held_out)
         if training.states_scaling:
             preparation = replace(preparation, scale=stated_scale(training), statistics=[])
         opening = opening._replace(preparation=preparation)

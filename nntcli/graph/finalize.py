@@ -70,7 +70,7 @@ def _finalize(
     outputs = [result] if isinstance(result, Shape) else result
     if keys.distribute:
         if len(shapes) != 1 or any(shape[:2] != (1, 1) for shape in (*init.inputs, *outputs)):
-            cause = "'distribute' needs one input of one channel, and a layer that keeps rows rows"
+            cause = "'distribute' needs one input of one channel, and a layer from rows to rows"
             raise node.section.error("distribute", cause)
         init.layout, outputs = PLAIN, [shape._replace(height=shapes[0].height) for shape in outputs]
     # What no weight has touched, such as indices and masks, stays as exact as it was read.

@@ -106,18 +106,23 @@ def load_bytes(build: Builder, source: Floats, index: int, count: int) -> Vector
     return build.uitofp(_load_items(build, start, count), VECTOR)
 
 
+def _emit_prefetch(build: Builder, floats: Any, will_write: bool) -> None:
+    line, into_level_2, data = build.bitcast(floats, FLOAT.as_pointer()), I32(2), I32(1)
+    call_llvm(
+        build, "llvm.prefetch.p0", ir.VoidType(), line, I32(int(will_write)), into_level_2, data
+    )
+
+
 @instruction
 def prefetch(build: Builder, source: Floats) -> None:
     """Start to bring a cache line near. Any address is safe."""
-    read, into_level_2, data = I32(0), I32(2), I32(1)
-    call_llvm(build, "llvm.prefetch.p0", ir.VoidType(), source, read, into_level_2, data)
+    _emit_prefetch(build, source, will_write=False)
 
 
 @instruction
 def claim(build: Builder, target: Floats) -> None:
     """The same for a line that will be written, so that other cores give up their copies."""
-    write, into_level_2, data = I32(1), I32(2), I32(1)
-    call_llvm(build, "llvm.prefetch.p0", ir.VoidType(), target, write, into_level_2, data)
+    _emit_prefetch(build, target, will_write=True)
 
 
 @instruction

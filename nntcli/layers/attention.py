@@ -51,7 +51,8 @@ class Attending(Layer):
     ) -> Ops:
         """From the query, key and value, which like `out` are [B, T, heads, width].
 
-        The weights are stored, as "weights" and "dropped", only if more than `out` needs them.
+        The weights are stored, as "weights" and "dropped", only if more than `out` needs them or
+        the queries are few.
         """
         (query, key, values), masks = sequences, run.inputs[3:]
         shape = (run.batch, query.shape[2], query.shape[1], key.shape[1])

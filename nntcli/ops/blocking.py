@@ -1,4 +1,4 @@
-"""How a matrix product is cut into tasks. It follows from the sizes alone."""
+"""How a matrix product is cut into tasks. The number of threads has no say in it."""
 
 from functools import lru_cache
 from typing import NamedTuple

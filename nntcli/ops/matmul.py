@@ -112,9 +112,14 @@ class MatMul(Product, kernel="matmul"):
         return self._blocks(self.is_split)
 
     def _blocks(self, may_split: bool) -> Blocks:
-        reads_updated_rows = self.is_b_updated and self.b_column_stride == 1
-        usage = may_split, self.is_shared, self.is_streaming, reads_updated_rows, bool(self.weight)
-        return choose_blocks(self.sizes, Usage(*usage))
+        usage = Usage(
+            may_split=may_split,
+            is_shared=self.is_shared,
+            is_streaming=self.is_streaming,
+            reads_updated_rows=self.is_b_updated and self.b_column_stride == 1,
+            is_update=bool(self.weight),
+        )
+        return choose_blocks(self.sizes, usage)
 
     @property
     def tasks(self) -> int:
@@ -199,10 +204,12 @@ class MatMul(Product, kernel="matmul"):
         shape = depth, whole + bool(rest), pitch
         panels = new_tensor(f"{b.tensor.name}:panels", shape, Role.WORKSPACE, layout=(1, 0, 2))
         copies: list[Op] = []
-        for part, size in ((range(whole), width), (range(whole, shape[1]), rest)):
-            if own := range(part.start * width, columns)[: len(part) * size]:
-                target = panels.slice(1, part).slice(2, range(size))
-                copies.append(assign(target, b.slice(1, own).split(1, len(part))))
+        if whole:
+            source = b.slice(1, range(whole * width)).split(1, whole)
+            copies.append(assign(panels.slice(1, range(whole)), source))
+        if rest:
+            last = panels.slice(1, range(whole, whole + 1)).slice(2, range(rest))
+            copies.append(assign(last, b.slice(1, range(whole * width, columns)).split(1, 1)))
         matrix = View(panels.tensor, b.shape, (pitch, 1)).transpose(*order)
         return copies, replace(self, b=matrix, b_panel_stride=panels.strides[1])
 

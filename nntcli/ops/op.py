@@ -111,7 +111,7 @@ class Op:
             for view in self._views_in(self.may_overwrite)
             if view.is_whole and view.walks_like(out) and view.tensor.dtype == out.tensor.dtype
         ]
-        tensors = [view.tensor for view in self.reads]
+        tensors = [view.tensor for view in self.reads + self.writes[1:]]
         return [view.tensor for view in safe if tensors.count(view.tensor) == safe.count(view)]
 
     def placed(self, site: Site) -> Self:

@@ -57,13 +57,6 @@ def check_same(path: Path, settings: Settings, but: Collection[str] = ()) -> Non
         )
 
 
-def check_held_out(path: Path, held_out: Dataset) -> None:
-    """In a changed training set, the same split would draw rows that were trained on."""
-    if (recorded := _recorded(path).get(SAMPLES[1])) and recorded != held_out.fingerprint:
-        cause = "the training set has changed since, so the rows that were held out are not known"
-        raise InputError(path, cause, "Score other samples with --set test_set.path=FILE.")
-
-
 def _recorded(path: Path) -> Settings:
     try:
         return dict(json.loads(read_header(path).metadata.get("settings") or "{}"))

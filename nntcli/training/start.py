@@ -43,7 +43,7 @@ def inherited_preparation(model: Model, start: Start) -> Preparation | None:
     if not (start.path and (saved := read_preparation(start.path))):
         return None
     if not start.fresh and (saved.classes or saved.table or saved.statistics):
-        return replace(saved, split=None)
+        return replace(saved, split=None, held_out="")
     training = model.spec.data.get("train_set")
     if saved.table or (training and (training.states_scaling or training.keys.standardize)):
         return None
