@@ -150,7 +150,7 @@ def multiply_strip(
     is_lanewise: bool,
     fetches_ahead: bool,
 ) -> None:
-    """sums[height, columns] = initial + a[height, depth] @ b, for up to TILE_ROWS rows."""
+    """sums[height, columns] = initial + a[height, depth] @ b"""
     for j in range(0, columns, PANEL):
         width = min(PANEL, sums.pitch - j)
         if b.is_packed:
@@ -159,12 +159,13 @@ def multiply_strip(
             panel = Matrix(b.start + column_offset(j, b.stride), b.pitch)
         if fetches_ahead:
             prefetch_lines(shifted(panel, depth, 0), depth, width)
-        out, before = shifted(sums, 0, j), shifted(initial, 0, j)
-        if is_lanewise:
-            own = Gathered(a.values + j, a.rows, a.depth)
-            multiply_lanes(out, before, own, panel, height, min(width, columns - j), depth)
-        else:
-            multiply_tile(out, before, a, panel, height, width, depth)
+        for i in range(0, height, TILE_ROWS):
+            out, before = shifted(sums, i, j), shifted(initial, i, j)
+            own = Gathered(a.values + j * is_lanewise, a.rows + i, a.depth)
+            if is_lanewise:
+                multiply_lanes(out, before, own, panel, height - i, min(width, columns - j), depth)
+            else:
+                multiply_tile(out, before, own, panel, height - i, width, depth)
 
 
 @kernel
@@ -184,6 +185,7 @@ def matmul(
     is_lanewise: bool,
     sizes: Sizes,
     blocks: Blocks,
+    strip_rows: int,
     walks: Walks,
     regions: Regions,
     routine: Routine,
@@ -234,10 +236,10 @@ def matmul(
                 pack_rows(packed, b + b_corner, b_depth, depth, columns, pitch)
             else:
                 pack_columns(packed, b + b_corner, b_depth, b_column_stride, depth, columns, pitch)
-        for top in range(0, rows, TILE_ROWS):
+        for top in range(0, rows, strip_rows):
             # Sums that are finished in one pass share one strip, which stays in the nearest cache.
             strip = workspace + (regions.sums + (0 if is_first and is_last else top * pitch))
-            sums, height = Matrix(strip, pitch), min(TILE_ROWS, rows - top)
+            sums, height = Matrix(strip, pitch), min(strip_rows, rows - top)
             before = Matrix(initial, 0) if is_first else sums
             terms = Gathered(a, a_rows + top, a_depth)
             if is_last:
@@ -252,5 +254,5 @@ def matmul(
             if is_last:
                 tile = listed_tile(plane, out_rows + top, height, left, columns, pitch)
                 slots = workspace + regions.slots
-                finish(strip, tile, routine, operands, slots, TILE_ROWS * pitch, top == 0, state)
+                finish(strip, tile, routine, operands, slots, strip_rows * pitch, top == 0, state)
         k, is_first = k + depth, False

@@ -26,6 +26,7 @@ from nntcli.ops.product import Product
 from nntcli.ops.tensor import Role, View, new_tensor
 
 MOST_UNPACKED_ROWS = 32
+STRIP_FLOATS = 1536
 
 OUT, A, B = range(3)
 
@@ -182,12 +183,18 @@ class MatMul(Product, kernel="matmul"):
     def planes(self) -> Walk:
         return self.walks.out_batch
 
+    @property
+    def strip_rows(self) -> int:
+        """Those that are finished together: enough to outweigh interpreting the epilogue."""
+        rows, columns, *_ = self.blocks
+        return min(max(STRIP_FLOATS // (TILE_ROWS * columns), 1) * TILE_ROWS, rows)
+
     @cached_property
     def regions(self) -> Regions:
         rows, columns, depth, _ = self.blocks
         tables = (2 * rows, 2 * rows, 2 * depth, 2 * depth)
-        sums = columns * (rows if depth < self.sizes.depth else TILE_ROWS)
-        slots = slot_bytes(self.routine, TILE_ROWS * columns) // 4
+        sums = columns * (rows if depth < self.sizes.depth else self.strip_rows)
+        slots = slot_bytes(self.routine, self.strip_rows * columns) // 4
         return Regions(*regions(*tables, columns, depth * columns, sums, slots))
 
     @property
