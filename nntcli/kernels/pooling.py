@@ -14,9 +14,9 @@ from nntcli.kernels.access import (
 )
 from nntcli.kernels.language import Floats, helper, kernel
 from nntcli.kernels.movement import zero_span
-from nntcli.kernels.reduction import ROW_BLOCK
+from nntcli.kernels.reduction import ROW_BLOCK, accumulate
 from nntcli.kernels.target import LANES
-from nntcli.kernels.tasks import share
+from nntcli.kernels.tasks import pieces, share
 from nntcli.kernels.vector import equal, is_nan, maximum, splat, where
 from nntcli.ops.window import Slide
 
@@ -29,13 +29,11 @@ def covered(slide: Slide, window: int) -> tuple[int, int]:
 
 
 @helper
-def covering(slide: Slide, cell: int, first: int, end: int) -> tuple[int, int]:
-    """First and end of the windows that hold a cell, found from those of an earlier cell."""
-    while first * slide.stride + slide.taps <= cell + slide.before:
-        first += 1
-    while end < slide.windows and end * slide.stride <= cell + slide.before:
-        end += 1
-    return first, end
+def covering(slide: Slide, cell: int) -> tuple[int, int]:
+    """First and end of the windows that hold a cell."""
+    place = cell + slide.before
+    first = pieces(max(place - slide.taps + 1, 0), slide.stride)
+    return first, min(place // slide.stride + 1, slide.windows)
 
 
 @helper
@@ -99,33 +97,31 @@ def pool_derivative(
     rows: int,
     task_rows: int,
 ) -> None:
-    """Each cell gathers its share from the windows that hold it, so tasks never meet."""
+    """Each row of cells gathers its shares from the windows that hold it, so tasks never meet."""
     start, end = share(task, task_rows, rows)
+    overlaps = down.stride < down.taps or across.stride < across.taps
     for row in range(start, end):
         sample, v = divmod(row, down.cells)
-        top, bottom = covering(down, v, 0, 0)
-        left, right = 0, 0
-        for u in range(across.cells):
-            left, right = covering(across, u, left, right)
-            target = dx + (row * across.cells + u) * channels
-            if top == bottom or left == right:
-                zero_span(target, channels)
-            for i in range(top, bottom):
-                for j in range(left, right):
-                    at = ((sample * down.windows + i) * across.windows + j) * channels
-                    (v0, v1), (u0, u1) = covered(down, i), covered(across, j)
-                    each = 1 / splat((v1 - v0) * (u1 - u0))
-                    tap = splat(tap_number(down, i, v) * across.taps + tap_number(across, j, u))
-                    for c in range(0, channels, LANES):
-                        lanes = channels - c
-                        incoming = load(dy + (at + c), lanes)
-                        if winners:
-                            total = where(equal(load(winners + (at + c), lanes), tap), incoming, 0)
-                        else:
-                            total = incoming * each
-                        if i > top or j > left:
-                            total += load(target + c, lanes)
-                        store(target + c, total, lanes)
+        cells, (top, bottom) = dx + row * across.cells * channels, covering(down, v)
+        is_whole = top < bottom and not overlaps and across.stride == across.taps
+        written = covered(across, across.windows - 1)[1] * channels if is_whole else 0
+        zero_span(cells + written, across.cells * channels - written)
+        for i in range(top, bottom):
+            (v0, v1), first_tap = covered(down, i), tap_number(down, i, v) * across.taps
+            for j in range(across.windows):
+                at = ((sample * down.windows + i) * across.windows + j) * channels
+                left, right = covered(across, j)
+                for c in range(0, channels, LANES):
+                    lanes = channels - c
+                    incoming, winner = load(dy + (at + c), lanes), splat(0)
+                    if winners:
+                        winner = load(winners + (at + c), lanes)
+                    else:
+                        incoming /= (v1 - v0) * (right - left)
+                    for u in range(left, right):
+                        is_winner = equal(winner, first_tap + tap_number(across, j, u))
+                        own = where(is_winner, incoming, 0) if winners else incoming
+                        accumulate(cells + (u * channels + c), own, lanes, not overlaps)
 
 
 @kernel
