@@ -8,9 +8,7 @@ from pathlib import Path
 from nntcli.config.backbone import Splicer
 from nntcli.config.data_sets import read_data_sets
 from nntcli.config.ini import read_ini
-from nntcli.config.optimizers import (
-    read_optimizer,
-)
+from nntcli.config.optimizers import read_optimizer
 from nntcli.config.overrides import Override, apply_overrides, inherit
 from nntcli.config.source import (
     SPECIAL_SECTIONS,

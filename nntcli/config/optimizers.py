@@ -5,20 +5,8 @@ from dataclasses import replace
 
 from nntcli.config.keys import Keys, choose
 from nntcli.config.overrides import inherit
-from nntcli.config.source import (
-    Entry,
-    Notice,
-    Section,
-)
-from nntcli.config.values import (
-    Count,
-    Flag,
-    Fraction,
-    Indices,
-    NonNegative,
-    NonNegatives,
-    Positive,
-)
+from nntcli.config.source import Entry, Notice, Section
+from nntcli.config.values import Count, Flag, Fraction, Indices, NonNegative, NonNegatives, Positive
 
 SCHEDULE_KEYS = ("learning_rate", "decay_rate", "decay_steps")
 OLD_OPTIMIZER_KEYS = (*SCHEDULE_KEYS, "beta1", "beta2", "epsilon")

@@ -5,14 +5,7 @@ from nntcli.kernels.functions import divide_or_zero, exp, log
 from nntcli.kernels.language import Floats, Vector, helper, kernel
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import share
-from nntcli.kernels.vector import (
-    keep_first,
-    largest_lane,
-    maximum,
-    splat,
-    sqrt,
-    sum_lanes,
-)
+from nntcli.kernels.vector import keep_first, largest_lane, maximum, splat, sqrt, sum_lanes
 
 LOWEST = -3.4028234e38
 TERMS = 64  # in a partial sum, to keep its rounding small
