@@ -13,8 +13,8 @@ from nntcli.kernels.link import link
 from nntcli.ops.machine_code import MachineCode, origin_of
 from nntcli.system import die_with_parent, peak_resident_bytes
 
-RESTART_BYTES = 265 << 20
-"""Numba keeps all it has compiled, up to 30 MiB a kernel; starting anew stays under 300 MiB."""
+RESTART_BYTES = 230 << 20
+"""Numba keeps all it has compiled, up to 65 MiB a kernel; starting anew stays under 300 MiB."""
 
 
 def main(folder: Path, variants: list[str]) -> None:

@@ -39,7 +39,7 @@ def compile_object(function: Callable[..., None], halves: list[str]) -> bytes:
     hints, names = get_type_hints(function), inspect.signature(function).parameters
     kinds = {name: HALVES if name in halves else _numba_type(hints[name]) for name in names}
     signature = types.void(*kinds.values())
-    dispatcher = numba.njit(signature, no_cpython_wrapper=True, forceinline=True, **OPTIONS)
+    dispatcher = numba.njit(signature, no_cpython_wrapper=True, **OPTIONS)
     (compiled,) = dispatcher(function).overloads.values()
 
     machine = _target_machine()
@@ -49,6 +49,10 @@ def compile_object(function: Callable[..., None], halves: list[str]) -> bytes:
     for symbol in (*module.functions, *module.global_variables):
         if symbol.name != ENTRY_NAME and not symbol.is_declaration:
             symbol.linkage = "internal"
+    # Only now: Numba would inline a helper whole at each call, before constants can prune it.
+    for helper in module.functions:
+        if helper.name != ENTRY_NAME and not helper.is_declaration:
+            helper.add_function_attribute("alwaysinline")
     _optimize(module, machine)
     return bytes(machine.emit_object(module))
 

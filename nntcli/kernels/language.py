@@ -112,7 +112,7 @@ def kernel(function: Callable[P, None]) -> Callable[P, None]:
 
 def helper(function: Callable[P, R]) -> Callable[P, R]:
     """A function that kernels call. It is always inlined."""
-    return extending.register_jitable(forceinline=True, **OPTIONS)(function)
+    return extending.register_jitable(**OPTIONS)(function)
 
 
 def is_record(annotation: Any) -> bool:

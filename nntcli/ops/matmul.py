@@ -26,7 +26,7 @@ from nntcli.ops.product import Product
 from nntcli.ops.tensor import Role, View, new_tensor
 
 MOST_UNPACKED_ROWS = 32
-STRIP_FLOATS = 1536
+STRIP_FLOATS = 768
 
 OUT, A, B = range(3)
 

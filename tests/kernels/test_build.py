@@ -8,19 +8,26 @@ import pytest
 
 from nntcli import system
 from nntcli.ops.machine_code import MachineCode
+from nntcli.runtime.cache import COMPILER_BYTES
 from nntcli.runtime.engine import EXECUTOR_KERNELS
 from tests.kernels.bench import ALL_KERNELS, op_types
 
 FOREIGN_FAMILIES = sorted({"avx512", "neon"} - set(system.cpu_families()))
+# Through a small process, for a child's peak starts at its parent's size.
+PEAK_OF = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 @pytest.mark.parametrize("family", FOREIGN_FAMILIES)
 def test_kernels_build_for_cpus_that_cannot_be_run_here(tmp_path, family):
     names = [*ALL_KERNELS, *EXECUTOR_KERNELS, "matmul.a.b"]
     environment = os.environ | {"NNTCLI_CPU": family, "NUMBA_OPT": "0"}
-    subprocess.run(
-        [sys.executable, "-m", "nntcli.kernels", tmp_path, *names], env=environment, check=True
-    )
+    command = [sys.executable, "-c", PEAK_OF, sys.executable, "-m", "nntcli.kernels", tmp_path]
+    peak = subprocess.check_output([*command, *names], env=environment)
+    assert 1024 * int(peak) <= COMPILER_BYTES
     assert all(MachineCode.read(tmp_path, name) for name in names)
 
 
