@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from nntcli import system
+from nntcli.api.report import plan_report
 from nntcli.errors import InputError
 from nntcli.memory.swap_file import _usual_folders
 from nntcli.training.planning import Planning, usual_jobs
@@ -194,11 +195,25 @@ def test_show_memory_fits_a_screen_and_its_parts_add_up(project):
     assert len(lines) <= 40
     assert max(map(len, lines)) <= 100
     assert nntcli(*arguments, PYTHONIOENCODING="ascii").stdout.count("#") > 100
-    for key, may_swap in (("largest_batch", False), ("largest_batch_with_swapping", True)):
-        fitting = report(*arguments, "--batch-size", plan[key])
-        assert (fitting["expected_slowdown"] > 1) == may_swap
-    assert report(*arguments, "--batch-size", plan["largest_batch"] + 1)["expected_slowdown"] > 1
-    nntcli(*arguments, "--batch-size", plan["largest_batch_with_swapping"] + 1, status=2)
+
+
+def test_the_largest_batch_fits_and_the_next_does_not(project, monkeypatch):
+    # What a process measures at its start varies with the page cache, so here it is given.
+    def plan(batch, startup):
+        for name in ("resident_bytes", "peak_resident_bytes"):
+            monkeypatch.setattr(system, name, lambda: startup)
+        model = build(TEXT, "model.memory_budget=75MiB", f"model.batch_size={batch}")
+        planning = Planning(usual_jobs(model, batch))
+        return plan_report(planning, planning.choose(), with_limits=batch == 32)
+
+    limits, usual, larger = plan(32, 30 * MIB), 30 * MIB, 37 * MIB
+    whole, swapped = limits["largest_batch"], limits["largest_batch_with_swapping"]
+    slowed = [plan(n, usual)["expected_slowdown"] > 1 for n in (whole, whole + 1, swapped)]
+    assert slowed == [False, True, True]
+    with pytest.raises(InputError, match="cannot be met"):
+        plan(swapped + 1, usual)
+    promised = plan(32, larger)["largest_batch_with_swapping"]
+    assert plan(promised, larger + MIB)["predicted_peak_bytes"] <= 75 * MIB
 
 
 def test_the_picture_has_every_tensor_and_keeps_names_text(project):

@@ -4,7 +4,7 @@ from typing import Any
 
 from nntcli import system
 from nntcli.runtime.cache import COMPILER_BYTES
-from nntcli.training.footprint import itemize, measures_of
+from nntcli.training.footprint import itemize, measures_of, uncertain_bytes
 from nntcli.training.model import Model
 from nntcli.training.planning import Aim, Choice, Planning, usual_jobs
 
@@ -48,7 +48,7 @@ def largest_batch(model: Model, limit: int, may_swap: bool) -> int:
     def peak(batch: int) -> int:
         planning = Planning(usual_jobs(model, batch))
         choices = [planning.plain, *([planning.aiming_at(Aim(batch, 0))] if may_swap else [])]
-        return min(choice.outcome.peak for choice in choices)
+        return min(choice.outcome.peak for choice in choices) + uncertain_bytes(model)
 
     peaks = {batch: peak(batch) for batch in {1, max(model.spec.model.batch_size, 2)}}
     while peaks[1] <= limit:

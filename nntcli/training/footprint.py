@@ -79,6 +79,11 @@ def usual_startup_bytes(model: Model) -> int:
     return libraries + LAYER_BYTES * len(model.graph.nodes)
 
 
+def uncertain_bytes(model: Model) -> int:
+    """If a measurement went into the prediction, how much the next run's may differ."""
+    return (model.startup_bytes > usual_startup_bytes(model)) << 20
+
+
 def itemize(model: Model, run: RunPlan) -> Footprint:
     plan, parts = run.plans[0], Counter(runtime=runtime_bytes(model, run))
     for tensor in (*run.resident, *(tenure.tensor for tenure in plan.at_peak)):

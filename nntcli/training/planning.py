@@ -16,7 +16,12 @@ from nntcli.memory.swapping import Absent, Stream
 from nntcli.ops.dividing import ceil_div, round_up
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import Role, new_tensor
-from nntcli.training.footprint import LATE_BYTES, peak_bytes, runtime_bytes, usual_startup_bytes
+from nntcli.training.footprint import (
+    LATE_BYTES,
+    peak_bytes,
+    runtime_bytes,
+    uncertain_bytes,
+)
 from nntcli.training.model import Model
 from nntcli.wording import size_text
 
@@ -113,9 +118,8 @@ class Planning:
 
     @cached_property
     def smallest_budget(self) -> int:
-        """In whole MiB. If a measurement went into it, with room for the next to differ."""
-        is_measured = self.model.startup_bytes > usual_startup_bytes(self.model)
-        return round_up(self.best_within(0).peak + MIB * is_measured, MIB)
+        """In whole MiB."""
+        return round_up(self.best_within(0).peak + uncertain_bytes(self.model), MIB)
 
     def _search(self, budget: int) -> Outcome:
         model, (_, mode, batch) = self.model, self.jobs[0]
