@@ -10,13 +10,12 @@ from nntcli.kernels.access import LINE_FLOATS, as_words, claim, load, load_one, 
 from nntcli.kernels.finishing import finish
 from nntcli.kernels.formulas import listed_tile
 from nntcli.kernels.language import Floats, Ints, helper, kernel
-from nntcli.kernels.matrices import shifted
+from nntcli.kernels.matrices import multiply, shifted
 from nntcli.kernels.movement import copy_span, zero_span
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import list_offsets, offset_of, pieces, share
-from nntcli.kernels.tile import PANEL, Gathered, Matrix, multiply_tile, transpose_tile
+from nntcli.kernels.tile import PANEL, Gathered, Matrix, transpose_tile
 from nntcli.kernels.update import State, prefetch_state
-from nntcli.kernels.vector import splat
 from nntcli.ops.blocking import TILE_ROWS, WIDEST_PANEL, Blocks, Sizes
 from nntcli.ops.bytecode import Routine
 from nntcli.ops.matmul import Regions, Walks
@@ -95,29 +94,6 @@ def multiply_row(
 
 
 @helper
-def multiply_lanes(
-    sums: Matrix, initial: Matrix, a: Gathered, b: Matrix, height: int, columns: int, depth: int
-) -> None:
-    """As `multiply_tile`, but each column has an A of its own, one element further on."""
-    r0, r1, r2, r3, r4, r5 = a.rows[0], a.rows[1], a.rows[2], a.rows[3], a.rows[4], a.rows[5]
-    for j in range(0, columns, LANES):
-        s0 = s1 = s2 = s3 = s4 = s5 = splat(0)
-        lanes = columns - j
-        for k in range(depth):
-            left, right = a.values + (a.depth[k] + j), load(shifted(b, k, j).start, LANES)
-            s0 += load(left + r0, lanes) * right
-            s1 += load(left + r1, lanes) * right
-            s2 += load(left + r2, lanes) * right
-            if height > 3:  # a 3x3 filter's gradient has a tile and a half of rows
-                s3 += load(left + r3, lanes) * right
-                s4 += load(left + r4, lanes) * right
-                s5 += load(left + r5, lanes) * right
-        for row, total in enumerate((s0, s1, s2, s3, s4, s5)):
-            before = load(shifted(initial, row, j).start, LANES)
-            store(shifted(sums, row, j).start, before + total, LANES)
-
-
-@helper
 def prefetch_lines(lines: Matrix, count: int, width: int) -> None:
     for line in range(count):
         for j in range(0, width, LINE_FLOATS):
@@ -145,13 +121,11 @@ def multiply_strip(
     a: Gathered,
     b: Panels,
     height: int,
-    columns: int,
     depth: int,
-    is_lanewise: bool,
     fetches_ahead: bool,
 ) -> None:
-    """sums[height, columns] = initial + a[height, depth] @ b"""
-    for j in range(0, columns, PANEL):
+    """sums[height, sums.pitch] = initial + a[height, depth] @ b"""
+    for j in range(0, sums.pitch, PANEL):
         width = min(PANEL, sums.pitch - j)
         if b.is_packed:
             panel = Matrix(b.start + j * depth, width)
@@ -159,13 +133,7 @@ def multiply_strip(
             panel = Matrix(b.start + column_offset(j, b.stride), b.pitch)
         if fetches_ahead:
             prefetch_lines(shifted(panel, depth, 0), depth, width)
-        for i in range(0, height, TILE_ROWS):
-            out, before = shifted(sums, i, j), shifted(initial, i, j)
-            own = Gathered(a.values + j * is_lanewise, a.rows + i, a.depth)
-            if is_lanewise:
-                multiply_lanes(out, before, own, panel, height - i, min(width, columns - j), depth)
-            else:
-                multiply_tile(out, before, own, panel, height - i, width, depth)
+        multiply(shifted(sums, 0, j), shifted(initial, 0, j), a, panel, height, width, depth)
 
 
 @kernel
@@ -182,8 +150,8 @@ def matmul(
     b_panel_stride: int,
     bias: Floats,
     bias_size: int,
-    is_lanewise: bool,
     sizes: Sizes,
+    inner_batch: int,
     blocks: Blocks,
     strip_rows: int,
     walks: Walks,
@@ -197,7 +165,9 @@ def matmul(
     `walks` lead through each group of axes.
     """
     task, column_block = divmod(task, pieces(sizes.columns, blocks.columns))
-    plane, row_block = divmod(task, pieces(sizes.rows, blocks.rows))
+    task, inner = divmod(task, inner_batch)
+    task, row_block = divmod(task, pieces(sizes.rows, blocks.rows))
+    plane = task * inner_batch + inner
     part, batch = divmod(plane, sizes.batch)
     left, right = share(column_block, blocks.columns, sizes.columns)
     first_row, end_row = share(row_block, blocks.rows, sizes.rows)
@@ -205,7 +175,7 @@ def matmul(
     rows, columns = end_row - first_row, right - left
     pitch, b_pitch = pieces(columns, LANES) * LANES, walks.b_depth[2]
 
-    a = a + (offset_of(walks.a_batch, batch) + left * is_lanewise)
+    a = a + offset_of(walks.a_batch, batch)
     b_corner = offset_of(walks.b_batch, batch)
     b_corner += column_offset(left, b_panel_stride) * b_column_stride
     corner = offset_of(walks.out_batch, plane) + left
@@ -248,9 +218,7 @@ def matmul(
                 multiply_row(strip, before.start, terms, Matrix(start, b_pitch), pitch, depth)
             else:
                 ahead = is_streamed and top == 0
-                multiply_strip(
-                    sums, before, terms, panels, height, columns, depth, is_lanewise, ahead
-                )
+                multiply_strip(sums, before, terms, panels, height, depth, ahead)
             if is_last:
                 tile = listed_tile(plane, out_rows + top, height, left, columns, pitch)
                 slots = workspace + regions.slots

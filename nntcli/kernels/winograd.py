@@ -45,11 +45,18 @@ def matrices(workspace: Floats, buffers: Buffers) -> tuple[Floats, Floats, Float
 
 
 @helper
-def cleared_scratch(workspace: Floats, buffers: Buffers, geometry: Geometry, width: int) -> Scratch:
-    """For points of up to `width` values."""
+def cleared_scratch(workspace: Floats, buffers: Buffers, geometry: Geometry) -> Scratch:
     zeros, halfway = workspace + buffers.zeros, workspace + buffers.halfway
     zero_span(zeros, BLOCK)
-    return Scratch(geometry.method, points_at(halfway, width, geometry), zeros)
+    return Scratch(geometry.method, points_at(halfway, BLOCK, geometry), zeros)
+
+
+@helper
+def own_groups(task: int, geometry: Geometry) -> tuple[int, int, int]:
+    """What else the task's number tells; its first group; and how many it takes."""
+    rest, bundle = divmod(task, pieces(geometry.groups, geometry.members))
+    first, end = share(bundle, geometry.members, geometry.groups)
+    return rest, first, end - first
 
 
 @helper
@@ -79,44 +86,48 @@ def winograd_convolve(
     routine: Routine,
     operands: Ints,
 ) -> None:
-    """`columns` channels of the output, from x and either `filters` or `transformed`."""
-    size, n = geometry.size, span(geometry)
-    tile_block, column_block = divmod(task, pieces(columns, task_columns))
+    """`columns` channels of each group's output, from x and `filters` or `transformed`."""
+    size, n, channels = geometry.size, span(geometry), geometry.channels // geometry.groups
+    task, column_block = divmod(task, pieces(columns, task_columns))
+    tile_block, group, members = own_groups(task, geometry)
     start, end = share(tile_block, task_tiles, count_tiles(geometry))
     left, right = share(column_block, task_columns, columns)
     rows, a_rows, a_depth = tables(workspace, buffers)
     cells, others, sums, results = matrices(workspace, buffers)
-    scratch, slots = cleared_scratch(workspace, buffers, geometry, BLOCK), workspace + buffers.slots
+    scratch, slots = cleared_scratch(workspace, buffers, geometry), workspace + buffers.slots
     cell_stride = task_tiles * BLOCK + WIDEST_VECTOR
     sum_stride = task_tiles * task_columns + WIDEST_VECTOR
     list_multiples(a_rows, task_tiles, BLOCK)
     list_multiples(a_depth, BLOCK, 1)
 
-    for block in range(pieces(geometry.channels, block_channels)):
-        channel, last = share(block, block_channels, geometry.channels)
-        depth = last - channel
+    for block in range(pieces(channels, block_channels)):
+        channel, last = share(block, block_channels, channels)
+        depth, image = last - channel, x + (group * channels + channel)
         for tile in range(start, end):
             points = points_at(cells + (tile - start) * BLOCK, cell_stride, geometry)
-            transform_cells(points, x + channel, tile, depth, geometry, scratch)
-        for column in range(left, right, BLOCK):
+            transform_cells(points, image, tile, members * depth, geometry, scratch)
+        for panel in range(pieces(right - left, BLOCK) * members):
+            column, member = left + panel // members * BLOCK, panel % members
             width = min(BLOCK, right - column)
             if transformed:
-                b_stride = geometry.channels * BLOCK
-                b = transformed + (column * n * n * geometry.channels + channel * BLOCK)
+                b_stride = channels * BLOCK
+                b = transformed + (column * n * n * channels + channel * BLOCK)
             else:
                 b, b_stride = others, block_channels * BLOCK + WIDEST_VECTOR
-                source = filters + (column * strides.filter + channel * strides.channel)
+                source = filters + ((group + member) * strides.group + column * strides.filter)
+                source = source + channel * strides.channel
                 points = points_at(b, b_stride, geometry)
                 transform_taps(points, source, strides, depth, width, geometry, scratch, results)
+            corner = sums + ((column - left) * task_tiles + member * width)
             for point in range(n * n):
-                own = Matrix(sums + (point * sum_stride + (column - left) * task_tiles), BLOCK)
+                own = Matrix(corner + point * sum_stride, BLOCK)
                 before = own if block else Matrix(scratch.zeros, 0)
-                a = Gathered(cells + point * cell_stride, a_rows, a_depth)
+                a = Gathered(cells + (point * cell_stride + member * depth), a_rows, a_depth)
                 taps = Matrix(b + point * b_stride, BLOCK)
                 multiply(own, before, a, taps, end - start, width, depth)
 
     for column in range(left, right, BLOCK):
-        width = min(BLOCK, right - column)
+        first, width = group * columns + column, members * min(BLOCK, right - column)
         pitch = pieces(width, LANES) * LANES
         for tile in range(start, end):
             sample, y, z = locate(geometry, tile)
@@ -126,12 +137,12 @@ def winograd_convolve(
             points = points_at(corner, sum_stride, geometry)
             to_outputs(pixels, breadth, points, (0, n), (0, n), pitch, scratch)
             if bias:
-                add_bias(Matrix(results, pitch), bias + column, height * breadth, width)
+                add_bias(Matrix(results, pitch), bias + first, height * breadth, width)
             for i in range(height):
                 for j in range(breadth):
                     pixel = (sample * geometry.out_height + y + i) * geometry.out_width + z + j
                     rows[i * breadth + j] = pixel * geometry.filters
-            outputs = listed_tile(0, rows, height * breadth, column, width, pitch)
+            outputs = listed_tile(0, rows, height * breadth, first, width, pitch)
             is_first = column == left and tile == start
             evaluate(routine, operands, outputs, results, slots, size * size * BLOCK, is_first)
 
@@ -149,17 +160,20 @@ def winograd_gradient(
     operands: Ints,
     state: State,
 ) -> None:
-    """gradient[parts, taps, taps, channels, filters], each part from its tiles of x and dy."""
+    """gradient[parts, taps, taps, a group's channels, filters], each part from its tiles."""
     n, taps = span(geometry), geometry.taps
-    task, filter_block = divmod(task, pieces(geometry.filters, BLOCK))
-    part, channel_block = divmod(task, pieces(geometry.channels, BLOCK))
+    channels, filters = geometry.channels // geometry.groups, geometry.filters // geometry.groups
+    task, filter_block = divmod(task, pieces(filters, BLOCK))
+    task, channel_block = divmod(task, pieces(channels, BLOCK))
+    part, group, members = own_groups(task, geometry)
     start, end = share(part, task_tiles, count_tiles(geometry))
-    top, bottom = share(channel_block, BLOCK, geometry.channels)
-    left, right = share(filter_block, BLOCK, geometry.filters)
-    channels, width = bottom - top, right - left
+    top, bottom = share(channel_block, BLOCK, channels)
+    left, right = share(filter_block, BLOCK, filters)
+    height, width = bottom - top, right - left
+    x, left = x + (group * channels + top), group * filters + left
     rows, a_rows, a_depth = tables(workspace, buffers)
     cells, others, sums, results = matrices(workspace, buffers)
-    scratch, slots = cleared_scratch(workspace, buffers, geometry, BLOCK), workspace + buffers.slots
+    scratch, slots = cleared_scratch(workspace, buffers, geometry), workspace + buffers.slots
     stride = GRADIENT_TILES * BLOCK + WIDEST_VECTOR
     sum_stride = pieces(BLOCK, TILE_ROWS) * STRIP + WIDEST_VECTOR
     list_multiples(a_rows, BLOCK, 1)
@@ -169,23 +183,26 @@ def winograd_gradient(
         depth = min(GRADIENT_TILES, end - first)
         for tile in range(depth):
             points = points_at(cells + tile * BLOCK, stride, geometry)
-            transform_cells(points, x + top, first + tile, channels, geometry, scratch)
+            transform_cells(points, x, first + tile, members * height, geometry, scratch)
             points = points_at(others + tile * BLOCK, stride, geometry)
-            transform_outputs(points, dy + left, first + tile, width, geometry, scratch)
+            transform_outputs(points, dy + left, first + tile, members * width, geometry, scratch)
         for point in range(n * n):
-            own = Matrix(sums + point * sum_stride, BLOCK)
-            before = own if first > start else Matrix(scratch.zeros, 0)
-            a = Gathered(cells + point * stride, a_rows, a_depth)
-            multiply(own, before, a, Matrix(others + point * stride, BLOCK), channels, width, depth)
+            for member in range(members):
+                own = Matrix(sums + (point * sum_stride + member * width), BLOCK)
+                before = own if first > start else Matrix(scratch.zeros, 0)
+                a = Gathered(cells + (point * stride + member * height), a_rows, a_depth)
+                b = Matrix(others + (point * stride + member * width), BLOCK)
+                multiply(own, before, a, b, height, width, depth)
 
-    scratch = cleared_scratch(workspace, buffers, geometry, STRIP)
+    halfway, width = points_at(scratch.halfway.corner, STRIP, geometry), members * width
+    scratch = Scratch(scratch.method, halfway, scratch.zeros)
     for channel in range(top, bottom, TILE_ROWS):
         height = min(TILE_ROWS, bottom - channel)
         points = points_at(sums + (channel - top) * BLOCK, sum_stride, geometry)
         to_taps(Grid(results, taps * STRIP, STRIP), taps, points, (0, n), (0, n), STRIP, scratch)
         for tap in range(taps * taps):
             for row in range(height):
-                rows[row] = (tap * geometry.channels + channel + row) * geometry.filters
+                rows[row] = (tap * channels + channel + row) * geometry.filters
                 if state.weight:
                     prefetch_state(state, rows[row] + TILE_ROWS * geometry.filters + left, width)
             block = listed_tile(part, rows, height, left, width, BLOCK)

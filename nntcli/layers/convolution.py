@@ -7,11 +7,11 @@ from nntcli.layers.context import InitLayerContext, RunLayerContext, along
 from nntcli.layers.layer import Ops
 from nntcli.layers.padding import Padding, Padding1d, slides
 from nntcli.layers.weighted import WeightedLayer
-from nntcli.ops.convolution import FILTER_LAYOUT, convolve, convolve_derivative, convolve_gradient
+from nntcli.ops.convolution import convolve, convolve_derivative, convolve_gradient
 from nntcli.ops.formula import value
 from nntcli.ops.map import assign
 from nntcli.ops.reduction import Sum
-from nntcli.ops.tensor import CHANNELS_LAST, PLAIN, View
+from nntcli.ops.tensor import CHANNELS_LAST, FILTER_LAYOUT, PLAIN, View
 from nntcli.ops.window import Slide
 
 FEW_CHANNELS = 8

@@ -25,6 +25,7 @@ FEW_ROWS_DEPTH = 8
 ONE_ROW_FLOATS = 32768
 LEAST_HALVED_WEIGHT = 2**15
 WANTED_TASKS = 8
+DEEP = 16  # a product with this much depth for each column is mostly a, and has few results
 LEAST_TASK_WORK = 300_000  # multiply-adds
 LOAD_COST = 4  # of a value of b from the level 2 cache, in those
 
@@ -53,13 +54,14 @@ class Usage(NamedTuple):
     is_streaming: bool
     reads_updated_rows: bool  # b is a weight, whose rows lie along the depth
     is_update: bool
+    is_interleaved: bool  # the batch's products share their rows, as a convolution's groups do
 
 
 @lru_cache(maxsize=256)
 def choose_blocks(sizes: Sizes, usage: Usage) -> Blocks:
     """The largest blocks that fit the cache, cut further if threads are to share the work."""
     batch, rows, columns, depth = sizes
-    may_split, is_shared, is_streaming, reads_updated_rows, is_update = usage
+    may_split, is_shared, is_streaming, reads_updated_rows, is_update, is_interleaved = usage
     # Threads update a weight by rows. If they read it so too, it never moves between their caches.
     is_mostly_weight = depth >= 4 * rows and depth * columns >= LEAST_HALVED_WEIGHT
     parts = least_parts = 2 if may_split and reads_updated_rows and is_mostly_weight else 1
@@ -73,6 +75,12 @@ def choose_blocks(sizes: Sizes, usage: Usage) -> Blocks:
     block_rows = even_share(rows, SUM_FLOATS // max(block_columns, WIDEST_PANEL), TILE_ROWS)
     work = batch * max(rows, LOAD_COST) * round_up(columns, WIDEST_VECTOR) * depth
     wanted = min(WANTED_TASKS, work // LEAST_TASK_WORK) * is_shared
+    # Threads have made a by samples. If they read it so too, it need not move between their caches.
+    if wanted == WANTED_TASKS:
+        if may_split and depth >= max(rows, DEEP * columns):
+            parts = least_parts = 2
+        elif is_interleaved:
+            block_rows = min(block_rows, round_up(ceil_div(rows, 2), TILE_ROWS))
     while (tasks := count_blocks(sizes, block_rows, block_columns) * parts) < wanted:
         if may_split and depth // parts >= 4 * max(MOST_DEPTH, min(rows, columns)):
             parts *= 2

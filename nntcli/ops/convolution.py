@@ -1,13 +1,17 @@
-"""Convolution's three phases as matrix products over windows of an image, with no im2col buffer.
+"""Convolution's three phases, each by the method that suits its shapes.
 
-Images are B:C:H:W, and filters F:C/groups:H:W. Written images are channels-last.
+The general one is a matrix product over windows of an image, with no im2col buffer. Images are
+B:C:H:W, and filters F:C/groups:H:W. Written images are channels-last.
 """
 
 from collections.abc import Iterator
+from itertools import product
 from math import gcd
 
+from nntcli.ops.depthwise import DepthwiseConvolve, DepthwiseGradient
 from nntcli.ops.dividing import cached_groups, ceil_div
 from nntcli.ops.formula import PRODUCT
+from nntcli.ops.groups import join_groups
 from nntcli.ops.map import assign
 from nntcli.ops.matmul import matmul
 from nntcli.ops.movement import Pad
@@ -16,8 +20,6 @@ from nntcli.ops.tensor import CHANNELS_LAST, PLAIN, Role, View, new_tensor
 from nntcli.ops.window import Slide
 from nntcli.ops.winograd import WinogradGradient, choose_geometry, winograd_convolve
 
-FILTER_LAYOUT = (2, 3, 1, 0)
-
 Margins = tuple[int, int]
 
 
@@ -25,28 +27,38 @@ def convolve(
     y: View, x: View, filters: View, bias: View | None, down: Slide, across: Slide
 ) -> Iterator[Op]:
     groups = x.shape[1] // filters.shape[1]
-    if groups == 1 and (geometry := choose_geometry(x, y, down, across)):
-        yield from winograd_convolve(y, x, filters, bias, geometry)
-        return
-    for samples, padding, image in _padded(x, down.overhang, across.overhang, y):
-        yield from padding
-        out, windows = y.slice(0, samples), _windows(image, down, across)
-        operands = out.split(1, groups), windows.split(1, groups), filters.split(0, groups)
-        yield matmul("bgfyx <- bgcyxij, gfcij", *operands, bias)
+    if _is_depthwise(filters, groups):
+        yield DepthwiseConvolve(assign(y, PRODUCT), x, down, across, filters, bias)
+    elif joined := join_groups(filters, groups, y):
+        yield from joined.filling()
+        yield from convolve(y, x, joined.filters, bias, down, across)
+    elif geometry := choose_geometry(x, y, groups, down, across):
+        yield from winograd_convolve(y, x, filters.split(0, groups), bias, geometry)
+    else:
+        for samples, padding, image in _padded(x, down.overhang, across.overhang, y):
+            yield from padding
+            operands = y.slice(0, samples), _windows(image, down, across)
+            out, windows = (view.split(1, groups) for view in operands)
+            yield matmul("bgfyx <- bgcyxij, gfcij", out, windows, filters.split(0, groups), bias)
 
 
 def convolve_gradient(
     gradient: View, x: View, dy: View, down: Slide, across: Slide
 ) -> Iterator[Op]:
     groups = x.shape[1] // gradient.shape[1]
-    if groups == 1 and (geometry := choose_geometry(x, dy, down, across)):
+    if _is_depthwise(gradient, groups):
+        yield DepthwiseGradient(assign(gradient, PRODUCT), x, down, across, dy)
+    elif joined := join_groups(gradient, groups, dy):
+        yield from convolve_gradient(joined.filters, x, dy, down, across)
+        yield assign(joined.source, joined.diagonal)
+    elif geometry := choose_geometry(x, dy, groups, down, across):
         yield WinogradGradient(assign(gradient, PRODUCT), x, dy, geometry)
-        return
-    for samples, padding, image in _padded(x, down.overhang, across.overhang, gradient):
-        yield from padding
-        windows, part = _windows(image, down, across), dy.slice(0, samples)
-        operands = gradient.split(0, groups), windows.split(1, groups), part.split(1, groups)
-        yield matmul("gfcij <- bgcyxij, bgfyx", *operands, accumulate=samples.start > 0)
+    else:
+        for samples, padding, image in _padded(x, down.overhang, across.overhang, gradient):
+            yield from padding
+            windows, part = _windows(image, down, across), dy.slice(0, samples)
+            operands = gradient.split(0, groups), windows.split(1, groups), part.split(1, groups)
+            yield matmul("gfcij <- bgcyxij, bgfyx", *operands, accumulate=samples.start > 0)
 
 
 def convolve_derivative(
@@ -54,24 +66,35 @@ def convolve_derivative(
 ) -> Iterator[Op]:
     """Cells that lie a stride apart meet the same taps, so each such set is a convolution of dy."""
     groups = dx.shape[1] // filters.shape[1]
-    if groups == down.stride == across.stride == 1:
-        (_, row_taps, back_down), (_, column_taps, back_across) = *_phases(down), *_phases(across)
-        if geometry := choose_geometry(dy, dx, back_down, back_across):
-            flipped = filters.slice(2, row_taps).slice(3, column_taps).transpose(1, 0, 2, 3)
-            yield from winograd_convolve(dx, dy, flipped, None, geometry)
-            return
-    margins = _derivative_margins(down), _derivative_margins(across)
-    for samples, padding, image in _padded(dy, *margins, dx):
-        yield from padding
-        for rows, row_taps, back_down in _phases(down):
-            for columns, column_taps, back_across in _phases(across):
-                windows = _windows(image, back_down, back_across, margins[0][0], margins[1][0])
-                yield matmul(
-                    "bgcyx <- bgfyxij, gfcij",
-                    dx.slice(0, samples).slice(2, rows).slice(3, columns).split(1, groups),
-                    windows.split(1, groups),
-                    filters.slice(2, row_taps).slice(3, column_taps).split(0, groups),
+    phases = [
+        (dx.slice(2, rows).slice(3, columns), filters.slice(2, i).slice(3, j), (vertical, sideways))
+        for (rows, i, vertical), (columns, j, sideways) in product(_phases(down), _phases(across))
+    ]
+    (_, flipped, slides), is_strided = phases[0], down.stride * across.stride > 1
+    if _is_depthwise(filters, groups):
+        for out, taps, slides in phases:
+            yield DepthwiseConvolve(assign(out, PRODUCT), dy, *slides, taps, None)
+    elif joined := join_groups(filters, groups, dx):
+        yield from joined.filling()
+        yield from convolve_derivative(dx, dy, joined.filters, down, across)
+    elif not is_strided and (geometry := choose_geometry(dy, dx, groups, *slides)):
+        swapped = flipped.split(0, groups).transpose(0, 2, 1, 3, 4)
+        yield from winograd_convolve(dx, dy, swapped, None, geometry)
+    else:
+        margins = _derivative_margins(down), _derivative_margins(across)
+        for samples, padding, image in _padded(dy, *margins, dx):
+            yield from padding
+            for out, taps, slides in phases:
+                operands = (
+                    out.slice(0, samples),
+                    _windows(image, *slides, margins[0][0], margins[1][0]),
                 )
+                part, windows = (view.split(1, groups) for view in operands)
+                yield matmul("bgcyx <- bgfyxij, gfcij", part, windows, taps.split(0, groups))
+
+
+def _is_depthwise(filters: View, groups: int) -> bool:
+    return groups > 1 and filters.shape[:2] == (groups, 1)
 
 
 def _phases(slide: Slide) -> Iterator[tuple[range, range, Slide]]:

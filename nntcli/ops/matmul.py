@@ -89,24 +89,25 @@ class MatMul(Product, kernel="matmul"):
             (size,) = {view.shape[place] for view, place in found if place >= 0}
             strides = tuple(view.strides[place] if place >= 0 else 0 for view, place in found)
             groups.setdefault(tuple(place >= 0 for place in places), []).append(Axis(size, strides))
-        # An axis that b has as well as out and a gives the lanewise kind: a vector from each.
         batch = merge(
             [*groups.get((True, False, True), ()), *groups.get((True, True, True), ())], OUT
         )
-        out, a, b = batch[0].strides if batch else (0, 0, 0)
-        is_vector = out == 1 and (a == 0 or a == b == 1)
+        is_vector = batch and batch[0].strides[OUT] == 1 and batch[0].strides[A] == 0
         columns = batch.pop(0) if is_vector else Axis(1, (1, 0, 1))
         rows = merge(groups.get((True, True, False), ()), OUT)
         return Indices(batch, rows, columns, merge(groups.get((False, True, True), ()), A))
-
-    @property
-    def is_lanewise(self) -> bool:
-        return self.indices.columns.strides[A] == 1
 
     @cached_property
     def sizes(self) -> Sizes:
         batch, rows, columns, depth = self.indices
         return Sizes(extent(batch), extent(rows), columns.size, extent(depth))
+
+    @property
+    def inner_batch(self) -> int:
+        """The products whose rows interleave, as a pixel's groups do. Their tasks are neighbours,
+        so that one thread gets them, and no cache line of the output goes back and forth."""
+        batch, rows, *_ = self.indices
+        return extent(axis for axis in batch if rows and axis.strides[OUT] < rows[0].strides[OUT])
 
     @property
     def blocks(self) -> Blocks:
@@ -119,6 +120,7 @@ class MatMul(Product, kernel="matmul"):
             is_streaming=self.is_streaming,
             reads_updated_rows=self.is_b_updated and self.b_column_stride == 1,
             is_update=bool(self.weight),
+            is_interleaved=self.inner_batch > 1,
         )
         return choose_blocks(self.sizes, usage)
 
@@ -170,8 +172,8 @@ class MatMul(Product, kernel="matmul"):
 
     @property
     def is_streaming(self) -> bool:
-        is_plain = bool(self.unpacked_b) and self.is_shared and not self.is_lanewise
-        return is_plain and self.b_panel_stride == WIDEST_PANEL and waits_for_memory(self.sizes)
+        is_plain = bool(self.unpacked_b) and self.b_panel_stride == WIDEST_PANEL
+        return is_plain and self.is_shared and waits_for_memory(self.sizes)
 
     @property
     def distant_out(self) -> View | None:

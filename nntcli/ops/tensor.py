@@ -12,6 +12,7 @@ Layout = tuple[int, ...]
 
 PLAIN: Layout = (0, 1, 2, 3)
 CHANNELS_LAST: Layout = (0, 2, 3, 1)
+FILTER_LAYOUT: Layout = (2, 3, 1, 0)  # of a convolution's F:C:H:W
 
 ITEM_BYTES = {"float16": 2, "float32": 4, "int64": 8}
 

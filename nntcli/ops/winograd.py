@@ -53,6 +53,20 @@ class Geometry(NamedTuple):
     filters: int
     top: int  # padding
     left: int
+    groups: int
+    members: int  # groups that a task takes together, side by side in one BLOCK
+
+    @property
+    def group_channels(self) -> int:
+        return self.channels // self.groups
+
+    @property
+    def group_filters(self) -> int:
+        return self.filters // self.groups
+
+    @property
+    def bundles(self) -> int:
+        return ceil_div(self.groups, self.members)
 
     @property
     def tiles(self) -> int:
@@ -67,39 +81,46 @@ class Geometry(NamedTuple):
     @property
     def flops(self) -> int:
         outputs = self.batch * self.out_height * self.out_width * self.filters
-        return 2 * outputs * self.channels * self.taps**2
+        return 2 * outputs * self.group_channels * self.taps**2
 
     @property
     def cost(self) -> int:
-        inputs, outputs = (ceil_div(n, WIDEST_VECTOR) for n in (self.channels, self.filters))
-        products = (round_up(self.tiles, 2) + FILTER_POINT_COST) * self.channels * outputs
-        transforms = inputs * ceil_div(self.filters, BLOCK) + outputs
+        """Of one group."""
+        channels, filters = self.group_channels, self.group_filters
+        inputs, outputs = ceil_div(channels, WIDEST_VECTOR), ceil_div(filters, WIDEST_VECTOR)
+        repeats = 1 if self.groups == 1 else ceil_div(self.tiles, FEW_TILES // 2)
+        products = (round_up(self.tiles, 2) + repeats * FILTER_POINT_COST) * channels * outputs
+        transforms = inputs * ceil_div(filters, BLOCK) + outputs
         return self.points * (products + IMAGE_POINT_COST * self.tiles * transforms)
 
 
-def choose_geometry(x: View, y: View, down: Slide, across: Slide) -> Geometry | None:
+def choose_geometry(x: View, y: View, groups: int, down: Slide, across: Slide) -> Geometry | None:
     """The cheapest tile size, if that is clearly cheaper than the direct product."""
     if any(
         (slide.taps, slide.stride, slide.dilation) != (down.taps, 1, 1) for slide in (down, across)
     ):
         return None
-    if x.strides[1] != 1 or x.shape[1] == 1:
+    channels, filters = x.shape[1] // groups, y.shape[1] // groups
+    if x.strides[1] != 1 or channels == 1:
         return None
-    batch, channels, filters = *x.shape[:2], y.shape[1]
-    sizes = batch, *x.shape[2:], channels, *y.shape[2:], filters, down.before, across.before
+    # Products write whole vectors, which must not reach into the next member's filters.
+    members = 1 if filters % WIDEST_VECTOR else max(BLOCK // max(channels, filters), 1)
+    members = min(members, groups)
+    images = x.shape[0], *x.shape[2:], x.shape[1], *y.shape[2:], y.shape[1]
+    sizes = *images, down.before, across.before, groups, members
     fitting = [
         Geometry(n, *method, *sizes) for n, method in enumerate(METHODS) if method[1] == down.taps
     ]
     best = min(fitting, key=lambda geometry: geometry.cost, default=None)
-    direct = (
-        down.taps**2 * round_up(y.size // filters, 2) * channels * ceil_div(filters, WIDEST_VECTOR)
-    )
+    pixels = round_up(y.size // y.shape[1], 2)
+    direct = down.taps**2 * pixels * channels * ceil_div(filters, WIDEST_VECTOR)
     return best if best and best.cost < 0.9 * direct else None
 
 
 class FilterStrides(NamedTuple):
-    """One of the first two is 1."""
+    """That of the filters or that of the channels is 1."""
 
+    group: int
     filter: int
     channel: int
     down: int
@@ -111,7 +132,7 @@ def _turned_floats(geometry: Geometry) -> int:
 
 
 class TransformFilters(Op, kernel="transform_filters"):
-    """out[blocks of filters, points, channels, BLOCK] from filters[F, C, H, W]."""
+    """out[blocks of filters, points, channels, BLOCK] from filters[1, F, C, H, W]."""
 
     out: Output
     filters: Input
@@ -123,7 +144,7 @@ class TransformFilters(Op, kernel="transform_filters"):
 
     @property
     def columns(self) -> int:
-        return self.filters.shape[0]
+        return self.filters.shape[1]
 
     @property
     def tasks(self) -> int:
@@ -165,7 +186,7 @@ class WinogradConvolve(Product, kernel="winograd_convolve"):
 
     @property
     def strides(self) -> FilterStrides:
-        return FilterStrides(*(self.filters.strides if self.filters else (0, 0, 0, 0)))
+        return FilterStrides(*(self.filters.strides if self.filters else (0, 0, 0, 0, 0)))
 
     @property
     def block_channels(self) -> int:
@@ -173,27 +194,29 @@ class WinogradConvolve(Product, kernel="winograd_convolve"):
 
     @property
     def flops(self) -> int:
-        return self.geometry.flops * self.columns // self.geometry.filters
+        return self.geometry.flops * self.columns // self.geometry.group_filters
 
     @property
     def columns(self) -> int:
-        return self.out.shape[1]
+        """Of each group."""
+        return self.out.shape[1] // self.geometry.groups
 
     @property
     def task_columns(self) -> int:
         return min(BLOCK if self.filters else MOST_TASK_FILTERS, round_up(self.columns, BLOCK))
 
     @property
+    def column_blocks(self) -> int:
+        return self.geometry.bundles * ceil_div(self.columns, self.task_columns)
+
+    @property
     def task_tiles(self) -> int:
-        tiles, column_blocks = self.geometry.tiles, ceil_div(self.columns, self.task_columns)
-        most = FEW_TILES // 2 if self.filters else TASK_TILES
-        return even_share(tiles, min(most, ceil_div(tiles * column_blocks, 2)), 2)
+        tiles, most = self.geometry.tiles, FEW_TILES // 2 if self.filters else TASK_TILES
+        return even_share(tiles, min(most, ceil_div(tiles * self.column_blocks, 2)), 2)
 
     @property
     def tasks(self) -> int:
-        return ceil_div(self.geometry.tiles, self.task_tiles) * ceil_div(
-            self.columns, self.task_columns
-        )
+        return ceil_div(self.geometry.tiles, self.task_tiles) * self.column_blocks
 
     @property
     def planes(self) -> Walk:
@@ -231,7 +254,8 @@ class WinogradGradient(Product, kernel="winograd_gradient"):
 
     @property
     def blocks(self) -> int:
-        return ceil_div(self.geometry.channels, BLOCK) * ceil_div(self.geometry.filters, BLOCK)
+        channels, filters = self.geometry.group_channels, self.geometry.group_filters
+        return self.geometry.bundles * ceil_div(channels, BLOCK) * ceil_div(filters, BLOCK)
 
     @property
     def wanted_parts(self) -> int:
@@ -272,14 +296,15 @@ class WinogradGradient(Product, kernel="winograd_gradient"):
 def winograd_convolve(
     y: View, x: View, filters: View, bias: View | None, geometry: Geometry
 ) -> Iterator[Op]:
-    count, channels = filters.shape[:2]
-    if geometry.tiles <= FEW_TILES:
+    """`filters` are [groups, F, C, H, W]."""
+    groups, count, channels = filters.shape[:3]
+    if geometry.tiles <= FEW_TILES or groups > 1:
         yield WinogradConvolve(assign(y, PRODUCT), x, filters, None, bias, geometry)
         return
-    group = even_share(count, max(TRANSFORMED_FLOATS // (geometry.points * channels), BLOCK), BLOCK)
-    for part in cut(count, group):
+    most = max(TRANSFORMED_FLOATS // (geometry.points * channels), BLOCK)
+    for part in cut(count, even_share(count, most, BLOCK)):
         shape = (ceil_div(len(part), BLOCK), geometry.points, channels, BLOCK)
         transformed = new_tensor(f"{y.tensor.name}:filters{part.start}", shape, Role.WORKSPACE)
-        yield TransformFilters(transformed, filters.slice(0, part), geometry)
+        yield TransformFilters(transformed, filters.slice(1, part), geometry)
         epilogue, own_bias = assign(y.slice(1, part), PRODUCT), bias and bias.slice(0, part)
         yield WinogradConvolve(epilogue, x, None, transformed, own_bias, geometry)

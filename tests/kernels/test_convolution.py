@@ -1,0 +1,160 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from nntcli.layers.padding import slides
+from nntcli.ops.convolution import convolve, convolve_derivative, convolve_gradient
+from nntcli.ops.depthwise import DepthwiseConvolve, DepthwiseGradient
+from nntcli.ops.formula import PRODUCT, maximum
+from nntcli.ops.map import assign_all
+from nntcli.ops.matmul import MatMul
+from nntcli.ops.product import Product
+from nntcli.ops.tensor import CHANNELS_LAST, FILTER_LAYOUT, PLAIN
+from nntcli.ops.winograd import TransformFilters, WinogradConvolve, WinogradGradient
+from tests import reference
+
+ONES = 1, 1
+WINOGRAD = {WinogradConvolve, WinogradGradient}
+
+
+def check_phases(bench, image, filters, geometry, groups=1, layout=CHANNELS_LAST, dtype="float32"):
+    """Returns the ops. `geometry` is the kernel, stride, padding and dilation."""
+    down, across = slides(image, *geometry)
+    output = image[0], filters, down.windows, across.windows
+    x, x_values = bench.normal(*image, layout=layout, dtype=dtype)
+    dy, dy_values = bench.normal(*output, layout=CHANNELS_LAST, dtype=dtype)
+    taps = filters, image[1] // groups, *geometry[0]
+    w, w_values = bench.normal(*taps, layout=FILTER_LAYOUT, dtype=dtype)
+    bias, bias_values = bench.normal(filters, dtype=dtype)
+    y, dx = (bench.empty(*shape, layout=CHANNELS_LAST) for shape in (output, image))
+    dw = bench.empty(*taps, layout=FILTER_LAYOUT)
+    ops = [
+        *convolve(y, x, w, bias, down, across),
+        *convolve_gradient(dw, x, dy, down, across),
+        *convolve_derivative(dx, dy, w, down, across),
+    ]
+    bench.run(*ops)
+
+    def by_groups(formula, a, b):
+        return np.einsum(formula, a, b, optimize=True)
+
+    patches = reference.windows(x_values, *geometry)
+    grouped = patches.reshape(image[0], groups, -1, *patches.shape[2:])
+    slopes = dy_values.reshape(image[0], groups, -1, *output[2:])
+    weights = w_values.reshape(groups, -1, *taps[1:])
+    sums = by_groups("bgcyxij,gfcij->bgfyx", grouped, weights).reshape(output)
+    shares = by_groups("bgfyx,gfcij->bgcyxij", slopes, weights).reshape(patches.shape)
+    tolerance = 5e-6 if WINOGRAD & set(map(type, ops)) else 2e-6
+    bench.check(y, sums + bias_values[:, None, None], tolerance)
+    bench.check(dw, by_groups("bgcyxij,bgfyx->gfcij", grouped, slopes).reshape(taps), tolerance)
+    bench.check(dx, reference.scatter_windows(shares, image, *geometry), tolerance)
+    return ops
+
+
+def products_in(ops):
+    return {type(op) for op in ops if isinstance(op, Product)}
+
+
+ODD_GEOMETRIES = [
+    ((2, 1, 9, 8), 6, ((5, 5), ONES, "valid", ONES)),
+    ((3, 3, 17, 20), 3, ((3, 3), (2, 2), "same", ONES)),
+    ((2, 17, 7, 6), 70, ((3, 2), (1, 3), (2, 0, 1, 4), (2, 1))),
+    ((2, 33, 8, 8), 40, (ONES, (2, 2), "valid", ONES)),
+    ((2, 5, 11, 13), 1, ((3, 3), (2, 4), (3, 3, 2, 2), (2, 2))),
+    ((1, 20, 1, 1), 20, ((3, 3), ONES, "same", ONES)),
+    ((2, 4, 10, 10), 5, ((2, 2), (3, 3), (4, 4, 0, 0), (3, 2))),
+    ((5, 24, 100, 100), 24, ((3, 2), ONES, "same", ONES)),  # padded in groups of samples
+]
+
+
+@pytest.mark.parametrize(("image", "filters", "geometry"), ODD_GEOMETRIES)
+@pytest.mark.parametrize("layout", [PLAIN, CHANNELS_LAST])
+def test_convolution_and_its_pad(bench, image, filters, geometry, layout):
+    assert products_in(check_phases(bench, image, filters, geometry, layout=layout)) == {MatMul}
+
+
+@pytest.mark.parametrize(
+    ("image", "filters", "padding", "method"),
+    [
+        ((3, 20, 13, 10), 40, "same", (4, 3)),
+        ((9, 72, 16, 16), 130, (0, 3, 2, 1), (4, 3)),
+        ((40, 64, 2, 2), 64, "same", (2, 3)),
+        ((70, 600, 4, 4), 140, "same", (4, 3)),  # filters are transformed in parts
+        ((50, 48, 4, 4), 33, "valid", (2, 3)),
+        ((7, 20, 9, 14), 72, "same", (2, 5)),
+    ],
+)
+def test_winograd(bench, image, filters, padding, method):
+    ops = check_phases(bench, image, filters, ((method[1], method[1]), ONES, padding, ONES))
+    assert products_in(ops) >= WINOGRAD
+    assert isinstance(ops[0], TransformFilters) == (ops[0].geometry.tiles > 64)
+    assert ops[0].geometry[1:3] == method
+
+
+@pytest.mark.parametrize(
+    ("channels", "groups", "filters", "members"),
+    [(60, 2, 48, 1), (210, 3, 225, 1), (112, 7, 112, 4), (90, 3, 96, 2), (80, 20, 80, 4)],
+)
+def test_winograd_in_groups(bench, channels, groups, filters, members):
+    geometry = (3, 3), ONES, "same", ONES
+    ops = check_phases(bench, (5, channels, 16, 19), filters, geometry, groups)
+    assert products_in(ops) == WINOGRAD
+    assert next(op for op in ops if isinstance(op, Product)).geometry.members == members
+
+
+@pytest.mark.parametrize(
+    ("channels", "groups", "filters"),
+    [(6, 2, 4), (3, 3, 6), (24, 24, 48), (34, 17, 17), (48, 12, 36), (72, 4, 40)],
+)
+@pytest.mark.parametrize("stride", [1, 2])
+def test_narrow_groups(bench, channels, groups, filters, stride):
+    geometry = (3, 3), (stride, stride), "same", ONES
+    check_phases(bench, (9, channels, 21, 20), filters, geometry, groups)
+
+
+@pytest.mark.parametrize(
+    ("image", "geometry"),
+    [
+        *((image, geometry) for image, _, geometry in ODD_GEOMETRIES[1:]),
+        ((3, 80, 21, 20), ((3, 3), ONES, "same", ONES)),
+        ((2, 300, 9, 70), ((5, 5), (2, 2), "same", ONES)),  # strips and channels are shared out
+        ((2, 19, 12, 41), ((7, 7), ONES, "same", (1, 3))),
+        ((1, 35, 3, 150), ((2, 8), (1, 4), (0, 1, 9, 30), (1, 6))),
+        ((2, 64, 1, 1100), ((1, 15), ONES, "same", ONES)),  # too long a row to fetch the next
+        ((1, 40, 14, 14), ((13, 13), ONES, "same", ONES)),
+    ],
+)
+def test_depthwise(bench, image, geometry):
+    ops = check_phases(bench, image, image[1], geometry, groups=image[1])
+    assert products_in(ops) == {DepthwiseConvolve, DepthwiseGradient}
+
+
+def test_depthwise_of_random_geometries(bench, random):
+    for _ in range(40):
+        kernel, stride, dilation = (tuple(map(int, random.integers(1, n, 2))) for n in (6, 4, 4))
+        padding = tuple(map(int, random.integers(0, 5, 4)))
+        sizes = (
+            (k - 1) * d + int(random.integers(1, 9)) for k, d in zip(kernel, dilation, strict=True)
+        )
+        channels, geometry = int(random.integers(2, 40)), (kernel, stride, padding, dilation)
+        check_phases(bench, (2, channels, *sizes), channels, geometry, groups=channels)
+
+
+@pytest.mark.parametrize("groups", [12, 48])
+def test_groups_of_halves(bench, groups):
+    geometry = (3, 3), (2, 2), "same", ONES
+    check_phases(bench, (3, 48, 11, 12), 48, geometry, groups, dtype="float16")
+
+
+@pytest.mark.parametrize("channels", [20, 32, 150])
+def test_depthwise_with_an_epilogue(bench, channels):
+    image, geometry = (3, channels, 9, 75), ((5, 5), ONES, "same", (1, 2))
+    x, x_values = bench.normal(*image, layout=CHANNELS_LAST)
+    other, values = bench.normal(*image, layout=CHANNELS_LAST)
+    w, w_values = bench.normal(channels, 1, 5, 5, layout=FILTER_LAYOUT)
+    y = bench.empty(*image, layout=CHANNELS_LAST)
+    (op,) = convolve(y, x, w, None, *slides(image, *geometry))
+    bench.run(replace(op, epilogue=assign_all({y: maximum(0.5, PRODUCT + other)})))
+    sums = np.einsum("bcyxij,cij->bcyx", reference.windows(x_values, *geometry), w_values[:, 0])
+    bench.check(y, np.maximum(sums + values, 0.5))
