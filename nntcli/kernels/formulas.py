@@ -33,6 +33,7 @@ from nntcli.ops.map import MOST_TILE_ROWS, Field, Source, Tiling
 OPERATION, LEAF, TARGET, A, B, C, D, OUTPUT = map(int, Word)
 SOURCE, ADDRESS, ORIGIN, STREAM, PLANES, ROW_STRIDE, COLUMN_STRIDE = map(int, Field)
 WORDS, FIELDS = len(Word), len(Field)
+ROWS_AHEAD = 8  # are fetched, since the CPU does not follow rows that have gaps between them
 
 
 class Tile(NamedTuple):
@@ -203,6 +204,7 @@ def read_tile(slot: Floats, source: Floats, view: Ints, tile: Tile) -> None:
         room = (tile.height - i) * tile.pitch  # a row may spill into the next, but not past the end
         if stride == 1:
             for j in range(0, tile.width, LANES):
+                prefetch(row + (j + ROWS_AHEAD * view[ROW_STRIDE]))
                 store(target + j, load(row + j, tile.width - j), room - j)
         elif stride == 0:
             for j in range(0, tile.width, LANES):

@@ -1,8 +1,9 @@
 """Lookups by index; `nntcli.ops.gather` has the shapes. Indices are truncated."""
 
-from nntcli.kernels.access import load, store, store_one, value_at
+from nntcli.kernels.access import load, store_one, value_at
 from nntcli.kernels.language import Floats, Ints, helper, kernel
 from nntcli.kernels.movement import copy_span, zero_span
+from nntcli.kernels.reduction import accumulate
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import pieces, share
 from nntcli.ops.gather import Lookup
@@ -34,6 +35,12 @@ def gather(
         source = table + plane * entries * width
         first, last = max(start, plane * picks), min(end, (plane + 1) * picks)
         column = 0
+        while width == 1 and first < last:  # single values, with no time for other tests
+            entry = entry_at(index + first, entries)
+            if entry < 0:
+                break
+            store_one(out + first, value_at(source + entry))
+            first += 1
         for i in range(first * index_width, last * index_width):
             entry = entry_at(index + i, entries)
             if entry < 0:
@@ -54,23 +61,23 @@ def scatter(
     planes, entries, picks, width, index_width = lookup
     start, end = share(task, task_rows, planes * entries)
     for plane in range(start // entries, pieces(end, entries)):
-        own, column = table + plane * entries * width, 0
+        own = table + plane * entries * width
         first, last = max(start - plane * entries, 0), min(end - plane * entries, entries)
         zero_span(own + first * width, (last - first) * width)
-        if width == 1 and last - first == entries:  # single values, with no time for other tests
-            for i in range(plane * picks, (plane + 1) * picks):
-                own[max(entry_at(index + i, entries), 0)] += value_at(values + i)
+        if width == 1:  # with no time for a loop over columns
+            for pick in range(plane * picks, (plane + 1) * picks):
+                own[max(entry_at(index + pick, entries), 0)] += value_at(values + pick)
             continue
-        for i in range(plane * picks * index_width, (plane + 1) * picks * index_width):
-            entry = entry_at(index + i, entries)
-            if first <= entry < last and index_width == width:
-                own[entry * width + column] += value_at(values + i)
-            elif first <= entry < last:
-                target, source = own + entry * width, values + i * width
+        for pick in range(plane * picks, (plane + 1) * picks):
+            source = values + pick * width
+            if index_width == width:
+                for j in range(width):
+                    entry = max(entry_at(index + (pick * width + j), entries), 0)
+                    own[entry * width + j] += value_at(source + j)
+                continue
+            entry = entry_at(index + pick, entries)
+            if first <= entry < last:
                 for j in range(0, width, LANES):
-                    store(
-                        target + j,
-                        load(target + j, width - j) + load(source + j, width - j),
-                        width - j,
+                    accumulate(
+                        own + (entry * width + j), load(source + j, width - j), width - j, False
                     )
-            column = column + 1 if column + 1 < index_width else 0

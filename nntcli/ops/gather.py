@@ -71,10 +71,12 @@ class Scatter(Op, kernel="scatter"):
 
     @property
     def task_rows(self) -> int:
-        # Each task that owns part of a plane scans all of that plane's indices.
-        _, entries, _, width, _ = self.lookup
+        planes, entries, _, width, index_width = self.lookup
+        # Each task that owns part of a plane scans all its indices, which pays only for whole rows.
+        if index_width == width:
+            return entries * even_share(planes, ceil_div(TASK_FLOATS, entries * width))
         return even_share(
-            self.table.size // width, max(TASK_FLOATS // width, ceil_div(entries, MOST_SCANS))
+            planes * entries, max(TASK_FLOATS // width, ceil_div(entries, MOST_SCANS))
         )
 
     @property
