@@ -22,6 +22,7 @@ ENTRY = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64, FLOAT.as_pointer(
 
 SPINS, YIELDS = 2000, 500  # about 1 and 150 microseconds, before a waiting thread sleeps
 HALF_WORD = 2**32
+CLAIMS = 128  # of more tasks, several are claimed at once: a claim costs as much as a tiny task
 
 
 @instruction
@@ -94,11 +95,14 @@ def work(syscall: int, team: Ints, thread: int) -> None:
         front, back = divmod(unclaimed, HALF_WORD)
         if front == back:
             return
-        task, rest = (back - 1, unclaimed - 1) if thread % 2 else (front, unclaimed + HALF_WORD)
-        if replace_if(team + UNCLAIMED, unclaimed, rest):
-            # Only now is the call certain: it cannot end while this task is unfinished.
-            run_task(words_at(observe(team + CURRENT)), task, thread)
-            if fetch_add(team + UNFINISHED, -1) == 1:
+        count = 1 + (back - front) // CLAIMS
+        first, change = (back - count, -count) if thread % 2 else (front, count * HALF_WORD)
+        if replace_if(team + UNCLAIMED, unclaimed, unclaimed + change):
+            # Only now is the call certain: it cannot end while these tasks are unfinished.
+            call = words_at(observe(team + CURRENT))
+            for task in range(first, first + count):
+                run_task(call, task, thread)
+            if fetch_add(team + UNFINISHED, -count) == count:
                 announce(syscall, team + FINISHED)
 
 

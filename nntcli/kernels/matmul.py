@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from nntcli.kernels.access import LINE_FLOATS, as_words, claim, load, load_one, prefetch, store
 from nntcli.kernels.finishing import finish
-from nntcli.kernels.formulas import listed_tile
+from nntcli.kernels.formulas import Tile, listed_tile
 from nntcli.kernels.language import Floats, Ints, helper, kernel
 from nntcli.kernels.matrices import multiply, shifted
 from nntcli.kernels.movement import copy_span, zero_span
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import list_offsets, offset_of, pieces, share
+from nntcli.kernels.thin import multiply_thin, pack_thin
 from nntcli.kernels.tile import PANEL, Gathered, Matrix, transpose_tile
 from nntcli.kernels.update import State, prefetch_state
 from nntcli.ops.blocking import TILE_ROWS, WIDEST_PANEL, Blocks, Sizes
@@ -115,18 +116,25 @@ def prefetch_outputs(
 
 
 @helper
+def fits_register_tiles(tile: Tile) -> bool:
+    """Those write whole vectors, in pairs of evenly spaced rows."""
+    return tile.width == tile.pitch and tile.height % 2 == 0 and tile.spacing != 0
+
+
+@helper
 def multiply_strip(
     sums: Matrix,
     initial: Matrix,
     a: Gathered,
     b: Panels,
     height: int,
+    columns: int,
     depth: int,
     fetches_ahead: bool,
 ) -> None:
-    """sums[height, sums.pitch] = initial + a[height, depth] @ b"""
-    for j in range(0, sums.pitch, PANEL):
-        width = min(PANEL, sums.pitch - j)
+    """sums[height, columns] = initial + a[height, depth] @ b, for whole vectors of columns."""
+    for j in range(0, columns, PANEL):
+        width = min(PANEL, columns - j)
         if b.is_packed:
             panel = Matrix(b.start + j * depth, width)
         else:
@@ -145,6 +153,8 @@ def matmul(
     unpacked_b: Floats,
     unpacked_depth: int,
     is_streaming: bool,
+    thin_run: int,
+    plain_out: Floats,
     distant_out: Floats,
     b_column_stride: int,
     b_panel_stride: int,
@@ -202,7 +212,9 @@ def matmul(
         is_streamed = is_streaming and not is_packed
         if is_packed:
             list_offsets(b_depth, walks.b_depth, k, depth)
-            if b_column_stride == 1:
+            if thin_run:
+                pack_thin(packed, b + b_corner, b_depth, b_column_stride, depth, columns)
+            elif b_column_stride == 1:
                 pack_rows(packed, b + b_corner, b_depth, depth, columns, pitch)
             else:
                 pack_columns(packed, b + b_corner, b_depth, b_column_stride, depth, columns, pitch)
@@ -212,15 +224,21 @@ def matmul(
             sums, height = Matrix(strip, pitch), min(strip_rows, rows - top)
             before = Matrix(initial, 0) if is_first else sums
             terms = Gathered(a, a_rows + top, a_depth)
+            tile = listed_tile(plane, out_rows + top, height, left, columns, pitch)
+            is_stored = is_last and bool(plain_out) and fits_register_tiles(tile)
+            if is_stored:
+                sums = Matrix(plain_out + (corner + tile.rows[0]), tile.spacing)
             if is_last:
-                prefetch_outputs(state, distant_out, corner, out_rows + top, height, columns)
-            if is_streamed and rows == 1 and depth % SWEPT_LINES == 0:
+                prefetch_outputs(state, distant_out, corner, tile.rows, height, columns)
+            if thin_run:
+                runs = thin_run, k % thin_run
+                multiply_thin(sums, before, terms, packed, height, columns, depth, runs)
+            elif is_streamed and rows == 1 and depth % SWEPT_LINES == 0:
                 multiply_row(strip, before.start, terms, Matrix(start, b_pitch), pitch, depth)
             else:
                 ahead = is_streamed and top == 0
-                multiply_strip(sums, before, terms, panels, height, depth, ahead)
-            if is_last:
-                tile = listed_tile(plane, out_rows + top, height, left, columns, pitch)
+                multiply_strip(sums, before, terms, panels, height, pitch, depth, ahead)
+            if is_last and not is_stored:
                 slots = workspace + regions.slots
                 finish(strip, tile, routine, operands, slots, strip_rows * pitch, top == 0, state)
         k, is_first = k + depth, False

@@ -180,11 +180,6 @@ class DepthwiseConvolve(Depthwise, kernel="depthwise_convolve"):
         return _strides(self.out)
 
     @property
-    def plain_out(self) -> View | None:
-        """The output, if results may go there straight from their registers."""
-        return self.out if self.only_stores and self.out.tensor.dtype == "float32" else None
-
-    @property
     def result_rows(self) -> int:
         return self.division.windows
 

@@ -26,6 +26,7 @@ from nntcli.ops.product import Product
 from nntcli.ops.tensor import Role, View, new_tensor
 
 MOST_UNPACKED_ROWS = 32
+MOST_THIN_COLUMNS = 4
 STRIP_FLOATS = 768
 
 OUT, A, B = range(3)
@@ -147,6 +148,13 @@ class MatMul(Product, kernel="matmul"):
         return self.indices.columns.strides[B]
 
     @property
+    def thin_run(self) -> int:
+        """The length of a's runs of depth, if vectors had better follow those than the columns."""
+        run, strides = self.indices.depth[0] if self.indices.depth else Axis(1, (0, 0, 0))
+        is_thin = self.sizes.columns <= MOST_THIN_COLUMNS and self.sizes.rows > MOST_UNPACKED_ROWS
+        return run if is_thin and strides[A] == 1 and run >= WIDEST_VECTOR else 0
+
+    @property
     def unpacked_b(self) -> View | None:
         """b, if it can be read where it lies, and too few rows use it for packing to pay."""
         b = self.b
@@ -236,11 +244,13 @@ def matmul(
     `bias` runs along the fastest axes of `out`, which must be those of `b`.
     """
     out_letters, a_letters, b_letters = formula.replace("<-", " ").replace(",", " ").split()
-    fastest = [out_letters[axis] for axis in out.memory_order if out.shape[axis] > 1][-1:]
-    if fastest and fastest[0] not in b_letters and bias is None:
-        a, a_letters, b, b_letters = b, b_letters, a, a_letters
     epilogue = assign(out, PRODUCT + out if accumulate else PRODUCT)
-    return MatMul(epilogue, (out_letters, a_letters, b_letters), a, b, bias)
+    op = MatMul(epilogue, (out_letters, a_letters, b_letters), a, b, bias)
+    axes = zip(out_letters, out.shape, out.strides, strict=True)
+    has_vectors_in_a = any(n > 1 and s == 1 and letter not in b_letters for letter, n, s in axes)
+    if has_vectors_in_a and bias is None and not (op.sizes.batch == 1 and op.thin_run):
+        return MatMul(epilogue, (out_letters, b_letters, a_letters), b, a)
+    return op
 
 
 def linear(

@@ -50,6 +50,11 @@ class Product(Op):
         return is_plain and not (self.is_split or self.coefficients)
 
     @property
+    def plain_out(self) -> View | None:
+        """The output, if results may go there straight from their registers."""
+        return self.out if self.only_stores and self.out.tensor.dtype == "float32" else None
+
+    @property
     def label(self) -> str:
         fused = "update" if self.coefficients else self.epilogue.summary
         return f"{self.kernel}({fused})" if fused else self.kernel

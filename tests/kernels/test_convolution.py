@@ -74,6 +74,16 @@ def test_convolution_and_its_pad(bench, image, filters, geometry, layout):
     assert products_in(check_phases(bench, image, filters, geometry, layout=layout)) == {MatMul}
 
 
+@pytest.mark.parametrize(("channels", "filters"), [(1, 23), (3, 90), (90, 1), (23, 4)])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_few_channels_on_one_side_make_thin_products(bench, channels, filters, stride):
+    geometry = (4, 4), (stride, stride), (1, 1, 1, 1), ONES
+    ops = check_phases(bench, (3, channels, 20, 19), filters, geometry)
+    products = [op for op in ops if isinstance(op, MatMul)]
+    assert any(op.thin_run for op in products)
+    assert all(op.sizes.batch <= 4 for op in products), "each pixel would be a task"
+
+
 @pytest.mark.parametrize(
     ("image", "filters", "padding", "method"),
     [

@@ -22,6 +22,9 @@ SIZES = [
     (2, 2100, 300),  # and streamed, but for its last rows, which vectors would overhang
     (7, 61, 9001),
     (1, 1102, 500),
+    (40, 37, 4),  # thin
+    (1001, 1300, 3),
+    (101, 20, 32),  # straight from the registers to the output, but for the odd last strip
 ]
 
 
@@ -52,6 +55,7 @@ def test_the_sizes_cross_every_kind_of_block(bench):
         ]
     assert any(op.blocks.parts > 1 for op in products)
     assert any(op.is_streaming and 0 < op.unpacked_depth < op.sizes.depth for op in products)
+    assert any(op.thin_run and op.blocks.depth < op.sizes.depth for op in products)
     for axis in ("rows", "columns", "depth"):
         assert any(getattr(op.blocks, axis) < getattr(op.sizes, axis) for op in products)
 
@@ -83,3 +87,9 @@ def test_matmul_over_batches(bench):
     out = bench.empty(3, 4, 9, 35)
     bench.run(matmul("bhqk <- bqhd, bkhd", out, a, b))
     bench.check(out, np.einsum("bqhd,bkhd->bhqk", a_values, b_values))
+
+
+def test_matmul_over_thousands_of_batches(bench):
+    (a, a_values), (b, b_values) = bench.normal(3001, 4, 5), bench.normal(3001, 5, 16)
+    bench.run(matmul("bmn <- bmk, bkn", out := bench.empty(3001, 4, 16), a, b))
+    bench.check(out, a_values @ b_values)
