@@ -17,6 +17,7 @@ from nntcli.kernels.language import (
     I64,
     NUMBA_TYPES,
     OPTIONS,
+    SUBROUTINES,
     Builder,
     Ints,
     is_record,
@@ -52,7 +53,8 @@ def compile_object(function: Callable[..., None], halves: list[str]) -> bytes:
     # Only now: Numba would inline a helper whole at each call, before constants can prune it.
     for helper in module.functions:
         if helper.name != ENTRY_NAME and not helper.is_declaration:
-            helper.add_function_attribute("alwaysinline")
+            is_apart = any(helper.name.startswith(name) for name in SUBROUTINES)
+            helper.add_function_attribute("noinline" if is_apart else "alwaysinline")
     _optimize(module, machine)
     return bytes(machine.emit_object(module))
 

@@ -1,4 +1,4 @@
-"""The Numba dialect that kernels are written in: pointers, vectors and three decorators.
+"""The Numba dialect that kernels are written in: pointers, vectors and four decorators.
 
 `Floats`, `Ints`, `Vector` and `Mask` have no instances. They annotate parameters, which tells both
 the type checker and Numba what a value is.
@@ -12,6 +12,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
+from numba.core.itanium_mangler import mangle_identifier
 from numba.core.typeconv import Conversion
 from numba.core.typing.templates import AbstractTemplate, infer_global
 
@@ -102,6 +103,7 @@ NUMBA_TYPES: dict[object, Any] = {
 OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 KERNELS: dict[str, Callable[..., None]] = {}
+SUBROUTINES: set[str] = set()  # how their symbols start
 
 
 def kernel(function: Callable[P, None]) -> Callable[P, None]:
@@ -113,6 +115,12 @@ def kernel(function: Callable[P, None]) -> Callable[P, None]:
 def helper(function: Callable[P, R]) -> Callable[P, R]:
     """A function that kernels call. It is always inlined."""
     return extending.register_jitable(**OPTIONS)(function)
+
+
+def subroutine(function: Callable[P, R]) -> Callable[P, R]:
+    """A helper that is not inlined, so that its caller's values never take its loops' registers."""
+    SUBROUTINES.add("_Z" + mangle_identifier(f"{function.__module__}.{function.__name__}")[:-1])
+    return helper(function)
 
 
 def is_record(annotation: Any) -> bool:

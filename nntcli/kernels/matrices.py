@@ -1,6 +1,6 @@
 """Products and transpositions of cached matrices, a register tile at a time."""
 
-from nntcli.kernels.language import helper
+from nntcli.kernels.language import helper, subroutine
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import pieces
 from nntcli.kernels.tile import PANEL, Gathered, Matrix, multiply_tile, transpose_tile
@@ -12,7 +12,7 @@ def shifted(matrix: Matrix, rows: int, columns: int) -> Matrix:
     return Matrix(matrix.start + (rows * matrix.pitch + columns), matrix.pitch)
 
 
-@helper
+@subroutine
 def multiply(
     sums: Matrix, initial: Matrix, a: Gathered, b: Matrix, rows: int, columns: int, depth: int
 ) -> None:
