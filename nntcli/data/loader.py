@@ -69,13 +69,14 @@ class Loader:
 
         `shuffled_by` is the seed and the epoch.
         """
-        blocks, count = system.blocks_read(), self._dataset.count
+        # The system foresees reads in order, and to ask for cached samples only costs time.
+        blocks, count = system.blocks_read() if shuffled_by else 0, self._dataset.count
         for start in range(skipped, count, self._batch_size):
             end = min(start + self._batch_size, count)
-            earlier_blocks, blocks = blocks, system.blocks_read()
-            # The system foresees reads in order, and to ask for cached samples only costs time.
-            if shuffled_by and blocks > earlier_blocks and end < count:
-                self._read_ahead(self._choose(end, shuffled_by))
+            if shuffled_by and end < count:
+                earlier_blocks, blocks = blocks, system.blocks_read()
+                if blocks > earlier_blocks:
+                    self._read_ahead(self._choose(end, shuffled_by))
             self.load(len(self._choose(start, shuffled_by)))
             yield end - start
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 from typing import IO, Any
 from zlib import crc32
@@ -38,7 +39,7 @@ class StoredArray:
     def size(self) -> int:
         return prod(self.shape)
 
-    @property
+    @cached_property
     def checksum(self) -> str:
         if self.digest:
             return self.digest

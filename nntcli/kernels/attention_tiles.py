@@ -7,7 +7,7 @@ and a narrow head wastes none. A matrix that is "turned" likewise has a column f
 from math import inf
 from typing import NamedTuple
 
-from nntcli.kernels.access import as_words, load, store
+from nntcli.kernels.access import load, store
 from nntcli.kernels.language import Floats, Ints, Vector, helper
 from nntcli.kernels.matrices import multiply, shifted, transpose_matrix
 from nntcli.kernels.movement import zero_span
@@ -64,22 +64,16 @@ class Work(NamedTuple):
 
 
 @helper
-def listed_multiples(room: Floats, count: int, stride: int) -> Ints:
-    list_multiples(as_words(room), count, stride)
-    return as_words(room)
-
-
-@helper
 def prepare(workspace: Floats, tiles: Tiles, sizes: Sizes, scoring: Scoring) -> Work:
     longest = max(sizes.key_width, sizes.value_width, QUERY_BLOCK)
     zero_span(workspace + tiles.zeros, tiles.scores - tiles.zeros)
     return Work(
         sizes,
         scoring,
-        listed_multiples(workspace + tiles.units, longest, 1),
-        listed_multiples(workspace + tiles.key_rows, KEY_BLOCK, sizes.heads * sizes.key_width),
-        listed_multiples(workspace + tiles.value_rows, KEY_BLOCK, sizes.heads * sizes.value_width),
-        listed_multiples(workspace + tiles.score_rows, KEY_BLOCK, QUERY_BLOCK),
+        list_multiples(workspace + tiles.units, longest, 1),
+        list_multiples(workspace + tiles.key_rows, KEY_BLOCK, sizes.heads * sizes.key_width),
+        list_multiples(workspace + tiles.value_rows, KEY_BLOCK, sizes.heads * sizes.value_width),
+        list_multiples(workspace + tiles.score_rows, KEY_BLOCK, QUERY_BLOCK),
         Matrix(workspace + tiles.zeros, 0),
         Matrix(workspace + tiles.scores, QUERY_BLOCK),
         Matrix(workspace + tiles.queries, QUERY_BLOCK),

@@ -6,7 +6,6 @@ across.windows, channels]. Filters are [down.taps, across.taps, channels].
 
 from typing import NamedTuple
 
-from nntcli.kernels.access import as_words
 from nntcli.kernels.combs import Channels, Line, Lines, convolve_pass, gradient_pass
 from nntcli.kernels.finishing import finish
 from nntcli.kernels.formulas import Tile, evaluate
@@ -140,10 +139,10 @@ def depthwise_convolve(
 ) -> None:
     """x under the filters, plus bias[channels]: into `plain_out`, or else for the routine."""
     _, start, end, left, width = own_share(task, division)
-    offsets, shifts = as_words(workspace + buffers.offsets), workspace + buffers.bias
     results, slots = workspace + buffers.results, workspace + buffers.slots
     pitch, spacing = pieces(width, LANES) * LANES, division.spacing * out_strides.column
-    list_multiples(offsets, division.windows, spacing)
+    offsets = list_multiples(workspace + buffers.offsets, division.windows, spacing)
+    shifts = workspace + buffers.bias
     zero_span(shifts, pitch)
     if bias:
         copy_span(shifts, bias + left, width)
@@ -193,7 +192,7 @@ def depthwise_gradient(
 ) -> None:
     """gradient[parts, down.taps, across.taps, channels], each part from its strips of x and dy."""
     part, start, end, left, width = own_share(task, division)
-    offsets, sums = as_words(workspace + buffers.offsets), workspace + buffers.results
+    sums = workspace + buffers.results
     pitch, count = pieces(width, LANES) * LANES, down.taps * across.taps
     strides = Strides(0, across.taps * pitch, pitch)
     zero_span(sums, count * pitch)
@@ -209,6 +208,6 @@ def depthwise_gradient(
                     gradient_pass(taps, cells, slopes, Channels(channel, LANES))
                 else:
                     gradient_pass(taps, cells, slopes, Channels(channel, width - channel))
-    list_multiples(offsets, count, division.channels)
+    offsets = list_multiples(workspace + buffers.offsets, count, division.channels)
     tile = Tile(part, 0, offsets, division.channels, count, left, width, pitch)
     finish(sums, tile, routine, operands, workspace + buffers.slots, count * pitch, True, state)

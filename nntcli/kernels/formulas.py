@@ -317,9 +317,8 @@ def map_tiles(
     task: int, workspace: Floats, routine: Routine, operands: Ints, tiling: Tiling
 ) -> None:
     """Every view is [planes, rows, columns], with strides of its own."""
-    rows, slots = as_words(workspace), workspace + 2 * MOST_TILE_ROWS
+    rows, slots = list_multiples(workspace, tiling.height, 1), workspace + 2 * MOST_TILE_ROWS
     down, across = pieces(tiling.rows, tiling.height), pieces(tiling.columns, tiling.width)
-    list_multiples(rows, tiling.height, 1)
     start, end = share(task, tiling.task_tiles, tiling.tiles)
     for number in range(start, end):
         strip, column_block = divmod(number, across)

@@ -1,6 +1,7 @@
 """How a task finds its share of an op."""
 
-from nntcli.kernels.language import Ints, helper
+from nntcli.kernels.access import as_words
+from nntcli.kernels.language import Floats, Ints, helper
 from nntcli.ops.axes import Walk
 
 
@@ -42,7 +43,9 @@ def list_offsets(offsets: Ints, walk: Ints | Walk, start: int, count: int) -> No
 
 
 @helper
-def list_multiples(offsets: Ints, count: int, stride: int) -> None:
-    """offsets[count] = 0, stride, 2 * stride and so on."""
+def list_multiples(room: Floats, count: int, stride: int) -> Ints:
+    """0, stride, 2 * stride and so on, which take two floats of the room each."""
+    offsets = as_words(room)
     for i in range(count):
         offsets[i] = i * stride
+    return offsets

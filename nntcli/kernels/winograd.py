@@ -33,12 +33,6 @@ STRIP = TILE_ROWS * BLOCK
 
 
 @helper
-def tables(workspace: Floats, buffers: Buffers) -> tuple[Ints, Ints, Ints]:
-    rows, a_rows = as_words(workspace + buffers.rows), as_words(workspace + buffers.a_rows)
-    return rows, a_rows, as_words(workspace + buffers.a_depth)
-
-
-@helper
 def matrices(workspace: Floats, buffers: Buffers) -> tuple[Floats, Floats, Floats, Floats]:
     cells, others = workspace + buffers.cells, workspace + buffers.others
     return cells, others, workspace + buffers.sums, workspace + buffers.results
@@ -92,13 +86,13 @@ def winograd_convolve(
     tile_block, group, members = own_groups(task, geometry)
     start, end = share(tile_block, task_tiles, count_tiles(geometry))
     left, right = share(column_block, task_columns, columns)
-    rows, a_rows, a_depth = tables(workspace, buffers)
+    rows = as_words(workspace + buffers.rows)
     cells, others, sums, results = matrices(workspace, buffers)
     scratch, slots = cleared_scratch(workspace, buffers, geometry), workspace + buffers.slots
     cell_stride = task_tiles * BLOCK + WIDEST_VECTOR
     sum_stride = task_tiles * task_columns + WIDEST_VECTOR
-    list_multiples(a_rows, task_tiles, BLOCK)
-    list_multiples(a_depth, BLOCK, 1)
+    a_rows = list_multiples(workspace + buffers.a_rows, task_tiles, BLOCK)
+    a_depth = list_multiples(workspace + buffers.a_depth, BLOCK, 1)
 
     for block in range(pieces(channels, block_channels)):
         channel, last = share(block, block_channels, channels)
@@ -171,13 +165,13 @@ def winograd_gradient(
     left, right = share(filter_block, BLOCK, filters)
     height, width = bottom - top, right - left
     x, left = x + (group * channels + top), group * filters + left
-    rows, a_rows, a_depth = tables(workspace, buffers)
+    rows = as_words(workspace + buffers.rows)
     cells, others, sums, results = matrices(workspace, buffers)
     scratch, slots = cleared_scratch(workspace, buffers, geometry), workspace + buffers.slots
     stride = GRADIENT_TILES * BLOCK + WIDEST_VECTOR
     sum_stride = pieces(BLOCK, TILE_ROWS) * STRIP + WIDEST_VECTOR
-    list_multiples(a_rows, BLOCK, 1)
-    list_multiples(a_depth, GRADIENT_TILES, BLOCK)
+    a_rows = list_multiples(workspace + buffers.a_rows, BLOCK, 1)
+    a_depth = list_multiples(workspace + buffers.a_depth, GRADIENT_TILES, BLOCK)
 
     for first in range(start, end, GRADIENT_TILES):
         depth = min(GRADIENT_TILES, end - first)

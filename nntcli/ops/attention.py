@@ -71,7 +71,7 @@ class Attention(Op):
     key: Input
     value: Input
     mask: MaybeInput  # [batch, heads, queries, keys]; it may repeat along all but the last
-    noise: View | None  # of that shape, for dropout
+    noise: MaybeInput  # of that shape, for dropout
     scoring: Scoring
 
     @property
@@ -86,10 +86,6 @@ class Attention(Op):
     @property
     def draws(self) -> tuple[View, int, int] | tuple[int, int, int]:
         return (CLOCK, stream_of(self.noise), self.noise.offset) if self.noise else (0, 0, 0)
-
-    @cached_property
-    def reads(self) -> list[View]:
-        return self._views("read") + [CLOCK] * bool(self.noise)
 
     @property
     def flops(self) -> int:

@@ -95,10 +95,6 @@ class Map(Op, kernel="map_tiles"):
         return " ".join(operation.name.lower() for operation in dict.fromkeys(used))
 
     @cached_property
-    def reads(self) -> list[View]:
-        return self._views("read") + [CLOCK] * any(v.tensor.dtype == "noise" for v in self.inputs)
-
-    @cached_property
     def axes(self) -> list[Axis]:
         """Columns, rows, then planes; with strides for the inputs, then the outputs."""
         views = self.inputs + self.outputs

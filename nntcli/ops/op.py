@@ -10,6 +10,7 @@ from enum import StrEnum, auto
 from functools import cache, cached_property
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, dataclass_transform
 
+from nntcli.ops.controls import CLOCK
 from nntcli.ops.dividing import TASK_FLOATS, WIDEST_VECTOR, ceil_div, even_share
 from nntcli.ops.machine_code import foreign_name
 from nntcli.ops.tensor import Role, Tensor, View
@@ -139,7 +140,8 @@ class Op:
 
     def _views(self, access: str) -> list[View]:
         views = self._views_in(self._fields_with(access), access)
-        return [view for view in views if view.tensor.role is not Role.VIRTUAL]
+        real = (CLOCK if view.tensor.dtype == "noise" else view for view in views)  # its source
+        return [view for view in real if view.tensor.role is not Role.VIRTUAL]
 
     def _views_in(self, names: Iterable[str], access: str = "read") -> Iterator[View]:
         """A field may hold a view or a part of the op, several of those, or none."""
