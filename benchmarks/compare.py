@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 import click
 import numpy as np
-from models import MAIN, ODD
+from models import MODELS, chosen, for_inference
 
 from nntcli.config.load import load_spec
 from nntcli.training.model import Model
@@ -74,19 +74,12 @@ def time_nntcli(command, path, batches):
     "--infer", "infer_batch", type=int, help="Time inference at this batch, beside PyTorch."
 )
 def main(names, peers, infer_batch):
-    sets = {"main": MAIN, "odd": ODD}
     command, ratios = "infer" if infer_batch else "train", []
     peers = [peer for peer in peers.split(",") if not (infer_batch and peer == "jax")]
     print("| Model | nntcli, ms | Fastest peer, ms | Speed | nntcli, MiB | Leanest peer, MiB |")
     print("|---|--:|--:|--:|--:|--:|")
-    for name in (name for each in names or ["main"] for name in sets.get(each, [each])):
-        batches, description = (MAIN | ODD)[name]
-        if infer_batch:
-            batches = max(4 * batches * description["model"]["batch_size"] // infer_batch, 8)
-            batches = min(batches, 400)
-            description = description | {
-                "model": description["model"] | {"batch_size": infer_batch}
-            }
+    for name in chosen(names):
+        batches, description = for_inference(name, infer_batch) if infer_batch else MODELS[name]
         with TemporaryDirectory() as folder:
             path = write_model(Path(folder), description, batches)
             theirs = {p: time_epochs(batches, *PEER, p, command, path, EPOCHS) for p in peers}

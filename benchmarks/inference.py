@@ -10,22 +10,20 @@ from timeit import repeat
 import click
 import numpy as np
 from compare import NNTCLI, measure, write_model
-from models import MAIN, ODD
+from models import chosen, for_inference
 from onnx_peer import open_session
 
 import nntcli
 
 PEER = [sys.executable, Path(__file__).with_name("onnx_peer.py")]
 THREADS = len(os.sched_getaffinity(0))
-ROUNDS, MOST_BATCHES, BATCHES = 5, 400, (1, 32)
+ROUNDS, BATCHES = 5, (1, 32)
 
 
 def exported(folder, name, batch):
     """The model's file, with trained weights and an ONNX file beside it, and its batches."""
-    batches, description = (MAIN | ODD)[name]
-    batches = min(max(4 * batches * description["model"]["batch_size"] // batch, 8), MOST_BATCHES)
-    keys = description["model"] | {"batch_size": batch}
-    path = write_model(folder, description | {"model": keys}, batches)
+    batches, description = for_inference(name, batch)
+    path = write_model(folder, description, batches)
     with nntcli.Network(path) as network:
         network.export(path.with_suffix(".safetensors"))
         network.export(path.with_suffix(".onnx"))
@@ -63,10 +61,10 @@ def time_calls():
 @click.command(help=__doc__ + " NAMES are models, or the sets `main` (the default) and `odd`.")
 @click.argument("names", nargs=-1)
 def main(names):
-    sets, ratios = {"main": MAIN, "odd": ODD}, []
+    ratios = []
     print("| Model | Batch | nntcli, ms | ONNX Runtime, ms | Speed | nntcli, MiB | Its MiB |")
     print("|---|--:|--:|--:|--:|--:|--:|")
-    for name in (name for each in names or ["main"] for name in sets.get(each, [each])):
+    for name in chosen(names):
         for batch in BATCHES:
             (time, peak), (their_time, their_peak) = time_commands(name, batch)
             ratios.append(their_time / time)

@@ -149,3 +149,17 @@ ODD = {
     "vgg_batch_3": model("3:52:44", vgg(((20, 2), (40, 2), (72, 2)), 17, 150), 3, 20),
     "separable_batch_1": model("3:120:90", separable((20, 40, 72, 72, 104)), 1, 30),
 }
+
+MODELS = MAIN | ODD
+
+
+def chosen(names):
+    sets = {"main": MAIN, "odd": ODD}
+    return [name for each in names or ["main"] for name in sets.get(each, [each])]
+
+
+def for_inference(name, batch):
+    """At another batch size, with four epochs' samples in 8 to 400 batches."""
+    batches, description = MODELS[name]
+    batches = min(max(4 * batches * description["model"]["batch_size"] // batch, 8), 400)
+    return batches, description | {"model": description["model"] | {"batch_size": batch}}

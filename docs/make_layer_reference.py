@@ -10,6 +10,7 @@ from nntcli.config.ini import INI
 from nntcli.config.keys import Key
 from nntcli.layers.layer import LAYER_TYPES, MANY, Layer
 from nntcli.layers.weighted import WeightedLayer
+from nntcli.wording import value_text
 
 PAGE = Path(__file__).with_name("layers.md")
 
@@ -26,9 +27,7 @@ input; `nntcli compile` shows the value in force.
 def text_of(default: object) -> str:
     if default is MISSING or default is None:
         return "required" if default is MISSING else "-"
-    return (
-        f"`{','.join(map(str, default)) if isinstance(default, tuple) else str(default).lower()}`"
-    )
+    return f"`{value_text(default)}`"
 
 
 def table(keys: dict[str, Key], kind: str = "*") -> Iterable[str]:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from nntcli.runtime.engine import Engine
+from tests.data_reader import Reader
 
 
 @pytest.fixture
@@ -19,3 +20,8 @@ def engine():
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def reader(folder, engine):
+    return Reader(engine)

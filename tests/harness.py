@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from nntcli.config.load import load_spec
 from nntcli.config.overrides import parse_override
@@ -17,8 +18,20 @@ from nntcli.memory.plan import RunPlan
 from nntcli.ops.controls import CLOCK, LOSS, LOSS_SCALE
 from nntcli.runtime.program import Program
 from nntcli.training.model import Model
+from tests.reference import run_graph
 
 ROOT = Path(__file__).parents[1]
+EXAMPLE = (ROOT / "configs" / "fashion.yaml").read_text()
+PLAIN_SGD = {"type": "sgd", "learning_rate": 1}
+
+
+def dense(name, unit, source=None, **keys):
+    wiring = {"input_layers": source} if source else {}
+    return {"name": name, "type": "fully_connected", "unit": unit, **wiring, **keys}
+
+
+def source(shape, name="in"):
+    return {"name": name, "type": "input", "input_shape": shape}
 
 
 def model_text(layers, **sections):
@@ -105,3 +118,39 @@ class Runner:
 def exact(values):
     """In float64, but unchanged by float32."""
     return np.asarray(values, np.float32).astype(np.float64)
+
+
+def runner_for(engine, *layers, batch=3, loss="mse", **model):
+    text = model_text(
+        layers, model={"loss": loss, "batch_size": batch, **model}, optimizer=PLAIN_SGD
+    )
+    return Runner(build(text), engine, batch)
+
+
+def check_against_reference(runner, directions=2):
+    """Predictions and loss against float64, and every gradient against finite differences."""
+    graph, before = runner.model.graph, runner.weights
+
+    def reference(changed=(), training=True):
+        return run_graph(graph, before | dict(changed), runner.inputs, runner.labels, training)
+
+    expected_loss, expected_outputs = reference(training=False)
+    assert runner.step(Mode.EVALUATE, poison=True)[0] == pytest.approx(expected_loss, rel=1e-4)
+    for got, expected in zip(
+        runner.step(Mode.INFER, poison=True)[1], expected_outputs, strict=True
+    ):
+        np.testing.assert_allclose(got, expected, atol=1e-4 * max(1, abs(expected).max()))
+
+    assert runner.step(poison=True)[0] == pytest.approx(reference()[0], rel=1e-4)
+    random, after, step = np.random.default_rng(0), runner.weights, 1e-7
+    for weight in graph.weights:
+        name, gradient = weight.name, before[weight.name] - after[weight.name]
+        if not weight.is_trained:
+            assert "moving" in name or not gradient.any()
+            continue
+        for direction in random.normal(size=(directions, *gradient.shape)):
+            up, down = (reference({name: before[name] + h * direction})[0] for h in (step, -step))
+            allowed = 2e-4 * np.linalg.norm(gradient) + 2e-6 * gradient.size**0.5
+            assert np.sum(gradient * direction) == pytest.approx(
+                (up - down) / (2 * step), abs=allowed
+            ), name

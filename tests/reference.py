@@ -228,7 +228,7 @@ ARITHMETIC = {
     **{name: getattr(np, name) for name in ("add", "subtract", "multiply", "divide", "matmul")},
     **{name: getattr(np, name) for name in ("negative", "sqrt", "sin", "cos", "tan")},
     "cast": np.copy,
-    "log_softmax": lambda x: x - np.logaddexp.reduce(x, axis=3, keepdims=True),
+    "log_softmax": log_softmax,
 }
 
 FORWARD = {

@@ -7,8 +7,7 @@ from safetensors.numpy import load_file
 
 import nntcli
 from tests import harness
-from tests.harness import ROOT, model_text, report
-from tests.test_layers import dense, source
+from tests.harness import ROOT, dense, model_text, report, source
 
 LAYERS = [source(4), dense("hidden", 9, activation="tanh"), dense("out", 3, activation="softmax")]
 DATA = {"path": "data.npz", "scale": 0.1, "mean": 1}

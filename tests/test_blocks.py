@@ -7,9 +7,7 @@ from nntcli.config.load import load_spec
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
 from nntcli.training.model import Model
-from tests.harness import Runner, build, model_text
-from tests.test_layers import dense, source
-from tests.test_random_graphs import PLAIN_SGD
+from tests.harness import PLAIN_SGD, Runner, build, dense, model_text, source
 
 RESIDUAL = """
 [x]

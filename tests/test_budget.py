@@ -23,9 +23,15 @@ from nntcli.training.planning import Aim, Planning, usual_jobs
 from nntcli.training.scoring import score
 from nntcli.training.session import Session
 from nntcli.training.trainer import Trainer
-from tests.harness import ROOT, Runner, build, model_text
+from tests.harness import (
+    EXAMPLE,
+    PLAIN_SGD,
+    Runner,
+    build,
+    check_against_reference,
+    model_text,
+)
 from tests.random_graphs import random_model
-from tests.test_random_graphs import PLAIN_SGD, check_against_reference
 
 BATCH, SAMPLES = 6, 16
 SETS = {"train_set": Mode.TRAIN, "valid_set": Mode.EVALUATE}
@@ -34,7 +40,6 @@ VARIATIONS = [
     ["optimizer.type=sgd", "optimizer.momentum=0.9", "model.clip_grad_by_norm=0.5"],
     ["optimizer.type=adamw", "model.model_tensor_type=fp16-fp16", "model.loss_scale=64"],
 ]
-EXAMPLE = (ROOT / "configs" / "fashion.yaml").read_text()
 
 
 @pytest.fixture(autouse=True)

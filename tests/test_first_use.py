@@ -14,8 +14,7 @@ PENGUINS = ROOT / "datasets" / "penguins" / "penguins.csv"
 COLOURS = {"red": (200, 30, 30), "=green()": (30, 200, 30), "<b>blue": (30, 30, 200)}
 
 
-@pytest.fixture(autouse=True)
-def _in_a_folder(folder): ...
+pytestmark = pytest.mark.usefixtures("folder")
 
 
 def write_table(path, header, rows):

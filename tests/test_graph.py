@@ -4,7 +4,7 @@ import pytest
 from nntcli.graph.lowering import Mode
 from nntcli.ops.op import Phase
 from nntcli.runtime.program import Program
-from tests.harness import Runner, build, model_text
+from tests.harness import Runner, build, dense, model_text
 
 
 def ini(*layers, loss="none"):
@@ -38,13 +38,9 @@ def test_an_ini_orders_labels_by_execution_and_outputs_as_written():
     assert [name for name, _ in graph.outputs] == ["mse0", "mse1"]
 
 
-def dense(name, **keys):
-    return {"name": name, "type": "fully_connected", "unit": 40, **keys}
-
-
 def test_rewrites_follow_a_layer_in_order():
     layers = [
-        dense("a", input_shape="2:3", activation="relu", flatten=True),
+        dense("a", 40, input_shape="2:3", activation="relu", flatten=True),
         {"type": "addition", "input_layers": "a,a"},
     ]
     assert list(build(model_text(layers)).graph.nodes) == [
@@ -54,9 +50,9 @@ def test_rewrites_follow_a_layer_in_order():
 
 def test_backward_work_is_done_only_for_trained_layers():
     layers = [
-        dense("below", input_shape=3, trainable=False),
-        dense("trained"),
-        dense("above", trainable=False),
+        dense("below", 40, input_shape=3, trainable=False),
+        dense("trained", 40),
+        dense("above", 40, trainable=False),
     ]
     step = build(model_text(layers, model={"loss": "mse"})).plan(Mode.TRAIN, 4).step
     backward = [tuple(op.site) for op in step.ops if op.site.phase is not Phase.FORWARD]
@@ -70,9 +66,9 @@ def test_backward_work_is_done_only_for_trained_layers():
 
 def test_views_and_fusion_leave_no_op_behind():
     layers = [
-        dense("a", input_shape="2:3", activation="relu", flatten=True, disable_bias=True),
+        dense("a", 40, input_shape="2:3", activation="relu", flatten=True, disable_bias=True),
         {"type": "dropout", "dropout_rate": 0.5},
-        dense("b", disable_bias=True),
+        dense("b", 40, disable_bias=True),
     ]
     model = build(model_text(layers, model={"loss": "mse"}))
     assert [op.label for op in model.plan(Mode.INFER, 4).step.ops] == ["matmul(maximum)", "matmul"]
@@ -83,7 +79,7 @@ def test_views_and_fusion_leave_no_op_behind():
 
 
 def test_a_deep_model_compiles():
-    layers = [dense(f"n{n}", input_shape=40 if n == 0 else None) for n in range(1500)]
+    layers = [dense(f"n{n}", 40, input_shape=40 if n == 0 else None) for n in range(1500)]
     layers = [{key: value for key, value in layer.items() if value} for layer in layers]
     assert len(build(model_text(layers)).plan(Mode.INFER, 1).step.ops) == 1500
 

@@ -9,25 +9,15 @@ from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
 from nntcli.layers.layer import LAYER_TYPES
 from tests import reference
-from tests.harness import Runner, build, exact, model_text
-from tests.test_random_graphs import PLAIN_SGD, check_against_reference
-
-
-def runner_for(engine, *layers, batch=3, loss="mse", **model):
-    text = model_text(
-        layers, model={"loss": loss, "batch_size": batch, **model}, optimizer=PLAIN_SGD
-    )
-    return Runner(build(text), engine, batch)
-
-
-def dense(name, unit, source=None, **keys):
-    wiring = {"input_layers": source} if source else {}
-    return {"name": name, "type": "fully_connected", "unit": unit, **wiring, **keys}
-
-
-def source(shape, name="in"):
-    return {"name": name, "type": "input", "input_shape": shape}
-
+from tests.harness import (
+    build,
+    check_against_reference,
+    dense,
+    exact,
+    model_text,
+    runner_for,
+    source,
+)
 
 STATES = [source(4), dense("x", 3), dense("h", 5, "in"), dense("c", 5, "in")]
 

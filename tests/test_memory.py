@@ -7,10 +7,8 @@ from nntcli.graph.lowering import Mode
 from nntcli.memory.planner import lower_bound
 from nntcli.memory.verifier import UnsafePlanError, verify
 from nntcli.ops.op import Phase
-from tests.harness import ROOT, build
+from tests.harness import EXAMPLE, build
 from tests.random_graphs import random_model
-
-EXAMPLE = (ROOT / "configs" / "fashion.yaml").read_text()
 
 
 def coexisting(plan):

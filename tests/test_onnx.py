@@ -14,13 +14,10 @@ from nntcli.api.importing import import_onnx
 from nntcli.formats.onnx.export import EXPORTERS
 from nntcli.layers.activation import FUNCTIONS
 from nntcli.layers.layer import LAYER_TYPES
-from tests.harness import ROOT, model_text, nntcli
+from tests.harness import ROOT, dense, model_text, nntcli, source
 from tests.random_graphs import random_model
-from tests.test_layers import dense, source
 
-
-@pytest.fixture(autouse=True)
-def _in_a_folder(folder): ...
+pytestmark = pytest.mark.usefixtures("folder")
 
 
 def run_onnx(path, *inputs):

@@ -3,40 +3,14 @@ import pytest
 
 from nntcli.graph.lowering import Mode
 from nntcli.runtime.engine import Engine
-from tests.harness import Runner, build, model_text
+from tests.harness import (
+    PLAIN_SGD,
+    Runner,
+    build,
+    check_against_reference,
+    model_text,
+)
 from tests.random_graphs import random_model
-from tests.reference import run_graph
-
-PLAIN_SGD = {"type": "sgd", "learning_rate": 1}
-
-
-def check_against_reference(runner, directions=2):
-    """Predictions and loss against float64, and every gradient against finite differences."""
-    graph, before = runner.model.graph, runner.weights
-
-    def reference(changed=(), training=True):
-        return run_graph(graph, before | dict(changed), runner.inputs, runner.labels, training)
-
-    expected_loss, expected_outputs = reference(training=False)
-    assert runner.step(Mode.EVALUATE, poison=True)[0] == pytest.approx(expected_loss, rel=1e-4)
-    for got, expected in zip(
-        runner.step(Mode.INFER, poison=True)[1], expected_outputs, strict=True
-    ):
-        np.testing.assert_allclose(got, expected, atol=1e-4 * max(1, abs(expected).max()))
-
-    assert runner.step(poison=True)[0] == pytest.approx(reference()[0], rel=1e-4)
-    random, after, step = np.random.default_rng(0), runner.weights, 1e-7
-    for weight in graph.weights:
-        name, gradient = weight.name, before[weight.name] - after[weight.name]
-        if not weight.is_trained:
-            assert "moving" in name or not gradient.any()
-            continue
-        for direction in random.normal(size=(directions, *gradient.shape)):
-            up, down = (reference({name: before[name] + h * direction})[0] for h in (step, -step))
-            allowed = 2e-4 * np.linalg.norm(gradient) + 2e-6 * gradient.size**0.5
-            assert np.sum(gradient * direction) == pytest.approx(
-                (up - down) / (2 * step), abs=allowed
-            ), name
 
 
 @pytest.mark.parametrize("seed", range(300))

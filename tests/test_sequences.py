@@ -9,9 +9,8 @@ import pytest
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
 from nntcli.training.incremental import Incremental
-from tests.harness import ROOT, Runner, build, model_text, nntcli, report
+from tests.harness import ROOT, Runner, build, dense, model_text, nntcli, report, source
 from tests.random_graphs import random_model
-from tests.test_layers import dense, source
 
 EMBEDDED = [source(9), {"name": "e", "type": "embedding", "in_dim": 11, "out_dim": 8}]
 SELF_ATTENTION = {

@@ -12,18 +12,13 @@ from nntcli.data.sets import open_sets
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
 from nntcli.training.session import Session
-from tests.data_reader import Reader, network
+from tests.data_reader import network
 from tests.harness import build, model_text
 
 CLASSES = np.repeat([0, 1, 2], [50, 30, 10])
 SORTED = "n,y\n" + "".join(f"{n},{'abc'[number]}\n" for n, number in enumerate(CLASSES))
 SERIES = "t,y\n" + "".join(f"{n},{100 + n}\n" for n in range(20))
 FIFTH, TAIL = "model.validation_split=0.2", "model.split=tail"
-
-
-@pytest.fixture
-def reader(folder, engine):
-    return Reader(engine)
 
 
 def save_pictures(folder, names, values):

@@ -6,7 +6,7 @@ import pytest
 
 from nntcli.data.preparation import Preparation
 from nntcli.errors import InputError
-from tests.data_reader import Reader, network
+from tests.data_reader import network
 from tests.harness import ROOT, model_text, report
 
 TABLE = """size,colour,mass,kind
@@ -17,11 +17,6 @@ TABLE = """size,colour,mass,kind
 """
 X = [[1.5, 0, 0, 1, 10], [2.5, 1, 0, 0, 20], [3.25, 0, 0, 1, 30], [4, 0, 1, 0, 40]]
 Y = np.eye(3)[[1, 2, 0, 2]]
-
-
-@pytest.fixture
-def reader(folder, engine):
-    return Reader(engine)
 
 
 FORMS = {

@@ -8,9 +8,8 @@ from safetensors.numpy import load_file
 
 from nntcli import InputError, Network
 from nntcli.graph.lowering import Mode
-from tests.harness import build, model_text, nntcli, report
+from tests.harness import build, dense, model_text, nntcli, report, source
 from tests.random_graphs import random_model
-from tests.test_layers import dense, source
 
 LAYERS = [
     source("2:6:6"),

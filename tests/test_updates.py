@@ -9,10 +9,20 @@ from nntcli.graph.lowering import Mode
 from nntcli.ops.controls import GRADIENT_NORM, LOSS_SCALE
 from nntcli.ops.op import Phase
 from nntcli.training.schedules import learning_rate
-from tests.harness import ROOT, Runner, build, exact, model_text, nntcli, report
+from tests.harness import (
+    PLAIN_SGD,
+    ROOT,
+    Runner,
+    build,
+    dense,
+    exact,
+    model_text,
+    nntcli,
+    report,
+    runner_for,
+    source,
+)
 from tests.random_graphs import random_model
-from tests.test_layers import dense, runner_for, source
-from tests.test_random_graphs import PLAIN_SGD
 
 HALF_TYPES = ["fp16-fp16", "fp16-fp32", "fp32-fp16"]
 NETWORK = [
