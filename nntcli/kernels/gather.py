@@ -57,7 +57,10 @@ def gather(
 def scatter(
     task: int, table: Floats, values: Floats, index: Floats, lookup: Lookup, task_rows: int
 ) -> None:
-    """table[plane, entry] = the sum of values[plane, pick] where index[plane, pick] is entry"""
+    """table[plane, entry] = the sum of values[plane, pick] where index[plane, pick] is entry.
+
+    `gather` has reported any index that is out of range; here it only has to stay in the table.
+    """
     planes, entries, picks, width, index_width = lookup
     start, end = share(task, task_rows, planes * entries)
     for plane in range(start // entries, pieces(end, entries)):

@@ -75,8 +75,8 @@ def choose_blocks(sizes: Sizes, usage: Usage) -> Blocks:
     block_rows = even_share(rows, SUM_FLOATS // max(block_columns, WIDEST_PANEL), TILE_ROWS)
     work = batch * max(rows, LOAD_COST) * round_up(columns, WIDEST_VECTOR) * depth
     wanted = min(WANTED_TASKS, work // LEAST_TASK_WORK) * is_shared
-    # Threads have made a by samples. If they read it so too, it need not move between their caches.
-    if wanted == WANTED_TASKS:
+    # Each thread has half the samples of a large `a` in its cache, so the first cut is along those.
+    if wanted >= WANTED_TASKS:
         if may_split and depth >= max(rows, DEEP * columns):
             parts = least_parts = 2
         elif is_interleaved:

@@ -70,14 +70,16 @@ def convolve_derivative(
         (dx.slice(2, rows).slice(3, columns), filters.slice(2, i).slice(3, j), (vertical, sideways))
         for (rows, i, vertical), (columns, j, sideways) in product(_phases(down), _phases(across))
     ]
-    (_, flipped, slides), is_strided = phases[0], down.stride * across.stride > 1
     if _is_depthwise(filters, groups):
         for out, taps, slides in phases:
             yield DepthwiseConvolve(assign(out, PRODUCT), dy, *slides, taps, None)
     elif joined := join_groups(filters, groups, dx):
         yield from joined.filling()
         yield from convolve_derivative(dx, dy, joined.filters, down, across)
-    elif not is_strided and (geometry := choose_geometry(dy, dx, groups, *slides)):
+    elif down.stride == across.stride == 1 and (
+        geometry := choose_geometry(dy, dx, groups, *phases[0][2])
+    ):
+        ((_, flipped, _),) = phases
         swapped = flipped.split(0, groups).transpose(0, 2, 1, 3, 4)
         yield from winograd_convolve(dx, dy, swapped, None, geometry)
     else:

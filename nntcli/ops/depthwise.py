@@ -72,7 +72,7 @@ class Division(NamedTuple):
 
 
 class Buffers(NamedTuple):
-    """Where each piece of a thread's workspace starts, in floats. The first holds offsets."""
+    """Where each piece of a thread's workspace starts, in floats."""
 
     offsets: int
     bias: int
@@ -82,7 +82,8 @@ class Buffers(NamedTuple):
 
 
 def _strides(images: View) -> Strides:
-    sample, _, row, column = images.strides
+    sample, channel, row, column = images.strides
+    assert channel == 1
     return Strides(sample, row, column)
 
 
@@ -134,9 +135,16 @@ class Depthwise(Product):
         tasks = min(ceil_div(work, TASK_FLOATS // 2), MOST_TASKS)
         parts = ceil_div(tasks, ceil_div(channels, task_channels)) if self.shares_strips else 1
         strips = self.rows * row_strips
-        shares = ceil_div(strips, parts), channels, task_channels
-        is_short = length * task_channels <= MOST_FETCHED_FLOATS
-        return Division(windows, spacing, row_strips, strips, *shares, is_short)
+        return Division(
+            windows=windows,
+            spacing=spacing,
+            row_strips=row_strips,
+            strips=strips,
+            task_strips=ceil_div(strips, parts),
+            channels=channels,
+            task_channels=task_channels,
+            fetches_next_row=length * task_channels <= MOST_FETCHED_FLOATS,
+        )
 
     @property
     def parts(self) -> int:
@@ -173,7 +181,7 @@ class DepthwiseConvolve(Depthwise, kernel="depthwise_convolve"):
 
     @property
     def filter_strides(self) -> Strides:
-        return _strides(self.filters)
+        return _strides(self.filters.transpose(1, 0, 2, 3))
 
     @property
     def out_strides(self) -> Strides:

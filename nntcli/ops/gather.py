@@ -56,9 +56,9 @@ class Gather(Op, kernel="gather"):
 
 
 class Scatter(Op, kernel="scatter"):
-    """table = the sum of the values that picked each entry. A task owns a range of entries.
+    """table = the sum of the values that picked each entry. The table is float32.
 
-    The table is float32.
+    A task owns a range of entries; where each value has an index of its own, whole planes.
     """
 
     table: Output
@@ -72,9 +72,9 @@ class Scatter(Op, kernel="scatter"):
     @property
     def task_rows(self) -> int:
         planes, entries, _, width, index_width = self.lookup
-        # Each task that owns part of a plane scans all its indices, which pays only for whole rows.
         if index_width == width:
             return entries * even_share(planes, ceil_div(TASK_FLOATS, entries * width))
+        # Each task that owns part of a plane scans all of that plane's indices.
         return even_share(
             planes * entries, max(TASK_FLOATS // width, ceil_div(entries, MOST_SCANS))
         )

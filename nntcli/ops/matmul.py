@@ -151,7 +151,8 @@ class MatMul(Product, kernel="matmul"):
     def thin_run(self) -> int:
         """The length of a's runs of depth, if vectors had better follow those than the columns."""
         run, strides = self.indices.depth[0] if self.indices.depth else Axis(1, (0, 0, 0))
-        is_thin = self.sizes.columns <= MOST_THIN_COLUMNS and self.sizes.rows > MOST_UNPACKED_ROWS
+        is_packed = self.sizes.rows > MOST_UNPACKED_ROWS  # the thin kernel reads only a packed b
+        is_thin = is_packed and self.sizes.columns <= MOST_THIN_COLUMNS
         return run if is_thin and strides[A] == 1 and run >= WIDEST_VECTOR else 0
 
     @property
@@ -248,6 +249,7 @@ def matmul(
     op = MatMul(epilogue, (out_letters, a_letters, b_letters), a, b, bias)
     axes = zip(out_letters, out.shape, out.strides, strict=True)
     has_vectors_in_a = any(n > 1 and s == 1 and letter not in b_letters for letter, n, s in axes)
+    # Vectors come from b, so the two change places, unless b is one column of a thin product.
     if has_vectors_in_a and bias is None and not (op.sizes.batch == 1 and op.thin_run):
         return MatMul(epilogue, (out_letters, b_letters, a_letters), b, a)
     return op

@@ -140,7 +140,8 @@ class Op:
 
     def _views(self, access: str) -> list[View]:
         views = self._views_in(self._fields_with(access), access)
-        real = (CLOCK if view.tensor.dtype == "noise" else view for view in views)  # its source
+        # Noise has no memory: it is a hash of the clock.
+        real = (CLOCK if view.tensor.dtype == "noise" else view for view in views)
         return [view for view in real if view.tensor.role is not Role.VIRTUAL]
 
     def _views_in(self, names: Iterable[str], access: str = "read") -> Iterator[View]:

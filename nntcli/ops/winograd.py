@@ -26,6 +26,7 @@ METHODS = ((2, 3), (4, 3), (2, 5))
 BLOCK = WIDEST_PANEL
 """Channels that are transformed together."""
 TASK_TILES = 24
+TRANSFORMING_TILES = 32  # in a task that transforms its own filters
 MOST_TASK_FILTERS = 128
 GRADIENT_TILES = 32
 FEW_TILES = 64
@@ -88,7 +89,7 @@ class Geometry(NamedTuple):
         """Of one group."""
         channels, filters = self.group_channels, self.group_filters
         inputs, outputs = ceil_div(channels, WIDEST_VECTOR), ceil_div(filters, WIDEST_VECTOR)
-        repeats = 1 if self.groups == 1 else ceil_div(self.tiles, FEW_TILES // 2)
+        repeats = 1 if self.groups == 1 else ceil_div(self.tiles, TRANSFORMING_TILES)
         products = (round_up(self.tiles, 2) + repeats * FILTER_POINT_COST) * channels * outputs
         transforms = inputs * ceil_div(filters, BLOCK) + outputs
         return self.points * (products + IMAGE_POINT_COST * self.tiles * transforms)
@@ -211,7 +212,7 @@ class WinogradConvolve(Product, kernel="winograd_convolve"):
 
     @property
     def task_tiles(self) -> int:
-        tiles, most = self.geometry.tiles, FEW_TILES // 2 if self.filters else TASK_TILES
+        tiles, most = self.geometry.tiles, TRANSFORMING_TILES if self.filters else TASK_TILES
         return even_share(tiles, min(most, ceil_div(tiles * self.column_blocks, 2)), 2)
 
     @property
