@@ -31,6 +31,11 @@ VECTOR, SIGNAL = [(4, "20"), (256, "1000")], [(4, "12:1:50"), (32, "60:1:3000")]
 SQUARE, PICTURE = [(4, "2:20:20"), (32, "6:200:200")], [(4, "3:14:14"), (32, "3:224:224")]
 TOKENS = [(4, "12"), (64, "500")]
 
+
+def conv(filters, size, **keys):
+    return {"type": "conv2d", "filters": filters, "kernel_size": size, "padding": size // 2, **keys}
+
+
 # A name, the sizes, the number of inputs and the keys. "W" is the input's width.
 CASES = [
     *(
@@ -66,28 +71,21 @@ CASES = [
         for kind in ("rnncell", "grucell", "lstmcell")
     ),
     *(
-        (
-            f"conv2d {k}x{k}/{s}",
-            IMAGE,
-            1,
-            {"type": "conv2d", "filters": 40, "kernel_size": k, "stride": s, "padding": k // 2},
-        )
+        (f"conv2d {k}x{k}/{s}", IMAGE, 1, conv(40, k, stride=s))
         for k, s in ((1, 1), (3, 1), (3, 2), (5, 1))
     ),
-    (
-        "conv2d depthwise",
-        IMAGE,
-        1,
-        {"type": "conv2d", "filters": "C", "groups": "C", "kernel_size": 3, "padding": 1},
-    ),
-    (
-        "conv2d grouped",
-        IMAGE,
-        1,
-        {"type": "conv2d", "filters": 48, "groups": 2, "kernel_size": 3, "padding": 1},
-    ),
+    ("conv2d depthwise", IMAGE, 1, conv("C", 3, groups="C")),
+    ("conv2d depthwise 5x5/2", IMAGE, 1, conv("C", 5, groups="C", stride=2)),
+    ("conv2d grouped", IMAGE, 1, conv(48, 3, groups=2)),
+    ("conv2d 12 groups", IMAGE, 1, conv("C", 3, groups=12)),
     ("conv1d", SIGNAL, 1, {"filters": 40, "kernel_size": 5, "padding": "same"}),
     ("conv2dtranspose", IMAGE, 1, {"filters": 20, "kernel_size": 4, "stride": 2}),
+    (
+        "conv2dtranspose to 1",
+        IMAGE,
+        1,
+        {"type": "conv2dtranspose", "filters": 1, "kernel_size": 4, "stride": 2},
+    ),
     ("fully_connected", VECTOR, 1, {"unit": "W"}),
     ("embedding", TOKENS, 1, {"in_dim": 3000, "out_dim": 100}),
     ("layer_normalization", ROWS, 1, {"axis": 3}),
@@ -97,7 +95,7 @@ CASES = [
     ("zoneout_lstmcell", VECTOR, 3, {"unit": "W", "hidden_state_zoneout_rate": 0.1}),
     ("positional_encoding", ROWS, 1, {"max_timestep": 200}),
     ("matmul", SQUARE, 2, {}),
-    ("gather", SQUARE, 2, {"axis": 3}),
+    *((f"gather {axis}", SQUARE, 2, {"type": "gather", "axis": axis}) for axis in (2, 3)),
     ("pow", IMAGE, 1, {"exponent": 1.7}),
     ("dropout", IMAGE, 1, {"dropout_rate": 0.3}),
     ("split", IMAGE, 1, {"axis": 1, "split_number": 2}),
