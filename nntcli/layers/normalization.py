@@ -1,11 +1,13 @@
 """Normalization layers."""
 
 from collections.abc import Sequence
+from math import gcd
 
 from nntcli.config.values import AxisNumber, AxisNumbers, Fraction, NonNegative, Positive, Shape
 from nntcli.layers.context import InitLayerContext, RunLayerContext, along
 from nntcli.layers.layer import Layer, Ops
 from nntcli.layers.weight import Initializer
+from nntcli.ops.dividing import WIDEST_VECTOR
 from nntcli.ops.formula import Formula, sqrt, value
 from nntcli.ops.map import assign, assign_all
 from nntcli.ops.normalization import JoinMoments, PartialCorrelations, PartialMoments, new_partials
@@ -128,13 +130,21 @@ class BatchNormalization(Normalization, names="batch_normalization"):
         yield assign(run.output, (value(run.input) - centre) * factor + shift)
 
     def calc_gradient(self, run: RunLayerContext) -> Ops:
-        dy, x = _matrix(run, run.output_grad), _matrix(run, run.input)
+        mean = _statistics(run)[0]
+        channels = mean.size
+        # A few channels would leave most of a vector idle, so several pixels make one row.
+        pixels = gcd(run.input.size // channels, WIDEST_VECTOR) if channels < WIDEST_VECTOR else 1
+        if pixels > 1:
+            repeated = run.tensor("repeated_mean", (pixels, channels))
+            yield assign(repeated, mean)
+            mean = repeated
+        dy, x = (view.reshape(-1, mean.size) for view in (run.output_grad, run.input))
         products, totals = (
             new_partials(f"{run.name}:{name}", x) for name in ("products", "totals")
         )
-        yield PartialCorrelations(products, totals, dy, x, _statistics(run)[0])
-        yield Sum(_vector(run, "correlation"), products)
-        yield Sum(run.gradients["beta"], totals)
+        yield PartialCorrelations(products, totals, dy, x, mean)
+        yield Sum(_vector(run, "correlation"), products.reshape(-1, channels))
+        yield Sum(run.gradients["beta"], totals.reshape(-1, channels))
         yield assign(run.gradients["gamma"], self._inverse(run) * _vector(run, "correlation"))
 
     def calc_derivative(self, run: RunLayerContext) -> Ops:
