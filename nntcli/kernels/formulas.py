@@ -89,8 +89,8 @@ def calculate(operation: int, a: Vector, b: Vector, c: Vector, d: Vector) -> Vec
         return functions.sigmoid(a)
     if operation == Operation.TANH.value:
         return functions.tanh(a)
-    if operation == Operation.DROP.value:
-        return where(b < c, 0, a * d)
+    if operation == Operation.LEAK.value:
+        return a * where(b < 0, c, 1)
     if operation == Operation.SWISH.value:
         return a * functions.sigmoid(a)
     if operation == Operation.SWISH_DERIVATIVE.value:
@@ -121,7 +121,7 @@ def calculate(operation: int, a: Vector, b: Vector, c: Vector, d: Vector) -> Vec
         return as_count(a)
     if operation == Operation.TAN.value:
         return functions.sine(a, 0.0) / functions.sine(a, 0.5)
-    return functions.sine(a, 0.0 if operation == Operation.SIN.value else 0.5)
+    return functions.sine(a, b)
 
 
 Sources = tuple[Floats, Floats, Floats, Floats]
@@ -133,8 +133,6 @@ def sweep(operation: int, out: Floats, sources: Sources, count: int) -> None:
     for i in range(0, count, LANES):
         if operation == Operation.IF_GREATER.value:  # its masked loads wait for the comparison
             prefetch(c + (i + PREFETCH_FLOATS))
-        if operation == Operation.DROP.value:
-            prefetch(a + (i + PREFETCH_FLOATS))
         values = load(a + i, LANES), load(b + i, LANES), load(c + i, LANES), load(d + i, LANES)
         store(out + i, calculate(operation, *values), LANES)
 
@@ -170,8 +168,8 @@ def execute(operation: int, out: Floats, sources: Sources, count: int) -> None:
         sweep(Operation.SIGMOID.value, out, sources, count)
     elif operation == Operation.TANH.value:
         sweep(Operation.TANH.value, out, sources, count)
-    elif operation == Operation.DROP.value:
-        sweep(Operation.DROP.value, out, sources, count)
+    elif operation == Operation.LEAK.value:
+        sweep(Operation.LEAK.value, out, sources, count)
     elif operation == Operation.SWISH.value:
         sweep(Operation.SWISH.value, out, sources, count)
     elif operation == Operation.SWISH_DERIVATIVE.value:
@@ -232,15 +230,21 @@ def write_tile(target: Floats, slot: Floats, view: Ints, tile: Tile) -> None:
 
 
 @helper
-def make_tile(slot: Floats, origin: int, view: Ints, tile: Tile) -> None:
-    """The values of a virtual view."""
-    stride, is_noise = view[COLUMN_STRIDE], view[SOURCE] == Source.NOISE.value
+def make_tile(slot: Floats, view: Ints, tile: Tile, sources: Sources, drops: bool) -> None:
+    """The values of a virtual view; or if it `drops`, those of DROP with the view as its noise."""
+    stride, is_noise = view[COLUMN_STRIDE], drops or view[SOURCE] == Source.NOISE.value
     key = key_of(words_at(view[ADDRESS]), view[STREAM]) if is_noise else 0
+    origin, (x, _, rates, gains) = view[ORIGIN] + corner_of(view, tile), sources
+    rate, gain = load_one(rates), load_one(gains)
     for i in range(tile.height):
+        first = origin + tile.rows[i] * view[ROW_STRIDE]
         for j in range(0, tile.width, LANES):
-            first = origin + tile.rows[i] * view[ROW_STRIDE] + j * stride
-            values = uniform(key, first, stride) if is_noise else ramp(first, stride)
-            store(slot + (i * tile.pitch + j), values, (tile.height - i) * tile.pitch - j)
+            at, lanes, index = i * tile.pitch + j, tile.width - j, first + j * stride
+            values = uniform(key, index, stride) if is_noise else ramp(index, stride)
+            if drops:
+                prefetch(x + (at + PREFETCH_FLOATS))
+                values = where(values < rate, 0, load(x + at, lanes) * gain)
+            store(slot + at, values, lanes)
 
 
 @helper
@@ -267,7 +271,7 @@ def fetch(slot: Floats, view: Ints, tile: Tile) -> Floats:
     elif view[SOURCE] == Source.FLOAT16.value:
         read_tile(slot, halves_at(view[ADDRESS]) + corner, view, tile)
     else:
-        make_tile(slot, view[ORIGIN] + corner, view, tile)
+        make_tile(slot, view, tile, (slot, slot, slot, slot), False)
     return slot
 
 
@@ -292,7 +296,10 @@ def evaluate(
         if operation > Operation.PRODUCT.value:
             a, b = floats_at(places[words[A]]), floats_at(places[words[B]])
             c, d = floats_at(places[words[C]]), floats_at(places[words[D]])
-            execute(operation, result, (a, b, c, d), count)
+            if operation == Operation.DROP.value:
+                make_tile(result, views + words[LEAF] * FIELDS, tile, (a, b, c, d), True)
+            else:
+                execute(operation, result, (a, b, c, d), count)
         elif operation == Operation.LOAD.value:
             result = fetch(result, views + words[LEAF] * FIELDS, tile)
         elif operation == Operation.PRODUCT.value:

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from nntcli.kernels.language import Vector, helper
+from nntcli.kernels.language import Lanes, Vector, helper
 from nntcli.kernels.vector import (
     absolute,
     beyond_half_turns,
@@ -113,7 +113,7 @@ def normal(x: Vector) -> tuple[Vector, Vector]:
 
 
 @helper
-def sine(x: Vector, shift: float) -> Vector:
+def sine(x: Vector, shift: Lanes) -> Vector:
     """sin(x + shift * pi), for x up to about 1e6."""
     half_turns = nearest_integer(x * (1 / math.pi) + shift)
     r = beyond_half_turns(x, half_turns - shift)

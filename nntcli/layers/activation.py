@@ -14,7 +14,7 @@ from nntcli.ops.formula import (
     exp,
     gelu,
     hard_swish,
-    if_greater,
+    leak,
     maximum,
     sigmoid,
     softplus,
@@ -36,7 +36,7 @@ ActivationName = Literal[FunctionName, "softmax"]
 FUNCTIONS: dict[str, Callable[[Formula], Formula]] = {
     "none": lambda x: x,
     "relu": lambda x: maximum(0, x),
-    "leaky_relu": lambda x: if_greater(0, x, x * 0.01, x),
+    "leaky_relu": lambda x: leak(x, 0.01),
     "sigmoid": sigmoid,
     "tanh": tanh,
     "swish": swish,

@@ -10,7 +10,7 @@ from nntcli.layers.dropout import dropout
 from nntcli.layers.layer import Layer, Ops
 from nntcli.layers.weighted import WeightedLayer
 from nntcli.ops.attention import LEAST_QUERIES, Attend, Scoring
-from nntcli.ops.formula import cos, exp, floor, if_greater, maximum, minimum, sin, total, value
+from nntcli.ops.formula import exp, floor, if_greater, maximum, minimum, sin, total, value
 from nntcli.ops.gather import Gather
 from nntcli.ops.map import assign, positions
 from nntcli.ops.matmul import linear, matmul
@@ -221,7 +221,7 @@ class PositionalEncoding(Layer, names="positional_encoding"):
         half = positions(table.shape, 1) * 0.5
         rate = exp(floor(half) * (-2 * log(10000) / table.shape[1]))
         angle = (positions(table.shape, 0) + run.first_position) * rate
-        yield assign(table, if_greater(half, floor(half), cos(angle), sin(angle)))
+        yield assign(table, sin(angle, half - floor(half)))
         yield assign(run.output, value(run.input) + table)
 
     def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:

@@ -75,13 +75,13 @@ def assemble(
 ) -> Routine:
     """Views are numbered inputs first. `steady_inputs` have the same values in every tile,
     and the first tile is then the largest. `apart_outputs` share no memory with an input."""
-    lines = _fuse_multiply_add(code)
+    lines = _fuse_draws(_fuse_multiply_add(code), code.results)
     # The first output is stored last, for it alone may overwrite an input.
     for output, result in reversed(list(enumerate(code.results))):
         lines[len(code.lines) + output] = Line(Operation.STORE, (result,), input_count + output)
     steady: dict[int, None] = {}
     for number, (operation, operands, leaf) in lines.items():
-        varies = operation is Operation.LOAD and leaf not in steady_inputs
+        varies = operation in (Operation.LOAD, Operation.DROP) and leaf not in steady_inputs
         varies |= operation in (Operation.STORE, Operation.PRODUCT)
         varies |= bool(operands) and not steady_inputs  # a later tile may be larger
         if not varies and all(operand in steady for operand in operands):
@@ -130,6 +130,16 @@ def _fuse_multiply_add(code: Code) -> dict[int, Line]:
                 lines[number] = Line(fused, (*lines.pop(product).operands, other))
                 break
     return lines
+
+
+def _fuse_draws(lines: dict[int, Line], results: Iterable[int]) -> dict[int, Line]:
+    """DROP names the view of its noise and draws it itself, while its other operand arrives."""
+    for number, line in lines.items():
+        if line.operation is Operation.DROP:
+            x, noise, *constants = line.operands
+            lines[number] = Line(line.operation, (x, x, *constants), lines[noise].leaf)
+    used = {*results, *_operands(lines.values())}
+    return {number: line for number, line in lines.items() if number in used}
 
 
 def _operands(lines: Iterable[Line]) -> list[int]:

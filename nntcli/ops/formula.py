@@ -32,6 +32,7 @@ class Operation(IntEnum):
     HARD_SWISH = auto()
     HARD_SWISH_DERIVATIVE = auto()  # times a, at b
     ELU_DERIVATIVE = auto()  # a * (d if b > 0 else b + c)
+    LEAK = auto()  # a * c where b is negative, and otherwise a
     DROP = auto()  # 0 if b < c else a * d
     FLOOR = auto()  # those after it are costly
     SQRT = auto()
@@ -46,8 +47,7 @@ class Operation(IntEnum):
     SWISH_DERIVATIVE = auto()  # times a, at b
     GELU = auto()
     GELU_DERIVATIVE = auto()  # times a, at b
-    SIN = auto()
-    COS = auto()
+    SINE = auto()  # of a + b * pi
     TAN = auto()
     COUNT = auto()
 
@@ -136,7 +136,21 @@ def elu(x: Term, alpha: float, scale: float = 1) -> Formula:
     return Formula(Operation.ELU, x, alpha * scale, scale)
 
 
-def drop(x: Term, noise: Term, rate: float) -> Formula:
+def leak(x: Term, slope: float) -> Formula:
+    """x * slope where x is negative, and otherwise x."""
+    return Formula(Operation.LEAK, x, x, slope)
+
+
+def sin(x: Term, half_turns: Term = 0) -> Formula:
+    """Of x + half_turns * pi, a sum that is not rounded. `half_turns` gets no derivative."""
+    return Formula(Operation.SINE, x, half_turns)
+
+
+def cos(x: Term) -> Formula:
+    return sin(x, 0.5)
+
+
+def drop(x: Term, noise: View, rate: float) -> Formula:
     """0 where the noise is below the rate, and otherwise x / (1 - rate)"""
     return Formula(Operation.DROP, x, noise, rate, 1 / (1 - rate))
 
@@ -148,7 +162,7 @@ def _function(operation: Operation) -> Callable[[Term], Formula]:
 floor, sqrt = _function(Operation.FLOOR), _function(Operation.SQRT)
 exp, log = _function(Operation.EXP), _function(Operation.LOG)
 sigmoid, softplus, tanh = map(_function, (Operation.SIGMOID, Operation.SOFTPLUS, Operation.TANH))
-sin, cos, tan = map(_function, (Operation.SIN, Operation.COS, Operation.TAN))
+tan = _function(Operation.TAN)
 swish, hard_swish, gelu = map(_function, (Operation.SWISH, Operation.HARD_SWISH, Operation.GELU))
 count = _function(Operation.COUNT)
 """A count that is stored either as a float or as the bits of an integer."""
@@ -186,8 +200,8 @@ CHAIN_RULES: dict[Operation, Callable[..., list[Formula | None]]] = {
     Operation.TANH: lambda y, d, x: [d * (1 - y * y)],
     Operation.SWISH: lambda y, d, x: [Formula(Operation.SWISH_DERIVATIVE, d, x)],
     Operation.GELU: lambda y, d, x: [Formula(Operation.GELU_DERIVATIVE, d, x)],
-    Operation.SIN: lambda y, d, x: [d * cos(x)],
-    Operation.COS: lambda y, d, x: [-d * sin(x)],
+    Operation.SINE: lambda y, d, x, turns: [d * sin(x, turns + 0.5), None],
+    Operation.LEAK: lambda y, d, x, _, slope: [Formula(Operation.LEAK, d, x, slope), None, None],
     Operation.TAN: lambda y, d, x: [d * (y * y + 1)],
 }
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from nntcli.ops.controls import CLOCK
+from nntcli.ops.formula import drop, value
 from nntcli.ops.map import assign, noise
 from nntcli.ops.samples import Shuffle
 from tests.kernels.bench import FLAT_SIZES
@@ -69,3 +70,13 @@ def test_shuffle_mixes_a_file_that_is_sorted_by_class(bench):
     batches = (shuffled(bench, 20_000, 2) // 2000).reshape(-1, 100)
     counts = np.array([np.bincount(batch, minlength=10) for batch in batches])
     assert ((counts - 10) ** 2 / 10).sum(1).mean() == pytest.approx(9, abs=0.7)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 5), (700, 3), (9, 50), (3, 20011)])
+def test_drop_uses_the_noise_of_each_position(bench, rows, columns):
+    bench.set(CLOCK, [5, 9])
+    x, values = bench.normal(rows, columns)
+    draws = noise("name", (rows, columns + 2)).slice(1, range(1, columns + 1))
+    drawn, out = bench.empty(rows, columns), bench.empty(rows, columns)
+    bench.run(assign(drawn, draws), assign(out, drop(value(x) + 1, draws, 0.25) - x))
+    bench.check(out, np.where(bench[drawn] < 0.25, 0, (values + 1) / 0.75) - values)
