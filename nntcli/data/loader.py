@@ -69,10 +69,10 @@ class Loader:
 
         `shuffled_by` is the seed and the epoch.
         """
-        # The system foresees reads in order, and to ask for cached samples only costs time.
-        blocks, count = system.blocks_read() if shuffled_by else 0, self._dataset.count
+        blocks, count = system.blocks_read(), self._dataset.count
         for start in range(skipped, count, self._batch_size):
             end = min(start + self._batch_size, count)
+            # The system foresees reads in order, and to ask for cached samples only costs time.
             if shuffled_by and end < count:
                 earlier_blocks, blocks = blocks, system.blocks_read()
                 if blocks > earlier_blocks:

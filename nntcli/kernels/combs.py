@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from nntcli.kernels.access import claim, load, prefetch, store
 from nntcli.kernels.language import Floats, Vector, helper
+from nntcli.kernels.reduction import accumulate
 from nntcli.kernels.target import LANES
 from nntcli.kernels.vector import splat
 
@@ -147,8 +148,7 @@ def gradient_step(
 @helper
 def add_to_taps(taps: Line, channels: Channels, totals: Teeth, comb: int) -> None:
     for tooth in range(taps.end):
-        at = place(taps, tooth, channels)
-        store(at, load(at, LANES) + totals[tooth][comb], LANES)
+        accumulate(place(taps, tooth, channels), totals[tooth][comb], LANES, False)
 
 
 @helper
