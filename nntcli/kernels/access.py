@@ -12,6 +12,7 @@ from nntcli.kernels.language import (
     I16,
     I32,
     I64,
+    MASK,
     VECTOR,
     Builder,
     Floats,
@@ -29,28 +30,40 @@ PREFETCH_FLOATS = 256
 """How far ahead of a stream to prefetch."""
 
 
-def _load_items(build: Builder, source: Any, count: Any) -> Any:
+def _load_masked_items(build: Builder, source: Any, mask: Any) -> Any:
     item = source.type.pointee
-    kind = ir.VectorType(item, LANES)
+    kind, name = ir.VectorType(item, LANES), f"llvm.masked.load.v{LANES}{item.intrinsic_name}.p0"
+    return call_llvm(build, name, kind, source, mask, kind(None))
+
+
+def _load_items(build: Builder, source: Any, count: Any) -> Any:
+    kind = ir.VectorType(source.type.pointee, LANES)
     loaded = cgutils.alloca_once(build, kind)
     with build.if_else(build.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
         with whole:
             build.store(build.load(build.bitcast(source, kind.as_pointer()), align=1), loaded)
         with part:
-            name = f"llvm.masked.load.v{LANES}{item.intrinsic_name}.p0"
-            arguments = source, first_lanes(build, count), kind(None)
-            build.store(call_llvm(build, name, kind, *arguments), loaded)
+            build.store(_load_masked_items(build, source, first_lanes(build, count)), loaded)
     return build.load(loaded)
 
 
-def emit_load(build: Builder, source: Any, count: Any) -> Any:
-    items = _load_items(build, source, count)
+def _as_floats(build: Builder, items: Any) -> Any:
     return items if items.type == VECTOR else widen(build, items)
+
+
+def emit_load(build: Builder, source: Any, count: Any) -> Any:
+    return _as_floats(build, _load_items(build, source, count))
+
+
+def emit_masked_load(build: Builder, source: Any, count: Any) -> Any:
+    """The same for a count from 1 to LANES, without a branch."""
+    # From bits, since LLVM would repeat a comparison in each block of code that uses it.
+    bits = build.trunc(build.sub(build.shl(I64(1), count), I64(1)), ir.IntType(LANES))
+    return _as_floats(build, _load_masked_items(build, source, build.bitcast(bits, MASK)))
 
 
 def emit_repeated(build: Builder, source: Any) -> Any:
-    items = repeat(build, build.load(source))
-    return items if items.type == VECTOR else widen(build, items)
+    return _as_floats(build, repeat(build, build.load(source)))
 
 
 def _as_items(build: Builder, target: Any, value: Any) -> Any:
@@ -106,7 +119,7 @@ def load_bytes(build: Builder, source: Floats, index: int, count: int) -> Vector
     return build.uitofp(_load_items(build, start, count), VECTOR)
 
 
-def _emit_prefetch(build: Builder, floats: Any, will_write: bool) -> None:
+def emit_prefetch(build: Builder, floats: Any, will_write: bool) -> None:
     line, into_level_2, data = build.bitcast(floats, FLOAT.as_pointer()), I32(2), I32(1)
     call_llvm(
         build, "llvm.prefetch.p0", ir.VoidType(), line, I32(int(will_write)), into_level_2, data
@@ -116,13 +129,13 @@ def _emit_prefetch(build: Builder, floats: Any, will_write: bool) -> None:
 @instruction
 def prefetch(build: Builder, source: Floats) -> None:
     """Start to bring a cache line near. Any address is safe."""
-    _emit_prefetch(build, source, will_write=False)
+    emit_prefetch(build, source, will_write=False)
 
 
 @instruction
 def claim(build: Builder, target: Floats) -> None:
     """The same for a line that will be written, so that other cores give up their copies."""
-    _emit_prefetch(build, target, will_write=True)
+    emit_prefetch(build, target, will_write=True)
 
 
 @instruction

@@ -1,169 +1,173 @@
-"""The inner loops of depthwise convolution: one vector of channels, along one strip of windows.
+"""A comb meets a block of windows, for one vector of filters. Unrolled as LLVM IR, in registers.
 
-A pass keeps three combs' taps in registers. At each step it loads one cell for each comb, which
-serves this window under the first tooth and the two windows before it under the others: nine
-multiplications for three loads. So a pass has two more steps than the strip has windows.
+Each cell is loaded once. It serves one window under the comb's first tooth, and the two windows
+before it under the others: up to 24 multiplications for 10 loads.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
 
-from nntcli.kernels.access import claim, load, prefetch, store
-from nntcli.kernels.language import Floats, Vector, helper
-from nntcli.kernels.reduction import accumulate
+from numba import types
+from numba.core import cgutils
+
+from nntcli.kernels.access import emit_load, emit_masked_load, emit_prefetch, emit_store
+from nntcli.kernels.lanes import SUFFIX, permute
+from nntcli.kernels.language import (
+    I64,
+    NUMBA_TYPES,
+    VECTOR,
+    Builder,
+    Floats,
+    Vector,
+    call_llvm,
+    instruction,
+)
 from nntcli.kernels.target import LANES
-from nntcli.kernels.vector import splat
+from nntcli.ops.depthwise import BLOCK_WINDOWS, TEETH
+
+MIDDLE = range(1, BLOCK_WINDOWS - 1)
+"""The steps that most lines have, even at an edge of the image. One test serves them all."""
+
+
+class Block(Protocol):
+    """A vector for each of BLOCK_WINDOWS windows."""
+
+
+NUMBA_TYPES[Block] = types.UniTuple(NUMBA_TYPES[Vector], BLOCK_WINDOWS)
 
 
 class Line(NamedTuple):
-    """Has channels at `start + step * stride` from step `first` to `end`, and zeros elsewhere."""
+    """Has a vector at `start + step * stride` for each step whose bit is set in `steps`."""
 
     start: Floats
     stride: int
-    first: int
-    end: int
-    ahead: int  # the offset of a line that a later pass will need
+    steps: int
 
 
-class Channels(NamedTuple):
-    first: int
-    lanes: int
+class Picks(NamedTuple):
+    """How a vector of filters finds its cells: lane i reads number `lanes[i]` of the `span`."""
+
+    is_needed: bool  # or else it reads a whole vector as it is
+    span: int
+    lanes: Vector
 
 
-Lines = tuple[Line, Line, Line]
-Three = tuple[Vector, Vector, Vector]
-"""One for each comb."""
-Teeth = tuple[Three, Three, Three]
+def _place(build: Builder, line: Line, step: int) -> Any:
+    return build.gep(line.start, [build.mul(I64(step), line.stride)])
 
 
-@helper
-def place(line: Line, step: int, channels: Channels) -> Floats:
-    return line.start + (step * line.stride + channels.first)
+def _present(build: Builder, line: Line, steps: int) -> Iterator[tuple[int, Any]]:
+    """Each step and its place. What the caller emits for it runs only if the line has it."""
+
+    def has(some: range) -> Any:
+        bits = I64(sum(1 << step for step in some))
+        return build.icmp_unsigned("==", build.and_(line.steps, bits), bits)
+
+    def tested(some: range) -> Iterator[tuple[int, Any]]:
+        for step in some:
+            with build.if_then(has(range(step, step + 1)), likely=True):
+                yield step, _place(build, line, step)
+
+    yield from tested(range(MIDDLE.start))
+    with build.if_else(has(MIDDLE), likely=True) as (whole, part):
+        with whole:
+            yield from ((step, _place(build, line, step)) for step in MIDDLE)
+        with part:
+            yield from tested(MIDDLE)
+    yield from tested(range(MIDDLE.stop, steps))
 
 
-@helper
-def read(line: Line, step: int, channels: Channels, is_inside: bool) -> Vector:
-    """`is_inside` promises that the line has this step."""
-    if is_inside or line.first <= step < line.end:
-        return load(place(line, step, channels), channels.lanes)
-    return splat(0)
+def _each_length(build: Builder, taps: Line) -> Iterator[int]:
+    """Each number of teeth. What the caller emits for it runs only for a comb that has so many."""
+    for teeth in range(1, TEETH + 1):
+        with build.if_then(build.icmp_signed("==", taps.steps, I64(2**teeth - 1))):
+            yield teeth
 
 
-@helper
-def read_each(lines: Lines, step: int, channels: Channels, is_inside: bool) -> Three:
-    return (
-        read(lines[0], step, channels, is_inside),
-        read(lines[1], step, channels, is_inside),
-        read(lines[2], step, channels, is_inside),
-    )
+def _read_cell(build: Builder, place: Any, picks: Picks) -> Any:
+    cell = cgutils.alloca_once(build, VECTOR)
+    with build.if_else(picks.is_needed) as (picked, whole):
+        with picked:
+            span = emit_masked_load(build, place, picks.span)
+            build.store(permute(build, span, picks.lanes), cell)
+        with whole:
+            build.store(emit_load(build, place, I64(LANES)), cell)
+    return build.load(cell)
 
 
-@helper
-def read_cells(cells: Lines, step: int, channels: Channels, is_inside: bool) -> Three:
-    # A pass takes only a part of each pixel, and the CPU does not see that pattern coming.
-    prefetch(place(cells[0], step, channels) + cells[0].ahead)
-    prefetch(place(cells[1], step, channels) + cells[1].ahead)
-    prefetch(place(cells[2], step, channels) + cells[2].ahead)
-    return read_each(cells, step, channels, is_inside)
+def _meetings(
+    build: Builder, cells: Line, teeth: int, picks: Picks
+) -> Iterator[tuple[int, int, Any]]:
+    """Each window and tooth, and the cell under it."""
+    for step, place in _present(build, cells, BLOCK_WINDOWS + teeth - 1):
+        cell = _read_cell(build, place, picks)
+        for tooth in range(teeth):
+            if 0 <= step - tooth < BLOCK_WINDOWS:
+                yield step - tooth, tooth, cell
 
 
-@helper
-def inner_steps(cells: Lines, windows: int) -> tuple[int, int]:
-    """First and end of the steps that meet neither padding nor an end of the strip."""
-    a, b, c = cells
-    return max(a.first, b.first, c.first, 2), min(a.end, b.end, c.end, windows)
+def _variables(build: Builder, values: list[Any]) -> list[Any]:
+    return [cgutils.alloca_once_value(build, value) for value in values]
 
 
-@helper
-def add_dot(total: Vector, cells: Three, taps: Three) -> Vector:
-    return total + cells[0] * taps[0] + cells[1] * taps[1] + cells[2] * taps[2]
+def _block_of(build: Builder, variables: list[Any]) -> Any:
+    return cgutils.pack_array(build, [build.load(variable) for variable in variables])
 
 
-@helper
-def convolve_step(
-    out: Line,
-    initial: Line,
-    cells: Lines,
-    taps: Teeth,
-    sums: tuple[Vector, Vector],
-    step: int,
-    channels: Channels,
-    is_inside: bool,
-) -> tuple[Vector, Vector]:
-    """`sums` are those of the last window and of the one before it, which this step finishes."""
-    values = read_cells(cells, step, channels, is_inside)
-    begun = add_dot(read(initial, step, channels, is_inside), values, taps[0])
-    if is_inside or step >= 2:
-        claim(place(out, step - 2, channels) + out.ahead)
-        store(place(out, step - 2, channels), add_dot(sums[1], values, taps[2]), channels.lanes)
-    return begun, add_dot(sums[0], values, taps[1])
+def _add_product(build: Builder, total: Any, a: Any, b: Any) -> None:
+    build.store(call_llvm(build, f"llvm.fmuladd.{SUFFIX}", VECTOR, a, b, build.load(total)), total)
 
 
-@helper
-def convolve_pass(out: Line, initial: Line, cells: Lines, taps: Lines, channels: Channels) -> None:
-    """out[windows] = initial[windows] + the sums of cells times taps."""
-    teeth = (
-        read_each(taps, 0, channels, False),
-        read_each(taps, 1, channels, False),
-        read_each(taps, 2, channels, False),
-    )
-    (first, end), sums, step = inner_steps(cells, out.end), (splat(0), splat(0)), 0
-    while step < out.end + 2:
-        if step == first:
-            while step < end:
-                sums = convolve_step(out, initial, cells, teeth, sums, step, channels, True)
-                step += 1
-        sums = convolve_step(out, initial, cells, teeth, sums, step, channels, False)
-        step += 1
+@instruction
+def fetch_block(build: Builder, start: Floats, stride: int) -> None:
+    for window in range(BLOCK_WINDOWS):
+        emit_prefetch(build, _place(build, Line(start, stride, 0), window), will_write=False)
 
 
-@helper
-def add_scaled(totals: Three, cells: Three, slope: Vector) -> Three:
-    return totals[0] + cells[0] * slope, totals[1] + cells[1] * slope, totals[2] + cells[2] * slope
+@instruction
+def load_block(build: Builder, source: Line, lanes: int) -> Block:
+    block = _variables(build, [VECTOR(None)] * BLOCK_WINDOWS)
+    for window, place in _present(build, source, BLOCK_WINDOWS):
+        build.store(emit_masked_load(build, place, lanes), block[window])
+    return _block_of(build, block)
 
 
-@helper
-def gradient_step(
-    totals: Teeth,
-    cells: Lines,
-    dy: Line,
-    slopes: tuple[Vector, Vector],
-    step: int,
-    channels: Channels,
-    is_inside: bool,
-) -> tuple[Teeth, tuple[Vector, Vector]]:
-    """`slopes` are dy of the last window and of the one before it."""
-    prefetch(place(dy, step, channels) + dy.ahead)
-    values, slope = (
-        read_cells(cells, step, channels, is_inside),
-        read(dy, step, channels, is_inside),
-    )
-    totals = (
-        add_scaled(totals[0], values, slope),
-        add_scaled(totals[1], values, slopes[0]),
-        add_scaled(totals[2], values, slopes[1]),
-    )
-    return totals, (slope, slopes[0])
+@instruction
+def repeat_block(build: Builder, value: Vector) -> Block:
+    return cgutils.pack_array(build, [value] * BLOCK_WINDOWS)
 
 
-@helper
-def add_to_taps(taps: Line, channels: Channels, totals: Teeth, comb: int) -> None:
-    for tooth in range(taps.end):
-        accumulate(place(taps, tooth, channels), totals[tooth][comb], LANES, False)
+@instruction
+def store_block(build: Builder, target: Line, block: Block, lanes: int) -> None:
+    for window, place in _present(build, target, BLOCK_WINDOWS):
+        emit_store(build, place, build.extract_value(block, window), lanes)
 
 
-@helper
-def gradient_pass(taps: Lines, cells: Lines, dy: Line, channels: Channels) -> None:
-    """taps += the sums of cells times dy[windows]."""
-    zeros = splat(0), splat(0), splat(0)
-    totals, slopes = (zeros, zeros, zeros), (splat(0), splat(0))
-    (first, end), step = inner_steps(cells, dy.end), 0
-    while step < dy.end + 2:
-        if step == first:
-            while step < end:
-                totals, slopes = gradient_step(totals, cells, dy, slopes, step, channels, True)
-                step += 1
-        totals, slopes = gradient_step(totals, cells, dy, slopes, step, channels, False)
-        step += 1
-    add_to_taps(taps[0], channels, totals, 0)
-    add_to_taps(taps[1], channels, totals, 1)
-    add_to_taps(taps[2], channels, totals, 2)
+@instruction
+def apply_comb(
+    build: Builder, sums: Block, cells: Line, taps: Line, picks: Picks, lanes: int
+) -> Block:
+    """sums[window] + the sum over teeth of cells[window + tooth] * taps[tooth]"""
+    totals = _variables(build, cgutils.unpack_tuple(build, sums))
+    for teeth in _each_length(build, taps):
+        weights = [
+            emit_masked_load(build, _place(build, taps, tooth), lanes) for tooth in range(teeth)
+        ]
+        for window, tooth, cell in _meetings(build, cells, teeth, picks):
+            _add_product(build, totals[window], cell, weights[tooth])
+    return _block_of(build, totals)
+
+
+@instruction
+def add_comb_gradient(
+    build: Builder, taps: Line, cells: Line, dy: Block, picks: Picks, lanes: int
+) -> None:
+    """taps[tooth] += the sum over windows of cells[window + tooth] * dy[window]"""
+    for teeth in _each_length(build, taps):
+        totals = _variables(build, [VECTOR(None)] * teeth)
+        for window, tooth, cell in _meetings(build, cells, teeth, picks):
+            _add_product(build, totals[tooth], cell, build.extract_value(dy, window))
+        for tooth, total in enumerate(totals):
+            place = _place(build, taps, tooth)
+            total = build.fadd(emit_masked_load(build, place, lanes), build.load(total))
+            emit_store(build, place, total, lanes)

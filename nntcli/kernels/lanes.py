@@ -4,8 +4,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from nntcli.kernels.language import I32, INT_VECTOR, Builder
-from nntcli.kernels.target import LANES
+from nntcli.kernels.language import I32, INT_VECTOR, VECTOR, Builder, call_llvm
+from nntcli.kernels.target import LANES, PERMUTATION
 
 SUFFIX = f"v{LANES}f32"
 LANE_NUMBERS = INT_VECTOR(list(range(LANES)))
@@ -23,3 +23,15 @@ def integers(value: int) -> Any:
 
 def first_lanes(build: Builder, count: Any) -> Any:
     return build.icmp_signed("<", LANE_NUMBERS, repeat(build, build.trunc(count, I32)))
+
+
+def permute(build: Builder, values: Any, lanes: Any) -> Any:
+    """Lane i gets `values[lanes[i] % LANES]`. Both are vectors of floats."""
+    numbers = build.fptosi(lanes, INT_VECTOR)
+    if PERMUTATION:
+        return call_llvm(build, PERMUTATION, VECTOR, values, numbers)
+    numbers, permuted = build.and_(numbers, integers(LANES - 1)), VECTOR(ir.Undefined)
+    for lane in map(I32, range(LANES)):
+        value = build.extract_element(values, build.extract_element(numbers, lane))
+        permuted = build.insert_element(permuted, value, lane)
+    return permuted

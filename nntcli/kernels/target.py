@@ -36,3 +36,6 @@ TARGET = PORTABLE[name] if (name := os.environ.get("NNTCLI_CPU")) else _host()
 LANES = TARGET.lanes
 CONVERTS_HALVES = TARGET.cpu in ("x86-64-v3", "x86-64-v4") or "+f16c" in TARGET.features
 CONVERTS_HALVES |= TARGET.architecture == "aarch64"
+_HAS_AVX2 = TARGET.cpu in ("x86-64-v3", "x86-64-v4") or "+avx2" in TARGET.features
+PERMUTATION = _HAS_AVX2 and {8: "llvm.x86.avx2.permps", 16: "llvm.x86.avx512.permvar.sf.512"}[LANES]
+"""Puts lanes in an order that is not constant. Left to itself, LLVM would go through memory."""

@@ -28,6 +28,7 @@ WANTED_TASKS = 8
 DEEP = 16  # a product with this much depth for each column is mostly a, and has few results
 LEAST_TASK_WORK = 300_000  # multiply-adds
 LOAD_COST = 4  # of a value of b from the level 2 cache, in those
+THIN_COST = 4  # of a vector along the depth, in vectors along the columns
 
 
 class Sizes(NamedTuple):
@@ -97,6 +98,11 @@ def choose_blocks(sizes: Sizes, usage: Usage) -> Blocks:
         most_depth = NEAR_DEPTH
     block_depth = even_share(max(ceil_div(depth, parts), 1), most_depth, WIDEST_VECTOR)
     return Blocks(block_rows, block_columns, block_depth, parts)
+
+
+def is_thin(columns: int, run: int) -> bool:
+    """Whether vectors had better follow runs of consecutive depth than so few columns."""
+    return THIN_COST * columns <= min(run, WIDEST_VECTOR) and 2 * run > WIDEST_VECTOR
 
 
 def waits_for_memory(sizes: Sizes) -> bool:

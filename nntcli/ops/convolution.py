@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from itertools import product
 from math import gcd
 
-from nntcli.ops.depthwise import DepthwiseConvolve, DepthwiseGradient
-from nntcli.ops.dividing import cached_groups, ceil_div
+from nntcli.ops.depthwise import DepthwiseConvolve, DepthwiseGradient, Group
+from nntcli.ops.dividing import WIDEST_VECTOR, cached_groups, ceil_div
 from nntcli.ops.formula import PRODUCT
-from nntcli.ops.groups import join_groups
 from nntcli.ops.map import assign
 from nntcli.ops.matmul import matmul
 from nntcli.ops.movement import Pad
@@ -20,6 +19,8 @@ from nntcli.ops.tensor import CHANNELS_LAST, PLAIN, Role, View, new_tensor
 from nntcli.ops.window import Slide
 from nntcli.ops.winograd import WinogradGradient, choose_geometry, winograd_convolve
 
+MOST_SHALLOW_CHANNELS = 3
+
 Margins = tuple[int, int]
 
 
@@ -27,31 +28,26 @@ def convolve(
     y: View, x: View, filters: View, bias: View | None, down: Slide, across: Slide
 ) -> Iterator[Op]:
     groups = x.shape[1] // filters.shape[1]
-    if _is_depthwise(filters, groups):
-        yield DepthwiseConvolve(assign(y, PRODUCT), x, down, across, filters, bias)
-    elif joined := join_groups(filters, groups, y):
-        yield from joined.filling()
-        yield from convolve(y, x, joined.filters, bias, down, across)
+    filters = filters.split(0, groups)
+    if group := _narrow_group(x, y, groups):
+        yield DepthwiseConvolve(assign(y, PRODUCT), x, group, down, across, filters, bias)
     elif geometry := choose_geometry(x, y, groups, down, across):
-        yield from winograd_convolve(y, x, filters.split(0, groups), bias, geometry)
+        yield from winograd_convolve(y, x, filters, bias, geometry)
     else:
         for samples, padding, image in _padded(x, down.overhang, across.overhang, y):
             yield from padding
             operands = y.slice(0, samples), _windows(image, down, across)
             out, windows = (view.split(1, groups) for view in operands)
-            yield matmul("bgfyx <- bgcyxij, gfcij", out, windows, filters.split(0, groups), bias)
+            yield matmul("bgfyx <- bgcyxij, gfcij", out, windows, filters, bias)
 
 
 def convolve_gradient(
     gradient: View, x: View, dy: View, down: Slide, across: Slide
 ) -> Iterator[Op]:
     groups = x.shape[1] // gradient.shape[1]
-    if _is_depthwise(gradient, groups):
-        yield DepthwiseGradient(assign(gradient, PRODUCT), x, down, across, dy)
-    elif joined := join_groups(gradient, groups, dy):
-        yield from convolve_gradient(joined.filters, x, dy, down, across)
-        yield assign(joined.source, joined.diagonal)
-    elif geometry := choose_geometry(x, dy, groups, down, across):
+    if group := _narrow_group(x, dy, groups):
+        yield DepthwiseGradient(assign(gradient, PRODUCT), x, group, down, across, dy)
+    elif geometry := choose_geometry(x, dy, groups, down, across, is_gradient=True):
         yield WinogradGradient(assign(gradient, PRODUCT), x, dy, geometry)
     else:
         for samples, padding, image in _padded(x, down.overhang, across.overhang, gradient):
@@ -66,22 +62,24 @@ def convolve_derivative(
 ) -> Iterator[Op]:
     """Cells that lie a stride apart meet the same taps, so each such set is a convolution of dy."""
     groups = dx.shape[1] // filters.shape[1]
+    swapped = filters.split(0, groups).transpose(0, 2, 1, 3, 4)
+    group = _narrow_group(dy, dx, groups)
+    if group and group != Group(1, 1):  # a vector must find its filters side by side
+        name, source = f"{filters.tensor.name}:swapped", swapped
+        swapped = new_tensor(name, source.shape, Role.WORKSPACE, layout=(3, 4, 2, 0, 1))
+        yield assign(swapped, source)
     phases = [
-        (dx.slice(2, rows).slice(3, columns), filters.slice(2, i).slice(3, j), (vertical, sideways))
+        (dx.slice(2, rows).slice(3, columns), swapped.slice(3, i).slice(4, j), (vertical, sideways))
         for (rows, i, vertical), (columns, j, sideways) in product(_phases(down), _phases(across))
     ]
-    if _is_depthwise(filters, groups):
+    if group:
         for out, taps, slides in phases:
-            yield DepthwiseConvolve(assign(out, PRODUCT), dy, *slides, taps, None)
-    elif joined := join_groups(filters, groups, dx):
-        yield from joined.filling()
-        yield from convolve_derivative(dx, dy, joined.filters, down, across)
+            yield DepthwiseConvolve(assign(out, PRODUCT), dy, group, *slides, taps, None)
     elif down.stride == across.stride == 1 and (
         geometry := choose_geometry(dy, dx, groups, *phases[0][2])
     ):
         ((_, flipped, _),) = phases
-        swapped = flipped.split(0, groups).transpose(0, 2, 1, 3, 4)
-        yield from winograd_convolve(dx, dy, swapped, None, geometry)
+        yield from winograd_convolve(dx, dy, flipped, None, geometry)
     else:
         margins = _derivative_margins(down), _derivative_margins(across)
         for samples, padding, image in _padded(dy, *margins, dx):
@@ -92,11 +90,14 @@ def convolve_derivative(
                     _windows(image, *slides, margins[0][0], margins[1][0]),
                 )
                 part, windows = (view.split(1, groups) for view in operands)
-                yield matmul("bgcyx <- bgfyxij, gfcij", part, windows, taps.split(0, groups))
+                yield matmul("bgcyx <- bgfyxij, gcfij", part, windows, taps)
 
 
-def _is_depthwise(filters: View, groups: int) -> bool:
-    return groups > 1 and filters.shape[:2] == (groups, 1)
+def _narrow_group(x: View, y: View, groups: int) -> Group | None:
+    """Their size, if one vector can serve several, or if a matrix product would be too shallow."""
+    group = Group(x.shape[1] // groups, y.shape[1] // groups)
+    is_shallow = group.channels <= MOST_SHALLOW_CHANNELS and group.filters <= WIDEST_VECTOR
+    return group if groups > 1 and (is_shallow or group.lanes >= 2 * group.filters) else None
 
 
 def _phases(slide: Slide) -> Iterator[tuple[range, range, Slide]]:

@@ -1,28 +1,43 @@
-"""Convolution in which each channel has one filter of its own, so a vector holds several channels.
+"""Convolution that is depthwise, or in groups so narrow that a vector holds several.
 
 There is too little arithmetic to hide a padded copy behind, so the images are read where they lie.
-A filter of any shape is cut into combs, and a pass along a row of windows applies three of those.
+A filter of any shape is cut into combs, and each is applied to a block of windows in turn.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from math import gcd
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from nntcli.ops.axes import Axis, Table, Walk, walk
-from nntcli.ops.dividing import TASK_FLOATS, WIDEST_VECTOR, ceil_div, even_share, regions, round_up
+from nntcli.ops.axes import Table
+from nntcli.ops.dividing import WIDEST_VECTOR, ceil_div, even_share, regions
 from nntcli.ops.map import slot_bytes
-from nntcli.ops.op import Input, MaybeInput, Op
+from nntcli.ops.op import Input, MaybeInput
 from nntcli.ops.product import Product
 from nntcli.ops.tensor import View
 from nntcli.ops.window import Slide
 
-TEETH = PASS_COMBS = 3
-STRIP_FLOATS = 2048  # of results, which stay in the nearest cache from pass to pass
-LEAST_STRIP_WINDOWS = 32  # so that loading the taps is a small part of a pass
+TEETH = 3
+BLOCK_WINDOWS = 8
+MOST_STEPS = 62  # along a strip: each is a bit of a word
+MOST_STRIP_WINDOWS = (MOST_STEPS - TEETH) // BLOCK_WINDOWS * BLOCK_WINDOWS
+PLACED_WORDS = 5  # in which the kernel notes where a comb lies
+STRIP_FLOATS = 2048  # of results, which wait in the nearest cache for the epilogue
+TAP_FLOATS = 9216  # of a task's filters, which each block reads again
+MOST_TASK_FILTERS = 256
 MOST_TASKS = 32
+TASK_PRODUCTS = 4608  # of vectors
 MOST_FETCHED_FLOATS = 32768  # a longer row would leave the cache before it is used
+
+
+class Group(NamedTuple):
+    channels: int
+    filters: int
+
+    @property
+    def lanes(self) -> int:
+        """The filters in a vector, whose cells must lie in one vector too."""
+        return min(WIDEST_VECTOR // self.channels * self.filters, WIDEST_VECTOR)
 
 
 class Comb(NamedTuple):
@@ -30,25 +45,18 @@ class Comb(NamedTuple):
 
     row: int  # of the first of them
     column: int
-    step: int
     teeth: int
 
 
-def combs_of(down: Slide, across: Slide) -> list[Comb]:
-    """In whole passes, which combs without teeth fill up."""
-    step = across.stride // gcd(across.stride, across.dilation)
-    combs = [
-        Comb(row, column, step, min(ceil_div(across.taps - column, step), TEETH))
-        for row in range(down.taps)
-        for column in range(across.taps)
-        if column // step % TEETH == 0
-    ]
-    filler = combs[-1]._replace(teeth=0) if combs else Comb(0, 0, 0, 0)
-    return combs + [filler] * (round_up(len(combs) or 1, PASS_COMBS) - len(combs))
+class Combs(NamedTuple):
+    table: Any
+    length: int
+    step: int  # from one tap of a comb to the next
+    channels: int  # each of which has its own taps
 
 
 class Strides(NamedTuple):
-    """Of images or filters whose channels are consecutive."""
+    """Of images whose channels are consecutive; or of filters, with a channel for a sample."""
 
     sample: int
     row: int
@@ -58,7 +66,7 @@ class Strides(NamedTuple):
 class Division(NamedTuple):
     """A strip is up to `windows` of one row, `spacing` apart so that dilated taps share cells.
 
-    A task takes some strips, and some of the channels.
+    A task takes some strips, and some of the filters.
     """
 
     windows: int
@@ -66,8 +74,8 @@ class Division(NamedTuple):
     row_strips: int
     strips: int
     task_strips: int
-    channels: int
-    task_channels: int
+    filters: int
+    task_filters: int
     fetches_next_row: bool  # or else the next strip
 
 
@@ -75,6 +83,7 @@ class Buffers(NamedTuple):
     """Where each piece of a thread's workspace starts, in floats."""
 
     offsets: int
+    placed: int
     bias: int
     results: int
     slots: int
@@ -89,20 +98,31 @@ def _strides(images: View) -> Strides:
 
 class Depthwise(Product):
     x: Input
+    group: Group
     down: Slide
     across: Slide
 
-    @cached_property
-    def combs(self) -> Table:
-        return Table(combs_of(self.down, self.across))
-
     @property
-    def passes(self) -> int:
-        return len(self.combs) // PASS_COMBS
+    def combs(self) -> Combs:
+        taps, stride = self.across.taps, self.across.stride
+        step = stride // gcd(stride, self.across.dilation)
+        table = Table(
+            Comb(row, column, min(ceil_div(taps - column, step), TEETH))
+            for row in range(self.down.taps)
+            for column in range(taps)
+            if column // step % TEETH == 0
+        )
+        return Combs(table, len(table), step, self.group.channels)
 
     @property
     def taps(self) -> int:
-        return self.down.taps * self.across.taps
+        """Of a filter, in all its channels."""
+        return self.down.taps * self.across.taps * self.group.channels
+
+    @property
+    def columns(self) -> int:
+        """All the groups' filters."""
+        return self.x.shape[1] // self.group.channels * self.group.filters
 
     @property
     def rows(self) -> int:
@@ -110,7 +130,7 @@ class Depthwise(Product):
 
     @property
     def flops(self) -> int:
-        return 2 * self.rows * self.across.windows * self.x.shape[1] * self.taps
+        return 2 * self.rows * self.across.windows * self.columns * self.taps
 
     @property
     def x_strides(self) -> Strides:
@@ -122,18 +142,17 @@ class Depthwise(Product):
 
     @cached_property
     def division(self) -> Division:
-        channels, length = self.x.shape[1], self.across.windows
-        pitch = round_up(channels, WIDEST_VECTOR)
+        most_filters = min(max(TAP_FLOATS // max(self.taps, 1), WIDEST_VECTOR), MOST_TASK_FILTERS)
+        task_filters = even_share(self.columns, most_filters, WIDEST_VECTOR)
+        length = self.across.windows
         spacing = self.across.dilation // gcd(self.across.stride, self.across.dilation)
-        most_windows = max(STRIP_FLOATS // pitch, LEAST_STRIP_WINDOWS)
-        windows = even_share(ceil_div(length, spacing), most_windows)
+        most_windows = min(STRIP_FLOATS // task_filters, MOST_STRIP_WINDOWS)
+        windows = even_share(ceil_div(length, spacing), most_windows, BLOCK_WINDOWS)
         whole, rest = divmod(length, windows * spacing)
         row_strips = whole * spacing + min(rest, spacing)
-        most_channels = max(STRIP_FLOATS // max(windows, self.taps), WIDEST_VECTOR)
-        task_channels = even_share(channels, most_channels, WIDEST_VECTOR)
-        work = self.rows * length * pitch * self.passes
-        tasks = min(ceil_div(work, TASK_FLOATS // 2), MOST_TASKS)
-        parts = ceil_div(tasks, ceil_div(channels, task_channels)) if self.shares_strips else 1
+        vectors = self.rows * length * ceil_div(self.columns, self.group.lanes)
+        tasks = min(ceil_div(vectors * max(self.taps, TEETH**2), TASK_PRODUCTS), MOST_TASKS)
+        parts = ceil_div(tasks, ceil_div(self.columns, task_filters)) if self.shares_strips else 1
         strips = self.rows * row_strips
         return Division(
             windows=windows,
@@ -141,9 +160,9 @@ class Depthwise(Product):
             row_strips=row_strips,
             strips=strips,
             task_strips=ceil_div(strips, parts),
-            channels=channels,
-            task_channels=task_channels,
-            fetches_next_row=length * task_channels <= MOST_FETCHED_FLOATS,
+            filters=self.columns,
+            task_filters=task_filters,
+            fetches_next_row=length * task_filters <= MOST_FETCHED_FLOATS,
         )
 
     @property
@@ -152,11 +171,7 @@ class Depthwise(Product):
 
     @property
     def tasks(self) -> int:
-        return self.parts * ceil_div(self.division.channels, self.division.task_channels)
-
-    @property
-    def planes(self) -> Walk:
-        return walk([Axis(self.parts, (self.out.size,))], 0)
+        return self.parts * ceil_div(self.columns, self.division.task_filters)
 
     @property
     def result_rows(self) -> int:
@@ -165,10 +180,11 @@ class Depthwise(Product):
 
     @cached_property
     def buffers(self) -> Buffers:
-        width = self.division.task_channels
+        width = self.division.task_filters
+        placed = PLACED_WORDS * self.combs.length * self.group.channels
         results = self.result_rows * width
         slots = slot_bytes(self.routine, results) // 4
-        return Buffers(*regions(2 * self.result_rows, width, results, slots))
+        return Buffers(*regions(2 * self.result_rows, 2 * placed, width, results, slots))
 
     @property
     def workspace_bytes(self) -> int:
@@ -176,12 +192,12 @@ class Depthwise(Product):
 
 
 class DepthwiseConvolve(Depthwise, kernel="depthwise_convolve"):
-    filters: Input
+    filters: Input  # [groups, F, C, H, W], of which the first two run on together
     bias: MaybeInput
 
     @property
     def filter_strides(self) -> Strides:
-        return _strides(self.filters.transpose(1, 0, 2, 3))
+        return Strides(*self.filters.strides[2:])
 
     @property
     def out_strides(self) -> Strides:
@@ -207,6 +223,6 @@ class DepthwiseGradient(Depthwise, kernel="depthwise_gradient"):
     def result_rows(self) -> int:
         return self.taps
 
-    def in_parts(self) -> Iterator[Op]:
-        parts = replace(self, is_split=True).parts
-        return self.split(parts) if parts > 1 else iter([self])
+    @property
+    def wanted_parts(self) -> int:
+        return replace(self, is_split=True).parts

@@ -1,6 +1,5 @@
 """The matrix product, over strided views: dense, convolution and attention layers share it."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
@@ -16,6 +15,7 @@ from nntcli.ops.blocking import (
     Usage,
     choose_blocks,
     count_blocks,
+    is_thin,
     waits_for_memory,
 )
 from nntcli.ops.dividing import CACHED_FLOATS, WIDEST_VECTOR, ceil_div, regions, round_up
@@ -26,7 +26,6 @@ from nntcli.ops.product import Product
 from nntcli.ops.tensor import Role, View, new_tensor
 
 MOST_UNPACKED_ROWS = 32
-MOST_THIN_COLUMNS = 4
 STRIP_FLOATS = 768
 
 OUT, A, B = range(3)
@@ -126,6 +125,10 @@ class MatMul(Product, kernel="matmul"):
         return choose_blocks(self.sizes, usage)
 
     @property
+    def wanted_parts(self) -> int:
+        return self._blocks(may_split=self.out.is_dense).parts
+
+    @property
     def tasks(self) -> int:
         return count_blocks(self.sizes, self.blocks.rows, self.blocks.columns) * self.blocks.parts
 
@@ -152,8 +155,7 @@ class MatMul(Product, kernel="matmul"):
         """The length of a's runs of depth, if vectors had better follow those than the columns."""
         run, strides = self.indices.depth[0] if self.indices.depth else Axis(1, (0, 0, 0))
         is_packed = self.sizes.rows > MOST_UNPACKED_ROWS  # the thin kernel reads only a packed b
-        is_thin = is_packed and self.sizes.columns <= MOST_THIN_COLUMNS
-        return run if is_thin and strides[A] == 1 and run >= WIDEST_VECTOR else 0
+        return run if is_packed and strides[A] == 1 and is_thin(self.sizes.columns, run) else 0
 
     @property
     def unpacked_b(self) -> View | None:
@@ -230,11 +232,6 @@ class MatMul(Product, kernel="matmul"):
             copies.append(assign(last, b.slice(1, range(whole * width, columns)).split(1, 1)))
         matrix = View(panels.tensor, b.shape, (pitch, 1)).transpose(*order)
         return copies, replace(self, b=matrix, b_panel_stride=panels.strides[1])
-
-    def in_parts(self) -> Iterator[Op]:
-        """Itself; or, if threads had better share its depth than its results, partial sums."""
-        parts = self._blocks(may_split=self.out.is_dense).parts
-        return self.split(parts) if parts > 1 else iter([self])
 
 
 def matmul(

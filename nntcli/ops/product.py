@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, replace
 from functools import cached_property
 from typing import Annotated, Self
 
-from nntcli.ops.axes import Table, Walk
+from nntcli.ops.axes import Axis, Table, Walk, walk
 from nntcli.ops.bytecode import Routine, assemble
 from nntcli.ops.formula import PRODUCT, Operation, in_order, substitute, value
 from nntcli.ops.map import Map, assign, assign_all, operand
@@ -70,9 +70,14 @@ class Product(Op):
         return [t for t in self.epilogue.overwritable if own.count(t) == every.count(t)]
 
     @property
+    def wanted_parts(self) -> int:
+        """More than one, if threads had better share its sum than its results."""
+        return 1
+
+    @property
     def planes(self) -> Walk:
         """The offsets of the planes of the output that the kernel names."""
-        raise NotImplementedError
+        return walk([Axis(self.wanted_parts, (self.out.size,))], 0)
 
     @property
     def routine(self) -> Routine:
@@ -97,9 +102,12 @@ class Product(Op):
             second_moment=update.second_moment,
         )
 
-    def split(self, parts: int) -> Iterator[Op]:
-        """Partial sums, their sum, and then the epilogue. The output must be dense."""
-        out = self.out
+    def in_parts(self) -> Iterator[Op]:
+        """Partial sums, their sum, and then the epilogue."""
+        out, parts = self.out, self.wanted_parts
+        if parts == 1:
+            yield self
+            return
         partials = new_tensor(f"{out.tensor.name}:partials", (parts, out.size), Role.WORKSPACE)
         first = out._replace(tensor=partials.tensor, offset=0)
         yield replace(self, epilogue=assign(first, PRODUCT), is_split=True)

@@ -6,12 +6,10 @@ over channels, each point is a matrix product. The gradient uses the same transf
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from nntcli.ops.axes import Axis, Walk, walk
-from nntcli.ops.blocking import TILE_ROWS, WANTED_TASKS, WIDEST_PANEL
+from nntcli.ops.blocking import THIN_COST, TILE_ROWS, WANTED_TASKS, WIDEST_PANEL, is_thin
 from nntcli.ops.dividing import WIDEST_VECTOR, ceil_div, cut, even_share, regions, round_up
 from nntcli.ops.formula import PRODUCT
 from nntcli.ops.map import assign, slot_bytes
@@ -95,7 +93,9 @@ class Geometry(NamedTuple):
         return self.points * (products + IMAGE_POINT_COST * self.tiles * transforms)
 
 
-def choose_geometry(x: View, y: View, groups: int, down: Slide, across: Slide) -> Geometry | None:
+def choose_geometry(
+    x: View, y: View, groups: int, down: Slide, across: Slide, is_gradient: bool = False
+) -> Geometry | None:
     """The cheapest tile size, if that is clearly cheaper than the direct product."""
     if any(
         (slide.taps, slide.stride, slide.dilation) != (down.taps, 1, 1) for slide in (down, across)
@@ -114,7 +114,10 @@ def choose_geometry(x: View, y: View, groups: int, down: Slide, across: Slide) -
     ]
     best = min(fitting, key=lambda geometry: geometry.cost, default=None)
     pixels = round_up(y.size // y.shape[1], 2)
-    direct = down.taps**2 * pixels * channels * ceil_div(filters, WIDEST_VECTOR)
+    tap = channels * ceil_div(filters, WIDEST_VECTOR)
+    if is_thin(filters, channels) and not is_gradient:
+        tap = THIN_COST * filters * ceil_div(channels, WIDEST_VECTOR)
+    direct = down.taps**2 * pixels * tap
     return best if best and best.cost < 0.9 * direct else None
 
 
@@ -219,10 +222,6 @@ class WinogradConvolve(Product, kernel="winograd_convolve"):
     def tasks(self) -> int:
         return ceil_div(self.geometry.tiles, self.task_tiles) * self.column_blocks
 
-    @property
-    def planes(self) -> Walk:
-        return walk([], 0)
-
     @cached_property
     def buffers(self) -> Buffers:
         points, tiles, pixels = self.geometry.points, self.task_tiles, self.geometry.size**2
@@ -260,8 +259,9 @@ class WinogradGradient(Product, kernel="winograd_gradient"):
 
     @property
     def wanted_parts(self) -> int:
-        most = ceil_div(self.geometry.tiles, 2 * GRADIENT_TILES)
-        return min(ceil_div(WANTED_TASKS, self.blocks), most)
+        tiles = self.geometry.tiles
+        most = min(ceil_div(WANTED_TASKS, self.blocks), ceil_div(tiles, 2 * GRADIENT_TILES))
+        return ceil_div(tiles, ceil_div(tiles, most))
 
     @property
     def task_tiles(self) -> int:
@@ -270,10 +270,6 @@ class WinogradGradient(Product, kernel="winograd_gradient"):
     @property
     def tasks(self) -> int:
         return self.blocks * ceil_div(self.geometry.tiles, self.task_tiles)
-
-    @property
-    def planes(self) -> Walk:
-        return walk([Axis(self.wanted_parts, (self.out.size,))], 0)
 
     @cached_property
     def buffers(self) -> Buffers:
@@ -288,10 +284,6 @@ class WinogradGradient(Product, kernel="winograd_gradient"):
     @property
     def workspace_bytes(self) -> int:
         return 4 * self.buffers.end
-
-    def in_parts(self) -> Iterator[Op]:
-        parts = replace(self, is_split=True).tasks // self.blocks
-        return self.split(parts) if parts > 1 else iter([self])
 
 
 def winograd_convolve(

@@ -74,7 +74,7 @@ def test_convolution_and_its_pad(bench, image, filters, geometry, layout):
     assert products_in(check_phases(bench, image, filters, geometry, layout=layout)) == {MatMul}
 
 
-@pytest.mark.parametrize(("channels", "filters"), [(1, 23), (3, 90), (90, 1), (23, 4)])
+@pytest.mark.parametrize(("channels", "filters"), [(1, 23), (3, 90), (90, 1), (23, 4), (9, 2)])
 @pytest.mark.parametrize("stride", [1, 2])
 def test_few_channels_on_one_side_make_thin_products(bench, channels, filters, stride):
     geometry = (4, 4), (stride, stride), (1, 1, 1, 1), ONES
@@ -104,7 +104,7 @@ def test_winograd(bench, image, filters, padding, method):
 
 @pytest.mark.parametrize(
     ("channels", "groups", "filters", "members"),
-    [(60, 2, 48, 1), (210, 3, 225, 1), (112, 7, 112, 4), (90, 3, 96, 2), (80, 20, 80, 4)],
+    [(60, 2, 48, 1), (210, 3, 225, 1), (112, 7, 112, 4), (90, 3, 96, 2), (80, 5, 80, 4)],
 )
 def test_winograd_in_groups(bench, channels, groups, filters, members):
     geometry = (3, 3), ONES, "same", ONES
@@ -115,12 +115,21 @@ def test_winograd_in_groups(bench, channels, groups, filters, members):
 
 @pytest.mark.parametrize(
     ("channels", "groups", "filters"),
-    [(6, 2, 4), (3, 3, 6), (24, 24, 48), (34, 17, 17), (48, 12, 36), (72, 4, 40)],
+    [
+        (6, 2, 4),
+        (3, 3, 6),
+        (24, 24, 48),
+        (34, 17, 17),
+        (48, 12, 36),
+        (72, 4, 40),
+        (4, 4, 48),
+        (512, 64, 512),
+    ],
 )
 @pytest.mark.parametrize("stride", [1, 2])
 def test_narrow_groups(bench, channels, groups, filters, stride):
     geometry = (3, 3), (stride, stride), "same", ONES
-    check_phases(bench, (9, channels, 21, 20), filters, geometry, groups)
+    check_phases(bench, (3, channels, 21, 20), filters, geometry, groups)
 
 
 @pytest.mark.parametrize(
@@ -140,15 +149,34 @@ def test_depthwise(bench, image, geometry):
     assert products_in(ops) == {DepthwiseConvolve, DepthwiseGradient}
 
 
-def test_depthwise_of_random_geometries(bench, random):
+@pytest.mark.parametrize("widest", [1, 8])
+def test_groups_of_random_geometries(bench, random, widest):
     for _ in range(40):
         kernel, stride, dilation = (tuple(map(int, random.integers(1, n, 2))) for n in (6, 4, 4))
         padding = tuple(map(int, random.integers(0, 5, 4)))
         sizes = (
             (k - 1) * d + int(random.integers(1, 9)) for k, d in zip(kernel, dilation, strict=True)
         )
-        channels, geometry = int(random.integers(2, 40)), (kernel, stride, padding, dilation)
-        check_phases(bench, (2, channels, *sizes), channels, geometry, groups=channels)
+        groups, geometry = int(random.integers(2, 40)), (kernel, stride, padding, dilation)
+        channels, filters = (groups * int(n) for n in random.integers(1, widest + 1, 2))
+        ops = check_phases(bench, (2, channels, *sizes), filters, geometry, groups)
+        assert products_in(ops) == {DepthwiseConvolve, DepthwiseGradient}
+
+
+@pytest.mark.parametrize(("groups", "filters"), [(20, 20), (20, 40), (4, 20), (5, 10)])
+@pytest.mark.parametrize(("taps", "stride"), [(1, 1), (2, 1), (3, 2), (5, 1)])
+def test_an_infinite_cell_reaches_only_its_own_windows(bench, groups, filters, taps, stride):
+    image, geometry = (1, 20, 12, 12), ((taps, taps), (stride, stride), "same", ONES)
+    down, across = slides(image, *geometry)
+    cells = np.ones(image)
+    cells[0, 7, 6, 6] = -np.inf
+    x = bench.given(cells, CHANNELS_LAST)
+    w = bench.given(np.ones((filters, 20 // groups, taps, taps)), FILTER_LAYOUT)
+    y = bench.empty(1, filters, down.windows, across.windows, layout=CHANNELS_LAST)
+    bench.run(*convolve(y, x, w, None, down, across))
+    sums = reference.windows(cells, *geometry).sum((4, 5)).reshape(groups, -1, *y.shape[2:]).sum(1)
+    assert np.isinf(sums).any()
+    np.testing.assert_array_equal(bench[y][0], sums.repeat(filters // groups, 0))
 
 
 @pytest.mark.parametrize("groups", [12, 48])
