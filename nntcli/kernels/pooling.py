@@ -2,9 +2,11 @@
 [batch, down.windows, across.windows, channels]. Padding takes no part in a window."""
 
 from math import inf
+from typing import NamedTuple
 
 from nntcli.kernels.access import (
     PREFETCH_FLOATS,
+    as_words,
     load,
     load_one,
     prefetch,
@@ -12,7 +14,7 @@ from nntcli.kernels.access import (
     store_one,
     value_at,
 )
-from nntcli.kernels.language import Floats, helper, kernel
+from nntcli.kernels.language import Floats, Ints, Vector, helper, kernel
 from nntcli.kernels.movement import zero_span
 from nntcli.kernels.reduction import ROW_BLOCK, accumulate
 from nntcli.kernels.target import LANES
@@ -41,6 +43,48 @@ def tap_number(slide: Slide, window: int, cell: int) -> int:
     return cell + slide.before - window * slide.stride
 
 
+class Window(NamedTuple):
+    """Its real cells."""
+
+    corner: Floats
+    rows: int
+    row_stride: int
+    columns: int
+    column_stride: int
+
+
+@helper
+def read_cell(window: Window, row: int, column: int, channel: int, lanes: int) -> Vector:
+    cell = window.corner + (row * window.row_stride + column * window.column_stride + channel)
+    prefetch(cell + PREFETCH_FLOATS)
+    return load(cell, lanes)
+
+
+@helper
+def window_sum(window: Window, channel: int, lanes: int) -> Vector:
+    total = splat(0)
+    for row in range(window.rows):
+        for column in range(window.columns):
+            total += read_cell(window, row, column, channel, lanes)
+    return total
+
+
+@helper
+def window_maximum(
+    window: Window, channel: int, lanes: int, row_taps: int
+) -> tuple[Vector, Vector]:
+    """The maximum, and how many taps after the corner's it first occurs."""
+    best, winner, tap, nan = splat(-inf), splat(0), splat(0), splat(0)
+    for row in range(window.rows):
+        for column in range(window.columns):
+            value = read_cell(window, row, column, channel, lanes)
+            # NaN is noted apart, so that each maximum waits for nothing but the last one.
+            winner, nan = where(value > best, tap, winner), where(is_nan(value), value, nan)
+            best, tap = maximum(value, best), tap + 1
+        tap += row_taps - window.columns
+    return where(is_nan(nan), nan, best), winner
+
+
 @kernel
 def pool(
     task: int,
@@ -63,26 +107,19 @@ def pool(
         top, bottom = covered(down, i)
         for j in range(across.windows):
             left, right = covered(across, j)
-            each = gain / splat((bottom - top) * (right - left))
+            corner = image + (top * across.cells + left) * channels
+            window = Window(corner, bottom - top, across.cells * channels, right - left, channels)
+            each = gain / splat(window.rows * window.columns)
+            first_tap = tap_number(down, i, top) * across.taps + tap_number(across, j, left)
             for c in range(0, channels, LANES):
                 lanes, at = channels - c, (row * across.windows + j) * channels + c
-                result, winner = splat(0 if average else -inf), splat(0)
-                for v in range(top, bottom):
-                    for u in range(left, right):
-                        cell = image + ((v * across.cells + u) * channels + c)
-                        prefetch(cell + PREFETCH_FLOATS)
-                        value = load(cell, lanes)
-                        if average:
-                            result += value
-                        else:
-                            tap = tap_number(down, i, v) * across.taps + tap_number(across, j, u)
-                            winner = where(value > result, tap, winner)
-                            result = where(is_nan(value), value, maximum(value, result))
                 if average:
-                    result *= each
-                store(y + at, result, lanes)
+                    store(y + at, window_sum(window, c, lanes) * each, lanes)
+                    continue
+                best, winner = window_maximum(window, c, lanes, across.taps)
+                store(y + at, best, lanes)
                 if winners:
-                    store(winners + at, winner, lanes)
+                    store(winners + at, winner + first_tap, lanes)
 
 
 @kernel
@@ -122,6 +159,39 @@ def pool_derivative(
                         is_winner = equal(winner, first_tap + tap_number(across, j, u))
                         own = where(is_winner, incoming, 0) if winners else incoming
                         accumulate(cells + (u * channels + c), own, lanes, not overlaps)
+
+
+@helper
+def list_grid(offsets: Ints, rows: int, row_stride: int, columns: int, column_stride: int) -> None:
+    for i in range(rows):
+        for j in range(columns):
+            offsets[i * columns + j] = i * row_stride + j * column_stride
+
+
+@kernel
+def pool_scatter(
+    task: int,
+    workspace: Floats,
+    dx: Floats,
+    dy: Floats,
+    winners: Floats,
+    down: Slide,
+    across: Slide,
+    channels: int,
+) -> None:
+    """One sample's dx, by adding each value of dy to its window's winner."""
+    pitch, width = across.cells * channels, across.windows * channels
+    taps, corners = as_words(workspace), as_words(workspace) + down.taps * across.taps
+    list_grid(taps, down.taps, pitch, across.taps, channels)
+    list_grid(corners, across.windows, across.stride * channels, channels, 1)
+    image = dx + task * down.cells * pitch
+    zero_span(image, down.cells * pitch)
+    for i in range(down.windows):
+        origin = image + ((i * down.stride - down.before) * pitch - across.before * channels)
+        first = (task * down.windows + i) * width
+        for k in range(width):
+            cell = origin + (corners[k] + taps[int(value_at(winners + (first + k)))])
+            store_one(cell, value_at(cell) + value_at(dy + (first + k)))
 
 
 @kernel

@@ -2,8 +2,13 @@
 
 from math import prod
 
+from nntcli.ops.dividing import WIDEST_VECTOR
 from nntcli.ops.op import Input, MaybeInput, MaybeOutput, Op, Output, RowOp
+from nntcli.ops.tensor import View
 from nntcli.ops.window import Slide
+
+# In cycles. Adding to part of a vector must wait until the last such store has reached the cache.
+VALUE_COST, ROW_COST, VECTOR_COST, PART_COST, ADDED_PART_COST = 2, 10, 2, 3, 10
 
 
 class ImageOp(RowOp):
@@ -63,6 +68,18 @@ class SampleOp(Op):
         return self.images[2] * self.images[3]
 
 
+class PoolScatter(SampleOp, kernel="pool_scatter"):
+    dx: Output
+    dy: Input
+    winners: Input
+    down: Slide
+    across: Slide
+
+    @property
+    def workspace_bytes(self) -> int:
+        return 8 * (self.down.taps * self.across.taps + self.across.windows * self.channels)
+
+
 class GlobalMax(SampleOp, kernel="global_max"):
     y: Output
     winners: Output  # the first pixel that has the maximum
@@ -77,3 +94,15 @@ class GlobalMaxDerivative(SampleOp, kernel="global_max_derivative"):
     y: Input
     winners: Input
     ties: Input
+
+
+def pool_derivative(dx: View, dy: View, winners: View | None, down: Slide, across: Slide) -> Op:
+    """A maximum's goes to the winners value by value, if that costs less than trying each tap."""
+    batch, channels = dx.shape[:2]
+    vectors, rest = divmod(channels, WIDEST_VECTOR)
+    overlaps = any(slide.stride < slide.taps for slide in (down, across))
+    tap = VECTOR_COST * vectors + bool(rest) * (ADDED_PART_COST if overlaps else PART_COST)
+    scattering = VALUE_COST * channels * (2 if batch == 1 else 1)  # threads share only samples
+    if winners and scattering < down.taps * (ROW_COST + across.taps * tap):
+        return PoolScatter(dx, dy, winners, down, across)
+    return PoolDerivative(dx, dy, winners, down, across)

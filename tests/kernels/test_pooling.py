@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from nntcli.layers.padding import slides
-from nntcli.ops.pooling import GlobalMax, GlobalMaxDerivative, Pool, PoolDerivative
+from nntcli.ops.pooling import GlobalMax, GlobalMaxDerivative, Pool, PoolDerivative, PoolScatter
 from nntcli.ops.tensor import CHANNELS_LAST
 from tests import reference
 
@@ -18,8 +18,11 @@ from tests import reference
         ((4, 33, 5, 6), ((5, 6), (1, 1), "valid")),
     ],
 )
-@pytest.mark.parametrize("average", [False, True])
-def test_pool_and_its_derivative(bench, image, geometry, average):
+@pytest.mark.parametrize(
+    ("average", "derivative"),
+    [(False, PoolDerivative), (False, PoolScatter), (True, PoolDerivative)],
+)
+def test_pool_and_its_derivative(bench, image, geometry, average, derivative):
     values = bench.random.integers(-4, 0, image).astype(np.float64)  # many ties, all below padding
     patches = reference.windows(values, *geometry, fill=np.nan)
     flat = patches.reshape(*patches.shape[:4], -1)
@@ -27,15 +30,24 @@ def test_pool_and_its_derivative(bench, image, geometry, average):
     dy, dy_values = bench.normal(*flat.shape[:4], layout=CHANNELS_LAST)
     y, dx, winners = (bench.empty(*view.shape, layout=CHANNELS_LAST) for view in (dy, x, dy))
     winners = None if average else winners
-    bench.run(
-        Pool(y, winners, x, down, across, average), PoolDerivative(dx, dy, winners, down, across)
-    )
+    bench.run(Pool(y, winners, x, down, across, average), derivative(dx, dy, winners, down, across))
     if average:
         shares = ~np.isnan(flat) / (~np.isnan(flat)).sum(-1, keepdims=True)
     else:
         shares = np.arange(flat.shape[-1]) == np.nanargmax(flat, -1, keepdims=True)
     bench.check(y, np.nansum(flat * shares, -1))
     bench.check(dx, reference.scatter_windows(shares * dy_values[..., None], image, *geometry))
+
+
+@pytest.mark.parametrize("derivative", [PoolDerivative, PoolScatter])
+@pytest.mark.parametrize("value", [-np.inf, np.nan])
+def test_padding_never_wins(bench, derivative, value):
+    image = 1, 1, 2, 2
+    x, dy = bench.given(np.full(image, value)), bench.given([[[[1, 2], [3, 4]]]])
+    y, dx, winners = (bench.empty(*image) for _ in range(3))
+    both = slides(image, (2, 2), (2, 2), (1, 1, 1, 1))
+    bench.run(Pool(y, winners, x, *both, average=False), derivative(dx, dy, winners, *both))
+    bench.check(dx, bench[dy], tolerance=0)
 
 
 def test_a_maximum_does_not_hide_nan(bench):
