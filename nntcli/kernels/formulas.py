@@ -230,21 +230,35 @@ def write_tile(target: Floats, slot: Floats, view: Ints, tile: Tile) -> None:
 
 
 @helper
-def make_tile(slot: Floats, view: Ints, tile: Tile, sources: Sources, drops: bool) -> None:
-    """The values of a virtual view; or if it `drops`, those of DROP with the view as its noise."""
-    stride, is_noise = view[COLUMN_STRIDE], drops or view[SOURCE] == Source.NOISE.value
+def make_tile(slot: Floats, corner: int, view: Ints, tile: Tile) -> None:
+    """The values of a virtual view."""
+    stride, is_noise = view[COLUMN_STRIDE], view[SOURCE] == Source.NOISE.value
     key = key_of(words_at(view[ADDRESS]), view[STREAM]) if is_noise else 0
-    origin, (x, _, rates, gains) = view[ORIGIN] + corner_of(view, tile), sources
-    rate, gain = load_one(rates), load_one(gains)
     for i in range(tile.height):
-        first = origin + tile.rows[i] * view[ROW_STRIDE]
+        first = view[ORIGIN] + corner + tile.rows[i] * view[ROW_STRIDE]
         for j in range(0, tile.width, LANES):
-            at, lanes, index = i * tile.pitch + j, tile.width - j, first + j * stride
+            index = first + j * stride
             values = uniform(key, index, stride) if is_noise else ramp(index, stride)
-            if drops:
-                prefetch(x + (at + PREFETCH_FLOATS))
-                values = where(values < rate, 0, load(x + at, lanes) * gain)
-            store(slot + at, values, lanes)
+            store(slot + (i * tile.pitch + j), values, tile.width - j)
+
+
+@helper
+def drop_tile(out: Floats, sources: Sources, noise: Ints, tile: Tile) -> None:
+    """DROP draws its noise as it goes, so that the hashing hides the wait for x."""
+    (x, _, rates, gains), stride = sources, noise[COLUMN_STRIDE]
+    key, rate, gain = (
+        key_of(words_at(noise[ADDRESS]), noise[STREAM]),
+        load_one(rates),
+        load_one(gains),
+    )
+    origin = noise[ORIGIN] + corner_of(noise, tile)
+    for i in range(tile.height):
+        first = origin + tile.rows[i] * noise[ROW_STRIDE]
+        for j in range(0, tile.width, LANES):
+            at, lanes = i * tile.pitch + j, tile.width - j
+            prefetch(x + (at + PREFETCH_FLOATS))
+            is_dropped = uniform(key, first + j * stride, stride) < rate
+            store(out + at, where(is_dropped, 0, load(x + at, lanes) * gain), lanes)
 
 
 @helper
@@ -271,7 +285,7 @@ def fetch(slot: Floats, view: Ints, tile: Tile) -> Floats:
     elif view[SOURCE] == Source.FLOAT16.value:
         read_tile(slot, halves_at(view[ADDRESS]) + corner, view, tile)
     else:
-        make_tile(slot, view, tile, (slot, slot, slot, slot), False)
+        make_tile(slot, corner, view, tile)
     return slot
 
 
@@ -297,7 +311,7 @@ def evaluate(
             a, b = floats_at(places[words[A]]), floats_at(places[words[B]])
             c, d = floats_at(places[words[C]]), floats_at(places[words[D]])
             if operation == Operation.DROP.value:
-                make_tile(result, views + words[LEAF] * FIELDS, tile, (a, b, c, d), True)
+                drop_tile(result, (a, b, c, d), views + words[LEAF] * FIELDS, tile)
             else:
                 execute(operation, result, (a, b, c, d), count)
         elif operation == Operation.LOAD.value:

@@ -12,10 +12,11 @@ from nntcli.kernels.formulas import Tile, listed_tile
 from nntcli.kernels.language import Floats, Ints, helper, kernel
 from nntcli.kernels.matrices import multiply, shifted
 from nntcli.kernels.movement import copy_span, zero_span
+from nntcli.kernels.packing import pack
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import list_offsets, offset_of, pieces, share
-from nntcli.kernels.thin import multiply_thin, pack_thin
-from nntcli.kernels.tile import PANEL, Gathered, Matrix, transpose_tile
+from nntcli.kernels.thin import multiply_thin
+from nntcli.kernels.tile import PANEL, Gathered, Matrix
 from nntcli.kernels.update import State, prefetch_state
 from nntcli.ops.blocking import TILE_ROWS, WIDEST_PANEL, Blocks, Sizes
 from nntcli.ops.bytecode import Routine
@@ -36,42 +37,6 @@ class Panels(NamedTuple):
 @helper
 def column_offset(column: int, panel_stride: int) -> int:
     return column // WIDEST_PANEL * panel_stride + column % WIDEST_PANEL
-
-
-@helper
-def pack_rows(
-    packed: Floats, b: Floats, b_depth: Ints, depth: int, columns: int, pitch: int
-) -> None:
-    """Panels [depth, PANEL or less] from a b whose columns are consecutive."""
-    for k in range(depth):
-        source = b + b_depth[k]
-        for first in range(0, pitch, PANEL):
-            width = min(PANEL, pitch - first)
-            target = packed + (first * depth + k * width)
-            for j in range(0, width, LANES):
-                store(target + j, load(source + (first + j), columns - first - j), LANES)
-
-
-@helper
-def pack_columns(
-    packed: Floats, b: Floats, b_depth: Ints, stride: int, depth: int, columns: int, pitch: int
-) -> None:
-    """The same from columns `stride` apart, by transposing runs of consecutive depth."""
-    for column in range(0, columns, LANES):
-        first = column // PANEL * PANEL
-        width = min(PANEL, pitch - first)
-        target = packed + (first * depth + column - first)
-        if columns - column < LANES:
-            for k in range(depth):
-                store(target + k * width, 0, LANES)
-        k = 0
-        while k < depth:
-            run = 1
-            while run < min(LANES, depth - k) and b_depth[k + run] == b_depth[k] + run:
-                run += 1
-            source = Matrix(b + (b_depth[k] + column * stride), stride)
-            transpose_tile(Matrix(target + k * width, width), source, run, columns - column)
-            k += run
 
 
 @helper
@@ -162,6 +127,7 @@ def matmul(
     bias_size: int,
     sizes: Sizes,
     inner_batch: int,
+    task_planes: int,
     blocks: Blocks,
     strip_rows: int,
     walks: Walks,
@@ -172,73 +138,71 @@ def matmul(
 ) -> None:
     """a[batch, rows, depth] @ b[batch, depth, columns] + bias, for the routine or an update.
 
-    `walks` lead through each group of axes.
+    `walks` lead through each group of axes. A task that has several planes takes each in one pass,
+    so that they share its tables.
     """
     task, column_block = divmod(task, pieces(sizes.columns, blocks.columns))
     task, inner = divmod(task, inner_batch)
     task, row_block = divmod(task, pieces(sizes.rows, blocks.rows))
-    plane = task * inner_batch + inner
-    part, batch = divmod(plane, sizes.batch)
+    first, end = share(task * inner_batch + inner, task_planes, sizes.batch * blocks.parts)
+    part = first // sizes.batch
     left, right = share(column_block, blocks.columns, sizes.columns)
     first_row, end_row = share(row_block, blocks.rows, sizes.rows)
-    k, end_depth = share(part, pieces(sizes.depth, blocks.parts), sizes.depth)
+    first_k, end_k = share(part, pieces(sizes.depth, blocks.parts), sizes.depth)
     rows, columns = end_row - first_row, right - left
     pitch, b_pitch = pieces(columns, LANES) * LANES, walks.b_depth[2]
-
-    a = a + offset_of(walks.a_batch, batch)
-    b_corner = offset_of(walks.b_batch, batch)
-    b_corner += column_offset(left, b_panel_stride) * b_column_stride
-    corner = offset_of(walks.out_batch, plane) + left
+    b_left = column_offset(left, b_panel_stride) * b_column_stride
 
     out_rows, a_rows = as_words(workspace + regions.out_rows), as_words(workspace + regions.a_rows)
     a_depth, b_depth = as_words(workspace + regions.a_depth), as_words(workspace + regions.b_depth)
     initial, packed = workspace + regions.bias, workspace + regions.packed
+    slots, slot_floats = workspace + regions.slots, strip_rows * pitch
     list_offsets(out_rows, walks.out_rows, first_row, rows)
     list_offsets(a_rows, walks.a_rows, first_row, rows)
     for row in range(rows, pieces(rows, TILE_ROWS) * TILE_ROWS):
         a_rows[row] = a_rows[rows - 1]  # computed again, and thrown away
     zero_span(initial, pitch)
-    if bias and part == 0:
-        copy_span(initial, bias + corner % bias_size, columns)
 
-    is_first, is_last = True, False
-    while not is_last:
-        depth = min(blocks.depth, end_depth - k)
-        is_last = k + depth == end_depth
-        list_offsets(a_depth, walks.a_depth, k, depth)
-        is_packed = k + depth > unpacked_depth
-        start = packed if is_packed else unpacked_b + (b_corner + k * b_pitch)
-        panels = Panels(is_packed, start, b_pitch, b_panel_stride)
-        is_streamed = is_streaming and not is_packed
-        if is_packed:
-            list_offsets(b_depth, walks.b_depth, k, depth)
-            if thin_run:
-                pack_thin(packed, b + b_corner, b_depth, b_column_stride, depth, columns)
-            elif b_column_stride == 1:
-                pack_rows(packed, b + b_corner, b_depth, depth, columns, pitch)
-            else:
-                pack_columns(packed, b + b_corner, b_depth, b_column_stride, depth, columns, pitch)
-        for top in range(0, rows, strip_rows):
-            # Sums that are finished in one pass share one strip, which stays in the nearest cache.
-            strip = workspace + (regions.sums + (0 if is_first and is_last else top * pitch))
-            sums, height = Matrix(strip, pitch), min(strip_rows, rows - top)
-            before = Matrix(initial, 0) if is_first else sums
-            terms = Gathered(a, a_rows + top, a_depth)
-            tile = listed_tile(plane, out_rows + top, height, left, columns, pitch)
-            is_stored = is_last and bool(plain_out) and fits_register_tiles(tile)
-            if is_stored:
-                sums = Matrix(plain_out + (corner + tile.rows[0]), tile.spacing)
-            if is_last:
-                prefetch_outputs(state, distant_out, corner, tile.rows, height, columns)
-            if thin_run:
-                runs = thin_run, k % thin_run
-                multiply_thin(sums, before, terms, packed, height, columns, depth, runs)
-            elif is_streamed and rows == 1 and depth % SWEPT_LINES == 0:
-                multiply_row(strip, before.start, terms, Matrix(start, b_pitch), pitch, depth)
-            else:
-                ahead = is_streamed and top == 0
-                multiply_strip(sums, before, terms, panels, height, pitch, depth, ahead)
-            if is_last and not is_stored:
-                slots = workspace + regions.slots
-                finish(strip, tile, routine, operands, slots, strip_rows * pitch, top == 0, state)
-        k, is_first = k + depth, False
+    for plane in range(first, end):
+        batch, corner = plane - part * sizes.batch, offset_of(walks.out_batch, plane) + left
+        a_corner = offset_of(walks.a_batch, batch)
+        b_corner = offset_of(walks.b_batch, batch) + b_left
+        if bias and part == 0:
+            copy_span(initial, bias + corner % bias_size, columns)
+        k, is_last = first_k, False
+        while not is_last:
+            depth = min(blocks.depth, end_k - k)
+            is_first, is_last = k == first_k, k + depth == end_k
+            is_packed = k + depth > unpacked_depth
+            start = packed if is_packed else unpacked_b + (b_corner + k * b_pitch)
+            panels = Panels(is_packed, start, b_pitch, b_panel_stride)
+            is_streamed = is_streaming and not is_packed
+            if plane == first:
+                list_offsets(a_depth, walks.a_depth, k, depth)
+                if is_packed:
+                    list_offsets(b_depth, walks.b_depth, k, depth)
+            if is_packed:
+                pack(packed, b + b_corner, b_depth, b_column_stride, depth, columns, thin_run > 0)
+            for top in range(0, rows, strip_rows):
+                # Sums that take one pass share one strip, which stays in the nearest cache.
+                strip = workspace + (regions.sums + (0 if is_first and is_last else top * pitch))
+                sums, height = Matrix(strip, pitch), min(strip_rows, rows - top)
+                before = Matrix(initial, 0) if is_first else sums
+                terms = Gathered(a + a_corner, a_rows + top, a_depth)
+                finished = height if is_last else 0
+                tile = listed_tile(plane, out_rows + top, finished, left, columns, pitch)
+                is_stored = bool(plain_out) and fits_register_tiles(tile)
+                if is_stored:
+                    sums = Matrix(plain_out + (corner + tile.rows[0]), tile.spacing)
+                prefetch_outputs(state, distant_out, corner, tile.rows, finished, columns)
+                if thin_run:
+                    runs = thin_run, k % thin_run
+                    multiply_thin(sums, before, terms, packed, height, columns, depth, runs)
+                elif is_streamed and rows == 1 and depth % SWEPT_LINES == 0:
+                    multiply_row(strip, before.start, terms, Matrix(start, b_pitch), pitch, depth)
+                else:
+                    ahead = is_streamed and top == 0
+                    multiply_strip(sums, before, terms, panels, height, pitch, depth, ahead)
+                if finished and not is_stored:
+                    finish(strip, tile, routine, operands, slots, slot_floats, top == 0, state)
+            k += depth

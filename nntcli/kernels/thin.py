@@ -1,22 +1,12 @@
 """Products with so few columns that their vectors had better run along the depth."""
 
-from nntcli.kernels.access import load, store_one, value_at
-from nntcli.kernels.language import Floats, Ints, helper
+from nntcli.kernels.access import load
+from nntcli.kernels.language import Floats, helper
 from nntcli.kernels.matrices import shifted
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tile import Gathered, Matrix
 from nntcli.kernels.vector import splat, sum_lanes
 from nntcli.ops.blocking import TILE_ROWS
-
-
-@helper
-def pack_thin(
-    packed: Floats, b: Floats, b_depth: Ints, stride: int, depth: int, columns: int
-) -> None:
-    """packed[columns, depth], from a b whose columns are `stride` apart."""
-    for j in range(columns):
-        for k in range(depth):
-            store_one(packed + (j * depth + k), value_at(b + (b_depth[k] + j * stride)))
 
 
 @helper

@@ -100,6 +100,15 @@ def choose_blocks(sizes: Sizes, usage: Usage) -> Blocks:
     return Blocks(block_rows, block_columns, block_depth, parts)
 
 
+def planes_in_task(sizes: Sizes, blocks: Blocks) -> int:
+    """Products of a batch that are one block each go several to a task, if they are small."""
+    batch, rows, columns, depth = sizes
+    if rows > blocks.rows or columns > blocks.columns or depth > blocks.depth or blocks.parts > 1:
+        return 1
+    most = LEAST_TASK_WORK // (blocks.rows * blocks.columns * blocks.depth)
+    return max(min(most, batch // WANTED_TASKS), 1)
+
+
 def is_thin(columns: int, run: int) -> bool:
     """Whether vectors had better follow runs of consecutive depth than so few columns."""
     return THIN_COST * columns <= min(run, WIDEST_VECTOR) and 2 * run > WIDEST_VECTOR

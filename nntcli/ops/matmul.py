@@ -16,6 +16,7 @@ from nntcli.ops.blocking import (
     choose_blocks,
     count_blocks,
     is_thin,
+    planes_in_task,
     waits_for_memory,
 )
 from nntcli.ops.dividing import CACHED_FLOATS, WIDEST_VECTOR, ceil_div, regions, round_up
@@ -130,7 +131,12 @@ class MatMul(Product, kernel="matmul"):
 
     @property
     def tasks(self) -> int:
-        return count_blocks(self.sizes, self.blocks.rows, self.blocks.columns) * self.blocks.parts
+        rows, columns, _, parts = self.blocks
+        return ceil_div(count_blocks(self.sizes, rows, columns) * parts, self.task_planes)
+
+    @property
+    def task_planes(self) -> int:
+        return planes_in_task(self.sizes, self.blocks)
 
     @cached_property
     def walks(self) -> Walks:

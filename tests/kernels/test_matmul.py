@@ -93,3 +93,15 @@ def test_matmul_over_thousands_of_batches(bench):
     (a, a_values), (b, b_values) = bench.normal(3001, 4, 5), bench.normal(3001, 5, 16)
     bench.run(matmul("bmn <- bmk, bkn", out := bench.empty(3001, 4, 16), a, b))
     bench.check(out, a_values @ b_values)
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(3, 3, 3), (8, 20, 16), (40, 17, 2)])
+@pytest.mark.parametrize("b_layout", [(0, 1, 2, 3), (1, 0, 3, 2)])
+def test_small_products_share_a_task(bench, rows, depth, columns, b_layout):
+    a, a_values = bench.normal(7, 11, rows, depth)
+    b, b_values = bench.normal(7, 11, depth, columns, layout=b_layout)
+    out, before = bench.normal(7, 11, rows, columns)
+    op = matmul("pqrc <- pqrd, pqdc", out, a, b, accumulate=True)
+    assert 77 % op.task_planes, "the last task has fewer"
+    bench.run(op)
+    bench.check(out, before + a_values @ b_values)
