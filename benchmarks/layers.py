@@ -78,6 +78,7 @@ CASES = [
     ("conv2d depthwise 5x5/2", IMAGE, 1, conv("C", 5, groups="C", stride=2)),
     ("conv2d grouped", IMAGE, 1, conv(48, 3, groups=2)),
     ("conv2d 12 groups", IMAGE, 1, conv("C", 3, groups=12)),
+    ("conv2d 120 filters in C groups", IMAGE, 1, conv(120, 3, groups="C")),
     ("conv1d", SIGNAL, 1, {"filters": 40, "kernel_size": 5, "padding": "same"}),
     ("conv2dtranspose", IMAGE, 1, {"filters": 20, "kernel_size": 4, "stride": 2}),
     (
@@ -95,12 +96,26 @@ CASES = [
     ("zoneout_lstmcell", VECTOR, 3, {"unit": "W", "hidden_state_zoneout_rate": 0.1}),
     ("positional_encoding", ROWS, 1, {"max_timestep": 200}),
     ("matmul", SQUARE, 2, {}),
+    ("matmul 8x8", [(4, "2:8:8"), (256, "16:8:8")], 2, {"type": "matmul"}),
+    (
+        "max pooling 3x3/2",
+        IMAGE,
+        1,
+        {"type": "pooling2d", "pooling": "max", "pool_size": 3, "stride": 2},
+    ),
+    (
+        "max pooling of pictures",
+        PICTURE,
+        1,
+        {"type": "pooling2d", "pooling": "max", "pool_size": 2},
+    ),
     *((f"gather {axis}", SQUARE, 2, {"type": "gather", "axis": axis}) for axis in (2, 3)),
     ("pow", IMAGE, 1, {"exponent": 1.7}),
     ("dropout", IMAGE, 1, {"dropout_rate": 0.3}),
     ("split", IMAGE, 1, {"axis": 1, "split_number": 2}),
     ("slice", IMAGE, 1, {"axis": 3, "start_index": 2, "end_index": 12}),
-    ("permute", IMAGE, 1, {"direction": "3,1,2"}),
+    # 2,3,1 and 3,1,2 cost nothing in one of the layouts.
+    *((f"permute {d}", IMAGE, 1, {"type": "permute", "direction": d}) for d in ("1,3,2", "3,2,1")),
     ("channel_shuffle", IMAGE, 1, {"split_number": 3}),
     ("preprocess_flip", PICTURE, 1, {}),
     ("preprocess_translate", PICTURE, 1, {"random_translate": 0.1}),
@@ -235,7 +250,7 @@ def main(wanted):
                 continue
             ratios = []
             for batch, shape in sizes:
-                layouts = LAYOUTS if sizes in (IMAGE, SIGNAL) else LAYOUTS[:1]
+                layouts = LAYOUTS if sizes in (IMAGE, SIGNAL) or "pooling" in name else LAYOUTS[:1]
                 models = [
                     compile_case({"type": name} | keys, shape, inputs, each is LAYOUTS[1])
                     for each in layouts

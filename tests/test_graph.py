@@ -78,6 +78,20 @@ def test_views_and_fusion_leave_no_op_behind():
     assert [op.label for op in updates] == ["matmul(update)"] * 2
 
 
+def test_permuting_between_images_and_rows_moves_nothing():
+    conv = {"type": "conv2d", "filters": 20, "kernel_size": 1}
+    layers = [
+        conv | {"input_shape": "3:5:6"},
+        {"type": "permute", "direction": "2,3,1"},
+        dense("a", 24),
+        {"type": "permute", "direction": "3,1,2"},
+        conv,
+    ]
+    ops = build(model_text(layers, model={"loss": "mse"})).plan(Mode.TRAIN, 4).step.ops
+    moves = [op.site.layer for op in ops if op.label in ("copy", "transpose")]
+    assert moves == ["mse0", "conv2d1"], "only into the loss's planes, and back"
+
+
 def test_a_deep_model_compiles():
     layers = [dense(f"n{n}", 40, input_shape=40 if n == 0 else None) for n in range(1500)]
     layers = [{key: value for key, value in layer.items() if value} for layer in layers]

@@ -72,7 +72,8 @@ def _finalize(
         if len(shapes) != 1 or any(shape[:2] != (1, 1) for shape in (*init.inputs, *outputs)):
             cause = "'distribute' needs one input of one channel, and a layer from rows to rows"
             raise node.section.error("distribute", cause)
-        init.layout, outputs = PLAIN, [shape._replace(height=shapes[0].height) for shape in outputs]
+        init.layout = init.input_layout = PLAIN
+        outputs = [shape._replace(height=shapes[0].height) for shape in outputs]
     # What no weight has touched, such as indices and masks, stays as exact as it was read.
     inherited = "float16" if any(source.dtype == "float16" for source in sources) else "float32"
     return replace(
@@ -80,6 +81,7 @@ def _finalize(
         input_shapes=tuple(shapes),
         output_shapes=tuple(outputs),
         layout=init.layout,
+        input_layout=init.input_layout or init.layout,
         dtype=init.dtype or (init.activation_dtype if init.weights else inherited),
         function=init.function,
         position_axis=_position_axis(node, init),

@@ -110,7 +110,7 @@ class Lowering:
         training, samples = self._mode is Mode.TRAIN, self._samples
         stored = [view.slice(0, samples) for view in self._inputs.get(node, ())]
         stored += [self._values[connection] for connection in node.inputs]
-        inputs, transpositions = _arranged(stored, node.layout)
+        inputs, transpositions = _arranged(stored, node.input_layout)
         outlets = [Connection(node.name, n) for n in range(len(node.output_shapes))]
         outputs = [self._output(outlet, len(samples)) for outlet in outlets]
         self._values.update(zip(outlets, outputs, strict=True))
@@ -171,7 +171,7 @@ class Lowering:
         for n, connection in enumerate(node.inputs):
             x, name = self._values[connection], f"{node.name}:input_grad{n or ''}"
             self._derivatives[connection] = new_tensor(
-                name, x.shape, Role.DERIVATIVE, node.layout, x.tensor.dtype
+                name, x.shape, Role.DERIVATIVE, node.input_layout, x.tensor.dtype
             )
         run.output_grads = _as_seen(node, output_grads)
         run.input_grads = _as_seen(

@@ -55,6 +55,7 @@ class LayerNode:
     input_shapes: tuple[Shape, ...] = ()
     output_shapes: tuple[Shape, ...] = ()
     layout: Layout = PLAIN
+    input_layout: Layout = PLAIN
     dtype: str = "float32"  # of the outputs
     function: str = "none"  # the activation that they went through last
     position_axis: int | None = None  # along which they are part of a sequence, in increments

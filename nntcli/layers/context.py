@@ -18,7 +18,7 @@ from nntcli.ops.tensor import Layout, Role, View, new_tensor
 
 @dataclass
 class InitLayerContext:
-    """A layer may change `layout`, `dtype` and `function`, and add to the dictionaries."""
+    """A layer may change the layouts, `dtype` and `function`, and add to the dictionaries."""
 
     section: Section
     name: str
@@ -35,6 +35,7 @@ class InitLayerContext:
     capacity: int  # the positions that incremental inference must remember; otherwise 0
     lasting: dict[str, View]  # the whole model's weights and caches, by name
     layout: Layout  # of all inputs, outputs and derivatives; at first, the first input's
+    input_layout: Layout | None = None  # of the inputs and their derivatives, if it is another
     dtype: str | None = None  # of the outputs; by default, see `finalize`
     function: str = "none"
     weights: dict[str, Weight] = field(default_factory=dict)
