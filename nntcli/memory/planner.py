@@ -47,15 +47,20 @@ def _attempts(blocks: list[Block], bound: int) -> Iterator[Offsets]:
 
 def _first_fit(blocks: list[Block]) -> Offsets:
     """Each block in turn goes to the lowest gap among the earlier ones that it coexists with."""
-    firsts, lasts, sizes = np.array([(b.first, b.last, b.bytes) for b in blocks], np.int64).T
-    offsets = np.zeros(len(blocks), np.int64)
-    for index, block in enumerate(blocks):
-        rivals = np.flatnonzero((firsts[:index] <= block.last) & (lasts[:index] >= block.first))
-        rivals = rivals[np.argsort(offsets[rivals], kind="stable")]
-        floors = np.maximum.accumulate(np.append(0, offsets[rivals] + sizes[rivals]))
-        fits = np.append(offsets[rivals] - floors[:-1] >= block.bytes, True)
-        offsets[index] = floors[fits.argmax()]
-    return dict(zip(blocks, offsets.tolist(), strict=True))
+    # Before them come the arena's floor and its ceiling, with which all coexist.
+    firsts = np.array([0, 0, *(block.first for block in blocks)], np.int32)
+    lasts = np.array([2**31 - 1] * 2 + [block.last for block in blocks], np.int32)
+    starts, ends = np.zeros((2, len(firsts)), np.int64)
+    starts[1] = ends[1] = 2**63 - 1
+    for index, block in enumerate(blocks, 2):
+        is_rival = (firsts[:index] <= block.last) & (lasts[:index] >= block.first)
+        # Sorted apart, a start that lies past the end before it is past all those ends.
+        ceilings, floors = starts[:index][is_rival], ends[:index][is_rival]
+        ceilings.sort()
+        floors.sort()
+        starts[index] = start = floors[(ceilings[1:] - floors[:-1] >= block.bytes).argmax()]
+        ends[index] = start + block.bytes
+    return dict(zip(blocks, starts[2:].tolist(), strict=True))
 
 
 def arena_size(offsets: Offsets) -> int:

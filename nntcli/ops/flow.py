@@ -2,7 +2,8 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -22,17 +23,18 @@ class Flow:
     """Ops are given by their positions in the step, in order and once each."""
 
     def __init__(
-        self, ops: Iterable[Op], placeholders: Iterable[View], results: set[Tensor]
+        self, ops: Sequence[Op], placeholders: Iterable[View], results: set[Tensor]
     ) -> None:
-        self.results = results
-        self.readers: dict[Tensor, list[int]] = defaultdict(list)
-        self.writers: dict[Tensor, list[int]] = defaultdict(list)
+        self.results, self._ops = results, ops
         self._placeholders = {view.tensor for view in placeholders}
-        for position, op in enumerate(ops):
-            for users, views in ((self.readers, op.reads), (self.writers, op.writes)):
-                for view in views:
-                    if (earlier := users[view.tensor])[-1:] != [position]:
-                        earlier.append(position)
+
+    @cached_property
+    def readers(self) -> dict[Tensor, list[int]]:
+        return _users(op.reads for op in self._ops)
+
+    @cached_property
+    def writers(self) -> dict[Tensor, list[int]]:
+        return _users(op.writes for op in self._ops)
 
     def writes(self, tensor: Tensor) -> list[int]:
         """Its writers, and -1 if it is filled before the first op."""
@@ -63,3 +65,12 @@ class Flow:
             return writers[index] if index < len(writers) else before
 
         return all(next_write(view) >= before for view in views)
+
+
+def _users(accesses: Iterable[list[View]]) -> dict[Tensor, list[int]]:
+    users: dict[Tensor, list[int]] = defaultdict(list)
+    for position, views in enumerate(accesses):
+        for view in views:
+            if not (earlier := users[view.tensor]) or earlier[-1] != position:
+                earlier.append(position)
+    return users

@@ -1,7 +1,8 @@
 """The matrix product, over strided views: dense, convolution and attention layers share it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from math import prod
 from typing import NamedTuple
@@ -39,6 +40,25 @@ class Indices(NamedTuple):
     rows: list[Axis]  # of out and a alone
     columns: Axis  # consecutive in out, and so the direction of the vectors
     depth: list[Axis]  # of a and b alone; summed over
+
+
+@lru_cache(maxsize=256)
+def _sort_axes(
+    letters: tuple[str, ...], layouts: tuple[tuple[Sequence[int], Sequence[int]], ...]
+) -> Indices:
+    """From the letters, the shapes and the strides of out, a and b."""
+    groups: dict[tuple[bool, ...], list[Axis]] = {}
+    for letter in dict.fromkeys("".join(letters)):
+        places = [word.find(letter) for word in letters]
+        found = list(zip(layouts, places, strict=True))
+        (size,) = {shape[place] for (shape, _), place in found if place >= 0}
+        strides = tuple(own[place] if place >= 0 else 0 for (_, own), place in found)
+        groups.setdefault(tuple(place >= 0 for place in places), []).append(Axis(size, strides))
+    batch = merge([*groups.get((True, False, True), ()), *groups.get((True, True, True), ())], OUT)
+    is_vector = batch and batch[0].strides[OUT] == 1 and batch[0].strides[A] == 0
+    columns = batch.pop(0) if is_vector else Axis(1, (1, 0, 1))
+    rows = merge(groups.get((True, True, False), ()), OUT)
+    return Indices(batch, rows, columns, merge(groups.get((False, True, True), ()), A))
 
 
 class Walks(NamedTuple):
@@ -83,20 +103,8 @@ class MatMul(Product, kernel="matmul"):
 
     @cached_property
     def indices(self) -> Indices:
-        groups: dict[tuple[bool, ...], list[Axis]] = {}
-        for letter in dict.fromkeys("".join(self.letters)):
-            places = [word.find(letter) for word in self.letters]
-            found = list(zip((self.out, self.a, self.b), places, strict=True))
-            (size,) = {view.shape[place] for view, place in found if place >= 0}
-            strides = tuple(view.strides[place] if place >= 0 else 0 for view, place in found)
-            groups.setdefault(tuple(place >= 0 for place in places), []).append(Axis(size, strides))
-        batch = merge(
-            [*groups.get((True, False, True), ()), *groups.get((True, True, True), ())], OUT
-        )
-        is_vector = batch and batch[0].strides[OUT] == 1 and batch[0].strides[A] == 0
-        columns = batch.pop(0) if is_vector else Axis(1, (1, 0, 1))
-        rows = merge(groups.get((True, True, False), ()), OUT)
-        return Indices(batch, rows, columns, merge(groups.get((False, True, True), ()), A))
+        views = self.out, self.a, self.b
+        return _sort_axes(self.letters, tuple((view.shape, view.strides) for view in views))
 
     @cached_property
     def sizes(self) -> Sizes:

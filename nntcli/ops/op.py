@@ -117,6 +117,8 @@ class Op:
 
     def placed(self, site: Site) -> Self:
         """Like `replace`, but quicker, and it keeps what has been worked out about the op."""
+        if site == self.site:
+            return self
         twin = object.__new__(type(self))
         twin.__dict__.update(self.__dict__, site=site)
         return twin
@@ -141,17 +143,20 @@ class Op:
     def _views(self, access: str) -> list[View]:
         views = self._views_in(self._fields_with(access), access)
         # Noise has no memory: it is a hash of the clock.
-        real = (CLOCK if view.tensor.dtype == "noise" else view for view in views)
+        real = [CLOCK if view.tensor.dtype == "noise" else view for view in views]
         return [view for view in real if view.tensor.role is not Role.VIRTUAL]
 
-    def _views_in(self, names: Iterable[str], access: str = "read") -> Iterator[View]:
+    def _views_in(self, names: Iterable[str], access: str = "read") -> list[View]:
         """A field may hold a view or a part of the op, several of those, or none."""
-        for value in (getattr(self, name) for name in names):
-            for member in [value] if isinstance(value, View | Op) else value or ():
+        views: list[View] = []
+        for name in names:
+            value = getattr(self, name)
+            for member in [value] if isinstance(value, (View, Op)) else value or ():
                 if isinstance(member, Op):
-                    yield from member.reads if access == "read" else member.writes
+                    views += member.reads if access == "read" else member.writes
                 else:
-                    yield member
+                    views.append(member)
+        return views
 
     @classmethod
     @cache
