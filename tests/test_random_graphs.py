@@ -52,7 +52,7 @@ def test_dropout_has_the_same_mask_in_both_directions(engine):
     assert (masks[0] != masks[1]).any()
 
 
-@pytest.mark.parametrize("shape", ["1:3:4", "2:3:3", "20:1:1", "37:5:3"])
+@pytest.mark.parametrize("shape", ["1:3:4", "2:3:3", "3:1:1", "20:1:1", "37:5:3"])
 @pytest.mark.parametrize("factors", ["1,1", "2,3"])
 def test_nearest_upsampling_in_either_layout(engine, shape, factors):
     layers = [

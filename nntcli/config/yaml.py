@@ -33,17 +33,9 @@ PLAIN_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "seq", "map")}
 Pairs = dict[str, tuple[Origin, yaml.Node]]
 
 
-class _Loader(yaml.composer.Composer, yaml.CBaseLoader):
-    """LibYAML's parser, with the composer in Python: the one in C crashes on deep nesting."""
-
-    def __init__(self, text: str) -> None:
-        yaml.CBaseLoader.__init__(self, text.encode(errors="surrogateescape"))
-        yaml.composer.Composer.__init__(self)
-
-
 def read_yaml(path: Path, text: str | None = None) -> Document:
     try:
-        return _Reader(path).document(yaml.compose(text or read_text(path), _Loader))
+        return _Reader(path).document(yaml.compose(text or read_text(path), yaml.BaseLoader))
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         origin = Origin(str(path), mark.line + 1 if mark else 0)

@@ -9,7 +9,7 @@ from typing import Any
 from llvmlite import ir
 from numba import extending, types
 
-from nntcli.kernels.lanes import LANE_NUMBERS, SUFFIX, first_lanes, integers, permute, repeat
+from nntcli.kernels.lanes import SUFFIX, first_lanes, integers, repeat
 from nntcli.kernels.language import (
     I32,
     I64,
@@ -137,16 +137,6 @@ def _fold_lanes(build: Builder, x: Any, combine: Callable[[Any, Any], Any]) -> A
 @instruction
 def reverse(build: Builder, x: Vector) -> Vector:
     return build.shuffle_vector(x, x, INT_VECTOR(list(range(LANES))[::-1]))
-
-
-@instruction
-def lane_numbers(build: Builder) -> Vector:
-    return build.sitofp(LANE_NUMBERS, VECTOR)
-
-
-@instruction
-def pick(build: Builder, x: Vector, lanes: Vector) -> Vector:
-    return permute(build, x, lanes)
 
 
 @instruction

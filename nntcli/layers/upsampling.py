@@ -38,7 +38,8 @@ class Upsample2d(Layer, names="upsample2d"):
 
     def calc_derivative(self, run: RunLayerContext) -> Ops:
         dx, dy = run.input_grad, run.output_grad
-        if self.upsample == "nearest" and dx.has_layout(CHANNELS_LAST):
+        # Not dx's layout: a single pixel has every layout.
+        if self.upsample == "nearest" and dy.has_layout(CHANNELS_LAST):
             down, across = slides(dy.shape, self.kernel_size, self.kernel_size, "valid")
             yield Pool(dx, None, dy, down, across, average=True, gain=dy.size // dx.size)
             return

@@ -4,11 +4,15 @@ from math import prod
 
 from nntcli.ops.dividing import WIDEST_VECTOR
 from nntcli.ops.op import Input, MaybeInput, MaybeOutput, Op, Output, RowOp
-from nntcli.ops.tensor import View
+from nntcli.ops.tensor import CHANNELS_LAST, View
 from nntcli.ops.window import Slide
 
-# In cycles. Adding to part of a vector must wait until the last such store has reached the cache.
-VALUE_COST, ROW_COST, VECTOR_COST, PART_COST, ADDED_PART_COST = 2, 10, 2, 3, 10
+# Costs, in cycles.
+VALUE_COST = 2  # of scattering one value
+ROW_COST = 10  # of finding a window's row of taps
+VECTOR_COST = 2  # of trying a tap with a whole vector
+PART_COST = 3  # with part of one
+ADDED_PART_COST = 10  # where windows overlap: a load waits until a partial store has landed
 
 
 class ImageOp(RowOp):
@@ -20,6 +24,7 @@ class ImageOp(RowOp):
 
     @property
     def channels(self) -> int:
+        assert all(view.has_layout(CHANNELS_LAST) for view in self.views)
         return self.image[1]
 
     @property
