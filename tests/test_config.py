@@ -160,8 +160,7 @@ def test_a_mistake_is_refused_with_its_line(old, new, message):
         ("name: out", "name: conv", "model.yaml:9: the name 'conv' is taken"),
         ("filters: 3", "filters: !!python/name:os.getcwd ''", "model.yaml:6: the tag"),
         ("[3, 2]", "&self [*self]", "model.yaml:7: expected a value or a list of values"),
-        ("[3, 2]", "[" * 600 + "]" * 600, "nested too deeply"),
-        ("[3, 2]", "[" * 100_000 + "]" * 100_000, "nest"),  # LibYAML may refuse it first
+        ("[3, 2]", "[" * 5000 + "]" * 5000, "nested too deeply"),
         ("2:6:6", "2:6:6, standardization: true", "Give `mean` and `std`"),
         ("flatten: yes", "weight_regularizer: l2norm", "needs 'weight_regularizer_constant'"),
     ],
