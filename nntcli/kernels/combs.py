@@ -56,7 +56,7 @@ def _place(build: Builder, line: Line, step: int) -> Any:
     return build.gep(line.start, [build.mul(I64(step), line.stride)])
 
 
-def _present(build: Builder, line: Line, steps: int) -> Iterator[tuple[int, Any]]:
+def _present(build: Builder, line: Line, count: int) -> Iterator[tuple[int, Any]]:
     """Each step and its place. What the caller emits for it runs only if the line has it."""
 
     def has(some: range) -> Any:
@@ -74,7 +74,7 @@ def _present(build: Builder, line: Line, steps: int) -> Iterator[tuple[int, Any]
             yield from ((step, _place(build, line, step)) for step in MIDDLE)
         with part:
             yield from tested(MIDDLE)
-    yield from tested(range(MIDDLE.stop, steps))
+    yield from tested(range(MIDDLE.stop, count))
 
 
 def _each_length(build: Builder, taps: Line) -> Iterator[int]:

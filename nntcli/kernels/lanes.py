@@ -5,10 +5,11 @@ from typing import Any
 from llvmlite import ir
 
 from nntcli.kernels.language import I32, INT_VECTOR, VECTOR, Builder, call_llvm
-from nntcli.kernels.target import LANES, PERMUTATION
+from nntcli.kernels.target import LANES, PERMUTES
 
 SUFFIX = f"v{LANES}f32"
 LANE_NUMBERS = INT_VECTOR(list(range(LANES)))
+PERMUTATIONS = {8: "llvm.x86.avx2.permps", 16: "llvm.x86.avx512.permvar.sf.512"}
 
 
 def repeat(build: Builder, scalar: Any) -> Any:
@@ -28,8 +29,8 @@ def first_lanes(build: Builder, count: Any) -> Any:
 def permute(build: Builder, values: Any, lanes: Any) -> Any:
     """Lane i gets `values[lanes[i] % LANES]`. Both are vectors of floats."""
     numbers = build.fptosi(lanes, INT_VECTOR)
-    if PERMUTATION:
-        return call_llvm(build, PERMUTATION, VECTOR, values, numbers)
+    if PERMUTES:  # left to itself, LLVM would go through memory
+        return call_llvm(build, PERMUTATIONS[LANES], VECTOR, values, numbers)
     numbers, permuted = build.and_(numbers, integers(LANES - 1)), VECTOR(ir.Undefined)
     for lane in map(I32, range(LANES)):
         value = build.extract_element(values, build.extract_element(numbers, lane))

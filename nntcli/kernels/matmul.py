@@ -189,12 +189,12 @@ def matmul(
                 sums, height = Matrix(strip, pitch), min(strip_rows, rows - top)
                 before = Matrix(initial, 0) if is_first else sums
                 terms = Gathered(a + a_corner, a_rows + top, a_depth)
-                finished = height if is_last else 0
-                tile = listed_tile(plane, out_rows + top, finished, left, columns, pitch)
-                is_stored = bool(plain_out) and fits_register_tiles(tile)
+                done_rows = height if is_last else 0
+                tile = listed_tile(plane, out_rows + top, done_rows, left, columns, pitch)
+                is_stored = is_last and bool(plain_out) and fits_register_tiles(tile)
                 if is_stored:
                     sums = Matrix(plain_out + (corner + tile.rows[0]), tile.spacing)
-                prefetch_outputs(state, distant_out, corner, tile.rows, finished, columns)
+                prefetch_outputs(state, distant_out, corner, tile.rows, done_rows, columns)
                 if thin_run:
                     runs = thin_run, k % thin_run
                     multiply_thin(sums, before, terms, packed, height, columns, depth, runs)
@@ -203,6 +203,6 @@ def matmul(
                 else:
                     ahead = is_streamed and top == 0
                     multiply_strip(sums, before, terms, panels, height, pitch, depth, ahead)
-                if finished and not is_stored:
+                if is_last and not is_stored:
                     finish(strip, tile, routine, operands, slots, slot_floats, top == 0, state)
             k += depth

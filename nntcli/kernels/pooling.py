@@ -179,7 +179,10 @@ def pool_scatter(
     across: Slide,
     channels: int,
 ) -> None:
-    """One sample's dx, by adding each value of dy to its window's winner."""
+    """One sample's dx, by adding each value of dy to its window's winner.
+
+    That is always a real cell: no window is all padding, and `winners` holds its taps exactly.
+    """
     pitch, width = across.cells * channels, across.windows * channels
     taps, corners = as_words(workspace), as_words(workspace) + down.taps * across.taps
     list_grid(taps, down.taps, pitch, across.taps, channels)

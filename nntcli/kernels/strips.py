@@ -5,13 +5,15 @@ from typing import NamedTuple
 from nntcli.kernels.access import as_words
 from nntcli.kernels.combs import Line, Picks, fetch_block
 from nntcli.kernels.language import Floats, Ints, helper
+from nntcli.kernels.random import ramp
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import pieces
-from nntcli.kernels.vector import floor, lane_numbers, splat
-from nntcli.ops.depthwise import MOST_STEPS, PLACED_WORDS, Comb, Combs, Division, Group, Strides
+from nntcli.kernels.vector import floor, splat
+from nntcli.ops.depthwise import MOST_STEPS, Comb, Combs, Division, Group, Place, Strides
 from nntcli.ops.window import Slide
 
-COMB_WORDS = len(Comb._fields)
+COMB_WORDS, PLACE_WORDS = len(Comb._fields), len(Place)
+CELL, LANE, STEPS, TAP, TEETH = map(int, Place)
 
 
 class Strip(NamedTuple):
@@ -87,10 +89,10 @@ def filters_from(first: int, left: int, width: int, group: Group) -> Filters:
     """As many of a task's as one vector holds, if one vector also holds their cells."""
     lanes = min(width - first, LANES)
     if group.channels == group.filters == 1:
-        return Filters(first, lanes, left + first, Picks(lanes < LANES, lanes, lane_numbers()))
+        return Filters(first, lanes, left + first, Picks(lanes < LANES, lanes, ramp(0, 1)))
     number, skipped = divmod(left + first, group.filters)
     groups = min(max(LANES // group.channels, 1), pieces(skipped + lanes, group.filters))
-    starts = floor((lane_numbers() + skipped) / group.filters) * group.channels
+    starts = floor(ramp(skipped, 1) / group.filters) * group.channels
     picks = Picks(True, (groups - 1) * group.channels + 1, starts)
     lanes = min(lanes, groups * group.filters - skipped)
     return Filters(first, lanes, number * group.channels, picks)
@@ -110,21 +112,22 @@ def place_combs(
     left, step = strip.column * across.stride - across.before, strip.spacing * across.stride
     words, length = as_words(room), 0
     for number in range(combs.length):
-        own = combs.table + number * COMB_WORDS
-        comb = Comb(own[0], own[1], own[2])
+        fields = combs.table + number * COMB_WORDS
+        comb = Comb(fields[0], fields[1], fields[2])
         row, column = top + comb.row * down.dilation, left + comb.column * across.dilation
         if not 0 <= row < down.cells:
             continue
         first, end = pieces(-column, step), pieces(across.cells - column, step)
         for channel in range(combs.channels):
             # Loads that start where the groups do seldom straddle two cache lines.
-            own, lane = words + length * PLACED_WORDS, channel % LANES
-            own[0], own[1] = offset_in(x, strip.sample, row, column) + channel - lane, lane
-            own[2] = first_steps(end) & ~first_steps(first)
-            own[3], own[4] = (
-                offset_in(taps, channel, comb.row, comb.column),
-                first_steps(comb.teeth),
+            place, lane = words + length * PLACE_WORDS, channel % LANES
+            place[CELL], place[LANE] = (
+                offset_in(x, strip.sample, row, column) + channel - lane,
+                lane,
             )
+            place[STEPS] = first_steps(end) & ~first_steps(first)
+            place[TAP] = offset_in(taps, channel, comb.row, comb.column)
+            place[TEETH] = first_steps(comb.teeth)
             length += 1
     bottom = top + (down.taps - 1) * down.dilation + strip.rows_ahead * down.stride
     return Placed(
@@ -144,13 +147,12 @@ def comb_at(
     placed: Placed, number: int, window: int, x: Floats, weights: Floats, filters: Filters
 ) -> tuple[Line, Picks, Line]:
     """Its cells from a window on, how the filters pick among them, and its taps."""
-    own, picks = placed.words + number * PLACED_WORDS, filters.picks
-    cell, lane, steps, tap, teeth = own[0], own[1], own[2], own[3], own[4]
-    start = x + (cell + window * placed.cell_stride + filters.channel)
+    place, picks = placed.words + number * PLACE_WORDS, filters.picks
+    start = x + (place[CELL] + window * placed.cell_stride + filters.channel)
     return (
-        Line(start, placed.cell_stride, steps >> window),
-        Picks(picks.is_needed, picks.span + lane, picks.lanes + lane),
-        Line(weights + (tap + filters.first), placed.tooth_stride, teeth),
+        Line(start, placed.cell_stride, place[STEPS] >> window),
+        Picks(picks.is_needed, picks.span + place[LANE], picks.lanes + place[LANE]),
+        Line(weights + (place[TAP] + filters.first), placed.tooth_stride, place[TEETH]),
     )
 
 

@@ -34,8 +34,12 @@ def _host() -> Target:
 
 TARGET = PORTABLE[name] if (name := os.environ.get("NNTCLI_CPU")) else _host()
 LANES = TARGET.lanes
-CONVERTS_HALVES = TARGET.cpu in ("x86-64-v3", "x86-64-v4") or "+f16c" in TARGET.features
-CONVERTS_HALVES |= TARGET.architecture == "aarch64"
-_HAS_AVX2 = TARGET.cpu in ("x86-64-v3", "x86-64-v4") or "+avx2" in TARGET.features
-PERMUTATION = _HAS_AVX2 and {8: "llvm.x86.avx2.permps", 16: "llvm.x86.avx512.permvar.sf.512"}[LANES]
-"""Puts lanes in an order that is not constant. Left to itself, LLVM would go through memory."""
+
+
+def _has(feature: str) -> bool:
+    """One of those that came with x86-64-v3."""
+    return TARGET.cpu in ("x86-64-v3", "x86-64-v4") or f"+{feature}" in TARGET.features
+
+
+CONVERTS_HALVES = _has("f16c") or TARGET.architecture == "aarch64"
+PERMUTES = _has("avx2")  # lanes, by an order that is not constant

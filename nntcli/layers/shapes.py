@@ -70,10 +70,10 @@ class Permute(Layer, names="permute"):
     def finalize(self, init: InitLayerContext) -> Shape:
         if sorted(self.direction) != [1, 2, 3]:
             raise init.error("direction", "'direction' must list each of 1, 2 and 3 once")
-        # Between an image and rows of channels, the same memory serves in the other layout.
-        unmoved = tuple((0, *self.direction).index(axis) for axis in init.layout)
-        if unmoved in (PLAIN, CHANNELS_LAST):
-            init.input_layout, init.layout = init.layout, unmoved
+        # The output's layout, if no value moves. Other layers know only two layouts.
+        layout = tuple((0, *self.direction).index(axis) for axis in init.layout)
+        if layout in (PLAIN, CHANNELS_LAST):
+            init.input_layout, init.layout = init.layout, layout
         return Shape._make(init.input[axis - 1] for axis in self.direction)
 
     def forward(self, run: RunLayerContext) -> Ops:

@@ -47,14 +47,14 @@ def _attempts(blocks: list[Block], bound: int) -> Iterator[Offsets]:
 
 def _first_fit(blocks: list[Block]) -> Offsets:
     """Each block in turn goes to the lowest gap among the earlier ones that it coexists with."""
-    # Before them come the arena's floor and its ceiling, with which all coexist.
+    # Two empty blocks that are always alive come first: the arena's floor and its ceiling.
     firsts = np.array([0, 0, *(block.first for block in blocks)], np.int32)
-    lasts = np.array([2**31 - 1] * 2 + [block.last for block in blocks], np.int32)
+    lasts = np.array([np.iinfo(np.int32).max] * 2 + [block.last for block in blocks], np.int32)
     starts, ends = np.zeros((2, len(firsts)), np.int64)
-    starts[1] = ends[1] = 2**63 - 1
+    starts[1] = ends[1] = np.iinfo(np.int64).max
     for index, block in enumerate(blocks, 2):
         is_rival = (firsts[:index] <= block.last) & (lasts[:index] >= block.first)
-        # Sorted apart, a start that lies past the end before it is past all those ends.
+        # Memory is free from the nth lowest end to the next start: n have begun, and n have ended.
         ceilings, floors = starts[:index][is_rival], ends[:index][is_rival]
         ceilings.sort()
         floors.sort()

@@ -94,7 +94,7 @@ def convolve_derivative(
 
 
 def _narrow_group(x: View, y: View, groups: int) -> Group | None:
-    """Their size, if one vector can serve several, or if a matrix product would be too shallow."""
+    """A group's size, if one vector can serve several, or a matrix product would be too shallow."""
     group = Group(x.shape[1] // groups, y.shape[1] // groups)
     is_shallow = group.channels <= MOST_SHALLOW_CHANNELS and group.filters <= WIDEST_VECTOR
     return group if groups > 1 and (is_shallow or group.lanes >= 2 * group.filters) else None

@@ -5,6 +5,7 @@ A filter of any shape is cut into combs, and each is applied to a block of windo
 """
 
 from dataclasses import replace
+from enum import IntEnum
 from functools import cached_property
 from math import gcd
 from typing import Any, NamedTuple
@@ -21,7 +22,6 @@ TEETH = 3
 BLOCK_WINDOWS = 8
 MOST_STEPS = 62  # along a strip: each is a bit of a word
 MOST_STRIP_WINDOWS = (MOST_STEPS - TEETH) // BLOCK_WINDOWS * BLOCK_WINDOWS
-PLACED_WORDS = 5  # in which the kernel notes where a comb lies
 STRIP_FLOATS = 2048  # of results, which wait in the nearest cache for the epilogue
 TAP_FLOATS = 9216  # of a task's filters, which each block reads again
 MOST_TASK_FILTERS = 256
@@ -36,7 +36,7 @@ class Group(NamedTuple):
 
     @property
     def lanes(self) -> int:
-        """The filters in a vector, whose cells must lie in one vector too."""
+        """The filters in a vector, whose cells must lie in one vector too; or else 0."""
         return min(WIDEST_VECTOR // self.channels * self.filters, WIDEST_VECTOR)
 
 
@@ -53,6 +53,16 @@ class Combs(NamedTuple):
     length: int
     step: int  # from one tap of a comb to the next
     channels: int  # each of which has its own taps
+
+
+class Place(IntEnum):
+    """The words in which the kernel notes where a comb lies in a strip, for one channel."""
+
+    CELL = 0  # the offset of its first vector of cells
+    LANE = 1  # of the channel in that
+    STEPS = 2  # a bit for each cell that is inside the image
+    TAP = 3  # the offset of its first tap
+    TEETH = 4  # a bit for each
 
 
 class Strides(NamedTuple):
@@ -181,7 +191,7 @@ class Depthwise(Product):
     @cached_property
     def buffers(self) -> Buffers:
         width = self.division.task_filters
-        placed = PLACED_WORDS * self.combs.length * self.group.channels
+        placed = len(Place) * self.combs.length * self.group.channels
         results = self.result_rows * width
         slots = slot_bytes(self.routine, results) // 4
         return Buffers(*regions(2 * self.result_rows, 2 * placed, width, results, slots))

@@ -116,7 +116,7 @@ class Op:
         return [view.tensor for view in safe if tensors.count(view.tensor) == safe.count(view)]
 
     def placed(self, site: Site) -> Self:
-        """Like `replace`, but quicker, and it keeps what has been worked out about the op."""
+        """The op at that site. Unlike `replace`, it keeps what has been worked out about the op."""
         if site == self.site:
             return self
         twin = object.__new__(type(self))
