@@ -19,17 +19,19 @@ Ops = list[Op | None]
 
 
 def inline_formulas(step: Step) -> Step:
-    return _apply(_inline_maps, step)
+    return _apply(step, _inline_maps)
 
 
 def fuse_into_products(step: Step) -> Step:
-    return _apply(_fuse_update, _apply(_extend_epilogue, step))
+    return _apply(step, _extend_epilogue, _fuse_update)
 
 
-def _apply(rule: Callable[[Ops, int, Flow], None], step: Step) -> Step:
+def _apply(step: Step, *rules: Callable[[Ops, int, Flow], None]) -> Step:
+    """Positions stay as they are until the end, so one `Flow` serves all the rules."""
     ops = Ops(step.ops)
-    for position in range(len(ops)):
-        rule(ops, position, step.flow)
+    for rule in rules:
+        for position in range(len(ops)):
+            rule(ops, position, step.flow)
     return step.with_ops([op for op in ops if op])
 
 

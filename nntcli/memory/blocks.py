@@ -1,7 +1,6 @@
 """In-place reuse: an op's output takes over the memory of an input that nothing reads later."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
 from nntcli.memory.lifespan import TensorLifespan
 from nntcli.memory.pool import aligned
@@ -9,17 +8,17 @@ from nntcli.ops.step import Step
 from nntcli.ops.tensor import Tensor
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Block:
     """Memory that the planner places as one piece, and the tensors that hold it in turn."""
 
     tensors: list[Tensor]
     first: int
     last: int
+    bytes: int = field(init=False)
 
-    @cached_property
-    def bytes(self) -> int:
-        return aligned(self.tensors[0].bytes)
+    def __post_init__(self) -> None:
+        self.bytes = aligned(self.tensors[0].bytes)
 
 
 def find_blocks(step: Step, lifespans: dict[Tensor, TensorLifespan], in_place: bool) -> list[Block]:

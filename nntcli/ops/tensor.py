@@ -1,7 +1,7 @@
 """A Tensor is a run of memory that has no address yet; a View gives part of it a shape."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from functools import lru_cache
 from math import prod
@@ -14,7 +14,7 @@ PLAIN: Layout = (0, 1, 2, 3)
 CHANNELS_LAST: Layout = (0, 2, 3, 1)
 FILTER_LAYOUT: Layout = (2, 3, 1, 0)  # of a convolution's F:C:H:W
 
-ITEM_BYTES = {"float16": 2, "float32": 4, "int64": 8}
+ITEM_BYTES = {"float16": 2, "float32": 4, "int64": 8, "position": 0, "noise": 0}
 
 
 class Role(StrEnum):
@@ -34,22 +34,21 @@ class Role(StrEnum):
 LASTING = frozenset({Role.WEIGHT, Role.OPTIMIZER_STATE, Role.CACHE, Role.CONTROL})
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Tensor:
     name: str
     size: int
     role: Role
     dtype: str = "float32"
     original: "Tensor | None" = None  # whose values it holds for a while, when that is swapped
+    bytes: int = field(init=False)
+    outlives_step: bool = field(init=False)  # its place is outside the arena
 
-    @property
-    def bytes(self) -> int:
-        return self.size * ITEM_BYTES[self.dtype]
-
-    @property
-    def outlives_step(self) -> bool:
-        """Whether its place is outside the arena."""
-        return self.role is Role.SWAPPED or (self.role in LASTING and not self.original)
+    def __post_init__(self) -> None:
+        # Every pass of the compiler asks for these, so they are not properties.
+        is_lasting = self.role in LASTING and not self.original
+        object.__setattr__(self, "bytes", self.size * ITEM_BYTES[self.dtype])
+        object.__setattr__(self, "outlives_step", is_lasting or self.role is Role.SWAPPED)
 
     @property
     def flat(self) -> "View":
