@@ -69,10 +69,11 @@ def vgg(stages, classes, *hidden, kernel=3):
     return layers + head(classes, *hidden)
 
 
-def separable(widths):
+def separable(widths, kernel=3, group=1):
     layers, width = normed(widths[0]), widths[0]
     for wanted in widths[1:]:
-        layers += normed(width, 3, 1 + (wanted != width), groups=width) + normed(wanted, 1)
+        layers += normed(width, kernel, 1 + (wanted != width), groups=width // group)
+        layers += normed(wanted, 1)
         width = wanted
     return [*layers, pool("global_average"), *head(10)]
 
@@ -148,6 +149,9 @@ ODD = {
     "gru_batch_3": model("210:40", [layer("gru", unit=110), *head(8)], 3, 12),
     "vgg_batch_3": model("3:52:44", vgg(((20, 2), (40, 2), (72, 2)), 17, 150), 3, 20),
     "separable_batch_1": model("3:120:90", separable((20, 40, 72, 72, 104)), 1, 30),
+    "groups_of_4": model("3:40:40", separable((20, 40, 40, 72, 72), group=4), 3, 20),
+    "depthwise_5x5": model("3:34:34", separable((20, 40, 40, 72, 72), kernel=5), 50, 3),
+    "few_channels": model("1:50:50", vgg(((6, 1), (10, 1), (20, 1)), 11, 72, kernel=5), 50, 6),
 }
 
 MODELS = MAIN | ODD
