@@ -121,10 +121,8 @@ def place_combs(
         for channel in range(combs.channels):
             # Loads that start where the groups do seldom straddle two cache lines.
             place, lane = words + length * PLACE_WORDS, channel % LANES
-            place[CELL], place[LANE] = (
-                offset_in(x, strip.sample, row, column) + channel - lane,
-                lane,
-            )
+            place[CELL] = offset_in(x, strip.sample, row, column) + channel - lane
+            place[LANE] = lane
             place[STEPS] = first_steps(end) & ~first_steps(first)
             place[TAP] = offset_in(taps, channel, comb.row, comb.column)
             place[TEETH] = first_steps(comb.teeth)
