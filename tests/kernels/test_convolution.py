@@ -122,6 +122,7 @@ def test_winograd_in_groups(bench, channels, groups, filters, members):
         (34, 17, 17),
         (48, 12, 36),
         (72, 4, 40),
+        (80, 20, 80),
         (4, 4, 48),
         (512, 64, 512),
     ],
@@ -129,7 +130,7 @@ def test_winograd_in_groups(bench, channels, groups, filters, members):
 @pytest.mark.parametrize("stride", [1, 2])
 def test_narrow_groups(bench, channels, groups, filters, stride):
     geometry = (3, 3), (stride, stride), "same", ONES
-    check_phases(bench, (3, channels, 21, 20), filters, geometry, groups)
+    check_phases(bench, (9, channels, 21, 20), filters, geometry, groups)
 
 
 @pytest.mark.parametrize(
