@@ -11,6 +11,9 @@ from nntcli.ops.dividing import TASK_FLOATS, ceil_div, even_share
 from nntcli.ops.op import Input, Op, Output, Updated
 from nntcli.ops.tensor import View
 
+EXACT_INDICES = 2**24
+"""Indices must be below this. From here on, float32 rounds some whole numbers to a neighbour."""
+
 MOST_SCANS = 8
 
 
