@@ -245,17 +245,35 @@ def import_command(output: Output, /, as_json: bool, **options: Any) -> None:
 @nntcli.command("init")
 @click.argument("data", type=FILE)
 @click.option("--label", metavar="COLUMN", help="A table's column to predict. Default: the last.")
+@click.option(
+    "--task",
+    type=click.Choice(["classification", "regression", "forecast"]),
+    help="What to learn. Default: judged from the data.",
+)
+@click.option(
+    "--set",
+    "settings",
+    metavar="SECTION.KEY=VALUE",
+    multiple=True,
+    help="Set a key of the model, such as train_set.encoding=cp1252; repeatable.",
+)
 @click.option("--output", "target", type=FILE, default="model.yaml", help="Default: model.yaml.")
 @json_option
 @click.pass_obj
 def init_command(
-    output: Output, data: Path, label: str | None, target: Path, as_json: bool
+    output: Output,
+    data: Path,
+    label: str | None,
+    task: str | None,
+    settings: tuple[str, ...],
+    target: Path,
+    as_json: bool,
 ) -> None:
     """Write a starter model for a table, a folder of pictures or an .npz file."""
     from nntcli.cli.init import run
 
     output.as_json = as_json
-    run(output, data, label, target)
+    run(output, data, label, task, settings, target)
 
 
 @nntcli.command("schema")

@@ -1,5 +1,6 @@
 """nntcli init"""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from nntcli.cli.output import Output
@@ -11,14 +12,21 @@ from nntcli.formats.atomic import check_suffix, check_writable, replacing
 from nntcli.formats.starter import starter_text
 
 
-def run(output: Output, data: Path, label: str | None, target: Path) -> None:
+def run(
+    output: Output,
+    data: Path,
+    label: str | None,
+    task: str | None,
+    settings: Sequence[str],
+    target: Path,
+) -> None:
     check_suffix(target, YAML_SUFFIXES, "to write")
     if target.exists() or target.is_symlink():
         raise InputError(target, "this file exists", "Choose another name with --output.")
     check_writable(target)
-    task = find_task(data, label, Listener(output.notice, output.progress))
+    found = find_task(data, label, Listener(output.notice, output.progress))
     with replacing(target) as file:
-        file.write(starter_text(task, data, target.parent).encode(errors="surrogateescape"))
-    output.table(("Name", "Role"), task.roles.items())
-    output.line(f"Wrote {target} for {task.samples:,} samples. Next: nntcli train {target}")
-    output.finish(model=str(target), samples=task.samples, roles=task.roles)
+        file.write(starter_text(found, data, target.parent).encode(errors="surrogateescape"))
+    output.table(("Name", "Role"), found.roles.items())
+    output.line(f"Wrote {target} for {found.samples:,} samples. Next: nntcli train {target}")
+    output.finish(model=str(target), samples=found.samples, roles=found.roles)
