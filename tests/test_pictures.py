@@ -9,7 +9,7 @@ from PIL import Image
 from nntcli.config.values import Shape
 from nntcli.data.cache import decoded
 from nntcli.data.listener import Listener
-from nntcli.data.pictures import open_pictures
+from nntcli.data.pictures import open_pictures, set_folders
 from nntcli.data.ports import Port
 from nntcli.errors import InputError
 
@@ -97,6 +97,27 @@ def test_folders_are_classes_and_stray_files_get_a_notice(read):
     assert read("set", classes=["Cat", "Dog", "10", "2"], labelled=True)[1] == [3, 3, 2, 0]
     with pytest.raises(InputError, match="set/Cat: the model knows no such class"):
         read("set", classes=["2", "10", "cats"], labelled=True)
+
+
+@pytest.mark.parametrize(
+    ("folders", "sets"),
+    [
+        ("train/a val/a test/a", {"train_set": "train", "valid_set": "val", "test_set": "test"}),
+        ("Training/a TESTING/a .git", {"train_set": "Training", "test_set": "TESTING"}),
+        ("seg_train/a seg_test/a seg_pred", {"train_set": "seg_train", "test_set": "seg_test"}),
+        ("train/a validation/a notes", {"train_set": "train", "valid_set": "validation"}),
+        ("train/a test", {"train_set": "train"}),
+        ("train test", {"train_set": "train"}),
+        ("train car bus", {}),
+        ("train/red car/red", {}),
+        ("train test car", {}),
+        ("toy_train test_tube", {}),
+    ],
+)
+def test_folders_named_like_sets_are_sets(folder, folders, sets):
+    for name in folders.split():
+        (folder / name).mkdir(parents=True)
+    assert set_folders(folder) == {name: folder / own for name, own in sets.items()}
 
 
 @pytest.mark.parametrize("kept", [0, 0.5])

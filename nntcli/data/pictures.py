@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -26,6 +27,11 @@ SUFFIXES = (
 )
 FOLDERS_HINT = "Put each class's pictures in a folder named after it."
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+SET_WORDS = {
+    "train_set": {"train", "training"},
+    "valid_set": {"val", "valid", "validation", "validate", "dev"},
+    "test_set": {"test", "testing", "eval", "evaluation"},
+}
 
 
 class Pictures(NamedTuple):
@@ -51,6 +57,49 @@ class Survey(NamedTuple):
 
 def is_pictures(path: Path) -> bool:
     return path.is_dir() or path.suffix.lower() in SUFFIXES
+
+
+def set_folders(path: Path) -> dict[str, Path]:
+    """The folder of each data set, if `path` holds folders such as train/ and val/, not classes.
+
+    A validation or test folder without class folders has no labels, and is left out.
+    """
+    folders = _folders_in(path)
+    sets: dict[str, Path] = {}
+    others = []
+    for folder in folders:
+        if name := _set_named_by(folder):
+            sets.setdefault(name, folder)
+        else:
+            others.append(folder)
+    if "train_set" not in sets:
+        return {}
+    # Beside car/ and bus/, train/ is a class, even if all three have folders of their own.
+    if others and not (len(sets) > 1 and _folders_in(sets["train_set"])):
+        return {}
+    return {
+        name: sets[name]
+        for name in SET_WORDS
+        if name in sets and (name == "train_set" or _folders_in(sets[name]))
+    }
+
+
+def _set_named_by(folder: Path) -> str | None:
+    """A longer name, such as seg_train or test_set, counts only if the folder holds classes."""
+    words = re.findall("[a-z]+", folder.name.lower())
+    for name, set_words in SET_WORDS.items():
+        if set_words.intersection(words) and (len(words) == 1 or _folders_in(folder)):
+            return name
+    return None
+
+
+def _folders_in(path: Path) -> list[Path]:
+    try:
+        with os.scandir(path) as entries:
+            names = [each.name for each in entries if _is_visible(each.name) and each.is_dir()]
+    except OSError:  # it is no folder, or `survey` will say why it cannot be read
+        return []
+    return [path / name for name in in_order(names)]
 
 
 def open_pictures(
