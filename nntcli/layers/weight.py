@@ -33,7 +33,7 @@ class Weight:
     initializer: Initializer
     is_trained: bool
     regularizer: float  # the loss gains regularizer / 2 * |weight|^2
-    decay: float  # the gradient gains decay * weight, and the loss nothing
+    decay: float | None  # as the layer states it, if it does; `Optimizer` applies it
     clip_norm: float
     bin_dtype: str
 

@@ -38,7 +38,7 @@ class Optimizer:
         return [assign(master, weight) for weight, master in self.masters.items()]
 
     def apply_gradient(self, weight: Weight, gradient: View, factor: View | None) -> Iterable[Op]:
-        master, decay = self.masters.get(weight.view), weight.regularizer + weight.decay
+        master, decay = self.masters.get(weight.view), weight.regularizer + (weight.decay or 0)
         first, second, *_ = *self._moments[weight.name], None, None
         yield ApplyGradient(
             master or weight.view, gradient, self.coefficients, decay, first, second, factor
