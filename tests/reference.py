@@ -112,21 +112,54 @@ def conv2dtranspose(layer, x, weights, **_):
     shares = np.einsum("bcyx,fcij->bfyxij", x, weights["filter"])
     y = scatter_windows(shares, (len(x), layer.filters, *size), kernel, stride, "valid", dilation)
     (top, bottom), (left, right) = margins(layer.padding, x.shape[2:], kernel, stride, dilation)
-    return y[:, :, top : size[0] - bottom, left : size[1] - right] + np.reshape(
-        weights.get("bias", 0), (-1, 1, 1)
-    )
+    y = np.pad(y, ((0, 0), (0, 0), *((0, extra) for extra in layer.output_padding)))
+    y = y[:, :, top : y.shape[2] - bottom, left : y.shape[3] - right]
+    return y + np.reshape(weights.get("bias", 0), (-1, 1, 1))
+
+
+def pad(layer, x, **_):
+    fill = {"constant_values": layer.value} if layer.mode == "constant" else {}
+    return np.pad(x, ((0, 0), layer.channels, layer.height, layer.width), layer.mode, **fill)
+
+
+def resize(layer, x, **_):
+    for axis in (2, 3):
+        old = x.shape[axis]
+        new = layer.size[axis - 2] if layer.size else int(old * layer.scale[axis - 2])
+        scale = new / old if layer.size else layer.scale[axis - 2]
+        centres = (np.arange(new) + 0.5) / scale - 0.5
+        at = {
+            "half_pixel": centres,
+            "pytorch_half_pixel": centres if new > 1 else [0],
+            "asymmetric": np.arange(new) / scale,
+            "align_corners": np.linspace(0, old - 1, new),
+        }[layer.coordinates]
+        if layer.method == "nearest":
+            at = {
+                "floor": np.floor(at),
+                "ceil": np.ceil(at),
+                "round_prefer_floor": np.ceil(np.subtract(at, 0.5)),
+                "round_prefer_ceil": np.floor(np.add(at, 0.5)),
+            }[layer.rounding]
+        x = interpolated(x, axis, at)
+    return x
+
+
+def interpolated(x, axis, at):
+    return np.apply_along_axis(lambda line: np.interp(at, range(len(line)), line), axis, x)
+
+
+def sliced(layer, x, **_):
+    start, end = (n - 1 if n and n > 0 else n for n in (layer.start_index, layer.end_index))
+    return x.take(np.arange(x.shape[layer.axis])[start:end][:: layer.step], layer.axis)
 
 
 def upsample2d(layer, x, **_):
     for axis, factor in zip((2, 3), layer.kernel_size, strict=True):
         size = x.shape[axis]
         sources = (np.arange(size * factor) + 0.5) / factor - 0.5
-        if layer.upsample == "nearest":
-            x = x.repeat(factor, axis)
-        else:
-            x = np.apply_along_axis(
-                lambda line, at: np.interp(at, range(len(line)), line), axis, x, sources
-            )
+        is_nearest = layer.upsample == "nearest"
+        x = x.repeat(factor, axis) if is_nearest else interpolated(x, axis, sources)
     return x
 
 
@@ -167,9 +200,12 @@ def recurrent(layer, x, weights, **_):
             outputs.append(states[0])
         return np.stack(outputs, 2)
 
-    y = run(x, "")
-    if getattr(layer, "bidirectional", False):
-        y = np.concatenate([y, run(x[:, :, ::-1], "reverse_")[:, :, ::-1]], 3)
+    halves = [run(x, "")]
+    if layer.bidirectional:
+        reverse = run(x[:, :, ::-1], "reverse_")
+        is_aligned = layer.return_sequences or getattr(layer, "reverse_summary", "") == "last_step"
+        halves.append(reverse[:, :, ::-1] if is_aligned else reverse)
+    y = np.concatenate(halves, 3)
     return y if layer.return_sequences else y[:, :, -1:]
 
 
@@ -207,7 +243,14 @@ def positional_encoding(layer, x, **_):
 
 def pooling2d(layer, x, **_):
     size = x.shape[2:] if layer.pooling.startswith("global") else layer.pool_size
-    patches = windows(x, size, layer.stride or size, layer.padding, fill=np.nan)
+    stride, padding = layer.stride or size, layer.padding
+    if layer.ceil_mode:  # room for one more window, which must start before the image's end
+        (top, bottom), (left, right) = margins(padding, x.shape[2:], size, stride)
+        padding = top, bottom + stride[0] - 1, left, right + stride[1] - 1
+    patches = windows(x, size, stride, padding, fill=np.nan)
+    if layer.ceil_mode:
+        rows, columns = -(-(x.shape[2] + top) // stride[0]), -(-(x.shape[3] + left) // stride[1])
+        patches = patches[:, :, :rows, :columns]
     return (np.nanmax if layer.pooling.endswith("max") else np.nanmean)(patches, axis=(4, 5))
 
 
@@ -257,9 +300,11 @@ FORWARD = {
     "reduce_sum": lambda layer, x, **_: x.sum(layer.axis, keepdims=True),
     "reduce_mean": lambda layer, x, **_: x.mean(layer.axis, keepdims=True),
     "permute": lambda layer, x, **_: x.transpose(0, *layer.direction),
-    "slice": lambda layer, x, **_: x.take(
-        range(layer.start_index - 1, layer.end_index - 1), layer.axis
-    ),
+    "slice": sliced,
+    "pad": pad,
+    "resize": resize,
+    "clip": lambda layer, x, **_: np.clip(x, layer.min, layer.max),
+    "leaky_relu": lambda layer, x, **_: np.where(x >= 0, x, layer.slope * x),
     "split": lambda layer, x, node, **_: np.split(x, node.settled["split_number"], layer.axis),
     "identity": lambda layer, *inputs, **_: list(inputs),
     "channel_shuffle": lambda layer, x, **_: np.stack(

@@ -21,6 +21,42 @@ from tests.harness import (
 
 STATES = [source(4), dense("x", 3), dense("h", 5, "in"), dense("c", 5, "in")]
 
+POOL = {"type": "pooling2d", "ceil_mode": True}
+SPREAD = {"type": "conv2dtranspose", "filters": 3, "kernel_size": 3}
+NEAREST, BILINEAR = ({"type": "resize", "method": method} for method in ("nearest", "bilinear"))
+IMAGE_LAYERS = [
+    {"type": "leaky_relu", "slope": -0.3},
+    {"type": "clip", "min": -0.5, "max": 0.25},
+    {"type": "clip", "max": 0},
+    {"type": "slice", "axis": 2, "start_index": -1},
+    {"type": "slice", "axis": 3, "start_index": 2, "end_index": -1, "step": 2},
+    {"type": "slice", "axis": 3, "start_index": 1, "step": -3},
+    {"type": "pad", "channels": "1,0", "height": "0,2", "width": 1, "value": 1.5},
+    *({"type": "pad", "height": "4,1", "width": 2, "mode": m} for m in ("reflect", "edge", "wrap")),
+    POOL | {"pooling": "max", "pool_size": 2},
+    POOL | {"pooling": "average", "pool_size": "2,4", "stride": 2, "padding": 1},
+    SPREAD | {"stride": 2, "padding": 1, "output_padding": 1},
+    SPREAD | {"stride": 3, "output_padding": "2,0"},
+    NEAREST | {"size": "8,4"},
+    NEAREST | {"scale": "0.5,2", "rounding": "round_prefer_ceil"},
+    NEAREST | {"scale": 2, "coordinates": "asymmetric", "rounding": "ceil"},
+    NEAREST | {"size": "9,3", "coordinates": "align_corners", "rounding": "floor"},
+    BILINEAR | {"scale": "1.5,0.75"},
+    BILINEAR | {"scale": 2, "coordinates": "align_corners"},
+    BILINEAR | {"size": "11,9", "coordinates": "asymmetric"},
+    BILINEAR | {"size": "1,4", "coordinates": "pytorch_half_pixel"},
+]
+BIDIRECTIONAL_LAYERS = [
+    {"unit": 3, "bidirectional": True} | keys
+    for keys in (
+        {"type": "lstm"},
+        {"type": "lstm", "reverse_summary": "last_step"},
+        {"type": "rnn"},
+        {"type": "gru", "return_sequences": True},
+        {"type": "gru", "reset_after": False, "hidden_state_activation": "elu"},
+    )
+]
+
 
 @pytest.mark.parametrize(
     "layers",
@@ -89,6 +125,48 @@ STATES = [source(4), dense("x", 3), dense("h", 5, "in"), dense("c", 5, "in")]
 )
 def test_numbers(engine, layers):
     check_against_reference(runner_for(engine, *layers, batch=37))
+
+
+@pytest.mark.parametrize("layer", IMAGE_LAYERS, ids=lambda keys: "-".join(map(str, keys.values())))
+@pytest.mark.parametrize(
+    "first", [dense("a", 7), {"type": "conv2d", "filters": 9, "kernel_size": 1}]
+)
+def test_layers_on_images_in_both_layouts(engine, first, layer):
+    check_against_reference(runner_for(engine, source("2:5:7"), first, layer))
+
+
+@pytest.mark.parametrize("layer", BIDIRECTIONAL_LAYERS)
+def test_bidirectional_layers(engine, layer):
+    check_against_reference(runner_for(engine, source("5:3"), dense("a", 2), layer))
+
+
+@pytest.mark.parametrize("kind", ["rnn", "gru", "lstm"])
+def test_a_bidirectional_summary_holds_the_end_of_each_pass(engine, kind):
+    layer = {"type": kind, "unit": 4, "bidirectional": True}
+    summary, sequence = (
+        runner_for(engine, source("6:3"), layer | {"return_sequences": flag}).step(Mode.INFER)[1][0]
+        for flag in (False, True)
+    )
+    np.testing.assert_allclose(summary[:, 0, 0, :4], sequence[:, 0, -1, :4], atol=1e-6)
+    np.testing.assert_allclose(summary[:, 0, 0, 4:], sequence[:, 0, 0, 4:], atol=1e-6)
+
+
+@pytest.mark.parametrize("size", [2**31 - 1, f"1,{2**31 - 1}", 2**30])
+@pytest.mark.parametrize(
+    ("layer", "keys"),
+    [
+        ({"type": "conv2d", "filters": 1, "kernel_size": 2}, "kernel_size stride dilation padding"),
+        (
+            {"type": "conv2dtranspose", "filters": 1, "kernel_size": 2},
+            "kernel_size stride dilation",
+        ),
+        ({"type": "pooling2d", "pooling": "max", "pool_size": 2}, "pool_size stride padding"),
+    ],
+)
+def test_a_huge_window_is_refused(layer, keys, size):
+    for key in keys.split():
+        with pytest.raises(InputError, match=f"'{key}' spans"):
+            build(model_text([source("1:1:1"), layer | {"padding": "same", key: size}]))
 
 
 @pytest.mark.parametrize(("types", "tolerance"), [("fp32-fp32", 1e-5), ("fp16-fp16", 1e-2)])
@@ -312,6 +390,18 @@ def test_output_shapes(shape, layer, expected):
         ({"type": "lstm", "unit": 2}, "the input is 3:4:5, but must be 1:H:W"),
         ({"type": "conv2d", "filters": 4, "kernel_size": 1, "groups": 2}, "'groups' must divide"),
         ({"type": "positional_encoding", "max_timestep": 3}, "the sequence has 4 positions"),
+        (
+            {"type": "upsample2d", "upsample": "bilinear", "kernel_size": 2**31 - 1},
+            "limit is 1,024",
+        ),
+        (SPREAD | {"type": "conv2d", "dilation": 30000, "padding": "same"}, "the windows cover"),
+        (SPREAD | {"output_padding": 1}, "'output_padding' must be below"),
+        (NEAREST, "needs either 'size' or 'scale'"),
+        (NEAREST | {"scale": 0.1}, "H and W must be from 1"),
+        (NEAREST | {"scale": 1e38}, "H and W must be from 1"),
+        ({"type": "pad", "height": 4, "mode": "reflect"}, "at most 3 to the height"),
+        ({"type": "clip", "min": 1, "max": 0}, "'min' is above 'max'"),
+        ({"type": "slice", "axis": 1, "start_index": -4}, "'start_index' is outside 3:4:5"),
         (dense("a", 2, distribute=True), "'distribute' needs one input of one channel"),
     ],
 )

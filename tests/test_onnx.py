@@ -16,6 +16,7 @@ from nntcli.layers.activation import FUNCTIONS
 from nntcli.layers.layer import LAYER_TYPES
 from tests.harness import ROOT, dense, model_text, nntcli, source
 from tests.random_graphs import random_model
+from tests.test_layers import BIDIRECTIONAL_LAYERS, IMAGE_LAYERS
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -113,6 +114,8 @@ def test_random_models_go_there_and_back(random, seed):
             },
         ],
         [source(4), {"type": "cast", "tensor_dtype": "fp16"}],
+        *([source("2:5:7"), layer] for layer in IMAGE_LAYERS),
+        *([source("5:3"), layer] for layer in BIDIRECTIONAL_LAYERS),
     ],
     ids=lambda layers: "-".join(map(str, layers[-1].values())),
 )

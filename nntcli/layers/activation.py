@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from math import pi
 from typing import Literal
 
-from nntcli.config.values import Shape
+from nntcli.config.values import Number, Shape
+from nntcli.layers.arithmetic import ElementWise
 from nntcli.layers.context import InitLayerContext, RunLayerContext, rows_of
 from nntcli.layers.layer import Layer, Ops
 from nntcli.ops.formula import (
@@ -16,6 +17,7 @@ from nntcli.ops.formula import (
     hard_swish,
     leak,
     maximum,
+    minimum,
     sigmoid,
     softplus,
     swish,
@@ -72,6 +74,31 @@ class ActivationLayer(Layer, names="activation"):
 
     def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
         return (3,) if self.activation == "softmax" else ()
+
+
+class LeakyRelu(ElementWise, names="leaky_relu"):
+    """y = x where x is positive, and otherwise x * slope."""
+
+    slope: Number = 0.01
+
+    def formula(self, run: RunLayerContext, *inputs: Formula) -> Formula:
+        return leak(inputs[0], self.slope)
+
+
+class Clip(ElementWise, names="clip"):
+    """y = x, kept from `min` to `max`. A bound that is left out does not apply."""
+
+    min: Number | None = None
+    max: Number | None = None
+
+    def finalize(self, init: InitLayerContext) -> Shape:
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise init.error("min", "'min' is above 'max'", "Exchange them.")
+        return init.input
+
+    def formula(self, run: RunLayerContext, *inputs: Formula) -> Formula:
+        x = inputs[0] if self.min is None else maximum(self.min, inputs[0])
+        return x if self.max is None else minimum(self.max, x)
 
 
 class LogSoftmax(Layer, names="log_softmax"):

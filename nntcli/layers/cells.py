@@ -107,14 +107,15 @@ class Gru(Gated):
         return ("bias_h", "bias_ih") if self.reset_after else super().input_biases()
 
     def step(self, run: RunLayerContext, move: Transition) -> Ops:
-        (hidden,), weight, (z, r, g) = move.before, run.weights["weight_hh"], move.gates.parts(2, 3)
+        (hidden,), prefix = move.before, move.prefix
+        weight, (z, r, g) = run.weights[f"{prefix}weight_hh"], move.gates.parts(2, 3)
         if self.reset_after:
-            own = run.tensor("hidden_gates", move.gates.shape)
-            yield matmul(PROJECT, own, hidden, weight, run.weights.get("bias_hh"))
+            own = run.tensor(f"{prefix}hidden_gates", move.gates.shape)
+            yield matmul(PROJECT, own, hidden, weight, run.weights.get(f"{prefix}bias_hh"))
             own_z, own_r, own_g = map(value, own.parts(2, 3))
             keep, candidate = self.gate(own_z + z), self.squash(self.gate(own_r + r) * own_g + g)
         else:
-            reset, both = run.tensor("reset", hidden.shape), range(2 * self.unit)
+            reset, both = run.tensor(f"{prefix}reset", hidden.shape), range(2 * self.unit)
             yield matmul(
                 PROJECT, move.gates.slice(2, both), hidden, weight.slice(1, both), accumulate=True
             )

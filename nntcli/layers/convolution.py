@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from nntcli.config.values import Count, Pair, Shape
 from nntcli.layers.context import InitLayerContext, RunLayerContext, along
 from nntcli.layers.layer import Ops
-from nntcli.layers.padding import Padding, Padding1d, slides
+from nntcli.layers.padding import Amounts, Padding, Padding1d, check_windows, slides
 from nntcli.layers.weighted import WeightedLayer
 from nntcli.ops.convolution import convolve, convolve_derivative, convolve_gradient
 from nntcli.ops.formula import value
@@ -27,6 +27,7 @@ class Convolution(WeightedLayer):
     def finalize(self, init: InitLayerContext) -> Shape:
         init.layout, channels = CHANNELS_LAST, init.input.channels
         down, across = self.slides(init.input)
+        check_windows(init, (down, across), "kernel_size")
         if min(down.windows, across.windows) < 1:
             cause = f"the kernel is larger than the padded input {init.input}"
             raise init.error("kernel_size", cause, "Use a smaller kernel, or `padding = same`.")
@@ -103,6 +104,7 @@ class Conv2dTranspose(WeightedLayer, names="conv2dtranspose"):
     """Spreads each pixel over a window, as the derivative of a convolution does.
 
     A size n becomes (n - 1) * stride + (kernel_size - 1) * dilation + 1, less the padding.
+    `output_padding` adds rows at the bottom and columns at the right.
     """
 
     filters: Count
@@ -110,10 +112,16 @@ class Conv2dTranspose(WeightedLayer, names="conv2dtranspose"):
     stride: Pair = (1, 1)
     dilation: Pair = (1, 1)
     padding: Padding = "valid"
+    output_padding: Amounts = (0, 0)
 
     def finalize(self, init: InitLayerContext) -> Shape:
         init.layout, init.weight_dtype = CHANNELS_LAST, "float32"  # as in NNTrainer's files
         down, across = self.slides(init.input)
+        limits = map(max, self.stride, self.dilation)
+        if any(extra >= limit for extra, limit in zip(self.output_padding, limits, strict=True)):
+            cause = "'output_padding' must be below 'stride' or 'dilation'"
+            raise init.error("output_padding", cause)
+        check_windows(init, (down, across), "kernel_size")
         if min(down.cells, across.cells) < 1:
             raise init.error("padding", "the padding removes the whole output", "Pad less.")
         shape = (self.filters, init.input.channels, *self.kernel_size)
@@ -138,9 +146,11 @@ class Conv2dTranspose(WeightedLayer, names="conv2dtranspose"):
         yield from convolve(dx, run.output_grad, filters, None, *self.slides(dx.shape))
 
     def slides(self, image: Sequence[int]) -> tuple[Slide, Slide]:
-        return slides(
+        down, across = slides(
             image, self.kernel_size, self.stride, self.padding, self.dilation, transposed=True
         )
+        rows, columns = self.output_padding
+        return down._replace(cells=down.cells + rows), across._replace(cells=across.cells + columns)
 
 
 def _swapped(filters: View) -> View:

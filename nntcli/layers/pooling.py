@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from math import prod
 from typing import Literal
 
-from nntcli.config.values import Pair, Shape
+from nntcli.config.values import Flag, Pair, Shape
 from nntcli.layers.arithmetic import average
 from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.layer import Layer, Ops
-from nntcli.layers.padding import Padding, slides
+from nntcli.layers.padding import Padding, check_windows, slides
 from nntcli.ops.pooling import GlobalMax, GlobalMaxDerivative, Pool, pool_derivative
 from nntcli.ops.tensor import CHANNELS_LAST, View
 from nntcli.ops.window import Slide
@@ -20,24 +20,22 @@ class Pooling2d(Layer, names="pooling2d"):
     """The maximum or average of each window's real cells; the global kinds give C:1:1.
 
     `max` sends the derivative to the first maximum, `global_max` splits it among ties.
+    `ceil_mode` keeps a last window that hangs over the edge, if it starts inside the input.
     """
 
     pooling: Literal["max", "average", "global_max", "global_average"]
     pool_size: Pair | None = None
     stride: Pair | None = None
     padding: Padding = "valid"
+    ceil_mode: Flag = False
 
     def finalize(self, init: InitLayerContext) -> Shape:
         init.layout = CHANNELS_LAST
         if not self._is_global and self.pool_size is None:
             raise init.error("pooling", f"{self.pooling} pooling needs 'pool_size'", "Add it: 2,2.")
         down, across = both = self.slides(init.input)
-        if self._is_global and (down.windows, across.windows, down.before, across.before) != (
-            1,
-            1,
-            0,
-            0,
-        ):
+        check_windows(init, both, "pool_size")
+        if self._is_global and any(slide.windows != 1 or slide.before for slide in both):
             raise init.error("padding", "global pooling takes no padding", "Remove it.")
         if min(down.windows, across.windows) < 1:
             cause = f"the pool is larger than the padded input {init.input}"
@@ -75,7 +73,8 @@ class Pooling2d(Layer, names="pooling2d"):
         if self._is_global or self.pool_size is None:
             whole = image[-2], image[-1]
             return slides(image, whole, (1, 1), self.padding)
-        return slides(image, self.pool_size, self.stride or self.pool_size, self.padding)
+        stride = self.stride or self.pool_size
+        return slides(image, self.pool_size, stride, self.padding, ceil_mode=self.ceil_mode)
 
     def _winners(self, run: RunLayerContext) -> View | None:
         taps = prod(self.pool_size or ())

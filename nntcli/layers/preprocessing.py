@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
-from nntcli.config.values import Flag, Kind, NonNegative, Number, Shape, flag
+from nntcli.config.values import Flag, Kind, NonNegative, Number, OneShape, Shape, flag
 from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.layer import Layer, Ops
 from nntcli.ops.formula import Term, floor, if_greater, minimum, sqrt, value
@@ -18,15 +18,27 @@ TINY = 1e-37  # keeps a constant sample from becoming NaN
 
 class InputLayer(Layer, names="input"):
     """`normalization` maps each sample's range onto 0 .. 1. `standardization` then centres it and,
-    as in NNTrainer, gives its N values the length N."""
+    as in NNTrainer, gives its N values the length N.
+
+    `fixed_shape` refuses inputs of any other shape. `import` sets it where the keys of later layers
+    were worked out for that one.
+    """
 
     normalization: Flag = False
     standardization: Annotated[
         bool,
         Kind("true or false; in YAML, nntrainer", lambda t: t.lower() == "nntrainer" or flag(t)),
     ] = False
+    fixed_shape: OneShape | None = None
 
     passes_derivative = False
+
+    def finalize(self, init: InitLayerContext) -> Shape:
+        if self.fixed_shape not in (None, init.input):
+            cause = f"receives {init.input}, but the model is right only for {self.fixed_shape}"
+            hint = f"Import it again, with --input-shape {init.input}."
+            raise init.error("fixed_shape", cause, hint)
+        return init.input
 
     def forward(self, run: RunLayerContext) -> Ops:
         samples = run.input.reshape(run.batch, -1)

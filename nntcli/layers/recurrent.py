@@ -1,5 +1,7 @@
 """Recurrent layers over whole sequences: 1:T:F becomes 1:1:unit, or 1:T:unit."""
 
+from typing import Any, Literal
+
 from nntcli.config.values import Count, Flag, Shape
 from nntcli.layers.cells import Gru, Lstm, Recurrence, Rnn, Transition
 from nntcli.layers.context import InitLayerContext, RunLayerContext
@@ -11,10 +13,19 @@ from nntcli.ops.tensor import View
 
 class Sequential(Recurrence):
     return_sequences: Flag = False
+    bidirectional: Flag = False
 
     def prefixes(self) -> tuple[str, ...]:
         """One for each direction."""
-        return ("",)
+        return ("", "reverse_") if self.bidirectional else ("",)
+
+    @property
+    def has_reverse_summary(self) -> bool:
+        return self.bidirectional and not self.return_sequences
+
+    @property
+    def reverse_reads_one_step(self) -> bool:
+        return False
 
     def finalize(self, init: InitLayerContext) -> Shape:
         init.expect(0, "the input", 1, None, None)
@@ -29,7 +40,7 @@ class Sequential(Recurrence):
             yield from self._direction(run, prefix, out, run.input.transpose(2, 0, 3))
 
     def _direction(self, run: RunLayerContext, prefix: str, out: View, x: View) -> Ops:
-        if prefix and not self.return_sequences:  # as in NNTrainer, it sees only the last input
+        if prefix and self.reverse_reads_one_step:
             x = x.slice(0, range(x.shape[0])[-1:])
         steps, in_order = x.shape[0], backwards if prefix else lambda view: view
         gates = run.tensor(f"{prefix}gates", (steps, run.batch, self.gate_count * self.unit))
@@ -47,7 +58,7 @@ class Sequential(Recurrence):
             yield assign(cache.split(0, 1), states[name].slice(0, range(steps, steps + 1)))
 
     def increment(self, init: InitLayerContext) -> int | None:
-        if len(self.prefixes()) > 1 or init.position_axes != [2]:
+        if self.bidirectional or init.position_axes != [2]:
             raise init.cannot_increment("it looks at later positions")
         for name in ("hidden", "cell")[: self.state_count]:
             init.request_cache(name, (self.unit,))
@@ -59,6 +70,9 @@ class RnnLayer(Sequential, Rnn, names="rnn"):
 
     1:T:F becomes the last h, 1:1:unit, or with `return_sequences` all of them, 1:T:unit. There
     are two biases, or with `integrate_bias` one. Dropout masks h at each step.
+
+    `bidirectional` adds a reverse pass beside it along W. Sequences are aligned by position.
+    Without `return_sequences`, each half is the h of a pass that has read the whole sequence.
     """
 
 
@@ -72,12 +86,21 @@ class GruLayer(Sequential, Gru, names="gru"):
 class LstmLayer(Sequential, Lstm, names="lstm"):
     """Like `rnn`, with the gates i, f, g and o: c' = f * c + i * g, and h' = o * tanh(c').
 
-    `bidirectional` adds a reverse pass beside it, aligned by position. As in NNTrainer, without
-    `return_sequences` that half has seen only the last input. `max_timestep` has no effect.
+    With `reverse_summary = last_step`, as in NNTrainer, the reverse pass of a bidirectional layer
+    without `return_sequences` reads only the last input. `max_timestep` has no effect.
     """
 
-    bidirectional: Flag = False
+    reverse_summary: Literal["whole_sequence", "last_step"] = "whole_sequence"
     max_timestep: Count | None = None
 
-    def prefixes(self) -> tuple[str, ...]:
-        return ("", "reverse_") if self.bidirectional else ("",)
+    @property
+    def reverse_reads_one_step(self) -> bool:
+        return self.has_reverse_summary and self.reverse_summary == "last_step"
+
+    def unusual(self) -> dict[str, Any]:
+        # Resuming compares these with a saved record, where no `reverse_summary` means `last_step`.
+        values = super().unusual()
+        values.pop("reverse_summary", None)
+        if self.has_reverse_summary and not self.reverse_reads_one_step:
+            values["reverse_summary"] = self.reverse_summary
+        return values

@@ -4,7 +4,19 @@ from collections.abc import Sequence
 from math import prod
 from typing import Annotated
 
-from nntcli.config.values import AxisNumber, AxisNumbers, Count, Kind, Shape, Text, items, shape
+from nntcli.config.values import (
+    LARGEST_INTEGER,
+    AxisNumber,
+    AxisNumbers,
+    Count,
+    Kind,
+    Shape,
+    Text,
+    integer,
+    items,
+    require,
+    shape,
+)
 from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.layer import Layer, Ops
 from nntcli.layers.weighted import WeightedLayer
@@ -80,25 +92,53 @@ class Permute(Layer, names="permute"):
         yield assign(run.output, run.input.transpose(0, *self.direction))
 
 
+def _nonzero(text: str) -> int:
+    number = integer(text, least=-LARGEST_INTEGER)
+    return require(number, number != 0)
+
+
+NonZero = Annotated[int, Kind("a whole number other than 0", _nonzero)]
+
+
 class Slice(Layer, names="slice"):
-    """Keeps positions along `axis` from `start_index` to before `end_index`, counted from 1."""
+    """Keeps positions along `axis` from `start_index` to before `end_index`, or to the end.
+
+    The first position is 1, and the last is also -1. Every `step`-th of them is kept; a negative
+    `step` goes through them backwards.
+    """
 
     axis: AxisNumber
-    start_index: Count
-    end_index: Count
+    start_index: NonZero
+    end_index: NonZero | None = None
+    step: NonZero = 1
 
     def finalize(self, init: InitLayerContext) -> Shape:
-        if not self.start_index < self.end_index <= (end := init.input[self.axis - 1] + 1):
-            cause = f"'end_index' must be above 'start_index', and at most {end} for {init.input}"
+        size = init.input[self.axis - 1]
+        start, end = self._bounds(size)
+        if not 0 <= start < size:
+            raise init.error("start_index", f"'start_index' is outside {init.input}")
+        if not start < end <= size:
+            cause = (
+                f"'end_index' must be above 'start_index', and at most {size + 1} for {init.input}"
+            )
             raise init.error("end_index", cause)
-        return init.input.with_axis(self.axis, self.end_index - self.start_index)
+        return init.input.with_axis(self.axis, len(self.kept(size)))
 
     def forward(self, run: RunLayerContext) -> Ops:
-        kept = range(self.start_index - 1, self.end_index - 1)
+        kept = self.kept(run.input.shape[self.axis])
         yield assign(run.output, run.input.slice(self.axis, kept))
 
     def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
         return (self.axis,)
+
+    def kept(self, size: int) -> range:
+        """The positions of an axis of that size, counted from 0."""
+        return range(*self._bounds(size))[:: self.step]
+
+    def _bounds(self, size: int) -> tuple[int, int]:
+        indices = self.start_index, self.end_index or size + 1
+        start, end = (index - 1 if index > 0 else size + index for index in indices)
+        return start, end
 
 
 class ChannelShuffle(WeightedLayer, names="channel_shuffle"):

@@ -14,6 +14,8 @@ from nntcli.ops.map import assign
 from nntcli.ops.pooling import Pool
 from nntcli.ops.tensor import CHANNELS_LAST, View
 
+MOST_FACTOR = 1024  # each phase has ops of its own
+
 
 class Upsample2d(Layer, names="upsample2d"):
     """Makes H and W `kernel_size` times as large. `bilinear` aligns centres, not corners."""
@@ -22,6 +24,9 @@ class Upsample2d(Layer, names="upsample2d"):
     kernel_size: Pair
 
     def finalize(self, init: InitLayerContext) -> Shape:
+        if (factor := max(self.kernel_size)) > MOST_FACTOR:
+            cause = f"'kernel_size' is {factor:,}; the limit is {MOST_FACTOR:,}"
+            raise init.error("kernel_size", cause, "Make it smaller, or use a resize layer.")
         channels, height, width = init.input
         init.layout = CHANNELS_LAST if channels >= FEW_CHANNELS else init.layout
         return Shape(channels, height * self.kernel_size[0], width * self.kernel_size[1])

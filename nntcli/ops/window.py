@@ -14,7 +14,11 @@ class Slide(NamedTuple):
     before: int
 
     @property
+    def end(self) -> int:
+        """The cell after the last window."""
+        return (self.windows - 1) * self.stride + (self.taps - 1) * self.dilation + 1 - self.before
+
+    @property
     def overhang(self) -> tuple[int, int]:
         """How far the windows reach before the first cell and past the last."""
-        end = (self.windows - 1) * self.stride + (self.taps - 1) * self.dilation + 1 - self.before
-        return self.before, max(end - self.cells, 0)
+        return self.before, max(self.end - self.cells, 0)

@@ -60,6 +60,8 @@ exports("mse kld constant_derivative")(lambda call: call.x)
 exports("cross_softmax cross_sigmoid kld_softmax")(lambda c: activate(c.x, c.keys.function))
 exports("activation")(lambda call: activate(call.x, call.keys.activation))
 exports("log_softmax")(lambda call: call.x.then("LogSoftmax", axis=-1))
+exports("leaky_relu")(lambda call: call.x.then("LeakyRelu", alpha=call.keys.slope))
+exports("clip")(lambda call: call.x.then("Clip", call.keys.min, call.keys.max))
 exports("multiout")(lambda call: [call.x] * len(call.output_shapes))
 exports("addition")(lambda call: reduce(add, call.inputs))
 exports("pow")(lambda call: call.x.then("Pow", call.keys.exponent))
@@ -73,6 +75,7 @@ exports("reduce_mean")(lambda call: call.x.then("ReduceMean", [call.keys.axis]))
 exports("fully_connected")(lambda call: call.affine(call.x, "weight", "bias"))
 
 SAMPLE_AXES = [1, 2, 3]
+BEFORE_THE_FIRST = -(2**63)  # as the end of a slice, where -1 would mean the last position
 
 
 @exports("input")
@@ -101,7 +104,18 @@ def _cast(call: Call) -> Value:
 
 @exports("slice")
 def _slice(call: Call) -> Value:
-    return call.x.slice(call.keys.axis, call.keys.start_index - 1, call.keys.end_index - 1)
+    axis = call.keys.axis
+    kept = call.keys.kept(call.shapes[0][axis - 1])
+    if kept.step == 1:
+        return call.x.slice(axis, kept.start, kept.stop)
+    end = kept.stop if kept.stop >= 0 else BEFORE_THE_FIRST
+    return call.x.then("Slice", [kept.start], [end], [axis], [kept.step])
+
+
+@exports("pad")
+def _pad(call: Call) -> Value:
+    before, after = zip(*call.keys.amounts, strict=True)
+    return call.x.then("Pad", [0, *before, 0, *after], call.keys.value, mode=call.keys.mode)
 
 
 @exports("channel_shuffle")
@@ -145,7 +159,10 @@ def _convolution(call: Call) -> Value:
 @exports("conv2dtranspose")
 def _transposed_convolution(call: Call) -> Value:
     filters, bias = call.weights["filter"].transpose(1, 0, 2, 3), call.weights.get("bias")
-    window = _window(*call.keys.slides(call.shapes[0]))
+    both = call.keys.slides(call.shapes[0])
+    window = _window(*both)
+    if any(uncovered := [max(slide.cells - slide.end, 0) for slide in both]):
+        window["output_padding"] = uncovered
     return call.x.then("ConvTranspose", filters, bias, dilations=call.keys.dilation, **window)
 
 
@@ -170,6 +187,21 @@ def _window(down: Slide, across: Slide) -> dict[str, list[int]]:
 def _upsampling(call: Call) -> Value:
     mode = "nearest" if call.keys.upsample == "nearest" else "linear"
     return call.x.then("Resize", None, np.array([1, 1, *call.keys.kernel_size]), mode=mode)
+
+
+@exports("resize")
+def _resize(call: Call) -> Value:
+    keys = call.keys
+    return call.x.then(
+        "Resize",
+        None,
+        np.array(keys.scale) if keys.scale else None,
+        list(keys.size) if keys.size else None,
+        axes=[2, 3],
+        mode="nearest" if keys.method == "nearest" else "linear",
+        coordinate_transformation_mode=keys.coordinates,
+        nearest_mode=keys.rounding,
+    )
 
 
 @exports("batch_normalization")

@@ -41,7 +41,8 @@ def _step(call: Call, prefix: str, x: Value, before: Sequence[Value]) -> list[Va
     if keys.reset_after:
         own_g = gate(r + own_r) * own_g
     else:
-        own_g = call.affine(gate(r + own_r) * hidden, "weight_hh", "bias_hh").parts(-1, 3)[2]
+        reset = gate(r + own_r) * hidden
+        own_g = call.affine(reset, f"{prefix}weight_hh", f"{prefix}bias_hh").parts(-1, 3)[2]
     candidate = squash(g + own_g)
     return [gate(z + own_z) * (hidden - candidate) + candidate]
 
@@ -66,10 +67,14 @@ def _recurrence(call: Call) -> Value:
     run = _native if set(functions) <= set(NATIVE_FUNCTIONS) else _scanned
     x = call.x.reshape(-1, steps, width).transpose(1, 0, 2)
     for prefix in keys.prefixes():
-        # As in NNTrainer, without `return_sequences` the reverse half sees only the last input.
-        seen = x.slice(0, steps - 1, steps) if prefix and not keys.return_sequences else x
+        seen = x.slice(0, steps - 1, steps) if prefix and keys.reverse_reads_one_step else x
         hidden = run(call, prefix, seen, functions)
-        halves.append(hidden if keys.return_sequences else hidden.slice(0, -1, steps))
+        if keys.return_sequences:
+            halves.append(hidden)
+        elif prefix and not keys.reverse_reads_one_step:
+            halves.append(hidden.slice(0, 0, 1))  # a reverse pass ends at the first position
+        else:
+            halves.append(hidden.slice(0, -1, steps))
     return joined(halves, 2).transpose(1, 0, 2).reshape(-1, *call.output_shapes[0])
 
 

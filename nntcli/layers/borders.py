@@ -1,0 +1,74 @@
+"""The layer that adds a border to its input."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import Literal, NamedTuple
+
+from nntcli.config.values import Number, Shape
+from nntcli.layers.context import InitLayerContext, RunLayerContext
+from nntcli.layers.layer import Layer, Ops
+from nntcli.layers.padding import Amounts, Pairs
+from nntcli.ops.map import assign
+
+AXIS_KEYS = ("channels", "height", "width")
+
+
+class Segment(NamedTuple):
+    """Positions along an axis of the output, and those of the input that they copy, if any."""
+
+    target: range
+    source: range | None
+
+
+class Pad(Layer, names="pad"):
+    """Adds cells before and after each axis: `height = 1,2` adds one row above and two below.
+
+    They hold `value`, or the mirror image without the edge (`reflect`), copies of the edge
+    (`edge`), or the cells at the other end (`wrap`).
+    """
+
+    channels: Amounts = (0, 0)
+    height: Amounts = (0, 0)
+    width: Amounts = (0, 0)
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant"
+    value: Number = 0.0
+
+    @property
+    def amounts(self) -> tuple[Pairs, Pairs, Pairs]:
+        return self.channels, self.height, self.width
+
+    def finalize(self, init: InitLayerContext) -> Shape:
+        sizes = []
+        for key, size, amounts in zip(AXIS_KEYS, init.input, self.amounts, strict=True):
+            most = {"reflect": size - 1, "wrap": size}.get(self.mode)
+            if most is not None and max(amounts) > most:
+                cause = f"{self.mode} can add at most {most} to the {key} of {init.input}"
+                raise init.error(key, cause, "Pad less.")
+            sizes.append(size + sum(amounts))
+        return Shape(*sizes)
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        for block in product(*map(self._segments, run.input.shape[1:], self.amounts)):
+            out, x = run.output, run.input
+            for axis, (target, source) in enumerate(block, 1):
+                out = out.slice(axis, target)
+                x = x.slice(axis, source) if source else x
+            is_copy = all(segment.source for segment in block)
+            yield assign(out, x if is_copy else self.value)
+
+    def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
+        return [axis for axis, amounts in enumerate(self.amounts, 1) if any(amounts)]
+
+    def _segments(self, size: int, amounts: Pairs) -> Iterator[Segment]:
+        before, after = amounts
+        leading, trailing = {
+            "constant": (None, None),
+            "reflect": (range(before, 0, -1), range(size - 2, size - 2 - after, -1)),
+            "edge": (range(1), range(size - 1, size)),
+            "wrap": (range(size - before, size), range(after)),
+        }[self.mode]
+        yield Segment(range(before, before + size), range(size))
+        if before:
+            yield Segment(range(before), leading)
+        if after:
+            yield Segment(range(before + size, before + size + after), trailing)

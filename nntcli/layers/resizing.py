@@ -1,0 +1,116 @@
+"""Resizing to any size. For whole factors, `upsample2d` is faster."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Annotated, Literal
+
+import numpy as np
+
+from nntcli.config.values import Kind, Pair, Shape, items, number, require
+from nntcli.layers.context import InitLayerContext, RunLayerContext
+from nntcli.layers.layer import Layer, Ops
+from nntcli.ops.formula import Formula, floor, maximum, minimum, value
+from nntcli.ops.gather import Gather
+from nntcli.ops.map import assign, positions
+from nntcli.ops.tensor import CHANNELS_LAST, View
+
+MOST_CELLS = 2**22  # along an axis, so that float32 holds every half position
+
+Coordinates = Literal["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
+Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+
+
+def _scales(text: str) -> tuple[float, float]:
+    scales = [number(item) for item in items(text.strip("()"))]
+    return require((scales[0], scales[-1]), len(scales) <= 2 and min(scales) > 0)
+
+
+Scales = Annotated[tuple[float, float], Kind("one or two numbers above 0, such as 1.5", _scales)]
+
+
+class Resize(Layer, names="resize"):
+    """Gives H and W the `size`, or multiplies them by `scale` and rounds down, as ONNX does.
+
+    Output position i reads the input at (i + 0.5) / scale - 0.5 with `half_pixel`, at i / scale
+    with `asymmetric`, and at i * (old - 1) / (new - 1) with `align_corners`. `pytorch_half_pixel`
+    is `half_pixel`, but a single output reads position 0. `nearest` applies `rounding` to that.
+    """
+
+    method: Literal["nearest", "bilinear"]
+    size: Pair | None = None
+    scale: Scales | None = None
+    coordinates: Coordinates = "half_pixel"
+    rounding: Rounding = "round_prefer_floor"
+
+    def finalize(self, init: InitLayerContext) -> Shape:
+        init.layout = CHANNELS_LAST
+        channels, *old = init.input
+        if self.size and not self.scale:
+            new = list(self.size)
+        elif self.scale and not self.size:
+            new = [_scaled(size, scale) for size, scale in zip(old, self.scale, strict=True)]
+        else:
+            raise init.error("size", "needs either 'size' or 'scale'", "Give one of them.")
+        if min(new) < 1 or max(*old, *new) > MOST_CELLS:
+            cause = f"cannot resize {init.input} so: H and W must be from 1 to {MOST_CELLS:,}"
+            raise init.error("size" if self.size else "scale", cause)
+        return Shape(channels, *new)
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        x, y = run.input, run.output
+        wide = run.tensor("wide", (*x.shape[:3], y.shape[3]), CHANNELS_LAST, exact=False)
+        yield from self._resize_axis(run, wide, x, axis=3)
+        yield from self._resize_axis(run, y, wide, axis=2)
+
+    def _resize_axis(self, run: RunLayerContext, out: View, x: View, axis: int) -> Ops:
+        out, x = _lines(out, axis), _lines(x, axis)
+        (planes, new, _), old = out.shape, x.shape[1]
+        shape = (planes, new, 1)
+        position = self._source_position(shape, old, axis)
+
+        def pick(name: str, target: View, cell: Formula) -> Ops:
+            index = run.tensor(f"{name}_index{axis}", shape)
+            yield assign(index, minimum(old - 1, cell))
+            yield Gather(target, x, index, run.samples)
+
+        if self.method == "nearest":
+            yield from pick("nearest", out, self._rounded(position))
+            return
+        low, high = (run.tensor(f"{n}{axis}", out.shape, exact=False) for n in ("low", "high"))
+        share = run.tensor(f"share{axis}", shape)
+        yield from pick("low", low, floor(position))
+        yield from pick("high", high, floor(position) + 1)
+        yield assign(share, position - floor(position))
+        yield assign(out, (1 - value(share)) * low + value(share) * high)
+
+    def _source_position(self, shape: Sequence[int], old: int, axis: int) -> Formula:
+        """The operations and their order are ONNX Runtime's, so that ties round alike."""
+        new, i = shape[1], positions(shape, 1)
+        scale = self.scale[axis - 2] if self.scale else new / old
+        if self.coordinates == "asymmetric":
+            return i / scale
+        if self.coordinates == "align_corners":
+            return i * (old - 1) / max(new - 1, 1)
+        if self.coordinates == "pytorch_half_pixel" and new == 1:
+            return i
+        return maximum(0, (i + 0.5) / scale - 0.5)
+
+    def _rounded(self, position: Formula) -> Formula:
+        return {
+            "floor": floor(position),
+            "ceil": 0 - floor(-position),
+            "round_prefer_floor": 0 - floor(0.5 - position),
+            "round_prefer_ceil": floor(position + 0.5),
+        }[self.rounding]
+
+
+def _scaled(size: int, scale: float) -> int:
+    """In float32, where 10 * 0.7 is 7."""
+    return int(np.float32(size) * np.float32(min(scale, 2 * MOST_CELLS)))
+
+
+def _lines(image: View, axis: int) -> View:
+    """A channels-last image as [all before the axis in memory, the axis, all after it]."""
+    batch, _, height, _ = image.shape
+    planes = (batch, height) if axis == 3 else (batch,)
+    return image.reshape(prod(planes), image.shape[axis], -1)
