@@ -123,6 +123,17 @@ def test_an_ini_has_nntrainers_spelling_and_says_what_it_cannot_run(folder):
     ]
 
 
+def test_a_bidirectional_summary_keeps_its_meaning(folder):
+    keys = "type = lstm", "unit = 2", "bidirectional = true", "input_shape = 1:3:2"
+    Path("a.ini").write_text("\n".join(["[Model]", "[l]", *keys]))
+    Path("b.yaml").write_text(f"layers: [{{name: l, {', '.join(keys).replace(' =', ':')}}}]")
+    assert "reverse_summary: last_step" in converted(Path("a.ini"), ".yaml", []).read_text()
+    assert "reverse_summary" not in converted(Path("a.ini"), ".ini", []).read_text()
+    setting = "reverse_summary = whole_sequence"
+    assert setting in converted(Path("b.yaml"), ".ini", notices := []).read_text()
+    assert notices == [f"NNTrainer cannot run [l], which has `{setting}`."]
+
+
 def test_weights_for_nntrainer(folder):
     config = ROOT / "configs" / "two_heads.yaml"
     nntcli("train", config, "--epochs", 1, "--save", "w.safetensors")

@@ -25,6 +25,7 @@ INI = Dialect(
         "pooling2d": {"stride": "1"},
         "batch_normalization": {"momentum": "0.99"},
         "concat": {"axis": "nntrainer"},
+        "lstm": {"reverse_summary": "last_step"},
         "backbone": {"trainable": "true"},
         "dropout": {"dropout_rate": "0"},
         "*": {"weight_regularizer_constant": "1"},

@@ -10,6 +10,7 @@ from nntcli.config.spec import ModelSpec
 from nntcli.config.values import Connection
 from nntcli.graph.network import NetworkGraph, compile_graph
 from nntcli.graph.node import LayerNode, create_node
+from nntcli.layers.recurrent import LstmLayer
 
 Values = dict[str, Any]
 
@@ -65,6 +66,8 @@ def _layer(written: LayerNode, compiled: LayerNode | None) -> Values:
     differing = list(INI.defaults.get(kind, ()))
     differing += list(INI.defaults["*"]) * (in_force.get("weight_regularizer") == "l2norm")
     values |= {key: in_force[key] for key in differing}
+    if isinstance(written.layer, LstmLayer) and not written.layer.has_reverse_summary:
+        del values["reverse_summary"]  # it has no effect here
     if compiled and kind == "reshape":
         values["target_shape"] = compiled.output_shapes[0]
     if kind == "conv1d" and isinstance(values.get("padding"), tuple):

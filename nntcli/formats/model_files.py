@@ -24,8 +24,22 @@ NNTRAINER_KEYS = {
 }
 OWN_LAYER_SETTINGS = re.compile(
     r"groups = .*|label_smoothing = .*|\w*activation = (relu6|hard_\w+)"
-    r"|type = (kld.*|log_softmax|rescale)"
+    r"|type = (kld.*|log_softmax|rescale|clip|leaky_relu|pad|resize)"
+    r"|(reverse_summary|ceil_mode|output_padding|step|fixed_shape) = .*|(start|end)_index = -.*"
 )
+OWN_SETTINGS_BY_TYPE = {
+    "multi_head_attention": "causal_mask = true",
+    "gru": "bidirectional = true",
+    "rnn": "bidirectional = true",
+}
+
+# NNTrainer lacks these keys but works as with these values, so they are left out.
+IMPLIED_VALUES = {
+    "groups": 1,
+    "label_smoothing": 0,
+    "causal_mask": False,
+    "reverse_summary": "last_step",
+}
 
 
 def yaml_text(description: Description, folder: Path) -> str:
@@ -77,15 +91,15 @@ def ini_text(description: Description, folder: Path, notice: Notice) -> str:
         notice(f"NNTrainer lacks these keys and will skip them: {keys}.")
         preamble.insert(0, "# Only nntcli reads the keys before the first section.")
     for name, values in description.layers.items():
-        usual = {"groups": 1, "label_smoothing": 0, "causal_mask": False}.items()
+        usual = IMPLIED_VALUES.items()
         lines += [
             "",
             f"[{name}]",
             *(own := list(_settings(dict(v for v in values.items() if v not in usual), folder))),
         ]
         for setting in own:
-            is_causal = (values["type"], setting) == ("multi_head_attention", "causal_mask = true")
-            if is_causal or OWN_LAYER_SETTINGS.fullmatch(setting):
+            is_own = setting == OWN_SETTINGS_BY_TYPE.get(values["type"])
+            if is_own or OWN_LAYER_SETTINGS.fullmatch(setting):
                 notice(f"NNTrainer cannot run [{name}], which has `{setting}`.")
     pieces = (wrap(line, LINE_LETTERS, drop_whitespace=False) for line in (*preamble, *lines))
     return "\n".join(map("\\\n".join, pieces)).lstrip() + "\n"
