@@ -22,6 +22,7 @@ from nntcli.errors import InputError
 INI = Dialect(
     defaults={
         "model": {"batch_size": "1"},
+        "optimizer": {"layer_decay": "add"},
         "pooling2d": {"stride": "1"},
         "batch_normalization": {"momentum": "0.99"},
         "concat": {"axis": "nntrainer"},

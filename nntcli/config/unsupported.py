@@ -5,6 +5,9 @@ import re
 from nntcli.config.source import Section, plain_name
 
 QUANTIZED = r".*(int|bcq|q\d).*"
+BFLOAT = r".*(bf16|bfloat).*"
+NO_BFLOAT = "nntcli does not compute in BF16"
+BFLOAT_FILES = "Weights that a file stores as BF16 load into either."
 EXTERNAL = "Write its layers in an INI or YAML file, and name that as the backbone."
 
 # The key, the values that are meant, and the advice.
@@ -12,6 +15,9 @@ UNSUPPORTED = (
     ("model_tensor_type", QUANTIZED, "Types cannot be quantized: use FP16-FP16 or FP32-FP32."),
     ("weight_dtype", QUANTIZED, "Types cannot be quantized: use FP16 or FP32."),
     ("tensor_dtype", QUANTIZED, "Types cannot be quantized: use FP16 or FP32."),
+    ("model_tensor_type", BFLOAT, f"{NO_BFLOAT}: use FP16-FP16 or FP32-FP32. {BFLOAT_FILES}"),
+    ("weight_dtype", BFLOAT, f"{NO_BFLOAT}: use FP16 or FP32. {BFLOAT_FILES}"),
+    ("tensor_dtype", BFLOAT, f"{NO_BFLOAT}: use FP16 or FP32. {BFLOAT_FILES}"),
     ("hidden_state_activation", "softmax", "Use a function of single values, such as tanh."),
     ("recurrent_activation", "softmax", "Use a function of single values, such as sigmoid."),
     ("engine", "gpu|qnn", "Use `engine = cpu`, or remove the key."),

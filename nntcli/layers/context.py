@@ -59,7 +59,7 @@ class InitLayerContext:
         dtype: str | None = None,
         bin_dtype: str | None = None,
         regularizer: float = 0.0,
-        decay: float = 0.0,
+        decay: float | None = None,
         has_gradient: bool = True,
     ) -> None:
         """Weights are requested in the order that a .bin file holds them."""
