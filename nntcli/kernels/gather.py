@@ -10,10 +10,10 @@ from nntcli.ops.gather import Lookup
 
 
 @helper
-def entry_at(index: Floats, entries: int) -> int:
+def entry_at(index: Floats, limit: int) -> int:
     """-1 for an index that is out of range."""
     number = value_at(index)
-    return int(number) if 0 <= number < entries else -1
+    return int(number) if 0 <= number < limit else -1
 
 
 @kernel
@@ -29,22 +29,22 @@ def gather(
     task_rows: int,
 ) -> None:
     """out[plane, pick] = table[plane, index[plane, pick]]"""
-    planes, entries, picks, width, index_width = lookup
+    planes, entries, picks, width, index_width, limit = lookup
     start, end = share(task, task_rows, planes * picks)
     for plane in range(start // picks, pieces(end, picks)):
         source = table + plane * entries * width
         first, last = max(start, plane * picks), min(end, (plane + 1) * picks)
         column = 0
         while width == 1 and first < last:  # single values, with no time for other tests
-            entry = entry_at(index + first, entries)
+            entry = entry_at(index + first, limit)
             if entry < 0:
                 break
             store_one(out + first, value_at(source + entry))
             first += 1
         for i in range(first * index_width, last * index_width):
-            entry = entry_at(index + i, entries)
+            entry = entry_at(index + i, limit)
             if entry < 0:
-                entry, bad_index[0] = 0, entries
+                entry, bad_index[0] = 0, limit
                 bad_index[1] = first_sample + i // index_width * sample_count // (planes * picks)
             if index_width < width:
                 copy_span(out + i * width, source + entry * width, width)
@@ -61,7 +61,7 @@ def scatter(
 
     `gather` has reported any index that is out of range; here it only has to stay in the table.
     """
-    planes, entries, picks, width, index_width = lookup
+    planes, entries, picks, width, index_width, limit = lookup
     start, end = share(task, task_rows, planes * entries)
     for plane in range(start // entries, pieces(end, entries)):
         own = table + plane * entries * width
@@ -69,16 +69,16 @@ def scatter(
         zero_span(own + first * width, (last - first) * width)
         if width == 1:  # with no time for a loop over columns
             for pick in range(plane * picks, (plane + 1) * picks):
-                own[max(entry_at(index + pick, entries), 0)] += value_at(values + pick)
+                own[max(entry_at(index + pick, limit), 0)] += value_at(values + pick)
             continue
         for pick in range(plane * picks, (plane + 1) * picks):
             source = values + pick * width
             if index_width == width:
                 for j in range(width):
-                    entry = max(entry_at(index + (pick * width + j), entries), 0)
+                    entry = max(entry_at(index + (pick * width + j), limit), 0)
                     own[entry * width + j] += value_at(source + j)
                 continue
-            entry = entry_at(index + pick, entries)
+            entry = entry_at(index + pick, limit)
             if first <= entry < last:
                 for j in range(0, width, LANES):
                     accumulate(

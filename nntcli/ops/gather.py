@@ -14,6 +14,9 @@ from nntcli.ops.tensor import View
 EXACT_INDICES = 2**24
 """Indices must be below this. From here on, float32 rounds some whole numbers to a neighbour."""
 
+EXACT_HALF_INDICES = 2**11
+"""The same bound for indices that have been through float16."""
+
 MOST_SCANS = 8
 
 
@@ -23,11 +26,13 @@ class Lookup(NamedTuple):
     picks: int
     width: int
     index_width: int
+    index_limit: int  # an index must be below it, to be both exact and in the table
 
 
 def _lookup(table: View, index: View) -> Lookup:
     planes, entries, width = table.shape
-    return Lookup(planes, entries, index.shape[1], width, index.shape[2])
+    exact = EXACT_HALF_INDICES if index.tensor.dtype == "float16" else EXACT_INDICES
+    return Lookup(planes, entries, index.shape[1], width, index.shape[2], min(entries, exact))
 
 
 class Gather(Op, kernel="gather"):
@@ -74,7 +79,7 @@ class Scatter(Op, kernel="scatter"):
 
     @property
     def task_rows(self) -> int:
-        planes, entries, _, width, index_width = self.lookup
+        planes, entries, _, width, index_width, _ = self.lookup
         if index_width == width:
             return entries * even_share(planes, ceil_div(TASK_FLOATS, entries * width))
         # Each task that owns part of a plane scans all of that plane's indices.

@@ -11,6 +11,7 @@ from nntcli.errors import InputError
 from nntcli.formats.checkpoint import Array
 from nntcli.graph.lowering import Mode
 from nntcli.ops.controls import FIRST_POSITION
+from nntcli.ops.gather import EXACT_INDICES
 from nntcli.runtime.engine import Engine
 from nntcli.training.instance import Instance
 from nntcli.training.model import Model
@@ -83,7 +84,7 @@ class Incremental(Instance):
 
 
 def vocabulary_of(model: Model) -> int:
-    """The number of tokens of a model that can continue a sequence; others are refused."""
+    """How many tokens a model that can continue a sequence takes; other models are refused."""
     port, *other_inputs = model.ports.inputs
     output, *other_outputs = model.graph.outputs
     channels, _, choices = model.graph.shape_of(output)
@@ -98,4 +99,4 @@ def vocabulary_of(model: Model) -> int:
         raise InputError(
             model.spec.path, cause, "Start it with an embedding, and end it with `in_dim` units."
         )
-    return int(port.limits.min())
+    return min(int(port.limits.min()), EXACT_INDICES)
