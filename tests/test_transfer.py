@@ -3,10 +3,12 @@
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 from safetensors.numpy import load_file
 
 from nntcli import InputError, Network
+from nntcli.api.importing import import_onnx
 from nntcli.graph.lowering import Mode
 from tests.harness import build, dense, model_text, nntcli, report, source
 from tests.random_graphs import random_model
@@ -159,3 +161,62 @@ def test_adapters_alone_and_merged(base, suffix):
         "infer", *lora, *adapters, f"--set=model.pretrained={merged}", "--input=two.npz", status=2
     )
     assert "trained on other weights" in wrong.stderr
+
+
+def twin(name, **keys):
+    return dense(name, 4, shared_from="a", activation="tanh", **keys)
+
+
+BLOCK = [dense("x", 4, activation="tanh", lora_rank=2)]
+SHARING = {
+    "the owner is adapted": [dense("a", 4, lora_rank=2), twin("b"), twin("c")],
+    "a sharer is adapted": [dense("a", 4), twin("b", lora_rank=2)],
+    "the scales differ": [
+        *(dense("a", 4, lora_rank=2), twin("b", lora_rank=2, lora_alpha=6)),
+        *(twin("c"), twin("d", lora_rank=2, lora_alpha=6)),
+    ],
+    "all agree": [dense("a", 4, lora_rank=2), dense("between", 4), twin("b", lora_rank=2)],
+    "no layer is the owner": [twin("b", lora_rank=2), twin("c")],
+    "a layer's name is another's scope": [
+        *(dense("a", 4), twin("b", lora_rank=2)),
+        *(dense("c", 4, shared_from="b"), dense("d", 4, shared_from="b")),
+    ],
+    "blocks": [
+        {"name": "one", "backbone": "block.yaml", "shared_from": "both"},
+        {"name": "two", "backbone": "block.yaml", "shared_from": "both", "x.lora_alpha": 6},
+    ],
+}
+
+
+@pytest.mark.parametrize("layers", SHARING.values(), ids=SHARING)
+def test_merging_keeps_what_each_user_of_a_shared_weight_computes(folder, random, layers):
+    Path("block.yaml").write_text(model_text([source(4), *BLOCK]))
+    Path("model.yaml").write_text(model_text([source(4), *layers]))
+    x = np.float32(random.normal(size=(5, 1, 1, 4)))
+    with Network("model.yaml") as network:
+        shapes = {name: array.shape for name, array in network.get_weights().items()}
+        network.set_weights({name: random.normal(0, 0.4, shape) for name, shape in shapes.items()})
+        expected = network.predict(x)
+        network.export("net.onnx")
+        for suffix in ("yaml", "ini", "safetensors", "bin"):
+            network.export(f"merged.{suffix}", lora="merge")
+    (exported,) = onnxruntime.InferenceSession("net.onnx").run(None, {"in": x})
+    np.testing.assert_allclose(exported, expected, atol=1e-5)
+    import_onnx(Path("net.onnx"), Path("again.yaml"), {}, None, print)
+    for files in (
+        ("merged.yaml", "merged.safetensors"),
+        ("merged.ini", "merged.bin"),
+        ("again.yaml", "again.safetensors"),
+    ):
+        with Network(*files) as merged:
+            assert not any("lora" in name for name in merged.get_weights())
+            np.testing.assert_allclose(merged.predict(x), expected, atol=1e-5)
+
+
+def test_merging_unshares_only_what_it_must_and_says_so(folder):
+    Path("model.yaml").write_text(model_text([source(4), *SHARING["the owner is adapted"]]))
+    notices = []
+    with Network("model.yaml", notice=notices.append) as network:
+        network.export("merged.safetensors", lora="merge")
+    assert load_file("merged.safetensors").keys() == {"a:weight", "a:bias", "b:weight", "b:bias"}
+    assert "a, b, c adapt a shared weight differently" in notices[-1]

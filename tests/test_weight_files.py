@@ -1,4 +1,8 @@
+import errno
+import json
+import os
 import struct
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -6,11 +10,14 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
+from nntcli import Network
+from nntcli.data.preparation import Preparation
 from nntcli.errors import InputError, RunError
-from nntcli.formats.atomic import replacing
+from nntcli.formats.atomic import check_writable, replacing
 from nntcli.formats.checkpoint import Checkpoint, Progress
-from nntcli.formats.weight_files import load_weights, read_header, save_weights
-from tests.project import files_in
+from nntcli.formats.weight_files import load_weights, read_header, read_preparation, save_weights
+from tests.harness import dense, model_text, nntcli, report, source
+from tests.project import files_in, write_project
 
 FORMAT_SAMPLES = Path(__file__).parent / "formats"
 COUNTERS = Progress(epoch=3, iteration=70)
@@ -124,9 +131,10 @@ def test_the_safetensors_library_reads_ours_and_we_read_its(folder):
     [
         (
             {"conv:bias": np.ones(3, "f4")},
-            r"'conv:bias' is F32 \(3,\), but the model needs floats \(2,\)",
+            r"'conv:bias' has the shape \(3,\), but the model needs \(2,\)",
         ),
-        ({"conv:bias": np.ones(2, "i4")}, "'conv:bias' is I32"),
+        ({"conv:bias": np.ones(2, "i4")}, "'conv:bias' is stored as I32.*F32, F16, BF16"),
+        ({"conv:bias": np.ones(2, "f8")}, "'conv:bias' is stored as F64"),
         ({"conv:bias": np.float32([1, np.inf])}, "NaN or infinity"),
         (
             {"conv:bias": None, "conv1:bias": np.ones(2, "f4")},
@@ -196,3 +204,91 @@ def test_a_draft_has_one_writer_and_one_left_by_a_kill_is_used_up(folder):
         with pytest.raises(InputError, match="another nntcli is writing"), replacing(Path("w")):
             pass
     assert files_in(folder) == {"w": b"new"}
+
+
+def test_saving_needs_neither_permissions_nor_links(folder, monkeypatch):
+    def refuse(*arguments, **options):
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    for call in ("chmod", "fchmod", "link", "symlink", "utime"):
+        monkeypatch.setattr(os, call, refuse)
+    for scale in (1, 2, 3):
+        save_weights(Path("w.bin"), checkpoint("adamw", scale), COUNTERS, keeping=print)
+    for name, scale in {"w.bin": 3, "w.earlier-1.bin": 2, "w.earlier-2.bin": 1}.items():
+        load_weights(Path(name), loaded := checkpoint("adamw", scale=0))
+        assert contents(loaded) == contents(checkpoint("adamw", scale))
+
+
+def test_a_replaced_file_keeps_its_permissions(folder):
+    save_weights(path := Path("w.safetensors"), checkpoint(), COUNTERS)
+    path.chmod(0o600)
+    save_weights(path, checkpoint(), COUNTERS)
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_an_input_is_not_replaced_under_another_spelling(folder):
+    for name in ("model.yaml", "Model.yaml"):
+        Path(name).write_text("two files")
+    check_writable(Path("Model.yaml"), [Path("model.yaml")])
+    Path("MODEL.yaml").hardlink_to("model.yaml")  # one file with both names, as on FAT
+    with pytest.raises(InputError, match="would replace another file"):
+        check_writable(Path("MODEL.yaml"), [Path("model.yaml")])
+
+
+def test_a_header_of_any_length_opens(folder):
+    preparation = Preparation(classes=[f"{number}{'名' * 300}" for number in range(9000)])
+    saved = replace(checkpoint(), preparation=preparation.to_json())
+    save_weights(path := Path("w.safetensors"), saved, COUNTERS)
+    assert path.stat().st_size > 2**24
+    assert read_preparation(path) == preparation
+
+
+def test_an_exported_bin_keeps_its_scaling_beside_it_and_says_so(folder):
+    write_project()
+    nntcli("train", "--set=train_set.scale=0.5")
+    expected = report("infer")["predictions"]
+    assert "w.bin.safetensors: keep the two" in nntcli("export", "--output=w.bin").stderr
+    assert report("infer", "--weights=w.bin")["predictions"] == expected
+    for files in (
+        ("--weights=w.bin.safetensors", "--output=w.bin"),
+        ("--output=v.bin", "--output=v.bin.safetensors"),
+    ):
+        assert "would replace another file" in nntcli("export", *files, status=2).stderr
+
+
+def test_a_replaced_bin_does_not_lend_its_scaling(folder):
+    plain = Checkpoint(checkpoint().weights)
+    scaled = replace(plain, preparation=Preparation(classes=["a", "b"]).to_json())
+    for saved in (scaled, plain):
+        save_weights(Path("w.bin"), saved, Progress(), keeping=print)
+    assert read_preparation(Path("w.bin")) is None
+    assert read_preparation(Path("w.earlier-1.bin")).classes == ["a", "b"]
+
+
+def save_bfloat16(arrays, path):
+    """Returns the float32 values that the file holds."""
+    header, content = {}, b""
+    for name, array in arrays.items():
+        halves = np.float32(array).view("<u2")[..., 1::2].tobytes()
+        span = len(content), len(content) + len(halves)
+        header[name] = {"dtype": "BF16", "shape": array.shape, "data_offsets": span}
+        content += halves
+    text = json.dumps(header).encode()
+    Path(path).write_bytes(struct.pack("<Q", len(text)) + text + content)
+    return {
+        name: (np.float32(array).view("u4") & 0xFFFF0000).view("f4")
+        for name, array in arrays.items()
+    }
+
+
+@pytest.mark.parametrize("options", [[], ["--set=model.model_tensor_type=fp16-fp32"]])
+def test_bfloat16_weights_are_widened(folder, random, options):
+    Path("model.yaml").write_text(model_text([source(5), dense("y", 3)]))
+    arrays = {"y:weight": random.normal(size=(5, 3)), "y:bias": random.normal(size=3)}
+    stored = save_bfloat16(arrays, "model.safetensors")
+    np.save("x.npy", x := np.float32(random.normal(size=(4, 5))))
+    (predicted,) = report("infer", "--input=x.npy", *options)["predictions"]
+    expected = x @ stored["y:weight"] + stored["y:bias"]
+    np.testing.assert_allclose(np.squeeze(predicted), expected, atol=1e-5)
+    with Network("model.yaml", "model.safetensors") as network:
+        np.testing.assert_equal(network.get_weights(), stored)

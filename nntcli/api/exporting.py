@@ -4,12 +4,14 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
+from nntcli.api.merging import LoraMerge
 from nntcli.api.weights import preparation_of, read_weights, saved_weights
 from nntcli.config.load import load_spec
-from nntcli.config.source import YAML_SUFFIXES, Notice
+from nntcli.config.source import MOST_FILE_BYTES, YAML_SUFFIXES, Notice
 from nntcli.config.spec import ModelSpec
 from nntcli.data.preparation import Preparation
 from nntcli.errors import InputError
@@ -19,10 +21,10 @@ from nntcli.formats.description import Description, describe
 from nntcli.formats.earlier import keep_aside
 from nntcli.formats.model_files import ini_text, yaml_text
 from nntcli.formats.transfer import BASE_KEY, checksum_of
-from nntcli.formats.weight_files import save_weights
+from nntcli.formats.weight_files import companion_of, files_of, is_bin, save_weights
 from nntcli.graph.lowering import Mode
-from nntcli.layers.dense import FullyConnected
 from nntcli.training.model import Model
+from nntcli.wording import listed, size_text
 
 if TYPE_CHECKING:
     import onnx
@@ -32,6 +34,7 @@ Lora = Literal["keep", "merge", "only"]
 MODEL_SUFFIXES, WEIGHT_SUFFIXES = (".ini", *YAML_SUFFIXES), (".onnx", ".safetensors", ".bin")
 PORTABLE_KEYS = ("loss", "label_smoothing", "batch_size", "input_layers", "label_layers")
 """Of `model`: those that name no file, and say nothing of one machine."""
+MOST_LISTED = 8
 
 
 def export(
@@ -41,16 +44,23 @@ def export(
     for path in paths:
         _check_format(path, lora)
     weights = saved_weights(model, weights, notice) if needs_weights else None
-    read = [*spec.read_paths, *filter(None, [weights])]
-    for number, path in enumerate(paths):
-        check_writable(path, [*read, *paths[:number]])
+    taken = [*spec.read_paths, *(files_of(weights) if weights else ())]
+    for path in chain.from_iterable(map(files_of, paths)):
+        check_writable(path, taken)
+        taken.append(path)
     checkpoint = read_weights(model, weights)
     preparation = preparation_of(model, weights, notice) if needs_weights else Preparation()
+    if lora == "merge":
+        model, checkpoint = _merged(model, checkpoint, notice)
+    elif lora == "only":
+        checkpoint = _trained_part(model, checkpoint)
     for path in paths:
         if path.suffix.lower() in MODEL_SUFFIXES:
-            _export_model(spec, path, lora, notice)
+            _export_model(model.spec, path, notice)
+        elif path.suffix.lower() == ".onnx":
+            _export_onnx(model, checkpoint, preparation, path, notice)
         else:
-            _export_weights(model, checkpoint, preparation, path, lora, notice)
+            _export_weights(checkpoint, preparation, path, notice)
 
 
 def _check_format(path: Path, lora: Lora) -> None:
@@ -68,12 +78,15 @@ def require_onnx(path: Path) -> None:
         raise InputError(path, "ONNX files need the onnx package, which is optional", hint)
 
 
-def _export_model(spec: ModelSpec, path: Path, lora: Lora, notice: Notice) -> None:
-    description = describe(spec).without_lora() if lora == "merge" else describe(spec)
+def _export_model(spec: ModelSpec, path: Path, notice: Notice) -> None:
+    description = describe(spec)
     if path.suffix.lower() == ".ini":
         text = ini_text(description, path.parent, notice)
     else:
         text = yaml_text(description, path.parent)
+    if len(text) > MOST_FILE_BYTES:
+        cause = f"written out, the model is over the {size_text(MOST_FILE_BYTES)} that nntcli reads"
+        raise InputError(path, cause, "Keep its own file, or give its layers shorter names.")
     _write(path, text.encode(errors="surrogateescape"), notice)
 
 
@@ -84,34 +97,31 @@ def _write(path: Path, content: bytes, notice: Notice) -> None:
             keep_aside(path, notice)
 
 
-def _export_weights(
-    model: Model,
-    weights: Checkpoint,
-    preparation: Preparation,
-    path: Path,
-    lora: Lora,
-    notice: Notice,
+def _export_onnx(
+    model: Model, weights: Checkpoint, preparation: Preparation, path: Path, notice: Notice
 ) -> None:
     """ONNX has the layers too, and never has adapters."""
-    is_onnx, arrays = path.suffix.lower() == ".onnx", weights.weights
-    notes: dict[str, str] = {}
-    if lora == "only":
-        arrays = {name: arrays[name] for name in _changed_by_training(model)}
-        notes[BASE_KEY] = checksum_of(weights, weights.weights.keys() - arrays)
-    elif lora == "merge" or is_onnx:
-        arrays = _merged(model, arrays)
-    if is_onnx:
-        graph = onnx_model(portable_text(model.spec), arrays, preparation, path)
-        _write(path, graph.SerializeToString(), notice)
-    else:
-        text = preparation.to_json()
-        checkpoint = replace(weights, weights=arrays, preparation=text, notes=notes)
-        save_weights(path, checkpoint, Progress(), keeping=notice)
+    merge = LoraMerge(model)
+    text, arrays = portable_text(merge.model.spec), merge.weights(weights.weights).weights
+    _write(path, onnx_model(text, arrays, preparation, path).SerializeToString(), notice)
+
+
+def _export_weights(
+    weights: Checkpoint, preparation: Preparation, path: Path, notice: Notice
+) -> None:
+    checkpoint = replace(weights, preparation=preparation.to_json())
+    save_weights(path, checkpoint, Progress(), keeping=notice)
+    if is_bin(path) and checkpoint.preparation:
+        notice(
+            "A .bin has no room for scaling, class names or columns, so they are in "
+            f"{companion_of(path)}: keep the two files together. NNTrainer reads only {path}, "
+            "so give it data that is already encoded and scaled as that file records."
+        )
 
 
 def portable_text(spec: ModelSpec) -> str:
-    """The layers without adapters, and what is needed to train them further."""
-    special, layers = describe(spec).without_lora()
+    """The layers, and what is needed to train them further."""
+    special, layers = describe(spec)
     kept = {key: value for key, value in special["model"].items() if key in PORTABLE_KEYS}
     return yaml_text(Description({"model": kept}, layers), Path())
 
@@ -132,22 +142,24 @@ def onnx_model(
     return to_onnx(model.graph, weights, preparation.affines(model.ports), notes)
 
 
-def _merged(model: Model, arrays: Arrays) -> Arrays:
-    merged = dict(arrays)
-    for node in model.graph.nodes.values():
-        if isinstance(layer := node.layer, FullyConnected) and layer.lora_rank:
-            base, low, high = (node.weights[name].name for name in ("weight", "loraA", "loraB"))
-            if low in merged:  # layers may share them
-                change = merged.pop(low).astype("f4") @ merged.pop(high).astype("f4")
-                merged[base] = (arrays[base] + layer.lora_scale * change).astype(arrays[base].dtype)
-    return merged
+def _merged(model: Model, weights: Checkpoint, notice: Notice) -> tuple[Model, Checkpoint]:
+    merge = LoraMerge(model)
+    if merge.unshared:
+        notice(
+            f"The layers {listed(merge.unshared, MOST_LISTED)} adapt a shared weight differently, "
+            "so merging gives them separate copies. The merged weights fit only the merged model: "
+            "export it with --lora merge --output merged.yaml."
+        )
+    return merge.model, merge.weights(weights.weights)
 
 
-def _changed_by_training(model: Model) -> Sequence[str]:
+def _trained_part(model: Model, weights: Checkpoint) -> Checkpoint:
     """The adapters, and all of the layers that have none and are not frozen."""
-    return [
-        weight.name
+    arrays = {
+        weight.name: weights.weights[weight.name]
         for node in model.graph.nodes.values()
         for weight in node.weights.values()
         if weight.is_trained or (node.keys.trainable and "loraA" not in node.weights)
-    ]
+    }
+    notes = {BASE_KEY: checksum_of(weights, weights.weights.keys() - arrays)}
+    return replace(weights, weights=arrays, notes=notes)

@@ -21,7 +21,7 @@ def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
     target = Path(os.path.realpath(path))  # resolve() would raise for a loop of links
     if target.is_symlink():
         raise InputError(path, "this link leads back to itself", "Remove it.")
-    if str(target) in map(os.path.realpath, inputs):
+    if any(_is_same_name(target, Path(os.path.realpath(other))) for other in inputs):
         raise InputError(
             path, "writing it would replace another file of this command", "Choose another."
         )
@@ -37,6 +37,15 @@ def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
         raise InputError(path, "the file is read-only", "Choose another, or allow writing it.")
 
 
+def _is_same_name(first: Path, second: Path) -> bool:
+    """On a file system that ignores letter case, as FAT does, a name has several spellings."""
+    if first == second:
+        return True
+    if str(first).casefold() != str(second).casefold():
+        return False
+    return first.exists() and second.exists() and first.samefile(second)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """The draft's name is always the same, so what a killed process leaves is used up later."""
@@ -44,7 +53,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     try:
         with hidden_beside(path, "part") as (draft, file):
             file.truncate()
-            if target.exists():
+            with suppress(OSError):  # there is no old file, or FAT has no permissions to keep
                 draft.chmod(target.stat().st_mode)
             yield file
             file.flush()

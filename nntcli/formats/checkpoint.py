@@ -17,6 +17,9 @@ Write = Callable[[Any], object]
 
 CHUNK_VALUES = 2**16
 
+BFLOAT16 = np.dtype("<u2")
+"""NumPy has no such type, so it is read as integers: the upper halves of float32 values."""
+
 
 class Progress(NamedTuple):
     """How far a run has come. A .bin has room for the first two."""
@@ -108,11 +111,18 @@ def _read_array(file: IO[bytes], name: str, array: Array, dtype: np.dtype[Any]) 
         content = file.read(dtype.itemsize * piece.size)
         if is_whole := len(content) == dtype.itemsize * piece.size:
             with np.errstate(over="ignore"):
-                piece[...] = np.frombuffer(content, dtype).reshape(piece.shape)
+                piece[...] = _decoded(content, dtype).reshape(piece.shape)
         if not (is_whole and np.isfinite(piece).all()):
             raise InputError(
                 file.name, f"'{name}' is cut short, or holds NaN or infinity as {piece.dtype}"
             )
+
+
+def _decoded(content: bytes, dtype: np.dtype[Any]) -> Array:
+    values = np.frombuffer(content, dtype)
+    if dtype == BFLOAT16:
+        return (values.astype(np.uint32) << 16).view(np.float32)
+    return values
 
 
 def pieces_of(array: NDArray[Any], most: int = CHUNK_VALUES) -> Iterator[NDArray[Any]]:

@@ -10,13 +10,16 @@ from typing import IO, Any
 import numpy as np
 
 from nntcli.errors import InputError
-from nntcli.formats.checkpoint import Array, Arrays, Checkpoint, Contents, Place, Progress
+from nntcli.formats.checkpoint import BFLOAT16, Array, Arrays, Checkpoint, Contents, Place, Progress
 from nntcli.wording import listed, nearest
 
 FORMAT_VERSION = 2
 STATE_PREFIX = "optimizer:"
-MOST_HEADER_BYTES = 2**24
-DTYPES: dict[str, np.dtype[Any]] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2")}
+DTYPES: dict[str, np.dtype[Any]] = {
+    "F32": np.dtype("<f4"),
+    "F16": np.dtype("<f2"),
+    "BF16": BFLOAT16,
+}
 
 
 def write_safetensors(
@@ -64,7 +67,12 @@ class SafetensorsReader:
     def _parse_header(self) -> None:
         length = int.from_bytes(self._file.read(8), "little")
         size = os.fstat(self._file.fileno()).st_size
-        header = json.loads(self._file.read(length) if length <= MOST_HEADER_BYTES else "")
+        # Class names can make a header of any length. Checking its start keeps a large file of
+        # another format from being read into memory.
+        start = os.pread(self._file.fileno(), 64, 8).lstrip()
+        if 8 + length > size or not start.startswith(b"{"):
+            raise ValueError
+        header = json.loads(self._file.read(length))
         self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
         if not all(isinstance(value, str) for value in self.metadata.values()):
             raise TypeError
@@ -105,10 +113,16 @@ class SafetensorsReader:
 
     def _place(self, name: str, array: Array) -> Place:
         (code, shape), span = self._types[name], self._spans[name]
-        size = array.size * DTYPES[code].itemsize if code in DTYPES else None
-        if (shape, len(span)) != (array.shape, size):
-            cause = f"'{name}' is {code} {shape}, but the model needs floats {array.shape}"
+        if code not in DTYPES:
+            cause = f"'{name}' is stored as {code}, a type that nntcli does not read"
+            hint = f"Save the weights as one of {', '.join(DTYPES)}."
+            raise InputError(self._file.name, cause, hint)
+        if shape != array.shape:
+            cause = f"'{name}' has the shape {shape}, but the model needs {array.shape}"
             raise InputError(self._file.name, cause, _misfit_hint(name))
+        if len(span) != array.size * DTYPES[code].itemsize:
+            cause = f"it is damaged: '{name}' has {len(span):,} bytes for {code} {shape}"
+            raise InputError(self._file.name, cause, "Copy the file again.")
         return Place(span.start, DTYPES[code])
 
 

@@ -3,7 +3,7 @@
 What a .bin cannot hold goes in a companion: a whole native checkpoint, marked as that .bin's.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -33,9 +33,15 @@ class Header(NamedTuple):
     is_ahead: bool = False  # of its .bin: the run was killed between writing the two
 
 
-def check_target(path: Path, inputs: Iterable[Path]) -> None:
+def check_target(path: Path, inputs: Collection[Path]) -> None:
     is_bin(path)
-    check_writable(path, inputs)
+    for file in files_of(path):
+        check_writable(file, inputs)
+
+
+def files_of(path: Path) -> list[Path]:
+    """All that saving under this name may replace."""
+    return [path, companion_of(path)] if path.suffix.lower() == ".bin" else [path]
 
 
 def is_bin(path: Path) -> bool:
@@ -61,12 +67,15 @@ def save_weights(
             write_safetensors(file, checkpoint, progress)
         file.flush()
         if keeping and path.exists():
-            keep_aside(path, keeping, _companion)
+            keep_aside(path, keeping, companion_of)
         if is_bin(path) and not holds_everything(checkpoint, progress):
             # It is marked as the old .bin's too, in case the run stops before that is replaced.
             marks = f"{checksum:08x} {_checksum(path) if path.exists() and not keeping else ''}"
-            with replacing(_companion(path)) as companion:
+            with replacing(companion_of(path)) as companion:
                 write_safetensors(companion, checkpoint, progress, beside=marks.strip())
+        elif is_bin(path) and keeping and path.exists():
+            # It has been kept aside. Left here, it would lend its scaling to equal weights.
+            companion_of(path).unlink(missing_ok=True)
 
 
 def load_weights(path: Path, checkpoint: Checkpoint) -> Loaded:
@@ -103,14 +112,14 @@ def _native_reader(path: Path, files: ExitStack) -> SafetensorsReader | None:
     """Of the file itself, or of its companion."""
     if not is_bin(path):
         return SafetensorsReader(files.enter_context(open_file(path)))
-    if not _companion(path).exists():
+    if not companion_of(path).exists():
         return None
-    reader = SafetensorsReader(files.enter_context(open_file(_companion(path))))
+    reader = SafetensorsReader(files.enter_context(open_file(companion_of(path))))
     # NNTrainer may have trained the .bin further since.
     return reader if _checksum(path) in str(reader.metadata.get("beside")).split() else None
 
 
-def _companion(path: Path) -> Path:
+def companion_of(path: Path) -> Path:
     return path.with_name(f"{path.name}.safetensors")
 
 
