@@ -1,3 +1,7 @@
+import gc
+import os
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -11,6 +15,7 @@ from tests.harness import ROOT, dense, model_text, report, source
 
 LAYERS = [source(4), dense("hidden", 9, activation="tanh"), dense("out", 3, activation="softmax")]
 DATA = {"path": "data.npz", "scale": 0.1, "mean": 1}
+SWAPPING = {"model.fsu": True, "hidden.unit": 4000}
 
 
 @pytest.fixture
@@ -187,3 +192,109 @@ def test_several_inputs_and_outputs_and_names(folder):
         assert network.classes[network.predict(gentoo).argmax()] == "Gentoo"
         network.fit(gentoo * 8, [2] * 8, epochs=1)
         assert network.classes[network.predict(gentoo).argmax()] == "Gentoo"
+
+
+def test_a_dropped_network_frees_its_threads_and_files(samples):
+    def resources():
+        return threading.active_count(), len(os.listdir("/proc/self/fd"))  # noqa: PTH208
+
+    gc.collect()
+    before = resources()
+    network = nntcli.Network("model.yaml", settings=SWAPPING, threads=3)
+    network.predict(samples[0])
+    assert resources()[0] == before[0] + 3  # two more for the kernels, and the prefetcher
+    del network
+    assert resources() == before
+
+
+FORKING = f"""
+import os, sys
+import numpy as np
+import nntcli
+
+data = np.load("data.npz")
+x, y = data["x"], data["y"]
+network = nntcli.Network("model.yaml", settings={SWAPPING}, threads=2)
+weights, expected = network.get_weights(), network.predict(x)
+"""
+FORKS = {
+    "the child trains, closes and exits": """
+if not os.fork():
+    assert (network.predict(x) == expected).all()
+    network.fit(x, y)
+    assert (network.predict(x) != expected).any()
+    network.close()
+    sys.exit()
+assert os.wait()[1] == 0
+np.testing.assert_equal(network.get_weights(), weights)
+assert (network.predict(x) == expected).all()
+""",
+    "the parent trains and closes while the child lives": """
+reader, writer = os.pipe()
+if not os.fork():
+    os.close(writer)
+    os.read(reader, 1)
+    np.testing.assert_equal(network.get_weights(), weights)
+    assert (network.predict(x) == expected).all()
+    os._exit(0)
+network.fit(x, y)
+network.close()
+os.close(writer)
+assert os.wait()[1] == 0
+""",
+    "a child exits in the middle of training": """
+def batches():
+    if not os.fork():
+        sys.exit()
+    assert os.wait()[1] == 0
+    return [(x, y)]
+
+assert len(network.fit(batches)) == 3
+""",
+    "a pool of workers": """
+import multiprocessing
+
+def work(bias):
+    network.set_weights({"out:weight": 0 * weights["out:weight"], "out:bias": 9 * np.eye(3)[bias]})
+    return network.predict(x[:1]).argmax()
+
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    assert pool.map(work, [0, 1, 2] * 4) == [0, 1, 2] * 4
+np.testing.assert_equal(network.get_weights(), weights)
+""",
+}
+
+
+@pytest.mark.parametrize("script", FORKS.values(), ids=FORKS)
+def test_forked_processes_have_networks_of_their_own(samples, folder, script):
+    (scratch := folder / "scratch").mkdir()
+    environment = os.environ | {"TMPDIR": str(scratch)}
+    command = [sys.executable, "-c", FORKING + script]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert not list(scratch.iterdir())
+
+
+def test_an_index_that_float32_would_round_is_refused(folder):
+    last = 2**24 - 1
+    table = {"name": "table", "type": "embedding", "in_dim": last + 9, "out_dim": 1}
+    Path("model.yaml").write_text(model_text([source(1), table]))
+    with nntcli.Network("model.yaml") as network:
+        rows = network.get_weights()["table:Embedding"]
+        assert network.predict([[0], [last]]).ravel().tolist() == rows[[0, last], 0].tolist()
+        for index in (last + 1, last + 2):
+            with pytest.raises(nntcli.InputError, match=f"sample 1: .* from 0 to {last}"):
+                network.predict([[0], [index]])
+
+
+def test_an_index_that_float16_has_rounded_is_refused(folder):
+    layers = [
+        source(1),
+        dense("half", 1, weight_initializer="ones", trainable=False),
+        {"type": "embedding", "in_dim": 4000, "out_dim": 1},
+    ]
+    Path("model.yaml").write_text(model_text(layers, model={"model_tensor_type": "fp16-fp16"}))
+    with nntcli.Network("model.yaml") as network:
+        network.predict([[2047]])
+        with pytest.raises(nntcli.InputError, match="from 0 to 2047"):
+            network.predict([[2049]])

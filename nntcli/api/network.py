@@ -1,17 +1,18 @@
 """A model and its weights, for Python programs."""
 
+import os
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from os import PathLike
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
 from nntcli.api.exporting import Lora, export
 from nntcli.api.predictor import Predictor
+from nntcli.api.private_weights import PrivateWeights
 from nntcli.api.records import Batches, Samples, as_array, with_records, write_records
 from nntcli.api.report import plan_report
 from nntcli.api.runs import evaluate, load_model, start_training
@@ -22,8 +23,8 @@ from nntcli.data.dataset import open_dataset
 from nntcli.data.listener import Listener
 from nntcli.data.preparation import Preparation
 from nntcli.errors import InputError
-from nntcli.formats.checkpoint import Array, Checkpoint, Progress
-from nntcli.formats.weight_files import read_preparation, save_weights
+from nntcli.formats.checkpoint import Array, Checkpoint
+from nntcli.formats.weight_files import read_preparation
 from nntcli.graph.lowering import Mode
 from nntcli.runtime.engine import Engine
 from nntcli.training.epoch_log import Epoch
@@ -35,13 +36,14 @@ from nntcli.training.scoring import Score
 from nntcli.training.start import inherited_preparation, set_first_weights, start_of
 from nntcli.wording import nearest
 
-FileName = str | PathLike[str]
+FileName = str | os.PathLike[str]
 
 
 class Network:
-    """Use it from one thread at a time, and `close` it or use it in a `with` block.
+    """Use it from one thread at a time. `close` frees its threads and files, as dropping it does.
 
     Between calls its weights wait in a private file, so each call has the whole memory budget.
+    A forked child gets a network of its own, with the weights as they were at the fork.
     """
 
     def __init__(
@@ -58,7 +60,9 @@ class Network:
         self._path, self._settings = Path(path).absolute(), dict(settings or {})
         self._seed, self._threads, self._listener = seed, threads, Listener(notice)
         self._predictor: Predictor | None = None
-        self._running, self._scratch = ExitStack(), TemporaryDirectory(prefix="nntcli-")
+        self._predictor_process = os.getpid()
+        self._running, self._weights = ExitStack(), PrivateWeights()
+        weakref.finalize(self, self._running.close)
         self._model = model = self._load(Mode.INFER)
         start = start_of(model, Path(weights) if weights else None)
         with Engine(model.threads, notice) as engine:
@@ -68,13 +72,13 @@ class Network:
                 saved = read_preparation(start.path)
             else:
                 saved = inherited_preparation(model, start)
-            self._store(first.checkpoint(with_state=False), saved)
+            self._store(first.checkpoint(with_state=False), saved or Preparation())
         self._settings |= {"model.fresh": "", "model.pretrained": ""}
 
     @property
     def classes(self) -> list[str]:
         """Their names, if training knew any."""
-        return (read_preparation(self._weights) or Preparation()).classes
+        return list(self._preparation.classes)
 
     def plan(self, mode: str | None = None) -> dict[str, Any]:
         """The figures of `plan --show-memory --json`, for "train" or "infer"."""
@@ -102,9 +106,10 @@ class Network:
             "train_set": given() if callable(given) else given,
             "valid_set": None if validation is None else [validation],
         }
-        model, history = self._load_with(Mode.TRAIN, data, epochs), []
-        options = TrainOptions(self._seed, weights=self._weights)
-        with ExitStack() as stack:
+        history = []
+        with self._weights.named_copy() as weights, ExitStack() as stack:
+            model = self._load_with(Mode.TRAIN, data, weights.parent, epochs)
+            options = TrainOptions(self._seed, weights=weights)
             run = start_training(model, options, self._listener, stack, should_stop)
             for epoch in run.trainer.epochs():
                 history.append(epoch)
@@ -119,28 +124,29 @@ class Network:
     def evaluate(self, x: Samples | None = None, y: Samples | None = None) -> Score:
         """On x and y, or else as `eval` does."""
         self._stop_predicting()
-        model = self._load_with(Mode.EVALUATE, {"test_set": None if x is None else [(x, y)]})
-        scores = evaluate(model, self._weights, self._seed, self._listener).scores
+        data = {"test_set": None if x is None else [(x, y)]}
+        with self._weights.named_copy() as weights:
+            model = self._load_with(Mode.EVALUATE, data, weights.parent)
+            scores = evaluate(model, weights, self._seed, self._listener).scores
         return next(iter(scores.values()))
 
     def predict(self, *inputs: ArrayLike) -> Any:
         """An array N:C:H:W, or a list of them if the model has several outputs."""
-        if not self._predictor:
-            engine = self._running.enter_context(Engine(self._model.threads, self._listener.notice))
-            preparation = preparation_of(self._model, self._weights, self._listener.notice)
-            self._predictor = Predictor(self._model, engine, self._weights, preparation)
+        # An inherited predictor has lost its threads, and would write to the parent's swap file.
+        if not self._predictor or self._predictor_process != os.getpid():
+            self._stop_predicting()
+            self._predictor, self._predictor_process = self._new_predictor(), os.getpid()
         outputs = self._predictor.predict([*map(as_array, inputs)])
         return outputs[0] if len(outputs) == 1 else outputs
 
     def get_weights(self) -> dict[str, Array]:
         """Copies, named and shaped as in a safetensors file."""
-        weights = read_weights(self._model, self._weights).weights
-        return {name: array.copy() for name, array in weights.items()}
+        return {name: array.copy() for name, array in self._read().weights.items()}
 
     def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
         """Some or all of them."""
         self._stop_predicting()
-        checkpoint = read_weights(self._model, self._weights)
+        checkpoint = self._read()
         for name, values in weights.items():
             if (array := checkpoint.weights.get(name)) is None:
                 raise InputError(
@@ -149,15 +155,16 @@ class Network:
             if (shape := as_array(values).shape) != array.shape:
                 raise InputError("", f"'{name}' has the shape {array.shape}, not {shape}")
             array[...] = values
-        self._store(checkpoint, read_preparation(self._weights))
+        self._store(checkpoint, self._preparation)
 
     def export(self, path: FileName, lora: Lora = "keep") -> None:
         """As the command does, so this also saves the weights."""
-        export(self._model, self._weights, [Path(path)], lora, self._listener.notice)
+        with self._weights.named_copy() as weights:
+            export(self._model, weights, [Path(path)], lora, self._listener.notice)
 
     def close(self) -> None:
         self._stop_predicting()
-        self._scratch.cleanup()
+        self._weights.close()
 
     def __enter__(self) -> Self:
         return self
@@ -165,31 +172,37 @@ class Network:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    @property
-    def _weights(self) -> Path:
-        if not (folder := Path(self._scratch.name)).exists():
-            raise InputError("", "this network has been closed")
-        return folder / "weights.safetensors"
-
     def _load(self, mode: str | None, more: Mapping[str, object] | None = None) -> Model:
         settings = {**self._settings, **(more or {})}
         overrides = [parse_override(f"{key}={value}", key) for key, value in settings.items()]
         return load_model(self._path, overrides, mode, self._threads, self._listener.notice)
 
-    def _load_with(self, mode: Mode, data: Mapping[str, Any], epochs: int | None = None) -> Model:
-        """With those batches as its sets, where any are given."""
+    def _load_with(
+        self, mode: Mode, data: Mapping[str, Any], folder: Path, epochs: int | None = None
+    ) -> Model:
+        """With those batches as its sets, where any are given. They are written to `folder`."""
         model = self._load(mode, {"model.epochs": epochs} if epochs is not None else None)
         if not (given := {name: batches for name, batches in data.items() if batches is not None}):
             return model
-        paths = {name: self._weights.with_name(f"{name}.dat") for name in given}
+        paths = {name: folder / f"{name}.dat" for name in given}
         for name, path in paths.items():
             write_records(path, given[name], model.ports)
         model.spec = with_records(model.spec, paths)
         return model
 
-    def _store(self, checkpoint: Checkpoint, preparation: Preparation | None) -> None:
-        text = preparation.to_json() if preparation else ""
-        save_weights(self._weights, replace(checkpoint, preparation=text), Progress())
+    def _read(self) -> Checkpoint:
+        with self._weights.named_copy() as weights:
+            return read_weights(self._model, weights)
+
+    def _store(self, checkpoint: Checkpoint, preparation: Preparation) -> None:
+        self._weights.store(replace(checkpoint, preparation=preparation.to_json()))
+        self._preparation = preparation
+
+    def _new_predictor(self) -> Predictor:
+        model, notice = self._model, self._listener.notice
+        with self._weights.named_copy() as weights:
+            engine = self._running.enter_context(Engine(model.threads, notice))
+            return Predictor(model, engine, weights, preparation_of(model, weights, notice))
 
     def _stop_predicting(self) -> None:
         self._predictor = None

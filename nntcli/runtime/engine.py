@@ -90,5 +90,7 @@ class Engine:
             arguments = self.arguments("dismiss")
             self.kernels["dismiss"].enter(arguments.address, 0, None)
         while self._followers:
-            self._followers.pop().join()
+            follower = self._followers.pop()
+            if follower is not threading.current_thread():  # as the garbage collector's may be
+                follower.join()
         self.resources.close()

@@ -20,13 +20,18 @@ def prefetcher() -> Iterator[int]:
     """Yields a pipe that takes requests: a place in a file, and a size."""
     reader, writer = os.pipe()
     os.set_blocking(writer, False)  # if the disk falls far behind, requests are dropped
-    thread = threading.Thread(target=_serve, args=(reader,), daemon=True)
+    ending = threading.Event()
+    thread = threading.Thread(target=_serve, args=(reader, ending), daemon=True)
     thread.start()
     try:
         yield writer
     finally:
+        # An empty request wakes the thread. Closing the pipe would not, if a fork has it too.
+        ending.set()
+        request(writer, 0, [0], 0)
+        if thread is not threading.current_thread():  # the garbage collector runs on any thread
+            thread.join()
         os.close(writer)
-        thread.join()
         os.close(reader)
 
 
@@ -36,9 +41,9 @@ def request(pipe: int, descriptor: int, starts: Iterable[int], size: int) -> Non
         os.write(pipe, b"".join(REQUEST.pack(descriptor * FILE_SPAN + at, size) for at in starts))
 
 
-def _serve(pipe: int) -> None:
-    while requests := os.read(pipe, 256 * REQUEST.size):
-        for place, size in REQUEST.iter_unpack(requests):
+def _serve(pipe: int, ending: threading.Event) -> None:
+    while not ending.is_set():
+        for place, size in REQUEST.iter_unpack(os.read(pipe, 256 * REQUEST.size)):
             descriptor, start = divmod(place, FILE_SPAN)
             with suppress(OSError):  # it is only advice
                 for done in range(0, size, ADVICE_BYTES):
