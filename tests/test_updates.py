@@ -230,3 +230,51 @@ def test_half_precision_shrinks_the_arena_but_not_indices():
     ]
     nodes = build(model_text(layers, model={"model_tensor_type": "fp16-fp16"})).graph.nodes
     assert [node.dtype for node in nodes.values()] == ["float32", "float32", "float16"]
+
+
+ADAMW = {"type": "adamw", "learning_rate": 0.1, "weight_decay": 0.5}
+
+
+def decay_in_one_step(runner):
+    """For each weight, the decoupled decay that it got. All gradients are zero."""
+    before = runner.weights
+    runner.labels[0][...] = runner.step(Mode.INFER)[1][0]
+    runner.step()
+    return {
+        name: float(np.mean(1 - runner.weights[name] / before[name])) / ADAMW["learning_rate"]
+        for name in before
+    }
+
+
+@pytest.mark.parametrize("model", [{}, {"clip_grad_by_norm": 1}], ids=["fused", "deferred"])
+def test_a_layers_own_decay_replaces_adamws(engine, model):
+    layers = [
+        source("2:3:3"),
+        {"name": "conv", "type": "conv2d", "filters": 2, "kernel_size": 2, "weight_decay": 0},
+        {"name": "norm", "type": "layer_normalization", "axis": 3, "weight_decay": 0.2},
+        dense("a", 4, weight_decay=0.7, bias_decay=0),
+        dense("b", 3),
+    ]
+    text = model_text(layers, model={"loss": "mse", **model}, optimizer=ADAMW)
+    expected = {
+        **{"conv:filter": 0, "conv:bias": 0.5, "norm:gamma": 0.2, "norm:beta": 0.5},
+        **{"a:weight": 0.7, "a:bias": 0, "b:weight": 0.5, "b:bias": 0.5},
+    }
+    assert decay_in_one_step(Runner(build(text), engine, 3)) == pytest.approx(expected, abs=1e-5)
+
+
+def test_an_ini_adds_a_layers_decay_to_the_gradient_as_nntrainer_does(engine):
+    text = """
+        [model]
+        loss = mse
+        [optimizer]
+        type = adamw | learning_rate = 0.1 | weight_decay = 0.5
+        [a]
+        type = fully_connected | input_shape = 4 | unit = 3 | weight_decay = 0.7 | bias_decay = 0
+    """
+    runner = Runner(build(text, suffix=".ini"), engine, 3)
+    weight = runner.weights["a:weight"]
+    assert decay_in_one_step(runner)["a:bias"] == pytest.approx(0.5, abs=1e-5)
+    # Adam's first step has the size of the learning rate, whatever the gradient's.
+    expected = 0.95 * weight - 0.1 * np.sign(weight)
+    np.testing.assert_allclose(runner.weights["a:weight"], expected, atol=1e-4)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Literal
 
 from nntcli.config.keys import Keys, choose
 from nntcli.config.overrides import inherit
@@ -26,6 +27,8 @@ class Adam(Keys):
 class AdamW(Adam):
     epsilon: Positive = 1e-8
     weight_decay: NonNegative = 0.0
+    layer_decay: Literal["replace", "add"] = "replace"
+    """A layer's own decay replaces `weight_decay`, or as in NNTrainer is added to the gradient."""
 
 
 class Constant(Keys):

@@ -20,8 +20,8 @@ class Normalization(Layer):
     epsilon: Positive = 0.001
     gamma_initializer: Initializer = "ones"
     beta_initializer: Initializer = "zeros"
-    weight_decay: NonNegative = 0.0
-    bias_decay: NonNegative = 0.0
+    weight_decay: NonNegative | None = None
+    bias_decay: NonNegative | None = None
 
     def request_affine(
         self, init: InitLayerContext, shape: Sequence[int], dtype: str | None = None

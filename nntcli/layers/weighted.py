@@ -14,15 +14,16 @@ class WeightedLayer(Layer):
     """Matrices and filters take the `weight_` keys, and biases the `bias_` keys.
 
     `l2norm` adds constant / 2 * |weight|^2 to the loss. A decay adds decay * weight to the
-    gradient, after clipping, and nothing to the loss.
+    gradient, after clipping, and nothing to the loss. With the optimizer `adamw` it instead takes
+    the place of that optimizer's `weight_decay`, even if it is 0; see `layer_decay` there.
     """
 
     weight_initializer: Initializer = "xavier_uniform"
     bias_initializer: Initializer = "zeros"
     weight_regularizer: Literal["none", "l2norm"] = "none"
     weight_regularizer_constant: NonNegative | None = None
-    weight_decay: NonNegative = 0.0
-    bias_decay: NonNegative = 0.0
+    weight_decay: NonNegative | None = None
+    bias_decay: NonNegative | None = None
     disable_bias: Flag = False
 
     def request_weight(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from math import sqrt
+from typing import NamedTuple
 
 from nntcli.config.optimizers import AdamW, OptimizerKeys, ScheduleKeys, Sgd, name_of
 from nntcli.layers.weight import Weight
@@ -12,15 +13,25 @@ from nntcli.ops.update import ApplyGradient, Coefficients
 from nntcli.training.schedules import learning_rate
 
 
+class Decay(NamedTuple):
+    coupled: float  # the gradient gains this times the weight
+    decoupled: float  # AdamW's: the weight loses this times the learning rate times itself
+
+
 class Optimizer:
+    """Weights with the same decoupled decay form a group, which has one row of `coefficients`."""
+
     def __init__(
         self, keys: OptimizerKeys, schedule: ScheduleKeys, weights: Iterable[Weight]
     ) -> None:
         self._keys, self._schedule = keys, schedule
         self.name = name_of(keys)
-        self.coefficients = new_tensor("coefficients", (len(Coefficients._fields),), Role.CONTROL)
         names = ("m", "v") if not isinstance(keys, Sgd) else ("velocity",) if keys.momentum else ()
         trained = [weight for weight in weights if weight.is_trained]
+        self._decays = {weight.name: _decay(keys, weight.decay) for weight in trained}
+        self._groups = sorted({decay.decoupled for decay in self._decays.values()}) or [0.0]
+        shape = (len(self._groups), len(Coefficients._fields))
+        self.coefficients = new_tensor("coefficients", shape, Role.CONTROL)
         self._moments = {
             weight.name: [_state(weight, name) for name in names] for weight in trained
         }
@@ -38,15 +49,21 @@ class Optimizer:
         return [assign(master, weight) for weight, master in self.masters.items()]
 
     def apply_gradient(self, weight: Weight, gradient: View, factor: View | None) -> Iterable[Op]:
-        master, decay = self.masters.get(weight.view), weight.regularizer + (weight.decay or 0)
+        master, decay = self.masters.get(weight.view), self._decays[weight.name]
+        group = self._groups.index(decay.decoupled)
+        coefficients = self.coefficients.slice(0, range(group, group + 1))
+        coupled = weight.regularizer + decay.coupled
         first, second, *_ = *self._moments[weight.name], None, None
         yield ApplyGradient(
-            master or weight.view, gradient, self.coefficients, decay, first, second, factor
+            master or weight.view, gradient, coefficients, coupled, first, second, factor
         )
         if master:
             yield assign(weight.view, master)
 
-    def coefficients_at(self, iteration: int) -> Coefficients:
+    def coefficients_at(self, iteration: int) -> list[Coefficients]:
+        return [self._coefficients(iteration, decay) for decay in self._groups]
+
+    def _coefficients(self, iteration: int, decoupled_decay: float) -> Coefficients:
         keys, rate = self._keys, learning_rate(self._schedule, iteration)
         if isinstance(keys, Sgd):
             return Coefficients(rate, first_keep=keys.momentum, first_gain=1.0)
@@ -54,7 +71,7 @@ class Optimizer:
         second_bias = sqrt(1 - keys.beta2 ** (iteration + 1))
         return Coefficients(
             rate=rate * second_bias / first_bias,
-            shrink=rate * keys.weight_decay if isinstance(keys, AdamW) else 0.0,
+            shrink=rate * decoupled_decay,
             first_keep=keys.beta1,
             first_gain=1 - keys.beta1,
             second_keep=keys.beta2,
@@ -62,6 +79,15 @@ class Optimizer:
             # PyTorch corrects the second moment before it adds epsilon, and TensorFlow after.
             epsilon=keys.epsilon * second_bias if keys.torch_ref else keys.epsilon,
         )
+
+
+def _decay(keys: OptimizerKeys, stated: float | None) -> Decay:
+    """Of a weight whose layer has `stated` a decay for it, or none."""
+    if not isinstance(keys, AdamW):
+        return Decay(coupled=stated or 0.0, decoupled=0.0)
+    if stated is not None and keys.layer_decay == "replace":
+        return Decay(coupled=0.0, decoupled=stated)
+    return Decay(coupled=stated or 0.0, decoupled=keys.weight_decay)
 
 
 def _state(weight: Weight, name: str) -> View:
