@@ -21,6 +21,17 @@ class InputError(NntcliError):
     exit_status = 2
 
 
+class InputErrors(InputError):
+    """Several mistakes, with a line for each. `where`, `cause` and `hint` are the first one's."""
+
+    def __init__(self, errors: list[InputError]) -> None:
+        super().__init__(errors[0].where, errors[0].cause, errors[0].hint)
+        self.errors, self.args = errors, (errors,)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.errors))
+
+
 class RunError(NntcliError):
     """The input was accepted, but the run failed."""
 

@@ -135,7 +135,7 @@ MORE_PROPOSALS = [
         [1],
     ),
     (_with("fully_connected", unit=[5], lora_rank=[2], lora_alpha=[3]), [1]),
-    (_with("fully_connected", unit=[5], shared_from=["twin"], trainable=[True]), [1]),
+    (_with("fully_connected", unit=[5], weight_prefix=["twin"], trainable=[True]), [1]),
     (_with("fully_connected", unit=[5], distribute=[True]), [1]),
     (_with("positional_encoding", max_timestep=[99]), [1]),
     (_with("attention", causal_mask=[True, False], scaled_dot_product=[True, False]), [2, 3]),

@@ -5,11 +5,12 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from nntcli.config.blocks import BlockKeys, feed, instantiate
+from nntcli.config.blocks import BlockKeys, check_sharing, feed, instantiate
 from nntcli.config.keys import Keys
-from nntcli.config.source import Document, Entry, Notice, Section
-from nntcli.config.unsupported import refuse_unsupported
-from nntcli.config.values import File, Flag
+from nntcli.config.mistakes import MOST_MISTAKES, Mistakes
+from nntcli.config.source import Document, Entry, Notice, Origin, Section, plain_name
+from nntcli.config.values import NAME, File, Flag
+from nntcli.errors import InputError
 from nntcli.wording import nearest
 
 MOST_LAYERS = 10_000
@@ -38,12 +39,20 @@ class BackboneKeys(Keys):
 class Splicer:
     """Puts each backbone's layers in its place, numbering names that clash as NNTrainer does."""
 
-    def __init__(self, top: Path, read: Callable[[Path], Document], notice: Notice) -> None:
-        self._chain, self._read, self._notice = [top], read, notice
+    def __init__(
+        self, top: Path, read: Callable[[Path], Document], notice: Notice, mistakes: Mistakes
+    ) -> None:
+        self._chain, self._read, self._notice, self._mistakes = [top], read, notice, mistakes
         self._clashes = count()
+        self._failures = 0
+        self._blocks: list[Section] = []
 
     def splice(self, layers: list[Section]) -> list[Section]:
-        return self._renamed(self._expand(layers))
+        """A backbone with a mistake stays in the list as it was written; see `is_whole`."""
+        spliced = self._renamed(self._expand(layers))
+        if is_whole(spliced):
+            check_sharing(self._blocks, self._mistakes)
+        return spliced
 
     def _renamed(self, layers: list[Section]) -> list[Section]:
         named: dict[str, Section] = {}
@@ -52,14 +61,42 @@ class Splicer:
             while name in named:
                 name = f"{layer.name}{next(self._clashes)}"
             named[name] = replace(layer, name=name)
+        self._notice_misread_names(layers, list(named))
         return list(named.values())
+
+    def _notice_misread_names(self, layers: list[Section], new_names: list[str]) -> None:
+        """As in NNTrainer, 'input_layers' keep the old name, which is an earlier layer's."""
+        renamed: dict[Origin, set[str]] = {}
+        for layer, name in zip(layers, new_names, strict=True):
+            if layer.backbone and name != layer.name:
+                renamed.setdefault(layer.backbone.origin, set()).add(layer.name)
+        for layer in layers:
+            backbone, entry = layer.backbone, layer.entries.get("input_layers")
+            if not (backbone and entry) or entry is backbone.entries.get("input_layers"):
+                continue
+            read = set(NAME.findall(plain_name(entry.text)))
+            if taken := read & renamed.get(backbone.origin, set()):
+                del renamed[backbone.origin]
+                self._notice(
+                    f"{backbone.origin}: the name '{min(taken)}' is taken, so this backbone's "
+                    f"[{layer.name}] reads the earlier layer and not its own. To keep them apart, "
+                    f"give the backbone {backbone.dialect.setting('scope', 'true')}."
+                )
 
     def _expand(self, layers: list[Section]) -> list[Section]:
         result: list[Section] = []
         names = {section.name for section in layers}
         for section in layers:
             if "backbone" in section.entries:
-                result += self._backbone(section, result[-1].name if result else None, names)
+                try:
+                    inner = self._backbone(section, result[-1].name if result else None, names)
+                except InputError as error:
+                    self._failures += 1
+                    if self._failures > MOST_MISTAKES:  # nested files could fail without end
+                        raise
+                    self._mistakes.add(error)
+                    inner = [section]
+                result += (replace(layer, backbone=section) for layer in inner)
             else:
                 result.append(replace(section, entries=dict(section.entries)))
             if len(result) > MOST_LAYERS:
@@ -67,25 +104,32 @@ class Splicer:
         return result
 
     def _backbone(self, section: Section, previous: str | None, outer: set[str]) -> list[Section]:
-        refuse_unsupported(section)
         settings = [key for key in section.entries if "." in key]
-        passed_on = (*settings, *FOR_FIRST_LAYER, *FOR_LAST_LAYER, *IGNORED_KEYS)
-        keys = BackboneKeys.parse(section, others=(*passed_on, *BlockKeys.declared()))
+        passed_on = (*settings, *FOR_FIRST_LAYER, *FOR_LAST_LAYER)
+        others = (*passed_on, *BlockKeys.declared())
+        keys = BackboneKeys.parse(section, others, "backbone", inert=IGNORED_KEYS)
         for key in section.entries.keys() & IGNORED_KEYS:
             self._notice(f"{section.origin_of(key)}: a backbone ignores '{key}'.")
 
-        self._chain.append(self._locate(section, keys.backbone))
-        written = [replace(s, entries=dict(s.entries)) for s in self._read(self._chain[-1]).layers]
+        path = self._locate(section, keys.backbone)
+        written = [replace(s, entries=dict(s.entries)) for s in self._read(path).layers]
         if not written:
-            raise section.error("backbone", f"{self._chain[-1]} has no layers")
+            raise section.error("backbone", f"{path} has no layers")
         for setting in settings:
-            _pass_setting(section, setting, written)
-        inner = self._expand(written)
-        self._chain.pop()
+            with self._mistakes.collecting():
+                _pass_setting(section, setting, written)
+        self._chain.append(path)
+        try:
+            inner = self._expand(written)
+        finally:
+            self._chain.pop()
+        if not is_whole(inner):
+            return inner
 
         self._set_trainable(section, inner)
         if keys.scope or section.entries.keys() & BlockKeys.declared().keys() - {"input_layers"}:
-            block = BlockKeys.parse(section, others=(*passed_on, *BackboneKeys.declared()))
+            block = BlockKeys.parse(section, others=section.entries)
+            self._blocks.append(section)
             inner = instantiate(section, block, self._renamed(inner), previous, outer, MOST_LAYERS)
         elif "input_layers" in section.entries:
             feed(inner[0], section.entries["input_layers"])
@@ -120,6 +164,24 @@ class Splicer:
         if len(self._chain) > MOST_DEPTH:
             raise section.error("backbone", f"backbones may be nested at most {MOST_DEPTH} deep")
         return path
+
+
+def is_whole(layers: list[Section]) -> bool:
+    """Whether every backbone was spliced in. Otherwise a name that seems unknown may be its."""
+    return bool(layers) and not any("backbone" in layer.entries for layer in layers)
+
+
+def unknown_layer_hint(name: str, layers: list[Section]) -> str:
+    """For a name that no layer has."""
+    if own := [layer for layer in layers if layer.backbone and layer.backbone.name == name]:
+        scope = own[0].dialect.setting("scope", "true")
+        return (
+            f"That is a backbone, whose layers keep their own names, from '{own[0].name}' to "
+            f"'{own[-1].name}'. Name one of them, or give it {scope}."
+        )
+    names = [layer.name for layer in layers]
+    scoped = [each for each in names if each.endswith(f"/{name}")]
+    return nearest(scoped[0] if scoped else name, names)
 
 
 def _pass_setting(section: Section, setting: str, inner: list[Section]) -> None:

@@ -1,9 +1,11 @@
 """A backbone as a block: its names get the section's as a prefix, and it can be unrolled."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from nntcli.config.keys import Keys
+from nntcli.config.mistakes import Mistakes
 from nntcli.config.source import Entry, Section, plain_name
 from nntcli.config.values import Connection, Connections, Count, Flag, Shapes, Text
 from nntcli.wording import nearest
@@ -36,6 +38,22 @@ def instantiate(
     if (keys.unroll_for or 1) * len(inner) > most_layers:
         raise section.error("unroll_for", f"a model may have at most {most_layers:,} layers")
     return list(_Block(section, keys, inner, previous, outer).layers())
+
+
+def check_sharing(blocks: list[Section], mistakes: Mistakes) -> None:
+    """A block's `shared_from` must be another block's name, or its `shared_from` too."""
+    scopes = [
+        plain_name(block.entries["shared_from"].text)
+        if "shared_from" in block.entries
+        else block.name
+        for block in blocks
+    ]
+    uses = Counter(scopes)
+    for block, scope in zip(blocks, scopes, strict=True):
+        if block.dialect.is_strict and scope not in ("", block.name) and uses[scope] == 1:
+            hint = nearest(scope, uses.keys() - {scope}) or "Remove it, and set 'scope' instead."
+            cause = f"shares its weights with nobody: no other block has those of '{scope}'"
+            mistakes.add(block.error("shared_from", cause, hint))
 
 
 def feed(layer: Section, input_layers: Entry) -> None:
@@ -117,10 +135,11 @@ class _Block:
         elif own.input_layers:
             inputs = _listed(self._scoped(source, step) for source in own.input_layers)
             copy.entries["input_layers"] = Entry(inputs, layer.origin_of("input_layers"))
-        scope = layer.entries["shared_from"].text if "shared_from" in layer.entries else layer.name
-        if plain_name(scope) not in self._outer:
-            scope = f"{keys.shared_from or self._section.name}/{scope}"
-        copy.entries["shared_from"] = Entry(scope, layer.origin)
+        key = "weight_prefix" if "weight_prefix" in layer.entries else "shared_from"
+        scope = layer.entries.get(key, Entry(layer.name, layer.origin, is_implied=True))
+        if plain_name(scope.text) not in self._outer:
+            scope = scope._replace(text=f"{keys.shared_from or self._section.name}/{scope.text}")
+        copy.entries[key] = scope
         if keys.unroll_for and layer.type == "zoneout_lstmcell":
             times = {"timestep": step, "max_timestep": keys.unroll_for}
             copy.entries |= {key: Entry(str(number), layer.origin) for key, number in times.items()}

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from nntcli.config.mistakes import Mistakes
 from nntcli.config.overrides import Override, apply_overrides
 from nntcli.config.source import (
     SPECIAL_SECTIONS,
@@ -33,13 +34,15 @@ INI = Dialect(
     },
     refused={},
     lists_in_execution_order=True,
+    is_strict=False,
+    separator=" = ",
 )
 
 HEADER = re.compile(r"\[([^\]]*)\]\s*([#;].*)?")
 VALUE = re.compile(r""""([^"]*)|'([^']*)|([^#;]*)""")
 
 
-def read_ini(path: Path, notice: Notice) -> Document:
+def read_ini(path: Path, notice: Notice, mistakes: Mistakes) -> Document:
     sections: dict[str, Section] = {}
     preamble: list[Override] = []
     section = None
@@ -51,7 +54,15 @@ def read_ini(path: Path, notice: Notice) -> Document:
                     notice(f"{origin}: [{name}] is merged with the one at {sections[name].origin}.")
                 section = sections.setdefault(name, Section(name, origin, INI))
             continue
-        for key, text in _settings(line, origin):
+        try:
+            settings = list(_settings(line, origin))
+        except InputError as error:
+            if section is None or line.startswith("[") or re.fullmatch(r"[^\[]*\]", line):
+                raise  # it is unknown which section the next lines belong to
+            mistakes.add(error)
+            section.is_partial = True
+            continue
+        for key, text in settings:
             if section is None:
                 # NNTrainer skips these lines, so they can hold keys that it would refuse.
                 name, _, own_key = key.partition(".")

@@ -9,11 +9,17 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar, dataclass
 from typing import get_args as arguments_of
 from typing import get_origin as origin_of
 
+from nntcli.config.mistakes import Mistakes
 from nntcli.config.source import Section
+from nntcli.config.suggestions import suggest
+from nntcli.config.unsupported import refuse_unsupported
 from nntcli.config.values import Kind, require
-from nntcli.wording import nearest
+from nntcli.wording import choices
 
 T = TypeVar("T")
+
+INERT_LAYER_KEYS = {("flatten", "target_shape"), ("lstm", "max_timestep")}
+"""These layers declare them only because NNTrainer's files have them."""
 
 
 class Key(NamedTuple):
@@ -32,27 +38,43 @@ class Keys:
         dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
 
     @classmethod
-    def parse(cls, section: Section, others: Collection[str] = (), kind: str = "") -> Self:
-        """`others` are the keys that someone else reads; `kind` picks the dialect's defaults."""
-        declared = cls.declared()
-        for name in section.entries:
-            if name not in declared and name not in others:
-                raise section.error(
-                    name, f"unknown key '{name}'", nearest(name, [*declared, *others])
-                )
-            instead = section.dialect.refused.get((kind, name))
-            if instead and section.entries[name].text.lower() != "nntrainer":
-                raise section.error(name, f"'{name}' is only for NNTrainer's INI files", instead)
+    def parse(
+        cls,
+        section: Section,
+        others: Collection[str] = (),
+        kind: str = "",
+        inert: Collection[str] = (),
+    ) -> Self:
+        """Reports every mistake of the section. `kind` picks the dialect's defaults.
+
+        `others` are the keys that someone else reads. The `inert` ones are accepted too, but have
+        no effect, so they are never suggested.
+        """
+        declared, owner = cls.declared(), kind or section.name
         defaults = section.dialect.defaults
-        texts = {**defaults.get("*", {}), **defaults.get(kind or section.name, {})}
+        texts = {**defaults.get("*", {}), **defaults.get(owner, {})}
+        texts = {name: text for name, text in texts.items() if name in declared}
         texts |= {name: entry.text for name, entry in section.entries.items()}
-        for name, key in declared.items():
-            if key.default is MISSING and name not in texts:
-                raise section.error(name, f"needs '{name}'", f"Add it: {key.kind.description}.")
-        given = declared.keys() & texts.keys()
-        return cls(
-            **{name: _convert(section, name, texts[name], declared[name]) for name in sorted(given)}
-        )
+        values, misspelt = {}, set()
+        with Mistakes() as mistakes:
+            for name, text in texts.items():
+                instead = section.dialect.refused.get((kind, name))
+                if instead and text.lower() != "nntrainer":
+                    cause = f"'{name}' is only for NNTrainer's INI files"
+                    mistakes.add(section.error(name, cause, instead))
+                elif name in declared:
+                    with mistakes.collecting():
+                        values[name] = _convert(section, name, text, declared[name])
+                elif name not in others and name not in inert:
+                    useful = [key for key in (*declared, *others) if _has_effect(owner, key)]
+                    meant, hint = suggest("key", name, useful, section.dialect, owner)
+                    misspelt.add(meant)
+                    mistakes.add(section.error(name, f"unknown key '{name[:80]}'", hint))
+            for name, key in declared.items():
+                if key.default is MISSING and name not in texts and name not in misspelt:
+                    hint = f"Add it: {key.kind.description}."
+                    mistakes.add(section.error(name, f"needs '{name}'", hint))
+        return cls(**values)
 
     @classmethod
     @cache
@@ -74,10 +96,15 @@ def choose(section: Section, options: Mapping[str, T], what: str, default: str =
     """The option that the section's `type` names."""
     name = section.type or default
     if not name:
-        raise section.error("type", "needs 'type'", nearest("", options))
+        raise section.error("type", "needs 'type'", choices(options))
     if name not in options:
-        raise section.error("type", f"unknown {what} '{name}'", nearest(name, options))
+        hint = suggest(what, name, options, section.dialect).hint
+        raise section.error("type", f"unknown {what} '{name[:80]}'", hint)
     return options[name]
+
+
+def _has_effect(owner: str, key: str) -> bool:
+    return key not in ("buffer_size", "engine") and (owner, key) not in INERT_LAYER_KEYS
 
 
 def _declaration(field: Field[Any]) -> Key:
@@ -86,20 +113,21 @@ def _declaration(field: Field[Any]) -> Key:
         annotation = arguments_of(annotation)[0]  # X | None
     if origin_of(annotation) is Annotated:
         return Key(arguments_of(annotation)[1], (), field.default, arguments_of(annotation)[0])
-    choices = arguments_of(annotation)
+    words = arguments_of(annotation)
     kind = Kind(
-        f"one of {', '.join(choices)}", lambda text: require(text.lower(), text.lower() in choices)
+        f"one of {', '.join(words)}", lambda text: require(text.lower(), text.lower() in words)
     )
-    return Key(kind, choices, field.default)
+    return Key(kind, words, field.default)
 
 
 def _convert(section: Section, name: str, text: str, key: Key) -> Any:
+    refuse_unsupported(section, name)
     try:
         value = key.kind.convert(text)
     except ValueError:
-        hint = (
-            nearest(text.lower(), key.choices) if key.choices else f"Give {key.kind.description}."
-        )
+        hint = f"Give {key.kind.description}."
+        if key.choices:
+            hint = suggest(name.rpartition("_")[2], text, key.choices, section.dialect).hint
         raise section.error(name, f"'{text[:80]}' is not a valid {name}", hint) from None
     if isinstance(value, Path):
         return section.origin_of(name).folder / os.path.expanduser(value)  # noqa: PTH111

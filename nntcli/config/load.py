@@ -1,17 +1,20 @@
 """From a model file and the command line's overrides to a ModelSpec."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cache, partial
 from itertools import takewhile
 from pathlib import Path
 
-from nntcli.config.backbone import Splicer
+from nntcli.config.backbone import Splicer, is_whole, unknown_layer_hint
 from nntcli.config.data_sets import read_data_sets
 from nntcli.config.ini import read_ini
-from nntcli.config.optimizers import read_optimizer
+from nntcli.config.mistakes import Mistakes
+from nntcli.config.optimizers import SCHEDULE_KEYS, read_optimizer
 from nntcli.config.overrides import Override, apply_overrides, inherit
 from nntcli.config.source import (
-    SPECIAL_SECTIONS,
+    DATA_SECTIONS,
+    SUGGESTED_SECTIONS,
     YAML_SUFFIXES,
     Document,
     Entry,
@@ -22,9 +25,8 @@ from nntcli.config.source import (
     plain_name,
 )
 from nntcli.config.spec import ModelKeys, ModelSpec
-from nntcli.config.unsupported import refuse_unsupported
+from nntcli.config.suggestions import suggest
 from nntcli.errors import InputError
-from nntcli.wording import nearest
 
 SAMPLING_KEYS = ("validation_split", "split", "class_weight")
 """Of the model, but people also look for them in the training set."""
@@ -38,56 +40,95 @@ def load_spec(
     overrides: Iterable[Override] = (),
     notice: Notice = lambda message: None,
     text: str | None = None,
+    check_layers: Callable[[list[Section], Section], object] = lambda layers, model: None,
 ) -> ModelSpec:
-    """`text` is YAML that stands in for the file."""
-    read = cache(partial(_read, notice=notice))
-    document = _read(path, notice, text) if text else read(path)
-    for_backbones = apply_overrides(document, overrides)
-    document = document._replace(layers=Splicer(path, read, notice).splice(document.layers))
-    for name, _, entry in apply_overrides(document, for_backbones):
-        known = [*SPECIAL_SECTIONS, *(layer.name for layer in document.layers)]
-        raise InputError(entry.origin, f"the model has no section '{name}'", nearest(name, known))
-    if not document.layers:
-        raise InputError(path, "the model has no layers")
+    """`text` is YAML that stands in for the file.
 
-    model, optimizer = (
-        document.special.get(name) or Section(name, Origin(str(path)), document.dialect)
-        for name in ("model", "optimizer")
-    )
-    for section in (model, *document.layers):
-        refuse_unsupported(section)
-    optimizer_keys, schedule = read_optimizer(model, optimizer, document.special, notice)
-    training = document.special["train_set"].entries if "train_set" in document.special else {}
-    for key in training.keys() & SAMPLING_KEYS:
-        inherit(model, key, training.pop(key), notice)
-    if (model_keys := _model_keys(model, notice)).freeze_before:
-        _freeze_before(plain_name(model_keys.freeze_before), model, document.layers)
+    The layers' own keys are read later, by the graph. If the file has mistakes, `check_layers`
+    raises theirs now, so that all are reported together.
+    """
+    with Mistakes(str(path)) as mistakes:
+        document = _document(path, overrides, notice, text, mistakes)
+        special, layers = document.special, document.layers
+        model, optimizer = (
+            special.get(name) or Section(name, Origin(str(path)), document.dialect)
+            for name in ("model", "optimizer")
+        )
+        training = special["train_set"].entries if "train_set" in special else {}
+        for key in training.keys() & SAMPLING_KEYS:
+            inherit(model, key, training.pop(key), notice)
+        with mistakes.collecting():
+            optimizer_keys, schedule = read_optimizer(model, optimizer, special, notice)
+        with mistakes.collecting():
+            model_keys = _model_keys(model, notice)
+        with mistakes.collecting():
+            data = read_data_sets(special, notice)
+        if is_whole(layers):
+            with mistakes.collecting():
+                _freeze_before(model, layers)
+        if mistakes:
+            _check_sections_alone(model, optimizer, special, mistakes)
+            check_layers(layers, model)
     return ModelSpec(
         path=path,
         model=model_keys,
         model_section=model,
         optimizer=optimizer_keys,
         schedule=schedule,
-        data=read_data_sets(document.special, notice),
-        layers=document.layers,
+        data=data,
+        layers=layers,
     )
 
 
-def _read(path: Path, notice: Notice, text: str | None = None) -> Document:
+def _document(
+    path: Path, overrides: Iterable[Override], notice: Notice, text: str | None, mistakes: Mistakes
+) -> Document:
+    """The file's sections, with its backbones and the overrides in their places."""
+    read = cache(partial(_read, notice=notice, mistakes=mistakes))
+    document = _read(path, notice, mistakes, text) if text else read(path)
+    if not (document.layers or mistakes):
+        mistakes.add(InputError(path, "the model has no layers"))
+    for_backbones = apply_overrides(document, overrides)
+    layers = Splicer(path, read, notice, mistakes).splice(document.layers)
+    document = document._replace(layers=layers)
+    for name, _, entry in apply_overrides(document, for_backbones):
+        if is_whole(layers):
+            known = [*SUGGESTED_SECTIONS, *(layer.name for layer in layers)]
+            hint = suggest("section", name, known, document.dialect).hint
+            mistakes.add(InputError(entry.origin, f"the model has no section '{name}'", hint))
+    return document
+
+
+def _read(path: Path, notice: Notice, mistakes: Mistakes, text: str | None = None) -> Document:
     if path.suffix.lower() == ".ini" and not text:
-        return read_ini(path, notice)
+        return read_ini(path, notice, mistakes)
     if path.suffix.lower() in YAML_SUFFIXES or text:
         from nntcli.config.yaml import read_yaml
 
-        return read_yaml(path, text)
+        return read_yaml(path, mistakes, text)
     raise InputError(path, "a model file's name ends in .ini, .yaml or .yml")
+
+
+def _check_sections_alone(
+    model: Section, optimizer: Section, special: dict[str, Section], mistakes: Mistakes
+) -> None:
+    """A mistake in the optimizer hides the schedule's, and one in a data set the next set's."""
+    rates = {key: entry for key, entry in optimizer.entries.items() if key in SCHEDULE_KEYS}
+    rates_only = replace(optimizer, entries=rates, is_partial=True)
+    partial_sections = {name: replace(each, is_partial=True) for name, each in special.items()}
+    with mistakes.collecting():
+        read_optimizer(model, rates_only, partial_sections, lambda message: None)
+    for name in DATA_SECTIONS:
+        if name in special:
+            with mistakes.collecting():
+                read_data_sets({name: special[name]}, lambda message: None)
 
 
 def _model_keys(model: Section, notice: Notice) -> ModelKeys:
     for key, usual in INERT_MODEL_KEYS.items():
         if key in model.entries and model.entries[key].text.lower() != usual:
             notice(f"{model.origin_of(key)}: '{key}' has no effect.")
-    keys = ModelKeys.parse(model, others=INERT_MODEL_KEYS)
+    keys = ModelKeys.parse(model, inert=INERT_MODEL_KEYS)
     if keys.label_smoothing and keys.loss not in ("cross", "kld"):
         hint = "A cross_softmax or cross_sigmoid layer takes the key itself."
         raise model.error(
@@ -96,9 +137,12 @@ def _model_keys(model: Section, notice: Notice) -> ModelKeys:
     return keys
 
 
-def _freeze_before(name: str, model: Section, layers: list[Section]) -> None:
+def _freeze_before(model: Section, layers: list[Section]) -> None:
+    entry = model.entries.get("freeze_before")
+    if not (entry and (name := plain_name(entry.text))):
+        return
     if not any(is_within(layer.name, name) for layer in layers):
-        hint = nearest(name, (layer.name for layer in layers))
+        hint = unknown_layer_hint(name, layers)
         raise model.error("freeze_before", f"there is no layer '{name}'", hint)
     for layer in takewhile(lambda layer: not is_within(layer.name, name), layers):
         layer.entries["trainable"] = Entry("false", model.origin_of("freeze_before"))

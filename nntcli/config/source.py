@@ -12,6 +12,7 @@ YAML_SUFFIXES = (".yaml", ".yml")
 
 DATA_SECTIONS = ("train_set", "valid_set", "test_set")
 SPECIAL_SECTIONS = ("model", "optimizer", "learningratescheduler", "dataset", *DATA_SECTIONS)
+SUGGESTED_SECTIONS = ("model", "optimizer", "learning_rate_scheduler", *DATA_SECTIONS)
 
 Notice = Callable[[str], None]
 """Is told, in one line, of something that was accepted but may surprise."""
@@ -35,6 +36,7 @@ class Origin(NamedTuple):
 class Entry(NamedTuple):
     text: str
     origin: Origin
+    is_implied: bool = False  # by a block, and not written
 
 
 class Dialect(NamedTuple):
@@ -43,6 +45,20 @@ class Dialect(NamedTuple):
     defaults: Mapping[str, Mapping[str, str]]  # by layer type, or special section
     refused: Mapping[tuple[str, str], str]  # (layer type, key): what to do instead
     lists_in_execution_order: bool  # the inputs and labels; otherwise as written
+    is_strict: bool  # it refuses likely mistakes that NNTrainer accepts
+    separator: str  # between a key and its value
+
+    def setting(self, key: str, value: object) -> str:
+        """As a message quotes it."""
+        return f"`{key}{self.separator}{value}`"
+
+
+class SectionError(InputError):
+    """A mistake in one key of a section."""
+
+    key = ""
+    problem = ""  # the cause, without the section's name
+    is_consequence = False  # of another mistake, so that it needs no message of its own
 
 
 @dataclass
@@ -51,6 +67,8 @@ class Section:
     origin: Origin
     dialect: Dialect
     entries: dict[str, Entry] = field(default_factory=dict)
+    backbone: "Section | None" = None  # the outermost section that it came in through
+    is_partial: bool = False  # a mistake was found in it, which may be why a key is absent
 
     @property
     def type(self) -> str:
@@ -59,8 +77,11 @@ class Section:
     def origin_of(self, key: str) -> Origin:
         return self.entries[key].origin if key in self.entries else self.origin
 
-    def error(self, key: str, cause: str, hint: str = "") -> InputError:
-        return InputError(self.origin_of(key), f"[{self.name}] {cause}", hint)
+    def error(self, key: str, cause: str, hint: str = "") -> SectionError:
+        error = SectionError(self.origin_of(key), f"[{self.name}] {cause}", hint)
+        error.key, error.problem = key, cause
+        error.is_consequence = self.is_partial and key not in self.entries
+        return error
 
 
 class Document(NamedTuple):

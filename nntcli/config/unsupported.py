@@ -21,6 +21,8 @@ UNSUPPORTED = (
     ("hidden_state_activation", "softmax", "Use a function of single values, such as tanh."),
     ("recurrent_activation", "softmax", "Use a function of single values, such as sigmoid."),
     ("engine", "gpu|qnn", "Use `engine = cpu`, or remove the key."),
+    ("backbone", r".*\.onnx", "Convert it with `nntcli import`, and name the YAML file here."),
+    ("backbone", r".*\.(safetensors|bin)", "Name a model file here, and weights in 'pretrained'."),
     ("backbone", r"(?!.*\.(ini|yaml|yml)$).*", EXTERNAL),
     ("type", "backbone_tflite|backbone_nnstreamer", EXTERNAL),
     ("type", "tensor", "For a constant or trained tensor, use `type = weight`."),
@@ -34,9 +36,10 @@ UNSUPPORTED = (
 )
 
 
-def refuse_unsupported(section: Section) -> None:
-    for key, values, advice in UNSUPPORTED:
-        if key in section.entries and re.fullmatch(
-            values, plain_name(text := section.entries[key].text)
-        ):
+def refuse_unsupported(section: Section, key: str) -> None:
+    if key not in section.entries:
+        return
+    text = section.entries[key].text
+    for each, values, advice in UNSUPPORTED:
+        if each == key and re.fullmatch(values, plain_name(text)):
             raise section.error(key, f"`{key} = {text}` cannot run here", advice)

@@ -147,7 +147,9 @@ Fraction = Annotated[
 Numbers = Annotated[tuple[float, ...], _list_of("one or more numbers", number)]
 Positives = Annotated[tuple[float, ...], _list_of("one or more numbers above 0", _POSITIVE.convert)]
 Pair = Annotated[tuple[int, int], Kind("one or two whole numbers above 0, such as 3,3", _pair)]
-Shapes = Annotated[tuple[Shape, ...], Kind("a shape such as 3:32:32", _shapes)]
+Shapes = Annotated[
+    tuple[Shape, ...], Kind("a shape such as 3:32:32, which is C:H:W without the batch", _shapes)
+]
 Connections = Annotated[
     tuple[Connection, ...], _list_of("layer names such as a, b(1)", _connection)
 ]

@@ -1,12 +1,15 @@
 """YAML models. Only the node tree is read, so every scalar stays text and no tag runs code."""
 
+import re
 from collections import Counter
 from pathlib import Path
 
 import yaml
 
+from nntcli.config.mistakes import Mistakes
 from nntcli.config.source import (
-    SPECIAL_SECTIONS,
+    DATA_SECTIONS,
+    SUGGESTED_SECTIONS,
     Dialect,
     Document,
     Entry,
@@ -16,13 +19,16 @@ from nntcli.config.source import (
     read_text,
     special_name,
 )
+from nntcli.config.suggestions import suggest
+from nntcli.config.values import NAME
 from nntcli.errors import InputError
-from nntcli.wording import nearest
 
 YAML = Dialect(
     defaults={},
     refused={("input", "standardization"): "Give `mean` and `std` in the data set instead."},
     lists_in_execution_order=False,
+    is_strict=True,
+    separator=": ",
 )
 
 MOST_VALUES = 1_000_000
@@ -30,67 +36,123 @@ MOST_VALUES = 1_000_000
 
 PLAIN_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "seq", "map")}
 
+MAIN_KEYS = {"model": "loss", **dict.fromkeys(DATA_SECTIONS, "path")}
+"""What a section that is given as a single value most likely lacks. The others lack `type`."""
+
 Pairs = dict[str, tuple[Origin, yaml.Node]]
 
 
-def read_yaml(path: Path, text: str | None = None) -> Document:
+def read_yaml(path: Path, mistakes: Mistakes, text: str | None = None) -> Document:
+    text = text or read_text(path)
     try:
-        return _Reader(path).document(yaml.compose(text or read_text(path), yaml.BaseLoader))
+        return _Reader(path, text, mistakes).document(yaml.compose(text, yaml.BaseLoader))
     except yaml.YAMLError as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
-        origin = Origin(str(path), mark.line + 1 if mark else 0)
-        cause = f"not valid YAML: {problem or str(error).splitlines()[0]}"
-        raise InputError(origin, cause, "Save it as UTF-8, and indent with spaces.") from None
+        raise _syntax_error(path, error) from None
     except RecursionError:
         raise InputError(path, "values are nested too deeply, or contain themselves") from None
 
 
+def _syntax_error(path: Path, error: yaml.YAMLError) -> InputError:
+    if not (isinstance(error, yaml.MarkedYAMLError) and error.problem_mark):
+        cause = f"not valid YAML: {str(error).splitlines()[0]}"
+        return InputError(path, cause, "Save it as UTF-8.")
+    hint = "Indent with spaces, start a section's keys in one column, and write `key: value`."
+    is_enclosed = re.search("flow mapping|flow sequence|quoted", error.context or "")
+    if is_enclosed and error.context_mark:
+        line = error.context_mark.line + 1
+        hint = f"Check the commas, and that the bracket or quote on line {line} is closed."
+    origin = Origin(str(path), error.problem_mark.line + 1)
+    return InputError(origin, f"not valid YAML: {error.problem}", hint)
+
+
 class _Reader:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, text: str, mistakes: Mistakes) -> None:
+        self._path, self._source, self._mistakes = path, text, mistakes
         self._values_read = 0
 
     def document(self, root: yaml.Node | None) -> Document:
-        special, layers = {}, []
-        for key, (origin, node) in (self._mapping(root) if root else {}).items():
+        special: dict[str, Section] = {}
+        layers: list[Section] = []
+        pairs = self._mapping(root) if root else {}
+        for key, (origin, node) in pairs.items():
             name = key if key == "layers" else special_name(key)
             if name is None:
-                raise InputError(
-                    origin, f"unknown section '{key}'", nearest(key, (*SPECIAL_SECTIONS, "layers"))
-                )
+                name = self._unknown_section(key, origin, node)
+                if name is None or name in pairs:
+                    continue
             if name == "layers":
                 layers = self._layers(node)
             else:
                 special[name] = self._section(name, origin, node)
         return Document(special, layers, YAML)
 
+    def _unknown_section(self, key: str, origin: Origin, node: yaml.Node) -> str | None:
+        """Returns the section that was meant, so that its keys can be checked too."""
+        meant, hint = suggest("section", key, (*SUGGESTED_SECTIONS, "layers"), YAML)
+        if isinstance(node, yaml.ScalarNode):  # it may be a key that lacks its section
+            hint = suggest("key", key, (), YAML, owner="model").hint or hint
+        self._mistakes.add(InputError(origin, f"unknown section '{key[:80]}'", hint))
+        if meant == "layers":
+            return meant if isinstance(node, yaml.SequenceNode) else None
+        return special_name(meant) if meant and isinstance(node, yaml.MappingNode) else None
+
     def _layers(self, node: yaml.Node) -> list[Section]:
         if not isinstance(node, yaml.SequenceNode):
-            raise InputError(self._visit(node), "'layers' must be a list", "Start each with `- `.")
+            hint = "Start each with `- `."
+            self._mistakes.add(InputError(self._visit(node), "'layers' must be a list", hint))
+            return []
         layers = [self._section("", self._visit(item), item) for item in node.value]
         named: dict[str, Section] = {}
         for layer in layers:
             if entry := layer.entries.pop("name", None):
-                layer.name = plain_name(entry.text)
-                if special_name(layer.name):
-                    raise InputError(
-                        entry.origin, f"the name '{layer.name}' is a special section's"
-                    )
-                if (first := named.setdefault(layer.name, layer)) is not layer:
-                    cause = f"the name '{layer.name}' is taken by the layer at {first.origin}"
-                    raise InputError(entry.origin, cause, "Rename one of them.")
+                name = plain_name(entry.text)
+                if special_name(name):
+                    cause = f"the name '{name}' is a special section's"
+                    self._mistakes.add(InputError(entry.origin, cause, "Rename the layer."))
+                elif (first := named.setdefault(name, layer)) is not layer:
+                    cause = f"the name '{name}' is taken by the layer at {first.origin}"
+                    self._mistakes.add(InputError(entry.origin, cause, "Rename one of them."))
+                    continue
+                layer.name = name
         counts: Counter[str] = Counter()
         for layer in layers:
-            kind = layer.type or "layer"
+            kind = layer.type if NAME.fullmatch(layer.type) else "layer"
             while named.setdefault(layer.name or f"{kind}{counts[kind]}", layer) is not layer:
                 counts[kind] += 1
             layer.name = layer.name or f"{kind}{counts[kind]}"
         return layers
 
     def _section(self, name: str, origin: Origin, node: yaml.Node) -> Section:
-        pairs = self._mapping(node).items()
-        entries = {key: Entry(self._text(value), place) for key, (place, value) in pairs}
-        return Section(name, origin, YAML, entries)
+        section = Section(name, origin, YAML)
+
+        def refuse(place: Origin, cause: str, hint: str) -> None:
+            self._mistakes.add(InputError(place, cause, hint))
+            section.is_partial = True
+
+        if not isinstance(node, yaml.MappingNode):
+            if node.value or not name:  # a special section may be empty
+                key = MAIN_KEYS.get(name, "type")
+                value = node.value[:80] if isinstance(node, yaml.ScalarNode) else "..."
+                refuse(origin, "expected `key: value` pairs here", f"Write `{{{key}: {value}}}`.")
+            return section
+        for key, (place, value) in self._mapping(node).items():
+            if self._lacks_colon(value):
+                hint = "Inside braces, put a list in brackets, as in [3, 3]."
+                if ":" in key or "=" in key:
+                    hint = "Write `key: value`, with a space after the colon."
+                if not section.is_partial:  # the rest of a list is the same mistake
+                    refuse(place, f"'{key[:80]}' has no value", hint)
+            elif (text := self._text(value)) is None:
+                cause = f"expected a value or a list of values for '{key[:80]}'"
+                refuse(place, cause, _nesting_hint(name, key))
+            else:
+                section.entries[key] = Entry(text, place)
+        return section
+
+    def _lacks_colon(self, value: yaml.Node) -> bool:
+        """YAML reads `{size: 3, 3}` as two keys, the second with an empty value."""
+        start, end = value.start_mark.index, value.end_mark.index
+        return start == end and self._source[start - 1] != ":"
 
     def _mapping(self, node: yaml.Node) -> Pairs:
         origin = self._visit(node)
@@ -99,23 +161,25 @@ class _Reader:
         inherited: Pairs = {}
         own: Pairs = {}
         for key_node, value in node.value:
-            key, place = plain_name(self._text(key_node)), self._visit(key_node)
+            key, place = plain_name(self._text(key_node) or ""), self._visit(key_node)
             if key == "<<":
                 bases = value.value if isinstance(value, yaml.SequenceNode) else [value]
                 for base in reversed(bases):
                     inherited |= self._mapping(base)
-            elif key in own:
-                raise InputError(place, f"'{key}' is given twice", "Remove one of them.")
+            elif key in own and not self._lacks_colon(value):
+                cause = f"'{key}' is given twice"
+                self._mistakes.add(InputError(place, cause, "Remove one of them."))
             else:
                 own[key] = place, value
         return inherited | own
 
-    def _text(self, node: yaml.Node) -> str:
+    def _text(self, node: yaml.Node) -> str | None:
+        """None if it is neither a value nor a list of values."""
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
         for item in items:
-            origin = self._visit(item)
+            self._visit(item)
             if not isinstance(item, yaml.ScalarNode):
-                raise InputError(origin, "expected a value or a list of values here")
+                return None
         return ",".join(item.value.strip() for item in items)
 
     def _visit(self, node: yaml.Node) -> Origin:
@@ -126,3 +190,11 @@ class _Reader:
         if node.tag not in PLAIN_TAGS:
             raise InputError(origin, f"the tag {node.tag} is not allowed", "Write the value alone.")
         return origin
+
+
+def _nesting_hint(section: str, key: str) -> str:
+    if key == "layers" or special_name(key):
+        return f"'{key}' is a section of its own, so do not indent it."
+    if section:
+        return "A section's keys are not nested."
+    return "A layer's keys stand side by side, as in {type: fully_connected, unit: 10}."

@@ -8,6 +8,7 @@ from nntcli.config.optimizers import name_of
 from nntcli.config.source import Section
 from nntcli.config.spec import ModelSpec
 from nntcli.config.values import Connection
+from nntcli.graph.checks import sharing_with_nobody
 from nntcli.graph.network import NetworkGraph, compile_graph
 from nntcli.graph.node import LayerNode, create_node
 from nntcli.layers.recurrent import LstmLayer
@@ -45,6 +46,9 @@ def describe(spec: ModelSpec) -> Description:
         section.name: _layer(create_node(section), graph.nodes.get(section.name))
         for section in spec.layers
     }
+    for node in sharing_with_nobody(graph.nodes.values()):  # which YAML would refuse
+        values = layers[node.section.name]
+        values["weight_prefix"] = values.pop("shared_from")
     return Description(special, layers)
 
 

@@ -91,12 +91,13 @@ def ini_text(description: Description, folder: Path, notice: Notice) -> str:
         notice(f"NNTrainer lacks these keys and will skip them: {keys}.")
         preamble.insert(0, "# Only nntcli reads the keys before the first section.")
     for name, values in description.layers.items():
-        usual = IMPLIED_VALUES.items()
-        lines += [
-            "",
-            f"[{name}]",
-            *(own := list(_settings(dict(v for v in values.items() if v not in usual), folder))),
-        ]
+        stated = {
+            "shared_from" if key == "weight_prefix" else key: value
+            for key, value in values.items()
+            if (key, value) not in IMPLIED_VALUES.items()
+        }
+        own = list(_settings(stated, folder))
+        lines += ["", f"[{name}]", *own]
         for setting in own:
             is_own = setting == OWN_SETTINGS_BY_TYPE.get(values["type"])
             if is_own or OWN_LAYER_SETTINGS.fullmatch(setting):

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from math import prod
 
-from nntcli.config.source import plain_name
+from nntcli.config.source import SectionError
 from nntcli.config.spec import ModelKeys
 from nntcli.config.values import Shape
+from nntcli.graph.diagnosis import shape_hint
 from nntcli.graph.node import LayerNode
 from nntcli.layers.context import InitLayerContext
 from nntcli.layers.layer import MANY, SUMMARY
@@ -38,7 +39,13 @@ def finalize(ordered: list[LayerNode], model: ModelKeys, sizing: Sizing) -> dict
     done: dict[str, LayerNode] = {}
     for node in ordered:
         sources = [done[source] for source, _ in node.inputs]
-        done[node.name] = _finalize(node, sources, used_outputs.get(node.name, 0), model, sizing)
+        used = used_outputs.get(node.name, 0)
+        try:
+            done[node.name] = _finalize(node, sources, used, model, sizing)
+        except SectionError as error:
+            if hint := shape_hint(node, error.key, done):
+                raise node.section.error(error.key, error.problem, hint) from None
+            raise
         _check(done[node.name], sources)
     return done
 
@@ -52,7 +59,7 @@ def _finalize(
     init = InitLayerContext(
         section=node.section,
         name=node.name,
-        weight_scope=plain_name(keys.shared_from or node.name),
+        weight_scope=node.weight_scope,
         inputs=[shape._replace(height=1) for shape in shapes] if keys.distribute else shapes,
         used_outputs=used_outputs,
         batch_size=model.batch_size,
@@ -119,11 +126,24 @@ def _input_shapes(node: LayerNode, sources: list[LayerNode], sizing: Sizing) -> 
         raise node.section.error("input_shape", cause, "Remove 'input_shape': it is worked out.")
     counts, shapes = node.layer.input_counts, shapes or stated
     if len(shapes) not in counts:
-        most = "or more" if counts.stop == MANY else f"to {counts[-1]}" if len(counts) > 1 else ""
-        cause = f"has {len(shapes)} inputs, but {node.layer.type} takes {counts.start} {most}"
-        hint = "Join several with an addition or concat layer." if counts.stop == 2 else ""
-        raise node.section.error("input_layers", cause.strip(), hint)
+        raise _input_count_error(node, len(shapes))
     return shapes
+
+
+def _input_count_error(node: LayerNode, given: int) -> SectionError:
+    counts = node.layer.input_counts
+    takes = str(counts.start)
+    if counts.stop == MANY:
+        takes += " or more"
+    elif len(counts) > 1:
+        takes += f" to {counts[-1]}"
+    hint = "Join several with an addition or concat layer." if counts.stop == 2 else ""
+    if given < counts.start:
+        hint = "List them in 'input_layers'; a layer may be listed more than once."
+    cause = (
+        f"has {given} {'input' if given == 1 else 'inputs'}, but {node.layer.type} takes {takes}"
+    )
+    return node.section.error("input_layers", cause, hint)
 
 
 def _check(node: LayerNode, sources: list[LayerNode]) -> None:

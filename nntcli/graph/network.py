@@ -9,10 +9,11 @@ from nntcli.config.source import plain_name
 from nntcli.config.spec import ModelSpec
 from nntcli.config.values import Connection, Shape
 from nntcli.errors import InputError
+from nntcli.graph.checks import check_connected, check_shared_weights, create_nodes
 from nntcli.graph.finalize import Sizing, finalize
-from nntcli.graph.node import LayerNode, create_node
+from nntcli.graph.node import LayerNode
 from nntcli.graph.order import topological_order
-from nntcli.graph.realizers import attach_loss, ends_of, realize
+from nntcli.graph.realizers import attach_loss, connect_previous, ends_of, realize
 from nntcli.layers.context import ClassWeights
 from nntcli.layers.loss import Labelled, Loss
 from nntcli.layers.weight import Weight
@@ -87,12 +88,15 @@ def compile_graph(
     spec: ModelSpec, with_loss: bool = True, sizing: Sizing | None = None
 ) -> NetworkGraph:
     listed_inputs = {connection.layer for connection in spec.model.input_layers}
-    written = realize([create_node(section) for section in spec.layers], listed_inputs)
+    written = connect_previous(create_nodes(spec.layers, spec.model_section), listed_inputs)
+    check_connected(written, spec.model)
+    written = realize(written)
     topological_order(written)  # a cycle is refused before the stray outputs that it causes
     ends = ends_of(written)
     if with_loss and spec.model.loss != "none":
         written = attach_loss(written, spec.model)
     nodes = finalize(topological_order(written), spec.model, sizing or Sizing())
+    check_shared_weights(nodes.values())
 
     # A loss stands in for the layer that it was attached to, among outputs and labels alike.
     by_section = {end.section.name: nodes[end.name] for end in ends_of(written)}

@@ -3,8 +3,13 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from nntcli.config.keys import Keys, choose
-from nntcli.config.source import SPECIAL_SECTIONS, Section
+from nntcli.config.ini import INI
+from nntcli.config.keys import Keys
+from nntcli.config.mistakes import Mistakes
+from nntcli.config.optimizers import SCHEDULES
+from nntcli.config.source import SUGGESTED_SECTIONS, Section, plain_name, special_name
+from nntcli.config.suggestions import suggest
+from nntcli.config.unsupported import refuse_unsupported
 from nntcli.config.values import (
     NAME,
     Connection,
@@ -15,7 +20,6 @@ from nntcli.config.values import (
     Shapes,
     Text,
 )
-from nntcli.errors import InputError
 from nntcli.layers.activation import ActivationLayer, ActivationName
 from nntcli.layers.layer import LAYER_TYPES, Layer
 from nntcli.layers.weight import Precision, Weight
@@ -33,6 +37,7 @@ class CommonKeys(Keys):
     trainable: Flag = True
     distribute: Flag = False
     shared_from: Text | None = None
+    weight_prefix: Text | None = None
     clip_grad_by_norm: NonNegative = 0.0
     packed: Flag = True
     weight_dtype: Precision | None = None
@@ -66,6 +71,16 @@ class LayerNode:
     needs_derivative: bool = False  # a trained layer lies upstream
 
     @property
+    def reads_previous(self) -> bool:
+        """Whether the file leaves its input open, so that it is the layer before it."""
+        return not (self.inputs or self.keys.input_shape or 0 in self.layer.input_counts)
+
+    @property
+    def weight_scope(self) -> str:
+        """What the names of its weights start with."""
+        return plain_name(self.keys.shared_from or self.keys.weight_prefix or self.name)
+
+    @property
     def trained_weights(self) -> dict[str, Weight]:
         return {name: weight for name, weight in self.weights.items() if weight.is_trained}
 
@@ -75,24 +90,59 @@ class LayerNode:
 
 
 def create_node(section: Section) -> LayerNode:
-    if not NAME.fullmatch(section.name):
-        raise section.error("", "is not a valid layer name", "Use letters, digits and - _ . /")
-    if section.type and section.type not in LAYER_TYPES:
-        _load_plug_in(section)
-    try:
-        kind = choose(section, LAYER_TYPES, "layer type")
-    except InputError:
-        if special := closest(section.name, SPECIAL_SECTIONS, likeness=0.8):
-            cause = "is neither a layer nor a special section"
-            raise section.error("", cause, f"Did you mean [{special}]?") from None
-        raise
-    layer = kind.parse(
-        section, others=("type", *INERT_KEYS, *CommonKeys.declared()), kind=kind.type
-    )
-    keys = CommonKeys.parse(section, others=("type", *INERT_KEYS, *kind.declared()))
+    """Reports every mistake in the section's own keys."""
+    with Mistakes() as mistakes:
+        if not NAME.fullmatch(section.name):
+            hint = "Use letters, digits and - _ . /"
+            mistakes.add(section.error("", "is not a valid layer name", hint))
+        kind = _layer_type(section, mistakes)
+        if section.type not in LAYER_TYPES:
+            # If the type that was meant is known, its keys are checked. None is missed, because
+            # the hint names those that the type needs.
+            section = replace(section, is_partial=True)
+        if kind:
+            with mistakes.collecting():
+                others = ("type", *CommonKeys.declared(), *_name_key(section))
+                layer = kind.parse(section, others, kind.type, inert=INERT_KEYS)
+        keys = CommonKeys.parse(section, others=section.entries)
+        if keys.shared_from and keys.weight_prefix:
+            cause = "'shared_from' and 'weight_prefix' both name its weights"
+            raise section.error("weight_prefix", cause, "Remove one of them.")
     if isinstance(layer, ActivationLayer):
         keys = replace(keys, activation="none")
     return LayerNode(section.name, layer, section, keys.input_layers, keys)
+
+
+def _name_key(section: Section) -> tuple[str, ...]:
+    """In an INI, the section's header is the name, and the key has no effect."""
+    return () if section.dialect is INI else ("name",)
+
+
+def _layer_type(section: Section, mistakes: Mistakes) -> type[Layer] | None:
+    """For an unknown type, the one that was meant, if that can be told."""
+    refuse_unsupported(section, "type")
+    if section.type and section.type not in LAYER_TYPES:
+        _load_plug_in(section)
+    if section.type in LAYER_TYPES:
+        return LAYER_TYPES[section.type]
+    meant, hint = suggest("layer type", section.type, LAYER_TYPES, section.dialect)
+    if section.dialect is INI and (not meant or section.type in SCHEDULES):
+        _refuse_misnamed_section(section)
+    if section.type:
+        mistakes.add(section.error("type", f"unknown layer type '{section.type[:80]}'", hint))
+        return LAYER_TYPES[meant] if meant else None
+    for key in section.entries:
+        if needed := closest(key, ("type", "backbone")):
+            raise section.error(key, f"unknown key '{key}'", f"Did you mean '{needed}'?")
+    mistakes.add(section.error("type", "needs 'type'", hint))
+    return None
+
+
+def _refuse_misnamed_section(section: Section) -> None:
+    """In an INI, a special section with a wrong name is read as a layer."""
+    if meant := suggest("section", section.name, SUGGESTED_SECTIONS, INI).name:
+        cause = "is neither a layer nor a special section"
+        raise section.error("", cause, f"Did you mean [{special_name(meant)}]?")
 
 
 def _load_plug_in(section: Section) -> None:

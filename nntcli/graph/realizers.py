@@ -7,6 +7,7 @@ from itertools import count
 
 from nntcli.config.spec import ModelKeys
 from nntcli.config.values import Connection
+from nntcli.graph.diagnosis import missing_shape_error, not_probabilities_error
 from nntcli.graph.node import CommonKeys, LayerNode
 from nntcli.layers.activation import ActivationLayer
 from nntcli.layers.layer import Layer
@@ -20,39 +21,24 @@ from nntcli.layers.loss import (
 )
 from nntcli.layers.routing import MultiOut
 from nntcli.layers.shapes import Flatten
-from nntcli.wording import nearest
 
 Nodes = list[LayerNode]
 
 
-def realize(nodes: Nodes, model_inputs: Collection[str]) -> Nodes:
+def realize(nodes: Nodes) -> Nodes:
     """Afterwards each output has one user at most, behind: layer, activation, flatten, multiout."""
-    nodes = connect_previous(nodes, model_inputs)
-    check_connections(nodes)
     return realize_activation(realize_flatten(realize_multiout(nodes)))
 
 
 def connect_previous(nodes: Nodes, model_inputs: Collection[str]) -> Nodes:
     connected: Nodes = []
     for node in nodes:
-        if not (node.inputs or node.keys.input_shape or 0 in node.layer.input_counts):
+        if node.reads_previous:
             if not connected or node.name in model_inputs:
-                hint = "Add it as channels:height:width, for example 1:28:28."
-                raise node.section.error(
-                    "", "is an input of the model, so it needs 'input_shape'", hint
-                )
+                raise missing_shape_error(node.section)
             node = replace(node, inputs=(Connection(connected[-1].name),))
         connected.append(node)
     return connected
-
-
-def check_connections(nodes: Nodes) -> None:
-    names = {node.name for node in nodes}
-    for node in nodes:
-        for source, _ in node.inputs:
-            if source not in names:
-                hint = nearest(source, names - {node.name})
-                raise node.section.error("input_layers", f"there is no layer '{source}'", hint)
 
 
 def realize_multiout(nodes: Nodes) -> Nodes:
@@ -102,7 +88,8 @@ def attach_loss(nodes: Nodes, model: ModelKeys) -> Nodes:
     for end in ends_of(nodes):
         if isinstance(end.layer, Labelled):
             continue
-        layer = _loss_for(end, model)
+        if (layer := _loss_for(end, model)) is None:
+            raise not_probabilities_error(end, nodes)
         name = _unused(f"{layer.type}{next(numbers)}", by_name)
         if isinstance(layer, CrossSoftmax | CrossSigmoid):
             place, inputs, keys = end.name, end.inputs, end.keys
@@ -115,7 +102,8 @@ def attach_loss(nodes: Nodes, model: ModelKeys) -> Nodes:
     return list(result.values())
 
 
-def _loss_for(last: LayerNode, model: ModelKeys) -> Labelled:
+def _loss_for(last: LayerNode, model: ModelKeys) -> Labelled | None:
+    """None if the loss is `cross`, but the node gives no probabilities."""
     function = last.layer.activation if isinstance(last.layer, ActivationLayer) else None
     smoothing = model.label_smoothing
     if model.loss == "mse":
@@ -125,11 +113,7 @@ def _loss_for(last: LayerNode, model: ModelKeys) -> Labelled:
             SoftmaxDivergence(label_smoothing=smoothing) if function == "softmax" else Divergence()
         )
     if function not in ("softmax", "sigmoid"):
-        cause = (
-            "is an output of the model, and `loss = cross` needs it to end in softmax or sigmoid"
-        )
-        hint = "End it with `activation = softmax`, and nothing after that, not even `flatten`."
-        raise last.section.error("activation", cause, hint)
+        return None
     return (CrossSoftmax if function == "softmax" else CrossSigmoid)(label_smoothing=smoothing)
 
 

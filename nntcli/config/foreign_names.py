@@ -1,0 +1,284 @@
+"""What Keras and PyTorch call things, and what a model file says instead.
+
+Letter case and underscores do not matter. A row without a name of nntcli's is for something that
+has no equivalent, and keeps it from being taken for a misspelling: `prelu` is not `relu`.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Row(NamedTuple):
+    theirs: str  # separated by spaces
+    ours: str = ""
+    settings: Mapping[str, str] = {}  # what the same section needs besides
+    note: str = ""
+    section: str = ""  # where a key belongs, if it is written elsewhere
+    only_in: str = ""  # the layer types or sections in which a key has this meaning
+
+
+def _activation(theirs: str, function: str) -> Row:
+    return Row(theirs, "activation", {"activation": function})
+
+
+ON_LOGITS = "The loss is still computed from the logits."
+ONE_ROW = "A sequence is C:1:W, so give 'pool_size' as 1,N."
+NO_ACTIVATION = "PReLU RReLU CELU GLU Softsign Softmin Hardtanh LogSigmoid Exponential"
+NO_LOSS = """mae L1Loss mean_absolute_error mape mean_absolute_percentage_error msle
+    mean_squared_logarithmic_error rmse Huber HuberLoss SmoothL1Loss hinge log_cosh CTCLoss"""
+
+LAYER_TYPES = (
+    Row("Dense Linear LazyLinear fc", "fully_connected"),
+    Row("InputLayer", "input"),
+    Row("Convolution2D LazyConv2d conv convolution cnn", "conv2d"),
+    Row("Convolution1D LazyConv1d", "conv1d"),
+    Row("ConvTranspose2d Convolution2DTranspose", "conv2dtranspose"),
+    Row("SeparableConv2D", note="Use a conv2d with `groups`, then one with a 1,1 kernel."),
+    Row("ZeroPadding1D ZeroPadding2D ZeroPad1d ZeroPad2d ConstantPad1d ConstantPad2d", "pad"),
+    Row("ReflectionPad1d ReflectionPad2d", "pad", {"mode": "reflect"}),
+    Row("ReplicationPad1d ReplicationPad2d", "pad", {"mode": "edge"}),
+    Row("MaxPool2d MaxPooling2D MaxPool MaxPooling", "pooling2d", {"pooling": "max"}),
+    Row("AvgPool2d AveragePooling2D AvgPool AveragePooling", "pooling2d", {"pooling": "average"}),
+    Row("MaxPool1d MaxPooling1D", "pooling2d", {"pooling": "max"}, ONE_ROW),
+    Row("AvgPool1d AveragePooling1D", "pooling2d", {"pooling": "average"}, ONE_ROW),
+    Row(
+        "GlobalAveragePooling2D GlobalAvgPool2D GlobalAveragePooling1D GlobalAvgPool1D",
+        "pooling2d",
+        {"pooling": "global_average", "flatten": "true"},
+    ),
+    Row(
+        "GlobalMaxPooling2D GlobalMaxPool2D GlobalMaxPooling1D GlobalMaxPool1D",
+        "pooling2d",
+        {"pooling": "global_max", "flatten": "true"},
+    ),
+    Row(
+        "AdaptiveAvgPool2d AdaptiveAvgPool1d",
+        "pooling2d",
+        {"pooling": "global_average"},
+        "Its output size is 1.",
+    ),
+    Row(
+        "AdaptiveMaxPool2d AdaptiveMaxPool1d",
+        "pooling2d",
+        {"pooling": "global_max"},
+        "Its output size is 1.",
+    ),
+    Row("BatchNorm BatchNorm1d BatchNorm2d bn", "batch_normalization"),
+    Row("LayerNorm", "layer_normalization"),
+    Row("UnitNormalization", "preprocess_l2norm"),
+    Row("Normalization Normalize", note="Give 'mean' and 'std', or 'standardize', in train_set."),
+    Row("Rescaling", "rescale"),
+    Row("RandomFlip", "preprocess_flip"),
+    Row("RandomHorizontalFlip", "preprocess_flip", {"flip_direction": "horizontal"}),
+    Row("RandomVerticalFlip", "preprocess_flip", {"flip_direction": "vertical"}),
+    Row("RandomTranslation", "preprocess_translate"),
+    Row("UpSampling2D Upsample UpsamplingNearest2d", "upsample2d", {"upsample": "nearest"}),
+    Row("Resizing interpolate", "resize"),
+    Row("clamp", "clip"),
+    Row("Hardtanh", "clip", {"min": "-1", "max": "1"}),
+    Row("SimpleRNN", "rnn"),
+    Row("SimpleRNNCell", "rnncell"),
+    Row("Bidirectional BiLSTM", "lstm", {"bidirectional": "true"}),
+    Row("TimeDistributed", note="Set 'distribute' on the layer itself."),
+    Row("Concatenate cat", "concat"),
+    Row("Unflatten view", "reshape"),
+    Row("Transpose", "permute"),
+    Row("chunk", "split"),
+    Row("mul", "multiply"),
+    Row("sub", "subtract"),
+    Row("div", "divide"),
+    Row("bmm", "matmul"),
+    _activation("ReLU", "relu"),
+    _activation("ReLU6", "relu6"),
+    _activation("Sigmoid", "sigmoid"),
+    _activation("Tanh", "tanh"),
+    _activation("Softmax", "softmax"),
+    _activation("SiLU swish", "swish"),
+    _activation("GELU", "gelu"),
+    _activation("ELU", "elu"),
+    _activation("SELU", "selu"),
+    _activation("Mish", "mish"),
+    _activation("Softplus", "softplus"),
+    _activation("Hardsigmoid", "hard_sigmoid"),
+    _activation("Hardswish", "hard_swish"),
+    Row("MSELoss mean_squared_error", "mse"),
+    Row(
+        "CrossEntropyLoss cross_entropy categorical_crossentropy sparse_categorical_crossentropy",
+        "cross_softmax",
+        note="It applies the softmax itself.",
+    ),
+    Row(
+        "BCELoss BCEWithLogitsLoss binary_crossentropy",
+        "cross_sigmoid",
+        note="It applies the sigmoid itself.",
+    ),
+    Row("KLDivLoss kl_divergence", "kld", note="It takes probabilities, not their logarithms."),
+    Row("Conv3d ConvTranspose1d Conv1DTranspose MaxPool3d MaxPooling3D UpSampling1D"),
+    Row("GroupNorm GroupNormalization InstanceNorm2d RMSNorm RMSNormalization"),
+    Row("Dropout1d Dropout2d SpatialDropout1D SpatialDropout2D AlphaDropout EmbeddingBag"),
+    Row("sinh cosh asin acos atan rsqrt reduce_max reduce_min Lambda ann dnn"),
+    Row(NO_ACTIVATION),
+    Row(NO_LOSS),
+)
+
+KEYS = (
+    # Of layers.
+    Row("units out_features hidden_size output_dim neurons num_classes", "unit"),
+    Row(
+        "unit units out_features num_classes classes",
+        note="Name the layer of the backbone that it is for, as in 'fc.unit'.",
+        only_in="backbone",
+    ),
+    Row("negative_slope alpha", "slope"),
+    Row("mode", "pooling", only_in="pooling2d"),
+    Row("mode interpolation", "method", only_in="resize"),
+    Row("scale_factor", "scale", only_in="resize"),
+    Row("out_channels num_filters", "filters"),
+    Row("kernel_size kernel", "pool_size", only_in="pooling2d"),
+    Row("size scale_factor", "kernel_size", only_in="upsample2d"),
+    Row("mode interpolation", "upsample", only_in="upsample2d"),
+    Row("mode", "flip_direction", only_in="preprocess_flip"),
+    Row("strides", "stride"),
+    Row("dilation_rate", "dilation"),
+    Row("rate p", "dropout_rate", only_in="dropout"),
+    Row("dropout", "dropout_rate"),
+    Row("dropout dropout_rate", note="Put a dropout layer after this one."),
+    Row("input_dim num_embeddings vocab_size", "in_dim"),
+    Row("output_dim embedding_dim", "out_dim"),
+    Row("key_dim", "projected_key_dim"),
+    Row("value_dim", "projected_value_dim"),
+    Row("use_causal_mask is_causal", "causal_mask"),
+    Row("use_bias bias", "disable_bias", note="Its meaning is the opposite."),
+    Row("kernel_initializer embeddings_initializer", "weight_initializer"),
+    Row("kernel_regularizer", "weight_regularizer"),
+    Row("nonlinearity", "hidden_state_activation"),
+    Row("eps", "epsilon"),
+    Row("dim", "axis", note="Axis 1 is C, 2 is H and 3 is W."),
+    Row("normalized_shape", "axis", note="Axis 1 is C, 2 is H and 3 is W."),
+    Row("dims", "direction"),
+    Row("start_dim", "start_dimension"),
+    Row("end_dim", "end_dimension"),
+    Row("shape", "target_shape", only_in="reshape"),
+    Row(
+        "shape batch_shape batch_input_shape input_dim input_size",
+        "input_shape",
+        note="It is C:H:W, without the batch.",
+        only_in="input",
+    ),
+    Row("input inputs", "input_layers"),
+    Row("requires_grad", "trainable"),
+    Row("frozen freeze", "trainable", note="Its meaning is the opposite."),
+    Row(
+        "in_features in_channels input_size input_dim input_length num_features embed_dim",
+        note="Remove it: sizes follow from the first layer's 'input_shape'.",
+    ),
+    Row("num_layers", note="Write each as a layer; all but the last need 'return_sequences'."),
+    Row("batch_first", note="Remove it: the batch always comes first."),
+    Row("data_format", note="Remove it: channels always come first."),
+    Row(
+        "lr_scale lr_mult lr_multiplier",
+        note="All layers have one learning rate. 'trainable' can freeze a layer.",
+    ),
+    # Of the special sections.
+    Row("lr learning_rate", "learning_rate", section="optimizer"),
+    Row("initial_learning_rate base_lr", "learning_rate"),
+    Row("lr learning_rate initial_learning_rate max_lr", "max_learning_rate"),
+    Row("eta_min min_lr end_learning_rate", "min_learning_rate"),
+    Row("T_max T_0 total_iters", "decay_steps", note="It counts batches, not epochs."),
+    Row("gamma", "decay_rate", only_in="learningratescheduler"),
+    Row("milestones boundaries", "iteration", note="It counts batches, not epochs."),
+    Row("values", "learning_rate", only_in="learningratescheduler"),
+    Row("betas", "beta1", note="The second is 'beta2'."),
+    Row("momentum", "momentum", {"type": "sgd"}, section="optimizer", only_in="model optimizer"),
+    Row(
+        "weight_decay",
+        "weight_decay",
+        {"type": "adamw"},
+        section="optimizer",
+        only_in="model optimizer",
+    ),
+    Row("global_clipnorm max_norm max_grad_norm clipnorm", "clip_grad_by_norm", section="model"),
+    Row("loss criterion loss_fn loss_function", "loss", section="model"),
+    Row("epochs num_epochs max_epochs n_epochs", "epochs", section="model"),
+    Row("batch_size", "batch_size", section="model"),
+    Row("validation_split val_split", "validation_split", section="model"),
+    Row("patience early_stopping", "patience", section="model"),
+    Row("pretrained weights", "pretrained", section="model"),
+    Row("freeze_before freeze", "freeze_before", section="model"),
+    Row("metrics", note="Remove it: the metrics follow from the loss."),
+    Row("seed", note="Give it on the command line, as --seed."),
+    Row("root directory file filepath", "path"),
+    Row("target", "label"),
+)
+
+ACTIVATIONS = (
+    Row("SiLU", "swish"),
+    Row("hard_silu", "hard_swish"),
+    Row("linear identity null", "none"),
+    Row("gelu_tanh gelu_new", "tanh_gelu"),
+    Row("quick_gelu", "sigmoid_gelu"),
+    Row("log_softmax", note="Add a layer of the type log_softmax."),
+    Row(NO_ACTIVATION),
+)
+
+LOSSES = (
+    Row("mean_squared_error MSELoss l2", "mse"),
+    Row(
+        "categorical_crossentropy sparse_categorical_crossentropy CrossEntropyLoss cross_entropy "
+        "NLLLoss ce cross_softmax",
+        "cross",
+        note=f"End the model in a softmax activation. {ON_LOGITS}",
+    ),
+    Row(
+        "binary_crossentropy binary_cross_entropy BCELoss BCEWithLogitsLoss bce cross_sigmoid",
+        "cross",
+        note=f"End the model in a sigmoid activation. {ON_LOGITS}",
+    ),
+    Row("kl_divergence kullback_leibler_divergence KLDivLoss kl_div", "kld"),
+    Row(NO_LOSS),
+)
+
+INITIALIZERS = (
+    Row("glorot_uniform glorot xavier", "xavier_uniform"),
+    Row("glorot_normal", "xavier_normal"),
+    Row("kaiming_uniform", "he_uniform"),
+    Row("kaiming_normal kaiming he", "he_normal"),
+)
+
+SCHEDULES = (
+    Row("ConstantLR", note="For a constant rate, give only the optimizer's 'learning_rate'."),
+    Row("ExponentialDecay ExponentialLR", "exponential"),
+    Row("PiecewiseConstantDecay MultiStepLR StepLR", "step"),
+    Row("PolynomialDecay PolynomialLR LinearLR", "linear"),
+    Row(
+        "CosineDecay CosineDecayRestarts CosineAnnealingLR CosineAnnealingWarmRestarts",
+        "cosine",
+        note="It starts again every 'decay_steps' batches.",
+    ),
+)
+
+SECTIONS = (
+    Row("scheduler lr_scheduler schedule lr_schedule", "learning_rate_scheduler"),
+    Row("optim", "optimizer"),
+    Row("train train_data train_dataset training_data training_set data", "train_set"),
+    Row("val valid validation val_set val_data validation_data validation_set", "valid_set"),
+    Row("test test_data test_dataset", "test_set"),
+    Row("Sequential modules", "layers"),
+)
+
+FOREIGN_NAMES: dict[str, tuple[Row, ...]] = {
+    "layer type": LAYER_TYPES,
+    "key": KEYS,
+    "section": SECTIONS,
+    "optimizer": (
+        Row("Nadam RAdam Adamax ASGD SGDW RMSprop Adagrad Adadelta Adafactor Lion Lamb"),
+    ),
+    "schedule": SCHEDULES,
+    # The values of keys that end in these words.
+    "activation": ACTIVATIONS,
+    "loss": LOSSES,
+    "initializer": INITIALIZERS,
+    "regularizer": (Row("l2", "l2norm"),),
+    "pooling": (Row("avg mean", "average"), Row("global_avg", "global_average")),
+    "dtype": (Row("float16 half", "fp16"), Row("float32 float", "fp32")),
+}

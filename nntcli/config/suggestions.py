@@ -1,0 +1,53 @@
+"""Works out what an unknown name in a model file was meant to be."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from nntcli.config.foreign_names import FOREIGN_NAMES, Row
+from nntcli.config.source import Dialect
+from nntcli.wording import bare, choices, closest
+
+
+class Suggestion(NamedTuple):
+    name: str | None  # the valid name that was meant, if there is one
+    hint: str
+
+
+def suggest(
+    what: str, name: str, valid: Collection[str], dialect: Dialect, owner: str = ""
+) -> Suggestion:
+    """`what` is a heading of FOREIGN_NAMES. A key's `owner` is its layer type or its section.
+
+    Another framework's name is looked up first, because it may resemble a name with another
+    meaning: `silu` is `swish`, not a misspelt `selu`.
+    """
+    # There are too many layer types for one line.
+    listing = "`nntcli schema` lists the types." if what == "layer type" else choices(valid)
+    wanted = bare(name.rpartition(".")[2])  # without a module, as in nn.Linear
+    for each in valid:
+        if bare(each) == wanted:
+            return Suggestion(each, f"Did you mean '{each}'?")
+    rows = [
+        row
+        for row in FOREIGN_NAMES.get(what, ())
+        if wanted in map(bare, row.theirs.split())
+        and (not row.only_in or owner in row.only_in.split())
+    ]
+    for row in sorted(rows, key=lambda row: row.ours not in valid):
+        if not row.ours:
+            return Suggestion(None, row.note or f"nntcli has no such {what}. {listing}")
+        if row.ours in valid:
+            return Suggestion(row.ours, _advice(row, f"'{row.ours}'", dialect))
+        if row.section:
+            return Suggestion(
+                None, _advice(row, f"'{row.ours}' in the {row.section} section", dialect)
+            )
+    if not rows and (match := closest(name, valid)):
+        return Suggestion(match, f"Did you mean '{match}'?")
+    return Suggestion(None, listing)
+
+
+def _advice(row: Row, target: str, dialect: Dialect) -> str:
+    settings = " and ".join(dialect.setting(key, value) for key, value in row.settings.items())
+    advice = f"Use {target} with {settings}." if settings else f"Use {target}."
+    return f"{advice} {row.note}" if row.note else advice

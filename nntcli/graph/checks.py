@@ -1,0 +1,164 @@
+"""Checks how a model's layers refer to each other: what they read, and whose weights they use."""
+
+from collections import Counter
+from collections.abc import Collection
+from itertools import pairwise
+
+from nntcli.config.backbone import is_whole, unknown_layer_hint
+from nntcli.config.keys import Keys
+from nntcli.config.mistakes import Mistakes
+from nntcli.config.source import Section, plain_name
+from nntcli.config.spec import ModelKeys
+from nntcli.config.values import Connections
+from nntcli.errors import InputError
+from nntcli.graph.diagnosis import missing_shape_error
+from nntcli.graph.node import LayerNode, create_node
+from nntcli.layers.activation import ActivationLayer
+from nntcli.layers.loss import Labelled
+from nntcli.wording import closest
+
+KEEP_NAMES = "To give its weights that name without sharing them, write 'weight_prefix' instead."
+
+
+class _Inputs(Keys):
+    input_layers: Connections = ()
+
+
+def create_nodes(sections: list[Section], model: Section) -> list[LayerNode]:
+    """Reports the mistakes of all layers together."""
+    nodes = []
+    with Mistakes(model.origin.source) as mistakes:
+        for section in sections:
+            if "backbone" not in section.entries:  # or it could not be spliced in
+                with mistakes.collecting():
+                    nodes.append(create_node(section))
+        if nodes and nodes[0].section is sections[0] and nodes[0].reads_previous:
+            mistakes.add(missing_shape_error(sections[0]))
+        if is_whole(sections):
+            _check_input_names(sections, model, mistakes)
+            _check_sharing_names(sections, mistakes)
+    return nodes
+
+
+def _check_input_names(sections: list[Section], model: Section, mistakes: Mistakes) -> None:
+    known = {section.name for section in sections}
+    for section in (model, *sections):
+        if "input_layers" not in section.entries:
+            continue
+        with mistakes.collecting():
+            for name, _ in _Inputs.parse(section, others=section.entries).input_layers:
+                if name not in known:
+                    known.add(name)  # one message for each name
+                    others = [other for other in sections if other is not section]
+                    hint = unknown_layer_hint(name, others)
+                    mistakes.add(section.error("input_layers", f"there is no layer '{name}'", hint))
+
+
+def _scope_of(section: Section) -> str:
+    entry = section.entries.get("shared_from") or section.entries.get("weight_prefix")
+    return plain_name(entry.text) if entry and entry.text else section.name
+
+
+def _names_another(section: Section) -> bool:
+    """`shared_from` may also name the layer itself or, in an unrolled block, its original."""
+    is_own = f"{section.name}/".startswith(f"{_scope_of(section)}/")
+    return "shared_from" in section.entries and not is_own
+
+
+def _must_share(section: Section) -> bool:
+    return (
+        section.dialect.is_strict
+        and _names_another(section)
+        and not section.entries["shared_from"].is_implied
+    )
+
+
+def _check_sharing_names(sections: list[Section], mistakes: Mistakes) -> None:
+    scopes = {section.name: _scope_of(section) for section in sections}
+    uses = Counter(scopes.values())
+    reported = set()
+    for section in filter(_must_share, sections):
+        scope, origin = scopes[section.name], section.origin_of("shared_from")
+        if uses[scope] > 1 or origin in reported:
+            continue
+        reported.add(origin)
+        cause = f"shares its weights with nobody: no other layer has those of '{scope}'"
+        if scope in scopes:
+            hint = f"[{scope}] uses those of '{scopes[scope]}', so write that."
+        elif meant := closest(scope, sorted(uses.keys() - {scope})):
+            hint = f"Did you mean '{meant}'?"
+        else:
+            hint = f"Name another layer. {KEEP_NAMES}"
+        mistakes.add(section.error("shared_from", cause, hint))
+
+
+def sharing_with_nobody(nodes: Collection[LayerNode]) -> list[LayerNode]:
+    """The finalized nodes whose `shared_from` gives them nothing in common with another node."""
+    users = Counter(weight.name for node in nodes for weight in node.weights.values())
+    scopes = Counter(node.weight_scope for node in nodes)
+
+    def shares(node: LayerNode) -> bool:
+        if not node.weights:
+            return scopes[node.weight_scope] > 1
+        return any(users[weight.name] > 1 for weight in node.weights.values())
+
+    return [
+        node
+        for node in nodes
+        if node.keys.shared_from and _names_another(node.section) and not shares(node)
+    ]
+
+
+def check_shared_weights(nodes: Collection[LayerNode]) -> None:
+    """The layer that `shared_from` names may have no weights, or weights of another kind."""
+    with Mistakes() as mistakes:
+        for node in sharing_with_nobody(nodes):
+            if node.weights and _must_share(node.section):
+                names = " or ".join(f"'{weight.name}'" for weight in node.weights.values())
+                cause = f"shares its weights with nobody: no other layer has {names}"
+                hint = f"Name a layer of the type {node.layer.type}. {KEEP_NAMES}"
+                mistakes.add(node.section.error("shared_from", cause, hint))
+
+
+def check_connected(nodes: list[LayerNode], model: ModelKeys) -> None:
+    """Refuses a layer that was meant to read the one before it, but has an input of its own.
+
+    That one would become an output of the model, and be blamed for its loss or its data.
+    """
+    used = {source for node in nodes for source, _ in node.inputs}
+    listed = {connection.layer for connection in model.input_layers}
+    for previous, node in pairwise(nodes):
+        if node.inputs or not node.keys.input_shape or node.name in listed:
+            continue
+        if previous.name in used or isinstance(previous.layer, Labelled):
+            continue
+        is_strict = node.section.dialect.is_strict
+        is_raw = previous.layer.type.startswith(("input", "preprocess_"))
+        has_no_loss = model.loss == "cross" and not _gives_probabilities(previous)
+        backbone = node.section.backbone
+        if backbone and backbone is not previous.section.backbone:
+            if backbone.dialect.is_strict or is_raw or has_no_loss:
+                raise _unconnected_backbone_error(backbone, node, previous)
+        elif node.layer.type != "input" and (has_no_loss or (is_strict and is_raw)):
+            cause = (
+                f"has 'input_shape', so it is another input, and nothing reads [{previous.name}]"
+            )
+            raise node.section.error(
+                "input_shape", cause, "Remove 'input_shape': it is worked out."
+            )
+
+
+def _gives_probabilities(node: LayerNode) -> bool:
+    owner = node.layer if isinstance(node.layer, ActivationLayer) else node.keys
+    return owner.activation in ("softmax", "sigmoid")
+
+
+def _unconnected_backbone_error(
+    backbone: Section, first: LayerNode, previous: LayerNode
+) -> InputError:
+    cause = (
+        f"the backbone is not connected to [{previous.name}]: it has an input of its own, "
+        f"[{first.name}]"
+    )
+    hint = f"Add {backbone.dialect.setting('input_layers', previous.name)} to the backbone."
+    return backbone.error("backbone", cause, hint)

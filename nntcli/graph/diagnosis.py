@@ -1,0 +1,131 @@
+"""Traces a mistake from the layer where it shows to the place where it was made."""
+
+from collections.abc import Iterator, Mapping
+
+from nntcli.config.source import Section
+from nntcli.config.values import Shape
+from nntcli.errors import InputError
+from nntcli.graph.node import LayerNode
+from nntcli.layers.activation import ActivationLayer
+
+Finalized = Mapping[str, LayerNode]
+
+MOST_COLOURS = 4
+
+
+def missing_shape_error(section: Section) -> InputError:
+    hint = "Add it as channels:height:width, for example 1:28:28."
+    if section.backbone:
+        cause = f"starts the model, but its first layer [{section.name}] has no 'input_shape'"
+        return section.backbone.error("input_shape", cause, hint)
+    return section.error("input_shape", "is an input of the model, so it needs 'input_shape'", hint)
+
+
+def not_probabilities_error(end: LayerNode, nodes: list[LayerNode]) -> InputError:
+    """For an end of the model that `loss = cross` cannot be attached to."""
+    section, backbone = end.section, end.section.backbone
+    cause = "is an output of the model, and `loss = cross` needs it to end in softmax or sigmoid"
+    softmax = section.dialect.setting("activation", "softmax")
+    hint = f"End it with {softmax}, and nothing after that, not even `flatten`."
+    by_name = {node.name: node for node in nodes}
+    before = by_name[end.inputs[0].layer].layer if end.inputs else None
+    function = before.activation if isinstance(before, ActivationLayer) else "none"
+    if function in ("softmax", "sigmoid") and end.layer.type in ("flatten", "reshape", "dropout"):
+        cause = f"the {end.layer.type} follows the {function}, but `loss = cross` needs that last"
+        hint = "Move it before the last layer."
+        if end.layer.type == "flatten":
+            hint = "The flatten belongs before the first fully_connected layer."
+        return section.error("flatten", cause, hint)
+    if section is not nodes[-1].section:
+        cause = f"is read by no layer, so it {cause}"
+        hint = f"Name it in another layer's 'input_layers', remove it, or end it with {softmax}."
+        if backbone:
+            hint = (
+                "A backbone is used whole. Read its last layer, or resize that as a new head with "
+                f"'{section.name}.unit'."
+            )
+    elif end.layer.type == "log_softmax":
+        hint = f"Replace it with {softmax}. The loss takes the logarithm itself."
+    elif backbone and "activation" not in section.entries:
+        hint = f"Add {backbone.dialect.setting('activation', 'softmax')} to the backbone."
+        return backbone.error("backbone", f"its last layer [{section.name}] {cause}", hint)
+    return section.error("activation", cause, hint)
+
+
+def shape_hint(node: LayerNode, key: str, done: Finalized) -> str:
+    """A better hint than the layer's own for its error about `key`, if an earlier layer is why."""
+    kind = node.layer.type
+    if any(output >= len(done[name].output_shapes) for name, output in node.inputs):
+        return ""
+    shapes = [done[name].output_shapes[output] for name, output in node.inputs]
+    shapes = shapes or list(node.keys.input_shape)
+    if len(shapes) not in node.layer.input_counts or (node.inputs and key == "input_shape"):
+        return ""
+    if kind in ("conv2d", "pooling2d") and key in ("kernel_size", "pool_size"):
+        return _window_hint(node, shapes[0], done)
+    if kind in ("concat", "addition", "add", "subtract", "multiply") and any(map(_is_flat, shapes)):
+        for (name, _), shape in zip(node.inputs, shapes, strict=False):
+            if not _is_flat(shape):
+                return (
+                    flatten_hint(done[name], done) or f"Flatten [{done[name].section.name}] first."
+                )
+    if key == "activation" and node.inputs and shapes[0].width == 1 and shapes[0].size > 1:
+        return flatten_hint(done[node.inputs[0].layer], done) or (
+            "Put a flatten layer before the softmax. A layer's own 'flatten' comes after its "
+            "'activation', so the softmax then needs a layer of its own."
+        )
+    if key == "input_layers":
+        return _sequence_hint(node, shapes)
+    return ""
+
+
+def flatten_hint(node: LayerNode, done: Finalized) -> str:
+    """Names the first dense layer that is applied to each row on the way to this node, if any."""
+    hint = ""
+    for each in (node, *_upstream(node, done)):
+        if each.layer.type == "fully_connected" and not _is_flat(each.input_shapes[0]):
+            hint = (
+                f"[{each.section.name}] works on each row of {each.input_shapes[0]}. "
+                "Put a flatten layer before it."
+            )
+    return hint
+
+
+def _window_hint(node: LayerNode, shape: Shape, done: Finalized) -> str:
+    """For a window that is larger than its input."""
+    earlier = list(_upstream(node, done))
+    if _is_flat(shape):
+        for each in earlier:
+            if each.layer.type == "flatten":
+                return f"It was flattened at [{each.section.name}]. Flatten after the convolutions."
+    for channels, height, width in (earlier[-1] if earlier else node).keys.input_shape:
+        if width <= MOST_COLOURS < min(channels, height):
+            return f"Channels come first, so 'input_shape' should be {width}:{channels}:{height}."
+        if (channels, height) == (1, 1):
+            return "The model's input is flat. Give 'input_shape' as C:H:W, or use conv1d."
+    return ""
+
+
+def _sequence_hint(node: LayerNode, shapes: list[Shape]) -> str:
+    """Recurrent layers take 1:steps:features, and conv1d takes features:1:steps."""
+    if node.layer.type == "conv1d" and shapes[0].channels == 1:
+        direction = "[3, 1, 2]"
+    elif node.layer.type in ("rnn", "gru", "lstm"):
+        if shapes[0].height > 1:
+            return "Reshape it to 1:steps:features first."
+        direction = "[2, 3, 1]"
+    else:
+        return ""
+    setting = node.section.dialect.setting("direction", direction)
+    return f"Put a permute layer with {setting} before it."
+
+
+def _upstream(node: LayerNode, done: Finalized) -> Iterator[LayerNode]:
+    """The node's first input, that one's, and so on up to an input of the model."""
+    while node.inputs:
+        node = done[node.inputs[0].layer]
+        yield node
+
+
+def _is_flat(shape: Shape) -> bool:
+    return shape.size == shape.width
