@@ -15,19 +15,10 @@ from nntcli.layers.recurrent import LstmLayer
 
 Values = dict[str, Any]
 
-LORA_KEYS = ("lora_rank", "lora_alpha")
-
 
 class Description(NamedTuple):
     special: dict[str, Values]
     layers: dict[str, Values]  # by name, in the order of the file
-
-    def without_lora(self) -> "Description":
-        layers = {
-            name: {key: value for key, value in values.items() if key not in LORA_KEYS}
-            for name, values in self.layers.items()
-        }
-        return self._replace(layers=layers)
 
 
 def describe(spec: ModelSpec) -> Description:
