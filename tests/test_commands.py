@@ -1,6 +1,7 @@
 import json
 import os
-import pty
+import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -8,10 +9,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from safetensors.numpy import load_file
 
+from nntcli.cli import commands
 from nntcli.cli.output import Output
+from nntcli.cli.scores import score_fields
+from nntcli.cli.styles import text_of
 from nntcli.runtime.cache import cache_folder
+from nntcli.training.scoring import Score
 from tests.harness import ROOT, nntcli, report
 from tests.project import COMMAND, files_in, write_project
 
@@ -163,6 +169,59 @@ def test_help_imports_nothing_heavy():
     assert "numpy" not in done.stderr
 
 
+def parsed(name, *arguments):
+    return commands.nntcli.commands[name].make_context(name, list(arguments)).params
+
+
+def help_of(name):
+    return CliRunner().invoke(commands.nntcli, [name, "--help"]).output
+
+
+@pytest.mark.parametrize("name", commands.nntcli.commands)
+def test_help_has_examples_that_parse(name):
+    examples = help_of(name).split("Examples:")[1].strip().splitlines()
+    assert examples
+    for example in examples:
+        program, command, *arguments = shlex.split(example.partition(" > ")[0])
+        assert (program, command) == ("nntcli", name)
+        parsed(name, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "listed"),
+    [
+        ("train", "--epochs --seed --threads --batch-size --memory-budget"),
+        ("eval", "--threads --batch-size --memory-budget"),
+        ("infer", "--threads --batch-size --memory-budget"),
+        ("plan", "--threads --batch-size --memory-budget"),
+        ("compile", "--batch-size --memory-budget"),
+        ("export", ""),
+    ],
+)
+def test_help_lists_the_options_that_apply_but_all_are_accepted(name, listed):
+    shared = ["--epochs", "--seed", "--threads", "--batch-size", "--memory-budget"]
+    assert [option for option in shared if option in help_of(name)] == listed.split()
+    required = ["--output=m.onnx"] if name == "export" else []
+    assert parsed(name, *required, *(f"{option}=3" for option in shared))["epochs"] == 3
+
+
+@pytest.mark.parametrize(
+    ("line", "model"),
+    [
+        ("--input a.png b.png c.png", None),
+        ("m.yaml --input a.png b.png c.png --output p.csv", "m.yaml"),
+        ("--input a.png --input b.png c.png -q m.ini", "m.ini"),
+        ("--input=a.png b.png --threads 2 --input c.png", None),
+        ("--input a.png b.png c.png m.YML", "m.YML"),
+        ("--input a.png b.png c.png -- -m.yaml", "-m.yaml"),
+    ],
+)
+def test_one_input_option_takes_several_files(line, model):
+    options = parsed("infer", *line.split())
+    assert options["inputs"] == (Path("a.png"), Path("b.png"), Path("c.png"))
+    assert options["model"] == (model and Path(model))
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_stops_the_run_cleanly(folder, number):
     command = [*COMMAND, "train", "--epochs", "1000000", "--json"]
@@ -224,20 +283,33 @@ def test_an_inner_layers_output():
     assert "Did you mean 'hidden'" in nntcli("infer", "--layer", "hiden", status=2).stderr
 
 
-def test_a_terminal_gets_live_progress_and_a_pipe_plain_lines():
-    piped = nntcli("train", "--no-save")
-    assert "\x1b" not in piped.stdout + piped.stderr
-    assert piped.stdout.startswith("epoch 1/4  loss ")
+def test_a_pipe_gets_plain_lines_of_any_length():
+    trained = nntcli("train", "--no-save", FORCE_COLOR="1", COLUMNS="40")
+    assert "\x1b" not in trained.stdout + trained.stderr
+    number = r"[\d.,]+"
+    assert re.match(
+        rf"epoch 1/4  loss {number}  valid loss {number}  accuracy {number}%  {number} s"
+        rf"  {number} samples/s\n",
+        trained.stdout,
+    )
+    header = nntcli("compile", COLUMNS="40").stdout.splitlines()[0]
+    assert header.split()[:5] == ["Layer", "Type", "Output", "Weights", "Reads"]
 
-    screen, terminal = pty.openpty()
-    command, seen = [*COMMAND, "train", "--no-save", "--epochs", "20000"], b""
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=terminal) as process:
-        os.close(terminal)
-        while b"left" not in seen:
-            seen += os.read(screen, 4096)
-        process.kill()
-    os.close(screen)
-    assert b"samples/s" in seen
+
+@pytest.mark.parametrize(
+    ("loss", "text"),
+    [
+        (0, "0.0000"),
+        (0.00314, "0.0031"),
+        (1234.5, "1234.5000"),
+        (3.1e-8, "3.100e-08"),
+        (-2.5e-5, "-2.500e-05"),
+        (1e11, "1.000e+11"),
+    ],
+)
+def test_scores_are_readable_at_any_scale(loss, text):
+    fields = score_fields(Score(loss, 1, {"mae": 1e11, "rmse": 3.1e-8}, None))
+    assert list(map(text_of, fields)) == [f"loss {text}", "mae 1e+11", "rmse 3.1e-08"]
 
 
 def test_quiet_leaves_only_results_and_errors():

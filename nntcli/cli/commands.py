@@ -1,6 +1,6 @@
 """The commands and their options. Each imports its work when it runs, so --help stays quick."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,14 @@ import click
 
 from nntcli import __version__
 from nntcli.cli.output import Output
+from nntcli.cli.parsing import InferCommand, examples
 from nntcli.cli.request import Request
 
 FILE = click.Path(path_type=Path)
 
-Command = Callable[..., None]
+Function = Callable[..., None]
+
+RUN_OPTIONS = ("--batch-size", "--memory-budget", "--threads")
 
 
 def whole(least: int, most: int = 2**31 - 1) -> Callable[[Any], int]:
@@ -41,13 +44,21 @@ require_option = click.option(
 )
 
 
-def profile_options(command: Command) -> Command:
+def profile_options(command: Function) -> Function:
     trace = "Write a step's times and live memory as JSON for Perfetto; implies --profile."
     command = click.option("--trace", type=FILE, help=trace)(command)
     return click.option("--profile", is_flag=True, help="Time each layer and phase.")(command)
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog=examples(
+        "nntcli init sales.csv --label price",
+        "nntcli train",
+        "nntcli infer --input new.csv",
+        "nntcli train --help",
+    ),
+)
 @click.version_option(__version__)
 def nntcli() -> None:
     """Train neural networks on CPUs and small devices.
@@ -56,11 +67,19 @@ def nntcli() -> None:
     """
 
 
-def model_command(name: str) -> Callable[[Command], Command]:
-    """Adds the options that every command has, and hands them over as a Request."""
+def model_command(
+    name: str, listed: Collection[str], epilog: str, kind: type[click.Command] = click.Command
+) -> Callable[[Function], Function]:
+    """Adds the options that every model command takes, and hands them over as a Request.
 
-    def register(function: Command) -> Command:
-        @nntcli.command(name)
+    A script may pass the same ones to each command. The help has only those that are `listed`.
+    """
+
+    def shared_option(flag: str, **settings: Any) -> Callable[[Function], Function]:
+        return click.option(flag, hidden=flag not in listed, **settings)
+
+    def register(function: Function) -> Function:
+        @nntcli.command(name, cls=kind, epilog=epilog)
         @click.argument("model", type=FILE, required=False)
         @click.option(
             "--set",
@@ -69,21 +88,21 @@ def model_command(name: str) -> Callable[[Command], Command]:
             multiple=True,
             help="Override a key of the model file; repeatable.",
         )
-        @click.option("--batch-size", type=whole(1), metavar="N", help="Samples in a step.")
-        @click.option("--epochs", type=whole(1), metavar="N", help="Passes over the training set.")
-        @click.option(
+        @shared_option("--batch-size", type=whole(1), metavar="N", help="Samples in a step.")
+        @shared_option("--epochs", type=whole(1), metavar="N", help="Passes over the training set.")
+        @shared_option(
             "--memory-budget",
             metavar="SIZE",
             help="Cap on the whole process's resident size, such as 128MiB.",
         )
-        @click.option(
+        @shared_option(
             "--seed",
             type=whole(0, 2**63 - 1),
             default=0,
             metavar="N",
             help="For first weights, sample order and dropout. Default: 0.",
         )
-        @click.option(
+        @shared_option(
             "--threads",
             type=whole(1),
             metavar="N",
@@ -94,7 +113,7 @@ def model_command(name: str) -> Callable[[Command], Command]:
         @click.pass_obj
         @wraps(function)
         def command(output: Output, /, as_json: bool, quiet: bool, **options: Any) -> None:
-            output.as_json, output.is_quiet = as_json, quiet
+            output.begin(as_json, quiet)
             common = {name: options.pop(name) for name in Request._fields[1:]}
             function(Request(output, **common), **options)
 
@@ -103,7 +122,11 @@ def model_command(name: str) -> Callable[[Command], Command]:
     return register
 
 
-@model_command("compile")
+@model_command(
+    "compile",
+    ("--batch-size", "--memory-budget"),
+    examples("nntcli compile model.yaml", "nntcli compile --mode infer"),
+)
 @mode_option
 def compile_command(request: Request, mode: str | None) -> None:
     """Check a model, show its graph and build its kernels."""
@@ -112,7 +135,15 @@ def compile_command(request: Request, mode: str | None) -> None:
     run(request, mode)
 
 
-@model_command("plan")
+@model_command(
+    "plan",
+    RUN_OPTIONS,
+    examples(
+        "nntcli plan model.yaml",
+        "nntcli plan --show-memory --batch-size 128",
+        "nntcli plan --memory-budget 64MiB",
+    ),
+)
 @mode_option
 @click.option("--show-memory", is_flag=True, help="Show what takes the memory, not the order.")
 @click.option("--output", "picture", type=FILE, help="Draw the arena as an .svg file.")
@@ -125,7 +156,16 @@ def plan_command(
     run(request, mode, show_memory, picture)
 
 
-@model_command("train")
+@model_command(
+    "train",
+    (*RUN_OPTIONS, "--epochs", "--seed"),
+    examples(
+        "nntcli train model.yaml --epochs 20",
+        "nntcli train --resume --memory-budget 64MiB",
+        "nntcli train --set optimizer.learning_rate=0.1",
+        "nntcli train --require 'valid_accuracy>=0.9'",
+    ),
+)
 @click.option("--weights", type=FILE, help="Start from these weights, with a fresh optimizer.")
 @click.option(
     "--fresh", metavar="LAYER", multiple=True, help="Do not load this layer's weights; repeatable."
@@ -144,14 +184,24 @@ def train_command(request: Request, **options: Any) -> None:
     run(request, **options)
 
 
-@model_command("infer")
+@model_command(
+    "infer",
+    RUN_OPTIONS,
+    examples(
+        "nntcli infer --input new.csv --output out.csv",
+        "nntcli infer model.yaml --input photos/*.jpg",
+        "nntcli infer --prompt 2,7 --generate 8",
+    ),
+    InferCommand,
+)
 @weights_option
 @click.option(
     "--input",
     "inputs",
     type=FILE,
+    metavar="PATH...",
     multiple=True,
-    help="Samples, one file for each model input. Default: the test set.",
+    help="Any number of pictures, or one file for each model input. Default: the test set.",
 )
 @click.option(
     "--output",
@@ -192,7 +242,15 @@ def infer_command(
         run(request, layer, profile, trace, **files)
 
 
-@model_command("eval")
+@model_command(
+    "eval",
+    RUN_OPTIONS,
+    examples(
+        "nntcli eval model.yaml",
+        "nntcli eval --set test_set.path=other.csv",
+        "nntcli eval --require 'accuracy>=0.9' --json",
+    ),
+)
 @weights_option
 @require_option
 def eval_command(request: Request, weights: Path | None, required: tuple[str, ...]) -> None:
@@ -202,7 +260,14 @@ def eval_command(request: Request, weights: Path | None, required: tuple[str, ..
     run(request, weights, required)
 
 
-@model_command("export")
+@model_command(
+    "export",
+    (),
+    examples(
+        "nntcli export model.yaml --output model.onnx",
+        "nntcli export --lora merge --output merged.bin",
+    ),
+)
 @weights_option
 @click.option(
     "--output",
@@ -225,7 +290,13 @@ def export_command(request: Request, **options: Any) -> None:
     run_export(request, **options)
 
 
-@nntcli.command("import")
+@nntcli.command(
+    "import",
+    epilog=examples(
+        "nntcli import net.onnx --output net.yaml",
+        "nntcli import net.onnx --input-shape 3:224:224",
+    ),
+)
 @click.argument("source", metavar="FILE.onnx", type=FILE)
 @click.option("--output", "target", type=FILE, default="model.yaml", help="Default: model.yaml.")
 @click.option("--scale", metavar="X", help="Inputs become (x * scale - mean) / std.")
@@ -238,17 +309,25 @@ def import_command(output: Output, /, as_json: bool, **options: Any) -> None:
     """Write an ONNX file as a YAML model, with its weights beside it."""
     from nntcli.cli.exchange import run_import
 
-    output.as_json = as_json
+    output.begin(as_json)
     run_import(output, **options)
 
 
-@nntcli.command("init")
+@nntcli.command(
+    "init",
+    epilog=examples(
+        "nntcli init sales.csv --label price",
+        "nntcli init wine.csv --task regression",
+        "nntcli init photos/ --output photos.yaml",
+    ),
+)
 @click.argument("data", type=FILE)
 @click.option("--label", metavar="COLUMN", help="A table's column to predict. Default: the last.")
 @click.option(
     "--task",
     type=click.Choice(["classification", "regression", "forecast"]),
-    help="What to learn. Default: judged from the data.",
+    metavar="TASK",
+    help="classification, regression or forecast. Default: judged from the data.",
 )
 @click.option(
     "--set",
@@ -269,17 +348,18 @@ def init_command(
     target: Path,
     as_json: bool,
 ) -> None:
-    """Write a starter model for a table, a folder of pictures or an .npz file."""
+    """Write a starter model for a table, pictures or an .npz file."""
     from nntcli.cli.init import run
 
-    output.as_json = as_json
+    output.begin(as_json)
     run(output, data, label, task, settings, target)
 
 
-@nntcli.command("schema")
+@nntcli.command("schema", epilog=examples("nntcli schema > nntcli.schema.json"))
 @click.pass_obj
 def schema_command(output: Output) -> None:
     """Print the JSON Schema of YAML models, for editors."""
     from nntcli.cli.schema import run
 
+    output.begin(as_json=False, is_quiet=True)  # JSON must not be wrapped
     run(output)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from nntcli.cli.output import Output
 from nntcli.cli.request import Request
 from nntcli.data.preparation import Preparation
 from nntcli.data.scaling import affines
@@ -71,18 +72,7 @@ def _describe(node: LayerNode) -> dict[str, Any]:
 
 
 def _show(request: Request, model: Model, report: dict[str, Any]) -> None:
-    rows = [
-        (
-            node.name,
-            node.layer.type,
-            ", ".join(map(str, dict.fromkeys(node.output_shapes))),
-            f"{layer['parameters']:,}" if node.weights else "",
-            ", ".join(layer["inputs"]),
-            _keys_text(_notable_keys(node)),
-        )
-        for node, layer in zip(model.graph.nodes.values(), report["layers"], strict=True)
-    ]
-    request.output.table(("Layer", "Type", "Output", ">Weights", "Reads", "Keys in force"), rows)
+    _show_layers(request.output, model, report)
     line = request.output.line
     line(f"{report['parameters']:,} weights, {report['trained_parameters']:,} of them trained.")
     line(
@@ -94,6 +84,23 @@ def _show(request: Request, model: Model, report: dict[str, Any]) -> None:
     )
     if model.mode is Mode.TRAIN:
         line(f"batch_size={report['batch_size']} optimizer: {_keys_text(report['optimizer'])}")
+
+
+def _show_layers(output: Output, model: Model, report: dict[str, Any]) -> None:
+    """A terminal saves a column: as in a model file, a layer reads the one above by default."""
+    rows, above = [], ""
+    for node, layer in zip(model.graph.nodes.values(), report["layers"], strict=True):
+        shapes = ", ".join(map(str, dict.fromkeys(node.output_shapes)))
+        weights = f"{layer['parameters']:,}" if node.weights else ""
+        row, keys = [node.name, node.layer.type, shapes, weights], _notable_keys(node)
+        if output.is_plain:
+            row.append(", ".join(layer["inputs"]))
+        elif layer["inputs"] not in ([], [above]):
+            keys = {"input_layers": tuple(layer["inputs"])} | keys
+        rows.append([*row, _keys_text(keys)])
+        above = node.name
+    reads = ["Reads"] if output.is_plain else []
+    output.table(["Layer", "Type", "Output", ">Weights", *reads, "Keys in force"], rows)
 
 
 def _notable_keys(node: LayerNode) -> dict[str, Any]:

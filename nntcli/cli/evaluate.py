@@ -7,7 +7,7 @@ from pathlib import Path
 from nntcli.api.runs import evaluate
 from nntcli.cli.gate import enforce
 from nntcli.cli.request import Request
-from nntcli.cli.scores import report_classes, score_text
+from nntcli.cli.scores import report_classes, score_fields
 from nntcli.graph.lowering import Mode
 from nntcli.system import peak_resident_bytes
 from nntcli.training.metrics import class_name
@@ -19,7 +19,7 @@ def run(request: Request, weights: Path | None, required: Sequence[str]) -> None
         model, weights, request.seed, request.listener, required
     )
     for name, result in scores.items():
-        output.line(f"{name}  {score_text(result)}  {result.samples:,} samples")
+        output.fields([[name], *score_fields(result), [f"{result.samples:,} samples"]])
     name, main = next(iter(scores.items()))
     output.report |= {"set": name, "weights": weights and str(weights), **main.fields()}
     if main.classes:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from nntcli.cli.output import Output
+from nntcli.cli.styles import GOOD, Styled
 from nntcli.errors import UnmetError
 from nntcli.training.metrics import Metric, Requirement
 
@@ -17,7 +18,7 @@ def enforce(
         verdicts.append({"require": requirement.text, "value": value, "met": is_met})
         text = f"{requirement.text} (it is {value:.6g})"
         if is_met:
-            output.line(f"Met: {text}.")
+            output.lines([[Styled("Met:", GOOD), f" {text}."]])
         else:
             unmet.append(text)
     if verdicts:

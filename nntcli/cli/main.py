@@ -25,13 +25,17 @@ def main() -> NoReturn:
     gc.set_threshold(1_000_000)
     stop_on_signals()
     _supply_what_is_missing()
-    output = Output(as_json="--json" in sys.argv)
+    # For mistakes in the command line itself; a command sets both from its parsed options.
+    output = Output(as_json="--json" in sys.argv, is_quiet=bool({"-q", "--quiet"} & set(sys.argv)))
     try:
         status = nntcli.main(prog_name="nntcli", standalone_mode=False, obj=output) or 0
-    except click.ClickException as error:
+    except click.exceptions.NoArgsIsHelpError as error:
         error.show()
-        output.finish("error", error=error.format_message())
         status = error.exit_code
+    except click.ClickException as error:
+        if isinstance(error, click.UsageError) and (context := error.ctx):
+            output.notice(f"{context.get_usage()}\nTry '{context.command_path} --help' for help.\n")
+        status = output.fail("error", error.format_message(), error.exit_code)
     except NntcliError as error:
         status = output.fail(error.status, str(error), error.exit_status)
     except OSError as error:

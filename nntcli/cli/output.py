@@ -1,38 +1,74 @@
 """Results go to standard output, as text or as one JSON object; all else to standard error."""
 
-import operator
-import os
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import cached_property, partial
+from itertools import islice
 from time import perf_counter
 from typing import Any, TextIO
 
 from nntcli.cli.json_report import json_pieces
+from nntcli.cli.plain import PlainLayout
+from nntcli.cli.status_line import StatusLine
+from nntcli.cli.streams import harmless, write
+from nntcli.cli.styles import ERROR, NOTICE, STRONG, Line, Styled
 
-# Text from users' files must not be able to steer the terminal.
-CONTROL_CHARACTERS = {
-    code: "?"
-    for code in (*range(32), *range(127, 160), *range(0x202A, 0x202F), *range(0x2066, 0x206A))
-    if chr(code) not in "\n\t"
-}
-ON_ONE_LINE = str.maketrans("\n\t", "  ")
-REFRESH_SECONDS = 0.1
-BAR_WIDTH = 16
+REFRESH_SECONDS = 0.2
+LINES_PER_WRITE = 64
+ERROR_LABEL = "Error: "
 
 
 class Output:
-    def __init__(self, as_json: bool) -> None:
-        self.as_json, self.is_quiet = as_json, False
+    def __init__(self, as_json: bool, is_quiet: bool = False) -> None:
+        self.as_json, self.is_quiet = as_json, is_quiet
         self.report: dict[str, Any] = {}
         """Filled as the command goes, so that a failure still shows what was done."""
-        self._status, self._drawn = "", perf_counter()
+        self._status_line, self._drawn = StatusLine(), perf_counter()
+
+    def begin(self, as_json: bool, is_quiet: bool = False) -> None:
+        """Call it before a model is loaded: a memory budget counts what is resident by then."""
+        self.as_json, self.is_quiet = as_json, is_quiet
+        self._layout = self._choose_layout()
+
+    @cached_property
+    def _layout(self) -> PlainLayout:
+        return self._choose_layout()
+
+    def _choose_layout(self) -> PlainLayout:
+        if self.as_json or self.is_quiet or not (sys.stdout.isatty() and sys.stderr.isatty()):
+            return PlainLayout()
+        from nntcli.cli.terminal import TerminalLayout
+
+        return TerminalLayout()
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether scripts may be reading, so that the text must not depend on the window."""
+        return type(self._layout) is PlainLayout
+
+    @property
+    def width(self) -> int:
+        return self._layout.width
+
+    @property
+    def shows_status(self) -> bool:
+        return not self.is_quiet and sys.stderr.isatty()
 
     def line(self, text: str, end: str = "\n") -> None:
-        """A result for people; under --json it is only progress."""
-        self.status("")
-        if not (self.as_json and self.is_quiet):
-            _print(text + end, sys.stderr if self.as_json else sys.stdout)
+        """A result for people; under --json it is only progress. Another `end` stops wrapping."""
+        if end == "\n":
+            self.lines([[text]])
+        else:
+            self._write_results([harmless(text + end, self._results)])
+
+    def lines(self, lines: Iterable[Line]) -> None:
+        """As `line`, for text that has styles."""
+        self._write_results(self._layout.paragraph(line, self._results) for line in lines)
+
+    def fields(self, fields: Sequence[Line]) -> None:
+        """A line of short fields, such as a name and its value, two spaces apart."""
+        self._write_results([self._layout.fields(fields, self._results)])
 
     def narrate(self, text: str) -> None:
         """A line on how the work goes, which --quiet leaves out."""
@@ -40,60 +76,66 @@ class Output:
             self.line(text)
 
     def table(self, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-        """A header that starts with > aligns its column right. (Rich takes seconds for these.)"""
-        titles = [header.removeprefix(">") for header in headers]
-        cells = [[str(cell).translate(ON_ONE_LINE) for cell in row] for row in (titles, *rows)]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        cells.insert(1, ["-" * width for width in widths])
-        aligners = [str.rjust if header.startswith(">") else str.ljust for header in headers]
-        lines = ("  ".join(map(operator.call, aligners, row, widths)).rstrip() for row in cells)
-        self.line("\n".join([*lines, ""]))
+        """A header that starts with > aligns its column right. A cell may be `Styled`."""
+        self._write_results(self._layout.table(headers, list(rows), self._results))
+        self.line("")
 
     def notice(self, text: str) -> None:
-        self.status("")
         if not self.is_quiet:
-            _print(f"{text}\n", sys.stderr)
+            self._write(self._layout.paragraph([Styled(text, NOTICE)], sys.stderr), sys.stderr)
 
-    def status(self, text: str) -> None:
-        """A line on a terminal that the next output replaces. (Rich would take 4 MiB for it.)"""
-        if (text or self._status) and not self.is_quiet and sys.stderr.isatty():
-            text = text[: (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1]
-            _print(text.translate(ON_ONE_LINE).ljust(len(self._status)), sys.stderr, then="\r")
-            self._status = text
+    def status(self, fields: Sequence[str], share: float) -> None:
+        """Draws the live line now, with a bar filled to `share`."""
+        if self.shows_status:
+            self._status_line.draw(fields, partial(self._layout.bar, share))
+
+    def clear_status(self) -> None:
+        self._status_line.erase()
 
     def progress(self, what: str, share: float) -> None:
+        """Cheap enough to call for every batch, and safe to call from a forked child."""
         if share >= 1:
-            self.status("")
+            self.clear_status()
         elif (now := perf_counter()) - self._drawn >= REFRESH_SECONDS:
             self._drawn = now
-            self.status(f"{bar(share)} {share:4.0%} {what}")
+            self.status([f"{int(100 * share):2}% {what}"], share)
 
     def finish(self, status: str = "ok", /, **fields: Any) -> None:
+        self.clear_status()
         if self.as_json:
             self.as_json = False  # there is only ever one object
             for piece in json_pieces({"status": status} | self.report | fields):
-                _print(piece, sys.stdout)
-            _print("\n", sys.stdout)
+                write(piece, sys.stdout)
+            write("\n", sys.stdout)
 
     def fail(self, status: str, message: str, exit_status: int) -> int:
         with suppress(OSError):
-            self.status("")
-            _print(f"{'Error: ' * (status == 'error')}{message}\n", sys.stderr)
+            self._write(self._failure_text(status, message), sys.stderr)
             self.finish(status, error=message)
         return exit_status
 
+    def _failure_text(self, status: str, message: str) -> str:
+        paragraph = self._layout.paragraph
+        if status != "error":
+            return paragraph([Styled(message, ERROR if status == "unmet" else STRONG)], sys.stderr)
+        # Each line is a mistake of its own.
+        label = Styled(ERROR_LABEL, ERROR)
+        return "".join(
+            paragraph([label, mistake], sys.stderr, hanging_indent=2)
+            for mistake in message.split("\n")
+        )
 
-def bar(share: float) -> str:
-    return f"[{'#' * int(BAR_WIDTH * share):-<{BAR_WIDTH}}]"
+    @property
+    def _results(self) -> TextIO:
+        return sys.stderr if self.as_json else sys.stdout
 
+    def _write_results(self, lines: Iterable[str]) -> None:
+        if self.as_json and self.is_quiet:
+            return
+        remaining = iter(lines)
+        while text := "".join(islice(remaining, LINES_PER_WRITE)):
+            self._write(text, self._results)
 
-def _print(text: str, stream: TextIO, then: str = "") -> None:
-    encoding = stream.encoding or "utf-8"
-    safe = text.translate(CONTROL_CHARACTERS).encode(encoding, "backslashreplace").decode(encoding)
-    try:
-        print(safe, end=then, file=stream, flush=True)
-    except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-        # A reader that has seen enough, such as head, is no reason to lose a run.
-        if not isinstance(error, BrokenPipeError):
-            raise
+    def _write(self, text: str, stream: TextIO) -> None:
+        self.clear_status()
+        write(text, stream)

@@ -8,6 +8,7 @@ from nntcli.api.report import plan_report
 from nntcli.cli.memory_view import measures_text, show_memory, verdict
 from nntcli.cli.output import Output
 from nntcli.cli.request import Request
+from nntcli.cli.styles import text_of
 from nntcli.formats.atomic import check_suffix, check_writable, replacing
 from nntcli.memory.plan import MemoryPlan
 from nntcli.training.planning import Planning, usual_jobs
@@ -25,15 +26,17 @@ def run(request: Request, mode: str | None, shows_memory: bool, picture: Path | 
     if picture:
         from nntcli.cli.arena_picture import draw_arena
 
+        title = f"{model.spec.path.name}. {text_of(verdict(report))}"
         with replacing(picture) as file:
-            file.write(draw_arena(plan, f"{model.spec.path.name}. {verdict(report)}"))
+            file.write(draw_arena(plan, title))
     if output.as_json:
         output.finish(**report, **_details(plan))
     elif shows_memory:
         show_memory(output, report, plan)
     else:
         _show_order(output, plan)
-        output.line("\n".join([verdict(report), *measures_text(report)]))
+        output.lines([verdict(report)])
+        output.line("\n".join(measures_text(output, report)))
 
 
 def _details(plan: MemoryPlan) -> dict[str, Any]:

@@ -1,33 +1,79 @@
-"""The live line under a training run, on a terminal."""
+"""What `train` shows while it runs: a line for each epoch, and on a terminal a progress bar."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from math import inf
 from time import perf_counter
+from typing import Self
 
-from nntcli.cli.output import REFRESH_SECONDS, Output, bar
+from nntcli.cli.epoch_lines import EpochLines, speed_text
+from nntcli.cli.output import REFRESH_SECONDS, Output
+from nntcli.cli.scores import loss_text
+from nntcli.cli.styles import Line
+from nntcli.cli.time_left import TimeLeft, clock_text
 from nntcli.formats.checkpoint import Progress
-from nntcli.training.trainer import Advance
+from nntcli.ops.controls import CLOCK
+from nntcli.training.epoch_log import Epoch
+from nntcli.training.schedules import learning_rate
+from nntcli.training.session import Session
 
 
-@contextmanager
-def live_progress(output: Output, epochs: int, samples: int, before: Progress) -> Iterator[Advance]:
-    """Drawn from the training loop itself: a drawing thread would compete with the kernels'."""
-    skipped = before.epoch * samples + before.samples
-    total, start = epochs * samples - skipped, perf_counter()
-    drawn = start
+class RunProgress:
+    """Between redraws, a step pays only for one look at the clock."""
 
-    def advance(epoch: int, seen: int, loss: float) -> None:
-        nonlocal drawn
-        if (now := perf_counter()) - drawn >= REFRESH_SECONDS:
-            done, drawn = (epoch - 1) * samples + seen - skipped, now
-            speed = done / (now - start)
-            minutes, seconds = divmod(round((total - done) / speed), 60)
-            output.status(
-                f"epoch {epoch}/{epochs}  loss {loss:.4f}  {speed:,.0f} samples/s  "
-                f"{minutes}:{seconds:02} left  {bar(done / total)}"
-            )
+    def __init__(self, output: Output, session: Session, before: Progress) -> None:
+        self._output, self._spec, self._clock = output, session.model.spec, session.array(CLOCK)
+        self._epochs, self._samples = self._spec.model.epochs, session.passes["train_set"].samples
+        sizes = {name: session.passes[name].samples for name in self._spec.scored_sets}
+        self._time_left = TimeLeft(
+            self._epochs,
+            self._samples,
+            valid_samples=sizes.get("valid_set", 0),
+            test_samples=sizes.get("test_set", sizes.get("valid_set", 0)),
+            first_position=before.epoch * self._samples + min(before.samples, self._samples),
+        )
+        self._epoch_lines = EpochLines(output, self._epochs)
+        self._held_lines: list[Line] = []
+        self._start = self._epoch_start = perf_counter()
+        self._redraw_time = self._start + REFRESH_SECONDS if output.shows_status else inf
 
-    try:
-        yield advance
-    finally:
-        output.status("")
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._print_held_lines()
+        self._output.clear_status()
+
+    def advance(self, epoch: int, seen: int, loss: float) -> None:
+        if (now := perf_counter()) >= self._redraw_time:
+            self._redraw_time = now + REFRESH_SECONDS
+            self._print_held_lines()
+            self._draw(epoch, seen, loss, now - self._start)
+
+    def finish_epoch(self, epoch: Epoch, is_best: bool) -> None:
+        if self._output.is_quiet:
+            return
+        now = perf_counter()
+        is_short, self._epoch_start = now - self._epoch_start < REFRESH_SECONDS, now
+        self._time_left.finish_epoch(epoch, now - self._start)
+        self._held_lines += self._epoch_lines.of(epoch, is_best)
+        # The lines of short epochs wait for the next redraw, or the bar would flicker.
+        if self._output.is_plain or not is_short:
+            self._print_held_lines()
+        if self._output.shows_status and not is_short:
+            self._redraw_time = now
+
+    def _print_held_lines(self) -> None:
+        lines, self._held_lines = self._held_lines, []
+        self._output.lines(lines)
+
+    def _draw(self, epoch: int, seen: int, loss: float, elapsed: float) -> None:
+        position = (epoch - 1) * self._samples + seen
+        left = clock_text(self._time_left.seconds(epoch, position, elapsed))
+        _, iteration = self._clock.tolist()
+        fields = [
+            f"epoch {epoch}/{self._epochs}",
+            f"up to {left} left" if self._spec.model.patience else f"{left} left",
+            f"lr {learning_rate(self._spec.schedule, iteration):.3g}",
+            f"loss {loss_text(loss)}",
+            f"{speed_text(self._time_left.samples_per_second(position, elapsed))} samples/s",
+        ]
+        self._output.status(fields, position / (self._epochs * self._samples))

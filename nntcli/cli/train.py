@@ -5,14 +5,14 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from nntcli.api.runs import start_training
-from nntcli.cli.curve import LossCurve
+from nntcli.cli.curve import LossCurve, coloured
 from nntcli.cli.gate import enforce
 from nntcli.cli.json_report import Rows
 from nntcli.cli.output import Output
 from nntcli.cli.profile import check_trace, report_profile
-from nntcli.cli.progress import live_progress
+from nntcli.cli.progress import RunProgress
 from nntcli.cli.request import Request
-from nntcli.cli.scores import score_text
+from nntcli.cli.scores import score_fields
 from nntcli.cli.signals import Stopped, signals_noted
 from nntcli.graph.lowering import Mode
 from nntcli.system import peak_resident_bytes
@@ -68,23 +68,17 @@ def run(
 
 
 def _train(output: Output, session: Session, trainer: Trainer) -> None:
-    epochs, samples = session.model.spec.model.epochs, session.passes["train_set"].samples
     reports, curve = Rows(), LossCurve()
     output.report["epochs"] = reports
-    with live_progress(output, epochs, samples, trainer.progress) as advance:
-        for epoch in trainer.epochs(advance):
+    with RunProgress(output, session, trainer.progress) as progress:
+        for epoch in trainer.epochs(progress.advance):
             curve.add(epoch)
             if output.as_json:
                 reports.append(epoch.fields())
-            valid = f"  valid {score_text(epoch.valid, is_brief=True)}" if epoch.valid else ""
-            output.narrate(
-                f"epoch {epoch.number:{len(str(epochs))}}/{epochs}  loss {epoch.train_loss:.4f}"
-                f"{valid}  {epoch.seconds:.1f} s"
-                f"  {epoch.samples / epoch.seconds:,.0f} samples/s"
-                f"{'  best' * (epoch.number == trainer.progress.best_epoch)}"
-            )
-    if trainer.is_finished and not output.as_json and (lines := curve.lines()):
-        output.narrate("\n".join(["", *lines, ""]))
+            progress.finish_epoch(epoch, is_best=epoch.number == trainer.progress.best_epoch)
+    shows_curve = trainer.is_finished and not (output.as_json or output.is_quiet)
+    if shows_curve and (lines := curve.lines(output.width)):
+        output.lines(map(coloured, ["", *lines, ""]))
 
 
 def _conclude(
@@ -101,7 +95,7 @@ def _conclude(
     for name in filter(asked.__contains__, scored):
         scores[name] = score(session, name)
         output.report[short := name.removesuffix("_set")] = scores[name].fields()
-        output.line(f"{short}  {score_text(scores[name])}")
+        output.fields([[short], *score_fields(scores[name])])
     peak = peak_resident_bytes()
     whose = f" of epoch {result.epoch}, the best," if trainer.progress.best_epoch else ""
     ending = f"The weights{whose} are in {result.path}" if result.path else "Nothing was saved"
