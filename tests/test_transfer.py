@@ -181,6 +181,7 @@ SHARING = {
         *(dense("a", 4), twin("b", lora_rank=2)),
         *(dense("c", 4, shared_from="b"), dense("d", 4, shared_from="b")),
     ],
+    "a prefix is shared": [dense("b", 4, weight_prefix="a", lora_rank=2), twin("c")],
     "blocks": [
         {"name": "one", "backbone": "block.yaml", "shared_from": "both"},
         {"name": "two", "backbone": "block.yaml", "shared_from": "both", "x.lora_alpha": 6},

@@ -21,7 +21,7 @@ class LoraMerge:
     def __init__(self, adapted: Model) -> None:
         self._adapted = adapted
         self.unshared = _new_scopes([node for node in adapted.graph.nodes.values() if node.weights])
-        """The new `shared_from` of each layer whose weights are no longer shared as before."""
+        """The new `weight_prefix` of each layer whose weights are no longer shared as before."""
         layers = [self._without_adapters(section) for section in adapted.spec.layers]
         self.model = Model(replace(adapted.spec, layers=layers), adapted.mode, adapted.threads)
 
@@ -39,8 +39,9 @@ class LoraMerge:
         entries = {key: entry for key, entry in section.entries.items() if key not in LORA_KEYS}
         if scope := self.unshared.get(section.name):
             entries.pop("shared_from", None)
+            entries.pop("weight_prefix", None)
             if scope != section.name:
-                entries["shared_from"] = Entry(scope, section.origin)
+                entries["weight_prefix"] = Entry(scope, section.origin)
         return replace(section, entries=entries)
 
 
@@ -59,7 +60,7 @@ def _new_scopes(nodes: list[LayerNode]) -> dict[str, str]:
     """Layers of one scope share their adapters too, so only the adapters' scale can differ."""
     sharers: dict[str, list[LayerNode]] = defaultdict(list)
     for node in nodes:
-        sharers[_scope_of(node)].append(node)
+        sharers[node.weight_scope].append(node)
     taken = set(sharers)
     scopes: dict[str, str] = {}
     for scope, users in sharers.items():
@@ -79,12 +80,6 @@ def _new_scopes(nodes: list[LayerNode]) -> dict[str, str]:
 def _free_scope(layers: list[str], taken: set[str]) -> str:
     numbered = (f"{layers[0]}/merged{number}" for number in count(1))
     return next(name for name in chain(layers, numbered) if name not in taken)
-
-
-def _scope_of(node: LayerNode) -> str:
-    """A weight is named SCOPE:KEY."""
-    key, weight = next(iter(node.weights.items()))
-    return weight.name.removesuffix(f":{key}")
 
 
 def _lora_scale(node: LayerNode) -> float | None:
