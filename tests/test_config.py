@@ -68,6 +68,24 @@ def test_ways_to_write_one_ini(text):
     assert summary(build(text, suffix=".ini")) == summary(build(YAML))
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        YAML.replace("  ", "\xa0\xa0").replace("filters: ", "filters:\xa0"),
+        YAML.replace("batch_size: 4", "batch_size: 4, save_path: null, patience: null"),
+        YAML + "optimizer:\n",
+    ],
+)
+def test_ways_to_write_one_yaml(text):
+    assert summary(build(text)) == summary(build(YAML))
+
+
+def test_a_name_is_the_same_however_its_accents_are_encoded():
+    text = YAML.replace("name: conv", "name: cafe\u0301")
+    model = build(text.replace("unit: 5", "unit: 5, input_layers: caf\u00e9"))
+    assert model.graph.weights[0].name == "caf\u00e9:filter"
+
+
 def test_the_two_example_files_are_one_model():
     ini, yaml = (ROOT / "configs" / f"fashion.{suffix}" for suffix in ("ini", "yaml"))
     assert summary(build(ini.read_text(), suffix=".ini")) == summary(build(yaml.read_text()))

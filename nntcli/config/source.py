@@ -91,8 +91,13 @@ class Document(NamedTuple):
 
 
 def plain_name(text: str) -> str:
-    """Names have no case and no spaces."""
-    return "".join(text.lower().split())
+    """Names have no case and no spaces, and an accent has one encoding."""
+    name = "".join(text.lower().split())
+    if name.isascii():
+        return name
+    import unicodedata
+
+    return unicodedata.normalize("NFC", name)
 
 
 def is_within(layer: str, name: str) -> bool:

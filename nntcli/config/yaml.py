@@ -34,6 +34,8 @@ YAML = Dialect(
 MOST_VALUES = 1_000_000
 """Counted with aliases expanded."""
 
+LINE_START = re.compile(r"^[- \xa0]*(\w+:\xa0)?", re.MULTILINE)
+
 PLAIN_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "seq", "map")}
 
 MAIN_KEYS = {"model": "loss", **dict.fromkeys(DATA_SECTIONS, "path")}
@@ -43,7 +45,8 @@ Pairs = dict[str, tuple[Origin, yaml.Node]]
 
 
 def read_yaml(path: Path, mistakes: Mistakes, text: str | None = None) -> Document:
-    text = text or read_text(path)
+    # Text that is pasted from a web page may have no-break spaces, which YAML takes for letters.
+    text = LINE_START.sub(lambda start: start[0].replace("\xa0", " "), text or read_text(path))
     try:
         return _Reader(path, text, mistakes).document(yaml.compose(text, yaml.BaseLoader))
     except yaml.YAMLError as error:
@@ -145,7 +148,7 @@ class _Reader:
             elif (text := self._text(value)) is None:
                 cause = f"expected a value or a list of values for '{key[:80]}'"
                 refuse(place, cause, _nesting_hint(name, key))
-            else:
+            elif key == "name" or not _is_null(value):
                 section.entries[key] = Entry(text, place)
         return section
 
@@ -190,6 +193,11 @@ class _Reader:
         if node.tag not in PLAIN_TAGS:
             raise InputError(origin, f"the tag {node.tag} is not allowed", "Write the value alone.")
         return origin
+
+
+def _is_null(node: yaml.Node) -> bool:
+    """Such a key counts as left out. In quotes, the word is text."""
+    return isinstance(node, yaml.ScalarNode) and not node.style and node.value.lower() == "null"
 
 
 def _nesting_hint(section: str, key: str) -> str:
