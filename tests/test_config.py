@@ -172,6 +172,8 @@ def test_a_mistake_is_refused_with_its_line(old, new, message):
     ("old", "new", "message"),
     [
         ("filters", "filter", "model.yaml:6: [conv] unknown key 'filter'"),
+        ("layers:", "---\nlayers:", "model.yaml:2: a second YAML document starts here"),
+        (YAML, "- {type: input}", "Put the line `layers:` before it"),
         ("layers", "layer", "model.yaml:2: unknown section 'layer'. Did you mean 'layers'?"),
         ("    filters", "\tfilters", "model.yaml:6: not valid YAML"),
         ("flatten: yes", "filters: 4", "model.yaml:8: 'filters' is given twice"),

@@ -14,6 +14,7 @@ from nntcli.config.source import Section
 from nntcli.config.suggestions import suggest
 from nntcli.config.unsupported import refuse_unsupported
 from nntcli.config.values import Kind, require
+from nntcli.errors import InputError
 from nntcli.wording import choices
 
 T = TypeVar("T")
@@ -63,8 +64,10 @@ class Keys:
                     cause = f"'{name}' is only for NNTrainer's INI files"
                     mistakes.add(section.error(name, cause, instead))
                 elif name in declared:
-                    with mistakes.collecting():
+                    try:
                         values[name] = _convert(section, name, text, declared[name])
+                    except InputError as error:
+                        mistakes.add(error)
                 elif name not in others and name not in inert:
                     useful = [key for key in (*declared, *others) if _has_effect(owner, key)]
                     meant, hint = suggest("key", name, useful, section.dialect, owner)

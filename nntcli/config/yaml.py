@@ -65,6 +65,8 @@ def _syntax_error(path: Path, error: yaml.YAMLError) -> InputError:
         line = error.context_mark.line + 1
         hint = f"Check the commas, and that the bracket or quote on line {line} is closed."
     origin = Origin(str(path), error.problem_mark.line + 1)
+    if "single document" in (error.context or ""):
+        return InputError(origin, "a second YAML document starts here", "Remove the `---`.")
     return InputError(origin, f"not valid YAML: {error.problem}", hint)
 
 
@@ -76,6 +78,9 @@ class _Reader:
     def document(self, root: yaml.Node | None) -> Document:
         special: dict[str, Section] = {}
         layers: list[Section] = []
+        if isinstance(root, yaml.SequenceNode):
+            hint = "Put the line `layers:` before it."
+            raise InputError(self._visit(root), "the file is a list, without any section", hint)
         pairs = self._mapping(root) if root else {}
         for key, (origin, node) in pairs.items():
             name = key if key == "layers" else special_name(key)

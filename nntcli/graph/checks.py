@@ -35,23 +35,26 @@ def create_nodes(sections: list[Section], model: Section) -> list[LayerNode]:
         if nodes and nodes[0].section is sections[0] and nodes[0].reads_previous:
             mistakes.add(missing_shape_error(sections[0]))
         if is_whole(sections):
-            _check_input_names(sections, model, mistakes)
+            _check_input_names(sections, model, nodes, mistakes)
             _check_sharing_names(sections, mistakes)
     return nodes
 
 
-def _check_input_names(sections: list[Section], model: Section, mistakes: Mistakes) -> None:
+def _check_input_names(
+    sections: list[Section], model: Section, nodes: list[LayerNode], mistakes: Mistakes
+) -> None:
+    """Also of the sections that have other mistakes, and so no node."""
+    inputs = {node.name: node.inputs for node in nodes}
     known = {section.name for section in sections}
     for section in (model, *sections):
-        if "input_layers" not in section.entries:
-            continue
-        with mistakes.collecting():
-            for name, _ in _Inputs.parse(section, others=section.entries).input_layers:
-                if name not in known:
-                    known.add(name)  # one message for each name
-                    others = [other for other in sections if other is not section]
-                    hint = unknown_layer_hint(name, others)
-                    mistakes.add(section.error("input_layers", f"there is no layer '{name}'", hint))
+        if section.name not in inputs:
+            with mistakes.collecting():
+                inputs[section.name] = _Inputs.parse(section, others=section.entries).input_layers
+        for name, _ in inputs.get(section.name, ()):
+            if name not in known:
+                known.add(name)  # one message for each name
+                hint = unknown_layer_hint(name, [each for each in sections if each is not section])
+                mistakes.add(section.error("input_layers", f"there is no layer '{name}'", hint))
 
 
 def _scope_of(section: Section) -> str:
@@ -61,8 +64,9 @@ def _scope_of(section: Section) -> str:
 
 def _names_another(section: Section) -> bool:
     """`shared_from` may also name the layer itself or, in an unrolled block, its original."""
-    is_own = f"{section.name}/".startswith(f"{_scope_of(section)}/")
-    return "shared_from" in section.entries and not is_own
+    if "shared_from" not in section.entries:
+        return False
+    return not f"{section.name}/".startswith(f"{_scope_of(section)}/")
 
 
 def _must_share(section: Section) -> bool:
