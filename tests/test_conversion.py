@@ -77,6 +77,21 @@ def test_a_conversion_changes_no_bit(folder, engine, source):
         assert behaviour(path, engine) == expected
 
 
+@pytest.mark.parametrize("rule", ["replace", "add"])
+def test_a_conversion_keeps_what_a_layers_decay_means(folder, engine, rule):
+    (path := Path("model.yaml")).write_text(
+        f"""
+        model: {{loss: mse}}
+        optimizer: {{type: adamw, weight_decay: 0.5, layer_decay: {rule}}}
+        layers: [{{type: fully_connected, input_shape: 3, unit: 2, weight_decay: 0}}]
+        """
+    )
+    expected = behaviour(path, engine)
+    for suffix in (".ini", ".yaml"):
+        path = converted(path, suffix)
+        assert behaviour(path, engine) == expected
+
+
 def test_what_nntrainer_lacks_stands_where_it_does_not_look(folder):
     source, notices = ROOT / "configs" / "penguins.yaml", []
     ini = converted(source, ".ini", notices)

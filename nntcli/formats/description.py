@@ -9,6 +9,7 @@ from nntcli.config.source import Section
 from nntcli.config.spec import ModelSpec
 from nntcli.config.values import Connection
 from nntcli.graph.checks import sharing_with_nobody
+from nntcli.graph.decay import layer_decay_in_force
 from nntcli.graph.network import NetworkGraph, compile_graph
 from nntcli.graph.node import LayerNode, create_node
 from nntcli.layers.recurrent import LstmLayer
@@ -24,6 +25,10 @@ class Description(NamedTuple):
 def describe(spec: ModelSpec) -> Description:
     graph = compile_graph(spec)
     optimizer = {"type": name_of(spec.optimizer), **spec.optimizer.unusual()}
+    # The two formats have other defaults for it, so it is stated wherever it has an effect.
+    optimizer.pop("layer_decay", None)
+    if layer_decay := layer_decay_in_force(spec):
+        optimizer["layer_decay"] = layer_decay
     special = {
         "model": _model(spec, graph),
         "optimizer": optimizer,
