@@ -57,6 +57,14 @@ def test_every_command_fits_the_width_in_colour(width):
     assert failed.raw.startswith("\x1b[1;31mError: ")
 
 
+def test_epochs_are_a_table_or_else_keep_their_labels():
+    piped = nntcli("train", "--no-save").stdout.split()
+    wide, narrow = (on_terminal("train", "--no-save", width=width).lines for width in (80, 30))
+    assert wide[0].split() == ["Epoch", "Loss", "Valid", "loss", "Accuracy", "Time", "Samples/s"]
+    assert wide[1].split()[:4] == ["1/4", piped[3], piped[6], piped[8]]
+    assert narrow[:2] == [f"epoch 1/4  loss {piped[3]}", f"  valid loss {piped[6]}"]
+
+
 def test_a_narrow_graph_still_has_every_key_and_connection():
     layers = [source(2), dense("a", 3), dense("b", 3, "in")]
     layers.append({"name": "sum", "type": "addition", "input_layers": ["a", "b"]})

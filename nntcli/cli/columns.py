@@ -17,8 +17,8 @@ GAP = INDENT = 2
 LEAST_COLUMN_WIDTH = 4
 LEAST_WRAPPING_WIDTH = 20
 
-AFTER_WORD = re.compile(r"(?<=[ /])(?! )")
-WITHIN_WORD = re.compile(r"(?<=[_,.=:(])")
+AFTER_WORD = re.compile(r"(?<= )(?! )|(?<=,)(?![ \d])")
+WITHIN_WORD = re.compile(r"(?<=[/_,.=:(])")
 
 
 def cell_width(text: str) -> int:

@@ -2,10 +2,10 @@
 
 from nntcli.cli.output import Output
 from nntcli.cli.scores import brief_metrics, loss_text, metric_text, score_fields
-from nntcli.cli.styles import ACCENT, GOOD, STRONG, Line, Styled, text_of
+from nntcli.cli.styles import ACCENT, GOOD, STRONG, Fields, Line, Styled
 from nntcli.training.epoch_log import Epoch
 
-BEST_MARK = "  best"
+BEST_MARK = "best"
 ROWS_PER_HEADER = 20
 TIMING_COLUMNS = ("Samples/s", "Time")
 """In the order in which a narrow window loses them."""
@@ -20,32 +20,38 @@ class EpochLines:
         self._widths: dict[str, int] = {}
         self._rows = 0
 
-    def of(self, epoch: Epoch, is_best: bool) -> list[Line]:
+    def of(self, epoch: Epoch, is_best: bool) -> list[Fields]:
+        """Its line, and before that the table's header if one is due."""
         number = f"{epoch.number:{len(str(self._epochs))}}/{self._epochs}"
-        mark = [Styled(BEST_MARK, GOOD)] if is_best else []
+        mark = [[Styled(BEST_MARK, GOOD)]] if is_best else []
         if self._output.is_plain:
-            return [[_labelled(number, epoch), *mark]]
-        cells, lines = _cells(number, epoch), list[Line]()
+            return [[*_labelled(number, epoch), *mark]]
+        cells, lines = _cells(number, epoch), list[Fields]()
         if self._rows % ROWS_PER_HEADER == 0:
-            self._widths = _widths(cells, self._output.width - len(BEST_MARK))
-            titles = (title.rjust(width) for title, width in self._widths.items())
-            lines.append([Styled("  ".join(titles), STRONG)])
+            self._widths = _widths(cells, self._output.width)
+            if titles := [title.rjust(width) for title, width in self._widths.items()]:
+                lines.append([[Styled("  ".join(titles), STRONG)]])
         self._rows += 1
+        if not self._widths:
+            return [[*_labelled(number, epoch), *mark]]
         first, *others = (cells[title].rjust(width) for title, width in self._widths.items())
-        return [*lines, [Styled(first, ACCENT), "  ", "  ".join(others), *mark]]
+        return [*lines, [[Styled(first, ACCENT)], ["  ".join(others)], *mark]]
 
 
 def speed_text(samples_per_second: float) -> str:
     return f"{samples_per_second:,.0f}" if samples_per_second >= 10 else f"{samples_per_second:.2g}"
 
 
-def _labelled(number: str, epoch: Epoch) -> str:
-    fields = [f"epoch {number}", f"loss {loss_text(epoch.train_loss)}"]
+def _labelled(number: str, epoch: Epoch) -> Fields:
+    fields: list[Line] = [
+        [Styled(f"epoch {number}", ACCENT)],
+        [f"loss {loss_text(epoch.train_loss)}"],
+    ]
     if epoch.valid:
-        loss, *metrics = map(text_of, score_fields(epoch.valid, is_brief=True))
-        fields += [f"valid {loss}", *metrics]
-    fields += [f"{epoch.seconds:.1f} s", f"{epoch.samples / epoch.seconds:,.0f} samples/s"]
-    return "  ".join(fields)
+        loss, *metrics = score_fields(epoch.valid, is_brief=True)
+        fields += [["valid ", *loss], *metrics]
+    speed = epoch.samples / epoch.seconds
+    return [*fields, [f"{epoch.seconds:.1f} s"], [f"{speed:,.0f} samples/s"]]
 
 
 def _cells(number: str, epoch: Epoch) -> dict[str, str]:
@@ -61,11 +67,16 @@ def _cells(number: str, epoch: Epoch) -> dict[str, str]:
 
 
 def _widths(cells: dict[str, str], room: int) -> dict[str, int]:
+    """Of the columns that fit; or empty, if the window is too narrow for a table."""
     widths = {
         title: max(len(title), len(text), LEAST_WIDTHS.get(title, 0))
         for title, text in cells.items()
     }
+
+    def fits() -> bool:
+        return sum(width + 2 for width in widths.values()) + len(BEST_MARK) <= room
+
     for title in TIMING_COLUMNS:
-        if sum(widths.values()) + 2 * (len(widths) - 1) > room:
+        if not fits():
             del widths[title]
-    return widths
+    return widths if fits() else {}

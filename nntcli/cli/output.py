@@ -12,7 +12,7 @@ from nntcli.cli.json_report import json_pieces
 from nntcli.cli.plain import PlainLayout
 from nntcli.cli.status_line import StatusLine
 from nntcli.cli.streams import harmless, write
-from nntcli.cli.styles import ERROR, NOTICE, STRONG, Line, Styled
+from nntcli.cli.styles import ERROR, NOTICE, STRONG, Fields, Line, Styled
 
 REFRESH_SECONDS = 0.2
 LINES_PER_WRITE = 64
@@ -66,9 +66,9 @@ class Output:
         """As `line`, for text that has styles."""
         self._write_results(self._layout.paragraph(line, self._results) for line in lines)
 
-    def fields(self, fields: Sequence[Line]) -> None:
-        """A line of short fields, such as a name and its value, two spaces apart."""
-        self._write_results([self._layout.fields(fields, self._results)])
+    def fields(self, *lines: Fields) -> None:
+        """As `lines`, but a terminal wraps only between fields."""
+        self._write_results(self._layout.fields(line, self._results) for line in lines)
 
     def narrate(self, text: str) -> None:
         """A line on how the work goes, which --quiet leaves out."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import TextIO
 
 from nntcli.cli.streams import USUAL_WIDTH, harmless, one_line
-from nntcli.cli.styles import Line, text_of
+from nntcli.cli.styles import Fields, Line, text_of
 
 Rows = Sequence[Sequence[object]]
 
@@ -20,7 +20,7 @@ class PlainLayout:
     def paragraph(self, parts: Line, stream: TextIO, hanging_indent: int = 0) -> str:
         return harmless(text_of(parts), stream) + "\n"
 
-    def fields(self, fields: Sequence[Line], stream: TextIO) -> str:
+    def fields(self, fields: Fields, stream: TextIO) -> str:
         return self.paragraph(["  ".join(map(text_of, fields))], stream)
 
     def table(self, headers: Sequence[str], rows: Rows, stream: TextIO) -> Iterator[str]:

@@ -7,7 +7,7 @@ from typing import Self
 from nntcli.cli.epoch_lines import EpochLines, speed_text
 from nntcli.cli.output import REFRESH_SECONDS, Output
 from nntcli.cli.scores import loss_text
-from nntcli.cli.styles import Line
+from nntcli.cli.styles import Fields
 from nntcli.cli.time_left import TimeLeft, clock_text
 from nntcli.formats.checkpoint import Progress
 from nntcli.ops.controls import CLOCK
@@ -31,7 +31,7 @@ class RunProgress:
             first_position=before.epoch * self._samples + min(before.samples, self._samples),
         )
         self._epoch_lines = EpochLines(output, self._epochs)
-        self._held_lines: list[Line] = []
+        self._held_lines: list[Fields] = []
         self._start = self._epoch_start = perf_counter()
         self._redraw_time = self._start + REFRESH_SECONDS if output.shows_status else inf
 
@@ -63,7 +63,7 @@ class RunProgress:
 
     def _print_held_lines(self) -> None:
         lines, self._held_lines = self._held_lines, []
-        self._output.lines(lines)
+        self._output.fields(*lines)
 
     def _draw(self, epoch: int, seen: int, loss: float, elapsed: float) -> None:
         position = (epoch - 1) * self._samples + seen

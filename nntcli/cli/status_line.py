@@ -18,19 +18,24 @@ class StatusLine:
     def __init__(self) -> None:
         # Shared memory: a forked child may draw the line, and leave its parent to erase it.
         self._is_drawn = mmap.mmap(-1, 1)
+        self._text_cells = 0
 
     def draw(self, fields: Sequence[str], bar: Callable[[int], str]) -> None:
         """Leaves out the last fields if there is no room. `bar` is given its width."""
         room = _room()
-        text = _fitted(fields, room - len(GAP) - LEAST_BAR_WIDTH)
-        bar_width = min(room - len(GAP) - _most_cells(text), MOST_BAR_WIDTH)
+        text_room = room - len(GAP) - LEAST_BAR_WIDTH
+        text = _fitted(fields, text_room)
+        # Shorter text is padded, so that the bar stays in its place.
+        self._text_cells = min(max(self._text_cells, _most_cells(text)), text_room)
+        text += " " * (self._text_cells - _most_cells(text))
+        bar_width = min(room - len(GAP) - self._text_cells, MOST_BAR_WIDTH)
         self._is_drawn[0] = True
         write(f"\r{' ' * room}\r{text}{GAP}{bar(bar_width)}\r", sys.stderr)
 
     def erase(self) -> None:
         if self._is_drawn[0] and sys.stderr.isatty():  # the terminal may be gone
             write(f"\r{' ' * _room()}\r", sys.stderr)
-            self._is_drawn[0] = False
+            self._is_drawn[0], self._text_cells = False, 0
 
 
 def _room() -> int:

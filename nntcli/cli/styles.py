@@ -20,6 +20,9 @@ class Styled(NamedTuple):
 Line = Sequence[str | Styled]
 """Parts that are printed one after the other."""
 
+Fields = Sequence[Line]
+"""Short pieces, such as a name with its value, that stand two spaces apart in a line."""
+
 
 def style_of(part: object, default: str = "") -> str:
     return part.style if isinstance(part, Styled) else default

@@ -19,7 +19,7 @@ from rich.text import Text
 from nntcli.cli.columns import cell_width, table_lines
 from nntcli.cli.plain import PlainLayout, Rows
 from nntcli.cli.streams import harmless, one_line, width_of
-from nntcli.cli.styles import ACCENT, Line, Styled, style_of, text_of
+from nntcli.cli.styles import ACCENT, Fields, Line, Styled, style_of, text_of
 
 
 class TerminalLayout(PlainLayout):
@@ -35,7 +35,7 @@ class TerminalLayout(PlainLayout):
 
     def paragraph(self, parts: Line, stream: TextIO, hanging_indent: int = 0) -> str:
         """Wraps between words. Lines after the first are indented by `hanging_indent`."""
-        spans = [Styled(harmless(str(part), stream), style_of(part)) for part in parts]
+        spans = self._spans(parts, stream)
         whole, width = text_of(spans), self.width
         if "\t" not in whole and max(map(cell_width, whole.split("\n"))) <= width:
             return self._paint(spans) + "\n"
@@ -46,14 +46,20 @@ class TerminalLayout(PlainLayout):
             painted.append(self._paint_segments(line.render(self._console)))
         return ("\n" + " " * hanging_indent).join(painted) + "\n"
 
-    def fields(self, fields: Sequence[Line], stream: TextIO) -> str:
+    def fields(self, fields: Fields, stream: TextIO) -> str:
         """Wraps between fields, so that a value stays with its name."""
-        lines = [fields[0]]
+        width, first = self.width, self._spans(fields[0], stream)
+        lines, used = [first], cell_width(text_of(first))
         for field in fields[1:]:
-            if cell_width(text_of(longer := [*lines[-1], "  ", *field])) <= self.width:
-                lines[-1] = longer
-            else:
-                lines.append(["  ", *field])
+            spans = self._spans(["  ", *field], stream)
+            cells = cell_width(text_of(spans))
+            if used + cells > width:
+                lines.append([])
+                used = 0
+            lines[-1] += spans
+            used += cells
+        if len(lines) == 1 and used <= width:
+            return self._paint(first) + "\n"
         return "".join(self.paragraph(line, stream) for line in lines)
 
     def table(self, headers: Sequence[str], rows: Rows, stream: TextIO) -> Iterator[str]:
@@ -69,6 +75,9 @@ class TerminalLayout(PlainLayout):
             return super().bar(share, width)
         bar = ProgressBar(1, share, width, style="bright_black", complete_style=ACCENT)
         return self._paint_segments(self._console.render(bar))
+
+    def _spans(self, parts: Line, stream: TextIO) -> list[Styled]:
+        return [Styled(harmless(str(part), stream), style_of(part)) for part in parts]
 
     def _paint(self, spans: Iterable[Styled]) -> str:
         return "".join(self._styled(text, Style.parse(style)) for text, style in spans)

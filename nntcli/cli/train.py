@@ -99,7 +99,8 @@ def _conclude(
     peak = peak_resident_bytes()
     whose = f" of epoch {result.epoch}, the best," if trainer.progress.best_epoch else ""
     ending = f"The weights{whose} are in {result.path}" if result.path else "Nothing was saved"
-    output.line(f"{ending}. Peak memory: {size_text(peak)}.")
+    separator = " " if output.is_plain else "\n"
+    output.line(f"{ending}.{separator}Peak memory: {size_text(peak)}.")
     output.report |= {
         "weights": result.path and str(result.path),
         "weights_epoch": result.epoch,
