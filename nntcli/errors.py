@@ -1,5 +1,8 @@
 """Failures that are reported as a message and an exit status, never as a traceback."""
 
+MOST_MISTAKES = 30
+"""That one message lists."""
+
 
 class NntcliError(Exception):
     """`where` names the file and line or row, `cause` the fault, and `hint` what to do."""
@@ -29,7 +32,10 @@ class InputErrors(InputError):
         self.errors, self.args = errors, (errors,)
 
     def __str__(self) -> str:
-        return "\n".join(map(str, self.errors))
+        lines = [str(error) for error in self.errors]
+        if len(lines) > MOST_MISTAKES:
+            lines[MOST_MISTAKES:] = ["There are more mistakes. Correct these first."]
+        return "\n".join(lines)
 
 
 class RunError(NntcliError):

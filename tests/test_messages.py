@@ -241,7 +241,7 @@ def test_the_report_is_bounded():
     layers = [dense(f"a{n}", 0) for n in range(500)]
     *lines, last = refusal(model_text([source(2), *layers])).splitlines()
     assert places("\n".join(lines)) == [f"m.yaml:{n}" for n in range(3, 33)]
-    assert last.startswith("There may be more")
+    assert last.startswith("There are more mistakes")
 
 
 def test_failing_backbones_are_not_expanded_without_end():

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from nntcli.config.blocks import BlockKeys, check_sharing, feed, instantiate
 from nntcli.config.keys import Keys
-from nntcli.config.mistakes import MOST_MISTAKES, Mistakes
+from nntcli.config.mistakes import Mistakes
 from nntcli.config.source import Document, Entry, Notice, Origin, Section, plain_name
 from nntcli.config.values import NAME, File, Flag
-from nntcli.errors import InputError
+from nntcli.errors import MOST_MISTAKES, InputError
 from nntcli.wording import nearest
 
 MOST_LAYERS = 10_000

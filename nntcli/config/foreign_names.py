@@ -207,6 +207,7 @@ KEYS = (
     Row("freeze_before freeze", "freeze_before", section="model"),
     Row("metrics", note="Remove it: the metrics follow from the loss."),
     Row("seed", note="Give it on the command line, as --seed."),
+    Row("shuffle", note="Remove it: training shuffles the samples by default."),
     Row("root directory file filepath", "path"),
     Row("target", "label"),
 )

@@ -4,9 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nntcli.config.source import Origin, SectionError
-from nntcli.errors import InputError, InputErrors
-
-MOST_MISTAKES = 30
+from nntcli.errors import MOST_MISTAKES, InputError, InputErrors
 
 
 class Mistakes:
@@ -15,9 +13,10 @@ class Mistakes:
     def __init__(self, main_file: str = "") -> None:
         self._main_file = main_file
         self._found: dict[tuple[str, str], InputError] = {}
+        self._consequence: InputError | None = None  # raised only if its cause is not known here
 
     def __bool__(self) -> bool:
-        return bool(self._found)
+        return bool(self._found or self._consequence)
 
     def __enter__(self) -> "Mistakes":
         return self
@@ -29,6 +28,8 @@ class Mistakes:
             return
         if self._found:
             raise self._report() from None
+        if self._consequence:
+            raise self._consequence from None
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
@@ -39,19 +40,22 @@ class Mistakes:
             self.add(error)
 
     def add(self, error: InputError) -> None:
-        """The copies of a block have other names, but a mistake in it counts once."""
+        """Raises once there are more than can be shown.
+
+        The copies of a block have other names, but a mistake in it counts once.
+        """
         for each in error.errors if isinstance(error, InputErrors) else [error]:
-            problem = each.problem if isinstance(each, SectionError) else each.cause
-            self._found.setdefault((each.where, problem), each)
+            if not isinstance(each, SectionError):
+                self._found.setdefault((each.where, each.cause), each)
+            elif each.is_consequence:
+                self._consequence = each
+            else:
+                self._found.setdefault((each.where, each.problem), each)
         if len(self._found) > MOST_MISTAKES:
             raise self._report() from None
 
     def _report(self) -> InputError:
-        found = list(self._found.values())
-        errors = [each for each in found if not _is_consequence(each)] or found
-        errors.sort(key=self._place)
-        if len(found) > MOST_MISTAKES:
-            errors[MOST_MISTAKES:] = [InputError("", "There may be more. Correct these first.")]
+        errors = sorted(self._found.values(), key=self._place)
         return errors[0] if len(errors) == 1 else InputErrors(errors)
 
     def _place(self, error: InputError) -> tuple[int, str, int]:
@@ -60,7 +64,3 @@ class Mistakes:
         if not (isinstance(origin, Origin) and origin.line):
             return 2, "", 0
         return 0 if origin.source == self._main_file else 1, origin.source, origin.line
-
-
-def _is_consequence(error: InputError) -> bool:
-    return isinstance(error, SectionError) and error.is_consequence

@@ -39,9 +39,8 @@ def suggest(
         if row.ours in valid:
             return Suggestion(row.ours, _advice(row, f"'{row.ours}'", dialect))
         if row.section:
-            return Suggestion(
-                None, _advice(row, f"'{row.ours}' in the {row.section} section", dialect)
-            )
+            target = f"'{row.ours}' in the {row.section} section"
+            return Suggestion(None, _advice(row, target, dialect))
     if not rows and (match := closest(name, valid)):
         return Suggestion(match, f"Did you mean '{match}'?")
     return Suggestion(None, listing)

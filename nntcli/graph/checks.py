@@ -27,17 +27,29 @@ class _Inputs(Keys):
 def create_nodes(sections: list[Section], model: Section) -> list[LayerNode]:
     """Reports the mistakes of all layers together."""
     nodes = []
+    faulty: set[object] = set()  # so that thousands of copies of a block are diagnosed once
     with Mistakes(model.origin.source) as mistakes:
         for section in sections:
-            if "backbone" not in section.entries:  # or it could not be spliced in
-                with mistakes.collecting():
-                    nodes.append(create_node(section))
+            is_unspliced = "backbone" in section.entries
+            if is_unspliced or (faulty and _as_written(section) in faulty):
+                continue
+            try:
+                nodes.append(create_node(section))
+            except InputError as error:
+                faulty.add(_as_written(section))
+                mistakes.add(error)
         if nodes and nodes[0].section is sections[0] and nodes[0].reads_previous:
             mistakes.add(missing_shape_error(sections[0]))
         if is_whole(sections):
             _check_input_names(sections, model, nodes, mistakes)
             _check_sharing_names(sections, mistakes)
     return nodes
+
+
+def _as_written(section: Section) -> object:
+    """What the copies of a block's layer have in common."""
+    own = {k: v for k, v in section.entries.items() if k not in ("input_layers", "shared_from")}
+    return section.origin, *own.items()
 
 
 def _check_input_names(
@@ -144,12 +156,9 @@ def check_connected(nodes: list[LayerNode], model: ModelKeys) -> None:
             if backbone.dialect.is_strict or is_raw or has_no_loss:
                 raise _unconnected_backbone_error(backbone, node, previous)
         elif node.layer.type != "input" and (has_no_loss or (is_strict and is_raw)):
-            cause = (
-                f"has 'input_shape', so it is another input, and nothing reads [{previous.name}]"
-            )
-            raise node.section.error(
-                "input_shape", cause, "Remove 'input_shape': it is worked out."
-            )
+            cause = f"'input_shape' makes it another input, and nothing reads [{previous.name}]"
+            hint = "Remove 'input_shape': it is worked out."
+            raise node.section.error("input_shape", cause, hint)
 
 
 def _gives_probabilities(node: LayerNode) -> bool:

@@ -55,6 +55,7 @@ def not_probabilities_error(end: LayerNode, nodes: list[LayerNode]) -> InputErro
 def shape_hint(node: LayerNode, key: str, done: Finalized) -> str:
     """A better hint than the layer's own for its error about `key`, if an earlier layer is why."""
     kind = node.layer.type
+    # If the node's wiring is what was refused, it has no shapes to go by.
     if any(output >= len(done[name].output_shapes) for name, output in node.inputs):
         return ""
     shapes = [done[name].output_shapes[output] for name, output in node.inputs]
@@ -66,11 +67,10 @@ def shape_hint(node: LayerNode, key: str, done: Finalized) -> str:
     if kind in ("concat", "addition", "add", "subtract", "multiply") and any(map(_is_flat, shapes)):
         for (name, _), shape in zip(node.inputs, shapes, strict=False):
             if not _is_flat(shape):
-                return (
-                    flatten_hint(done[name], done) or f"Flatten [{done[name].section.name}] first."
-                )
+                source = done[name]
+                return _flatten_hint(source, done) or f"Flatten [{source.section.name}] first."
     if key == "activation" and node.inputs and shapes[0].width == 1 and shapes[0].size > 1:
-        return flatten_hint(done[node.inputs[0].layer], done) or (
+        return _flatten_hint(done[node.inputs[0].layer], done) or (
             "Put a flatten layer before the softmax. A layer's own 'flatten' comes after its "
             "'activation', so the softmax then needs a layer of its own."
         )
@@ -79,7 +79,7 @@ def shape_hint(node: LayerNode, key: str, done: Finalized) -> str:
     return ""
 
 
-def flatten_hint(node: LayerNode, done: Finalized) -> str:
+def _flatten_hint(node: LayerNode, done: Finalized) -> str:
     """Names the first dense layer that is applied to each row on the way to this node, if any."""
     hint = ""
     for each in (node, *_upstream(node, done)):

@@ -97,8 +97,8 @@ def create_node(section: Section) -> LayerNode:
             mistakes.add(section.error("", "is not a valid layer name", hint))
         kind = _layer_type(section, mistakes)
         if section.type not in LAYER_TYPES:
-            # If the type that was meant is known, its keys are checked. None is missed, because
-            # the hint names those that the type needs.
+            # The keys are checked against the type that was meant. An absent one is not
+            # reported, because the hint may already name it.
             section = replace(section, is_partial=True)
         if kind:
             with mistakes.collecting():
