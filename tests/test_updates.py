@@ -9,6 +9,7 @@ from nntcli.graph.lowering import Mode
 from nntcli.ops.controls import GRADIENT_NORM, LOSS_SCALE
 from nntcli.ops.op import Phase
 from nntcli.training.schedules import learning_rate
+from nntcli.training.settings import model_settings
 from tests.harness import (
     PLAIN_SGD,
     ROOT,
@@ -278,3 +279,27 @@ def test_an_ini_adds_a_layers_decay_to_the_gradient_as_nntrainer_does(engine):
     # Adam's first step has the size of the learning rate, whatever the gradient's.
     expected = 0.95 * weight - 0.1 * np.sign(weight)
     np.testing.assert_allclose(runner.weights["a:weight"], expected, atol=1e-4)
+
+
+def test_any_user_of_a_shared_weight_can_give_it_a_decay(engine):
+    layers = [source(3), dense("a", 3), dense("b", 3, shared_from="a", weight_decay=0)]
+    runner = Runner(build(model_text(layers, model={"loss": "mse"}, optimizer=ADAMW)), engine, 3)
+    assert decay_in_one_step(runner) == pytest.approx({"a:weight": 0, "a:bias": 0.5}, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "is_another_run"),
+    [
+        (ADAMW, True),
+        (ADAMW | {"layer_decay": "add"}, False),
+        (ADAMW | {"weight_decay": 0}, False),
+        (PLAIN_SGD, False),
+    ],
+)
+def test_resuming_sees_a_decay_of_zero_only_where_it_has_an_effect(optimizer, is_another_run):
+    def settings(**keys):
+        text = model_text([source(3), dense("a", 3, **keys)], optimizer=optimizer)
+        return model_settings(build(text).spec, seed=0, shuffle=True)
+
+    assert "optimizer.layer_decay" not in settings()
+    assert (settings(weight_decay=0) != settings()) == is_another_run

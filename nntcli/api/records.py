@@ -54,6 +54,7 @@ def write_records(path: Path, batches: Batches, ports: Ports) -> None:
             for first in range(0, max(map(len, arrays)), rows):
                 parts = [array[first : first + rows] for array in arrays]
                 file.write(_records(parts, every, len(ports.inputs)).data)
+            file.flush()  # or a child that the generator forks could write the buffer again
 
 
 def _records(arrays: list[NDArray[Any]], ports: Sequence[Port], inputs: int) -> NDArray[np.float32]:

@@ -45,7 +45,8 @@ class Model:
         if self.mode is Mode.TRAIN and not any(learners):
             raise InputError(spec.path, "no layer has weights to train", "Are they all frozen?")
         trained = self.graph.weights if self.mode is Mode.TRAIN else ()
-        self.optimizer = Optimizer(spec.optimizer, spec.schedule, trained)
+        uses = (weight for node in self.graph.nodes.values() for weight in node.weights.values())
+        self.optimizer = Optimizer(spec.optimizer, spec.schedule, trained, uses)
         self.startup_bytes = system.resident_bytes()
 
     def resized(

@@ -22,13 +22,22 @@ class Optimizer:
     """Weights with the same decoupled decay form a group, which has one row of `coefficients`."""
 
     def __init__(
-        self, keys: OptimizerKeys, schedule: ScheduleKeys, weights: Iterable[Weight]
+        self,
+        keys: OptimizerKeys,
+        schedule: ScheduleKeys,
+        weights: Iterable[Weight],
+        uses: Iterable[Weight],
     ) -> None:
+        """`uses` has a shared weight once for each of its layers, in execution order."""
         self._keys, self._schedule = keys, schedule
         self.name = name_of(keys)
         names = ("m", "v") if not isinstance(keys, Sgd) else ("velocity",) if keys.momentum else ()
         trained = [weight for weight in weights if weight.is_trained]
-        self._decays = {weight.name: _decay(keys, weight.decay) for weight in trained}
+        stated: dict[str, float] = {}
+        for use in uses:
+            if use.decay is not None:
+                stated.setdefault(use.name, use.decay)
+        self._decays = {w.name: _decay(keys, w, stated.get(w.name)) for w in trained}
         self._groups = sorted({decay.decoupled for decay in self._decays.values()}) or [0.0]
         shape = (len(self._groups), len(Coefficients._fields))
         self.coefficients = new_tensor("coefficients", shape, Role.CONTROL)
@@ -81,13 +90,13 @@ class Optimizer:
         )
 
 
-def _decay(keys: OptimizerKeys, stated: float | None) -> Decay:
-    """Of a weight whose layer has `stated` a decay for it, or none."""
+def _decay(keys: OptimizerKeys, weight: Weight, stated: float | None) -> Decay:
+    """`stated` is the first decay that any of the layers which share the weight gives it."""
     if not isinstance(keys, AdamW):
-        return Decay(coupled=stated or 0.0, decoupled=0.0)
+        return Decay(coupled=weight.decay or 0.0, decoupled=0.0)
     if stated is not None and keys.layer_decay == "replace":
         return Decay(coupled=0.0, decoupled=stated)
-    return Decay(coupled=stated or 0.0, decoupled=keys.weight_decay)
+    return Decay(coupled=weight.decay or 0.0, decoupled=keys.weight_decay)
 
 
 def _state(weight: Weight, name: str) -> View:

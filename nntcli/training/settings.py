@@ -9,6 +9,7 @@ from nntcli.config.spec import ModelSpec
 from nntcli.data.dataset import Dataset
 from nntcli.errors import InputError
 from nntcli.formats.weight_files import read_header
+from nntcli.graph.decay import DECAY_KEYS, layer_decay_in_force
 from nntcli.graph.node import create_node
 from nntcli.wording import listed, value_text
 
@@ -33,7 +34,19 @@ def model_settings(spec: ModelSpec, seed: int, shuffle: bool) -> Settings:
     for node in map(create_node, spec.layers):
         settings[f"{node.name}.type"] = node.layer.type
         settings |= _changed(node.name, node.layer) | _changed(node.name, node.keys)
-    return settings | {"layers": ",".join(section.name for section in spec.layers)}
+    settings["layers"] = ",".join(section.name for section in spec.layers)
+    return _with_effective_decays(settings, spec)
+
+
+def _with_effective_decays(settings: Settings, spec: ModelSpec) -> Settings:
+    """A decay of 0 differs from none only where it replaces AdamW's."""
+    if layer_decay_in_force(spec) == "replace":
+        return settings | {"optimizer.layer_decay": "replace"}
+    return {
+        key: value
+        for key, value in settings.items()
+        if key != "optimizer.layer_decay" and not (key.endswith(DECAY_KEYS) and float(value) == 0)
+    }
 
 
 def data_settings(sets: Mapping[str, Dataset]) -> Settings:
