@@ -29,6 +29,7 @@ class Loaded(NamedTuple):
     arrays: list
     fingerprint: str
     names: list
+    identifiers: list
 
     @property
     def x(self):
@@ -76,12 +77,17 @@ class Reader:
         model = build(self.text, *self.settings, *settings, mode=Mode.INFER)
         with ExitStack() as files:
             found = open_inputs(paths, model.spec, model.ports, self.saved, self.listener, files)
-            return self._load(model, Mode.INFER, found.dataset, found.names or ())
+            return self._load(
+                model, Mode.INFER, found.dataset, found.names or (), found.identifiers
+            )
 
-    def _load(self, model, mode, dataset, names=()):
+    def _load(self, model, mode, dataset, names=(), identifiers=None):
         batches = Session(model, self.engine, {"set": (mode, dataset)}).passes["set"].batches()
         loaded = [[array.copy() for array in batch.inputs + batch.labels] for batch in batches]
         arrays = [
             np.concatenate(each).reshape(dataset.count, -1) for each in zip(*loaded, strict=True)
         ]
-        return Loaded([array.tolist() for array in arrays], dataset.fingerprint, list(names))
+        columns, rows = identifiers or ((), ())
+        records = [dict(zip(columns, cells, strict=True)) for cells in rows]
+        values = [array.tolist() for array in arrays]
+        return Loaded(values, dataset.fingerprint, list(names), records)

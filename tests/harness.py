@@ -1,5 +1,6 @@
 """Builds models from text, and runs their steps on arrays."""
 
+import csv
 import json
 import os
 import subprocess
@@ -38,6 +39,11 @@ def model_text(layers, **sections):
     """YAML with each layer on its own line, the first on line 2."""
     lines = ["layers:", *(f"- {json.dumps(layer)}" for layer in layers)]
     return "\n".join(lines + [f"{name}: {json.dumps(keys)}" for name, keys in sections.items()])
+
+
+def write_columns(path, columns):
+    with Path(path).open("w", newline="") as file:
+        csv.writer(file).writerows([columns, *zip(*columns.values(), strict=True)])
 
 
 def build(text, *settings, suffix=".yaml", mode=None, threads=3):

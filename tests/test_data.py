@@ -1,4 +1,5 @@
 import gzip
+import os
 import struct
 from contextlib import ExitStack
 from itertools import count, repeat
@@ -7,12 +8,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from nntcli import Network
 from nntcli.data.dataset import open_dataset, open_input
-from nntcli.errors import InputError
+from nntcli.data.loader import Batching
+from nntcli.errors import InputError, RunError
 from nntcli.graph.lowering import Mode
 from nntcli.runtime.engine import Engine
 from nntcli.training.session import Session
-from tests.harness import build, model_text
+from tests.data_reader import network
+from tests.harness import build, dense, model_text, source
 
 LAYERS = [
     {"name": "in", "type": "input", "input_shape": "2:3:4", "flatten": True},
@@ -106,7 +110,7 @@ def changed(array, row, value):
             {"x": changed(X, 20, np.nan), "y": Y},
             r"a.npz\[x\], row 21: the value nan is not a finite",
         ),
-        ({"x": changed(X, 3, 1e300), "y": Y}, "row 4: the value inf"),
+        ({"x": changed(X, 3, 1e300), "y": Y}, r"row 4: the value 1e\+300 is not a finite"),
         (
             {"x": X, "y": changed(Y, 36, 5)},
             r"a.npz\[y\], row 37: the value 5 is not a class of \[out\]",
@@ -116,7 +120,7 @@ def changed(array, row, value):
         ({"x": X, "y": changed(ONE_HOT, 2, 1)}, "row 3: the label adds up to 5"),
         ({"x": X, "y": ONE_HOT * 255}, "row 1: the value 255 is outside 0 to 1"),
         ({"x": X, "y": ONE_HOT[:, :4]}, r"shape \(4,\), but \[out\] outputs 1:1:5"),
-        ({"x": X.transpose(0, 2, 3, 1), "y": Y}, "Put the channels first"),
+        ({"x": X.transpose(0, 2, 1, 3), "y": Y}, "a sample has the shape"),
         ({"x": X, "y": Y[1:]}, "it has 36 samples, but"),
         ({"x": X[:0], "y": Y[:0]}, "holds no samples"),
         ({"x": X, "y": Y.astype(object)}, "holds object, not numbers"),
@@ -174,3 +178,62 @@ def test_the_next_batch_is_asked_for_while_samples_come_from_a_disk(folder, monk
     assert sorted(rows) == list(range(37))
     fields = [(116 * row + start, size) for row in rows[10:] for start, size in ((0, 96), (96, 20))]
     assert sorted(asked) == ([] if is_cached else sorted(fields))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4", "i8"])
+def test_channels_last_arrays_are_turned(reader, random, dtype):
+    x = random.integers(255, size=(4, 3, 5, 6)).astype(dtype)
+    last = x.transpose(0, 2, 3, 1)
+    np.savez("a", x_train=last, y_train=[0, 1, 2, 0], x_test=last[:2], y_test=[1, 1])
+    np.save("one", last[3])
+    loaded = reader.train(None, network("3:5:6"), "test_set.path=a.npz", path="a.npz")
+    assert loaded.x == x.reshape(4, -1).tolist()
+    assert reader.sets["test_set"].x == reader.infer(paths=[Path("a.npz")]).x == loaded.x[:2]
+    assert reader.infer(paths=[Path("one.npy")]).x == loaded.x[3:]
+
+
+@pytest.mark.parametrize("suffix", ["dat", "npy"])
+def test_a_file_that_is_rewritten_during_a_run_ends_it(folder, suffix):
+    def write(name, value):
+        records = np.full((9, 2), value, np.float32)
+        records.tofile(name) if suffix == "dat" else np.save(name, records[:, :1])
+        os.utime(name, (value, value))
+
+    write(path := f"a.{suffix}", 1)
+    keys = {"path": path} | ({"label_path": path} if suffix == "npy" else {})
+    Path("model.yaml").write_text(network(1, 1, "none", train_set=keys))
+
+    def replace_it(epoch):
+        write(f"b.{suffix}", 2)
+        Path(f"b.{suffix}").replace(path)
+
+    with Network("model.yaml") as trained:
+        assert len(trained.fit(epochs=2, on_epoch=replace_it)) == 2
+        with pytest.raises(RunError, match=f"{path}: the file was rewritten"):
+            trained.fit(epochs=2, on_epoch=lambda epoch: write(path, 3))
+
+
+def test_an_index_that_float32_would_round_is_refused(reader):
+    layers = [{"type": "embedding", "input_shape": 1, "in_dim": 2**24 + 9, "out_dim": 1}]
+    with pytest.raises(InputError, match="line 3, column 'a': the value 16777217 is not an index"):
+        reader.train("a,y\n5,1\n16777217,2\n", model_text(layers, model={"loss": "mse"}))
+
+
+@pytest.mark.parametrize("size", [2, 3, 4, 32])
+def test_batch_norm_never_gets_a_lone_last_sample(size):
+    for samples in range(2, 100):
+        batching = Batching(samples, size, avoids_lone_sample=True)
+        assert [sample for batch in batching for sample in batch] == list(range(samples))
+        assert set(map(len, batching)) == set(batching.sizes) <= set(range(2, max(size, 3) + 1))
+        if samples % size != 1:
+            assert list(batching) == list(Batching(samples, size))
+
+
+def test_a_lone_last_sample_does_not_ruin_batch_norm(folder, random):
+    z = random.normal(size=(65, 2))
+    layers = [source(2), {"type": "batch_normalization"}, dense("y", 1)]
+    sections = {"model": {"loss": "mse", "epochs": 60}, "optimizer": {"learning_rate": 0.03}}
+    Path("model.yaml").write_text(model_text(layers, **sections))
+    with Network("model.yaml") as trained:
+        assert {epoch.samples for epoch in trained.fit(z + 100, z @ [1, -2])} == {65}
+        assert trained.evaluate(z + 100, z @ [1, -2]).loss < 0.1

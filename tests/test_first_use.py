@@ -66,7 +66,7 @@ def test_classes_from_a_table(random):
 
 def test_a_large_number_to_predict():
     roles = report("init", PENGUINS, "--label", "body_mass_g")["roles"]
-    assert roles["body_mass_g"] == "label: a number"
+    assert roles["body_mass_g"] == "label: a number, 2 row(s) without it left out"
     assert report("train")["valid"]["rmse"] < 400  # the masses' own deviation is 800
     header, first, *_ = PENGUINS.read_text().splitlines()
     Path("new.csv").write_text(f"{header}\n{first}\n")

@@ -18,6 +18,7 @@ from tests.harness import build, model_text
 CLASSES = np.repeat([0, 1, 2], [50, 30, 10])
 SORTED = "n,y\n" + "".join(f"{n},{'abc'[number]}\n" for n, number in enumerate(CLASSES))
 SERIES = "t,y\n" + "".join(f"{n},{100 + n}\n" for n in range(20))
+ONLY_INPUTS = {"standardize": True, "standardize_labels": False}
 FIFTH, TAIL = "model.validation_split=0.2", "model.split=tail"
 
 
@@ -75,7 +76,7 @@ def test_only_the_training_rows_are_measured(reader, random, kind):
     values = random.normal(1000, 5, 90).round(1)
     cells = ["", *values[1:]]
     table = "v,kind,y\n" + "".join(f"{cell},{'pq'[n % 2]},{n}\n" for n, cell in enumerate(cells))
-    model, keys = network(3, 1, "none"), {"missing": "median", "standardize": True}
+    model, keys = network(3, 1, "none"), {"missing": "median", **ONLY_INPUTS}
     kept = np.int64(reader.train(table, model, FIFTH, f"model.split={kind}", **keys).y).ravel()
     assert kind == "random" or kept.tolist() == list(range(72))
     values[0] = np.median(values[kept[kept > 0]])
@@ -90,7 +91,7 @@ def test_arrays_are_standardized_by_channel(reader, random):
     x = np.float32(random.normal([[[5]], [[-3]], [[0]]], [[[2]], [[9]], [[0]]], (40, 3, 30, 40)))
     np.savez("a", x=x, y=np.arange(40))
     model = network("3:30:40", 1, "none")
-    loaded = reader.train(None, model, FIFTH, path="a.npz", standardize=True)
+    loaded = reader.train(None, model, FIFTH, path="a.npz", **ONLY_INPUTS)
     kept = np.float64(x[np.int64(loaded.y).ravel()])
     [scale] = reader.saved.statistics
     np.testing.assert_allclose(scale.mean, kept.mean((0, 2, 3)))
@@ -146,7 +147,7 @@ def test_a_forecast_sees_the_past_of_its_label(reader):
 def test_separate_windows_may_be_split_at_random_and_label_each_row(reader):
     layers = [{"type": "fully_connected", "input_shape": "1:4:1", "unit": 1}]
     model = model_text(layers, model={"loss": "mse"})
-    kept = reader.train(SERIES, model, FIFTH, window=4, hop=4, standardize=True)
+    kept = reader.train(SERIES, model, FIFTH, window=4, hop=4, **ONLY_INPUTS)
     times = np.subtract(kept.y, 100)
     assert times.shape == (4, 4) and (times % 4 == range(4)).all()
     np.testing.assert_allclose(kept.x, (times - times.mean()) / times.std(), atol=1e-6)

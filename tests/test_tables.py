@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,11 @@ FORMS = {
     "margins": "".join(f",{line},,\n" for line in TABLE.splitlines()),
     "no header": TABLE.split("\n", 1)[1],
     "no last newline": TABLE.strip(),
+    "utf-16": TABLE.encode("utf-16"),
+    "utf-16, big-endian": f"\ufeff{TABLE}".encode("utf-16-be"),
+    "other spellings": TABLE.replace("3.25,red", "3.25, RED ").replace("40,dog", "40,\uff44og"),
+    "bounds": TABLE.replace("1.5", "<1.5").replace("40", "40+").replace("20", "≥ 20"),
+    "years": TABLE.replace("size", "2019").replace("mass", "2020"),
 }
 
 
@@ -46,15 +52,15 @@ def test_a_table_reads_alike_however_it_was_saved(reader, form):
 
 
 def test_keys_settle_what_is_ambiguous(reader):
-    assert reader.train(TABLE.encode("utf-16"), encoding="utf-16").x == X
+    assert reader.train(TABLE.encode("utf-16-le"), encoding="utf-16-le").x == X
     grouped, one = "a;y\n1.234;1\n2.500;0\n", network(1, 1, "sigmoid")
     with pytest.raises(InputError, match=r"line 2, column 'a'.*between its thousands"):
         reader.train(grouped, one)
     assert reader.train(grouped, one, decimal="comma").x == [[1234], [2500]]
     assert reader.train(grouped.replace(".", ","), one, decimal="comma").x[1] == [2.5]
     with pytest.raises(InputError, match="line 1: this may be the header"):
-        reader.train("2019,y\n5,1\n6,0\n", one)
-    assert reader.train("2019,y\n5,1\n6,0\n", one, header=True).x == [[5], [6]]
+        reader.train("19,y\n5,1\n6,0\n", one)
+    assert reader.train("19,y\n5,1\n6,0\n", one, header=True).x == [[5], [6]]
 
 
 def test_a_table_is_not_taken_for_raw_records(reader):
@@ -82,9 +88,83 @@ def test_class_numbers_keep_their_numbers(reader):
     assert reader.saved.classes == ["9", "10", "-1"]
 
 
-def test_spellings_that_differ_only_in_case_are_pointed_out(reader):
-    assert reader.train("a,y\nx,0\nX,1\n", network(2)).x == [[0, 1], [1, 0]]
-    assert reader.notices == ["t.csv: in the column 'a', 'X' and 'x' count as two categories."]
+def test_a_category_goes_by_its_commonest_spelling(reader):
+    table = "a,y\nx,True\nX,TRUE\nx,TRUE\nz,false\n"
+    assert reader.train(table, network(2, 2)).x == [[1, 0], [1, 0], [1, 0], [0, 1]]
+    assert reader.saved.classes == ["false", "TRUE"]
+    assert "'x' and 'X' in 'a'; 'TRUE' and 'True' in 'y'" in reader.notices[0]
+    assert reader.train(table, network(3, 3), case_sensitive=True).x[:2] == [[0, 1, 0], [1, 0, 0]]
+    assert reader.infer("a\nX\nx\nZ\n").x == np.eye(3).tolist()
+    reader.train("a,y\n1,7\n2,7.0\n3,9\n4,7\n", network(1, 2), categories="y")
+    assert reader.saved.classes == ["7", "9"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "number", "keys", "is_name"),
+    [
+        (["US", "DE"] * 10 + ["NA"], "NA", {}, True),
+        (["Europe", "Asia", "NA"], "1", {}, True),
+        (["Europe", "Asia", "NA"], "NA", {}, False),  # as R writes a table
+        (["Europe", "Asia"] * 10 + ["NA"], "1", {}, False),
+        (["YES", "NO", "NA"], "1", {}, False),
+        (["YES", "NO", "NA"], "1", {"na": "name"}, True),
+        (["US", "DE", "NA"], "1", {"na": "missing"}, False),
+    ],
+)
+def test_na_is_a_name_or_a_missing_value(reader, cells, number, keys, is_name):
+    rows = [f"{number if n == 1 else 1},{cell},{cell}\n" for n, cell in enumerate(cells)]
+    model = network(3 + is_name, 2 + is_name)
+    loaded = reader.train("n,a,y\n" + "".join(rows), model, missing="median", **keys)
+    assert ("NA" in reader.saved.classes) == is_name
+    assert len(loaded.x) == len(cells) - (not is_name)
+    names = reader.saved.table.features[1].categories
+    assert names[np.argmax(reader.infer("n,a\n1,NA\n").x[0][1:])] == ("NA" if is_name else names[0])
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t", ";"])
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ['"wide', "nut", "nut", 'pipe 3"', "nut"],
+        ['"wide', 'pipe 3"', "nut", "nut", "nut"],
+        ["nut", '"wide', "nut", "nut", "nut"],
+        ['"wide', '"wide', '"wide" nut', "nut", '"wide'],
+    ],
+)
+def test_a_stray_quote_swallows_no_row(reader, delimiter, parts):
+    rows = [["part", "x", "y"], *([part, f"{n}.5", f"{n % 2}"] for n, part in enumerate(parts))]
+    table = "".join(delimiter.join(row) + "\n" for row in rows)
+    loaded = reader.train(table, network(len(set(parts)) + 1, 2))
+    assert [row[-1] for row in loaded.x] == [0.5, 1.5, 2.5, 3.5, 4.5]
+    assert set(reader.saved.table.features[0].categories) == set(parts)
+    assert reader.infer(table).names == ["2", "3", "4", "5", "6"]
+
+
+def test_a_quoted_cell_may_span_lines(reader):
+    table = 'x,address,y\n1,"Hill, 3\nLeeds, UK",a\n2,"Dale\n\nYork",b\n3,Bath,a\n'
+    assert reader.train(table, network(1, 2), ignore="address").x == [[1], [2], [3]]
+    assert reader.infer(table).names == ["2", "4", "7"]
+    words = 'a,b,y\np,"q,r\ns,t",u\np,v,w\n'
+    with pytest.raises(InputError, match="line 2: cannot read the row: 2 lines may be a row each"):
+        reader.train(words, header=True)
+    assert len(reader.train(words, network(3, 2), header=True, quotes=True).x) == 2
+    assert len(reader.train(words, network(5, 3), header=True, quotes=False).x) == 3
+
+
+@pytest.mark.parametrize(
+    ("table", "header"),
+    [
+        ('"a" "y"\n"1" 0.5 "u"\n"2" 0.7 "v"\n', ["1", "a", "y"]),
+        ("a,y\nann,0.5,u\nbob,0.7,v\n", ["1", "a", "y"]),
+        ("Weights, in kg\nwho,a,y\nann,0.5,u\nbob,0.7,v\n", ["who", "a", "y"]),
+        ("2019,2020,y\n3,0.5,u\n4,0.7,v\n", ["2019", "2020", "y"]),
+        ("400,410,420,y\n3,0.5,1,u\n4,0.7,1,v\n", ["400", "410", "420", "y"]),
+        ("2019,0.5,u\n2020,0.7,v\n", ["1", "2", "3"]),
+    ],
+)
+def test_headers_that_are_short_or_numbers(reader, table, header):
+    assert reader.train(table, network(1, 2), columns=2).x == np.float32([[0.5], [0.7]]).tolist()
+    assert reader.saved.table.header == header
 
 
 def test_two_classes_need_only_one_unit(reader):
@@ -110,7 +190,6 @@ def test_new_rows_need_only_the_saved_preparation(reader):
     assert (found.x, found.names) == ([X[1], X[3]], ["3", "4"])
     assert reader.infer("2.5,blue,20\n").x == reader.infer("2.5,blue,20,dog\n").x == [X[1]]
     for table, message in {
-        "size,colour,mass\n1,pink,2\n": "line 2, column 'colour': 'pink' is unknown",
         "size,color,mass\n1,red,2\n": "no column 'colour'.*Did you mean 'color'",
         "1,2\n": "it has 2 column.s., but 3 or 4 are expected",
     }.items():
@@ -126,9 +205,77 @@ def test_missing_values_are_filled_or_dropped_only_on_request(reader):
         reader.train(GAPS)
     assert reader.train(GAPS, missing="median").x == [*X, [3.25, 0, 0, 1, 30], [9, 0, 0, 1, 100]]
     assert reader.infer("size,colour,mass\n1,blue,\n").x == [[1, 1, 0, 0, 30]]
+    reader.notices.clear()
     assert reader.train(GAPS, missing="drop").x == X
     reader.open()  # from the cache
     assert reader.notices == ["t.csv: dropped 2 row(s) that lack a value, the first on line 6."] * 2
+
+
+def test_only_rows_without_a_label_are_dropped_beside_medians(reader):
+    assert reader.train(TABLE + "9,red,9,\n", missing="median").x == X
+    assert reader.notices == ["t.csv: dropped 1 row(s) that lack a label, the first on line 6."]
+
+
+def test_a_window_without_a_label_is_skipped_but_its_rows_stay(reader):
+    loaded = reader.train(
+        "v\n1\n2\n3\nNA\n9\n6\n", network("1:2:1", 1, "none"), window=2, horizon=1, missing="median"
+    )
+    assert loaded.arrays == [[[1, 2], [3, 2.5], [2.5, 9]], [[3], [9], [6]]]
+
+
+def test_words_among_numbers_may_count_as_missing(reader):
+    loaded = reader.train(TABLE + "inf,red,heavy,cat\n", bad_numbers="missing", missing="median")
+    assert loaded.x[-1] == [2.875, 0, 0, 1, 25]
+    assert (
+        "2 cell(s) that are no numbers count as missing, the first on line 6" in reader.notices[0]
+    )
+
+
+NEW = "size,colour,mass,kind\n1,pink,2,cat\n,,,cat\n3,blue,NA,cat\n"
+
+
+@pytest.mark.parametrize("keys", [{}, {"missing": "median"}, {"missing": "drop"}])
+def test_every_row_to_predict_is_answered(reader, keys):
+    reader.train(TABLE, **keys)
+    found = reader.infer(NEW)
+    assert found.x == [[1, 0, 0, 1, 2], [2.875, 0, 0, 1, 25], [3, 1, 0, 0, 25]]
+    [notice] = reader.notices
+    assert notice.startswith("Filled in 4 empty cell(s) and 1 cell(s) with a category")
+    assert notice.endswith("new0.csv, line 2, column 'colour' ('pink').")
+
+
+def test_a_test_set_is_filled_in_too_unless_that_is_refused(reader):
+    Path("v.csv").write_text(NEW)
+    reader.train(TABLE, None, "test_set.path=v.csv")
+    assert reader.sets["test_set"].x == reader.infer(NEW).x
+    with pytest.raises(InputError, match="line 2, column 'colour': 'pink' is unknown"):
+        reader.infer(NEW, settings=["train_set.missing=refuse"])
+
+
+def test_weights_that_record_no_fills_answer_every_row(reader):
+    reader.train(TABLE, standardize=True)
+    inputs = [[replace(feature, fill=None) for feature in reader.saved.table.features]]
+    reader.saved = replace(reader.saved, table=replace(reader.saved.table, inputs=inputs))
+    assert reader.infer(NEW).x[1] == pytest.approx([0, 1, 0, 0, 0], abs=1e-6)
+
+
+def test_rows_to_predict_come_with_their_identifiers(reader):
+    rows = [f"{name},{line}\n" for name, line in zip("nabcd", TABLE.splitlines(), strict=True)]
+    reader.train("".join(rows), identifiers="n")
+    found = reader.infer("note,N,size,colour,mass,orderId\nx,007,1,red,2,1e3\n\ny,,1,red,2,b\n")
+    assert found.identifiers == [{"N": "007", "orderId": "1e3"}, {"N": "", "orderId": "b"}]
+    assert reader.infer("e,1,red,2\n").identifiers == [{"n": "e"}]
+    assert reader.infer("1,red,2\n").identifiers == []
+
+
+def test_the_median_of_a_long_table_is_that_of_a_fair_sample(reader, monkeypatch):
+    monkeypatch.setattr("nntcli.data.table.sampling.MOST_ROWS", 250)
+    monkeypatch.setattr("nntcli.data.table.sampling.VALUES_AT_ONCE", 300)
+    rows = [f"{n},{'' if n % 4 == 0 else n % 4},0.5\n" for n in range(1000)]
+    model = network(2, 1, "none").replace('"batch_size": 3', '"batch_size": 1000')
+    reader.train("a,b,y\n" + "".join(rows), model, missing="median")
+    fills = [feature.fill for feature in reader.saved.table.features]
+    assert fills == [pytest.approx(500, abs=10), 2]
 
 
 @pytest.mark.parametrize(
@@ -139,7 +286,7 @@ def test_missing_values_are_filled_or_dropped_only_on_request(reader):
         (TABLE + "1,red,2\n", {}, "line 6: the row has 3 cell"),
         (TABLE + "1,red,2,cat,3\n", {}, "line 6: the row has 5 cell"),
         ("1,red\n" + FORMS["no header"], {}, "line 1: the row has 2 cell"),
-        (TABLE + '1,"red,2,cat\n', {}, "line 6: cannot read the row"),
+        (TABLE + '1,red,2,"ca', {}, "line 6: cannot read the row"),
         (TABLE + "1,red,heavy,cat\n", {}, "line 6, column 'mass': 'heavy' is not a number"),
         (TABLE + "1,red,1_0,cat\n", {}, "'1_0' is not a number"),
         (TABLE.replace("0,", "0%,"), {}, "line 2, column 'mass': '10%' is not a number"),
@@ -147,7 +294,8 @@ def test_missing_values_are_filled_or_dropped_only_on_request(reader):
         ("a,y\np,1\nq,2\nTotal,3\n", {}, "line 4: the last row looks like a total"),
         (TABLE + "NaN,red,2,cat\n", {}, "line 6, column 'size': the value is missing"),
         (TABLE + "1e39,red,2,cat\n", {}, "line 6, column 'size': '1e39' is not a finite"),
-        (TABLE + "1,red,2,\n", {"missing": "median"}, "line 6, column 'kind': the value is miss"),
+        (TABLE + "1,red,2,\n", {}, "line 6, column 'kind': the value is missing"),
+        ('a,y\n1.5,0\n"1,234",1\n', {"bad_numbers": "missing"}, "line 3.*between its thousands"),
         (TABLE + "1,pink,2,cat\n", {}, "colour as 4 categories.*input_shape = 1:1:6"),
         (TABLE + "1,red,2,eel\n", {}, "there are 4 classes.*unit = 4"),
         ("1,2,3,4,5,0\n\n1,2,3,4,5,3\n", {}, "line 3, column '6': the value 3 is not a class"),
@@ -156,7 +304,7 @@ def test_missing_values_are_filled_or_dropped_only_on_request(reader):
         (TABLE, {"label": "kinds"}, "no column 'kinds' for 'label'. Did you mean 'kind'"),
         (TABLE, {"columns": "size,kind"}, "'kind' is the label"),
         (TABLE.replace("blue", "blü").encode("cp1252"), {}, "line 3, column 'colour'.*not UTF-8"),
-        (TABLE.encode("utf-16"), {}, "not UTF-8 text"),
+        (TABLE.encode("utf-16-le"), {}, "not UTF-8 text"),
         (TABLE.replace("blue", "b" * 201), {}, "line 3, column 'colour'.*at most 200 characters"),
         ("1," * 2**20, {}, "line 1: a line may have at most"),
         ("1," * 20_000, {}, "at most 16,384 columns"),
@@ -184,7 +332,7 @@ EMBEDDED = model_text(
 def test_a_table_feeds_several_inputs_and_indices_stay_as_they_are(reader):
     table = "user,item,price,stars\nbob,3,10,1\nann,0,30,5\n"
     expected = [[[1, 3], [0, 0]], [[-1], [1]]]
-    assert reader.train(table, EMBEDDED, standardize=True).arrays == [*expected, [[1], [5]]]
+    assert reader.train(table, EMBEDDED, standardize=True).arrays == [*expected, [[-1], [1]]]
     assert reader.infer(table).arrays == expected
     assert reader.infer("item,user\n3,bob\n0,ann\n", "price\n10\n30\n").arrays == expected
     with pytest.raises(InputError, match="line 4, column 'item': the value 4 is not an index"):

@@ -16,7 +16,7 @@ from nntcli.api.private_weights import PrivateWeights
 from nntcli.api.records import Batches, Samples, as_array, with_records, write_records
 from nntcli.api.report import plan_report
 from nntcli.api.runs import evaluate, load_model, start_training
-from nntcli.api.weights import preparation_of, read_weights
+from nntcli.api.weights import check_label_units, preparation_of, read_weights
 from nntcli.config.overrides import parse_override
 from nntcli.config.source import Notice
 from nntcli.data.dataset import open_dataset
@@ -69,6 +69,7 @@ class Network:
             first = Instance(engine, [Job(model, Mode.INFER, 1)])
             set_first_weights(first, start, seed, notice)
             if start.path and not start.fresh:
+                check_label_units(model, start.path)
                 saved = read_preparation(start.path)
             else:
                 saved = inherited_preparation(model, start)
@@ -185,9 +186,8 @@ class Network:
         if not (given := {name: batches for name, batches in data.items() if batches is not None}):
             return model
         paths = {name: folder / f"{name}.dat" for name in given}
-        for name, path in paths.items():
-            write_records(path, given[name], model.ports)
-        model.spec = with_records(model.spec, paths)
+        dtypes = {name: write_records(paths[name], given[name], model.ports) for name in given}
+        model.spec = with_records(model.spec, paths, dtypes)
         return model
 
     def _read(self) -> Checkpoint:
@@ -212,7 +212,7 @@ class Network:
 def _renew(model: Model, batches: Batches) -> None:
     data = model.spec.data["train_set"]
     before = data.keys.path.stat().st_size
-    write_records(data.keys.path, batches, model.ports)
+    write_records(data.keys.path, batches, model.ports, data.own_dtype)
     if data.keys.path.stat().st_size != before:
         raise InputError("", "each epoch must have as many samples as the first")
     with ExitStack() as files:

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nntcli.data.checks import fits
+from nntcli.data.checks import fits, is_channels_last
 from nntcli.data.ports import Port
 from nntcli.data.preparation import Preparation
+from nntcli.data.scaling import apply, inverse
+from nntcli.data.stored import in_chunks
 from nntcli.errors import InputError
 from nntcli.formats.checkpoint import Array
 from nntcli.graph.lowering import Mode
@@ -31,15 +33,22 @@ class Predictor(Instance):
         self._jobs = [Job(model, Mode.INFER, size) for size in sizes]
         super().__init__(engine, self._jobs, weights)
         self._ports, self._affines = model.ports.inputs, preparation.affines(model.ports)
+        self._to_units = list(map(inverse, preparation.label_affines(model.output_ports)))
         self._fitting = [set[tuple[int, ...]]() for _ in self._ports]
 
     def _bind_all(self) -> None:
         self._steps = {job.batch: self.bind(job, self._place_of) for job in self._jobs}
 
     def predict(self, arrays: Sequence[NDArray[Any]]) -> list[Array]:
+        """In the labels' units: float64 if training standardized those, and else float32."""
+        pairs = zip(self._outputs(arrays), self._to_units, strict=True)
+        return [output if affine is None else apply(affine, output) for output, affine in pairs]
+
+    def _outputs(self, arrays: Sequence[NDArray[Any]]) -> list[Array]:
         if len(arrays) != len(self._ports):
             names = ", ".join(port.layer for port in self._ports)
             raise InputError("", f"{len(arrays)} arrays were given, for the inputs {names}")
+        arrays = list(map(with_channels_first, arrays, self._ports))
         for array, port, fitting in zip(arrays, self._ports, self._fitting, strict=True):
             if array.shape[1:] not in fitting or len(array) != len(arrays[0]):
                 check_samples(array, port, len(arrays[0]))
@@ -60,16 +69,20 @@ class Predictor(Instance):
 
     def _run(self, step: BoundStep, arrays: Sequence[NDArray[Any]]) -> list[Array]:
         for place, array, affine in zip(step.inputs, arrays, self._affines, strict=True):
-            place[...] = array.reshape(place.shape)
-            if affine is not None:
-                runs = place.reshape(step.size, affine.shape[1], -1)
-                runs *= affine[0, :, None]
-                runs += affine[1, :, None]
+            if affine is None:
+                place[...] = array.reshape(place.shape)
+                continue
+            for part, samples in zip(in_chunks(place), in_chunks(array), strict=True):
+                part[...] = apply(affine, samples).reshape(part.shape)
         step.run()
         return step.outputs
 
     def _place_of(self, sample: int) -> str:
         return f"sample {self._first + sample}"
+
+
+def with_channels_first(array: NDArray[Any], port: Port) -> NDArray[Any]:
+    return array.transpose(0, 3, 1, 2) if is_channels_last(array.shape[1:], port.shape) else array
 
 
 def check_samples(array: NDArray[Any], port: Port, count: int) -> None:

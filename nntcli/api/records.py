@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from nntcli.api.predictor import check_samples
-from nntcli.config.data_sets import DataKeys, DataSpec, Scaling
+from nntcli.api.predictor import check_samples, with_channels_first
+from nntcli.config.data_sets import STANDARDIZING_KEYS, DataKeys, DataSpec, Scaling
 from nntcli.config.source import Origin, Section
 from nntcli.config.spec import ModelSpec
 from nntcli.data.ports import Port, Ports
-from nntcli.data.stored import CHUNK_BYTES
+from nntcli.data.stored import CHUNK_BYTES, float_type_for
 from nntcli.errors import InputError
 
 Samples = ArrayLike | tuple[ArrayLike, ...]
@@ -37,10 +37,13 @@ def as_array(samples: Any) -> NDArray[Any]:
     return array
 
 
-def write_records(path: Path, batches: Batches, ports: Ports) -> None:
-    """Whoever has the file open sees the new ones."""
+def write_records(path: Path, batches: Batches, ports: Ports, dtype: str | None = None) -> str:
+    """Returns their type: by default float32, or float64 if the first batch needs that.
+
+    Whoever has the file open sees the new ones.
+    """
     every = [*ports.inputs, *ports.labels][: len(ports.record_sizes)]
-    rows = max(CHUNK_BYTES // (4 * sum(ports.record_sizes)), 1)
+    rows = max(CHUNK_BYTES // (8 * sum(ports.record_sizes)), 1)
     with path.open("wb") as file:
         for batch in batches:
             if not isinstance(batch, tuple | list) or len(batch) != 2:
@@ -53,15 +56,19 @@ def write_records(path: Path, batches: Batches, ports: Ports) -> None:
                 raise InputError("", f"{len(arrays)} arrays were given, for {names}")
             for first in range(0, max(map(len, arrays)), rows):
                 parts = [array[first : first + rows] for array in arrays]
-                file.write(_records(parts, every, len(ports.inputs)).data)
+                fields = _fields(parts, every, len(ports.inputs))
+                dtype = dtype or float_type_for(*(field.dtype for field in fields)).name
+                file.write(np.concatenate(fields, axis=1, dtype=dtype).data)
             file.flush()  # or a child that the generator forks could write the buffer again
+    return dtype or "float32"
 
 
-def _records(arrays: list[NDArray[Any]], ports: Sequence[Port], inputs: int) -> NDArray[np.float32]:
+def _fields(arrays: list[NDArray[Any]], ports: Sequence[Port], inputs: int) -> list[NDArray[Any]]:
+    arrays = list(map(with_channels_first, arrays, ports))
     arrays[inputs:] = map(_as_rows, arrays[inputs:], ports[inputs:])
     for array, port in zip(arrays, ports, strict=True):
         check_samples(array, port, len(arrays[0]))
-    return np.concatenate([a.reshape(len(a), -1) for a in arrays], axis=1, dtype=np.float32)
+    return [array.reshape(len(array), -1) for array in arrays]
 
 
 def _as_rows(labels: NDArray[Any], port: Port) -> NDArray[Any]:
@@ -78,17 +85,19 @@ def _as_rows(labels: NDArray[Any], port: Port) -> NDArray[Any]:
     return rows.reshape(len(labels), -1)
 
 
-def with_records(spec: ModelSpec, paths: Mapping[str, Path]) -> ModelSpec:
+def with_records(
+    spec: ModelSpec, paths: Mapping[str, Path], dtypes: Mapping[str, str]
+) -> ModelSpec:
     """They replace the file's sets, and are scaled as its training set is."""
     data = {} if "train_set" in paths else dict(spec.data)
     for name, path in paths.items():
         blank = Section(name, Origin(name), spec.model_section.dialect)
         like = spec.data.get("train_set") or DataSpec(DataKeys(path=path), blank, Scaling(), blank)
-        keys = DataKeys(path=path, standardize=like.keys.standardize)
+        keys = DataKeys(path=path, **{key: getattr(like.keys, key) for key in STANDARDIZING_KEYS})
         stated = {
             key: entry for key, entry in like.section.entries.items() if key in Scaling.declared()
         }
         section = replace(blank, entries=stated if name == "train_set" else {})
-        data[name] = replace(like, keys=keys, section=section)
+        data[name] = replace(like, keys=keys, section=section, own_dtype=dtypes[name])
     share = spec.model.validation_split * ("valid_set" not in paths)
     return replace(spec, data=data, model=replace(spec.model, validation_split=share))

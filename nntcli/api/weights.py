@@ -10,7 +10,7 @@ from nntcli.data.sets import usual_preparation
 from nntcli.errors import InputError
 from nntcli.formats.checkpoint import Checkpoint
 from nntcli.formats.transfer import find_weights
-from nntcli.formats.weight_files import read_preparation
+from nntcli.formats.weight_files import companion_of, is_bin, read_preparation
 from nntcli.memory.pool import allocate_each
 from nntcli.training.model import Model
 from nntcli.training.run_files import result_of
@@ -18,12 +18,28 @@ from nntcli.training.run_files import result_of
 
 def saved_weights(model: Model, given: Path | None, notice: Notice) -> Path | None:
     """The trained weights; none only if the model has no weights."""
-    if given or not model.graph.weights:
-        return given
-    if not model.spec.save_path.exists():
-        hint = "Run `nntcli train` first, or name a file with --weights."
-        raise InputError(model.spec.save_path, "there are no trained weights", hint)
-    return result_of(model.spec.save_path, model.spec.model.save_best_path, notice)
+    path, spec = given, model.spec
+    if not given and model.graph.weights:
+        if not spec.save_path.exists():
+            hint = "Run `nntcli train` first, or name a file with --weights."
+            raise InputError(spec.save_path, "there are no trained weights", hint)
+        path = result_of(spec.save_path, spec.model.save_best_path, notice)
+    if path:
+        check_label_units(model, path)
+    return path
+
+
+def check_label_units(model: Model, weights: Path) -> None:
+    """A .bin by itself does not tell whether it has learnt standardized labels."""
+    training = model.spec.data.get("train_set")
+    is_asked = training and training.keys.standardize and training.keys.standardize_labels
+    has_head = any(port.head and port.head.may_standardize for port in model.output_ports)
+    if is_asked and has_head and is_bin(weights) and not read_preparation(weights):
+        hint = (
+            f"Put {companion_of(weights).name} beside it. If it has learnt the labels as they are, "
+            "set `standardize_labels = false`."
+        )
+        raise InputError(weights, "the units of its predictions are not recorded", hint)
 
 
 def preparation_of(model: Model, weights: Path | None, notice: Notice) -> Preparation:

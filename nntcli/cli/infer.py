@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from itertools import count, islice
+from itertools import count, islice, repeat
 from pathlib import Path
 from time import perf_counter
 
@@ -14,7 +14,7 @@ from nntcli.cli.sinks import open_sinks
 from nntcli.data.preparation import Preparation
 from nntcli.data.sources import check_count, check_input_count
 from nntcli.formats.atomic import check_suffix, check_writable
-from nntcli.formats.predictions import SUFFIXES
+from nntcli.formats.predictions import SUFFIXES, Source
 from nntcli.graph.lowering import Mode
 from nntcli.runtime.engine import Engine
 from nntcli.system import peak_resident_bytes
@@ -36,21 +36,22 @@ def run(
     check_trace(trace, model.spec, *inputs, *outputs)
     weights = saved_weights(model, weights, output.notice)
     with ExitStack() as stack:
-        model, (dataset, names, preparation) = open_samples(
+        model, (dataset, names, preparation, identifiers) = open_samples(
             model, inputs, weights, request.listener, stack
         )
         if layer:
             model, preparation = model.ending_at(layer), Preparation()
         engine = stack.enter_context(Engine(model.threads, output.notice, profile or bool(trace)))
         session = Session(model, engine, {"samples": (Mode.INFER, dataset)}, weights)
-        sinks = open_sinks(model, preparation, dataset.count, outputs, output, stack)
-        names = names or map(str, count(1))
+        columns, cells = identifiers or ([], repeat([]))
+        sinks = open_sinks(model, preparation, dataset.count, columns, outputs, output, stack)
+        sources = map(Source, names or map(str, count(1)), cells)
         start = perf_counter()
         for batch in session.passes["samples"].batches():
             batch.run()
-            own_names = list(islice(names, batch.size))
+            own_sources = list(islice(sources, batch.size))
             for sink, predictions in zip(sinks, batch.outputs, strict=True):
-                sink(predictions, own_names)
+                sink(predictions, own_sources)
         output.report["seconds"] = perf_counter() - start
         if engine.is_timed:
             report_profile(output, session.passes["samples"], trace)

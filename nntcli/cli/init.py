@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
+from nntcli.api.starting import write_starter
 from nntcli.cli.output import Output
-from nntcli.config.source import YAML_SUFFIXES
+from nntcli.config.overrides import parse_override
 from nntcli.data.listener import Listener
-from nntcli.data.tasks import find_task
-from nntcli.errors import InputError
-from nntcli.formats.atomic import check_suffix, check_writable, replacing
-from nntcli.formats.starter import starter_text
+from nntcli.data.task import Job
 
 
 def run(
@@ -20,13 +19,11 @@ def run(
     settings: Sequence[str],
     target: Path,
 ) -> None:
-    check_suffix(target, YAML_SUFFIXES, "to write")
-    if target.exists() or target.is_symlink():
-        raise InputError(target, "this file exists", "Choose another name with --output.")
-    check_writable(target)
-    found = find_task(data, label, Listener(output.notice, output.progress))
-    with replacing(target) as file:
-        file.write(starter_text(found, data, target.parent).encode(errors="surrogateescape"))
+    overrides, listener = (
+        list(map(parse_override, settings)),
+        Listener(output.notice, output.progress),
+    )
+    found = write_starter(data, label, cast(Job | None, task), overrides, target, listener)
     output.table(("Name", "Role"), found.roles.items())
     output.line(f"Wrote {target} for {found.samples:,} samples. Next: nntcli train {target}")
     output.finish(model=str(target), samples=found.samples, roles=found.roles)

@@ -3,48 +3,59 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from itertools import chain, islice
+from math import log10
 from pathlib import Path
 
 from nntcli.cli.json_report import Rows
 from nntcli.cli.output import Output
 from nntcli.config.values import Shape
 from nntcli.data.preparation import Preparation
+from nntcli.data.scaling import Affine, apply, inverse
+from nntcli.data.stored import in_chunks
 from nntcli.formats.checkpoint import Array, pieces_of
-from nntcli.formats.predictions import Legend, Sink, array_file, records_file
+from nntcli.formats.predictions import Legend, Sink, Source, array_file, records_file
 from nntcli.graph.node import LayerNode
 from nntcli.layers.centroid import CentroidKnn
 from nntcli.training.model import Model
 
 TEXT_VALUES = 2**12
+DIGITS = 6
 
 
 def open_sinks(
     model: Model,
     preparation: Preparation,
     samples: int,
+    identifiers: Sequence[str],
     paths: Sequence[Path],
     output: Output,
     stack: ExitStack,
 ) -> list[Sink]:
-    """One for each of the model's outputs."""
-    nodes = [model.graph.nodes[name] for name, _ in model.graph.outputs]
-    shapes = list(map(model.graph.shape_of, model.graph.outputs))
-    legends = [_legend(node, shape, preparation) for node, shape in zip(nodes, shapes, strict=True)]
-    if paths:
-        return [
-            stack.enter_context(
-                array_file(path, (samples, *shape))
-                if path.suffix.lower() == ".npy"
-                else records_file(path, legend)
-            )
-            for path, shape, legend in zip(paths, shapes, legends, strict=True)
-        ]
-    if not output.as_json:
-        prefixes = [f"{node.section.name}  " * (len(nodes) > 1) for node in nodes]
-        return [_printer(output, *pair) for pair in zip(legends, prefixes, strict=True)]
-    values, labels = [Rows() for _ in nodes], [Rows() for _ in nodes]
-    output.report |= {"predictions": Rows(*values), "labels": Rows(*labels)}
-    return list(map(_collector, legends, values, labels))
+    """One for each of the model's outputs. `identifiers` are the columns that samples come with."""
+    ports, sinks, values, labels = model.output_ports, [], [], []
+    for number, affine in enumerate(preparation.label_affines(ports)):
+        node, shape = model.graph.nodes[ports[number].layer], ports[number].shape
+        legend = _legend(node, shape, preparation)._replace(identifiers=identifiers)
+        to_units = inverse(affine)
+        if paths and paths[number].suffix.lower() == ".npy":
+            dtype = "<f4" if to_units is None else "<f8"
+            sink = stack.enter_context(array_file(paths[number], (samples, *shape), dtype))
+        elif paths:
+            sink = stack.enter_context(records_file(paths[number], legend))
+        elif output.as_json:
+            values.append(Rows())
+            labels.append(Rows())
+            sink = _collector(legend, values[-1], labels[-1])
+        else:
+            prefix = f"{node.section.name}  " if len(ports) > 1 else ""
+            sink = _printer(output, legend, prefix, _digits(to_units))
+        sinks.append(sink if to_units is None else _in_label_units(sink, to_units))
+    if values:
+        output.report |= {"predictions": Rows(*values), "labels": Rows(*labels)}
+    if values and identifiers:
+        output.report["identifiers"] = rows = Rows()
+        sinks[0] = _with_identifiers(sinks[0], identifiers, rows)
+    return sinks
 
 
 def _legend(node: LayerNode, shape: Shape, preparation: Preparation) -> Legend:
@@ -57,33 +68,63 @@ def _legend(node: LayerNode, shape: Shape, preparation: Preparation) -> Legend:
     return Legend(size, targets=preparation.targets if len(preparation.targets) == size else ())
 
 
+def _in_label_units(sink: Sink, to_units: Affine) -> Sink:
+    def convert(batch: Array, sources: Sequence[Source]) -> None:
+        waiting = iter(sources)
+        for samples in in_chunks(batch):
+            sink(apply(to_units, samples), list(islice(waiting, len(samples))))
+
+    return convert
+
+
+def _digits(to_units: Affine | None) -> int:
+    """More where the labels' mean is far larger than their deviation."""
+    if to_units is None:
+        return DIGITS
+    deviation, mean = to_units
+    return min(DIGITS + int(log10(max((abs(mean) / deviation).max(), 1))), 17)
+
+
 def _collector(legend: Legend, values: Rows, labels: Rows) -> Sink:
-    def collect(batch: Array, names: Sequence[str]) -> None:
-        for name, sample in zip(names, batch, strict=True):
+    def collect(batch: Array, sources: Sequence[Source]) -> None:
+        for source, sample in zip(sources, batch, strict=True):
             values.append_in_pieces(
                 piece.ravel().tolist() for piece in pieces_of(sample, TEXT_VALUES)
             )
             if legend.classes:
                 label, value = legend.verdict(sample)
-                labels.append({"sample": name, "label": label, legend.measure: value})
+                labels.append({"sample": source.name, "label": label, legend.measure: value})
 
     return collect
 
 
-def _printer(output: Output, legend: Legend, prefix: str) -> Sink:
-    def words(name: str, sample: Array) -> Iterator[str]:
-        yield f"{name}  {prefix}"
+def _with_identifiers(sink: Sink, columns: Sequence[str], rows: Rows) -> Sink:
+    def collect(batch: Array, sources: Sequence[Source]) -> None:
+        for source in sources:
+            rows.append(dict(zip(columns, source.identifiers, strict=True)))
+        sink(batch, sources)
+
+    return collect
+
+
+def _printer(output: Output, legend: Legend, prefix: str, digits: int) -> Sink:
+    def words(source: Source, sample: Array) -> Iterator[str]:
+        for cell in (source.name, *source.identifiers):
+            yield f"{' '.join(cell.splitlines())}  "
+        yield prefix
+        numbers = (f"{value:.{digits}g}" for value in sample.flat)
         if legend.classes:
             label, value = legend.verdict(sample)
             yield f"class {label}  {legend.measure} {value:.4f}"
         elif legend.targets:
-            yield "  ".join(map("{} {:.6g}".format, legend.targets, sample.flat))
+            yield "  ".join(map("{} {}".format, legend.targets, numbers))
         else:
-            yield from (f"{' ' * bool(n)}{value:.6g}" for n, value in enumerate(sample.flat))
+            yield next(numbers)
+            yield from (f" {number}" for number in numbers)
         yield "\n"
 
-    def show(batch: Array, names: Sequence[str]) -> None:
-        text = chain.from_iterable(map(words, names, batch))
+    def show(batch: Array, sources: Sequence[Source]) -> None:
+        text = chain.from_iterable(map(words, sources, batch))
         while piece := "".join(islice(text, TEXT_VALUES)):
             output.line(piece, end="")
 

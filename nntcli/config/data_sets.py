@@ -9,7 +9,11 @@ from nntcli.config.values import Count, File, Flag, Index, Kind, Number, Numbers
 
 OLD_DATA_KEYS = {"traindata": "train_set", "validdata": "valid_set", "testdata": "test_set"}
 
-SHARED_KEYS = ("label", "columns", "ignore", "categories", "window", "horizon", "standardize")
+STANDARDIZING_KEYS = ("standardize", "standardize_labels")
+SHARED_KEYS = (
+    *("label", "columns", "ignore", "identifiers", "categories", "case_sensitive", "na"),
+    *("window", "horizon", *STANDARDIZING_KEYS),
+)
 """They decide what the model's numbers mean, so no set may differ from the training set."""
 
 
@@ -44,7 +48,11 @@ class TableKeys(Keys):
     label: Names = ()
     columns: Names = ()
     ignore: Names = ()
+    identifiers: Names = ()
     categories: Names = ()
+    case_sensitive: Flag = False
+    na: Literal["name", "missing"] | None = None
+    bad_numbers: Literal["refuse", "missing"] = "refuse"
     missing: Literal["refuse", "median", "drop"] | None = None
     window: Count = 1
     hop: Count | None = None
@@ -52,7 +60,8 @@ class TableKeys(Keys):
     header: Flag | None = None
     delimiter: Literal["comma", "semicolon", "tab", "space", "pipe"] | None = None
     decimal: Literal["point", "comma"] | None = None
-    encoding: Encoding = "utf-8-sig"
+    quotes: Flag | None = None
+    encoding: Encoding | None = None
 
 
 class DataKeys(TableKeys):
@@ -60,6 +69,7 @@ class DataKeys(TableKeys):
     label_path: File | None = None
     type: Literal["file", "table"] | None = None
     standardize: Flag = False
+    standardize_labels: Flag = True  # with `standardize`, numbers to predict too
     buffer_size: Count = 1  # NNTrainer's prefetching, which has no effect on results
 
 
@@ -69,6 +79,7 @@ class DataSpec:
     section: Section
     scaling: Scaling
     scaling_section: Section
+    own_dtype: str | None = None  # of records that nntcli has written for itself, from arrays
 
     @property
     def states_scaling(self) -> bool:
@@ -89,7 +100,7 @@ def read_data_sets(special: dict[str, Section], notice: Notice) -> dict[str, Dat
 
 def _keys_like(training: Section, section: Section) -> DataKeys:
     """A set is read like the training set, unless it says otherwise."""
-    handed_down = training.entries.keys() & {*TableKeys.declared(), "standardize"}
+    handed_down = training.entries.keys() & {*TableKeys.declared(), *STANDARDIZING_KEYS}
     entries = {key: training.entries[key] for key in handed_down} | section.entries
     keys, trained = (
         DataKeys.parse(each, others=Scaling.declared())

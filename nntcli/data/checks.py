@@ -11,7 +11,13 @@ from nntcli.config.values import Shape
 from nntcli.data.ports import Port
 from nntcli.data.stored import UINT8, StoredArray
 from nntcli.errors import InputError
+from nntcli.ops.gather import EXACT_INDICES
 from nntcli.wording import listed
+
+FLATTEN_HINT = (
+    "A dense layer works on each row of its input. For one result from a whole sample, "
+    "put a `flatten` layer before the first dense one."
+)
 
 
 def fit_input(array: StoredArray, port: Port) -> StoredArray:
@@ -26,13 +32,22 @@ def check_values(array: StoredArray, limits: NDArray[np.float64] | None = None) 
     is_mask = np.False_ if limits is None else np.isinf(limits)
     if array.dtype != UINT8:
         cause, hint = "is not a finite float32", "Fix or drop the row."
-        _refuse_any(array, lambda x: ~(np.isfinite(x) | (is_mask & (x < 0))), cause, hint)
+        _refuse_any(array, partial(_is_not_finite, is_mask), cause, hint)
     # np.unique would import 1 MiB of masked arrays.
     for limit in () if limits is None else sorted(set(limits[np.isfinite(limits)])):
         is_index = limits == limit
         cause = f"is not an index from 0 to {limit - 1:.0f}"
         hint = "Fix the row, or raise 'in_dim'."
-        _refuse_any(array, partial(_is_out_of_range, is_index, limit), cause, hint)
+        if limit > EXACT_INDICES:
+            cause = f"is not an index from 0 to {EXACT_INDICES - 1}"
+            hint = "Indices are float32, which cannot tell larger ones apart. Renumber them."
+        bound = min(limit, EXACT_INDICES)
+        _refuse_any(array, partial(_is_out_of_range, is_index, bound), cause, hint)
+
+
+def _is_not_finite(is_mask: NDArray[np.bool_] | np.bool_, x: NDArray[Any]) -> NDArray[np.bool_]:
+    with np.errstate(over="ignore"):
+        return ~(np.isfinite(x.astype(np.float32, copy=False)) | (is_mask & (x < 0)))
 
 
 def _is_out_of_range(
@@ -77,13 +92,20 @@ def fits(stored: tuple[int, ...], wanted: Shape) -> bool:
     return have == want or (min(len(have), len(want)) == 1 and np.prod(have) == wanted.size)
 
 
+def is_channels_last(stored: tuple[int, ...], wanted: Shape) -> bool:
+    """Whether samples are H:W:C, of any height and width, as Keras and Pillow hold pictures."""
+    if len(stored) != 3 or stored == wanted or fits(stored, wanted):
+        return False
+    return stored == (*wanted[1:], wanted.channels) or stored[2] == wanted.channels != stored[0]
+
+
 def _misfit(array: StoredArray, port: Port, verb: str) -> InputError:
-    channels, height, width = port.shape
+    width = port.shape.width
     hint = "The first axis must count the samples."
-    if verb == "outputs" and not port.has_classes:
+    if verb == "outputs" and array.size in (1, width) and port.shape.size > width:
+        hint = FLATTEN_HINT
+    elif verb == "outputs" and not port.has_classes:
         hint = "Class numbers need a softmax output; other labels need a value for each unit."
-    if array.shape == (height, width, channels):
-        hint = "Put the channels first: array.transpose(0, 3, 1, 2)."
     cause = f"a sample has the shape {array.shape}, but [{port.layer}] {verb} {port.shape}"
     return InputError(array.name, cause, hint)
 
@@ -113,4 +135,5 @@ def _refuse_any(
         if (bad := is_bad(chunk)).any():
             row, column = divmod(int(bad.argmax()), array.size)
             where = array.place(first + row, column)
-            raise InputError(where, f"the value {chunk[row, column]:g} {cause}", hint)
+            value = str(chunk[row, column]).removesuffix(".0")
+            raise InputError(where, f"the value {value} {cause}", hint)

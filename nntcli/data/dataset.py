@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nntcli.config.data_sets import DataSpec
-from nntcli.data.checks import fit_input, fit_label
+from nntcli.data.checks import fit_input, fit_label, fits, is_channels_last
 from nntcli.data.kinds import kind_of, kind_of_set
 from nntcli.data.ports import Port, Ports
-from nntcli.data.readers import open_archive, open_array, open_records
+from nntcli.data.readers import array_names, open_archive, open_array, open_records
 from nntcli.data.scaling import Affine, affines
 from nntcli.data.stored import Rows, StoredArray
 from nntcli.errors import InputError
@@ -52,7 +52,9 @@ class Dataset:
         checksum = crc32(self.index.checksum.encode()) if self.index else 0
         for column in self.inputs + self.labels:
             checksum = crc32(column.array.checksum.encode(), checksum)
-            checksum = crc32(b"" if column.affine is None else column.affine.tobytes(), checksum)
+            if column.affine is not None:
+                with np.errstate(over="ignore"):
+                    checksum = crc32(column.affine.astype(np.float32).tobytes(), checksum)
         return f"{self.count}:{checksum:08x}"
 
     def class_counts(self, port: Port) -> NDArray[np.float64]:
@@ -79,6 +81,9 @@ class Dataset:
     def scaled(self, scaling: Sequence[Affine | None]) -> "Dataset":
         return replace(self, inputs=list(map(Column, (c.array for c in self.inputs), scaling)))
 
+    def with_labels_scaled(self, scaling: Sequence[Affine | None]) -> "Dataset":
+        return replace(self, labels=list(map(Column, (c.array for c in self.labels), scaling)))
+
 
 def open_dataset(spec: DataSpec, ports: Ports, files: ExitStack, labelled: bool = True) -> Dataset:
     """Arrays or raw records, scaled as the model file says."""
@@ -90,10 +95,11 @@ def open_arrays(spec: DataSpec, ports: Ports, files: ExitStack, labelled: bool) 
     path, labels = spec.keys.path, ports.labels if labelled else []
     count = len(ports.inputs)
     if kind_of_set(spec) == "records":
-        arrays = open_records(path, ports.record_sizes, files)
+        arrays = open_records(path, ports.record_sizes, files, spec.own_dtype)
     elif kind_of(path) == "archive":
-        names = [(port.layer, "x")[: 1 + (count == 1)] for port in ports.inputs]
-        arrays = open_archive(path, names + [(port.layer, "y") for port in labels], files)
+        x, y = (array_names(letter, spec.section.name) for letter in "xy")
+        names = [[port.layer, *x] if count == 1 else [port.layer] for port in ports.inputs]
+        arrays = open_archive(path, names + [[port.layer, *y] for port in labels], files)
     elif count > 1:
         cause = f"the model has {count} inputs, and {path} one array"
         raise spec.section.error("path", cause, "Use an .npz with an array named after each.")
@@ -103,7 +109,8 @@ def open_arrays(spec: DataSpec, ports: Ports, files: ExitStack, labelled: bool) 
         arrays = [
             open_array(each, files) for each in (path, labels and spec.keys.label_path) if each
         ]
-    arrays = [array.readable_by_kernels(files) for array in arrays]
+    # Raw records have room for labels that are not read.
+    arrays = [_readable(*pair, files) for pair in zip(arrays, ports.inputs + labels, strict=False)]
     arrays += arrays[-1:] * (count + len(labels) - len(arrays))  # one label feeds every head
     return Dataset(
         list(map(Column, map(fit_input, arrays[:count], ports.inputs))),
@@ -121,14 +128,22 @@ def open_input(
     if kind_of(path) == "records":
         return _open_raw_input(path, port, ports, has_labels, files)
     array = (
-        open_archive(path, [(port.layer, "x")], files)[0]
+        open_archive(path, [[port.layer, *array_names("x", "test_set")]], files)[0]
         if kind_of(path) == "archive"
         else open_array(path, files)
     )
     # The axis that counts the samples may be left out for one, if its axes are the input's.
     whole = (array.count, *array.shape)
-    if [size for size in whole if size > 1] == [size for size in port.shape if size > 1]:
+    channels, height, width = port.shape
+    is_one = [size for size in whole if size > 1] == [size for size in port.shape if size > 1]
+    if is_one or (whole == (height, width, channels) and not fits(array.shape, port.shape)):
         array = array.as_one_sample()
+    return _readable(array, port, files)
+
+
+def _readable(array: StoredArray, port: Port, files: ExitStack) -> StoredArray:
+    if is_channels_last(array.shape, port.shape):
+        array = array.with_channels_first(files)
     return array.readable_by_kernels(files)
 
 

@@ -1,6 +1,7 @@
 """Which kind of data a path holds."""
 
 import os
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from pathlib import Path
 from typing import Literal
 
@@ -8,10 +9,12 @@ from nntcli.config.data_sets import DataSpec, TableKeys
 
 Kind = Literal["records", "archive", "array", "table", "pictures"]
 
+UTF_16_MARKS = BOM_UTF16_LE, BOM_UTF16_BE
+
 SUFFIXES: dict[str, Kind] = {
     **dict.fromkeys((".dat", ".raw", ".bin"), "records"),
     **dict.fromkeys((".npy", ".gz"), "array"),
-    **dict.fromkeys((".csv", ".tsv", ".txt"), "table"),
+    **dict.fromkeys((".csv", ".tsv", ".txt", ".data"), "table"),
     ".npz": "archive",
 }
 
@@ -54,6 +57,9 @@ def kind_of_set(spec: DataSpec) -> Kind:
 def _is_text(path: Path) -> bool:
     try:
         with path.open("rb") as file:
-            return all(byte >= 32 or byte in b"\t\r\n" for byte in file.read(4096))
+            start = file.read(4096)
     except OSError:
         return False
+    is_utf_16 = start.startswith(UTF_16_MARKS)
+    codes = map(ord, start.decode("utf-16", "replace")) if is_utf_16 else start
+    return all(code >= 32 or code in b"\t\r\n" for code in codes)

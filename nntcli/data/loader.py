@@ -1,13 +1,15 @@
 """Reads batches from a data set's files straight into a step's placeholders."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nntcli import system
 from nntcli.data.dataset import Dataset
-from nntcli.data.stored import UINT8, StoredArray
+from nntcli.data.stored import FLOAT32, StoredArray
 from nntcli.errors import RunError
 from nntcli.memory.pool import Memory, allocate_each
 from nntcli.ops.op import Op
@@ -21,30 +23,63 @@ from nntcli.runtime.program import Program
 LOADER_KERNELS = (ReadSamples.kernel, Shuffle.kernel)
 
 
+@dataclass(frozen=True)
+class Batching:
+    """How a pass cuts its samples into batches: full ones, and then what is left."""
+
+    samples: int
+    size: int
+    avoids_lone_sample: bool = False  # batch norm can learn nothing right from one
+
+    @property
+    def last_sizes(self) -> list[int]:
+        """Of the batches after the full ones."""
+        left = self.samples % self.size
+        if not (self.avoids_lone_sample and left == 1 and self.samples > 1):
+            return [left] if left else []
+        left += self.size  # so the last two batches share their samples evenly
+        return [left] if left < 4 else [left - left // 2, left // 2]
+
+    @property
+    def sizes(self) -> list[int]:
+        """Each that occurs."""
+        full = [self.size] if self.samples > sum(self.last_sizes) else []
+        return list(dict.fromkeys(full + self.last_sizes))
+
+    def __iter__(self) -> Iterator[range]:
+        start = self.samples - sum(self.last_sizes)
+        for first in range(0, start, self.size):
+            yield range(first, first + self.size)
+        for size in self.last_sizes:
+            yield range(start, start + size)
+            start += size
+
+
 def batch_sizes(samples: int, batch_size: int) -> list[int]:
-    """The full size and that of the last batch, as far as they occur."""
-    return [size for size in (batch_size * (samples >= batch_size), samples % batch_size) if size]
+    return Batching(samples, batch_size).sizes
 
 
 class Loader:
-    def __init__(self, engine: Engine, dataset: Dataset, batch_size: int) -> None:
-        self._engine, self._dataset, self._batch_size = engine, dataset, batch_size
+    def __init__(self, engine: Engine, dataset: Dataset, batching: Batching) -> None:
+        self._engine, self._dataset, self._batching = engine, dataset, batching
         self._columns = dataset.inputs + dataset.labels
-        most = min(batch_size, dataset.count)
+        # One array of each of the user's files that is read in place.
+        self._watched = {c.array.file: c.array for c in self._columns if c.array.version}.values()
+        most = max(batching.sizes)
         sizes = {"picks": most, "seeds": 2, "failed": 1} | ({"rows": most} if dataset.index else {})
         self._views = {
             name: new_tensor(name, (n,), Role.CONTROL, dtype="int64") for name, n in sizes.items()
         }
         self._affines = {
-            index: new_tensor("affine", column.affine.shape, Role.CONTROL)
+            index: new_tensor("affine", column.affine.shape, Role.CONTROL, dtype="int64")
             for index, column in enumerate(self._columns)
             if column.affine is not None
         }
         entries = new_tensor("entries", (most if dataset.index else 1, 2), Role.CONTROL)
         views = [*self._views.values(), *self._affines.values(), entries]
         self._memory = allocate_each(view.tensor for view in views)
-        for index, view in self._affines.items():
-            self._memory.array(view)[:] = self._columns[index].affine
+        for number, view in self._affines.items():
+            self._memory.array(view).view(np.float64)[:] = self._columns[number].affine
         self._views.setdefault("rows", self._views["picks"])  # of the files, for those picks
         self._picks, self._seeds, self._failed, self._rows = map(
             self._memory.array, self._views.values()
@@ -52,14 +87,15 @@ class Loader:
         shuffle = Shuffle(self._views["picks"], self._views["seeds"], dataset.count)
         self._shuffle = Program(engine, [shuffle], self._memory)
         # The kernel that reads samples also reads the index: an entry passes for two floats.
-        lookups = [self._read(dataset.index, entries, "picks", 2)] if dataset.index else []
+        index = dataset.index and replace(dataset.index, shape=(2,), dtype=FLOAT32)
+        lookups = [self._read(index, entries, "picks")] if index else []
         self._lookup = Program(engine, lookups, self._memory)
         self._entries = self._memory.array(entries).view(np.int64)[:, 0]
         self._readers: dict[int, Program] = {}
 
     def feed(self, step: Step, memory: Memory) -> None:
         """Send batches of the step's size to its placeholders."""
-        program = Program(self._engine, list(self._read_ops(step)), memory | self._memory)
+        program = Program.alone(self._engine, list(self._read_ops(step)), memory | self._memory)
         self._readers[step.inputs[0].shape[0]] = program
 
     def batches(
@@ -69,21 +105,21 @@ class Loader:
 
         `shuffled_by` is the seed and the epoch.
         """
-        blocks, count = system.blocks_read(), self._dataset.count
-        for start in range(skipped, count, self._batch_size):
-            end = min(start + self._batch_size, count)
+        blocks = system.blocks_read()
+        waiting = (batch for batch in self._batching if batch.stop > skipped)
+        for batch, following in pairwise(chain(waiting, [range(0)])):
             # The system foresees reads in order, and to ask for cached samples only costs time.
-            if shuffled_by and end < count:
+            if shuffled_by and following:
                 earlier_blocks, blocks = blocks, system.blocks_read()
                 if blocks > earlier_blocks:
-                    self._read_ahead(self._choose(end, shuffled_by))
-            self.load(len(self._choose(start, shuffled_by)))
-            yield end - start
+                    self._read_ahead(self._choose(following, shuffled_by))
+            self.load(len(self._choose(batch, shuffled_by)))
+            yield len(batch)
 
-    def _choose(self, start: int, shuffled_by: tuple[int, int] | None) -> NDArray[np.int64]:
-        """The rows of the files that make the batch from that sample on."""
-        size = min(self._batch_size, self._dataset.count - start)
-        self._picks[:size] = np.arange(start, start + size)
+    def _choose(self, batch: range, shuffled_by: tuple[int, int] | None) -> NDArray[np.int64]:
+        """The rows of the files that make that batch."""
+        size = len(batch)
+        self._picks[:size] = np.arange(batch.start, batch.stop)
         if shuffled_by:
             self._seeds[:] = shuffled_by
             self._shuffle.run()
@@ -102,6 +138,8 @@ class Loader:
     def load(self, size: int) -> None:
         """The current batch; again, if a step that overwrote it has to be redone."""
         self._readers[size].run()
+        for array in self._watched:
+            array.check_unchanged()
         if row := self._failed[0]:
             names = " or ".join(dict.fromkeys(column.array.name for column in self._columns))
             row = self._columns[0].array.source_rows[row - 1] + 1
@@ -119,12 +157,10 @@ class Loader:
 
     def _read_ops(self, step: Step) -> Iterator[Op]:
         for index, (column, view) in enumerate(zip(self._columns, step.placeholders, strict=True)):
-            out, array = view.reshape(view.shape[0], -1), column.array
-            yield self._read(array, out, "rows", array.size, self._affines.get(index))
+            out = view.reshape(view.shape[0], -1)
+            yield self._read(column.array, out, "rows", self._affines.get(index))
 
-    def _read(
-        self, array: StoredArray, out: View, picks: str, stored: int, affine: View | None = None
-    ) -> Op:
+    def _read(self, array: StoredArray, out: View, picks: str, affine: View | None = None) -> Op:
         return ReadSamples(
             out=out,
             failed=self._views["failed"],
@@ -133,6 +169,6 @@ class Loader:
             descriptor=array.file.fileno(),
             start=array.start,
             record_bytes=array.record_bytes,
-            stored=stored,
-            encoding=Encoding.BYTES if array.dtype == UINT8 else Encoding.FLOATS,
+            stored=array.size,
+            encoding=Encoding(array.dtype.itemsize),
         )

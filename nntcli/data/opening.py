@@ -21,6 +21,13 @@ class Opening(NamedTuple):
     split: Split | None = None
 
 
+class Identifiers(NamedTuple):
+    """A table's columns that say whose row it is."""
+
+    columns: list[str]
+    cells: Iterator[list[str]]  # of each sample
+
+
 class Opened(NamedTuple):
     """The samples are not yet scaled."""
 
@@ -28,6 +35,7 @@ class Opened(NamedTuple):
     held_out: Dataset | None
     preparation: Preparation
     names: Iterator[str] | None = None  # of the samples, if there is no split
+    identifiers: Identifiers | None = None  # of samples to predict
 
     @classmethod
     def of(

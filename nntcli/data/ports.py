@@ -1,11 +1,19 @@
 """What a model takes from a data file."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nntcli.config.values import Shape
+
+
+class Head(NamedTuple):
+    """A dense layer or convolution whose results are an output as they are, without a bound."""
+
+    layer: str
+    units: Literal["column", "channel"]  # the axis along which they lie
+    may_standardize: bool = False  # it is trained by squared error, so labels may be rescaled
 
 
 class Port(NamedTuple):
@@ -17,6 +25,7 @@ class Port(NamedTuple):
     """For each value of an input: the bound of an index, infinity in a mask, or else NaN."""
     function: str = "none"  # the activation that a label's prediction went through last
     is_probability: bool = False
+    head: Head | None = None  # of a label or an output
 
     @property
     def has_classes(self) -> bool:

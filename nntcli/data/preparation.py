@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from nntcli.config.values import LARGEST_INTEGER, require
-from nntcli.data.ports import Ports
+from nntcli.data.ports import Port, Ports
 from nntcli.data.scaling import Affine, Scale, scale_all
 from nntcli.data.typed_json import typed
 from nntcli.errors import InputError
@@ -24,7 +24,7 @@ class Feature:
     name: str
     categories: list[str] = field(default_factory=list)  # none if it holds numbers
     is_index: bool = False  # a category then becomes its number, not a one-hot row
-    fill: float | None = None  # for empty cells: a number, or that of a category
+    fill: float | None = None  # for empty cells and new categories: a number, or a category's
 
     def __post_init__(self) -> None:
         require(self, not self.categories or self.fill in (None, *range(len(self.categories))))
@@ -45,6 +45,7 @@ class Recipe:
     window: int = 1
     hop: int = 1
     horizon: int = 0
+    identifiers: list[str] = field(default_factory=list)  # columns that predictions repeat
 
     def __post_init__(self) -> None:
         require(self, self.inputs and all(self.inputs))
@@ -79,6 +80,8 @@ class Preparation:
     """As stated, for every input that holds neither indices nor a mask."""
     statistics: list[Scale | None] = field(default_factory=list)
     """As `standardize` measured them, for each input."""
+    label_statistics: dict[str, Scale] = field(default_factory=dict)
+    """The same of numbers to predict, by the name of the `Head` that has learnt them so."""
     table: Recipe | None = None
     split: Split | None = None
     held_out: str = ""
@@ -90,6 +93,15 @@ class Preparation:
         if len(self.statistics) != len(ports.inputs):
             raise misfit("", f"it is for {len(self.statistics)} input(s)")
         pairs = zip(self.statistics, ports.inputs, strict=True)
+        return [scale.affine(port, misfit) if scale else None for scale, port in pairs]
+
+    def label_affines(self, ports: Sequence[Port]) -> list[Affine | None]:
+        """For each label or output: from the label's units to those of the model."""
+        heads = [port.head.layer if port.head else "" for port in ports]
+        for layer in self.label_statistics.keys() - heads:
+            raise misfit("", f"it standardizes the labels of [{layer}], which is no plain output")
+        scales = map(self.label_statistics.get, heads)
+        pairs = zip(scales, ports, strict=True)
         return [scale.affine(port, misfit) if scale else None for scale, port in pairs]
 
     def to_json(self) -> str:

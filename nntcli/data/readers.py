@@ -5,6 +5,7 @@ import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -12,26 +13,35 @@ from typing import IO, Any
 
 import numpy as np
 
-from nntcli.data.stored import CHUNK_BYTES, FLOAT32, StoredArray, spool
+from nntcli.data.stored import CHUNK_BYTES, FLOAT32, StoredArray, spool, version_of
 from nntcli.errors import InputError
 from nntcli.wording import listed
 
 NPY_MAGIC = b"\x93NUMPY"
 IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 DAMAGE = (OSError, EOFError, ValueError, RuntimeError, struct.error, zlib.error)
+SET_SUFFIXES = {"train_set": ["train"], "valid_set": ["val", "valid"], "test_set": ["test"]}
 KNOWN_FORMATS = "Use raw float32 records (.dat), .npy, .npz or IDX."
 
 
-def open_records(path: Path, sizes: Sequence[int], files: ExitStack) -> list[StoredArray]:
-    """NNTrainer's format: records of float32 fields, back to back. One array for each field."""
-    file, record_bytes = _open(path, files), 4 * sum(sizes)
+def open_records(
+    path: Path, sizes: Sequence[int], files: ExitStack, own_dtype: str | None = None
+) -> list[StoredArray]:
+    """NNTrainer's format: records of float32 fields, back to back. One array for each field.
+
+    Records that nntcli has written for itself have their `own_dtype`, and may be rewritten.
+    """
+    file, dtype = _open(path, files), np.dtype(own_dtype or FLOAT32)
+    record_bytes = dtype.itemsize * sum(sizes)
     count, left_over = divmod(_size(file), record_bytes)
     if left_over:
         cause = f"{_size(file):,} bytes are {count:,} records and {left_over:,} bytes more"
         hint = f"A record of this model is {' + '.join(map(str, sizes))} float32 values."
         raise InputError(path, cause, hint)
+    version = None if own_dtype else version_of(file)
+    whole = StoredArray(str(path), file, 0, record_bytes, count, (), dtype, version=version)
     return [
-        StoredArray(str(path), file, 4 * sum(sizes[:index]), record_bytes, count, (size,), FLOAT32)
+        replace(whole, start=dtype.itemsize * sum(sizes[:index]), shape=(size,))
         for index, size in enumerate(sizes)
     ]
 
@@ -48,6 +58,22 @@ def open_array(path: Path, files: ExitStack) -> StoredArray:
         return _npy(str(path), file, files) if is_npy else _idx(str(path), file)
 
 
+def array_names(letter: str, data_set: str) -> list[str]:
+    """What an .npz may call a set's x or y: that, or as Keras's data sets do."""
+    return [letter, *(f"{letter}_{suffix}" for suffix in SET_SUFFIXES[data_set])]
+
+
+def names_in_archive(path: Path) -> set[str]:
+    import zipfile
+
+    with _reading(path, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return set(map(_array_name, archive.namelist()))
+
+
+def _array_name(member: str) -> str:
+    return member.removesuffix(".npy").lower()
+
+
 def open_archive(
     path: Path, wanted: Sequence[Sequence[str]], files: ExitStack
 ) -> list[StoredArray]:
@@ -55,12 +81,14 @@ def open_archive(
     import zipfile
 
     with _reading(path, zipfile.BadZipFile), zipfile.ZipFile(_open(path, files)) as archive:
-        members = {member.removesuffix(".npy").lower(): member for member in archive.namelist()}
-        names = [next((name for name in names if name in members), names[-1]) for names in wanted]
-        for name in names:
-            if name not in members:
-                cause = f"there is no array '{name}', only: {listed(members, 20)}"
-                raise InputError(path, cause, "Name them x and y, or after the model's layers.")
+        members, names = {_array_name(member): member for member in archive.namelist()}, []
+        for choices in wanted:
+            if not (found := [name for name in choices if name in members]):
+                usual = min(choices, key=len)
+                cause = f"there is no array '{usual}', only: {listed(members, 20)}"
+                hint = "Name them x and y, x_train and y_train and so on, or after the layers."
+                raise InputError(path, cause, hint)
+            names.append(found[0])
         unpacked = {name: _unpacked(archive.open(members[name]), files) for name in set(names)}
         arrays = {name: _npy(f"{path}[{name}]", file, files) for name, file in unpacked.items()}
         return [arrays[name] for name in names]
@@ -102,7 +130,8 @@ def _whole_file(
     if (found := _size(file) - start) != (expected := shape[0] * record_bytes):
         cause = f"an array of shape {shape} takes {expected:,} bytes, but the file has {found:,}"
         raise InputError(name, cause, "Copy or save it again.")
-    return StoredArray(name, file, start, record_bytes, shape[0], shape[1:], dtype)
+    where = name, file, start, record_bytes
+    return StoredArray(*where, shape[0], shape[1:], dtype, version=version_of(file))
 
 
 def require_file(path: Path) -> None:

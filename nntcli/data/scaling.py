@@ -1,8 +1,9 @@
-"""`scale`, `mean` and `std`, as a factor and an offset for each channel of each input."""
+"""`scale`, `mean` and `std`, as a factor and an offset for each channel or column."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from math import prod
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,9 +11,10 @@ from numpy.typing import NDArray
 from nntcli.config.data_sets import DataSpec
 from nntcli.config.values import require
 from nntcli.data.ports import Port, Ports
+from nntcli.data.typed_json import LARGEST_FLOAT32
 from nntcli.errors import InputError
 
-Affine = NDArray[np.float32]
+Affine = NDArray[np.float64]
 """[2, parts]: a factor, then an offset, for each of the equal parts that a sample is cut into."""
 
 Refusal = Callable[[str, str, str], InputError]
@@ -46,10 +48,27 @@ class Scale:
                 raise refusal(key, cause, hint)
         mean, std = np.broadcast_arrays(self.mean, self.std)
         with np.errstate(over="ignore"):
-            affine = np.array([self.scale / std, -mean / std]).astype(np.float32)
-        if not np.isfinite(affine).all():
+            affine = np.array([self.scale / std, -mean / std])
+        # What was measured suits the data however small that is; what was stated may not.
+        if not (abs(affine) <= (np.inf if is_by_column else LARGEST_FLOAT32)).all():
             raise refusal("std", "'std' is too small to divide by", "")
         return np.tile(affine, port.shape.size // len(mean)) if is_by_column else affine
+
+
+def apply(affine: Affine, samples: NDArray[Any]) -> NDArray[np.float64]:
+    """samples[count, ...], scaled in float64 as the loader does it."""
+    factor, offset = affine[:, :, None]
+    parts = samples.reshape(len(samples), len(factor), prod(samples.shape[1:]) // len(factor))
+    scaled: NDArray[np.float64] = parts * factor
+    scaled += offset
+    return scaled.reshape(samples.shape)
+
+
+def inverse(affine: Affine | None) -> Affine | None:
+    if affine is None:
+        return None
+    factor, offset = affine
+    return np.array([1 / factor, -offset / factor])
 
 
 def stated_scale(spec: DataSpec) -> Scale | None:

@@ -13,11 +13,12 @@ from nntcli.data.checks import fit_input
 from nntcli.data.dataset import Column, Dataset
 from nntcli.data.kinds import kind_of
 from nntcli.data.listener import Listener
-from nntcli.data.opening import Opening
+from nntcli.data.opening import Identifiers, Opening
 from nntcli.data.ports import Ports
 from nntcli.data.preparation import Preparation, Split
 from nntcli.data.scaling import affines, stated_scale
 from nntcli.data.sources import open_files, open_set
+from nntcli.data.statistics import measure_labels
 from nntcli.data.stored import StoredArray
 from nntcli.errors import InputError
 
@@ -34,6 +35,7 @@ class Inputs(NamedTuple):
     dataset: Dataset
     names: Iterator[str] | None  # of the samples: a picture's path, or a table's line number
     preparation: Preparation
+    identifiers: Identifiers | None
 
 
 def open_sets(
@@ -65,6 +67,9 @@ def open_sets(
         preparation = replace(learnt.preparation, split=split, held_out=held_out)
         if training.states_scaling:
             preparation = replace(preparation, scale=stated_scale(training), statistics=[])
+        if trains and _standardizes_labels(training, opening.preparation):
+            measured = measure_labels(learnt.kept, ports.labels, files)
+            preparation = replace(preparation, label_statistics=measured)
         opening = opening._replace(preparation=preparation)
         for name, dataset in (("train_set", learnt.kept), ("valid_set", learnt.held_out)):
             if dataset and (name == "train_set" or holds_out):
@@ -95,14 +100,16 @@ def open_inputs(
     if not paths:
         opened = open_set(spec.data["test_set"], opening)
         dataset = _scaled(opened.kept, spec.data["test_set"], opening)
-        return Inputs(dataset, opened.names, opened.preparation)
+        return Inputs(dataset, opened.names, opened.preparation, opened.identifiers)
     parts = list(open_files(paths, spec, opening))
     arrays = [column.array for part in parts for column in part.kept.inputs]
     ports = resize(arrays) if resize else ports
     # A table's values were checked when it was decoded.
     checked = (a if a.lines else fit_input(a, p) for a, p in zip(arrays, ports.inputs, strict=True))
     dataset = Dataset(list(map(Column, checked, opening.preparation.affines(ports))), [])
-    return Inputs(dataset, next((p.names for p in parts if p.names), None), opening.preparation)
+    names = next((part.names for part in parts if part.names), None)
+    identifiers = next((part.identifiers for part in parts if part.identifiers), None)
+    return Inputs(dataset, names, opening.preparation, identifiers)
 
 
 def usual_preparation(spec: ModelSpec, ports: Ports, listener: Listener) -> Preparation:
@@ -148,7 +155,17 @@ def _has_lessons(spec: ModelSpec) -> bool:
     return keys.standardize or (has_names and os.path.exists(keys.path))  # noqa: PTH110
 
 
+def _standardizes_labels(training: DataSpec, before: Preparation) -> bool:
+    """Weights that come with statistics have learnt their labels' units, and keep them."""
+    keys = training.keys
+    return keys.standardize and keys.standardize_labels and not before.statistics
+
+
 def _scaled(dataset: Dataset, data: DataSpec, opening: Opening) -> Dataset:
+    if dataset.labels:
+        dataset = dataset.with_labels_scaled(
+            opening.preparation.label_affines(opening.ports.labels)
+        )
     if data.states_scaling:
         return dataset.scaled(affines(data, opening.ports))
     if stated_scale(data) not in (None, opening.preparation.scale):

@@ -23,7 +23,8 @@ def open_set(spec: DataSpec, opening: Opening) -> Opened:
     if kind == "pictures":
         from nntcli.data.picture_sets import open_picture_set
 
-        whole, _, preparation, names = open_picture_set(spec.keys.path, opening)
+        opened = open_picture_set(spec.keys.path, opening)
+        whole, preparation, names = opened.kept, opened.preparation, opened.names
     else:
         whole = open_arrays(spec, ports, files, opening.labelled)
         preparation, names = opening.preparation, None

@@ -1,6 +1,6 @@
 """The mean and deviation of the training rows, for `standardize`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -8,12 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nntcli.data.cache import decoded
+from nntcli.data.dataset import Dataset
 from nntcli.data.ports import Port
 from nntcli.data.scaling import Scale
 from nntcli.data.stored import Rows, StoredArray
 from nntcli.errors import InputError
 
 MOST_COLUMNS = 2**14
+ROUNDING = 4 * np.finfo(np.float64).eps  # of the mean; a smaller deviation is no variation
 
 
 def measure_array(array: StoredArray, rows: Rows, port: Port, files: ExitStack) -> Scale | None:
@@ -28,6 +30,24 @@ def measure_array(array: StoredArray, rows: Rows, port: Port, files: ExitStack) 
         raise InputError(array.name, cause, "Give the other values an input of their own.")
     channels = port.shape.channels
     return Scale(1.0, *_measure(array, rows, (channels, array.size // channels), files))
+
+
+def measure_labels(dataset: Dataset, ports: Sequence[Port], files: ExitStack) -> dict[str, Scale]:
+    """For each unit of each head that may learn standardized labels."""
+    scales = {}
+    for column, port in zip(dataset.labels, ports, strict=True):
+        if not (port.head and port.head.may_standardize):
+            continue
+        channels, _, width = port.shape
+        if port.head.units == "column" and width <= MOST_COLUMNS:
+            moments = _measure(column.array, dataset.rows, (width, 1), files)
+            scales[port.head.layer] = Scale(1.0, *moments, "column")
+        else:
+            shape = channels, port.shape.size // channels
+            scales[port.head.layer] = Scale(
+                1.0, *_measure(column.array, dataset.rows, shape, files)
+            )
+    return scales
 
 
 def measure_columns(
@@ -49,7 +69,7 @@ def _measure(
     array: StoredArray, rows: Rows, shape: tuple[int, int], files: ExitStack
 ) -> tuple[list[float], list[float]]:
     """Of each of the shape's rows. It is cached, so that a second run starts at once."""
-    key = "moments", array.checksum, rows_key(rows), shape
+    key = "moments", array.exact_checksum, rows_key(rows), shape
     mean, std = decoded(key, lambda file: _moments(array.chunks_at(rows), shape), files).notes
     return mean, std
 
@@ -65,21 +85,30 @@ class Moments:
     """Chunks are merged by Chan's formula, which a large mean does not disturb."""
 
     def __init__(self, size: int = 1) -> None:
-        self._count, self.mean, self._squares = 0, np.zeros(size), np.zeros(size)
+        self._count = 0
+        self._origin, self._mean, self._squares = np.zeros((3, size))
 
     @np.errstate(invalid="ignore")  # a mask holds infinities
     def add(self, chunk: NDArray[Any]) -> None:
         """chunk[any, size, any]"""
         if not (added := len(chunk) * chunk.shape[2]):
             return
-        values, count = chunk.astype(np.float64), self._count
-        step = values.mean(axis=(0, 2)) - self.mean
+        if not (count := self._count):
+            # Counted from the first value, a constant has no deviation even after rounding.
+            self._origin[:] = chunk[0, :, 0]
+        values = chunk - self._origin[:, None]
+        step = values.mean(axis=(0, 2)) - self._mean
         self._squares += added * (values.var(axis=(0, 2)) + step**2 * count / (count + added))
         self._count += added
-        self.mean += step * (added / self._count)
+        self._mean += step * (added / self._count)
+
+    @property
+    @np.errstate(invalid="ignore")
+    def mean(self) -> NDArray[np.float64]:
+        return np.add(self._origin, self._mean, dtype=np.float64)
 
     @property
     def std(self) -> NDArray[np.float64]:
         """1 where nothing varies."""
         std = np.sqrt(self._squares / max(self._count, 1))
-        return np.where(std > 0, std, 1)
+        return np.where(std > ROUNDING * abs(self.mean), std, 1)

@@ -16,7 +16,16 @@ from nntcli.errors import RunError
 
 CHUNK_BYTES = 2**18
 
-FLOAT32, UINT8, INT64 = np.dtype("<f4"), np.dtype("u1"), np.dtype("<i8")
+FLOAT32, FLOAT64 = np.dtype("<f4"), np.dtype("<f8")
+UINT8, INT64 = np.dtype("u1"), np.dtype("<i8")
+
+FileVersion = tuple[int, int]
+
+
+def version_of(file: IO[bytes]) -> FileVersion:
+    """Changes when the file is written, but not when it is renamed or another takes its name."""
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,8 @@ class StoredArray:
     source_rows: range = range(2**62)  # where the samples are in the user's file
     lines: "StoredArray | None" = None  # the line of each of those rows, in a table
     columns: tuple[str, ...] = ()  # the column that each value came from, in a table
+    exact_digest: str = ""  # of float64 values with all their digits, if that is known too
+    version: FileVersion | None = None  # of a user's file that is read in place, when it was opened
 
     @property
     def size(self) -> int:
@@ -41,12 +52,27 @@ class StoredArray:
 
     @cached_property
     def checksum(self) -> str:
-        if self.digest:
-            return self.digest
+        """Of the values at float32's precision. Saved runs know their data by it."""
+        return self.digest or self._checksum_as(FLOAT32 if self.dtype == FLOAT64 else self.dtype)
+
+    @cached_property
+    def exact_checksum(self) -> str:
+        """Of the values with all their digits: the key of what is cached about them."""
+        if self.dtype != FLOAT64:
+            return self.checksum
+        return f"{self.digest} {self.exact_digest or self._checksum_as(FLOAT64)}"
+
+    def _checksum_as(self, dtype: np.dtype[Any]) -> str:
         checksum = 0
         for _, chunk in self.chunks():
-            checksum = crc32(np.ascontiguousarray(chunk).data, checksum)
+            checksum = crc32(np.ascontiguousarray(chunk, dtype).data, checksum)
         return f"{checksum:08x}"
+
+    def check_unchanged(self) -> None:
+        """Its values were checked when it was opened, and a run must not mix old and new ones."""
+        if self.version and version_of(self.file) != self.version:
+            hint = "Run it again. To replace data during a run, write a new file and rename it."
+            raise RunError(self.name, "the file was rewritten while it was in use", hint)
 
     def place(self, sample: int, value: int | None = None) -> str:
         """Where the user finds a sample, or one of its values."""
@@ -108,17 +134,60 @@ class StoredArray:
         shape = (self.count, *self.shape)
         return replace(self, count=1, shape=shape, record_bytes=self.count * self.record_bytes)
 
+    def with_channels_first(self, files: ExitStack) -> "StoredArray":
+        """A copy of samples that are H:W:C."""
+        height, width, channels = self.shape
+        pixels = (chunk.reshape(len(chunk), -1, channels) for _, chunk in self.chunks())
+        copy = self._copy((each.transpose(0, 2, 1) for each in pixels), self.dtype, files)
+        return replace(copy, shape=(channels, height, width))
+
     def readable_by_kernels(self, files: ExitStack) -> "StoredArray":
-        """Itself if it holds bytes or float32, and otherwise a float32 copy."""
-        if self.dtype in (FLOAT32, UINT8):
+        """Itself if it holds bytes, float32 or float64, and otherwise a copy as exact floats."""
+        if self.dtype in (UINT8, FLOAT32, FLOAT64):
             return self
+        chunks = (chunk for _, chunk in self.chunks())
         with np.errstate(over="ignore"):  # what overflows is refused later, with its row
-            file = spool((chunk.astype(FLOAT32).data for _, chunk in self.chunks()), files)
-        return replace(self, file=file, start=0, record_bytes=4 * self.size, dtype=FLOAT32)
+            return self._copy(chunks, float_type_for(self.dtype), files)
+
+    def _copy(
+        self, chunks: Iterator[NDArray[Any]], dtype: np.dtype[Any], files: ExitStack
+    ) -> "StoredArray":
+        file = spool((np.ascontiguousarray(chunk, dtype).data for chunk in chunks), files)
+        self.check_unchanged()
+        copy = replace(self, file=file, start=0, dtype=dtype, version=None)
+        return replace(copy, record_bytes=dtype.itemsize * self.size)
 
 
 Rows = range | StoredArray
 """Some of an array's samples. Scattered ones are a file of their numbers, in rising order."""
+
+
+def count_rows(rows: Rows) -> int:
+    return len(rows) if isinstance(rows, range) else rows.count
+
+
+class Cursor:
+    """Hands out the samples of some chunks in order, any number at a time."""
+
+    def __init__(self, chunks: Iterator[NDArray[Any]]) -> None:
+        self._chunks, self._waiting = chunks, next(chunks)
+
+    def take(self, count: int) -> NDArray[Any]:
+        while len(self._waiting) < count:
+            self._waiting = np.concatenate([self._waiting, next(self._chunks)])
+        taken, self._waiting = self._waiting[:count], self._waiting[count:]
+        return taken
+
+
+def in_chunks(samples: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """Views of so few whole samples that a float64 copy of each is small."""
+    rows = max(CHUNK_BYTES // (8 * samples[0].size), 1)
+    return (samples[first : first + rows] for first in range(0, len(samples), rows))
+
+
+def float_type_for(*dtypes: np.dtype[Any]) -> np.dtype[Any]:
+    """float32 if that holds their values exactly, and otherwise float64."""
+    return FLOAT32 if all(np.can_cast(dtype, FLOAT32) for dtype in dtypes) else FLOAT64
 
 
 def table_place(path: object, line: int, column: str = "") -> str:

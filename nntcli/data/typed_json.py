@@ -18,6 +18,9 @@ def typed(value: Any, kind: Any) -> Any:
         return require(value, value in arguments)
     if origin is list:
         return [typed(item, arguments[0]) for item in require(value, type(value) is list)]
+    if origin is dict:  # JSON's keys are always texts
+        items = require(value, type(value) is dict).items()
+        return {key: typed(item, arguments[1]) for key, item in items}
     if isinstance(kind, type) and is_dataclass(kind):
         kinds = {field.name: field.type for field in fields(kind)}
         require(value, type(value) is dict and value.keys() <= kinds.keys())

@@ -21,8 +21,19 @@ from nntcli.formats.checkpoint import Array, pieces_of
 SUFFIXES = (".npy", ".csv", ".json")
 MOST_COLUMNS = 16_000  # about what a spreadsheet takes
 
-Sink = Callable[[NDArray[Any], Sequence[str]], object]
-"""Takes a batch, and the name of each sample in it."""
+
+class Source(NamedTuple):
+    """Where a sample came from."""
+
+    name: str  # its number, a picture's path or a table's line
+    identifiers: Sequence[str] = ()  # its cells in the `Legend`'s columns of that name
+
+    def record(self, headings: Sequence[str]) -> dict[str, str]:
+        return dict(zip(headings, [self.name, *self.identifiers], strict=True))
+
+
+Sink = Callable[[NDArray[Any], Sequence[Source]], object]
+"""Takes a batch, and the source of each sample in it."""
 
 
 class Legend(NamedTuple):
@@ -32,6 +43,23 @@ class Legend(NamedTuple):
     classes: Sequence[str] = ()  # two for a single value, which is the second one's probability
     targets: Sequence[str] = ()
     measure: str = "probability"  # of a class
+    identifiers: Sequence[str] = ()  # a table's columns that are repeated
+
+    @property
+    def headings(self) -> list[str]:
+        """Of a row of a CSV file, after the sample's name and identifiers."""
+        if not self.classes:
+            return list(self.columns)
+        return ["label", self.measure, *(f"{self.measure}_{name}" for name in self.classes)]
+
+    @property
+    def source_headings(self) -> list[str]:
+        """An identifier gives way to a column that predictions have anyway."""
+        taken = {"sample", "values", *self.headings}
+        return [
+            "sample",
+            *(f"input_{name}" if name in taken else name for name in self.identifiers),
+        ]
 
     @property
     def columns(self) -> Sequence[str]:
@@ -53,7 +81,7 @@ def array_file(path: Path, shape: tuple[int, ...], dtype: str = "<f4") -> Iterat
     with replacing(path) as file:
         header = {"descr": dtype, "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
-        yield lambda batch, names: file.writelines(
+        yield lambda batch, sources: file.writelines(
             np.ascontiguousarray(piece, dtype).data for piece in pieces_of(batch)
         )
 
@@ -75,27 +103,27 @@ def records_file(path: Path, legend: Legend) -> Iterator[Sink]:
 
 
 def _csv_sink(text: IO[str], legend: Legend) -> Sink:
-    writer, columns = csv.writer(text), legend.columns
-    if legend.classes:
-        columns = ["label", legend.measure, *(f"{legend.measure}_{name}" for name in columns)]
-    writer.writerow(map(_as_text, ["sample", *columns]))
+    writer = csv.writer(text)
+    writer.writerow(map(_as_text, legend.source_headings + legend.headings))
 
-    def row(name: str, sample: Array) -> list[object]:
-        label, probability = legend.verdict(sample) if legend.classes else ("", 0)
-        verdict = [_as_text(label), probability] * bool(legend.classes)
-        return [_as_text(name), *verdict, *map(_shortest, legend.values(sample))]
+    def row(source: Source, sample: Array) -> list[object]:
+        cells: list[object] = [_as_text(source.name), *map(_as_text, source.identifiers)]
+        if legend.classes:
+            label, probability = legend.verdict(sample)
+            cells += _as_text(label), probability
+        return [*cells, *map(_shortest, legend.values(sample))]
 
-    return lambda batch, names: writer.writerows(map(row, names, batch))
+    return lambda batch, sources: writer.writerows(map(row, sources, batch))
 
 
 def _json_sink(text: IO[str], legend: Legend) -> Sink:
-    separator, columns = "[", legend.columns
+    separator, columns, headings = "[", legend.columns, legend.source_headings
 
-    def write(batch: Array, names: Sequence[str]) -> None:
+    def write(batch: Array, sources: Sequence[Source]) -> None:
         nonlocal separator
-        for name, sample in zip(names, batch, strict=True):
+        for source, sample in zip(sources, batch, strict=True):
             values = [x if isfinite(x) else None for x in map(_shortest, legend.values(sample))]
-            record: dict[str, Any] = {"sample": name}
+            record: dict[str, Any] = source.record(headings)
             if legend.classes:
                 record["label"], probability = legend.verdict(sample)
                 record[legend.measure] = probability if isfinite(probability) else None

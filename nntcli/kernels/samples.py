@@ -1,17 +1,71 @@
 """Reading a batch: from the file into its tensor, decoded where it lands."""
 
-from nntcli.kernels.access import address_of, load, load_bytes, store
-from nntcli.kernels.language import Floats, Ints, helper, kernel
+from llvmlite import ir
+
+from nntcli.kernels.access import address_of, as_words, float_in, load, load_bytes, store
+from nntcli.kernels.lanes import repeat
+from nntcli.kernels.language import (
+    FLOAT,
+    VECTOR,
+    Builder,
+    Floats,
+    Ints,
+    Vector,
+    helper,
+    instruction,
+    kernel,
+)
 from nntcli.kernels.movement import zero_span
 from nntcli.kernels.random import hashed, key_of
 from nntcli.kernels.system import PREAD, transfer
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import share
-from nntcli.ops.samples import Encoding
+from nntcli.ops.samples import DOUBLES_AT_ONCE, Encoding
 
-BYTES = int(Encoding.BYTES)
+BYTES, DOUBLES = int(Encoding.BYTES), int(Encoding.DOUBLES)
+DOUBLE = ir.DoubleType()
 SHUFFLE_ROUNDS = 8
 LEAST_HALF_BITS = 3  # narrower halves mix badly
+
+
+@instruction
+def scale_floats(build: Builder, x: Vector, factor: int, offset: int) -> Vector:
+    """x * factor + offset, computed in float64. The two words are the bits of doubles."""
+    factors, offsets = (repeat(build, build.bitcast(word, DOUBLE)) for word in (factor, offset))
+    product = build.fmul(build.fpext(x, ir.VectorType(DOUBLE, LANES)), factors)
+    return build.fptrunc(build.fadd(product, offsets), VECTOR)
+
+
+@instruction
+def scale_double(build: Builder, x: int, factor: int, offset: int) -> float:
+    """The same for one value, which is the bits of a double too."""
+    value, times, plus = (build.bitcast(word, DOUBLE) for word in (x, factor, offset))
+    return build.fptrunc(build.fadd(build.fmul(value, times), plus), FLOAT)
+
+
+@helper
+def scale_in_place(floats: Floats, count: int, affine: Ints, channels: int) -> None:
+    """floats[channels, count / channels] are scaled by affine[2, channels]."""
+    for c in range(channels):
+        end = (c + 1) * (count // channels)
+        for i in range(end - count // channels, end, LANES):
+            value = scale_floats(load(floats + i, end - i), affine[c], affine[channels + c])
+            store(floats + i, value, end - i)
+
+
+@helper
+def narrow_doubles(
+    floats: Floats, count: int, doubles: Ints, first: int, end: int, affine: Ints, channels: int
+) -> None:
+    """The part [first:end] of floats[count] = doubles[end - first], scaled as above."""
+    if not channels:
+        for i in range(first, end):
+            floats[i] = float_in(doubles[i - first])
+        return
+    length = count // channels
+    for c in range(first // length, (end - 1) // length + 1):
+        for i in range(max(c * length, first), min((c + 1) * length, end)):
+            floats[i] = scale_double(doubles[i - first], affine[c], affine[channels + c])
 
 
 @helper
@@ -58,11 +112,12 @@ def shuffle(picks: Ints, seeds: Ints, count: int, size: int) -> None:
 @kernel
 def read_samples(
     task: int,
+    workspace: Floats,
     syscall: int,
     out: Floats,
     failed: Ints,
     picks: Ints,
-    affine: Floats,
+    affine: Ints,
     channels: int,
     descriptor: int,
     start: int,
@@ -75,18 +130,22 @@ def read_samples(
 ) -> None:
     """out[rows, columns] = the records picks[rows], times affine[0, c], plus affine[1, c]."""
     first, end = share(task, task_rows, rows)
-    size = stored if encoding == BYTES else 4 * stored
     for row in range(first, end):
         sample, position = out + row * columns, start + picks[row] * record_bytes
-        good = transfer(syscall, PREAD, descriptor, address_of(sample), size, position)
-        if encoding == BYTES:
-            widen_bytes(sample, stored)
+        good = True
+        if encoding == DOUBLES:  # they are twice as large as their place, so they come in pieces
+            for low in range(0, stored, DOUBLES_AT_ONCE):
+                high = min(low + DOUBLES_AT_ONCE, stored)
+                size, at = 8 * (high - low), position + 8 * low
+                good &= transfer(syscall, PREAD, descriptor, address_of(workspace), size, at)
+                narrow_doubles(sample, stored, as_words(workspace), low, high, affine, channels)
+        else:
+            size = encoding * stored
+            good = transfer(syscall, PREAD, descriptor, address_of(sample), size, position)
+            if encoding == BYTES:
+                widen_bytes(sample, stored)
+            scale_in_place(sample, stored, affine, channels)
         if good and stored < columns:
             good = expand_classes(sample, stored, columns // stored)
         if not good:
             failed[0] = picks[row] + 1
-        for c in range(channels):
-            last = (c + 1) * (columns // channels)
-            for i in range(last - columns // channels, last, LANES):
-                value = load(sample + i, last - i) * affine[c] + affine[channels + c]
-                store(sample + i, value, last - i)

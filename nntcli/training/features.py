@@ -41,6 +41,8 @@ class FeatureSession(Session):
             cached[name] = mode, Dataset(columns[: len(step.inputs)], columns[len(step.inputs) :])
         fronts = {f"{name}'s front": (front, dataset) for name, (_, dataset) in data.items()}
         super().__init__(back, engine, cached, others=fronts)
+        # Scores compare with the labels as they were given, not with their cached copies.
+        self.datasets = {name: dataset for name, (_, dataset) in data.items()}
 
     def prepare(self, name: str, progress: Callable[[str, float], None]) -> None:
         data, arrays, done = self.passes[f"{name}'s front"], self._stored[name], 0

@@ -7,8 +7,8 @@ from functools import cached_property
 
 from nntcli import system
 from nntcli.config.spec import ModelSpec
-from nntcli.config.values import Shape
-from nntcli.data.ports import Port, Ports
+from nntcli.config.values import Connection, Shape
+from nntcli.data.ports import Head, Port, Ports
 from nntcli.errors import InputError
 from nntcli.formats.checkpoint import Array, Checkpoint
 from nntcli.graph.features import cut_at_features
@@ -17,7 +17,11 @@ from nntcli.graph.limits import input_limits
 from nntcli.graph.lowering import Mode, lower
 from nntcli.graph.network import NetworkGraph, compile_graph
 from nntcli.layers.centroid import CentroidKnn
-from nntcli.layers.loss import Labelled
+from nntcli.layers.convolution import Conv2dTranspose, Convolution
+from nntcli.layers.dense import FullyConnected
+from nntcli.layers.loss import Labelled, MeanSquaredError
+from nntcli.layers.normalization import BatchNormalization
+from nntcli.layers.shapes import Reshaping
 from nntcli.memory.plan import MemoryPlan, plan_memory
 from nntcli.ops.controls import CONTROLS
 from nntcli.ops.op import Op
@@ -78,6 +82,12 @@ class Model:
         model.graph, model.ports = graph, self.ports
         return model
 
+    @property
+    def normalizes_batches(self) -> bool:
+        """Whether training uses a batch's statistics."""
+        nodes = self.graph.nodes.values()
+        return any(isinstance(n.layer, BatchNormalization) and n.keys.trainable for n in nodes)
+
     def step(self, mode: Mode, batch: int, piece: int = 0) -> Step:
         return lower(self.graph, mode, batch, self.optimizer.apply_gradient, piece)
 
@@ -121,6 +131,13 @@ class Model:
         )
         return replace(checkpoint, optimizer=self.optimizer.name, moments=moments, masters=masters)
 
+    @property
+    def output_ports(self) -> list[Port]:
+        graph = self.graph
+        return [
+            Port(end.layer, graph.shape_of(end), head=self._head_of(end)) for end in graph.outputs
+        ]
+
     @cached_property
     def ports(self) -> Ports:
         """Without a loss, a data file's labels are taken to be shaped like the outputs."""
@@ -136,10 +153,28 @@ class Model:
                 None,
                 node.function,
                 node.layer.labels_are_probabilities,
+                self._head_of(Connection(node.name)),
             )
             for node in graph.losses
             if isinstance(node.layer, Labelled)
         ]
         if not labels or (self.mode is Mode.INFER and self.spec.model.loss != "none"):
-            labels = [Port(end.layer, graph.shape_of(end)) for end in graph.outputs]
+            labels = self.output_ports
         return Ports(inputs, labels, len(labels) > len(self.spec.model.label_layers) == 1)
+
+    def _head_of(self, end: Connection) -> Head | None:
+        """Looks back from an output through the layers that change no value."""
+        node = self.graph.nodes[end.layer]
+        is_squared_error = self.spec.model.loss == "mse"
+        if isinstance(node.layer, Labelled):
+            is_squared_error = isinstance(node.layer, MeanSquaredError)
+        while (
+            isinstance(node.layer, Labelled | Reshaping) and node.inputs and node.function == "none"
+        ):
+            node = self.graph.nodes[node.inputs[0].layer]
+        may_standardize = is_squared_error and bool(node.trained_weights)
+        if isinstance(node.layer, FullyConnected):
+            return Head(node.name, "column", may_standardize)
+        if isinstance(node.layer, Convolution | Conv2dTranspose):
+            return Head(node.name, "channel", may_standardize)
+        return None

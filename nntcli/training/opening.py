@@ -24,7 +24,7 @@ def open_run(
 ) -> tuple[TrainOptions, Sets]:
     """The options come back complete. Until `files` closes, no other run can write this one's."""
     spec = model.spec
-    _check_sets(spec, listener.notice)
+    check_sets(spec, listener.notice)
     options = _claim_files(spec, options, listener.notice, files)
     resumed = latest_of(options.resume_from) if options.resume_from else None
     settings = model_settings(spec, options.seed, options.shuffle)
@@ -40,7 +40,7 @@ def open_run(
     return replace(options, preparation=sets.preparation, settings=settings), sets
 
 
-def _check_sets(spec: ModelSpec, notice: Notice) -> None:
+def check_sets(spec: ModelSpec, notice: Notice) -> None:
     if "train_set" not in spec.data:
         hint = "Add a train_set section with a 'path', or use --set train_set.path=FILE."
         raise InputError(spec.path, "there is no training data", hint)

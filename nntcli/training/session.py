@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nntcli.data.dataset import Dataset
-from nntcli.data.loader import Loader, batch_sizes
+from nntcli.data.loader import Batching, Loader
 from nntcli.graph.lowering import Mode
 from nntcli.runtime.engine import Engine
 from nntcli.training.instance import BoundStep, Instance
@@ -39,12 +39,13 @@ class Session(Instance):
         """The first data set takes most of the time. `others` go through models of their own."""
         passes = {name: (model, mode, dataset) for name, (mode, dataset) in data.items()}
         passes |= {name: (own, Mode.EVALUATE, each) for name, (own, each) in (others or {}).items()}
-        batch_size = model.spec.model.batch_size
-        self._data = {
-            name: (dataset, [Job(own, mode, n) for n in batch_sizes(dataset.count, batch_size)])
-            for name, (own, mode, dataset) in passes.items()
-        }
-        jobs = dict.fromkeys(job for _, own in self._data.values() for job in own)
+        self.datasets = {name: dataset for name, (_, dataset) in data.items()}
+        self._data: dict[str, tuple[Dataset, Batching, list[Job]]] = {}
+        for name, (own, mode, dataset) in passes.items():
+            avoids_lone_sample = mode is Mode.TRAIN and own.normalizes_batches
+            batching = Batching(dataset.count, model.spec.model.batch_size, avoids_lone_sample)
+            self._data[name] = dataset, batching, [Job(own, mode, n) for n in batching.sizes]
+        jobs = dict.fromkeys(job for *_, own in self._data.values() for job in own)
         super().__init__(engine, list(jobs), weights)
 
     def prepare(self, name: str, progress: Callable[[str, float], None]) -> None:
@@ -53,8 +54,8 @@ class Session(Instance):
     def _bind_all(self) -> None:
         self.passes = {name: self._bind_pass(*data) for name, data in self._data.items()}
 
-    def _bind_pass(self, dataset: Dataset, jobs: list[Job]) -> Pass:
-        loader, steps = Loader(self._engine, dataset, self.model.spec.model.batch_size), {}
+    def _bind_pass(self, dataset: Dataset, batching: Batching, jobs: list[Job]) -> Pass:
+        loader, steps = Loader(self._engine, dataset, batching), {}
         for job in jobs:
             step = steps[job.batch] = self.bind(job, loader.place_of)
             loader.feed(step.plan.step, step.memory)

@@ -70,24 +70,25 @@ def test_gather_reports_a_bad_index_and_stays_inside(bench, bad):
 def read(bench, path, stored, columns, picks, affine=None):
     out, failed = bench.empty(len(picks), columns), bench.given([0], dtype="int64")
     path.write_bytes(b"header" + stored.tobytes())
-    encoding = Encoding.BYTES if stored.dtype == np.uint8 else Encoding.FLOATS
+    encoding = Encoding(stored.itemsize)
     with path.open("rb") as file:
         where = file.fileno(), 6, stored[0].nbytes, stored[0].size, encoding
         bench.run(ReadSamples(out, failed, bench.given(picks, dtype="int64"), affine, *where))
     return out, bench[failed][0]
 
 
-@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
 @pytest.mark.parametrize("plane", [1, 5, 16, 6000])
 def test_read_samples_scales_each_channel(bench, tmp_path, dtype, plane):
     stored = bench.random.integers(0, 256, (50, 3, plane)).astype(dtype)
-    picks, (affine, (factor, offset)) = bench.random.permutation(50)[:37], bench.normal(2, 3)
+    picks, (factor, offset) = bench.random.permutation(50)[:37], bench.random.normal(size=(2, 3))
+    affine = bench.given(np.array([factor, offset]).view(np.int64), dtype="int64")
     out, failed = read(bench, tmp_path / "data", stored, 3 * plane, picks, affine)
     bench.check(out, (stored[picks] * factor[:, None] + offset[:, None]).reshape(37, -1))
     assert not failed
 
 
-@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
 @pytest.mark.parametrize(("positions", "classes"), [(1, 2), (1, 40), (21, 3)])
 def test_read_samples_expands_classes(bench, tmp_path, dtype, positions, classes):
     stored = bench.random.integers(0, classes, (20, positions))

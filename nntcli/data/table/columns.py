@@ -1,6 +1,5 @@
 """Which of a table's columns are the inputs and the labels."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from nntcli.data.preparation import Feature, Recipe
@@ -19,19 +18,27 @@ class Choice(NamedTuple):
         return list(dict.fromkeys(self.inputs + self.labels))
 
 
-def label_positions(source: Source, ignored: Sequence[int] = ()) -> list[int]:
-    stated = [source.position(name, "for 'label'") for name in source.keys.label]
-    return stated or [n for n in source.positions if n not in ignored][-1:]
+def stated_positions(source: Source, key: str) -> list[int]:
+    return [source.position(name, f"for '{key}'") for name in getattr(source.keys, key)]
+
+
+def ignored_positions(source: Source) -> set[int]:
+    return {*stated_positions(source, "ignore"), *stated_positions(source, "identifiers")}
+
+
+def label_positions(source: Source) -> list[int]:
+    ignored = ignored_positions(source)
+    return (
+        stated_positions(source, "label") or [n for n in source.positions if n not in ignored][-1:]
+    )
 
 
 def choose_columns(source: Source, has_labels: bool) -> Choice:
     """As the keys say."""
     keys, layout = source.keys, source.layout
-    chosen, ignored, text = (
-        [source.position(name, f"for '{key}'") for name in getattr(keys, key)]
-        for key in ("columns", "ignore", "categories")
-    )
-    labels = label_positions(source, ignored) if has_labels else []
+    chosen, text = stated_positions(source, "columns"), {*stated_positions(source, "categories")}
+    ignored = ignored_positions(source)
+    labels = label_positions(source) if has_labels else []
     # A forecast may look at the past of what it predicts.
     unseen = set() if keys.horizon else set(labels)
     for position in unseen.intersection(chosen):
@@ -55,11 +62,11 @@ def choose_columns(source: Source, has_labels: bool) -> Choice:
 def match_columns(source: Source, recipe: Recipe, inputs: list[Feature], labelled: bool) -> Choice:
     """As in training: by name if both tables have a header, and otherwise by place."""
     labels = recipe.labels if labelled else []
-    if source.layout.header_line and recipe.header != numbered(len(recipe.header)):
+    if goes_by_name(source, recipe):
         purpose = "as in the table that the model was trained on"
         places = {each.name: source.position(each.name, purpose) for each in inputs + labels}
     else:
-        places = _by_place(source, recipe, {each.name for each in inputs + labels})
+        places = places_in(source, recipe, {each.name for each in inputs + labels})
     return Choice(
         *(
             [Field(each.name, places[each.name], bool(each.categories)) for each in features]
@@ -68,8 +75,12 @@ def match_columns(source: Source, recipe: Recipe, inputs: list[Feature], labelle
     )
 
 
-def _by_place(source: Source, recipe: Recipe, needed: set[str]) -> dict[str, int]:
-    """The table has all the training table's columns, all but its labels, or just those needed."""
+def goes_by_name(source: Source, recipe: Recipe) -> bool:
+    return bool(source.layout.header_line) and recipe.header != numbered(len(recipe.header))
+
+
+def places_in(source: Source, recipe: Recipe, needed: set[str]) -> dict[str, int]:
+    """By place: it has all the training table's columns, all but its labels, or those needed."""
     labels, width = {label.name for label in recipe.labels} - needed, len(source.layout.names)
     forms = [
         recipe.header,

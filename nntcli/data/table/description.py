@@ -1,149 +1,208 @@
-"""What a table holds, for writing a model that suits it."""
+"""What each column of a table holds, for writing a model that suits it."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from nntcli import system
-from nntcli.config.data_sets import TableKeys
-from nntcli.data.classes import in_order
+from nntcli.data.counts import Trend
 from nntcli.data.listener import Listener
-from nntcli.data.statistics import Moments
-from nntcli.data.stored import table_place
-from nntcli.data.table.cells import BadCell, as_name, is_missing
-from nntcli.data.table.columns import label_positions
-from nntcli.data.table.parsing import MOST_NAME_CHARACTERS
-from nntcli.data.table.source import Block, Source
+from nntcli.data.preparation import Feature
+from nntcli.data.table.categories import spellings_by_category
+from nntcli.data.table.cells import is_numeral, may_be_grouped
+from nntcli.data.table.columns import stated_positions
+from nntcli.data.table.gaps import count_gaps
+from nntcli.data.table.parsing import (
+    MOST_CATEGORIES,
+    MOST_NAME_CHARACTERS,
+    BadNumbers,
+    Field,
+    Parsed,
+    parse,
+)
+from nntcli.data.table.sampling import sampled_columns
+from nntcli.data.table.source import Source
 
-MOST_DISTINCT = 1000
-MOST_NUMBERED_CLASSES = 30
-LEAST_IDENTIFIERS = 10  # fewer cells may all differ by chance
+MOST_SPELLINGS = 1000  # that are kept of a column which the keys do not ask for
+MOST_MIXED = 20  # different values in a column that has both numbers and words as categories
+LEAST_ROWS = 10  # in fewer, cells may all differ, or follow the label, by chance
 
-_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid))|.*[a-z](Id|ID)")
 _DATE = re.compile(
     r"(\d{4}-\d\d|\d{1,4}[-/.](\d{1,2}|[A-Za-z]{3})[-/.]\d{1,4}|\d\d?:\d\d)([ T:].*)?"
 )
+_INDEX_NAME = re.compile(r"(?i)unnamed: ?\d+|(row[ _.]?)?(index|idx|names?|num|number|no\.?)|row|#")
 
 
 class ColumnFacts(NamedTuple):
     name: str
-    is_numeric: bool
-    distinct: int  # counted up to MOST_DISTINCT + 1
+    position: int
+    categories: list[str]  # none if it holds numbers
+    distinct: int
     empty: int
-    is_identifier: bool
+    bad_numbers: BadNumbers | None
+    is_relisted: bool  # as `categories`, since it mixes a few numbers and words
+    is_free_text: bool  # with more spellings, or longer ones, than categories may have
     is_date: bool
-    categories: list[str]  # of text, unless there are more than MOST_DISTINCT
-    problem: str  # why training would refuse the column, with the place; mostly empty
-    mean: float  # of numbers
-    std: float
+    is_unique: bool  # its texts all differ, or its numbers number the rows
+    is_copy: bool  # of a label
 
 
 class TableFacts(NamedTuple):
-    columns: list[ColumnFacts]
     rows: int
-    label: ColumnFacts
-    classes: list[str]  # none if the label is a number to predict
-    numbers_are_names: bool  # the classes are numbers, but not 0, 1, ...: list it in `categories`
+    columns: list[ColumnFacts]
+    label_numbers: Counter[float]  # how often the first label has each; none if they are too many
+    is_steady: bool | None  # the `Trend` of the inputs along those
 
 
-def describe_table(path: Path, label: str | None, listener: Listener) -> TableFacts:
-    """The label is a column's name or number, by default the last."""
-    keys = TableKeys(label=(label,) if label else ())
+def describe_table(
+    source: Source, positions: Sequence[int], labels: Sequence[int], listener: Listener
+) -> TableFacts:
+    """Of the columns at `positions`, which include the labels. It reads them as training does."""
+    listed = set(stated_positions(source, "categories"))
+    asked = {*labels, *listed, *stated_positions(source, "columns")}
+    names, is_numeric = source.layout.names, source.layout.is_numeric
+    most = {names[n]: MOST_CATEGORIES if n in asked else MOST_SPELLINGS for n in positions}
+
+    def survey(text: set[int]) -> tuple[Parsed, list[Feature]]:
+        fields = [Field(names[n], n, n in text or not is_numeric[n]) for n in positions]
+        parsed = parse(source, fields, listener, files, most)
+        found = {name: spellings_by_category(s, source) for name, s in parsed.spellings.items()}
+        return parsed, [Feature(names[n], list(found.get(names[n], ()))) for n in positions]
+
     with ExitStack() as files:
-        source = Source.open(path, keys, listener, files)
-    return system.run_in_child(lambda: _describe(source, listener))
+        parsed, features = survey(listed)
+        if mixed := {positions[parsed.slots[name]] for name in _mixed_columns(parsed)}:
+            parsed, features = survey(listed | mixed)
+        every = range(parsed.values.count)
+        label_features = [features[parsed.slots[names[n]]] for n in labels]
+        label_values = list(sampled_columns(parsed, label_features, every))
+        numbers = _count_numbers(parsed, label_features[0])
+        trend, constants, facts = Trend(label_values[0]), _constants(parsed), []
+        columns = sampled_columns(parsed, features, every)
+        for position, feature, values in zip(positions, features, columns, strict=True):
+            spellings, bad = (
+                parsed.spellings.get(feature.name),
+                parsed.bad_numbers.get(feature.name),
+            )
+            distinct = len(feature.categories) or _distinct(values)
+            is_date = _are_dates(spellings or ([bad.cell] if bad and distinct < 2 else []))
+            is_unique = (
+                _are_all_different(spellings)
+                if spellings
+                else _is_row_index(values, source, position)
+            )
+            is_copy = position not in labels and any(
+                _is_copy(values, label, bool(feature.categories or own.categories))
+                for own, label in zip(label_features, label_values, strict=True)
+            )
+            if numbers and not (position in labels or spellings or is_unique or is_copy):
+                trend.add(values)
+            facts.append(
+                ColumnFacts(
+                    name=feature.name,
+                    position=position,
+                    categories=feature.categories,
+                    distinct=distinct
+                    if spellings or feature.name in constants
+                    else max(distinct, 2),
+                    empty=count_gaps(parsed, feature),
+                    bad_numbers=bad,
+                    is_relisted=position in mixed,
+                    is_free_text=_is_free_text(spellings or {}, most[feature.name]),
+                    is_date=is_date,
+                    is_unique=is_unique and not is_date,
+                    is_copy=is_copy,
+                )
+            )
+        return TableFacts(parsed.values.count, facts, numbers, trend.is_steady)
 
 
-def _describe(source: Source, listener: Listener) -> TableFacts:
-    tallies = {position: _Tally(source, position) for position in source.positions}
-    label, rows = tallies[label_positions(source, source.layout.margins)[0]], 0
-    for block in source.blocks(listener):
-        rows += len(block.lines)
-        for tally in tallies.values():
-            tally.add(block)
-    classes, facts = label.classes(), label.facts()
-    return TableFacts(
-        [tally.facts() for tally in tallies.values()],
-        rows,
-        facts,
-        classes,
-        facts.is_numeric and sorted(label.numbers) != list(range(len(classes))) and bool(classes),
-    )
+def _mixed_columns(parsed: Parsed) -> list[str]:
+    """Those with few different numbers beside words, such as 2 to 10 and J, Q, K, A."""
+    features = [
+        Feature(name)
+        for name, bad in parsed.bad_numbers.items()
+        if not (may_be_grouped(bad.cell) or is_numeral(bad.cell))
+    ]
+    columns = sampled_columns(parsed, features, range(parsed.values.count)) if features else ()
+    return [
+        feature.name
+        for feature, values in zip(features, columns, strict=True)
+        if _distinct(values) <= min(MOST_MIXED, len(values) // 3)
+    ]
 
 
-class _Tally:
-    def __init__(self, source: Source, position: int) -> None:
-        self._source, self._position = source, position
-        self._name = source.layout.names[position]
-        self._is_numeric = source.layout.is_numeric[position]
-        self._texts: set[str] = set()
-        self.numbers: set[float] = set()
-        self._filled = self._empty = self._sampled = 0
-        self._moments = Moments()
-        self._next: float | None = None
-        self._is_running, self._problem = self._is_numeric, ""
+def _count_numbers(parsed: Parsed, label: Feature) -> Counter[float]:
+    """In the whole file, since training would refuse a class that a sample of it lacks."""
+    counts = Counter[float]()
+    for _, chunk in () if label.categories else parsed.values.chunks():
+        column = chunk[:, parsed.slots[label.name]]
+        counts.update(column[~np.isnan(column)].tolist())
+        if len(counts) > MOST_CATEGORIES:
+            return Counter()
+    return counts
 
-    def add(self, block: Block) -> None:
-        cells = block.column(self._position)
-        if len(self._texts) <= MOST_DISTINCT:
-            filled = [cell for cell in cells if not is_missing(cell)]
-            self._texts.update(as_name(cell)[: MOST_NAME_CHARACTERS + 1] for cell in set(filled))
-            self._sampled += len(filled)
-        empty = self._add_numbers(cells, block) if self._is_numeric and not self._problem else None
-        empty = sum(map(is_missing, cells)) if empty is None else empty
-        self._empty, self._filled = self._empty + empty, self._filled + len(cells) - empty
 
-    def _add_numbers(self, cells: Sequence[str], block: Block) -> int | None:
-        """Returns how many are missing, if they could be read."""
-        try:
-            values = self._source.numbers(cells)
-        except BadCell as error:
-            where = table_place(self._source.path, block.lines[error.args[0]], self._name)
-            self._problem, self._is_running = f"{where}: {error.args[1]}", False
-            return None
-        self._moments.add(values[~np.isnan(values), None, None])
-        start = values[0] if self._next is None else self._next
-        self._is_running &= bool((values == start + np.arange(len(values))).all())
-        self._next = start + len(values)
-        if len(self.numbers) <= MOST_DISTINCT:
-            self.numbers.update(values[~np.isnan(values)].tolist())
-        return int(np.isnan(values).sum())
+def _constants(parsed: Parsed) -> set[str]:
+    """In the whole file, since a flag that is rarely set may matter most."""
+    least, most = np.full((2, parsed.values.size), np.nan)
+    for _, chunk in parsed.values.chunks():
+        least, most = np.fmin(least, np.fmin.reduce(chunk)), np.fmax(most, np.fmax.reduce(chunk))
+    return {parsed.values.columns[slot] for slot in np.flatnonzero(~(least < most))}
 
-    def facts(self) -> ColumnFacts:
-        is_date = bool(self._texts) and all(map(_DATE.fullmatch, self._texts))
-        is_numeric = self._is_numeric and not is_date
-        distinct = len(self.numbers if is_numeric and not self._problem else self._texts)
-        is_unique = self._is_running if is_numeric else len(self._texts) == self._sampled
-        problem = self._problem
-        if not is_numeric and max(map(len, self._texts), default=0) > MOST_NAME_CHARACTERS:
-            problem = f"{self._source.path}, column '{self._name}': it holds free text"
-        return ColumnFacts(
-            self._name,
-            is_numeric,
-            min(distinct, MOST_DISTINCT + 1),
-            self._empty,
-            bool(_ID_NAME.fullmatch(self._name))
-            or (is_unique and not is_date and self._filled >= LEAST_IDENTIFIERS),
-            is_date,
-            [] if is_numeric or distinct > MOST_DISTINCT else in_order(self._texts),
-            problem,
-            float(self._moments.mean[0]),
-            float(self._moments.std[0]),
-        )
 
-    def classes(self) -> list[str]:
-        """Numbers are classes if they are whole, few, and each comes several times."""
-        if not self._is_numeric:
-            return self.facts().categories
-        are_few = 2 <= len(self.numbers) <= min(MOST_NUMBERED_CLASSES, self._filled / 3)
-        are_whole = all(number.is_integer() for number in self.numbers)
-        is_plain = len(self._texts) == len(self.numbers) or self.numbers == {
-            *range(len(self.numbers))
-        }
-        if not (are_few and are_whole and is_plain):
-            return []
-        return [f"{number:.0f}" for number in sorted(self.numbers)]
+def _distinct(values: NDArray[np.float64]) -> int:
+    return len(np.unique(values[~np.isnan(values)]))
+
+
+def _are_dates(texts: Iterable[str]) -> bool:
+    matches = [_DATE.fullmatch(text.strip()) for text in texts if text != "NA"]
+    return bool(matches) and all(matches)
+
+
+def _are_all_different(spellings: dict[str, int]) -> bool:
+    """Of a long table, the survey has counted the first spellings."""
+    return len(spellings) >= LEAST_ROWS and max(spellings.values()) == 1
+
+
+def _is_free_text(spellings: dict[str, int], most: int) -> bool:
+    return len(spellings) >= most or max(map(len, spellings), default=0) > MOST_NAME_CHARACTERS
+
+
+def _is_row_index(values: NDArray[np.float64], source: Source, position: int) -> bool:
+    """In any order and with any rows missing. It tells the label if the table was once sorted."""
+    if not (values == np.floor(values)).all():
+        return False
+    name, distinct = source.layout.names[position], np.unique(values)
+    has_no_heading = source.layout.header_line and position == 0 and name == "1"
+    if has_no_heading or _INDEX_NAME.fullmatch(name):
+        return 3 * len(distinct) >= len(values)  # tables that were joined repeat theirs
+    if not len(distinct) == len(values) >= LEAST_ROWS or np.diff(distinct).min() != 1:
+        return False
+    # That n draws from so many numbers all differ has a chance of about exp(-n^2 / (2 span)).
+    span = distinct[-1] - distinct[0] + 1
+    return bool(len(values) ** 2 >= 10 * span)
+
+
+def _is_copy(column: NDArray[np.float64], label: NDArray[np.float64], has_names: bool) -> bool:
+    """Whether it is the label in other words, or in other units."""
+    has_both = ~(np.isnan(column) | np.isnan(label))
+    order = np.argsort(label[has_both], kind="stable")
+    column, label = column[has_both][order], label[has_both][order]
+    changes = np.diff(label) != 0
+    steps, values = np.diff(column), 1 + np.count_nonzero(changes)
+    if values < 2 or len(label) < LEAST_ROWS:
+        return False
+    if len(label) >= values + LEAST_ROWS and not steps[~changes].any():
+        return _distinct(column) == values
+    if has_names or values < LEAST_ROWS:
+        return False
+    # Either may have been rounded, so ties count for nothing.
+    steps = np.diff(column[np.lexsort((column, label))])
+    falling = np.diff(column[np.lexsort((-column, label))])
+    is_monotonic = (steps >= 0).all() or (falling <= 0).all()
+    return bool(is_monotonic and 0.9 * values <= _distinct(column) <= values / 0.9)

@@ -3,98 +3,128 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import IO
+from itertools import compress
+from typing import IO, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nntcli.data.cache import decoded
 from nntcli.data.preparation import Feature
-from nntcli.data.stored import CHUNK_BYTES, FLOAT32, StoredArray
-from nntcli.data.table.cells import finder
+from nntcli.data.stored import CHUNK_BYTES, FLOAT32, FLOAT64, StoredArray
+from nntcli.data.table.categories import Translator
 from nntcli.data.table.parsing import Parsed
 from nntcli.errors import InputError
 from nntcli.wording import nearest
 
-UNKNOWN = -1
-
 Check = Callable[[StoredArray], object]
+
+Filling = Literal["nothing", "empty", "empty or unknown"]
+"""Which cells get their feature's `fill`. The others of those kinds are refused."""
+
+
+class Filled(NamedTuple):
+    """The cells that got their feature's `fill`."""
+
+    empty: int = 0
+    unknown: int = 0
+    columns: Sequence[str] = ()
+    first: str = ""  # where, and what it held
+
+
+class Encoded(NamedTuple):
+    array: StoredArray
+    filled: Filled
 
 
 def encode(
-    parsed: Parsed, features: Sequence[Feature], check: Check, key: object, files: ExitStack
-) -> StoredArray:
+    parsed: Parsed,
+    features: Sequence[Feature],
+    filling: Filling,
+    check: Check,
+    key: object,
+    files: ExitStack,
+) -> Encoded:
     """It is checked once, before it is cached, so `key` must hold all that `check` depends on."""
     values, columns = parsed.values, tuple(f.name for f in features for _ in range(f.width))
+    dtype = FLOAT32 if all(feature.categories for feature in features) else FLOAT64
+    record_bytes = dtype.itemsize * len(columns)
 
-    def stored(file: IO[bytes], digest: str = "") -> StoredArray:
-        width = len(columns)
+    def stored(file: IO[bytes], digest: str = "", exact_digest: str = "") -> StoredArray:
+        array = replace(values, file=file, record_bytes=record_bytes, shape=(len(columns),))
         return replace(
-            values,
-            file=file,
-            record_bytes=4 * width,
-            shape=(width,),
-            digest=digest,
-            columns=columns,
+            array, dtype=dtype, columns=columns, digest=digest, exact_digest=exact_digest
         )
 
-    def write(file: IO[bytes]) -> str:
-        encoder = _Encoder(parsed, features)
-        rows = max(CHUNK_BYTES // max(values.record_bytes, 4 * len(columns)), 1)
-        file.writelines(encoder.encode(*numbered).tobytes() for numbered in values.chunks(rows))
+    def write(file: IO[bytes]) -> list[object]:
+        encoder = _Encoder(parsed, features, filling)
+        rows = max(CHUNK_BYTES // max(values.record_bytes, record_bytes), 1)
+        file.writelines(encoder.encode(*each).astype(dtype).data for each in values.chunks(rows))
         file.flush()
-        check(stored(file))
-        return stored(file).checksum
+        check(array := stored(file))
+        return [array.checksum, array.exact_checksum, encoder.filled()]
 
-    return stored(*decoded(("encoded", values.digest, values.columns, features, key), write, files))
+    key = "encoded", values.digest, values.columns, features, filling, key
+    file, (digest, exact_digest, filled) = decoded(key, write, files)
+    return Encoded(stored(file, digest, exact_digest), Filled(*filled))
 
 
 class _Encoder:
-    def __init__(self, parsed: Parsed, features: Sequence[Feature]) -> None:
-        self._parsed, self._features = parsed, features
-        self._slots = [parsed.slots[feature.name] for feature in features]
-        self._fills = np.array([feature.fill for feature in features], FLOAT32)  # None is NaN
+    def __init__(self, parsed: Parsed, features: Sequence[Feature], filling: Filling) -> None:
+        self._parsed, self._features, self._filling = parsed, features, filling
+        self._translate = Translator(parsed, features)
+        self._fills = np.array([feature.fill for feature in features], FLOAT64)  # None is NaN
         self._starts = np.cumsum([0, *(feature.width for feature in features)])
-        self._renumberings = {
-            number: _renumbering(parsed.categories[feature.name], feature.categories)
-            for number, feature in enumerate(features)
-            if feature.categories
-        }
+        self._is_one_hot = np.array([bool(f.categories) and not f.is_index for f in features])
+        self._empty, self._unknown = np.zeros((2, len(features)), np.int64)
+        self._first = ""
 
-    def encode(self, first: int, chunk: NDArray[np.float32]) -> NDArray[np.float32]:
-        values = chunk[:, self._slots]
-        for number, renumbering in self._renumberings.items():
-            values[:, number] = renumbering[np.nan_to_num(values[:, number], nan=-1).astype(int)]
-            for row in np.flatnonzero(values[:, number] == UNKNOWN)[:1]:
-                raise self._unknown(first + row, number, int(chunk[row, self._slots[number]]))
-        values = np.where(np.isnan(values), self._fills, values)
-        for row, number in np.argwhere(np.isnan(values))[:1]:
-            hint = (
-                "Fill it in, or set `missing = drop` to leave such rows out. Training with "
-                "`missing = median` fills in inputs, but no label and no embedding's index."
-            )
-            raise InputError(self._place(first + row, number), "the value is missing", hint)
-        encoded = np.zeros((len(values), self._starts[-1]), FLOAT32)
-        encoded[:, self._starts[:-1]] = values
-        for number in self._renumberings:
-            if not self._features[number].is_index:
-                encoded[:, self._starts[number]] = 0
-                encoded[
-                    np.arange(len(values)), self._starts[number] + values[:, number].astype(int)
-                ] = 1
+    def encode(self, first: int, chunk: NDArray[np.float64]) -> NDArray[np.float64]:
+        values = self._translate(chunk)
+        is_empty, is_unknown = np.isnan(values), self._translate.unknown(values)
+        if (is_gap := is_empty | is_unknown).any():
+            self._check_gaps(first, chunk, is_empty, is_unknown)
+            self._empty += is_empty.sum(axis=0)
+            self._unknown += is_unknown.sum(axis=0)
+            values = np.where(is_gap, self._fills, values)
+        encoded = np.zeros((len(values), self._starts[-1]))
+        is_one_hot, starts = self._is_one_hot, self._starts[:-1]
+        encoded[:, starts[~is_one_hot]] = values[:, ~is_one_hot]
+        ones = starts[is_one_hot] + values[:, is_one_hot].astype(np.intp)
+        np.put_along_axis(encoded, ones, 1, axis=1)
         return encoded
 
-    def _place(self, row: int, number: int) -> str:
-        return self._parsed.values.place(row, self._slots[number])
+    def filled(self) -> Filled:
+        names = [each.name for each in compress(self._features, self._empty + self._unknown)]
+        return Filled(int(self._empty.sum()), int(self._unknown.sum()), names, self._first)
 
-    def _unknown(self, row: int, number: int, code: int) -> InputError:
-        feature = self._features[number]
-        name = self._parsed.categories[feature.name][code]
-        cause = f"'{name}' is unknown to the model, since the training set does not have it"
-        return InputError(self._place(row, number), cause, nearest(name, feature.categories))
+    def _check_gaps(
+        self,
+        first: int,
+        chunk: NDArray[np.float64],
+        is_empty: NDArray[np.bool_],
+        is_unknown: NDArray[np.bool_],
+    ) -> None:
+        def place(row: int, number: int) -> str:
+            return self._parsed.values.place(first + row, self._translate.slots[number])
 
+        def spelling(row: int, number: int) -> str:
+            code = int(chunk[row, self._translate.slots[number]])
+            return list(self._parsed.spellings[self._features[number].name])[code]
 
-def _renumbering(found: Sequence[str], known: Sequence[str]) -> NDArray[np.float32]:
-    """The known number of each category that was found; and last, NaN for a missing one."""
-    places = map(finder(known), found)
-    return np.array([*(each[0] if len(each) == 1 else UNKNOWN for each in places), np.nan], FLOAT32)
+        if self._filling != "empty or unknown" and is_unknown.any():
+            row, number = np.argwhere(is_unknown)[0]
+            name, known = spelling(row, number), self._features[number].categories
+            cause = f"'{name}' is unknown to the model, since the training set does not have it"
+            raise InputError(place(row, number), cause, nearest(name, known))
+        has_no_fill = np.isnan(self._fills) | (self._filling == "nothing")
+        for row, number in np.argwhere(is_empty & has_no_fill)[:1]:
+            hint = (
+                "Fill it in, or set `missing = drop` to leave such rows out. `missing = median` "
+                "fills in inputs, but no embedding's index, and leaves out rows without a label."
+            )
+            raise InputError(place(row, number), "the value is missing", hint)
+        if not self._first:
+            row, number = np.argwhere(is_empty | is_unknown)[0]
+            held = f"'{spelling(row, number)}'" if is_unknown[row, number] else "empty"
+            self._first = f"{place(row, number)} ({held})"

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from nntcli.config.values import Shape
-from nntcli.data.checks import check_class_names, fits
+from nntcli.data.checks import FLATTEN_HINT, check_class_names, fits
 from nntcli.data.ports import Port
 from nntcli.data.preparation import Feature
 from nntcli.errors import InputError
@@ -77,5 +77,7 @@ def share_labels(labels: list[Feature], ports: Sequence[Port], path: str) -> lis
             shown = listed((label.name for label in share), 12)
             cause = f"the label is {shown}, but [{port.layer}] outputs {port.shape}"
             hint = f"Give it `unit = {len(share)}`, or a softmax for classes; or change 'label'."
+            if port.shape.size > port.shape.width:
+                hint = FLATTEN_HINT
             raise InputError(path, cause, hint)
     return shares

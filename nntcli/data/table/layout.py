@@ -3,20 +3,28 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from nntcli.config.data_sets import TableKeys
 from nntcli.data.statistics import MOST_COLUMNS
 from nntcli.data.stored import table_place
-from nntcli.data.table.cells import as_name, is_decoded, is_missing, is_mostly_numerals, is_numeral
-from nntcli.data.table.text import DELIMITERS, ENCODING_HINT, Lines, Record, has_width, records
+from nntcli.data.table.cells import (
+    ENCODING_HINT,
+    as_name,
+    is_decoded,
+    is_missing,
+    is_mostly_numerals,
+    is_numeral,
+)
+from nntcli.data.table.text import DELIMITERS, Lines, Record, Syntax, has_width, records
 from nntcli.errors import InputError
 
 HEAD_ROWS, LEAST_HEAD_ROWS, HEAD_CHARACTERS = 1000, 5, 2**18
 
 _FRACTION = re.compile(r"[-+\u2212]?\d*([.,])\d+([eE][-+]?\d+)?")
+_YEAR = re.compile(r"(1[89]|2[01])\d\d")
 _THOUSANDS = re.compile(r"[-+\u2212]?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -28,6 +36,7 @@ class Layout(NamedTuple):
     names: list[str]  # a column without a name goes by its number
     is_numeric: list[bool]
     margins: list[int]  # columns with neither a name nor a value
+    has_na_for_numbers: bool  # as R writes what is missing
 
 
 def numbered(width: int) -> list[str]:
@@ -37,13 +46,18 @@ def numbered(width: int) -> list[str]:
 def detect_layout(path: Path, keys: TableKeys) -> Layout:
     head = _head(path, keys.encoding)
     candidates = [keys.delimiter] if keys.delimiter else list(DELIMITERS)
-    delimiter: str = max(candidates, key=lambda name: _fitness(head, name, path))
-    rows = list(records(head, delimiter, path, strict=False))
+    delimiter: str = max(
+        candidates, key=lambda name: _fitness(head, Syntax(name, keys.quotes), path)
+    )
+    rows = list(records(head, Syntax(delimiter, keys.quotes), path, strict=False))
     if not rows:
         raise InputError(path, "the file is empty")
     if (width := _width(rows)) > MOST_COLUMNS:
         raise InputError(path, f"a table may have at most {MOST_COLUMNS:,} columns", "Use .npz.")
     start = next((n for n, (_, cells) in enumerate(rows) if not _is_title(cells, width)), 0)
+    if keys.header is not False and _is_below_short_header(rows, start, width, path):
+        start -= 1
+        rows[start] = rows[start][0], ["", *rows[start][1]]
     has_header = _is_header(rows[start:], width, path) if keys.header is None else keys.header
     line, header = rows[start] if has_header else (0, [""] * width)
     if not is_decoded("".join(header)):
@@ -60,10 +74,11 @@ def detect_layout(path: Path, keys: TableKeys) -> Layout:
         [name or number for name, number in zip(names, numbered(width), strict=True)],
         is_numeric,
         [n for n in range(width) if has_header and not names[n] and not any(columns[n])],
+        "NA" in numbers,
     )
 
 
-def _head(path: Path, encoding: str) -> list[str]:
+def _head(path: Path, encoding: str | None) -> list[str]:
     lines, head, filled = Lines(path, encoding), [], 0
     for line in lines:
         if "\0" in line:
@@ -76,18 +91,15 @@ def _head(path: Path, encoding: str) -> list[str]:
     return head
 
 
-def _fitness(head: list[str], delimiter: str, path: Path) -> float:
+def _fitness(head: list[str], syntax: Syntax, path: Path) -> float:
     """The right delimiter cuts the rows alike, and leaves numbers whole."""
-    try:
-        rows = [cells for _, cells in islice(records(head, delimiter, path, strict=False), 50)]
-    except InputError:
-        return -1
+    rows = [cells for _, cells in islice(records(head, syntax, path, strict=False), 50)]
     width = _usual_length(rows)
     alike = [cells for cells in rows if len(cells) == width > 1]
     if 3 * len(alike) < max(len(rows), 1):
         return 0
     numerals = sum(is_numeral(cell) for cells in alike for cell in cells)
-    return (len(alike) + numerals / width) / len(rows) / (2 if delimiter == "space" else 1)
+    return (len(alike) + numerals / width) / len(rows) / (2 if syntax.delimiter == "space" else 1)
 
 
 def _usual_length(rows: Sequence[list[str]]) -> int:
@@ -113,26 +125,72 @@ def _is_title(cells: list[str], width: int) -> bool:
     return not has_width(cells, width) or (2 * filled <= width and not cells[width - 1].strip())
 
 
-def _is_header(rows: Sequence[Record], width: int, path: Path) -> bool:
-    """A name stands above numbers; a value is a number too, or comes again in its column."""
-    (line, first), names, values = rows[0], [], []
-    for cell, below in zip(map(str.strip, first), _columns(rows[1:], width), strict=False):
+def _is_below_short_header(rows: Sequence[Record], start: int, width: int, path: Path) -> bool:
+    """R gives no heading to its row names, which all differ, so its header is one cell short."""
+    if not start or len(cells := rows[start - 1][1]) != width - 1:
+        return False
+    row_names = [cells[0] for _, cells in rows[start:]]
+    if len(set(row_names)) < len(row_names) or any(map(is_missing, cells)):
+        return False
+    # A title may have as many cells, but then a header follows it, or it has only one.
+    evidence = _evidence(rows[start:], width)
+    if evidence.names or (width == 2 and " " in cells[0]):
+        return False
+    return not _evidence([(0, ["", *cells]), *rows[start:]], width).values
+
+
+class _Evidence(NamedTuple):
+    """The cells of a first row, by what they suggest that it is."""
+
+    names: list[str]  # words above numbers
+    values: list[str]  # numbers above numbers, and words that come again in their column
+    years: list[str]  # above numbers that are none
+    others: list[str]  # words that do not come again
+
+
+def _evidence(rows: Sequence[Record], width: int) -> _Evidence:
+    found = _Evidence([], [], [], [])
+    for cell, below in zip(map(str.strip, rows[0][1]), _columns(rows[1:], width), strict=False):
         if is_missing(cell):
             continue
         if not is_mostly_numerals(below):
-            values += [cell] * (cell in below)
+            (found.values if cell in below else found.others).append(cell)
+        elif _YEAR.fullmatch(cell) and 2 * sum(map(bool, map(_YEAR.fullmatch, below))) < len(below):
+            found.years.append(cell)
         elif is_numeral(cell):
-            values.append(cell)
+            found.values.append(cell)
         elif not all(map(is_missing, below)):
-            names.append(cell)
+            found.names.append(cell)
+    return found
+
+
+def _is_header(rows: Sequence[Record], width: int, path: Path) -> bool:
+    """Names stand above numbers. Years are names too, and so are numbers in even steps."""
+    (line, first), (names, values, years, others) = rows[0], _evidence(rows, width)
+    is_series = _is_series(first) and not any(_is_series(cells) for _, cells in rows[1:])
+    if is_series and (names or others or not values) and all(map(is_numeral, values)):
+        return True
     if names and values:
         cause = f"this may be the header, for {names[0][:40]!r}, or a row, for {values[0][:40]!r}"
-    elif width > 4 and first[: width - 1] == ["0", *numbered(width - 2)]:
+    elif width > 4 and (is_series or first[: width - 1] == ["0", *numbered(width - 2)]):
         cause = "this may be a header that numbers the columns, or a row"
+    elif years and not (names or values):
+        if len(years) > 1 and others:
+            return True
+        cause = f"this may be the header, or a row: {years[0]} may be a year"
     else:
         return not values
     hint = "Fix the cell, or set `header = true` or `header = false`."
     raise InputError(table_place(path, line), cause, hint)
+
+
+def _is_series(cells: Sequence[str]) -> bool:
+    """Whether its numbers are whole, at least three, and rise in even steps, as wavelengths do."""
+    numerals = [cell.strip() for cell in cells if is_numeral(cell)]
+    if len(numerals) < 3 or not all(re.fullmatch("[0-9]{1,9}", cell) for cell in numerals):
+        return False
+    steps = {int(after) - int(before) for before, after in pairwise(numerals)}
+    return len(steps) == 1 and min(steps) > 0
 
 
 def _decimal(numbers: Sequence[str], delimiter: str) -> str:

@@ -2,37 +2,43 @@
 
 from dataclasses import replace
 
-from nntcli.data.classes import in_order
+from nntcli.config.source import Notice
 from nntcli.data.opening import Opening
 from nntcli.data.ports import Port
 from nntcli.data.preparation import Feature, Preparation, Recipe
-from nntcli.data.table.cells import finder
-from nntcli.data.table.columns import Choice, choose_columns, match_columns
+from nntcli.data.table.categories import spellings_by_category
+from nntcli.data.table.columns import (
+    Choice,
+    choose_columns,
+    ignored_positions,
+    match_columns,
+    stated_positions,
+)
 from nntcli.data.table.fitting import check_input, share_inputs
-from nntcli.data.table.parsing import Field, Parsed, parse
+from nntcli.data.table.parsing import Parsed, parse
 from nntcli.data.table.source import Source
 from nntcli.errors import InputError
+from nntcli.wording import listed
 
 
-def follow_recipe(source: Source, recipe: Recipe, opening: Opening, is_alone: bool) -> Parsed:
+def follow_recipe(source: Source, recipe: Recipe, opening: Opening) -> Parsed:
     for features, port in zip(recipe.inputs, opening.ports.inputs, strict=True):
         check_input(features, port, recipe.window, source.path)
     choice = match_columns(source, recipe, recipe.features, opening.labelled)
     if opening.is_training:
         _check_keys_agree(source, recipe, choice)
-    missing = source.keys.missing or recipe.missing
-    return _parse(source, choice, missing == "drop" and is_alone, opening)
+    return _parse(source, choice, opening)
 
 
-def make_recipe(source: Source, opening: Opening, is_alone: bool) -> tuple[Recipe, Parsed]:
-    keys, ports = source.keys, opening.ports.inputs
+def make_recipe(source: Source, opening: Opening) -> tuple[Recipe, Parsed]:
+    keys, ports, names = source.keys, opening.ports.inputs, source.layout.names
     has_spare = len(source.positions) * keys.window > sum(port.shape.size for port in ports)
     has_labels = opening.labelled or opening.is_training or (has_spare and not keys.columns)
     choice = choose_columns(source, has_labels)
     if not (opening.labelled or opening.is_training):
         choice = choice._replace(labels=[])
-    parsed = _parse(source, choice, keys.missing == "drop" and is_alone, opening)
-    features = {field.name: _feature(field, parsed, opening) for field in choice.fields}
+    parsed = _parse(source, choice, opening)
+    features = _features(source, parsed, opening.listener.notice)
     labels = [replace(features[field.name], is_index=True) for field in choice.labels]
     if labels and labels[0].categories and opening.preparation.classes:
         labels[0] = replace(labels[0], categories=opening.preparation.classes)
@@ -40,7 +46,8 @@ def make_recipe(source: Source, opening: Opening, is_alone: bool) -> tuple[Recip
         [features[f.name] for f in choice.inputs], ports, keys.window, source.path
     )
     steps = keys.window, keys.hop or 1, keys.horizon
-    return Recipe(source.layout.names, inputs, labels, keys.missing or "refuse", *steps), parsed
+    identifiers = [names[position] for position in stated_positions(source, "identifiers")]
+    return Recipe(names, inputs, labels, keys.missing or "refuse", *steps, identifiers), parsed
 
 
 def with_names(preparation: Preparation, labels: list[Feature], port: Port) -> Preparation:
@@ -54,22 +61,33 @@ def with_names(preparation: Preparation, labels: list[Feature], port: Port) -> P
     return replace(preparation, classes=names) if has_own_columns else preparation
 
 
-def _parse(source: Source, choice: Choice, drops: bool, opening: Opening) -> Parsed:
-    if drops and (source.keys.window > 1 or source.keys.horizon):
-        cause = "`missing = drop` would join rows that did not follow each other"
-        raise InputError(source.path, cause, "With windows, use `missing = median`.")
-    return parse(source, choice.fields, drops, opening.listener, opening.files)
-
-
-def _feature(field: Field, parsed: Parsed, opening: Opening) -> Feature:
-    categories = in_order(parsed.categories.get(field.name, ()))
-    find = finder([name.casefold() for name in categories])
-    if twins := next((p for name in categories if len(p := find(name.casefold())) > 1), None):
+def _parse(source: Source, choice: Choice, opening: Opening) -> Parsed:
+    parsed = parse(source, choice.fields, opening.listener, opening.files)
+    if bad := parsed.bad_numbers:
+        column, first = min(bad.items(), key=lambda named: named[1].line)
         opening.listener.notice(
-            f"{parsed.values.name}: in the column '{field.name}', '{categories[twins[0]]}' and "
-            f"'{categories[twins[1]]}' count as two categories."
+            f"{source.path}: {sum(each.total for each in bad.values()):,} cell(s) that are no "
+            f"numbers count as missing, the first on line {first.line}, column '{column}' "
+            f"({first.cell[:40]!r})."
         )
-    return Feature(field.name, categories)
+    return parsed
+
+
+def _features(source: Source, parsed: Parsed, notice: Notice) -> dict[str, Feature]:
+    features, merged = {name: Feature(name) for name in parsed.slots}, []
+    for name, counts in parsed.spellings.items():
+        categories = spellings_by_category(counts, source)
+        if not categories:
+            raise InputError(source.path, f"the column '{name}' is empty", "List it in 'ignore'.")
+        features[name] = Feature(name, list(categories))
+        groups = (group for group in categories.values() if len(group) > 1)
+        merged += [f"'{group[0]}' and '{group[1]}' in '{name}'" for group in groups]
+    if merged:
+        notice(
+            f"{source.path}: these count as one category: {listed(merged, 3, '; ')}. "
+            "`case_sensitive = true` keeps them apart."
+        )
+    return features
 
 
 def _check_keys_agree(source: Source, recipe: Recipe, matched: Choice) -> None:
@@ -85,8 +103,8 @@ def _check_keys_agree(source: Source, recipe: Recipe, matched: Choice) -> None:
     agreements = {
         "label": labels or not keys.label,
         "columns": inputs or not keys.columns,
-        "ignore": not used & {source.position(name, "") for name in keys.ignore},
-        "categories": used & {source.position(name, "") for name in keys.categories} <= text,
+        "ignore": not used & ignored_positions(source),
+        "categories": used & {*stated_positions(source, "categories")} <= text,
         "window": keys.window in (1, recipe.window),
         "horizon": keys.horizon in (0, recipe.horizon),
     }

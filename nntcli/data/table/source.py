@@ -18,7 +18,7 @@ from nntcli.data.readers import require_file
 from nntcli.data.stored import table_place
 from nntcli.data.table.cells import as_name, finder, read_numbers
 from nntcli.data.table.layout import Layout, detect_layout
-from nntcli.data.table.text import Lines, has_width, records
+from nntcli.data.table.text import Lines, Syntax, has_width, records
 from nntcli.errors import InputError
 from nntcli.wording import nearest
 
@@ -33,19 +33,32 @@ class Block(NamedTuple):
     def column(self, position: int) -> list[str]:
         return self.cells[position :: len(self.cells) // len(self.lines)]
 
+    def columns(self, positions: NDArray[np.intp]) -> list[str]:
+        """Row after row. Its cost does not depend on the table's shape."""
+        cells = np.array(self.cells, object).reshape(len(self.lines), -1)
+        chosen: list[str] = cells[:, positions].ravel().tolist()
+        return chosen
+
 
 @dataclass(frozen=True)
 class Source:
     path: Path
     keys: TableKeys
     layout: Layout
-    key: object  # all that decides how its cells are read
+    key: tuple[object, ...]  # the file's stamp, and all else that decides how its cells are read
 
     @classmethod
     def open(cls, path: Path, keys: TableKeys, listener: Listener, files: ExitStack) -> "Source":
         try:
             require_file(path)
-            key = stamp([path]), keys.header, keys.delimiter, keys.decimal, keys.encoding
+            key = (
+                stamp([path]),
+                keys.header,
+                keys.delimiter,
+                keys.decimal,
+                keys.quotes,
+                keys.encoding,
+            )
         except OSError as error:
             raise InputError(path, f"cannot read the file: {error.strerror}") from None
         found = decoded(("layout", key), lambda file: detect_layout(path, keys), files)
@@ -57,9 +70,9 @@ class Source:
             )
         return cls(path, keys, layout, key)
 
-    @property
+    @cached_property
     def positions(self) -> list[int]:
-        return [n for n in range(len(self.layout.names)) if n not in self.layout.margins]
+        return sorted(set(range(len(self.layout.names))).difference(self.layout.margins))
 
     @cached_property
     def find(self) -> Callable[[str], list[int]]:
@@ -84,7 +97,8 @@ class Source:
     def blocks(self, listener: Listener) -> Iterator[Block]:
         lines, width = Lines(self.path, self.keys.encoding), len(self.layout.names)
         block, end, size = Block([], []), 0, self.path.stat().st_size
-        for line, cells in records(lines, self.layout.delimiter, self.path, strict=True):
+        syntax = Syntax(self.layout.delimiter, self.keys.quotes)
+        for line, cells in records(lines, syntax, self.path, strict=True):
             if line <= self.layout.header_line:
                 continue
             if lines.characters_read > end and block.lines:
@@ -95,6 +109,8 @@ class Source:
             block.cells.extend(cells if len(cells) == width else self._trimmed(line, cells))
         if not block.lines:
             raise InputError(self.path, "there is a header, but no row below it")
+        if stamp([self.path]) != self.key[0]:
+            raise InputError(self.path, "the file changed while it was read", "Try again.")
         self._refuse_total(block)
         yield block
         listener.progress("", 1)

@@ -1,16 +1,21 @@
 """A table's file as rows of cells."""
 
 import csv
+import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
+from io import TextIOWrapper
 from pathlib import Path
+from typing import NamedTuple
 
+from nntcli.data.kinds import UTF_16_MARKS
 from nntcli.data.stored import table_place
+from nntcli.data.table.cells import ENCODING_HINT, is_missing, is_numeral
 from nntcli.errors import InputError
 
 DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|", "space": " "}
 MOST_LINE_CHARACTERS = 2**20
-ENCODING_HINT = "Save it as UTF-8, or name its encoding, as in `encoding = cp1252` or `utf-16`."
 
 Record = tuple[int, list[str]]
 """The line where a row starts, and its cells."""
@@ -19,15 +24,17 @@ Record = tuple[int, list[str]]
 class Lines:
     """Bytes that do not decode are kept as surrogates, to be refused where they are used."""
 
-    def __init__(self, path: Path, encoding: str) -> None:
+    def __init__(self, path: Path, encoding: str | None) -> None:
         self._path, self._encoding = path, encoding
         self.characters_read = 0
 
     def __iter__(self) -> Iterator[str]:
+        encoding = self._encoding
         try:
-            with self._path.open(
-                encoding=self._encoding, errors="surrogateescape", newline=""
-            ) as file:
+            with self._path.open("rb") as stream:
+                if not encoding:
+                    encoding = "utf-16" if stream.peek().startswith(UTF_16_MARKS) else "utf-8-sig"
+                file = TextIOWrapper(stream, encoding, "surrogateescape", newline="")
                 lines = iter(partial(file.readline, MOST_LINE_CHARACTERS + 1), "")
                 for number, line in enumerate(lines, 1):
                     if len(line) > MOST_LINE_CHARACTERS:
@@ -38,25 +45,103 @@ class Lines:
         except OSError as error:
             raise InputError(self._path, f"cannot read the file: {error.strerror}") from None
         except UnicodeError:
-            raise InputError(self._path, f"it is not {self._encoding}", ENCODING_HINT) from None
+            raise InputError(self._path, f"it is not {encoding}", ENCODING_HINT) from None
 
 
-def records(lines: Iterable[str], delimiter: str, path: Path, strict: bool) -> Iterator[Record]:
-    """Empty rows are left out."""
-    if delimiter == "space":
+class Syntax(NamedTuple):
+    delimiter: str
+    quotes: bool | None = None  # whether a quote that starts a cell encloses it; by default, mostly
+
+
+def records(lines: Iterable[str], syntax: Syntax, path: Path, strict: bool) -> Iterator[Record]:
+    """Empty rows are left out. Unless `strict`, what cannot be read is guessed at.
+
+    A quoted cell may span lines, so a stray quote, as in `3" pipe`, could swallow rows. A line with
+    such a quote is read by itself, and the lines after it are read again.
+    """
+    if syntax.delimiter == "space":
         lines = (" ".join(line.split()) + "\n" for line in lines)
-    reader = csv.reader(
-        lines, delimiter=DELIMITERS[delimiter], skipinitialspace=True, strict=strict
+    feed, line, width = _Feed(lines), 1, 0
+    reader = _reader(feed, syntax)
+    while True:
+        try:
+            if (cells := next(reader, None)) is None:
+                return
+            if len(feed.taken) > 1 and syntax.quotes is None:
+                _check_is_one_row(feed.taken, {width, len(cells)}, syntax, strict)
+        except csv.Error as error:
+            cells = _split_alone(feed.taken[0], syntax)
+            is_whole = len(cells) == (width or len(cells)) and feed.taken[0].endswith(("\n", "\r"))
+            if strict and (syntax.quotes or not is_whole or isinstance(error, _AmbiguousError)):
+                raise _unreadable(table_place(path, line), error) from None
+            feed.return_all_but_first()
+            reader = _reader(feed, syntax)
+        if any(map(str.strip, cells)):
+            width = len(cells)
+            yield line, cells
+        line += len(feed.taken)
+        feed.taken.clear()
+
+
+class _Feed:
+    """Remembers the lines of the row that is being read, so that they can be read again."""
+
+    def __init__(self, lines: Iterable[str]) -> None:
+        self._lines, self._returned = iter(lines), deque[str]()
+        self.taken: list[str] = []
+
+    def __iter__(self) -> Iterator[str]:
+        while line := self._returned.popleft() if self._returned else next(self._lines, ""):
+            self.taken.append(line)
+            yield line
+
+    def return_all_but_first(self) -> None:
+        self._returned.extendleft(reversed(self.taken[1:]))
+        del self.taken[1:]
+
+
+class _AmbiguousError(csv.Error):
+    """Some lines may be one row or several."""
+
+
+def _reader(lines: Iterable[str], syntax: Syntax) -> Iterator[list[str]]:
+    return csv.reader(
+        lines,
+        delimiter=DELIMITERS[syntax.delimiter],
+        quoting=csv.QUOTE_NONE if syntax.quotes is False else csv.QUOTE_MINIMAL,
+        skipinitialspace=True,
+        strict=True,
     )
-    line = 1
-    try:
-        for cells in reader:
-            if any(map(str.strip, cells)):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        hint = 'Is a quote (") left open? Inside quotes, write it twice.'
-        raise InputError(table_place(path, line), f"cannot read the row: {error}", hint) from None
+
+
+def _split_alone(line: str, syntax: Syntax) -> list[str]:
+    """A quote encloses a cell only if another ends that cell on this line."""
+    mark = re.escape(DELIMITERS[syntax.delimiter])
+    cell = rf' *(?:"((?:[^"]|"")*+)" *|([^{mark}]*)){mark}'
+    found = re.findall(cell, line.rstrip("\r\n") + DELIMITERS[syntax.delimiter])
+    return [plain or quoted.replace('""', '"') for quoted, plain in found]
+
+
+def _check_is_one_row(lines: list[str], widths: set[int], syntax: Syntax, strict: bool) -> None:
+    """Raises a csv.Error if lines that quotes have joined look like rows by themselves."""
+    first, *others = (_split_alone(line, syntax) for line in lines if not line.isspace())
+    rows = [cells for cells in others if len(cells) == len(first)]
+    if len(first) not in widths - {1} or not rows:
+        return
+    # For each column where the first line and a later one are filled: how many hold a number.
+    pairs = [pair for pair in zip(first, rows[0], strict=True) if not any(map(is_missing, pair))]
+    numerals = {is_numeral(above) + is_numeral(below) for above, below in pairs}
+    if 2 in numerals or syntax.delimiter == "tab":
+        raise csv.Error("a quote is left open")
+    if 1 not in numerals and strict:
+        raise _AmbiguousError(f"{len(lines)} lines may be a row each, or one row with a long cell")
+
+
+def _unreadable(where: str, error: csv.Error) -> InputError:
+    hint = 'Is a quote (") left open? Inside quotes, write it twice.'
+    if isinstance(error, _AmbiguousError):
+        hint = "Set `quotes = true` if quotes enclose cells, or `quotes = false` if they are text."
+    return InputError(where, f"cannot read the row: {error}", hint)
 
 
 def has_width(cells: list[str], width: int) -> bool:

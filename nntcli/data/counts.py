@@ -1,0 +1,68 @@
+"""Whether whole-number labels are classes, or counts and other amounts."""
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nntcli.data.task import Job
+
+LEAST_AMOUNTS, LEAST_FOR_A_TAIL = 5, 8  # different values
+
+_CLASS_WORDS = {"class", "label", "category", "kind", "type", "digit", "group", "cluster", "code"}
+_COUNT_WORDS = {"count", "counts", "cnt", "num", "n", "qty", "quantity", "total", "amount", "age"}
+
+
+def named_as(name: str) -> Job | None:
+    """What a column's name says: `age_group` holds classes, and `visitCount` does not."""
+    words = set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+    if words & _CLASS_WORDS:
+        return "classification"
+    return "regression" if words & _COUNT_WORDS or {"number", "of"} <= words else None
+
+
+class Trend:
+    """How much of the inputs' variance the labels explain as classes, and how much as amounts.
+
+    Along amounts, inputs mostly rise or fall, so a line explains nearly as much as each label's
+    own mean does. Along k classes in an arbitrary order, it explains about 1 / (k - 1) of that.
+    """
+
+    def __init__(self, labels: NDArray[np.float64]) -> None:
+        self._labels = labels
+        self._groups = np.unique(labels, return_inverse=True)[1]
+        self._by_means = self._by_line = 0.0
+
+    def add(self, column: NDArray[np.float64]) -> None:
+        """One input's values beside the labels; either may be NaN."""
+        has_both = ~(np.isnan(column) | np.isnan(self._labels))
+        if has_both.sum() < 2:
+            return
+        x, y = column[has_both], self._labels[has_both]
+        x, y, groups = x - x.mean(), y - y.mean(), self._groups[has_both]
+        if not (x.any() and y.any()):
+            return
+        x, y = x / abs(x).max(), y / abs(y).max()
+        counts, sums = np.bincount(groups), np.bincount(groups, x)
+        by_means = (sums**2 / np.maximum(counts, 1)).sum() / (x @ x)
+        # What noise explains is about chi-squared; an input counts only if it clearly does more.
+        freedom = np.count_nonzero(counts) - 1
+        if by_means * len(x) > freedom + 5 * (2 * freedom) ** 0.5:
+            self._by_means += by_means - freedom / len(x)
+            self._by_line += (x @ y) ** 2 / ((x @ x) * (y @ y))
+
+    @property
+    def is_steady(self) -> bool | None:
+        """None if no input says anything of the labels."""
+        return bool(self._by_line > 0.6 * self._by_means) if self._by_means else None
+
+
+def are_counts(frequencies: Mapping[float, int], is_steady: bool | None) -> bool:
+    """`is_steady` is the `Trend`'s. Without one: counts thin out towards their largest value."""
+    if len(frequencies) < LEAST_AMOUNTS:
+        return False
+    if is_steady is not None:
+        return is_steady
+    is_thin = 10 * frequencies[max(frequencies)] <= max(frequencies.values())
+    return len(frequencies) >= LEAST_FOR_A_TAIL and is_thin

@@ -1,0 +1,134 @@
+"""Looks at a table, a folder of pictures or an .npz file, and finds the task that it sets."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
+from statistics import median_low
+
+import numpy as np
+
+from nntcli import system
+from nntcli.config.data_sets import DataKeys
+from nntcli.config.source import DATA_SECTIONS
+from nntcli.config.values import Shape
+from nntcli.data.checks import check_values
+from nntcli.data.counts import Trend, are_counts
+from nntcli.data.kinds import kind_of
+from nntcli.data.listener import Listener
+from nntcli.data.pictures import FOLDERS_HINT, sample_paths, set_folders, survey
+from nntcli.data.readers import array_names, names_in_archive, open_archive
+from nntcli.data.stored import StoredArray
+from nntcli.data.table.parsing import MOST_CATEGORIES
+from nntcli.data.table.roles import MOST_NUMBERED_CLASSES, table_task
+from nntcli.data.task import Job, Target, Task
+from nntcli.errors import InputError
+
+MOST_SIDE = 64
+MOST_CHANNELS = 4  # of a picture
+SAMPLED_PICTURES = 20
+SAMPLED_VALUES = 2**20
+
+
+def find_task(keys: DataKeys, job: Job | None, listener: Listener) -> Task:
+    path, kind = keys.path, kind_of(keys.path, keys.type)
+    if not path.exists():
+        raise InputError(path, "there is no such file or folder")
+    if kind == "table":
+        return table_task(path, keys, job, listener)
+    if keys.label:
+        raise InputError("--label", f"it names a table's column, and {path} is no table")
+    if job == "forecast" or (job == "regression" and kind == "pictures"):
+        hint = (
+            "Leave out --task." if kind == "pictures" else "Give a table with a row for each time."
+        )
+        raise InputError("--task", f"{path} has no labels for a {job}", hint)
+    if kind == "pictures":
+        return _of_pictures(path)
+    if kind == "archive":
+        return _of_archive(path, job)
+    hint = (
+        "Give a table, a folder of pictures for each class, or an .npz. "
+        "If this is a table, set `type = table`."
+    )
+    raise InputError(path, "this file does not tell its inputs from its labels", hint)
+
+
+def _of_pictures(path: Path) -> Task:
+    def shapes() -> list[Shape]:
+        from nntcli.data.picture_files import describe
+
+        every = max(found.total // SAMPLED_PICTURES, 1)
+        return list(map(describe, islice(sample_paths(training), 0, None, every)))
+
+    folders = set_folders(path) or {"train_set": path}
+    if "train_set" not in folders:
+        raise InputError(path, "it has sets of pictures, but no folder train", FOLDERS_HINT)
+    training = folders["train_set"]
+    if len((found := survey(training, labelled=True)).classes) < 2:
+        raise InputError(training, "there is only one class", FOLDERS_HINT)
+    channels, heights, widths = zip(*system.run_in_child(shapes), strict=True)
+    sides = median_low(heights), median_low(widths)
+    height, width = (max(round(side * min(MOST_SIDE / max(sides), 1)), 1) for side in sides)
+    roles = {name: f"class: {count:,} pictures" for name, count in found.classes.items()}
+    if training != path:
+        roles |= {f"{folder.name}/": name for name, folder in folders.items()}
+    sets = {name: {"path": folder} for name, folder in folders.items()}
+    shape = Shape(max(channels), height, width)
+    return Task(found.total, shape, Target(len(found.classes)), sets, roles)
+
+
+def _of_archive(path: Path, job: Job | None) -> Task:
+    """As Keras's data sets do, it may hold a test or validation set too."""
+    members, sets = names_in_archive(path), ["train_set"]
+    if "x" not in members:
+        sets += [name for name in DATA_SECTIONS[1:] if members & {*array_names("y", name)[1:]}]
+    with ExitStack() as files:
+        wanted = [array_names("x", "train_set"), *(array_names("y", name) for name in sets)]
+        x, *labels = open_archive(path, wanted, files)
+        if len(sizes := x.shape) > 3:
+            raise InputError(
+                x.name, f"a sample has the shape {sizes}", "It can be C:H:W, H:W or W."
+            )
+        target = _target_of(x, labels, job)
+    if len(sizes) == 3 and sizes[0] > MOST_CHANNELS >= sizes[2]:
+        sizes = sizes[2], sizes[0], sizes[1]
+    label = f"label: {target.size} {'classes' if target.has_classes else 'number(s)'}"
+    roles = {"x": f"input: {Shape.of(sizes)}", "y": label}
+    return Task(x.count, Shape.of(sizes), target, {name: {"path": path} for name in sets}, roles)
+
+
+def _target_of(x: StoredArray, labels: Sequence[StoredArray], job: Job | None) -> Target:
+    y, numbers = labels[0], Counter[float]()
+    is_one_hot, are_whole = y.size > 1, y.size == 1
+    for array in labels:
+        check_values(array)
+        for _, chunk in array.chunks():
+            is_one_hot &= bool(((chunk == 0) | (chunk == 1)).all() and (chunk.sum(1) == 1).all())
+            are_whole &= bool(((chunk >= 0) & (chunk == np.floor(chunk, dtype=float))).all())
+            if are_whole and len(numbers) <= MOST_CATEGORIES:
+                numbers.update(chunk.ravel().tolist())
+    count = max(int(max(numbers)) + 1, 2) if are_whole else y.size
+    if job == "classification" and not (is_one_hot or (are_whole and count <= MOST_CATEGORIES)):
+        hint = "Give class numbers from 0 or one-hot rows, or use --task regression."
+        raise InputError(y.name, "the labels are no classes", hint)
+    most = min(MOST_CATEGORIES if y.dtype.kind in "biu" else MOST_NUMBERED_CLASSES, y.count / 3 + 1)
+    are_classes = is_one_hot or (
+        are_whole and len(numbers) > 1 and count <= most and not _are_counts(x, y, numbers)
+    )
+    if job == "classification" or (are_classes and not job):
+        return Target(count)
+    return Target(y.size, has_classes=False)
+
+
+def _are_counts(x: StoredArray, y: StoredArray, numbers: Counter[float]) -> bool:
+    """Only of flat samples, as of a table. The labels of pictures are nearly always classes."""
+    if len(x.shape) > 1 or x.count != y.count:
+        return False
+    rows = range(0, x.count, max(x.count * x.size // SAMPLED_VALUES, 1))
+    inputs, labels = (np.concatenate([*each.chunks_at(rows)], dtype=float) for each in (x, y))
+    trend = Trend(labels[:, 0])
+    for column in inputs.T[np.isfinite(inputs).all(axis=0)]:
+        trend.add(column)
+    return are_counts(numbers, trend.is_steady)
