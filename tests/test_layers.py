@@ -151,6 +151,15 @@ def test_a_bidirectional_summary_holds_the_end_of_each_pass(engine, kind):
     np.testing.assert_allclose(summary[:, 0, 0, 4:], sequence[:, 0, 0, 4:], atol=1e-6)
 
 
+def test_log_softmax_is_exact_for_large_values_and_large_gaps(engine):
+    runner = runner_for(engine, source(4), dense("a", 4), {"type": "log_softmax"}, batch=2)
+    for weight in runner.model.graph.weights:
+        runner.array(weight.view)[...] = np.eye(4) if weight.name == "a:weight" else 0
+    runner.inputs[0][:, 0, 0] = x = np.array([[1e4, 1e4 + 1, 1e4 + 2, 1e4 + 3], [0, 1, -60, -900]])
+    got = runner.step(Mode.INFER)[1][0][:, 0, 0]
+    np.testing.assert_allclose(got, reference.log_softmax(x), rtol=1e-5)
+
+
 @pytest.mark.parametrize("size", [2**31 - 1, f"1,{2**31 - 1}", 2**30])
 @pytest.mark.parametrize(
     ("layer", "keys"),

@@ -167,15 +167,16 @@ def write_graph(path, shape, steps, opset=17, kind=TensorProto.FLOAT):
     for number, (op, inputs, attributes) in enumerate(steps):
         names = []
         for k, each in enumerate(inputs):
-            if isinstance(each, np.ndarray | list):
-                array = np.asarray(each, np.int64 if isinstance(each, list) else np.float32)
+            if isinstance(each, np.ndarray | np.generic | list):
+                array = np.asarray(each, np.float32 if isinstance(each, np.ndarray) else None)
                 constants.append(
                     numpy_helper.from_array(
                         array,
                         each := f"m{number}.{'bias' if k > 1 else 'weight'}{k if k > 2 else ''}",
                     )
                 )
-            names.append(each or (f"v{number - 1}" if number else "x"))
+            last = f"v{number - 1}" if number else "x"
+            names.append(last if each is None else each)
         nodes.append(helper.make_node(op, names, [f"v{number}"], f"node{number}", **attributes))
     ends = [helper.make_empty_tensor_value_info(f"v{len(steps) - 1}")]
     graph = helper.make_graph(
@@ -259,7 +260,7 @@ def test_an_embedding_and_an_open_size(random):
 
 
 def test_only_the_operator_at_fault_is_named():
-    pool = {"kernel_shape": [2, 2], "strides": [2, 2], "pads": [1] * 4, "ceil_mode": 1}
+    pool = {"kernel_shape": [2, 2], "dilations": [2, 2]}
     steps = [
         ("MaxPool", [None], pool),
         ("Unsqueeze", [None, [1]], {}),
@@ -268,25 +269,25 @@ def test_only_the_operator_at_fault_is_named():
     ]
     write_graph("net.onnx", [1, 4, 7, 7], steps)
     listed = nntcli("import", "net.onnx", status=2).stderr
-    assert "last window holds only padding" in listed
+    assert "MaxPool with dilation" in listed
     assert "Flatten" not in listed
 
 
 def test_all_that_cannot_be_mapped_is_listed_and_nothing_is_written():
     steps = [
         ("Erf", [None], {}),
-        ("LeakyRelu", [None], {"alpha": 0.2}),
+        ("Elu", [None], {"alpha": 0.2}),
         ("Erf", [None], {}),
-        ("Softmax", [None], {"axis": 1}),
-        ("AveragePool", [None], {"kernel_shape": [3, 3], "pads": [1] * 4, "count_include_pad": 1}),
+        ("Softmax", [None], {"axis": 0}),
+        ("Resize", [None, "", np.array([1, 1, 2, 2])], {"mode": "cubic"}),
         ("Reshape", [None, [-1, 4]], {}),
     ]
     write_graph("net.onnx", ["batch", 2, 4, 4], steps)
     assert nntcli("import", "net.onnx", status=2).stderr.splitlines()[1:-1] == [
         "  Erf: node0, node2",
-        "  LeakyRelu with alpha = 0.2: node1",
-        "  Softmax along another axis than the last: node3",
-        "  AveragePool that counts its padding: node4",
+        "  Elu with alpha = 0.2: node1",
+        "  Softmax along the batch: node3",
+        "  Resize with the mode cubic: node4",
         "  Reshape that moves the batch axis: node5",
     ]
     for content in (b"", b"not a model", Path("net.onnx").read_bytes()[:-9]):

@@ -11,6 +11,7 @@ from nntcli.api.exporting import onnx_model, portable_text, require_onnx
 from nntcli.config.data_sets import DataKeys, DataSpec, Scaling
 from nntcli.config.load import load_spec
 from nntcli.config.source import YAML_SUFFIXES, Entry, Notice, Origin
+from nntcli.config.spec import ModelSpec
 from nntcli.config.values import Shape
 from nntcli.data.preparation import Preparation
 from nntcli.data.scaling import affines, stated_scale
@@ -42,17 +43,20 @@ def import_onnx(
     """`scaling` has the texts of `scale`, `mean` and `std`, as far as they are given."""
     require_onnx(source)
     from nntcli.formats.onnx.importing import from_onnx
-    from nntcli.formats.onnx.nodes import read_onnx
+    from nntcli.formats.onnx.reader import read_onnx
 
     check_suffix(target, YAML_SUFFIXES, "to write")
     for path in (target, target.with_suffix(".safetensors")):
         check_writable(path, [source])
     graph = read_onnx(source)
     if not (imported := _own_export(graph, source)):
-        description, weights = from_onnx(graph, source, input_shape)
+        description, weights = from_onnx(graph, source, input_shape, notice)
         imported = Imported(yaml_text(description, target.parent), weights, Preparation())
     text, weights, preparation = imported
-    model = Model(load_spec(target, text=text), Mode.INFER, threads=1)
+    try:
+        model = Model(load_spec(target, text=text), Mode.INFER, threads=1)
+    except InputError as error:  # its line is in a file that is never written
+        raise InputError(source, f"nntcli cannot run this model: {error.cause}") from None
     if scaling:
         preparation = _with_scaling(preparation, scaling, model)
     if target.exists() and target.read_bytes() != text.encode():
@@ -86,7 +90,7 @@ def _own_export(graph: "onnx.ModelProto", source: Path) -> Imported | None:
         saved = metadata.get("nntcli_preparation")
         preparation = Preparation.from_json(saved, source) if saved else Preparation()
         weights = {tensor.name: to_array(tensor) for tensor in graph.graph.initializer}
-        text = portable_text(load_spec(source, text=text))
+        text = portable_text(_with_reverse_summaries(load_spec(source, text=text)))
         again = onnx_model(text, weights, preparation, source).graph
         if all(
             getattr(again, part) == getattr(graph.graph, part)
@@ -94,3 +98,11 @@ def _own_export(graph: "onnx.ModelProto", source: Path) -> Imported | None:
         ):
             return Imported(text, weights, preparation)
     return None
+
+
+def _with_reverse_summaries(spec: ModelSpec) -> ModelSpec:
+    """An export states `reverse_summary` wherever it matters, unless it is older than that key."""
+    for section in spec.layers:
+        if section.type == "lstm":
+            section.entries.setdefault("reverse_summary", Entry("last_step", section.origin))
+    return spec

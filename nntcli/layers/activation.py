@@ -15,7 +15,9 @@ from nntcli.ops.formula import (
     exp,
     gelu,
     hard_swish,
+    if_greater,
     leak,
+    log,
     maximum,
     minimum,
     sigmoid,
@@ -110,8 +112,10 @@ class LogSoftmax(Layer, names="log_softmax"):
 
     def forward(self, run: RunLayerContext) -> Ops:
         x, log_sums = run.input, run.tensor("log_sums", (*run.input.shape[:3], 1))
-        yield Softmax(rows_of(run.tensor("softmax", x.shape)), rows_of(x), log_sums)
-        yield assign(run.output, value(x) - log_sums)
+        softmax = run.tensor("softmax", x.shape)
+        yield Softmax(rows_of(softmax), rows_of(x), log_sums)
+        # The difference loses digits where x is large, so it serves only near an underflow.
+        yield assign(run.output, if_greater(softmax, 1e-30, log(softmax), value(x) - log_sums))
 
     def calc_derivative(self, run: RunLayerContext) -> Ops:
         dy, sums = run.output_grad, run.tensor("sums", run.kept("log_sums").shape)

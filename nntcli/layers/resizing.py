@@ -48,7 +48,7 @@ class Resize(Layer, names="resize"):
         if self.size and not self.scale:
             new = list(self.size)
         elif self.scale and not self.size:
-            new = [_scaled(size, scale) for size, scale in zip(old, self.scale, strict=True)]
+            new = [scaled_size(size, scale) for size, scale in zip(old, self.scale, strict=True)]
         else:
             raise init.error("size", "needs either 'size' or 'scale'", "Give one of them.")
         if min(new) < 1 or max(*old, *new) > MOST_CELLS:
@@ -104,7 +104,7 @@ class Resize(Layer, names="resize"):
         }[self.rounding]
 
 
-def _scaled(size: int, scale: float) -> int:
+def scaled_size(size: int, scale: float) -> int:
     """In float32, where 10 * 0.7 is 7."""
     return int(np.float32(size) * np.float32(min(scale, 2 * MOST_CELLS)))
 

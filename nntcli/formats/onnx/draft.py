@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,29 +12,15 @@ from nntcli.config.source import special_name
 from nntcli.config.values import Shape
 from nntcli.formats.checkpoint import Arrays
 from nntcli.formats.description import Values
+from nntcli.formats.onnx.forms import Form, require, sample_form
 from nntcli.formats.onnx.nodes import Node, Operand
 
 
-class UnmappableError(Exception):
-    """Says what about an operator no layer has."""
-
-
-def require(condition: object, what: str) -> None:
-    if not condition:
-        raise UnmappableError(what)
-
-
-def sample_shape(operand: Operand) -> Shape:
-    """The axes after the batch end at W."""
-    require(operand.shape and 1 < len(operand.shape) < 5, "with other than 2 to 4 known axes")
-    return Shape.of((operand.shape or ())[1:])
-
-
 class Source(NamedTuple):
-    """Where a value is. It has the value's order, but not always its shape."""
+    """Where a value is. The layer has a sample's values in order, but maybe in another form."""
 
     layer: str
-    shape: Shape
+    form: Form
     is_exclusive: bool  # nothing else reads the layer, so more may be folded into it
 
 
@@ -55,49 +41,82 @@ class Draft:
         self.layers[name] = {"type": kind, **({} if is_next else {"input_layers": inputs}), **keys}
         return name
 
+    def add_for(
+        self,
+        node: Node,
+        kind: str,
+        inputs: list[str],
+        weights: Mapping[str, NDArray[Any] | None] | None = None,
+        **keys: Any,
+    ) -> str:
+        """Adds a layer that is named after the node, and returns that name."""
+        name = self.add(_name_for(node, kind, bool(weights)), kind, inputs, **keys)
+        for key, array in (weights or {}).items():
+            if array is not None:
+                self.weights[f"{name}:{key}"] = array.astype(np.float32)
+        return name
+
     def map(
         self,
         node: Node,
         kind: str,
         inputs: list[str],
-        weights: dict[str, NDArray[Any] | None] | None = None,
-        shape: Shape | None = None,
+        weights: Mapping[str, NDArray[Any] | None] | None = None,
+        form: Form | None = None,
         **keys: Any,
     ) -> None:
-        """A layer that gives the node's output."""
-        name = self.add(_name_for(node, kind, bool(weights)), kind, inputs, **keys)
-        self.weights |= {
-            f"{name}:{k}": v.astype(np.float32) for k, v in (weights or {}).items() if v is not None
-        }
-        self._give(node.outputs[0], Source(name, shape or sample_shape(node.outputs[0]), True))
+        """Adds a layer that gives the node's output."""
+        self.give(node.outputs[0], self.add_for(node, kind, inputs, weights, **keys), form)
+
+    def give(
+        self, operand: Operand, layer: str, form: Form | None = None, is_exclusive: bool = True
+    ) -> None:
+        """Records that the layer outputs the operand; by default, in the operand's own form."""
+        is_exclusive = is_exclusive and self._uses[operand.name] == 1
+        self.sources[operand.name] = Source(layer, form or sample_form(operand), is_exclusive)
 
     def pass_on(self, node: Node, operand: Operand) -> None:
         """The node's output is that input, or has been folded into its layer."""
-        self._give(node.outputs[0], self.source(operand))
+        self.give(node.outputs[0], *self.source(operand))
 
-    def start(self, operand: Operand, shape: Shape) -> None:
-        self._give(
-            operand, Source(self.add(operand.name, "input", [], input_shape=shape), shape, False)
-        )
+    def start(self, operand: Operand, form: Form) -> None:
+        layer = self.add(operand.name, "input", [], input_shape=form.shape)
+        self.give(operand, layer, form, is_exclusive=False)
+
+    def fix_input_shapes(self) -> None:
+        """For a layer whose keys are right only at the present sizes: others will be refused."""
+        for keys in self.layers.values():
+            if keys["type"] == "input":
+                keys["fixed_shape"] = keys["input_shape"]
+
+    def is_used(self, operand: Operand) -> bool:
+        return operand.name in self._uses
 
     def knows(self, operand: Operand) -> bool:
         """Not so for some results of an operator that could not be mapped."""
-        is_given = operand.constant is not None or operand.name in self.sources
-        return is_given and operand.shape is not None
+        return operand.constant is not None or operand.name in self.sources
 
     def source(self, operand: Operand) -> Source:
         require(operand.name in self.sources, "on a constant")
         return self.sources[operand.name]
 
-    def layer_of(self, operand: Operand, shape: Shape | None = None) -> str:
-        """That outputs it in the shape; by default, in its own."""
-        shape = shape or sample_shape(operand)
+    def layer_of(self, operand: Operand, form: Form | None = None) -> str:
+        """The layer that outputs it in that form, by default its own. One is added if need be."""
         layer, stored, _ = self.source(operand)
-        if stored == shape:
+        form = form or sample_form(operand)
+        if stored == form or (stored.is_flat and form.is_flat):
             return layer
-        if shape.size == shape.width:
+        if form.is_flat:
             return self.add("flatten", "flatten", [layer])
-        return self.add("reshape", "reshape", [layer], target_shape=shape)
+        if stored.shape == form.shape:  # which at other sizes it might not be
+            self.fix_input_shapes()
+            return layer
+        if sum(axis.is_open for axis in form) > 1:
+            self.fix_input_shapes()
+            target = form.shape
+        else:
+            target = Shape(*(-1 if axis.is_open else axis.size for axis in form))
+        return self.add("reshape", "reshape", [layer], target_shape=target)
 
     def foldable(self, operand: Operand) -> Values | None:
         """The keys of the layer that gives it, if they may still change."""
@@ -105,10 +124,6 @@ class Draft:
         return (
             self.layers[layer] if is_exclusive and "activation" not in self.layers[layer] else None
         )
-
-    def _give(self, operand: Operand, source: Source) -> None:
-        is_exclusive = source.is_exclusive and self._uses[operand.name] == 1
-        self.sources[operand.name] = source._replace(is_exclusive=is_exclusive)
 
 
 def _name_for(node: Node, kind: str, has_weights: bool) -> str:

@@ -10,12 +10,7 @@ from onnx import TensorProto, helper
 
 from nntcli.formats.onnx.builder import Value, joined
 from nntcli.formats.onnx.export_layers import Call, exports
-from nntcli.formats.onnx.functions import OPERATORS, activate
-
-NATIVE_FUNCTIONS = ("sigmoid", "tanh", "relu")
-"""Those that ONNX's own recurrent operators take. With others, a layer becomes a Scan."""
-
-GATE_ORDERS = {"rnn": [0], "gru": [0, 1, 2], "lstm": [0, 3, 1, 2]}
+from nntcli.formats.onnx.functions import GATE_ORDERS, NATIVE_FUNCTIONS, OPERATORS, activate
 
 
 def _step(call: Call, prefix: str, x: Value, before: Sequence[Value]) -> list[Value]:

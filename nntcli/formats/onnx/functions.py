@@ -1,4 +1,4 @@
-"""The activations as ONNX operators, for both directions."""
+"""Activations and gates as ONNX has them, for both export and import."""
 
 from typing import Any
 
@@ -18,6 +18,12 @@ OPERATORS: dict[str, tuple[str, dict[str, Any]]] = {
     "hard_sigmoid": ("HardSigmoid", {"alpha": 1 / 6, "beta": 0.5}),
     "hard_swish": ("HardSwish", {}),
 }
+
+NATIVE_FUNCTIONS = ("sigmoid", "tanh", "relu")
+"""Those that ONNX's own recurrent operators take. With others, a layer becomes a Scan."""
+
+GATE_ORDERS = {"rnn": [0], "gru": [0, 1, 2], "lstm": [0, 3, 1, 2]}
+"""For each of ONNX's gates, its place among the layer's."""
 
 
 def activate(x: Value, function: str) -> Value:

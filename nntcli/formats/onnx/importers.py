@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nntcli.formats.onnx.draft import Draft, require
+from nntcli.formats.onnx.draft import Draft
+from nntcli.formats.onnx.forms import require
 from nntcli.formats.onnx.nodes import Node, Operand
 
 Importer = Callable[[Draft, Node, Operand], None]
@@ -24,8 +25,8 @@ def imports(*kinds: str) -> Callable[[Importer], Importer]:
 
 
 def optional(node: Node, number: int) -> NDArray[Any] | None:
-    operand = node.inputs[number] if number < len(node.inputs) else None
-    require(operand is None or operand.constant is not None, "with weights that are computed")
+    operand = node.input(number)
+    require(operand is None or operand.constant is not None, "with arguments that are computed")
     return operand.constant if operand else None
 
 
@@ -33,6 +34,12 @@ def constant(node: Node, number: int) -> NDArray[Any]:
     array = optional(node, number)
     assert array is not None
     return array
+
+
+def argument(node: Node, key: str, number: int) -> list[Any]:
+    """The values of what early opsets have as an attribute, and later ones as that input."""
+    values = node.attributes.get(key, optional(node, number))
+    return [] if values is None else list(np.ravel(values).tolist())
 
 
 def short(number: float) -> float:

@@ -5,29 +5,46 @@ from pathlib import Path
 
 import onnx
 
+from nntcli.config.source import Notice
 from nntcli.errors import InputError
 from nntcli.formats.checkpoint import Arrays
 from nntcli.formats.description import Description
-from nntcli.formats.onnx import import_operators  # noqa: F401 (it registers its operators)
-from nntcli.formats.onnx.draft import Draft, UnmappableError, sample_shape
-from nntcli.formats.onnx.import_images import image_shape
+from nntcli.formats.onnx import (  # noqa: F401 (they register their operators)
+    import_activations,
+    import_images,
+    import_recurrent,
+)
+from nntcli.formats.onnx.draft import Draft
+from nntcli.formats.onnx.forms import UnmappableError, image_form, require, sample_form
 from nntcli.formats.onnx.importers import IMPORTERS
-from nntcli.formats.onnx.nodes import Node, Operand, Reader
+from nntcli.formats.onnx.nodes import RECURRENT, RESHAPING, Node, Operand
+from nntcli.formats.onnx.reader import FLOATS, WIDE_INTEGERS, Reader
 from nntcli.wording import listed
 
 MOST_NAMED = 3
 
+WITH_SEVERAL_OUTPUTS = ("Split", "BatchNormalization", *RECURRENT)
+
+# Layers compute in float32, which neither truncates a quotient nor wraps around.
+FOR_ANY_INTEGERS = (
+    *("Identity", "Cast", "Transpose", "Concat", "Slice", "Split", "Gather", "Pad"),
+    *("Clip", "Relu", "MaxPool", *RESHAPING),
+)
+FOR_WIDE_INTEGERS = ("Add", "Sub", "Mul", "ReduceSum")
+
 
 def from_onnx(
-    model: onnx.ModelProto, path: Path, input_shape: tuple[int, ...] | None
+    model: onnx.ModelProto, path: Path, input_shape: tuple[int, ...] | None, notice: Notice
 ) -> tuple[Description, Arrays]:
     reader = Reader(model, path, input_shape)
     nodes, ends = list(reader.nodes()), [port.name for port in model.graph.output]
     nodes = _needed(nodes, ends)
-    draft = Draft(uses := [*(each.name for node in nodes for each in node.inputs if each), *ends])
-    for port in (port for port in reader.inputs if port.name in uses):
-        is_signal = any(node.kind == "Conv" and node.inputs[0] == port for node in nodes)
-        draft.start(port, image_shape(port) if is_signal else sample_shape(port))
+    draft = Draft([*(each.name for node in nodes for each in node.given), *ends])
+    inputs = [port for port in reader.inputs if draft.is_used(port)]
+    for port in inputs:
+        readers = (node.kind for node in nodes if node.given and node.given[0].name == port.name)
+        is_image = port.rank > 2 and port.batch_axis == 0 and "Conv" in readers
+        draft.start(port, image_form(port) if is_image else sample_form(port))
     unmapped: dict[str, list[str]] = {}
     for node in nodes:
         if fault := _map(draft, node):
@@ -36,11 +53,12 @@ def from_onnx(
         lines = (f"{fault}: {listed(names, MOST_NAMED)}" for fault, names in unmapped.items())
         cause = "\n  ".join(["nntcli has no layer for these operators:", *lines])
         raise InputError(path, f"{cause}\nNothing was written")
-    if not reader.inputs or not set(ends) <= draft.sources.keys():
+    if not ends or not set(ends) <= draft.sources.keys():
         raise InputError(path, "an output of the model depends on no input")
-    outputs = {output.name: output for node in nodes for output in node.outputs}
-    for name in ends:
-        _finish(draft, outputs.get(name), name, is_one_of_several=len(ends) > 1)
+    outputs = [reader.operands[name] for name in ends]
+    _check_batch_is_first([*inputs, *outputs], nodes, path, notice)
+    for output in outputs:
+        _finish(draft, output, is_one_of_several=len(outputs) > 1)
     return Description({}, draft.layers), draft.weights
 
 
@@ -48,35 +66,81 @@ def _needed(nodes: list[Node], ends: list[str]) -> list[Node]:
     wanted, kept = set(ends), []
     for node in reversed(nodes):
         if any(output.name in wanted for output in node.outputs):
-            wanted.update(each.name for each in node.inputs if each)
-            kept.append(
-                node._replace(
-                    outputs=[node.outputs[0], *(o for o in node.outputs[1:] if o.name in wanted)]
-                )
-            )
+            wanted.update(each.name for each in node.given)
+            kept.append(node)
     return kept[::-1]
 
 
 def _map(draft: Draft, node: Node) -> str:
     """Returns what cannot be mapped. What follows a failure is still tried, to list them all."""
-    fault, given = "", [each for each in node.inputs if each]
-    if node.kind not in IMPORTERS or len(node.outputs) > 1:
+    fault = ""
+    if node.kind not in IMPORTERS:
         fault = node.kind
-    elif all(draft.knows(each) for each in given):
+    elif all(draft.knows(each) for each in node.given):
         try:
-            IMPORTERS[node.kind](draft, node, given[0])
+            _check_operands(draft, node)
+            IMPORTERS[node.kind](draft, node, node.given[0])
+            _check_dependence(draft, node)
         except UnmappableError as error:
             fault = f"{node.kind} {error}"
-    for output in (each for each in node.outputs if each.name not in draft.sources):
-        with suppress(UnmappableError):
-            draft.start(output, sample_shape(output))
+    for output in node.outputs:
+        if output.name not in draft.sources and draft.is_used(output):
+            with suppress(UnmappableError):
+                draft.start(output, sample_form(output))
     return fault
 
 
-def _finish(draft: Draft, output: Operand | None, name: str, is_one_of_several: bool) -> None:
+def _check_operands(draft: Draft, node: Node) -> None:
+    varying = [each for each in node.given if each.constant is None]
+    require(varying, "on constants alone")
+    if node.kind not in WITH_SEVERAL_OUTPUTS:
+        require(not any(map(draft.is_used, node.outputs[1:])), "with more than one output")
+    if varying[0].dtype not in FLOATS and node.kind not in FOR_ANY_INTEGERS:
+        require(varying[0].dtype in WIDE_INTEGERS and node.kind in FOR_WIDE_INTEGERS, "on integers")
+    for output in node.outputs if node.kind == "Split" else filter(draft.is_used, node.outputs):
+        if output.shape is None:
+            require(len(varying) == 1, "with arguments that are computed")
+            raise UnmappableError("whose inputs do not fit it")
+        require(0 not in output.shape, "with an empty output")
+
+
+def _check_dependence(draft: Draft, node: Node) -> None:
+    """The layers must not hold the stand-in batch size, nor be used at sizes that they misfit."""
+    for operand in node.given:
+        if operand.constant is None:
+            continue
+        if operand is node.shape_argument:  # its importer has seen to the other sizes
+            output = node.outputs[0]
+            is_sound = not any(
+                changes
+                for axis, changes in enumerate(output.on_batch.axes)
+                if axis != output.batch_axis
+            )
+        else:
+            is_sound = operand.on_batch.values is None
+            if operand.on_sizes.exists:
+                draft.fix_input_shapes()
+        require(is_sound, "that computes with the batch size")
+
+
+def _check_batch_is_first(
+    ports: list[Operand], nodes: list[Node], path: Path, notice: Notice
+) -> None:
+    """Here, samples always come first. Only a recurrent model has a reason to differ."""
+    for port in ports:
+        if port.batch_axis == 0:
+            continue
+        fact = f"'{port.name}' counts its samples along axis {port.batch_axis}"
+        if not any(node.kind in RECURRENT for node in nodes):
+            raise InputError(path, f"the output {fact}", "Export it with the batch axis first.")
+        notice(f"In {path}, {fact}. In the imported model, the batch axis comes first.")
+
+
+def _finish(draft: Draft, output: Operand, is_one_of_several: bool) -> None:
     """A model's outputs are the layers that nothing reads, in the order that they are written."""
-    layer = draft.sources[name].layer
-    if output and len(output.shape or ()) in (2, 4):
-        layer = draft.layer_of(output)
+    layer, stored, _ = draft.source(output)
+    with suppress(UnmappableError):  # it has more axes than a layer, and keeps only their order
+        is_signal = output.rank == 3 and output.batch_axis == 0 and stored == image_form(output)
+        layer = layer if is_signal else draft.layer_of(output)
     if is_one_of_several:
-        draft.add(name, "identity", [layer])
+        draft.add(output.name, "identity", [layer])
