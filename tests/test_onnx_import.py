@@ -258,7 +258,7 @@ def test_recurrent_models_at_any_length(random, kind, directions, batch, result)
     assert_close(imported("net.onnx", x, shape=(1, 5, 3)), expected := run_onnx("net.onnx", x))
     assert_close(run_onnx("again.onnx", x[:, None]), expected)
     assert_close(predict_at_another_size(longer), run_onnx("net.onnx", longer))
-    if result == "sequence" or (result, directions) == ("last", 1):
+    if result == "sequence" or directions == 1:
         assert layer_types() == ["input", kind.lower(), kind.lower()]
 
 

@@ -78,4 +78,5 @@ def test_each_case_is_right_or_refused():
                 shown.update(node.op_type for node in model.graph.node)
     print({result: len(each) for result, each in names.items()})
     assert names["wrong"] == []
-    assert set(IMPORTERS) - shown <= {"Mish", "Sum"}  # their cases have no batch axis
+    # No case of these has a batch axis and a form that a layer has.
+    assert set(IMPORTERS) - shown <= {"Gather", "Mish", "Sum"}

@@ -106,9 +106,10 @@ def _gather(draft: Draft, node: Node, x: Operand) -> None:
     require(indices.size == 1, "of several positions")
     index, axes = int(indices.item()), list(sample_form(x))
     require(-axes[axis - 1].size <= index < axes[axis - 1].size, "of a position that is not there")
+    end = LARGEST_INTEGER if index == -1 else index + 1
+    cuts = {} if axes[axis - 1] == ONE else {axis: slice(index, end, 1)}
     axes[axis - 1] = ONE
-    cut = slice(index, index + 1 or LARGEST_INTEGER, 1)
-    _cut(draft, node, x, {axis: cut}, Form(*axes))
+    _cut(draft, node, x, cuts, Form(*axes))
 
 
 def _embedding(draft: Draft, node: Node, table: np.ndarray[Any, Any], index: Operand) -> None:

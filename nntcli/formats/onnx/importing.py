@@ -18,6 +18,7 @@ from nntcli.formats.onnx.draft import Draft
 from nntcli.formats.onnx.forms import UnmappableError, image_form, require, sample_form
 from nntcli.formats.onnx.importers import IMPORTERS
 from nntcli.formats.onnx.nodes import RECURRENT, RESHAPING, Node, Operand
+from nntcli.formats.onnx.pruning import pruned
 from nntcli.formats.onnx.reader import FLOATS, WIDE_INTEGERS, Reader
 from nntcli.wording import listed
 
@@ -38,7 +39,7 @@ def from_onnx(
 ) -> tuple[Description, Arrays]:
     reader = Reader(model, path, input_shape)
     nodes, ends = list(reader.nodes()), [port.name for port in model.graph.output]
-    nodes = _needed(nodes, ends)
+    nodes = pruned(nodes, ends)
     draft = Draft([*(each.name for node in nodes for each in node.given), *ends])
     inputs = [port for port in reader.inputs if draft.is_used(port)]
     for port in inputs:
@@ -60,15 +61,6 @@ def from_onnx(
     for output in outputs:
         _finish(draft, output, is_one_of_several=len(outputs) > 1)
     return Description({}, draft.layers), draft.weights
-
-
-def _needed(nodes: list[Node], ends: list[str]) -> list[Node]:
-    wanted, kept = set(ends), []
-    for node in reversed(nodes):
-        if any(output.name in wanted for output in node.outputs):
-            wanted.update(each.name for each in node.given)
-            kept.append(node)
-    return kept[::-1]
 
 
 def _map(draft: Draft, node: Node) -> str:
