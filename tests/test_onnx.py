@@ -283,12 +283,13 @@ def test_all_that_cannot_be_mapped_is_listed_and_nothing_is_written():
         ("Reshape", [None, [-1, 4]], {}),
     ]
     write_graph("net.onnx", ["batch", 2, 4, 4], steps)
-    assert nntcli("import", "net.onnx", status=2).stderr.splitlines()[1:-1] == [
-        "  Erf: node0, node2",
-        "  Elu with alpha = 0.2: node1",
-        "  Softmax along the batch: node3",
-        "  Resize with the mode cubic: node4",
-        "  Reshape that moves the batch axis: node5",
+    lines = nntcli("import", "net.onnx", status=2).stderr.splitlines()
+    assert [line.removeprefix("Error: net.onnx: no layer can run ") for line in lines] == [
+        "Erf: node0, node2",
+        "Elu with alpha = 0.2: node1",
+        "Softmax along the batch: node3",
+        "Resize with the mode cubic: node4",
+        "Reshape that moves the batch axis: node5",
     ]
     for content in (b"", b"not a model", Path("net.onnx").read_bytes()[:-9]):
         Path("net.onnx").write_bytes(content)

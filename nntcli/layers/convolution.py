@@ -15,6 +15,7 @@ from nntcli.ops.tensor import CHANNELS_LAST, FILTER_LAYOUT, PLAIN, View
 from nntcli.ops.window import Slide
 
 FEW_CHANNELS = 8
+MOST_PHASES = 2**14  # a transposed convolution has an op for each cell of its stride
 
 
 class Convolution(WeightedLayer):
@@ -122,6 +123,9 @@ class Conv2dTranspose(WeightedLayer, names="conv2dtranspose"):
             cause = "'output_padding' must be below 'stride' or 'dilation'"
             raise init.error("output_padding", cause)
         check_windows(init, (down, across), "kernel_size")
+        if (phases := down.stride * across.stride) > MOST_PHASES:
+            cause = f"'stride' covers {phases:,} cells; the limit is {MOST_PHASES:,}"
+            raise init.error("stride", cause, "Make it smaller.")
         if min(down.cells, across.cells) < 1:
             raise init.error("padding", "the padding removes the whole output", "Pad less.")
         shape = (self.filters, init.input.channels, *self.kernel_size)

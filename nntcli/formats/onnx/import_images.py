@@ -216,7 +216,7 @@ def _resize_target(draft: Draft, node: Node, x: Operand) -> dict[str, Any]:
     is_exact = all(abs(n * s - m) < 1e-3 for n, s, m in zip(old, scales, new, strict=True))
     is_aligned = node.attributes.get("coordinate_transformation_mode") == "align_corners"
     agrees = tuple(map(scaled_size, old, scales)) == new and (is_exact or not is_aligned)
-    require(agrees, "with scales on which runtimes disagree; give sizes instead")
+    require(agrees, "with scales on which runtimes disagree (give sizes instead)")
     return {"scale": scales}
 
 

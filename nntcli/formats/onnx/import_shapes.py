@@ -14,7 +14,7 @@ from nntcli.formats.onnx.nodes import RESHAPING, Node, Operand
 from nntcli.formats.onnx.reader import FLOATS, WIDE_INTEGERS
 from nntcli.layers.borders import AXIS_KEYS
 
-IN_TRAINING_MODE = "in training mode; export after model.eval()"
+IN_TRAINING_MODE = "in training mode (export after model.eval())"
 
 
 @imports("Identity")

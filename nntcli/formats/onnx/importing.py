@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx
 
 from nntcli.config.source import Notice
-from nntcli.errors import InputError
+from nntcli.errors import InputError, InputErrors
 from nntcli.formats.checkpoint import Arrays
 from nntcli.formats.description import Description
 from nntcli.formats.onnx import (  # noqa: F401 (they register their operators)
@@ -51,9 +51,12 @@ def from_onnx(
         if fault := _map(draft, node):
             unmapped.setdefault(fault, []).append(node.name)
     if unmapped:
-        lines = (f"{fault}: {listed(names, MOST_NAMED)}" for fault, names in unmapped.items())
-        cause = "\n  ".join(["nntcli has no layer for these operators:", *lines])
-        raise InputError(path, f"{cause}\nNothing was written")
+        raise InputErrors(
+            [
+                InputError(path, f"no layer can run {fault}: {listed(names, MOST_NAMED)}")
+                for fault, names in unmapped.items()
+            ]
+        )
     if not ends or not set(ends) <= draft.sources.keys():
         raise InputError(path, "an output of the model depends on no input")
     outputs = [reader.operands[name] for name in ends]
