@@ -273,15 +273,16 @@ def test_a_time_first_model_takes_its_samples_first(random):
     assert_close(imported("net.onnx", x.swapaxes(0, 1)), [expected.swapaxes(0, 1)])
 
 
-def test_an_export_that_is_older_than_reverse_summary_keeps_its_meaning(random):
+def test_an_export_of_an_earlier_version_keeps_its_meaning(random):
     layer = {"type": "lstm", "unit": 2, "bidirectional": True, "reverse_summary": "last_step"}
-    Path("model.yaml").write_text(model_text([source("4:3"), layer]))
+    Path("model.yaml").write_text(model_text([source("4:3"), layer | {"weight_prefix": "w"}]))
     with Network("model.yaml", threads=1) as network:
         network.export("net.onnx")
     model = onnx.load("net.onnx")
     (entry,) = (each for each in model.metadata_props if each.key == "nntcli_model")
     assert "reverse_summary" in entry.value
     entry.value = entry.value.replace(", reverse_summary: last_step", "")
+    entry.value = entry.value.replace("weight_prefix", "shared_from")
     onnx.save(model, "net.onnx")
     x = random.normal(size=(2, 1, 4, 3))
     assert_close(imported("net.onnx", x), run_onnx("net.onnx", x))

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nntcli.api.exporting import onnx_model, portable_text, require_onnx
 from nntcli.config.data_sets import DataKeys, DataSpec, Scaling
+from nntcli.config.ini import INI
 from nntcli.config.load import load_spec
 from nntcli.config.source import YAML_SUFFIXES, Entry, Notice, Origin
 from nntcli.config.spec import ModelSpec
 from nntcli.config.values import Shape
+from nntcli.config.yaml import YAML
 from nntcli.data.preparation import Preparation
 from nntcli.data.scaling import affines, stated_scale
 from nntcli.errors import InputError
@@ -90,7 +92,7 @@ def _own_export(graph: "onnx.ModelProto", source: Path) -> Imported | None:
         saved = metadata.get("nntcli_preparation")
         preparation = Preparation.from_json(saved, source) if saved else Preparation()
         weights = {tensor.name: to_array(tensor) for tensor in graph.graph.initializer}
-        text = portable_text(_with_reverse_summaries(load_spec(source, text=text)))
+        text = portable_text(_as_exported(load_spec(source, text=text)))
         again = onnx_model(text, weights, preparation, source).graph
         if all(
             getattr(again, part) == getattr(graph.graph, part)
@@ -100,9 +102,7 @@ def _own_export(graph: "onnx.ModelProto", source: Path) -> Imported | None:
     return None
 
 
-def _with_reverse_summaries(spec: ModelSpec) -> ModelSpec:
-    """An export states `reverse_summary` wherever it matters, unless it is older than that key."""
-    for section in spec.layers:
-        if section.type == "lstm":
-            section.entries.setdefault("reverse_summary", Entry("last_step", section.origin))
-    return spec
+def _as_exported(spec: ModelSpec) -> ModelSpec:
+    """An export may predate YAML's checks, and `reverse_summary`, which later ones state."""
+    dialect = YAML._replace(defaults={"lstm": INI.defaults["lstm"]}, is_strict=False)
+    return replace(spec, layers=[replace(section, dialect=dialect) for section in spec.layers])

@@ -67,6 +67,9 @@ def _concat(draft: Draft, node: Node, x: Operand) -> None:
     varying = next(each for each in node.given if each.constant is None)
     axis = layer_axis(varying, node.attributes["axis"])
     parts = [each for each in node.given if 0 not in each.sizes]
+    if len(parts) == 1:
+        draft.pass_on(node, varying)
+        return
     layers = [operand_layer(draft, each, node.outputs[0]) for each in parts]
     draft.map(node, "concat", layers, axis=axis)
 
