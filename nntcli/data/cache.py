@@ -1,6 +1,7 @@
 """What is slow to decode is decoded once, in a child process, into a file of the cache.
 
-An entry is the decoded bytes, then notes on them as JSON, then the length of those notes.
+An entry is the decoded bytes, then notes on them as JSON, then the length of those notes, and last
+a CRC-32 of its name and all of that. One that fails the check is decoded again.
 """
 
 import json
@@ -12,6 +13,7 @@ from importlib.util import source_hash
 from pathlib import Path
 from time import time_ns
 from typing import IO, Any, NamedTuple
+from zlib import crc32
 
 from nntcli import system
 from nntcli.config.values import byte_count
@@ -19,7 +21,8 @@ from nntcli.errors import InputError, RunError
 from nntcli.runtime.cache import cache_root
 
 USUAL_LIMIT = "4GiB"
-LENGTH_BYTES = 8
+LENGTH_BYTES, CHECKSUM_BYTES = 8, 4
+PIECE_BYTES = 2**16
 
 Decode = Callable[[IO[bytes]], Any]
 """Writes the bytes, and returns the notes."""
@@ -45,10 +48,10 @@ def decoded(key: object, decode: Decode, files: ExitStack) -> Decoded:
     decoders = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py"))))
     path = cache_root() / "data" / source_hash(decoders + ascii(key).encode()).hex()
     limit = _limit()
-    with suppress(OSError, ValueError):  # it is missing or damaged
-        entry = _read(files.enter_context(path.open("rb")))
-        _mark_used(path)
-        return entry
+    with suppress(OSError):  # it is missing or cannot be read
+        if _is_intact(file := files.enter_context(path.open("rb")), path.name):
+            _mark_used(path)
+            return _read(file)
     try:
         return _read(_build(path, decode, limit, files))
     except OSError as error:
@@ -64,34 +67,47 @@ def _build(path: Path, decode: Decode, limit: int, files: ExitStack) -> IO[bytes
         path.parent.mkdir(0o700)
     if not os.access(path.parent, os.W_OK):  # then it is decoded anew for each run
         file: IO[bytes] = files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        system.run_in_child(lambda: _write(file, decode))
+        system.run_in_child(lambda: _write(file, path.name, decode))
         return file
     descriptor, draft = tempfile.mkstemp(".part", dir=path.parent)
     file = files.enter_context(os.fdopen(descriptor, "r+b"))
     try:
-        system.run_in_child(lambda: _write(file, decode))
-        with suppress(FileNotFoundError):  # another run has needed the room
+        system.run_in_child(lambda: _write(file, path.name, decode))
+        with suppress(OSError):  # another run has needed the room, or a folder is in the way
             Path(draft).replace(path)
     finally:
         Path(draft).unlink(missing_ok=True)
     _mark_used(path)
-    _trim(path.parent, limit)
+    system.run_in_child(lambda: _trim(path.parent, limit))  # many entries take much memory
     return file
 
 
-def _write(file: IO[bytes], decode: Decode) -> None:
+def _write(file: IO[bytes], name: str, decode: Decode) -> None:
     notes = json.dumps(decode(file)).encode()
     file.seek(0, os.SEEK_END)
-    file.write(notes + len(notes).to_bytes(LENGTH_BYTES, "little"))
+    file.writelines([notes, len(notes).to_bytes(LENGTH_BYTES, "little")])
     file.flush()
-    os.fsync(file.fileno())
+    file.write(_checksum(file, name, file.tell()))
+    file.flush()
+    os.fsync(file.fileno())  # a full disk may show only now
+
+
+def _is_intact(file: IO[bytes], name: str) -> bool:
+    end = os.fstat(file.fileno()).st_size - CHECKSUM_BYTES
+    return end > 0 and os.pread(file.fileno(), CHECKSUM_BYTES, end) == _checksum(file, name, end)
+
+
+def _checksum(file: IO[bytes], name: str, end: int) -> bytes:
+    """With the name, so that a whole entry in another's place fails too."""
+    checksum = crc32(name.encode())
+    for start in range(0, end, PIECE_BYTES):
+        checksum = crc32(os.pread(file.fileno(), min(PIECE_BYTES, end - start), start), checksum)
+    return checksum.to_bytes(CHECKSUM_BYTES, "little")
 
 
 def _read(file: IO[bytes]) -> Decoded:
-    end = os.fstat(file.fileno()).st_size - LENGTH_BYTES
+    end = os.fstat(file.fileno()).st_size - CHECKSUM_BYTES - LENGTH_BYTES
     length = int.from_bytes(os.pread(file.fileno(), LENGTH_BYTES, end), "little")
-    if length > end:
-        raise ValueError
     return Decoded(file, json.loads(os.pread(file.fileno(), length, end - length)))
 
 
@@ -103,12 +119,13 @@ def _mark_used(path: Path) -> None:
 def _trim(folder: Path, limit: int) -> None:
     """What was used longest ago goes first. A run that has it open can still read it."""
     with suppress(OSError):  # another run is trimming too
-        entries = sorted(((p.stat(), p) for p in folder.iterdir()), key=lambda e: -e[0].st_mtime_ns)
-        for status, path in entries:
-            if status.st_size <= limit:
-                limit -= status.st_size
+        statuses = ((path.stat(), path.name) for path in folder.iterdir())
+        entries = [(status.st_mtime_ns, status.st_size, name) for status, name in statuses]
+        for _, size, name in sorted(entries, reverse=True):
+            if size <= limit:
+                limit -= size
             else:
-                path.unlink()
+                (folder / name).unlink()
 
 
 def _limit() -> int:
