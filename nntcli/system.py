@@ -11,17 +11,20 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import IO, TypeVar
 
-from nntcli.errors import RunError
+from nntcli.errors import InputError, RunError
 
 T = TypeVar("T")
 
 PR_SET_PDEATHSIG = 1
+M_MMAP_THRESHOLD = -3
 TMPFS_MAGIC, RAMFS_MAGIC = 0x01021994, 0x858458F6
-STATUS = Path("/proc/self/status")
+PROC = Path("/proc")
+USUALLY_COPIED = 0.2  # the share of its parent's pages that a child writes to, as measured
 
 # Which 32-bit word of C's fenv_t holds the bits that flush denormals to zero, and those bits.
 FLUSH_TO_ZERO = {"x86_64": (7, 0x8040), "aarch64": (0, 1 << 24)}
@@ -97,8 +100,19 @@ def cpu_description() -> str:
     """What decides the code that this CPU can run, and runs best."""
     _libc()
     wanted = ("model name", "flags", "CPU implementer", "CPU part", "Features")
-    with Path("/proc/cpuinfo").open() as lines:
+    with (PROC / "cpuinfo").open() as lines:
         return "".join(sorted({line for line in lines if line.startswith(wanted)}))
+
+
+def check_cpu() -> None:
+    """Without SSE4.1, a kernel would have to call the C library to round a vector."""
+    if sys.platform != "linux" or machine() != "x86_64":
+        return
+    with (PROC / "cpuinfo").open() as lines:
+        flags = next((line for line in lines if line.startswith("flags")), None)
+    if flags and "sse4_1" not in flags.split():
+        hint = "In a virtual machine, choose the CPU type 'host' or 'x86-64-v2'."
+        raise InputError("", "this CPU lacks SSE4.1, which nntcli's kernels need", hint)
 
 
 def cpu_families() -> list[str]:
@@ -111,28 +125,43 @@ def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     """The CPUs that the process may run on, within its container's quota."""
     _libc()
     limits = [len(os.sched_getaffinity(0))]
-    version_1 = [cgroups / "cpu" / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
-    for files in (version_1, *([folder / "cpu.max"] for folder in _own_cgroups(cgroups))):
-        with suppress(OSError, ValueError):  # no such controller, or no quota
-            quota, period = map(int, " ".join(file.read_text() for file in files).split())
-            if quota > 0:
-                limits.append(math.ceil(quota / period))
+    for controller, names in (
+        ("", ["cpu.max"]),
+        ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]),
+    ):
+        for folder in _own_cgroups(cgroups, controller):
+            with suppress(OSError, ValueError):  # no such controller, or no quota
+                text = " ".join((folder / name).read_text() for name in names)
+                quota, period = map(int, text.split())
+                if quota > 0:
+                    limits.append(math.ceil(quota / period))
     return min(limits)
 
 
 def _own_cgroups(root: Path, controller: str = "") -> list[Path]:
-    """The process's control group and those above it: of version 1's `controller`, or of 2."""
-    own = Path()
+    """The process's control group and those above it: of version 1's `controller`, or of 2.
+
+    In a container, the mount may start at any of those above, so only the path's end may exist.
+    """
+    own, mounts = Path(), {controller}
     with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
+        for line in (PROC / "self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            own = Path(path.lstrip("/")) if controller in controllers.split(",") else own
-    return [root / controller / group for group in (own, *own.parents)]
+            if controller in (names := controllers.split(",")):
+                own = Path(path.lstrip("/"))
+                # Controllers that are mounted together name the folder together: cpu,cpuacct.
+                mounts |= {controllers, ",".join(reversed(names))}
+    endings = [Path(*own.parts[start:]) for start in range(len(own.parts) + 1)]
+    folders = []
+    for mount in (root / name for name in mounts):
+        found = next((each for each in endings if os.path.isdir(mount / each)), Path())  # noqa: PTH112
+        folders += [mount / group for group in (found, *found.parents)]
+    return folders
 
 
 def available_bytes(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     """The most that this process can have resident, within its container's limit."""
-    rooms = [1024 * _field(Path("/proc/meminfo"), "MemAvailable:")]
+    rooms = [_sizes_in("meminfo")["MemAvailable"]]
     for controller, limit, usage, prefix in (
         ("", "memory.max", "memory.current", ""),
         ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
@@ -143,16 +172,97 @@ def available_bytes(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
                 cached = (f"{prefix}{state}_file" for state in ("active", "inactive"))
                 rooms.append(free + sum(_field(folder / "memory.stat", name) for name in cached))
     # Its own pages of files are among those that count as free.
-    return min(rooms) + 1024 * _field(STATUS, "RssAnon:")
+    return min(rooms) + _anonymous_bytes()
+
+
+@dataclass
+class _Usage:
+    """What the kernel does not record of this process's memory, in bytes."""
+
+    inherited_peak: int  # `ru_maxrss` starts at the peak of the program that started this one
+    sampled_peak: int = 0
+    peak_with_children: int = 0
+    parent: int = 0  # in a child of `run_in_child`: the parent's anonymous memory
+
+
+def _maximum_rss() -> int:
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+_usage = _Usage(_maximum_rss())
 
 
 def resident_bytes() -> int:
-    return 1024 * _field(STATUS, "VmRSS:")
+    """In a child of `run_in_child`, together with its parent. Shared pages count once."""
+    return _own_resident_bytes() + _parents_own_bytes()
 
 
 def peak_resident_bytes() -> int:
-    """Of this process alone; `ru_maxrss` can include a parent's or a child's."""
-    return 1024 * _field(STATUS, "VmHWM:")
+    """The most that this process and a child of `run_in_child` have held together."""
+    return max(_own_peak_bytes() + _parents_own_bytes(), _usage.peak_with_children)
+
+
+@cache
+def coarse_page_bytes() -> int:
+    """gVisor makes memory resident 2 MiB at a time. Elsewhere this is 0."""
+    return 0 if "RssAnon" in _sizes_in("self/status") else 2**21
+
+
+def note_peak() -> None:
+    """Call it before much memory is freed, for the systems that keep no usable peak."""
+    _own_resident_bytes()
+
+
+def forget_children() -> None:
+    """Those that have ended no longer count towards the peak."""
+    _usage.peak_with_children = 0
+
+
+def _own_resident_bytes() -> int:
+    size = _sizes_in("self/status")["VmRSS"]
+    _usage.sampled_peak = max(_usage.sampled_peak, size)
+    return size
+
+
+def _own_peak_bytes() -> int:
+    if peak := _sizes_in("self/status").get("VmHWM"):
+        return peak
+    # gVisor has no such line.
+    note_peak()
+    peak = _maximum_rss()
+    return max(peak, _usage.sampled_peak) if peak > _usage.inherited_peak else _usage.sampled_peak
+
+
+def _parents_own_bytes() -> int:
+    """The parent's data that this child no longer shares: a page that either writes is copied.
+
+    Library code that only the waiting parent maps is left out, as the system can drop it.
+    """
+    if not _usage.parent:
+        return 0
+    try:
+        sizes = _sizes_in("self/smaps_rollup")
+    except OSError:  # gVisor, or Linux before 4.14
+        return int(USUALLY_COPIED * _usage.parent)
+    return max(_usage.parent - (sizes["Anonymous"] - sizes["Private_Dirty"]), 0)
+
+
+def _anonymous_bytes() -> int:
+    """The resident memory that no file backs. Where the system does not say, all of it."""
+    status = _sizes_in("self/status")
+    return status.get("RssAnon", status["VmRSS"])
+
+
+def _sizes_in(name: str) -> dict[str, int]:
+    """The lines of a file in /proc that give a size, in bytes."""
+    lines = map(str.split, (PROC / name).read_text(errors="replace").splitlines())
+    return {words[0].rstrip(":"): 1024 * int(words[1]) for words in lines if words[2:] == ["kB"]}
+
+
+def return_freed_memory() -> None:
+    """From now on; glibc would keep freed blocks of up to 32 MiB to use them again."""
+    with suppress(AttributeError):  # musl has no such setting, and keeps none
+        _libc().mallopt(M_MMAP_THRESHOLD, 2**18)
 
 
 def blocks_read() -> int:
@@ -175,29 +285,40 @@ def is_in_memory(folder: Path) -> bool:
 
 def run_in_child(function: Callable[[], T]) -> T:
     """In a copy of this process, so that only the result stays in memory."""
+    held = _anonymous_bytes() + _parents_own_bytes()
     reader, writer = os.pipe()
     if not (child := os.fork()):
         try:
-            die_with_parent()
-            with os.fdopen(writer, "wb") as pipe:
-                try:
-                    pickle.dump(function(), pipe)
-                except Exception as error:
-                    pickle.dump(error, pipe)
+            _answer(function, writer, held)
         finally:
             os._exit(0)
     os.close(writer)
     try:
         with os.fdopen(reader, "rb") as pipe:
             result: T = pickle.load(pipe)
-    except EOFError:
+            peak = pickle.load(pipe)
+    except (EOFError, pickle.UnpicklingError):
         raise RunError("", "a helper process was killed", "Is the system out of memory?") from None
     finally:
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
+    _usage.peak_with_children = max(_usage.peak_with_children, peak)
     if isinstance(result, Exception):
         raise result
     return result
+
+
+def _answer(function: Callable[[], object], writer: int, parent_bytes: int) -> None:
+    """The child's part: it sends the result or the exception, and then its peak."""
+    global _usage
+    die_with_parent()
+    _usage = _Usage(inherited_peak=0, parent=parent_bytes)
+    with os.fdopen(writer, "wb") as pipe:
+        try:
+            pickle.dump(function(), pipe)
+        except Exception as error:
+            pickle.dump(error, pipe)
+        pickle.dump(peak_resident_bytes(), pipe)
 
 
 def die_with_parent() -> None:

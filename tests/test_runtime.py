@@ -34,6 +34,13 @@ def test_a_kernel_is_built_once_and_again_when_damaged(empty_cache):
     assert load_one() == (code, messages)
 
 
+def test_building_reports_its_progress(empty_cache):
+    shares = []
+    load_kernels(["shuffle", "lead"], lambda message: None, lambda _, share: shares.append(share))
+    assert (shares[0], shares[-1]) == (0, 1)
+    assert shares == sorted(shares)
+
+
 def test_a_cache_that_others_can_write_is_refused(empty_cache):
     empty_cache.chmod(0o777)
     with pytest.raises(InputError, match="another user can write"):

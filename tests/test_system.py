@@ -1,0 +1,83 @@
+"""Unusual systems, through a made-up /proc and /sys."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from nntcli import system
+from nntcli.errors import InputError
+from nntcli.runtime.cache import load_kernels
+
+MIB = 2**20
+
+
+def write(files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+
+
+@pytest.fixture
+def proc(folder, monkeypatch):
+    monkeypatch.setattr(system, "PROC", folder / "proc")
+
+
+@pytest.mark.parametrize(
+    ("controllers", "limited", "own"),
+    [
+        ("cpu", "cpu/pod/job", "cpu/pod/job"),
+        ("cpu", "cpu/pod", "cpu/pod/job"),
+        ("cpu,cpuacct", "cpu,cpuacct/pod", "cpu,cpuacct/pod/job"),
+        ("cpuacct,cpu", "cpu,cpuacct/pod/job", "cpu,cpuacct/pod/job"),
+        ("cpu,cpuacct", "cpu/job", "cpu/job"),  # a container's mount starts at /pod
+        ("cpu,cpuacct", "cpu", "cpu"),
+    ],
+)
+def test_a_nested_quota_of_cgroup_v1_counts(proc, monkeypatch, controllers, limited, own):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(16))
+    write({"proc/self/cgroup": f"4:cpuset:/other\n3:{controllers}:/pod/job\n0::/\n"})
+    for group, quota in {"cpu/other": 100_000, own: -1, limited: 250_000}.items():
+        write({f"sys/{group}/cpu.cfs_quota_us": f"{quota}\n"})
+        write({f"sys/{group}/cpu.cfs_period_us": "100000\n"})
+    assert system.usable_cpus(Path("sys")) == 3
+
+
+def test_a_cpu_without_sse_4_1_is_refused(proc, monkeypatch):
+    monkeypatch.setattr(system, "machine", lambda: "x86_64")
+    write({"proc/cpuinfo": "flags\t\t: fpu sse2 ssse3 sse4_1\n"})
+    system.check_cpu()
+    write({"proc/cpuinfo": "flags\t\t: fpu sse2 ssse3 sse4a\n"})
+    with pytest.raises(InputError, match=r"this CPU lacks SSE4\.1"):
+        load_kernels(["shuffle"], print)
+
+
+@pytest.mark.parametrize(("maximum_rss", "peak"), [(500, 90), (600, 600)])
+def test_memory_is_measured_under_gvisor(proc, monkeypatch, maximum_rss, peak):
+    """It has neither VmHWM nor RssAnon. Here the process starts with its parent's peak of 500."""
+    monkeypatch.setattr(system, "_usage", system._Usage(inherited_peak=500 * MIB))
+    monkeypatch.setattr(system, "_maximum_rss", lambda: maximum_rss * MIB)
+    write({"proc/meminfo": "MemAvailable: 102400 kB\n"})
+    for size in (90, 60):
+        write({"proc/self/status": f"Name:\tnntcli\nGroups:\t \nVmRSS:\t{size << 10} kB\n"})
+        system.note_peak()
+    assert system.resident_bytes() == 60 * MIB
+    assert system.peak_resident_bytes() == peak * MIB
+    assert system.available_bytes(Path("sys")) == 160 * MIB
+    assert system.run_in_child(system.resident_bytes) > 60 * MIB
+
+
+def test_a_childs_peak_counts_with_the_pages_that_it_has_copied():
+    """In a child itself, whose peak starts anew."""
+
+    def peaks():
+        shared = np.ones(40 * MIB, np.uint8)
+        found = [system.peak_resident_bytes()]
+        for work in (shared.max, lambda: np.ones(30 * MIB, np.uint8).max(), lambda: shared.fill(2)):
+            system.run_in_child(work)
+            found.append(system.peak_resident_bytes())
+        return found
+
+    before, reading, allocating, writing = np.array(system.run_in_child(peaks)) / MIB
+    np.testing.assert_allclose([reading, allocating, writing] - before, [0, 30, 40], atol=4)
