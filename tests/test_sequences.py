@@ -163,7 +163,7 @@ def test_other_sizes_are_planned_anew_with_the_same_weights(folder, random, shap
         (
             [{"type": "pow", "exponent": 2}],
             [2, 0, 0],
-            "row 38: an index that the model works out is not from 0 to 2",
+            "row 38: an index that the model receives or works out is not from 0 to 2",
         ),
     ],
 )

@@ -292,3 +292,13 @@ def test_bfloat16_weights_are_widened(folder, random, options):
     np.testing.assert_allclose(np.squeeze(predicted), expected, atol=1e-5)
     with Network("model.yaml", "model.safetensors") as network:
         np.testing.assert_equal(network.get_weights(), stored)
+
+
+def test_bfloat16_weights_load_when_they_do_not_stay_in_memory(folder, random):
+    Path("model.yaml").write_text(model_text([source(200), dense("a", 200), dense("b", 200)]))
+    shapes = {"a:weight": (200, 200), "a:bias": 200, "b:weight": (200, 200), "b:bias": 200}
+    arrays = {name: random.normal(size=shape) for name, shape in shapes.items()}
+    save_bfloat16(arrays, "model.safetensors")
+    np.save("x.npy", random.normal(size=(4, 200)))
+    expected = report("infer", "--input=x.npy")["predictions"]
+    assert report("infer", "--input=x.npy", "--set=model.fsu=true")["predictions"] == expected

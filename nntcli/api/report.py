@@ -13,7 +13,7 @@ MOST_BATCH = 4096
 
 def plan_report(planning: Planning, choice: Choice, with_limits: bool) -> dict[str, Any]:
     model, plan, usual = planning.model, choice.run.plans[0], planning.plain.run.plans[0]
-    (peak, slowdown, aim), batch = choice.outcome, model.spec.model.batch_size
+    (peak, slowdown, aim, _), batch = choice.outcome, model.spec.model.batch_size
     footprint, budget = itemize(model, choice.run), model.spec.model.memory_budget
     report = {
         "mode": model.mode,

@@ -17,10 +17,12 @@ from nntcli.data.sets import Inputs, open_inputs, open_sets
 from nntcli.data.stored import StoredArray
 from nntcli.errors import InputError
 from nntcli.formats.weight_files import read_preparation
+from nntcli.graph.checks import create_nodes
 from nntcli.graph.lowering import Mode
 from nntcli.runtime.engine import Engine
-from nntcli.system import usable_cpus
+from nntcli.system import forget_children, usable_cpus
 from nntcli.training.balancing import balance_classes
+from nntcli.training.data_budget import count_data, opening_data
 from nntcli.training.features import FeatureSession
 from nntcli.training.metrics import Metrics, Requirement
 from nntcli.training.model import Model
@@ -40,7 +42,8 @@ def load_model(
         raise InputError("mode", f"'{mode}' is not one of: {', '.join(Mode)}")
     if threads is not None and not 0 < threads <= MOST_THREADS:
         raise InputError("threads", f"{threads} is not from 1 to {MOST_THREADS}")
-    spec = load_spec(path, overrides, notice)
+    forget_children()  # a Python program may have made other runs before
+    spec = load_spec(path, overrides, notice, check_layers=create_nodes)
     return Model(spec, Mode(mode) if mode else None, threads or usable_cpus())
 
 
@@ -61,7 +64,9 @@ def start_training(
     is_timed: bool = False,
 ) -> Training:
     """All that comes before the first step."""
-    options, sets = open_run(model, options, listener, stack)
+    with opening_data(model, _paths_of(model, model.spec.data)):
+        options, sets = open_run(model, options, listener, stack)
+    count_data(model, sets.preparation)
     metrics = Metrics(model, sets.preparation, list(sets.by_name))
     requirements = list(map(metrics.requirement, required))
     data = {
@@ -91,11 +96,15 @@ def evaluate(
         hint = "Add a test_set section with a 'path', or use --set test_set.path=FILE."
         raise InputError(model.spec.path, "there is no test or validation set", hint)
     weights = saved_weights(model, weights, listener.notice)
-    saved = read_preparation(weights) if weights else None
+    saved = _saved_preparation(model, weights)
     requirements = list(map(Metrics(model, saved or Preparation(), scored).requirement, required))
     names = list(dict.fromkeys([scored[-1], *(each.metric.set for each in requirements)]))
     with ExitStack() as stack:
-        sets = open_sets(model.spec, model.ports, names, saved, seed, listener, stack)
+        reads_training = not saved or not {*names} <= model.spec.data.keys()
+        read = [*names, "train_set"] if reads_training else names
+        with opening_data(model, _paths_of(model, read)):
+            sets = open_sets(model.spec, model.ports, names, saved, seed, listener, stack)
+        count_data(model, sets.preparation)
         engine = stack.enter_context(Engine(model.threads, listener.notice))
         data = {name: (Mode.EVALUATE, sets.by_name[name]) for name in names}
         session = Session(model, engine, data, weights)
@@ -111,9 +120,22 @@ def open_samples(
         model = _sized_for(model, arrays, listener.notice)
         return model.ports
 
-    saved = read_preparation(weights) if weights else None
-    inputs = open_inputs(paths, model.spec, model.ports, saved, listener, files, resize)
+    saved = _saved_preparation(model, weights)
+    labelled = [] if saved else _paths_of(model, ["train_set"])
+    with opening_data(model, labelled, paths or _paths_of(model, ["test_set"])):
+        inputs = open_inputs(paths, model.spec, model.ports, saved, listener, files, resize)
+    count_data(model, inputs.preparation)
     return model, inputs
+
+
+def _saved_preparation(model: Model, weights: Path | None) -> Preparation | None:
+    saved = read_preparation(weights) if weights else None
+    count_data(model, saved)
+    return saved
+
+
+def _paths_of(model: Model, sets: Iterable[str]) -> list[Path]:
+    return [model.spec.data[name].keys.path for name in sets if name in model.spec.data]
 
 
 def _sized_for(model: Model, arrays: Sequence[StoredArray], notice: Notice) -> Model:

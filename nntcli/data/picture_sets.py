@@ -7,28 +7,45 @@ from pathlib import Path
 from nntcli.data.checks import check_class_names, fit_input
 from nntcli.data.dataset import Column, Dataset
 from nntcli.data.opening import Opened, Opening
+from nntcli.data.picture_folders import Source, name_of, set_folders
 from nntcli.data.pictures import open_pictures
 from nntcli.errors import InputError
 
 
-def open_picture_set(path: Path, opening: Opening) -> Opened:
+def open_picture_set(source: Source, opening: Opening) -> Opened:
     (port, *others), preparation = opening.ports.inputs, opening.preparation
     if others:
         cause = f"the model has {1 + len(others)} inputs, and pictures feed only one"
-        raise InputError(path, cause, "Use an .npz with an array named after each.")
+        raise InputError(name_of(source), cause, "Use an .npz with an array named after each.")
     has_classes = opening.labelled or opening.is_training
-    known = preparation.classes or (_numbered_classes(path, opening) if has_classes else [])
-    pictures = open_pictures(path, port, known, opening.listener, opening.files, has_classes)
+    known = preparation.classes
+    if has_classes and isinstance(source, Path):
+        source = _folder_of_classes(source, opening)
+        known = known or _numbered_classes(source, opening)
+    pictures = open_pictures(source, port, known, opening.listener, opening.files, has_classes)
     labels = opening.ports.labels if opening.labelled else []
     for label in labels:
-        check_class_names(pictures.classes, label, path)
+        check_class_names(pictures.classes, label, name_of(source))
         if label.shape.size != label.shape.width:
             cause = f"a picture has one class, but [{label.layer}] outputs {label.shape}"
-            raise InputError(path, cause, "Flatten its input.")
+            raise InputError(name_of(source), cause, "Flatten its input.")
     inputs = [Column(fit_input(pictures.pixels, port))]
     dataset = Dataset(inputs, [Column(pictures.numbers) for _ in labels])
     preparation = replace(preparation, classes=pictures.classes or preparation.classes)
     return Opened(dataset, None, preparation, pictures.names())
+
+
+def _folder_of_classes(path: Path, opening: Opening) -> Path:
+    """Folders such as train/ and test/ are never classes."""
+    if not (sets := set_folders(path)):
+        return path
+    hint = " ".join(f"--set {name}.path={folder}" for name, folder in sets.items())
+    if not opening.is_training:
+        raise InputError(path, "its folders are data sets, not classes", f"Use {hint}.")
+    opening.listener.notice(
+        f"{path} holds data sets, so the training set is {sets['train_set']}. To name each: {hint}"
+    )
+    return sets["train_set"]
 
 
 def _numbered_classes(path: Path, opening: Opening) -> list[str]:

@@ -1,37 +1,45 @@
-"""Pictures, brought to a model's input shape as bytes from 0 to 255."""
+"""Pictures, brought to a model's input shape with values from 0 to 255.
+
+A set is stored as bytes, or as float32 if any of its pictures has more than 8 bits.
+"""
 
 import json
-import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 from zlib import crc32
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nntcli import system
-from nntcli.data.cache import decoded, stamp
-from nntcli.data.classes import in_order
+from nntcli.config.values import Shape
+from nntcli.data.cache import decoded
 from nntcli.data.listener import Listener
+from nntcli.data.picture_folders import (
+    FOLDERS_HINT,
+    Source,
+    Survey,
+    is_pictures,
+    name_of,
+    pictures_in,
+    sample_paths,
+    set_folders,
+    survey,
+)
 from nntcli.data.ports import Port
 from nntcli.data.stored import FLOAT32, UINT8, StoredArray
 from nntcli.errors import InputError
+from nntcli.memory.allowance import Need, check_room
 from nntcli.wording import nearest
 
-SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
-    *(".pbm", ".pgm", ".ppm", ".pnm"),
-)
-FOLDERS_HINT = "Put each class's pictures in a folder named after it."
-MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-SET_WORDS = {
-    "train_set": {"train", "training"},
-    "valid_set": {"val", "valid", "validation", "validate", "dev"},
-    "test_set": {"test", "testing", "eval", "evaluation"},
-}
+__all__ = ["FOLDERS_HINT", "is_pictures", "sample_paths", "set_folders", "survey"]
+
+CHANNELS = (1, 3, 4)
+PLUGIN_BYTES = 3 << 20  # what a picture's need allows for Pillow's code for its format
 
 
 class Pictures(NamedTuple):
@@ -47,167 +55,111 @@ class Pictures(NamedTuple):
                 yield json.loads(file.readline())
 
 
-class Survey(NamedTuple):
-    total: int
-    classes: dict[str, int]  # the folders that hold pictures, and how many
-    skipped: int
-    first_skipped: str
-    stamp: str
+class _Reader:
+    """Decodes a source's pictures in a child process, but none that there is no room for."""
 
+    def __init__(self, shape: Shape, found: Survey) -> None:
+        from nntcli.data import picture_files
 
-def is_pictures(path: Path) -> bool:
-    return path.is_dir() or path.suffix.lower() in SUFFIXES
+        self._files, self._shape, self._most_checked = picture_files, shape, 0
+        self._sorting_bytes = found.sorting_bytes
+        system.return_freed_memory()
+        # Measured once, so that a need comes out the same whichever picture was read before.
+        self._held = self._measure()
 
+    def read(self, name: str) -> NDArray[Any]:
+        return self._files.read_pixels(name, self._shape, partial(self._check, name))
 
-def set_folders(path: Path) -> dict[str, Path]:
-    """The folder of each data set, if `path` holds folders such as train/ and val/, not classes.
+    def largest_need(self, names: Iterable[str]) -> Need:
+        size, name = max((self._files.needed_bytes(name, self._shape), name) for name in names)
+        held = max(self._held, self._measure() - PLUGIN_BYTES)  # many formats may take more
+        return Need(name, self._files.DECODING, size, held)
 
-    A validation or test folder without class folders has no labels, and is left out.
-    """
-    folders = _folders_in(path)
-    sets: dict[str, Path] = {}
-    others = []
-    for folder in folders:
-        if name := _set_named_by(folder):
-            sets.setdefault(name, folder)
-        else:
-            others.append(folder)
-    if "train_set" not in sets:
-        return {}
-    # Beside car/ and bus/, train/ is a class, even if all three have folders of their own.
-    if others and not (len(sets) > 1 and _folders_in(sets["train_set"])):
-        return {}
-    return {
-        name: sets[name]
-        for name in SET_WORDS
-        if name in sets and (name == "train_set" or _folders_in(sets[name]))
-    }
+    def _measure(self) -> int:
+        return system.resident_bytes() + self._sorting_bytes
 
-
-def _set_named_by(folder: Path) -> str | None:
-    """A longer name, such as seg_train or test_set, counts only if the folder holds classes."""
-    words = re.findall("[a-z]+", folder.name.lower())
-    for name, set_words in SET_WORDS.items():
-        if set_words.intersection(words) and (len(words) == 1 or _folders_in(folder)):
-            return name
-    return None
-
-
-def _folders_in(path: Path) -> list[Path]:
-    try:
-        with os.scandir(path) as entries:
-            names = [each.name for each in entries if _is_visible(each.name) and each.is_dir()]
-    except OSError:  # it is no folder, or `survey` will say why it cannot be read
-        return []
-    return [path / name for name in in_order(names)]
+    def _check(self, name: str, size: int) -> None:
+        if size > self._most_checked:  # a check takes longer than decoding a small picture
+            check_room(Need(name, self._files.DECODING, size, self._held))
+            self._most_checked = size
 
 
 def open_pictures(
-    path: Path,
+    source: Source,
     port: Port,
     classes: Sequence[str] | None,
     listener: Listener,
     files: ExitStack,
     labelled: bool = True,
 ) -> Pictures:
-    """One picture, or a folder. If they are `labelled`, each folder in it is a class.
+    """If they are `labelled`, each folder in the source's folder is a class.
 
     Classes are numbered as in `classes`, or without those in the order of their names.
     """
-    if port.shape.channels not in MODES:
-        cause = f"pictures have 1, 3 or 4 channels, but [{port.layer}] takes {port.shape}"
-        raise InputError(path, cause, "Give it an input_shape such as 3:64:64.")
-    found = survey(path, labelled)
+    where, shape = name_of(source), port.shape
+    if shape.channels not in CHANNELS:
+        cause = f"pictures have 1, 3 or 4 channels, but [{port.layer}] takes {shape}"
+        raise InputError(where, cause, "Give it an input_shape such as 3:64:64.")
+    found = survey(source, labelled)
     if found.skipped:
         what = "pictures in a class's folder" if labelled else "pictures of a known format"
         listener.notice(
-            f"{path}: skipped {found.skipped:,} file(s) that are not {what}, "
+            f"{where}: skipped {found.skipped:,} file(s) that are not {what}, "
             f"such as {found.first_skipped}."
         )
     known = list(classes or found.classes) if labelled else []
+    numbers = {name: number for number, name in enumerate(known)}
     for name in found.classes if labelled else ():
-        if name not in known:
-            raise InputError(path / name, "the model knows no such class", nearest(name, known))
+        if name not in numbers:
+            raise InputError(
+                Path(where, name), "the model knows no such class", nearest(name, known)
+            )
 
-    def decode(file: IO[bytes]) -> str:
-        from nntcli.data.picture_files import read_pixels
+    def records(reader: _Reader) -> Iterator[tuple[NDArray[Any], int]]:
+        for done, (name, folder) in enumerate(pictures_in(source, labelled)):
+            pixels = reader.read(name)
+            listener.progress(f"decoding {where}", done / found.total)
+            yield pixels, numbers.get(folder, 0)
 
-        checksum = 0
-        for done, (name, folder) in enumerate(_pictures(path, labelled)):
-            listener.progress(f"decoding {path}", done / found.total)
-            pixels = read_pixels(name, port.shape, MODES[port.shape.channels])
-            file.write(record := pixels + np.float32(numbers.get(folder, 0)).tobytes())
-            checksum = crc32(record, checksum)
-        if file.tell() != found.total * record_bytes:
-            raise InputError(path, "the folder changed while it was read", "Try again.")
-        file.writelines(f"{json.dumps(name)}\n".encode() for name, _ in _pictures(path, labelled))
+    def decode(file: IO[bytes]) -> tuple[str, str]:
+        check_room(Need(where, "listing its files", found.sorting_bytes, system.resident_bytes()))
+        reader = _Reader(shape, found)
+        dtype: np.dtype[Any] = UINT8
+        if (digest := _write_records(file, records(reader), dtype)) is None:
+            dtype = FLOAT32
+            digest = _write_records(file, records(reader), dtype)
+        if file.tell() != found.total * (shape.size * dtype.itemsize + 4):
+            raise InputError(where, "the folder changed while it was read", "Try again.")
+        file.writelines(
+            f"{json.dumps(name)}\n".encode() for name, _ in pictures_in(source, labelled)
+        )
         listener.progress("", 1)
-        return f"{checksum:08x}"
+        return str(digest), dtype.str
 
-    numbers, record_bytes = {name: n for n, name in enumerate(known)}, port.shape.size + 4
-    file, digest = decoded(("pictures", found.stamp, port.shape, known), decode, files)
-    pixels = StoredArray(str(path), file, 0, record_bytes, found.total, port.shape, UINT8, digest)
-    labels = replace(pixels, start=port.shape.size, shape=(), dtype=FLOAT32, digest=f"{digest}y")
+    key = "pictures", found.stamp, shape, known
+    file, (digest, dtype) = decoded(key, decode, files)
+    size = shape.size * np.dtype(dtype).itemsize
+    pixels = StoredArray(where, file, 0, size + 4, found.total, shape, np.dtype(dtype), digest)
+    labels = replace(pixels, start=size, shape=(), dtype=FLOAT32, digest=f"{digest}y")
     return Pictures(pixels, labels, known)
 
 
-def survey(path: Path, labelled: bool) -> Survey:
-    """In a child process, since the names in a large folder take much memory."""
-    if not path.exists():
-        raise InputError(path, "there is no such file")
-    try:
-        found = system.run_in_child(lambda: _survey(path, labelled))
-    except OSError as error:
-        raise InputError(error.filename or path, f"cannot read it: {error.strerror}") from None
-    if not found.total:
-        where = "in folders below this one" if labelled else "here"
-        hint = FOLDERS_HINT * labelled
-        raise InputError(path, f"there are no pictures {where}", hint)
-    return found
+def _write_records(
+    file: IO[bytes], records: Iterable[tuple[NDArray[Any], int]], dtype: np.dtype[Any]
+) -> str | None:
+    """From the file's start. Returns their checksum; or None, if `dtype` would round one."""
+    file.seek(0)
+    checksum = 0
+    for pixels, number in records:
+        if not np.can_cast(pixels.dtype, dtype):
+            return None
+        for part in (np.ascontiguousarray(pixels, dtype).data, np.float32(number).tobytes()):
+            file.write(part)
+            checksum = crc32(part, checksum)
+    return f"{checksum:08x}"
 
 
-def sample_paths(path: Path) -> Iterator[str]:
-    return (name for name, _ in _pictures(path, labelled=True))
-
-
-def _survey(path: Path, labelled: bool) -> Survey:
-    pictures, strays = [], []
-    counts: dict[str, int] = {}
-    for name, folder in _files(path):
-        if _is_picture(name, folder, labelled):
-            pictures.append(name)
-            counts[folder] = counts.get(folder, 0) + 1
-        else:
-            strays.append(name)
-    classes = {name: counts[name] for name in in_order(counts)}
-    return Survey(len(pictures), classes, len(strays), "".join(strays[:1]), stamp(pictures))
-
-
-def _pictures(path: Path, labelled: bool) -> Iterator[tuple[str, str]]:
-    return (file for file in _files(path) if _is_picture(*file, labelled))
-
-
-def _is_picture(name: str, folder: str, labelled: bool) -> bool:
-    return name.lower().endswith(SUFFIXES) and bool(folder or not labelled)
-
-
-def _files(path: Path) -> Iterator[tuple[str, str]]:
-    """Each with the name of the folder in `path` that it is under. Hidden ones are left out."""
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    if not path.is_dir():
-        yield str(path), ""
-        return
-    for top in in_order(filter(_is_visible, os.listdir(path))):  # noqa: PTH208
-        if not (path / top).is_dir():
-            yield str(path / top), ""
-            continue
-        for folder, below, names in os.walk(path / top, onerror=fail):
-            below[:] = in_order(filter(_is_visible, below))
-            yield from ((f"{folder}/{name}", top) for name in in_order(filter(_is_visible, names)))
-
-
-def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name != "__MACOSX"
+def decoding_need(source: Source, found: Survey, shape: Shape, labelled: bool) -> Need:
+    """Of the picture that takes most memory. None is decoded."""
+    names = (name for name, _ in pictures_in(source, labelled, order=iter))
+    return system.run_in_child(lambda: _Reader(shape, found).largest_need(names))

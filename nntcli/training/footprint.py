@@ -1,8 +1,13 @@
 """What a run will keep resident, worked out from its plans."""
 
+import json
+import sys
 from collections import Counter
+from dataclasses import is_dataclass
+from itertools import chain
 from typing import NamedTuple
 
+from nntcli import system
 from nntcli.memory.plan import RunPlan
 from nntcli.memory.pool import aligned, total_bytes
 from nntcli.ops.op import Op, Phase
@@ -14,14 +19,21 @@ from nntcli.training.model import Model
 # Upper bounds, measured with CPython 3.11 and NumPy 2 on x86-64.
 STARTUP_BYTES = 35 << 20  # Python and the libraries
 YAML_BYTES = 3 << 18
+RICH_BYTES = 9 << 18  # on a terminal
 LAYER_BYTES = 8 << 10
 RUNNING_BYTES = 10 << 18  # kernels, and buffers for checking data and for saving
 LATE_BYTES = 1 << 20  # the part of that which is taken only once the steps are ready
 READER_BYTES = 1 << 20  # the libraries for data other than raw records
+OPENED_BYTES = READER_BYTES + (1 << 20)  # the part of both that is taken once the data is open
 OP_BYTES = 4 << 10
+COARSE_PAGES = 3  # that are only partly used, where there are such
 CALL_BYTES = 400
 THREAD_BYTES = 48 << 10
 CLASS_BYTES = 80  # its tallies in two sets, or its name
+JSON_VALUE_BYTES, JSON_LETTER_BYTES = 100, 7  # for all the copies while it is saved or read
+
+NOISE_BYTES = 1 << 20
+"""How much a measurement may differ from one run to the next."""
 
 PARTS = {
     Role.WEIGHT: "weights",
@@ -62,6 +74,7 @@ def runtime_bytes(model: Model, run: RunPlan, copies: float = 1) -> int:
     programs = sum(_program_bytes(op) for step in steps for op in step.ops)
     classes = max((view.shape[3] for step in longest for view in step.outputs), default=0)
     running = RUNNING_BYTES + THREAD_BYTES * model.threads + CLASS_BYTES * classes
+    running += COARSE_PAGES * system.coarse_page_bytes()
     running += READER_BYTES * any(path.suffix != ".dat" for path in model.spec.data_paths)
     return max(usual_startup_bytes(model), model.startup_bytes) + running + int(copies * programs)
 
@@ -76,12 +89,30 @@ def _program_bytes(op: Op) -> int:
 def usual_startup_bytes(model: Model) -> int:
     """Unlike the measured size, this is the same in every run. Another Python may need more."""
     libraries = STARTUP_BYTES + YAML_BYTES * (model.spec.path.suffix.lower() != ".ini")
+    if "rich" in sys.modules:
+        libraries += RICH_BYTES
     return libraries + LAYER_BYTES * len(model.graph.nodes)
+
+
+def add_to_runtime(model: Model, size: int) -> None:
+    """Makes the model's later plans allow for memory that was not predicted."""
+    model.startup_bytes = max(usual_startup_bytes(model), model.startup_bytes) + size
 
 
 def uncertain_bytes(model: Model) -> int:
     """If a measurement went into the prediction, how much the next run's may differ."""
-    return (model.startup_bytes > usual_startup_bytes(model)) << 20
+    return NOISE_BYTES if model.startup_bytes > usual_startup_bytes(model) else 0
+
+
+def json_bytes(value: object) -> int:
+    """What it takes to write the value as JSON, or to read it back. This takes none of that."""
+    if is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, dict):
+        return sum(map(json_bytes, chain(value, value.values())))
+    if isinstance(value, list | tuple):
+        return JSON_VALUE_BYTES + sum(map(json_bytes, value))
+    return JSON_VALUE_BYTES + JSON_LETTER_BYTES * len(json.dumps(value))
 
 
 def itemize(model: Model, run: RunPlan) -> Footprint:

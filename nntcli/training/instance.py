@@ -20,13 +20,20 @@ from nntcli.memory.plan import MemoryPlan, RunPlan
 from nntcli.memory.pool import FilePool, Memory
 from nntcli.memory.swap_file import open_swap_file
 from nntcli.ops.controls import BAD_INDEX, BAD_TRANSFER
+from nntcli.ops.gather import EXACT_HALF_INDICES, EXACT_INDICES
 from nntcli.ops.op import Op
 from nntcli.ops.tensor import View
 from nntcli.runtime.engine import Engine
 from nntcli.runtime.program import Program
+from nntcli.training.footprint import NOISE_BYTES, add_to_runtime
 from nntcli.training.model import Model
-from nntcli.training.planning import Job, Planning, check_measured
+from nntcli.training.planning import Choice, Job, Planning, measured_peak
 from nntcli.wording import size_text
+
+INEXACT_INDEX_HINTS = {
+    EXACT_INDICES: "Indices are float32, which rounds larger ones. Use several smaller tables.",
+    EXACT_HALF_INDICES: "If the table is larger, a float16 layer has rounded the index.",
+}
 
 
 class BoundStep:
@@ -50,9 +57,10 @@ class BoundStep:
             files = (pool for pool, _ in self.memory.places.values() if isinstance(pool, FilePool))
             raise next(file.failure for file in files if file.descriptor == descriptor)
         if limit := self._bad_index[0]:
-            cause = f"an index that the model works out is not from 0 to {limit - 1}"
+            cause = f"an index that the model receives or works out is not from 0 to {limit - 1}"
+            hint = INEXACT_INDEX_HINTS.get(int(limit), "")
             self._bad_index[0] = 0
-            raise InputError(self._place_of(self._bad_index[1]), cause)
+            raise InputError(self._place_of(self._bad_index[1]), cause, hint)
 
 
 class Instance:
@@ -65,16 +73,34 @@ class Instance:
             found = find_weights(
                 weights, self.model.spec.model.pretrained, outline, engine.resources
             )
-        run = self._plan(jobs, found.parts)
+        engine.resources.callback(system.note_peak)
+        while not self._set_up(jobs, found.parts):
+            continue
+        if weights:
+            found.read_into(self.checkpoint(with_state=False))
+
+    def _set_up(self, jobs: Sequence[Job], parts: list[Contents]) -> bool:
+        """Plans and binds the steps. False if that took more than predicted and the budget is over.
+
+        The prediction is then corrected, so that the next plan fits or the budget is refused.
+        """
+        run, outcome = self._plan(jobs, parts)
         self._plans, self._absent = dict(zip(jobs, run.plans, strict=True)), run.absent
         self.manager = Manager(run, self._open_swap_file(run))
         self.array = self.manager.weight_pool.array
-        self._streamed = reduce(or_, (_streamed(run, part) for part in found.parts), Memory({}))
-        engine.load(kernels_for(self.model, run.plans))
+        self._streamed = reduce(or_, (_streamed(run, part) for part in parts), Memory({}))
+        self._engine.load(kernels_for(self.model, run.plans))
         self._bind_all()
-        check_measured(self.model, run)  # no tensor has been touched yet
-        if weights:
-            found.read_into(self.checkpoint(with_state=False))
+        budget = self.model.spec.model.memory_budget
+        if budget and (peak := measured_peak(run)) > budget:
+            add_to_runtime(self.model, peak - outcome.peak + NOISE_BYTES)
+            return False
+        if outcome.aim:
+            self._engine.waiting(
+                f"To stay within {size_text(outcome.peak)}, a step takes about "
+                f"{outcome.slowdown:.1f} times as long; `nntcli plan` shows why."
+            )
+        return True
 
     def _bind_all(self) -> None:
         """A subclass binds its steps here, so that their memory counts towards the budget."""
@@ -104,19 +130,14 @@ class Instance:
             with self.manager.present(reads, writes) as memory:
                 Program.alone(self._engine, group, memory).run()
 
-    def _plan(self, jobs: Sequence[Job], parts: list[Contents]) -> RunPlan:
+    def _plan(self, jobs: Sequence[Job], parts: list[Contents]) -> Choice:
         places = {name: place for part in parts for name, place in part.places.items()}
         planning = Planning(
             jobs, {name: place.dtype.name for name, place in places.items()}, bool(parts)
         )
-        run, outcome = planning.choose()
-        planning.check_available(outcome.peak)
-        if outcome.aim:
-            self._engine.waiting(
-                f"To stay within {size_text(outcome.peak)}, a step takes about "
-                f"{outcome.slowdown:.1f} times as long; `nntcli plan` shows why."
-            )
-        return run
+        choice = planning.choose()
+        planning.check_available(choice.outcome.peak)
+        return choice
 
     def _open_swap_file(self, run: RunPlan) -> FilePool | None:
         spec, folder = self.model.spec, self.model.spec.model.fsu_path

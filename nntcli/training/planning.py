@@ -15,9 +15,10 @@ from nntcli.memory.pool import total_bytes
 from nntcli.memory.swapping import Absent, Stream
 from nntcli.ops.dividing import ceil_div, round_up
 from nntcli.ops.step import Step
-from nntcli.ops.tensor import Role, new_tensor
+from nntcli.ops.tensor import Role, Tensor, new_tensor
 from nntcli.training.footprint import (
     LATE_BYTES,
+    NOISE_BYTES,
     peak_bytes,
     runtime_bytes,
     uncertain_bytes,
@@ -27,6 +28,7 @@ from nntcli.wording import size_text
 
 MIB = 2**20
 MOST_PIECES = 64
+DOUBTFUL_SHARE = 0.8
 SPLIT_HANDICAP = 0.05
 """A split batch rounds differently, so it has to be clearly quicker."""
 
@@ -50,6 +52,7 @@ class Outcome(NamedTuple):
     peak: int
     slowdown: float = 1.0
     aim: Aim | None = None  # none for the plain plan
+    search_peak: int = 0  # what was resident while it was searched for
 
 
 class Choice(NamedTuple):
@@ -83,11 +86,12 @@ class Planning:
         keys, batch = self.model.spec.model, self.jobs[0].batch
         if not (budget := keys.memory_budget):
             return self.aiming_at(Aim(batch, 0)) if keys.fsu else self.plain
-        outcome = self.best_within(budget)
-        # Reading the model may already have taken more than running it will.
-        if max(outcome.peak, taken := system.peak_resident_bytes()) > budget:
-            raise _unmet(self.model, max(self.smallest_budget, (taken + MIB) * (taken > budget)))
-        return self.aiming_at(outcome.aim) if outcome.aim else self.plain
+        # Reading the model and its data may already have taken more than running it will.
+        if (taken := system.peak_resident_bytes()) <= budget:
+            outcome = self.best_within(budget)
+            if max(outcome.peak, outcome.search_peak) <= budget:
+                return self.aiming_at(outcome.aim) if outcome.aim else self.plain
+        raise unmet(self.model, max(self.smallest_budget, taken + NOISE_BYTES))
 
     def check_available(self, peak: int) -> None:
         if peak <= (available := system.available_bytes()):
@@ -119,7 +123,16 @@ class Planning:
     @cached_property
     def smallest_budget(self) -> int:
         """In whole MiB."""
-        return round_up(self.best_within(0).peak + uncertain_bytes(self.model), MIB)
+        margin = uncertain_bytes(self.model)
+        without_search = round_up(self.plain.outcome.peak + margin, MIB)
+        outcome = self.best_within(0)
+        least = round_up(outcome.peak + margin, MIB)
+        # The search has to fit too. Where that is in doubt, it is tried with the budget itself.
+        in_doubt = outcome.search_peak > DOUBTFUL_SHARE * least
+        while in_doubt and least < without_search:
+            needed = round_up(self.best_within(least).search_peak + NOISE_BYTES, MIB)
+            in_doubt, least = needed > least, max(needed, least)
+        return min(least, without_search)
 
     def _search(self, budget: int) -> Outcome:
         model, (_, mode, batch) = self.model, self.jobs[0]
@@ -138,7 +151,8 @@ class Planning:
             tried.append(self._try(piece, budget))
             # The first split also has to store the gradients, so the second may still gain.
             may_split = len(tried) == 2 or rank(tried[-1]) < rank(tried[-2])
-        return min(self.plain.outcome, *tried, key=rank)
+        best = min(self.plain.outcome, *tried, key=rank)
+        return best._replace(search_peak=system.peak_resident_bytes())
 
     def _try(self, piece: int, budget: int) -> Outcome:
         model, steps = self.model, self._steps(piece)
@@ -166,24 +180,24 @@ class Planning:
         if self.model.mode is Mode.TRAIN or not self.has_weight_file:
             roles = Role.WEIGHT, Role.OPTIMIZER_STATE
             return {tensor: None for tensor in self.model.lasting_tensors if tensor.role in roles}
-        streams = {}
+        streams: dict[Tensor, Stream | None] = {}
         for view in (weight.view for weight in self.model.graph.weights):
             name, dtype = view.tensor.name, view.tensor.dtype
             dtype = self.stored_dtypes[name] if self.stored_dtypes else dtype
-            streams[view.tensor] = Stream(
-                view, new_tensor(name, view.shape, Role.SWAPPED, None, dtype)
-            )
+            if dtype in ("float16", "float32"):
+                stored = new_tensor(name, view.shape, Role.SWAPPED, None, dtype)
+                streams[view.tensor] = Stream(view, stored)
+            else:  # no kernel reads BF16, so loading widens it into the swap file
+                streams[view.tensor] = None
         return streams
 
 
-def check_measured(model: Model, run: RunPlan) -> None:
-    """The last word on a budget, for when Python has taken more than was predicted."""
-    peak = system.resident_bytes() + LATE_BYTES + total_bytes(run.resident) + run.arena_bytes
-    if peak > (model.spec.model.memory_budget or peak):
-        raise _unmet(model, peak + MIB)
+def measured_peak(run: RunPlan) -> int:
+    """For when the steps are bound but no tensor is touched: Python's part is then known."""
+    return system.resident_bytes() + LATE_BYTES + total_bytes(run.resident) + run.arena_bytes
 
 
-def _unmet(model: Model, least: int) -> InputError:
+def unmet(model: Model, least: int) -> InputError:
     return InputError(
         model.spec.model_section.origin_of("memory_budget"),
         f"a memory budget of {size_text(model.spec.model.memory_budget or 0)} cannot be met",

@@ -1,0 +1,82 @@
+"""Turns and resizes a picture a strip at a time, so that there is never a second copy of it."""
+
+from collections.abc import Iterator
+
+from PIL import Image
+
+from nntcli.config.values import Shape
+
+Size = tuple[int, int]
+"""The width, then the height."""
+
+STRIP_PIXELS = 2**14
+BILINEAR = Image.Resampling.BILINEAR
+TURNS = {  # that make a picture upright, by its EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+SIDEWAYS = (5, 6, 7, 8)  # the upright rows are stored as columns
+FROM_THE_END = (3, 4, 7, 8)  # the top row is stored last
+THEN_TRANSPOSED = {1: 5, 2: 8, 3: 7, 4: 6, 5: 1, 6: 4, 7: 3, 8: 2}
+
+
+def upright_size(size: Size, orientation: int) -> Size:
+    return (size[1], size[0]) if orientation in SIDEWAYS else size
+
+
+def strips(picture: Image.Image, orientation: int) -> Iterator[Image.Image]:
+    """The upright picture, a few rows at a time from the top."""
+    width, height = upright_size(picture.size, orientation)
+    for start, end in _row_spans(width, height):
+        first, last = (
+            (height - end, height - start) if orientation in FROM_THE_END else (start, end)
+        )
+        box = (first, 0, last, width) if orientation in SIDEWAYS else (0, first, width, last)
+        strip = picture.crop(box)
+        yield strip.transpose(TURNS[orientation]) if orientation in TURNS else strip
+
+
+def _row_spans(width: int, height: int) -> Iterator[tuple[int, int]]:
+    rows = max(STRIP_PIXELS // width, 1)
+    return ((top, min(top + rows, height)) for top in range(0, height, rows))
+
+
+class Resizer:
+    """Gives the bits of Pillow's `resize`, which goes along one axis and then along the other.
+
+    Here the first pass is always along the rows of the strips, which are to be cut for
+    `self.orientation`. Where Pillow would start with the columns, that transposes the picture.
+    """
+
+    def __init__(self, stored: Size, orientation: int, shape: Shape) -> None:
+        width, height = upright_size(stored, orientation)
+        self.changes_size = (width, height) != (shape.width, shape.height)
+        self._is_transposed = height - shape.height > max(2 * (width - shape.width), 0)
+        if self._is_transposed:
+            self.orientation, self._size = THEN_TRANSPOSED[orientation], (shape.height, shape.width)
+        else:
+            self.orientation, self._size = orientation, (shape.width, shape.height)
+        self.halfway_size = self._size[0], upright_size(stored, self.orientation)[1]
+        self._halfway: list[Image.Image] = []
+        self._top = 0
+
+    def add(self, planes: list[Image.Image]) -> None:
+        """The next strip: as one image, or as one for each channel if it holds floats."""
+        if not self._halfway:
+            self._halfway = [Image.new(plane.mode, self.halfway_size) for plane in planes]
+        width = self._size[0]
+        for plane, halfway in zip(planes, self._halfway, strict=True):
+            for start, end in _row_spans(width, plane.height):  # the rows may get longer
+                rows = plane.crop((0, start, plane.width, end))
+                halfway.paste(rows.resize((width, end - start), BILINEAR), (0, self._top + start))
+        self._top += planes[0].height
+
+    def results(self) -> Iterator[Image.Image]:
+        for halfway in self._halfway:
+            result = halfway.resize(self._size, BILINEAR)
+            yield result.transpose(Image.Transpose.TRANSPOSE) if self._is_transposed else result
