@@ -127,6 +127,16 @@ def test_what_is_worked_out_for_one_size_refuses_others(random, steps):
     assert not check_image_graph(random, steps, opset=19)
 
 
+@pytest.mark.parametrize("rounding", ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
+@pytest.mark.parametrize("coordinates", ["asymmetric", "half_pixel"])
+def test_nearest_breaks_ties_as_onnx_runtime_does(random, coordinates, rounding):
+    for old, new in ((7, 14), (2, 9)), ((14, 26), (46, 22)):
+        steps = [resize(None, list(new), coordinates, nearest_mode=rounding, axes=[2, 3])]
+        write_graph("net.onnx", ["n", 1, *old], steps, opset=19)
+        x = random.normal(size=(1, 1, *old))
+        assert_close(imported("net.onnx", x), run_onnx("net.onnx", x))
+
+
 def test_infer_refuses_another_size_for_such_a_model(random):
     write_graph("net.onnx", ["n", 1, 4, 4], [step("MaxPool", auto_pad="SAME_LOWER", **WINDOW)])
     nntcli("import", "net.onnx")
@@ -177,6 +187,9 @@ STATISTICS = [np.ones(2)] * 4
         (13, [step("Reshape", [BATCH, -1])], "Reshape that moves the batch axis"),
         (13, [step("Slice", [0], [BATCH], [0])], "Slice along the batch"),
         (13, [step("Transpose", perm=[1, 0, 2])], "counts its samples along axis 1"),
+        (13, [step("Transpose", perm=[2, 1])], "whose perm leaves out an axis"),
+        (13, [step("Add", np.full(4, np.nan))], "holds NaN or infinity"),
+        (13, [step("Conv", np.ones((1, 2, 1)), np.ones(3))], r"has the shape \(3,\)"),
         (13, [step("MaxPool", kernel_shape=[2], strides=[2**31 - 1])], "'stride' spans"),
     ],
 )

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from nntcli.api.exporting import onnx_model, portable_text, require_onnx
 from nntcli.config.data_sets import DataKeys, DataSpec, Scaling
 from nntcli.config.ini import INI
@@ -63,12 +65,25 @@ def import_onnx(
         preparation = _with_scaling(preparation, scaling, model)
     if target.exists() and target.read_bytes() != text.encode():
         raise InputError(target, "another model has this name", "Remove it, or choose another.")
-    arrays = {w.name: weights[w.name].reshape(w.view.shape) for w in model.graph.weights}
-    checkpoint = Checkpoint(arrays, preparation=preparation.to_json())
+    checkpoint = Checkpoint(_fitted(weights, model, source), preparation=preparation.to_json())
     save_weights(model.spec.save_path, checkpoint, Progress(), keeping=notice)
     with replacing(target) as file:
         file.write(text.encode())
     return model
+
+
+def _fitted(weights: Arrays, model: Model, source: Path) -> Arrays:
+    """In the shapes that the layers have. ONNX's checker does not look at these faults."""
+    arrays = {}
+    for weight in model.graph.weights:
+        array = weights[weight.name]
+        if array.size != weight.view.size:
+            cause = f"'{weight.name}' has the shape {array.shape}, but needs {weight.view.shape}"
+            raise InputError(source, cause)
+        if not np.isfinite(array).all():
+            raise InputError(source, f"'{weight.name}' holds NaN or infinity as float32")
+        arrays[weight.name] = array.reshape(weight.view.shape)
+    return arrays
 
 
 def _with_scaling(preparation: Preparation, texts: Mapping[str, str], model: Model) -> Preparation:

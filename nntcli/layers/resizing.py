@@ -9,12 +9,13 @@ import numpy as np
 from nntcli.config.values import Kind, Pair, Shape, items, number, require
 from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.layer import Layer, Ops
-from nntcli.ops.formula import Formula, floor, maximum, minimum, value
+from nntcli.ops.formula import Formula, floor, if_greater, maximum, minimum, value
 from nntcli.ops.gather import Gather
 from nntcli.ops.map import assign, positions
 from nntcli.ops.tensor import CHANNELS_LAST, View
 
 MOST_CELLS = 2**22  # along an axis, so that float32 holds every half position
+TIE_TOLERANCE = 1e-6  # a position this near to a half is a tie, as in ONNX Runtime
 
 Coordinates = Literal["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
@@ -96,11 +97,13 @@ class Resize(Layer, names="resize"):
         return maximum(0, (i + 0.5) / scale - 0.5)
 
     def _rounded(self, position: Formula) -> Formula:
+        below = floor(position)
+        past_half = position - below - 0.5
         return {
-            "floor": floor(position),
+            "floor": below,
             "ceil": 0 - floor(-position),
-            "round_prefer_floor": 0 - floor(0.5 - position),
-            "round_prefer_ceil": floor(position + 0.5),
+            "round_prefer_floor": below + if_greater(past_half, TIE_TOLERANCE, 1, 0),
+            "round_prefer_ceil": below + if_greater(-TIE_TOLERANCE, past_half, 0, 1),
         }[self.rounding]
 
 

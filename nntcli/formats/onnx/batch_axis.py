@@ -14,11 +14,9 @@ def time_first_inputs(graph: onnx.GraphProto) -> set[str]:
         integers = {each.name: each.i for each in node.attribute}
         if node.op_type in RECURRENT:
             batch_axes[node.input[0]] = 0 if integers.get("layout") else 1
-        elif (
-            node.output
-            and node.output[0] in batch_axes
-            and node.op_type not in (*RESHAPING, "Shape")
-        ):
+        elif node.op_type in (*RESHAPING, "Shape"):
+            continue  # the axes before it cannot be told, so the batch is taken to be first
+        elif node.output and node.output[0] in batch_axes:
             axis = batch_axes[node.output[0]]
             order = next((each.ints for each in node.attribute if each.name == "perm"), ())
             batch_axes |= dict.fromkeys(node.input, order[axis] if axis < len(order) else axis)
@@ -45,7 +43,8 @@ def _moved(x: Operand, axis: int, output: Operand, node: Node) -> int | None:
     if node.kind in RESHAPING:
         return _after_reshaping(x, axis, output)
     if node.kind == "Transpose":
-        return list(node.attributes.get("perm", reversed(range(x.rank)))).index(axis)
+        order = list(node.attributes.get("perm", reversed(range(x.rank))))
+        return order.index(axis) if sorted(order) == list(range(x.rank)) else None
     if node.kind in RECURRENT:
         return 0 if node.attributes.get("layout") else output.rank - 2
     if node.kind == "Gather" and x is not node.inputs[0]:

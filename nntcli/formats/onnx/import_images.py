@@ -90,6 +90,7 @@ def _map(draft: Draft, node: Node, x: Operand, kind: str, weights: Any = None, *
 def _convolution(draft: Draft, node: Node, x: Operand) -> None:
     image_form(x)
     filters, bias, groups = constant(node, 1), optional(node, 2), node.attributes["group"]
+    require(filters.ndim == x.rank, "whose weights do not fit")
     window = _pair(filters.shape[2:])
     filters = filters.reshape(*filters.shape[:2], *window)
     if node.kind == "Conv":

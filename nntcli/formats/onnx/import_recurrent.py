@@ -13,6 +13,7 @@ from nntcli.formats.onnx.nodes import RECURRENT, Node, Operand
 
 # The numbers of the inputs.
 WEIGHTS, RECURRENT_WEIGHTS, BIASES, LENGTHS, FIRST_HIDDEN, FIRST_CELL, PEEPHOLES = range(1, 8)
+ZERO_INPUTS = {FIRST_HIDDEN: "initial_h", FIRST_CELL: "initial_c", PEEPHOLES: "peepholes"}
 
 USUAL_FUNCTIONS = {"rnn": ["tanh"], "gru": ["sigmoid", "tanh"], "lstm": ["sigmoid", "tanh", "tanh"]}
 PREFIXES = {"forward": [""], "reverse": [""], "bidirectional": ["", "reverse_"]}
@@ -62,11 +63,7 @@ def _check(draft: Draft, node: Node, x: Operand) -> None:
         "clip" not in attributes and not attributes.get("input_forget"), "with clip or input_forget"
     )
     require(not _used_output(draft, node, 2), "whose last cell state is used")
-    for number, what in (
-        (FIRST_HIDDEN, "a first state"),
-        (FIRST_CELL, "a first state"),
-        (PEEPHOLES, "peepholes"),
-    ):
+    for number, what in ZERO_INPUTS.items():
         if operand := node.input(number):
             is_zero = operand.constant is not None and not operand.constant.any()
             require(is_zero, f"with {what} other than zero")

@@ -1,9 +1,10 @@
 """The layers for operators that only move values."""
 
 from itertools import accumulate
+from math import prod
 from typing import Any
 
-import numpy as np
+from numpy.typing import NDArray
 
 from nntcli.config.values import LARGEST_INTEGER
 from nntcli.formats.onnx.draft import Draft
@@ -41,6 +42,7 @@ def _cast(draft: Draft, node: Node, x: Operand) -> None:
 @imports(*RESHAPING)
 def _reshape(draft: Draft, node: Node, x: Operand) -> None:
     """The values keep their order, so a layer is added only when one that follows needs it."""
+    require(prod(x.sizes) == prod(node.outputs[0].sizes), "to another number of values")
     open_axes = sum(axis.is_open for axis in sample_axes(node.outputs[0]))
     if node.kind == "Squeeze" and not argument(node, "axes", 1):
         is_tied_to_sizes = any(x.on_sizes.axes)  # it drops whichever axes have the size 1
@@ -53,6 +55,7 @@ def _reshape(draft: Draft, node: Node, x: Operand) -> None:
 
 @imports("Transpose")
 def _transpose(draft: Draft, node: Node, x: Operand) -> None:
+    require(node.outputs[0].batch_axis is not None, "whose perm leaves out an axis")
     order = node.attributes.get("perm", reversed(range(x.rank)))
     moved = [axis for axis in order if axis != x.batch_axis]
     if moved == sorted(moved):  # only the batch axis moves
@@ -115,7 +118,7 @@ def _gather(draft: Draft, node: Node, x: Operand) -> None:
     _cut(draft, node, x, cuts, Form(*axes))
 
 
-def _embedding(draft: Draft, node: Node, table: np.ndarray[Any, Any], index: Operand) -> None:
+def _embedding(draft: Draft, node: Node, table: NDArray[Any], index: Operand) -> None:
     require(table.ndim == 2 and node.attributes["axis"] in (0, -2), "other than an embedding")
     require(index.rank == 2, "with other indices than a row for each sample")
     sizes: dict[str, Any] = {"in_dim": table.shape[0], "out_dim": table.shape[1]}

@@ -94,13 +94,14 @@ def _check_operands(draft: Draft, node: Node) -> None:
         require(varying[0].dtype in WIDE_INTEGERS and node.kind in FOR_WIDE_INTEGERS, "on integers")
     for output in node.outputs if node.kind == "Split" else filter(draft.is_used, node.outputs):
         if output.shape is None:
-            require(len(varying) == 1, "with arguments that are computed")
+            are_constant = all(each.constant is not None for each in node.given[1:])
+            require(are_constant, "with arguments that are computed")
             raise UnmappableError("whose inputs do not fit it")
         require(0 not in output.shape, "with an empty output")
 
 
 def _check_dependence(draft: Draft, node: Node) -> None:
-    """The layers must not hold the stand-in batch size, nor be used at sizes that they misfit."""
+    """The layers must not hold the stand-in batch size, nor run at sizes where they are wrong."""
     for operand in node.given:
         if operand.constant is None:
             continue

@@ -34,7 +34,7 @@ class Operand(NamedTuple):
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """The shape, where it is known to be known."""
+        """The shape, for callers that have made sure of it."""
         assert self.shape is not None
         return self.shape
 
