@@ -52,6 +52,7 @@ def test_what_could_give_the_label_away_is_left_out(random, noise):
         "userId": order % 3,
         "name": [f"p{n}" for n in order],
         "day": [f"{1 + n % 28}.2.2024" for n in order],
+        "due date": 45_000 + order % 90,
         "code": np.unique(kind, return_inverse=True)[1] * 7 % 3,
         "upper": [name.upper() if n % 5 else "" for n, name in enumerate(kind)],
         "income": random.integers(10**6, size=ROWS),
@@ -62,7 +63,7 @@ def test_what_could_give_the_label_away_is_left_out(random, noise):
     write_columns("t.csv", columns)
     roles = init(notices=(notices := [])).roles
     assert [name for name in roles if roles[name].startswith("input")] == [*columns][-4:-1]
-    assert written()["train_set"]["identifiers"] == [1, *list(columns)[1:6]]
+    assert written()["train_set"]["identifiers"] == [1, *list(columns)[1:7]]
     assert written()["train_set"]["ignore"] == ["code", "upper"]
     assert "'place' (it numbers the rows), 'code' (a copy of the label)" in notices[0]
     assert init("t.csv", "train_set.columns=place,code").shape.width == 2
@@ -123,6 +124,9 @@ def test_a_hint_can_be_followed(noise):
     with pytest.raises(InputError, match=r"line 2, column 'n'.*`--set train_set.decimal=point`"):
         init()
     assert init("t.csv", "train_set.decimal=point").roles["n"] == "input: a number"
+    write_columns("t.csv", {"n": [f"{n}%" for n in range(ROWS)], "x": noise**2, "y": noise})
+    with pytest.raises(InputError, match=r"'0%' is not a number.*--set train_set.ignore=VALUE"):
+        init()
     Path("t.dat").write_bytes("a,y\n1,né\n2,no\n5,né\n".encode("cp1252"))
     with pytest.raises(InputError, match=r"`--set train_set.type=table`"):
         init("t.dat")

@@ -38,6 +38,7 @@ FORMS = {
     "utf-16": TABLE.encode("utf-16"),
     "utf-16, big-endian": f"\ufeff{TABLE}".encode("utf-16-be"),
     "other spellings": TABLE.replace("3.25,red", "3.25, RED ").replace("40,dog", "40,\uff44og"),
+    "a full stop": TABLE.replace("40,dog", "40,dog."),
     "bounds": TABLE.replace("1.5", "<1.5").replace("40", "40+").replace("20", "≥ 20"),
     "years": TABLE.replace("size", "2019").replace("mass", "2020"),
 }
@@ -61,6 +62,10 @@ def test_keys_settle_what_is_ambiguous(reader):
     with pytest.raises(InputError, match="line 1: this may be the header"):
         reader.train("19,y\n5,1\n6,0\n", one)
     assert reader.train("19,y\n5,1\n6,0\n", one, header=True).x == [[5], [6]]
+
+
+def test_negative_numbers_as_accountants_write_them(reader):
+    assert reader.train("a,y\n(1.5),0\n2.5-,1\n3,2\n", network(1)).x == [[-1.5], [-2.5], [3]]
 
 
 def test_a_table_is_not_taken_for_raw_records(reader):
@@ -291,6 +296,7 @@ def test_the_median_of_a_long_table_is_that_of_a_fair_sample(reader, monkeypatch
         (TABLE + "1,red,1_0,cat\n", {}, "'1_0' is not a number"),
         (TABLE.replace("0,", "0%,"), {}, "line 2, column 'mass': '10%' is not a number"),
         (TABLE.replace("0,", "0 kg,"), {}, "line 2, column 'mass': '10 kg' is not a number"),
+        (TABLE.replace("kind\n", "kind\ncm,,g,\n"), {}, "line 2: the row below the header.*units"),
         ("a,y\np,1\nq,2\nTotal,3\n", {}, "line 4: the last row looks like a total"),
         (TABLE + "NaN,red,2,cat\n", {}, "line 6, column 'size': the value is missing"),
         (TABLE + "1e39,red,2,cat\n", {}, "line 6, column 'size': '1e39' is not a finite"),

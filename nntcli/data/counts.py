@@ -14,9 +14,13 @@ _CLASS_WORDS = {"class", "label", "category", "kind", "type", "digit", "group", 
 _COUNT_WORDS = {"count", "counts", "cnt", "num", "n", "qty", "quantity", "total", "amount", "age"}
 
 
+def words_of(name: str) -> set[str]:
+    return set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+
+
 def named_as(name: str) -> Job | None:
     """What a column's name says: `age_group` holds classes, and `visitCount` does not."""
-    words = set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+    words = words_of(name)
     if words & _CLASS_WORDS:
         return "classification"
     return "regression" if words & _COUNT_WORDS or {"number", "of"} <= words else None

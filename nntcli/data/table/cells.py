@@ -22,6 +22,8 @@ _NUMERAL = re.compile(
 )
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,'\u2019\s]\d{3})+(\.\d*)?")
 _BOUND = re.compile(r"[<>≤≥~]=?\s*([-+\d.].*)|(.*\d)\s?\+")  # as in <1.0 and 3+
+_NEGATIVE = re.compile(r"\(([\d.,]+)\)|([\d.,]+)-")  # as accountants write it
+_IDLE_ENDING = re.compile(r"(-?\d+)\.0+|(.*\w)\.")
 _USUAL_GAPS = {"": "nan", "NA": "nan", "?": "nan"}
 _SWAP_MARKS = str.maketrans(",.", ".,")
 
@@ -44,8 +46,10 @@ def as_name(cell: str) -> str:
 
 
 def folded(name: str) -> str:
-    """The same for names that differ only in letter case or Unicode width, and for 7 and 7.0."""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", normalize("NFKC", name).casefold())
+    """The same for names that differ only in letter case, Unicode width or a final `.` or `.0`."""
+    plain = normalize("NFKC", name).casefold()
+    ending = _IDLE_ENDING.fullmatch(plain) if "." in plain else None
+    return (ending[1] or ending[2]) if ending else plain
 
 
 def is_decoded(text: str) -> bool:
@@ -88,6 +92,8 @@ def _number(cell: str, is_grouped: bool) -> float:
     plain = normalize("NFKC", cell).strip().replace("\u2212", "-")
     if bound := _BOUND.fullmatch(plain):
         plain = bound[1] or bound[2]
+    if negative := _NEGATIVE.fullmatch(plain):
+        plain = f"-{negative[1] or negative[2]}"
     if is_grouped and _GROUPED.fullmatch(plain):
         plain = re.sub(r"[^-\d.]", "", plain)
     return inf if plain == cell else _number(plain, False)
@@ -95,7 +101,7 @@ def _number(cell: str, is_grouped: bool) -> float:
 
 def may_be_grouped(cell: str) -> bool:
     """Whether it is a number if a mark in it stands between thousands, as in 1,234."""
-    cell = cell.strip()
+    cell = cell.strip().strip("()-")
     return bool(_GROUPED.fullmatch(cell) or _GROUPED.fullmatch(cell.translate(_SWAP_MARKS)))
 
 

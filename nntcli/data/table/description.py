@@ -2,18 +2,18 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nntcli.data.counts import Trend
+from nntcli.data.counts import Trend, words_of
 from nntcli.data.listener import Listener
 from nntcli.data.preparation import Feature
 from nntcli.data.table.categories import spellings_by_category
-from nntcli.data.table.cells import is_numeral, may_be_grouped
+from nntcli.data.table.cells import is_numeral
 from nntcli.data.table.columns import stated_positions
 from nntcli.data.table.gaps import count_gaps
 from nntcli.data.table.parsing import (
@@ -41,9 +41,9 @@ class ColumnFacts(NamedTuple):
     name: str
     position: int
     categories: list[str]  # none if it holds numbers
-    distinct: int
     empty: int
     bad_numbers: BadNumbers | None
+    is_constant: bool
     is_relisted: bool  # as `categories`, since it mixes a few numbers and words
     is_free_text: bool  # with more spellings, or longer ones, than categories may have
     is_date: bool
@@ -62,63 +62,76 @@ def describe_table(
     source: Source, positions: Sequence[int], labels: Sequence[int], listener: Listener
 ) -> TableFacts:
     """Of the columns at `positions`, which include the labels. It reads them as training does."""
-    listed = set(stated_positions(source, "categories"))
-    asked = {*labels, *listed, *stated_positions(source, "columns")}
-    names, is_numeric = source.layout.names, source.layout.is_numeric
-    most = {names[n]: MOST_CATEGORIES if n in asked else MOST_SPELLINGS for n in positions}
-
-    def survey(text: set[int]) -> tuple[Parsed, list[Feature]]:
-        fields = [Field(names[n], n, n in text or not is_numeric[n]) for n in positions]
-        parsed = parse(source, fields, listener, files, most)
-        found = {name: spellings_by_category(s, source) for name, s in parsed.spellings.items()}
-        return parsed, [Feature(names[n], list(found.get(names[n], ()))) for n in positions]
-
     with ExitStack() as files:
-        parsed, features = survey(listed)
-        if mixed := {positions[parsed.slots[name]] for name in _mixed_columns(parsed)}:
-            parsed, features = survey(listed | mixed)
-        every = range(parsed.values.count)
-        label_features = [features[parsed.slots[names[n]]] for n in labels]
-        label_values = list(sampled_columns(parsed, label_features, every))
-        numbers = _count_numbers(parsed, label_features[0])
-        trend, constants, facts = Trend(label_values[0]), _constants(parsed), []
-        columns = sampled_columns(parsed, features, every)
-        for position, feature, values in zip(positions, features, columns, strict=True):
-            spellings, bad = (
-                parsed.spellings.get(feature.name),
-                parsed.bad_numbers.get(feature.name),
-            )
-            distinct = len(feature.categories) or _distinct(values)
-            is_date = _are_dates(spellings or ([bad.cell] if bad and distinct < 2 else []))
-            is_unique = (
-                _are_all_different(spellings)
-                if spellings
-                else _is_row_index(values, source, position)
-            )
-            is_copy = position not in labels and any(
-                _is_copy(values, label, bool(feature.categories or own.categories))
-                for own, label in zip(label_features, label_values, strict=True)
-            )
-            if numbers and not (position in labels or spellings or is_unique or is_copy):
+        survey = _Survey(source, positions, labels, listener, files)
+        numbers = _count_numbers(survey.parsed, survey.features[labels[0]])
+        trend, columns = Trend(survey.labels[labels[0]]), []
+        for position, values in zip(positions, survey.sampled(positions), strict=True):
+            columns.append(column := survey.facts(position, values))
+            is_input = not (position in labels or column.is_unique or column.is_copy)
+            if numbers and is_input and not column.categories:
                 trend.add(values)
-            facts.append(
-                ColumnFacts(
-                    name=feature.name,
-                    position=position,
-                    categories=feature.categories,
-                    distinct=distinct
-                    if spellings or feature.name in constants
-                    else max(distinct, 2),
-                    empty=count_gaps(parsed, feature),
-                    bad_numbers=bad,
-                    is_relisted=position in mixed,
-                    is_free_text=_is_free_text(spellings or {}, most[feature.name]),
-                    is_date=is_date,
-                    is_unique=is_unique and not is_date,
-                    is_copy=is_copy,
-                )
-            )
-        return TableFacts(parsed.values.count, facts, numbers, trend.is_steady)
+        return TableFacts(survey.parsed.values.count, columns, numbers, trend.is_steady)
+
+
+class _Survey:
+    def __init__(
+        self,
+        source: Source,
+        positions: Sequence[int],
+        labels: Sequence[int],
+        listener: Listener,
+        files: ExitStack,
+    ) -> None:
+        names, is_numeric = source.layout.names, source.layout.is_numeric
+        listed = set(stated_positions(source, "categories"))
+        asked = {*labels, *listed, *stated_positions(source, "columns")}
+        most = {names[n]: MOST_CATEGORIES if n in asked else MOST_SPELLINGS for n in positions}
+
+        def read(as_text: set[int]) -> Parsed:
+            fields = [Field(names[n], n, n in as_text or not is_numeric[n]) for n in positions]
+            return parse(source, fields, listener, files, most)
+
+        parsed = read(listed)
+        self._mixed = {positions[parsed.slots[name]] for name in _mixed_columns(parsed)}
+        self.parsed = parsed = read(listed | self._mixed) if self._mixed else parsed
+        found = {name: spellings_by_category(s, source) for name, s in parsed.spellings.items()}
+        self.features = {n: Feature(names[n], list(found.get(names[n], ()))) for n in positions}
+        self.labels = dict(zip(labels, self.sampled(labels), strict=True))
+        self._source, self._most, self._constants = source, most, _constants(parsed)
+
+    def sampled(self, positions: Sequence[int]) -> Iterator[NDArray[np.float64]]:
+        features = [self.features[position] for position in positions]
+        return sampled_columns(self.parsed, features, range(self.parsed.values.count))
+
+    def facts(self, position: int, values: NDArray[np.float64]) -> ColumnFacts:
+        feature, parsed = self.features[position], self.parsed
+        name, bad = feature.name, parsed.bad_numbers.get(feature.name)
+        if (spellings := parsed.spellings.get(name)) is not None:
+            is_constant, is_date = len(feature.categories) < 2, _are_dates(spellings)
+            is_unique = _are_all_different(spellings)
+        else:
+            is_constant = name in self._constants
+            # Dates such as 1.2.2024 look like numbers, but none of them reads as one.
+            is_date = _are_dates([bad.cell]) if bad and is_constant else _are_serials(name, values)
+            is_unique = _is_row_index(values, self._source, position)
+        is_copy = position not in self.labels and any(
+            _is_copy(values, label, bool(feature.categories or self.features[n].categories))
+            for n, label in self.labels.items()
+        )
+        return ColumnFacts(
+            name=name,
+            position=position,
+            categories=feature.categories,
+            empty=count_gaps(parsed, feature),
+            bad_numbers=bad,
+            is_constant=is_constant,
+            is_relisted=position in self._mixed,
+            is_free_text=_is_free_text(spellings or {}, self._most[name]),
+            is_date=is_date,
+            is_unique=is_unique and not is_date,
+            is_copy=is_copy,
+        )
 
 
 def _mixed_columns(parsed: Parsed) -> list[str]:
@@ -126,7 +139,7 @@ def _mixed_columns(parsed: Parsed) -> list[str]:
     features = [
         Feature(name)
         for name, bad in parsed.bad_numbers.items()
-        if not (may_be_grouped(bad.cell) or is_numeral(bad.cell))
+        if bad.total > 1 and not is_numeral(bad.cell)
     ]
     columns = sampled_columns(parsed, features, range(parsed.values.count)) if features else ()
     return [
@@ -162,6 +175,11 @@ def _distinct(values: NDArray[np.float64]) -> int:
 def _are_dates(texts: Iterable[str]) -> bool:
     matches = [_DATE.fullmatch(text.strip()) for text in texts if text != "NA"]
     return bool(matches) and all(matches)
+
+
+def _are_serials(name: str, values: NDArray[np.float64]) -> bool:
+    """A spreadsheet may write a date as its days since 1900."""
+    return "date" in words_of(name) and not ((values < 10_000) | (values > 80_000)).any()
 
 
 def _are_all_different(spellings: dict[str, int]) -> bool:
@@ -202,7 +220,7 @@ def _is_copy(column: NDArray[np.float64], label: NDArray[np.float64], has_names:
     if has_names or values < LEAST_ROWS:
         return False
     # Either may have been rounded, so ties count for nothing.
-    steps = np.diff(column[np.lexsort((column, label))])
+    rising = np.diff(column[np.lexsort((column, label))])
     falling = np.diff(column[np.lexsort((-column, label))])
-    is_monotonic = (steps >= 0).all() or (falling <= 0).all()
+    is_monotonic = (rising >= 0).all() or (falling <= 0).all()
     return bool(is_monotonic and 0.9 * values <= _distinct(column) <= values / 0.9)

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import islice, pairwise
+from itertools import compress, islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,6 +65,8 @@ def detect_layout(path: Path, keys: TableKeys) -> Layout:
     names = [as_name(cell) for cell in (header + [""] * width)[:width]]
     columns = _columns(rows[start + 1 :] if has_header else rows, width)
     is_numeric = list(map(is_mostly_numerals, columns))
+    if has_header and len(rows) > start + 1:
+        _refuse_units(rows[start + 1], is_numeric, path)
     numbers = [cell for n, cells in enumerate(columns) if is_numeric[n] for cell in cells]
     return Layout(
         delimiter,
@@ -182,6 +184,15 @@ def _is_header(rows: Sequence[Record], width: int, path: Path) -> bool:
         return not values
     hint = "Fix the cell, or set `header = true` or `header = false`."
     raise InputError(table_place(path, line), cause, hint)
+
+
+def _refuse_units(row: Record, is_numeric: Sequence[bool], path: Path) -> None:
+    """A second row of the header would pass for a sample whose numbers are missing."""
+    line, cells = row
+    filled = [cell for cell in compress(cells, is_numeric) if not is_missing(cell)]
+    if len(filled) > 1 and not any(re.match(r"\W*\d", cell) for cell in filled):
+        cause = f"the row below the header looks like one of units, for {filled[0][:40]!r}"
+        raise InputError(table_place(path, line), cause, "Remove it, or move it down.")
 
 
 def _is_series(cells: Sequence[str]) -> bool:

@@ -17,7 +17,7 @@ from nntcli.data.table.cells import may_be_grouped, why_no_number
 from nntcli.data.table.columns import ignored_positions, label_positions, stated_positions
 from nntcli.data.table.description import ColumnFacts, TableFacts, describe_table
 from nntcli.data.table.identifiers import is_identifier_name
-from nntcli.data.table.parsing import MOST_CATEGORIES
+from nntcli.data.table.parsing import MOST_CATEGORIES, BadNumbers
 from nntcli.data.table.source import Source
 from nntcli.data.task import Job, Target, Task
 from nntcli.errors import InputError
@@ -135,9 +135,13 @@ def _check_label(source: Source, table: TableFacts, label: ColumnFacts) -> None:
         is_unfit = label.is_unique or label.is_free_text
     elif source.keys.label:
         is_unfit = False
-    if is_unfit or label.is_date or label.distinct < 2:
+    if is_unfit or label.is_date or label.is_constant:
         cause = f"the column '{label.name}' holds neither classes nor numbers to predict"
         raise InputError(source.path, cause, "Name the one to predict with --label.")
+
+
+def _are_mostly_numerals(bad: BadNumbers, rows: int) -> bool:
+    return _has_too_many(bad.numerals, rows) and 2 * bad.numerals > bad.total
 
 
 def _has_too_many(bad_cells: int, rows: int) -> bool:
@@ -188,15 +192,15 @@ def _why_left_out(source: Source, column: ColumnFacts, table: TableFacts) -> str
         return DATE
     if column.is_unique or is_identifier_name(column.name):
         return IDENTIFIER
-    if bad and (may_be_grouped(bad.cell) or 2 * bad.numerals > rows - column.empty + bad.total):
+    if bad and (may_be_grouped(bad.cell) or _are_mostly_numerals(bad, rows)):
         # These are numbers, and likely to matter. Leaving them out would hide that.
         where = table_place(source.path, bad.line, column.name)
         raise InputError(where, *why_no_number(bad.cell, source.layout.decimal))
-    if bad and (_has_too_many(bad.numerals, rows) or 4 * bad.total > rows):
+    if bad and 4 * bad.total > rows:
         return f"it mixes numbers and text, such as {bad.cell[:40]!r} on line {bad.line}"
     if column.is_copy:
         return COPY
-    if column.distinct < 2:
+    if column.is_constant:
         return "always the same"
     if column.is_free_text or len(column.categories) > min(
         MOST_INPUT_CATEGORIES, max(rows // 3, 4)
