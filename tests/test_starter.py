@@ -170,6 +170,13 @@ def test_tiny_and_odd_tables_get_a_model(table):
     assert init().roles[table.split("\n")[0].split(",")[-1]].startswith("label")
 
 
+def test_a_long_name_with_a_space_is_quoted():
+    name = "measurements_of_the_first_half_of_the_year (copy 2).csv"
+    Path(name).write_text("a,y\n1,p\n2,q\n")
+    init(name)
+    assert written()["train_set"]["path"] == name
+
+
 def test_a_forecast(random, noise):
     days = np.datetime64("2022-01-01") + np.arange(ROWS)
     write_columns(

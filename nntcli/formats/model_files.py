@@ -65,7 +65,7 @@ def yaml_mapping(values: Values, folder: Path) -> str:
 def _yaml_value(value: object, folder: Path) -> str:
     quoted = [
         item
-        if re.fullmatch(r"[\w./-]+([:+()]*[\w.)/-]+)*", item) and item.lower() != "null"
+        if re.fullmatch(r"[\w./-]([\w./:+()-]*[\w.)/-])?", item) and item.lower() != "null"
         else json.dumps(item, ensure_ascii=False)
         for item in _items(value, folder)
     ]
