@@ -22,7 +22,7 @@ from nntcli.graph.network import compile_graph
 from nntcli.graph.node import CommonKeys
 from nntcli.layers.layer import LAYER_TYPES
 from nntcli.wording import closest, nearest
-from tests.harness import dense, model_text, source
+from tests.harness import dense, model_text, nntcli, source
 
 PICTURE = source("1:8:8")
 CONV = {"name": "conv", "type": "conv2d", "filters": 4, "kernel_size": 3}
@@ -208,6 +208,12 @@ def test_all_mistakes_are_reported_in_file_order():
     lines = [f"m.yaml:{n}" for n in (3, 3, 3, 4, 4, 5, 6, 7, 7, 8, 8, 9, 10, 11)]
     assert places(message)[:-2] == lines
     assert set(places(message)[-2:]) == {"--set b.flatten=2", "--set e.unit=1"}
+
+
+def test_a_command_reports_the_sections_and_the_layers_together():
+    Path("model.yaml").write_text(WRONG_YAML)
+    lines = re.findall(r"model.yaml:(\d+)", nntcli("plan", status=2).stderr)
+    assert sorted(set(map(int, lines))) == list(range(3, 12))
 
 
 def test_all_mistakes_of_an_ini_are_reported():
