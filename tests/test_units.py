@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 
 from nntcli import Network
@@ -74,6 +75,26 @@ def test_predictions_and_errors_are_in_the_labels_units(samples):
     assert_close(np.float64([line.split()[2::2] for line in lines]), y)
     scored = report("eval", "--set=test_set.path=t.csv")
     assert scored["rmse"] == pytest.approx(np.sqrt(((predicted - y) ** 2).mean()))
+
+
+@pytest.mark.parametrize("is_usual", [True, False])
+def test_onnx_takes_and_gives_the_same_units(random, is_usual):
+    means, deviations = (
+        (np.array([500, 0, -3]), np.array([20, 1e-6, 1])) if is_usual else (MEANS, DEVIATIONS)
+    )
+    x, y = means + deviations * random.normal(size=(2, 40, 3))
+    write_line()
+    with Network("model.yaml", notice=(notices := []).append) as trained:
+        trained.fit(x, y, epochs=2)
+        trained.export("net.onnx")
+        expected = trained.predict(x).reshape(-1, 3)
+    assert any("float64: in, out:output" in notice for notice in notices) != is_usual
+    given = x.reshape(-1, 1, 1, 3).astype("f4" if is_usual else "f8")
+    [found] = onnxruntime.InferenceSession("net.onnx").run(None, {"in": given})
+    assert abs((found.reshape(-1, 3) - expected) / deviations).max() < 1e-4
+    nntcli("import", "net.onnx", "--output=again.yaml")
+    with Network("again.yaml", "again.safetensors") as imported:
+        np.testing.assert_array_equal(imported.predict(x).reshape(-1, 3), expected)
 
 
 def test_a_network_keeps_the_units_too(samples):

@@ -101,9 +101,18 @@ def _export_onnx(
     model: Model, weights: Checkpoint, preparation: Preparation, path: Path, notice: Notice
 ) -> None:
     """ONNX has the layers too, and never has adapters."""
+    from onnx import TensorProto
+
     merge = LoraMerge(model)
     text, arrays = portable_text(merge.model.spec), merge.weights(weights.weights).weights
-    _write(path, onnx_model(text, arrays, preparation, path).SerializeToString(), notice)
+    exported = onnx_model(text, arrays, preparation, path)
+    _write(path, exported.SerializeToString(), notice)
+    ports = *exported.graph.input, *exported.graph.output
+    if doubles := [
+        port.name for port in ports if port.type.tensor_type.elem_type == TensorProto.DOUBLE
+    ]:
+        names = ", ".join(doubles)
+        notice(f"{path}: float32 would round their values away, so these are float64: {names}.")
 
 
 def _export_weights(
@@ -139,7 +148,8 @@ def onnx_model(
         "classes": json.dumps(preparation.classes) if preparation.classes else "",
     }
     notes = {key: value for key, value in metadata.items() if value}
-    return to_onnx(model.graph, weights, preparation.affines(model.ports), notes)
+    affines = preparation.affines(model.ports), preparation.label_affines(model.output_ports)
+    return to_onnx(model.graph, weights, *affines, notes)
 
 
 def _merged(model: Model, weights: Checkpoint, notice: Notice) -> tuple[Model, Checkpoint]:

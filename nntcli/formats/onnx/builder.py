@@ -29,13 +29,13 @@ class Builder:
         self.nodes.append(helper.make_node(kind, sources, names, names[0], **attributes))
         return [Value(self, name) for name in names]
 
-    def value(self, operand: "Operand", name: str = "") -> "Value":
-        """A list is of indices or sizes; all else is float32."""
+    def value(self, operand: "Operand", name: str = "", dtype: str = "float32") -> "Value":
+        """A list is of indices or sizes; all else is of the `dtype`."""
         if isinstance(operand, Value):
             return operand
         name = name or self._name("constant")
         if name not in self.initializers:
-            array = np.asarray(operand, np.int64 if isinstance(operand, list) else np.float32)
+            array = np.asarray(operand, np.int64 if isinstance(operand, list) else dtype)
             self.initializers[name] = numpy_helper.from_array(array, name)
         return Value(self, name)
 

@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
 import onnx
 from onnx import TensorProto, ValueInfoProto, helper
 
 from nntcli import __version__
 from nntcli.config.values import Connection, Shape
-from nntcli.data.scaling import Affine
+from nntcli.data.scaling import Affine, inverse
 from nntcli.errors import InputError
 from nntcli.formats.checkpoint import Arrays
 from nntcli.formats.onnx import export_sequences  # noqa: F401 (it registers its layers)
@@ -18,23 +19,30 @@ from nntcli.graph.network import NetworkGraph
 from nntcli.graph.node import LayerNode
 
 MOST_BYTES = 2**31 - 2**24  # of a protobuf
+MOST_OFFSET = 2**14  # deviations from zero, at which float32 rounds to a thousandth of one
+MOST_FACTOR = 1e30
 
 
 def to_onnx(
     graph: NetworkGraph,
     weights: Arrays,
     affines: Sequence[Affine | None],
+    label_affines: Sequence[Affine | None],
     metadata: Mapping[str, str],
 ) -> onnx.ModelProto:
     """Each weight is an initializer with its own name and shape."""
     _check(graph, weights)
     builder, values = Builder(), dict[Connection, Value]()
     ports = [(n, k, shape) for n in graph.inputs for k, shape in enumerate(n.input_shapes)]
-    inputs = [_port(str(Connection(node.name, k)), shape) for node, k, shape in ports]
+    inputs = [
+        _port(str(Connection(node.name, k)), shape, _needs_doubles(affine))
+        for (node, k, shape), affine in zip(ports, affines, strict=True)
+    ]
     given: dict[LayerNode, list[Value]] = {node: [] for node in graph.inputs}
     for (node, _, shape), port, affine in zip(ports, inputs, affines, strict=True):
         builder.scope = f"{node.name}/preprocessing"
-        given[node].append(_scaled(Value(builder, port.name), affine, shape))
+        x = _scaled(Value(builder, port.name), affine, shape, is_double := _needs_doubles(affine))
+        given[node].append(x.then("Cast", to=TensorProto.FLOAT) if is_double else x)
     for node in graph.nodes.values():
         builder.scope = node.name
         own = {key: builder.value(weights[w.name], w.name) for key, w in node.weights.items()}
@@ -42,11 +50,14 @@ def to_onnx(
         results = _export(node, sources, own, Value(builder, inputs[0].name))
         values |= {Connection(node.name, k): value for k, value in enumerate(results)}
     outputs = []
-    for end in graph.outputs:
-        node = graph.nodes[end.layer]
+    for end, affine in zip(graph.outputs, label_affines, strict=True):
+        node, shape, is_double = graph.nodes[end.layer], graph.shape_of(end), _needs_doubles(affine)
+        builder.scope = f"{node.name}/postprocessing"
+        y = values[end].then("Cast", to=TensorProto.DOUBLE) if is_double else values[end]
+        y = _scaled(y, inverse(affine), shape, is_double)
         name = f"{Connection(node.section.name, end.output)}:output"
-        builder.nodes.append(helper.make_node("Identity", [values[end].name], [name], name))
-        outputs.append(_port(name, graph.shape_of(end)))
+        builder.nodes.append(helper.make_node("Identity", [y.name], [name], name))
+        outputs.append(_port(name, shape, is_double))
     model = helper.make_model(
         helper.make_graph(
             builder.nodes, "model", inputs, outputs, list(builder.initializers.values())
@@ -87,7 +98,15 @@ def _export(
     return results
 
 
-def _scaled(x: Value, affine: Affine | None, shape: Shape) -> Value:
+def _needs_doubles(affine: Affine | None) -> bool:
+    """Whether float32 would lose the values that it standardizes, as it does a Unix time."""
+    if affine is None:
+        return False
+    factor, offset = np.abs(affine).max(axis=1)
+    return bool(offset > MOST_OFFSET or factor > MOST_FACTOR)
+
+
+def _scaled(x: Value, affine: Affine | None, shape: Shape, is_double: bool) -> Value:
     """An affine has values for equal runs of a sample: the whole, its channels, or each value."""
     if affine is None:
         return x
@@ -95,8 +114,10 @@ def _scaled(x: Value, affine: Affine | None, shape: Shape) -> Value:
     if runs not in (1, shape.channels):
         affine = affine.repeat(shape.size // runs, axis=1)
     factor, offset = affine.reshape(2, *((runs, 1, 1) if runs in (1, shape.channels) else shape))
-    return x.then("Mul", factor).then("Add", offset)
+    dtype, constant = "float64" if is_double else "float32", x.builder.value
+    return x.then("Mul", constant(factor, dtype=dtype)).then("Add", constant(offset, dtype=dtype))
 
 
-def _port(name: str, shape: Shape) -> ValueInfoProto:
-    return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", *shape])
+def _port(name: str, shape: Shape, is_double: bool) -> ValueInfoProto:
+    kind = TensorProto.DOUBLE if is_double else TensorProto.FLOAT
+    return helper.make_tensor_value_info(name, kind, ["batch", *shape])
