@@ -48,20 +48,24 @@ def test_classes_from_a_table(random):
     nntcli("train", "--require", "valid_accuracy>=0.95")
 
     Path("t.csv").unlink()
-    write_table("new.csv", ["SITE", "size, in mm"], [["north", 6500], ["south", 6500]])
-    assert nntcli("infer", "--input", "new.csv").stdout.startswith("2  class -yes  probability ")
+    write_table(
+        "new.csv", ["SITE", "size, in mm", "id"], [["north", 6500, "007"], ["south", 6500, "=1"]]
+    )
+    assert nntcli("infer", "--input", "new.csv").stdout.startswith("2  007  class -yes  probab")
     for name in ("p.csv", "p.json", "p.npy"):
         nntcli("infer", "--input", "new.csv", "--output", name)
     rows, records = read_table("p.csv"), json.loads(Path("p.json").read_text())
     assert [row["label"] for row in rows] == ["'-yes", "no"]
     assert [record["label"] for record in records] == ["-yes", "no"]
+    assert [each["id"] for each in (*rows, *records)] == ["007", "'=1", "007", "=1"]
     for row, record, values in zip(rows, records, np.load("p.npy").reshape(2, 2), strict=True):
         assert (
             np.float32([row["probability_-yes"], row["probability_no"]]).tolist() == values.tolist()
         )
         assert record["values"] == pytest.approx({"-yes": values[0], "no": values[1]})
         assert float(row["probability"]) == record["probability"] == pytest.approx(values.max())
-    assert report("infer", "--input", "new.csv")["labels"][0][1]["label"] == "no"
+    reported = report("infer", "--input", "new.csv")
+    assert (reported["labels"][0][1]["label"], reported["identifiers"][1]) == ("no", {"id": "=1"})
 
 
 def test_a_large_number_to_predict():
@@ -85,6 +89,10 @@ def test_classes_from_pictures(random):
     nntcli("train", "--epochs", 20, "--require", "valid_accuracy>=1")
     Image.new("RGB", (640, 480), (60, 60, 220)).save("photo.png")
     assert nntcli("infer", "--input", "photo.png").stdout.startswith("photo.png  class <b>blue  ")
+    several = ["photos/red/3.jpg", "photo.png", "photos/red/1.jpg"]
+    labels = report("infer", "--input", *several)["labels"][0]
+    assert [each["sample"] for each in labels] == several
+    assert [each["label"] for each in labels] == ["red", "<b>blue", "red"]
     nntcli("infer", "--input", "photos/=green()", "--output", "p.csv")
     assert {(row["sample"][-6:], row["label"]) for row in read_table("p.csv")} == {
         (f"/{number}.jpg", "'=green()") for number in range(10)

@@ -38,9 +38,11 @@ def noise(random):
 def test_the_penguins():
     task = init(ROOT / "datasets/penguins/penguins.csv", label="Species")
     assert (task.samples, task.target) == (344, Target(3))
-    assert task.roles["sex"] == "input: 2 categories, 11 empty"
+    assert task.roles["sex"] == "input: 3 categories, NA among them"
     assert task.roles["year"] == "input: a number"
     assert written()["train_set"]["missing"] == "median"
+    roles = init(ROOT / "datasets/penguins/penguins.csv", label="sex").roles
+    assert roles["sex"] == "label: 2 classes, 11 row(s) without it left out"
 
 
 def test_what_could_give_the_label_away_is_left_out(random, noise):

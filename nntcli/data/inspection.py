@@ -17,7 +17,7 @@ from nntcli.data.checks import check_values
 from nntcli.data.counts import Trend, are_counts
 from nntcli.data.kinds import kind_of
 from nntcli.data.listener import Listener
-from nntcli.data.pictures import FOLDERS_HINT, sample_paths, set_folders, survey
+from nntcli.data.picture_folders import FOLDERS_HINT, sample_paths, set_folders, survey
 from nntcli.data.readers import array_names, names_in_archive, open_archive
 from nntcli.data.stored import StoredArray
 from nntcli.data.table.parsing import MOST_CATEGORIES

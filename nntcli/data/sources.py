@@ -48,6 +48,11 @@ def open_files(paths: Sequence[Path], spec: ModelSpec, opening: Opening) -> Iter
     ports, sets = opening.ports, list(spec.data.values())
     known = {data.keys.path.resolve(): data.keys for data in sets}
     check_input_count(paths, ports)
+    if _are_several_pictures(paths, ports):
+        from nntcli.data.picture_sets import open_picture_set
+
+        yield open_picture_set(paths, opening)
+        return
     for number, port in enumerate(ports.inputs):
         path = paths[number % len(paths)]
         own_keys = known.get(path.resolve())
@@ -69,9 +74,15 @@ def open_files(paths: Sequence[Path], spec: ModelSpec, opening: Opening) -> Iter
 
 
 def check_input_count(paths: Sequence[Path], ports: Ports) -> None:
-    """One table or archive may feed them all."""
-    if [*map(kind_of, paths)] not in (["table"], ["archive"]):
-        check_count("--input", paths, [port.layer for port in ports.inputs])
+    """One table or archive may feed all inputs, and any number of pictures a single one."""
+    if [*map(kind_of, paths)] in (["table"], ["archive"]) or _are_several_pictures(paths, ports):
+        return
+    check_count("--input", paths, [port.layer for port in ports.inputs])
+
+
+def _are_several_pictures(paths: Sequence[Path], ports: Ports) -> bool:
+    """Other files among them, as `photos/*` may name, are skipped with a notice."""
+    return len(paths) > len(ports.inputs) == 1 and "pictures" in map(kind_of, paths)
 
 
 def check_count(option: str, paths: Sequence[Path], layers: Sequence[str]) -> None:

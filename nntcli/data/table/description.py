@@ -43,6 +43,7 @@ class ColumnFacts(NamedTuple):
     categories: list[str]  # none if it holds numbers
     empty: int
     bad_numbers: BadNumbers | None
+    has_na_gaps: bool  # it is text, and its NA counts as missing
     is_constant: bool
     is_relisted: bool  # as `categories`, since it mixes a few numbers and words
     is_free_text: bool  # with more spellings, or longer ones, than categories may have
@@ -125,6 +126,7 @@ class _Survey:
             categories=feature.categories,
             empty=count_gaps(parsed, feature),
             bad_numbers=bad,
+            has_na_gaps=count_gaps(parsed, feature) > parsed.empty.get(name, 0),
             is_constant=is_constant,
             is_relisted=position in self._mixed,
             is_free_text=_is_free_text(spellings or {}, self._most[name]),

@@ -45,7 +45,12 @@ def table_task(path: Path, keys: TableKeys, job: Job | None, listener: Listener)
         source.position(source.layout.names[position], "")  # refuses a name that two columns have
     if not labels:
         raise InputError(path, "no column is left to predict", "Name one with --label.")
-    table = system.run_in_child(lambda: describe_table(source, sorted(wanted), labels, listener))
+    table = _describe(source, sorted(wanted), labels, listener)
+    with_na = {column.position for column in table.columns if column.has_na_gaps}
+    if with_na and not keys.na and with_na.isdisjoint(labels):
+        # Whatever NA means in an input, as a category of its own it loses nothing.
+        source = replace(source, keys=(keys := replace(keys, na="name")))
+        table = _describe(source, sorted(wanted), labels, listener)
 
     columns = {column.position: column for column in table.columns}
     target, numbers_are_names = _target(source, table, [columns[n] for n in labels], job)
@@ -72,6 +77,7 @@ def table_task(path: Path, keys: TableKeys, job: Job | None, listener: Listener)
         "identifiers": _names(source, stated_positions(source, "identifiers") + identifiers),
         "ignore": _names(source, stated_positions(source, "ignore") + others),
         "categories": _names(source, stated_positions(source, "categories") + as_text),
+        "na": keys.na,
         "missing": keys.missing or ("median" if any(each.empty for each in used) else None),
         "bad_numbers": "missing" if any(each.bad_numbers for each in used) else None,
         "window": window if window > 1 else None,
@@ -92,6 +98,12 @@ def table_task(path: Path, keys: TableKeys, job: Job | None, listener: Listener)
         roles={source.layout.names[n]: role for n, role in roles.items()},
         is_sequence=window > 1,
     )
+
+
+def _describe(
+    source: Source, wanted: list[int], labels: list[int], listener: Listener
+) -> TableFacts:
+    return system.run_in_child(lambda: describe_table(source, wanted, labels, listener))
 
 
 def _target(
