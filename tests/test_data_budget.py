@@ -14,7 +14,7 @@ from PIL import Image
 from nntcli import system
 from nntcli.config.values import Shape
 from nntcli.data.picture_files import read_pixels
-from tests.harness import dense, model_text, nntcli, source
+from tests.harness import dense, model_text, nntcli, report, source
 
 MIB = 2**20
 
@@ -84,6 +84,11 @@ def test_the_budget_that_is_named_for_a_picture_holds_the_model_too(pictures):
     assert "larger.png" not in refused.errors
 
 
+def test_the_smallest_budget_of_a_plan_decodes_the_pictures(pictures):
+    smallest = report("plan", "--show-memory")["smallest_budget_bytes"]
+    assert 60 * MIB < report("train", "--memory-budget", smallest)["peak_rss_bytes"] <= smallest
+
+
 def test_a_network_refuses_such_a_picture(pictures):
     program = """
 import json, sys
@@ -130,6 +135,43 @@ def test_decoding_takes_no_more_than_was_foreseen(folder, name, mode, options):
     assert system.run_in_child(measure) <= 0
 
 
+def write_table(inputs, classes, rows, name):
+    values = np.random.default_rng(0).integers(1000, size=(rows, inputs)).tolist()
+    lines = [[*map(name.format, range(inputs)), "y"]]
+    lines += [[*row, name.format(number % classes)] for number, row in enumerate(values)]
+    Path("data.csv").write_text("".join(",".join(map(str, line)) + "\n" for line in lines))
+    layers = [source(inputs), dense("y", classes, activation="softmax")]
+    keys = {"loss": "cross", "batch_size": 8, "validation_split": 0.25}
+    data = {"path": "data.csv", "label": "y", "standardize": True}
+    Path("model.yaml").write_text(model_text(layers, model=keys, train_set=data))
+
+
+@pytest.mark.parametrize(
+    "table",
+    [(16_000, 2, 16, "column {}"), (2, 9000, 18_000, "{} " + "größer " * 15)],
+    ids=["columns", "classes"],
+)
+def test_many_names_are_refused_in_time_with_a_budget_that_holds(folder, table):
+    write_table(*table)
+    nntcli("compile")
+    smallest = report("plan", "--show-memory")["smallest_budget_bytes"]
+    for command in ("train", "eval"):
+        refused, held = refused_and_then_held(48 * MIB, command)
+        assert refused.largest_process <= 48 * MIB < held.largest_process
+    assert report("train", "--memory-budget", smallest)["peak_rss_bytes"] <= smallest
+
+
+def test_the_search_for_a_plan_counts(folder):
+    """With so many small layers, it would take more than the plain plan does."""
+    layers = [source(8), *[{"type": "fully_connected", "unit": 8, "activation": "tanh"}] * 300]
+    sets = {name: {"path": "data.dat"} for name in ("train_set", "valid_set")}
+    Path("model.yaml").write_text(model_text(layers, model={"loss": "mse"}, **sets))
+    np.ones((70, 16), np.float32).tofile("data.dat")
+    nntcli("compile")
+    refused, _ = refused_and_then_held(56 * MIB, "train")
+    assert refused.largest_process <= 56 * MIB
+
+
 def test_a_prediction_that_is_too_low_is_corrected(folder, random):
     """Binding the steps takes 6 MiB more than nntcli knows, as it might with another Python."""
     program = """
@@ -143,7 +185,7 @@ main()
     sections = {"model": {"loss": "mse", "batch_size": 4}, "train_set": {"path": "data.dat"}}
     Path("model.yaml").write_text(model_text(layers, **sections))
     random.random((4, 1000), np.float32).tofile("data.dat")
-    budget = json.loads(nntcli("plan", "--json").stdout)["predicted_peak_bytes"]
+    budget = report("plan")["predicted_peak_bytes"]
     run = watched("-c", program, "train", "--json", "--memory-budget", budget)
     assert run.status == 0, run.errors
     assert run.errors.count("To stay within") == 1

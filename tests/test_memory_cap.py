@@ -202,18 +202,18 @@ def test_the_largest_batch_fits_and_the_next_does_not(project, monkeypatch):
     def plan(batch, startup):
         for name in ("resident_bytes", "peak_resident_bytes"):
             monkeypatch.setattr(system, name, lambda: startup)
-        model = build(TEXT, "model.memory_budget=75MiB", f"model.batch_size={batch}")
+        model = build(TEXT, "model.memory_budget=80MiB", f"model.batch_size={batch}")
         planning = Planning(usual_jobs(model, batch))
         return plan_report(planning, planning.choose(), with_limits=batch == 32)
 
-    limits, usual, larger = plan(32, 30 * MIB), 30 * MIB, 37 * MIB
+    limits, usual, larger = plan(32, 30 * MIB), 30 * MIB, 40 * MIB
     whole, swapped = limits["largest_batch"], limits["largest_batch_with_swapping"]
     slowed = [plan(n, usual)["expected_slowdown"] > 1 for n in (whole, whole + 1, swapped)]
     assert slowed == [False, True, True]
     with pytest.raises(InputError, match="cannot be met"):
         plan(swapped + 1, usual)
     promised = plan(32, larger)["largest_batch_with_swapping"]
-    assert plan(promised, larger + MIB)["predicted_peak_bytes"] <= 75 * MIB
+    assert plan(promised, larger + MIB)["predicted_peak_bytes"] <= 80 * MIB
 
 
 def test_the_picture_has_every_tensor_and_keeps_names_text(project):

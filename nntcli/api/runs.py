@@ -22,7 +22,8 @@ from nntcli.graph.lowering import Mode
 from nntcli.runtime.engine import Engine
 from nntcli.system import forget_children, usable_cpus
 from nntcli.training.balancing import balance_classes
-from nntcli.training.data_budget import count_data, opening_data
+from nntcli.training.data_budget import count_data, expect_data, opening_data
+from nntcli.training.data_needs import paths_of
 from nntcli.training.features import FeatureSession
 from nntcli.training.metrics import Metrics, Requirement
 from nntcli.training.model import Model
@@ -44,7 +45,9 @@ def load_model(
         raise InputError("threads", f"{threads} is not from 1 to {MOST_THREADS}")
     forget_children()  # a Python program may have made other runs before
     spec = load_spec(path, overrides, notice, check_layers=create_nodes)
-    return Model(spec, Mode(mode) if mode else None, threads or usable_cpus())
+    model = Model(spec, Mode(mode) if mode else None, threads or usable_cpus())
+    expect_data(model, paths_of(model, spec.data))
+    return model
 
 
 class Training(NamedTuple):
@@ -64,7 +67,7 @@ def start_training(
     is_timed: bool = False,
 ) -> Training:
     """All that comes before the first step."""
-    with opening_data(model, _paths_of(model, model.spec.data)):
+    with opening_data(model, paths_of(model, model.spec.data)):
         options, sets = open_run(model, options, listener, stack)
     count_data(model, sets.preparation)
     metrics = Metrics(model, sets.preparation, list(sets.by_name))
@@ -95,14 +98,14 @@ def evaluate(
     if not (scored := model.spec.scored_sets):
         hint = "Add a test_set section with a 'path', or use --set test_set.path=FILE."
         raise InputError(model.spec.path, "there is no test or validation set", hint)
-    weights = saved_weights(model, weights, listener.notice)
-    saved = _saved_preparation(model, weights)
-    requirements = list(map(Metrics(model, saved or Preparation(), scored).requirement, required))
-    names = list(dict.fromkeys([scored[-1], *(each.metric.set for each in requirements)]))
+    paths = paths_of(model, [name if name in model.spec.data else "train_set" for name in scored])
     with ExitStack() as stack:
-        reads_training = not saved or not {*names} <= model.spec.data.keys()
-        read = [*names, "train_set"] if reads_training else names
-        with opening_data(model, _paths_of(model, read)):
+        with opening_data(model, paths):
+            weights = saved_weights(model, weights, listener.notice)
+            saved = _saved_preparation(model, weights, paths)
+            metrics = Metrics(model, saved or Preparation(), scored)
+            requirements = list(map(metrics.requirement, required))
+            names = list(dict.fromkeys([scored[-1], *(each.metric.set for each in requirements)]))
             sets = open_sets(model.spec, model.ports, names, saved, seed, listener, stack)
         count_data(model, sets.preparation)
         engine = stack.enter_context(Engine(model.threads, listener.notice))
@@ -120,22 +123,19 @@ def open_samples(
         model = _sized_for(model, arrays, listener.notice)
         return model.ports
 
-    saved = _saved_preparation(model, weights)
-    labelled = [] if saved else _paths_of(model, ["train_set"])
-    with opening_data(model, labelled, paths or _paths_of(model, ["test_set"])):
+    labelled: list[Path] = []
+    with opening_data(model, labelled, paths or paths_of(model, ["test_set"])):
+        saved = _saved_preparation(model, weights, labelled)
         inputs = open_inputs(paths, model.spec, model.ports, saved, listener, files, resize)
     count_data(model, inputs.preparation)
     return model, inputs
 
 
-def _saved_preparation(model: Model, weights: Path | None) -> Preparation | None:
-    saved = read_preparation(weights) if weights else None
-    count_data(model, saved)
+def _saved_preparation(model: Model, weights: Path | None, read: list[Path]) -> Preparation | None:
+    """Without one, the training set has to tell it, and is added to the paths that are `read`."""
+    if not (saved := read_preparation(weights) if weights else None):
+        read += paths_of(model, ["train_set"])
     return saved
-
-
-def _paths_of(model: Model, sets: Iterable[str]) -> list[Path]:
-    return [model.spec.data[name].keys.path for name in sets if name in model.spec.data]
 
 
 def _sized_for(model: Model, arrays: Sequence[StoredArray], notice: Notice) -> Model:

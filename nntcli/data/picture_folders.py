@@ -53,7 +53,7 @@ def set_folders(path: Path) -> dict[str, Path]:
     """
     sets: dict[str, Path] = {}
     has_others = False
-    for folder in _folders_in(path):
+    for folder in folders_in(path):
         if name := _set_named_by(folder):
             # Of train/ and train_extra/, the plainer name wins.
             sets[name] = min(folder, sets.get(name, folder), key=lambda f: (len(f.name), f.name))
@@ -62,12 +62,12 @@ def set_folders(path: Path) -> dict[str, Path]:
     if "train_set" not in sets:
         return {}
     # Beside car/ and bus/, train/ is a class, even if all three have folders of their own.
-    if has_others and not (len(sets) > 1 and any(_folders_in(sets["train_set"]))):
+    if has_others and not (len(sets) > 1 and any(folders_in(sets["train_set"]))):
         return {}
     return {
         name: sets[name]
         for name in SET_WORDS
-        if name in sets and (name == "train_set" or any(_folders_in(sets[name])))
+        if name in sets and (name == "train_set" or any(folders_in(sets[name])))
     }
 
 
@@ -75,12 +75,12 @@ def _set_named_by(folder: Path) -> str | None:
     """A longer name, such as seg_train or test_set, counts only if the folder holds classes."""
     words = re.findall("[a-z]+", folder.name.lower())
     for name, set_words in SET_WORDS.items():
-        if set_words.intersection(words) and (len(words) == 1 or any(_folders_in(folder))):
+        if set_words.intersection(words) and (len(words) == 1 or any(folders_in(folder))):
             return name
     return None
 
 
-def _folders_in(path: Path) -> Iterator[Path]:
+def folders_in(path: Path) -> Iterator[Path]:
     with suppress(OSError):  # it is no folder, or `survey` will say why it cannot be read
         yield from (path / entry.name for entry in _entries(path) if entry.is_dir())
 

@@ -20,14 +20,11 @@ from nntcli.config.values import Shape
 from nntcli.data.cache import decoded
 from nntcli.data.listener import Listener
 from nntcli.data.picture_folders import (
-    FOLDERS_HINT,
     Source,
     Survey,
     is_pictures,
     name_of,
     pictures_in,
-    sample_paths,
-    set_folders,
     survey,
 )
 from nntcli.data.ports import Port
@@ -36,7 +33,7 @@ from nntcli.errors import InputError
 from nntcli.memory.allowance import Need, check_room
 from nntcli.wording import nearest
 
-__all__ = ["FOLDERS_HINT", "is_pictures", "sample_paths", "set_folders", "survey"]
+__all__ = ["Pictures", "decoding_need", "is_pictures", "open_pictures"]
 
 CHANNELS = (1, 3, 4)
 PLUGIN_BYTES = 3 << 20  # what a picture's need allows for Pillow's code for its format
@@ -159,7 +156,8 @@ def _write_records(
     return f"{checksum:08x}"
 
 
-def decoding_need(source: Source, found: Survey, shape: Shape, labelled: bool) -> Need:
+def decoding_need(source: Source, shape: Shape, labelled: bool) -> Need:
     """Of the picture that takes most memory. None is decoded."""
+    found = survey(source, labelled)
     names = (name for name, _ in pictures_in(source, labelled, order=iter))
     return system.run_in_child(lambda: _Reader(shape, found).largest_need(names))

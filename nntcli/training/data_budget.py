@@ -1,68 +1,63 @@
-"""Holds a run's data to its memory budget: while it is opened, and then in the plan."""
+"""Holds a run's data to its memory budget: before it is opened, while it is, and in the plan."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from nntcli import system
-from nntcli.data.kinds import kind_of
 from nntcli.data.preparation import Preparation
 from nntcli.errors import InputError
-from nntcli.memory.allowance import Need, OverBudgetError, allowing
-from nntcli.training.footprint import NOISE_BYTES, OPENED_BYTES, json_bytes
+from nntcli.memory.allowance import Need, OverBudgetError, allowing, check_room
+from nntcli.training.data_needs import decoding_needs, names_bytes
+from nntcli.training.footprint import NOISE_BYTES, OPENED_BYTES, json_bytes, usual_startup_bytes
 from nntcli.training.model import Model
-from nntcli.training.planning import Planning, unmet, usual_jobs
+from nntcli.training.planning import Planning, budget_for, unmet, usual_jobs
+
+FEW_NAMES_BYTES = 1 << 19
+"""Up to this, they are among the runtime's usual buffers."""
+
+
+def expect_data(model: Model, paths: Sequence[Path]) -> int:
+    """Makes the model's plans allow for the names in those files, and returns their memory."""
+    if (size := names_bytes(model, paths)) <= FEW_NAMES_BYTES:
+        return 0
+    held = max(usual_startup_bytes(model), system.resident_bytes())
+    model.startup_bytes = max(model.startup_bytes, held + size)
+    return size
 
 
 @contextmanager
 def opening_data(
-    model: Model, labelled: Sequence[Path], unlabelled: Sequence[Path] = ()
+    model: Model, labelled: Sequence[Path], others: Sequence[Path] = ()
 ) -> Iterator[None]:
     """Work that would exceed the budget is refused, with one that is enough for the whole run.
 
-    The paths are all that the run may read.
+    The paths are all that the run may read; the block may add to them.
     """
+    names = expect_data(model, paths := [*others, *labelled])
     try:
         with allowing(model.spec.model.memory_budget):
+            if names:
+                work = "holding the names of its columns and classes"
+                check_room(Need(str(paths[0]), work, names, system.resident_bytes()))
             yield
     except OverBudgetError as error:
-        raise _refusal(model, error.need, labelled, unlabelled) from None
+        decoding = decoding_needs(model, labelled, others)
+        needs = [error.need, *(need._replace(held=need.held + names) for need in decoding)]
+        raise _refusal(model, max(needs, key=budget_for)) from None
 
 
-def count_data(model: Model, preparation: Preparation | None) -> None:
-    """Makes the model's plans allow for what the data now holds, and for saving its preparation."""
+def count_data(model: Model, preparation: Preparation) -> None:
+    """Makes the plans allow for what the open data holds, and for saving its preparation."""
     size = system.resident_bytes() - OPENED_BYTES + json_bytes(preparation)
     for each in (model, *(model.halves or ())):
         each.startup_bytes = max(each.startup_bytes, size)
 
 
-def _refusal(
-    model: Model, first: Need, labelled: Sequence[Path], unlabelled: Sequence[Path]
-) -> InputError:
-    needs = [first]
-    for path in filter(_is_pictures, labelled):
-        needs += _decoding_needs(model, [path], labelled=True)
-    if paths := list(filter(_is_pictures, unlabelled)):
-        needs += _decoding_needs(model, paths, labelled=False)
-    worst = max(needs, key=lambda need: need.peak)
-    # The next run will have measured the rest anew, and may have more data open by then.
-    opening = max(worst.peak, system.peak_resident_bytes()) + 2 * NOISE_BYTES
-    running = Planning(usual_jobs(model, model.spec.model.batch_size)).smallest_budget
-    error = unmet(model, max(opening, running))
-    if running > opening:
+def _refusal(model: Model, need: Need) -> InputError:
+    """It names the work, unless that is a small part of what the run needs."""
+    running = Planning(usual_jobs(model, model.spec.model.batch_size)).smallest_running_budget
+    error = unmet(model, max(running, budget_for(need), system.peak_resident_bytes() + NOISE_BYTES))
+    if running > budget_for(need) + need.size:
         return error
-    return InputError(worst.where, f"{worst}, so {error.cause}", error.hint)
-
-
-def _is_pictures(path: Path) -> bool:
-    return kind_of(path) == "pictures" and path.exists()
-
-
-def _decoding_needs(model: Model, paths: list[Path], labelled: bool) -> list[Need]:
-    from nntcli.data.picture_folders import survey
-    from nntcli.data.pictures import decoding_need
-
-    found = survey(paths, labelled)
-    if labelled:
-        count_data(model, Preparation(classes=list(found.classes)))
-    return [decoding_need(paths, found, port.shape, labelled) for port in model.ports.inputs]
+    return InputError(need.where, f"{need}, so {error.cause}", error.hint)

@@ -4,7 +4,6 @@ import json
 import sys
 from collections import Counter
 from dataclasses import is_dataclass
-from itertools import chain
 from typing import NamedTuple
 
 from nntcli import system
@@ -25,12 +24,14 @@ RUNNING_BYTES = 10 << 18  # kernels, and buffers for checking data and for savin
 LATE_BYTES = 1 << 20  # the part of that which is taken only once the steps are ready
 READER_BYTES = 1 << 20  # the libraries for data other than raw records
 OPENED_BYTES = READER_BYTES + (1 << 20)  # the part of both that is taken once the data is open
-OP_BYTES = 4 << 10
+OP_BYTES = 4400
+SEARCH_OP_BYTES = 6 << 10  # while a plan within a budget is searched for
 COARSE_PAGES = 3  # that are only partly used, where there are such
 CALL_BYTES = 400
+TENSOR_BYTES = 1400  # to initialize, save and load a lasting one, once the steps are ready
 THREAD_BYTES = 48 << 10
 CLASS_BYTES = 80  # its tallies in two sets, or its name
-JSON_VALUE_BYTES, JSON_LETTER_BYTES = 100, 7  # for all the copies while it is saved or read
+JSON_VALUE_BYTES, JSON_LETTER_BYTES = 60, 5  # for all the copies while it is saved or read
 
 NOISE_BYTES = 1 << 20
 """How much a measurement may differ from one run to the next."""
@@ -70,10 +71,13 @@ def runtime_bytes(model: Model, run: RunPlan, copies: float = 1) -> int:
     sets = len(model.spec.scored_sets) if trained else 1
     longest = sorted(scored, key=lambda step: -len(step.ops))[:1]
     sets += bool(trained and model.spec.model.cache_features)
-    steps = trained[:1] * 2 + longest * max(1 + sets, len(scored))
+    steps = trained[:1] * (3 if model.normalizes_batches else 2) + longest * max(
+        1 + sets, len(scored)
+    )
     programs = sum(_program_bytes(op) for step in steps for op in step.ops)
     classes = max((view.shape[3] for step in longest for view in step.outputs), default=0)
     running = RUNNING_BYTES + THREAD_BYTES * model.threads + CLASS_BYTES * classes
+    running += TENSOR_BYTES * len(run.lasting)
     running += COARSE_PAGES * system.coarse_page_bytes()
     running += READER_BYTES * any(path.suffix != ".dat" for path in model.spec.data_paths)
     return max(usual_startup_bytes(model), model.startup_bytes) + running + int(copies * programs)
@@ -94,6 +98,12 @@ def usual_startup_bytes(model: Model) -> int:
     return libraries + LAYER_BYTES * len(model.graph.nodes)
 
 
+def search_bytes(model: Model, plain: RunPlan) -> int:
+    """The least that is resident during the search for a plan within a budget."""
+    ops = sum(len(plan.step.ops) for plan in plain.plans)
+    return max(usual_startup_bytes(model), model.startup_bytes) + (OP_BYTES + SEARCH_OP_BYTES) * ops
+
+
 def add_to_runtime(model: Model, size: int) -> None:
     """Makes the model's later plans allow for memory that was not predicted."""
     model.startup_bytes = max(usual_startup_bytes(model), model.startup_bytes) + size
@@ -107,9 +117,9 @@ def uncertain_bytes(model: Model) -> int:
 def json_bytes(value: object) -> int:
     """What it takes to write the value as JSON, or to read it back. This takes none of that."""
     if is_dataclass(value):
-        value = vars(value)
-    if isinstance(value, dict):
-        return sum(map(json_bytes, chain(value, value.values())))
+        value = list(vars(value).values())
+    elif isinstance(value, dict):
+        value = list(value.items())
     if isinstance(value, list | tuple):
         return JSON_VALUE_BYTES + sum(map(json_bytes, value))
     return JSON_VALUE_BYTES + JSON_LETTER_BYTES * len(json.dumps(value))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from nntcli import system
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode, can_split
+from nntcli.memory.allowance import Need
 from nntcli.memory.budget import Fitter
 from nntcli.memory.cost import seconds
 from nntcli.memory.plan import RunPlan
@@ -16,11 +17,14 @@ from nntcli.memory.swapping import Absent, Stream
 from nntcli.ops.dividing import ceil_div, round_up
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import Role, Tensor, new_tensor
+from nntcli.training.data_needs import usual_decoding_needs
 from nntcli.training.footprint import (
     LATE_BYTES,
     NOISE_BYTES,
+    TENSOR_BYTES,
     peak_bytes,
     runtime_bytes,
+    search_bytes,
     uncertain_bytes,
 )
 from nntcli.training.model import Model
@@ -117,16 +121,24 @@ class Planning:
         """The quickest that fits, or else the smallest."""
         if self.plain.outcome.peak <= budget:
             return self.plain.outcome
+        # With very many ops, the search itself would take more than is allowed, or than it saves.
+        if search_bytes(self.model, self.plain.run) > (budget or self.plain.outcome.peak):
+            return self.plain.outcome
         # Python would keep the memory of the plans that lose.
         return system.run_in_child(lambda: self._search(budget))
 
     @cached_property
     def smallest_budget(self) -> int:
-        """In whole MiB."""
+        """In whole MiB. It is enough to decode the model's pictures too."""
+        decoding = map(budget_for, usual_decoding_needs(self.model))
+        return max([self.smallest_running_budget, *decoding])
+
+    @cached_property
+    def smallest_running_budget(self) -> int:
         margin = uncertain_bytes(self.model)
         without_search = round_up(self.plain.outcome.peak + margin, MIB)
         outcome = self.best_within(0)
-        least = round_up(outcome.peak + margin, MIB)
+        least = round_up(max(outcome.peak, search_bytes(self.model, self.plain.run)) + margin, MIB)
         # The search has to fit too. Where that is in doubt, it is tried with the budget itself.
         in_doubt = outcome.search_peak > DOUBTFUL_SHARE * least
         while in_doubt and least < without_search:
@@ -146,7 +158,8 @@ class Planning:
         while may_split and piece > 1 and batch < piece * MOST_PIECES:
             piece = ceil_div(piece, 2)
             # Each piece has ops of its own, and even trying them must stay within the budget.
-            if 0 < budget < runtime_bytes(model, self.plain.run, ceil_div(batch, piece) / 2):
+            needed = runtime_bytes(model, self.plain.run, ceil_div(batch, piece) / 2)
+            if needed > (budget or min(outcome.peak for outcome in tried)):
                 break
             tried.append(self._try(piece, budget))
             # The first split also has to store the gradients, so the second may still gain.
@@ -194,7 +207,13 @@ class Planning:
 
 def measured_peak(run: RunPlan) -> int:
     """For when the steps are bound but no tensor is touched: Python's part is then known."""
-    return system.resident_bytes() + LATE_BYTES + total_bytes(run.resident) + run.arena_bytes
+    late = LATE_BYTES + TENSOR_BYTES * len(run.lasting)
+    return system.resident_bytes() + late + total_bytes(run.resident) + run.arena_bytes
+
+
+def budget_for(need: Need) -> int:
+    """The next run measures anew what it holds, and may have more data open by then."""
+    return round_up(need.peak + 2 * NOISE_BYTES, MIB)
 
 
 def unmet(model: Model, least: int) -> InputError:
