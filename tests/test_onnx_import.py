@@ -188,6 +188,7 @@ STATISTICS = [np.ones(2)] * 4
         (13, [step("Slice", [0], [BATCH], [0])], "Slice along the batch"),
         (13, [step("Transpose", perm=[1, 0, 2])], "counts its samples along axis 1"),
         (13, [step("Transpose", perm=[2, 1])], "whose perm leaves out an axis"),
+        (13, [step("Pad", [0, 0, 1] * 2, np.array(-np.inf))], "Pad with the value -inf"),
         (13, [step("Add", np.full(4, np.nan))], "holds NaN or infinity"),
         (13, [step("Conv", np.ones((1, 2, 1)), np.ones(3))], r"has the shape \(3,\)"),
         (13, [step("MaxPool", kernel_shape=[2], strides=[2**31 - 1])], "'stride' spans"),
@@ -300,3 +301,58 @@ def test_an_export_of_an_earlier_version_keeps_its_meaning(random):
     x = random.normal(size=(2, 1, 4, 3))
     assert_close(imported("net.onnx", x), run_onnx("net.onnx", x))
     assert layer_types() == ["input", "lstm"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "steps"),
+    [
+        (TensorProto.INT64, [step("Sub", [1700000000]), step("Cast", to=TensorProto.FLOAT)]),
+        (TensorProto.INT64, [step("Mul", [-(2**24)])]),
+        (TensorProto.INT64, [step("Cast", to=TensorProto.DOUBLE), step("Sub", np.float64(1.7e9))]),
+        (TensorProto.DOUBLE, [step("Mul", np.float64(1e-3)), step("Add", np.float64(-1.7e6))]),
+    ],
+)
+def test_constants_that_need_more_digits_than_float32_are_refused(kind, steps):
+    write_graph("net.onnx", ["n", 2], steps, kind=kind)
+    with pytest.raises(InputError, match="beside which float32 loses digits"):
+        imported("net.onnx")
+
+
+@pytest.mark.parametrize(
+    ("kind", "steps", "expected"),
+    [
+        (TensorProto.INT64, [step("Slice", [1], [END], [1]), step("Sub", [10**6])], [4 - 10**6]),
+        (
+            TensorProto.DOUBLE,
+            [step("Mul", np.float64(1e9)), step("Add", np.float64(1))],
+            [3e9, 4e9],
+        ),
+    ],
+)
+def test_other_wide_arithmetic_is_imported_with_a_notice(kind, steps, expected):
+    write_graph("net.onnx", ["n", 2], steps, kind=kind)
+    import_onnx(Path("net.onnx"), Path("back.yaml"), {}, None, (notices := []).append)
+    assert "about 7 digits" in notices[0]
+    with Network("back.yaml", "back.safetensors", threads=1) as network:
+        np.testing.assert_allclose(network.predict(np.array([[3, 4]])).ravel(), expected, 1e-6)
+
+
+def test_a_padded_signal_keeps_its_channels_first(random):
+    steps = [step("Pad", [0, 1, 2, 0, 0, -1]), step("Conv", random.normal(size=(4, 3, 3)))]
+    write_graph("net.onnx", ["n", 2, 6], steps)
+    x = random.normal(size=(3, 2, 6))
+    assert_close(imported("net.onnx", x), run_onnx("net.onnx", x))
+    assert load_spec(Path("back.yaml")).layers[0].entries["input_shape"].text == "2:1:6"
+    assert layer_types() == ["input", "slice", "pad", "conv2d"]
+
+
+@pytest.mark.parametrize("scale", [0.7, [0.7, 1.3], 1.25])
+@pytest.mark.parametrize("coordinates", ["half_pixel", "align_corners"])
+def test_an_exported_resize_has_the_size_that_onnx_infers(random, scale, coordinates):
+    layer = {"type": "resize", "method": "bilinear", "scale": scale, "coordinates": coordinates}
+    Path("model.yaml").write_text(model_text([source("2:10:9"), layer]))
+    x = random.normal(size=(2, 2, 10, 9))
+    with Network("model.yaml", threads=1) as network:
+        network.export("net.onnx")
+        assert_close([network.predict(x)], run_onnx("net.onnx", x))
+    onnx.checker.check_model("net.onnx", full_check=True)

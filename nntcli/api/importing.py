@@ -118,6 +118,10 @@ def _own_export(graph: "onnx.ModelProto", source: Path) -> Imported | None:
 
 
 def _as_exported(spec: ModelSpec) -> ModelSpec:
-    """An export may predate YAML's checks, and `reverse_summary`, which later ones state."""
+    """Reads the layers as 0.1.0 did, so that its exports open with their names and columns.
+
+    They may have a `shared_from` that shares with nobody, and mean `last_step` without stating a
+    `reverse_summary`. Later exports have no such `shared_from` and always state the summary.
+    """
     dialect = YAML._replace(defaults={"lstm": INI.defaults["lstm"]}, is_strict=False)
     return replace(spec, layers=[replace(section, dialect=dialect) for section in spec.layers])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import reduce
+from math import isclose
 from operator import add
 from typing import Any, NamedTuple
 
@@ -191,17 +192,29 @@ def _upsampling(call: Call) -> Value:
 
 @exports("resize")
 def _resize(call: Call) -> Value:
-    keys = call.keys
-    return call.x.then(
-        "Resize",
-        None,
-        np.array(keys.scale) if keys.scale else None,
-        list(keys.size) if keys.size else None,
-        axes=[2, 3],
-        mode="nearest" if keys.method == "nearest" else "linear",
-        coordinate_transformation_mode=keys.coordinates,
-        nearest_mode=keys.rounding,
-    )
+    """By sizes where they sample the same positions, as runtimes round a scaled size differently.
+
+    A scale that leaves a fraction is kept, because the positions follow from it.
+    """
+    keys, x = call.keys, call.x
+    sizes, scales = {}, {}
+    for axis in (2, 3):
+        old, new = call.shapes[0][axis - 1], call.output_shapes[0][axis - 1]
+        scale = keys.scale[axis - 2] if keys.scale else new / old
+        if keys.coordinates == "align_corners" or isclose(old * scale, new, rel_tol=1e-6):
+            sizes[axis] = new
+        else:
+            scales[axis] = scale
+    attributes = {
+        "mode": "nearest" if keys.method == "nearest" else "linear",
+        "coordinate_transformation_mode": keys.coordinates,
+        "nearest_mode": keys.rounding,
+    }
+    if sizes:
+        x = x.then("Resize", None, None, [*sizes.values()], axes=[*sizes], **attributes)
+    if scales:
+        x = x.then("Resize", None, np.array([*scales.values()]), axes=[*scales], **attributes)
+    return x
 
 
 @exports("batch_normalization")

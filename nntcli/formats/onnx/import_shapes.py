@@ -1,14 +1,22 @@
 """The layers for operators that only move values."""
 
 from itertools import accumulate
-from math import prod
+from math import isfinite, prod
 from typing import Any
 
 from numpy.typing import NDArray
 
 from nntcli.config.values import LARGEST_INTEGER
 from nntcli.formats.onnx.draft import Draft
-from nntcli.formats.onnx.forms import ONE, Form, layer_axis, require, sample_axes, sample_form
+from nntcli.formats.onnx.forms import (
+    ONE,
+    Form,
+    image_form,
+    layer_axis,
+    require,
+    sample_axes,
+    sample_form,
+)
 from nntcli.formats.onnx.import_operators import operand_layer
 from nntcli.formats.onnx.importers import argument, constant, imports, short
 from nntcli.formats.onnx.nodes import RESHAPING, Node, Operand
@@ -169,7 +177,11 @@ def _pad(draft: Draft, node: Node, x: Operand) -> None:
     if not margins:
         draft.pass_on(node, x)
         return
-    layer, added, mode = draft.layer_of(x), {}, node.attributes["mode"]
+    form_of = sample_form
+    if x.rank == 3 and x.batch_axis == 0 and draft.source(x).form == image_form(x):
+        form_of = image_form  # a signal stays C:1:W, so its channels are axis 1 and not 2
+        margins = {1 if axis == 2 else axis: amounts for axis, amounts in margins.items()}
+    layer, added, mode = draft.layer_of(x, form_of(x)), {}, node.attributes["mode"]
     for axis, (before, after) in margins.items():
         if min(before, after) < 0:  # a negative amount removes cells
             require(mode == "constant", f"that both removes cells and has the mode {mode}")
@@ -184,5 +196,6 @@ def _pad(draft: Draft, node: Node, x: Operand) -> None:
             keys["mode"] = mode
         elif any(value := argument(node, "value", 2)):
             keys["value"] = short(value[0])
+            require(isfinite(keys["value"]), f"with the value {value[0]} (use a finite number)")
         layer = draft.add_for(node, "pad", [layer], **keys)
-    draft.give(node.outputs[0], layer)
+    draft.give(node.outputs[0], layer, form_of(node.outputs[0]))

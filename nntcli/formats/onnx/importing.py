@@ -3,6 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 from nntcli.config.source import Notice
@@ -15,11 +16,13 @@ from nntcli.formats.onnx import (  # noqa: F401 (they register their operators)
     import_recurrent,
 )
 from nntcli.formats.onnx.draft import Draft
+from nntcli.formats.onnx.export import MOST_OFFSET
 from nntcli.formats.onnx.forms import UnmappableError, image_form, require, sample_form
 from nntcli.formats.onnx.importers import IMPORTERS
 from nntcli.formats.onnx.nodes import RECURRENT, RESHAPING, Node, Operand
 from nntcli.formats.onnx.pruning import pruned
 from nntcli.formats.onnx.reader import FLOATS, WIDE_INTEGERS, Reader
+from nntcli.ops.gather import EXACT_INDICES
 from nntcli.wording import listed
 
 MOST_NAMED = 3
@@ -33,6 +36,9 @@ FOR_ANY_INTEGERS = (
 )
 FOR_WIDE_INTEGERS = ("Add", "Sub", "Mul", "ReduceSum")
 
+DOUBLE = onnx.TensorProto.DOUBLE
+SCALING = ("Mul", "Div", "MatMul")
+
 
 def from_onnx(
     model: onnx.ModelProto, path: Path, input_shape: tuple[int, ...] | None, notice: Notice
@@ -43,8 +49,7 @@ def from_onnx(
     draft = Draft([*(each.name for node in nodes for each in node.given), *ends])
     inputs = [port for port in reader.inputs if draft.is_used(port)]
     for port in inputs:
-        readers = (node.kind for node in nodes if node.given and node.given[0].name == port.name)
-        is_image = port.rank > 2 and port.batch_axis == 0 and "Conv" in readers
+        is_image = port.rank > 2 and port.batch_axis == 0 and _is_convolved(port, nodes)
         draft.start(port, image_form(port) if is_image else sample_form(port))
     unmapped: dict[str, list[str]] = {}
     for node in nodes:
@@ -61,9 +66,26 @@ def from_onnx(
         raise InputError(path, "an output of the model depends on no input")
     outputs = [reader.operands[name] for name in ends]
     _check_batch_is_first([*inputs, *outputs], nodes, path, notice)
+    if wide := [node.name for node in nodes if _is_wide_arithmetic(node)]:
+        notice(
+            f"{path} computes with float64 or integers in {listed(wide, MOST_NAMED)}. "
+            "The imported model uses float32, which keeps about 7 digits of each value."
+        )
     for output in outputs:
         _finish(draft, output, is_one_of_several=len(outputs) > 1)
     return Description({}, draft.layers), draft.weights
+
+
+def _is_convolved(port: Operand, nodes: list[Node]) -> bool:
+    """Whether a Conv reads it, as it is or padded."""
+    names = {port.name}
+    for node in nodes:
+        if node.given and node.given[0].name in names:
+            if node.kind == "Conv":
+                return True
+            if node.kind == "Pad":
+                names.add(node.outputs[0].name)
+    return False
 
 
 def _map(draft: Draft, node: Node) -> str:
@@ -74,6 +96,7 @@ def _map(draft: Draft, node: Node) -> str:
     elif all(draft.knows(each) for each in node.given):
         try:
             _check_operands(draft, node)
+            _check_precision(node)
             IMPORTERS[node.kind](draft, node, node.given[0])
             _check_dependence(draft, node)
         except UnmappableError as error:
@@ -98,6 +121,26 @@ def _check_operands(draft: Draft, node: Node) -> None:
             require(are_constant, "with arguments that are computed")
             raise UnmappableError("whose inputs do not fit it")
         require(0 not in output.shape, "with an empty output")
+
+
+def _is_wide_arithmetic(node: Node) -> bool:
+    """Whether it computes, and does not just move values, with more digits than float32 has."""
+    return node.kind not in FOR_ANY_INTEGERS and node.outputs[0].dtype in (DOUBLE, *WIDE_INTEGERS)
+
+
+def _check_precision(node: Node) -> None:
+    """In float32, x - 1700000000 is 0 for every x within 64 of that."""
+    is_double = node.outputs[0].dtype == DOUBLE
+    if not _is_wide_arithmetic(node) or (is_double and node.kind in SCALING):
+        return
+    kind, limit = ("float64", MOST_OFFSET) if is_double else ("integer", EXACT_INDICES)
+    for operand in node.given:
+        if operand.constant is not None:
+            require(
+                not (np.abs(operand.constant.astype(float)) >= limit).any(),
+                f"with {kind} constants of {limit:,} or more, beside which float32 loses digits "
+                "(apply them to the data instead)",
+            )
 
 
 def _check_dependence(draft: Draft, node: Node) -> None:
