@@ -221,3 +221,14 @@ def test_merging_unshares_only_what_it_must_and_says_so(folder):
         network.export("merged.safetensors", lora="merge")
     assert load_file("merged.safetensors").keys() == {"a:weight", "a:bias", "b:weight", "b:bias"}
     assert "a, b, c adapt a shared weight differently" in notices[-1]
+
+
+def test_a_merged_bin_is_refused_by_the_unmerged_model_of_the_same_size(folder):
+    layers = [source(4), dense("a", 4, lora_rank=2, disable_bias=True), twin("b")]
+    Path("model.yaml").write_text(model_text(layers))
+    with Network("model.yaml") as network:
+        network.export("plain.bin")
+        network.export("merged.bin", lora="merge")
+    assert Path("merged.bin").stat().st_size == Path("plain.bin").stat().st_size
+    with pytest.raises(InputError, match="fits only the merged model"):
+        Network("model.yaml", "merged.bin")

@@ -10,6 +10,7 @@ from itertools import chain, count
 
 from nntcli.config.source import Entry, Section
 from nntcli.formats.checkpoint import Array, Arrays, Checkpoint
+from nntcli.formats.weight_files import UNSHARED_KEY
 from nntcli.graph.node import LayerNode
 from nntcli.layers.dense import FullyConnected
 from nntcli.training.model import Model
@@ -33,7 +34,8 @@ class LoraMerge:
             for key, weight in node.weights.items()
         }
         arrays = {name: _effective_weight(*user, adapted) for name, user in users.items()}
-        return self.model.checkpoint(lambda view: arrays[view.tensor.name], with_state=False)
+        merged = self.model.checkpoint(lambda view: arrays[view.tensor.name], with_state=False)
+        return replace(merged, notes={UNSHARED_KEY: "true"}) if self.unshared else merged
 
     def _without_adapters(self, section: Section) -> Section:
         entries = {key: entry for key, entry in section.entries.items() if key not in LORA_KEYS}

@@ -19,6 +19,9 @@ from nntcli.formats.earlier import keep_aside
 from nntcli.formats.nntrainer_bin import bin_contents, holds_everything, write_bin
 from nntcli.formats.safetensors import SafetensorsReader, write_safetensors
 
+UNSHARED_KEY = "unshared"
+"""In the metadata, if merging adapters has given layers their own copies of a shared weight."""
+
 
 class Loaded(NamedTuple):
     progress: Progress
@@ -90,9 +93,13 @@ def open_weights(path: Path, checkpoint: Checkpoint, files: ExitStack) -> Conten
     """Only the checkpoint's names and shapes are used."""
     if not is_bin(path):
         return SafetensorsReader(files.enter_context(open_file(path))).contents(checkpoint)
+    reader = _native_reader(path, files)
+    # The copies can take just the room that the adapters did, so the size proves nothing.
+    if reader and UNSHARED_KEY in reader.metadata and reader.weight_names != [*checkpoint.weights]:
+        cause = "merging gave layers their own copies of a weight, so it fits only the merged model"
+        raise InputError(path, cause, "Export that with --lora merge --output merged.yaml.")
     contents = bin_contents(files.enter_context(open_file(path)), checkpoint)
-    reader = _native_reader(path, files) if checkpoint.optimizer else None
-    return reader.contents(checkpoint) if reader else contents
+    return reader.contents(checkpoint) if reader and checkpoint.optimizer else contents
 
 
 def read_header(path: Path) -> Header:
