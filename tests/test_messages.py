@@ -113,6 +113,16 @@ def test_every_translation_exists(what):
         ({"type": "fully_connected", "out_features": 1}, "Use 'unit'."),
         ({"type": "embedding", "in_dim": 2, "output_dim": 1}, "Use 'out_dim'."),
         (POOL | {"kernel_size": 2}, "Use 'pool_size'."),
+        (dense("a", 1, activation="hardtanh"), "type clip, with 'min' -1 and 'max' 1."),
+        ({"type": "Hardtanh"}, "Use 'clip' with `min: -1` and `max: 1`."),
+        ({"type": "clip", "min_val": 0}, "Use 'min'."),
+        ({"type": "clip", "max_value": 6}, "Use 'max'."),
+        (dense("a", 1, activation="relu", max_value=6), "Use a clip layer, with 'min' and 'max'."),
+        ({"type": "leaky_relu", "negative_slope": 0.2}, "Use 'slope'."),
+        ({"type": "pad", "padding": 1}, "'height' as top,bottom and 'width' as left,right."),
+        ({"type": "pad", "mode": "replicate"}, "Use 'edge'."),
+        ({"type": "resize", "method": "linear"}, "Use 'bilinear'."),
+        ({"type": "resize", "method": "bilinear", "align_corners": True}, "false is the default."),
         (BASE | {"unit": 2}, "as in 'fc.unit'."),
         ({"backbone": "net.onnx"}, "`nntcli import`, and name the YAML file here."),
     ],
@@ -208,6 +218,18 @@ def test_all_mistakes_are_reported_in_file_order():
     lines = [f"m.yaml:{n}" for n in (3, 3, 3, 4, 4, 5, 6, 7, 7, 8, 8, 9, 10, 11)]
     assert places(message)[:-2] == lines
     assert set(places(message)[-2:]) == {"--set b.flatten=2", "--set e.unit=1"}
+
+
+def test_each_branchs_first_shape_mistake_is_reported():
+    layers = [
+        PICTURE,
+        CONV | {"kernel_size": 9},
+        CONV | {"name": "downstream", "kernel_size": 9},
+        {"name": "other", "type": "reshape", "target_shape": "1:1:7", "input_layers": "in"},
+        dense("huge", 2**30, "in"),
+        {"type": "addition", "input_layers": "downstream,other,huge"},
+    ]
+    assert places(refusal(model_text(layers))) == ["m.yaml:3", "m.yaml:5", "m.yaml:6"]
 
 
 def test_a_command_reports_the_sections_and_the_layers_together():

@@ -23,7 +23,7 @@ def _activation(theirs: str, function: str) -> Row:
 
 ON_LOGITS = "The loss is still computed from the logits."
 ONE_ROW = "A sequence is C:1:W, so give 'pool_size' as 1,N."
-NO_ACTIVATION = "PReLU RReLU CELU GLU Softsign Softmin Hardtanh LogSigmoid Exponential"
+NO_ACTIVATION = "PReLU RReLU CELU GLU Softsign Softmin LogSigmoid Exponential"
 NO_LOSS = """mae L1Loss mean_absolute_error mape mean_absolute_percentage_error msle
     mean_squared_logarithmic_error rmse Huber HuberLoss SmoothL1Loss hinge log_cosh CTCLoss"""
 
@@ -37,6 +37,8 @@ LAYER_TYPES = (
     Row("ZeroPadding1D ZeroPadding2D ZeroPad1d ZeroPad2d ConstantPad1d ConstantPad2d", "pad"),
     Row("ReflectionPad1d ReflectionPad2d", "pad", {"mode": "reflect"}),
     Row("ReplicationPad1d ReplicationPad2d", "pad", {"mode": "edge"}),
+    Row("CircularPad1d CircularPad2d", "pad", {"mode": "wrap"}),
+    Row("Cropping1D Cropping2D narrow", "slice"),
     Row("MaxPool2d MaxPooling2D MaxPool MaxPooling", "pooling2d", {"pooling": "max"}),
     Row("AvgPool2d AveragePooling2D AvgPool AveragePooling", "pooling2d", {"pooling": "average"}),
     Row("MaxPool1d MaxPooling1D", "pooling2d", {"pooling": "max"}, ONE_ROW),
@@ -74,7 +76,8 @@ LAYER_TYPES = (
     Row("RandomTranslation", "preprocess_translate"),
     Row("UpSampling2D Upsample UpsamplingNearest2d", "upsample2d", {"upsample": "nearest"}),
     Row("Resizing interpolate", "resize"),
-    Row("clamp", "clip"),
+    Row("UpsamplingBilinear2d", "resize", {"method": "bilinear", "coordinates": "align_corners"}),
+    Row("clamp clamp_min clamp_max clip_by_value", "clip"),
     Row("Hardtanh", "clip", {"min": "-1", "max": "1"}),
     Row("SimpleRNN", "rnn"),
     Row("SimpleRNNCell", "rnncell"),
@@ -130,6 +133,25 @@ KEYS = (
         only_in="backbone",
     ),
     Row("negative_slope alpha", "slope"),
+    Row("negative_slope", note="Use a leaky_relu layer, with 'slope'."),
+    Row("min_val min_value x_min clip_value_min", "min", only_in="clip"),
+    Row("max_val max_value x_max clip_value_max", "max", only_in="clip"),
+    Row("min_val max_val max_value", note="Use a clip layer, with 'min' and 'max'."),
+    Row(
+        "padding paddings pad pads pad_width",
+        note="Give 'height' as top,bottom and 'width' as left,right.",
+        only_in="pad",
+    ),
+    Row("padding_mode", "mode", only_in="pad"),
+    Row("constant_values fill fill_value", "value", only_in="pad"),
+    Row("height width output_size", "size", note="It is height,width.", only_in="resize"),
+    Row(
+        "align_corners",
+        "coordinates",
+        note="True is 'align_corners', and false is the default.",
+        only_in="resize",
+    ),
+    Row("align_corners", note="Use a resize layer, whose 'coordinates' can be 'align_corners'."),
     Row("mode", "pooling", only_in="pooling2d"),
     Row("mode interpolation", "method", only_in="resize"),
     Row("scale_factor", "scale", only_in="resize"),
@@ -219,6 +241,8 @@ ACTIVATIONS = (
     Row("gelu_tanh gelu_new", "tanh_gelu"),
     Row("quick_gelu", "sigmoid_gelu"),
     Row("log_softmax", note="Add a layer of the type log_softmax."),
+    Row("Hardtanh", note="Add a layer of the type clip, with 'min' -1 and 'max' 1."),
+    Row("clip clamp", note="Add a layer of the type clip."),
     Row(NO_ACTIVATION),
 )
 
@@ -281,5 +305,7 @@ FOREIGN_NAMES: dict[str, tuple[Row, ...]] = {
     "initializer": INITIALIZERS,
     "regularizer": (Row("l2", "l2norm"),),
     "pooling": (Row("avg mean", "average"), Row("global_avg", "global_average")),
+    "mode": (Row("replicate", "edge"), Row("circular", "wrap"), Row("zeros", "constant")),
+    "method": (Row("linear", "bilinear"), Row("bicubic cubic area trilinear lanczos3 lanczos5")),
     "dtype": (Row("float16 half", "fp16"), Row("float32 float", "fp32")),
 }

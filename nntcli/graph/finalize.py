@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from math import prod
 
+from nntcli.config.mistakes import Mistakes
 from nntcli.config.source import SectionError
 from nntcli.config.spec import ModelKeys
 from nntcli.config.values import Shape
@@ -32,21 +33,26 @@ class Sizing:
 
 
 def finalize(ordered: list[LayerNode], model: ModelKeys, sizing: Sizing) -> dict[str, LayerNode]:
+    """Reports the mistakes of all branches together, but none downstream of another."""
     used_outputs: dict[str, int] = {}
     for node in ordered:
         for source, output in node.inputs:
             used_outputs[source] = max(used_outputs.get(source, 0), output + 1)
     done: dict[str, LayerNode] = {}
-    for node in ordered:
-        sources = [done[source] for source, _ in node.inputs]
-        used = used_outputs.get(node.name, 0)
-        try:
-            done[node.name] = _finalize(node, sources, used, model, sizing)
-        except SectionError as error:
-            if hint := shape_hint(node, error.key, done):
-                raise node.section.error(error.key, error.problem, hint) from None
-            raise
-        _check(done[node.name], sources)
+    with Mistakes() as mistakes:
+        for node in ordered:
+            if any(source not in done for source, _ in node.inputs):
+                continue
+            sources = [done[source] for source, _ in node.inputs]
+            try:
+                settled = _finalize(node, sources, used_outputs.get(node.name, 0), model, sizing)
+            except SectionError as error:
+                hint = shape_hint(node, error.key, done)
+                mistakes.add(node.section.error(error.key, error.problem, hint) if hint else error)
+                continue
+            with mistakes.collecting():
+                _check(settled, sources)
+                done[node.name] = settled
     return done
 
 
