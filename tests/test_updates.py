@@ -258,7 +258,7 @@ def test_a_layers_own_decay_replaces_adamws(engine, model):
     ]
     text = model_text(layers, model={"loss": "mse", **model}, optimizer=ADAMW)
     expected = {
-        **{"conv:filter": 0, "conv:bias": 0.5, "norm:gamma": 0.2, "norm:beta": 0.5},
+        **{"conv:filter": 0, "conv:bias": 0, "norm:gamma": 0.2, "norm:beta": 0.2},
         **{"a:weight": 0.7, "a:bias": 0, "b:weight": 0.5, "b:bias": 0.5},
     }
     assert decay_in_one_step(Runner(build(text), engine, 3)) == pytest.approx(expected, abs=1e-5)
@@ -281,10 +281,20 @@ def test_an_ini_adds_a_layers_decay_to_the_gradient_as_nntrainer_does(engine):
     np.testing.assert_allclose(runner.weights["a:weight"], expected, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "optimizer", [ADAMW | {"layer_decay": "add", "weight_decay": 0}, PLAIN_SGD]
+)
+def test_a_decay_that_goes_into_the_gradient_spares_the_bias(engine, optimizer):
+    layers = [source(3), dense("a", 3, weight_decay=0.7)]
+    text = model_text(layers, model={"loss": "mse"}, optimizer=optimizer)
+    decays = decay_in_one_step(Runner(build(text), engine, 3))
+    assert decays["a:bias"] == 0 != decays["a:weight"]
+
+
 def test_any_user_of_a_shared_weight_can_give_it_a_decay(engine):
     layers = [source(3), dense("a", 3), dense("b", 3, shared_from="a", weight_decay=0)]
     runner = Runner(build(model_text(layers, model={"loss": "mse"}, optimizer=ADAMW)), engine, 3)
-    assert decay_in_one_step(runner) == pytest.approx({"a:weight": 0, "a:bias": 0.5}, abs=1e-5)
+    assert decay_in_one_step(runner) == pytest.approx({"a:weight": 0, "a:bias": 0}, abs=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,7 @@ class InitLayerContext:
         bin_dtype: str | None = None,
         regularizer: float = 0.0,
         decay: float | None = None,
+        default_decay: float | None = None,
         has_gradient: bool = True,
     ) -> None:
         """Weights are requested in the order that a .bin file holds them."""
@@ -67,7 +68,14 @@ class InitLayerContext:
         view = self._lasting(new_tensor(full_name, shape, Role.WEIGHT, layout, dtype))
         is_trained = self.trainable and has_gradient
         self.weights[name] = Weight(
-            view, initializer, is_trained, regularizer, decay, self.clip_norm, bin_dtype or dtype
+            view,
+            initializer,
+            is_trained,
+            regularizer,
+            decay,
+            default_decay,
+            self.clip_norm,
+            bin_dtype or dtype,
         )
 
     def request_cache(self, name: str, shape: Sequence[int]) -> None:

@@ -31,7 +31,13 @@ class Normalization(Layer):
             ("beta", self.beta_initializer, self.bias_decay),
         ):
             init.request_weight(
-                name, shape, initializer, dtype=dtype, bin_dtype=init.weight_dtype, decay=decay
+                name,
+                shape,
+                initializer,
+                dtype=dtype,
+                bin_dtype=init.weight_dtype,
+                decay=decay,
+                default_decay=self.weight_decay,
             )
 
 
@@ -42,7 +48,7 @@ def _with_last(axes: Sequence[int]) -> Layout:
 class LayerNormalization(Normalization, names="layer_normalization"):
     """y = gamma * (x - mean) / sqrt(variance + epsilon) + beta, over each sample's listed axes.
 
-    gamma and beta have the sizes of those axes. `weight_decay` is gamma's, and `bias_decay` beta's.
+    gamma and beta have the sizes of those axes. For decay, gamma is a weight and beta a bias.
     """
 
     axis: AxisNumbers

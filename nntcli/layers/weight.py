@@ -34,6 +34,7 @@ class Weight:
     is_trained: bool
     regularizer: float  # the loss gains regularizer / 2 * |weight|^2
     decay: float | None  # as the layer states it, if it does; `Optimizer` applies it
+    default_decay: float | None  # in place of a missing `decay`, only where that replaces AdamW's
     clip_norm: float
     bin_dtype: str
 

@@ -15,7 +15,8 @@ class WeightedLayer(Layer):
 
     `l2norm` adds constant / 2 * |weight|^2 to the loss. A decay adds decay * weight to the
     gradient, after clipping, and nothing to the loss. With the optimizer `adamw` it instead takes
-    the place of that optimizer's `weight_decay`, even if it is 0; see `layer_decay` there.
+    the place of that optimizer's `weight_decay`, even if it is 0; see `layer_decay` there. The
+    layer's `weight_decay` then governs its biases too, unless it has a `bias_decay`.
     """
 
     weight_initializer: Initializer = "xavier_uniform"
@@ -62,7 +63,12 @@ class WeightedLayer(Layer):
         has_gradient: bool = True,
     ) -> None:
         if not self.disable_bias:
-            initializer, decay = self.bias_initializer, self.bias_decay
             init.request_weight(
-                name, (size,), initializer, dtype=dtype, decay=decay, has_gradient=has_gradient
+                name,
+                (size,),
+                self.bias_initializer,
+                dtype=dtype,
+                decay=self.bias_decay,
+                default_decay=self.weight_decay,
+                has_gradient=has_gradient,
             )

@@ -35,8 +35,9 @@ class Optimizer:
         trained = [weight for weight in weights if weight.is_trained]
         stated: dict[str, float] = {}
         for use in uses:
-            if use.decay is not None:
-                stated.setdefault(use.name, use.decay)
+            decay = use.default_decay if use.decay is None else use.decay
+            if decay is not None:
+                stated.setdefault(use.name, decay)
         self._decays = {w.name: _decay(keys, w, stated.get(w.name)) for w in trained}
         self._groups = sorted({decay.decoupled for decay in self._decays.values()}) or [0.0]
         shape = (len(self._groups), len(Coefficients._fields))
