@@ -360,6 +360,14 @@ def test_the_fingerprint_follows_the_content(reader):
     assert reader.train(TABLE.replace("4,green,40,dog", "4,green,40,cat")).fingerprint != first
 
 
+def test_fingerprints_are_those_that_saved_runs_hold(reader):
+    """Otherwise a run of 0.1.0 could neither be resumed nor be scored on its held-out rows."""
+    table = TABLE.replace("1.5", "1.1").replace("3.25", "3.3")
+    assert reader.train(table, scale=0.1).fingerprint == "4:f6e04e6d"
+    np.savez("a", x=np.arange(20).reshape(4, 5) / 10, y=[0, 1, 2, 0])
+    assert reader.train(None, path="a.npz").fingerprint == "4:a3713828"
+
+
 def test_keys_that_contradict_the_weights_or_the_training_set_are_refused(reader):
     reader.train(TABLE)
     for settings, message in {
