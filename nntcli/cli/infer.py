@@ -43,7 +43,7 @@ def run(
             model, preparation = model.ending_at(layer), Preparation()
         engine = stack.enter_context(Engine(model.threads, output.notice, profile or bool(trace)))
         session = Session(model, engine, {"samples": (Mode.INFER, dataset)}, weights)
-        columns, cells = identifiers or ([], repeat([]))
+        columns, cells = identifiers or ([], repeat(()))
         sinks = open_sinks(model, preparation, dataset.count, columns, outputs, output, stack)
         sources = map(Source, names or map(str, count(1)), cells)
         start = perf_counter()

@@ -1,6 +1,6 @@
 """What the opener of each kind of data is told, and what it returns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ class Identifiers(NamedTuple):
     """A table's columns that say whose row it is."""
 
     columns: list[str]
-    cells: Iterator[list[str]]  # of each sample
+    cells: Iterator[Sequence[str]]  # of each sample
 
 
 class Opened(NamedTuple):

@@ -20,6 +20,7 @@ from nntcli.formats.checkpoint import Array, pieces_of
 
 SUFFIXES = (".npy", ".csv", ".json")
 MOST_COLUMNS = 16_000  # about what a spreadsheet takes
+FORMULA_START = re.compile(r"\s*[-=+@]|[\t\r]")
 
 
 class Source(NamedTuple):
@@ -137,10 +138,10 @@ def _json_sink(text: IO[str], legend: Legend) -> Sink:
 
 def _shortest(value: np.floating[Any]) -> float:
     """With no more digits than its own type needs."""
-    return float(str(value))
+    return float(value) if value.itemsize == 8 else float(str(value))
 
 
 def _as_text(cell: str) -> str:
     """A spreadsheet would run a cell that starts like a formula."""
-    is_formula = re.match(r"\s*[-=+@]|[\t\r]", cell) and not NUMBER.fullmatch(cell)
+    is_formula = FORMULA_START.match(cell) and not NUMBER.fullmatch(cell)
     return f"'{cell}" if is_formula else cell

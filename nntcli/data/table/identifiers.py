@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from itertools import islice
 from typing import IO
 
 from nntcli.data.cache import decoded
@@ -31,18 +32,20 @@ def open_identifiers(
         return None
 
     def write(file: IO[bytes]) -> None:
+        """A line of JSON for each block, with a list for each column."""
         for block in source.blocks(listener):
-            columns = map(block.column, places.values())
-            for line, *cells in zip(block.lines, *columns, strict=True):
+            columns = list(map(block.column, places.values()))
+            for cells in columns:
                 if not is_decoded("".join(cells)):
+                    line = block.lines[list(map(is_decoded, cells)).index(False)]
                     where = table_place(source.path, line)
                     raise InputError(where, "its identifier is not UTF-8 text", ENCODING_HINT)
-                file.write(f"{json.dumps(cells)}\n".encode())
+            file.write(f"{json.dumps(columns)}\n".encode())
 
-    def read(file: IO[bytes]) -> Iterator[list[str]]:
+    def read(file: IO[bytes]) -> Iterator[Sequence[str]]:
         file.seek(0)
-        lines = zip(range(rows.stop), file, strict=False)
-        return (json.loads(line) for row, line in lines if row in rows)
+        every_row = (cells for line in file for cells in zip(*json.loads(line), strict=True))
+        return islice(every_row, rows.start, rows[-1] + 1, rows.step)
 
     stored = decoded(("identifiers", source.key, places), write, files).file
     names = [f"column_{name}" if name.isdecimal() else name for name in places]
