@@ -89,21 +89,22 @@ def test_the_smallest_budget_of_a_plan_decodes_the_pictures(pictures):
     assert 60 * MIB < report("train", "--memory-budget", smallest)["peak_rss_bytes"] <= smallest
 
 
-def test_a_network_refuses_such_a_picture(pictures):
+@pytest.mark.parametrize("call", ["fit()", "predict([[0] * 192])"])
+def test_a_network_refuses_such_a_picture(pictures, call):
     program = """
 import json, sys
 from nntcli import InputError, Network, system
 try:
     with Network("model.yaml", settings={"model.memory_budget": sys.argv[-1]}) as network:
-        network.fit()
+        network.CALL
 except InputError as error:
     print("{}")
     print(error, file=sys.stderr)
     sys.exit(2)
 print(json.dumps({"peak_rss_bytes": system.peak_resident_bytes()}))
 """
-    refused, _ = refused_and_then_held(56 * MIB, program=("-c", program))
-    assert "larger.png" in refused.errors
+    refused, _ = refused_and_then_held(56 * MIB, program=("-c", program.replace("CALL", call)))
+    assert ".png: decoding" in refused.errors
     assert refused.largest_process <= 56 * MIB
 
 

@@ -1,6 +1,8 @@
 """Unusual systems, through a made-up /proc and /sys."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -51,6 +53,17 @@ def test_a_cpu_without_sse_4_1_is_refused(proc, monkeypatch):
     write({"proc/cpuinfo": "flags\t\t: fpu sse2 ssse3 sse4a\n"})
     with pytest.raises(InputError, match=r"this CPU lacks SSE4\.1"):
         load_kernels(["shuffle"], print)
+
+
+@pytest.mark.skipif(system.machine() != "x86_64", reason="needs x86-64")
+def test_a_command_refuses_such_a_cpu_before_it_imports_numpy(folder):
+    write({"cpuinfo": "flags\t\t: fpu sse2\n"})
+    program = (
+        "import pathlib, sys; sys.modules['numpy'] = None; from nntcli import system;"
+        "system.PROC = pathlib.Path(); from nntcli.cli.main import main; main()"
+    )
+    done = subprocess.run([sys.executable, "-c", program, "plan"], capture_output=True, text=True)
+    assert (done.returncode, "lacks SSE4.1" in done.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(("maximum_rss", "peak"), [(500, 90), (600, 600)])

@@ -15,8 +15,8 @@ from nntcli.api.predictor import Predictor
 from nntcli.api.private_weights import PrivateWeights
 from nntcli.api.records import Batches, Samples, as_array, with_records, write_records
 from nntcli.api.report import plan_report
-from nntcli.api.runs import evaluate, load_model, start_training
-from nntcli.api.weights import check_label_units, preparation_of, read_weights
+from nntcli.api.runs import evaluate, load_model, predicting_preparation, start_training
+from nntcli.api.weights import check_label_units, read_weights
 from nntcli.config.overrides import parse_override
 from nntcli.config.source import Notice
 from nntcli.data.dataset import open_dataset
@@ -201,8 +201,9 @@ class Network:
     def _new_predictor(self) -> Predictor:
         model, notice = self._model, self._listener.notice
         with self._weights.named_copy() as weights:
+            preparation = predicting_preparation(model, weights, notice)
             engine = self._running.enter_context(Engine(model.threads, notice))
-            return Predictor(model, engine, weights, preparation_of(model, weights, notice))
+            return Predictor(model, engine, weights, preparation)
 
     def _stop_predicting(self) -> None:
         self._predictor = None

@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from nntcli.api.weights import saved_weights
+from nntcli.api.weights import preparation_of, saved_weights
 from nntcli.config.load import load_spec
 from nntcli.config.overrides import Override
 from nntcli.config.source import Notice
@@ -129,6 +129,15 @@ def open_samples(
         inputs = open_inputs(paths, model.spec, model.ports, saved, listener, files, resize)
     count_data(model, inputs.preparation)
     return model, inputs
+
+
+def predicting_preparation(model: Model, weights: Path, notice: Notice) -> Preparation:
+    """For weights that have none saved, the training set is read, within the budget."""
+    if not (preparation := read_preparation(weights)):
+        with opening_data(model, paths_of(model, ["train_set"])):
+            preparation = preparation_of(model, None, notice)
+    count_data(model, preparation)
+    return preparation
 
 
 def _saved_preparation(model: Model, weights: Path | None, read: list[Path]) -> Preparation | None:

@@ -14,6 +14,7 @@ from nntcli.cli.commands import nntcli
 from nntcli.cli.output import Output
 from nntcli.cli.signals import Stopped, stop_on_signals
 from nntcli.errors import NntcliError
+from nntcli.system import check_cpu
 
 BAD_PATH_ERRORS = (errno.EACCES, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
@@ -28,6 +29,7 @@ def main() -> NoReturn:
     # For mistakes in the command line itself; a command sets both from its parsed options.
     output = Output(as_json="--json" in sys.argv, is_quiet=bool({"-q", "--quiet"} & set(sys.argv)))
     try:
+        check_cpu()  # before NumPy is imported, which may need as much and say so less clearly
         status = nntcli.main(prog_name="nntcli", standalone_mode=False, obj=output) or 0
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()

@@ -22,7 +22,6 @@ from nntcli.data.listener import Listener
 from nntcli.data.picture_folders import (
     Source,
     Survey,
-    is_pictures,
     name_of,
     pictures_in,
     survey,
@@ -32,8 +31,6 @@ from nntcli.data.stored import FLOAT32, UINT8, StoredArray
 from nntcli.errors import InputError
 from nntcli.memory.allowance import Need, check_room
 from nntcli.wording import nearest
-
-__all__ = ["Pictures", "decoding_need", "is_pictures", "open_pictures"]
 
 CHANNELS = (1, 3, 4)
 PLUGIN_BYTES = 3 << 20  # what a picture's need allows for Pillow's code for its format
