@@ -112,8 +112,8 @@ def test_help_and_the_schema_need_no_rich():
 )
 def test_the_bar_has_the_time_left_and_the_rate_and_is_erased(pipe, number):
     schedule = "--set=optimizer.decay_rate=0.5", "--set=optimizer.decay_steps=13000"
-    shown = on_terminal(*ENDLESS, *schedule, pipe=pipe, stop=(" left", number), status=128 + number)
-    bar = next(line for line in shown.drawn if " left" in line)
+    shown = on_terminal(*ENDLESS, *schedule, pipe=pipe, stop=(" lr ", number), status=128 + number)
+    bar = next(line for line in shown.drawn if " lr " in line)
     epoch, rate = re.match(r"epoch (\d+)/1000000  [\d:]+ left  lr (\S+)  loss", bar).groups()
     assert float(rate) == pytest.approx(0.03 * 0.5 ** (int(epoch) / 1000), rel=0.01)
     assert len(bar) < 80
@@ -122,6 +122,23 @@ def test_the_bar_has_the_time_left_and_the_rate_and_is_erased(pipe, number):
     assert ("\x1b" in shown.raw) == (pipe is None)
     epochs = list(map(int, re.findall(r"(\d+)/1000000", shown.text + shown.piped)))
     assert epochs == list(range(1, epochs[-1] + 1))
+
+
+def test_all_that_can_take_long_has_a_bar():
+    every_redraw = script(
+        "from nntcli.cli import main, output; output.REFRESH_SECONDS = 0; main.main()"
+    )
+    expected = {
+        "train": [" left  validating 32%", "32% scoring test_set"],
+        "eval": ["32% scoring test_set"],
+        "infer": ["32% predicting"],
+    }
+    for name, texts in expected.items():
+        shown = on_terminal(name, command=every_redraw)
+        assert all(text in shown.raw and text not in shown.text for text in texts)
+    stop = "compiling kernels", signal.SIGINT
+    shown = on_terminal("compile", stop=stop, status=130, NNTCLI_CACHE_DIR="cache")
+    assert shown.lines[-2:] == ["Stopped by SIGINT.", ""]
 
 
 def test_the_time_left_is_the_whole_runs():

@@ -29,7 +29,7 @@ from nntcli.training.metrics import Metrics, Requirement
 from nntcli.training.model import Model
 from nntcli.training.opening import open_run
 from nntcli.training.options import TrainOptions
-from nntcli.training.scoring import Score, score
+from nntcli.training.scoring import Score, score_with_progress
 from nntcli.training.session import Session
 from nntcli.training.trainer import Trainer
 
@@ -76,7 +76,9 @@ def start_training(
         name: (Mode.TRAIN if name == "train_set" else Mode.EVALUATE, dataset)
         for name, dataset in sets.by_name.items()
     }
-    engine = stack.enter_context(Engine(model.threads, listener.notice, is_timed))
+    engine = stack.enter_context(
+        Engine(model.threads, listener.notice, is_timed, listener.progress)
+    )
     session = (FeatureSession if model.halves else Session)(model, engine, data)
     balance_classes(session, sets.by_name["train_set"])
     trainer = Trainer(session, options, listener.notice, should_stop)
@@ -108,10 +110,12 @@ def evaluate(
             names = list(dict.fromkeys([scored[-1], *(each.metric.set for each in requirements)]))
             sets = open_sets(model.spec, model.ports, names, saved, seed, listener, stack)
         count_data(model, sets.preparation)
-        engine = stack.enter_context(Engine(model.threads, listener.notice))
+        engine = stack.enter_context(
+            Engine(model.threads, listener.notice, progress=listener.progress)
+        )
         data = {name: (Mode.EVALUATE, sets.by_name[name]) for name in names}
         session = Session(model, engine, data, weights)
-        scores = {name: score(session, name) for name in names}
+        scores = {name: score_with_progress(session, name, listener.progress) for name in names}
     return Evaluation(scores, weights, sets.preparation, requirements)
 
 

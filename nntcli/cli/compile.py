@@ -49,7 +49,7 @@ def run(request: Request, mode: str | None) -> None:
     }
     if not output.as_json:
         _show(request, model, report)
-    with Engine(1, output.notice) as engine:
+    with Engine(1, output.notice, progress=output.progress) as engine:
         engine.load(kernels_for(model, plans) | swapping)
         output.line(f"{len(engine.kernels)} kernels are ready.")
         output.finish(**report, kernels=sorted(engine.kernels))

@@ -47,7 +47,7 @@ def run_generate(
             stored = _stored(model, inputs, vocabulary, stack)
             prompts = (chunk for _, chunk in stored.chunks(batch_size))
             samples, length = stored.count, stored.size
-        engine = stack.enter_context(Engine(model.threads, output.notice))
+        engine = stack.enter_context(Engine(model.threads, output.notice, progress=output.progress))
         batches = batch_sizes(samples, batch_size)
         sequences = Incremental(model, engine, length + count - 1, {length, 1}, batches, weights)
         files = [

@@ -41,17 +41,22 @@ def run(
         )
         if layer:
             model, preparation = model.ending_at(layer), Preparation()
-        engine = stack.enter_context(Engine(model.threads, output.notice, profile or bool(trace)))
+        is_timed = profile or bool(trace)
+        engine = stack.enter_context(
+            Engine(model.threads, output.notice, is_timed, output.progress)
+        )
         session = Session(model, engine, {"samples": (Mode.INFER, dataset)}, weights)
         columns, cells = identifiers or ([], repeat(()))
         sinks = open_sinks(model, preparation, dataset.count, columns, outputs, output, stack)
         sources = map(Source, names or map(str, count(1)), cells)
-        start = perf_counter()
+        start, done = perf_counter(), 0
         for batch in session.passes["samples"].batches():
             batch.run()
             own_sources = list(islice(sources, batch.size))
             for sink, predictions in zip(sinks, batch.outputs, strict=True):
                 sink(predictions, own_sources)
+            done += batch.size
+            output.progress("predicting", done / dataset.count)
         output.report["seconds"] = perf_counter() - start
         if engine.is_timed:
             report_profile(output, session.passes["samples"], trace)

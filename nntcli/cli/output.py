@@ -70,11 +70,6 @@ class Output:
         """As `lines`, but a terminal wraps only between fields."""
         self._write_results(self._layout.fields(line, self._results) for line in lines)
 
-    def narrate(self, text: str) -> None:
-        """A line on how the work goes, which --quiet leaves out."""
-        if not self.is_quiet:
-            self.line(text)
-
     def table(self, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         """A header that starts with > aligns its column right. A cell may be `Styled`."""
         self._write_results(self._layout.table(headers, list(rows), self._results))

@@ -31,6 +31,8 @@ class RunProgress:
             first_position=before.epoch * self._samples + min(before.samples, self._samples),
         )
         self._epoch_lines = EpochLines(output, self._epochs)
+        self._epoch = before.epoch + 1
+        self._validation_start: float | None = None
         self._held_lines: list[Fields] = []
         self._start = self._epoch_start = perf_counter()
         self._redraw_time = self._start + REFRESH_SECONDS if output.shows_status else inf
@@ -44,11 +46,17 @@ class RunProgress:
 
     def advance(self, epoch: int, seen: int, loss: float) -> None:
         if (now := perf_counter()) >= self._redraw_time:
-            self._redraw_time = now + REFRESH_SECONDS
-            self._print_held_lines()
-            self._draw(epoch, seen, loss, now - self._start)
+            self._draw_training(epoch, seen, loss, now - self._start)
+
+    def validating(self, share: float) -> None:
+        now = perf_counter()
+        if self._validation_start is None:
+            self._validation_start = now
+        if now >= self._redraw_time:
+            self._draw_validation(share, self._validation_start, now)
 
     def finish_epoch(self, epoch: Epoch, is_best: bool) -> None:
+        self._epoch, self._validation_start = epoch.number + 1, None
         if self._output.is_quiet:
             return
         now = perf_counter()
@@ -65,15 +73,31 @@ class RunProgress:
         lines, self._held_lines = self._held_lines, []
         self._output.fields(*lines)
 
-    def _draw(self, epoch: int, seen: int, loss: float, elapsed: float) -> None:
+    def _draw_training(self, epoch: int, seen: int, loss: float, elapsed: float) -> None:
         position = (epoch - 1) * self._samples + seen
-        left = clock_text(self._time_left.seconds(epoch, position, elapsed))
         _, iteration = self._clock.tolist()
         fields = [
-            f"epoch {epoch}/{self._epochs}",
-            f"up to {left} left" if self._spec.model.patience else f"{left} left",
+            self._left_text(self._time_left.seconds(epoch, position, elapsed)),
             f"lr {learning_rate(self._spec.schedule, iteration):.3g}",
             f"loss {loss_text(loss)}",
             f"{speed_text(self._time_left.samples_per_second(position, elapsed))} samples/s",
         ]
-        self._output.status(fields, position / (self._epochs * self._samples))
+        self._draw(fields, position)
+
+    def _draw_validation(self, share: float, start: float, now: float) -> None:
+        position, fields = self._epoch * self._samples, [f"validating {share:.0%}"]
+        # A run that resumes with its validation has no pace to go by yet.
+        if position > self._time_left.first_position:
+            at_start = self._time_left.seconds(self._epoch, position, start - self._start)
+            fields.insert(0, self._left_text(max(at_start - (now - start), 0)))
+        self._draw(fields, position)
+
+    def _left_text(self, seconds: float) -> str:
+        left = f"{clock_text(seconds)} left"
+        return f"up to {left}" if self._spec.model.patience else left
+
+    def _draw(self, fields: list[str], position: int) -> None:
+        self._redraw_time = perf_counter() + REFRESH_SECONDS
+        self._print_held_lines()
+        share = position / (self._epochs * self._samples)
+        self._output.status([f"epoch {self._epoch}/{self._epochs}", *fields], share)

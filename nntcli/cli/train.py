@@ -18,7 +18,7 @@ from nntcli.graph.lowering import Mode
 from nntcli.system import peak_resident_bytes
 from nntcli.training.metrics import Requirement
 from nntcli.training.options import TrainOptions
-from nntcli.training.scoring import Score, score
+from nntcli.training.scoring import Score, score_with_progress
 from nntcli.training.session import Session
 from nntcli.training.trainer import Trainer
 from nntcli.wording import size_text
@@ -71,7 +71,7 @@ def _train(output: Output, session: Session, trainer: Trainer) -> None:
     reports, curve = Rows(), LossCurve()
     output.report["epochs"] = reports
     with RunProgress(output, session, trainer.progress) as progress:
-        for epoch in trainer.epochs(progress.advance):
+        for epoch in trainer.epochs(progress.advance, progress.validating):
             curve.add(epoch)
             if output.as_json:
                 reports.append(epoch.fields())
@@ -93,7 +93,7 @@ def _conclude(
     scored = session.model.spec.scored_sets
     asked = {*scored[-1:], *(each.metric.set for each in requirements)}
     for name in filter(asked.__contains__, scored):
-        scores[name] = score(session, name)
+        scores[name] = score_with_progress(session, name, output.progress)
         output.report[short := name.removesuffix("_set")] = scores[name].fields()
         output.fields([[short], *score_fields(scores[name])])
     peak = peak_resident_bytes()

@@ -12,7 +12,7 @@ from nntcli.errors import RunError
 from nntcli.ops.calls import Team
 from nntcli.ops.machine_code import MachineCode
 from nntcli.ops.swap import SwapIn
-from nntcli.runtime.cache import Waiting, load_kernels
+from nntcli.runtime.cache import Progress, Waiting, load_kernels
 from nntcli.runtime.prefetcher import prefetcher
 from nntcli.runtime.words import Words
 
@@ -33,11 +33,15 @@ class Engine:
     """Use it in a `with` block, and from one Python thread at a time."""
 
     def __init__(
-        self, threads: int, waiting: Waiting = lambda message: None, is_timed: bool = False
+        self,
+        threads: int,
+        waiting: Waiting = lambda message: None,
+        is_timed: bool = False,
+        progress: Progress = lambda what, share: None,
     ) -> None:
         self.threads, self.is_timed = threads, is_timed
         self.kernels: dict[str, Kernel] = {}
-        self.waiting = waiting
+        self.waiting, self._progress = waiting, progress
         self._flushed = system.DenormalsFlushed()
         self._team = system.allocate(8 * (max(Team) + 1))
         self.shared_arguments = {
@@ -56,7 +60,7 @@ class Engine:
     def load(self, names: Iterable[str]) -> None:
         """Make kernels ready. Name all that a run needs at once: each call may start a compiler."""
         if missing := {*names, *EXECUTOR_KERNELS} - self.kernels.keys():
-            built = load_kernels(missing, self.waiting)
+            built = load_kernels(missing, self.waiting, self._progress)
             self.kernels |= {name: Kernel(code) for name, code in built.items()}
         if SwapIn.kernel in self.kernels:
             self.shared_arguments["prefetcher"] = self.prefetcher

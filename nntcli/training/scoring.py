@@ -36,10 +36,18 @@ def classes_among(tallies: dict[int, Errors | Classes]) -> Classes | None:
     return next((tally for tally in tallies.values() if isinstance(tally, Classes)), None)
 
 
-def score(session: Session, name: str, after_batch: Callable[[], None] = lambda: None) -> Score:
+def score_with_progress(
+    session: Session, name: str, progress: Callable[[str, float], None]
+) -> Score:
+    return score(session, name, lambda share: progress(f"scoring {name}", share))
+
+
+def score(
+    session: Session, name: str, after_batch: Callable[[float], None] = lambda share: None
+) -> Score:
     """The loss is weighted by samples. Errors are in the labels' units."""
     data, loss = session.passes[name], session.array(LOSS)
-    tallies, total = tallies_for(session.model.ports), 0.0
+    tallies, total, done = tallies_for(session.model.ports), 0.0, 0
     adders = {number: _adder(session, name, number, tally) for number, tally in tallies.items()}
     for batch in data.batches():
         loss[0] = 0
@@ -47,7 +55,8 @@ def score(session: Session, name: str, after_batch: Callable[[], None] = lambda:
         total += float(loss[0]) * batch.size
         for number, add in adders.items():
             add(batch.outputs[number], batch.labels[number])
-        after_batch()
+        done += batch.size
+        after_batch(done / data.samples)
     metrics = {
         metric: value
         for tally in tallies.values()

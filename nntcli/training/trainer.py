@@ -25,6 +25,9 @@ from nntcli.training.start import set_first_weights, start_of
 Advance = Callable[[int, int, float], None]
 """Is told after each step: the epoch, its samples so far, and their mean loss."""
 
+Validating = Callable[[float], None]
+"""Is told after each batch of validation how much of it is done, from 0 to 1."""
+
 
 class _StopError(Exception):
     """Leaves the loops, once the run is saved."""
@@ -68,14 +71,16 @@ class Trainer:
     def is_finished(self) -> bool:
         return self.progress.epoch >= self._keys.epochs or self.is_out_of_patience
 
-    def epochs(self, advance: Advance = lambda *progress: None) -> Iterator[Epoch]:
+    def epochs(
+        self, advance: Advance = lambda *progress: None, validating: Validating = lambda share: None
+    ) -> Iterator[Epoch]:
         """Trains, validates and saves each epoch that is left; or saves and ends when told to."""
         self._save_time = perf_counter() + self._keys.save_every
         if self.keeper.last:
             self._save()  # only if a kill came between the files of one save
         with suppress(_StopError):
             while not (self.is_finished or self._should_stop()):
-                epoch = self._run_epoch(advance)
+                epoch = self._run_epoch(advance, validating)
                 if self._log:
                     self._log.add(epoch)
                 self._save()
@@ -85,12 +90,16 @@ class Trainer:
         """Puts the run's result in the session, to be scored. Training cannot go on after it."""
         return self.keeper.load_result(self.progress)
 
-    def _run_epoch(self, advance: Advance) -> Epoch:
+    def _run_epoch(self, advance: Advance, validating: Validating) -> Epoch:
+        def after_valid_batch(share: float) -> None:
+            validating(share)
+            self._pause_if_due()
+
         start, skipped, self._saving_seconds = perf_counter(), self.progress.samples, 0.0
         self._train(advance)
         seconds, valid = perf_counter() - start - self._saving_seconds, None
         if "valid_set" in self._session.passes:
-            valid = score(self._session, "valid_set", self._pause_if_due)
+            valid = score(self._session, "valid_set", after_valid_batch)
             if not isfinite(valid.loss):
                 raise self._diverged(f"the validation loss is {valid.loss}")
         number, samples = self.progress.epoch + 1, self.progress.samples
