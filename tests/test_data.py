@@ -197,13 +197,14 @@ def test_a_file_that_is_rewritten_during_a_run_ends_it(folder, suffix):
     def write(name, value):
         records = np.full((9, 2), value, np.float32)
         records.tofile(name) if suffix == "dat" else np.save(name, records[:, :1])
-        os.utime(name, (value, value))
+        os.utime(name, (1, 1))
 
     write(path := f"a.{suffix}", 1)
     keys = {"path": path} | ({"label_path": path} if suffix == "npy" else {})
     Path("model.yaml").write_text(network(1, 1, "none", train_set=keys))
 
     def replace_it(epoch):
+        Path(path).touch()
         write(f"b.{suffix}", 2)
         Path(f"b.{suffix}").replace(path)
 
@@ -237,3 +238,5 @@ def test_a_lone_last_sample_does_not_ruin_batch_norm(folder, random):
     with Network("model.yaml") as trained:
         assert {epoch.samples for epoch in trained.fit(z + 100, z @ [1, -2])} == {65}
         assert trained.evaluate(z + 100, z @ [1, -2]).loss < 0.1
+        with pytest.raises(InputError, match="cannot normalize a batch of one sample"):
+            trained.fit(z[:1], z[:1, 0])

@@ -1,5 +1,6 @@
 """What `init` makes of a table or of arrays. Each model that it writes has opened its data."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +46,13 @@ def test_the_penguins():
     assert roles["sex"] == "label: 2 classes, 11 row(s) without it left out"
 
 
+def test_na_may_be_a_region_and_a_missing_label(random):
+    labels = random.choice(["yes", "no", "NA"], ROWS)
+    write_columns("t.csv", {"region": random.choice(["Asia"] * 20 + ["NA"], ROWS), "y": labels})
+    task = init()
+    assert (task.roles["region"], task.target) == ("input: 2 categories, NA among them", Target(2))
+
+
 def test_what_could_give_the_label_away_is_left_out(random, noise):
     order, kind = random.permutation(ROWS), random.choice(["cat", "dog", "eel"], ROWS)
     columns = {
@@ -56,6 +64,8 @@ def test_what_could_give_the_label_away_is_left_out(random, noise):
         "day": [f"{1 + n % 28}.2.2024" for n in order],
         "due date": 45_000 + order % 90,
         "code": np.unique(kind, return_inverse=True)[1] * 7 % 3,
+        "typed": [name[0] if n else "e" for n, name in enumerate(kind)],
+        "kind_dog": kind == "dog",
         "upper": [name.upper() if n % 5 else "" for n, name in enumerate(kind)],
         "income": random.integers(10**6, size=ROWS),
         "is_cat": (kind == "cat") & (noise > -2),
@@ -66,16 +76,38 @@ def test_what_could_give_the_label_away_is_left_out(random, noise):
     roles = init(notices=(notices := [])).roles
     assert [name for name in roles if roles[name].startswith("input")] == [*columns][-4:-1]
     assert written()["train_set"]["identifiers"] == [1, *list(columns)[1:7]]
-    assert written()["train_set"]["ignore"] == ["code", "upper"]
+    assert written()["train_set"]["ignore"] == ["code", "typed", "kind_dog", "upper"]
     assert "'place' (it numbers the rows), 'code' (a copy of the label)" in notices[0]
     assert init("t.csv", "train_set.columns=place,code").shape.width == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "is_index"),
+    [
+        ("instant", lambda rows: rows * 0 + np.arange(ROWS), True),
+        ("n", lambda rows: ["" if n == 5 else 10 * n for n in range(ROWS)], True),
+        ("n", lambda rows: np.arange(ROWS) % 250, True),
+        ("X", lambda rows: rows, True),
+        ("customerid", lambda rows: rows, True),
+        ("Unnamed: 0.1", lambda rows: rows[::-1], True),
+        ("area", lambda rows: rows, False),
+        ("year", lambda rows: 1600 + np.arange(ROWS), False),
+    ],
+)
+def test_row_indexes_as_programs_write_them(random, noise, monkeypatch, name, make, is_index):
+    monkeypatch.setattr("nntcli.data.table.sampling.MOST_ROWS", ROWS if name == "n" else 150)
+    rows = np.sort(random.choice(300 * ROWS, ROWS, replace=False))
+    write_columns("t.csv", {name: make(rows), "x": random.random(ROWS), "y": noise})
+    assert init().roles[name].startswith("left out") == is_index
 
 
 def test_a_number_in_other_units_is_a_copy(random, noise):
     price = np.exp(noise + 5)
     columns = {"same": price, "cents": (price * 92).round(), "log": -np.log(price)}
-    write_columns("t.csv", columns | {"near": price + random.normal(size=ROWS), "price": price})
-    assert init().shape.width == 1
+    columns |= {"hundreds": (price / 100).round(1)}
+    others = {"near": price + random.normal(size=ROWS), "root": price**0.5}
+    write_columns("t.csv", columns | others | {"price": price.round(2)})
+    assert init().shape.width == 2
     assert written()["train_set"]["ignore"] == list(columns)
     write_columns("t.csv", {"celsius": noise, "kelvin": noise + 273})
     assert init().roles["celsius"] == "input: a number"
@@ -111,12 +143,15 @@ def test_odd_cells_do_not_cost_a_column(random, noise):
         "mass": with_cell("unknown", random.random(ROWS)),
         "price": with_cell("$5", random.random(ROWS)),
         "card": with_cell("K", random.integers(2, 6, ROWS)),
+        "flag": with_cell(1, [""] * ROWS),
+        "depth": [n / 7 if n % 3 else "None" for n in range(ROWS)],
+        "ip": [f"10.0.{n % 9}.{n % 99}" for n in range(ROWS)],
         "ticket": [f"T{n}" if n % 3 == 0 else n / 7 for n in range(ROWS)],
         "y": with_cell("?", noise),
     }
     write_columns("t.csv", columns)
     task = init()
-    assert (task.shape.width, task.samples) == (4 + 5, ROWS - 8)
+    assert (task.shape.width, task.samples) == (4 + 5 + 2 + 1, ROWS - 8)
     assert task.roles["mass"] == "input: a number, 8 empty, counting cells such as 'unknown'"
     assert task.roles["ticket"].startswith("left out: it mixes numbers and text")
 
@@ -129,6 +164,8 @@ def test_a_hint_can_be_followed(noise):
     write_columns("t.csv", {"n": [f"{n}%" for n in range(ROWS)], "x": noise**2, "y": noise})
     with pytest.raises(InputError, match=r"'0%' is not a number.*--set train_set.ignore=VALUE"):
         init()
+    write_columns("t.csv", {"n": np.where(noise > 1, np.inf, noise**2), "y": noise})
+    assert init().roles["n"].startswith("input: a number")
     Path("t.dat").write_bytes("a,y\n1,né\n2,no\n5,né\n".encode("cp1252"))
     with pytest.raises(InputError, match=r"`--set train_set.type=table`"):
         init("t.dat")
@@ -164,6 +201,7 @@ def test_no_model_is_written_that_train_would_refuse(random, noise, setting, mes
         "a,y\n1,0.5\n2,0.7\n",
         "0,1,2,label\n1,5,3,p\n2,5,7,q\n4,5,1,p\n",
         '"a, b",c [g],: #,null\n1,2,x,p\n2,2,x,q\n5,2,x,p\n',
+        "a,y\n" + "".join(f"{n / 7},{['01', '1', '2', '+2'][n % 4]}\n" for n in range(20)),
         "a,b,y\n1,,p\n2,,q\n5,x,\n3,,p\n",
     ],
 )
@@ -209,9 +247,12 @@ def test_counts_in_arrays(noise):
 
 
 def test_folders_of_sets():
-    for name in ("Train/a", "Train/b", "val/a", "test/b"):
+    for name in ("all/Train/Train/a", "all/Train/Train/b", "all/valset/a", "all/test/b"):
         Path("photos", name).mkdir(parents=True)
         Image.new("L", (9, 9)).save(f"photos/{name}/0.png")
     assert init("photos").target == Target(2)
     paths = [written()[name]["path"] for name in ("train_set", "valid_set", "test_set")]
-    assert paths == ["photos/Train", "photos/val", "photos/test"]
+    assert paths == ["photos/all/Train/Train", "photos/all/valset", "photos/all/test"]
+    shutil.rmtree("photos/all/Train")
+    with pytest.raises(InputError, match="none is for training"):
+        init("photos")

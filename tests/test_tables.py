@@ -100,7 +100,7 @@ def test_a_category_goes_by_its_commonest_spelling(reader):
     assert "'x' and 'X' in 'a'; 'TRUE' and 'True' in 'y'" in reader.notices[0]
     assert reader.train(table, network(3, 3), case_sensitive=True).x[:2] == [[0, 1, 0], [1, 0, 0]]
     assert reader.infer("a\nX\nx\nZ\n").x == np.eye(3).tolist()
-    reader.train("a,y\n1,7\n2,7.0\n3,9\n4,7\n", network(1, 2), categories="y")
+    reader.train("a,y\n1,7\n2,7.0\n3,9\n4,7\n5,07\n6,7.00e+00\n", network(1, 2), categories="y")
     assert reader.saved.classes == ["7", "9"]
 
 
@@ -145,6 +145,13 @@ def test_a_stray_quote_swallows_no_row(reader, delimiter, parts):
     assert reader.infer(table).names == ["2", "3", "4", "5", "6"]
 
 
+def test_lines_that_may_be_rows_are_never_joined_in_silence(reader):
+    with pytest.raises(InputError, match=r"line 2: cannot read the row: a quote is left open"):
+        reader.train('a,b,note\n1,2,"big, heavy\n3,4,ok\n5,6,12"\n')
+    with pytest.raises(InputError, match="line 2: cannot read the row: 2 lines may be"):
+        reader.train('a,y,note\n0.3,cat,"hello\n12, Main St, Leeds"\n')
+
+
 def test_a_quoted_cell_may_span_lines(reader):
     table = 'x,address,y\n1,"Hill, 3\nLeeds, UK",a\n2,"Dale\n\nYork",b\n3,Bath,a\n'
     assert reader.train(table, network(1, 2), ignore="address").x == [[1], [2], [3]]
@@ -163,13 +170,51 @@ def test_a_quoted_cell_may_span_lines(reader):
         ("a,y\nann,0.5,u\nbob,0.7,v\n", ["1", "a", "y"]),
         ("Weights, in kg\nwho,a,y\nann,0.5,u\nbob,0.7,v\n", ["who", "a", "y"]),
         ("2019,2020,y\n3,0.5,u\n4,0.7,v\n", ["2019", "2020", "y"]),
-        ("400,410,420,y\n3,0.5,1,u\n4,0.7,1,v\n", ["400", "410", "420", "y"]),
+        ("400.5,401.2,402,y\n" + "3,0.5,1,u\n4,0.7,1,v\n" * 3, ["400.5", "401.2", "402", "y"]),
+        (",0,1,2,y\n0,0.5,1,1,u\n1,0.7,1,1,v\n", ["column_1", "0", "1", "2", "y"]),
         ("2019,0.5,u\n2020,0.7,v\n", ["1", "2", "3"]),
     ],
 )
 def test_headers_that_are_short_or_numbers(reader, table, header):
-    assert reader.train(table, network(1, 2), columns=2).x == np.float32([[0.5], [0.7]]).tolist()
-    assert reader.saved.table.header == header
+    loaded = reader.train(table, network(1, 2), columns=header[1])
+    assert (loaded.x[:2], reader.saved.table.header) == (
+        np.float32([[0.5], [0.7]]).tolist(),
+        header,
+    )
+
+
+def test_a_row_that_is_too_long_is_not_taken_for_one_with_a_name(reader):
+    reader.train("a,b,y\n1,2,p\n3,4,q\n", network(2, 2))
+    with pytest.raises(InputError, match="line 1: the row has 2 cell"):
+        reader.infer("a,b\n1,2,9\n3,4,9\n")
+
+
+def test_no_first_row_is_lost_where_training_had_no_header(reader):
+    reader.train("2100,1950,u\n2000,1900,v\n1900,2000,w\n", network(2))
+    assert len(reader.infer("2019,2020,u\n30,12,v\n15,31,w\n").x) == 3
+    assert len(reader.infer("a,b\n30,12\n15,31\n").x) == 2
+    reader.train("a,u\nb,v\na,u\n", network(2, 2))
+    assert reader.infer("b\na\n").x == [[0, 1], [1, 0]]
+
+
+def test_a_row_of_empty_cells_is_answered(reader):
+    reader.train(TABLE)
+    assert reader.infer("size,colour,mass\n1,red,2\n,,\n\n1,red,2\n,,\n").names == ["2", "3", "5"]
+
+
+def test_a_flag_that_is_set_or_blank(reader):
+    assert reader.train("n,a,y\n1,Y,p\n1,,q\n1,y,p\n", network(3, 2)).x == [
+        [1, 0, 1],
+        [1, 1, 0],
+        [1, 0, 1],
+    ]
+
+
+@pytest.mark.parametrize("groups", [["<30", ">30"], ["<5", "5", ">5"], ["<18", "18-65", "65+"]])
+def test_bounds_that_name_groups_are_categories(reader, groups):
+    table = "n,a,y\n" + "".join(f"1,{group},{group}\n" for group in groups)
+    reader.train(table, network(1 + len(groups), len(groups)))
+    assert sorted(reader.saved.classes) == sorted(groups)
 
 
 def test_two_classes_need_only_one_unit(reader):
@@ -247,6 +292,9 @@ def test_every_row_to_predict_is_answered(reader, keys):
     [notice] = reader.notices
     assert notice.startswith("Filled in 4 empty cell(s) and 1 cell(s) with a category")
     assert notice.endswith("new0.csv, line 2, column 'colour' ('pink').")
+    Path("other.csv").write_text(f"\n{NEW}")
+    reader.infer(paths=[Path("other.csv")])
+    assert "other.csv, line 3" in reader.notices[1]
 
 
 def test_a_test_set_is_filled_in_too_unless_that_is_refused(reader):

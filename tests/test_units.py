@@ -109,6 +109,37 @@ def test_a_network_keeps_the_units_too(samples):
         assert_close(trained.predict(x), y)
 
 
+def test_weights_that_are_handed_over_keep_their_units(samples):
+    write_line()
+    settings, (x, y) = {"model.validation_split": ""}, samples
+    with Network("model.yaml", settings=settings) as trained, Network("model.yaml") as other:
+        trained.fit()
+        other.set_weights(trained.get_weights())
+        assert_close(other.predict(x), y)
+        assert other.evaluate(x, y).loss < 1e-6
+
+
+def test_each_head_has_its_own_name_and_units(samples):
+    layers = [source(3), dense("first", 1, "in"), dense("second", 1, "in")]
+    train_set = {"path": "t.csv", "label": "r,p", "ignore": "q", "standardize": True}
+    sections = {
+        "model": {"loss": "mse", "epochs": 30},
+        "optimizer": {"type": "sgd", "learning_rate": 0.3},
+    }
+    Path("model.yaml").write_text(model_text(layers, train_set=train_set, **sections))
+    nntcli("train")
+    nntcli("infer", "--input=t.csv", "--output=r.csv", "--output=p.csv")
+    for name, column in (("r", 2), ("p", 0)):
+        predicted = np.genfromtxt(f"{name}.csv", delimiter=",", names=True)[name]
+        assert abs(predicted - samples[1][:, column]).max() < 1e-4 * DEVIATIONS[column]
+
+
+def test_each_quantity_of_a_sequence_is_standardized(reader, random):
+    np.savez("t.npz", x=random.normal([0, 1e9], [1, 50], (30, 4, 2)), y=np.arange(30) % 3)
+    loaded = reader.train(None, network("1:4:2"), path="t.npz", standardize=True)
+    np.testing.assert_allclose(np.reshape(loaded.x, (-1, 2)).std(axis=0), 1, rtol=1e-5)
+
+
 def test_errors_that_float32_would_round_away_are_counted(random):
     """The model states its own units, in which it cannot tell the labels apart."""
     x = random.uniform(-30, 30, 50)

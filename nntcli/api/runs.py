@@ -1,7 +1,7 @@
 """Loading a model, and getting it ready to train, to be scored or to predict."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from nntcli.errors import InputError
 from nntcli.formats.weight_files import read_preparation
 from nntcli.graph.checks import create_nodes
 from nntcli.graph.lowering import Mode
+from nntcli.layers.preprocessing import InputLayer
 from nntcli.runtime.engine import Engine
 from nntcli.system import forget_children, usable_cpus
 from nntcli.training.balancing import balance_classes
@@ -158,11 +159,14 @@ def _sized_for(model: Model, arrays: Sequence[StoredArray], notice: Notice) -> M
         for array, port in zip(arrays, model.ports.inputs, strict=True)
         if 1 <= len(array.shape) <= 3 and array.size != port.shape.size
     }
-    with suppress(InputError):  # the samples are then refused, as those of the model as written
-        if shapes:
-            model = model.resized(shapes)
-            notice(
-                "; ".join(f"[{name}] is planned for {shape}" for name, shape in shapes.items())
-                + "."
-            )
-    return model
+    if not shapes:
+        return model
+    try:
+        resized = model.resized(shapes)
+    except InputError:
+        layers = (node.layer for node in model.graph.inputs)
+        if any(isinstance(layer, InputLayer) and layer.fixed_shape for layer in layers):
+            raise
+        return model  # the samples are then refused, as those of the model as written
+    notice("; ".join(f"[{name}] is planned for {shape}" for name, shape in shapes.items()) + ".")
+    return resized

@@ -104,6 +104,7 @@ def _with_options_for_keys(error: InputError) -> InputError:
     """There is no model file yet in which to follow a hint."""
     keys = "|".join(DataKeys.declared())
     hint = re.sub(rf"`({keys}) = ([^`]+)`", r"`--set train_set.\1=\2`", error.hint)
+    hint = hint.replace("Set `--set", "Use `--set").replace("set `--set", "use `--set")
     if named := re.findall(rf"'({keys})'", hint):
         hint += f" Give such a key as --set train_set.{named[-1]}=VALUE."
     return error if hint == error.hint else InputError(error.where, error.cause, hint)

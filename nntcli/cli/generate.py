@@ -14,7 +14,7 @@ from nntcli.config.values import integer, items
 from nntcli.data.checks import check_values
 from nntcli.data.dataset import open_input
 from nntcli.data.listener import Listener
-from nntcli.data.loader import batch_sizes
+from nntcli.data.loader import Batching
 from nntcli.data.sets import open_inputs
 from nntcli.data.stored import StoredArray
 from nntcli.errors import InputError
@@ -48,7 +48,7 @@ def run_generate(
             prompts = (chunk for _, chunk in stored.chunks(batch_size))
             samples, length = stored.count, stored.size
         engine = stack.enter_context(Engine(model.threads, output.notice, progress=output.progress))
-        batches = batch_sizes(samples, batch_size)
+        batches = Batching(samples, batch_size).sizes
         sequences = Incremental(model, engine, length + count - 1, {length, 1}, batches, weights)
         files = [
             stack.enter_context(array_file(path, (samples, length + count), "<i8"))

@@ -35,7 +35,9 @@ def open_sinks(
     ports, sinks, values, labels = model.output_ports, [], [], []
     for number, affine in enumerate(preparation.label_affines(ports)):
         node, shape = model.graph.nodes[ports[number].layer], ports[number].shape
-        legend = _legend(node, shape, preparation)._replace(identifiers=identifiers)
+        legend = _legend(node, shape, _names_of(number, model, preparation))._replace(
+            identifiers=identifiers
+        )
         to_units = inverse(affine)
         if paths and paths[number].suffix.lower() == ".npy":
             dtype = "<f4" if to_units is None else "<f8"
@@ -56,6 +58,19 @@ def open_sinks(
         output.report["identifiers"] = rows = Rows()
         sinks[0] = _with_identifiers(sinks[0], identifiers, rows)
     return sinks
+
+
+def _names_of(output: int, model: Model, preparation: Preparation) -> Preparation:
+    """The saved classes and targets are the first label's. Others have columns of their own."""
+    columns, ports = preparation.table.labels if preparation.table else [], model.output_ports
+    if len(ports) == 1 or len(columns) <= max(len(preparation.targets), 1):
+        return preparation  # one label serves every output
+    layers = [model.graph.nodes[port.layer].section.name for port in ports]
+    listed = [connection.layer for connection in model.spec.model.label_layers]
+    place = listed.index(layers[output]) if layers[output] in listed else output
+    if place and len(columns) == len(ports):
+        return Preparation(classes=columns[place].categories, targets=[columns[place].name])
+    return Preparation() if place else preparation
 
 
 def _legend(node: LayerNode, shape: Shape, preparation: Preparation) -> Legend:

@@ -51,7 +51,7 @@ class TableKeys(Keys):
     identifiers: Names = ()
     categories: Names = ()
     case_sensitive: Flag = False
-    na: Literal["name", "missing"] | None = None
+    na: Literal["name", "inputs", "missing"] | None = None
     bad_numbers: Literal["refuse", "missing"] = "refuse"
     missing: Literal["refuse", "median", "drop"] | None = None
     window: Count = 1

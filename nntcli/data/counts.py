@@ -10,7 +10,18 @@ from nntcli.data.task import Job
 
 LEAST_AMOUNTS, LEAST_FOR_A_TAIL = 5, 8  # different values
 
-_CLASS_WORDS = {"class", "label", "category", "kind", "type", "digit", "group", "cluster", "code"}
+_CLASS_WORDS = {
+    "class",
+    "label",
+    "category",
+    "kind",
+    "type",
+    "digit",
+    "group",
+    "cluster",
+    "code",
+    "species",
+}
 _COUNT_WORDS = {"count", "counts", "cnt", "num", "n", "qty", "quantity", "total", "amount", "age"}
 
 
@@ -21,9 +32,11 @@ def words_of(name: str) -> set[str]:
 def named_as(name: str) -> Job | None:
     """What a column's name says: `age_group` holds classes, and `visitCount` does not."""
     words = words_of(name)
+    if words & {"size", "of"}:  # as in group_size and lines_of_code
+        return "regression" if "number" in words else None
     if words & _CLASS_WORDS:
         return "classification"
-    return "regression" if words & _COUNT_WORDS or {"number", "of"} <= words else None
+    return "regression" if words & _COUNT_WORDS else None
 
 
 class Trend:

@@ -17,7 +17,7 @@ from nntcli.data.checks import check_values
 from nntcli.data.counts import Trend, are_counts
 from nntcli.data.kinds import kind_of
 from nntcli.data.listener import Listener
-from nntcli.data.picture_folders import FOLDERS_HINT, sample_paths, set_folders, survey
+from nntcli.data.picture_folders import FOLDERS_HINT, sample_paths, set_folders, survey, unwrapped
 from nntcli.data.readers import array_names, names_in_archive, open_archive
 from nntcli.data.stored import StoredArray
 from nntcli.data.table.parsing import MOST_CATEGORIES
@@ -62,9 +62,14 @@ def _of_pictures(path: Path) -> Task:
         every = max(found.total // SAMPLED_PICTURES, 1)
         return list(map(describe, islice(sample_paths(training), 0, None, every)))
 
-    folders = set_folders(path) or {"train_set": path}
+    path = unwrapped(path)
+    folders = {name: unwrapped(each) for name, each in set_folders(path).items()} or {
+        "train_set": path
+    }
     if "train_set" not in folders:
-        raise InputError(path, "it has sets of pictures, but no folder train", FOLDERS_HINT)
+        raise InputError(
+            path, "its folders are data sets, but none is for training", "Name the one to train on."
+        )
     training = folders["train_set"]
     if len((found := survey(training, labelled=True)).classes) < 2:
         raise InputError(training, "there is only one class", FOLDERS_HINT)

@@ -55,16 +55,13 @@ class Batching:
             start += size
 
 
-def batch_sizes(samples: int, batch_size: int) -> list[int]:
-    return Batching(samples, batch_size).sizes
-
-
 class Loader:
     def __init__(self, engine: Engine, dataset: Dataset, batching: Batching) -> None:
         self._engine, self._dataset, self._batching = engine, dataset, batching
         self._columns = dataset.inputs + dataset.labels
-        # One array of each of the user's files that is read in place.
-        self._watched = {c.array.file: c.array for c in self._columns if c.array.version}.values()
+        self._watches = {column.array.watch for column in self._columns if column.array.watch}
+        for watch in self._watches:
+            watch.start()
         most = max(batching.sizes)
         sizes = {"picks": most, "seeds": 2, "failed": 1} | ({"rows": most} if dataset.index else {})
         self._views = {
@@ -138,8 +135,8 @@ class Loader:
     def load(self, size: int) -> None:
         """The current batch; again, if a step that overwrote it has to be redone."""
         self._readers[size].run()
-        for array in self._watched:
-            array.check_unchanged()
+        for watch in self._watches:
+            watch.check()
         if row := self._failed[0]:
             names = " or ".join(dict.fromkeys(column.array.name for column in self._columns))
             row = self._columns[0].array.source_rows[row - 1] + 1

@@ -20,6 +20,10 @@ class Opening(NamedTuple):
     is_training: bool = False  # whether the preparation learns what it lacks from this set
     split: Split | None = None
 
+    @property
+    def is_to_predict(self) -> bool:
+        return not (self.labelled or self.is_training)
+
 
 class Identifiers(NamedTuple):
     """A table's columns that say whose row it is."""

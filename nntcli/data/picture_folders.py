@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,7 +61,8 @@ def set_folders(path: Path) -> dict[str, Path]:
         else:
             has_others = True
     if "train_set" not in sets:
-        return {}
+        holds_classes = all(any(folders_in(folder)) for folder in sets.values())
+        return sets if holds_classes and not has_others else {}
     # Beside car/ and bus/, train/ is a class, even if all three have folders of their own.
     if has_others and not (len(sets) > 1 and any(folders_in(sets["train_set"]))):
         return {}
@@ -71,9 +73,19 @@ def set_folders(path: Path) -> dict[str, Path]:
     }
 
 
+def unwrapped(path: Path) -> Path:
+    """Unpacking an archive often leaves the sets or classes in a lone folder."""
+    while len(folders := list(islice(folders_in(path), 2))) == 1:
+        if folders[0].is_symlink() or not any(folders_in(folders[0])):
+            break
+        path = folders[0]
+    return path
+
+
 def _set_named_by(folder: Path) -> str | None:
     """A longer name, such as seg_train or test_set, counts only if the folder holds classes."""
-    words = re.findall("[a-z]+", folder.name.lower())
+    whole = folder.name.lower()
+    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(set|data|images|imgs)", r" \1", whole))
     for name, set_words in SET_WORDS.items():
         if set_words.intersection(words) and (len(words) == 1 or any(folders_in(folder))):
             return name

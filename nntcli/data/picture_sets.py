@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from nntcli.data.checks import check_class_names, fit_input
+from nntcli.data.checks import FLATTEN_HINT, check_class_names, fit_input
 from nntcli.data.dataset import Column, Dataset
 from nntcli.data.opening import Opened, Opening
 from nntcli.data.picture_folders import Source, name_of, set_folders
@@ -25,10 +25,10 @@ def open_picture_set(source: Source, opening: Opening) -> Opened:
     pictures = open_pictures(source, port, known, opening.listener, opening.files, has_classes)
     labels = opening.ports.labels if opening.labelled else []
     for label in labels:
-        check_class_names(pictures.classes, label, name_of(source))
         if label.shape.size != label.shape.width:
             cause = f"a picture has one class, but [{label.layer}] outputs {label.shape}"
-            raise InputError(name_of(source), cause, "Flatten its input.")
+            raise InputError(name_of(source), cause, FLATTEN_HINT)
+        check_class_names(pictures.classes, label, name_of(source))
     inputs = [Column(fit_input(pictures.pixels, port))]
     dataset = Dataset(inputs, [Column(pictures.numbers) for _ in labels])
     preparation = replace(preparation, classes=pictures.classes or preparation.classes)
@@ -40,7 +40,7 @@ def _folder_of_classes(path: Path, opening: Opening) -> Path:
     if not (sets := set_folders(path)):
         return path
     hint = " ".join(f"--set {name}.path={folder}" for name, folder in sets.items())
-    if not opening.is_training:
+    if not (opening.is_training and "train_set" in sets):
         raise InputError(path, "its folders are data sets, not classes", f"Use {hint}.")
     opening.listener.notice(
         f"{path} holds data sets, so the training set is {sets['train_set']}. To name each: {hint}"

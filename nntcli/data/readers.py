@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from nntcli.data.stored import CHUNK_BYTES, FLOAT32, StoredArray, spool, version_of
+from nntcli.data.stored import CHUNK_BYTES, FLOAT32, StoredArray, Watch, spool
 from nntcli.errors import InputError
 from nntcli.wording import listed
 
@@ -38,8 +38,8 @@ def open_records(
         cause = f"{_size(file):,} bytes are {count:,} records and {left_over:,} bytes more"
         hint = f"A record of this model is {' + '.join(map(str, sizes))} float32 values."
         raise InputError(path, cause, hint)
-    version = None if own_dtype else version_of(file)
-    whole = StoredArray(str(path), file, 0, record_bytes, count, (), dtype, version=version)
+    watch = None if own_dtype else Watch(str(path), file)
+    whole = StoredArray(str(path), file, 0, record_bytes, count, (), dtype, watch=watch)
     return [
         replace(whole, start=dtype.itemsize * sum(sizes[:index]), shape=(size,))
         for index, size in enumerate(sizes)
@@ -48,14 +48,15 @@ def open_records(
 
 def open_array(path: Path, files: ExitStack) -> StoredArray:
     """An .npy or IDX file, gzipped or not."""
-    file = _open(path, files)
+    file = original = _open(path, files)
     with _reading(path):
         if path.suffix.lower() == ".gz":
             import gzip
 
             file = _unpacked(gzip.GzipFile(fileobj=file), files)
         is_npy = os.pread(file.fileno(), len(NPY_MAGIC), 0) == NPY_MAGIC
-        return _npy(str(path), file, files) if is_npy else _idx(str(path), file)
+        array = _npy(str(path), file, files) if is_npy else _idx(str(path), file)
+    return replace(array, watch=Watch(str(path), original)) if array.file is original else array
 
 
 def array_names(letter: str, data_set: str) -> list[str]:
@@ -130,8 +131,7 @@ def _whole_file(
     if (found := _size(file) - start) != (expected := shape[0] * record_bytes):
         cause = f"an array of shape {shape} takes {expected:,} bytes, but the file has {found:,}"
         raise InputError(name, cause, "Copy or save it again.")
-    where = name, file, start, record_bytes
-    return StoredArray(*where, shape[0], shape[1:], dtype, version=version_of(file))
+    return StoredArray(name, file, start, record_bytes, shape[0], shape[1:], dtype)
 
 
 def require_file(path: Path) -> None:

@@ -67,7 +67,7 @@ def open_sets(
         preparation = replace(learnt.preparation, split=split, held_out=held_out)
         if training.states_scaling:
             preparation = replace(preparation, scale=stated_scale(training), statistics=[])
-        if trains and _standardizes_labels(training, opening.preparation):
+        if (trains or not saved) and _standardizes_labels(training, opening.preparation):
             measured = measure_labels(learnt.kept, ports.labels, files)
             preparation = replace(preparation, label_statistics=measured)
         opening = opening._replace(preparation=preparation)
@@ -116,9 +116,13 @@ def usual_preparation(spec: ModelSpec, ports: Ports, listener: Listener) -> Prep
     """For weights that have none saved: what the model file and its training set tell."""
     if not _has_lessons(spec):
         return _stated_preparation(spec, ports)
+    training, stated = spec.data["train_set"], _stated_preparation(spec, ports)
+    has_head = any(port.head and port.head.may_standardize for port in ports.labels)
+    labelled = has_head and _standardizes_labels(training, stated)
     with ExitStack() as files:
-        opening = Opening(ports, _stated_preparation(spec, ports), listener, files, labelled=False)
-        return open_set(spec.data["train_set"], opening._replace(is_training=True)).preparation
+        opened = open_set(training, Opening(ports, stated, listener, files, labelled, True))
+        measured = measure_labels(opened.kept, ports.labels, files) if labelled else {}
+        return replace(opened.preparation, label_statistics=measured)
 
 
 def _stated_preparation(spec: ModelSpec, ports: Ports) -> Preparation:

@@ -11,15 +11,16 @@ from nntcli.data.cache import decoded
 from nntcli.data.dataset import Dataset
 from nntcli.data.ports import Port
 from nntcli.data.scaling import Scale
-from nntcli.data.stored import Rows, StoredArray
+from nntcli.data.stored import UINT8, Rows, StoredArray
 from nntcli.errors import InputError
 
 MOST_COLUMNS = 2**14
+APART = 10  # deviations
 ROUNDING = 4 * np.finfo(np.float64).eps  # of the mean; a smaller deviation is no variation
 
 
 def measure_array(array: StoredArray, rows: Rows, port: Port, files: ExitStack) -> Scale | None:
-    """A short flat sample is a row of a table; any other has one scale for each channel."""
+    """A short flat sample is a row of a table; most others have one scale for each channel."""
     is_number = np.isnan(port.limits) if port.limits is not None else np.True_
     if port.shape.size == port.shape.width <= MOST_COLUMNS:
         return measure_columns(array, rows, np.resize(is_number, port.shape.size), files)
@@ -28,7 +29,12 @@ def measure_array(array: StoredArray, rows: Rows, port: Port, files: ExitStack) 
     if not is_number.all():
         cause = f"'standardize' would change values that [{port.layer}] uses as indices"
         raise InputError(array.name, cause, "Give the other values an input of their own.")
-    channels = port.shape.channels
+    channels, _, width = port.shape
+    if channels == 1 and width <= MOST_COLUMNS and array.dtype != UINT8:
+        # Columns that lie far apart are no picture's: they are the quantities of a sequence.
+        mean, std = _measure(array, rows, (width, 1), files)
+        if max(mean) - min(mean) > APART * max(std):
+            return Scale(1.0, mean, std, "column")
     return Scale(1.0, *_measure(array, rows, (channels, array.size // channels), files))
 
 

@@ -19,13 +19,40 @@ CHUNK_BYTES = 2**18
 FLOAT32, FLOAT64 = np.dtype("<f4"), np.dtype("<f8")
 UINT8, INT64 = np.dtype("u1"), np.dtype("<i8")
 
-FileVersion = tuple[int, int]
 
+class Watch:
+    """Notices if a user's file, which is read in place, is rewritten after it was checked."""
 
-def version_of(file: IO[bytes]) -> FileVersion:
-    """Changes when the file is written, but not when it is renamed or another takes its name."""
-    status = os.fstat(file.fileno())
-    return status.st_size, status.st_mtime_ns
+    def __init__(self, name: str, file: IO[bytes]) -> None:
+        self._name, self._descriptor = name, file.fileno()
+        self._stamp, self._checksum = self._current_stamp(), ""
+
+    def start(self) -> None:
+        """For a long use. A file that is then only touched, renamed or replaced is still good."""
+        self._checksum = self._checksum or self._current_checksum()
+        if self._current_stamp() != self._stamp:
+            raise self._rewritten()
+
+    def check(self) -> None:
+        if (stamp := self._current_stamp()) != self._stamp:
+            if self._current_checksum() != self._checksum:
+                raise self._rewritten()
+            self._stamp = stamp
+
+    def _current_stamp(self) -> tuple[int, int]:
+        """Unlike the time of modification, that of the last change cannot be set back."""
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_ctime_ns
+
+    def _current_checksum(self) -> str:
+        checksum = size = 0
+        while content := os.pread(self._descriptor, CHUNK_BYTES, size):
+            checksum, size = crc32(content, checksum), size + len(content)
+        return f"{size}:{checksum}"
+
+    def _rewritten(self) -> RunError:
+        hint = "Run it again. To replace data during a run, write a new file and rename it."
+        return RunError(self._name, "the file was rewritten while it was in use", hint)
 
 
 @dataclass(frozen=True)
@@ -44,7 +71,7 @@ class StoredArray:
     lines: "StoredArray | None" = None  # the line of each of those rows, in a table
     columns: tuple[str, ...] = ()  # the column that each value came from, in a table
     exact_digest: str = ""  # of float64 values with all their digits, if that is known too
-    version: FileVersion | None = None  # of a user's file that is read in place, when it was opened
+    watch: Watch | None = None  # unless the file is nntcli's own
 
     @property
     def size(self) -> int:
@@ -67,12 +94,6 @@ class StoredArray:
         for _, chunk in self.chunks():
             checksum = crc32(np.ascontiguousarray(chunk, dtype).data, checksum)
         return f"{checksum:08x}"
-
-    def check_unchanged(self) -> None:
-        """Its values were checked when it was opened, and a run must not mix old and new ones."""
-        if self.version and version_of(self.file) != self.version:
-            hint = "Run it again. To replace data during a run, write a new file and rename it."
-            raise RunError(self.name, "the file was rewritten while it was in use", hint)
 
     def place(self, sample: int, value: int | None = None) -> str:
         """Where the user finds a sample, or one of its values."""
@@ -153,8 +174,9 @@ class StoredArray:
         self, chunks: Iterator[NDArray[Any]], dtype: np.dtype[Any], files: ExitStack
     ) -> "StoredArray":
         file = spool((np.ascontiguousarray(chunk, dtype).data for chunk in chunks), files)
-        self.check_unchanged()
-        copy = replace(self, file=file, start=0, dtype=dtype, version=None)
+        if self.watch:
+            self.watch.check()
+        copy = replace(self, file=file, start=0, dtype=dtype, watch=None)
         return replace(copy, record_bytes=dtype.itemsize * self.size)
 
 

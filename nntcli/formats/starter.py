@@ -18,7 +18,7 @@ KEY_NOTES = {
     "identifiers": "no inputs, but repeated beside the predictions",
     "ignore": "columns that would not help, or would give the label away",
     "categories": "their numbers are names",
-    "na": "what NA is in a column of text: a name, or missing",
+    "na": "in the inputs, NA is a category and not a missing value",
     "missing": "refuse, median (fills empty inputs) or drop (leaves their rows out)",
     "bad_numbers": "a word in a column of numbers counts as an empty cell",
     "window": "the rows that a sample looks at",

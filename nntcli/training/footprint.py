@@ -71,9 +71,7 @@ def runtime_bytes(model: Model, run: RunPlan, copies: float = 1) -> int:
     sets = len(model.spec.scored_sets) if trained else 1
     longest = sorted(scored, key=lambda step: -len(step.ops))[:1]
     sets += bool(trained and model.spec.model.cache_features)
-    steps = trained[:1] * (3 if model.normalizes_batches else 2) + longest * max(
-        1 + sets, len(scored)
-    )
+    steps = trained[:1] * (3 if model.batch_norms else 2) + longest * max(1 + sets, len(scored))
     programs = sum(_program_bytes(op) for step in steps for op in step.ops)
     classes = max((view.shape[3] for step in longest for view in step.outputs), default=0)
     running = RUNNING_BYTES + THREAD_BYTES * model.threads + CLASS_BYTES * classes

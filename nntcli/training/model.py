@@ -16,6 +16,7 @@ from nntcli.graph.finalize import Sizing
 from nntcli.graph.limits import input_limits
 from nntcli.graph.lowering import Mode, lower
 from nntcli.graph.network import NetworkGraph, compile_graph
+from nntcli.graph.node import LayerNode
 from nntcli.layers.centroid import CentroidKnn
 from nntcli.layers.convolution import Conv2dTranspose, Convolution
 from nntcli.layers.dense import FullyConnected
@@ -83,10 +84,10 @@ class Model:
         return model
 
     @property
-    def normalizes_batches(self) -> bool:
-        """Whether training uses a batch's statistics."""
+    def batch_norms(self) -> list[LayerNode]:
+        """Those that use a batch's statistics in training."""
         nodes = self.graph.nodes.values()
-        return any(isinstance(n.layer, BatchNormalization) and n.keys.trainable for n in nodes)
+        return [n for n in nodes if isinstance(n.layer, BatchNormalization) and n.keys.trainable]
 
     def step(self, mode: Mode, batch: int, piece: int = 0) -> Step:
         return lower(self.graph, mode, batch, self.optimizer.apply_gradient, piece)

@@ -33,6 +33,7 @@ def open_run(
     names, start = ["train_set", *spec.scored_sets], start_of(model, options.weights)
     saved = read_preparation(resumed) if resumed else inherited_preparation(model, start)
     sets = open_sets(spec, model.ports, names, saved, options.seed, listener, files)
+    _check_batch_norm(model, sets.by_name["train_set"].count)
     if resumed or options.save_path or options.save_best_path:
         settings |= data_settings(sets.by_name)
     if resumed:
@@ -52,6 +53,20 @@ def check_sets(spec: ModelSpec, notice: Notice) -> None:
             raise spec.model_section.error(key, f"'{key}' needs a validation set", hint)
     if spec.model.save_best_path:
         notice(f"{spec.model.save_best_path} is not written: there is no validation set.")
+
+
+def _check_batch_norm(model: Model, samples: int) -> None:
+    """From one value a channel, it would never learn its statistics. NNTrainer allows it."""
+    if (
+        min(samples, model.spec.model.batch_size) > 1
+        or not model.spec.model_section.dialect.is_strict
+    ):
+        return
+    for node in model.batch_norms:
+        if node.input_shapes[0].size == node.weights["gamma"].view.size:
+            cause = "cannot normalize a batch of one sample"
+            hint = "Use a `batch_size` of 2 or more, `layer_normalization`, or `trainable = false`."
+            raise node.section.error("type", cause, hint)
 
 
 def _claim_files(

@@ -42,7 +42,7 @@ class Session(Instance):
         self.datasets = {name: dataset for name, (_, dataset) in data.items()}
         self._data: dict[str, tuple[Dataset, Batching, list[Job]]] = {}
         for name, (own, mode, dataset) in passes.items():
-            avoids_lone_sample = mode is Mode.TRAIN and own.normalizes_batches
+            avoids_lone_sample = mode is Mode.TRAIN and bool(own.batch_norms)
             batching = Batching(dataset.count, model.spec.model.batch_size, avoids_lone_sample)
             self._data[name] = dataset, batching, [Job(own, mode, n) for n in batching.sizes]
         jobs = dict.fromkeys(job for *_, own in self._data.values() for job in own)

@@ -8,32 +8,37 @@ from numpy.typing import NDArray
 
 from nntcli.data.classes import in_order
 from nntcli.data.preparation import Feature
-from nntcli.data.table.cells import finder, folded, is_numeral
+from nntcli.data.table.cells import finder, folded, is_missing, is_numeral
 from nntcli.data.table.parsing import Parsed
 from nntcli.data.table.source import Source
 
-UNKNOWN = -1
+UNKNOWN, EMPTY = -1, "(empty)"
 LEAST_SHARE_OF_NA = 0.1
 
 _CODE = re.compile("[A-Z]{2,5}")
 _ANSWERS = {"yes", "no", "y", "n", "true", "false", "t", "f", "male", "female", "m"}
 
 
-def spellings_by_category(counts: Mapping[str, int], source: Source) -> dict[str, list[str]]:
+def spellings_by_category(
+    parsed: Parsed, column: str, source: Source, is_label: bool
+) -> dict[str, list[str]]:
     """In their order. A category goes by its commonest spelling."""
-    groups: dict[str, list[str]] = {}
+    counts, groups = parsed.spellings[column], dict[str, list[str]]()
+    has_na = _is_na_a_name(counts, source, is_label)
     for spelling in sorted(in_order(counts), key=lambda spelling: -counts[spelling]):
-        key = spelling if source.keys.case_sensitive else folded(spelling)
-        groups.setdefault(key, []).append(spelling)
+        if not is_missing(spelling) or (has_na and folded(spelling) == "na"):
+            key = spelling if source.keys.case_sensitive else folded(spelling)
+            groups.setdefault(key, []).append(spelling)
     named = {group[0]: group for group in groups.values()}
-    has_na = _is_na_a_name(counts, source)
-    return {name: named[name] for name in in_order(named) if has_na or folded(name) != "na"}
+    if len(named) == 1 and parsed.empty.get(column) and not is_label:
+        named[EMPTY] = []  # a flag, which is either set or left blank
+    return {name: named[name] for name in in_order(named)}
 
 
-def _is_na_a_name(counts: Mapping[str, int], source: Source) -> bool:
+def _is_na_a_name(counts: Mapping[str, int], source: Source, is_label: bool) -> bool:
     """NA is North America or Namibia in some columns, and a missing value in others."""
-    if source.keys.na:
-        return source.keys.na == "name"
+    if source.keys.na and not (source.keys.na == "inputs" and is_label):
+        return source.keys.na != "missing"
     others = [spelling for spelling in counts if folded(spelling) != "na"]
     if len(others) == len(counts) or all(is_numeral(s) or folded(s) in _ANSWERS for s in others):
         return False
@@ -55,13 +60,13 @@ class Translator:
             if feature.name in parsed.spellings
         ]
         # One table serves all the columns, so that a wide row takes one look-up.
-        self._table = np.array([np.nan, *(number for table in tables for number in table)])
-        self._starts = np.cumsum([1, *map(len, tables)])[:-1]
+        self._table = np.array([number for table in tables for number in table])
+        self._starts = np.cumsum([0, *map(len, tables)])[:-1]
 
     def __call__(self, chunk: NDArray[np.float64]) -> NDArray[np.float64]:
         """NaN where a value is missing, and UNKNOWN for a category that its feature lacks."""
         values = chunk[:, self.slots]
-        places = np.nan_to_num(values[:, self._is_text] + self._starts, nan=0)
+        places = np.nan_to_num(values[:, self._is_text] + 1, nan=0) + self._starts
         values[:, self._is_text] = self._table[places.astype(np.intp)]
         return values
 
@@ -71,11 +76,12 @@ class Translator:
 
 
 def _renumbering(spellings: Sequence[str], categories: Sequence[str]) -> list[float]:
-    """And last, the number of any spelling that a survey did not keep."""
-    find, numbers = finder(categories), list[float]()
+    """First that of an empty cell, and last that of any spelling that a survey did not keep."""
+    find, empty = finder(categories), categories.index(EMPTY) if EMPTY in categories else np.nan
+    numbers: list[float] = [empty]
     for spelling in spellings:
         if len(places := find(spelling)) == 1:
             numbers.append(places[0])
         else:
-            numbers.append(np.nan if folded(spelling) == "na" else UNKNOWN)
+            numbers.append(empty if is_missing(spelling) else UNKNOWN)
     return [*numbers, UNKNOWN]

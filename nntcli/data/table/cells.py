@@ -13,6 +13,9 @@ from nntcli.data.typed_json import LARGEST_FLOAT32
 
 ENCODING_HINT = "Save it as UTF-8, or name its encoding, as in `encoding = cp1252`."
 MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "null", "?"))
+DOUBTFUL = frozenset(("na", "<na>", "\\n", "#value!", "#div/0!", "#ref!", "#name?", "#num!"))
+"""These are missing too, unless a model knows one as a category."""
+MOST_GROUPS = 20  # different cells in a column whose bounds may name groups
 
 # Wider than what is read, so that $5, 5% and 5 kg are refused, not taken for categories.
 _NUMERAL = re.compile(
@@ -23,22 +26,38 @@ _NUMERAL = re.compile(
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,'\u2019\s]\d{3})+(\.\d*)?")
 _BOUND = re.compile(r"[<>≤≥~]=?\s*([-+\d.].*)|(.*\d)\s?\+")  # as in <1.0 and 3+
 _NEGATIVE = re.compile(r"\(([\d.,]+)\)|([\d.,]+)-")  # as accountants write it
-_IDLE_ENDING = re.compile(r"(-?\d+)\.0+|(.*\w)\.")
+_IDLE_ENDING = re.compile(r"(.*\w)\.")
+_WHOLE = re.compile(r"[-+]?[0-9]{1,15}(\.0*)?|[-+]?[0-9]\.[0-9]+e[-+][0-9]{2}")
+_AMOUNT = re.compile(
+    r"[-+(]?[$€£¥]?\s?-?(?=\.?\d)[\d,]*+(\.\d+)?\s?([%$€£¥]|[a-z°µ/]{1,4})?\)?", re.IGNORECASE
+)
 _USUAL_GAPS = {"": "nan", "NA": "nan", "?": "nan"}
 _SWAP_MARKS = str.maketrans(",.", ".,")
 
 
 def is_missing(cell: str) -> bool:
-    return cell.strip().lower() in MISSING
+    plain = cell.strip().lower()
+    return plain in MISSING or plain in DOUBTFUL
 
 
 def is_numeral(cell: str) -> bool:
     return bool(_NUMERAL.fullmatch(cell.strip()))
 
 
-def is_mostly_numerals(cells: Sequence[str]) -> bool:
+def is_amount(cell: str) -> bool:
+    """A number with a unit, such as $5 or 5 kg; unlike a telephone number or a version."""
+    return is_numeral(cell) and bool(_AMOUNT.fullmatch(cell.strip()))
+
+
+def holds_numbers(cells: Sequence[str]) -> bool:
+    """Whether a column mostly does. Among few values, bounds such as <30 may name groups."""
     filled = [cell for cell in cells if not is_missing(cell)]
-    return 2 * sum(map(is_numeral, filled)) >= len(filled)
+    numerals = [cell for cell in filled if is_numeral(cell)]
+    if len(distinct := set(numerals)) <= MOST_GROUPS and any(map(_BOUND.fullmatch, distinct)):
+        if len({_number(cell, False) for cell in distinct}) < len(set(map(folded, distinct))):
+            return False  # as numbers, <5, 5 and >5 would be the same
+        numerals = [cell for cell in numerals if not _BOUND.fullmatch(cell)]
+    return 2 * len(numerals) >= len(filled)
 
 
 def as_name(cell: str) -> str:
@@ -46,10 +65,15 @@ def as_name(cell: str) -> str:
 
 
 def folded(name: str) -> str:
-    """The same for names that differ only in letter case, Unicode width or a final `.` or `.0`."""
+    """The same for names that differ only in letter case, Unicode width or a final full stop.
+
+    So it is for the ways to write a whole number, such as 7, 07 and 7.0.
+    """
     plain = normalize("NFKC", name).casefold()
-    ending = _IDLE_ENDING.fullmatch(plain) if "." in plain else None
-    return (ending[1] or ending[2]) if ending else plain
+    if _WHOLE.fullmatch(plain) and (number := float(plain)).is_integer():
+        return str(int(number))
+    ending = _IDLE_ENDING.fullmatch(plain)
+    return ending[1] if ending else plain
 
 
 def is_decoded(text: str) -> bool:

@@ -13,9 +13,10 @@ from nntcli.data.counts import Trend, words_of
 from nntcli.data.listener import Listener
 from nntcli.data.preparation import Feature
 from nntcli.data.table.categories import spellings_by_category
-from nntcli.data.table.cells import is_numeral
+from nntcli.data.table.cells import is_missing, is_numeral
 from nntcli.data.table.columns import stated_positions
 from nntcli.data.table.gaps import count_gaps
+from nntcli.data.table.leaks import LEAST_ROWS, Sampled, is_copy, is_row_index
 from nntcli.data.table.parsing import (
     MOST_CATEGORIES,
     MOST_NAME_CHARACTERS,
@@ -29,23 +30,22 @@ from nntcli.data.table.source import Source
 
 MOST_SPELLINGS = 1000  # that are kept of a column which the keys do not ask for
 MOST_MIXED = 20  # different values in a column that has both numbers and words as categories
-LEAST_ROWS = 10  # in fewer, cells may all differ, or follow the label, by chance
+RARE = 0.05  # a share of cells
 
 _DATE = re.compile(
     r"(\d{4}-\d\d|\d{1,4}[-/.](\d{1,2}|[A-Za-z]{3})[-/.]\d{1,4}|\d\d?:\d\d)([ T:].*)?"
 )
-_INDEX_NAME = re.compile(r"(?i)unnamed: ?\d+|(row[ _.]?)?(index|idx|names?|num|number|no\.?)|row|#")
 
 
 class ColumnFacts(NamedTuple):
     name: str
     position: int
     categories: list[str]  # none if it holds numbers
+    spellings: int
     empty: int
     bad_numbers: BadNumbers | None
-    has_na_gaps: bool  # it is text, and its NA counts as missing
     is_constant: bool
-    is_relisted: bool  # as `categories`, since it mixes a few numbers and words
+    is_relisted: bool  # as `categories`, although it mostly holds numbers
     is_free_text: bool  # with more spellings, or longer ones, than categories may have
     is_date: bool
     is_unique: bool  # its texts all differ, or its numbers number the rows
@@ -94,12 +94,18 @@ class _Survey:
             return parse(source, fields, listener, files, most)
 
         parsed = read(listed)
-        self._mixed = {positions[parsed.slots[name]] for name in _mixed_columns(parsed)}
+        constants = _constants(parsed)
+        self._mixed = {n for n in positions if _is_mixed(parsed, names[n], n in labels, constants)}
+        self._mixed -= _with_many_numbers(parsed, {names[n]: n for n in self._mixed})
         self.parsed = parsed = read(listed | self._mixed) if self._mixed else parsed
-        found = {name: spellings_by_category(s, source) for name, s in parsed.spellings.items()}
+        found = {
+            names[n]: spellings_by_category(parsed, names[n], source, is_label=n in labels)
+            for n in positions
+            if names[n] in parsed.spellings
+        }
         self.features = {n: Feature(names[n], list(found.get(names[n], ()))) for n in positions}
         self.labels = dict(zip(labels, self.sampled(labels), strict=True))
-        self._source, self._most, self._constants = source, most, _constants(parsed)
+        self._source, self._most, self._constants = source, most, constants
 
     def sampled(self, positions: Sequence[int]) -> Iterator[NDArray[np.float64]]:
         features = [self.features[position] for position in positions]
@@ -115,40 +121,46 @@ class _Survey:
             is_constant = name in self._constants
             # Dates such as 1.2.2024 look like numbers, but none of them reads as one.
             is_date = _are_dates([bad.cell]) if bad and is_constant else _are_serials(name, values)
-            is_unique = _is_row_index(values, self._source, position)
-        is_copy = position not in self.labels and any(
-            _is_copy(values, label, bool(feature.categories or self.features[n].categories))
-            for n, label in self.labels.items()
-        )
+            is_unique = is_row_index(values, self._source, position)
+        column = Sampled(feature, values)
+        labels = (Sampled(self.features[n], each) for n, each in self.labels.items())
         return ColumnFacts(
             name=name,
             position=position,
             categories=feature.categories,
+            spellings=len(spellings or ()),
             empty=count_gaps(parsed, feature),
             bad_numbers=bad,
-            has_na_gaps=count_gaps(parsed, feature) > parsed.empty.get(name, 0),
             is_constant=is_constant,
             is_relisted=position in self._mixed,
             is_free_text=_is_free_text(spellings or {}, self._most[name]),
             is_date=is_date,
             is_unique=is_unique and not is_date,
-            is_copy=is_copy,
+            is_copy=position not in self.labels and any(is_copy(column, label) for label in labels),
         )
 
 
-def _mixed_columns(parsed: Parsed) -> list[str]:
-    """Those with few different numbers beside words, such as 2 to 10 and J, Q, K, A."""
-    features = [
-        Feature(name)
-        for name, bad in parsed.bad_numbers.items()
-        if bad.total > 1 and not is_numeral(bad.cell)
-    ]
-    columns = sampled_columns(parsed, features, range(parsed.values.count)) if features else ()
-    return [
-        feature.name
-        for feature, values in zip(features, columns, strict=True)
-        if _distinct(values) <= min(MOST_MIXED, len(values) // 3)
-    ]
+def _is_mixed(parsed: Parsed, name: str, is_label: bool, constants: set[str]) -> bool:
+    """Whether a column of numbers has words too, as cards do, or is a flag of 1 and blanks."""
+    if name in parsed.spellings:
+        return False
+    if not (bad := parsed.bad_numbers.get(name)):
+        is_ever_blank = 0 < parsed.empty.get(name, 0) < parsed.values.count
+        return name in constants and is_ever_blank and not is_label
+    least = RARE * parsed.values.count if is_label else 1
+    return bad.total > least and not is_numeral(bad.cell)
+
+
+def _with_many_numbers(parsed: Parsed, positions: dict[str, int]) -> set[int]:
+    """Those of the named columns that have too many different numbers to be categories."""
+    if not positions:
+        return set()
+    columns = sampled_columns(parsed, list(map(Feature, positions)), range(parsed.values.count))
+    return {
+        position
+        for position, values in zip(positions.values(), columns, strict=True)
+        if _distinct(values) > min(MOST_MIXED, len(values) // 3)
+    }
 
 
 def _count_numbers(parsed: Parsed, label: Feature) -> Counter[float]:
@@ -175,7 +187,7 @@ def _distinct(values: NDArray[np.float64]) -> int:
 
 
 def _are_dates(texts: Iterable[str]) -> bool:
-    matches = [_DATE.fullmatch(text.strip()) for text in texts if text != "NA"]
+    matches = [_DATE.fullmatch(text.strip()) for text in texts if not is_missing(text)]
     return bool(matches) and all(matches)
 
 
@@ -191,38 +203,3 @@ def _are_all_different(spellings: dict[str, int]) -> bool:
 
 def _is_free_text(spellings: dict[str, int], most: int) -> bool:
     return len(spellings) >= most or max(map(len, spellings), default=0) > MOST_NAME_CHARACTERS
-
-
-def _is_row_index(values: NDArray[np.float64], source: Source, position: int) -> bool:
-    """In any order and with any rows missing. It tells the label if the table was once sorted."""
-    if not (values == np.floor(values)).all():
-        return False
-    name, distinct = source.layout.names[position], np.unique(values)
-    has_no_heading = source.layout.header_line and position == 0 and name == "1"
-    if has_no_heading or _INDEX_NAME.fullmatch(name):
-        return 3 * len(distinct) >= len(values)  # tables that were joined repeat theirs
-    if not len(distinct) == len(values) >= LEAST_ROWS or np.diff(distinct).min() != 1:
-        return False
-    # That n draws from so many numbers all differ has a chance of about exp(-n^2 / (2 span)).
-    span = distinct[-1] - distinct[0] + 1
-    return bool(len(values) ** 2 >= 10 * span)
-
-
-def _is_copy(column: NDArray[np.float64], label: NDArray[np.float64], has_names: bool) -> bool:
-    """Whether it is the label in other words, or in other units."""
-    has_both = ~(np.isnan(column) | np.isnan(label))
-    order = np.argsort(label[has_both], kind="stable")
-    column, label = column[has_both][order], label[has_both][order]
-    changes = np.diff(label) != 0
-    steps, values = np.diff(column), 1 + np.count_nonzero(changes)
-    if values < 2 or len(label) < LEAST_ROWS:
-        return False
-    if len(label) >= values + LEAST_ROWS and not steps[~changes].any():
-        return _distinct(column) == values
-    if has_names or values < LEAST_ROWS:
-        return False
-    # Either may have been rounded, so ties count for nothing.
-    rising = np.diff(column[np.lexsort((column, label))])
-    falling = np.diff(column[np.lexsort((-column, label))])
-    is_monotonic = (rising >= 0).all() or (falling <= 0).all()
-    return bool(is_monotonic and 0.9 * values <= _distinct(column) <= values / 0.9)

@@ -29,7 +29,7 @@ class Filled(NamedTuple):
     empty: int = 0
     unknown: int = 0
     columns: Sequence[str] = ()
-    first: str = ""  # where, and what it held
+    first: str = ""  # where it is, and what it held
 
 
 class Encoded(NamedTuple):
@@ -62,11 +62,15 @@ def encode(
         file.writelines(encoder.encode(*each).astype(dtype).data for each in values.chunks(rows))
         file.flush()
         check(array := stored(file))
-        return [array.checksum, array.exact_checksum, encoder.filled()]
+        return [array.checksum, array.exact_checksum, encoder.filled(), encoder.first_gap]
 
     key = "encoded", values.digest, values.columns, features, filling, key
-    file, (digest, exact_digest, filled) = decoded(key, write, files)
-    return Encoded(stored(file, digest, exact_digest), Filled(*filled))
+    file, (digest, exact_digest, counts, first) = decoded(key, write, files)
+    filled = Filled(*counts)
+    if first:  # another file with the same cells shares the entry, so its place is found only now
+        row, slot, held = first
+        filled = filled._replace(first=f"{values.place(row, slot)} ({held})")
+    return Encoded(stored(file, digest, exact_digest), filled)
 
 
 class _Encoder:
@@ -77,7 +81,7 @@ class _Encoder:
         self._starts = np.cumsum([0, *(feature.width for feature in features)])
         self._is_one_hot = np.array([bool(f.categories) and not f.is_index for f in features])
         self._empty, self._unknown = np.zeros((2, len(features)), np.int64)
-        self._first = ""
+        self.first_gap: tuple[int, int, str] | None = None  # its row, its slot and its content
 
     def encode(self, first: int, chunk: NDArray[np.float64]) -> NDArray[np.float64]:
         values = self._translate(chunk)
@@ -96,7 +100,7 @@ class _Encoder:
 
     def filled(self) -> Filled:
         names = [each.name for each in compress(self._features, self._empty + self._unknown)]
-        return Filled(int(self._empty.sum()), int(self._unknown.sum()), names, self._first)
+        return Filled(int(self._empty.sum()), int(self._unknown.sum()), names)
 
     def _check_gaps(
         self,
@@ -124,7 +128,7 @@ class _Encoder:
                 "fills in inputs, but no embedding's index, and leaves out rows without a label."
             )
             raise InputError(place(row, number), "the value is missing", hint)
-        if not self._first:
+        if not self.first_gap:
             row, number = np.argwhere(is_empty | is_unknown)[0]
             held = f"'{spelling(row, number)}'" if is_unknown[row, number] else "empty"
-            self._first = f"{place(row, number)} ({held})"
+            self.first_gap = first + int(row), int(self._translate.slots[number]), held

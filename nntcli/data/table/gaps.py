@@ -14,8 +14,8 @@ from nntcli.data.cache import decoded
 from nntcli.data.preparation import Feature
 from nntcli.data.statistics import rows_key
 from nntcli.data.stored import INT64, Cursor, Rows, StoredArray
-from nntcli.data.table.categories import Translator
-from nntcli.data.table.cells import folded
+from nntcli.data.table.categories import EMPTY, Translator
+from nntcli.data.table.cells import folded, is_missing
 from nntcli.data.table.parsing import Parsed, record_type
 from nntcli.data.table.sampling import sampled_columns
 from nntcli.errors import InputError
@@ -23,11 +23,13 @@ from nntcli.errors import InputError
 
 def count_gaps(parsed: Parsed, feature: Feature) -> int:
     """In the whole file."""
-    count = parsed.empty.get(feature.name, 0)
-    if "na" not in map(folded, feature.categories):
-        spellings = parsed.spellings.get(feature.name, {})
-        count += sum(times for spelling, times in spellings.items() if folded(spelling) == "na")
-    return count
+    if EMPTY in feature.categories:
+        return 0
+    spellings = parsed.spellings.get(feature.name, {})
+    doubtful = [spelling for spelling in spellings if is_missing(spelling)]
+    known = set(map(folded, feature.categories)) if doubtful else set()
+    unknown = sum(spellings[spelling] for spelling in doubtful if folded(spelling) not in known)
+    return parsed.empty.get(feature.name, 0) + unknown
 
 
 def without_gaps(

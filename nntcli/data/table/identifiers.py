@@ -8,6 +8,7 @@ from itertools import islice
 from typing import IO
 
 from nntcli.data.cache import decoded
+from nntcli.data.counts import words_of
 from nntcli.data.listener import Listener
 from nntcli.data.opening import Identifiers
 from nntcli.data.preparation import Recipe
@@ -21,7 +22,7 @@ _NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid)|id[\W_].*)|.*[a-z](Id|ID)")
 
 
 def is_identifier_name(name: str) -> bool:
-    return bool(_NAME.fullmatch(name))
+    return bool(_NAME.fullmatch(name)) and not words_of(name) & {"has", "is"}
 
 
 def open_identifiers(

@@ -17,12 +17,12 @@ from nntcli.data.cache import decoded
 from nntcli.data.listener import Listener
 from nntcli.data.stored import FLOAT64, INT64, StoredArray, table_place
 from nntcli.data.table.cells import (
+    DOUBTFUL,
     ENCODING_HINT,
     as_name,
-    folded,
+    is_amount,
     is_decoded,
     is_missing,
-    is_numeral,
     may_be_grouped,
     why_no_number,
 )
@@ -44,7 +44,7 @@ class BadNumbers(NamedTuple):
     """The cells of a column of numbers that are none, and were taken as missing."""
 
     total: int
-    numerals: int  # those that look like a number, such as $5
+    amounts: int  # those that are numbers in another notation, such as $5
     line: int  # of the first
     cell: str
 
@@ -116,7 +116,7 @@ class _Numbering(dict[str, float]):
 
     def __missing__(self, cell: str) -> float:
         name = as_name(cell)[: MOST_NAME_CHARACTERS + 1]
-        if is_missing(name) and folded(name) != "na":
+        if is_missing(name) and name.lower() not in DOUBTFUL:
             self[cell] = nan
         elif name in self.numbers:
             self[cell] = self.numbers[name]
@@ -188,7 +188,7 @@ class _Parser:
             raise InputError(where, *why_no_number(cell, source.layout.decimal))
         known = self.bad_numbers.get(column) or BadNumbers(0, 0, line, cell[:MOST_NAME_CHARACTERS])
         self.bad_numbers[column] = known._replace(
-            total=known.total + 1, numerals=known.numerals + is_numeral(cell)
+            total=known.total + 1, amounts=known.amounts + (is_amount(cell) or may_be_grouped(cell))
         )
 
     def _codes(self, block: Block) -> NDArray[np.float64]:

@@ -1,24 +1,48 @@
 """Reads the columns that a recipe names, or makes a recipe from the table and its keys."""
 
 from dataclasses import replace
+from pathlib import Path
 
+from nntcli.config.data_sets import TableKeys
 from nntcli.config.source import Notice
 from nntcli.data.opening import Opening
 from nntcli.data.ports import Port
 from nntcli.data.preparation import Feature, Preparation, Recipe
 from nntcli.data.table.categories import spellings_by_category
+from nntcli.data.table.cells import finder, is_missing, is_numeral
 from nntcli.data.table.columns import (
     Choice,
     choose_columns,
     ignored_positions,
     match_columns,
+    places_in,
     stated_positions,
 )
 from nntcli.data.table.fitting import check_input, share_inputs
+from nntcli.data.table.layout import numbered
 from nntcli.data.table.parsing import Parsed, parse
 from nntcli.data.table.source import Source
 from nntcli.errors import InputError
 from nntcli.wording import listed
+
+
+def open_source(path: Path, keys: TableKeys, opening: Opening) -> Source:
+    source = Source.open(path, keys, opening.listener, opening.files)
+    recipe = opening.preparation.table
+    if recipe and keys.header is None and _starts_with_a_sample(source, recipe):
+        source = Source.open(path, replace(keys, header=False), opening.listener, opening.files)
+    return source.with_empty_rows() if opening.is_to_predict else source
+
+
+def _starts_with_a_sample(source: Source, recipe: Recipe) -> bool:
+    """A few rows say little of a header. If training had none, its categories and numbers do."""
+    if not source.layout.header_line or recipe.header != numbered(len(recipe.header)):
+        return False
+    places = places_in(source, recipe, {feature.name for feature in recipe.features})
+    pairs = [(feature, source.layout.names[places[feature.name]]) for feature in recipe.features]
+    if numbers := [cell for feature, cell in pairs if not feature.categories]:
+        return all(is_numeral(cell) or is_missing(cell) for cell in numbers)
+    return any(finder(feature.categories)(cell) for feature, cell in pairs)
 
 
 def follow_recipe(source: Source, recipe: Recipe, opening: Opening) -> Parsed:
@@ -33,12 +57,14 @@ def follow_recipe(source: Source, recipe: Recipe, opening: Opening) -> Parsed:
 def make_recipe(source: Source, opening: Opening) -> tuple[Recipe, Parsed]:
     keys, ports, names = source.keys, opening.ports.inputs, source.layout.names
     has_spare = len(source.positions) * keys.window > sum(port.shape.size for port in ports)
-    has_labels = opening.labelled or opening.is_training or (has_spare and not keys.columns)
+    has_labels = not opening.is_to_predict or (has_spare and not keys.columns)
     choice = choose_columns(source, has_labels)
-    if not (opening.labelled or opening.is_training):
+    if opening.is_to_predict:
         choice = choice._replace(labels=[])
     parsed = _parse(source, choice, opening)
-    features = _features(source, parsed, opening.listener.notice)
+    features = _features(
+        source, parsed, {field.name for field in choice.labels}, opening.listener.notice
+    )
     labels = [replace(features[field.name], is_index=True) for field in choice.labels]
     if labels and labels[0].categories and opening.preparation.classes:
         labels[0] = replace(labels[0], categories=opening.preparation.classes)
@@ -73,10 +99,12 @@ def _parse(source: Source, choice: Choice, opening: Opening) -> Parsed:
     return parsed
 
 
-def _features(source: Source, parsed: Parsed, notice: Notice) -> dict[str, Feature]:
+def _features(
+    source: Source, parsed: Parsed, labels: set[str], notice: Notice
+) -> dict[str, Feature]:
     features, merged = {name: Feature(name) for name in parsed.slots}, []
-    for name, counts in parsed.spellings.items():
-        categories = spellings_by_category(counts, source)
+    for name in parsed.spellings:
+        categories = spellings_by_category(parsed, name, source, is_label=name in labels)
         if not categories:
             raise InputError(source.path, f"the column '{name}' is empty", "List it in 'ignore'.")
         features[name] = Feature(name, list(categories))

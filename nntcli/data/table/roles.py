@@ -9,13 +9,13 @@ from pathlib import Path
 from nntcli import system
 from nntcli.config.data_sets import TableKeys
 from nntcli.config.values import Shape
-from nntcli.data.counts import are_counts, named_as
+from nntcli.data.counts import are_counts, named_as, words_of
 from nntcli.data.listener import Listener
 from nntcli.data.preparation import encoded_width
 from nntcli.data.stored import table_place
-from nntcli.data.table.cells import may_be_grouped, why_no_number
+from nntcli.data.table.cells import folded, may_be_grouped, why_no_number
 from nntcli.data.table.columns import ignored_positions, label_positions, stated_positions
-from nntcli.data.table.description import ColumnFacts, TableFacts, describe_table
+from nntcli.data.table.description import RARE, ColumnFacts, TableFacts, describe_table
 from nntcli.data.table.identifiers import is_identifier_name
 from nntcli.data.table.parsing import MOST_CATEGORIES, BadNumbers
 from nntcli.data.table.source import Source
@@ -26,9 +26,9 @@ from nntcli.wording import listed
 MOST_INPUT_CATEGORIES = 100
 MOST_NUMBERED_CLASSES = 30
 MOST_WINDOW = 24
-MOST_ODD_NUMERALS = 0.05  # the share of cells such as $5 that may count as missing
 
 IDENTIFIER, DATE, COPY = "an identifier", "a date or a time", "a copy of the label"
+ADDRESS_WORDS = {"phone", "telephone", "tel", "mobile", "fax", "ip"}
 STATED = "as the keys say"
 
 
@@ -36,6 +36,8 @@ def table_task(path: Path, keys: TableKeys, job: Job | None, listener: Listener)
     """`keys` are those that the user has stated. They stand, and are added to."""
     if job == "forecast":
         keys = replace(keys, horizon=keys.horizon or 1)
+    # Whatever NA means in an input, as a category of its own it loses nothing.
+    keys = replace(keys, na=keys.na or "inputs")
     with ExitStack() as files:
         source = Source.open(path, keys, listener, files)
     labels, ignored = label_positions(source), ignored_positions(source)
@@ -46,14 +48,12 @@ def table_task(path: Path, keys: TableKeys, job: Job | None, listener: Listener)
     if not labels:
         raise InputError(path, "no column is left to predict", "Name one with --label.")
     table = _describe(source, sorted(wanted), labels, listener)
-    with_na = {column.position for column in table.columns if column.has_na_gaps}
-    if with_na and not keys.na and with_na.isdisjoint(labels):
-        # Whatever NA means in an input, as a category of its own it loses nothing.
-        source = replace(source, keys=(keys := replace(keys, na="name")))
-        table = _describe(source, sorted(wanted), labels, listener)
-
     columns = {column.position: column for column in table.columns}
     target, numbers_are_names = _target(source, table, [columns[n] for n in labels], job)
+    if numbers_are_names:  # training will count their spellings, not their values
+        relisted = replace(keys, categories=tuple(_names(source, labels)))
+        [as_names] = _describe(replace(source, keys=relisted), labels, labels, listener).columns
+        target = Target(len(as_names.categories))
     reasons = _reasons(source, table, labels)
     inputs = [columns[n] for n, reason in reasons.items() if not reason]
     inputs += [columns[n] for n in labels if keys.horizon and (n in chosen or not chosen)]
@@ -77,7 +77,7 @@ def table_task(path: Path, keys: TableKeys, job: Job | None, listener: Listener)
         "identifiers": _names(source, stated_positions(source, "identifiers") + identifiers),
         "ignore": _names(source, stated_positions(source, "ignore") + others),
         "categories": _names(source, stated_positions(source, "categories") + as_text),
-        "na": keys.na,
+        "na": keys.na if any("na" in map(folded, each.categories) for each in used) else None,
         "missing": keys.missing or ("median" if any(each.empty for each in used) else None),
         "bad_numbers": "missing" if any(each.bad_numbers for each in used) else None,
         "window": window if window > 1 else None,
@@ -125,17 +125,18 @@ def _target(
     )
     if not are_classes:
         return Target(len(labels), has_classes=False), False
-    if len(labels) > 1 or not numbers or 2 * len(numbers) > max(table.rows, 4):
+    if len(labels) > 1:
+        cause = "a classification has one column of classes, but several labels are named"
+        raise InputError(source.path, cause, "Name one, or use --task regression.")
+    if not numbers or 2 * len(numbers) > max(table.rows, 4):
         cause = f"the column '{label.name}' has too many different numbers to be one of classes"
-        raise InputError(
-            source.path, cause, "Name one column of classes, or use --task regression."
-        )
+        raise InputError(source.path, cause, "Name another --label, or use --task regression.")
     return Target(len(numbers)), sorted(numbers) != list(range(len(numbers)))
 
 
 def _check_label(source: Source, table: TableFacts, label: ColumnFacts) -> None:
     bad = label.bad_numbers
-    if bad and not label.is_date and (bad.numerals or _has_too_many(bad.total, table.rows)):
+    if bad and not label.is_date and (bad.amounts or _has_too_many(bad.total, table.rows)):
         where = table_place(source.path, bad.line, label.name)
         cause, hint = why_no_number(bad.cell, source.layout.decimal)
         if not may_be_grouped(bad.cell):
@@ -152,12 +153,12 @@ def _check_label(source: Source, table: TableFacts, label: ColumnFacts) -> None:
         raise InputError(source.path, cause, "Name the one to predict with --label.")
 
 
-def _are_mostly_numerals(bad: BadNumbers, rows: int) -> bool:
-    return _has_too_many(bad.numerals, rows) and 2 * bad.numerals > bad.total
+def _are_mostly_amounts(bad: BadNumbers, rows: int) -> bool:
+    return _has_too_many(bad.amounts, rows) and 2 * bad.amounts > bad.total
 
 
 def _has_too_many(bad_cells: int, rows: int) -> bool:
-    return bad_cells > max(MOST_ODD_NUMERALS * rows, 1)
+    return bad_cells > max(RARE * rows, 1)
 
 
 def _are_classes(label: ColumnFacts, table: TableFacts) -> bool:
@@ -204,16 +205,20 @@ def _why_left_out(source: Source, column: ColumnFacts, table: TableFacts) -> str
         return DATE
     if column.is_unique or is_identifier_name(column.name):
         return IDENTIFIER
-    if bad and (may_be_grouped(bad.cell) or _are_mostly_numerals(bad, rows)):
+    if bad and words_of(column.name) & ADDRESS_WORDS:
+        return IDENTIFIER
+    are_missing = source.keys.bad_numbers == "missing"
+    if bad and (may_be_grouped(bad.cell) or (_are_mostly_amounts(bad, rows) and not are_missing)):
         # These are numbers, and likely to matter. Leaving them out would hide that.
         where = table_place(source.path, bad.line, column.name)
         raise InputError(where, *why_no_number(bad.cell, source.layout.decimal))
-    if bad and 4 * bad.total > rows:
+    if bad and 4 * bad.total > rows and re.search(r"\d", bad.cell):  # unlike None or -
         return f"it mixes numbers and text, such as {bad.cell[:40]!r} on line {bad.line}"
     if column.is_copy:
         return COPY
     if column.is_constant:
-        return "always the same"
+        is_merged = len(column.categories) == 1 and column.spellings > 1
+        return "always the same" + (", unless `case_sensitive` is set" if is_merged else "")
     if column.is_free_text or len(column.categories) > min(
         MOST_INPUT_CATEGORIES, max(rows // 3, 4)
     ):
@@ -250,7 +255,15 @@ def _tell_of_left_out(
 def _names(source: Source, positions: Sequence[int]) -> list[str]:
     """A list in a model file cannot hold every name; such a column goes by its number."""
     names = {n: source.layout.names[n] for n in positions}
-    return [str(n + 1) if re.search(r"[,\[\]]", name) else name for n, name in names.items()]
+    for position, name in names.items():
+        if re.search(r"[,\[\]]", name):
+            names[position] = number = str(position + 1)
+            if source.find(number):
+                cause = (
+                    f"the column {name!r} has to go by its number, but another is named {number}"
+                )
+                raise InputError(source.path, cause, "Rename one of them.")
+    return list(names.values())
 
 
 def _input_role(column: ColumnFacts) -> str:

@@ -23,8 +23,7 @@ from nntcli.data.table.fitting import row_port, share_labels
 from nntcli.data.table.gaps import count_gaps, labelled_windows, with_fills, without_gaps
 from nntcli.data.table.identifiers import open_identifiers
 from nntcli.data.table.parsing import Parsed
-from nntcli.data.table.recipes import follow_recipe, make_recipe, with_names
-from nntcli.data.table.source import Source
+from nntcli.data.table.recipes import follow_recipe, make_recipe, open_source, with_names
 from nntcli.errors import InputError
 from nntcli.wording import listed
 
@@ -39,7 +38,7 @@ def open_table(
     """It feeds every input, or `only_input`. With `measures`, the preparation gets statistics."""
     opening = _narrowed(opening, only_input)
     ports, preparation, files = opening.ports, opening.preparation, opening.files
-    source = Source.open(path, keys, opening.listener, files)
+    source = open_source(path, keys, opening)
     if recipe := preparation.table:
         parsed = follow_recipe(source, recipe, opening)
     else:
@@ -64,7 +63,7 @@ def open_table(
     preparation = replace(preparation, table=table.recipe)
     last_rows = range(recipe.window - 1, recipe.window - 1 + samples.stop, samples.step)
     opened = Opened.of(whole, kept, held_out, preparation, table.lines(last_rows))
-    if not table.is_to_predict:
+    if not opening.is_to_predict:
         return opened
     identifiers = open_identifiers(source, recipe, last_rows, opening.listener, files)
     return opened._replace(identifiers=identifiers)
@@ -95,10 +94,6 @@ class _Table:
     keys: TableKeys
 
     @property
-    def is_to_predict(self) -> bool:
-        return not (self.opening.labelled or self.opening.is_training)
-
-    @property
     def missing(self) -> str:
         return self.keys.missing or self.recipe.missing
 
@@ -118,7 +113,7 @@ class _Table:
             raise InputError(
                 self.parsed.values.name, cause, "With windows, use `missing = median`."
             )
-        if self.is_to_predict or self.is_sequence or self.missing == "refuse":
+        if self.opening.is_to_predict or self.is_sequence or self.missing == "refuse":
             return self
         needed, what = (
             [each for each in self.recipe.labels if each.name in self.parsed.slots],

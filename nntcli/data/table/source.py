@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from nntcli.errors import InputError
 from nntcli.wording import nearest
 
 BLOCK_CHARACTERS = 2**17
-TOTALS = ("total", "totals", "grand total", "sum")
+TOTALS = ("total", "totals", "total:", "grand total", "sum", "average")
 
 
 class Block(NamedTuple):
@@ -46,6 +46,7 @@ class Source:
     keys: TableKeys
     layout: Layout
     key: tuple[object, ...]  # the file's stamp, and all else that decides how its cells are read
+    keeps_empty: bool = False  # whether a row of empty cells is a sample
 
     @classmethod
     def open(cls, path: Path, keys: TableKeys, listener: Listener, files: ExitStack) -> "Source":
@@ -69,6 +70,9 @@ class Source:
                 f"which is on line {layout.header_line}."
             )
         return cls(path, keys, layout, key)
+
+    def with_empty_rows(self) -> "Source":
+        return replace(self, key=(*self.key, "with empty rows"), keeps_empty=True)
 
     @cached_property
     def positions(self) -> list[int]:
@@ -97,7 +101,7 @@ class Source:
     def blocks(self, listener: Listener) -> Iterator[Block]:
         lines, width = Lines(self.path, self.keys.encoding), len(self.layout.names)
         block, end, size = Block([], []), 0, self.path.stat().st_size
-        syntax = Syntax(self.layout.delimiter, self.keys.quotes)
+        syntax = Syntax(self.layout.delimiter, self.keys.quotes, self.keeps_empty or width == 1)
         for line, cells in records(lines, syntax, self.path, strict=True):
             if line <= self.layout.header_line:
                 continue

@@ -3,9 +3,10 @@
 import csv
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from io import TextIOWrapper
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,10 +52,11 @@ class Lines:
 class Syntax(NamedTuple):
     delimiter: str
     quotes: bool | None = None  # whether a quote that starts a cell encloses it; by default, mostly
+    keeps_empty: bool = False  # whether a row of empty cells counts, unless it is among the last
 
 
 def records(lines: Iterable[str], syntax: Syntax, path: Path, strict: bool) -> Iterator[Record]:
-    """Empty rows are left out. Unless `strict`, what cannot be read is guessed at.
+    """Blank lines are left out. Unless `strict`, what cannot be read is guessed at.
 
     A quoted cell may span lines, so a stray quote, as in `3" pipe`, could swallow rows. A line with
     such a quote is read by itself, and the lines after it are read again.
@@ -62,13 +64,13 @@ def records(lines: Iterable[str], syntax: Syntax, path: Path, strict: bool) -> I
     if syntax.delimiter == "space":
         lines = (" ".join(line.split()) + "\n" for line in lines)
     feed, line, width = _Feed(lines), 1, 0
-    reader = _reader(feed, syntax)
+    reader, empty_lines = _reader(feed, syntax), deque[int]()
     while True:
         try:
             if (cells := next(reader, None)) is None:
                 return
             if len(feed.taken) > 1 and syntax.quotes is None:
-                _check_is_one_row(feed.taken, {width, len(cells)}, syntax, strict)
+                _check_is_one_row(cells, feed.taken, width, syntax, strict)
         except csv.Error as error:
             cells = _split_alone(feed.taken[0], syntax)
             is_whole = len(cells) == (width or len(cells)) and feed.taken[0].endswith(("\n", "\r"))
@@ -78,7 +80,11 @@ def records(lines: Iterable[str], syntax: Syntax, path: Path, strict: bool) -> I
             reader = _reader(feed, syntax)
         if any(map(str.strip, cells)):
             width = len(cells)
+            while empty_lines:
+                yield empty_lines.popleft(), [""] * width
             yield line, cells
+        elif syntax.keeps_empty and not feed.taken[0].isspace():
+            empty_lines.append(line)
         line += len(feed.taken)
         feed.taken.clear()
 
@@ -122,18 +128,26 @@ def _split_alone(line: str, syntax: Syntax) -> list[str]:
     return [plain or quoted.replace('""', '"') for quoted, plain in found]
 
 
-def _check_is_one_row(lines: list[str], widths: set[int], syntax: Syntax, strict: bool) -> None:
-    """Raises a csv.Error if lines that quotes have joined look like rows by themselves."""
-    first, *others = (_split_alone(line, syntax) for line in lines if not line.isspace())
-    rows = [cells for cells in others if len(cells) == len(first)]
-    if len(first) not in widths - {1} or not rows:
+def _check_is_one_row(
+    cells: list[str], lines: list[str], width: int, syntax: Syntax, strict: bool
+) -> None:
+    """Raises a csv.Error if the lines that quotes have joined into `cells` look like rows.
+
+    `width` is that of the row before.
+    """
+    first, *later = (_split_alone(line, syntax) for line in lines if not line.isspace())
+    widths = {width, len(cells)} - {0, 1}
+    rows = [row for row in later if len(row) in widths]
+    if not rows or 2 * len(rows) < len(later) or len(first) < len(rows[0]):
         return
-    # For each column where the first line and a later one are filled: how many hold a number.
-    pairs = [pair for pair in zip(first, rows[0], strict=True) if not any(map(is_missing, pair))]
-    numerals = {is_numeral(above) + is_numeral(below) for above, below in pairs}
-    if 2 in numerals or syntax.delimiter == "tab":
+    # A row has numbers where the table has. The more there are, the surer it is.
+    is_number = list(map(is_numeral, cells if len(cells) == len(rows[0]) else first))
+    numbers = [[cell for cell in compress(row, is_number) if not is_missing(cell)] for row in rows]
+    if not (agreeing := [each for each in numbers if all(map(is_numeral, each))]):
+        return
+    if syntax.delimiter == "tab" or sum(map(len, agreeing)) > 1:
         raise csv.Error("a quote is left open")
-    if 1 not in numerals and strict:
+    if strict:
         raise _AmbiguousError(f"{len(lines)} lines may be a row each, or one row with a long cell")
 
 
@@ -142,6 +156,12 @@ def _unreadable(where: str, error: csv.Error) -> InputError:
     if isinstance(error, _AmbiguousError):
         hint = "Set `quotes = true` if quotes enclose cells, or `quotes = false` if they are text."
     return InputError(where, f"cannot read the row: {error}", hint)
+
+
+def columns_of(rows: Sequence[Record], width: int) -> list[list[str]]:
+    """Of the rows that have that width."""
+    whole = [cells for _, cells in rows if has_width(cells, width)]
+    return [[cells[number].strip() for cells in whole] for number in range(width)]
 
 
 def has_width(cells: list[str], width: int) -> bool:
