@@ -4,6 +4,7 @@ import pickle
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from nntcli.config.backbone import BackboneKeys
@@ -353,6 +354,26 @@ def test_an_unconnected_backbone_is_refused_whatever_the_loss(model):
     assert len(load(model_text([*front, BASE], model=meant)).inputs) == 2
     joined = {"type": "concat", "input_layers": "more,fc"}
     assert len(load(model_text([source(2, "more"), BASE, joined], model=model)).inputs) == 2
+
+
+@pytest.mark.parametrize("path", ["y.npz", "named.npz", "t.csv", "t.dat"])
+@pytest.mark.parametrize(
+    ("branch", "name"),
+    [(BASE | {"input_layers": "in"}, "the backbone that ends in [fc]"), (CONV, "[conv]")],
+)
+def test_labels_that_miss_an_unread_branch_name_it(path, branch, name):
+    x, y = np.ones((3, 64), np.float32), np.ones((3, 1), np.float32)
+    np.savez("y.npz", x=x, y=y)
+    np.savez("named.npz", x=x, out=y)
+    header = ",".join(f"c{number}" for number in range(65))
+    np.savetxt("t.csv", np.hstack([x, y]), delimiter=",", header=header, comments="")
+    np.hstack([x, y]).tofile("t.dat")
+    layers = [PICTURE, branch, FLATTEN | {"input_layers": "in"}, dense("out", 1)]
+    text = model_text(layers, model={"loss": "mse"}, train_set={"path": path})
+    Path("model.yaml").write_text(text)
+    message = nntcli("train", status=2).stderr
+    assert f"No layer reads {name}" in message
+    assert "flatten" not in message
 
 
 def test_an_ini_may_have_a_backbone_beside_another_network():

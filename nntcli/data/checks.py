@@ -78,7 +78,8 @@ def check_class_names(names: Sequence[str], port: Port, where: object) -> None:
     shown = listed(names, 10)
     if not port.takes_classes:
         cause = f"the labels are classes ({shown}), but [{port.layer}] outputs plain numbers"
-        raise InputError(where, cause, "Give it `activation = softmax`, with `loss = cross`.")
+        hint = "Give it `activation = softmax`, with `loss = cross`."
+        raise InputError(where, cause, port.unread_hint or hint)
     if len(names) < 2:
         raise InputError(where, f"there is only one class, {shown}")
     if len(names) != port.class_count:
@@ -107,7 +108,7 @@ def _misfit(array: StoredArray, port: Port, verb: str) -> InputError:
     elif verb == "outputs" and not port.has_classes:
         hint = "Class numbers need a softmax output; other labels need a value for each unit."
     cause = f"a sample has the shape {array.shape}, but [{port.layer}] {verb} {port.shape}"
-    return InputError(array.name, cause, hint)
+    return InputError(array.name, cause, port.unread_hint or hint)
 
 
 def _check_probabilities(array: StoredArray, port: Port) -> None:

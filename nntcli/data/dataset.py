@@ -13,7 +13,14 @@ from nntcli.config.data_sets import DataSpec
 from nntcli.data.checks import fit_input, fit_label, fits, is_channels_last
 from nntcli.data.kinds import kind_of, kind_of_set
 from nntcli.data.ports import Port, Ports
-from nntcli.data.readers import array_names, open_archive, open_array, open_records
+from nntcli.data.readers import (
+    array_names,
+    names_in_archive,
+    open_archive,
+    open_array,
+    open_records,
+    require_file,
+)
 from nntcli.data.scaling import Affine, affines
 from nntcli.data.stored import Rows, StoredArray
 from nntcli.errors import InputError
@@ -90,14 +97,28 @@ def open_dataset(spec: DataSpec, ports: Ports, files: ExitStack, labelled: bool 
     return open_arrays(spec, ports, files, labelled).scaled(affines(spec, ports))
 
 
+def _check_unread_layers(path: Path, labels: list[Port], shared_names: list[str]) -> None:
+    """Of an archive that has the labels of some outputs, but not of one that may be unmeant."""
+    if not any(port.unread for port in labels):
+        return
+    require_file(path)
+    names = names_in_archive(path)
+    lacking = [port for port in labels if names.isdisjoint([port.layer, *shared_names])]
+    for port in lacking:
+        if port.unread and len(lacking) < len(labels):
+            raise InputError(path, f"there is no array '{port.layer}'", port.unread_hint)
+
+
 def open_arrays(spec: DataSpec, ports: Ports, files: ExitStack, labelled: bool) -> Dataset:
     """Without `labelled`, labels are not read; raw records still have room for them."""
     path, labels = spec.keys.path, ports.labels if labelled else []
     count = len(ports.inputs)
     if kind_of_set(spec) == "records":
-        arrays = open_records(path, ports.record_sizes, files, spec.own_dtype)
+        advice = ports.labels[0].unread_hint if ports.labels else ""
+        arrays = open_records(path, ports.record_sizes, files, spec.own_dtype, advice)
     elif kind_of(path) == "archive":
         x, y = (array_names(letter, spec.section.name) for letter in "xy")
+        _check_unread_layers(path, labels, y)
         names = [[port.layer, *x] if count == 1 else [port.layer] for port in ports.inputs]
         arrays = open_archive(path, names + [[port.layer, *y] for port in labels], files)
     elif count > 1:

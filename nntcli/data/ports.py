@@ -26,6 +26,18 @@ class Port(NamedTuple):
     function: str = "none"  # the activation that a label's prediction went through last
     is_probability: bool = False
     head: Head | None = None  # of a label or an output
+    unread: str = ""
+    """The layer or backbone, if it has a label only because no later layer reads it."""
+
+    @property
+    def unread_hint(self) -> str:
+        """For labels that do not fit. Whether it is a head or was left unconnected is not known."""
+        if not self.unread:
+            return ""
+        return (
+            f"No layer reads {self.unread}, so it is an output of the model. Name '{self.layer}' "
+            "in another layer's 'input_layers', remove it, or give it labels that fit."
+        )
 
     @property
     def has_classes(self) -> bool:

@@ -25,11 +25,16 @@ KNOWN_FORMATS = "Use raw float32 records (.dat), .npy, .npz or IDX."
 
 
 def open_records(
-    path: Path, sizes: Sequence[int], files: ExitStack, own_dtype: str | None = None
+    path: Path,
+    sizes: Sequence[int],
+    files: ExitStack,
+    own_dtype: str | None = None,
+    advice: str = "",
 ) -> list[StoredArray]:
     """NNTrainer's format: records of float32 fields, back to back. One array for each field.
 
     Records that nntcli has written for itself have their `own_dtype`, and may be rewritten.
+    `advice` is added to the hint for a file of another size.
     """
     file, dtype = _open(path, files), np.dtype(own_dtype or FLOAT32)
     record_bytes = dtype.itemsize * sum(sizes)
@@ -37,7 +42,7 @@ def open_records(
     if left_over:
         cause = f"{_size(file):,} bytes are {count:,} records and {left_over:,} bytes more"
         hint = f"A record of this model is {' + '.join(map(str, sizes))} float32 values."
-        raise InputError(path, cause, hint)
+        raise InputError(path, cause, f"{hint} {advice}".strip())
     watch = None if own_dtype else Watch(str(path), file)
     whole = StoredArray(str(path), file, 0, record_bytes, count, (), dtype, watch=watch)
     return [

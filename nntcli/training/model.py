@@ -155,6 +155,7 @@ class Model:
                 node.function,
                 node.layer.labels_are_probabilities,
                 self._head_of(Connection(node.name)),
+                self._unread(node),
             )
             for node in graph.losses
             if isinstance(node.layer, Labelled)
@@ -162,6 +163,17 @@ class Model:
         if not labels or (self.mode is Mode.INFER and self.spec.model.loss != "none"):
             labels = self.output_ports
         return Ports(inputs, labels, len(labels) > len(self.spec.model.label_layers) == 1)
+
+    def _unread(self, loss: LayerNode) -> str:
+        """See `Port.unread`. The last layer, a written loss and listed labels are clearly meant."""
+        section, spec = loss.section, self.spec
+        is_written = section.type == loss.layer.type
+        if is_written or spec.model.label_layers or section is spec.layers[-1]:
+            return ""
+        if len(self.graph.losses) == 1:
+            return ""
+        name = f"[{section.name}]"
+        return f"the backbone that ends in {name}" if section.backbone else name
 
     def _head_of(self, end: Connection) -> Head | None:
         """Looks back from an output through the layers that change no value."""

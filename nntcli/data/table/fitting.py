@@ -79,5 +79,5 @@ def share_labels(labels: list[Feature], ports: Sequence[Port], path: str) -> lis
             hint = f"Give it `unit = {len(share)}`, or a softmax for classes; or change 'label'."
             if port.shape.size > port.shape.width:
                 hint = FLATTEN_HINT
-            raise InputError(path, cause, hint)
+            raise InputError(path, cause, port.unread_hint or hint)
     return shares
