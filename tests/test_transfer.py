@@ -232,3 +232,21 @@ def test_a_merged_bin_is_refused_by_the_unmerged_model_of_the_same_size(folder):
     assert Path("merged.bin").stat().st_size == Path("plain.bin").stat().st_size
     with pytest.raises(InputError, match="fits only the merged model"):
         Network("model.yaml", "merged.bin")
+
+
+@pytest.mark.parametrize(
+    ("trained", "other"), [("last_step", "whole_sequence"), ("whole_sequence", "last_step")]
+)
+def test_weights_are_refused_with_another_reverse_summary(folder, random, trained, other):
+    np.savez("t.npz", x=random.normal(size=(4, 3, 2)), y=random.normal(size=(4, 2)))
+    lstm = {"name": "a", "type": "lstm", "unit": 1, "bidirectional": True}
+    layers = [source("3:2"), lstm | {"reverse_summary": trained}]
+    sections = {"model": {"loss": "mse", "epochs": 1}, "train_set": {"path": "t.npz"}}
+    Path("model.yaml").write_text(model_text(layers, **sections))
+    nntcli("train")
+    Network("model.yaml", "model.safetensors").close()
+    hint = f"`reverse_summary: {trained}`"
+    with pytest.raises(InputError, match=hint):
+        Network("model.yaml", "model.safetensors", settings={"a.reverse_summary": other})
+    changed = f"--set=a.reverse_summary={other}"
+    assert hint in nntcli("infer", "--input=t.npz", changed, status=2).stderr

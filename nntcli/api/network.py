@@ -16,7 +16,7 @@ from nntcli.api.private_weights import PrivateWeights
 from nntcli.api.records import Batches, Samples, as_array, with_records, write_records
 from nntcli.api.report import plan_report
 from nntcli.api.runs import evaluate, load_model, predicting_preparation, start_training
-from nntcli.api.weights import check_label_units, read_weights
+from nntcli.api.weights import check_meaning, read_weights
 from nntcli.config.overrides import parse_override
 from nntcli.config.source import Notice
 from nntcli.data.dataset import open_dataset
@@ -69,7 +69,7 @@ class Network:
             first = Instance(engine, [Job(model, Mode.INFER, 1)])
             set_first_weights(first, start, seed, notice)
             if start.path and not start.fresh:
-                check_label_units(model, start.path)
+                check_meaning(model, start.path)
                 saved = read_preparation(start.path)
             else:
                 saved = inherited_preparation(model, start)

@@ -14,6 +14,7 @@ from nntcli.formats.weight_files import companion_of, is_bin, read_preparation
 from nntcli.memory.pool import allocate_each
 from nntcli.training.model import Model
 from nntcli.training.run_files import result_of
+from nntcli.training.settings import check_same_summaries
 
 
 def saved_weights(model: Model, given: Path | None, notice: Notice) -> Path | None:
@@ -25,11 +26,17 @@ def saved_weights(model: Model, given: Path | None, notice: Notice) -> Path | No
             raise InputError(spec.save_path, "there are no trained weights", hint)
         path = result_of(spec.save_path, spec.model.save_best_path, notice)
     if path:
-        check_label_units(model, path)
+        check_meaning(model, path)
     return path
 
 
-def check_label_units(model: Model, weights: Path) -> None:
+def check_meaning(model: Model, weights: Path) -> None:
+    """Refuses weights that would load, but not predict as they did in training."""
+    _check_label_units(model, weights)
+    check_same_summaries(weights, model.graph)
+
+
+def _check_label_units(model: Model, weights: Path) -> None:
     """A .bin by itself does not tell whether it has learnt standardized labels."""
     training = model.spec.data.get("train_set")
     is_asked = training and training.keys.standardize and training.keys.standardize_labels

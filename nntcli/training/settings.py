@@ -10,7 +10,9 @@ from nntcli.data.dataset import Dataset
 from nntcli.errors import InputError
 from nntcli.formats.weight_files import read_header
 from nntcli.graph.decay import DECAY_KEYS, layer_decay_in_force
+from nntcli.graph.network import NetworkGraph
 from nntcli.graph.node import create_node
+from nntcli.layers.recurrent import LstmLayer
 from nntcli.wording import listed, value_text
 
 Settings = dict[str, str]
@@ -68,6 +70,21 @@ def check_same(path: Path, settings: Settings, but: Collection[str] = ()) -> Non
         raise InputError(
             path, f"this is another run: {listed(differences, MOST_SHOWN, '; ')}", hint
         )
+
+
+def check_same_summaries(path: Path, graph: NetworkGraph) -> None:
+    """Weights fit either `reverse_summary`, but predict rightly only with the one they learnt."""
+    for name, node in graph.nodes.items():
+        if not (isinstance(node.layer, LstmLayer) and node.layer.has_reverse_summary):
+            continue
+        saved = _recorded(path)
+        if f"{name}.bidirectional" not in saved or f"{name}.return_sequences" in saved:
+            continue
+        trained = saved.get(f"{name}.reverse_summary", "last_step")
+        if trained != node.layer.reverse_summary:
+            setting = node.section.dialect.setting("reverse_summary", trained)
+            cause = f"would predict wrongly with {path}, which learnt another 'reverse_summary'"
+            raise node.section.error("reverse_summary", cause, f"Give it {setting}.")
 
 
 def _recorded(path: Path) -> Settings:
