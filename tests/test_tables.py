@@ -192,6 +192,7 @@ def test_a_row_that_is_too_long_is_not_taken_for_one_with_a_name(reader):
 def test_no_first_row_is_lost_where_training_had_no_header(reader):
     reader.train("2100,1950,u\n2000,1900,v\n1900,2000,w\n", network(2))
     assert len(reader.infer("2019,2020,u\n30,12,v\n15,31,w\n").x) == 3
+    assert len(reader.train("1900,2100,u\n30,12,v\n15,31,w\n", network(2)).x) == 3
     assert len(reader.infer("a,b\n30,12\n15,31\n").x) == 2
     reader.train("a,u\nb,v\na,u\n", network(2, 2))
     assert reader.infer("b\na\n").x == [[0, 1], [1, 0]]

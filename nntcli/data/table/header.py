@@ -15,6 +15,7 @@ from nntcli.data.table.text import Record, columns_of
 from nntcli.errors import InputError
 
 LEAST_ROWS = 5  # that tell what is usual in a column
+MOST_YEARS_APART = 25
 
 _YEAR = re.compile(r"(1[89]|2[01])\d\d")
 
@@ -39,13 +40,13 @@ def is_header(rows: Sequence[Record], width: int, path: Path) -> bool:
     if not found.values:
         return True
     numbers = [cell.strip() for cell in first if is_numeral(cell)]
-    are_years = bool(numbers) and all(map(_YEAR.fullmatch, numbers))
+    are_years = _are_years(numbers)
     # pandas numbers the columns that have no names, and leaves its index without a heading.
     are_counted = len(numbers) > 1 and numbers == [str(n) for n in range(len(numbers))]
     has_word = bool(found.new_words) or not first[0].strip()
     are_headings = not found.old_words and (
         (are_counted and bool(found.names or found.odd_numbers or (has_word and len(numbers) > 2)))
-        or (not found.usual_numbers and _are_in_order(numbers, may_fall=are_years))
+        or (not found.usual_numbers and (are_years or _are_rising(numbers)))
     )
     if are_headings and (found.names or (len(numbers) > 1 and (has_word or are_years))):
         return True
@@ -101,7 +102,7 @@ def _evidence(rows: Sequence[Record], width: int) -> _Evidence:
 
 
 def _is_odd(cell: str, below: list[str]) -> bool:
-    """Whether it is far outside their range, or is whole while they are not."""
+    """Whether it is a year or is whole while they are not, or is far outside their range."""
     values = _as_numbers([cell, *below])
     number, others = values[0], values[1:][np.isfinite(values[1:])]
     if _YEAR.fullmatch(cell) and len(others):
@@ -115,9 +116,16 @@ def _is_odd(cell: str, below: list[str]) -> bool:
     return bool(is_far or (cell.isdecimal() and are_fractions))
 
 
-def _are_in_order(numerals: list[str], may_fall: bool) -> bool:
-    signs = {np.sign(after - before) for before, after in pairwise(_as_numbers(numerals))}
-    return signs <= {1} or (may_fall and signs == {-1})
+def _are_years(numerals: list[str]) -> bool:
+    if not (numerals and all(map(_YEAR.fullmatch, numerals))):
+        return False
+    return all(0 < abs(int(a) - int(b)) <= MOST_YEARS_APART for a, b in pairwise(numerals))
+
+
+def _are_rising(numerals: list[str]) -> bool:
+    """Two numbers that only look like years would do so by chance."""
+    is_chance = len(numerals) == 2 and all(map(_YEAR.fullmatch, numerals))
+    return not is_chance and all(a < b for a, b in pairwise(_as_numbers(numerals)))
 
 
 def _as_numbers(cells: list[str]) -> NDArray[np.float64]:

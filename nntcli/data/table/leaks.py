@@ -14,10 +14,11 @@ LEAST_ROWS = 10  # in fewer, cells may all differ, or follow the label, by chanc
 LEAST_AGREEMENT = 0.98  # of each class with its copy; people make mistakes
 MOST_CLASSES = 1000
 
+_WRITTEN_INDEX = re.compile(r"(?i)unnamed: ?[\d.]+|\.\.\.\d+|level_0")  # by pandas and R
 _INDEX_NAME = re.compile(
-    r"(?i)unnamed: ?[\d.]+|\.\.\.\d+|level_0|row|#"
-    r"|((row|s|sr|sl|serial)[ _.]{0,2})?(index|idx|names?|num|number|no\.?)"
+    r"(?i)row|#|((row|s|sr|sl|serial)[ _.]{0,2})?(index|idx|names?|num(ber)?|no\.?)"
 )
+_NUMBERING_NAME = re.compile(r"X|(?i:.*id)|.*(No|Nr|[ _]no|[ _]nr)\.?")  # R reads an index as X
 _TIME_WORDS = {"year", "time", "timestamp", "age"}
 
 Values = NDArray[np.float64]
@@ -36,13 +37,15 @@ def is_row_index(values: Values, source: Source, position: int) -> bool:
     if 2 * len(numbers) <= len(values) or (numbers % 1).any() or words_of(name) & _TIME_WORDS:
         return False
     distinct, steps = np.unique(numbers), np.diff(numbers)
-    is_named = (position == 0 and source.layout.starts_unnamed) or _INDEX_NAME.fullmatch(name)
+    is_unnamed = position == 0 and source.layout.starts_unnamed
     is_counting = position == 0 and len(numbers) >= LEAST_ROWS and (steps == 1).mean() > 0.9
-    if is_named or is_counting:
+    if is_unnamed or is_counting or _WRITTEN_INDEX.fullmatch(name):
         return 3 * len(distinct) >= len(numbers)  # tables that were joined repeat theirs
+    if _INDEX_NAME.fullmatch(name):
+        return len(distinct) >= 0.9 * len(numbers)
     if not len(distinct) == len(numbers) >= LEAST_ROWS:
         return False
-    if (name == "X" or name.lower().endswith("id")) and (steps > 0).all():  # R names its index X
+    if _NUMBERING_NAME.fullmatch(name) and (steps > 0).all():
         return True
     # That n draws from so many numbers all differ has a chance of about exp(-n^2 / (2 span)).
     return bool(len(numbers) ** 2 >= 10 * (distinct[-1] - distinct[0] + 1))
