@@ -13,7 +13,7 @@ from nntcli.data.preparation import Preparation
 from nntcli.data.scaling import Affine, apply, inverse
 from nntcli.data.stored import in_chunks
 from nntcli.formats.checkpoint import Array, pieces_of
-from nntcli.formats.predictions import Legend, Sink, Source, array_file, records_file
+from nntcli.formats.predictions import Legend, SampleName, Sink, array_file, records_file
 from nntcli.graph.node import LayerNode
 from nntcli.layers.centroid import CentroidKnn
 from nntcli.training.model import Model
@@ -84,7 +84,7 @@ def _legend(node: LayerNode, shape: Shape, preparation: Preparation) -> Legend:
 
 
 def _in_label_units(sink: Sink, to_units: Affine) -> Sink:
-    def convert(batch: Array, sources: Sequence[Source]) -> None:
+    def convert(batch: Array, sources: Sequence[SampleName]) -> None:
         waiting = iter(sources)
         for samples in in_chunks(batch):
             sink(apply(to_units, samples), list(islice(waiting, len(samples))))
@@ -101,7 +101,7 @@ def _digits(to_units: Affine | None) -> int:
 
 
 def _collector(legend: Legend, values: Rows, labels: Rows) -> Sink:
-    def collect(batch: Array, sources: Sequence[Source]) -> None:
+    def collect(batch: Array, sources: Sequence[SampleName]) -> None:
         for source, sample in zip(sources, batch, strict=True):
             values.append_in_pieces(
                 piece.ravel().tolist() for piece in pieces_of(sample, TEXT_VALUES)
@@ -114,7 +114,7 @@ def _collector(legend: Legend, values: Rows, labels: Rows) -> Sink:
 
 
 def _with_identifiers(sink: Sink, columns: Sequence[str], rows: Rows) -> Sink:
-    def collect(batch: Array, sources: Sequence[Source]) -> None:
+    def collect(batch: Array, sources: Sequence[SampleName]) -> None:
         for source in sources:
             rows.append(dict(zip(columns, source.identifiers, strict=True)))
         sink(batch, sources)
@@ -123,7 +123,7 @@ def _with_identifiers(sink: Sink, columns: Sequence[str], rows: Rows) -> Sink:
 
 
 def _printer(output: Output, legend: Legend, prefix: str, digits: int) -> Sink:
-    def words(source: Source, sample: Array) -> Iterator[str]:
+    def words(source: SampleName, sample: Array) -> Iterator[str]:
         for cell in (source.name, *source.identifiers):
             yield f"{' '.join(cell.splitlines())}  "
         yield prefix
@@ -138,7 +138,7 @@ def _printer(output: Output, legend: Legend, prefix: str, digits: int) -> Sink:
             yield from (f" {number}" for number in numbers)
         yield "\n"
 
-    def show(batch: Array, sources: Sequence[Source]) -> None:
+    def show(batch: Array, sources: Sequence[SampleName]) -> None:
         text = chain.from_iterable(map(words, sources, batch))
         while piece := "".join(islice(text, TEXT_VALUES)):
             output.line(piece, end="")

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from nntcli.data.task import Job
 
+MOST_NUMBERED_CLASSES = 30
 LEAST_AMOUNTS, LEAST_FOR_A_TAIL = 5, 8  # different values
 
 _CLASS_WORDS = {

@@ -14,14 +14,14 @@ from nntcli.config.data_sets import DataKeys
 from nntcli.config.source import DATA_SECTIONS
 from nntcli.config.values import Shape
 from nntcli.data.checks import check_values
-from nntcli.data.counts import Trend, are_counts
+from nntcli.data.counts import MOST_NUMBERED_CLASSES, Trend, are_counts
 from nntcli.data.kinds import kind_of
 from nntcli.data.listener import Listener
 from nntcli.data.picture_folders import FOLDERS_HINT, sample_paths, set_folders, survey, unwrapped
 from nntcli.data.readers import array_names, names_in_archive, open_archive
 from nntcli.data.stored import StoredArray
 from nntcli.data.table.parsing import MOST_CATEGORIES
-from nntcli.data.table.roles import MOST_NUMBERED_CLASSES, table_task
+from nntcli.data.table.roles import table_task
 from nntcli.data.task import Job, Target, Task
 from nntcli.errors import InputError
 

@@ -23,8 +23,8 @@ MOST_COLUMNS = 16_000  # about what a spreadsheet takes
 FORMULA_START = re.compile(r"\s*[-=+@]|[\t\r]")
 
 
-class Source(NamedTuple):
-    """Where a sample came from."""
+class SampleName(NamedTuple):
+    """How a prediction says which sample it is for."""
 
     name: str  # its number, a picture's path or a table's line
     identifiers: Sequence[str] = ()  # its cells in the `Legend`'s columns of that name
@@ -33,7 +33,7 @@ class Source(NamedTuple):
         return dict(zip(headings, [self.name, *self.identifiers], strict=True))
 
 
-Sink = Callable[[NDArray[Any], Sequence[Source]], object]
+Sink = Callable[[NDArray[Any], Sequence[SampleName]], object]
 """Takes a batch, and the source of each sample in it."""
 
 
@@ -107,7 +107,7 @@ def _csv_sink(text: IO[str], legend: Legend) -> Sink:
     writer = csv.writer(text)
     writer.writerow(map(_as_text, legend.source_headings + legend.headings))
 
-    def row(source: Source, sample: Array) -> list[object]:
+    def row(source: SampleName, sample: Array) -> list[object]:
         cells: list[object] = [_as_text(source.name), *map(_as_text, source.identifiers)]
         if legend.classes:
             label, probability = legend.verdict(sample)
@@ -120,7 +120,7 @@ def _csv_sink(text: IO[str], legend: Legend) -> Sink:
 def _json_sink(text: IO[str], legend: Legend) -> Sink:
     separator, columns, headings = "[", legend.columns, legend.source_headings
 
-    def write(batch: Array, sources: Sequence[Source]) -> None:
+    def write(batch: Array, sources: Sequence[SampleName]) -> None:
         nonlocal separator
         for source, sample in zip(sources, batch, strict=True):
             values = [x if isfinite(x) else None for x in map(_shortest, legend.values(sample))]

@@ -30,7 +30,7 @@ from nntcli.data.table.source import Source
 
 MOST_SPELLINGS = 1000  # that are kept of a column which the keys do not ask for
 MOST_MIXED = 20  # different values in a column that has both numbers and words as categories
-RARE = 0.05  # a share of cells
+RARE = 0.05  # a share of a column's cells
 
 _DATE = re.compile(
     r"(\d{4}-\d\d|\d{1,4}[-/.](\d{1,2}|[A-Za-z]{3})[-/.]\d{1,4}|\d\d?:\d\d)([ T:].*)?"
@@ -140,6 +140,10 @@ class _Survey:
         )
 
 
+def is_rare(cells: int, rows: int) -> bool:
+    return cells <= max(RARE * rows, 1)
+
+
 def _is_mixed(parsed: Parsed, name: str, is_label: bool, constants: set[str]) -> bool:
     """Whether a column of numbers has words too, as cards do, or is a flag of 1 and blanks."""
     if name in parsed.spellings:
@@ -147,8 +151,8 @@ def _is_mixed(parsed: Parsed, name: str, is_label: bool, constants: set[str]) ->
     if not (bad := parsed.bad_numbers.get(name)):
         is_ever_blank = 0 < parsed.empty.get(name, 0) < parsed.values.count
         return name in constants and is_ever_blank and not is_label
-    least = RARE * parsed.values.count if is_label else 1
-    return bad.total > least and not is_numeral(bad.cell)
+    are_slips = is_rare(bad.total, parsed.values.count) if is_label else bad.total == 1
+    return not (are_slips or is_numeral(bad.cell))
 
 
 def _with_many_numbers(parsed: Parsed, positions: dict[str, int]) -> set[int]:
