@@ -101,6 +101,15 @@ def test_row_indexes_as_programs_write_them(random, noise, monkeypatch, name, ma
     assert init().roles[name].startswith("left out") == is_index
 
 
+@pytest.mark.parametrize("deviation", [0.01, 0.3, 1, 2, 2.5, 3, 5])
+@pytest.mark.parametrize("levels", [4, 40])
+def test_a_count_that_predicts_well_is_no_rounded_copy(random, noise, deviation, levels):
+    count = random.integers(levels, size=ROWS)
+    y = 10 * count + random.normal(0, deviation, ROWS)
+    write_columns("t.csv", {"x": noise, "rooms": count, "y": y})
+    assert init().roles["rooms"] == "input: a number"
+
+
 def test_a_number_in_other_units_is_a_copy(random, noise):
     price = np.exp(noise + 5)
     columns = {"same": price, "cents": (price * 92).round(), "log": -np.log(price)}

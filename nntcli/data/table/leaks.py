@@ -86,14 +86,14 @@ def _marks_a_class(name: str, x: Values, y: Values, label: Feature) -> bool:
 
 
 def _is_converted(x: Values, y: Values) -> bool:
-    return _is_line(x, y, _rounding(x), _rounding(y)) if _are_close(x, y) else False
+    return _is_line(x, y, _step(x), _step(y)) if _are_close(x, y) else False
 
 
 def _is_logarithm(x: Values, y: Values) -> bool:
     """Whether x is one of y."""
     if y.min() <= 0 or not _are_close(x, logarithm := np.log(y)):
         return False
-    return _is_line(x, logarithm, _rounding(x), _rounding(y) / y)
+    return _is_line(x, logarithm, _step(x), _step(y) / y)
 
 
 def _are_close(x: Values, y: Values) -> bool:
@@ -102,18 +102,31 @@ def _are_close(x: Values, y: Values) -> bool:
     return bool((x @ y) ** 2 >= 0.99 * (x @ x) * (y @ y))
 
 
-def _is_line(x: Values, y: Values, x_rounding: float, y_rounding: Values | float) -> bool:
-    """Whether y = a x + b, but for rounding. A measurement, however good, has more noise."""
+def _is_line(x: Values, y: Values, x_step: float, y_step: Values | float) -> bool:
+    """Whether y = a x + b, but that either or both may have been rounded to their steps.
+
+    Rounding errors fill half a step on both sides evenly. The noise of a measurement, however
+    good, is either too small for that or sometimes too large.
+    """
     x, y = x - x.mean(), y - y.mean()
     slope = (x @ y) / (x @ x)
-    allowed = abs(slope) * x_rounding + np.maximum(y_rounding, np.mean(y_rounding))
-    return bool((abs(y - slope * x) <= allowed).all())
+    errors = abs(y - slope * x)
+    if (errors <= 1e-6 * y.std()).all():
+        return True
+    of_x, of_y = abs(slope) * x_step, y_step
+    for first, second in ((of_x, 0), (0, of_y), (of_x, of_y)):
+        expected_variance = np.mean(np.square(first) + np.square(second)) / 12
+        steps = np.add(first, second)
+        # A tenth more, since the line is fitted to the rounded values.
+        is_bounded = (errors <= 0.6 * np.maximum(steps, np.mean(steps))).all()
+        if is_bounded and np.mean(errors**2) >= 0.6 * expected_variance:
+            return True
+    return False
 
 
-def _rounding(values: Values) -> float:
-    """Their last decimal place, which is twice the error that it causes; or float32's."""
-    finest = 1e-6 * float(values.std())
+def _step(values: Values) -> float:
+    """Their last decimal place; 0 if they have many."""
     for place in (10.0**power for power in range(3, -7, -1)):
         if (abs(values / place - np.round(values / place)) < 1e-3).all() and place < values.std():
-            return max(place, finest)
-    return finest
+            return place
+    return 0.0
