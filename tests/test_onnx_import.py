@@ -141,7 +141,7 @@ def test_infer_refuses_another_size_for_such_a_model(random):
     write_graph("net.onnx", ["n", 1, 4, 4], [step("MaxPool", auto_pad="SAME_LOWER", **WINDOW)])
     nntcli("import", "net.onnx")
     np.save("x.npy", random.normal(size=(1, 1, 5, 5)))
-    assert "takes 1:4:4" in nntcli("infer", "--input", "x.npy", status=2).stderr
+    assert "right only for 1:4:4" in nntcli("infer", "--input", "x.npy", status=2).stderr
 
 
 @pytest.mark.parametrize(

@@ -100,13 +100,24 @@ def test_the_last_batch_is_a_true_smaller_one(session_for, random, samples):
 def test_batch_norm_over_one_value_uses_and_keeps_its_moving_statistics(session_for, random):
     x, y = exact(random.normal(size=(5, 3))), random.normal(size=(5, 3))
     layers = [{"name": "norm", "type": "batch_normalization", "input_shape": 3}]
+    session = session_for(layers, x, y, "model.batch_size=1", "optimizer.learning_rate=0")
+    (epoch,) = train(session, shuffle=False)
+    np.testing.assert_array_equal(weights_of(session)["norm:moving_mean"], 0)
+    np.testing.assert_array_equal(weights_of(session)["norm:moving_variance"], 1)
+    assert epoch.train_loss == pytest.approx(np.mean((x / (1 + 1e-3) ** 0.5 - y) ** 2), rel=1e-5)
+
+
+def test_the_last_two_batches_share_a_lone_sample_for_batch_norm(session_for, random):
+    x, y = exact(random.normal(size=(5, 3))), random.normal(size=(5, 3))
+    layers = [{"name": "norm", "type": "batch_normalization", "input_shape": 3}]
     session = session_for(layers, x, y, "model.batch_size=4", "optimizer.learning_rate=0")
     (epoch,) = train(session, shuffle=False)
-    mean, variance = 0.1 * x[:4].mean(0), 0.9 + 0.1 * x[:4].var(0)
+    first, last = x[:3], x[3:]
+    mean = 0.09 * first.mean(0) + 0.1 * last.mean(0)
+    variance = 0.81 + 0.09 * first.var(0) + 0.1 * last.var(0)
     np.testing.assert_allclose(weights_of(session)["norm:moving_mean"], mean, atol=1e-7)
     np.testing.assert_allclose(weights_of(session)["norm:moving_variance"], variance, rtol=1e-6)
-    full = (x[:4] - x[:4].mean(0)) / (x[:4].var(0) + 1e-3) ** 0.5
-    outputs = np.vstack([full, (x[4] - mean) / (variance + 1e-3) ** 0.5])
+    outputs = np.vstack([(z - z.mean(0)) / (z.var(0) + 1e-3) ** 0.5 for z in (first, last)])
     assert epoch.train_loss == pytest.approx(np.mean((outputs - y) ** 2), rel=1e-5)
 
 
