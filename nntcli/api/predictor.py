@@ -1,6 +1,6 @@
 """Inference on arrays, with as little as possible between a call and its kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from nntcli.data.checks import fits, is_channels_last
 from nntcli.data.ports import Port
 from nntcli.data.preparation import Preparation
-from nntcli.data.scaling import apply, inverse
+from nntcli.data.scaling import Affine, apply, inverse
 from nntcli.data.stored import in_chunks
 from nntcli.errors import InputError
 from nntcli.formats.checkpoint import Array
@@ -31,28 +31,39 @@ class Predictor(Instance):
         batch = model.spec.model.batch_size
         sizes = [batch, *(size for size in SMALL_BATCHES if size < batch)]
         self._jobs = [Job(model, Mode.INFER, size) for size in sizes]
-        super().__init__(engine, self._jobs, weights)
         self._ports, self._affines = model.ports.inputs, preparation.affines(model.ports)
-        self._to_units = list(map(inverse, preparation.label_affines(model.output_ports)))
+        to_units = enumerate(map(inverse, preparation.label_affines(model.output_ports)))
+        self._to_units = [(number, affine) for number, affine in to_units if affine is not None]
         self._fitting = [set[tuple[int, ...]]() for _ in self._ports]
+        super().__init__(engine, self._jobs, weights)
 
     def _bind_all(self) -> None:
         self._steps = {job.batch: self.bind(job, self._place_of) for job in self._jobs}
+        self._feeds = {
+            size: list(map(_feed, step.inputs, self._affines)) for size, step in self._steps.items()
+        }
 
     def predict(self, arrays: Sequence[NDArray[Any]]) -> list[Array]:
         """In the labels' units: float64 if training standardized those, and else float32."""
-        pairs = zip(self._outputs(arrays), self._to_units, strict=True)
-        return [output if affine is None else apply(affine, output) for output, affine in pairs]
+        outputs = self._outputs(self._checked(arrays))
+        for number, to_units in self._to_units:
+            outputs[number] = apply(to_units, outputs[number])
+        return outputs
 
-    def _outputs(self, arrays: Sequence[NDArray[Any]]) -> list[Array]:
+    def _checked(self, arrays: Sequence[NDArray[Any]]) -> Sequence[NDArray[Any]]:
+        """Shapes that have fitted before are not checked again."""
         if len(arrays) != len(self._ports):
             names = ", ".join(port.layer for port in self._ports)
             raise InputError("", f"{len(arrays)} arrays were given, for the inputs {names}")
-        arrays = list(map(with_channels_first, arrays, self._ports))
+        checked = []
         for array, port, fitting in zip(arrays, self._ports, self._fitting, strict=True):
             if array.shape[1:] not in fitting or len(array) != len(arrays[0]):
-                check_samples(array, port, len(arrays[0]))
+                check_samples(array := with_channels_first(array, port), port, len(arrays[0]))
                 fitting.add(array.shape[1:])
+            checked.append(array)
+        return checked
+
+    def _outputs(self, arrays: Sequence[NDArray[Any]]) -> list[Array]:
         count, self._first = len(arrays[0]), 0
         if step := self._steps.get(count):
             return [output.astype(np.float32, "C") for output in self._run(step, arrays)]
@@ -68,17 +79,38 @@ class Predictor(Instance):
         return list(results)
 
     def _run(self, step: BoundStep, arrays: Sequence[NDArray[Any]]) -> list[Array]:
-        for place, array, affine in zip(step.inputs, arrays, self._affines, strict=True):
-            if affine is None:
-                place[...] = array.reshape(place.shape)
-                continue
-            for part, samples in zip(in_chunks(place), in_chunks(array), strict=True):
-                part[...] = apply(affine, samples).reshape(part.shape)
+        for feed, array in zip(self._feeds[step.size], arrays, strict=True):
+            feed(array)
         step.run()
         return step.outputs
 
     def _place_of(self, sample: int) -> str:
         return f"sample {self._first + sample}"
+
+
+def _feed(place: Array, affine: Affine | None) -> Callable[[NDArray[Any]], None]:
+    """Copies a batch to its place, scaled in float64 as the loader does it."""
+
+    def copy(batch: NDArray[Any]) -> None:
+        place[...] = batch.reshape(place.shape)
+
+    if affine is None:
+        return copy
+    factor, offset = affine[:, :, None]
+    parts = place.reshape(len(place), len(factor), -1)
+    products = np.empty(next(in_chunks(parts)).shape)
+    chunks = [slice(first, first + len(products)) for first in range(0, len(parts), len(products))]
+    work = [(chunk, products[: len(parts[chunk])], parts[chunk]) for chunk in chunks]
+
+    def scale(batch: NDArray[Any]) -> None:
+        samples = batch.reshape(parts.shape)
+        for chunk, product, target in work:
+            product[...] = samples[chunk]
+            product *= factor
+            product += offset
+            target[...] = product
+
+    return scale
 
 
 def with_channels_first(array: NDArray[Any], port: Port) -> NDArray[Any]:
