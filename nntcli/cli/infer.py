@@ -14,7 +14,7 @@ from nntcli.cli.sinks import open_sinks
 from nntcli.data.preparation import Preparation
 from nntcli.data.sources import check_count, check_input_count
 from nntcli.formats.atomic import check_suffix, check_writable
-from nntcli.formats.predictions import SUFFIXES, SampleName
+from nntcli.formats.predictions import SUFFIXES
 from nntcli.graph.lowering import Mode
 from nntcli.runtime.engine import Engine
 from nntcli.system import peak_resident_bytes
@@ -48,7 +48,7 @@ def run(
         session = Session(model, engine, {"samples": (Mode.INFER, dataset)}, weights)
         columns, cells = identifiers or ([], repeat(()))
         sinks = open_sinks(model, preparation, dataset.count, columns, outputs, output, stack)
-        sources = map(SampleName, names or map(str, count(1)), cells)
+        sources = zip(names or map(str, count(1)), cells, strict=False)
         start, done = perf_counter(), 0
         for batch in session.passes["samples"].batches():
             batch.run()

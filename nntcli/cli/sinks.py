@@ -102,21 +102,21 @@ def _digits(to_units: Affine | None) -> int:
 
 def _collector(legend: Legend, values: Rows, labels: Rows) -> Sink:
     def collect(batch: Array, sources: Sequence[SampleName]) -> None:
-        for source, sample in zip(sources, batch, strict=True):
+        for (name, _), sample in zip(sources, batch, strict=True):
             values.append_in_pieces(
                 piece.ravel().tolist() for piece in pieces_of(sample, TEXT_VALUES)
             )
             if legend.classes:
                 label, value = legend.verdict(sample)
-                labels.append({"sample": source.name, "label": label, legend.measure: value})
+                labels.append({"sample": name, "label": label, legend.measure: value})
 
     return collect
 
 
 def _with_identifiers(sink: Sink, columns: Sequence[str], rows: Rows) -> Sink:
     def collect(batch: Array, sources: Sequence[SampleName]) -> None:
-        for source in sources:
-            rows.append(dict(zip(columns, source.identifiers, strict=True)))
+        for _, cells in sources:
+            rows.append(dict(zip(columns, cells, strict=True)))
         sink(batch, sources)
 
     return collect
@@ -124,7 +124,8 @@ def _with_identifiers(sink: Sink, columns: Sequence[str], rows: Rows) -> Sink:
 
 def _printer(output: Output, legend: Legend, prefix: str, digits: int) -> Sink:
     def words(source: SampleName, sample: Array) -> Iterator[str]:
-        for cell in (source.name, *source.identifiers):
+        name, identifiers = source
+        for cell in (name, *identifiers):
             yield f"{' '.join(cell.splitlines())}  "
         yield prefix
         numbers = (f"{value:.{digits}g}" for value in sample.flat)

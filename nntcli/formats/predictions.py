@@ -23,18 +23,11 @@ MOST_COLUMNS = 16_000  # about what a spreadsheet takes
 FORMULA_START = re.compile(r"\s*[-=+@]|[\t\r]")
 
 
-class SampleName(NamedTuple):
-    """How a prediction says which sample it is for."""
-
-    name: str  # its number, a picture's path or a table's line
-    identifiers: Sequence[str] = ()  # its cells in the `Legend`'s columns of that name
-
-    def record(self, headings: Sequence[str]) -> dict[str, str]:
-        return dict(zip(headings, [self.name, *self.identifiers], strict=True))
-
+SampleName = tuple[str, Sequence[str]]
+"""Its number, a picture's path or a table's line; and its cells in the `Legend`'s identifiers."""
 
 Sink = Callable[[NDArray[Any], Sequence[SampleName]], object]
-"""Takes a batch, and the source of each sample in it."""
+"""Takes a batch, and the name of each sample in it."""
 
 
 class Legend(NamedTuple):
@@ -108,7 +101,8 @@ def _csv_sink(text: IO[str], legend: Legend) -> Sink:
     writer.writerow(map(_as_text, legend.source_headings + legend.headings))
 
     def row(source: SampleName, sample: Array) -> list[object]:
-        cells: list[object] = [_as_text(source.name), *map(_as_text, source.identifiers)]
+        name, identifiers = source
+        cells: list[object] = [_as_text(name), *map(_as_text, identifiers)]
         if legend.classes:
             label, probability = legend.verdict(sample)
             cells += _as_text(label), probability
@@ -122,9 +116,9 @@ def _json_sink(text: IO[str], legend: Legend) -> Sink:
 
     def write(batch: Array, sources: Sequence[SampleName]) -> None:
         nonlocal separator
-        for source, sample in zip(sources, batch, strict=True):
+        for (name, identifiers), sample in zip(sources, batch, strict=True):
             values = [x if isfinite(x) else None for x in map(_shortest, legend.values(sample))]
-            record: dict[str, Any] = source.record(headings)
+            record: dict[str, Any] = dict(zip(headings, [name, *identifiers], strict=True))
             if legend.classes:
                 record["label"], probability = legend.verdict(sample)
                 record[legend.measure] = probability if isfinite(probability) else None
