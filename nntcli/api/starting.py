@@ -15,7 +15,7 @@ from nntcli.config.yaml import YAML
 from nntcli.data.inspection import find_task
 from nntcli.data.listener import Listener
 from nntcli.data.sets import open_sets
-from nntcli.data.task import Job, Task
+from nntcli.data.task import Task, TaskKind
 from nntcli.errors import InputError
 from nntcli.formats.atomic import check_suffix, check_writable, replacing
 from nntcli.formats.description import Values
@@ -31,7 +31,7 @@ SECTIONS = ("model", "optimizer", *DATA_SECTIONS)
 def write_starter(
     data: Path,
     label: str | None,
-    job: Job | None,
+    task_kind: TaskKind | None,
     overrides: Sequence[Override],
     target: Path,
     listener: Listener,
@@ -42,7 +42,7 @@ def write_starter(
     check_writable(target)
     overrides = list(map(_in_its_section, overrides))
     try:
-        task = find_task(_training_keys(data, label, overrides), job, listener)
+        task = find_task(_training_keys(data, label, overrides), task_kind, listener)
         # The task has taken in some of the stated keys, and has added to them.
         taken = {("train_set", key) for key in task.sets["train_set"]}
         overrides = [each for each in overrides if (each.section, each.key) not in taken]

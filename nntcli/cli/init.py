@@ -8,7 +8,7 @@ from nntcli.api.starting import write_starter
 from nntcli.cli.output import Output
 from nntcli.config.overrides import parse_override
 from nntcli.data.listener import Listener
-from nntcli.data.task import Job
+from nntcli.data.task import TaskKind
 
 
 def run(
@@ -23,7 +23,7 @@ def run(
         list(map(parse_override, settings)),
         Listener(output.notice, output.progress),
     )
-    found = write_starter(data, label, cast(Job | None, task), overrides, target, listener)
+    found = write_starter(data, label, cast(TaskKind | None, task), overrides, target, listener)
     output.table(("Name", "Role"), found.roles.items())
     output.line(f"Wrote {target} for {found.samples:,} samples. Next: nntcli train {target}")
     output.finish(model=str(target), samples=found.samples, roles=found.roles)

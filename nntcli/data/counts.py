@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from nntcli.data.task import Job
+from nntcli.data.task import TaskKind
 
 MOST_NUMBERED_CLASSES = 30
 LEAST_AMOUNTS, LEAST_FOR_A_TAIL = 5, 8  # different values
@@ -30,7 +30,7 @@ def words_of(name: str) -> set[str]:
     return set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()))
 
 
-def named_as(name: str) -> Job | None:
+def named_as(name: str) -> TaskKind | None:
     """What a column's name says: `age_group` holds classes, and `visitCount` does not."""
     words = words_of(name)
     if words & {"size", "of"}:  # as in group_size and lines_of_code
@@ -71,16 +71,16 @@ class Trend:
             self._by_line += (x @ y) ** 2 / ((x @ x) * (y @ y))
 
     @property
-    def is_steady(self) -> bool | None:
+    def is_linear(self) -> bool | None:
         """None if no input says anything of the labels."""
         return bool(self._by_line > 0.6 * self._by_means) if self._by_means else None
 
 
-def are_counts(frequencies: Mapping[float, int], is_steady: bool | None) -> bool:
-    """`is_steady` is the `Trend`'s. Without one: counts thin out towards their largest value."""
+def are_counts(frequencies: Mapping[float, int], is_linear: bool | None) -> bool:
+    """`is_linear` is the `Trend`'s. Without one: counts thin out towards their largest value."""
     if len(frequencies) < LEAST_AMOUNTS:
         return False
-    if is_steady is not None:
-        return is_steady
+    if is_linear is not None:
+        return is_linear
     is_thin = 10 * frequencies[max(frequencies)] <= max(frequencies.values())
     return len(frequencies) >= LEAST_FOR_A_TAIL and is_thin

@@ -22,7 +22,7 @@ from nntcli.data.readers import array_names, names_in_archive, open_archive
 from nntcli.data.stored import StoredArray
 from nntcli.data.table.parsing import MOST_CATEGORIES
 from nntcli.data.table.roles import table_task
-from nntcli.data.task import Job, Target, Task
+from nntcli.data.task import Target, Task, TaskKind
 from nntcli.errors import InputError
 
 MOST_SIDE = 64
@@ -31,23 +31,23 @@ SAMPLED_PICTURES = 20
 SAMPLED_VALUES = 2**20
 
 
-def find_task(keys: DataKeys, job: Job | None, listener: Listener) -> Task:
+def find_task(keys: DataKeys, task_kind: TaskKind | None, listener: Listener) -> Task:
     path, kind = keys.path, kind_of(keys.path, keys.type)
     if not path.exists():
         raise InputError(path, "there is no such file or folder")
     if kind == "table":
-        return table_task(path, keys, job, listener)
+        return table_task(path, keys, task_kind, listener)
     if keys.label:
         raise InputError("--label", f"it names a table's column, and {path} is no table")
-    if job == "forecast" or (job == "regression" and kind == "pictures"):
+    if task_kind == "forecast" or (task_kind == "regression" and kind == "pictures"):
         hint = (
             "Leave out --task." if kind == "pictures" else "Give a table with a row for each time."
         )
-        raise InputError("--task", f"{path} has no labels for a {job}", hint)
+        raise InputError("--task", f"{path} has no labels for a {task_kind}", hint)
     if kind == "pictures":
         return _of_pictures(path)
     if kind == "archive":
-        return _of_archive(path, job)
+        return _of_archive(path, task_kind)
     hint = (
         "Give a table, a folder of pictures for each class, or an .npz. "
         "If this is a table, set `type = table`."
@@ -84,7 +84,7 @@ def _of_pictures(path: Path) -> Task:
     return Task(found.total, shape, Target(len(found.classes)), sets, roles)
 
 
-def _of_archive(path: Path, job: Job | None) -> Task:
+def _of_archive(path: Path, task_kind: TaskKind | None) -> Task:
     """As Keras's data sets do, it may hold a test or validation set too."""
     members, sets = names_in_archive(path), ["train_set"]
     if "x" not in members:
@@ -96,7 +96,7 @@ def _of_archive(path: Path, job: Job | None) -> Task:
             raise InputError(
                 x.name, f"a sample has the shape {sizes}", "It can be C:H:W, H:W or W."
             )
-        target = _target_of(x, labels, job)
+        target = _target_of(x, labels, task_kind)
     if len(sizes) == 3 and sizes[0] > MOST_CHANNELS >= sizes[2]:
         sizes = sizes[2], sizes[0], sizes[1]
     label = f"label: {target.size} {'classes' if target.has_classes else 'number(s)'}"
@@ -104,7 +104,7 @@ def _of_archive(path: Path, job: Job | None) -> Task:
     return Task(x.count, Shape.of(sizes), target, {name: {"path": path} for name in sets}, roles)
 
 
-def _target_of(x: StoredArray, labels: Sequence[StoredArray], job: Job | None) -> Target:
+def _target_of(x: StoredArray, labels: Sequence[StoredArray], task_kind: TaskKind | None) -> Target:
     y, numbers = labels[0], Counter[float]()
     is_one_hot, are_whole = y.size > 1, y.size == 1
     for array in labels:
@@ -115,14 +115,16 @@ def _target_of(x: StoredArray, labels: Sequence[StoredArray], job: Job | None) -
             if are_whole and len(numbers) <= MOST_CATEGORIES:
                 numbers.update(chunk.ravel().tolist())
     count = max(int(max(numbers)) + 1, 2) if are_whole else y.size
-    if job == "classification" and not (is_one_hot or (are_whole and count <= MOST_CATEGORIES)):
+    if task_kind == "classification" and not (
+        is_one_hot or (are_whole and count <= MOST_CATEGORIES)
+    ):
         hint = "Give class numbers from 0 or one-hot rows, or use --task regression."
         raise InputError(y.name, "the labels are no classes", hint)
     most = min(MOST_CATEGORIES if y.dtype.kind in "biu" else MOST_NUMBERED_CLASSES, y.count / 3 + 1)
     are_classes = is_one_hot or (
         are_whole and len(numbers) > 1 and count <= most and not _are_counts(x, y, numbers)
     )
-    if job == "classification" or (are_classes and not job):
+    if task_kind == "classification" or (are_classes and not task_kind):
         return Target(count)
     return Target(y.size, has_classes=False)
 
@@ -136,4 +138,4 @@ def _are_counts(x: StoredArray, y: StoredArray, numbers: Counter[float]) -> bool
     trend = Trend(labels[:, 0])
     for column in inputs.T[np.isfinite(inputs).all(axis=0)]:
         trend.add(column)
-    return are_counts(numbers, trend.is_steady)
+    return are_counts(numbers, trend.is_linear)

@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 from nntcli.config.values import Shape
 
-Job = Literal["classification", "regression", "forecast"]
+TaskKind = Literal["classification", "regression", "forecast"]
 
 
 class Target(NamedTuple):

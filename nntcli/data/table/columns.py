@@ -75,8 +75,13 @@ def match_columns(source: Source, recipe: Recipe, inputs: list[Feature], labelle
     )
 
 
+def had_header(recipe: Recipe) -> bool:
+    """Whether the training table had one."""
+    return recipe.header != numbered(len(recipe.header))
+
+
 def goes_by_name(source: Source, recipe: Recipe) -> bool:
-    return bool(source.layout.header_line) and recipe.header != numbered(len(recipe.header))
+    return bool(source.layout.header_line) and had_header(recipe)
 
 
 def places_in(source: Source, recipe: Recipe, needed: set[str]) -> dict[str, int]:

@@ -45,7 +45,7 @@ class ColumnFacts(NamedTuple):
     empty: int
     bad_numbers: BadNumbers | None
     is_constant: bool
-    is_relisted: bool  # as `categories`, although it mostly holds numbers
+    needs_categories_key: bool  # it mostly holds numbers, but is to be read as text
     is_free_text: bool  # with more spellings, or longer ones, than categories may have
     is_date: bool
     is_unique: bool  # its texts all differ, or its numbers number the rows
@@ -56,7 +56,7 @@ class TableFacts(NamedTuple):
     rows: int
     columns: list[ColumnFacts]
     label_numbers: Counter[float]  # how often the first label has each; none if they are too many
-    is_steady: bool | None  # the `Trend` of the inputs along those
+    is_linear: bool | None  # whether the inputs rise or fall with the label; see `Trend`
 
 
 def describe_table(
@@ -72,7 +72,7 @@ def describe_table(
             is_input = not (position in labels or column.is_unique or column.is_copy)
             if numbers and is_input and not column.categories:
                 trend.add(values)
-        return TableFacts(survey.parsed.values.count, columns, numbers, trend.is_steady)
+        return TableFacts(survey.parsed.values.count, columns, numbers, trend.is_linear)
 
 
 class _Survey:
@@ -132,7 +132,7 @@ class _Survey:
             empty=count_gaps(parsed, feature),
             bad_numbers=bad,
             is_constant=is_constant,
-            is_relisted=position in self._mixed,
+            needs_categories_key=position in self._mixed,
             is_free_text=_is_free_text(spellings or {}, self._most[name]),
             is_date=is_date,
             is_unique=is_unique and not is_date,
@@ -151,8 +151,8 @@ def _is_mixed(parsed: Parsed, name: str, is_label: bool, constants: set[str]) ->
     if not (bad := parsed.bad_numbers.get(name)):
         is_ever_blank = 0 < parsed.empty.get(name, 0) < parsed.values.count
         return name in constants and is_ever_blank and not is_label
-    are_slips = is_rare(bad.total, parsed.values.count) if is_label else bad.total == 1
-    return not (are_slips or is_numeral(bad.cell))
+    are_typos = is_rare(bad.total, parsed.values.count) if is_label else bad.total == 1
+    return not (are_typos or is_numeral(bad.cell))
 
 
 def _with_many_numbers(parsed: Parsed, positions: dict[str, int]) -> set[int]:

@@ -40,9 +40,12 @@ def without_gaps(
     if not any(count_gaps(parsed, feature) for feature in features):
         return parsed
 
+    line_numbers = values.lines
+    assert line_numbers
+
     def write(file: IO[bytes]) -> list[int]:
-        assert values.lines
-        lines, kept, checksum, first_line = Cursor(values.lines.chunks_at(every)), 0, 0, 0
+        lines = Cursor(chunk for _, chunk in line_numbers.chunks())
+        kept = checksum = first_line = 0
         for chunk, has_gap in _marked_chunks(parsed, features):
             records = np.empty(len(chunk), record_type(values.size))
             records["values"], records["line"] = chunk, lines.take(len(chunk))[:, 0]
@@ -52,9 +55,7 @@ def without_gaps(
             kept, checksum = kept + int((~has_gap).sum()), crc32(content, checksum)
         return [kept, crc32(values.digest.encode(), checksum), first_line]
 
-    assert values.lines
-    every = range(values.count)
-    key = "whole rows", values.digest, values.lines.checksum, values.columns, features
+    key = "whole rows", values.digest, line_numbers.checksum, values.columns, features
     file, (kept, checksum, first_line) = decoded(key, write, files)
     if not kept:
         hint = "List a column that is empty in 'ignore', or name another 'label'."

@@ -13,13 +13,13 @@ from nntcli.data.table.cells import finder, is_missing, is_numeral
 from nntcli.data.table.columns import (
     Choice,
     choose_columns,
+    had_header,
     ignored_positions,
     match_columns,
     places_in,
     stated_positions,
 )
 from nntcli.data.table.fitting import check_input, share_inputs
-from nntcli.data.table.layout import numbered
 from nntcli.data.table.parsing import Parsed, parse
 from nntcli.data.table.source import Source
 from nntcli.errors import InputError
@@ -36,7 +36,7 @@ def open_source(path: Path, keys: TableKeys, opening: Opening) -> Source:
 
 def _starts_with_a_sample(source: Source, recipe: Recipe) -> bool:
     """A few rows say little of a header. If training had none, its categories and numbers do."""
-    if not source.layout.header_line or recipe.header != numbered(len(recipe.header)):
+    if not source.layout.header_line or had_header(recipe):
         return False
     places = places_in(source, recipe, {feature.name for feature in recipe.features})
     pairs = [(feature, source.layout.names[places[feature.name]]) for feature in recipe.features]

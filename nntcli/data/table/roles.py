@@ -24,15 +24,15 @@ from nntcli.data.table.exclusions import (
 )
 from nntcli.data.table.source import Source
 from nntcli.data.table.targets import find_target
-from nntcli.data.task import Job, Target, Task
+from nntcli.data.task import Target, Task, TaskKind
 from nntcli.errors import InputError
 
 MOST_WINDOW = 24
 
 
-def table_task(path: Path, keys: TableKeys, job: Job | None, listener: Listener) -> Task:
+def table_task(path: Path, keys: TableKeys, task_kind: TaskKind | None, listener: Listener) -> Task:
     """`keys` are those that the user has stated. They stand, and are added to."""
-    if job == "forecast":
+    if task_kind == "forecast":
         keys = replace(keys, horizon=keys.horizon or 1)
     # Whatever NA means in an input, as a category of its own it loses nothing.
     keys = replace(keys, na=keys.na or "inputs")
@@ -44,11 +44,11 @@ def table_task(path: Path, keys: TableKeys, job: Job | None, listener: Listener)
     wanted = {*labels, *(n for n in chosen or source.positions if n not in ignored)}
     table = _describe(source, sorted(wanted), labels, listener)
     columns = {column.position: column for column in table.columns}
-    target, numbers_are_names = find_target(source, table, [columns[n] for n in labels], job)
+    target, numbers_are_names = find_target(source, table, [columns[n] for n in labels], task_kind)
     if numbers_are_names:  # training will count their spellings, not their values
-        relisted = replace(keys, categories=tuple(_names(source, labels)))
-        [label] = _describe(replace(source, keys=relisted), labels, labels, listener).columns
-        columns[label.position] = label._replace(is_relisted=True)
+        as_categories = replace(keys, categories=tuple(_names(source, labels)))
+        [label] = _describe(replace(source, keys=as_categories), labels, labels, listener).columns
+        columns[label.position] = label._replace(needs_categories_key=True)
         target = Target(len(label.categories))
 
     reasons = reasons_to_leave_out(source, table, labels)
@@ -96,7 +96,7 @@ def _training_keys(
     lists = {
         "identifiers": [n for n, reason in reasons.items() if reason in (IDENTIFIER, DATE)],
         "ignore": [n for n, reason in reasons.items() if reason not in ("", IDENTIFIER, DATE)],
-        "categories": [column.position for column in used if column.is_relisted],
+        "categories": [column.position for column in used if column.needs_categories_key],
     }
     found = {
         "path": source.path,

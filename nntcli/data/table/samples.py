@@ -56,7 +56,7 @@ def open_table(
     inputs = table.inputs()
     if measures:
         preparation = replace(preparation, statistics=table.statistics(inputs, kept))
-    kept, held_out = table.labelled(kept), held_out and table.labelled(held_out)
+    kept, held_out = table.with_labels_only(kept), held_out and table.with_labels_only(held_out)
 
     windows = [array.windows(recipe.window).take(range(samples.stop)) for array in inputs]
     whole = Dataset(list(map(Column, windows)), list(map(Column, labels)))
@@ -115,10 +115,8 @@ class _Table:
             )
         if self.opening.is_to_predict or self.is_sequence or self.missing == "refuse":
             return self
-        needed, what = (
-            [each for each in self.recipe.labels if each.name in self.parsed.slots],
-            "a label",
-        )
+        needed = [label for label in self.recipe.labels if label.name in self.parsed.slots]
+        what = "a label"
         if self.missing == "drop":
             needed, what = needed + self.recipe.features, "a value"
         notice, files = self.opening.listener.notice, self.opening.files
@@ -169,7 +167,7 @@ class _Table:
         windows = rows.windows(length)
         return windows.take(range(self.span - length, windows.count))
 
-    def labelled(self, samples: Rows) -> Rows:
+    def with_labels_only(self, samples: Rows) -> Rows:
         if not self._skips_windows:
             return samples
         offsets = range(self.span - max(self._label_lengths), self.span)
@@ -191,15 +189,15 @@ class _Table:
         filling: Filling = "nothing" if self.keys.missing == "refuse" else "empty or unknown"
         if self.opening.is_training:
             filling = "empty" if self.missing == "median" else "nothing"
+        fills_every_gap = filling == "empty or unknown"
         encoded, scales = [], self.opening.preparation.statistics
         for number, (features, limits) in enumerate(self._inputs_with_limits()):
-            if filling == "empty or unknown":
+            if fills_every_gap:
                 features = _each_with_a_fill(features, scales[number] if scales else None)
             check, key = partial(check_values, limits=limits), limits.tobytes()
             encoded.append(encode(self.parsed, features, filling, check, key, self.opening.files))
-        if filling == "empty or unknown" and (
-            filled := [e.filled for e in encoded if e.filled.first]
-        ):
+        filled = [each.filled for each in encoded if each.filled.first]
+        if fills_every_gap and filled:
             self.opening.listener.notice(_summary(filled))
         return [each.array for each in encoded]
 

@@ -6,26 +6,26 @@ from nntcli.data.table.cells import may_be_grouped, why_no_number
 from nntcli.data.table.description import ColumnFacts, TableFacts, is_rare
 from nntcli.data.table.identifiers import is_identifier_name
 from nntcli.data.table.source import Source
-from nntcli.data.task import Job, Target
+from nntcli.data.task import Target, TaskKind
 from nntcli.errors import InputError
 
 
 def find_target(
-    source: Source, table: TableFacts, labels: list[ColumnFacts], job: Job | None
+    source: Source, table: TableFacts, labels: list[ColumnFacts], task_kind: TaskKind | None
 ) -> tuple[Target, bool]:
     """And whether the label's numbers are names of classes, to be listed in `categories`."""
     for label in labels:
         _check_label(source, table, label)
     label, numbers = labels[0], table.label_numbers
     if texts := [each for each in labels if each.categories]:
-        if job == "regression" or len(labels) > 1:
+        if task_kind == "regression" or len(labels) > 1:
             cause = f"the column '{texts[0].name}' holds text, such as '{texts[0].categories[0]}'"
             raise InputError(
                 source.path, cause, "A regression needs numbers: name another --label."
             )
         return Target(len(label.categories)), False
-    are_classes = job == "classification" or (
-        not (job or source.keys.horizon) and len(labels) == 1 and _are_classes(label, table)
+    are_classes = task_kind == "classification" or (
+        not (task_kind or source.keys.horizon) and len(labels) == 1 and _are_classes(label, table)
     )
     if not are_classes:
         return Target(len(labels), has_classes=False), False
@@ -46,12 +46,10 @@ def _check_label(source: Source, table: TableFacts, label: ColumnFacts) -> None:
         if not may_be_grouped(bad.cell):
             hint = "Fix the cell, or name another --label."
         raise InputError(where, cause, hint)
-    # Any number may be a user's target, but a last column that only looks like one is none.
-    is_unfit = label.is_unique or is_identifier_name(label.name)
     if label.categories:
         is_unfit = label.is_unique or label.is_free_text
-    elif source.keys.label:
-        is_unfit = False
+    else:  # numbers that look like an identifier are a label only if the user names them
+        is_unfit = not source.keys.label and (label.is_unique or is_identifier_name(label.name))
     if is_unfit or label.is_date or label.is_constant:
         cause = f"the column '{label.name}' holds neither classes nor numbers to predict"
         raise InputError(source.path, cause, "Name the one to predict with --label.")
@@ -62,9 +60,9 @@ def _are_classes(label: ColumnFacts, table: TableFacts) -> bool:
     numbers = table.label_numbers
     if not 2 <= len(numbers) <= numbers.total() / 3 or any(number % 1 for number in numbers):
         return False
-    are_few, job = len(numbers) <= MOST_NUMBERED_CLASSES, named_as(label.name)
-    if job == "classification":
-        return are_few or not are_counts(numbers, table.is_steady)
-    if job == "regression":
+    are_few, by_name = len(numbers) <= MOST_NUMBERED_CLASSES, named_as(label.name)
+    if by_name == "classification":
+        return are_few or not are_counts(numbers, table.is_linear)
+    if by_name == "regression":
         return len(numbers) == 2
-    return are_few and not are_counts(numbers, table.is_steady)
+    return are_few and not are_counts(numbers, table.is_linear)
