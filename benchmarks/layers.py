@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from torch_layers import ACTIVATIONS, LOSSES, torch_layer
 
+from nntcli.compiler import optimize
 from nntcli.config.load import load_spec
-from nntcli.graph.lowering import Lowering, Mode, optimize
+from nntcli.graph.lowering import Lowering, Mode
 from nntcli.memory.plan import plan_memory
 from nntcli.memory.pool import TensorPool, allocate_each
 from nntcli.ops.op import Phase

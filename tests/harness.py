@@ -14,6 +14,7 @@ import pytest
 from nntcli.config.load import load_spec
 from nntcli.config.overrides import parse_override
 from nntcli.graph.lowering import Mode
+from nntcli.kernels.schedule import schedule_of
 from nntcli.memory.manager import Manager
 from nntcli.memory.plan import RunPlan
 from nntcli.ops.controls import CLOCK, LOSS, LOSS_SCALE
@@ -103,7 +104,7 @@ class Runner:
         self.iteration += mode is Mode.TRAIN
         for view, values in zip(step.placeholders, self.inputs + self.labels, strict=False):
             memory.array(view)[...] = values
-        self.engine.load(variant for op in step.ops for variant in op.variants)
+        self.engine.load(variant for op in step.ops for variant in schedule_of(op).variants)
         for index, ops in enumerate([[op] for op in step.ops] if poison else [step.ops]):
             if poison:
                 self._poison(plan, index)

@@ -1,38 +1,68 @@
-import re
+import ast
+import subprocess
+import sys
 
 from tests.harness import ROOT
 
 STAGES = [
-    *(
-        "wording",
-        "errors",
-        "system",
-        "config",
-        "ops",
-        "kernels",
-        "layers",
-        "graph",
-        "memory",
-        "runtime",
-    ),
-    *("data", "formats", "training", "api", "cli", "__main__"),
+    "wording",
+    "errors",
+    "system",
+    "config",
+    "ops",
+    "layers",
+    "graph",
+    "kernels",
+    "memory",
+    "compiler",
+    "runtime",
+    "data",
+    "weights",
+    "training",
+    "exchange",
+    "api",
+    "cli",
+    "__main__",
 ]
 
+IMPORT_ALL_BUT_KERNELS = """
+import importlib, pkgutil, sys, nntcli
+for module in pkgutil.walk_packages(nntcli.__path__, "nntcli."):
+    is_kernel = module.name.startswith("nntcli.kernels.") and not module.name.endswith("schedule")
+    if not (is_kernel or module.name.endswith("__main__")):
+        importlib.import_module(module.name)
+print(sorted({"numba", "llvmlite"} & set(sys.modules)))
+"""
 
-def sources():
+
+def modules():
     for path in (ROOT / "nntcli").rglob("*.py"):
-        if (stage := path.relative_to(ROOT / "nntcli").parts[0].removesuffix(".py")) != "__init__":
-            yield path, stage, path.read_text()
+        stage = path.relative_to(ROOT / "nntcli").parts[0].removesuffix(".py")
+        if stage != "__init__":
+            yield path, stage, list(ast.walk(ast.parse(path.read_text())))
+
+
+def imported_stages(nodes):
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom) and node.module == "nntcli":
+            yield from (alias.name for alias in node.names if alias.name in STAGES)
+        elif isinstance(node, ast.ImportFrom) and node.module.startswith("nntcli."):
+            yield node.module.split(".")[1]
 
 
 def test_imports_run_one_way():
-    for path, stage, text in sources():
-        for imported in re.findall(r"from nntcli(?:\.| import )([a-z]+)", text):
-            assert STAGES.index(imported) <= STAGES.index(stage), path
-            assert imported != "kernels" or stage == "kernels", path
+    for path, stage, nodes in modules():
+        for imported in imported_stages(nodes):
+            assert STAGES.index(imported) <= STAGES.index(stage), (path, imported)
 
 
-def test_only_kernels_import_numba_and_only_the_commands_print():
-    for path, stage, text in sources():
-        assert stage == "kernels" or not re.search(r"(import|from) (numba|llvmlite)", text), path
-        assert stage == "cli" or not re.search(r"\bprint\(", text), path
+def test_only_the_kernels_load_numba():
+    loaded = subprocess.check_output([sys.executable, "-c", IMPORT_ALL_BUT_KERNELS], text=True)
+    assert loaded.strip() == "[]"
+
+
+def test_only_the_commands_print():
+    for path, stage, nodes in modules():
+        called = [node.func for node in nodes if isinstance(node, ast.Call)]
+        names = {function.id for function in called if isinstance(function, ast.Name)}
+        assert stage == "cli" or "print" not in names, path

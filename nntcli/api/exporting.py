@@ -15,15 +15,15 @@ from nntcli.config.source import MOST_FILE_BYTES, YAML_SUFFIXES, Notice
 from nntcli.config.spec import ModelSpec
 from nntcli.data.preparation import Preparation
 from nntcli.errors import InputError
-from nntcli.formats.atomic import check_suffix, check_writable, replacing
-from nntcli.formats.checkpoint import Arrays, Checkpoint, Progress
-from nntcli.formats.description import Description, describe
-from nntcli.formats.earlier import keep_aside
-from nntcli.formats.model_files import ini_text, yaml_text
-from nntcli.formats.transfer import BASE_KEY, checksum_of
-from nntcli.formats.weight_files import companion_of, files_of, is_bin, save_weights
+from nntcli.exchange.description import Description, describe
+from nntcli.exchange.model_files import ini_text, yaml_text
 from nntcli.graph.lowering import Mode
 from nntcli.training.model import Model
+from nntcli.weights.atomic import check_suffix, check_writable, replacing
+from nntcli.weights.backups import keep_aside
+from nntcli.weights.checkpoint import Arrays, Checkpoint, Progress
+from nntcli.weights.transfer import BASE_KEY, checksum_of
+from nntcli.weights.weight_files import companion_of, files_of, is_bin, save_weights
 from nntcli.wording import listed, size_text
 
 if TYPE_CHECKING:
@@ -139,7 +139,7 @@ def onnx_model(
     text: str, weights: Arrays, preparation: Preparation, path: Path
 ) -> "onnx.ModelProto":
     """Of a model in YAML, which goes into the metadata so that an import loses nothing."""
-    from nntcli.formats.onnx.export import to_onnx
+    from nntcli.exchange.onnx.export import to_onnx
 
     model = Model(load_spec(path, text=text), Mode.INFER, threads=1)
     metadata = {

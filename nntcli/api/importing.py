@@ -20,12 +20,12 @@ from nntcli.config.yaml import YAML
 from nntcli.data.preparation import Preparation
 from nntcli.data.scaling import affines, stated_scale
 from nntcli.errors import InputError
-from nntcli.formats.atomic import check_suffix, check_writable, replacing
-from nntcli.formats.checkpoint import Arrays, Checkpoint, Progress
-from nntcli.formats.model_files import yaml_text
-from nntcli.formats.weight_files import save_weights
+from nntcli.exchange.model_files import yaml_text
 from nntcli.graph.lowering import Mode
 from nntcli.training.model import Model
+from nntcli.weights.atomic import check_suffix, check_writable, replacing
+from nntcli.weights.checkpoint import Arrays, Checkpoint, Progress
+from nntcli.weights.weight_files import save_weights
 
 if TYPE_CHECKING:
     import onnx
@@ -46,8 +46,8 @@ def import_onnx(
 ) -> Model:
     """`scaling` has the texts of `scale`, `mean` and `std`, as far as they are given."""
     require_onnx(source)
-    from nntcli.formats.onnx.importing import from_onnx
-    from nntcli.formats.onnx.reader import read_onnx
+    from nntcli.exchange.onnx.importing import from_onnx
+    from nntcli.exchange.onnx.reader import read_onnx
 
     check_suffix(target, YAML_SUFFIXES, "to write")
     for path in (target, target.with_suffix(".safetensors")):

@@ -9,11 +9,11 @@ from dataclasses import replace
 from itertools import chain, count
 
 from nntcli.config.source import Entry, Section
-from nntcli.formats.checkpoint import Array, Arrays, Checkpoint
-from nntcli.formats.weight_files import UNSHARED_KEY
 from nntcli.graph.node import LayerNode
 from nntcli.layers.dense import FullyConnected
 from nntcli.training.model import Model
+from nntcli.weights.checkpoint import Array, Arrays, Checkpoint
+from nntcli.weights.weight_files import UNSHARED_KEY
 
 LORA_KEYS = ("lora_rank", "lora_alpha")
 

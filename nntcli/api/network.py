@@ -23,8 +23,6 @@ from nntcli.data.dataset import open_dataset
 from nntcli.data.listener import Listener
 from nntcli.data.preparation import Preparation
 from nntcli.errors import InputError
-from nntcli.formats.checkpoint import Array, Checkpoint
-from nntcli.formats.weight_files import read_preparation
 from nntcli.graph.lowering import Mode
 from nntcli.runtime.engine import Engine
 from nntcli.training.epoch_log import Epoch
@@ -34,6 +32,8 @@ from nntcli.training.options import TrainOptions
 from nntcli.training.planning import Job, Planning, usual_jobs
 from nntcli.training.scoring import Score
 from nntcli.training.start import inherited_preparation, set_first_weights, start_of
+from nntcli.weights.checkpoint import Array, Checkpoint
+from nntcli.weights.weight_files import read_preparation
 from nntcli.wording import nearest
 
 FileName = str | os.PathLike[str]

@@ -13,12 +13,12 @@ from nntcli.data.preparation import Preparation
 from nntcli.data.scaling import Affine, apply, inverse
 from nntcli.data.stored import in_chunks
 from nntcli.errors import InputError
-from nntcli.formats.checkpoint import Array
 from nntcli.graph.lowering import Mode
 from nntcli.runtime.engine import Engine
 from nntcli.training.instance import BoundStep, Instance
 from nntcli.training.model import Model
 from nntcli.training.planning import Job
+from nntcli.weights.checkpoint import Array
 
 SMALL_BATCHES = (16, 4, 1)
 """With the model's own, these make up any number of samples."""

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import IO
 
 from nntcli.errors import InputError, RunError
-from nntcli.formats.checkpoint import Checkpoint, Progress
-from nntcli.formats.safetensors import write_safetensors
+from nntcli.weights.checkpoint import Checkpoint, Progress
+from nntcli.weights.safetensors import write_safetensors
 
 
 class PrivateWeights:

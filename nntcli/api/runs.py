@@ -16,7 +16,6 @@ from nntcli.data.preparation import Preparation
 from nntcli.data.sets import Inputs, open_inputs, open_sets
 from nntcli.data.stored import StoredArray
 from nntcli.errors import InputError
-from nntcli.formats.weight_files import read_preparation
 from nntcli.graph.checks import create_nodes
 from nntcli.graph.lowering import Mode
 from nntcli.layers.preprocessing import InputLayer
@@ -33,6 +32,7 @@ from nntcli.training.options import TrainOptions
 from nntcli.training.scoring import Score, score_with_progress
 from nntcli.training.session import Session
 from nntcli.training.trainer import Trainer
+from nntcli.weights.weight_files import read_preparation
 
 MOST_THREADS = 1024
 

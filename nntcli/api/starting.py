@@ -17,13 +17,13 @@ from nntcli.data.listener import Listener
 from nntcli.data.sets import open_sets
 from nntcli.data.task import Task, TaskKind
 from nntcli.errors import InputError
-from nntcli.formats.atomic import check_suffix, check_writable, replacing
-from nntcli.formats.description import Values
-from nntcli.formats.starter import starter_text
+from nntcli.exchange.description import Values
+from nntcli.exchange.starter import starter_text
 from nntcli.graph.lowering import Mode
 from nntcli.training.metrics import Metrics
 from nntcli.training.model import Model
 from nntcli.training.opening import check_sets
+from nntcli.weights.atomic import check_suffix, check_writable, replacing
 
 SECTIONS = ("model", "optimizer", *DATA_SECTIONS)
 

@@ -8,13 +8,13 @@ from nntcli.data.listener import Listener
 from nntcli.data.preparation import Preparation
 from nntcli.data.sets import usual_preparation
 from nntcli.errors import InputError
-from nntcli.formats.checkpoint import Checkpoint
-from nntcli.formats.transfer import find_weights
-from nntcli.formats.weight_files import companion_of, is_bin, read_preparation
 from nntcli.memory.pool import allocate_each
 from nntcli.training.model import Model
 from nntcli.training.run_files import result_of
 from nntcli.training.settings import check_same_summaries
+from nntcli.weights.checkpoint import Checkpoint
+from nntcli.weights.transfer import find_weights
+from nntcli.weights.weight_files import companion_of, is_bin, read_preparation
 
 
 def saved_weights(model: Model, given: Path | None, notice: Notice) -> Path | None:

@@ -6,7 +6,6 @@ from nntcli.cli.output import Output
 from nntcli.cli.request import Request
 from nntcli.data.preparation import Preparation
 from nntcli.data.scaling import affines
-from nntcli.formats.weight_files import is_bin
 from nntcli.graph.lowering import Mode
 from nntcli.graph.node import LayerNode
 from nntcli.ops.movement import Transpose
@@ -16,6 +15,7 @@ from nntcli.training.instance import kernels_for
 from nntcli.training.metrics import Metrics
 from nntcli.training.model import Model
 from nntcli.training.planning import Planning, usual_jobs
+from nntcli.weights.weight_files import is_bin
 from nntcli.wording import value_text
 
 

@@ -18,7 +18,7 @@ from nntcli.data.loader import Batching
 from nntcli.data.sets import open_inputs
 from nntcli.data.stored import StoredArray
 from nntcli.errors import InputError
-from nntcli.formats.predictions import array_file
+from nntcli.exchange.predictions import array_file
 from nntcli.graph.lowering import Mode
 from nntcli.runtime.engine import Engine
 from nntcli.system import peak_resident_bytes

@@ -9,9 +9,9 @@ from nntcli.cli.memory_view import measures_text, show_memory, verdict
 from nntcli.cli.output import Output
 from nntcli.cli.request import Request
 from nntcli.cli.styles import text_of
-from nntcli.formats.atomic import check_suffix, check_writable, replacing
 from nntcli.memory.plan import MemoryPlan
 from nntcli.training.planning import Planning, usual_jobs
+from nntcli.weights.atomic import check_suffix, check_writable, replacing
 from nntcli.wording import size_text
 
 

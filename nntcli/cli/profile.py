@@ -6,9 +6,9 @@ from typing import Any
 
 from nntcli.cli.output import Output
 from nntcli.config.spec import ModelSpec
-from nntcli.formats.atomic import check_writable, replacing
 from nntcli.training.profile import count_steps, profile_rows, trace_events
 from nntcli.training.session import Pass
+from nntcli.weights.atomic import check_writable, replacing
 
 
 def check_trace(path: Path | None, spec: ModelSpec, *other_files: Path) -> None:

@@ -9,11 +9,11 @@ from nntcli.cli.output import REFRESH_SECONDS, Output
 from nntcli.cli.scores import loss_text
 from nntcli.cli.styles import Fields
 from nntcli.cli.time_left import TimeLeft, clock_text
-from nntcli.formats.checkpoint import Progress
 from nntcli.ops.controls import CLOCK
 from nntcli.training.epoch_log import Epoch
 from nntcli.training.schedules import learning_rate
 from nntcli.training.session import Session
+from nntcli.weights.checkpoint import Progress
 
 
 class RunProgress:

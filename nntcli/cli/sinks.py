@@ -12,11 +12,11 @@ from nntcli.config.values import Shape
 from nntcli.data.preparation import Preparation
 from nntcli.data.scaling import Affine, apply, inverse
 from nntcli.data.stored import in_chunks
-from nntcli.formats.checkpoint import Array, pieces_of
-from nntcli.formats.predictions import Legend, SampleName, Sink, array_file, records_file
+from nntcli.exchange.predictions import Legend, SampleName, Sink, array_file, records_file
 from nntcli.graph.node import LayerNode
 from nntcli.layers.centroid import CentroidKnn
 from nntcli.training.model import Model
+from nntcli.weights.checkpoint import Array, pieces_of
 
 TEXT_VALUES = 2**12
 DIGITS = 6

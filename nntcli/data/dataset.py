@@ -10,10 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nntcli.config.data_sets import DataSpec
-from nntcli.data.checks import fit_input, fit_label, fits, is_channels_last
-from nntcli.data.kinds import kind_of, kind_of_set
-from nntcli.data.ports import Port, Ports
-from nntcli.data.readers import (
+from nntcli.data.arrays.readers import (
     array_names,
     names_in_archive,
     open_archive,
@@ -21,6 +18,9 @@ from nntcli.data.readers import (
     open_records,
     require_file,
 )
+from nntcli.data.checks import fit_input, fit_label, fits, is_channels_last
+from nntcli.data.kinds import kind_of, kind_of_set
+from nntcli.data.ports import Port, Ports
 from nntcli.data.scaling import Affine, affines
 from nntcli.data.stored import Rows, StoredArray
 from nntcli.errors import InputError

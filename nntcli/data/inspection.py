@@ -13,15 +13,15 @@ from nntcli import system
 from nntcli.config.data_sets import DataKeys
 from nntcli.config.source import DATA_SECTIONS
 from nntcli.config.values import Shape
+from nntcli.data.arrays.readers import array_names, names_in_archive, open_archive
 from nntcli.data.checks import check_values
 from nntcli.data.counts import MOST_NUMBERED_CLASSES, Trend, are_counts
 from nntcli.data.kinds import kind_of
 from nntcli.data.listener import Listener
-from nntcli.data.picture_folders import FOLDERS_HINT, sample_paths, set_folders, survey, unwrapped
-from nntcli.data.readers import array_names, names_in_archive, open_archive
+from nntcli.data.pictures.folders import FOLDERS_HINT, sample_paths, set_folders, survey, unwrapped
 from nntcli.data.stored import StoredArray
-from nntcli.data.table.parsing import MOST_CATEGORIES
-from nntcli.data.table.roles import table_task
+from nntcli.data.tables.parsing import MOST_CATEGORIES
+from nntcli.data.tables.roles import table_task
 from nntcli.data.task import Target, Task, TaskKind
 from nntcli.errors import InputError
 
@@ -57,7 +57,7 @@ def find_task(keys: DataKeys, task_kind: TaskKind | None, listener: Listener) ->
 
 def _of_pictures(path: Path) -> Task:
     def shapes() -> list[Shape]:
-        from nntcli.data.picture_files import describe
+        from nntcli.data.pictures.decoding import describe
 
         every = max(found.total // SAMPLED_PICTURES, 1)
         return list(map(describe, islice(sample_paths(training), 0, None, every)))

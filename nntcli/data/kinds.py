@@ -30,7 +30,7 @@ def kind_of(path: Path, stated_type: str | None = None) -> Kind:
         return "records"
     if kind:
         return kind
-    from nntcli.data.picture_folders import is_pictures
+    from nntcli.data.pictures.folders import is_pictures
 
     return "pictures" if is_pictures(path) else "array"
 

@@ -12,6 +12,7 @@ from nntcli.data.dataset import Dataset
 from nntcli.data.stored import FLOAT32, StoredArray
 from nntcli.errors import RunError
 from nntcli.memory.pool import Memory, allocate_each
+from nntcli.ops.dtypes import INT64
 from nntcli.ops.op import Op
 from nntcli.ops.samples import Encoding, ReadSamples, Shuffle
 from nntcli.ops.step import Step
@@ -65,10 +66,10 @@ class Loader:
         most = max(batching.sizes)
         sizes = {"picks": most, "seeds": 2, "failed": 1} | ({"rows": most} if dataset.index else {})
         self._views = {
-            name: new_tensor(name, (n,), Role.CONTROL, dtype="int64") for name, n in sizes.items()
+            name: new_tensor(name, (n,), Role.CONTROL, dtype=INT64) for name, n in sizes.items()
         }
         self._affines = {
-            index: new_tensor("affine", column.affine.shape, Role.CONTROL, dtype="int64")
+            index: new_tensor("affine", column.affine.shape, Role.CONTROL, dtype=INT64)
             for index, column in enumerate(self._columns)
             if column.affine is not None
         }

@@ -17,11 +17,11 @@ def open_set(spec: DataSpec, opening: Opening) -> Opened:
     kind, ports, files = kind_of_set(spec), opening.ports, opening.files
     measures = opening.is_training and spec.keys.standardize and not opening.preparation.statistics
     if kind == "table":
-        from nntcli.data.table.samples import open_table
+        from nntcli.data.tables.samples import open_table
 
         return open_table(spec.keys.path, spec.keys, opening, measures=measures)
     if kind == "pictures":
-        from nntcli.data.picture_sets import open_picture_set
+        from nntcli.data.pictures.source import open_picture_set
 
         opened = open_picture_set(spec.keys.path, opening)
         whole, preparation, names = opened.kept, opened.preparation, opened.names
@@ -49,7 +49,7 @@ def open_files(paths: Sequence[Path], spec: ModelSpec, opening: Opening) -> Iter
     known = {data.keys.path.resolve(): data.keys for data in sets}
     check_input_count(paths, ports)
     if _are_several_pictures(paths, ports):
-        from nntcli.data.picture_sets import open_picture_set
+        from nntcli.data.pictures.source import open_picture_set
 
         yield open_picture_set(paths, opening)
         return
@@ -58,14 +58,14 @@ def open_files(paths: Sequence[Path], spec: ModelSpec, opening: Opening) -> Iter
         own_keys = known.get(path.resolve())
         kind = kind_of(path, own_keys.type if own_keys else None)
         if kind == "table":
-            from nntcli.data.table.samples import open_table
+            from nntcli.data.tables.samples import open_table
 
             keys = own_keys or (sets[-1].keys if sets else TableKeys())
             yield open_table(path, keys, opening, only_input=None if len(paths) == 1 else number)
             if len(paths) == 1:
                 return
         elif kind == "pictures":
-            from nntcli.data.picture_sets import open_picture_set
+            from nntcli.data.pictures.source import open_picture_set
 
             yield open_picture_set(path, opening._replace(ports=ports._replace(inputs=[port])))
         else:

@@ -14,6 +14,7 @@ from nntcli.layers.context import InitLayerContext
 from nntcli.layers.layer import MANY, SUMMARY
 from nntcli.layers.loss import Labelled
 from nntcli.layers.weight import DTYPES
+from nntcli.ops.dtypes import FLOAT16, FLOAT32
 from nntcli.ops.tensor import PLAIN, View
 
 MOST_VALUES = 2**31 - 1
@@ -88,7 +89,7 @@ def _finalize(
         init.layout = init.input_layout = PLAIN
         outputs = [shape._replace(height=shapes[0].height) for shape in outputs]
     # What no weight has touched, such as indices and masks, stays as exact as it was read.
-    inherited = "float16" if any(source.dtype == "float16" for source in sources) else "float32"
+    inherited = FLOAT16 if any(source.dtype is FLOAT16 for source in sources) else FLOAT32
     return replace(
         node,
         input_shapes=tuple(shapes),

@@ -4,16 +4,13 @@ from collections.abc import Iterable, Sequence
 from enum import StrEnum, auto
 
 from nntcli.config.values import Connection, Shape
-from nntcli.graph.fusion import fuse_into_products, inline_formulas
 from nntcli.graph.network import NetworkGraph
 from nntcli.graph.node import LayerNode
-from nntcli.graph.passes import divide_work, drop_unused, find_transpositions, make_views
-from nntcli.graph.postponing import postpone_gradients
-from nntcli.graph.recomputing import recompute_formulas
 from nntcli.graph.updates import Update, Updates
 from nntcli.layers.context import RunLayerContext
 from nntcli.ops.controls import FIRST_POSITION, LOSS_SCALE
 from nntcli.ops.dividing import cut
+from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.formula import value
 from nntcli.ops.map import assign
 from nntcli.ops.op import Op, Phase, Site
@@ -28,23 +25,9 @@ class Mode(StrEnum):
     INFER = auto()  # the predictions
 
 
-def lower(graph: NetworkGraph, mode: Mode, batch: int, update: Update, piece: int = 0) -> Step:
-    """With a `piece`, that many samples at a time go through the whole graph."""
-    return optimize(Lowering(graph, mode, batch, update).step(piece))
-
-
 def can_split(graph: NetworkGraph, mode: Mode) -> bool:
     mixers = (node.layer.mixes_samples(node.keys.trainable) for node in graph.nodes.values())
     return mode is not Mode.TRAIN or not any(mixers)
-
-
-def optimize(step: Step) -> Step:
-    for rewrite in (
-        *(make_views, drop_unused, divide_work, find_transpositions),
-        *(inline_formulas, recompute_formulas, fuse_into_products, postpone_gradients),
-    ):
-        step = rewrite(step)
-    return step
 
 
 class Lowering:
@@ -178,7 +161,7 @@ class Lowering:
             node, [self._derivatives[connection] for connection in node.inputs]
         )
         for name, weight in node.trained_weights.items():
-            dtype = node.dtype if len(weight.view.shape) > 1 else "float32"  # vectors take no room
+            dtype = node.dtype if len(weight.view.shape) > 1 else FLOAT32  # vectors take no room
             run.gradients[name] = weight.view.like(
                 f"{node.name}:{name}:gradient", Role.GRADIENT, dtype
             )

@@ -23,6 +23,7 @@ from nntcli.config.values import (
 from nntcli.layers.activation import ActivationLayer, ActivationName
 from nntcli.layers.layer import LAYER_TYPES, Layer
 from nntcli.layers.weight import Precision, Weight
+from nntcli.ops.dtypes import FLOAT32, DType
 from nntcli.ops.tensor import PLAIN, Layout, View
 from nntcli.wording import closest
 
@@ -61,7 +62,7 @@ class LayerNode:
     output_shapes: tuple[Shape, ...] = ()
     layout: Layout = PLAIN
     input_layout: Layout = PLAIN
-    dtype: str = "float32"  # of the outputs
+    dtype: DType = FLOAT32  # of the outputs
     function: str = "none"  # the activation that they went through last
     position_axis: int | None = None  # along which they are part of a sequence, in increments
     caches: dict[str, View] = field(default_factory=dict)

@@ -1,1 +1,4 @@
-"""The only code that imports Numba. It runs in a child process: `python -m nntcli.kernels`."""
+"""The CPU engine: a folder for each family of kernels, with its schedule.
+
+Only the kernels import Numba, and only a child process imports them: `python -m nntcli.kernels`.
+"""

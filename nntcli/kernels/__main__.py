@@ -19,9 +19,9 @@ RESTART_BYTES = 230 << 20
 
 def main(folder: Path, variants: list[str]) -> None:
     die_with_parent()
-    for module in pkgutil.iter_modules(nntcli.kernels.__path__):
-        if module.name != "__main__":
-            importlib.import_module(f"nntcli.kernels.{module.name}")
+    for module in pkgutil.walk_packages(nntcli.kernels.__path__, "nntcli.kernels."):
+        if module.name != "nntcli.kernels.__main__":
+            importlib.import_module(module.name)
     for done, variant in enumerate(variants):
         if done and peak_resident_bytes() > RESTART_BYTES:
             os.execv(sys.executable, sys.orig_argv[: -len(variants)] + variants[done:])

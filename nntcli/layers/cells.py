@@ -12,6 +12,7 @@ from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.dropout import dropout
 from nntcli.layers.layer import Ops
 from nntcli.layers.weighted import WeightedLayer
+from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.formula import Formula, Term, if_greater, total, value
 from nntcli.ops.map import assign, assign_all
 from nntcli.ops.matmul import matmul
@@ -40,7 +41,7 @@ class Recurrence(WeightedLayer):
 
     def request_weights(self, init: InitLayerContext, prefix: str = "") -> None:
         init.layout, width = PLAIN, self.gate_count * self.unit
-        init.weight_dtype = init.weight_dtype if self.has_half_weights else "float32"
+        init.weight_dtype = init.weight_dtype if self.has_half_weights else FLOAT32
         self.request_weight(init, f"{prefix}weight_ih", (init.input.width, width))
         self.request_weight(init, f"{prefix}weight_hh", (self.unit, width))
         for name in ("bias_h",) if self.integrate_bias else ("bias_ih", "bias_hh"):

@@ -4,6 +4,7 @@ from nntcli.config.values import Count, Shape
 from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.layer import Ops
 from nntcli.layers.loss import Labelled
+from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.formula import if_greater, maximum, sqrt, value
 from nntcli.ops.map import assign, positions
 from nntcli.ops.matmul import matmul
@@ -31,7 +32,7 @@ class CentroidKnn(Labelled, names="centroid_knn"):
         init.function = "softmax"  # as far as labels and accuracy go: the largest output wins
         shapes = {"map": (self.num_class, init.input.size), "num_samples": (self.num_class,)}
         for name, shape in shapes.items():
-            init.request_weight(name, shape, "zeros", dtype="float32", has_gradient=False)
+            init.request_weight(name, shape, "zeros", dtype=FLOAT32, has_gradient=False)
         return Shape(1, 1, self.num_class)
 
     def forward(self, run: RunLayerContext) -> Ops:

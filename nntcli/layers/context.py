@@ -10,6 +10,7 @@ from nntcli.config.values import Shape
 from nntcli.errors import InputError
 from nntcli.layers.weight import Initializer, Weight
 from nntcli.ops.autodiff import differentiate
+from nntcli.ops.dtypes import FLOAT32, DType
 from nntcli.ops.formula import Term
 from nntcli.ops.map import noise
 from nntcli.ops.op import Op
@@ -28,15 +29,15 @@ class InitLayerContext:
     batch_size: int
     trainable: bool
     clip_norm: float
-    weight_dtype: str
-    activation_dtype: str
+    weight_dtype: DType
+    activation_dtype: DType
     input_function: str  # the activation that the first input went through last
     position_axes: list[int | None]  # of each input, in incremental inference
     capacity: int  # the positions that incremental inference must remember; otherwise 0
     lasting: dict[str, View]  # the whole model's weights and caches, by name
     layout: Layout  # of all inputs, outputs and derivatives; at first, the first input's
     input_layout: Layout | None = None  # of the inputs and their derivatives, if it is another
-    dtype: str | None = None  # of the outputs; by default, see `finalize`
+    dtype: DType | None = None  # of the outputs; by default, see `finalize`
     function: str = "none"
     weights: dict[str, Weight] = field(default_factory=dict)
     caches: dict[str, View] = field(default_factory=dict)
@@ -56,8 +57,8 @@ class InitLayerContext:
         initializer: Initializer,
         *,
         layout: Layout | None = None,
-        dtype: str | None = None,
-        bin_dtype: str | None = None,
+        dtype: DType | None = None,
+        bin_dtype: DType | None = None,
         regularizer: float = 0.0,
         decay: float | None = None,
         default_decay: float | None = None,
@@ -172,7 +173,7 @@ class RunLayerContext:
         It is float32, or without `exact` of the outputs' type.
         """
         if name not in self._kept:
-            dtype = "float32" if exact else self.output.tensor.dtype
+            dtype = FLOAT32 if exact else self.output.tensor.dtype
             self._kept[name] = new_tensor(
                 f"{self.name}:{name}", shape, Role.ACTIVATION, layout, dtype
             )

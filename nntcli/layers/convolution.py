@@ -8,6 +8,7 @@ from nntcli.layers.layer import Ops
 from nntcli.layers.padding import Amounts, Padding, Padding1d, check_windows, slides
 from nntcli.layers.weighted import WeightedLayer
 from nntcli.ops.convolution import convolve, convolve_derivative, convolve_gradient
+from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.formula import value
 from nntcli.ops.map import assign
 from nntcli.ops.reduction import Sum
@@ -116,7 +117,7 @@ class Conv2dTranspose(WeightedLayer, names="conv2dtranspose"):
     output_padding: Amounts = (0, 0)
 
     def finalize(self, init: InitLayerContext) -> Shape:
-        init.layout, init.weight_dtype = CHANNELS_LAST, "float32"  # as in NNTrainer's files
+        init.layout, init.weight_dtype = CHANNELS_LAST, FLOAT32  # as in NNTrainer's files
         down, across = self.slides(init.input)
         limits = map(max, self.stride, self.dilation)
         if any(extra >= limit for extra, limit in zip(self.output_padding, limits, strict=True)):

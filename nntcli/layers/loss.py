@@ -8,6 +8,7 @@ from nntcli.layers.activation import prepare_softmax
 from nntcli.layers.context import InitLayerContext, RunLayerContext, rows_of
 from nntcli.layers.layer import Layer, Ops
 from nntcli.ops.controls import LOSS
+from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.formula import Formula, Term, log, sigmoid, softplus, value
 from nntcli.ops.map import assign
 from nntcli.ops.reduction import Sum, add_to_loss
@@ -23,7 +24,7 @@ class Labelled(Layer):
     labels_are_probabilities: ClassVar[bool] = True
 
     def finalize(self, init: InitLayerContext) -> Shape:
-        init.layout, init.dtype = PLAIN, "float32"  # as labels are stored
+        init.layout, init.dtype = PLAIN, FLOAT32  # as labels are stored
         init.function = init.input_function
         return init.input
 

@@ -6,6 +6,7 @@ from nntcli.config.values import Count, Shape
 from nntcli.layers.context import InitLayerContext, RunLayerContext, rows_of
 from nntcli.layers.layer import Ops
 from nntcli.layers.weighted import WeightedLayer
+from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.formula import count, exp, if_greater, sigmoid, tanh
 from nntcli.ops.map import assign, positions
 from nntcli.ops.matmul import linear, matmul
@@ -28,7 +29,7 @@ class MolAttention(WeightedLayer, names="mol_attention"):
     input_counts = range(3, 5)
 
     def finalize(self, init: InitLayerContext) -> list[Shape]:
-        init.layout, init.weight_dtype = PLAIN, "float32"  # as in NNTrainer's files
+        init.layout, init.weight_dtype = PLAIN, FLOAT32  # as in NNTrainer's files
         init.expect(0, "the query", 1, 1, None)
         init.expect(1, "the value", 1, None, None)
         init.expect(2, "the state", 1, 1, self.mol_k)

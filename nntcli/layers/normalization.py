@@ -8,6 +8,7 @@ from nntcli.layers.context import InitLayerContext, RunLayerContext, along
 from nntcli.layers.layer import Layer, Ops
 from nntcli.layers.weight import Initializer
 from nntcli.ops.dividing import WIDEST_VECTOR
+from nntcli.ops.dtypes import FLOAT32, DType
 from nntcli.ops.formula import Formula, sqrt, value
 from nntcli.ops.map import assign, assign_all
 from nntcli.ops.normalization import JoinMoments, PartialCorrelations, PartialMoments, new_partials
@@ -24,7 +25,7 @@ class Normalization(Layer):
     bias_decay: NonNegative | None = None
 
     def request_affine(
-        self, init: InitLayerContext, shape: Sequence[int], dtype: str | None = None
+        self, init: InitLayerContext, shape: Sequence[int], dtype: DType | None = None
     ) -> None:
         for name, initializer, decay in (
             ("gamma", self.gamma_initializer, self.weight_decay),
@@ -110,11 +111,11 @@ class BatchNormalization(Normalization, names="batch_normalization"):
                 name,
                 shape,
                 initializer,
-                dtype="float32",
+                dtype=FLOAT32,
                 bin_dtype=init.weight_dtype,
                 has_gradient=False,
             )
-        self.request_affine(init, shape, "float32")
+        self.request_affine(init, shape, FLOAT32)
         return init.input
 
     def forward(self, run: RunLayerContext) -> Ops:

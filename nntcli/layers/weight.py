@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import pi, prod
 from typing import Literal
 
+from nntcli.ops.dtypes import FLOAT16, FLOAT32, DType
 from nntcli.ops.formula import cos, log, sqrt, value
 from nntcli.ops.map import assign, noise
 from nntcli.ops.op import Op
@@ -22,7 +23,7 @@ Initializer = Literal[
 ]
 
 Precision = Literal["fp32", "fp16"]
-DTYPES = {"fp32": "float32", "fp16": "float16"}
+DTYPES = {"fp32": FLOAT32, "fp16": FLOAT16}
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +37,7 @@ class Weight:
     decay: float | None  # as the layer states it, if it does; `Optimizer` applies it
     default_decay: float | None  # in place of a missing `decay`, only where that replaces AdamW's
     clip_norm: float
-    bin_dtype: str
+    bin_dtype: DType
 
     @property
     def name(self) -> str:

@@ -7,6 +7,7 @@ from nntcli.config.values import Flag, NonNegative
 from nntcli.layers.context import InitLayerContext
 from nntcli.layers.layer import Layer
 from nntcli.layers.weight import Initializer
+from nntcli.ops.dtypes import DType
 from nntcli.ops.tensor import Layout
 
 
@@ -59,7 +60,7 @@ class WeightedLayer(Layer):
         init: InitLayerContext,
         name: str,
         size: int,
-        dtype: str | None = None,
+        dtype: DType | None = None,
         has_gradient: bool = True,
     ) -> None:
         if not self.disable_bias:

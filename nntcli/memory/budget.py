@@ -9,7 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from nntcli.graph.recomputing import Recomputation, compatible, find_recomputations, recompute
+from nntcli.graph.passes.recomputing import (
+    Recomputation,
+    compatible,
+    find_recomputations,
+    recompute,
+)
 from nntcli.memory.cost import read_seconds, seconds, write_seconds
 from nntcli.memory.cover import Profile, Saving, cover
 from nntcli.memory.plan import RunPlan, blocks_of, plan_memory

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
+from nntcli.kernels.schedule import schedule_of
 from nntcli.memory.blocks import Block, find_blocks
 from nntcli.memory.lifespan import TensorLifespan, derive_lifespans
 from nntcli.memory.planner import arena_size, live_bytes, place_apart, place_tightly
@@ -105,7 +106,11 @@ def plan_memory(step: Step, threads: int, reuse: bool) -> MemoryPlan:
 def blocks_of(step: Step, threads: int, in_place: bool) -> tuple[list[Block], View]:
     """All ops share one workspace, which so stays in each core's cache."""
     lifespans = derive_lifespans(step)
-    needs = {index: size for index, op in enumerate(step.ops) if (size := op.workspace_bytes)}
+    needs = {
+        index: size
+        for index, op in enumerate(step.ops)
+        if (size := schedule_of(op).workspace_bytes)
+    }
     floats = aligned(max(needs.values(), default=1)) // 4
     workspace = new_tensor("workspace", (threads, floats), Role.WORKSPACE)
     lifespans[workspace.tensor] = TensorLifespan(min(needs, default=0), max(needs, default=0))

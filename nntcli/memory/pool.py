@@ -10,7 +10,7 @@ from nntcli import system
 from nntcli.errors import NntcliError
 from nntcli.ops.dividing import round_up
 from nntcli.ops.swap import FILE_SPAN
-from nntcli.ops.tensor import ITEM_BYTES, Tensor, View
+from nntcli.ops.tensor import Tensor, View
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 
@@ -76,15 +76,15 @@ class Memory(NamedTuple):
 
     def address(self, view: View) -> int:
         pool, offset = self.places[view.tensor]
-        return pool.address + offset + view.offset * ITEM_BYTES[view.tensor.dtype]
+        return pool.address + offset + view.tensor.dtype.bytes_of(view.offset)
 
     def array(self, view: View) -> NDArray[Any]:
         """A NumPy window on the view, not a copy."""
         pool, _ = self.places[view.tensor]
         assert isinstance(pool, TensorPool)
-        strides = [stride * ITEM_BYTES[view.tensor.dtype] for stride in view.strides]
+        strides = [view.tensor.dtype.bytes_of(stride) for stride in view.strides]
         start = self.address(view) - pool.address
-        return np.ndarray(view.shape, view.tensor.dtype, pool.pages, start, strides)
+        return np.ndarray(view.shape, view.tensor.dtype.numpy, pool.pages, start, strides)
 
 
 def allocate_each(tensors: Iterable[Tensor]) -> Memory:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from nntcli.graph.passes import as_transposition
+from nntcli.kernels.selection import as_transposition
 from nntcli.ops.dividing import WIDEST_VECTOR, cut, even_share
 from nntcli.ops.flow import Gap
 from nntcli.ops.map import assign

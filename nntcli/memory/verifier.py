@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Mapping
 
+from nntcli.kernels.schedule import schedule_of
 from nntcli.ops.op import Op, Phase
 from nntcli.ops.step import Step
 from nntcli.ops.swap import SwapIn, SwapOut
@@ -27,7 +28,7 @@ def verify(step: Step, offsets: Mapping[Tensor, int], arena_bytes: int, workspac
             if _original(view.tensor) in updated and not isinstance(op, SwapOut):
                 raise UnsafePlanError(f"{op.site} reads {view.tensor.name} after its update")
             arena.read(view.tensor, op.site)
-        _play_writes(op, arena, [workspace] * (op.workspace_bytes > 0))
+        _play_writes(op, arena, [workspace] if schedule_of(op).workspace_bytes else [])
         if op.site.phase is Phase.APPLY_GRADIENT:
             updated.update(_original(v.tensor) for v in op.writes if v.tensor.role is Role.WEIGHT)
     for tensor in step.results:

@@ -11,6 +11,7 @@ from functools import singledispatch
 import numpy as np
 
 from nntcli.ops.attention import Attend, AttendDerivative
+from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.formula import Formula, Operation, Term, derivatives, in_order, substitute, value
 from nntcli.ops.gather import Gather, Scatter
 from nntcli.ops.map import Map, assign, assign_all
@@ -96,7 +97,7 @@ class _Ledger:
 
     def room_for(self, view: View) -> View:
         """A new tensor for a share of the view's derivative."""
-        return view.like(f"{view.tensor.name}_share", Role.DERIVATIVE, "float32")
+        return view.like(f"{view.tensor.name}_share", Role.DERIVATIVE, FLOAT32)
 
     def credit(self, view: View, share: Term) -> Op:
         return assign(self.of(view), self.settled(view, share))

@@ -1,8 +1,9 @@
 """The few values through which a run and its steps talk. Every run has a place for each."""
 
+from nntcli.ops.dtypes import INT64
 from nntcli.ops.tensor import Role, new_tensor
 
-CLOCK = new_tensor("clock", (2,), Role.CONTROL, dtype="int64")
+CLOCK = new_tensor("clock", (2,), Role.CONTROL, dtype=INT64)
 """The seed and a counter, which random numbers depend on."""
 
 LOSS = new_tensor("loss", (1,), Role.CONTROL)
@@ -17,10 +18,10 @@ GRADIENT_NORM = new_tensor("gradient_norm", (1,), Role.CONTROL)
 FIRST_POSITION = new_tensor("first_position", (1,), Role.CONTROL)
 """Where in their sequence the inputs of an incremental step start."""
 
-BAD_INDEX = new_tensor("bad_index", (2,), Role.CONTROL, dtype="int64")
+BAD_INDEX = new_tensor("bad_index", (2,), Role.CONTROL, dtype=INT64)
 """If an index was out of range: the size that it had to be below, and its sample in the batch."""
 
-BAD_TRANSFER = new_tensor("bad_transfer", (1,), Role.CONTROL, dtype="int64")
+BAD_TRANSFER = new_tensor("bad_transfer", (1,), Role.CONTROL, dtype=INT64)
 """If a tensor could not be swapped: the file's descriptor."""
 
 CONTROLS = (CLOCK, LOSS, LOSS_SCALE, GRADIENT_NORM, FIRST_POSITION, BAD_INDEX, BAD_TRANSFER)

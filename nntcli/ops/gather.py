@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from nntcli.ops.controls import BAD_INDEX
 from nntcli.ops.dividing import TASK_FLOATS, ceil_div, even_share
+from nntcli.ops.dtypes import FLOAT16
 from nntcli.ops.op import Input, Op, Output, Updated
 from nntcli.ops.tensor import View
 
@@ -31,7 +32,7 @@ class Lookup(NamedTuple):
 
 def _lookup(table: View, index: View) -> Lookup:
     planes, entries, width = table.shape
-    exact = EXACT_HALF_INDICES if index.tensor.dtype == "float16" else EXACT_INDICES
+    exact = EXACT_HALF_INDICES if index.tensor.dtype is FLOAT16 else EXACT_INDICES
     return Lookup(planes, entries, index.shape[1], width, index.shape[2], min(entries, exact))
 
 

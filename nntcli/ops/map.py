@@ -11,6 +11,7 @@ from nntcli.ops.axes import Axis, Table, Walk, axes_of, extent, merge, walk
 from nntcli.ops.bytecode import Code, Routine, assemble, decode, encode
 from nntcli.ops.controls import CLOCK
 from nntcli.ops.dividing import TASK_FLOATS, WIDEST_VECTOR, ceil_div, even_share, round_up
+from nntcli.ops.dtypes import NOISE, POSITION
 from nntcli.ops.formula import Formula, Operation, Term, value
 from nntcli.ops.op import Inputs, Op, Outputs
 from nntcli.ops.tensor import Layout, Role, Tensor, View, new_tensor
@@ -158,7 +159,7 @@ class Map(Op, kernel="map_tiles"):
 
 def operand(view: View, planes: Walk, row_stride: int, column_stride: int) -> tuple[object, ...]:
     """In the order of `Field`."""
-    source = Source[view.tensor.dtype.upper()]
+    source = Source[view.tensor.dtype.name.upper()]
     address = {Source.POSITION: 0, Source.NOISE: CLOCK}.get(source, view)
     return source, address, view.offset, stream_of(view), planes, row_stride, column_stride
 
@@ -187,7 +188,7 @@ def assign_all(terms: Mapping[View, Term]) -> Map:
 
 def positions(shape: Sequence[int], axis: int) -> Formula:
     """Each element's index along an axis."""
-    tensor = Tensor("position", shape[axis], Role.VIRTUAL, "position")
+    tensor = Tensor("position", shape[axis], Role.VIRTUAL, POSITION)
     strides = tuple(int(other == axis) for other in range(len(shape)))
     return value(View(tensor, tuple(shape), strides))
 
@@ -197,4 +198,4 @@ def noise(name: str, shape: Sequence[int], layout: Layout | None = None) -> View
 
     So there is no generator to save or to share among threads, and no mask needs to be stored.
     """
-    return new_tensor(name, shape, Role.VIRTUAL, layout, "noise")
+    return new_tensor(name, shape, Role.VIRTUAL, layout, NOISE)

@@ -21,6 +21,7 @@ from nntcli.ops.blocking import (
     waits_for_memory,
 )
 from nntcli.ops.dividing import CACHED_FLOATS, WIDEST_VECTOR, ceil_div, regions, round_up
+from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.formula import PRODUCT
 from nntcli.ops.map import assign, slot_bytes
 from nntcli.ops.op import Input, MaybeInput, Op
@@ -179,7 +180,7 @@ class MatMul(Product, kernel="matmul"):
             slower.strides[B] == faster.size * faster.strides[B]
             for faster, slower in pairwise(self.indices.depth)
         )
-        is_plain = self.b_column_stride == 1 and is_even and b.tensor.dtype == "float32"
+        is_plain = self.b_column_stride == 1 and is_even and b.tensor.dtype is FLOAT32
         is_little_used = self.sizes.rows <= MOST_UNPACKED_ROWS
         assert (is_plain and is_little_used) or self.b_panel_stride == WIDEST_PANEL
         return b if is_plain and is_little_used else None
@@ -203,7 +204,7 @@ class MatMul(Product, kernel="matmul"):
     @property
     def distant_out(self) -> View | None:
         """The output, if it is too large to be cached and so is worth fetching ahead."""
-        is_large = self.out.tensor.size > CACHED_FLOATS and self.out.tensor.dtype == "float32"
+        is_large = self.out.tensor.size > CACHED_FLOATS and self.out.tensor.dtype is FLOAT32
         return self.out if is_large and not self.weight else None
 
     @property

@@ -12,6 +12,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self, dataclass_transfo
 
 from nntcli.ops.controls import CLOCK
 from nntcli.ops.dividing import TASK_FLOATS, WIDEST_VECTOR, ceil_div, even_share
+from nntcli.ops.dtypes import FLOAT16, NOISE
 from nntcli.ops.machine_code import foreign_name
 from nntcli.ops.tensor import Role, Tensor, View
 
@@ -81,7 +82,7 @@ class Op:
     def variant(self) -> str:
         """The kernel's name, then those of its parameters that point at float16."""
         values = ((name, getattr(self, name)) for name in self._fields_with("read", "write"))
-        halves = [n for n, v in values if isinstance(v, View) and v.tensor.dtype == "float16"]
+        halves = [n for n, v in values if isinstance(v, View) and v.tensor.dtype is FLOAT16]
         return ".".join([self.cache_name, *halves])
 
     @property
@@ -143,7 +144,7 @@ class Op:
     def _views(self, access: str) -> list[View]:
         views = self._views_in(self._fields_with(access), access)
         # Noise has no memory: it is a hash of the clock.
-        real = [CLOCK if view.tensor.dtype == "noise" else view for view in views]
+        real = [CLOCK if view.tensor.dtype is NOISE else view for view in views]
         return [view for view in real if view.tensor.role is not Role.VIRTUAL]
 
     def _views_in(self, names: Iterable[str], access: str = "read") -> list[View]:

@@ -7,6 +7,7 @@ from typing import Annotated, Self
 
 from nntcli.ops.axes import Axis, Table, Walk, walk
 from nntcli.ops.bytecode import Routine, assemble
+from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.formula import PRODUCT, Operation, in_order, substitute, value
 from nntcli.ops.map import Map, assign, assign_all, operand
 from nntcli.ops.op import MaybeInput, MaybeUpdated, Op
@@ -52,7 +53,7 @@ class Product(Op):
     @property
     def plain_out(self) -> View | None:
         """The output, if results may go there straight from their registers."""
-        return self.out if self.only_stores and self.out.tensor.dtype == "float32" else None
+        return self.out if self.only_stores and self.out.tensor.dtype is FLOAT32 else None
 
     @property
     def label(self) -> str:
@@ -114,7 +115,7 @@ class Product(Op):
         if self.only_stores:
             yield from Sum(out.reshape(-1), partials).in_parts()
             return
-        product = out.like(f"{out.tensor.name}:product", Role.WORKSPACE, "float32")
+        product = out.like(f"{out.tensor.name}:product", Role.WORKSPACE, FLOAT32)
         yield from Sum(product.reshape(-1), partials).in_parts()
         formulas = self.epilogue.formulas
         stored = {p: value(product) for p in in_order(formulas) if p.operation is Operation.PRODUCT}

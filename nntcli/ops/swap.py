@@ -4,7 +4,7 @@ from nntcli.ops.axes import Table
 from nntcli.ops.controls import BAD_TRANSFER
 from nntcli.ops.dividing import ceil_div
 from nntcli.ops.op import Input, Op, Output, Updated
-from nntcli.ops.tensor import ITEM_BYTES, View
+from nntcli.ops.tensor import View
 
 FILE_SPAN = 2**46
 """The address of a byte of a file is its position plus this times the file's descriptor."""
@@ -13,7 +13,7 @@ TASK_BYTES = 2**19
 
 
 def bytes_of(view: View) -> int:
-    return view.size * ITEM_BYTES[view.tensor.dtype]
+    return view.tensor.dtype.bytes_of(view.size)
 
 
 class Transfer(Op):

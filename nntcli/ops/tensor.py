@@ -7,14 +7,14 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
+from nntcli.ops.dtypes import FLOAT32, DType
+
 Layout = tuple[int, ...]
 """The axes of B:C:H:W in the order that memory holds them, slowest first."""
 
 PLAIN: Layout = (0, 1, 2, 3)
 CHANNELS_LAST: Layout = (0, 2, 3, 1)
 FILTER_LAYOUT: Layout = (2, 3, 1, 0)  # of a convolution's F:C:H:W
-
-ITEM_BYTES = {"float16": 2, "float32": 4, "int64": 8, "position": 0, "noise": 0}
 
 
 class Role(StrEnum):
@@ -39,7 +39,7 @@ class Tensor:
     name: str
     size: int
     role: Role
-    dtype: str = "float32"
+    dtype: DType = FLOAT32
     original: "Tensor | None" = None  # whose values it holds for a while, when that is swapped
     bytes: int = field(init=False)
     outlives_step: bool = field(init=False)  # its place is outside the arena
@@ -47,7 +47,7 @@ class Tensor:
     def __post_init__(self) -> None:
         # Every pass of the compiler asks for these, so they are not properties.
         is_lasting = self.role in LASTING and not self.original
-        object.__setattr__(self, "bytes", self.size * ITEM_BYTES[self.dtype])
+        object.__setattr__(self, "bytes", self.dtype.bytes_of(self.size))
         object.__setattr__(self, "outlives_step", is_lasting or self.role is Role.SWAPPED)
 
     @property
@@ -137,7 +137,7 @@ class View(NamedTuple):
     def walks_like(self, other: "View") -> bool:
         return self.shape == other.shape and _walk_alike(self.shape, self.strides, other.strides)
 
-    def like(self, name: str, role: Role, dtype: str | None = None) -> "View":
+    def like(self, name: str, role: Role, dtype: DType | None = None) -> "View":
         """A new tensor with this view's shape and layout, and by default its type."""
         return new_tensor(name, self.shape, role, self.memory_order, dtype or self.tensor.dtype)
 
@@ -147,7 +147,7 @@ def new_tensor(
     shape: Sequence[int],
     role: Role,
     layout: Layout | None = None,
-    dtype: str = "float32",
+    dtype: DType = FLOAT32,
 ) -> View:
     strides = dense_strides(tuple(shape), layout or range(len(shape)))
     return View(Tensor(name, prod(shape), role, dtype), tuple(shape), strides)

@@ -61,7 +61,7 @@ def cache_folder() -> Path:
 
 
 def _fingerprint() -> str:
-    sources = sorted([*PACKAGE.glob("kernels/*.py"), *PACKAGE.glob("ops/*.py")])
+    sources = sorted([*PACKAGE.glob("kernels/**/*.py"), *PACKAGE.glob("ops/**/*.py")])
     for package in ("numba", "llvmlite"):  # importing either would cost more than a whole run
         spec = find_spec(package)
         if spec is None or spec.origin is None:

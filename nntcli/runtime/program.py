@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from nntcli.kernels.schedule import schedule_of
 from nntcli.memory.pool import Memory, aligned, allocate_each
 from nntcli.ops.axes import Table
 from nntcli.ops.op import Op
@@ -21,7 +22,7 @@ class Program:
         self, engine: Engine, ops: Sequence[Op], memory: Memory, workspace: View | None = None
     ) -> None:
         """`workspace` has a row for each thread, as long as any op needs."""
-        engine.load(variant for op in ops for variant in op.variants)
+        engine.load(variant for op in ops for variant in schedule_of(op).variants)
         self._engine, self._memory = engine, memory
         self._kept: list[Words] = []
         scratch = (memory.address(workspace), 4 * workspace.strides[0]) if workspace else (0, 0)
@@ -44,7 +45,7 @@ class Program:
     @classmethod
     def alone(cls, engine: Engine, ops: Sequence[Op], memory: Memory) -> "Program":
         """For ops that are not part of a planned step: with a workspace of their own."""
-        floats = aligned(max((op.workspace_bytes for op in ops), default=0)) // 4
+        floats = aligned(max((schedule_of(op).workspace_bytes for op in ops), default=0)) // 4
         workspace = new_tensor("workspace", (engine.threads, floats), Role.WORKSPACE)
         return cls(engine, ops, memory | allocate_each([workspace.tensor]), workspace)
 
@@ -82,11 +83,14 @@ class Program:
             yield self._engine.kernels[ADVANCE].address, arguments.address, 1
 
     def _call(self, op: Op, arguments: Words) -> Call:
-        return self._engine.kernels[op.variant].address, self._keep(arguments).address, op.tasks
+        schedule = schedule_of(op)
+        kernel = self._engine.kernels[schedule.variant]
+        return kernel.address, self._keep(arguments).address, schedule.tasks
 
     def _arguments(self, op: Op) -> Iterator[object]:
-        for name, is_float in self._engine.kernels[op.variant].parameters.items():
-            value = self._engine.shared_arguments.get(name) or getattr(op, name)
+        schedule = schedule_of(op)
+        for name, is_float in self._engine.kernels[schedule.variant].parameters.items():
+            value = self._engine.shared_arguments.get(name) or schedule.argument(name)
             yield float(value) if is_float else value
 
     def _keep(self, words: Words) -> Words:

@@ -52,7 +52,7 @@ def decoding_needs(
         sources.append((paths, False))
     needs = []
     for source, has_classes in sources:
-        from nntcli.data.pictures import decoding_need
+        from nntcli.data.pictures.conversion import decoding_need
 
         with suppress(InputError):  # opening the data will say what is wrong
             needs += [decoding_need(source, port.shape, has_classes) for port in model.ports.inputs]
@@ -74,7 +74,7 @@ def _class_count(ports: Ports) -> int:
 
 
 def _class_folders_bytes(path: Path, ports: Ports) -> int:
-    from nntcli.data.picture_folders import folders_in
+    from nntcli.data.pictures.folders import folders_in
 
     names = (folder.name for folder in islice(folders_in(path), _class_count(ports)))
     return sum(CATEGORY_BYTES + LETTER_BYTES * len(json.dumps(name)) for name in names)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from nntcli.config.source import Notice
 from nntcli.errors import RunError
-from nntcli.formats.earlier import keep_aside
 from nntcli.training.scoring import Score
+from nntcli.weights.backups import keep_aside
 
 LINE_START = b'{"epoch": '
 MOST_LINE_BYTES = 2**12

@@ -7,6 +7,7 @@ from dataclasses import is_dataclass
 from typing import NamedTuple
 
 from nntcli import system
+from nntcli.kernels.schedule import schedule_of
 from nntcli.memory.plan import RunPlan
 from nntcli.memory.pool import aligned, total_bytes
 from nntcli.ops.op import Op, Phase
@@ -84,8 +85,8 @@ def runtime_bytes(model: Model, run: RunPlan, copies: float = 1) -> int:
 def _program_bytes(op: Op) -> int:
     if not isinstance(op, Scan):
         return OP_BYTES
-    calls = len(op.body) + 2
-    return calls * (OP_BYTES * (1 + op.tasks) + CALL_BYTES * op.steps * (op.tasks == 1))
+    calls, tasks = len(op.body) + 2, schedule_of(op).tasks
+    return calls * (OP_BYTES * (1 + tasks) + CALL_BYTES * op.steps * (tasks == 1))
 
 
 def usual_startup_bytes(model: Model) -> int:

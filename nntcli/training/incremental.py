@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nntcli.errors import InputError
-from nntcli.formats.checkpoint import Array
 from nntcli.graph.lowering import Mode
 from nntcli.ops.controls import FIRST_POSITION
 from nntcli.ops.gather import EXACT_INDICES
@@ -16,6 +15,7 @@ from nntcli.runtime.engine import Engine
 from nntcli.training.instance import Instance
 from nntcli.training.model import Model
 from nntcli.training.planning import Job
+from nntcli.weights.checkpoint import Array
 
 
 class Incremental(Instance):

@@ -12,9 +12,8 @@ import numpy as np
 from nntcli import system
 from nntcli.data.loader import LOADER_KERNELS
 from nntcli.errors import InputError, RunError
-from nntcli.formats.checkpoint import Array, Checkpoint, Contents
-from nntcli.formats.transfer import Found, find_weights
 from nntcli.graph.lowering import Mode
+from nntcli.kernels.schedule import schedule_of
 from nntcli.memory.manager import Manager
 from nntcli.memory.plan import MemoryPlan, RunPlan
 from nntcli.memory.pool import FilePool, Memory
@@ -28,6 +27,8 @@ from nntcli.runtime.program import Program
 from nntcli.training.footprint import NOISE_BYTES, add_to_runtime
 from nntcli.training.model import Model
 from nntcli.training.planning import Choice, Job, Planning, measured_peak
+from nntcli.weights.checkpoint import Array, Checkpoint, Contents
+from nntcli.weights.transfer import Found, find_weights
 from nntcli.wording import size_text
 
 INEXACT_INDEX_HINTS = {
@@ -152,11 +153,11 @@ class Instance:
 def kernels_for(model: Model, plans: Iterable[MemoryPlan]) -> set[str]:
     ops = [op for plan in plans for op in plan.step.ops]
     ops += model.initializers if model.mode is Mode.TRAIN else []
-    return {*LOADER_KERNELS, *(variant for op in ops for variant in op.variants)}
+    return {*LOADER_KERNELS, *(variant for op in ops for variant in schedule_of(op).variants)}
 
 
 def _outline(view: View) -> Array:
-    return np.broadcast_to(np.zeros((), view.tensor.dtype), view.shape)
+    return np.broadcast_to(np.zeros((), view.tensor.dtype.numpy), view.shape)
 
 
 def _streamed(run: RunPlan, contents: Contents) -> Memory:

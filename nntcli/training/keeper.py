@@ -8,12 +8,12 @@ from typing import IO, NamedTuple
 
 from nntcli.config.source import Notice
 from nntcli.errors import InputError, RunError
-from nntcli.formats.checkpoint import Progress
-from nntcli.formats.safetensors import SafetensorsReader, write_safetensors
-from nntcli.formats.weight_files import Loaded, load_weights, read_header, save_weights
 from nntcli.training.options import TrainOptions
 from nntcli.training.run_files import best_of, naming_best, targets_of
 from nntcli.training.session import Session
+from nntcli.weights.checkpoint import Progress
+from nntcli.weights.safetensors import SafetensorsReader, write_safetensors
+from nntcli.weights.weight_files import Loaded, load_weights, read_header, save_weights
 
 
 class Result(NamedTuple):

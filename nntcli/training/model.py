@@ -6,15 +6,15 @@ from dataclasses import replace
 from functools import cached_property
 
 from nntcli import system
+from nntcli.compiler import lower
 from nntcli.config.spec import ModelSpec
 from nntcli.config.values import Connection, Shape
 from nntcli.data.ports import Head, Port, Ports
 from nntcli.errors import InputError
-from nntcli.formats.checkpoint import Array, Checkpoint
 from nntcli.graph.features import cut_at_features
 from nntcli.graph.finalize import Sizing
 from nntcli.graph.limits import input_limits
-from nntcli.graph.lowering import Mode, lower
+from nntcli.graph.lowering import Mode
 from nntcli.graph.network import NetworkGraph, compile_graph
 from nntcli.graph.node import LayerNode
 from nntcli.layers.centroid import CentroidKnn
@@ -25,10 +25,12 @@ from nntcli.layers.normalization import BatchNormalization
 from nntcli.layers.shapes import Reshaping
 from nntcli.memory.plan import MemoryPlan, plan_memory
 from nntcli.ops.controls import CONTROLS
+from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.op import Op
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import Tensor, View
 from nntcli.training.optimizer import Optimizer
+from nntcli.weights.checkpoint import Array, Checkpoint
 
 
 class Model:
@@ -121,7 +123,9 @@ class Model:
         checkpoint = Checkpoint(
             {weight.name: window(weight.view) for weight in weights},
             bin_dtypes={
-                weight.name: weight.bin_dtype for weight in weights if weight.bin_dtype != "float32"
+                weight.name: weight.bin_dtype.name
+                for weight in weights
+                if weight.bin_dtype is not FLOAT32
             },
         )
         if not with_state:

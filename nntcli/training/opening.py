@@ -9,14 +9,14 @@ from nntcli.config.spec import ModelSpec
 from nntcli.data.listener import Listener
 from nntcli.data.sets import Sets, open_sets
 from nntcli.errors import InputError
-from nntcli.formats.atomic import check_writable
-from nntcli.formats.claim import Claim
-from nntcli.formats.weight_files import check_target, read_preparation
 from nntcli.training.model import Model
 from nntcli.training.options import TrainOptions
 from nntcli.training.run_files import latest_of, targets_of
 from nntcli.training.settings import SAMPLES, check_same, data_settings, model_settings
 from nntcli.training.start import inherited_preparation, start_of
+from nntcli.weights.atomic import check_writable
+from nntcli.weights.lock import Claim
+from nntcli.weights.weight_files import check_target, read_preparation
 
 
 def open_run(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from nntcli.config.optimizers import AdamW, OptimizerKeys, ScheduleKeys, Sgd, name_of
 from nntcli.layers.weight import Weight
+from nntcli.ops.dtypes import FLOAT16, FLOAT32
 from nntcli.ops.map import assign
 from nntcli.ops.op import Op
 from nntcli.ops.tensor import Role, View, new_tensor
@@ -47,7 +48,7 @@ class Optimizer:
         }
         # Float16 would lose small updates, so they go to a float32 master that it is rounded from.
         self.masters = {
-            w.view: _state(w, "master") for w in trained if w.view.tensor.dtype == "float16"
+            w.view: _state(w, "master") for w in trained if w.view.tensor.dtype is FLOAT16
         }
 
     @property
@@ -101,4 +102,4 @@ def _decay(keys: OptimizerKeys, weight: Weight, stated: float | None) -> Decay:
 
 
 def _state(weight: Weight, name: str) -> View:
-    return weight.view.like(f"{weight.name}:{name}", Role.OPTIMIZER_STATE, "float32")
+    return weight.view.like(f"{weight.name}:{name}", Role.OPTIMIZER_STATE, FLOAT32)

@@ -15,6 +15,7 @@ from nntcli.memory.plan import RunPlan
 from nntcli.memory.pool import total_bytes
 from nntcli.memory.swapping import Absent, Stream
 from nntcli.ops.dividing import ceil_div, round_up
+from nntcli.ops.dtypes import BY_NAME, FLOAT16, FLOAT32
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import Role, Tensor, new_tensor
 from nntcli.training.data_needs import usual_decoding_needs
@@ -195,10 +196,10 @@ class Planning:
             return {tensor: None for tensor in self.model.lasting_tensors if tensor.role in roles}
         streams: dict[Tensor, Stream | None] = {}
         for view in (weight.view for weight in self.model.graph.weights):
-            name, dtype = view.tensor.name, view.tensor.dtype
+            name, dtype = view.tensor.name, view.tensor.dtype.name
             dtype = self.stored_dtypes[name] if self.stored_dtypes else dtype
-            if dtype in ("float16", "float32"):
-                stored = new_tensor(name, view.shape, Role.SWAPPED, None, dtype)
+            if dtype in (FLOAT16.name, FLOAT32.name):
+                stored = new_tensor(name, view.shape, Role.SWAPPED, None, BY_NAME[dtype])
                 streams[view.tensor] = Stream(view, stored)
             else:  # no kernel reads BF16, so loading widens it into the swap file
                 streams[view.tensor] = None

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from nntcli.kernels.schedule import schedule_of
 from nntcli.training.session import Pass
 
 
@@ -37,7 +38,7 @@ def trace_events(data: Pass) -> Iterator[dict[str, Any]]:
     live = step.plan.live
     for op, seconds, size in zip(step.plan.step.ops, step.program.seconds, live, strict=False):
         duration = 1e6 * seconds / step.program.runs
-        details = {"kernel": op.label, "tasks": op.tasks}
+        details = {"kernel": op.label, "tasks": schedule_of(op).tasks}
         span = {"ph": "X", "ts": now, "dur": duration, "args": details, **thread}
         yield {"name": f"{op.site.layer} {op.site.phase}", "cat": op.site.phase, **span}
         yield {"name": "live memory", "ph": "C", "ts": now, "args": {"bytes": size}, **thread}

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from nntcli.config.source import Notice
 from nntcli.config.spec import ModelSpec
 from nntcli.errors import InputError
-from nntcli.formats.weight_files import Header, read_header
 from nntcli.training.options import TrainOptions
+from nntcli.weights.weight_files import Header, read_header
 
 
 class Targets(NamedTuple):

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from nntcli.data.ports import Ports
 from nntcli.data.scaling import apply, inverse
 from nntcli.data.stored import FLOAT64, Cursor, in_chunks
-from nntcli.formats.checkpoint import Array
 from nntcli.ops.controls import LOSS
 from nntcli.training.session import Session
 from nntcli.training.tallies import Classes, Errors, tally_for
+from nntcli.weights.checkpoint import Array
 
 
 class Score(NamedTuple):

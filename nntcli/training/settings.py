@@ -8,11 +8,11 @@ from nntcli.config.keys import Keys
 from nntcli.config.spec import ModelSpec
 from nntcli.data.dataset import Dataset
 from nntcli.errors import InputError
-from nntcli.formats.weight_files import read_header
 from nntcli.graph.decay import DECAY_KEYS, layer_decay_in_force
 from nntcli.graph.network import NetworkGraph
 from nntcli.graph.node import create_node
 from nntcli.layers.recurrent import LstmLayer
+from nntcli.weights.weight_files import read_header
 from nntcli.wording import listed, value_text
 
 Settings = dict[str, str]

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from nntcli.config.source import Notice, is_within
 from nntcli.data.preparation import Preparation
-from nntcli.formats.transfer import find_weights
-from nntcli.formats.weight_files import read_preparation
 from nntcli.ops.controls import CLOCK
 from nntcli.training.instance import Instance
 from nntcli.training.model import Model
+from nntcli.weights.transfer import find_weights
+from nntcli.weights.weight_files import read_preparation
 from nntcli.wording import listed, nearest
 
 MOST_LISTED = 8

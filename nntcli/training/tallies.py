@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nntcli.data.ports import Port
-from nntcli.formats.checkpoint import CHUNK_VALUES, Array, pieces_of
+from nntcli.weights.checkpoint import CHUNK_VALUES, Array, pieces_of
 
 MOST_CONFUSED_CLASSES = 128
 PIECE_ROWS = 2**12

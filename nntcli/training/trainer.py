@@ -8,7 +8,6 @@ from time import perf_counter
 
 from nntcli.config.source import Notice
 from nntcli.errors import RunError
-from nntcli.formats.checkpoint import Progress
 from nntcli.graph.updates import scales_loss
 from nntcli.ops.controls import CLOCK, GRADIENT_NORM, LOSS, LOSS_SCALE
 from nntcli.training.epoch_log import Epoch, EpochLog
@@ -21,6 +20,7 @@ from nntcli.training.run_files import latest_of
 from nntcli.training.scoring import Score, score
 from nntcli.training.session import Session
 from nntcli.training.start import set_first_weights, start_of
+from nntcli.weights.checkpoint import Progress
 
 Advance = Callable[[int, int, float], None]
 """Is told after each step: the epoch, its samples so far, and their mean loss."""

@@ -6,7 +6,9 @@ import pkgutil
 import numpy as np
 
 import nntcli.ops
+from nntcli.kernels.schedule import schedule_of
 from nntcli.memory.pool import aligned, allocate_each
+from nntcli.ops.dtypes import BY_NAME
 from nntcli.ops.op import Op
 from nntcli.ops.scan import ADVANCE
 from nntcli.ops.tensor import Role, View, new_tensor
@@ -34,7 +36,7 @@ class Bench:
         self._given = {}
 
     def empty(self, *shape, layout=None, dtype="float32"):
-        return new_tensor("tensor", shape, Role.ACTIVATION, layout, dtype)
+        return new_tensor("tensor", shape, Role.ACTIVATION, layout, BY_NAME[dtype])
 
     def given(self, values, layout=None, dtype="float32"):
         values = np.asarray(values, dtype)
@@ -51,8 +53,8 @@ class Bench:
         return view, self._given[view].astype(np.float64)
 
     def run(self, *ops):
-        ops = [part for op in ops for part in op.in_parts()]
-        floats = aligned(max(1, *(op.workspace_bytes for op in ops))) // 4
+        ops = [part for op in ops for part in schedule_of(op).expand()]
+        floats = aligned(max(1, *(schedule_of(op).workspace_bytes for op in ops))) // 4
         workspace = self.empty(self.engine.threads, floats)
         views = [
             workspace,

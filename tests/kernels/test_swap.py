@@ -5,6 +5,7 @@ import pytest
 
 from nntcli.memory.pool import FilePool, allocate_each
 from nntcli.ops.controls import BAD_TRANSFER
+from nntcli.ops.dtypes import FLOAT16
 from nntcli.ops.swap import TASK_BYTES, SwapIn, SwapOut
 from nntcli.ops.tensor import Role, new_tensor
 from nntcli.runtime.program import Program
@@ -12,7 +13,7 @@ from nntcli.runtime.program import Program
 
 @pytest.mark.parametrize("size", [1, TASK_BYTES // 2, TASK_BYTES + 3])
 def test_values_go_to_their_place_in_the_file_and_come_back(bench, size):
-    there, back, place = (new_tensor("t", [size], Role.ACTIVATION, None, "float16") for _ in "123")
+    there, back, place = (new_tensor("t", [size], Role.ACTIVATION, None, FLOAT16) for _ in "123")
     with tempfile.TemporaryFile() as file:
         memory = allocate_each(view.tensor for view in (there, back, BAD_TRANSFER))
         memory |= FilePool(file, None).holding({place.tensor: 10})

@@ -1,0 +1,1 @@
+"""Raw records, .npy, .npz and IDX files as data sets."""

@@ -1,0 +1,87 @@
+"""From the spellings in a column of text to its categories."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nntcli.data.classes import in_order
+from nntcli.data.preparation import Feature
+from nntcli.data.tables.cells import finder, folded, is_missing, is_numeral
+from nntcli.data.tables.parsing import Parsed
+from nntcli.data.tables.source import Source
+
+UNKNOWN, EMPTY = -1, "(empty)"
+LEAST_SHARE_OF_NA = 0.1
+
+_CODE = re.compile("[A-Z]{2,5}")
+_ANSWERS = {"yes", "no", "y", "n", "true", "false", "t", "f", "male", "female", "m"}
+
+
+def spellings_by_category(
+    parsed: Parsed, column: str, source: Source, is_label: bool
+) -> dict[str, list[str]]:
+    """In their order. A category goes by its commonest spelling."""
+    counts, groups = parsed.spellings[column], dict[str, list[str]]()
+    has_na = _is_na_a_name(counts, source, is_label)
+    for spelling in sorted(in_order(counts), key=lambda spelling: -counts[spelling]):
+        if not is_missing(spelling) or (has_na and folded(spelling) == "na"):
+            key = spelling if source.keys.case_sensitive else folded(spelling)
+            groups.setdefault(key, []).append(spelling)
+    named = {group[0]: group for group in groups.values()}
+    if len(named) == 1 and parsed.empty.get(column) and not is_label:
+        named[EMPTY] = []  # a flag, which is either set or left blank
+    return {name: named[name] for name in in_order(named)}
+
+
+def _is_na_a_name(counts: Mapping[str, int], source: Source, is_label: bool) -> bool:
+    """NA is North America or Namibia in some columns, and a missing value in others."""
+    if source.keys.na and not (source.keys.na == "inputs" and is_label):
+        return source.keys.na != "missing"
+    others = [spelling for spelling in counts if folded(spelling) != "na"]
+    if len(others) == len(counts) or all(is_numeral(s) or folded(s) in _ANSWERS for s in others):
+        return False
+    if "Na" in counts or 2 * sum(bool(_CODE.fullmatch(other)) for other in others) >= len(others):
+        return True
+    share = 1 - sum(counts[other] for other in others) / sum(counts.values())
+    return share >= LEAST_SHARE_OF_NA and not source.layout.has_na_for_numbers
+
+
+class Translator:
+    """Gives parsed rows as some features, each category as the number that the model knows."""
+
+    def __init__(self, parsed: Parsed, features: Sequence[Feature]) -> None:
+        self.slots = np.array([parsed.slots[feature.name] for feature in features], np.intp)
+        self._is_text = np.array([feature.name in parsed.spellings for feature in features], bool)
+        tables = [
+            _renumbering(list(parsed.spellings[feature.name]), feature.categories)
+            for feature in features
+            if feature.name in parsed.spellings
+        ]
+        # One table serves all the columns, so that a wide row takes one look-up.
+        self._table = np.array([number for table in tables for number in table])
+        self._starts = np.cumsum([0, *map(len, tables)])[:-1]
+
+    def __call__(self, chunk: NDArray[np.float64]) -> NDArray[np.float64]:
+        """NaN where a value is missing, and UNKNOWN for a category that its feature lacks."""
+        values = chunk[:, self.slots]
+        places = np.nan_to_num(values[:, self._is_text] + 1, nan=0) + self._starts
+        values[:, self._is_text] = self._table[places.astype(np.intp)]
+        return values
+
+    def unknown(self, values: NDArray[np.float64]) -> NDArray[np.bool_]:
+        is_unknown: NDArray[np.bool_] = self._is_text & (values == UNKNOWN)
+        return is_unknown
+
+
+def _renumbering(spellings: Sequence[str], categories: Sequence[str]) -> list[float]:
+    """First that of an empty cell, and last that of any spelling that a survey did not keep."""
+    find, empty = finder(categories), categories.index(EMPTY) if EMPTY in categories else np.nan
+    numbers: list[float] = [empty]
+    for spelling in spellings:
+        if len(places := find(spelling)) == 1:
+            numbers.append(places[0])
+        else:
+            numbers.append(empty if is_missing(spelling) else UNKNOWN)
+    return [*numbers, UNKNOWN]

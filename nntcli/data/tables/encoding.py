@@ -1,0 +1,134 @@
+"""Parsed columns as one array of a model: gaps filled, categories numbered or one-hot."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import compress
+from typing import IO, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nntcli.data.cache import decoded
+from nntcli.data.preparation import Feature
+from nntcli.data.stored import CHUNK_BYTES, FLOAT32, FLOAT64, StoredArray
+from nntcli.data.tables.categories import Translator
+from nntcli.data.tables.parsing import Parsed
+from nntcli.errors import InputError
+from nntcli.wording import nearest
+
+Check = Callable[[StoredArray], object]
+
+Filling = Literal["nothing", "empty", "empty or unknown"]
+"""Which cells get their feature's `fill`. The others of those kinds are refused."""
+
+
+class Filled(NamedTuple):
+    """The cells that got their feature's `fill`."""
+
+    empty: int = 0
+    unknown: int = 0
+    columns: Sequence[str] = ()
+    first: str = ""  # where it is, and what it held
+
+
+class Encoded(NamedTuple):
+    array: StoredArray
+    filled: Filled
+
+
+def encode(
+    parsed: Parsed,
+    features: Sequence[Feature],
+    filling: Filling,
+    check: Check,
+    key: object,
+    files: ExitStack,
+) -> Encoded:
+    """It is checked once, before it is cached, so `key` must hold all that `check` depends on."""
+    values, columns = parsed.values, tuple(f.name for f in features for _ in range(f.width))
+    dtype = FLOAT32 if all(feature.categories for feature in features) else FLOAT64
+    record_bytes = dtype.itemsize * len(columns)
+
+    def stored(file: IO[bytes], digest: str = "", exact_digest: str = "") -> StoredArray:
+        array = replace(values, file=file, record_bytes=record_bytes, shape=(len(columns),))
+        return replace(
+            array, dtype=dtype, columns=columns, digest=digest, exact_digest=exact_digest
+        )
+
+    def write(file: IO[bytes]) -> list[object]:
+        encoder = _Encoder(parsed, features, filling)
+        rows = max(CHUNK_BYTES // max(values.record_bytes, record_bytes), 1)
+        file.writelines(encoder.encode(*each).astype(dtype).data for each in values.chunks(rows))
+        file.flush()
+        check(array := stored(file))
+        return [array.checksum, array.exact_checksum, encoder.filled(), encoder.first_gap]
+
+    key = "encoded", values.digest, values.columns, features, filling, key
+    file, (digest, exact_digest, counts, first) = decoded(key, write, files)
+    filled = Filled(*counts)
+    if first:  # another file with the same cells shares the entry, so its place is found only now
+        row, slot, held = first
+        filled = filled._replace(first=f"{values.place(row, slot)} ({held})")
+    return Encoded(stored(file, digest, exact_digest), filled)
+
+
+class _Encoder:
+    def __init__(self, parsed: Parsed, features: Sequence[Feature], filling: Filling) -> None:
+        self._parsed, self._features, self._filling = parsed, features, filling
+        self._translate = Translator(parsed, features)
+        self._fills = np.array([feature.fill for feature in features], FLOAT64)  # None is NaN
+        self._starts = np.cumsum([0, *(feature.width for feature in features)])
+        self._is_one_hot = np.array([bool(f.categories) and not f.is_index for f in features])
+        self._empty, self._unknown = np.zeros((2, len(features)), np.int64)
+        self.first_gap: tuple[int, int, str] | None = None  # its row, its slot and its content
+
+    def encode(self, first: int, chunk: NDArray[np.float64]) -> NDArray[np.float64]:
+        values = self._translate(chunk)
+        is_empty, is_unknown = np.isnan(values), self._translate.unknown(values)
+        if (is_gap := is_empty | is_unknown).any():
+            self._check_gaps(first, chunk, is_empty, is_unknown)
+            self._empty += is_empty.sum(axis=0)
+            self._unknown += is_unknown.sum(axis=0)
+            values = np.where(is_gap, self._fills, values)
+        encoded = np.zeros((len(values), self._starts[-1]))
+        is_one_hot, starts = self._is_one_hot, self._starts[:-1]
+        encoded[:, starts[~is_one_hot]] = values[:, ~is_one_hot]
+        ones = starts[is_one_hot] + values[:, is_one_hot].astype(np.intp)
+        np.put_along_axis(encoded, ones, 1, axis=1)
+        return encoded
+
+    def filled(self) -> Filled:
+        names = [each.name for each in compress(self._features, self._empty + self._unknown)]
+        return Filled(int(self._empty.sum()), int(self._unknown.sum()), names)
+
+    def _check_gaps(
+        self,
+        first: int,
+        chunk: NDArray[np.float64],
+        is_empty: NDArray[np.bool_],
+        is_unknown: NDArray[np.bool_],
+    ) -> None:
+        def place(row: int, number: int) -> str:
+            return self._parsed.values.place(first + row, self._translate.slots[number])
+
+        def spelling(row: int, number: int) -> str:
+            code = int(chunk[row, self._translate.slots[number]])
+            return list(self._parsed.spellings[self._features[number].name])[code]
+
+        if self._filling != "empty or unknown" and is_unknown.any():
+            row, number = np.argwhere(is_unknown)[0]
+            name, known = spelling(row, number), self._features[number].categories
+            cause = f"'{name}' is unknown to the model, since the training set does not have it"
+            raise InputError(place(row, number), cause, nearest(name, known))
+        has_no_fill = np.isnan(self._fills) | (self._filling == "nothing")
+        for row, number in np.argwhere(is_empty & has_no_fill)[:1]:
+            hint = (
+                "Fill it in, or set `missing = drop` to leave such rows out. `missing = median` "
+                "fills in inputs, but no embedding's index, and leaves out rows without a label."
+            )
+            raise InputError(place(row, number), "the value is missing", hint)
+        if not self.first_gap:
+            row, number = np.argwhere(is_empty | is_unknown)[0]
+            held = f"'{spelling(row, number)}'" if is_unknown[row, number] else "empty"
+            self.first_gap = first + int(row), int(self._translate.slots[number]), held

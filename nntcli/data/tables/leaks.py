@@ -1,0 +1,132 @@
+"""Columns that give the label away: row indexes, and copies of the label."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nntcli.data.counts import words_of
+from nntcli.data.preparation import Feature
+from nntcli.data.tables.source import Source
+
+LEAST_ROWS = 10  # in fewer, cells may all differ, or follow the label, by chance
+LEAST_AGREEMENT = 0.98  # of each class with its copy; people make mistakes
+MOST_CLASSES = 1000
+
+_WRITTEN_INDEX = re.compile(r"(?i)unnamed: ?[\d.]+|\.\.\.\d+|level_0")  # by pandas and R
+_INDEX_NAME = re.compile(
+    r"(?i)row|#|((row|s|sr|sl|serial)[ _.]{0,2})?(index|idx|names?|num(ber)?|no\.?)"
+)
+_NUMBERING_NAME = re.compile(r"X|(?i:.*id)|.*(No|Nr|[ _]no|[ _]nr)\.?")  # R reads an index as X
+_TIME_WORDS = {"year", "time", "timestamp", "age"}
+
+Values = NDArray[np.float64]
+
+
+class Sampled(NamedTuple):
+    """A column at some rows. NaN is missing, and a category is its number."""
+
+    feature: Feature
+    values: Values
+
+
+def is_row_index(values: Values, source: Source, position: int) -> bool:
+    """In any order and with any rows missing. It tells the label if the table was once sorted."""
+    name, numbers = source.layout.names[position], values[~np.isnan(values)]
+    if 2 * len(numbers) <= len(values) or (numbers % 1).any() or words_of(name) & _TIME_WORDS:
+        return False
+    distinct, steps = np.unique(numbers), np.diff(numbers)
+    is_unnamed = position == 0 and source.layout.starts_unnamed
+    is_counting = position == 0 and len(numbers) >= LEAST_ROWS and (steps == 1).mean() > 0.9
+    if is_unnamed or is_counting or _WRITTEN_INDEX.fullmatch(name):
+        return 3 * len(distinct) >= len(numbers)  # tables that were joined repeat theirs
+    if _INDEX_NAME.fullmatch(name):
+        return len(distinct) >= 0.9 * len(numbers)
+    if not len(distinct) == len(numbers) >= LEAST_ROWS:
+        return False
+    if _NUMBERING_NAME.fullmatch(name) and (steps > 0).all():
+        return True
+    # That n draws from so many numbers all differ has a chance of about exp(-n^2 / (2 span)).
+    return bool(len(numbers) ** 2 >= 10 * (distinct[-1] - distinct[0] + 1))
+
+
+def is_copy(column: Sampled, label: Sampled) -> bool:
+    """Whether it is the label in other words or other units, or marks one of its classes."""
+    has_both = ~(np.isnan(column.values) | np.isnan(label.values))
+    x, y = column.values[has_both], label.values[has_both]
+    if len(y) < LEAST_ROWS or x.min() == x.max() or y.min() == y.max():
+        return False
+    if _is_renamed(x, y) or _marks_a_class(column.feature.name, x, y, label.feature):
+        return True
+    if column.feature.categories or label.feature.categories:
+        return False
+    return _is_converted(x, y) or _is_logarithm(x, y) or _is_logarithm(y, x)
+
+
+def _is_renamed(x: Values, y: Values) -> bool:
+    if (count := len(np.unique(x))) > min(len(x) - LEAST_ROWS, MOST_CLASSES):
+        return False
+    classes, rows = np.unique(y, return_inverse=True)
+    if len(classes) != count:
+        return False
+    pairs = rows * count + np.unique(x, return_inverse=True)[1]
+    table = np.bincount(pairs, minlength=count**2).reshape(count, count)
+    agrees = table.max(axis=1) >= LEAST_AGREEMENT * table.sum(axis=1)
+    return bool(agrees.all()) and len(set(table.argmax(axis=1))) == count
+
+
+def _marks_a_class(name: str, x: Values, y: Values, label: Feature) -> bool:
+    """As a one-hot column does. A true feature may do so too, but is not named after the class."""
+    classes = np.unique(y[is_set := x == x.max()])
+    if not label.categories or len(classes) != 1 or not 0 <= classes[0] < len(label.categories):
+        return False
+    is_named = label.categories[int(classes[0])].casefold() in name.casefold()
+    return is_named and bool(((y == classes[0]) == is_set).all() and (x[~is_set] == x.min()).all())
+
+
+def _is_converted(x: Values, y: Values) -> bool:
+    return _is_line(x, y, _step(x), _step(y)) if _are_close(x, y) else False
+
+
+def _is_logarithm(x: Values, y: Values) -> bool:
+    """Whether x is one of y."""
+    if y.min() <= 0 or not _are_close(x, logarithm := np.log(y)):
+        return False
+    return _is_line(x, logarithm, _step(x), _step(y) / y)
+
+
+def _are_close(x: Values, y: Values) -> bool:
+    x, y = x - x.mean(), y - y.mean()
+    x, y = x / abs(x).max(), y / abs(y).max()
+    return bool((x @ y) ** 2 >= 0.99 * (x @ x) * (y @ y))
+
+
+def _is_line(x: Values, y: Values, x_step: float, y_step: Values | float) -> bool:
+    """Whether y = a x + b, but that either or both may have been rounded to their steps.
+
+    Rounding errors fill half a step on both sides evenly. The noise of a measurement, however
+    good, is either too small for that or sometimes too large.
+    """
+    x, y = x - x.mean(), y - y.mean()
+    slope = (x @ y) / (x @ x)
+    errors = abs(y - slope * x)
+    if (errors <= 1e-6 * y.std()).all():
+        return True
+    of_x, of_y = abs(slope) * x_step, y_step
+    for first, second in ((of_x, 0), (0, of_y), (of_x, of_y)):
+        expected_variance = np.mean(np.square(first) + np.square(second)) / 12
+        steps = np.add(first, second)
+        # A tenth more, since the line is fitted to the rounded values.
+        is_bounded = (errors <= 0.6 * np.maximum(steps, np.mean(steps))).all()
+        if is_bounded and np.mean(errors**2) >= 0.6 * expected_variance:
+            return True
+    return False
+
+
+def _step(values: Values) -> float:
+    """Their last decimal place; 0 if they have many."""
+    for place in (10.0**power for power in range(3, -7, -1)):
+        if (abs(values / place - np.round(values / place)) < 1e-3).all() and place < values.std():
+            return place
+    return 0.0

@@ -1,0 +1,220 @@
+"""The slow part, done once: some of a table's columns as float64, in the cache."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import cycle
+from math import nan
+from operator import getitem
+from typing import IO, Any, NamedTuple
+from zlib import crc32
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nntcli.data.cache import decoded
+from nntcli.data.listener import Listener
+from nntcli.data.stored import FLOAT64, INT64, StoredArray, table_place
+from nntcli.data.tables.cells import (
+    DOUBTFUL,
+    ENCODING_HINT,
+    as_name,
+    is_amount,
+    is_decoded,
+    is_missing,
+    may_be_grouped,
+    why_no_number,
+)
+from nntcli.data.tables.source import Block, Source
+from nntcli.errors import InputError
+
+MOST_CATEGORIES = 10_000
+"""Of all the columns together."""
+MOST_NAME_CHARACTERS = 200
+
+
+class Field(NamedTuple):
+    name: str
+    position: int
+    is_text: bool
+
+
+class BadNumbers(NamedTuple):
+    """The cells of a column of numbers that are none, and were taken as missing."""
+
+    total: int
+    amounts: int  # those that are numbers in another notation, such as $5
+    line: int  # of the first
+    cell: str
+
+
+class Parsed(NamedTuple):
+    values: StoredArray
+    """A value for each field: NaN if it is missing; for text, its place in `spellings`."""
+    slots: dict[str, int]  # where each field is in a row of values
+    spellings: dict[str, dict[str, int]]  # of each column of text, with how often each occurs
+    empty: dict[str, int]  # the missing values of each column that has any
+    bad_numbers: dict[str, BadNumbers]
+
+    def stored_in(self, file: IO[bytes], rows: int, checksum: int) -> "Parsed":
+        """The same columns, from other records."""
+        name, columns = self.values.name, self.values.columns
+        return self._replace(values=_values(name, columns, file, rows, checksum))
+
+
+def record_type(fields: int) -> np.dtype[Any]:
+    return np.dtype([("values", FLOAT64, (fields,)), ("line", INT64)])
+
+
+def parse(
+    source: Source,
+    fields: Sequence[Field],
+    listener: Listener,
+    files: ExitStack,
+    survey: Mapping[str, int] | None = None,
+) -> Parsed:
+    """A `survey` refuses no cell, and keeps only so many spellings of each column of text."""
+
+    def write(file: IO[bytes]) -> list[object]:
+        parser, rows, checksum = _Parser(source, fields, survey), 0, 0
+        for block in source.blocks(listener):
+            records = parser.read(block)
+            file.write(records.tobytes())
+            rows, checksum = rows + len(records), crc32(records["values"].tobytes(), checksum)
+        spellings = parser.spellings()
+        checksum = crc32(ascii(list(spellings.values())).encode(), checksum)
+        return [rows, checksum, spellings, parser.empty(), parser.bad_numbers]
+
+    key = "cells", source.key, source.keys.bad_numbers, fields, survey
+    file, (rows, checksum, spellings, empty, bad) = decoded(key, write, files)
+    names = tuple(field.name for field in fields)
+    return Parsed(
+        _values(str(source.path), names, file, rows, checksum),
+        {name: slot for slot, name in enumerate(names)},
+        spellings,
+        empty,
+        {name: BadNumbers(*facts) for name, facts in bad.items()},
+    )
+
+
+def _values(
+    name: str, columns: tuple[str, ...], file: IO[bytes], rows: int, checksum: int
+) -> StoredArray:
+    size, digest = record_type(len(columns)).itemsize, f"{rows}x{len(columns)} {checksum:08x}"
+    lines = StoredArray(name, file, size - INT64.itemsize, size, rows, (), INT64)
+    values = replace(lines, start=0, shape=(len(columns),), dtype=FLOAT64, columns=columns)
+    return replace(values, lines=lines, digest=digest, exact_digest=digest)
+
+
+class _Numbering(dict[str, float]):
+    """Gives each cell the number of its spelling, as they come. NA is one until more is known."""
+
+    def __init__(self, column: str, most: int, new: list[tuple["_Numbering", str]]) -> None:
+        self.column, self._most, self._new = column, most, new
+        self.numbers: dict[str, int] = {}
+
+    def __missing__(self, cell: str) -> float:
+        name = as_name(cell)[: MOST_NAME_CHARACTERS + 1]
+        if is_missing(name) and name.lower() not in DOUBTFUL:
+            self[cell] = nan
+        elif name in self.numbers:
+            self[cell] = self.numbers[name]
+        elif len(self.numbers) < self._most:
+            self[cell] = self.numbers[name] = len(self.numbers)
+            self._new.append((self, name))
+        else:
+            return self._most
+        return self[cell]
+
+
+class _Parser:
+    """It takes all columns of a kind at once, since a block of a wide table has few rows."""
+
+    def __init__(
+        self, source: Source, fields: Sequence[Field], survey: Mapping[str, int] | None
+    ) -> None:
+        self._source, self._fields, self._is_survey = source, fields, survey is not None
+        self._positions = np.array([field.position for field in fields], np.intp)
+        is_text = np.array([field.is_text for field in fields])
+        self._text_slots, self._number_slots = np.flatnonzero(is_text), np.flatnonzero(~is_text)
+        self._new: list[tuple[_Numbering, str]] = []
+        self._numberings = [
+            _Numbering(name, survey[name] if survey else MOST_CATEGORIES + 1, self._new)
+            for name in (field.name for field in fields if field.is_text)
+        ]
+        self._spelling_count = 0
+        self._counts = Counter[int]()  # by a spelling's number * the text columns + its column's
+        self._empty = np.zeros(len(fields), np.int64)
+        self.bad_numbers: dict[str, BadNumbers] = {}
+
+    def read(self, block: Block) -> NDArray[np.void]:
+        records = np.empty(len(block.lines), record_type(len(self._fields)))
+        records["line"], values = block.lines, records["values"]
+        if len(self._number_slots):
+            values[:, self._number_slots] = self._numbers(block)
+        if len(self._text_slots):
+            values[:, self._text_slots] = self._codes(block)
+        self._empty += np.isnan(values).sum(axis=0)
+        return records
+
+    def spellings(self) -> dict[str, dict[str, int]]:
+        columns = len(self._numberings)
+        return {
+            each.column: {name: self._counts[n * columns + k] for name, n in each.numbers.items()}
+            for k, each in enumerate(self._numberings)
+        }
+
+    def empty(self) -> dict[str, int]:
+        counts = zip(self._fields, self._empty.tolist(), strict=True)
+        return {field.name: count for field, count in counts if count}
+
+    def _numbers(self, block: Block) -> NDArray[np.float64]:
+        cells = block.columns(self._positions[self._number_slots])
+        values = self._source.numbers(cells)
+        for place in np.flatnonzero(np.isinf(values)).tolist():
+            row, number = divmod(place, len(self._number_slots))
+            name = self._fields[self._number_slots[number]].name
+            self._note_bad_number(name, block.lines[row], cells[place])
+            values[place] = nan
+        return values.reshape(len(block.lines), -1)
+
+    def _note_bad_number(self, column: str, line: int, cell: str) -> None:
+        source = self._source
+        # 1,234 is a number either way, so it never passes for a missing one.
+        is_allowed = source.keys.bad_numbers == "missing" and not may_be_grouped(cell)
+        if not (self._is_survey or is_allowed):
+            where = table_place(source.path, line, column)
+            raise InputError(where, *why_no_number(cell, source.layout.decimal))
+        known = self.bad_numbers.get(column) or BadNumbers(0, 0, line, cell[:MOST_NAME_CHARACTERS])
+        self.bad_numbers[column] = known._replace(
+            total=known.total + 1, amounts=known.amounts + (is_amount(cell) or may_be_grouped(cell))
+        )
+
+    def _codes(self, block: Block) -> NDArray[np.float64]:
+        cells, columns = block.columns(self._positions[self._text_slots]), len(self._numberings)
+        flat = np.fromiter(map(getitem, cycle(self._numberings), cells), np.float64, len(cells))
+        codes = flat.reshape(-1, columns)
+        for numbering, name in () if self._is_survey else self._new:
+            if problem := self._problem_with(name):
+                column = [each.column for each in self._numberings].index(numbering.column)
+                row = int((codes[:, column] == numbering.numbers[name]).argmax())
+                where = table_place(self._source.path, block.lines[row], numbering.column)
+                raise InputError(where, *problem)
+        self._new.clear()
+        keys = (codes * columns + np.arange(columns))[~np.isnan(codes)]
+        self._counts.update(keys.astype(np.int64).tolist())
+        return codes
+
+    def _problem_with(self, new_spelling: str) -> tuple[str, str] | None:
+        self._spelling_count += 1
+        if not is_decoded(new_spelling):
+            return "the cell is not UTF-8 text", ENCODING_HINT
+        if len(new_spelling) > MOST_NAME_CHARACTERS:
+            cause = f"a category may have at most {MOST_NAME_CHARACTERS} characters"
+            return cause, "List a column of free text in 'ignore'."
+        if self._spelling_count > MOST_CATEGORIES:
+            largest = max(self._numberings, key=lambda each: len(each.numbers)).column
+            cause = f"a table may have at most {MOST_CATEGORIES:,} categories"
+            return cause, f"'{largest}' has the most: list it in 'ignore'."
+        return None

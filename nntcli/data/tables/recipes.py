@@ -1,0 +1,142 @@
+"""Reads the columns that a recipe names, or makes a recipe from the table and its keys."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from nntcli.config.data_sets import TableKeys
+from nntcli.config.source import Notice
+from nntcli.data.opening import Opening
+from nntcli.data.ports import Port
+from nntcli.data.preparation import Feature, Preparation, Recipe
+from nntcli.data.tables.categories import spellings_by_category
+from nntcli.data.tables.cells import finder, is_missing, is_numeral
+from nntcli.data.tables.columns import (
+    Choice,
+    choose_columns,
+    had_header,
+    ignored_positions,
+    match_columns,
+    places_in,
+    stated_positions,
+)
+from nntcli.data.tables.fitting import check_input, share_inputs
+from nntcli.data.tables.parsing import Parsed, parse
+from nntcli.data.tables.source import Source
+from nntcli.errors import InputError
+from nntcli.wording import listed
+
+
+def open_source(path: Path, keys: TableKeys, opening: Opening) -> Source:
+    source = Source.open(path, keys, opening.listener, opening.files)
+    recipe = opening.preparation.table
+    if recipe and keys.header is None and _starts_with_a_sample(source, recipe):
+        source = Source.open(path, replace(keys, header=False), opening.listener, opening.files)
+    return source.with_empty_rows() if opening.is_to_predict else source
+
+
+def _starts_with_a_sample(source: Source, recipe: Recipe) -> bool:
+    """A few rows say little of a header. If training had none, its categories and numbers do."""
+    if not source.layout.header_line or had_header(recipe):
+        return False
+    places = places_in(source, recipe, {feature.name for feature in recipe.features})
+    pairs = [(feature, source.layout.names[places[feature.name]]) for feature in recipe.features]
+    if numbers := [cell for feature, cell in pairs if not feature.categories]:
+        return all(is_numeral(cell) or is_missing(cell) for cell in numbers)
+    return any(finder(feature.categories)(cell) for feature, cell in pairs)
+
+
+def follow_recipe(source: Source, recipe: Recipe, opening: Opening) -> Parsed:
+    for features, port in zip(recipe.inputs, opening.ports.inputs, strict=True):
+        check_input(features, port, recipe.window, source.path)
+    choice = match_columns(source, recipe, recipe.features, opening.labelled)
+    if opening.is_training:
+        _check_keys_agree(source, recipe, choice)
+    return _parse(source, choice, opening)
+
+
+def make_recipe(source: Source, opening: Opening) -> tuple[Recipe, Parsed]:
+    keys, ports, names = source.keys, opening.ports.inputs, source.layout.names
+    has_spare = len(source.positions) * keys.window > sum(port.shape.size for port in ports)
+    has_labels = not opening.is_to_predict or (has_spare and not keys.columns)
+    choice = choose_columns(source, has_labels)
+    if opening.is_to_predict:
+        choice = choice._replace(labels=[])
+    parsed = _parse(source, choice, opening)
+    features = _features(
+        source, parsed, {field.name for field in choice.labels}, opening.listener.notice
+    )
+    labels = [replace(features[field.name], is_index=True) for field in choice.labels]
+    if labels and labels[0].categories and opening.preparation.classes:
+        labels[0] = replace(labels[0], categories=opening.preparation.classes)
+    inputs = share_inputs(
+        [features[f.name] for f in choice.inputs], ports, keys.window, source.path
+    )
+    steps = keys.window, keys.hop or 1, keys.horizon
+    identifiers = [names[position] for position in stated_positions(source, "identifiers")]
+    return Recipe(names, inputs, labels, keys.missing or "refuse", *steps, identifiers), parsed
+
+
+def with_names(preparation: Preparation, labels: list[Feature], port: Port) -> Preparation:
+    """Of the first label's classes or targets."""
+    names = [label.name for label in labels]
+    if labels[0].categories:
+        return replace(preparation, classes=labels[0].categories)
+    if not port.has_classes:
+        return replace(preparation, targets=names)
+    has_own_columns = len(names) == port.shape.size > 1 and not "".join(names).isdecimal()
+    return replace(preparation, classes=names) if has_own_columns else preparation
+
+
+def _parse(source: Source, choice: Choice, opening: Opening) -> Parsed:
+    parsed = parse(source, choice.fields, opening.listener, opening.files)
+    if bad := parsed.bad_numbers:
+        column, first = min(bad.items(), key=lambda named: named[1].line)
+        opening.listener.notice(
+            f"{source.path}: {sum(each.total for each in bad.values()):,} cell(s) that are no "
+            f"numbers count as missing, the first on line {first.line}, column '{column}' "
+            f"({first.cell[:40]!r})."
+        )
+    return parsed
+
+
+def _features(
+    source: Source, parsed: Parsed, labels: set[str], notice: Notice
+) -> dict[str, Feature]:
+    features, merged = {name: Feature(name) for name in parsed.slots}, []
+    for name in parsed.spellings:
+        categories = spellings_by_category(parsed, name, source, is_label=name in labels)
+        if not categories:
+            raise InputError(source.path, f"the column '{name}' is empty", "List it in 'ignore'.")
+        features[name] = Feature(name, list(categories))
+        groups = (group for group in categories.values() if len(group) > 1)
+        merged += [f"'{group[0]}' and '{group[1]}' in '{name}'" for group in groups]
+    if merged:
+        notice(
+            f"{source.path}: these count as one category: {listed(merged, 3, '; ')}. "
+            "`case_sensitive = true` keeps them apart."
+        )
+    return features
+
+
+def _check_keys_agree(source: Source, recipe: Recipe, matched: Choice) -> None:
+    """Keys that are stated must not be overruled in silence."""
+    keys = source.keys
+    stated = choose_columns(source, has_labels=True)
+    inputs, labels = (
+        {field.position for field in own} == {field.position for field in trained}
+        for own, trained in zip(stated, matched, strict=True)
+    )
+    text = {field.position for field in matched.fields if field.is_text}
+    used = {field.position for field in matched.fields}
+    agreements = {
+        "label": labels or not keys.label,
+        "columns": inputs or not keys.columns,
+        "ignore": not used & ignored_positions(source),
+        "categories": used & {*stated_positions(source, "categories")} <= text,
+        "window": keys.window in (1, recipe.window),
+        "horizon": keys.horizon in (0, recipe.horizon),
+    }
+    for key, agrees in agreements.items():
+        if not agrees:
+            cause = f"'{key}' is not as it was when the weights were trained"
+            raise InputError(source.path, cause, "Change it back, or train anew.")

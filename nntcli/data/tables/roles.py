@@ -1,0 +1,144 @@
+"""Gives each column of a table its role in a starter model, and finds the keys that say so."""
+
+import re
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nntcli import system
+from nntcli.config.data_sets import TableKeys
+from nntcli.config.values import Shape
+from nntcli.data.listener import Listener
+from nntcli.data.preparation import encoded_width
+from nntcli.data.tables.cells import folded
+from nntcli.data.tables.columns import ignored_positions, label_positions, stated_positions
+from nntcli.data.tables.description import ColumnFacts, TableFacts, describe_table
+from nntcli.data.tables.exclusions import (
+    DATE,
+    IDENTIFIER,
+    no_input_error,
+    reasons_to_leave_out,
+    tell_of_leaks,
+)
+from nntcli.data.tables.source import Source
+from nntcli.data.tables.targets import find_target
+from nntcli.data.task import Target, Task, TaskKind
+from nntcli.errors import InputError
+
+MOST_WINDOW = 24
+
+
+def table_task(path: Path, keys: TableKeys, task_kind: TaskKind | None, listener: Listener) -> Task:
+    """`keys` are those that the user has stated. They stand, and are added to."""
+    if task_kind == "forecast":
+        keys = replace(keys, horizon=keys.horizon or 1)
+    # Whatever NA means in an input, as a category of its own it loses nothing.
+    keys = replace(keys, na=keys.na or "inputs")
+    with ExitStack() as files:
+        source = Source.open(path, keys, listener, files)
+    if not (labels := label_positions(source)):
+        raise InputError(path, "no column is left to predict", "Name one with --label.")
+    chosen, ignored = stated_positions(source, "columns"), ignored_positions(source)
+    wanted = {*labels, *(n for n in chosen or source.positions if n not in ignored)}
+    table = _describe(source, sorted(wanted), labels, listener)
+    columns = {column.position: column for column in table.columns}
+    target, numbers_are_names = find_target(source, table, [columns[n] for n in labels], task_kind)
+    if numbers_are_names:  # training will count their spellings, not their values
+        as_categories = replace(keys, categories=tuple(_names(source, labels)))
+        [label] = _describe(replace(source, keys=as_categories), labels, labels, listener).columns
+        columns[label.position] = label._replace(needs_categories_key=True)
+        target = Target(len(label.categories))
+
+    reasons = reasons_to_leave_out(source, table, labels)
+    inputs = [columns[n] for n, reason in reasons.items() if not reason]
+    inputs += [columns[n] for n in labels if keys.horizon and (n in chosen or not chosen)]
+    if not inputs:
+        raise no_input_error(source, reasons)
+    tell_of_leaks(source, table, reasons, listener)
+    roles = {n: f"left out: {reasons.get(n, 'as the keys say')}" for n in source.positions}
+    roles |= {column.position: _input_role(column) for column in inputs}
+    roles |= {n: _label_role(columns[n], target) for n in labels}
+
+    window = keys.window
+    if keys.horizon and window == 1:
+        window = min(max(table.rows // 20, 2), MOST_WINDOW)
+    labelled = table.rows - max(columns[n].empty for n in labels)
+    found = _training_keys(source, inputs, [columns[n] for n in labels], reasons, window)
+    return Task(
+        samples=max((labelled - window - keys.horizon) // (keys.hop or 1) + 1, 1),
+        shape=Shape(1, window, sum(encoded_width(column.categories) for column in inputs)),
+        target=target,
+        sets={"train_set": found},
+        roles={source.layout.names[n]: role for n, role in roles.items()},
+        is_sequence=window > 1,
+    )
+
+
+def _describe(
+    source: Source, wanted: list[int], labels: list[int], listener: Listener
+) -> TableFacts:
+    for position in wanted:
+        source.position(source.layout.names[position], "")  # refuses a name that two columns have
+    return system.run_in_child(lambda: describe_table(source, wanted, labels, listener))
+
+
+def _training_keys(
+    source: Source,
+    inputs: list[ColumnFacts],
+    labels: list[ColumnFacts],
+    reasons: dict[int, str],
+    window: int,
+) -> dict[str, Any]:
+    """Only those that are needed."""
+    keys, used = source.keys, inputs + labels
+    lists = {
+        "identifiers": [n for n, reason in reasons.items() if reason in (IDENTIFIER, DATE)],
+        "ignore": [n for n, reason in reasons.items() if reason not in ("", IDENTIFIER, DATE)],
+        "categories": [column.position for column in used if column.needs_categories_key],
+    }
+    found = {
+        "path": source.path,
+        "label": _names(source, [label.position for label in labels]),
+        **{key: _names(source, stated_positions(source, key) + own) for key, own in lists.items()},
+        "na": keys.na if any("na" in map(folded, each.categories) for each in used) else None,
+        "missing": keys.missing or ("median" if any(each.empty for each in used) else None),
+        "bad_numbers": "missing" if any(each.bad_numbers for each in used) else None,
+        "window": window if window > 1 else None,
+        "horizon": keys.horizon,
+    }
+    return {key: value for key, value in found.items() if value}
+
+
+def _names(source: Source, positions: Sequence[int]) -> list[str]:
+    """A list in a model file cannot hold every name; such a column goes by its number."""
+    names = {n: source.layout.names[n] for n in positions}
+    for position, name in names.items():
+        if re.search(r"[,\[\]]", name):
+            names[position] = number = str(position + 1)
+            if source.find(number):
+                cause = (
+                    f"the column {name!r} has to go by its number, but another is named {number}"
+                )
+                raise InputError(source.path, cause, "Rename one of them.")
+    return list(names.values())
+
+
+def _input_role(column: ColumnFacts) -> str:
+    kind = f"{len(column.categories)} categories" if column.categories else "a number"
+    return f"input: {kind}{_remarks(column, 'empty')}"
+
+
+def _label_role(column: ColumnFacts, target: Target) -> str:
+    kind = f"{target.size} classes" if target.has_classes else "a number"
+    return f"label: {kind}{_remarks(column, 'row(s) without it left out')}"
+
+
+def _remarks(column: ColumnFacts, empty: str) -> str:
+    remarks = [", NA among them"] if "NA" in column.categories else []
+    if column.empty:
+        remarks.append(f", {column.empty:,} {empty}")
+    if column.bad_numbers:
+        remarks.append(f", counting cells such as {column.bad_numbers.cell[:40]!r}")
+    return "".join(remarks)

@@ -1,0 +1,243 @@
+"""A table as a data set: a sample is a row, or a window of rows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nntcli.config.data_sets import TableKeys
+from nntcli.data.checks import check_values, fit_label
+from nntcli.data.dataset import Column, Dataset
+from nntcli.data.opening import Opened, Opening
+from nntcli.data.ports import Port
+from nntcli.data.preparation import Feature, Preparation, Recipe, misfit
+from nntcli.data.scaling import Scale
+from nntcli.data.splits import divide, rows_covered
+from nntcli.data.statistics import measure_columns
+from nntcli.data.stored import Rows, StoredArray, count_rows
+from nntcli.data.tables.encoding import Filled, Filling, encode
+from nntcli.data.tables.fitting import row_port, share_labels
+from nntcli.data.tables.gaps import count_gaps, labelled_windows, with_fills, without_gaps
+from nntcli.data.tables.identifiers import open_identifiers
+from nntcli.data.tables.parsing import Parsed
+from nntcli.data.tables.recipes import follow_recipe, make_recipe, open_source, with_names
+from nntcli.errors import InputError
+from nntcli.wording import listed
+
+
+def open_table(
+    path: Path,
+    keys: TableKeys,
+    opening: Opening,
+    measures: bool = False,
+    only_input: int | None = None,
+) -> Opened:
+    """It feeds every input, or `only_input`. With `measures`, the preparation gets statistics."""
+    opening = _narrowed(opening, only_input)
+    ports, preparation, files = opening.ports, opening.preparation, opening.files
+    source = open_source(path, keys, opening)
+    if recipe := preparation.table:
+        parsed = follow_recipe(source, recipe, opening)
+    else:
+        recipe, parsed = make_recipe(source, opening)
+    table = _Table(parsed, recipe, opening, keys).without_dropped_rows()
+    samples = table.samples(keys.hop or recipe.hop)
+    labels, preparation = table.labels()
+
+    kept: Rows = samples
+    held_out = None
+    if split := opening.split:
+        kept, held_out = divide(split, samples, labels[0], ports.labels[0], files, table.span)
+    if opening.is_training and not preparation.table:
+        table = table.with_fills(kept)
+    inputs = table.inputs()
+    if measures:
+        preparation = replace(preparation, statistics=table.statistics(inputs, kept))
+    kept, held_out = table.with_labels_only(kept), held_out and table.with_labels_only(held_out)
+
+    windows = [array.windows(recipe.window).take(range(samples.stop)) for array in inputs]
+    whole = Dataset(list(map(Column, windows)), list(map(Column, labels)))
+    preparation = replace(preparation, table=table.recipe)
+    last_rows = range(recipe.window - 1, recipe.window - 1 + samples.stop, samples.step)
+    opened = Opened.of(whole, kept, held_out, preparation, table.lines(last_rows))
+    if not opening.is_to_predict:
+        return opened
+    identifiers = open_identifiers(source, recipe, last_rows, opening.listener, files)
+    return opened._replace(identifiers=identifiers)
+
+
+def _narrowed(opening: Opening, only_input: int | None) -> Opening:
+    """As if the model had only that input."""
+    ports, recipe = opening.ports, opening.preparation.table
+    if recipe and len(recipe.inputs) != len(ports.inputs):
+        raise misfit("", f"it is for {len(recipe.inputs)} input(s)")
+    if only_input is None:
+        return opening
+    recipe = replace(recipe, inputs=[recipe.inputs[only_input]]) if recipe else None
+    statistics = opening.preparation.statistics[only_input : only_input + 1]
+    return opening._replace(
+        preparation=replace(opening.preparation, table=recipe, statistics=statistics),
+        ports=ports._replace(inputs=[ports.inputs[only_input]]),
+    )
+
+
+@dataclass(frozen=True)
+class _Table:
+    """A sample goes by the number of its first row."""
+
+    parsed: Parsed
+    recipe: Recipe
+    opening: Opening
+    keys: TableKeys
+
+    @property
+    def missing(self) -> str:
+        return self.keys.missing or self.recipe.missing
+
+    @property
+    def is_sequence(self) -> bool:
+        return self.recipe.window > 1 or self.recipe.horizon > 0
+
+    @property
+    def span(self) -> int:
+        """The rows of one sample, up to its label's."""
+        return self.recipe.window + self.recipe.horizon * self.opening.labelled
+
+    def without_dropped_rows(self) -> "_Table":
+        """Every row to predict gets an answer, and no row is taken out of a sequence."""
+        if self.missing == "drop" and self.is_sequence:
+            cause = "`missing = drop` would join rows that did not follow each other"
+            raise InputError(
+                self.parsed.values.name, cause, "With windows, use `missing = median`."
+            )
+        if self.opening.is_to_predict or self.is_sequence or self.missing == "refuse":
+            return self
+        needed = [label for label in self.recipe.labels if label.name in self.parsed.slots]
+        what = "a label"
+        if self.missing == "drop":
+            needed, what = needed + self.recipe.features, "a value"
+        notice, files = self.opening.listener.notice, self.opening.files
+        return replace(self, parsed=without_gaps(self.parsed, needed, what, notice, files))
+
+    def samples(self, hop: int) -> range:
+        rows = self.parsed.values
+        if rows.count < self.span:
+            cause = f"it has {rows.count} row(s), but a sample takes {self.span}"
+            raise InputError(rows.name, cause)
+        return range(0, rows.count - self.span + 1, hop)
+
+    def lines(self, rows: range) -> Iterator[str]:
+        assert self.parsed.values.lines
+        return map(str, self.parsed.values.lines.take(rows).values())
+
+    def labels(self) -> tuple[list[StoredArray], Preparation]:
+        """For a sample at each row; and the preparation with their names."""
+        features, preparation = self.recipe.labels, self.opening.preparation
+        if not self.opening.labelled:
+            classes = features[0].categories if features else []
+            return [], replace(preparation, classes=preparation.classes or classes)
+        lengths = self._label_lengths
+        ports = list(map(row_port, self.opening.ports.labels, lengths))
+        shares = share_labels(features, ports, self.parsed.values.name)
+        return list(map(self._label, shares, ports, lengths)), with_names(
+            preparation, shares[0], ports[0]
+        )
+
+    @property
+    def _label_lengths(self) -> list[int]:
+        """An output as high as the window has a label for each row; any other, the last row's."""
+        window, ports = self.recipe.window, self.opening.ports.labels
+        return [window if port.shape.height == window else 1 for port in ports]
+
+    @property
+    def _skips_windows(self) -> bool:
+        """Whether some lack a label. Their rows stay, as the inputs of other windows."""
+        may_skip = self.opening.labelled and self.is_sequence and self.missing == "median"
+        return may_skip and any(count_gaps(self.parsed, each) for each in self.recipe.labels)
+
+    def _label(self, features: list[Feature], port: Port, length: int) -> StoredArray:
+        filling: Filling = "nothing"
+        if self._skips_windows:  # so no step reads what is filled in
+            features, filling = [replace(each, fill=0.0) for each in features], "empty"
+        check = partial(fit_label, port=port)
+        rows = encode(self.parsed, features, filling, check, port, self.opening.files).array
+        windows = rows.windows(length)
+        return windows.take(range(self.span - length, windows.count))
+
+    def with_labels_only(self, samples: Rows) -> Rows:
+        if not self._skips_windows:
+            return samples
+        offsets = range(self.span - max(self._label_lengths), self.span)
+        labels, files = self.recipe.labels, self.opening.files
+        whole = labelled_windows(self.parsed, labels, samples, offsets, files)
+        if skipped := count_rows(samples) - whole.count:
+            self.opening.listener.notice(
+                f"{whole.name}: skipped {skipped:,} window(s) that lack a label."
+            )
+        return whole
+
+    def with_fills(self, samples: Rows) -> "_Table":
+        rows, files = self._rows(samples), self.opening.files
+        inputs = [with_fills(self.parsed, features, rows, files) for features in self.recipe.inputs]
+        return replace(self, recipe=replace(self.recipe, inputs=inputs))
+
+    def inputs(self) -> list[StoredArray]:
+        """Row by row. Training fills in only on request; other sets do unless that is refused."""
+        filling: Filling = "nothing" if self.keys.missing == "refuse" else "empty or unknown"
+        if self.opening.is_training:
+            filling = "empty" if self.missing == "median" else "nothing"
+        fills_every_gap = filling == "empty or unknown"
+        encoded, scales = [], self.opening.preparation.statistics
+        for number, (features, limits) in enumerate(self._inputs_with_limits()):
+            if fills_every_gap:
+                features = _each_with_a_fill(features, scales[number] if scales else None)
+            check, key = partial(check_values, limits=limits), limits.tobytes()
+            encoded.append(encode(self.parsed, features, filling, check, key, self.opening.files))
+        filled = [each.filled for each in encoded if each.filled.first]
+        if fills_every_gap and filled:
+            self.opening.listener.notice(_summary(filled))
+        return [each.array for each in encoded]
+
+    def statistics(self, inputs: list[StoredArray], samples: Rows) -> list[Scale | None]:
+        rows, scales = self._rows(samples), []
+        for array, (features, limits) in zip(inputs, self._inputs_with_limits(), strict=True):
+            is_number = [not each.categories for each in features for _ in range(each.width)]
+            is_scaled = np.isnan(limits) & is_number
+            scales.append(measure_columns(array, rows, is_scaled, self.opening.files))
+        return scales
+
+    def _inputs_with_limits(self) -> Iterator[tuple[list[Feature], NDArray[np.float64]]]:
+        for features, port in zip(self.recipe.inputs, self.opening.ports.inputs, strict=True):
+            row = row_port(port, self.recipe.window)
+            yield features, np.full(row.shape.size, np.nan) if row.limits is None else row.limits
+
+    def _rows(self, samples: Rows) -> Rows:
+        return rows_covered(samples, self.recipe.window, self.opening.files)
+
+
+def _each_with_a_fill(features: list[Feature], scale: Scale | None) -> list[Feature]:
+    """Where training recorded none: the mean that it standardized by, or else 0."""
+    filled, start = [], 0
+    for feature in features:
+        mean = scale.mean[start] if scale and start < len(scale.mean) else 0.0
+        if feature.fill is None:
+            feature = replace(feature, fill=0.0 if feature.categories else mean)
+        filled.append(feature)
+        start += feature.width
+    return filled
+
+
+def _summary(filled: Sequence[Filled]) -> str:
+    counts = {
+        "empty cell(s)": sum(each.empty for each in filled),
+        "cell(s) with a category that training did not see": sum(each.unknown for each in filled),
+    }
+    cells = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+    columns = listed((f"'{column}'" for each in filled for column in each.columns), 5)
+    return (
+        f"Filled in {cells}, in {columns}, with the training rows' median or commonest category. "
+        f"The first is at {filled[0].first}."
+    )

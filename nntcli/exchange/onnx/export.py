@@ -1,0 +1,123 @@
+"""A whole model as an ONNX graph, with its preprocessing and a batch of any size."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx
+from onnx import TensorProto, ValueInfoProto, helper
+
+from nntcli import __version__
+from nntcli.config.values import Connection, Shape
+from nntcli.data.scaling import Affine, inverse
+from nntcli.errors import InputError
+from nntcli.exchange.onnx import export_sequences  # noqa: F401 (it registers its layers)
+from nntcli.exchange.onnx.builder import IR_VERSION, OPSET, Builder, Value
+from nntcli.exchange.onnx.export_layers import EXPORTERS, Call
+from nntcli.graph.network import NetworkGraph
+from nntcli.graph.node import LayerNode
+from nntcli.weights.checkpoint import Arrays
+
+MOST_BYTES = 2**31 - 2**24  # of a protobuf
+MOST_OFFSET = 2**14  # deviations from zero, at which float32 rounds to a thousandth of one
+MOST_FACTOR = 1e30
+
+
+def to_onnx(
+    graph: NetworkGraph,
+    weights: Arrays,
+    affines: Sequence[Affine | None],
+    label_affines: Sequence[Affine | None],
+    metadata: Mapping[str, str],
+) -> onnx.ModelProto:
+    """Each weight is an initializer with its own name and shape."""
+    _check(graph, weights)
+    builder, values = Builder(), dict[Connection, Value]()
+    ports = [(n, k, shape) for n in graph.inputs for k, shape in enumerate(n.input_shapes)]
+    inputs = [
+        _port(str(Connection(node.name, k)), shape, _needs_doubles(affine))
+        for (node, k, shape), affine in zip(ports, affines, strict=True)
+    ]
+    given: dict[LayerNode, list[Value]] = {node: [] for node in graph.inputs}
+    for (node, _, shape), port, affine in zip(ports, inputs, affines, strict=True):
+        builder.scope = f"{node.name}/preprocessing"
+        x = _scaled(Value(builder, port.name), affine, shape, is_double := _needs_doubles(affine))
+        given[node].append(x.then("Cast", to=TensorProto.FLOAT) if is_double else x)
+    for node in graph.nodes.values():
+        builder.scope = node.name
+        own = {key: builder.value(weights[w.name], w.name) for key, w in node.weights.items()}
+        sources = given.get(node) or [values[connection] for connection in node.inputs]
+        results = _export(node, sources, own, Value(builder, inputs[0].name))
+        values |= {Connection(node.name, k): value for k, value in enumerate(results)}
+    outputs = []
+    for end, affine in zip(graph.outputs, label_affines, strict=True):
+        node, shape, is_double = graph.nodes[end.layer], graph.shape_of(end), _needs_doubles(affine)
+        builder.scope = f"{node.name}/postprocessing"
+        y = values[end].then("Cast", to=TensorProto.DOUBLE) if is_double else values[end]
+        y = _scaled(y, inverse(affine), shape, is_double)
+        name = f"{Connection(node.section.name, end.output)}:output"
+        builder.nodes.append(helper.make_node("Identity", [y.name], [name], name))
+        outputs.append(_port(name, shape, is_double))
+    model = helper.make_model(
+        helper.make_graph(
+            builder.nodes, "model", inputs, outputs, list(builder.initializers.values())
+        ),
+        ir_version=IR_VERSION,
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        producer_name="nntcli",
+        producer_version=__version__,
+    )
+    helper.set_model_props(model, dict(metadata))
+    return model
+
+
+def _check(graph: NetworkGraph, weights: Arrays) -> None:
+    if others := [node for node in graph.nodes.values() if node.layer.type not in EXPORTERS]:
+        names = ", ".join(f"[{node.name}] ({node.layer.type})" for node in others)
+        raise InputError(others[0].section.origin, f"ONNX has no form for {names}")
+    if 4 * sum(array.size for array in weights.values()) > MOST_BYTES:
+        raise InputError("", "the weights take more than the 2 GiB that an ONNX file can hold")
+
+
+def _export(
+    node: LayerNode, inputs: list[Value], weights: dict[str, Value], first: Value
+) -> list[Value]:
+    keys = replace(node.layer, **node.settled)
+    call = Call(keys, inputs, list(node.input_shapes), list(node.output_shapes), weights, first)
+    if node.keys.distribute:
+        rows, output_rows = (
+            [s._replace(height=1) for s in each] for each in (call.shapes, call.output_shapes)
+        )
+        call = call._replace(
+            inputs=[inputs[0].reshape(-1, *rows[0])], shapes=rows, output_shapes=output_rows
+        )
+    result = EXPORTERS[node.layer.type](call)
+    results = result if isinstance(result, list) else [result]
+    if node.keys.distribute:
+        return [y.reshape(-1, *shape) for y, shape in zip(results, node.output_shapes, strict=True)]
+    return results
+
+
+def _needs_doubles(affine: Affine | None) -> bool:
+    """Whether float32 would lose the values that it standardizes, as it does a Unix time."""
+    if affine is None:
+        return False
+    factor, offset = np.abs(affine).max(axis=1)
+    return bool(offset > MOST_OFFSET or factor > MOST_FACTOR)
+
+
+def _scaled(x: Value, affine: Affine | None, shape: Shape, is_double: bool) -> Value:
+    """An affine has values for equal runs of a sample: the whole, its channels, or each value."""
+    if affine is None:
+        return x
+    runs = affine.shape[1]
+    if runs not in (1, shape.channels):
+        affine = affine.repeat(shape.size // runs, axis=1)
+    factor, offset = affine.reshape(2, *((runs, 1, 1) if runs in (1, shape.channels) else shape))
+    dtype, constant = "float64" if is_double else "float32", x.builder.value
+    return x.then("Mul", constant(factor, dtype=dtype)).then("Add", constant(offset, dtype=dtype))
+
+
+def _port(name: str, shape: Shape, is_double: bool) -> ValueInfoProto:
+    kind = TensorProto.DOUBLE if is_double else TensorProto.FLOAT
+    return helper.make_tensor_value_info(name, kind, ["batch", *shape])

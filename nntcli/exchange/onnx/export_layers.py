@@ -1,0 +1,242 @@
+"""Each layer's inference as ONNX operators. All values are N:C:H:W, and N may be any size."""
+
+from collections.abc import Callable, Mapping
+from functools import reduce
+from math import isclose
+from operator import add
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import TensorProto
+
+from nntcli.config.values import Shape
+from nntcli.exchange.onnx.builder import Value, joined
+from nntcli.exchange.onnx.functions import activate
+from nntcli.layers.centroid import LOWEST
+from nntcli.layers.preprocessing import TINY
+from nntcli.ops.window import Slide
+
+
+class Call(NamedTuple):
+    keys: Any  # the layer, with the values in force
+    inputs: list[Value]
+    shapes: list[Shape]
+    output_shapes: list[Shape]
+    weights: Mapping[str, Value]
+    first_input: Value  # of the model, which has the batch size
+
+    @property
+    def x(self) -> Value:
+        return self.inputs[0]
+
+    def affine(self, x: Value, weight: str, bias: str) -> Value:
+        product = x @ self.weights[weight]
+        return product + self.weights[bias] if bias in self.weights else product
+
+
+Exporter = Callable[[Call], Value | list[Value]]
+
+EXPORTERS: dict[str, Exporter] = {}
+
+
+def exports(kinds: str) -> Callable[[Exporter], Exporter]:
+    def register(function: Exporter) -> Exporter:
+        EXPORTERS.update(dict.fromkeys(kinds.split(), function))
+        return function
+
+    return register
+
+
+def _operator(kind: str) -> Exporter:
+    return lambda call: call.x.then(kind, *call.inputs[1:])
+
+
+for _layer, _kind in {
+    **{"add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div", "matmul": "MatMul"},
+    **{"negative": "Neg", "sqrt": "Sqrt", "sin": "Sin", "cos": "Cos", "tan": "Tan"},
+}.items():
+    exports(_layer)(_operator(_kind))
+exports("identity dropout preprocess_flip preprocess_translate")(lambda call: call.inputs)
+exports("mse kld constant_derivative")(lambda call: call.x)
+exports("cross_softmax cross_sigmoid kld_softmax")(lambda c: activate(c.x, c.keys.function))
+exports("activation")(lambda call: activate(call.x, call.keys.activation))
+exports("log_softmax")(lambda call: call.x.then("LogSoftmax", axis=-1))
+exports("leaky_relu")(lambda call: call.x.then("LeakyRelu", alpha=call.keys.slope))
+exports("clip")(lambda call: call.x.then("Clip", call.keys.min, call.keys.max))
+exports("multiout")(lambda call: [call.x] * len(call.output_shapes))
+exports("addition")(lambda call: reduce(add, call.inputs))
+exports("pow")(lambda call: call.x.then("Pow", call.keys.exponent))
+exports("rescale")(lambda call: call.x.then("Mul", call.keys.scale).then("Add", call.keys.offset))
+exports("flatten reshape")(lambda call: call.x.reshape(-1, *call.output_shapes[0]))
+exports("permute")(lambda call: call.x.transpose(0, *call.keys.direction))
+exports("concat")(lambda call: joined(call.inputs, call.keys.axis))
+exports("split")(lambda call: call.x.parts(call.keys.axis, call.keys.split_number))
+exports("reduce_sum")(lambda call: call.x.then("ReduceSum", [call.keys.axis]))
+exports("reduce_mean")(lambda call: call.x.then("ReduceMean", [call.keys.axis]))
+exports("fully_connected")(lambda call: call.affine(call.x, "weight", "bias"))
+
+SAMPLE_AXES = [1, 2, 3]
+BEFORE_THE_FIRST = -(2**63)  # as the end of a slice, where -1 would mean the last position
+
+
+@exports("input")
+def _input(call: Call) -> Value:
+    x = call.x
+    if call.keys.normalization:
+        x = x - x.then("ReduceMin", SAMPLE_AXES)
+        x = x / x.then("ReduceMax", SAMPLE_AXES).then("Max", TINY)
+    if call.keys.standardization:
+        x = x - x.then("ReduceMean", SAMPLE_AXES)
+        x = x / x.then("ReduceL2", SAMPLE_AXES).then("Max", TINY) * call.shapes[0].size
+    return x
+
+
+@exports("preprocess_l2norm")
+def _l2norm(call: Call) -> Value:
+    return call.x / (call.x.then("ReduceL2", SAMPLE_AXES) + float(call.keys.epsilon + TINY))
+
+
+@exports("cast")
+def _cast(call: Call) -> Value:
+    if call.keys.tensor_dtype == "fp32":
+        return call.x
+    return call.x.then("Cast", to=TensorProto.FLOAT16).then("Cast", to=TensorProto.FLOAT)
+
+
+@exports("slice")
+def _slice(call: Call) -> Value:
+    axis = call.keys.axis
+    kept = call.keys.kept(call.shapes[0][axis - 1])
+    if kept.step == 1:
+        return call.x.slice(axis, kept.start, kept.stop)
+    end = kept.stop if kept.stop >= 0 else BEFORE_THE_FIRST
+    return call.x.then("Slice", [kept.start], [end], [axis], [kept.step])
+
+
+@exports("pad")
+def _pad(call: Call) -> Value:
+    before, after = zip(*call.keys.amounts, strict=True)
+    return call.x.then("Pad", [0, *before, 0, *after], call.keys.value, mode=call.keys.mode)
+
+
+@exports("channel_shuffle")
+def _channel_shuffle(call: Call) -> Value:
+    (channels, height, width), groups = call.shapes[0], call.keys.split_number
+    dealt = call.x.reshape(-1, groups, channels // groups, height * width).transpose(0, 2, 1, 3)
+    return dealt.reshape(-1, *call.shapes[0])
+
+
+@exports("gather")
+def _gather(call: Call) -> Value:
+    index = call.inputs[1].then("Cast", to=TensorProto.INT64)
+    return call.x.then("GatherElements", index, axis=call.keys.axis)
+
+
+@exports("embedding")
+def _embedding(call: Call) -> Value:
+    index = call.x.reshape(-1, 1, call.shapes[0].width).then("Cast", to=TensorProto.INT64)
+    return call.weights["Embedding"].then("Gather", index)
+
+
+@exports("weight")
+def _weight(call: Call) -> Value:
+    (weight,), batch = call.weights.values(), call.first_input.then("Shape", end=1)
+    return weight.then("Expand", batch.then("Concat", list(call.keys.dim), axis=0))
+
+
+@exports("conv2d conv1d")
+def _convolution(call: Call) -> Value:
+    down, across = call.keys.slides(call.shapes[0])
+    return call.x.then(
+        "Conv",
+        call.weights["filter"],
+        call.weights.get("bias"),
+        group=call.keys.groups,
+        dilations=[down.dilation, across.dilation],
+        **_window(down, across),
+    )
+
+
+@exports("conv2dtranspose")
+def _transposed_convolution(call: Call) -> Value:
+    filters, bias = call.weights["filter"].transpose(1, 0, 2, 3), call.weights.get("bias")
+    both = call.keys.slides(call.shapes[0])
+    window = _window(*both)
+    if any(uncovered := [max(slide.cells - slide.end, 0) for slide in both]):
+        window["output_padding"] = uncovered
+    return call.x.then("ConvTranspose", filters, bias, dilations=call.keys.dilation, **window)
+
+
+@exports("pooling2d")
+def _pooling(call: Call) -> Value:
+    kind = f"{call.keys.pooling.title().replace('_', '')}Pool"
+    if kind.startswith("Global"):
+        return call.x.then(kind)
+    return call.x.then(kind, **_window(*call.keys.slides(call.shapes[0])))
+
+
+def _window(down: Slide, across: Slide) -> dict[str, list[int]]:
+    (top, bottom), (left, right) = down.overhang, across.overhang
+    return {
+        "kernel_shape": [down.taps, across.taps],
+        "strides": [down.stride, across.stride],
+        "pads": [top, left, bottom, right],
+    }
+
+
+@exports("upsample2d")
+def _upsampling(call: Call) -> Value:
+    mode = "nearest" if call.keys.upsample == "nearest" else "linear"
+    return call.x.then("Resize", None, np.array([1, 1, *call.keys.kernel_size]), mode=mode)
+
+
+@exports("resize")
+def _resize(call: Call) -> Value:
+    """By sizes where they sample the same positions, as runtimes round a scaled size differently.
+
+    A scale that leaves a fraction is kept, because the positions follow from it.
+    """
+    keys, x = call.keys, call.x
+    sizes, scales = {}, {}
+    for axis in (2, 3):
+        old, new = call.shapes[0][axis - 1], call.output_shapes[0][axis - 1]
+        scale = keys.scale[axis - 2] if keys.scale else new / old
+        if keys.coordinates == "align_corners" or isclose(old * scale, new, rel_tol=1e-6):
+            sizes[axis] = new
+        else:
+            scales[axis] = scale
+    attributes = {
+        "mode": "nearest" if keys.method == "nearest" else "linear",
+        "coordinate_transformation_mode": keys.coordinates,
+        "nearest_mode": keys.rounding,
+    }
+    if sizes:
+        x = x.then("Resize", None, None, [*sizes.values()], axes=[*sizes], **attributes)
+    if scales:
+        x = x.then("Resize", None, np.array([*scales.values()]), axes=[*scales], **attributes)
+    return x
+
+
+@exports("batch_normalization")
+def _batch_normalization(call: Call) -> Value:
+    order = [0, 1, 2, 3]
+    order[1], order[call.keys.axis] = call.keys.axis, 1
+    vectors = (call.weights[name] for name in ("gamma", "beta", "moving_mean", "moving_variance"))
+    x = call.x.transpose(*order)
+    return x.then("BatchNormalization", *vectors, epsilon=call.keys.epsilon).transpose(*order)
+
+
+@exports("layer_normalization")
+def _layer_normalization(call: Call) -> Value:
+    axes = sorted(set(call.keys.axis))
+    order = [*(axis for axis in range(4) if axis not in axes), *axes]
+    gamma, beta, x = call.weights["gamma"], call.weights["beta"], call.x.transpose(*order)
+    y = x.then("LayerNormalization", gamma, beta, axis=-len(axes), epsilon=call.keys.epsilon)
+    return y.transpose(*map(order.index, range(4)))
+
+
+@exports("centroid_knn")
+def _centroids(call: Call) -> Value:
+    differences = call.x.reshape(-1, 1, 1, 1, call.shapes[0].size) - call.weights["map"]
+    scores = differences.then("ReduceL2", [-1], keepdims=0).then("Neg")
+    return call.weights["num_samples"].then("Greater", 0).where(scores, LOWEST)

@@ -1,0 +1,171 @@
+"""Recurrent and attention layers as ONNX operators."""
+
+from collections.abc import Sequence
+from functools import reduce
+from math import inf
+from operator import add
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from nntcli.exchange.onnx.builder import Value, joined
+from nntcli.exchange.onnx.export_layers import Call, exports
+from nntcli.exchange.onnx.functions import GATE_ORDERS, NATIVE_FUNCTIONS, OPERATORS, activate
+
+
+def _step(call: Call, prefix: str, x: Value, before: Sequence[Value]) -> list[Value]:
+    keys, hidden = call.keys, before[0]
+    given = call.affine(
+        x, f"{prefix}weight_ih", prefix + ("bias_h" if keys.integrate_bias else "bias_ih")
+    )
+    own = call.affine(hidden, f"{prefix}weight_hh", f"{prefix}bias_hh")
+
+    def squash(x: Value) -> Value:
+        return activate(x, keys.hidden_state_activation)
+
+    def gate(x: Value) -> Value:
+        return activate(x, keys.recurrent_activation)
+
+    if keys.gate_count == 1:
+        return [squash(given + own)]
+    if keys.gate_count == 4:
+        i, f, g, o = (given + own).parts(-1, 4)
+        cell = gate(f) * before[1] + gate(i) * squash(g)
+        return [gate(o) * squash(cell), cell]
+    (z, r, g), (own_z, own_r, own_g) = given.parts(-1, 3), own.parts(-1, 3)
+    if keys.reset_after:
+        own_g = gate(r + own_r) * own_g
+    else:
+        reset = gate(r + own_r) * hidden
+        own_g = call.affine(reset, f"{prefix}weight_hh", f"{prefix}bias_hh").parts(-1, 3)[2]
+    candidate = squash(g + own_g)
+    return [gate(z + own_z) * (hidden - candidate) + candidate]
+
+
+@exports("rnncell grucell lstmcell")
+def _cell(call: Call) -> list[Value]:
+    return _step(call, "", call.x, call.inputs[1:])
+
+
+@exports("zoneout_lstmcell")
+def _zoneout(call: Call) -> list[Value]:
+    rates = call.keys.hidden_state_zoneout_rate, call.keys.cell_state_zoneout_rate
+    states = zip(_step(call, "", call.x, call.inputs[1:]), call.inputs[1:], rates, strict=True)
+    return [(new - old) * (1 - rate) + old for new, old, rate in states]
+
+
+@exports("rnn gru lstm")
+def _recurrence(call: Call) -> Value:
+    keys, (_, steps, width), halves = call.keys, call.shapes[0], []
+    functions = [keys.hidden_state_activation] * (keys.state_count)
+    functions = [keys.recurrent_activation, *functions] if keys.gate_count > 1 else functions
+    run = _native if set(functions) <= set(NATIVE_FUNCTIONS) else _scanned
+    x = call.x.reshape(-1, steps, width).transpose(1, 0, 2)
+    for prefix in keys.prefixes():
+        seen = x.slice(0, steps - 1, steps) if prefix and keys.reverse_reads_one_step else x
+        hidden = run(call, prefix, seen, functions)
+        if keys.return_sequences:
+            halves.append(hidden)
+        elif prefix and not keys.reverse_reads_one_step:
+            halves.append(hidden.slice(0, 0, 1))  # a reverse pass ends at the first position
+        else:
+            halves.append(hidden.slice(0, -1, steps))
+    return joined(halves, 2).transpose(1, 0, 2).reshape(-1, *call.output_shapes[0])
+
+
+def _native(call: Call, prefix: str, x: Value, functions: list[str]) -> Value:
+    """From x[steps, batch, width], the hidden states [steps, batch, unit]."""
+    keys, count = call.keys, call.keys.gate_count
+
+    def arranged(name: str, *shape: int) -> Value:
+        weight = call.weights.get(prefix + name) or x.builder.value(np.zeros(count * keys.unit))
+        by_gate = weight.reshape(-1, count, keys.unit).then(
+            "Gather", GATE_ORDERS[keys.type], axis=1
+        )
+        return by_gate.transpose(1, 2, 0).reshape(1, count * keys.unit, *shape)
+
+    biases = arranged("bias_h" if keys.integrate_bias else "bias_ih"), arranged("bias_hh")
+    hidden = x.then(
+        keys.type.upper(),
+        arranged("weight_ih", -1),
+        arranged("weight_hh", -1),
+        joined(biases, 1),
+        hidden_size=keys.unit,
+        direction="reverse" if prefix else "forward",
+        activations=[OPERATORS[function][0] for function in functions],
+        **({"linear_before_reset": int(keys.reset_after)} if keys.type == "gru" else {}),
+    )
+    return hidden.then("Squeeze", [1])
+
+
+def _scanned(call: Call, prefix: str, x: Value, functions: list[str]) -> Value:
+    builder, count = x.builder, call.keys.state_count
+    shape = x.then("Shape", start=1, end=2).then("Concat", [call.keys.unit], axis=0)
+    zeros, first = shape.then("ConstantOfShape"), len(builder.nodes)
+    *before, row = given = [Value(builder, f"{zeros.name}/input{n}") for n in range(count + 1)]
+    after = _step(call, prefix, row, before)
+    results = [value.then("Identity") for value in (*after, after[0])]
+    inputs, outputs = (
+        [helper.make_tensor_value_info(value.name, TensorProto.FLOAT, None) for value in values]
+        for values in (given, results)
+    )
+    body = helper.make_graph(builder.nodes[first:], "step", inputs, outputs)
+    del builder.nodes[first:]
+    direction = [int(bool(prefix))]
+    scan = {"scan_input_directions": direction, "scan_output_directions": direction, "body": body}
+    return builder.ops("Scan", count + 1, *[zeros] * count, x, num_scan_inputs=1, **scan)[-1]
+
+
+def _weigh(call: Call, scores: Value) -> Value:
+    if call.keys.causal_mask:
+        scores += np.triu(np.full((call.shapes[0].height,) * 2, -inf), 1)
+    return activate(scores, "softmax")
+
+
+@exports("attention")
+def _attention(call: Call) -> Value:
+    scores = call.x @ call.inputs[-1].transpose(0, 1, 3, 2)
+    scale = call.shapes[0].width ** -0.5 if call.keys.scaled_dot_product else 1
+    return _weigh(call, scores * scale) @ call.inputs[1]
+
+
+@exports("multi_head_attention")
+def _multi_head_attention(call: Call) -> list[Value]:
+    keys, length = call.keys, call.shapes[0].height
+    query, key, values = (
+        call.affine(x, f"{name}_fc_weight", f"{name}_fc_bias").reshape(
+            0, shape.height, keys.num_heads, -1
+        )
+        for name, x, shape in zip(("query", "key", "value"), call.inputs, call.shapes, strict=False)
+    )
+    products = query.transpose(0, 2, 1, 3) @ key.transpose(0, 2, 3, 1)
+    weights = _weigh(call, reduce(add, call.inputs[3:], products * keys.projected_key_dim**-0.5))
+    if call.inputs[3:]:  # a query that sees no key attends to nothing
+        weights = weights.then("IsNaN").where(0, weights)
+    heads = (weights @ values.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3).reshape(0, 1, length, -1)
+    output = call.affine(heads, "fc_weight", "fc_bias")
+    if len(call.output_shapes) == 1:
+        return [output]
+    return [output, weights.then("ReduceMean", [1]) if keys.average_attention_weight else weights]
+
+
+@exports("mol_attention")
+def _mol_attention(call: Call) -> list[Value]:
+    query, values, state, *lengths = call.inputs
+    mixture = call.affine(query, "fc_w", "fc_bias").then("Tanh") @ call.weights["fc_proj_w"]
+    (step, width, share), rows = mixture.parts(3, 3), np.arange(call.shapes[1].height)[:, None]
+    centres, spread = step.then("Exp") + state, width.then("Exp") + 1e-8
+    upper, lower = (((centres - (rows + edge)) / spread).then("Sigmoid") for edge in (0.5, 1.5))
+    scores = ((upper - lower) * activate(share, "softmax")).then("ReduceSum", [3])
+    for length in lengths:
+        # The bits of an integer, read as a float, are that many times 2^-149.
+        count = length.then("Less", 2.0**-126).where(length * 2.0**75 * 2.0**74, length)
+        scores = count.then("Greater", rows).where(scores, 0)
+    return [scores.transpose(0, 1, 3, 2) @ values, centres][: len(call.output_shapes)]
+
+
+@exports("positional_encoding")
+def _positional_encoding(call: Call) -> Value:
+    (_, height, width), columns = call.shapes[0], np.arange(call.shapes[0].width)
+    angles = np.arange(height)[:, None] / 10000 ** (columns // 2 * 2 / width)
+    return call.x + np.where(columns % 2, np.cos(angles), np.sin(angles))

@@ -1,0 +1,42 @@
+"""Activations and gates as ONNX has them, for both export and import."""
+
+from typing import Any
+
+from nntcli.exchange.onnx.builder import Value
+
+OPERATORS: dict[str, tuple[str, dict[str, Any]]] = {
+    "relu": ("Relu", {}),
+    "leaky_relu": ("LeakyRelu", {"alpha": 0.01}),
+    "sigmoid": ("Sigmoid", {}),
+    "tanh": ("Tanh", {}),
+    "gelu": ("Gelu", {"approximate": "none"}),
+    "tanh_gelu": ("Gelu", {"approximate": "tanh"}),
+    "softplus": ("Softplus", {}),
+    "elu": ("Elu", {"alpha": 1.0}),
+    "selu": ("Selu", {"alpha": 1.67326324, "gamma": 1.05070098}),
+    "mish": ("Mish", {}),
+    "hard_sigmoid": ("HardSigmoid", {"alpha": 1 / 6, "beta": 0.5}),
+    "hard_swish": ("HardSwish", {}),
+}
+
+NATIVE_FUNCTIONS = ("sigmoid", "tanh", "relu")
+"""Those that ONNX's own recurrent operators take. With others, a layer becomes a Scan."""
+
+GATE_ORDERS = {"rnn": [0], "gru": [0, 1, 2], "lstm": [0, 3, 1, 2]}
+"""For each of ONNX's gates, its place among the layer's."""
+
+
+def activate(x: Value, function: str) -> Value:
+    match function:
+        case "none":
+            return x
+        case "softmax":
+            return x.then("Softmax", axis=-1)
+        case "relu6":
+            return x.then("Clip", 0, 6)
+        case "swish":
+            return x * x.then("Sigmoid")
+        case "sigmoid_gelu":
+            return x * (x * 1.702).then("Sigmoid")
+    kind, attributes = OPERATORS[function]
+    return x.then(kind, **attributes)

@@ -1,1 +1,0 @@
-"""Files of weights and predictions. They are read and written in pieces, never held whole."""

@@ -1,0 +1,109 @@
+"""Dropping a tensor over a gap in its use, and running the ops that made it again."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from nntcli.graph.passes.fusion import inline_formulas
+from nntcli.ops.flow import Gap
+from nntcli.ops.map import Map
+from nntcli.ops.op import Op, Phase, Site
+from nntcli.ops.step import Step
+from nntcli.ops.tensor import Role, Tensor
+
+LEAST_BYTES = 2**20
+"""By default, a smaller tensor is not worth a second pass."""
+MOST_OPS = 64
+SMALL = 16
+"""A source that is this many times smaller than the result may be kept alive for it."""
+
+
+class Recomputation(NamedTuple):
+    gap: Gap
+    recipe: list[int]  # positions of ops
+    sources: set[Tensor]  # what they read, which must be there at the end of the gap
+
+
+def recompute_formulas(step: Step) -> Step:
+    """Batch norm and activations, from an input that the backward pass keeps anyway."""
+    made = (view.tensor for op in step.ops if isinstance(op, Map) for view in op.outputs)
+    large = [t for t in made if t.bytes >= LEAST_BYTES and t.role is Role.ACTIVATION]
+    chosen = [
+        each
+        for each in find_recomputations(step, dict.fromkeys(large), most_ops=1)
+        if step.ops[each.gap.before].site.phase is not Phase.FORWARD
+    ]
+    # Where only a formula reads the new tensor, it need not be stored at all.
+    return inline_formulas(recompute(step, compatible(chosen))) if chosen else step
+
+
+def find_recomputations(
+    step: Step, tensors: Iterable[Tensor], most_ops: int = MOST_OPS
+) -> Iterator[Recomputation]:
+    """For the longest gap of each tensor that can be made again."""
+    for tensor in tensors:
+        gaps = step.flow.gaps(tensor) if tensor not in step.flow.results else []
+        gap = max(gaps, key=lambda gap: gap.before - gap.after, default=None)
+        if gap and (recomputation := _trace_back(step, gap, most_ops)):
+            yield recomputation
+
+
+def compatible(recomputations: Iterable[Recomputation]) -> list[Recomputation]:
+    """Without those that would drop an earlier one's source, or need what it drops."""
+    chosen: list[Recomputation] = []
+    dropped: set[Tensor] = set()
+    needed: set[Tensor] = set()
+    for each in recomputations:
+        if each.gap.tensor not in needed and dropped.isdisjoint(each.sources):
+            chosen.append(each)
+            dropped.add(each.gap.tensor)
+            needed |= each.sources
+    return chosen
+
+
+def recompute(step: Step, recomputations: Iterable[Recomputation]) -> Step:
+    due: dict[int, list[Recomputation]] = defaultdict(list)
+    for each in recomputations:
+        due[each.gap.before].append(each)
+    ops: list[Op] = []
+    successors: dict[Tensor, Tensor] = {}
+    for position, op in enumerate(step.ops):
+        for gap, positions, _ in due.get(position, ()):
+            recipe = [step.ops[each] for each in positions]
+            made = (view.tensor for each in recipe for view in each.writes)
+            anew = {tensor: replace(tensor, name=f"{tensor.name}:again") for tensor in made}
+            ops += [
+                each.with_tensors(anew).placed(Site(each.site.layer, Phase.RECOMPUTE))
+                for each in recipe
+            ]
+            successors[gap.tensor] = anew[gap.tensor]
+        ops.append(op.with_tensors(successors))
+    return step.with_ops(ops)
+
+
+def _trace_back(step: Step, gap: Gap, most_ops: int) -> Recomputation | None:
+    """To tensors that are still there, and unchanged, when the gap ends."""
+    flow, wanted = step.flow, [gap.tensor]
+    recipe: set[int] = set()
+    sources: set[Tensor] = set()
+    for tensor in wanted:
+        writers = flow.writes(tensor)
+        if tensor.outlives_step or not 0 <= writers[0] <= writers[-1] <= gap.after:
+            return None
+        for position in (each for each in writers if each not in recipe):
+            recipe.add(position)
+            op = step.ops[position]
+            wanted += {view.tensor: None for view in op.writes if view.tensor not in wanted}
+            for view in (view for view in op.reads if view.tensor not in wanted):
+                source = view.tensor
+                is_there = source.outlives_step or flow.readers[source][-1] >= gap.before
+                if not (is_there or SMALL * source.bytes <= gap.tensor.bytes):
+                    wanted.append(source)
+                elif flow.stay_unchanged([view], position, gap.before):
+                    sources.add(source)
+                else:
+                    return None
+        if len(recipe) > most_ops:
+            return None
+    return Recomputation(gap, sorted(recipe), sources - set(wanted))

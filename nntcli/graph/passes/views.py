@@ -1,0 +1,54 @@
+"""Removes copies that a view can replace, and ops whose results nothing reads."""
+
+from dataclasses import replace
+
+from nntcli.ops.controls import BAD_INDEX
+from nntcli.ops.map import Map
+from nntcli.ops.op import Op
+from nntcli.ops.step import Step
+from nntcli.ops.tensor import Tensor, View
+
+
+def make_views(step: Step) -> Step:
+    """Where a copy would keep the order and type of its values, read the original instead."""
+    flow = step.flow
+    originals: dict[Tensor, View] = {}
+
+    def resolve(view: View) -> View:
+        original = originals.get(view.tensor)
+        if original is None:
+            return view
+        return view._replace(tensor=original.tensor, offset=original.offset + view.offset)
+
+    ops = []
+    for position, op in enumerate(step.ops):
+        if any(view.tensor in originals for view in op.reads):
+            op = op.with_views(resolve)
+        if isinstance(op, Map) and op.is_copy:
+            (out,), (source,) = op.outputs, op.inputs
+            is_alike = (
+                out.is_whole and source.walks_like(out) and out.tensor.dtype == source.tensor.dtype
+            )
+            is_final = flow.writers[out.tensor] == [position] and not out.tensor.outlives_step
+            is_final &= not source.tensor.outlives_step
+            if is_alike and is_final and flow.stay_unchanged([source], position, len(step.ops)):
+                originals[out.tensor] = source
+                continue
+        ops.append(op)
+    return replace(step, ops=ops, outputs=[resolve(view) for view in step.outputs])
+
+
+def drop_unused(step: Step) -> Step:
+    needed = step.results
+    kept: list[Op] = []
+    for op in reversed(step.ops):
+        if any(view.tensor in needed or _is_state(view) for view in op.writes):
+            needed.update(view.tensor for view in op.reads)
+            kept.append(op)
+    return replace(step, ops=kept[::-1])
+
+
+def _is_state(view: View) -> bool:
+    return (
+        view.tensor.outlives_step and view != BAD_INDEX
+    )  # a lookup's report is no reason to run it

@@ -1,0 +1,1 @@
+"""Attention, a tile of scores at a time."""

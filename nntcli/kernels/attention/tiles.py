@@ -1,0 +1,153 @@
+"""A tile of attention's scores, as both passes make it.
+
+It is [keys, queries], and vectors run along the queries. So a softmax needs no sum across lanes,
+and a narrow head wastes none. A matrix that is "turned" likewise has a column for each query.
+"""
+
+from math import inf
+from typing import NamedTuple
+
+from nntcli.kernels.access import load, store
+from nntcli.kernels.language import Floats, Ints, Vector, helper
+from nntcli.kernels.matmul.matrices import multiply, shifted, transpose_matrix
+from nntcli.kernels.matmul.tile import Gathered, Matrix
+from nntcli.kernels.movement.kernel import zero_span
+from nntcli.kernels.random import key_of, ramp, uniform
+from nntcli.kernels.target import LANES
+from nntcli.kernels.tasks import list_multiples
+from nntcli.kernels.vector import splat, where
+from nntcli.ops.attention import KEY_BLOCK, QUERY_BLOCK, MaskStrides, Scoring, Sizes, Tiles
+
+
+class Draws(NamedTuple):
+    """What dropout's random numbers depend on."""
+
+    clock: Ints
+    stream: int
+    origin: int
+
+
+class Span(NamedTuple):
+    """Of queries or of keys."""
+
+    first: int
+    size: int
+
+
+class Head(NamedTuple):
+    """One head of one sample. Its matrices have a row for each position."""
+
+    queries: Matrix
+    keys: Matrix
+    values: Matrix
+    has_mask: bool
+    mask: Matrix
+    tops: Floats
+    sums: Floats
+    seed: int
+    first_draw: int
+
+
+class Work(NamedTuple):
+    """What a task keeps at hand. The tables have the offsets of values, and of matrices' rows."""
+
+    sizes: Sizes
+    scoring: Scoring
+    units: Ints
+    key_rows: Ints
+    value_rows: Ints
+    score_rows: Ints
+    zeros: Matrix
+    scores: Matrix
+    queries: Matrix  # turned and scaled
+    totals: Matrix  # turned
+
+
+@helper
+def prepare(workspace: Floats, tiles: Tiles, sizes: Sizes, scoring: Scoring) -> Work:
+    longest = max(sizes.key_width, sizes.value_width, QUERY_BLOCK)
+    zero_span(workspace + tiles.zeros, tiles.scores - tiles.zeros)
+    return Work(
+        sizes,
+        scoring,
+        list_multiples(workspace + tiles.units, longest, 1),
+        list_multiples(workspace + tiles.key_rows, KEY_BLOCK, sizes.heads * sizes.key_width),
+        list_multiples(workspace + tiles.value_rows, KEY_BLOCK, sizes.heads * sizes.value_width),
+        list_multiples(workspace + tiles.score_rows, KEY_BLOCK, QUERY_BLOCK),
+        Matrix(workspace + tiles.zeros, 0),
+        Matrix(workspace + tiles.scores, QUERY_BLOCK),
+        Matrix(workspace + tiles.queries, QUERY_BLOCK),
+        Matrix(workspace + tiles.totals, QUERY_BLOCK),
+    )
+
+
+@helper
+def rows_of(sequences: Floats, plane: int, length: int, width: int, sizes: Sizes) -> Matrix:
+    """Of sequences[batch, length, heads, width]. Planes count the heads of all samples."""
+    sample, head = divmod(plane, sizes.heads)
+    return Matrix(sequences + (sample * length * sizes.heads + head) * width, sizes.heads * width)
+
+
+@helper
+def head_of(
+    plane: int,
+    query: Floats,
+    key: Floats,
+    value: Floats,
+    mask: Floats,
+    strides: MaskStrides,
+    statistics: Floats,
+    draws: Draws,
+    sizes: Sizes,
+) -> Head:
+    sample, head = divmod(plane, sizes.heads)
+    return Head(
+        rows_of(query, plane, sizes.queries, sizes.key_width, sizes),
+        rows_of(key, plane, sizes.keys, sizes.key_width, sizes),
+        rows_of(value, plane, sizes.keys, sizes.value_width, sizes),
+        bool(mask),
+        Matrix(mask + (sample * strides.sample + head * strides.head), strides.query),
+        statistics + 2 * plane * sizes.queries,
+        statistics + (2 * plane + 1) * sizes.queries,
+        key_of(draws.clock, draws.stream) if draws.clock else 0,
+        draws.origin + plane * sizes.queries * sizes.keys,
+    )
+
+
+@helper
+def visible_keys(work: Work, queries: Span) -> int:
+    return queries.first + queries.size if work.scoring.is_causal else work.sizes.keys
+
+
+@helper
+def turn(turned: Matrix, rows: Matrix, width: int, queries: Span) -> None:
+    """From rows[queries, width], with zeros in the spare lanes of the last vector."""
+    for i in range(width if queries.size % LANES else 0):
+        store(shifted(turned, i, queries.size // LANES * LANES).start, 0, LANES)
+    transpose_matrix(turned, rows, width, queries.size)
+
+
+@helper
+def score(work: Work, head: Head, queries: Span, keys: Span) -> None:
+    """Fills work.scores, from work.queries."""
+    scores, width, lead = work.scores, work.sizes.key_width, keys.first - queries.first
+    if head.has_mask:
+        turn(scores, shifted(head.mask, queries.first, keys.first), keys.size, queries)
+    rows = Gathered(shifted(head.keys, keys.first, 0).start, work.key_rows, work.units)
+    before = scores if head.has_mask else work.zeros
+    multiply(scores, before, rows, work.queries, keys.size, queries.size, width)
+    if work.scoring.is_causal:
+        for i in range(max(-lead, 0), keys.size):
+            for j in range(0, lead + i, LANES):
+                at, is_later = shifted(scores, i, j).start, ramp(j, 1) < lead + i
+                store(at, where(is_later, -inf, load(at, LANES)), LANES)
+
+
+@helper
+def dropout_factors(work: Work, head: Head, query: int, key: int) -> Vector:
+    """For that key's weight, by that query and the next ones."""
+    rate, keys = work.scoring.dropout_rate, work.sizes.keys
+    if not rate:
+        return splat(1)
+    draws = uniform(head.seed, head.first_draw + query * keys + key, keys)
+    return where(draws < rate, 0, 1 / (1 - splat(rate)))

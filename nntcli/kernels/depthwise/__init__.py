@@ -1,0 +1,1 @@
+"""Convolution that is depthwise, or in very narrow groups."""

@@ -1,0 +1,1 @@
+"""Lookups by index, and their gradients."""

@@ -1,0 +1,26 @@
+"""What becomes of a `Product`'s block of results."""
+
+from nntcli.kernels.language import Floats, Ints, helper
+from nntcli.kernels.map.kernel import Tile, corner_of, evaluate
+from nntcli.kernels.update.kernel import State, update_span
+from nntcli.ops.bytecode import Routine
+
+
+@helper
+def finish(
+    results: Floats,
+    tile: Tile,
+    routine: Routine,
+    operands: Ints,
+    slots: Floats,
+    slot_floats: int,
+    is_first: bool,
+    state: State,
+) -> None:
+    """results[tile.height, tile.pitch] go through the epilogue, or update the state's weight."""
+    if state.weight:
+        corner = corner_of(operands, tile)
+        for row in range(tile.height):
+            update_span(results + row * tile.pitch, tile.width, corner + tile.rows[row], state, 1.0)
+    else:
+        evaluate(routine, operands, tile, results, slots, slot_floats, is_first)

@@ -1,0 +1,1 @@
+"""Copying, transposing and padding."""

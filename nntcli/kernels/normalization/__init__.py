@@ -1,0 +1,1 @@
+"""The sums of batch normalization."""

@@ -1,0 +1,1 @@
+"""Reading a batch of samples from a file."""

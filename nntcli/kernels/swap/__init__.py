@@ -1,0 +1,1 @@
+"""Transfers between the arena and a file."""

@@ -1,0 +1,45 @@
+"""The types of a tensor's values. Every other module learns about a type from this table."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class Kind(Enum):
+    FLOAT = auto()
+    INTEGER = auto()
+    VIRTUAL = auto()  # never stored: a kernel computes each value from its position
+
+
+@dataclass(frozen=True, eq=False)
+class DType:
+    """Values are stored in blocks. A plain type has one value in a block."""
+
+    name: str
+    kind: Kind
+    block_bytes: int
+    numpy: str | None = None  # the NumPy type that shows the stored bytes
+    block_values: int = 1
+
+    def bytes_of(self, values: int) -> int:
+        blocks, rest = divmod(values, self.block_values)
+        assert not rest, f"{values} values are not whole blocks of {self}"
+        return blocks * self.block_bytes
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> str:
+        """Types are compared by identity, so a copy must be the same object."""
+        return self.name.upper()
+
+
+FLOAT32 = DType("float32", Kind.FLOAT, 4, "<f4")
+FLOAT16 = DType("float16", Kind.FLOAT, 2, "<f2")
+BFLOAT16 = DType("bfloat16", Kind.FLOAT, 2, "<u2")  # only in files; NumPy sees its bits
+INT32 = DType("int32", Kind.INTEGER, 4, "<i4")
+INT64 = DType("int64", Kind.INTEGER, 8, "<i8")
+POSITION = DType("position", Kind.VIRTUAL, 0)  # the index along an axis
+NOISE = DType("noise", Kind.VIRTUAL, 0)  # uniform in [0, 1)
+
+BY_NAME = {dtype.name: dtype for dtype in (FLOAT32, FLOAT16, BFLOAT16, INT32, INT64)}
+"""The types that can be stored."""

@@ -1,0 +1,275 @@
+"""Recomputing, swapping and splitting change no result, however far they are taken."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from nntcli.data.dataset import open_dataset
+from nntcli.errors import RunError
+from nntcli.graph.lowering import Mode, can_split
+from nntcli.graph.passes import recomputing
+from nntcli.memory import budget, cost, swapping
+from nntcli.memory.cover import Saving, cover
+from nntcli.memory.pool import total_bytes
+from nntcli.memory.verifier import UnsafePlanError, verify
+from nntcli.ops.op import Phase
+from nntcli.ops.swap import SwapIn, SwapOut
+from nntcli.training.options import TrainOptions
+from nntcli.training.planning import Aim, Planning, usual_jobs
+from nntcli.training.scoring import score
+from nntcli.training.session import Session
+from nntcli.training.trainer import Trainer
+from tests.harness import (
+    EXAMPLE,
+    PLAIN_SGD,
+    Runner,
+    build,
+    check_against_reference,
+    model_text,
+)
+from tests.random_graphs import random_model
+
+BATCH, SAMPLES = 6, 16
+SETS = {"train_set": Mode.TRAIN, "valid_set": Mode.EVALUATE}
+VARIATIONS = [
+    ["optimizer.type=adam"],
+    ["optimizer.type=sgd", "optimizer.momentum=0.9", "model.clip_grad_by_norm=0.5"],
+    ["optimizer.type=adamw", "model.model_tensor_type=fp16-fp16", "model.loss_scale=64"],
+]
+
+
+@pytest.fixture(autouse=True)
+def tiny_tensors_count(monkeypatch):
+    monkeypatch.setattr(budget, "LEAST_BYTES", 0)
+    monkeypatch.setattr(swapping, "STAGED_VALUES", 8)
+
+
+@pytest.fixture
+def squeezed(folder, engine, monkeypatch):
+    """Makes sessions that aim at a share of the plain plan's memory; at all of it, with none."""
+
+    def make(model, sets, share=None, piece=BATCH, weights=None):
+        def choose(planning):
+            run = planning.plain.run
+            room = (share or 0) * (total_bytes(run.lasting) + run.arena_bytes - scratch(run))
+            aim = Aim(piece, int(room + scratch(run)) if share else 0)
+            return planning.plain if share is None else planning.aiming_at(aim)
+
+        monkeypatch.setattr(Planning, "choose", choose)
+        spec = model.spec.data["train_set"]
+        data = {
+            name: (mode, open_dataset(spec, model.ports, files, mode is not Mode.INFER))
+            for name, mode in sets.items()
+        }
+        return Session(model, engine, data, weights)
+
+    with ExitStack() as files:
+        yield make
+
+
+def scratch(run):
+    return run.plans[0].workspace.tensor.bytes
+
+
+def with_data(text, *settings, mode=None):
+    data = f"train_set.path={Path('data.dat').absolute()}", f"model.batch_size={BATCH}"
+    return build(text, *data, "model.epochs=2", *settings, mode=mode)
+
+
+def write_data(model, engine):
+    runner = Runner(model, engine, SAMPLES)
+    arrays = [array.reshape(SAMPLES, -1) for array in runner.inputs + runner.labels]
+    np.concatenate(arrays, axis=1, dtype=np.float32).tofile("data.dat")
+
+
+def trained(session, **options):
+    """The scores, and all that the saved file holds."""
+    path = Path("run.safetensors")
+    epochs = Trainer(session, TrainOptions(save_path=path, **options), print).epochs()
+    return [(epoch.train_loss, epoch.valid.loss) for epoch in epochs], load_file(path)
+
+
+def predictions(session):
+    outputs = []
+    for batch in session.passes["samples"].batches():
+        batch.run()
+        outputs += [output.ravel().astype(np.float64) for output in batch.outputs]
+    return np.concatenate(outputs)
+
+
+def ops_of(session, name="train_set"):
+    return session.passes[name].by_size[BATCH].plan.step.ops
+
+
+@pytest.mark.parametrize("seed", range(2000, 2040))
+def test_recomputing_and_swapping_change_no_bit(squeezed, engine, monkeypatch, seed):
+    if seed % 4 < 2:  # a slow disk, so that whatever can be recomputed is
+        monkeypatch.setattr(cost, "WRITTEN_BYTES", 1e3)
+    variation = VARIATIONS[2 if seed % 10 == 0 else seed % 3 % 2]
+    model = with_data(random_model(seed, dropout_rate=0.3), *variation)
+    write_data(model, engine)
+    losses, arrays = trained(squeezed(model, SETS))
+    for share in (0.8, 0.5, 0):
+        other_losses, others = trained(session := squeezed(model, SETS, share))
+        assert other_losses == losses
+        assert all(others[name].tobytes() == array.tobytes() for name, array in arrays.items())
+    assert any(isinstance(op, SwapIn) for op in ops_of(session))
+
+
+@pytest.mark.parametrize("seed", range(3000, 3030))
+def test_a_split_batch_changes_only_the_rounding(squeezed, engine, seed):
+    text = random_model(seed, dropout_rate=0.3, optimizer={"type": "sgd", "learning_rate": 0.01})
+    graph = build(text).graph
+    norms = [n.name for n in graph.nodes.values() if n.layer.type == "batch_normalization"]
+    assert can_split(graph, Mode.TRAIN) != any(graph.nodes[n].keys.trainable for n in norms)
+    model = with_data(text, *(f"{name}.trainable=false" for name in norms))
+    write_data(model, engine)
+    losses, arrays = trained(squeezed(model, SETS))
+    for piece, share in ((4, 1), (1, 0)):
+        other_losses, others = trained(squeezed(model, SETS, share, piece))
+        np.testing.assert_allclose(other_losses, losses, rtol=1e-5)
+        for name, array in arrays.items():
+            np.testing.assert_allclose(others[name], array, atol=1e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [{"type": "preprocess_flip"}, {"type": "preprocess_translate", "random_translate": 0.4}],
+        [{"type": "lstm", "unit": 4, "bidirectional": True, "dropout_rate": 0.5}],
+        [{"type": "dropout", "dropout_rate": 0.5, "distribute": True}],
+        [{"type": "multi_head_attention", "input_layers": "x,x,x", "dropout_rate": 0.5}],
+        [
+            {"name": "rows", "type": "reshape", "target_shape": "10:2"},
+            {"type": "multi_head_attention", "input_layers": "rows,rows,rows", "dropout_rate": 0.5},
+        ],
+        [
+            {"name": "flat", "type": "flatten"},
+            {
+                "type": "zoneout_lstmcell",
+                "input_layers": "flat,flat,flat",
+                "unit": 20,
+                "cell_state_zoneout_rate": 0.5,
+            },
+        ],
+    ],
+    ids=lambda layers: layers[-1]["type"],
+)
+def test_each_sample_draws_the_same_numbers_in_a_split_batch(squeezed, engine, layers):
+    first = {"name": "x", "type": "input", "input_shape": "1:4:5"}
+    last = {"type": "fully_connected", "unit": 2}
+    model = with_data(model_text([first, *layers, last], model={"loss": "mse"}))
+    write_data(model, engine)
+    whole, split = (trained(squeezed(model, SETS, 1, piece))[0] for piece in (BATCH, 4))
+    np.testing.assert_allclose(split, whole, rtol=1e-5)
+
+
+def test_a_sum_that_is_kept_beside_its_fused_loss_is_not_overwritten():
+    layer = {"type": "fully_connected", "unit": 4096, "lora_rank": 4, "input_shape": 64}
+    text = model_text([layer], model={"loss": "mse", "batch_size": 512, "memory_budget": "55MiB"})
+    planning = Planning(usual_jobs(build(text), 512))
+    smallest = planning.aiming_at(Aim(512, 0)).run.arena_bytes
+    assert smallest <= planning.plain.run.arena_bytes
+    assert planning.best_within(0).peak < planning.plain.outcome.peak
+
+
+@pytest.mark.parametrize("seed", range(4000, 4020))
+def test_streamed_weights_give_the_same_predictions(squeezed, engine, seed):
+    text, path = random_model(seed), Path(f"run.{['safetensors', 'bin'][seed % 4 // 2]}")
+    write_data(model := with_data(text), engine)
+    list(Trainer(squeezed(model, SETS), TrainOptions(save_path=path), print).epochs())
+    types = f"model.model_tensor_type={'fp16-fp32' if seed % 10 == 0 else 'fp32-fp32'}"
+    model, sets = with_data(text, types, mode=Mode.INFER), {"samples": Mode.INFER}
+    expected = predictions(squeezed(model, sets, weights=path))
+    streaming = squeezed(model, sets, 0, weights=path)
+    assert not any(t.role == "weight" for t in streaming.manager.weight_pool.places)
+    assert (predictions(streaming) == expected).all()
+    split = predictions(squeezed(model, sets, 0.5, 4, path))
+    np.testing.assert_allclose(split, expected, atol=1e-5 * abs(expected).max())
+
+
+@pytest.mark.parametrize("variation", VARIATIONS)
+def test_a_run_resumes_under_another_budget(squeezed, engine, variation):
+    text, path = random_model(2000, dropout_rate=0.3), Path("run.safetensors")
+    write_data(model := with_data(text, *variation), engine)
+    _, expected = trained(squeezed(model, SETS))
+    trained(squeezed(with_data(text, *variation, "model.epochs=1"), SETS, 0.5))
+    _, arrays = trained(squeezed(model, SETS, 0), resume_from=path)
+    assert all(arrays[name].tobytes() == array.tobytes() for name, array in expected.items())
+
+
+def test_a_weight_file_that_shrinks_while_it_streams_is_an_error(squeezed, engine):
+    write_data(model := with_data(random_model(2000)), engine)
+    trained(squeezed(model, SETS))
+    model = with_data(random_model(2000), mode=Mode.EVALUATE)
+    session = squeezed(model, {"set": Mode.EVALUATE}, 0, weights=Path("run.safetensors"))
+    Path("run.safetensors").write_bytes(b"")
+    with pytest.raises(RunError, match="the weights cannot be read"):
+        score(session, "set")
+
+
+@pytest.mark.parametrize("seed", range(5000, 5040))
+def test_formulas_recomputed_by_default_match_the_reference(engine, monkeypatch, seed):
+    monkeypatch.setattr(recomputing, "LEAST_BYTES", 0)
+    check_against_reference(Runner(build(random_model(seed, optimizer=PLAIN_SGD)), engine, 5), 1)
+
+
+def test_batch_norm_is_recomputed_by_default(monkeypatch):
+    block = [
+        {"type": "conv2d", "filters": 32, "kernel_size": 3, "padding": 1},
+        {"type": "batch_normalization", "activation": "relu"},
+    ]
+    text = model_text(
+        [{"type": "input", "input_shape": "3:32:32"}, *block * 8], model={"loss": "mse"}
+    )
+    lean = build(text, threads=1).plan(Mode.TRAIN, 32)
+    monkeypatch.setattr(recomputing, "LEAST_BYTES", 2**40)
+    assert lean.arena_bytes < 0.7 * build(text, threads=1).plan(Mode.TRAIN, 32).arena_bytes
+    assert not any(op.flops for op in lean.step.ops if op.site.phase is Phase.RECOMPUTE)
+
+
+def test_less_room_never_takes_less_time_or_more_memory():
+    model = build(EXAMPLE, "model.batch_size=256")
+    planning = Planning(usual_jobs(model, 256))
+    most, least = planning.plain.outcome.peak, planning.smallest_budget
+    budgets = np.linspace(most, least, 5, dtype=int)
+    outcomes = [planning.best_within(budget) for budget in budgets]
+    assert all(outcome.peak <= budget for outcome, budget in zip(outcomes, budgets, strict=True))
+    assert outcomes[0].aim is None
+    assert 1 < outcomes[1].slowdown <= outcomes[2].slowdown < outcomes[4].slowdown
+
+
+def test_cover_takes_the_cheapest_and_nothing_needless():
+    savings = [
+        Saving("dear", 10, [slice(0, 4)], 9.0),
+        Saving("left", 10, [slice(0, 2)], 1.0),
+        Saving("right", 10, [slice(2, 4)], 2.0),
+        Saving("small", 3, [slice(0, 4)], 0.1),
+        Saving("beside", 10, [slice(4, 5)], 0.1),
+    ]
+    assert cover(np.array([10, 5, 10, 10, 0]), savings) == ["left", "right"]
+
+
+def test_the_verifier_finds_a_missing_write_to_the_file():
+    plan = Planning(usual_jobs(build(EXAMPLE), 4)).aiming_at(Aim(4, 0)).run.plans[0]
+    writes = [op for op in plan.step.ops if isinstance(op, SwapOut)]
+    for write in writes:
+        step = replace(plan.step, ops=[op for op in plan.step.ops if op is not write])
+        with pytest.raises(UnsafePlanError, match="the file"):
+            verify(step, plan.offsets, plan.arena_bytes, plan.workspace.tensor)
+    assert len(writes) > 20
+
+
+def test_each_read_asks_ahead_for_one_that_is_not_written_meanwhile():
+    planning = Planning(usual_jobs(build(EXAMPLE, "model.fsu_lookahead=2"), 4))
+    ops = planning.aiming_at(Aim(4, 0)).run.plans[0].step.ops
+    reads = [op for op in ops if isinstance(op, SwapIn)]
+    for read, later in zip(reads, reads[2:] + reads[:2], strict=True):
+        between = (ops * 2)[ops.index(read) : (ops * 2).index(later, ops.index(read))]
+        is_written = any(op.writes[0].tensor is later.place.tensor for op in between)
+        assert read.upcoming == (None if is_written else later.place)
+    assert any(read.upcoming for read in reads)
