@@ -59,7 +59,7 @@ def torch_layer(node, modules):
         case "conv1d" | "conv2d":
             down, across = keys.slides(node.input_shapes[0])
             window, stride, dilation, before = zip(down[2:], across[2:], strict=True)
-            is_even = all(slide.overhang[1] <= slide.before for slide in (down, across))
+            is_even = all(slide.overhang[1] <= slide.padding for slide in (down, across))
             sizes = channels, keys.filters, window, stride, before if is_even else 0, dilation
             conv = keep(nn.Conv2d(*sizes, keys.groups, not keys.disable_bias))
             return conv if is_even else lambda x: conv(F.pad(x, across.overhang + down.overhang))

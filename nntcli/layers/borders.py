@@ -21,10 +21,10 @@ class Segment(NamedTuple):
 
 
 class Pad(Layer, names="pad"):
-    """Adds cells before and after each axis: `height = 1,2` adds one row above and two below.
+    """Adds values before and after each axis: `height = 1,2` adds one row above and two below.
 
-    They hold `value`, or the mirror image without the edge (`reflect`), copies of the edge
-    (`edge`), or the cells at the other end (`wrap`).
+    The border holds `value` (`constant`), the mirror image without the edge (`reflect`), copies of
+    the edge (`edge`), or the values at the other end (`wrap`).
     """
 
     channels: Amounts = (0, 0)
@@ -40,9 +40,9 @@ class Pad(Layer, names="pad"):
     def finalize(self, init: InitLayerContext) -> Shape:
         sizes = []
         for key, size, amounts in zip(AXIS_KEYS, init.input, self.amounts, strict=True):
-            most = {"reflect": size - 1, "wrap": size}.get(self.mode)
-            if most is not None and max(amounts) > most:
-                cause = f"{self.mode} can add at most {most} to the {key} of {init.input}"
+            limit = {"reflect": size - 1, "wrap": size}.get(self.mode)
+            if limit is not None and max(amounts) > limit:
+                cause = f"{self.mode} can add at most {limit} to the {key} of {init.input}"
                 raise init.error(key, cause, "Pad less.")
             sizes.append(size + sum(amounts))
         return Shape(*sizes)
@@ -52,7 +52,8 @@ class Pad(Layer, names="pad"):
             out, x = run.output, run.input
             for axis, (target, source) in enumerate(block, 1):
                 out = out.slice(axis, target)
-                x = x.slice(axis, source) if source else x
+                if source:
+                    x = x.slice(axis, source)
             is_copy = all(segment.source for segment in block)
             yield assign(out, x if is_copy else self.value)
 
@@ -60,6 +61,7 @@ class Pad(Layer, names="pad"):
         return [axis for axis, amounts in enumerate(self.amounts, 1) if any(amounts)]
 
     def _segments(self, size: int, amounts: Pairs) -> Iterator[Segment]:
+        """The input's own positions along one axis, and the borders before and after them."""
         before, after = amounts
         leading, trailing = {
             "constant": (None, None),

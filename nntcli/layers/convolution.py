@@ -16,7 +16,8 @@ from nntcli.ops.tensor import CHANNELS_LAST, FILTER_LAYOUT, PLAIN, View
 from nntcli.ops.window import Slide
 
 FEW_CHANNELS = 8
-MOST_PHASES = 2**14  # a transposed convolution has an op for each cell of its stride
+"""An image with fewer channels than this gains nothing from a channels-last layout."""
+MAX_PHASES = 2**14  # a transposed convolution takes one op for each pixel of its stride
 
 
 class Convolution(WeightedLayer):
@@ -24,6 +25,7 @@ class Convolution(WeightedLayer):
     groups: Count = 1
 
     def slides(self, image: Sequence[int]) -> tuple[Slide, Slide]:
+        """How the filters slide down and across an input of that shape."""
         raise NotImplementedError
 
     def finalize(self, init: InitLayerContext) -> Shape:
@@ -57,10 +59,10 @@ class Convolution(WeightedLayer):
         yield from convolve_derivative(dx, run.output_grad, filters, *self.slides(dx.shape))
 
     def _images(self, run: RunLayerContext) -> View:
-        """A few planes, as in a picture from a file, are read as fast where they lie."""
+        """The input. One with few channels, such as an RGB picture, is not transposed first."""
         stored = run.stored_inputs[0]
-        is_few = stored.shape[1] < FEW_CHANNELS and self.groups == 1
-        return stored if is_few and stored.has_layout(PLAIN) else run.input
+        has_few_channels = stored.shape[1] < FEW_CHANNELS and self.groups == 1
+        return stored if has_few_channels and stored.has_layout(PLAIN) else run.input
 
 
 class Conv2d(Convolution, names="conv2d"):
@@ -79,9 +81,10 @@ class Conv2d(Convolution, names="conv2d"):
 
 
 class Conv1d(Convolution, names="conv1d"):
-    """The same along W: C:1:W becomes filters:1:W'. `causal` pads like `same`, but all before.
+    """A convolution along W: C:1:W becomes filters:1:W'.
 
-    NNTrainer's files always hold its bias, so `disable_bias` keeps an untrained zero one.
+    `causal` pads as much as `same`, but only at the start. NNTrainer's files always hold this
+    layer's bias, so `disable_bias` keeps a bias of zeros that is not trained.
     """
 
     kernel_size: Count
@@ -124,22 +127,22 @@ class Conv2dTranspose(WeightedLayer, names="conv2dtranspose"):
             cause = "'output_padding' must be below 'stride' or 'dilation'"
             raise init.error("output_padding", cause)
         check_windows(init, (down, across), "kernel_size")
-        if (phases := down.stride * across.stride) > MOST_PHASES:
-            cause = f"'stride' covers {phases:,} cells; the limit is {MOST_PHASES:,}"
+        if (phases := down.stride * across.stride) > MAX_PHASES:
+            cause = f"'stride' covers {phases:,} pixels; the limit is {MAX_PHASES:,}"
             raise init.error("stride", cause, "Make it smaller.")
-        if min(down.cells, across.cells) < 1:
+        if min(down.pixels, across.pixels) < 1:
             raise init.error("padding", "the padding removes the whole output", "Pad less.")
         shape = (self.filters, init.input.channels, *self.kernel_size)
         self.request_weight(init, "filter", shape, layout=(2, 3, 0, 1))
         self.request_bias(init, "bias", self.filters)
-        return Shape(self.filters, down.cells, across.cells)
+        return Shape(self.filters, down.pixels, across.pixels)
 
     def forward(self, run: RunLayerContext) -> Ops:
-        spread = run.tensor("spread", run.output.shape, CHANNELS_LAST)
+        sums = run.tensor("sums", run.output.shape, CHANNELS_LAST)
         bias = run.weights.get("bias")
         filters = _swapped(run.weights["filter"])
-        yield from convolve_derivative(spread, run.input, filters, *self.slides(run.input.shape))
-        yield assign(run.output, value(spread) + along(1, bias) if bias else spread)
+        yield from convolve_derivative(sums, run.input, filters, *self.slides(run.input.shape))
+        yield assign(run.output, value(sums) + along(1, bias) if bias else sums)
 
     def calc_gradient(self, run: RunLayerContext) -> Ops:
         gradient, x = _swapped(run.gradients["filter"]), run.input
@@ -155,10 +158,14 @@ class Conv2dTranspose(WeightedLayer, names="conv2dtranspose"):
             image, self.kernel_size, self.stride, self.padding, self.dilation, transposed=True
         )
         rows, columns = self.output_padding
-        return down._replace(cells=down.cells + rows), across._replace(cells=across.cells + columns)
+        return (
+            down._replace(pixels=down.pixels + rows),
+            across._replace(pixels=across.pixels + columns),
+        )
 
 
 def _swapped(filters: View) -> View:
+    """The filters of the convolution that this layer is the transpose of."""
     return filters.transpose(1, 0, 2, 3)
 
 

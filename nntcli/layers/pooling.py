@@ -13,11 +13,11 @@ from nntcli.ops.pooling import GlobalMax, GlobalMaxDerivative, Pool, pool_deriva
 from nntcli.ops.tensor import CHANNELS_LAST, View
 from nntcli.ops.window import Slide
 
-MOST_HALF_TAPS = 2048  # that float16 can number
+MAX_FLOAT16_TAPS = 2048  # float16 holds every whole number up to this exactly
 
 
 class Pooling2d(Layer, names="pooling2d"):
-    """The maximum or average of each window's real cells; the global kinds give C:1:1.
+    """The maximum or average of each window, ignoring padding. The global kinds give C:1:1.
 
     `max` sends the derivative to the first maximum, `global_max` splits it among ties.
     `ceil_mode` keeps a last window that hangs over the edge, if it starts inside the input.
@@ -35,7 +35,7 @@ class Pooling2d(Layer, names="pooling2d"):
             raise init.error("pooling", f"{self.pooling} pooling needs 'pool_size'", "Add it: 2,2.")
         down, across = both = self.slides(init.input)
         check_windows(init, both, "pool_size")
-        if self._is_global and any(slide.windows != 1 or slide.before for slide in both):
+        if self._is_global and any(slide.windows != 1 or slide.padding for slide in both):
             raise init.error("padding", "global pooling takes no padding", "Remove it.")
         if min(down.windows, across.windows) < 1:
             cause = f"the pool is larger than the padded input {init.input}"
@@ -50,9 +50,9 @@ class Pooling2d(Layer, names="pooling2d"):
         if self.pooling == "global_average":
             yield from average(run)
         elif self.pooling == "global_max":
-            yield GlobalMax(y, run.tensor("winners", y.shape), run.tensor("ties", y.shape), x)
+            yield GlobalMax(y, run.tensor("argmax", y.shape), run.tensor("ties", y.shape), x)
         else:
-            yield Pool(y, self._winners(run), x, *self.slides(x.shape), self.pooling == "average")
+            yield Pool(y, self._argmax(run), x, *self.slides(x.shape), self.pooling == "average")
 
     def calc_derivative(self, run: RunLayerContext) -> Ops:
         dx, dy = run.input_grad, run.output_grad
@@ -60,10 +60,10 @@ class Pooling2d(Layer, names="pooling2d"):
             yield from super().calc_derivative(run)
         elif self.pooling == "global_max":
             yield GlobalMaxDerivative(
-                dx, dy, run.input, run.output, run.kept("winners"), run.kept("ties")
+                dx, dy, run.input, run.output, run.kept("argmax"), run.kept("ties")
             )
         else:
-            yield pool_derivative(dx, dy, self._winners(run), *self.slides(dx.shape))
+            yield pool_derivative(dx, dy, self._argmax(run), *self.slides(dx.shape))
 
     @property
     def _is_global(self) -> bool:
@@ -76,10 +76,11 @@ class Pooling2d(Layer, names="pooling2d"):
         stride = self.stride or self.pool_size
         return slides(image, self.pool_size, stride, self.padding, ceil_mode=self.ceil_mode)
 
-    def _winners(self, run: RunLayerContext) -> View | None:
+    def _argmax(self, run: RunLayerContext) -> View | None:
+        """Where each window's maximum lies, if the backward pass will need to know."""
         taps = prod(self.pool_size or ())
         if self.pooling == "max" and run.wants_derivatives[0]:
             return run.tensor(
-                "winners", run.output.shape, CHANNELS_LAST, exact=taps > MOST_HALF_TAPS
+                "argmax", run.output.shape, CHANNELS_LAST, exact=taps > MAX_FLOAT16_TAPS
             )
         return None

@@ -14,7 +14,7 @@ from nntcli.ops.gather import Gather
 from nntcli.ops.map import assign, positions
 from nntcli.ops.tensor import CHANNELS_LAST, View
 
-MOST_CELLS = 2**22  # along an axis, so that float32 holds every half position
+MAX_PIXELS = 2**22  # along an axis, so that float32 holds every position plus 0.5 exactly
 TIE_TOLERANCE = 1e-6  # a position this near to a half is a tie, as in ONNX Runtime
 
 Coordinates = Literal["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
@@ -52,8 +52,8 @@ class Resize(Layer, names="resize"):
             new = [scaled_size(size, scale) for size, scale in zip(old, self.scale, strict=True)]
         else:
             raise init.error("size", "needs either 'size' or 'scale'", "Give one of them.")
-        if min(new) < 1 or max(*old, *new) > MOST_CELLS:
-            cause = f"cannot resize {init.input} so: H and W must be from 1 to {MOST_CELLS:,}"
+        if min(new) < 1 or max(*old, *new) > MAX_PIXELS:
+            cause = f"cannot resize {init.input}: H and W must be from 1 to {MAX_PIXELS:,}"
             raise init.error("size" if self.size else "scale", cause)
         return Shape(channels, *new)
 
@@ -64,28 +64,31 @@ class Resize(Layer, names="resize"):
         yield from self._resize_axis(run, y, wide, axis=2)
 
     def _resize_axis(self, run: RunLayerContext, out: View, x: View, axis: int) -> Ops:
-        out, x = _lines(out, axis), _lines(x, axis)
+        out, x = _around_axis(out, axis), _around_axis(x, axis)
         (planes, new, _), old = out.shape, x.shape[1]
         shape = (planes, new, 1)
         position = self._source_position(shape, old, axis)
 
-        def pick(name: str, target: View, cell: Formula) -> Ops:
+        def gather(name: str, target: View, pixel: Formula) -> Ops:
             index = run.tensor(f"{name}_index{axis}", shape)
-            yield assign(index, minimum(old - 1, cell))
+            yield assign(index, minimum(old - 1, pixel))
             yield Gather(target, x, index, run.samples)
 
         if self.method == "nearest":
-            yield from pick("nearest", out, self._rounded(position))
+            yield from gather("nearest", out, self._rounded(position))
             return
         low, high = (run.tensor(f"{n}{axis}", out.shape, exact=False) for n in ("low", "high"))
-        share = run.tensor(f"share{axis}", shape)
-        yield from pick("low", low, floor(position))
-        yield from pick("high", high, floor(position) + 1)
-        yield assign(share, position - floor(position))
-        yield assign(out, (1 - value(share)) * low + value(share) * high)
+        fraction = run.tensor(f"fraction{axis}", shape)
+        yield from gather("low", low, floor(position))
+        yield from gather("high", high, floor(position) + 1)
+        yield assign(fraction, position - floor(position))
+        yield assign(out, (1 - value(fraction)) * low + value(fraction) * high)
 
     def _source_position(self, shape: Sequence[int], old: int, axis: int) -> Formula:
-        """The operations and their order are ONNX Runtime's, so that ties round alike."""
+        """Where in the input each output pixel lies.
+
+        The operations and their order are ONNX Runtime's, so that ties round the same way.
+        """
         new, i = shape[1], positions(shape, 1)
         scale = self.scale[axis - 2] if self.scale else new / old
         if self.coordinates == "asymmetric":
@@ -108,12 +111,12 @@ class Resize(Layer, names="resize"):
 
 
 def scaled_size(size: int, scale: float) -> int:
-    """In float32, where 10 * 0.7 is 7."""
-    return int(np.float32(size) * np.float32(min(scale, 2 * MOST_CELLS)))
+    """Multiplies in float32, as ONNX Runtime does, and rounds down."""
+    return int(np.float32(size) * np.float32(min(scale, 2 * MAX_PIXELS)))
 
 
-def _lines(image: View, axis: int) -> View:
-    """A channels-last image as [all before the axis in memory, the axis, all after it]."""
+def _around_axis(image: View, axis: int) -> View:
+    """A channels-last image as [the axes that are slower in memory, `axis`, the faster axes]."""
     batch, _, height, _ = image.shape
     planes = (batch, height) if axis == 3 else (batch,)
     return image.reshape(prod(planes), image.shape[axis], -1)

@@ -104,8 +104,8 @@ def _phases(slide: Slide) -> Iterator[tuple[range, range, Slide]]:
     """Each set of cells, the taps that meet it (last first), and how those slide over dy."""
     stride, dilation = slide.stride, slide.dilation
     common = gcd(stride, dilation)
-    for first in range(min(stride, slide.cells)):
-        cells, position = range(first, slide.cells, stride), first + slide.before
+    for first in range(min(stride, slide.pixels)):
+        cells, position = range(first, slide.pixels, stride), first + slide.padding
         meeting = (
             t for t in reversed(range(slide.taps)) if (position - t * dilation) % stride == 0
         )
@@ -121,8 +121,8 @@ def _phases(slide: Slide) -> Iterator[tuple[range, range, Slide]]:
 
 def _derivative_margins(slide: Slide) -> Margins:
     """How far the cells' taps reach beyond the first and the last window."""
-    first = ceil_div(slide.before - (slide.taps - 1) * slide.dilation, slide.stride)
-    last = (slide.cells - 1 + slide.before) // slide.stride
+    first = ceil_div(slide.padding - (slide.taps - 1) * slide.dilation, slide.stride)
+    last = (slide.pixels - 1 + slide.padding) // slide.stride
     return max(-first, 0), max(last + 1 - slide.windows, 0)
 
 
@@ -132,8 +132,8 @@ def _windows(
     """[B, C, windows down, windows across, taps down, taps across] of an image that has `top` and
     `left` cells of padding; by default, just what the slides ask for."""
     sample, channel, row, column = image.strides
-    skipped_rows = 0 if top is None else top - down.before
-    skipped_columns = 0 if left is None else left - across.before
+    skipped_rows = 0 if top is None else top - down.padding
+    skipped_columns = 0 if left is None else left - across.padding
     return View(
         image.tensor,
         (*image.shape[:2], down.windows, across.windows, down.taps, across.taps),

@@ -1,24 +1,28 @@
-"""The geometry of a window that slides along one axis."""
+"""The geometry of the sliding windows of convolution and pooling."""
 
 from typing import NamedTuple
 
 
 class Slide(NamedTuple):
-    """Tap t of window w covers cell `w * stride + t * dilation - before`."""
+    """How a window slides along one axis of an image. Each position gives one output pixel.
 
-    cells: int
-    windows: int
-    taps: int
+    A tap is one position within the window. Tap t of window w lies on the image's pixel
+    `w * stride + t * dilation - padding`.
+    """
+
+    pixels: int  # the image's size along the axis, without padding
+    windows: int  # the output's size along the axis
+    taps: int  # the window's size
     stride: int
     dilation: int
-    before: int
+    padding: int  # before the first pixel
 
     @property
     def end(self) -> int:
-        """The cell after the last window."""
-        return (self.windows - 1) * self.stride + (self.taps - 1) * self.dilation + 1 - self.before
+        """One past the last pixel of the last window. It may lie beyond the image."""
+        return (self.windows - 1) * self.stride + (self.taps - 1) * self.dilation + 1 - self.padding
 
     @property
     def overhang(self) -> tuple[int, int]:
-        """How far the windows reach before the first cell and past the last."""
-        return self.before, max(self.end - self.cells, 0)
+        """How far the windows reach before the image's first pixel, and past its last."""
+        return self.padding, max(self.end - self.pixels, 0)

@@ -108,7 +108,7 @@ def choose_geometry(
     members = 1 if filters % WIDEST_VECTOR else max(BLOCK // max(channels, filters), 1)
     members = min(members, groups)
     images = x.shape[0], *x.shape[2:], x.shape[1], *y.shape[2:], y.shape[1]
-    sizes = *images, down.before, across.before, groups, members
+    sizes = *images, down.padding, across.padding, groups, members
     fitting = [
         Geometry(n, *method, *sizes) for n, method in enumerate(METHODS) if method[1] == down.taps
     ]

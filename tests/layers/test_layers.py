@@ -404,7 +404,7 @@ def test_output_shapes(shape, layer, expected):
             "limit is 1,024",
         ),
         (SPREAD | {"type": "conv2d", "dilation": 30000, "padding": "same"}, "the windows cover"),
-        (SPREAD | {"stride": "1,60000"}, "'stride' covers 60,000 cells"),
+        (SPREAD | {"stride": "1,60000"}, "'stride' covers 60,000 pixels"),
         (SPREAD | {"output_padding": 1}, "'output_padding' must be below"),
         (NEAREST, "needs either 'size' or 'scale'"),
         (NEAREST | {"scale": 0.1}, "H and W must be from 1"),

@@ -162,7 +162,7 @@ def _transposed_convolution(call: Call) -> Value:
     filters, bias = call.weights["filter"].transpose(1, 0, 2, 3), call.weights.get("bias")
     both = call.keys.slides(call.shapes[0])
     window = _window(*both)
-    if any(uncovered := [max(slide.cells - slide.end, 0) for slide in both]):
+    if any(uncovered := [max(slide.pixels - slide.end, 0) for slide in both]):
         window["output_padding"] = uncovered
     return call.x.then("ConvTranspose", filters, bias, dilations=call.keys.dilation, **window)
 

@@ -1,6 +1,6 @@
 """Depthwise convolution and its filters' gradient, strip by strip.
 
-x is [batch, down.cells, across.cells, channels], and the output and dy are [batch, down.windows,
+x is [batch, down.pixels, across.pixels, channels], and the output and dy are [batch, down.windows,
 across.windows, filters]. Filters are [down.taps, across.taps, group.channels, filters].
 """
 

@@ -108,16 +108,16 @@ def unpicked(filters: Filters) -> Filters:
 def place_combs(
     room: Floats, combs: Combs, strip: Strip, x: Strides, taps: Strides, down: Slide, across: Slide
 ) -> Placed:
-    top = strip.row * down.stride - down.before
-    left, step = strip.column * across.stride - across.before, strip.spacing * across.stride
+    top = strip.row * down.stride - down.padding
+    left, step = strip.column * across.stride - across.padding, strip.spacing * across.stride
     words, length = as_words(room), 0
     for number in range(combs.length):
         fields = combs.table + number * COMB_WORDS
         comb = Comb(fields[0], fields[1], fields[2])
         row, column = top + comb.row * down.dilation, left + comb.column * across.dilation
-        if not 0 <= row < down.cells:
+        if not 0 <= row < down.pixels:
             continue
-        first, end = pieces(-column, step), pieces(across.cells - column, step)
+        first, end = pieces(-column, step), pieces(across.pixels - column, step)
         for channel in range(combs.channels):
             # Loads that start where the groups do seldom straddle two cache lines.
             place, lane = words + length * PLACE_WORDS, channel % LANES

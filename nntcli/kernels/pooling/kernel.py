@@ -1,4 +1,4 @@
-"""Pooling. x and dx are [batch, down.cells, across.cells, channels]; y, dy and winners are
+"""Pooling. x and dx are [batch, down.pixels, across.pixels, channels]; y, dy and winners are
 [batch, down.windows, across.windows, channels]. Padding takes no part in a window."""
 
 from math import inf
@@ -26,21 +26,21 @@ from nntcli.ops.window import Slide
 @helper
 def covered(slide: Slide, window: int) -> tuple[int, int]:
     """Start and end of the real cells in a window."""
-    origin = window * slide.stride - slide.before
-    return max(origin, 0), min(origin + slide.taps, slide.cells)
+    origin = window * slide.stride - slide.padding
+    return max(origin, 0), min(origin + slide.taps, slide.pixels)
 
 
 @helper
 def covering(slide: Slide, cell: int) -> tuple[int, int]:
     """First and end of the windows that hold a cell."""
-    place = cell + slide.before
+    place = cell + slide.padding
     first = pieces(max(place - slide.taps + 1, 0), slide.stride)
     return first, min(place // slide.stride + 1, slide.windows)
 
 
 @helper
 def tap_number(slide: Slide, window: int, cell: int) -> int:
-    return cell + slide.before - window * slide.stride
+    return cell + slide.padding - window * slide.stride
 
 
 class Window(NamedTuple):
@@ -103,12 +103,12 @@ def pool(
     start, end = share(task, task_rows, rows)
     for row in range(start, end):
         sample, i = divmod(row, down.windows)
-        image = x + sample * down.cells * across.cells * channels
+        image = x + sample * down.pixels * across.pixels * channels
         top, bottom = covered(down, i)
         for j in range(across.windows):
             left, right = covered(across, j)
-            corner = image + (top * across.cells + left) * channels
-            window = Window(corner, bottom - top, across.cells * channels, right - left, channels)
+            corner = image + (top * across.pixels + left) * channels
+            window = Window(corner, bottom - top, across.pixels * channels, right - left, channels)
             each = gain / splat(window.rows * window.columns)
             first_tap = tap_number(down, i, top) * across.taps + tap_number(across, j, left)
             for c in range(0, channels, LANES):
@@ -138,11 +138,11 @@ def pool_derivative(
     start, end = share(task, task_rows, rows)
     overlaps = down.stride < down.taps or across.stride < across.taps
     for row in range(start, end):
-        sample, v = divmod(row, down.cells)
-        cells, (top, bottom) = dx + row * across.cells * channels, covering(down, v)
+        sample, v = divmod(row, down.pixels)
+        cells, (top, bottom) = dx + row * across.pixels * channels, covering(down, v)
         is_whole = top < bottom and not overlaps and across.stride == across.taps
         written = covered(across, across.windows - 1)[1] * channels if is_whole else 0
-        zero_span(cells + written, across.cells * channels - written)
+        zero_span(cells + written, across.pixels * channels - written)
         for i in range(top, bottom):
             (v0, v1), first_tap = covered(down, i), tap_number(down, i, v) * across.taps
             for j in range(across.windows):
@@ -183,14 +183,14 @@ def pool_scatter(
 
     That is always a real cell: no window is all padding, and `winners` holds its taps exactly.
     """
-    pitch, width = across.cells * channels, across.windows * channels
+    pitch, width = across.pixels * channels, across.windows * channels
     taps, corners = as_words(workspace), as_words(workspace) + down.taps * across.taps
     list_grid(taps, down.taps, pitch, across.taps, channels)
     list_grid(corners, across.windows, across.stride * channels, channels, 1)
-    image = dx + task * down.cells * pitch
-    zero_span(image, down.cells * pitch)
+    image = dx + task * down.pixels * pitch
+    zero_span(image, down.pixels * pitch)
     for i in range(down.windows):
-        origin = image + ((i * down.stride - down.before) * pitch - across.before * channels)
+        origin = image + ((i * down.stride - down.padding) * pitch - across.padding * channels)
         first = (task * down.windows + i) * width
         for k in range(width):
             cell = origin + (corners[k] + taps[int(value_at(winners + (first + k)))])
