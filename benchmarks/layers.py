@@ -16,13 +16,12 @@ from torch_layers import ACTIVATIONS, LOSSES, torch_layer
 
 from nntcli.compiler import optimize
 from nntcli.config.load import load_spec
+from nntcli.engine import Engine
 from nntcli.graph.lowering import Lowering, Mode
 from nntcli.memory.plan import plan_memory
 from nntcli.memory.pool import TensorPool, allocate_each
 from nntcli.ops.op import Phase
 from nntcli.ops.step import Step
-from nntcli.runtime.engine import Engine
-from nntcli.runtime.program import Program
 from nntcli.system import usable_cpus
 from nntcli.training.model import Model
 
@@ -205,7 +204,7 @@ def time_nntcli(engine, model, batch):
     plan = plan_memory(step, model.threads, reuse=True)
     memory = TensorPool(plan.arena_bytes).holding(plan.offsets) | memory
     return [
-        seconds(Program(engine, ops, memory, plan.workspace).run) if ops else 0 for ops in phases
+        seconds(engine.load_ops(ops, memory, plan.workspace).run) if ops else 0 for ops in phases
     ]
 
 

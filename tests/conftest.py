@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from nntcli.runtime.engine import Engine
+from nntcli.engine import Engine
 from tests.data_reader import Reader
 
 

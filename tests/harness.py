@@ -18,7 +18,6 @@ from nntcli.kernels.schedule import schedule_of
 from nntcli.memory.manager import Manager
 from nntcli.memory.plan import RunPlan
 from nntcli.ops.controls import CLOCK, LOSS, LOSS_SCALE
-from nntcli.runtime.program import Program
 from nntcli.training.model import Model
 from tests.reference import run_graph
 
@@ -104,11 +103,13 @@ class Runner:
         self.iteration += mode is Mode.TRAIN
         for view, values in zip(step.placeholders, self.inputs + self.labels, strict=False):
             memory.array(view)[...] = values
-        self.engine.load(variant for op in step.ops for variant in schedule_of(op).variants)
+        self.engine.require_kernels(
+            variant for op in step.ops for variant in schedule_of(op).variants
+        )
         for index, ops in enumerate([[op] for op in step.ops] if poison else [step.ops]):
             if poison:
                 self._poison(plan, index)
-            Program(self.engine, ops, memory, plan.workspace).run()
+            self.engine.load_ops(ops, memory, plan.workspace).run()
         return float(self.array(LOSS)[0]), [memory.array(view).copy() for view in step.outputs]
 
     def _poison(self, plan, index):

@@ -16,6 +16,7 @@ STAGES = [
     "memory",
     "compiler",
     "runtime",
+    "engine",
     "data",
     "weights",
     "training",

@@ -10,7 +10,7 @@ import pytest
 
 from nntcli import system
 from nntcli.errors import InputError
-from nntcli.runtime.cache import load_kernels
+from nntcli.kernels.cache import load_kernels
 
 MIB = 2**20
 

@@ -22,9 +22,9 @@ from nntcli.config.source import Notice
 from nntcli.data.dataset import open_dataset
 from nntcli.data.listener import Listener
 from nntcli.data.preparation import Preparation
+from nntcli.engine import Engine
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
-from nntcli.runtime.engine import Engine
 from nntcli.training.epoch_log import Epoch
 from nntcli.training.instance import Instance
 from nntcli.training.model import Model

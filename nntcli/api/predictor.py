@@ -12,9 +12,9 @@ from nntcli.data.ports import Port
 from nntcli.data.preparation import Preparation
 from nntcli.data.scaling import Affine, apply, inverse
 from nntcli.data.stored import in_chunks
+from nntcli.engine import Engine
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
-from nntcli.runtime.engine import Engine
 from nntcli.training.instance import BoundStep, Instance
 from nntcli.training.model import Model
 from nntcli.training.planning import Job

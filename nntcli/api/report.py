@@ -3,7 +3,7 @@
 from typing import Any
 
 from nntcli import system
-from nntcli.runtime.cache import COMPILER_BYTES
+from nntcli.kernels.cache import COMPILER_BYTES
 from nntcli.training.footprint import itemize, measures_of, uncertain_bytes
 from nntcli.training.model import Model
 from nntcli.training.planning import Aim, Choice, Planning, usual_jobs

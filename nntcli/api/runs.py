@@ -15,11 +15,11 @@ from nntcli.data.ports import Ports
 from nntcli.data.preparation import Preparation
 from nntcli.data.sets import Inputs, open_inputs, open_sets
 from nntcli.data.stored import StoredArray
+from nntcli.engine import Engine
 from nntcli.errors import InputError
 from nntcli.graph.checks import create_nodes
 from nntcli.graph.lowering import Mode
 from nntcli.layers.preprocessing import InputLayer
-from nntcli.runtime.engine import Engine
 from nntcli.system import forget_children, usable_cpus
 from nntcli.training.balancing import balance_classes
 from nntcli.training.data_budget import count_data, expect_data, opening_data

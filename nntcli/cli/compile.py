@@ -6,11 +6,11 @@ from nntcli.cli.output import Output
 from nntcli.cli.request import Request
 from nntcli.data.preparation import Preparation
 from nntcli.data.scaling import affines
+from nntcli.engine import Engine
 from nntcli.graph.lowering import Mode
 from nntcli.graph.node import LayerNode
 from nntcli.ops.movement import Transpose
 from nntcli.ops.swap import SwapIn, SwapOut
-from nntcli.runtime.engine import Engine
 from nntcli.training.instance import kernels_for
 from nntcli.training.metrics import Metrics
 from nntcli.training.model import Model
@@ -50,7 +50,7 @@ def run(request: Request, mode: str | None) -> None:
     if not output.as_json:
         _show(request, model, report)
     with Engine(1, output.notice, progress=output.progress) as engine:
-        engine.load(kernels_for(model, plans) | swapping)
+        engine.require_kernels(kernels_for(model, plans) | swapping)
         output.line(f"{len(engine.kernels)} kernels are ready.")
         output.finish(**report, kernels=sorted(engine.kernels))
 

@@ -17,10 +17,10 @@ from nntcli.data.listener import Listener
 from nntcli.data.loader import Batching
 from nntcli.data.sets import open_inputs
 from nntcli.data.stored import StoredArray
+from nntcli.engine import Engine
 from nntcli.errors import InputError
 from nntcli.exchange.predictions import array_file
 from nntcli.graph.lowering import Mode
-from nntcli.runtime.engine import Engine
 from nntcli.system import peak_resident_bytes
 from nntcli.training.incremental import Incremental, vocabulary_of
 from nntcli.training.model import Model

@@ -13,9 +13,9 @@ from nntcli.cli.request import Request
 from nntcli.cli.sinks import open_sinks
 from nntcli.data.preparation import Preparation
 from nntcli.data.sources import check_count, check_input_count
+from nntcli.engine import Engine
 from nntcli.exchange.predictions import SUFFIXES
 from nntcli.graph.lowering import Mode
-from nntcli.runtime.engine import Engine
 from nntcli.system import peak_resident_bytes
 from nntcli.training.model import Model
 from nntcli.training.session import Session

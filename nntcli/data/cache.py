@@ -18,7 +18,7 @@ from zlib import crc32
 from nntcli import system
 from nntcli.config.values import byte_count
 from nntcli.errors import InputError, RunError
-from nntcli.runtime.cache import cache_root
+from nntcli.kernels.cache import cache_root
 
 USUAL_LIMIT = "4GiB"
 LENGTH_BYTES, CHECKSUM_BYTES = 8, 4

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from nntcli import system
 from nntcli.data.dataset import Dataset
 from nntcli.data.stored import FLOAT32, StoredArray
+from nntcli.engine import Engine
 from nntcli.errors import RunError
 from nntcli.memory.pool import Memory, allocate_each
 from nntcli.ops.dtypes import INT64
@@ -17,7 +18,6 @@ from nntcli.ops.op import Op
 from nntcli.ops.samples import Encoding, ReadSamples, Shuffle
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import Role, View, new_tensor
-from nntcli.runtime.engine import Engine
 from nntcli.runtime.prefetcher import request
 from nntcli.runtime.program import Program
 
@@ -83,17 +83,17 @@ class Loader:
             self._memory.array, self._views.values()
         )
         shuffle = Shuffle(self._views["picks"], self._views["seeds"], dataset.count)
-        self._shuffle = Program(engine, [shuffle], self._memory)
+        self._shuffle = engine.load_ops([shuffle], self._memory)
         # The kernel that reads samples also reads the index: an entry passes for two floats.
         index = dataset.index and replace(dataset.index, shape=(2,), dtype=FLOAT32)
         lookups = [self._read(index, entries, "picks")] if index else []
-        self._lookup = Program(engine, lookups, self._memory)
+        self._lookup = engine.load_ops(lookups, self._memory)
         self._entries = self._memory.array(entries).view(np.int64)[:, 0]
         self._readers: dict[int, Program] = {}
 
     def feed(self, step: Step, memory: Memory) -> None:
         """Send batches of the step's size to its placeholders."""
-        program = Program.alone(self._engine, list(self._read_ops(step)), memory | self._memory)
+        program = self._engine.load_ops(list(self._read_ops(step)), memory | self._memory)
         self._readers[step.inputs[0].shape[0]] = program
 
     def batches(

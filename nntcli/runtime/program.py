@@ -1,6 +1,7 @@
 """Ops bound to addresses, ready to be run again and again."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,6 @@ from nntcli.ops.axes import Table
 from nntcli.ops.op import Op
 from nntcli.ops.scan import ADVANCE, Scan
 from nntcli.ops.tensor import Role, View, new_tensor
-from nntcli.runtime.engine import Engine
 from nntcli.runtime.words import Words, changes
 
 Call = tuple[int, int, int]
@@ -19,10 +19,10 @@ Call = tuple[int, int, int]
 
 class Program:
     def __init__(
-        self, engine: Engine, ops: Sequence[Op], memory: Memory, workspace: View | None = None
+        self, engine: Any, ops: Sequence[Op], memory: Memory, workspace: View | None = None
     ) -> None:
         """`workspace` has a row for each thread, as long as any op needs."""
-        engine.load(variant for op in ops for variant in schedule_of(op).variants)
+        engine.require_kernels(variant for op in ops for variant in schedule_of(op).variants)
         self._engine, self._memory = engine, memory
         self._kept: list[Words] = []
         scratch = (memory.address(workspace), 4 * workspace.strides[0]) if workspace else (0, 0)
@@ -43,7 +43,7 @@ class Program:
         return list(np.bincount(self._op_numbers, self._elapsed / 1e9))
 
     @classmethod
-    def alone(cls, engine: Engine, ops: Sequence[Op], memory: Memory) -> "Program":
+    def alone(cls, engine: Any, ops: Sequence[Op], memory: Memory) -> "Program":
         """For ops that are not part of a planned step: with a workspace of their own."""
         floats = aligned(max((schedule_of(op).workspace_bytes for op in ops), default=0)) // 4
         workspace = new_tensor("workspace", (engine.threads, floats), Role.WORKSPACE)

@@ -7,9 +7,9 @@ import numpy as np
 
 from nntcli.data.dataset import Column, Dataset
 from nntcli.data.stored import FLOAT32, StoredArray
+from nntcli.engine import Engine
 from nntcli.graph.lowering import Mode
 from nntcli.memory.swap_file import open_swap_file
-from nntcli.runtime.engine import Engine
 from nntcli.training.model import Model
 from nntcli.training.session import Session
 from nntcli.weights.checkpoint import Array, pieces_of

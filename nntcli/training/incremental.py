@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nntcli.engine import Engine
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
 from nntcli.ops.controls import FIRST_POSITION
 from nntcli.ops.gather import EXACT_INDICES
-from nntcli.runtime.engine import Engine
 from nntcli.training.instance import Instance
 from nntcli.training.model import Model
 from nntcli.training.planning import Job

@@ -1,6 +1,6 @@
 """A model with memory and kernels: all that its steps need, made before the first one runs."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import reduce
@@ -11,6 +11,7 @@ import numpy as np
 
 from nntcli import system
 from nntcli.data.loader import LOADER_KERNELS
+from nntcli.engine import Engine
 from nntcli.errors import InputError, RunError
 from nntcli.graph.lowering import Mode
 from nntcli.kernels.schedule import schedule_of
@@ -22,7 +23,6 @@ from nntcli.ops.controls import BAD_INDEX, BAD_TRANSFER
 from nntcli.ops.gather import EXACT_HALF_INDICES, EXACT_INDICES
 from nntcli.ops.op import Op
 from nntcli.ops.tensor import View
-from nntcli.runtime.engine import Engine
 from nntcli.runtime.program import Program
 from nntcli.training.footprint import NOISE_BYTES, add_to_runtime
 from nntcli.training.model import Model
@@ -90,7 +90,7 @@ class Instance:
         self.manager = Manager(run, self._open_swap_file(run))
         self.array = self.manager.weight_pool.array
         self._streamed = reduce(or_, (_streamed(run, part) for part in parts), Memory({}))
-        self._engine.load(kernels_for(self.model, run.plans))
+        self._engine.require_kernels(kernels_for(self.model, run.plans))
         self._bind_all()
         budget = self.model.spec.model.memory_budget
         if budget and (peak := measured_peak(run)) > budget:
@@ -122,7 +122,16 @@ class Instance:
         windows = self.model.checkpoint(lambda v: manager.lent_to([v.tensor]).array(v), with_state)
         return replace(windows, present=present)
 
-    def run_once(self, ops: Sequence[Op]) -> None:
+    def initialize_weights(self, names: Collection[str] | None = None) -> None:
+        """Gives the named weights, or all of them, their initial values."""
+        weights = self.model.graph.weights
+        self._run_once([w.initialize() for w in weights if names is None or w.name in names])
+
+    def initialize_masters(self) -> None:
+        """Copies float16 weights to the float32 masters that the optimizer updates."""
+        self._run_once(self.model.optimizer.master_initializers)
+
+    def _run_once(self, ops: Sequence[Op]) -> None:
         """Independent ops on lasting tensors, each of which writes all of its output."""
         alone = [op for op in ops if any(view.tensor in self._absent for view in op.views)]
         for group in ([op for op in ops if op not in alone], *([op] for op in alone)):

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from nntcli.data.dataset import Dataset
 from nntcli.data.loader import Batching, Loader
+from nntcli.engine import Engine
 from nntcli.graph.lowering import Mode
-from nntcli.runtime.engine import Engine
 from nntcli.training.instance import BoundStep, Instance
 from nntcli.training.model import Model
 from nntcli.training.planning import Job

@@ -54,12 +54,12 @@ def set_first_weights(instance: Instance, start: Start, seed: int, notice: Notic
     model, checkpoint = instance.model, instance.checkpoint(with_state=False)
     instance.array(CLOCK)[:] = seed, 0
     if not start.path:
-        instance.run_once(model.initializers)
+        instance.initialize_weights()
         return
     with ExitStack() as files:
         base = model.spec.model.pretrained
         found = find_weights(start.path, base, checkpoint, files, start.fresh)
-        instance.run_once([w.initialize() for w in model.graph.weights if w.name in found.fresh])
+        instance.initialize_weights(found.fresh)
         found.read_into(checkpoint)
     if found.fresh or found.unused:
         loaded = [name for name in checkpoint.weights if name not in found.fresh]

@@ -55,7 +55,7 @@ class Trainer:
                 session, start_of(session.model, options.weights), options.seed, notice
             )
         if not has_masters:
-            session.run_once(session.model.optimizer.master_initializers)
+            session.initialize_masters()
         self._loss_scale = None
         if scales_loss(session.model.graph):
             value = self.progress.loss_scale or self._keys.loss_scale

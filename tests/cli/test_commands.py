@@ -16,7 +16,7 @@ from nntcli.cli import commands
 from nntcli.cli.output import Output
 from nntcli.cli.scores import score_fields
 from nntcli.cli.styles import text_of
-from nntcli.runtime.cache import cache_folder
+from nntcli.kernels.cache import cache_folder
 from nntcli.training.scoring import Score
 from tests.harness import ROOT, nntcli, report
 from tests.project import COMMAND, files_in, write_project

@@ -11,9 +11,9 @@ import pytest
 from nntcli import Network
 from nntcli.data.dataset import open_dataset, open_input
 from nntcli.data.loader import Batching
+from nntcli.engine import Engine
 from nntcli.errors import InputError, RunError
 from nntcli.graph.lowering import Mode
-from nntcli.runtime.engine import Engine
 from nntcli.training.session import Session
 from tests.data_reader import network
 from tests.harness import build, dense, model_text, source

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from nntcli.engine import Engine
 from nntcli.graph.lowering import Mode
-from nntcli.runtime.engine import Engine
 from tests.harness import (
     PLAIN_SGD,
     Runner,

@@ -1,7 +1,7 @@
 import pytest
 
 from nntcli import system
-from nntcli.runtime.engine import Engine
+from nntcli.engine import Engine
 from tests.kernels.bench import ALL_KERNELS, Bench
 
 
@@ -16,5 +16,5 @@ def family_engine(request):
 def bench(family_engine, random, monkeypatch):
     family, engine = family_engine
     monkeypatch.setenv("NNTCLI_CPU", family)
-    engine.load(ALL_KERNELS)
+    engine.require_kernels(ALL_KERNELS)
     return Bench(engine, random)

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from nntcli import system
+from nntcli.engine import EXECUTOR_KERNELS
+from nntcli.kernels.cache import COMPILER_BYTES
 from nntcli.ops.machine_code import MachineCode
-from nntcli.runtime.cache import COMPILER_BYTES
-from nntcli.runtime.engine import EXECUTOR_KERNELS
 from tests.kernels.bench import ALL_KERNELS, op_types
 
 FOREIGN_FAMILIES = sorted({"avx512", "neon"} - set(system.cpu_families()))

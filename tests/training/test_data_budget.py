@@ -177,9 +177,9 @@ def test_a_prediction_that_is_too_low_is_corrected(folder, random):
     """Binding the steps takes 6 MiB more than nntcli knows, as it might with another Python."""
     program = """
 from nntcli.cli.main import main
-from nntcli.runtime.engine import Engine
-load, held = Engine.load, {}
-Engine.load = lambda *arguments: (load(*arguments), held or held.update(a=b"x" * (6 << 20)))
+from nntcli.engine import Engine
+load, held = Engine.require_kernels, {}
+Engine.require_kernels = lambda *args: (load(*args), held or held.update(a=b"x" * (6 << 20)))
 main()
 """
     layers = [source(500), *(dense(name, 500) for name in "abcdefghijklmnopqrst")]

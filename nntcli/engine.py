@@ -2,18 +2,22 @@
 
 import ctypes
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Self
 
 from nntcli import system
 from nntcli.errors import RunError
+from nntcli.kernels.cache import Progress, Waiting, load_kernels
+from nntcli.memory.pool import Memory
 from nntcli.ops.calls import Team
 from nntcli.ops.machine_code import MachineCode
+from nntcli.ops.op import Op
 from nntcli.ops.swap import SwapIn
-from nntcli.runtime.cache import Progress, Waiting, load_kernels
+from nntcli.ops.tensor import View
 from nntcli.runtime.prefetcher import prefetcher
+from nntcli.runtime.program import Program
 from nntcli.runtime.words import Words
 
 EXECUTOR_KERNELS = ("lead", "follow", "dismiss")
@@ -57,7 +61,7 @@ class Engine:
         """The pipe to that thread, which starts on first use."""
         return self.resources.enter_context(prefetcher())
 
-    def load(self, names: Iterable[str]) -> None:
+    def require_kernels(self, names: Iterable[str]) -> None:
         """Make kernels ready. Name all that a run needs at once: each call may start a compiler."""
         if missing := {*names, *EXECUTOR_KERNELS} - self.kernels.keys():
             built = load_kernels(missing, self.waiting, self._progress)
@@ -72,6 +76,12 @@ class Engine:
                 cause = f"the system allows only {number} threads"
                 raise RunError("", cause, "Ask for fewer with --threads.") from None
             self._followers.append(follower)
+
+    def load_ops(self, ops: Sequence[Op], memory: Memory, workspace: View | None = None) -> Program:
+        """Links and loads ops whose tensors already have memory."""
+        if workspace:
+            return Program(self, ops, memory, workspace)
+        return Program.alone(self, ops, memory)
 
     def arguments(self, kernel: str, **values: int) -> Words:
         given = self.shared_arguments | values
