@@ -24,9 +24,12 @@ input; `nntcli compile` shows the value in force.
 """
 
 
-def text_of(default: object) -> str:
-    if default is MISSING or default is None:
-        return "required" if default is MISSING else "-"
+def default_cell(default: object) -> str:
+    """The cell of the table's Default column."""
+    if default is MISSING:
+        return "required"
+    if default is None:
+        return "-"
     return f"`{value_text(default)}`"
 
 
@@ -35,7 +38,7 @@ def table(keys: dict[str, Key], kind: str = "*") -> Iterable[str]:
         yield from ("| Key | Value | Default |", "|---|---|---|")
         for name, key in keys.items():
             in_ini = INI.defaults.get(kind, {}).get(name)
-            default = text_of(key.default) + (f"; in INI `{in_ini}`" if in_ini else "")
+            default = default_cell(key.default) + (f"; in INI `{in_ini}`" if in_ini else "")
             yield f"| `{name}` | {key.kind.description} | {default} |"
         yield ""
 

@@ -1,32 +1,32 @@
-"""Pieces of messages."""
+"""Helpers that build parts of messages: spelling suggestions, lists, sizes and values."""
 
 import re
 from collections.abc import Iterable
 
-SHORTEST_ABBREVIATION = 4
-MOST_CHOICES = 30
+MIN_ABBREVIATION_LENGTH = 4
+MAX_LISTED_CHOICES = 30
 
 
-def closest(name: str, valid: Iterable[str], likeness: float = 0.5) -> str | None:
-    """The valid name that this one misspells or abbreviates, if there is one.
+def closest(name: str, valid: Iterable[str], min_similarity: float = 0.5) -> str | None:
+    """Returns the valid name that `name` misspells or abbreviates, or None.
 
-    `likeness` is the least similarity, from 0 to 1, that a misspelling must have.
+    Names that are less similar than `min_similarity`, from 0 to 1, are not considered.
     """
     import difflib
 
-    written = bare(name[:100])
-    names = {bare(each): each for each in valid}
-    for candidate in difflib.get_close_matches(written, list(names), 10, likeness):
+    written = letters_and_digits(name[:100])
+    names = {letters_and_digits(each): each for each in valid}
+    for candidate in difflib.get_close_matches(written, list(names), 10, min_similarity):
         if written and _is_misspelling(written, candidate):
             return names[candidate]
     longer = [each for each in names if each.startswith(written)]
-    if len(longer) == 1 and len(written) >= SHORTEST_ABBREVIATION:
+    if len(longer) == 1 and len(written) >= MIN_ABBREVIATION_LENGTH:
         return names[longer[0]]
     return None
 
 
-def bare(name: str) -> str:
-    """Only the letters and digits, in lower case."""
+def letters_and_digits(name: str) -> str:
+    """Returns the name in lower case, without underscores, spaces or punctuation."""
     return "".join(filter(str.isalnum, name.casefold()))
 
 
@@ -35,12 +35,13 @@ def _is_misspelling(written: str, name: str) -> bool:
     if all(numbers) and numbers[0] != numbers[1]:
         return False  # conv3d is not conv2d
     length = max(len(written), len(name))
-    allowed = 0 if length < 3 else 1 if length < 8 else 2
-    return _edit_distance(written, name) <= allowed
+    if length < 3:
+        return written == name
+    return _edit_distance(written, name) <= (1 if length < 8 else 2)
 
 
 def _edit_distance(a: str, b: str) -> int:
-    """How many letters must be added, removed, replaced or swapped with their neighbour."""
+    """The Damerau-Levenshtein distance: insertions, deletions, replacements and adjacent swaps."""
     table = [[i + j for j in range(len(b) + 1)] for i in range(len(a) + 1)]
     for i in range(1, len(a) + 1):
         for j in range(1, len(b) + 1):
@@ -52,7 +53,7 @@ def _edit_distance(a: str, b: str) -> int:
 
 
 def nearest(name: str, valid: Iterable[str]) -> str:
-    """A hint for an unknown name: the valid one that it misspells, or else the list of them."""
+    """Returns a hint for an unknown name: the valid name that it resembles, or a list of all."""
     names = sorted(valid)
     if match := closest(name, names):
         return f"Did you mean '{match}'?"
@@ -60,26 +61,32 @@ def nearest(name: str, valid: Iterable[str]) -> str:
 
 
 def choices(valid: Iterable[str]) -> str:
+    """Returns a hint that lists the valid names, or "" if there are none."""
     names = sorted(set(valid))
-    return f"Choose from: {listed(names, MOST_CHOICES)}." if names else ""
+    return f"Choose from: {listed(names, MAX_LISTED_CHOICES)}." if names else ""
 
 
 def size_text(size: float) -> str:
+    """Formats a number of bytes, as in "512 B" or "1.5 MiB"."""
     for unit in ("B", "KiB", "MiB"):
         if size < 1024:
-            return f"{size:.{unit != 'B':d}f} {unit}"
+            decimals = 0 if unit == "B" else 1
+            return f"{size:.{decimals}f} {unit}"
         size /= 1024
     return f"{size:,.2f} GiB"
 
 
-def listed(names: Iterable[str], most: int, separator: str = ", ") -> str:
-    every = list(names)
-    shown = separator.join(every[:most])
-    return f"{shown} and {len(every) - most:,} more" if len(every) > most else shown
+def listed(names: Iterable[str], limit: int, separator: str = ", ") -> str:
+    """Joins the first `limit` names and counts the rest, as in "a, b and 3 more"."""
+    all_names = list(names)
+    shown = separator.join(all_names[:limit])
+    if len(all_names) <= limit:
+        return shown
+    return f"{shown} and {len(all_names) - limit:,} more"
 
 
 def value_text(value: object) -> str:
-    """A key's value, as a model file would have it."""
+    """Formats a key's value as it is written in a model file."""
     if type(value) is tuple:
         return ",".join(map(value_text, value))
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,1 +1,1 @@
-"""INI, YAML and overrides into a ModelSpec. Every value knows its file and line."""
+"""Reads INI or YAML files and `--set` options into a ModelSpec, with the origin of every value."""

@@ -1,23 +1,24 @@
-"""Sections that stand for the layers of another file."""
+"""Backbones: a section with a `backbone` key is replaced by the layers of the file it names."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from nntcli.config.blocks import BlockKeys, check_sharing, feed, instantiate
+from nntcli.config.blocks import BlockKeys, check_sharing, connect_input, instantiate
 from nntcli.config.keys import Keys
 from nntcli.config.mistakes import Mistakes
 from nntcli.config.source import Document, Entry, Notice, Origin, Section, plain_name
 from nntcli.config.values import NAME, File, Flag
-from nntcli.errors import MOST_MISTAKES, InputError
+from nntcli.errors import MAX_REPORTED_MISTAKES, InputError
 from nntcli.wording import nearest
 
-MOST_LAYERS = 10_000
-MOST_DEPTH = 16
+MAX_LAYERS = 10_000
+MAX_NESTING_DEPTH = 16
 
-FOR_FIRST_LAYER = ("input_shape", "input_layers")
-FOR_LAST_LAYER = ("activation", "flatten")
+# A backbone section passes these keys on to its first and its last layer.
+FIRST_LAYER_KEYS = ("input_shape", "input_layers")
+LAST_LAYER_KEYS = ("activation", "flatten")
 # NNTrainer documents these, and then ignores them.
 IGNORED_KEYS = (
     "type",
@@ -37,35 +38,40 @@ class BackboneKeys(Keys):
 
 
 class Splicer:
-    """Puts each backbone's layers in its place, numbering names that clash as NNTrainer does."""
+    """Replaces each backbone by its layers. As in NNTrainer, duplicate names get a number."""
 
     def __init__(
         self, top: Path, read: Callable[[Path], Document], notice: Notice, mistakes: Mistakes
     ) -> None:
-        self._chain, self._read, self._notice, self._mistakes = [top], read, notice, mistakes
+        self._read, self._notice, self._mistakes = read, notice, mistakes
+        self._open_files = [top]  # from the model file down to the backbone being expanded
         self._clashes = count()
         self._failures = 0
         self._blocks: list[Section] = []
 
     def splice(self, layers: list[Section]) -> list[Section]:
-        """A backbone with a mistake stays in the list as it was written; see `is_whole`."""
-        spliced = self._renamed(self._expand(layers))
+        """Returns the expanded layers. A backbone that has a mistake is left unexpanded."""
+        spliced = self._with_unique_names(self._expand(layers))
         if is_whole(spliced):
             check_sharing(self._blocks, self._mistakes)
         return spliced
 
-    def _renamed(self, layers: list[Section]) -> list[Section]:
+    def _with_unique_names(self, layers: list[Section]) -> list[Section]:
         named: dict[str, Section] = {}
         for layer in layers:
             name = layer.name
             while name in named:
                 name = f"{layer.name}{next(self._clashes)}"
             named[name] = replace(layer, name=name)
-        self._notice_misread_names(layers, list(named))
+        self._warn_of_captured_inputs(layers, list(named))
         return list(named.values())
 
-    def _notice_misread_names(self, layers: list[Section], new_names: list[str]) -> None:
-        """As in NNTrainer, 'input_layers' keep the old name, which is an earlier layer's."""
+    def _warn_of_captured_inputs(self, layers: list[Section], new_names: list[str]) -> None:
+        """Warns when renaming makes a backbone's layer read a layer outside the backbone.
+
+        As in NNTrainer, a renamed layer's readers keep the old name in 'input_layers', and that
+        name belongs to an earlier layer.
+        """
         renamed: dict[Origin, set[str]] = {}
         for layer, name in zip(layers, new_names, strict=True):
             if layer.backbone and name != layer.name:
@@ -89,23 +95,27 @@ class Splicer:
         for section in layers:
             if "backbone" in section.entries:
                 try:
-                    inner = self._backbone(section, result[-1].name if result else None, names)
+                    inner = self._layers_of(section, result[-1].name if result else None, names)
                 except InputError as error:
                     self._failures += 1
-                    if self._failures > MOST_MISTAKES:  # nested files could fail without end
+                    if self._failures > MAX_REPORTED_MISTAKES:  # nesting multiplies the failures
                         raise
                     self._mistakes.add(error)
                     inner = [section]
                 result += (replace(layer, backbone=section) for layer in inner)
             else:
                 result.append(replace(section, entries=dict(section.entries)))
-            if len(result) > MOST_LAYERS:
-                raise section.error("", f"a model may have at most {MOST_LAYERS:,} layers")
+            if len(result) > MAX_LAYERS:
+                raise section.error("", f"a model may have at most {MAX_LAYERS:,} layers")
         return result
 
-    def _backbone(self, section: Section, previous: str | None, outer: set[str]) -> list[Section]:
+    def _layers_of(self, section: Section, previous: str | None, outer: set[str]) -> list[Section]:
+        """Returns the layers of one backbone section, with the section's keys applied.
+
+        `previous` names the layer before the section, and `outer` all the sections beside it.
+        """
         settings = [key for key in section.entries if "." in key]
-        passed_on = (*settings, *FOR_FIRST_LAYER, *FOR_LAST_LAYER)
+        passed_on = (*settings, *FIRST_LAYER_KEYS, *LAST_LAYER_KEYS)
         others = (*passed_on, *BlockKeys.declared())
         keys = BackboneKeys.parse(section, others, "backbone", inert=IGNORED_KEYS)
         for key in section.entries.keys() & IGNORED_KEYS:
@@ -117,37 +127,45 @@ class Splicer:
             raise section.error("backbone", f"{path} has no layers")
         for setting in settings:
             with self._mistakes.collecting():
-                _pass_setting(section, setting, written)
-        self._chain.append(path)
+                _set_inner_key(section, setting, written)
+        self._open_files.append(path)
         try:
             inner = self._expand(written)
         finally:
-            self._chain.pop()
+            self._open_files.pop()
         if not is_whole(inner):
             return inner
 
         self._set_trainable(section, inner)
-        if keys.scope or section.entries.keys() & BlockKeys.declared().keys() - {"input_layers"}:
+        block_keys = BlockKeys.declared().keys() - {"input_layers"}
+        if keys.scope or section.entries.keys() & block_keys:
             block = BlockKeys.parse(section, others=section.entries)
             self._blocks.append(section)
-            inner = instantiate(section, block, self._renamed(inner), previous, outer, MOST_LAYERS)
+            inner = instantiate(
+                section, block, self._with_unique_names(inner), previous, outer, MAX_LAYERS
+            )
         elif "input_layers" in section.entries:
-            feed(inner[0], section.entries["input_layers"])
+            connect_input(inner[0], section.entries["input_layers"])
         elif "input_shape" in section.entries:
             inner[0].entries["input_shape"] = section.entries["input_shape"]
-        for key in section.entries.keys() & FOR_LAST_LAYER:
-            if inner[-1].entries.setdefault(key, section.entries[key]) is not section.entries[key]:
+        for key in section.entries.keys() & LAST_LAYER_KEYS:
+            if key in inner[-1].entries:
                 self._notice(f"{section.origin_of(key)}: [{inner[-1].name}] keeps its own '{key}'.")
+            else:
+                inner[-1].entries[key] = section.entries[key]
         return inner
 
     def _set_trainable(self, section: Section, inner: list[Section]) -> None:
-        usual = section.dialect.defaults.get("backbone", {}).get("trainable")
-        entry = section.entries.get("trainable", Entry(usual, section.origin) if usual else None)
-        if entry is None:
+        default = section.dialect.defaults.get("backbone", {}).get("trainable")
+        if "trainable" in section.entries:
+            entry = section.entries["trainable"]
+        elif default:
+            entry = Entry(default, section.origin)
+        else:
             return
         for layer in inner:
             own = layer.entries.get("trainable")
-            if own and own.text.lower() != usual and "trainable" not in section.entries:
+            if own and own.text.lower() != default and "trainable" not in section.entries:
                 self._notice(
                     f"{section.origin}: as in NNTrainer, this backbone unfreezes [{layer.name}]."
                 )
@@ -155,37 +173,39 @@ class Splicer:
 
     def _locate(self, section: Section, path: Path) -> Path:
         # NNTrainer looks beside the outermost file, even from a nested one.
-        if (outermost := self._chain[0].parent / section.entries["backbone"].text).is_file():
+        if (outermost := self._open_files[0].parent / section.entries["backbone"].text).is_file():
             path = outermost
         if not path.is_file():
             raise section.error("backbone", f"the backbone {path} does not exist")
-        if any(path.samefile(outer) for outer in self._chain):
+        if any(path.samefile(outer) for outer in self._open_files):
             raise section.error("backbone", f"{path} includes itself")
-        if len(self._chain) > MOST_DEPTH:
-            raise section.error("backbone", f"backbones may be nested at most {MOST_DEPTH} deep")
+        if len(self._open_files) > MAX_NESTING_DEPTH:
+            raise section.error(
+                "backbone", f"backbones may be nested at most {MAX_NESTING_DEPTH} deep"
+            )
         return path
 
 
 def is_whole(layers: list[Section]) -> bool:
-    """Whether every backbone was spliced in. Otherwise a name that seems unknown may be its."""
+    """Whether every backbone was expanded. If not, an unknown layer name may be inside one."""
     return bool(layers) and not any("backbone" in layer.entries for layer in layers)
 
 
 def unknown_layer_hint(name: str, layers: list[Section]) -> str:
-    """For a name that no layer has."""
+    """Returns the hint for a reference to a layer that does not exist."""
     if own := [layer for layer in layers if layer.backbone and layer.backbone.name == name]:
         scope = own[0].dialect.setting("scope", "true")
         return (
             f"That is a backbone, whose layers keep their own names, from '{own[0].name}' to "
-            f"'{own[-1].name}'. Name one of them, or give it {scope}."
+            f"'{own[-1].name}'. Name one of them, or give the backbone {scope}."
         )
     names = [layer.name for layer in layers]
     scoped = [each for each in names if each.endswith(f"/{name}")]
     return nearest(scoped[0] if scoped else name, names)
 
 
-def _pass_setting(section: Section, setting: str, inner: list[Section]) -> None:
-    """`layer.key = value` on a backbone sets a key of one of its layers."""
+def _set_inner_key(section: Section, setting: str, inner: list[Section]) -> None:
+    """Applies a backbone's `layer.key = value` to that layer of the backbone."""
     name, _, key = setting.rpartition(".")
     layers = {layer.name: layer for layer in inner}
     if name not in layers:

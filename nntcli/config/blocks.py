@@ -1,4 +1,8 @@
-"""A backbone as a block: its names get the section's as a prefix, and it can be unrolled."""
+"""Blocks: backbones whose layer names are prefixed with the section's name.
+
+A block can be used several times, can share weights with another block, and can be unrolled over
+time steps to build a recurrent network.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -32,32 +36,34 @@ def instantiate(
     inner: list[Section],
     previous: str | None,
     outer: set[str],
-    most_layers: int,
+    max_layers: int,
 ) -> list[Section]:
-    """The block's layers, and last an identity with the section's own name."""
-    if (keys.unroll_for or 1) * len(inner) > most_layers:
-        raise section.error("unroll_for", f"a model may have at most {most_layers:,} layers")
+    """Returns the block's layers. The last one is its output, and has the section's own name."""
+    if (keys.unroll_for or 1) * len(inner) > max_layers:
+        raise section.error("unroll_for", f"a model may have at most {max_layers:,} layers")
     return list(_Block(section, keys, inner, previous, outer).layers())
 
 
 def check_sharing(blocks: list[Section], mistakes: Mistakes) -> None:
-    """A block's `shared_from` must be another block's name, or its `shared_from` too."""
-    scopes = [
-        plain_name(block.entries["shared_from"].text)
-        if "shared_from" in block.entries
-        else block.name
-        for block in blocks
-    ]
+    """Reports a `shared_from` that matches no other block's name or `shared_from`."""
+    scopes = [_weight_scope(block) for block in blocks]
     uses = Counter(scopes)
     for block, scope in zip(blocks, scopes, strict=True):
         if block.dialect.is_strict and scope not in ("", block.name) and uses[scope] == 1:
             hint = nearest(scope, uses.keys() - {scope}) or "Remove it, and set 'scope' instead."
-            cause = f"shares its weights with nobody: no other block has those of '{scope}'"
+            cause = f"shares its weights with nobody: no other block uses the weights of '{scope}'"
             mistakes.add(block.error("shared_from", cause, hint))
 
 
-def feed(layer: Section, input_layers: Entry) -> None:
-    """Make what was an input of its own file read other layers."""
+def _weight_scope(block: Section) -> str:
+    """The prefix of the names of the block's weights."""
+    if "shared_from" in block.entries:
+        return plain_name(block.entries["shared_from"].text)
+    return block.name
+
+
+def connect_input(layer: Section, input_layers: Entry) -> None:
+    """Makes an input layer of a backbone's file read `input_layers` instead of the data."""
     layer.entries["input_layers"] = input_layers
     layer.entries.pop("input_shape", None)
     if layer.type == "input" and not layer.entries.keys() & {"normalization", "standardization"}:
@@ -65,6 +71,8 @@ def feed(layer: Section, input_layers: Entry) -> None:
 
 
 class _Block:
+    """Builds the layers of one use of a block."""
+
     def __init__(
         self,
         section: Section,
@@ -76,15 +84,19 @@ class _Block:
         self._section, self._keys, self._inner = section, keys, inner
         self._wiring = {layer.name: _Wiring.parse(layer, others=layer.entries) for layer in inner}
         self._outer = outer - self._wiring.keys()
-        # Its ports are its `input` layers, or else its first layer.
+        # Data enters through the ports: the block's `input` layers, or else its first layer.
         ports = [layer.name for layer in inner if layer.type == "input"]
-        given = keys.input_layers or ((Connection(previous),) if previous else ())
+        given = list(keys.input_layers)
+        if not given and previous:
+            given = [Connection(previous)]
         if ports and len(given) > len(ports):
             raise section.error(
                 "input_layers", f"the block has only these inputs: {', '.join(ports)}"
             )
-        self._sources = {port: [source] for port, source in zip(ports, given, strict=False)}
-        self._sources = self._sources if ports else {inner[0].name: list(given)}
+        if ports:
+            self._sources = {port: [source] for port, source in zip(ports, given, strict=False)}
+        else:
+            self._sources = {inner[0].name: given}
         self._ports = ports or [inner[0].name]
         for key, names in (
             ("input_is_sequence", self._sources),
@@ -96,16 +108,16 @@ class _Block:
                     raise section.error(key, f"'{name}' cannot be in {key}", nearest(name, names))
         if len(keys.recurrent_input) != len(keys.recurrent_output):
             raise section.error(
-                "recurrent_output", "it needs one output for each 'recurrent_input'"
+                "recurrent_output", "needs one 'recurrent_output' for each 'recurrent_input'"
             )
 
     def layers(self) -> Iterator[Section]:
         keys, name = self._keys, self._section.name
-        sources, ends = dict(self._sources), []
+        sources, step_outputs = dict(self._sources), []
         sequences = [port for port, _ in keys.input_is_sequence]
         for port in sequences:
             steps = keys.unroll_for or 1
-            yield self._new(
+            yield self._new_layer(
                 f"{name}/{port}_steps", sources[port], type="split", axis=2, split_number=steps
             )
         for port, _ in keys.recurrent_input:
@@ -114,16 +126,19 @@ class _Block:
                 sources[port] = [Connection(f"{name}/{port}_start")]
         for step in range(keys.unroll_for or 1):
             sources |= {port: [Connection(f"{name}/{port}_steps", step)] for port in sequences}
-            yield from (self._copy(layer, step, sources) for layer in self._inner)
-            ends.append(self._scoped(Connection(self._inner[-1].name), step))
+            yield from (self._copy_layer(layer, step, sources) for layer in self._inner)
+            step_outputs.append(self._scoped(Connection(self._inner[-1].name), step))
             pairs = zip(keys.recurrent_input, keys.recurrent_output, strict=True)
             sources |= {port: [self._scoped(output, step)] for (port, _), output in pairs}
         if keys.as_sequence:
-            yield self._new(name, ends, type="concat", axis=2)
+            yield self._new_layer(name, step_outputs, type="concat", axis=2)
         else:
-            yield self._new(name, ends[-1:], type="identity")
+            yield self._new_layer(name, step_outputs[-1:], type="identity")
 
-    def _copy(self, layer: Section, step: int, sources: Mapping[str, list[Connection]]) -> Section:
+    def _copy_layer(
+        self, layer: Section, step: int, sources: Mapping[str, list[Connection]]
+    ) -> Section:
+        """Returns the layer for one time step, with its name, inputs and weights in this scope."""
         keys, own = self._keys, self._wiring[layer.name]
         copy = replace(
             layer,
@@ -131,9 +146,11 @@ class _Block:
             entries=dict(layer.entries),
         )
         if given := sources.get(layer.name):
-            feed(copy, Entry(_listed(given), self._section.origin_of("input_layers")))
+            connect_input(
+                copy, Entry(_connections_text(given), self._section.origin_of("input_layers"))
+            )
         elif own.input_layers:
-            inputs = _listed(self._scoped(source, step) for source in own.input_layers)
+            inputs = _connections_text(self._scoped(source, step) for source in own.input_layers)
             copy.entries["input_layers"] = Entry(inputs, layer.origin_of("input_layers"))
         key = "weight_prefix" if "weight_prefix" in layer.entries else "shared_from"
         scope = layer.entries.get(key, Entry(layer.name, layer.origin, is_implied=True))
@@ -146,28 +163,31 @@ class _Block:
         return copy
 
     def _scoped(self, source: Connection, step: int) -> Connection:
-        """A name that the block does not have is an outer layer's."""
+        """Prefixes the name of one of the block's layers. Any other name is an outer layer's."""
         if source.layer not in self._wiring:
             return source
         suffix = f"/{step}" if self._keys.unroll_for else ""
         return source._replace(layer=f"{self._section.name}/{source.layer}{suffix}")
 
     def _zero_state(self, port: str) -> Section:
+        """Returns a constant layer of zeros: the initial state of a recurrent input."""
         if not (shapes := self._wiring[port].input_shape):
             hint = (
                 f"Give '{port}' an 'input_shape' to start from zeros, or add it to 'input_layers'."
             )
-            raise self._section.error("recurrent_input", f"'{port}' has no first value", hint)
+            raise self._section.error("recurrent_input", f"'{port}' has no initial state", hint)
         name = f"{self._section.name}/{port}_start"
-        return self._new(
+        return self._new_layer(
             name, (), type="weight", dim=shapes[0], weight_initializer="zeros", trainable=False
         )
 
-    def _new(self, name: str, inputs: Iterable[Connection], **keys: object) -> Section:
-        texts = keys | ({"input_layers": listed} if (listed := _listed(inputs)) else {})
+    def _new_layer(self, name: str, inputs: Iterable[Connection], **keys: object) -> Section:
+        texts = dict(keys)
+        if input_layers := _connections_text(inputs):
+            texts["input_layers"] = input_layers
         entries = {key: Entry(str(text), self._section.origin) for key, text in texts.items()}
         return replace(self._section, name=name, entries=entries)
 
 
-def _listed(connections: Iterable[Connection]) -> str:
+def _connections_text(connections: Iterable[Connection]) -> str:
     return ",".join(map(str, connections))

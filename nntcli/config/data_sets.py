@@ -1,4 +1,4 @@
-"""The sections that describe data."""
+"""The keys of the data sections: train_set, valid_set and test_set."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
@@ -14,11 +14,11 @@ SHARED_KEYS = (
     *("label", "columns", "ignore", "identifiers", "categories", "case_sensitive", "na"),
     *("window", "horizon", *STANDARDIZING_KEYS),
 )
-"""They decide what the model's numbers mean, so no set may differ from the training set."""
+"""These define the model's inputs and labels, so every set must agree with the training set."""
 
 
 def _names(text: str) -> tuple[str, ...]:
-    """Brackets may be part of a name, as in `mass [g]`."""
+    """Parses a list of column names. Inner brackets are part of a name, as in `mass [g]`."""
     listed = text[1:-1] if text.startswith("[") and text.endswith("]") else text
     names = tuple(name.strip() for name in listed.split(","))
     return require(names, all(names))
@@ -69,21 +69,23 @@ class DataKeys(TableKeys):
     label_path: File | None = None
     type: Literal["file", "table"] | None = None
     standardize: Flag = False
-    standardize_labels: Flag = True  # with `standardize`, numbers to predict too
+    standardize_labels: Flag = True  # whether `standardize` also applies to regression labels
     buffer_size: Count = 1  # NNTrainer's prefetching, which has no effect on results
 
 
 @dataclass(frozen=True)
 class DataSpec:
+    """One data set. Its scaling comes from `scaling_section`: its own, or the training set's."""
+
     keys: DataKeys
     section: Section
     scaling: Scaling
     scaling_section: Section
-    own_dtype: str | None = None  # of records that nntcli has written for itself, from arrays
+    own_dtype: str | None = None  # set for record files that the Python API wrote from arrays
 
     @property
     def states_scaling(self) -> bool:
-        """Itself, rather than through the training set."""
+        """Whether the set's own section has scaling keys, rather than inheriting them."""
         return bool(self.section.entries.keys() & Scaling.declared())
 
 
@@ -91,41 +93,46 @@ def read_data_sets(special: dict[str, Section], notice: Notice) -> dict[str, Dat
     sections = _old_data_sets(special["dataset"], notice) if "dataset" in special else {}
     sections |= {name: special[name] for name in DATA_SECTIONS if name in special}
     sets = {}
-    for name, section in sorted(sections.items(), key=lambda named: DATA_SECTIONS.index(named[0])):
+    for name in DATA_SECTIONS:
+        if name not in sections:
+            continue
+        section = sections[name]
         training = sections.get("train_set", section)
-        keys, source = _keys_like(training, section), _scaling_source(section, training)
+        keys, source = _inherited_keys(training, section), _scaling_section(section, training)
         sets[name] = DataSpec(keys, section, Scaling.parse(source, DataKeys.declared()), source)
     return sets
 
 
-def _keys_like(training: Section, section: Section) -> DataKeys:
-    """A set is read like the training set, unless it says otherwise."""
-    handed_down = training.entries.keys() & {*TableKeys.declared(), *STANDARDIZING_KEYS}
-    entries = {key: training.entries[key] for key in handed_down} | section.entries
-    keys, trained = (
-        DataKeys.parse(each, others=Scaling.declared())
-        for each in (replace(section, entries=entries), training)
-    )
+def _inherited_keys(training: Section, section: Section) -> DataKeys:
+    """Parses a set's keys. Those that it does not give default to the training set's."""
+    inherited = training.entries.keys() & {*TableKeys.declared(), *STANDARDIZING_KEYS}
+    entries = {key: training.entries[key] for key in inherited} | section.entries
+    keys = DataKeys.parse(replace(section, entries=entries), others=Scaling.declared())
+    trained = DataKeys.parse(training, others=Scaling.declared())
     for key in SHARED_KEYS:
         if getattr(keys, key) != getattr(trained, key):
-            hint = "Give it in train_set alone; the other sets follow."
+            hint = "Set it only in train_set. The other sets inherit it."
             raise section.error(key, f"'{key}' differs from the training set's", hint)
     if trained.standardize and (stated := training.entries.keys() & Scaling.declared()):
-        cause = f"'standardize' finds the scale by itself, but '{min(stated)}' states one"
+        cause = f"'standardize' measures the scaling from the data, but '{min(stated)}' is also set"
         raise training.error("standardize", cause, "Remove one of them.")
     return keys
 
 
-def _scaling_source(section: Section, training: Section) -> Section:
-    """A model that was trained on scaled values gives nonsense for others."""
+def _scaling_section(section: Section, training: Section) -> Section:
+    """Returns the section whose scaling applies to a set: its own, or the training set's.
+
+    Overriding only some of the keys is refused, because it is nearly always an accident.
+    """
     own, trained = (each.entries.keys() & Scaling.declared() for each in (section, training))
     if own and (missing := sorted(trained - own)):
         cause = f"sets '{min(own)}' but not '{missing[0]}', which the training set has"
-        raise section.error(min(own), cause, "Set them all, or none to scale it alike.")
+        raise section.error(min(own), cause, "Set all of them, or none to inherit the scaling.")
     return section if own else training
 
 
 def _old_data_sets(dataset: Section, notice: Notice) -> dict[str, Section]:
+    """Converts the [DataSet] section of NNTrainer's older files to one section for each set."""
     sections = {}
     for key, entry in dataset.entries.items():
         if name := OLD_DATA_KEYS.get(key):

@@ -1,7 +1,7 @@
-"""What Keras and PyTorch call things, and what a model file says instead.
+"""Translations of Keras and PyTorch names, which error messages use to suggest nntcli's names.
 
-Letter case and underscores do not matter. A row without a name of nntcli's is for something that
-has no equivalent, and keeps it from being taken for a misspelling: `prelu` is not `relu`.
+Letter case and underscores do not matter. A row without a `native` name marks something that nntcli
+lacks, so that it is not taken for a misspelling: `prelu` is not `relu`.
 """
 
 from collections.abc import Mapping
@@ -9,22 +9,22 @@ from typing import NamedTuple
 
 
 class Row(NamedTuple):
-    theirs: str  # separated by spaces
-    ours: str = ""
-    settings: Mapping[str, str] = {}  # what the same section needs besides
+    foreign: str  # one or more names, separated by spaces
+    native: str = ""
+    settings: Mapping[str, str] = {}  # other keys that the same section needs
     note: str = ""
-    section: str = ""  # where a key belongs, if it is written elsewhere
+    section: str = ""  # the section to move the key to, if it is found in another
     only_in: str = ""  # the layer types or sections in which a key has this meaning
 
 
-def _activation(theirs: str, function: str) -> Row:
-    return Row(theirs, "activation", {"activation": function})
+def _activation(foreign: str, function: str) -> Row:
+    return Row(foreign, "activation", {"activation": function})
 
 
-ON_LOGITS = "The loss is still computed from the logits."
-ONE_ROW = "A sequence is C:1:W, so give 'pool_size' as 1,N."
-NO_ACTIVATION = "PReLU RReLU CELU GLU Softsign Softmin LogSigmoid Exponential"
-NO_LOSS = """mae L1Loss mean_absolute_error mape mean_absolute_percentage_error msle
+LOGITS_NOTE = "The loss is still computed from the logits."
+POOLING_1D_NOTE = "A sequence is C:1:W, so give 'pool_size' as 1,N."
+UNSUPPORTED_ACTIVATIONS = "PReLU RReLU CELU GLU Softsign Softmin LogSigmoid Exponential"
+UNSUPPORTED_LOSSES = """mae L1Loss mean_absolute_error mape mean_absolute_percentage_error msle
     mean_squared_logarithmic_error rmse Huber HuberLoss SmoothL1Loss hinge log_cosh CTCLoss"""
 
 LAYER_TYPES = (
@@ -41,8 +41,8 @@ LAYER_TYPES = (
     Row("Cropping1D Cropping2D narrow", "slice"),
     Row("MaxPool2d MaxPooling2D MaxPool MaxPooling", "pooling2d", {"pooling": "max"}),
     Row("AvgPool2d AveragePooling2D AvgPool AveragePooling", "pooling2d", {"pooling": "average"}),
-    Row("MaxPool1d MaxPooling1D", "pooling2d", {"pooling": "max"}, ONE_ROW),
-    Row("AvgPool1d AveragePooling1D", "pooling2d", {"pooling": "average"}, ONE_ROW),
+    Row("MaxPool1d MaxPooling1D", "pooling2d", {"pooling": "max"}, POOLING_1D_NOTE),
+    Row("AvgPool1d AveragePooling1D", "pooling2d", {"pooling": "average"}, POOLING_1D_NOTE),
     Row(
         "GlobalAveragePooling2D GlobalAvgPool2D GlobalAveragePooling1D GlobalAvgPool1D",
         "pooling2d",
@@ -120,12 +120,12 @@ LAYER_TYPES = (
     Row("GroupNorm GroupNormalization InstanceNorm2d RMSNorm RMSNormalization"),
     Row("Dropout1d Dropout2d SpatialDropout1D SpatialDropout2D AlphaDropout EmbeddingBag"),
     Row("sinh cosh asin acos atan rsqrt reduce_max reduce_min Lambda ann dnn"),
-    Row(NO_ACTIVATION),
-    Row(NO_LOSS),
+    Row(UNSUPPORTED_ACTIVATIONS),
+    Row(UNSUPPORTED_LOSSES),
 )
 
 KEYS = (
-    # Of layers.
+    # Keys of layers.
     Row("units out_features hidden_size output_dim neurons num_classes", "unit"),
     Row(
         "unit units out_features num_classes classes",
@@ -194,14 +194,14 @@ KEYS = (
         "in_features in_channels input_size input_dim input_length num_features embed_dim",
         note="Remove it: sizes follow from the first layer's 'input_shape'.",
     ),
-    Row("num_layers", note="Write each as a layer; all but the last need 'return_sequences'."),
+    Row("num_layers", note="Write one layer for each; all but the last need 'return_sequences'."),
     Row("batch_first", note="Remove it: the batch always comes first."),
     Row("data_format", note="Remove it: channels always come first."),
     Row(
         "lr_scale lr_mult lr_multiplier",
         note="All layers have one learning rate. 'trainable' can freeze a layer.",
     ),
-    # Of the special sections.
+    # Keys of the other sections.
     Row("lr learning_rate", "learning_rate", section="optimizer"),
     Row("initial_learning_rate base_lr", "learning_rate"),
     Row("lr learning_rate initial_learning_rate max_lr", "max_learning_rate"),
@@ -243,7 +243,7 @@ ACTIVATIONS = (
     Row("log_softmax", note="Add a layer of the type log_softmax."),
     Row("Hardtanh", note="Add a layer of the type clip, with 'min' -1 and 'max' 1."),
     Row("clip clamp", note="Add a layer of the type clip."),
-    Row(NO_ACTIVATION),
+    Row(UNSUPPORTED_ACTIVATIONS),
 )
 
 LOSSES = (
@@ -252,15 +252,15 @@ LOSSES = (
         "categorical_crossentropy sparse_categorical_crossentropy CrossEntropyLoss cross_entropy "
         "NLLLoss ce cross_softmax",
         "cross",
-        note=f"End the model in a softmax activation. {ON_LOGITS}",
+        note=f"End the model in a softmax activation. {LOGITS_NOTE}",
     ),
     Row(
         "binary_crossentropy binary_cross_entropy BCELoss BCEWithLogitsLoss bce cross_sigmoid",
         "cross",
-        note=f"End the model in a sigmoid activation. {ON_LOGITS}",
+        note=f"End the model in a sigmoid activation. {LOGITS_NOTE}",
     ),
     Row("kl_divergence kullback_leibler_divergence KLDivLoss kl_div", "kld"),
-    Row(NO_LOSS),
+    Row(UNSUPPORTED_LOSSES),
 )
 
 INITIALIZERS = (
@@ -278,7 +278,7 @@ SCHEDULES = (
     Row(
         "CosineDecay CosineDecayRestarts CosineAnnealingLR CosineAnnealingWarmRestarts",
         "cosine",
-        note="It starts again every 'decay_steps' batches.",
+        note="It restarts every 'decay_steps' batches.",
     ),
 )
 
@@ -299,7 +299,7 @@ FOREIGN_NAMES: dict[str, tuple[Row, ...]] = {
         Row("Nadam RAdam Adamax ASGD SGDW RMSprop Adagrad Adadelta Adafactor Lion Lamb"),
     ),
     "schedule": SCHEDULES,
-    # The values of keys that end in these words.
+    # These translate the values of the keys whose names end in the given word.
     "activation": ACTIVATIONS,
     "loss": LOSSES,
     "initializer": INITIALIZERS,

@@ -1,4 +1,4 @@
-"""NNTrainer's INI language. Python's configparser has other rules, and keeps no line numbers."""
+"""Reads NNTrainer's INI files. Python's configparser has other rules, and keeps no line numbers."""
 
 import re
 from collections.abc import Iterator
@@ -69,18 +69,19 @@ def read_ini(path: Path, notice: Notice, mistakes: Mistakes) -> Document:
                 if name in SPECIAL_SECTIONS and own_key:
                     preamble.append(Override(name, own_key, Entry(text, origin)))
                 else:
-                    notice(f"{origin}: '{key}' stands before any [section], and is ignored.")
+                    notice(f"{origin}: '{key}' comes before the first [section], and is ignored.")
                 continue
             if key in section.entries:
                 notice(f"{origin}: '{key}' replaces the one at {section.origin_of(key)}.")
             section.entries[key] = Entry(text, origin)
     special = {name: sections.pop(name) for name in SPECIAL_SECTIONS if name in sections}
-    apply_overrides(document := Document(special, list(sections.values()), INI), preamble)
+    document = Document(special, list(sections.values()), INI)
+    apply_overrides(document, preamble)
     return document
 
 
 def _statements(text: str) -> Iterator[tuple[int, str]]:
-    """Lines that are neither blank nor comments, continued ones joined, with their numbers."""
+    """Yields (line number, text), without blanks and comments, and with continued lines joined."""
     pieces: list[str] = []
     for number, line in enumerate([*text.split("\n"), ""], start=1):
         line = line.rstrip()
@@ -92,11 +93,12 @@ def _statements(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _settings(line: str, origin: Origin) -> Iterator[tuple[str, str]]:
-    """One `key = value`, or several joined by `|`."""
+    """Yields the (key, value) of a line, or several if they are joined by `|`."""
     first_key, equals, rest = line.partition("=")
     match = VALUE.match(rest.strip())
     assert match
-    for setting in (first_key + equals + match[match.lastindex or 0]).split("|"):
+    unquoted = match[match.lastindex or 0]  # without quotes and without a trailing comment
+    for setting in (first_key + equals + unquoted).split("|"):
         key, equals, value = setting.partition("=")
         if not equals or not key.strip():
             hint = "Write `key = value`, `[section]` or a comment that starts with #."

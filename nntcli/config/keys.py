@@ -1,4 +1,4 @@
-"""Fills typed dataclasses from sections. A field's annotation is its key's only declaration."""
+"""Parses sections into typed dataclasses. Each key is declared once, as an annotated field."""
 
 import os
 from collections.abc import Collection, Mapping
@@ -20,10 +20,12 @@ from nntcli.wording import choices
 T = TypeVar("T")
 
 INERT_LAYER_KEYS = {("flatten", "target_shape"), ("lstm", "max_timestep")}
-"""These layers declare them only because NNTrainer's files have them."""
+"""(layer type, key) pairs that have no effect, and are accepted because NNTrainer accepts them."""
 
 
 class Key(NamedTuple):
+    """The declaration of one key, as read from its field's annotation and default."""
+
     kind: Kind
     choices: tuple[str, ...]
     default: object  # MISSING if the key is required
@@ -46,10 +48,10 @@ class Keys:
         kind: str = "",
         inert: Collection[str] = (),
     ) -> Self:
-        """Reports every mistake of the section. `kind` picks the dialect's defaults.
+        """Converts the section's entries, and raises all of its mistakes together.
 
-        `others` are the keys that someone else reads. The `inert` ones are accepted too, but have
-        no effect, so they are never suggested.
+        `kind` selects the dialect's defaults. `others` are keys of the section that other code
+        reads. `inert` keys are accepted too, but have no effect, so they are never suggested.
         """
         declared, owner = cls.declared(), kind or section.name
         defaults = section.dialect.defaults
@@ -88,7 +90,7 @@ class Keys:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def unusual(self) -> dict[str, Any]:
-        """The values that are not the declared defaults."""
+        """Returns the values that differ from their declared defaults."""
         declared = self.declared()
         return {
             key: value for key, value in self.values().items() if value != declared[key].default
@@ -96,7 +98,7 @@ class Keys:
 
 
 def choose(section: Section, options: Mapping[str, T], what: str, default: str = "") -> T:
-    """The option that the section's `type` names."""
+    """Returns the option that the section's `type` names. `what` is its noun in messages."""
     name = section.type or default
     if not name:
         raise section.error("type", "needs 'type'", choices(options))
@@ -117,9 +119,11 @@ def _declaration(field: Field[Any]) -> Key:
     if origin_of(annotation) is Annotated:
         return Key(arguments_of(annotation)[1], (), field.default, arguments_of(annotation)[0])
     words = arguments_of(annotation)
-    kind = Kind(
-        f"one of {', '.join(words)}", lambda text: require(text.lower(), text.lower() in words)
-    )
+
+    def convert(text: str) -> str:
+        return require(text.lower(), text.lower() in words)
+
+    kind = Kind(f"one of {', '.join(words)}", convert)
     return Key(kind, words, field.default)
 
 

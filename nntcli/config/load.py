@@ -1,4 +1,4 @@
-"""From a model file and the command line's overrides to a ModelSpec."""
+"""Loads a model file and the command line's overrides into a ModelSpec."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -29,9 +29,9 @@ from nntcli.config.suggestions import suggest
 from nntcli.errors import InputError
 
 SAMPLING_KEYS = ("validation_split", "split", "class_weight")
-"""Of the model, but people also look for them in the training set."""
+"""Keys of the model section that are also accepted in train_set, where people often put them."""
 
-# NNTrainer's keys that change no result, each with the value that needs no notice.
+# NNTrainer's keys that have no effect, with their defaults. Any other value gets a notice.
 INERT_MODEL_KEYS = {"type": "neuralnetwork", "tensor_format": "nchw", "tensor_type": "fp32"}
 
 
@@ -42,10 +42,11 @@ def load_spec(
     text: str | None = None,
     check_layers: Callable[[list[Section], Section], object] = lambda layers, model: None,
 ) -> ModelSpec:
-    """`text` is YAML that stands in for the file.
+    """Reads the model file at `path`, or else `text`, which is YAML.
 
-    The layers' own keys are read later, by the graph. If the file has mistakes, `check_layers`
-    raises theirs now, so that all are reported together.
+    The layers' own keys are normally parsed later, when the graph is built. If the rest of the file
+    has mistakes, `check_layers` is called to raise the layers' mistakes now, so that all are
+    reported together.
     """
     with Mistakes(str(path)) as mistakes:
         document = _document(path, overrides, notice, text, mistakes)
@@ -67,7 +68,7 @@ def load_spec(
             with mistakes.collecting():
                 _freeze_before(model, layers)
         if mistakes:
-            _check_sections_alone(model, optimizer, special, mistakes)
+            _check_sections_separately(model, optimizer, special, mistakes)
             check_layers(layers, model)
     return ModelSpec(
         path=path,
@@ -83,7 +84,7 @@ def load_spec(
 def _document(
     path: Path, overrides: Iterable[Override], notice: Notice, text: str | None, mistakes: Mistakes
 ) -> Document:
-    """The file's sections, with its backbones and the overrides in their places."""
+    """Reads the file's sections, expands its backbones and applies the overrides."""
     read = cache(partial(_read, notice=notice, mistakes=mistakes))
     document = _read(path, notice, mistakes, text) if text else read(path)
     if not (document.layers or mistakes):
@@ -106,13 +107,17 @@ def _read(path: Path, notice: Notice, mistakes: Mistakes, text: str | None = Non
         from nntcli.config.yaml import read_yaml
 
         return read_yaml(path, mistakes, text)
-    raise InputError(path, "a model file's name ends in .ini, .yaml or .yml")
+    raise InputError(path, "a model file's name must end in .ini, .yaml or .yml")
 
 
-def _check_sections_alone(
+def _check_sections_separately(
     model: Section, optimizer: Section, special: dict[str, Section], mistakes: Mistakes
 ) -> None:
-    """A mistake in the optimizer hides the schedule's, and one in a data set the next set's."""
+    """Finds more mistakes by reading each section without those that it depends on.
+
+    Otherwise a mistake in the optimizer would hide one in the schedule, and a mistake in one data
+    set would hide those in the next.
+    """
     rates = {key: entry for key, entry in optimizer.entries.items() if key in SCHEDULE_KEYS}
     rates_only = replace(optimizer, entries=rates, is_partial=True)
     partial_sections = {name: replace(each, is_partial=True) for name, each in special.items()}
@@ -125,12 +130,12 @@ def _check_sections_alone(
 
 
 def _model_keys(model: Section, notice: Notice) -> ModelKeys:
-    for key, usual in INERT_MODEL_KEYS.items():
-        if key in model.entries and model.entries[key].text.lower() != usual:
+    for key, default in INERT_MODEL_KEYS.items():
+        if key in model.entries and model.entries[key].text.lower() != default:
             notice(f"{model.origin_of(key)}: '{key}' has no effect.")
     keys = ModelKeys.parse(model, inert=INERT_MODEL_KEYS)
     if keys.label_smoothing and keys.loss not in ("cross", "kld"):
-        hint = "A cross_softmax or cross_sigmoid layer takes the key itself."
+        hint = "With a cross_softmax or cross_sigmoid layer, set the key on that layer."
         raise model.error(
             "label_smoothing", "'label_smoothing' needs `loss = cross` or `kld`", hint
         )
@@ -138,8 +143,10 @@ def _model_keys(model: Section, notice: Notice) -> ModelKeys:
 
 
 def _freeze_before(model: Section, layers: list[Section]) -> None:
+    """Sets `trainable = false` on every layer before the one that `freeze_before` names."""
     entry = model.entries.get("freeze_before")
-    if not (entry and (name := plain_name(entry.text))):
+    name = plain_name(entry.text) if entry else ""
+    if not name:
         return
     if not any(is_within(layer.name, name) for layer in layers):
         hint = unknown_layer_hint(name, layers)

@@ -4,16 +4,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nntcli.config.source import Origin, SectionError
-from nntcli.errors import MOST_MISTAKES, InputError, InputErrors
+from nntcli.errors import MAX_REPORTED_MISTAKES, InputError, InputErrors
 
 
 class Mistakes:
-    """As a context manager, it raises what it has collected when its block ends or fails."""
+    """Collects InputErrors. As a context manager, it raises them together when its block ends."""
 
     def __init__(self, main_file: str = "") -> None:
         self._main_file = main_file
         self._found: dict[tuple[str, str], InputError] = {}
-        self._consequence: InputError | None = None  # raised only if its cause is not known here
+        # An error that follows from another mistake is raised only if nothing else was found.
+        self._consequence: InputError | None = None
 
     def __bool__(self) -> bool:
         return bool(self._found or self._consequence)
@@ -33,16 +34,17 @@ class Mistakes:
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
-        """A mistake ends the block, and the work goes on after it."""
+        """Records an InputError that the block raises, and continues after the block."""
         try:
             yield
         except InputError as error:
             self.add(error)
 
     def add(self, error: InputError) -> None:
-        """Raises once there are more than can be shown.
+        """Records an error, and raises all of them as soon as there are too many to show.
 
-        The copies of a block have other names, but a mistake in it counts once.
+        Errors with the same origin and problem count once, so a mistake in a block is not repeated
+        for each copy of the block.
         """
         for each in error.errors if isinstance(error, InputErrors) else [error]:
             if not isinstance(each, SectionError):
@@ -51,15 +53,15 @@ class Mistakes:
                 self._consequence = each
             else:
                 self._found.setdefault((each.where, each.problem), each)
-        if len(self._found) > MOST_MISTAKES:
+        if len(self._found) > MAX_REPORTED_MISTAKES:
             raise self._report() from None
 
     def _report(self) -> InputError:
-        errors = sorted(self._found.values(), key=self._place)
+        errors = sorted(self._found.values(), key=self._sort_key)
         return errors[0] if len(errors) == 1 else InputErrors(errors)
 
-    def _place(self, error: InputError) -> tuple[int, str, int]:
-        """The main file by line, then its backbones, then the command line in its own order."""
+    def _sort_key(self, error: InputError) -> tuple[int, str, int]:
+        """Orders errors by line: those of the main file, then of backbones, then of options."""
         origin = error.args[0]
         if not (isinstance(origin, Origin) and origin.line):
             return 2, "", 0

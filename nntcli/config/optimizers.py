@@ -1,4 +1,4 @@
-"""The keys of optimizers and schedules, from wherever a file has them."""
+"""The keys of optimizers and learning-rate schedules, which may be spread over three sections."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -28,7 +28,7 @@ class AdamW(Adam):
     epsilon: Positive = 1e-8
     weight_decay: NonNegative = 0.0
     layer_decay: Literal["replace", "add"] = "replace"
-    """A layer's own decay replaces `weight_decay`, or as in NNTrainer is added to the gradient."""
+    """Whether a layer's own decay replaces `weight_decay` or is added to the gradient."""
 
 
 class Constant(Keys):
@@ -77,12 +77,14 @@ def read_optimizer(
 
 
 def name_of(keys: OptimizerKeys | ScheduleKeys) -> str:
+    """Returns the `type` that selects this optimizer or schedule in a model file."""
     return next(name for name, kind in (OPTIMIZERS | SCHEDULES).items() if type(keys) is kind)
 
 
 def _move_old_optimizer_keys(model: Section, optimizer: Section, notice: Notice) -> None:
     """NNTrainer's older files describe the optimizer in [Model]."""
-    for key, new_key in {"optimizer": "type", **{key: key for key in OLD_OPTIMIZER_KEYS}}.items():
+    new_names = {"optimizer": "type"} | {key: key for key in OLD_OPTIMIZER_KEYS}
+    for key, new_key in new_names.items():
         if entry := model.entries.pop(key, None):
             inherit(optimizer, new_key, entry, notice)
 
@@ -99,16 +101,17 @@ def _schedule(
         elif key in SCHEDULE_KEYS:
             inherit(section, key, entry, notice)
     if issubclass(kind, Constant):
-        usual_rate = "1e-4" if isinstance(optimizer_keys, Sgd) else "1e-3"
-        section.entries.setdefault("learning_rate", Entry(usual_rate, section.origin))
+        default_rate = "1e-4" if isinstance(optimizer_keys, Sgd) else "1e-3"
+        section.entries.setdefault("learning_rate", Entry(default_rate, section.origin))
     keys = kind.parse(section, others=("type",))
     if isinstance(keys, Exponential) and keys.decay_rate > 1:
-        raise section.error("decay_rate", "a 'decay_rate' above 1 makes the rate grow without end")
+        cause = "a 'decay_rate' above 1 makes the learning rate grow without limit"
+        raise section.error("decay_rate", cause, "Give a value of at most 1.")
     if isinstance(keys, Stepwise) and (
         len(keys.learning_rate) != len(keys.iteration) + 1
         or sorted({*keys.iteration}) != [*keys.iteration]
     ):
         raise section.error(
-            "iteration", "'iteration' must rise, and have one value fewer than 'learning_rate'"
+            "iteration", "'iteration' must increase, and have one value fewer than 'learning_rate'"
         )
     return keys

@@ -1,4 +1,4 @@
-"""`--set SECTION.KEY=VALUE` and the options that are short for it."""
+"""Overrides from the command line: `--set SECTION.KEY=VALUE`, and shorthands such as `--epochs`."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -32,7 +32,10 @@ def parse_override(setting: str, option: str = "") -> Override:
 
 
 def apply_overrides(document: Document, overrides: Iterable[Override]) -> list[Override]:
-    """Returns those that name no section of the document. An empty value removes the key."""
+    """Applies the overrides, and returns those whose section the document does not have.
+
+    An override with an empty value removes the key.
+    """
     layers = {layer.name: layer for layer in document.layers}
     unmatched = []
     for override in overrides:
@@ -53,9 +56,12 @@ def apply_overrides(document: Document, overrides: Iterable[Override]) -> list[O
 
 
 def inherit(section: Section, key: str, entry: Entry, notice: Notice) -> None:
-    """Give a section a key from elsewhere. Its own wins, except over the command line."""
+    """Copies a key that was given elsewhere into its proper section.
+
+    If the section already has the key, it keeps its value, unless `entry` is from the command line.
+    """
     own = section.entries.setdefault(key, entry)
     if entry.origin.is_command_line:
         section.entries[key] = entry
     elif own.text != entry.text and not own.origin.is_command_line:
-        notice(f"{entry.origin}: '{key}' is ignored; the one at {own.origin} counts.")
+        notice(f"{entry.origin}: '{key}' is ignored; the one at {own.origin} is used.")

@@ -1,4 +1,4 @@
-"""A model file as text: sections of keys, before any value has a type."""
+"""The untyped form of a model file, common to INI and YAML: sections of keys with text values."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -15,11 +15,11 @@ SPECIAL_SECTIONS = ("model", "optimizer", "learningratescheduler", "dataset", *D
 SUGGESTED_SECTIONS = ("model", "optimizer", "learning_rate_scheduler", *DATA_SECTIONS)
 
 Notice = Callable[[str], None]
-"""Is told, in one line, of something that was accepted but may surprise."""
+"""A callback that receives a one-line warning about something that was accepted."""
 
 
 class Origin(NamedTuple):
-    """Where a value was written, and where its relative paths start."""
+    """The file and line, or option, where a value was given. Relative paths start at `folder`."""
 
     source: str
     line: int = 0
@@ -36,20 +36,20 @@ class Origin(NamedTuple):
 class Entry(NamedTuple):
     text: str
     origin: Origin
-    is_implied: bool = False  # by a block, and not written
+    is_implied: bool = False  # generated when a block was expanded, not written by the user
 
 
 class Dialect(NamedTuple):
-    """What a file format means by silence. The typed declarations hold YAML's answers."""
+    """How a file format differs from the declared keys, whose defaults are those of YAML."""
 
-    defaults: Mapping[str, Mapping[str, str]]  # by layer type, or special section
-    refused: Mapping[tuple[str, str], str]  # (layer type, key): what to do instead
-    lists_in_execution_order: bool  # the inputs and labels; otherwise as written
-    is_strict: bool  # it refuses likely mistakes that NNTrainer accepts
+    defaults: Mapping[str, Mapping[str, str]]  # by layer type or section name; "*" is for all
+    refused: Mapping[tuple[str, str], str]  # maps (layer type, key) to what to do instead
+    lists_in_execution_order: bool  # the order of inputs and labels; if false, as written
+    is_strict: bool  # whether it refuses likely mistakes that NNTrainer accepts
     separator: str  # between a key and its value
 
     def setting(self, key: str, value: object) -> str:
-        """As a message quotes it."""
+        """Formats a key and its value in this format's syntax, for a message."""
         return f"`{key}{self.separator}{value}`"
 
 
@@ -58,17 +58,19 @@ class SectionError(InputError):
 
     key = ""
     problem = ""  # the cause, without the section's name
-    is_consequence = False  # of another mistake, so that it needs no message of its own
+    is_consequence = False  # whether it follows from another mistake, and so need not be reported
 
 
 @dataclass
 class Section:
+    """A layer, or a special section such as [model], with its entries as text."""
+
     name: str
     origin: Origin
     dialect: Dialect
     entries: dict[str, Entry] = field(default_factory=dict)
-    backbone: "Section | None" = None  # the outermost section that it came in through
-    is_partial: bool = False  # a mistake was found in it, which may be why a key is absent
+    backbone: "Section | None" = None  # the outermost backbone section that included this layer
+    is_partial: bool = False  # whether a line could not be read, which may explain a missing key
 
     @property
     def type(self) -> str:
@@ -78,6 +80,7 @@ class Section:
         return self.entries[key].origin if key in self.entries else self.origin
 
     def error(self, key: str, cause: str, hint: str = "") -> SectionError:
+        """Returns an error located at the key's line, or at the section if the key is absent."""
         error = SectionError(self.origin_of(key), f"[{self.name}] {cause}", hint)
         error.key, error.problem = key, cause
         error.is_consequence = self.is_partial and key not in self.entries
@@ -91,7 +94,7 @@ class Document(NamedTuple):
 
 
 def plain_name(text: str) -> str:
-    """Names have no case and no spaces, and an accent has one encoding."""
+    """Normalizes a name: lower case, no whitespace, and Unicode's composed form (NFC)."""
     name = "".join(text.lower().split())
     if name.isascii():
         return name
@@ -101,12 +104,12 @@ def plain_name(text: str) -> str:
 
 
 def is_within(layer: str, name: str) -> bool:
-    """`layer4` also names `layer4.0.conv1`, and a block names its layers."""
+    """Whether `layer` is `name` or is nested in it, like `layer4.0.conv1` or `block/dense`."""
     return layer == name or layer.startswith((f"{name}.", f"{name}/"))
 
 
 def special_name(text: str) -> str | None:
-    """The special section that a name means, with or without underscores."""
+    """Returns the special section that `text` names, ignoring underscores, or None."""
     return next((s for s in SPECIAL_SECTIONS if s.replace("_", "") == text.replace("_", "")), None)
 
 

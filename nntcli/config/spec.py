@@ -1,4 +1,4 @@
-"""The typed description of a model: everything but its layers' own keys."""
+"""ModelSpec: a parsed model file. The layers' own keys stay as text until the graph is built."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,8 +65,10 @@ class ModelSpec:
 
     @property
     def scored_sets(self) -> list[str]:
-        """Those that training scores."""
-        names = {*self.data, *(["valid_set"] if self.model.validation_split else [])}
+        """The names of the validation and test sets that the model has."""
+        names = set(self.data)
+        if self.model.validation_split:
+            names.add("valid_set")
         return [name for name in ("valid_set", "test_set") if name in names]
 
     @property
@@ -82,9 +84,12 @@ class ModelSpec:
 
     @property
     def read_paths(self) -> list[Path]:
-        """What no command may replace: the model, its backbones, its data and its base."""
+        """The files that no command may overwrite: model, backbones, data and `pretrained`."""
         backbones = {Path(layer.origin.source) for layer in self.layers}
-        return [self.path, *backbones, *self.data_paths, *filter(None, [self.model.pretrained])]
+        paths = [self.path, *backbones, *self.data_paths]
+        if self.model.pretrained:
+            paths.append(self.model.pretrained)
+        return paths
 
     @property
     def save_path(self) -> Path:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from nntcli.config.foreign_names import FOREIGN_NAMES, Row
 from nntcli.config.source import Dialect
-from nntcli.wording import bare, choices, closest
+from nntcli.wording import choices, closest, letters_and_digits
 
 
 class Suggestion(NamedTuple):
@@ -16,30 +16,32 @@ class Suggestion(NamedTuple):
 def suggest(
     what: str, name: str, valid: Collection[str], dialect: Dialect, owner: str = ""
 ) -> Suggestion:
-    """`what` is a heading of FOREIGN_NAMES. A key's `owner` is its layer type or its section.
+    """Returns the valid name that `name` probably means, and a hint that says so.
 
-    Another framework's name is looked up first, because it may resemble a name with another
-    meaning: `silu` is `swish`, not a misspelt `selu`.
+    `what` is a key of FOREIGN_NAMES. For a key, `owner` is its layer type or its section.
+
+    Names from other frameworks are looked up before misspellings, because they may resemble a name
+    with another meaning: `silu` means `swish`, and is not a misspelt `selu`.
     """
     # There are too many layer types for one line.
     listing = "`nntcli schema` lists the types." if what == "layer type" else choices(valid)
-    wanted = bare(name.rpartition(".")[2])  # without a module, as in nn.Linear
+    wanted = letters_and_digits(name.rpartition(".")[2])  # without a module, as in nn.Linear
     for each in valid:
-        if bare(each) == wanted:
+        if letters_and_digits(each) == wanted:
             return Suggestion(each, f"Did you mean '{each}'?")
     rows = [
         row
         for row in FOREIGN_NAMES.get(what, ())
-        if wanted in map(bare, row.theirs.split())
+        if wanted in map(letters_and_digits, row.foreign.split())
         and (not row.only_in or owner in row.only_in.split())
     ]
-    for row in sorted(rows, key=lambda row: row.ours not in valid):
-        if not row.ours:
+    for row in sorted(rows, key=lambda row: row.native not in valid):
+        if not row.native:
             return Suggestion(None, row.note or f"nntcli has no such {what}. {listing}")
-        if row.ours in valid:
-            return Suggestion(row.ours, _advice(row, f"'{row.ours}'", dialect))
+        if row.native in valid:
+            return Suggestion(row.native, _advice(row, f"'{row.native}'", dialect))
         if row.section:
-            target = f"'{row.ours}' in the {row.section} section"
+            target = f"'{row.native}' in the {row.section} section"
             return Suggestion(None, _advice(row, target, dialect))
     if not rows and (match := closest(name, valid)):
         return Suggestion(match, f"Did you mean '{match}'?")

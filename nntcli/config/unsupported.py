@@ -1,4 +1,4 @@
-"""What NNTrainer's language can say but nntcli cannot run, and what to use instead."""
+"""Settings of NNTrainer's that nntcli does not support, each with an alternative."""
 
 import re
 
@@ -7,19 +7,23 @@ from nntcli.config.source import Section, plain_name
 QUANTIZED = r".*(int|bcq|q\d).*"
 BFLOAT = r".*(bf16|bfloat).*"
 NO_BFLOAT = "nntcli does not compute in BF16"
-BFLOAT_FILES = "Weights that a file stores as BF16 load into either."
+BFLOAT_FILES = "Weights that a file stores as BF16 can be loaded as either type."
 EXTERNAL = "Write its layers in an INI or YAML file, and name that as the backbone."
 
-# The key, the values that are meant, and the advice.
+# Each row has a key, a regular expression for its unsupported values, and a hint.
 UNSUPPORTED = (
-    ("model_tensor_type", QUANTIZED, "Types cannot be quantized: use FP16-FP16 or FP32-FP32."),
-    ("weight_dtype", QUANTIZED, "Types cannot be quantized: use FP16 or FP32."),
-    ("tensor_dtype", QUANTIZED, "Types cannot be quantized: use FP16 or FP32."),
+    (
+        "model_tensor_type",
+        QUANTIZED,
+        "Quantized types are not supported: use FP16-FP16 or FP32-FP32.",
+    ),
+    ("weight_dtype", QUANTIZED, "Quantized types are not supported: use FP16 or FP32."),
+    ("tensor_dtype", QUANTIZED, "Quantized types are not supported: use FP16 or FP32."),
     ("model_tensor_type", BFLOAT, f"{NO_BFLOAT}: use FP16-FP16 or FP32-FP32. {BFLOAT_FILES}"),
     ("weight_dtype", BFLOAT, f"{NO_BFLOAT}: use FP16 or FP32. {BFLOAT_FILES}"),
     ("tensor_dtype", BFLOAT, f"{NO_BFLOAT}: use FP16 or FP32. {BFLOAT_FILES}"),
-    ("hidden_state_activation", "softmax", "Use a function of single values, such as tanh."),
-    ("recurrent_activation", "softmax", "Use a function of single values, such as sigmoid."),
+    ("hidden_state_activation", "softmax", "Use an element-wise function, such as tanh."),
+    ("recurrent_activation", "softmax", "Use an element-wise function, such as sigmoid."),
     ("engine", "gpu|qnn", "Use `engine = cpu`, or remove the key."),
     ("backbone", r".*\.onnx", "Convert it with `nntcli import`, and name the YAML file here."),
     ("backbone", r".*\.(safetensors|bin)", "Name a model file here, and weights in 'pretrained'."),

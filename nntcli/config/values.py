@@ -1,4 +1,4 @@
-"""The types that keys can have. One conversion from text serves INI, YAML and `--set`."""
+"""The types that keys can have. INI, YAML and `--set` all use these conversions from text."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -20,14 +20,17 @@ CONNECTION = re.compile(rf"({NAME.pattern})(?:\((\d{{1,4}})\))?")
 
 
 class Kind(NamedTuple):
-    """`convert` raises ValueError for a text that is not `description`."""
+    """How to parse one type of value. `convert` raises ValueError for invalid text.
+
+    `description` is the noun phrase that messages and the reference use for the type.
+    """
 
     description: str
     convert: Callable[[str], Any]
 
 
 class Shape(NamedTuple):
-    """Of one sample."""
+    """The shape of one sample, without the batch axis."""
 
     channels: int
     height: int
@@ -35,7 +38,7 @@ class Shape(NamedTuple):
 
     @classmethod
     def of(cls, sizes: Iterable[int]) -> "Shape":
-        """The last of the sizes is W; missing ones in front are 1."""
+        """Builds a shape from its last sizes: (4, 5) gives 1:4:5."""
         return cls(*(1, 1, 1, *sizes)[-3:])
 
     def __str__(self) -> str:
@@ -46,11 +49,13 @@ class Shape(NamedTuple):
         return prod(self)
 
     def with_axis(self, axis: int, size: int) -> "Shape":
-        """Axes are numbered as in B:C:H:W."""
+        """Returns the shape with one size replaced. Axis 1 is C, 2 is H and 3 is W."""
         return Shape._make((*self[: axis - 1], size, *self[axis:]))
 
 
 class Connection(NamedTuple):
+    """One output of a layer, written `layer` or `layer(1)`."""
+
     layer: str
     output: int = 0
 
@@ -59,6 +64,7 @@ class Connection(NamedTuple):
 
 
 def require(value: T, condition: object) -> T:
+    """Returns the value, or raises ValueError if the condition is false."""
     if not condition:
         raise ValueError
     return value
@@ -66,7 +72,9 @@ def require(value: T, condition: object) -> T:
 
 def number(text: str) -> float:
     match = NUMBER.fullmatch(text.strip().lower())
-    value = float(match[1] if match else "nan")
+    if not match:
+        raise ValueError
+    value = float(match[1])
     return require(value, abs(value) <= LARGEST_FLOAT)
 
 
@@ -94,19 +102,23 @@ def _pair(text: str) -> tuple[int, int]:
 
 
 def byte_count(text: str) -> int:
-    """As in most tools, M alone means MiB."""
+    """Parses a size. MB is 1000**2 bytes, while MiB and a bare M are 1024**2."""
     match = BYTE_COUNT.fullmatch(text.strip().lower())
     if not match:
         raise ValueError
     digits, prefix, suffix = match.groups()
-    size = number(digits) * (1000 if suffix == "b" else 1024) ** ("", *"kmgt").index(prefix)
+    base = 1000 if suffix == "b" else 1024
+    size = number(digits) * base ** ("", "k", "m", "g", "t").index(prefix)
     return require(int(size), 1 <= size < 2**62)
 
 
 def flag(text: str) -> bool:
     word = text.lower()
-    is_true = word in ("true", "yes", "on", "1")
-    return require(is_true, is_true or word in ("false", "no", "off", "0"))
+    if word in ("true", "yes", "on", "1"):
+        return True
+    if word in ("false", "no", "off", "0"):
+        return False
+    raise ValueError
 
 
 def _connection(text: str) -> Connection:
@@ -115,8 +127,8 @@ def _connection(text: str) -> Connection:
     raise ValueError
 
 
-def _number_that(description: str, holds: Callable[[float], bool]) -> Kind:
-    return Kind(description, lambda text: require(number(text), holds(number(text))))
+def _number_that(description: str, is_valid: Callable[[float], bool]) -> Kind:
+    return Kind(description, lambda text: require(number(text), is_valid(number(text))))
 
 
 def _list_of(description: str, convert: Callable[[str], Any]) -> Kind:

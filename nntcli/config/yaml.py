@@ -1,4 +1,4 @@
-"""YAML models. Only the node tree is read, so every scalar stays text and no tag runs code."""
+"""Reads YAML models. Only the node tree is parsed, so scalars stay text and no tag runs code."""
 
 import re
 from collections import Counter
@@ -31,15 +31,15 @@ YAML = Dialect(
     separator=": ",
 )
 
-MOST_VALUES = 1_000_000
-"""Counted with aliases expanded."""
+MAX_VALUES = 1_000_000
+"""Limits the size of a file after its aliases are expanded."""
 
 LINE_START = re.compile(r"^[- \xa0]*(\w+:\xa0)?", re.MULTILINE)
 
 PLAIN_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "seq", "map")}
 
 MAIN_KEYS = {"model": "loss", **dict.fromkeys(DATA_SECTIONS, "path")}
-"""What a section that is given as a single value most likely lacks. The others lack `type`."""
+"""The key to suggest when a section is a single value. For other sections it is `type`."""
 
 Pairs = dict[str, tuple[Origin, yaml.Node]]
 
@@ -95,7 +95,7 @@ class _Reader:
         return Document(special, layers, YAML)
 
     def _unknown_section(self, key: str, origin: Origin, node: yaml.Node) -> str | None:
-        """Returns the section that was meant, so that its keys can be checked too."""
+        """Reports the section, and returns the one probably meant so that its keys get checked."""
         meant, hint = suggest("section", key, (*SUGGESTED_SECTIONS, "layers"), YAML)
         if isinstance(node, yaml.ScalarNode):  # it may be a key that lacks its section
             hint = suggest("key", key, (), YAML, owner="model").hint or hint
@@ -115,19 +115,23 @@ class _Reader:
             if entry := layer.entries.pop("name", None):
                 name = plain_name(entry.text)
                 if special_name(name):
-                    cause = f"the name '{name}' is a special section's"
+                    cause = f"the name '{name}' is reserved for a special section"
                     self._mistakes.add(InputError(entry.origin, cause, "Rename the layer."))
                 elif (first := named.setdefault(name, layer)) is not layer:
                     cause = f"the name '{name}' is taken by the layer at {first.origin}"
                     self._mistakes.add(InputError(entry.origin, cause, "Rename one of them."))
                     continue
                 layer.name = name
+        # A layer without a name gets its type and the first free number, as in conv2d0.
         counts: Counter[str] = Counter()
         for layer in layers:
+            if layer.name:
+                continue
             kind = layer.type if NAME.fullmatch(layer.type) else "layer"
-            while named.setdefault(layer.name or f"{kind}{counts[kind]}", layer) is not layer:
+            while f"{kind}{counts[kind]}" in named:
                 counts[kind] += 1
-            layer.name = layer.name or f"{kind}{counts[kind]}"
+            layer.name = f"{kind}{counts[kind]}"
+            named[layer.name] = layer
         return layers
 
     def _section(self, name: str, origin: Origin, node: yaml.Node) -> Section:
@@ -163,6 +167,7 @@ class _Reader:
         return start == end and self._source[start - 1] != ":"
 
     def _mapping(self, node: yaml.Node) -> Pairs:
+        """Returns the pairs of a mapping, including those that it merges in with `<<`."""
         origin = self._visit(node)
         if not isinstance(node, yaml.MappingNode):
             raise InputError(origin, "expected `key: value` pairs here")
@@ -182,7 +187,7 @@ class _Reader:
         return inherited | own
 
     def _text(self, node: yaml.Node) -> str | None:
-        """None if it is neither a value nor a list of values."""
+        """Returns a scalar, or a list of scalars joined by commas. Anything else gives None."""
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
         for item in items:
             self._visit(item)
@@ -191,17 +196,20 @@ class _Reader:
         return ",".join(item.value.strip() for item in items)
 
     def _visit(self, node: yaml.Node) -> Origin:
+        """Checks a node's tag, counts it against the size limit, and returns its origin."""
         origin = Origin(str(self._path), node.start_mark.line + 1, self._path.parent)
-        self._values_read += 1 + (len(node.value) // 16 if isinstance(node.value, str) else 0)
-        if self._values_read > MOST_VALUES:
-            raise InputError(origin, f"aliases expand to more than {MOST_VALUES:,} values")
+        self._values_read += 1
+        if isinstance(node.value, str):
+            self._values_read += len(node.value) // 16  # long text counts as several values
+        if self._values_read > MAX_VALUES:
+            raise InputError(origin, f"aliases expand to more than {MAX_VALUES:,} values")
         if node.tag not in PLAIN_TAGS:
             raise InputError(origin, f"the tag {node.tag} is not allowed", "Write the value alone.")
         return origin
 
 
 def _is_null(node: yaml.Node) -> bool:
-    """Such a key counts as left out. In quotes, the word is text."""
+    """Whether the value is an unquoted `null`, which counts as leaving the key out."""
     return isinstance(node, yaml.ScalarNode) and not node.style and node.value.lower() == "null"
 
 
@@ -209,5 +217,5 @@ def _nesting_hint(section: str, key: str) -> str:
     if key == "layers" or special_name(key):
         return f"'{key}' is a section of its own, so do not indent it."
     if section:
-        return "A section's keys are not nested."
-    return "A layer's keys stand side by side, as in {type: fully_connected, unit: 10}."
+        return "A section's keys cannot be nested."
+    return "A layer's keys cannot be nested. Write them as in {type: fully_connected, unit: 10}."

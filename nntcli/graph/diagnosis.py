@@ -1,4 +1,4 @@
-"""Traces a mistake from the layer where it shows to the place where it was made."""
+"""Error messages that point at the earlier layer that caused a mistake, not where it showed up."""
 
 from collections.abc import Iterator, Mapping
 
@@ -10,7 +10,7 @@ from nntcli.layers.activation import ActivationLayer
 
 Finalized = Mapping[str, LayerNode]
 
-MOST_COLOURS = 4
+MAX_COLOUR_CHANNELS = 4
 
 
 def missing_shape_error(section: Section) -> InputError:
@@ -22,7 +22,7 @@ def missing_shape_error(section: Section) -> InputError:
 
 
 def not_probabilities_error(end: LayerNode, nodes: list[LayerNode]) -> InputError:
-    """For an end of the model that `loss = cross` cannot be attached to."""
+    """Explains why `loss = cross` cannot be attached to the output layer `end`."""
     section, backbone = end.section, end.section.backbone
     cause = "is an output of the model, and `loss = cross` needs it to end in softmax or sigmoid"
     softmax = section.dialect.setting("activation", "softmax")
@@ -31,7 +31,7 @@ def not_probabilities_error(end: LayerNode, nodes: list[LayerNode]) -> InputErro
     before = by_name[end.inputs[0].layer].layer if end.inputs else None
     function = before.activation if isinstance(before, ActivationLayer) else "none"
     if function in ("softmax", "sigmoid") and end.layer.type in ("flatten", "reshape", "dropout"):
-        cause = f"the {end.layer.type} follows the {function}, but `loss = cross` needs that last"
+        cause = f"`loss = cross` needs the {function} last, but a {end.layer.type} follows it"
         hint = "Move it before the last layer."
         if end.layer.type == "flatten":
             hint = "The flatten belongs before the first fully_connected layer."
@@ -41,7 +41,7 @@ def not_probabilities_error(end: LayerNode, nodes: list[LayerNode]) -> InputErro
         hint = f"Name it in another layer's 'input_layers', remove it, or end it with {softmax}."
         if backbone:
             hint = (
-                "A backbone is used whole. Read its last layer, or resize that as a new head with "
+                "A backbone is used whole. Read its last layer, or resize that layer by setting "
                 f"'{section.name}.unit'."
             )
     elif end.layer.type == "log_softmax":
@@ -52,25 +52,25 @@ def not_probabilities_error(end: LayerNode, nodes: list[LayerNode]) -> InputErro
     return section.error("activation", cause, hint)
 
 
-def shape_hint(node: LayerNode, key: str, done: Finalized) -> str:
-    """A better hint than the layer's own for its error about `key`, if an earlier layer is why."""
+def shape_hint(node: LayerNode, key: str, finalized: Finalized) -> str:
+    """Returns a hint for a layer's error about `key` if an earlier layer caused it, or else ""."""
     kind = node.layer.type
-    # If the node's wiring is what was refused, it has no shapes to go by.
-    if any(output >= len(done[name].output_shapes) for name, output in node.inputs):
+    # If the node reads an output that does not exist, its input shapes are unknown.
+    if any(output >= len(finalized[name].output_shapes) for name, output in node.inputs):
         return ""
-    shapes = [done[name].output_shapes[output] for name, output in node.inputs]
+    shapes = [finalized[name].output_shapes[output] for name, output in node.inputs]
     shapes = shapes or list(node.keys.input_shape)
     if len(shapes) not in node.layer.input_counts or (node.inputs and key == "input_shape"):
         return ""
     if kind in ("conv2d", "pooling2d") and key in ("kernel_size", "pool_size"):
-        return _window_hint(node, shapes[0], done)
+        return _window_hint(node, shapes[0], finalized)
     if kind in ("concat", "addition", "add", "subtract", "multiply") and any(map(_is_flat, shapes)):
         for (name, _), shape in zip(node.inputs, shapes, strict=False):
             if not _is_flat(shape):
-                source = done[name]
-                return _flatten_hint(source, done) or f"Flatten [{source.section.name}] first."
+                source = finalized[name]
+                return _flatten_hint(source, finalized) or f"Flatten [{source.section.name}] first."
     if key == "activation" and node.inputs and shapes[0].width == 1 and shapes[0].size > 1:
-        return _flatten_hint(done[node.inputs[0].layer], done) or (
+        return _flatten_hint(finalized[node.inputs[0].layer], finalized) or (
             "Put a flatten layer before the softmax. A layer's own 'flatten' comes after its "
             "'activation', so the softmax then needs a layer of its own."
         )
@@ -79,10 +79,10 @@ def shape_hint(node: LayerNode, key: str, done: Finalized) -> str:
     return ""
 
 
-def _flatten_hint(node: LayerNode, done: Finalized) -> str:
-    """Names the first dense layer that is applied to each row on the way to this node, if any."""
+def _flatten_hint(node: LayerNode, finalized: Finalized) -> str:
+    """Names the earliest dense layer up to this node whose input was not flattened, if any."""
     hint = ""
-    for each in (node, *_upstream(node, done)):
+    for each in (node, *_upstream(node, finalized)):
         if each.layer.type == "fully_connected" and not _is_flat(each.input_shapes[0]):
             hint = (
                 f"[{each.section.name}] works on each row of {each.input_shapes[0]}. "
@@ -91,15 +91,15 @@ def _flatten_hint(node: LayerNode, done: Finalized) -> str:
     return hint
 
 
-def _window_hint(node: LayerNode, shape: Shape, done: Finalized) -> str:
-    """For a window that is larger than its input."""
-    earlier = list(_upstream(node, done))
+def _window_hint(node: LayerNode, shape: Shape, finalized: Finalized) -> str:
+    """Returns a hint for a convolution or pooling window that is larger than its input."""
+    earlier = list(_upstream(node, finalized))
     if _is_flat(shape):
         for each in earlier:
             if each.layer.type == "flatten":
                 return f"It was flattened at [{each.section.name}]. Flatten after the convolutions."
     for channels, height, width in (earlier[-1] if earlier else node).keys.input_shape:
-        if width <= MOST_COLOURS < min(channels, height):
+        if width <= MAX_COLOUR_CHANNELS < min(channels, height):
             return f"Channels come first, so 'input_shape' should be {width}:{channels}:{height}."
         if (channels, height) == (1, 1):
             return "The model's input is flat. Give 'input_shape' as C:H:W, or use conv1d."
@@ -120,10 +120,10 @@ def _sequence_hint(node: LayerNode, shapes: list[Shape]) -> str:
     return f"Put a permute layer with {setting} before it."
 
 
-def _upstream(node: LayerNode, done: Finalized) -> Iterator[LayerNode]:
-    """The node's first input, that one's, and so on up to an input of the model."""
+def _upstream(node: LayerNode, finalized: Finalized) -> Iterator[LayerNode]:
+    """Follows each node's first input back to an input of the model."""
     while node.inputs:
-        node = done[node.inputs[0].layer]
+        node = finalized[node.inputs[0].layer]
         yield node
 
 

@@ -81,17 +81,17 @@ def test_every_translation_exists(what):
         "section": (*SUGGESTED_SECTIONS, "layers"),
     }
     values = {word for name, key in keys_of("") if name.endswith(what) for word in key.choices}
-    for row in (row for row in FOREIGN_NAMES[what] if row.ours):
+    for row in (row for row in FOREIGN_NAMES[what] if row.native):
         if what != "key":
-            assert row.ours in names.get(what, values)
+            assert row.native in names.get(what, values)
         else:
             for owner in row.section.split() or row.only_in.split() or [""]:
-                assert row.ours in dict(keys_of(owner))
+                assert row.native in dict(keys_of(owner))
         for key, text in row.settings.items():
             if key == "type":
-                assert row.ours in OPTIMIZERS[text].declared()
+                assert row.native in OPTIMIZERS[text].declared()
             else:
-                dict(keys_of(row.ours))[key].kind.convert(text)
+                dict(keys_of(row.native))[key].kind.convert(text)
 
 
 @pytest.mark.parametrize(
@@ -285,7 +285,7 @@ def test_failing_backbones_are_not_expanded_without_end():
     [
         ("- flatten", "Write `{type: flatten}`."),
         ("- {type:flatten}", "with a space after the colon."),
-        ("- fully_connected: {unit: 3}", "A layer's keys stand side by side"),
+        ("- fully_connected: {unit: 3}", "A layer's keys cannot be nested"),
         ("- {type: flatten\n- {type: flatten}", "the bracket or quote on line 3 is closed."),
     ],
 )
