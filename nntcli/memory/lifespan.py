@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from nntcli.ops.step import Step
-from nntcli.ops.tensor import Tensor
+from nntcli.ops.swap import SwapIn, SwapOut
+from nntcli.ops.tensor import Role, Tensor
 
 
 class TensorLifespan(NamedTuple):
@@ -23,4 +24,16 @@ def derive_lifespans(step: Step) -> dict[Tensor, TensorLifespan]:
                 first.setdefault(view.tensor, index)
                 last[view.tensor] = index
     last |= dict.fromkeys(step.results, max(len(step.ops) - 1, 0))
+    return {tensor: TensorLifespan(index, last[tensor]) for tensor, index in first.items()}
+
+
+def swap_file_lifespans(step: Step) -> dict[Tensor, TensorLifespan]:
+    """Of the places in the swap file that hold the step's own tensors for a while."""
+    first: dict[Tensor, int] = {}
+    last: dict[Tensor, int] = {}
+    for index, op in enumerate(step.ops):
+        if isinstance(op, SwapOut) and op.place.tensor.role is Role.SWAPPED:
+            first.setdefault(op.place.tensor, index)
+        if isinstance(op, SwapIn | SwapOut):
+            last[op.place.tensor] = index
     return {tensor: TensorLifespan(index, last[tensor]) for tensor, index in first.items()}

@@ -13,7 +13,6 @@ from nntcli.memory.pool import (
     side_by_side,
     total_bytes,
 )
-from nntcli.memory.swapping import swapped_tensors
 from nntcli.ops.tensor import Tensor
 
 
@@ -28,7 +27,8 @@ class Manager:
         assert plan.arena_bytes <= len(self.tensor_pool.pages)
         memory = self.weight_pool | self.tensor_pool.holding(plan.offsets)
         if self._swap_file:
-            own = side_by_side(swapped_tensors(plan.step), total_bytes(self._in_swap_file))
+            start = total_bytes(self._in_swap_file)
+            own = {tensor: start + offset for tensor, offset in plan.file_offsets.items()}
             memory |= self._swap_file.holding(self._in_swap_file | own)
         return memory
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from nntcli.kernels.schedule import schedule_of
 from nntcli.memory.blocks import Block, find_blocks
-from nntcli.memory.lifespan import TensorLifespan, derive_lifespans
+from nntcli.memory.lifespan import TensorLifespan, derive_lifespans, swap_file_lifespans
 from nntcli.memory.planner import arena_size, live_bytes, place_apart, place_tightly
 from nntcli.memory.pool import aligned, total_bytes
-from nntcli.memory.swapping import Absent, swapped_tensors
-from nntcli.memory.verifier import verify
+from nntcli.memory.swapping import Absent
+from nntcli.memory.verifier import verify, verify_swap_file
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import Role, Tensor, View, new_tensor
 
@@ -38,6 +38,22 @@ class MemoryPlan:
     @property
     def offsets(self) -> dict[Tensor, int]:
         return {tensor: offset for block, offset in self.blocks.items() for tensor in block.tensors}
+
+    @cached_property
+    def file_offsets(self) -> dict[Tensor, int]:
+        """Of the step's own tensors in the swap file. As in the arena, dead ones make room."""
+        lifespans = swap_file_lifespans(self.step)
+        if not lifespans:
+            return {}
+        blocks = [Block([tensor], *lifespan) for tensor, lifespan in lifespans.items()]
+        offsets = {block.tensors[0]: offset for block, offset in place_tightly(blocks).items()}
+        verify_swap_file(self.step, offsets)
+        return offsets
+
+    @property
+    def file_bytes(self) -> int:
+        ends = (offset + aligned(tensor.bytes) for tensor, offset in self.file_offsets.items())
+        return max(ends, default=0)
 
     @cached_property
     def live(self) -> list[int]:
@@ -92,8 +108,7 @@ class RunPlan:
 
     @property
     def swap_file_bytes(self) -> int:
-        steps = (total_bytes(swapped_tensors(plan.step)) for plan in self.plans)
-        return total_bytes(self.in_swap_file) + max(steps)
+        return total_bytes(self.in_swap_file) + max(plan.file_bytes for plan in self.plans)
 
 
 def plan_memory(step: Step, threads: int, reuse: bool) -> MemoryPlan:

@@ -78,12 +78,6 @@ def look_ahead(step: Step, distance: int) -> Step:
     return step.with_ops(ops)
 
 
-def swapped_tensors(step: Step) -> list[Tensor]:
-    """The places in the swap file that only this step needs."""
-    written = (op.place.tensor for op in step.ops if isinstance(op, SwapOut))
-    return [tensor for tensor in dict.fromkeys(written) if tensor.role is Role.SWAPPED]
-
-
 def _is_between(position: int, first: int, last: int) -> bool:
     return first < position < last if first < last else not last <= position <= first
 

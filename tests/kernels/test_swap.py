@@ -3,10 +3,11 @@ import tempfile
 import numpy as np
 import pytest
 
+from nntcli.kernels.swap.schedule import TASK_BYTES
 from nntcli.memory.pool import FilePool, allocate_each
 from nntcli.ops.controls import BAD_TRANSFER
 from nntcli.ops.dtypes import FLOAT16
-from nntcli.ops.swap import TASK_BYTES, SwapIn, SwapOut
+from nntcli.ops.swap import SwapIn, SwapOut
 from nntcli.ops.tensor import Role, new_tensor
 from nntcli.runtime.program import Program
 
@@ -26,3 +27,19 @@ def test_values_go_to_their_place_in_the_file_and_come_back(bench, size):
         file.truncate(2 * size + 9)
         Program(bench.engine, [SwapIn(back, place)], memory).run()
         assert memory.array(BAD_TRANSFER)[0] == file.fileno()
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(3, range(2, 7)), (300, range(1, 1000))])
+def test_some_columns_of_a_matrix_in_a_file_are_written_and_read(bench, rows, columns):
+    matrix = new_tensor("matrix", (rows, columns.stop + 3), Role.SWAPPED)
+    place = matrix.slice(1, columns)
+    there, back = (place.like(name, Role.ACTIVATION) for name in ("there", "back"))
+    expected = np.zeros(matrix.shape, np.float32)
+    with tempfile.TemporaryFile() as file:
+        file.truncate(expected.nbytes)
+        memory = allocate_each(view.tensor for view in (there, back, BAD_TRANSFER))
+        memory |= FilePool(file, None).holding({matrix.tensor: 0})
+        expected[:, columns] = memory.array(there)[:] = bench.random.normal(size=place.shape)
+        Program(bench.engine, [SwapOut(place, there), SwapIn(back, place)], memory).run()
+        assert file.read() == expected.tobytes()
+        assert (memory.array(back) == expected[:, columns]).all()

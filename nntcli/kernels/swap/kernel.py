@@ -1,9 +1,28 @@
 """Swapping. `place` is an address in a file, as `FILE_SPAN` describes; sizes are in bytes."""
 
-from nntcli.kernels.language import Ints, kernel
+from nntcli.kernels.language import Ints, helper, kernel
+from nntcli.kernels.swap.schedule import TASK_BYTES, Runs
 from nntcli.kernels.system import PREAD, PWRITE, WRITE, file_call, transfer
 from nntcli.kernels.tasks import share
-from nntcli.ops.swap import FILE_SPAN, TASK_BYTES
+from nntcli.ops.swap import FILE_SPAN
+
+REQUEST_BYTES = 16
+
+
+@helper
+def transfer_runs(
+    syscall: int, call: int, memory: int, place: int, runs: Runs, start: int, end: int, failed: Ints
+) -> None:
+    """Moves the bytes from `start` to `end`, counted in memory, where the runs lie back to back."""
+    descriptor, position = divmod(place, FILE_SPAN)
+    while start < end:
+        run, within = divmod(start, runs.size)
+        size = min(runs.size - within, end - start)
+        in_file = position + run * runs.pitch + within
+        if not transfer(syscall, call, descriptor, memory + start, size, in_file):
+            failed[0] = descriptor
+            return
+        start += size
 
 
 @kernel
@@ -13,21 +32,17 @@ def swap_in(
     prefetcher: int,
     out: int,
     place: int,
-    size: int,
+    runs: Runs,
     request: int,
     failed: Ints,
 ) -> None:
-    """`request` points at a place and a size, for the pipe to the `prefetcher`."""
+    """`request` points at a place and a size, which go down the pipe to the `prefetcher`."""
     if task == 0 and request:
-        file_call(syscall, WRITE, prefetcher, request, 16, 0)
-    descriptor, position = divmod(place, FILE_SPAN)
-    start, end = share(task, TASK_BYTES, size)
-    if not transfer(syscall, PREAD, descriptor, out + start, end - start, position + start):
-        failed[0] = descriptor
+        file_call(syscall, WRITE, prefetcher, request, REQUEST_BYTES, 0)
+    start, end = share(task, TASK_BYTES, runs.number * runs.size)
+    transfer_runs(syscall, PREAD, out, place, runs, start, end, failed)
 
 
 @kernel
-def swap_out(syscall: int, place: int, source: int, size: int, failed: Ints) -> None:
-    descriptor, position = divmod(place, FILE_SPAN)
-    if not transfer(syscall, PWRITE, descriptor, source, size, position):
-        failed[0] = descriptor
+def swap_out(syscall: int, place: int, source: int, runs: Runs, failed: Ints) -> None:
+    transfer_runs(syscall, PWRITE, source, place, runs, 0, runs.number * runs.size, failed)
