@@ -22,8 +22,9 @@ from nntcli.training.model import Model
 from nntcli.weights.atomic import check_suffix, check_writable, replacing
 from nntcli.weights.backups import keep_aside
 from nntcli.weights.checkpoint import Arrays, Checkpoint, Progress
+from nntcli.weights.nntrainer_bin import is_bin
+from nntcli.weights.saving import companion_of, files_of, save_weights
 from nntcli.weights.transfer import BASE_KEY, checksum_of
-from nntcli.weights.weight_files import companion_of, files_of, is_bin, save_weights
 from nntcli.wording import listed, size_text
 
 if TYPE_CHECKING:
@@ -104,7 +105,7 @@ def _export_onnx(
     from onnx import TensorProto
 
     merge = LoraMerge(model)
-    text, arrays = portable_text(merge.model.spec), merge.weights(weights.weights).weights
+    text, arrays = portable_text(merge.model.spec), merge.weights(weights.arrays()).arrays()
     exported = onnx_model(text, arrays, preparation, path)
     _write(path, exported.SerializeToString(), notice)
     ports = *exported.graph.input, *exported.graph.output
@@ -160,7 +161,7 @@ def _merged(model: Model, weights: Checkpoint, notice: Notice) -> tuple[Model, C
             "so merging gives them separate copies. The merged weights fit only the merged model: "
             "export it with --lora merge --output merged.yaml."
         )
-    return merge.model, merge.weights(weights.weights)
+    return merge.model, merge.weights(weights.arrays())
 
 
 def _trained_part(model: Model, weights: Checkpoint) -> Checkpoint:

@@ -25,7 +25,8 @@ from nntcli.graph.lowering import Mode
 from nntcli.training.model import Model
 from nntcli.weights.atomic import check_suffix, check_writable, replacing
 from nntcli.weights.checkpoint import Arrays, Checkpoint, Progress
-from nntcli.weights.weight_files import save_weights
+from nntcli.weights.saving import save_weights
+from nntcli.weights.values import ArrayValues
 
 if TYPE_CHECKING:
     import onnx
@@ -65,7 +66,11 @@ def import_onnx(
         preparation = _with_scaling(preparation, scaling, model)
     if target.exists() and target.read_bytes() != text.encode():
         raise InputError(target, "another model has this name", "Remove it, or choose another.")
-    checkpoint = Checkpoint(_fitted(weights, model, source), preparation=preparation.to_json())
+    fitted = _fitted(weights, model, source)
+    checkpoint = Checkpoint(
+        {name: ArrayValues(array) for name, array in fitted.items()},
+        preparation=preparation.to_json(),
+    )
     save_weights(model.spec.save_path, checkpoint, Progress(), keeping=notice)
     with replacing(target) as file:
         file.write(text.encode())

@@ -13,7 +13,8 @@ from nntcli.graph.node import LayerNode
 from nntcli.layers.dense import FullyConnected
 from nntcli.training.model import Model
 from nntcli.weights.checkpoint import Array, Arrays, Checkpoint
-from nntcli.weights.weight_files import UNSHARED_KEY
+from nntcli.weights.nntrainer_bin import UNSHARED_KEY
+from nntcli.weights.values import ArrayValues
 
 LORA_KEYS = ("lora_rank", "lora_alpha")
 
@@ -34,7 +35,9 @@ class LoraMerge:
             for key, weight in node.weights.items()
         }
         arrays = {name: _effective_weight(*user, adapted) for name, user in users.items()}
-        merged = self.model.checkpoint(lambda view: arrays[view.tensor.name], with_state=False)
+        merged = self.model.checkpoint(
+            lambda view: ArrayValues(arrays[view.tensor.name]), with_state=False
+        )
         return replace(merged, notes={UNSHARED_KEY: "true"}) if self.unshared else merged
 
     def _without_adapters(self, section: Section) -> Section:

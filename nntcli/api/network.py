@@ -33,7 +33,7 @@ from nntcli.training.planning import Job, Planning, usual_jobs
 from nntcli.training.scoring import Score
 from nntcli.training.start import inherited_preparation, set_first_weights, start_of
 from nntcli.weights.checkpoint import Array, Checkpoint
-from nntcli.weights.weight_files import read_preparation
+from nntcli.weights.saving import read_preparation
 from nntcli.wording import nearest
 
 FileName = str | os.PathLike[str]
@@ -142,14 +142,15 @@ class Network:
 
     def get_weights(self) -> dict[str, Array]:
         """Copies, named and shaped as in a safetensors file."""
-        return {name: array.copy() for name, array in self._read().weights.items()}
+        return {name: array.copy() for name, array in self._read().arrays().items()}
 
     def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
         """Some or all of them."""
         self._stop_predicting()
         checkpoint = self._read()
+        arrays = checkpoint.arrays()
         for name, values in weights.items():
-            if (array := checkpoint.weights.get(name)) is None:
+            if (array := arrays.get(name)) is None:
                 raise InputError(
                     "", f"there is no weight '{name}'", nearest(name, checkpoint.weights)
                 )

@@ -32,7 +32,7 @@ from nntcli.training.options import TrainOptions
 from nntcli.training.scoring import Score, score_with_progress
 from nntcli.training.session import Session
 from nntcli.training.trainer import Trainer
-from nntcli.weights.weight_files import read_preparation
+from nntcli.weights.saving import read_preparation
 
 MOST_THREADS = 1024
 

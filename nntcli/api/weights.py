@@ -13,8 +13,10 @@ from nntcli.training.model import Model
 from nntcli.training.run_files import result_of
 from nntcli.training.settings import check_same_summaries
 from nntcli.weights.checkpoint import Checkpoint
+from nntcli.weights.nntrainer_bin import is_bin
+from nntcli.weights.saving import companion_of, read_preparation
 from nntcli.weights.transfer import find_weights
-from nntcli.weights.weight_files import companion_of, is_bin, read_preparation
+from nntcli.weights.values import ArrayValues
 
 
 def saved_weights(model: Model, given: Path | None, notice: Notice) -> Path | None:
@@ -57,7 +59,7 @@ def preparation_of(model: Model, weights: Path | None, notice: Notice) -> Prepar
 def read_weights(model: Model, path: Path | None) -> Checkpoint:
     """Into memory of their own."""
     memory = allocate_each(weight.view.tensor for weight in model.graph.weights)
-    checkpoint = model.checkpoint(memory.array, with_state=False)
+    checkpoint = model.checkpoint(lambda view: ArrayValues(memory.array(view)), with_state=False)
     if path:
         with ExitStack() as files:
             find_weights(path, model.spec.model.pretrained, checkpoint, files).read_into(checkpoint)

@@ -15,7 +15,7 @@ from nntcli.training.instance import kernels_for
 from nntcli.training.metrics import Metrics
 from nntcli.training.model import Model
 from nntcli.training.planning import Planning, usual_jobs
-from nntcli.weights.weight_files import is_bin
+from nntcli.weights.nntrainer_bin import is_bin
 from nntcli.wording import value_text
 
 

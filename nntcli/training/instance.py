@@ -1,13 +1,9 @@
 """A model with memory and kernels: all that its steps need, made before the first one runs."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import replace
 from functools import reduce
 from operator import or_
 from pathlib import Path
-
-import numpy as np
 
 from nntcli import system
 from nntcli.data.loader import LOADER_KERNELS
@@ -25,10 +21,12 @@ from nntcli.ops.op import Op
 from nntcli.ops.tensor import View
 from nntcli.runtime.program import Program
 from nntcli.training.footprint import NOISE_BYTES, add_to_runtime
+from nntcli.training.lasting import ManagedValues
 from nntcli.training.model import Model
 from nntcli.training.planning import Choice, Job, Planning, measured_peak
 from nntcli.weights.checkpoint import Array, Checkpoint, Contents
 from nntcli.weights.transfer import Found, find_weights
+from nntcli.weights.values import Values
 from nntcli.wording import size_text
 
 INEXACT_INDEX_HINTS = {
@@ -113,14 +111,7 @@ class Instance:
         )
 
     def checkpoint(self, with_state: bool) -> Checkpoint:
-        manager, tensors = self.manager, {t.name: t for t in self.model.lasting_tensors}
-
-        def present(name: str, is_written: bool) -> AbstractContextManager[object]:
-            own = [tensors[name]]
-            return manager.present([], own) if is_written else manager.present(own, [])
-
-        windows = self.model.checkpoint(lambda v: manager.lent_to([v.tensor]).array(v), with_state)
-        return replace(windows, present=present)
+        return self.model.checkpoint(lambda view: ManagedValues(self.manager, view), with_state)
 
     def initialize_weights(self, names: Collection[str] | None = None) -> None:
         """Gives the named weights, or all of them, their initial values."""
@@ -165,8 +156,8 @@ def kernels_for(model: Model, plans: Iterable[MemoryPlan]) -> set[str]:
     return {*LOADER_KERNELS, *(variant for op in ops for variant in schedule_of(op).variants)}
 
 
-def _outline(view: View) -> Array:
-    return np.broadcast_to(np.zeros((), view.tensor.dtype.numpy), view.shape)
+def _outline(view: View) -> Values:
+    return Values(view.shape, view.tensor.dtype)
 
 
 def _streamed(run: RunPlan, contents: Contents) -> Memory:

@@ -13,7 +13,7 @@ from nntcli.training.run_files import best_of, naming_best, targets_of
 from nntcli.training.session import Session
 from nntcli.weights.checkpoint import Progress
 from nntcli.weights.safetensors import SafetensorsReader, write_safetensors
-from nntcli.weights.weight_files import Loaded, load_weights, read_header, save_weights
+from nntcli.weights.saving import Loaded, load_weights, read_header, save_weights
 
 
 class Result(NamedTuple):

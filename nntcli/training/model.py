@@ -30,7 +30,8 @@ from nntcli.ops.op import Op
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import Tensor, View
 from nntcli.training.optimizer import Optimizer
-from nntcli.weights.checkpoint import Array, Checkpoint
+from nntcli.weights.checkpoint import Checkpoint
+from nntcli.weights.values import Values
 
 
 class Model:
@@ -118,12 +119,12 @@ class Model:
     def initializers(self) -> list[Op]:
         return [weight.initialize() for weight in self.graph.weights]
 
-    def checkpoint(self, window: Callable[[View], Array], with_state: bool) -> Checkpoint:
+    def checkpoint(self, values_of: Callable[[View], Values], with_state: bool) -> Checkpoint:
         weights = self.graph.weights
         checkpoint = Checkpoint(
-            {weight.name: window(weight.view) for weight in weights},
+            {weight.name: values_of(weight.view) for weight in weights},
             bin_dtypes={
-                weight.name: weight.bin_dtype.name
+                weight.name: weight.bin_dtype
                 for weight in weights
                 if weight.bin_dtype is not FLOAT32
             },
@@ -131,7 +132,7 @@ class Model:
         if not with_state:
             return checkpoint
         moments, masters = (
-            {view.tensor.name: window(view) for view in views}
+            {view.tensor.name: values_of(view) for view in views}
             for views in (self.optimizer.moments, self.optimizer.masters.values())
         )
         return replace(checkpoint, optimizer=self.optimizer.name, moments=moments, masters=masters)

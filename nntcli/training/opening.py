@@ -16,7 +16,7 @@ from nntcli.training.settings import SAMPLES, check_same, data_settings, model_s
 from nntcli.training.start import inherited_preparation, start_of
 from nntcli.weights.atomic import check_writable
 from nntcli.weights.lock import Claim
-from nntcli.weights.weight_files import check_target, read_preparation
+from nntcli.weights.saving import check_target, read_preparation
 
 
 def open_run(

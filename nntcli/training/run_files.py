@@ -13,7 +13,7 @@ from nntcli.config.source import Notice
 from nntcli.config.spec import ModelSpec
 from nntcli.errors import InputError
 from nntcli.training.options import TrainOptions
-from nntcli.weights.weight_files import Header, read_header
+from nntcli.weights.saving import Header, read_header
 
 
 class Targets(NamedTuple):

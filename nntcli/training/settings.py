@@ -12,7 +12,7 @@ from nntcli.graph.decay import DECAY_KEYS, layer_decay_in_force
 from nntcli.graph.network import NetworkGraph
 from nntcli.graph.node import create_node
 from nntcli.layers.recurrent import LstmLayer
-from nntcli.weights.weight_files import read_header
+from nntcli.weights.saving import read_header
 from nntcli.wording import listed, value_text
 
 Settings = dict[str, str]

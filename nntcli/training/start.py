@@ -11,8 +11,8 @@ from nntcli.data.preparation import Preparation
 from nntcli.ops.controls import CLOCK
 from nntcli.training.instance import Instance
 from nntcli.training.model import Model
+from nntcli.weights.saving import read_preparation
 from nntcli.weights.transfer import find_weights
-from nntcli.weights.weight_files import read_preparation
 from nntcli.wording import listed, nearest
 
 MOST_LISTED = 8

@@ -1,7 +1,6 @@
 """What a weight file holds, and the streaming of arrays that all its formats share."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from math import inf
 from typing import IO, Any, NamedTuple
@@ -10,12 +9,14 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from nntcli.errors import InputError, RunError
+from nntcli.ops.dtypes import DType
+from nntcli.weights.values import CHUNK_VALUES as CHUNK_VALUES
+from nntcli.weights.values import Values, blocks_of
 
 Array = NDArray[np.floating]
 Arrays = dict[str, Array]
+Tensors = dict[str, Values]
 Write = Callable[[Any], object]
-
-CHUNK_VALUES = 2**16
 
 BFLOAT16 = np.dtype("<u2")
 """NumPy has no such type, so it is read as integers: the upper halves of float32 values."""
@@ -48,29 +49,27 @@ class Progress(NamedTuple):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Windows on a model's own memory: saving reads them, and loading writes them.
+    """The tensors that saving reads and loading writes."""
 
-    Under a budget, a window has its values only while it is `present`.
-    """
-
-    weights: Arrays  # in execution order
+    weights: Tensors  # in execution order
     optimizer: str = ""
-    moments: Arrays = field(default_factory=dict)  # in the order of their weights
-    masters: Arrays = field(default_factory=dict)  # the float32 values behind float16 weights
-    bin_dtypes: dict[str, str] = field(default_factory=dict)  # where not float32
+    moments: Tensors = field(default_factory=dict)  # in the order of their weights
+    masters: Tensors = field(default_factory=dict)  # the float32 values behind float16 weights
+    bin_dtypes: dict[str, DType] = field(default_factory=dict)  # where not float32
     preparation: str = ""  # of the data, as JSON
     notes: dict[str, str] = field(default_factory=dict)  # more metadata, about the run
-    present: Callable[[str, bool], AbstractContextManager[object]] = lambda *_: nullcontext()
-    """Takes a name, and whether the window will be written."""
 
     @property
-    def state(self) -> Arrays:
+    def state(self) -> Tensors:
         return self.moments | self.masters
 
-    def write(self, write: Write, arrays: Arrays, dtype_of: Callable[[str], DTypeLike]) -> None:
+    def arrays(self) -> Arrays:
+        """The weights, all in memory at once."""
+        return {name: values.read_all() for name, values in self.weights.items()}
+
+    def write(self, write: Write, arrays: Tensors, dtype_of: Callable[[str], Any]) -> None:
         for name, array in arrays.items():
-            with self.present(name, False):
-                _write_array(write, name, array, dtype_of(name))
+            _write_array(write, name, array, dtype_of(name))
 
 
 class Place(NamedTuple):
@@ -92,22 +91,23 @@ class Contents(NamedTuple):
         arrays = checkpoint.weights | checkpoint.state
         for name, (start, dtype) in self.places.items():
             self.file.seek(start)
-            with checkpoint.present(name, True):
-                _read_array(self.file, name, arrays[name], dtype)
+            _read_array(self.file, name, arrays[name], dtype)
 
 
-def _write_array(write: Write, name: str, array: Array, dtype: DTypeLike) -> None:
-    for piece in pieces_of(array):
+def _write_array(write: Write, name: str, array: Values, dtype: DTypeLike) -> None:
+    for block in blocks_of(array.shape):
         with np.errstate(over="ignore"):
-            values = np.ascontiguousarray(piece, dtype)
+            values = np.ascontiguousarray(array.read(block), dtype)
         if not np.isfinite(values).all():
             cause = f"'{name}' holds NaN or infinity as {values.dtype}, so nothing was saved"
             raise RunError("", cause, "Training has diverged: try a lower learning rate.")
         write(values.data)
 
 
-def _read_array(file: IO[bytes], name: str, array: Array, dtype: np.dtype[Any]) -> None:
-    for piece in pieces_of(array):
+def _read_array(file: IO[bytes], name: str, array: Values, dtype: np.dtype[Any]) -> None:
+    for block in blocks_of(array.shape):
+        sizes = [part.stop - part.start for part in block]
+        piece = np.empty((*sizes, *array.shape[len(block) :]), array.dtype.numpy)
         content = file.read(dtype.itemsize * piece.size)
         if is_whole := len(content) == dtype.itemsize * piece.size:
             with np.errstate(over="ignore"):
@@ -116,6 +116,7 @@ def _read_array(file: IO[bytes], name: str, array: Array, dtype: np.dtype[Any]) 
             raise InputError(
                 file.name, f"'{name}' is cut short, or holds NaN or infinity as {piece.dtype}"
             )
+        array.write(block, piece)
 
 
 def _decoded(content: bytes, dtype: np.dtype[Any]) -> Array:

@@ -6,16 +6,28 @@ The file has no names or shapes, so only its size tells which of those parts it 
 import os
 import struct
 from collections.abc import Mapping
+from pathlib import Path
 from typing import IO
 
 import numpy as np
 
 from nntcli.errors import InputError
+from nntcli.ops.dtypes import FLOAT32, DType
+from nntcli.weights.atomic import check_suffix
 from nntcli.weights.checkpoint import Checkpoint, Contents, Place, Progress, Write
 
 ADAM_TAG = b"adam"
 COUNTERS = struct.Struct("<II")
 MOST_EPOCHS = 2**23  # as a float's bits, fewer would be a denormal, which no weight is
+
+
+UNSHARED_KEY = "unshared"
+"""In the metadata, if merging adapters has given layers their own copies of a shared weight."""
+
+
+def is_bin(path: Path) -> bool:
+    check_suffix(path, (".safetensors", ".bin"), "the weights have")
+    return path.suffix.lower() == ".bin"
 
 
 def holds_everything(checkpoint: Checkpoint, progress: Progress) -> bool:
@@ -25,7 +37,9 @@ def holds_everything(checkpoint: Checkpoint, progress: Progress) -> bool:
 
 
 def write_bin(write: Write, checkpoint: Checkpoint, progress: Progress) -> None:
-    checkpoint.write(write, checkpoint.weights, lambda name: checkpoint.bin_dtypes.get(name, "f4"))
+    checkpoint.write(
+        write, checkpoint.weights, lambda name: checkpoint.bin_dtypes.get(name, FLOAT32).numpy
+    )
     if checkpoint.optimizer == "adam":
         write(ADAM_TAG)
         checkpoint.write(write, checkpoint.moments, lambda name: "f4")
@@ -34,26 +48,26 @@ def write_bin(write: Write, checkpoint: Checkpoint, progress: Progress) -> None:
 
 def bin_contents(file: IO[bytes], checkpoint: Checkpoint) -> Contents:
     # A half-precision model can also start from its float32 twin's file.
-    layouts: list[dict[str, str]] = [checkpoint.bin_dtypes, {}]
+    layouts: list[dict[str, DType]] = [checkpoint.bin_dtypes, {}]
     for dtypes in layouts:
         if trailer := _trailer(file, checkpoint, dtypes):
             break
     else:
         raise _misfit(file, checkpoint)
     progress, moment_bytes = trailer
-    has_state = moment_bytes == sum(array.nbytes for array in checkpoint.moments.values())
+    has_state = moment_bytes == sum(array.bytes for array in checkpoint.moments.values())
     has_state = has_state and checkpoint.optimizer == "adam" and not checkpoint.masters
     places, start = {}, 0
     for arrays in (checkpoint.weights, checkpoint.moments)[: 1 + has_state]:
         for name, array in arrays.items():
-            places[name] = Place(start, np.dtype(dtypes.get(name, "float32")))
+            places[name] = Place(start, np.dtype(dtypes.get(name, FLOAT32).numpy))
             start += array.size * places[name].dtype.itemsize
         start += len(ADAM_TAG)
     return Contents(file, progress, places, has_state)
 
 
 def _trailer(
-    file: IO[bytes], checkpoint: Checkpoint, dtypes: Mapping[str, str]
+    file: IO[bytes], checkpoint: Checkpoint, dtypes: Mapping[str, DType]
 ) -> tuple[Progress, int] | None:
     """The counters and the bytes of moments, if what follows such weights can be a trailer."""
     size, end = os.fstat(file.fileno()).st_size, sum(_sizes(checkpoint, dtypes).values())
@@ -70,10 +84,11 @@ def _trailer(
     return (Progress(epoch, iteration), moment_bytes) if fits else None
 
 
-def _sizes(checkpoint: Checkpoint, dtypes: Mapping[str, str]) -> dict[str, int]:
+def _sizes(checkpoint: Checkpoint, dtypes: Mapping[str, DType]) -> dict[str, int]:
     weights = checkpoint.weights.items()
     return {
-        name: array.size * np.dtype(dtypes.get(name, "float32")).itemsize for name, array in weights
+        name: array.size * np.dtype(dtypes.get(name, FLOAT32).numpy).itemsize
+        for name, array in weights
     }
 
 

@@ -10,7 +10,8 @@ from typing import IO, Any
 import numpy as np
 
 from nntcli.errors import InputError
-from nntcli.weights.checkpoint import BFLOAT16, Array, Arrays, Checkpoint, Contents, Place, Progress
+from nntcli.weights.checkpoint import BFLOAT16, Checkpoint, Contents, Place, Progress, Tensors
+from nntcli.weights.values import Values
 from nntcli.wording import listed, nearest
 
 FORMAT_VERSION = 2
@@ -39,9 +40,9 @@ def write_safetensors(
     }
     end = 0
     for name, array in arrays.items():
-        start, end = end, end + array.nbytes
+        start, end = end, end + array.bytes
         header[name] = {
-            "dtype": f"F{8 * array.itemsize}",
+            "dtype": f"F{8 * array.dtype.block_bytes}",
             "shape": array.shape,
             "data_offsets": (start, end),
         }
@@ -49,7 +50,7 @@ def write_safetensors(
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
     windows = checkpoint.weights | checkpoint.state
-    checkpoint.write(file.write, windows, lambda name: windows[name].dtype)
+    checkpoint.write(file.write, windows, lambda name: windows[name].dtype.numpy)
 
 
 class SafetensorsReader:
@@ -111,7 +112,7 @@ class SafetensorsReader:
             places |= {n: self._place(STATE_PREFIX + n, a) for n, a in checkpoint.state.items()}
         return Contents(self._file, self.progress, places, has_state)
 
-    def _place(self, name: str, array: Array) -> Place:
+    def _place(self, name: str, array: Values) -> Place:
         (code, shape), span = self._types[name], self._spans[name]
         if code not in DTYPES:
             cause = f"'{name}' is stored as {code}, a type that nntcli does not read"
@@ -130,5 +131,5 @@ def _misfit_hint(name: str) -> str:
     return f"If the model has changed, train with --fresh {name.partition(':')[0]}."
 
 
-def _prefixed(state: Arrays) -> Arrays:
+def _prefixed(state: Tensors) -> Tensors:
     return {STATE_PREFIX + name: array for name, array in state.items()}

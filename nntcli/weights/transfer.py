@@ -10,8 +10,9 @@ from zlib import crc32
 from nntcli.config.source import is_within
 from nntcli.errors import InputError
 from nntcli.weights.checkpoint import Checkpoint, Contents
+from nntcli.weights.nntrainer_bin import is_bin
 from nntcli.weights.safetensors import SafetensorsReader
-from nntcli.weights.weight_files import is_bin, open_file, open_weights
+from nntcli.weights.saving import open_file, open_weights
 
 ADAPTERS = (":loraA", ":loraB")
 BASE_KEY = "base_checksum"

@@ -50,8 +50,8 @@ def test_increments_equal_the_full_forward_pass(engine, layers, batch, cuts):
     runner = Runner(build(model_text(layers)), engine, batch)
     (whole,), (sequence, *others) = runner.step(Mode.INFER)[1], runner.inputs
     parts = Incremental(runner.model, engine, 9, {b - a for a, b in pairwise(cuts)}, [batch])
-    for name, array in parts.checkpoint(with_state=False).weights.items():
-        array[...] = runner.weights[name]
+    for weight in runner.model.graph.weights:
+        parts.array(weight.view)[...] = runner.weights[weight.name]
     axis = 3 if sequence.shape[2] == 1 else 2
     for start, end in [*pairwise(cuts)] * 2:  # the second time, over the first one's caches
         (got,) = parts.run(start, [sequence.take(range(start, end), axis), *others])

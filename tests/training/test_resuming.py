@@ -22,7 +22,7 @@ from nntcli.training.opening import open_run
 from nntcli.training.options import TrainOptions
 from nntcli.training.session import Session
 from nntcli.training.trainer import Trainer
-from nntcli.weights.weight_files import read_header
+from nntcli.weights.saving import read_header
 from tests.harness import build, nntcli, report
 from tests.project import COMMAND, ERRATIC, MODEL, files_in, write_project
 

@@ -32,7 +32,7 @@ def session_for(folder, engine):
 
 
 def weights_of(session):
-    return {name: exact(array) for name, array in session.checkpoint(False).weights.items()}
+    return {name: exact(array) for name, array in session.checkpoint(False).arrays().items()}
 
 
 def train(session, **options):

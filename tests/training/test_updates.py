@@ -10,6 +10,7 @@ from nntcli.ops.controls import GRADIENT_NORM, LOSS_SCALE
 from nntcli.ops.op import Phase
 from nntcli.training.schedules import learning_rate
 from nntcli.training.settings import model_settings
+from nntcli.weights.values import ArrayValues
 from tests.harness import (
     PLAIN_SGD,
     ROOT,
@@ -126,9 +127,10 @@ def test_a_step_that_overflows_changes_nothing(engine):
     runner = Runner(model, engine, 8)
 
     def everything():
-        checkpoint = model.checkpoint(runner.array, with_state=True)
+        checkpoint = model.checkpoint(lambda view: ArrayValues(runner.array(view)), with_state=True)
         return {
-            name: array.tobytes() for name, array in (checkpoint.weights | checkpoint.state).items()
+            name: each.read_all().tobytes()
+            for name, each in (checkpoint.weights | checkpoint.state).items()
         }
 
     before, runner.array(LOSS_SCALE)[0] = everything(), 1e9

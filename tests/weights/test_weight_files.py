@@ -15,7 +15,8 @@ from nntcli.data.preparation import Preparation
 from nntcli.errors import InputError, RunError
 from nntcli.weights.atomic import check_writable, replacing
 from nntcli.weights.checkpoint import Checkpoint, Progress
-from nntcli.weights.weight_files import load_weights, read_header, read_preparation, save_weights
+from nntcli.weights.saving import load_weights, read_header, read_preparation, save_weights
+from nntcli.weights.values import ArrayValues
 from tests.harness import dense, model_text, nntcli, report, source
 from tests.project import files_in, write_project
 
@@ -30,11 +31,15 @@ def checkpoint(optimizer="adam", scale=1.0):
     weights = {"conv:filter": stored.transpose(3, 2, 0, 1), "conv:bias": np.float32([5, 6]) * scale}
     names = {"adam": "mv", "adamw": "mv", "sgd": ""}[optimizer]
     moments = {f"{w}:{m}": a * (n + 2) for w, a in weights.items() for n, m in enumerate(names)}
-    return Checkpoint(weights, optimizer, moments)
+    return Checkpoint(in_memory(weights), optimizer, in_memory(moments))
+
+
+def in_memory(arrays):
+    return {name: ArrayValues(array) for name, array in arrays.items()}
 
 
 def flat(arrays):
-    return b"".join(array.tobytes() for array in arrays.values())
+    return b"".join(each.read_all().tobytes() for each in arrays.values())
 
 
 def contents(checkpoint):
@@ -119,11 +124,11 @@ def test_the_safetensors_library_reads_ours_and_we_read_its(folder):
     with safe_open("ours.safetensors", "numpy") as file:
         assert file.metadata()["nntcli_format"] == "1"
         theirs = {name: file.get_tensor(name) for name in checkpoint().weights}
-    np.testing.assert_equal(theirs, checkpoint().weights)
+    np.testing.assert_equal(theirs, checkpoint().arrays())
     save_file(theirs, "theirs.safetensors")
     loaded = checkpoint(scale=0)
     load_weights(Path("theirs.safetensors"), loaded)
-    np.testing.assert_equal(loaded.weights, theirs)
+    np.testing.assert_equal(loaded.arrays(), theirs)
 
 
 @pytest.mark.parametrize(
@@ -145,7 +150,7 @@ def test_the_safetensors_library_reads_ours_and_we_read_its(folder):
 )
 def test_safetensors_of_another_model_are_refused(folder, change, message):
     arrays = {
-        name: a.copy() for name, a in (checkpoint().weights | change).items() if a is not None
+        name: a.copy() for name, a in (checkpoint().arrays() | change).items() if a is not None
     }
     save_file(arrays, "w.safetensors")
     with pytest.raises(InputError, match=message):
@@ -167,7 +172,7 @@ def test_damaged_or_newer_safetensors_are_refused(folder):
 def test_nan_never_replaces_good_weights(folder, name):
     save_weights(Path(name), checkpoint(), COUNTERS)
     good, bad = Path(name).read_bytes(), checkpoint()
-    bad.weights["conv:bias"][1] = np.nan
+    bad.arrays()["conv:bias"][1] = np.nan
     with pytest.raises(RunError, match="'conv:bias' holds NaN"):
         save_weights(Path(name), bad, COUNTERS)
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == {name: good}

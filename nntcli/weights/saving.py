@@ -13,14 +13,17 @@ from zlib import crc32
 from nntcli.config.source import Notice
 from nntcli.data.preparation import Preparation
 from nntcli.errors import InputError
-from nntcli.weights.atomic import check_suffix, check_writable, replacing
+from nntcli.weights.atomic import check_writable, replacing
 from nntcli.weights.backups import keep_aside
 from nntcli.weights.checkpoint import Checkpoint, Contents, Progress
-from nntcli.weights.nntrainer_bin import bin_contents, holds_everything, write_bin
+from nntcli.weights.nntrainer_bin import (
+    UNSHARED_KEY,
+    bin_contents,
+    holds_everything,
+    is_bin,
+    write_bin,
+)
 from nntcli.weights.safetensors import SafetensorsReader, write_safetensors
-
-UNSHARED_KEY = "unshared"
-"""In the metadata, if merging adapters has given layers their own copies of a shared weight."""
 
 
 class Loaded(NamedTuple):
@@ -45,11 +48,6 @@ def check_target(path: Path, inputs: Collection[Path]) -> None:
 def files_of(path: Path) -> list[Path]:
     """All that saving under this name may replace."""
     return [path, companion_of(path)] if path.suffix.lower() == ".bin" else [path]
-
-
-def is_bin(path: Path) -> bool:
-    check_suffix(path, (".safetensors", ".bin"), "the weights have")
-    return path.suffix.lower() == ".bin"
 
 
 def save_weights(

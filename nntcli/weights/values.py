@@ -1,0 +1,80 @@
+"""Access to a tensor's values one block at a time, so that no tensor must fit in memory whole.
+
+Shapes and blocks are always in the order that files use, whatever layout the kernels keep.
+"""
+
+from collections.abc import Iterator
+from itertools import product
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nntcli.ops.dtypes import BY_NAME, DType
+
+Array = NDArray[np.floating]
+Arrays = dict[str, Array]
+
+Block = tuple[slice, ...]
+"""Slices of a tensor's leading axes, which select consecutive values in row-major order."""
+
+CHUNK_VALUES = 2**16
+
+
+def blocks_of(shape: tuple[int, ...], most: int = CHUNK_VALUES) -> Iterator[Block]:
+    """Divides a tensor into blocks of at most `most` values, in row-major order.
+
+    A block is a range of rows, or a part of one row if a row is larger than `most`.
+    """
+    axis = next(axis for axis in range(len(shape)) if prod(shape[axis + 1 :]) <= most)
+    step = most // prod(shape[axis + 1 :])
+    for indices in product(*map(range, shape[:axis])):
+        outer = [slice(index, index + 1) for index in indices]
+        for start in range(0, shape[axis], step):
+            yield (*outer, slice(start, min(start + step, shape[axis])))
+
+
+class Values:
+    """The shape and type of a tensor. Subclasses also read and write it."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: DType) -> None:
+        self.shape, self.dtype = shape, dtype
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.dtype.bytes_of(self.size)
+
+    def read(self, block: Block) -> Array:
+        """The result may share memory with the tensor, so use it before the next call."""
+        raise NotImplementedError
+
+    def write(self, block: Block, values: Array) -> None:
+        raise NotImplementedError
+
+    def read_all(self) -> Array:
+        array = np.empty(self.shape, self.dtype.numpy)
+        for block in blocks_of(self.shape):
+            array[block] = self.read(block)
+        return array
+
+
+class ArrayValues(Values):
+    """A tensor that is in memory."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        super().__init__(array.shape, BY_NAME[array.dtype.name])
+        self._array = array
+
+    def read(self, block: Block) -> Array:
+        return self._array[block]
+
+    def write(self, block: Block, values: Array) -> None:
+        self._array[block] = values
+
+    def read_all(self) -> Array:
+        return self._array
