@@ -5,25 +5,40 @@ Schedules need no Numba, so a run can plan with them. Each family of kernels has
 depends on the number of threads.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
-from nntcli.ops.op import Op
+from nntcli.ops.dividing import CACHED_FLOATS as CACHED_FLOATS
+from nntcli.ops.dividing import TASK_FLOATS as TASK_FLOATS
+from nntcli.ops.dividing import WIDEST_VECTOR as WIDEST_VECTOR
+from nntcli.ops.dividing import cached_groups as cached_groups
+from nntcli.ops.dividing import ceil_div
+from nntcli.ops.dividing import regions as regions
+from nntcli.ops.dtypes import FLOAT16
+from nntcli.ops.op import Op, RowOp
+
+# Typical of two cores. Estimates are only compared with each other, so only the ratios matter.
+CALL_SECONDS = 2e-6
+FLOPS_PER_SECOND = 450e9
+BYTES_PER_SECOND = 100e9
 
 AnyOp = TypeVar("AnyOp", bound=Op)
+AnyRowOp = TypeVar("AnyRowOp", bound=RowOp)
 
 
 class Schedule(Generic[AnyOp]):
     """A subclass names the ops that it is for: `class SumSchedule(Schedule[Sum], of=Sum)`.
 
-    This class itself serves ops that have no schedule, which may state `tasks` and
-    `workspace_bytes` themselves.
+    This class itself serves ops that have no schedule, such as those of a plug-in. They may state
+    `tasks` and `workspace_bytes` themselves.
     """
 
     by_op: ClassVar[dict[type[Op], type["Schedule[Any]"]]] = {}
+    flops_per_second: ClassVar[float] = FLOPS_PER_SECOND
+    """Higher for a kernel that needs fewer multiplications than `Op.flops` counts."""
 
     def __init_subclass__(cls, of: type[Op] | None = None) -> None:
         if of:
@@ -34,7 +49,7 @@ class Schedule(Generic[AnyOp]):
 
     @property
     def tasks(self) -> int:
-        """Threads run them in any order, so they write disjoint memory."""
+        """Threads run the tasks in any order, so tasks must write disjoint memory."""
         return getattr(self.op, "tasks", 1)
 
     @property
@@ -45,12 +60,25 @@ class Schedule(Generic[AnyOp]):
     @property
     def variant(self) -> str:
         """The kernel's name, then those of its parameters that point at float16."""
-        return self.op.variant
+        if type(self.op).variant is not Op.variant:
+            return self.op.variant
+        views = self.op.named_views.items()
+        halves = [name for name, view in views if view.tensor.dtype is FLOAT16]
+        return ".".join([self.op.cache_name, *halves])
 
     @property
     def variants(self) -> set[str]:
         """All the kernels that running the op takes."""
-        return self.op.variants
+        return getattr(self.op, "variants", None) or {self.variant}
+
+    @property
+    def seconds(self) -> float:
+        """An estimate of the op's time, from its arithmetic and the memory that it touches."""
+        touched = sum(
+            min(view.tensor.dtype.bytes_of(view.unrepeated.size), view.tensor.bytes)
+            for view in self.op.views
+        )
+        return CALL_SECONDS + self.op.flops / self.flops_per_second + touched / BYTES_PER_SECOND
 
     def expand(self) -> Iterator[Op]:
         """The ops that the CPU runs in this one's place: by a quicker method, or in more tasks."""
@@ -61,22 +89,38 @@ class Schedule(Generic[AnyOp]):
         return getattr(self if hasattr(type(self), name) else self.op, name)
 
 
+class RowSchedule(Schedule[AnyRowOp], of=RowOp):
+    """Each task takes `task_rows` whole rows of the op's matrix."""
+
+    @property
+    def task_rows(self) -> int:
+        return self.op.task_rows
+
+    @property
+    def tasks(self) -> int:
+        return getattr(self.op, "tasks", ceil_div(self.op.rows, self.task_rows))
+
+
 def schedule_of(op: Op) -> Schedule[Any]:
     # Planning asks again and again, and an op never changes, so the op keeps its schedule.
     if "schedule" not in op.__dict__:
-        op.__dict__["schedule"] = _schedule_type(op)(op)
+        op.__dict__["schedule"] = _schedule_type(type(op))(op)
     return op.__dict__["schedule"]
 
 
-def _schedule_type(op: Op) -> type[Schedule[Any]]:
-    _import_schedules()
-    for base in type(op).__mro__:
+def estimated_seconds(ops: Iterable[Op]) -> float:
+    return sum(schedule_of(op).seconds for op in ops)
+
+
+def _schedule_type(op_type: type[Op]) -> type[Schedule[Any]]:
+    import_schedules()
+    for base in op_type.__mro__:
         if base in Schedule.by_op:
             return Schedule.by_op[base]
     return Schedule
 
 
 @cache
-def _import_schedules() -> None:
+def import_schedules() -> None:
     for path in sorted(Path(__file__).parent.glob("*/schedule.py")):
         import_module(f"nntcli.kernels.{path.parent.name}.schedule")

@@ -1,20 +1,9 @@
 """Ops that only move values."""
 
 from functools import cached_property
-from typing import NamedTuple
 
-from nntcli.ops.axes import Axis, Walk, axes_of, extent, merge, walk
-from nntcli.ops.dividing import TASK_FLOATS, WIDEST_VECTOR, ceil_div, even_share
+from nntcli.ops.axes import Axis, axes_of, merge
 from nntcli.ops.op import Input, Op, Output, RowOp
-
-
-class Plane(NamedTuple):
-    """A matrix whose columns are consecutive in the output, and whose rows are in the source."""
-
-    rows: int
-    columns: int
-    out_row_stride: int
-    source_column_stride: int
 
 
 class Transpose(Op, kernel="transpose"):
@@ -36,36 +25,6 @@ class Transpose(Op, kernel="transpose"):
             len(self.axes) > 1
             and self.axes[0].strides[0] == self.axes[1].strides[1] == 1 < self.axes[0].strides[1]
         )
-
-    @property
-    def plane(self) -> Plane:
-        columns, rows = self.axes[:2]
-        return Plane(rows.size, columns.size, rows.strides[0], columns.strides[1])
-
-    @property
-    def out_planes(self) -> Walk:
-        return walk(self.axes[2:], 0)
-
-    @property
-    def source_planes(self) -> Walk:
-        return walk(self.axes[2:], 1)
-
-    @property
-    def block_rows(self) -> int:
-        most = max(TASK_FLOATS // self.plane.columns, WIDEST_VECTOR)
-        return even_share(self.plane.rows, most, WIDEST_VECTOR)
-
-    @property
-    def blocks(self) -> int:
-        return extent(self.axes[2:]) * ceil_div(self.plane.rows, self.block_rows)
-
-    @property
-    def task_blocks(self) -> int:
-        return ceil_div(self.blocks, ceil_div(self.out.size, TASK_FLOATS))
-
-    @property
-    def tasks(self) -> int:
-        return ceil_div(self.blocks, self.task_blocks)
 
 
 class Pad(RowOp, kernel="pad"):

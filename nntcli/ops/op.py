@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum, auto
 from functools import cache, cached_property
+from importlib import import_module
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 from nntcli.ops.controls import CLOCK
-from nntcli.ops.dividing import TASK_FLOATS, WIDEST_VECTOR, ceil_div, even_share
-from nntcli.ops.dtypes import FLOAT16, NOISE
+from nntcli.ops.dividing import TASK_FLOATS, WIDEST_VECTOR, even_share
+from nntcli.ops.dtypes import NOISE
 from nntcli.ops.machine_code import foreign_name
 from nntcli.ops.tensor import Role, Tensor, View
 
@@ -60,10 +61,6 @@ class Op:
         dataclass(frozen=True, eq=False, repr=False)(cls)
 
     @property
-    def tasks(self) -> int:
-        return 1
-
-    @property
     def workspace_bytes(self) -> int:
         """Scratch space for each thread."""
         return 0
@@ -80,15 +77,17 @@ class Op:
 
     @property
     def variant(self) -> str:
-        """The kernel's name, then those of its parameters that point at float16."""
-        values = ((name, getattr(self, name)) for name in self._fields_with("read", "write"))
-        halves = [n for n, v in values if isinstance(v, View) and v.tensor.dtype is FLOAT16]
-        return ".".join([self.cache_name, *halves])
+        return str(self._schedule().variant)
+
+    def _schedule(self) -> Any:
+        """Only for the ops whose schedules have not moved to `kernels/` yet."""
+        return import_module("nntcli.kernels.schedule").schedule_of(self)
 
     @property
-    def variants(self) -> set[str]:
-        """All the kernels that running it takes."""
-        return {self.variant}
+    def named_views(self) -> dict[str, View]:
+        """The fields that hold one view each."""
+        values = ((name, getattr(self, name)) for name in self._fields_with("read", "write"))
+        return {name: value for name, value in values if isinstance(value, View)}
 
     @cached_property
     def reads(self) -> list[View]:
@@ -192,7 +191,3 @@ class RowOp(Op):
     def task_rows(self) -> int:
         # A narrow row costs a whole vector.
         return even_share(self.rows, max(TASK_FLOATS // max(self.columns, WIDEST_VECTOR), 1))
-
-    @property
-    def tasks(self) -> int:
-        return ceil_div(self.rows, self.task_rows)

@@ -6,7 +6,7 @@ import pkgutil
 import numpy as np
 
 import nntcli.ops
-from nntcli.kernels.schedule import schedule_of
+from nntcli.kernels.schedule import import_schedules, schedule_of
 from nntcli.memory.pool import aligned, allocate_each
 from nntcli.ops.dtypes import BY_NAME
 from nntcli.ops.op import Op
@@ -24,6 +24,7 @@ MATRIX_SIZES = [(1, 1), (2, 3), (5, 16), (17, 17), (70, 65), (1100, 5), (4099, 4
 def op_types(base=Op):
     for module in pkgutil.iter_modules(nntcli.ops.__path__):
         importlib.import_module(f"nntcli.ops.{module.name}")
+    import_schedules()  # some ops are the CPU's own
     return [kind for child in base.__subclasses__() for kind in (child, *op_types(child))]
 
 

@@ -1,9 +1,10 @@
 """Attention in tiles; `nntcli.ops.attention` has the shapes."""
 
 from nntcli.kernels.access import load, store
+from nntcli.kernels.attention.schedule import KEY_BLOCK, QUERY_BLOCK, MaskStrides, Regions
 from nntcli.kernels.attention.tiles import (
-    Draws,
     Head,
+    Noise,
     Span,
     Work,
     dropout_factors,
@@ -24,7 +25,7 @@ from nntcli.kernels.rowwise.kernel import LOWEST
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import pieces
 from nntcli.kernels.vector import maximum, splat
-from nntcli.ops.attention import KEY_BLOCK, QUERY_BLOCK, MaskStrides, Scoring, Sizes, Tiles
+from nntcli.ops.attention import Scoring, Sizes
 
 
 @helper
@@ -80,14 +81,14 @@ def attend(
     mask: Floats,
     mask_strides: MaskStrides,
     scoring: Scoring,
-    draws: Draws,
+    dropout_noise: Noise,
     sizes: Sizes,
-    tiles: Tiles,
+    regions: Regions,
 ) -> None:
     """One block of a head's queries meets the keys a tile at a time."""
     plane, block = divmod(task, pieces(sizes.queries, QUERY_BLOCK))
-    work = prepare(workspace, tiles, sizes, scoring)
-    head = head_of(plane, query, key, value, mask, mask_strides, statistics, draws, sizes)
+    work = prepare(workspace, regions, sizes, scoring)
+    head = head_of(plane, query, key, value, mask, mask_strides, statistics, dropout_noise, sizes)
     queries = span_from(block * QUERY_BLOCK, QUERY_BLOCK, sizes.queries)
     width, end = sizes.value_width, visible_keys(work, queries)
     turn(work.queries, shifted(head.queries, queries.first, 0), sizes.key_width, queries)
@@ -179,24 +180,27 @@ def attend_derivative(
     mask: Floats,
     mask_strides: MaskStrides,
     scoring: Scoring,
-    draws: Draws,
+    dropout_noise: Noise,
     sizes: Sizes,
-    tiles: Tiles,
+    regions: Regions,
     parts: int,
 ) -> None:
     """A score's derivative is weight * (value . out_grad - level), with level = out . out_grad."""
     part, plane = divmod(task, sizes.batch * sizes.heads)
-    work = prepare(workspace, tiles, sizes, scoring)
-    head = head_of(plane, query, key, value, mask, mask_strides, statistics, draws, sizes)
+    work = prepare(workspace, regions, sizes, scoring)
+    head = head_of(plane, query, key, value, mask, mask_strides, statistics, dropout_noise, sizes)
     key_width, value_width = sizes.key_width, sizes.value_width
     key_grads = cleared_rows(key_grad, task, key_width, sizes)
     value_grads = cleared_rows(value_grad, task, value_width, sizes)
     query_grads = rows_of(query_grad, plane, sizes.queries, key_width, sizes)
     outputs = rows_of(out, plane, sizes.queries, value_width, sizes)
     out_grads = rows_of(out_grad, plane, sizes.queries, value_width, sizes)
-    slopes, levels = Matrix(workspace + tiles.slopes, QUERY_BLOCK), workspace + tiles.levels
-    incoming = Matrix(workspace + tiles.incoming, QUERY_BLOCK)
-    query_room, incoming_room = workspace + tiles.query_rows, workspace + tiles.incoming_rows
+    slopes, levels = (
+        Matrix(workspace + regions.score_grads, QUERY_BLOCK),
+        workspace + regions.deltas,
+    )
+    incoming = Matrix(workspace + regions.out_grads, QUERY_BLOCK)
+    query_room, incoming_room = workspace + regions.query_rows, workspace + regions.out_grad_rows
 
     for first_query in range(part * QUERY_BLOCK, sizes.queries, parts * QUERY_BLOCK):
         queries = span_from(first_query, QUERY_BLOCK, sizes.queries)
@@ -221,7 +225,7 @@ def attend_derivative(
                 (key_grads, slopes, query_rows, key_width),
                 (value_grads, work.scores, incoming_rows, value_width),
             ):
-                shares = Matrix(workspace + tiles.shares, rows.pitch)
+                shares = Matrix(workspace + regions.partial_grads, rows.pitch)
                 terms = Gathered(tile.start, work.score_rows, work.units)
                 multiply(shares, work.zeros, terms, rows, keys.size, width, count)
                 add_rows(grads, shares, keys, width)

@@ -8,6 +8,7 @@ from math import inf
 from typing import NamedTuple
 
 from nntcli.kernels.access import load, store
+from nntcli.kernels.attention.schedule import KEY_BLOCK, QUERY_BLOCK, MaskStrides, Regions
 from nntcli.kernels.language import Floats, Ints, Vector, helper
 from nntcli.kernels.matmul.matrices import multiply, shifted, transpose_matrix
 from nntcli.kernels.matmul.tile import Gathered, Matrix
@@ -16,10 +17,10 @@ from nntcli.kernels.random import key_of, ramp, uniform
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import list_multiples
 from nntcli.kernels.vector import splat, where
-from nntcli.ops.attention import KEY_BLOCK, QUERY_BLOCK, MaskStrides, Scoring, Sizes, Tiles
+from nntcli.ops.attention import Scoring, Sizes
 
 
-class Draws(NamedTuple):
+class Noise(NamedTuple):
     """What dropout's random numbers depend on."""
 
     clock: Ints
@@ -64,20 +65,20 @@ class Work(NamedTuple):
 
 
 @helper
-def prepare(workspace: Floats, tiles: Tiles, sizes: Sizes, scoring: Scoring) -> Work:
+def prepare(workspace: Floats, regions: Regions, sizes: Sizes, scoring: Scoring) -> Work:
     longest = max(sizes.key_width, sizes.value_width, QUERY_BLOCK)
-    zero_span(workspace + tiles.zeros, tiles.scores - tiles.zeros)
+    zero_span(workspace + regions.zeros, regions.scores - regions.zeros)
     return Work(
         sizes,
         scoring,
-        list_multiples(workspace + tiles.units, longest, 1),
-        list_multiples(workspace + tiles.key_rows, KEY_BLOCK, sizes.heads * sizes.key_width),
-        list_multiples(workspace + tiles.value_rows, KEY_BLOCK, sizes.heads * sizes.value_width),
-        list_multiples(workspace + tiles.score_rows, KEY_BLOCK, QUERY_BLOCK),
-        Matrix(workspace + tiles.zeros, 0),
-        Matrix(workspace + tiles.scores, QUERY_BLOCK),
-        Matrix(workspace + tiles.queries, QUERY_BLOCK),
-        Matrix(workspace + tiles.totals, QUERY_BLOCK),
+        list_multiples(workspace + regions.units, longest, 1),
+        list_multiples(workspace + regions.key_rows, KEY_BLOCK, sizes.heads * sizes.key_width),
+        list_multiples(workspace + regions.value_rows, KEY_BLOCK, sizes.heads * sizes.value_width),
+        list_multiples(workspace + regions.score_rows, KEY_BLOCK, QUERY_BLOCK),
+        Matrix(workspace + regions.zeros, 0),
+        Matrix(workspace + regions.scores, QUERY_BLOCK),
+        Matrix(workspace + regions.queries, QUERY_BLOCK),
+        Matrix(workspace + regions.totals, QUERY_BLOCK),
     )
 
 
@@ -97,7 +98,7 @@ def head_of(
     mask: Floats,
     strides: MaskStrides,
     statistics: Floats,
-    draws: Draws,
+    noise: Noise,
     sizes: Sizes,
 ) -> Head:
     sample, head = divmod(plane, sizes.heads)
@@ -109,8 +110,8 @@ def head_of(
         Matrix(mask + (sample * strides.sample + head * strides.head), strides.query),
         statistics + 2 * plane * sizes.queries,
         statistics + (2 * plane + 1) * sizes.queries,
-        key_of(draws.clock, draws.stream) if draws.clock else 0,
-        draws.origin + plane * sizes.queries * sizes.keys,
+        key_of(noise.clock, noise.stream) if noise.clock else 0,
+        noise.origin + plane * sizes.queries * sizes.keys,
     )
 
 

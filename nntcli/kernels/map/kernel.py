@@ -22,13 +22,13 @@ from nntcli.kernels.access import (
     words_at,
 )
 from nntcli.kernels.language import Floats, Ints, Vector, helper, kernel
+from nntcli.kernels.map.routine import Field, Routine, Source, Word
+from nntcli.kernels.map.schedule import MAX_TILE_ROWS, Tiling
 from nntcli.kernels.random import key_of, ramp, uniform
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import list_multiples, offset_of, pieces, share
 from nntcli.kernels.vector import as_count, floor, maximum, minimum, reverse, sqrt, where
-from nntcli.ops.bytecode import Routine, Word
 from nntcli.ops.formula import Operation
-from nntcli.ops.map import MOST_TILE_ROWS, Field, Source, Tiling
 
 OPERATION, LEAF, TARGET, A, B, C, D, OUTPUT = map(int, Word)
 SOURCE, ADDRESS, ORIGIN, STREAM, PLANES, ROW_STRIDE, COLUMN_STRIDE = map(int, Field)
@@ -338,7 +338,7 @@ def map_tiles(
     task: int, workspace: Floats, routine: Routine, operands: Ints, tiling: Tiling
 ) -> None:
     """Every view is [planes, rows, columns], with strides of its own."""
-    rows, slots = list_multiples(workspace, tiling.height, 1), workspace + 2 * MOST_TILE_ROWS
+    rows, slots = list_multiples(workspace, tiling.height, 1), workspace + 2 * MAX_TILE_ROWS
     down, across = pieces(tiling.rows, tiling.height), pieces(tiling.columns, tiling.width)
     start, end = share(task, tiling.task_tiles, tiling.tiles)
     for number in range(start, end):

@@ -4,9 +4,9 @@ from nntcli.kernels.access import load, store
 from nntcli.kernels.language import Floats, Ints, helper, kernel
 from nntcli.kernels.matmul.matrices import shifted, transpose_matrix
 from nntcli.kernels.matmul.tile import Matrix
+from nntcli.kernels.movement.schedule import Plane
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import offset_of, pieces, share
-from nntcli.ops.movement import Plane
 
 
 @helper

@@ -2,10 +2,10 @@
 
 from nntcli.kernels.access import load, store, store_one
 from nntcli.kernels.language import Floats, Vector, helper, kernel
+from nntcli.kernels.reduction.schedule import BLOCK_COLUMNS, Summation
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import offset_of, pieces, share
 from nntcli.kernels.vector import splat, sum_lanes
-from nntcli.ops.reduction import BLOCK_COLUMNS, Summation
 
 ROW_BLOCK = 16
 """Rows that are walked together, a vector's width at a time, so that their lines stay cached."""

@@ -1,0 +1,126 @@
+"""Attention runs in tiles: the scores of a few queries and keys at a time, which are not stored."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+from nntcli.kernels.schedule import WIDEST_VECTOR, Schedule, regions, schedule_of
+from nntcli.ops.attention import Attend, AttendDerivative, Attention
+from nntcli.ops.blocking import TILE_ROWS, WANTED_TASKS, WIDEST_PANEL
+from nntcli.ops.controls import CLOCK
+from nntcli.ops.dividing import ceil_div, round_up
+from nntcli.ops.map import stream_of
+from nntcli.ops.op import Op
+from nntcli.ops.reduction import Sum
+from nntcli.ops.tensor import Role, View, new_tensor
+
+# A tile of scores and a tile of their derivatives fit in the level 1 cache together.
+QUERY_BLOCK = WIDEST_PANEL
+KEY_BLOCK = 12 * TILE_ROWS
+
+AnyAttention = TypeVar("AnyAttention", bound=Attention)
+
+
+class MaskStrides(NamedTuple):
+    sample: int
+    head: int
+    query: int
+
+
+class Regions(NamedTuple):
+    """Where each part of a thread's workspace starts, in floats."""
+
+    # Tables of offsets.
+    units: int
+    key_rows: int
+    value_rows: int
+    score_rows: int
+    # For both passes.
+    zeros: int
+    scores: int
+    queries: int  # transposed
+    totals: int  # the outputs, or the queries' derivatives; transposed
+    # For the backward pass only.
+    score_grads: int
+    out_grads: int  # transposed
+    query_rows: int
+    out_grad_rows: int
+    partial_grads: int  # what one block of queries adds to the keys' or the values' derivatives
+    deltas: int  # out . out_grad, for each query
+    end: int
+
+
+class AttentionSchedule(Schedule[AnyAttention]):
+    @property
+    def mask_strides(self) -> MaskStrides:
+        if self.op.mask is None:
+            return MaskStrides(0, 0, 0)
+        return MaskStrides(*self.op.mask.strides[:3])
+
+    @property
+    def dropout_noise(self) -> tuple[View | None, int, int]:
+        """The fields of the kernel's `Noise`."""
+        noise = self.op.noise
+        if noise is None:
+            return None, 0, 0
+        return CLOCK, stream_of(noise), noise.offset
+
+    @property
+    def query_blocks(self) -> int:
+        return ceil_div(self.op.sizes.queries, QUERY_BLOCK)
+
+    @cached_property
+    def regions(self) -> Regions:
+        sizes = self.op.sizes
+        width = round_up(max(sizes.key_width, sizes.value_width), WIDEST_VECTOR)
+        longest_row = max(width, QUERY_BLOCK)
+        tables = (
+            2 * longest_row,
+            2 * KEY_BLOCK,
+            2 * KEY_BLOCK,
+            2 * KEY_BLOCK,
+        )  # of 64-bit words
+        scores, block = KEY_BLOCK * QUERY_BLOCK, width * QUERY_BLOCK
+        forward = longest_row, scores, block, block
+        backward = scores, block, block, block, KEY_BLOCK * width, QUERY_BLOCK
+        return Regions(*regions(*tables, *forward, *backward))
+
+
+class AttendSchedule(AttentionSchedule[Attend], of=Attend):
+    """A task takes one block of one head's queries."""
+
+    @property
+    def tasks(self) -> int:
+        return self.op.sizes.batch * self.op.sizes.heads * self.query_blocks
+
+    @property
+    def workspace_bytes(self) -> int:
+        return 4 * self.regions.score_grads
+
+
+class AttendDerivativeSchedule(AttentionSchedule[AttendDerivative], of=AttendDerivative):
+    """A task takes every `parts`-th block of one head's queries."""
+
+    @property
+    def tasks(self) -> int:
+        return self.op.sizes.batch * self.op.sizes.heads * self.op.parts
+
+    @property
+    def workspace_bytes(self) -> int:
+        return 4 * self.regions.end
+
+    def expand(self) -> Iterator[Op]:
+        """With few heads, several tasks share each one, and their results are summed afterwards."""
+        op = self.op
+        parts = min(ceil_div(WANTED_TASKS, self.tasks), self.query_blocks)
+        if parts == 1:
+            yield op
+            return
+        keys, values = (
+            new_tensor(f"{whole.tensor.name}:partials", (parts, whole.size), Role.WORKSPACE)
+            for whole in (op.key_grad, op.value_grad)
+        )
+        yield replace(op, key_grad=keys, value_grad=values, parts=parts)
+        yield from schedule_of(Sum(op.key_grad.reshape(-1), keys)).expand()
+        yield from schedule_of(Sum(op.value_grad.reshape(-1), values)).expand()
