@@ -1,31 +1,36 @@
-"""Loads and stores of vectors. Memory may hold float32 or float16; registers hold float32."""
+"""Loads and stores of vectors. `nntcli.kernels.storage` says how each type is converted."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 
-from nntcli.kernels.halves import narrow, widen
 from nntcli.kernels.lanes import first_lanes, repeat
 from nntcli.kernels.language import (
     FLOAT,
-    I16,
     I32,
     I64,
     MASK,
+    POINTERS,
     VECTOR,
     Builder,
     Floats,
-    Halves,
+    Indices,
+    Int32s,
     Ints,
     Lanes,
     Vector,
     call_llvm,
+    dtype_at,
     instruction,
 )
+from nntcli.kernels.storage import STORAGE
 from nntcli.kernels.target import LANES
+from nntcli.ops.dtypes import FLOAT16, FLOAT32, DType, Kind
 
-LINE_FLOATS = 16
+LINE_FLOATS = 16  # in a cache line
 PREFETCH_FLOATS = 256
 """How far ahead of a stream to prefetch."""
 
@@ -47,27 +52,27 @@ def _load_items(build: Builder, source: Any, count: Any) -> Any:
     return build.load(loaded)
 
 
-def _as_floats(build: Builder, items: Any) -> Any:
-    return items if items.type == VECTOR else widen(build, items)
+def _as_floats(build: Builder, source: Any, items: Any) -> Any:
+    return STORAGE[dtype_at(source)].widen(build, items)
 
 
 def emit_load(build: Builder, source: Any, count: Any) -> Any:
-    return _as_floats(build, _load_items(build, source, count))
+    return _as_floats(build, source, _load_items(build, source, count))
 
 
 def emit_masked_load(build: Builder, source: Any, count: Any) -> Any:
-    """The same for a count from 1 to LANES, without a branch."""
-    # From bits, since LLVM would repeat a comparison in each block of code that uses it.
+    """Like `emit_load`, for a count from 1 to LANES, but without a branch."""
+    # The mask is made from bits, since LLVM would repeat a comparison in each block that uses it.
     bits = build.trunc(build.sub(build.shl(I64(1), count), I64(1)), ir.IntType(LANES))
-    return _as_floats(build, _load_masked_items(build, source, build.bitcast(bits, MASK)))
+    return _as_floats(build, source, _load_masked_items(build, source, build.bitcast(bits, MASK)))
 
 
 def emit_repeated(build: Builder, source: Any) -> Any:
-    return _as_floats(build, repeat(build, build.load(source)))
+    return _as_floats(build, source, repeat(build, build.load(source)))
 
 
 def _as_items(build: Builder, target: Any, value: Any) -> Any:
-    return value if target.type.pointee == FLOAT else narrow(build, value)
+    return STORAGE[dtype_at(target)].narrow(build, value)
 
 
 def emit_store(build: Builder, target: Any, value: Any, count: Any) -> None:
@@ -82,22 +87,22 @@ def emit_store(build: Builder, target: Any, value: Any, count: Any) -> None:
 
 @instruction
 def load(build: Builder, source: Floats, count: int) -> Vector:
-    """Up to `count` values; lanes past them are zero, and their memory is not touched.
+    """Loads up to `count` values. The remaining lanes are zero, and their memory is not read.
 
-    Even so, a lane on a page that is not mapped takes the CPU hundreds of cycles: never pass null.
+    Never pass a null pointer: even an unused lane on an unmapped page costs hundreds of cycles.
     """
     return emit_load(build, source, count)
 
 
 @instruction
 def store(build: Builder, target: Floats, value: Lanes, count: int) -> None:
-    """Up to `count` values."""
+    """Stores up to `count` values."""
     emit_store(build, target, value, count)
 
 
 @instruction
 def load_one(build: Builder, source: Floats) -> Vector:
-    """One value, in every lane."""
+    """Loads one value into every lane."""
     return emit_repeated(build, source)
 
 
@@ -107,14 +112,28 @@ def value_at(build: Builder, source: Floats) -> float:
 
 
 @instruction
+def index_at(build: Builder, source: Indices, limit: int) -> int:
+    """Loads an index and drops any fraction. Returns -1 unless 0 <= index < limit."""
+    if dtype_at(source).kind is Kind.INTEGER:
+        index = build.sext(build.load(source), I64)
+        return build.select(build.icmp_unsigned("<", index, limit), index, I64(-1))
+    number = build.extract_element(emit_repeated(build, source), I32(0))
+    is_inside = build.and_(
+        build.fcmp_ordered(">=", number, FLOAT(0)),
+        build.fcmp_ordered("<", number, build.sitofp(limit, FLOAT)),
+    )
+    return build.select(is_inside, build.fptosi(number, I64), I64(-1))
+
+
+@instruction
 def store_one(build: Builder, target: Floats, value: Lanes) -> None:
-    """The first lane."""
+    """Stores the first lane."""
     build.store(build.extract_element(_as_items(build, target, value), I32(0)), target)
 
 
 @instruction
 def load_bytes(build: Builder, source: Floats, index: int, count: int) -> Vector:
-    """Up to `count` unsigned bytes, from `index` bytes past `source`."""
+    """Loads up to `count` unsigned bytes, starting `index` bytes past `source`."""
     start = build.gep(build.bitcast(source, ir.IntType(8).as_pointer()), [index])
     return build.uitofp(_load_items(build, start, count), VECTOR)
 
@@ -128,14 +147,17 @@ def emit_prefetch(build: Builder, floats: Any, will_write: bool) -> None:
 
 @instruction
 def prefetch(build: Builder, source: Floats) -> None:
-    """Start to bring a cache line near. Any address is safe."""
+    """Starts to load a cache line. Any address is safe."""
     emit_prefetch(build, source, will_write=False)
 
 
 @instruction
-def claim(build: Builder, target: Floats) -> None:
-    """The same for a line that will be written, so that other cores give up their copies."""
+def prefetch_for_write(build: Builder, target: Floats) -> None:
+    """Starts to load a cache line that will be written, so other cores give up their copies."""
     emit_prefetch(build, target, will_write=True)
+
+
+claim = prefetch_for_write
 
 
 @instruction
@@ -148,14 +170,16 @@ def words_at(build: Builder, address: int) -> Ints:
     return build.inttoptr(address, I64.as_pointer())
 
 
-@instruction
-def floats_at(build: Builder, address: int) -> Floats:
-    return build.inttoptr(address, FLOAT.as_pointer())
+def pointer_to(dtype: DType) -> Callable[[int], Floats]:
+    """Makes the instruction that turns an address into a pointer for `load` and `store`."""
+
+    def pointer_at(build: Builder, address: int) -> Floats:
+        return build.inttoptr(address, cpu_target.target_context.get_value_type(POINTERS[dtype]))
+
+    return instruction(pointer_at, POINTERS[dtype])
 
 
-@instruction
-def halves_at(build: Builder, address: int) -> Halves:
-    return build.inttoptr(address, I16.as_pointer())
+floats_at, halves_at = pointer_to(FLOAT32), pointer_to(FLOAT16)
 
 
 @instruction
@@ -164,6 +188,11 @@ def as_words(build: Builder, floats: Floats) -> Ints:
 
 
 @instruction
+def as_int32s(build: Builder, floats: Floats) -> Int32s:
+    return build.bitcast(floats, I32.as_pointer())
+
+
+@instruction
 def float_in(build: Builder, word: int) -> float:
-    """Python passes a float as the bits of a double."""
+    """The float64 whose bits the word holds, rounded to float32."""
     return build.fptrunc(build.bitcast(word, ir.DoubleType()), FLOAT)

@@ -8,22 +8,28 @@ import llvmlite.binding as llvm
 import numba
 from llvmlite import ir
 from numba import types
+from numba.core.errors import TypingError
 from numba.core.registry import cpu_target
 
 from nntcli.kernels.executor import ENTRY
 from nntcli.kernels.language import (
     FLOAT,
-    HALVES,
     I64,
     NUMBA_TYPES,
     OPTIONS,
+    POINTERS,
     SUBROUTINES,
+    USUAL_DTYPES,
     Builder,
+    Floats,
+    Indices,
     Ints,
     is_record,
 )
+from nntcli.kernels.storage import STORAGE
 from nntcli.kernels.target import TARGET
 from nntcli.ops.axes import Walk
+from nntcli.ops.dtypes import BY_NAME, DType, Kind
 
 ENTRY_NAME = "entry"
 FROM_EXECUTOR = ("task", "workspace")
@@ -35,13 +41,24 @@ def word_parameters(function: Callable[..., None]) -> dict[str, bool]:
     return {name: hints[name] is float for name in names if name not in FROM_EXECUTOR}
 
 
-def compile_object(function: Callable[..., None], halves: list[str]) -> bytes:
-    """`halves` are the parameters that point at float16."""
+class UnsupportedTypeError(TypeError):
+    """A kernel was asked for with a type that it cannot load or store."""
+
+
+def compile_object(function: Callable[..., None], choices: list[str]) -> bytes:
+    """Each of `choices` gives the type that one parameter points at, as in `weight=float16`."""
     hints, names = get_type_hints(function), inspect.signature(function).parameters
-    kinds = {name: HALVES if name in halves else _numba_type(hints[name]) for name in names}
-    signature = types.void(*kinds.values())
-    dispatcher = numba.njit(signature, no_cpython_wrapper=True, **OPTIONS)
-    (compiled,) = dispatcher(function).overloads.values()
+    kinds = {name: _numba_type(hints[name]) for name in names}
+    kinds |= {name: POINTERS[dtype] for name, dtype in _chosen_dtypes(function, choices).items()}
+    dispatcher = numba.njit(types.void(*kinds.values()), no_cpython_wrapper=True, **OPTIONS)
+    try:
+        (compiled,) = dispatcher(function).overloads.values()
+    except TypingError as error:
+        if not choices:
+            raise
+        cause = f"the kernel {function.__name__} does not compile with {', '.join(choices)}"
+        hint = "Only float32 can be indexed; other types need `load` and `store`."
+        raise UnsupportedTypeError(f"{cause}. {hint}") from error
 
     machine = _target_machine()
     module = llvm.parse_assembly(compiled.library.get_llvm_str())
@@ -50,13 +67,38 @@ def compile_object(function: Callable[..., None], halves: list[str]) -> bytes:
     for symbol in (*module.functions, *module.global_variables):
         if symbol.name != ENTRY_NAME and not symbol.is_declaration:
             symbol.linkage = "internal"
-    # Only now: Numba would inline a helper whole at each call, before constants can prune it.
+    # LLVM inlines, since Numba would copy a whole helper to each call before constants prune it.
     for helper in module.functions:
         if helper.name != ENTRY_NAME and not helper.is_declaration:
-            is_apart = any(helper.name.startswith(name) for name in SUBROUTINES)
-            helper.add_function_attribute("noinline" if is_apart else "alwaysinline")
+            is_subroutine = any(helper.name.startswith(name) for name in SUBROUTINES)
+            helper.add_function_attribute("noinline" if is_subroutine else "alwaysinline")
     _optimize(module, machine)
     return bytes(machine.emit_object(module))
+
+
+def _chosen_dtypes(function: Callable[..., None], choices: list[str]) -> dict[str, DType]:
+    hints, chosen = get_type_hints(function), {}
+    for choice in choices:
+        name, _, type_name = choice.partition("=")
+        type_name = type_name or "float16"
+        if name not in hints:
+            continue  # the op has a view that this kernel does not take
+        supported = [dtype.name for dtype in _supported_dtypes(hints[name])]
+        if type_name not in supported:
+            raise UnsupportedTypeError(
+                f"the kernel {function.__name__} cannot take {type_name} for '{name}', "
+                f"only: {', '.join(supported) or 'a number'}"
+            )
+        chosen[name] = BY_NAME[type_name]
+    return chosen
+
+
+def _supported_dtypes(annotation: Any) -> list[DType]:
+    if annotation is Floats:
+        return [dtype for dtype in STORAGE if dtype.kind is Kind.FLOAT]
+    if annotation is Indices:
+        return list(STORAGE)
+    return [USUAL_DTYPES[annotation]] if annotation in USUAL_DTYPES else []
 
 
 def _numba_type(annotation: Any) -> Any:
@@ -89,7 +131,7 @@ def _unpack(build: Builder, kind: Any, words: Iterator[Any]) -> Any:
     context = cpu_target.target_context
     if isinstance(kind, types.BaseTuple):
         return context.make_tuple(build, kind, [_unpack(build, member, words) for member in kind])
-    if isinstance(kind, types.CPointer) or kind == HALVES:
+    if kind in POINTERS.values():
         return build.inttoptr(next(words), context.get_value_type(kind))
     if isinstance(kind, types.Float):
         return build.fptrunc(build.bitcast(next(words), ir.DoubleType()), FLOAT)
@@ -107,7 +149,7 @@ def _target_machine() -> Any:
 
 def _optimize(module: Any, machine: Any) -> None:
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-    # Kernels say where they want vectors; guessing only makes the code larger.
+    # Kernels are vectorized by hand. Automatic vectorization would only make the code larger.
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)

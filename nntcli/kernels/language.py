@@ -1,7 +1,7 @@
 """The Numba dialect that kernels are written in: pointers, vectors and four decorators.
 
-`Floats`, `Ints`, `Vector` and `Mask` have no instances. They annotate parameters, which tells both
-the type checker and Numba what a value is.
+The pointer classes, `Vector` and `Mask` have no instances. They annotate parameters, which tells
+both the type checker and Numba what a value is.
 """
 
 import inspect
@@ -17,6 +17,7 @@ from numba.core.typeconv import Conversion
 from numba.core.typing.templates import AbstractTemplate, infer_global
 
 from nntcli.kernels.target import LANES
+from nntcli.ops.dtypes import BY_NAME, FLOAT16, FLOAT32, INT32, INT64, DType
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -25,7 +26,7 @@ Builder = Any  # llvmlite's IRBuilder
 
 
 class Pointer(Protocol[Item]):
-    """Unchecked. Adding a number moves it by that many items; a view left out is false."""
+    """Has no bounds check. Adding a number moves it by that many items. An absent view is false."""
 
     def __getitem__(self, index: int) -> Item: ...
     def __setitem__(self, index: int, value: Item) -> None: ...
@@ -33,13 +34,28 @@ class Pointer(Protocol[Item]):
 
 
 class Floats(Pointer[float], Protocol):
-    """In a kernel's variants, some of these point at float16. `load` and `store` convert."""
+    """Points at any float type that `load` and `store` convert. Only float32 can be indexed.
+
+    A kernel is compiled once for each combination of types that it is used with.
+    """
 
 
-class Halves(Floats, Protocol): ...
+class Halves(Floats, Protocol):
+    """Points at float16."""
 
 
-class Ints(Pointer[int], Protocol): ...
+class Ints(Pointer[int], Protocol):
+    """Points at int64."""
+
+
+class Int32s(Pointer[int], Protocol):
+    """Points at int32."""
+
+
+class Indices(Protocol):
+    """Points at int32 or at any float type. `index_at` reads it."""
+
+    def __add__(self, items: int) -> Self: ...
 
 
 class Mask(Protocol):
@@ -70,6 +86,8 @@ MASK = ir.VectorType(ir.IntType(1), LANES)
 
 
 class RegisterType(types.Type):
+    """A Numba type whose values have the given LLVM type."""
+
     def __init__(self, name: str, llvm_type: Any) -> None:
         self.llvm_type = llvm_type
         super().__init__(name)
@@ -85,16 +103,47 @@ class RegisterModel(extending.models.PrimitiveModel):
         super().__init__(manager, kind, kind.llvm_type)
 
 
-HALVES = RegisterType("Halves", I16.as_pointer())
+class StoredBits(ir.IntType):
+    """A value of a type that Numba lacks. LLVM sees an integer, and we remember the type."""
+
+    dtype: DType
+
+    def __new__(cls, dtype: DType) -> Self:
+        bits = object.__new__(cls)
+        bits.width, bits.dtype = 8 * dtype.block_bytes, dtype
+        return bits
+
+
+def _pointer_type(dtype: DType) -> Any:
+    if dtype in NATIVE_TYPES.values():
+        return types.CPointer(getattr(types, dtype.name))
+    return RegisterType(f"{dtype} pointer", StoredBits(dtype).as_pointer())
+
+
+def dtype_at(pointer: Any) -> DType:
+    """The type of the values that a pointer in LLVM IR points at."""
+    item = pointer.type.pointee
+    return item.dtype if isinstance(item, StoredBits) else NATIVE_TYPES[item]
+
+
+NATIVE_TYPES = {FLOAT: FLOAT32, I32: INT32, I64: INT64}
+POINTERS = {dtype: _pointer_type(dtype) for dtype in BY_NAME.values()}
+
+USUAL_DTYPES: dict[object, DType] = {
+    Floats: FLOAT32,
+    Halves: FLOAT16,
+    Ints: INT64,
+    Int32s: INT32,
+    Indices: FLOAT32,
+}
+"""What each kind of pointer points at, unless a kernel's variant names another type."""
 
 NUMBA_TYPES: dict[object, Any] = {
     None: types.void,
     bool: types.boolean,
     int: types.int64,
     float: types.float32,
-    Floats: types.CPointer(types.float32),
-    Halves: HALVES,
-    Ints: types.CPointer(types.int64),
+    **{annotation: POINTERS[dtype] for annotation, dtype in USUAL_DTYPES.items()},
     Mask: RegisterType("Mask", MASK),
     **dict.fromkeys((Vector, Lanes), RegisterType("Vector", VECTOR)),
 }
@@ -103,7 +152,7 @@ NUMBA_TYPES: dict[object, Any] = {
 OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 KERNELS: dict[str, Callable[..., None]] = {}
-SUBROUTINES: set[str] = set()  # how their symbols start
+SUBROUTINES: set[str] = set()  # the prefixes of their symbols
 
 
 def kernel(function: Callable[P, None]) -> Callable[P, None]:
@@ -118,22 +167,28 @@ def helper(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def subroutine(function: Callable[P, R]) -> Callable[P, R]:
-    """A helper that is not inlined, so that its caller's values never take its loops' registers."""
+    """A helper that is not inlined, so that its loops have all the registers to themselves."""
     SUBROUTINES.add("_Z" + mangle_identifier(f"{function.__module__}.{function.__name__}")[:-1])
     return helper(function)
 
 
 def is_record(annotation: Any) -> bool:
-    """Whether it is a NamedTuple, which is passed whole."""
+    """Whether it is a NamedTuple, whose members are passed together as one argument."""
     return hasattr(annotation, "_fields")
 
 
 def _keeps_type(annotation: Any, given: Any) -> bool:
-    return is_record(annotation) or (annotation, given) == (Floats, HALVES)
+    """Whether an instruction takes an argument as it is, instead of casting it."""
+    if annotation in (Floats, Indices):
+        return given in POINTERS.values()
+    return is_record(annotation)
 
 
-def instruction(emit: Callable[Concatenate[Builder, P], R]) -> Callable[P, R]:
-    """A primitive whose body writes LLVM IR; its annotations give the types that callers see."""
+def instruction(emit: Callable[Concatenate[Builder, P], R], result: Any = None) -> Callable[P, R]:
+    """A primitive whose body writes LLVM IR.
+
+    Its annotations give the types that callers see. A Numba type as `result` overrides the last.
+    """
     declared = inspect.signature(emit)
     parameters = [parameter.annotation for parameter in declared.parameters.values()][1:]
 
@@ -146,7 +201,7 @@ def instruction(emit: Callable[Concatenate[Builder, P], R]) -> Callable[P, R]:
         def generic(self, args: Any, kwargs: Any) -> Any:
             pairs = zip(parameters, args, strict=True)
             kinds = (arg if _keeps_type(p, arg) else NUMBA_TYPES[p] for p, arg in pairs)
-            return NUMBA_TYPES[declared.return_annotation](*kinds)
+            return (result or NUMBA_TYPES[declared.return_annotation])(*kinds)
 
     @extending.lower_builtin(primitive, types.VarArg(types.Any))
     def lower(context: Any, build: Builder, _: Any, args: Any) -> Any:
@@ -154,8 +209,8 @@ def instruction(emit: Callable[Concatenate[Builder, P], R]) -> Callable[P, R]:
             kind(*cgutils.unpack_tuple(build, arg)) if is_record(kind) else arg
             for kind, arg in zip(parameters, args, strict=True)
         )
-        result = emit(build, *values)  # type: ignore[call-arg]
-        return context.get_dummy_value() if result is None else result
+        value = emit(build, *values)  # type: ignore[call-arg]
+        return context.get_dummy_value() if value is None else value
 
     primitive.__name__ = emit.__name__
     infer_global(primitive, types.Function(Template))
@@ -190,6 +245,6 @@ def _is_given(build: Builder, pointer: Any) -> Any:
     return build.icmp_unsigned("!=", pointer, pointer.type(None))
 
 
-for _pointer in (NUMBA_TYPES[Floats], HALVES, NUMBA_TYPES[Ints]):
+for _pointer in POINTERS.values():
     define_operator(operator.add, _pointer(_pointer, types.int64), _advance, _pointer)
     define_operator(bool, types.boolean(_pointer), _is_given, _pointer)
