@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from nntcli.kernels.matmul.schedule import tuned_for_updates
 from nntcli.kernels.schedule import schedule_of
 from nntcli.ops.map import Map
 from nntcli.ops.matmul import MatMul
@@ -12,12 +13,12 @@ from nntcli.ops.tensor import Role
 
 
 def expand_ops(step: Step) -> Step:
+    """Replaces each op with those that its schedule asks for."""
     updated = {v.tensor for op in step.ops for v in op.writes if v.tensor.role is Role.WEIGHT}
-    informed = (
-        replace(op, is_b_updated=True) if isinstance(op, MatMul) and op.b.tensor in updated else op
-        for op in step.ops
-    )
-    ops = [part.placed(op.site) for op in informed for part in schedule_of(op).expand()]
+    ops: list[Op] = []
+    for op in step.ops:
+        tuned = tuned_for_updates(op, updated) if isinstance(op, MatMul) else op
+        ops += [part.placed(op.site) for part in schedule_of(tuned).expand()]
     return replace(step, ops=ops)
 
 

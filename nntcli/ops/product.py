@@ -1,34 +1,30 @@
-"""What ops that multiply have in common: each block of results is finished while it is cached."""
+"""The base of the ops that sum products: matrix products and convolutions."""
 
-from collections.abc import Iterator
 from dataclasses import KW_ONLY, replace
 from functools import cached_property
 from typing import Annotated, Self
 
-from nntcli.ops.axes import Axis, Table, Walk, walk
 from nntcli.ops.bytecode import Routine, assemble
-from nntcli.ops.dtypes import FLOAT32
-from nntcli.ops.formula import PRODUCT, Operation, in_order, substitute, value
-from nntcli.ops.map import Map, assign, assign_all, operand
+from nntcli.ops.map import Map
 from nntcli.ops.op import MaybeInput, MaybeUpdated, Op
-from nntcli.ops.reduction import Sum
-from nntcli.ops.tensor import Role, Tensor, View, new_tensor
+from nntcli.ops.tensor import Tensor, View
 from nntcli.ops.update import ApplyGradient
 
 
 class Product(Op):
-    """The epilogue gets the results as `PRODUCT`, and all its views walk alike.
+    """The sums go through an epilogue, a formula that reads them as `PRODUCT`.
 
-    With `coefficients` they are a gradient, which is never stored: the output is the weight.
+    All the epilogue's views have the same shape and strides. With `coefficients`, the sums are a
+    gradient that is applied at once and never stored, and the output is the weight.
     """
 
     epilogue: Annotated[Map, "read", "write"]
 
     _: KW_ONLY
-    is_split: bool = False  # each part of the sum writes its own copy of the output
+    is_split: bool = False  # the sum is cut into parts, and each writes its own copy of the output
     coefficients: MaybeInput = None
     decay: float = 0.0
-    first_moment: MaybeUpdated = None
+    first_moment: MaybeUpdated = None  # with the weight's shape and strides
     second_moment: MaybeUpdated = None
 
     @property
@@ -37,23 +33,14 @@ class Product(Op):
 
     @property
     def weight(self) -> View | None:
+        """The weight that the op updates, if any."""
         return self.out if self.coefficients else None
 
     @property
-    def state(self) -> tuple[View | float | None, ...]:
-        """What the kernel needs for an update."""
-        moments = self.first_moment, self.second_moment
-        return self.weight, *moments, self.coefficients, float(self.decay)
-
-    @property
     def only_stores(self) -> bool:
+        """Whether the finished sums go to the output unchanged."""
         is_plain = len(self.epilogue.code.lines) == len(self.epilogue.outputs) == 1
         return is_plain and not (self.is_split or self.coefficients)
-
-    @property
-    def plain_out(self) -> View | None:
-        """The output, if results may go there straight from their registers."""
-        return self.out if self.only_stores and self.out.tensor.dtype is FLOAT32 else None
 
     @property
     def label(self) -> str:
@@ -66,59 +53,29 @@ class Product(Op):
 
     @property
     def overwritable(self) -> list[Tensor]:
+        """The epilogue's overwritable inputs, unless the product itself reads them too."""
         own = [view.tensor for view in self.epilogue.reads]
         every = [view.tensor for view in self.reads]
         return [t for t in self.epilogue.overwritable if own.count(t) == every.count(t)]
 
     @property
-    def wanted_parts(self) -> int:
-        """More than one, if threads had better share its sum than its results."""
-        return 1
-
-    @property
-    def planes(self) -> Walk:
-        """The offsets of the planes of the output that the kernel names."""
-        return walk([Axis(self.wanted_parts, (self.out.size,))], 0)
-
-    @property
     def routine(self) -> Routine:
+        """For the ops whose schedules have not moved yet."""
         return assemble(self.epilogue.code, len(self.epilogue.inputs), frozenset())
 
-    @property
-    def operands(self) -> Table:
-        views = self.epilogue.inputs + self.epilogue.outputs
-        return Table(operand(view, self.planes, 1, 1) for view in views)
+    def with_update(self, update: ApplyGradient) -> Self:
+        """The op that applies its sums as the update's gradient, instead of storing them."""
 
-    def applying(self, update: ApplyGradient) -> Self:
-        """Instead of storing the update's gradient."""
+        def like_out(view: View) -> View:
+            return self.out._replace(tensor=view.tensor)
+
+        first, second = update.first_moment, update.second_moment
         return replace(
             self,
             site=update.site,
-            epilogue=self.epilogue.with_views(
-                lambda out: out._replace(tensor=update.weight.tensor)
-            ),
+            epilogue=self.epilogue.with_views(lambda _: like_out(update.weight)),
             coefficients=update.coefficients,
             decay=update.decay,
-            first_moment=update.first_moment,
-            second_moment=update.second_moment,
-        )
-
-    def in_parts(self) -> Iterator[Op]:
-        """Partial sums, their sum, and then the epilogue."""
-        out, parts = self.out, self.wanted_parts
-        if parts == 1:
-            yield self
-            return
-        partials = new_tensor(f"{out.tensor.name}:partials", (parts, out.size), Role.WORKSPACE)
-        first = out._replace(tensor=partials.tensor, offset=0)
-        yield replace(self, epilogue=assign(first, PRODUCT), is_split=True)
-        if self.only_stores:
-            yield from Sum(out.reshape(-1), partials).in_parts()
-            return
-        product = out.like(f"{out.tensor.name}:product", Role.WORKSPACE, FLOAT32)
-        yield from Sum(product.reshape(-1), partials).in_parts()
-        formulas = self.epilogue.formulas
-        stored = {p: value(product) for p in in_order(formulas) if p.operation is Operation.PRODUCT}
-        yield assign_all(
-            dict(zip(self.epilogue.outputs, substitute(formulas, stored), strict=True))
+            first_moment=like_out(first) if first else None,
+            second_moment=like_out(second) if second else None,
         )

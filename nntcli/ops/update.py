@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from nntcli.ops.dividing import TASK_FLOATS, ceil_div
 from nntcli.ops.op import Input, MaybeInput, MaybeUpdated, Op, Updated
 
 
@@ -32,11 +31,3 @@ class ApplyGradient(Op, kernel="apply_gradient"):
     first_moment: MaybeUpdated = None
     second_moment: MaybeUpdated = None
     factor: MaybeInput = None  # one value, by default 1; a negative one cancels the update
-
-    @property
-    def count(self) -> int:
-        return self.weight.size
-
-    @property
-    def tasks(self) -> int:
-        return ceil_div(self.count, TASK_FLOATS)

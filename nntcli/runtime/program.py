@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from nntcli.kernels.scan.schedule import ScanSchedule
 from nntcli.kernels.schedule import schedule_of
 from nntcli.memory.pool import Memory, aligned, allocate_each
 from nntcli.ops.axes import Table
@@ -57,7 +58,7 @@ class Program:
         if not isinstance(op, Scan):
             yield self._call(op, Words(self._arguments(op), self._memory.address))
             return
-        groups = [list(self._stepping_calls(op, samples)) for samples in op.groups]
+        groups = [list(self._stepping_calls(op, samples)) for samples in ScanSchedule(op).groups]
         if len(groups) == 1:  # too few samples to divide, so threads share each op instead
             *body, rewind = groups[0]
             yield from [*body * op.steps, rewind]
@@ -74,7 +75,8 @@ class Program:
     def _stepping_calls(self, scan: Scan, samples: range) -> Iterator[Call]:
         """The first time step's calls, one that moves their arguments on, and one that rewinds."""
         moves, locate = [], self._memory.address
-        for first, second in zip(scan.at(0, samples), scan.at(1, samples), strict=True):
+        at = ScanSchedule(scan).at
+        for first, second in zip(at(0, samples), at(1, samples), strict=True):
             yield self._call(first, words := Words(self._arguments(first), locate))
             moved = changes(self._arguments(first), self._arguments(second), locate)
             moves += [(words.address + offset, change) for offset, change in moved.items()]

@@ -3,6 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from nntcli.kernels.matmul.schedule import oriented
+from nntcli.kernels.schedule import schedule_of
 from nntcli.layers.padding import slides
 from nntcli.ops.convolution import convolve, convolve_derivative, convolve_gradient
 from nntcli.ops.depthwise import DepthwiseConvolve, DepthwiseGradient
@@ -79,7 +81,7 @@ def test_convolution_and_its_pad(bench, image, filters, geometry, layout):
 def test_few_channels_on_one_side_make_thin_products(bench, channels, filters, stride):
     geometry = (4, 4), (stride, stride), (1, 1, 1, 1), ONES
     ops = check_phases(bench, (3, channels, 20, 19), filters, geometry)
-    products = [op for op in ops if isinstance(op, MatMul)]
+    products = [schedule_of(oriented(op)) for op in ops if isinstance(op, MatMul)]
     assert any(op.thin_run for op in products)
     assert all(op.sizes.batch <= 4 for op in products), "each pixel would be a task"
 

@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from nntcli.kernels.schedule import schedule_of
 from nntcli.ops.formula import PRODUCT, maximum
 from nntcli.ops.map import assign_all
 from nntcli.ops.matmul import MatMul, matmul
@@ -50,9 +51,8 @@ def test_the_sizes_cross_every_kind_of_block(bench):
     products = []
     for rows, depth, columns in SIZES:
         views = bench.empty(rows, columns), bench.empty(rows, depth), bench.empty(depth, columns)
-        products += [
-            op for op in matmul("rc <- rd, dc", *views).in_parts() if isinstance(op, MatMul)
-        ]
+        ops = schedule_of(matmul("rc <- rd, dc", *views)).expand()
+        products += [schedule_of(op) for op in ops if isinstance(op, MatMul)]
     assert any(op.blocks.parts > 1 for op in products)
     assert any(op.is_streaming and 0 < op.unpacked_depth < op.sizes.depth for op in products)
     assert any(op.thin_run and op.blocks.depth < op.sizes.depth for op in products)
@@ -102,6 +102,6 @@ def test_small_products_share_a_task(bench, rows, depth, columns, b_layout):
     b, b_values = bench.normal(7, 11, depth, columns, layout=b_layout)
     out, before = bench.normal(7, 11, rows, columns)
     op = matmul("pqrc <- pqrd, pqdc", out, a, b, accumulate=True)
-    assert 77 % op.task_planes, "the last task has fewer"
+    assert 77 % schedule_of(op).task_planes, "the last task has fewer"
     bench.run(op)
     bench.check(out, before + a_values @ b_values)

@@ -118,7 +118,7 @@ def _fuse_update(ops: Ops, position: int, flow: Flow) -> None:
         and product.out.is_whole
         and flow.stay_unchanged(product.reads, writers[0], position + 1)
     ):
-        ops[writers[0]], ops[position] = None, product.applying(update)
+        ops[writers[0]], ops[position] = None, product.with_update(update)
 
 
 def _only_view(op: Map, tensor: Tensor) -> View | None:

@@ -9,18 +9,18 @@ from typing import NamedTuple
 from nntcli.kernels.access import LINE_FLOATS, as_words, claim, load, load_one, prefetch, store
 from nntcli.kernels.language import Floats, Ints, helper, kernel
 from nntcli.kernels.map.kernel import Tile, listed_tile
+from nntcli.kernels.matmul.blocking import TILE_ROWS, WIDEST_PANEL, Blocks, Sizes
 from nntcli.kernels.matmul.finishing import finish
 from nntcli.kernels.matmul.matrices import multiply, shifted
 from nntcli.kernels.matmul.packing import pack
+from nntcli.kernels.matmul.schedule import Regions, Walks
 from nntcli.kernels.matmul.thin import multiply_thin
 from nntcli.kernels.matmul.tile import PANEL, Gathered, Matrix
 from nntcli.kernels.movement.kernel import copy_span, zero_span
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import list_offsets, offset_of, pieces, share
 from nntcli.kernels.update.kernel import State, prefetch_state
-from nntcli.ops.blocking import TILE_ROWS, WIDEST_PANEL, Blocks, Sizes
 from nntcli.ops.bytecode import Routine
-from nntcli.ops.matmul import Regions, Walks
 
 SWEPT_LINES = 4
 

@@ -1,10 +1,10 @@
 """Products and transpositions of cached matrices, a register tile at a time."""
 
 from nntcli.kernels.language import helper, subroutine
+from nntcli.kernels.matmul.blocking import TILE_ROWS
 from nntcli.kernels.matmul.tile import PANEL, Gathered, Matrix, multiply_tile, transpose_tile
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import pieces
-from nntcli.ops.blocking import TILE_ROWS
 
 
 @helper

@@ -2,11 +2,11 @@
 
 from nntcli.kernels.access import load
 from nntcli.kernels.language import Floats, helper
+from nntcli.kernels.matmul.blocking import TILE_ROWS
 from nntcli.kernels.matmul.matrices import shifted
 from nntcli.kernels.matmul.tile import Gathered, Matrix
 from nntcli.kernels.target import LANES
 from nntcli.kernels.vector import splat, sum_lanes
-from nntcli.ops.blocking import TILE_ROWS
 
 
 @helper

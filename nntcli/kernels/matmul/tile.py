@@ -17,8 +17,8 @@ from nntcli.kernels.language import (
     call_llvm,
     instruction,
 )
+from nntcli.kernels.matmul.blocking import TILE_ROWS
 from nntcli.kernels.target import LANES, TARGET
-from nntcli.ops.blocking import TILE_ROWS
 
 # The sums take three quarters of the registers; the rest hold a row of b and a value of a.
 TILE_VECTORS = TARGET.registers // 8

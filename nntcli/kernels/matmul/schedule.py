@@ -1,0 +1,319 @@
+"""How the CPU runs a matrix product: its loops, its blocks, and which strategy multiplies them."""
+
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from nntcli.kernels.matmul.blocking import (
+    TILE_ROWS,
+    WIDEST_PANEL,
+    Blocks,
+    Sizes,
+    Usage,
+    choose_blocks,
+    count_blocks,
+    is_thin,
+    planes_in_task,
+    waits_for_memory,
+)
+from nntcli.kernels.matmul.product import ProductSchedule
+from nntcli.kernels.schedule import schedule_of
+from nntcli.ops.axes import Axis, Walk, extent, merge, walk
+from nntcli.ops.dividing import CACHED_FLOATS, WIDEST_VECTOR, ceil_div, regions, round_up
+from nntcli.ops.dtypes import FLOAT32
+from nntcli.ops.map import assign
+from nntcli.ops.matmul import MatMul
+from nntcli.ops.op import Op
+from nntcli.ops.tensor import Role, Tensor, View, new_tensor
+
+MOST_UNPACKED_ROWS = 32  # with more rows, packing b pays
+STRIP_FLOATS = 768
+
+OUT, A, B = range(3)
+
+
+class Tuning(NamedTuple):
+    """`MatMul.tuning`: what the schedule must know besides the op's views."""
+
+    is_shared: bool = True  # threads share the op. In a Scan, each thread may have its own
+    is_b_updated: bool = False  # b is a weight that each training step updates
+    b_panel_stride: int = WIDEST_PANEL
+    """From one WIDEST_PANEL of b's columns to the next. Only `with_packed_b` sets another."""
+
+
+DEFAULT_TUNING = Tuning()
+
+
+class Loops(NamedTuple):
+    """A product's axes, grouped by the kernel's loop that walks them, each group fastest first."""
+
+    batch: list[Axis]
+    rows: list[Axis]  # of out and a alone
+    columns: Axis  # consecutive in out, and so the direction of the vectors
+    depth: list[Axis]  # of a and b alone; summed over
+
+
+class Walks(NamedTuple):
+    """How each view's offset follows from the index of a loop."""
+
+    out_batch: Walk
+    a_batch: Walk
+    b_batch: Walk
+    out_rows: Walk
+    a_rows: Walk
+    a_depth: Walk
+    b_depth: Walk
+
+
+class Regions(NamedTuple):
+    """Where each piece of a thread's workspace starts, in floats. The first four hold offsets."""
+
+    out_rows: int
+    a_rows: int
+    a_depth: int
+    b_depth: int
+    bias: int
+    packed: int
+    sums: int
+    slots: int
+    end: int
+
+
+class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
+    """Any einsum is run as a[batch, rows, depth] @ b[batch, depth, columns]."""
+
+    @property
+    def tuning(self) -> Tuning:
+        return self.op.tuning or DEFAULT_TUNING
+
+    @cached_property
+    def loops(self) -> Loops:
+        views = self.op.out, self.op.a, self.op.b
+        return _find_loops(self.op.letters, tuple((view.shape, view.strides) for view in views))
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        batch, rows, columns, depth = self.loops
+        return Sizes(extent(batch), extent(rows), columns.size, extent(depth))
+
+    @cached_property
+    def walks(self) -> Walks:
+        batch, rows, _, depth = self.loops
+        parts = Axis(self.blocks.parts, (self.op.out.size,))
+        return Walks(
+            out_batch=walk([*batch, parts], OUT),
+            a_batch=walk(batch, A),
+            b_batch=walk(batch, B),
+            out_rows=walk(rows, OUT),
+            a_rows=walk(rows, A),
+            a_depth=walk(depth, A),
+            b_depth=walk(depth, B),
+        )
+
+    @property
+    def planes(self) -> Walk:
+        """A plane is one matrix of the batch, for one part of the depth."""
+        return self.walks.out_batch
+
+    @property
+    def bias_size(self) -> int:
+        return self.op.bias.size if self.op.bias else 1
+
+    @property
+    def b_column_stride(self) -> int:
+        return self.loops.columns.strides[B]
+
+    @property
+    def b_panel_stride(self) -> int:
+        return self.tuning.b_panel_stride
+
+    # Blocks and tasks.
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return self._choose_blocks(may_split=self.op.is_split)
+
+    @property
+    def wanted_parts(self) -> int:
+        return self._choose_blocks(may_split=self.op.out.is_dense).parts
+
+    def _choose_blocks(self, may_split: bool) -> Blocks:
+        usage = Usage(
+            may_split=may_split,
+            is_shared=self.tuning.is_shared,
+            is_streaming=self.is_streaming,
+            reads_updated_rows=self.tuning.is_b_updated and self.b_column_stride == 1,
+            is_update=bool(self.op.weight),
+            is_interleaved=self.inner_batch > 1,
+        )
+        return choose_blocks(self.sizes, usage)
+
+    @cached_property
+    def inner_batch(self) -> int:
+        """How many matrices of the batch interleave their rows, as a convolution's groups do.
+
+        Their tasks are neighbours, so that one thread gets them all, and no cache line of the
+        output moves back and forth between cores.
+        """
+        batch, rows = self.loops.batch, self.loops.rows
+        if not rows:
+            return 1
+        return extent(axis for axis in batch if axis.strides[OUT] < rows[0].strides[OUT])
+
+    @property
+    def task_planes(self) -> int:
+        return planes_in_task(self.sizes, self.blocks)
+
+    @property
+    def tasks(self) -> int:
+        rows, columns, _, parts = self.blocks
+        return ceil_div(count_blocks(self.sizes, rows, columns) * parts, self.task_planes)
+
+    @property
+    def strip_rows(self) -> int:
+        """The rows that are finished together: enough to outweigh interpreting the epilogue."""
+        tiles = max(STRIP_FLOATS // (TILE_ROWS * self.blocks.columns), 1)
+        return min(tiles * TILE_ROWS, self.blocks.rows)
+
+    @cached_property
+    def regions(self) -> Regions:
+        rows, columns, depth, _ = self.blocks
+        offsets = (2 * rows, 2 * rows, 2 * depth, 2 * depth)  # an offset takes two floats
+        sums = columns * (rows if depth < self.sizes.depth else self.strip_rows)
+        slots = self.epilogue_floats(self.strip_rows * columns)
+        return Regions(*regions(*offsets, columns, depth * columns, sums, slots))
+
+    @property
+    def workspace_bytes(self) -> int:
+        return 4 * self.regions.end
+
+    # The strategy.
+
+    @property
+    def thin_run(self) -> int:
+        """For the thin strategy, how many values of a are consecutive along the depth; else 0."""
+        if not self.loops.depth or self.sizes.rows <= MOST_UNPACKED_ROWS:  # it needs a packed b
+            return 0
+        run, strides = self.loops.depth[0]
+        return run if strides[A] == 1 and is_thin(self.sizes.columns, run) else 0
+
+    @cached_property
+    def unpacked_b(self) -> View | None:
+        """b, if it can be read in place, and too few rows use it for packing to pay."""
+        b = self.op.b
+        has_one_pitch = all(
+            slower.strides[B] == faster.size * faster.strides[B]
+            for faster, slower in pairwise(self.loops.depth)
+        )
+        is_plain = self.b_column_stride == 1 and has_one_pitch and b.tensor.dtype is FLOAT32
+        if is_plain and self.sizes.rows <= MOST_UNPACKED_ROWS:
+            return b
+        assert self.b_panel_stride == WIDEST_PANEL
+        return None
+
+    @property
+    def unpacked_depth(self) -> int:
+        """How many rows of b are read in place. Whole vectors are read, which must stay inside."""
+        if not (b := self.unpacked_b):
+            return 0
+        overhang, pitch = -self.sizes.columns % WIDEST_VECTOR, self.walks.b_depth[2]
+        # Only a matrix may overhang into the rest of its tensor, since a Scan moves other views.
+        if not overhang or (len(b.shape) == 2 and b.reach[1] + overhang < b.tensor.size):
+            return self.sizes.depth
+        return self.sizes.depth - ceil_div(overhang, pitch) if pitch > 0 else 0
+
+    @property
+    def is_streaming(self) -> bool:
+        """Whether the product mostly waits for b to come from memory."""
+        is_plain = bool(self.unpacked_b) and self.b_panel_stride == WIDEST_PANEL
+        return is_plain and self.tuning.is_shared and waits_for_memory(self.sizes)
+
+    @property
+    def distant_out(self) -> View | None:
+        """The output, if it is too large to be cached and so is worth prefetching."""
+        out = self.op.out
+        is_large = out.tensor.size > CACHED_FLOATS and out.tensor.dtype is FLOAT32
+        return out if is_large and not self.op.weight else None
+
+    def expand(self) -> Iterator[Op]:
+        op = oriented(self.op)
+        return super().expand() if op is self.op else schedule_of(op).expand()
+
+
+def tuned(op: MatMul, **changes: Any) -> MatMul:
+    """The op with those fields of its `Tuning` changed."""
+    return replace(op, tuning=(op.tuning or DEFAULT_TUNING)._replace(**changes))
+
+
+def tuned_for_updates(op: MatMul, updated_weights: Container[Tensor]) -> MatMul:
+    op = oriented(op)
+    return tuned(op, is_b_updated=True) if op.b.tensor in updated_weights else op
+
+
+def oriented(op: MatMul) -> MatMul:
+    """Vectors are loaded from b, so a and b change places if only a has the output's columns."""
+    out_letters, a_letters, b_letters = op.letters
+    axes = zip(out_letters, op.out.shape, op.out.strides, strict=True)
+    columns_are_in_a = any(
+        size > 1 and stride == 1 and letter not in b_letters for letter, size, stride in axes
+    )
+    if op.bias or not columns_are_in_a:
+        return op
+    schedule = MatMulSchedule(op)
+    if schedule.sizes.batch == 1 and schedule.thin_run:  # b is one column, and vectors come from a
+        return op
+    return replace(op, letters=(out_letters, b_letters, a_letters), a=op.b, b=op.a)
+
+
+def with_packed_b(op: MatMul) -> tuple[list[Op], MatMul]:
+    """Ops that copy a matrix b into panels, which are read fastest, and the op that reads those."""
+    order = (1, 0) if op.letters[B][0] == op.letters[OUT][-1] else (0, 1)
+    b = op.b.transpose(*order)
+    depth, columns = b.shape
+    whole, rest = divmod(columns, WIDEST_PANEL)
+    pitch = min(round_up(columns, WIDEST_VECTOR), WIDEST_PANEL)
+    shape = depth, ceil_div(columns, WIDEST_PANEL), pitch
+    panels = new_tensor(f"{b.tensor.name}:panels", shape, Role.WORKSPACE, layout=(1, 0, 2))
+    copies: list[Op] = []
+    if whole:
+        source = b.slice(1, range(columns - rest)).split(1, whole)
+        copies.append(assign(panels.slice(1, range(whole)), source))
+    if rest:
+        last = panels.slice(1, range(whole, whole + 1)).slice(2, range(rest))
+        copies.append(assign(last, b.slice(1, range(columns - rest, columns)).split(1, 1)))
+    matrix = View(panels.tensor, b.shape, (pitch, 1)).transpose(*order)
+    return copies, tuned(replace(op, b=matrix), b_panel_stride=panels.strides[1])
+
+
+@lru_cache(maxsize=256)
+def _find_loops(
+    letters: tuple[str, ...], layouts: tuple[tuple[Sequence[int], Sequence[int]], ...]
+) -> Loops:
+    """From the letters, and the shape and strides, of out, a and b."""
+    batch_of_b: list[Axis] = []
+    batch_of_both: list[Axis] = []
+    rows: list[Axis] = []
+    depth: list[Axis] = []
+    for letter in dict.fromkeys("".join(letters)):
+        sizes, strides = set(), [0, 0, 0]
+        for view, (shape, own_strides) in enumerate(layouts):
+            if letter in letters[view]:
+                axis = letters[view].index(letter)
+                sizes.add(shape[axis])
+                strides[view] = own_strides[axis]
+        (size,) = sizes
+        in_out, in_a, in_b = (letter in word for word in letters)
+        if in_out and in_b:
+            (batch_of_both if in_a else batch_of_b).append(Axis(size, tuple(strides)))
+        elif in_out and in_a:
+            rows.append(Axis(size, tuple(strides)))
+        elif in_a and in_b:
+            depth.append(Axis(size, tuple(strides)))
+    batch = merge(batch_of_b + batch_of_both, OUT)
+    if batch and batch[0].strides[OUT] == 1 and batch[0].strides[A] == 0:
+        columns = batch.pop(0)
+    else:
+        columns = Axis(1, (1, 0, 1))
+    return Loops(batch, merge(rows, OUT), columns, merge(depth, A))

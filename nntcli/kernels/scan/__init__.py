@@ -1,0 +1,1 @@
+"""Recurrences: a few ops that run once for each time step."""
