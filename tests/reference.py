@@ -77,11 +77,16 @@ def input_layer(layer, x, **_):
     return x
 
 
+def adapted(layer, weight, weights, prefix=""):
+    if f"{prefix}loraA" not in weights:
+        return weight
+    scale = (layer.lora_alpha or layer.lora_rank) / layer.lora_rank
+    return weight + scale * weights[f"{prefix}loraA"] @ weights[f"{prefix}loraB"]
+
+
 def fully_connected(layer, x, weights, **_):
-    y = x @ weights["weight"] + weights.get("bias", 0)
-    if rank := layer.lora_rank:
-        y = y + x @ weights["loraA"] @ weights["loraB"] * (layer.lora_alpha or rank) / rank
-    return y
+    weight = weights["weight"].T if layer.tied_to else weights["weight"]
+    return x @ adapted(layer, weight, weights) + weights.get("bias", 0)
 
 
 def ungrouped(filters, channels):
@@ -224,7 +229,8 @@ def attention(layer, query, value, key=None, **_):
 
 def multi_head_attention(layer, *inputs, weights, **_):
     def project(x, name):
-        return x @ weights[f"{name}fc_weight"] + weights.get(f"{name}fc_bias", 0)
+        weight = adapted(layer, weights[f"{name}fc_weight"], weights, name or "output_")
+        return x @ weight + weights.get(f"{name}fc_bias", 0)
 
     query, key, value = (
         np.concatenate(np.split(project(x, f"{name}_"), layer.num_heads, 3), 1)

@@ -170,7 +170,7 @@ def _trained_part(model: Model, weights: Checkpoint) -> Checkpoint:
         weight.name: weights.weights[weight.name]
         for node in model.graph.nodes.values()
         for weight in node.weights.values()
-        if weight.is_trained or (node.keys.trainable and "loraA" not in node.weights)
+        if weight.is_trained or (node.keys.trainable and not node.projections)
     }
     notes = {BASE_KEY: checksum_of(weights, weights.weights.keys() - arrays)}
     return replace(weights, weights=arrays, notes=notes)

@@ -1,40 +1,42 @@
 """Merges LoRA adapters into their weights, giving a model without adapters that predicts the same.
 
 Layers that share a weight but adapt it differently cannot go on sharing it. Each group of layers
-that agree then gets its own copy.
+that agree then gets its own copy. So does an adapted layer that is tied to an embedding.
 """
 
 from collections import defaultdict
 from dataclasses import replace
 from itertools import chain, count
 
-from nntcli.config.source import Entry, Section
+from nntcli.config.source import Entry, Section, plain_name
 from nntcli.graph.node import LayerNode
-from nntcli.layers.dense import FullyConnected
 from nntcli.training.model import Model
 from nntcli.weights.checkpoint import Array, Arrays, Checkpoint
 from nntcli.weights.nntrainer_bin import UNSHARED_KEY
 from nntcli.weights.values import ArrayValues
 
-LORA_KEYS = ("lora_rank", "lora_alpha")
+LORA_KEYS = ("lora_rank", "lora_alpha", "lora_targets")
+
+Adaptation = frozenset[tuple[str, str, float]]
+"""For each weight that a layer adapts: its key in the layer, its full name and LoRA's scale."""
 
 
 class LoraMerge:
     def __init__(self, adapted: Model) -> None:
         self._adapted = adapted
-        self.unshared = _new_scopes([node for node in adapted.graph.nodes.values() if node.weights])
+        self.unshared = _new_scopes(adapted.graph.nodes)
         """The new `weight_prefix` of each layer whose weights are no longer shared as before."""
         layers = [self._without_adapters(section) for section in adapted.spec.layers]
         self.model = Model(replace(adapted.spec, layers=layers), adapted.mode, adapted.threads)
 
     def weights(self, adapted: Arrays) -> Checkpoint:
-        """Those of the merged model, in its own order, which a .bin depends on."""
+        """The merged model's weights, in its own order, which a .bin depends on."""
         users = {
             weight.name: (self._adapted.graph.nodes[node.name], key)
             for node in self.model.graph.nodes.values()
             for key, weight in node.weights.items()
         }
-        arrays = {name: _effective_weight(*user, adapted) for name, user in users.items()}
+        arrays = {name: _merged_weight(*user, adapted) for name, user in users.items()}
         merged = self.model.checkpoint(
             lambda view: ArrayValues(arrays[view.tensor.name]), with_state=False
         )
@@ -47,47 +49,65 @@ class LoraMerge:
             entries.pop("weight_prefix", None)
             if scope != section.name:
                 entries["weight_prefix"] = Entry(scope, section.origin)
+            if _adaptation(self._adapted.graph.nodes[section.name]):
+                entries.pop("tied_to", None)
         return replace(section, entries=entries)
 
 
-def _effective_weight(node: LayerNode, key: str, arrays: Arrays) -> Array:
+def _merged_weight(node: LayerNode, key: str, arrays: Arrays) -> Array:
     """weight + scale * loraA @ loraB for an adapted weight; any other as it is."""
     weight = arrays[node.weights[key].name]
-    scale = _lora_scale(node)
-    if scale is None or key != "weight":
-        return weight
-    low, high = (arrays[node.weights[name].name].astype("float32") for name in ("loraA", "loraB"))
-    merged: Array = weight + scale * (low @ high)
-    return merged.astype(weight.dtype)
+    for projection in node.projections:
+        if projection.weight == key and (adapter := projection.adapter):
+            a = arrays[node.weights[adapter.a].name].astype("float32")
+            b = arrays[node.weights[adapter.b].name].astype("float32")
+            base = weight.T if projection.tied_to else weight
+            merged: Array = base + adapter.scale * (a @ b)
+            return merged.astype(weight.dtype, order="C")
+    return weight
 
 
-def _new_scopes(nodes: list[LayerNode]) -> dict[str, str]:
-    """Layers of one scope share their adapters too, so only the adapters' scale can differ."""
+def _adaptation(node: LayerNode) -> Adaptation:
+    """Layers of one scope share their adapters' values too, so only this can differ among them."""
+    return frozenset(
+        (projection.weight, node.weights[projection.weight].name, projection.adapter.scale)
+        for projection in node.projections
+        if projection.adapter
+    )
+
+
+def _new_scopes(nodes: dict[str, LayerNode]) -> dict[str, str]:
     sharers: dict[str, list[LayerNode]] = defaultdict(list)
-    for node in nodes:
-        sharers[node.weight_scope].append(node)
+    for node in nodes.values():
+        if node.weights:
+            sharers[node.weight_scope].append(node)
     taken = set(sharers)
     scopes: dict[str, str] = {}
     for scope, users in sharers.items():
-        if len({_lora_scale(node) for node in users if "weight" in node.weights}) < 2:
+        if not _adapt_differently(users):
             continue
-        groups: dict[float | None, list[str]] = defaultdict(list)
+        groups: dict[Adaptation, list[str]] = defaultdict(list)
         for node in users:
-            groups[_lora_scale(node)].append(node.name)
+            groups[_adaptation(node)].append(node.name)
         for names in groups.values():
             # A group that has the scope's own layer keeps the name; others take a member's.
             new_scope = scope if scope in names else _free_scope(names, taken)
             taken.add(new_scope)
             scopes |= dict.fromkeys(names, new_scope)
+    # An adapted layer and its embedding stop sharing the table, but keep their scopes.
+    for node in nodes.values():
+        for projection in node.projections:
+            if projection.tied_to and projection.adapter:
+                for name in (plain_name(projection.tied_to), node.name):
+                    scopes.setdefault(name, nodes[name].weight_scope)
     return scopes
+
+
+def _adapt_differently(nodes: list[LayerNode]) -> bool:
+    adapted_keys = {key for node in nodes for key, _, _ in _adaptation(node)}
+    return len({_adaptation(node) for node in nodes if adapted_keys & node.weights.keys()}) > 1
 
 
 def _free_scope(layers: list[str], taken: set[str]) -> str:
     numbered = (f"{layers[0]}/merged{number}" for number in count(1))
     return next(name for name in chain(layers, numbered) if name not in taken)
-
-
-def _lora_scale(node: LayerNode) -> float | None:
-    if isinstance(node.layer, FullyConnected) and node.layer.lora_rank:
-        return node.layer.lora_scale
-    return None

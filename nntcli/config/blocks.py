@@ -157,6 +157,9 @@ class _Block:
         if plain_name(scope.text) not in self._outer:
             scope = scope._replace(text=f"{keys.shared_from or self._section.name}/{scope.text}")
         copy.entries[key] = scope
+        if tie := layer.entries.get("tied_to"):
+            embedding = self._scoped(Connection(plain_name(tie.text)), step)
+            copy.entries["tied_to"] = tie._replace(text=embedding.layer)
         if keys.unroll_for and layer.type == "zoneout_lstmcell":
             times = {"timestep": step, "max_timestep": keys.unroll_for}
             copy.entries |= {key: Entry(str(number), layer.origin) for key, number in times.items()}

@@ -23,12 +23,12 @@ NNTRAINER_KEYS = {
     **dict.fromkeys(DATA_SECTIONS, "type path buffer_size"),
 }
 OWN_LAYER_SETTINGS = re.compile(
-    r"groups = .*|label_smoothing = .*|\w*activation = (relu6|hard_\w+)"
+    r"groups = .*|tied_to = .*|label_smoothing = .*|\w*activation = (relu6|hard_\w+)"
     r"|type = (kld.*|log_softmax|rescale|clip|leaky_relu|pad|resize)"
     r"|(reverse_summary|ceil_mode|output_padding|step|fixed_shape) = .*|(start|end)_index = -.*"
 )
 OWN_SETTINGS_BY_TYPE = {
-    "multi_head_attention": "causal_mask = true",
+    "multi_head_attention": r"causal_mask = true|lora_\w+ = .*",
     "gru": "bidirectional = true",
     "rnn": "bidirectional = true",
 }
@@ -99,7 +99,7 @@ def ini_text(description: Description, folder: Path, notice: Notice) -> str:
         own = list(_settings(stated, folder))
         lines += ["", f"[{name}]", *own]
         for setting in own:
-            is_own = setting == OWN_SETTINGS_BY_TYPE.get(values["type"])
+            is_own = re.fullmatch(OWN_SETTINGS_BY_TYPE.get(values["type"], ""), setting)
             if is_own or OWN_LAYER_SETTINGS.fullmatch(setting):
                 notice(f"NNTrainer cannot run [{name}], which has `{setting}`.")
     pieces = (wrap(line, LINE_LETTERS, drop_whitespace=False) for line in (*preamble, *lines))

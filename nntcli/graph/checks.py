@@ -133,6 +133,8 @@ def check_shared_weights(nodes: Collection[LayerNode]) -> None:
                 names = " or ".join(f"'{weight.name}'" for weight in node.weights.values())
                 cause = f"shares its weights with nobody: no other layer has {names}"
                 hint = f"Name a layer of the type {node.layer.type}. {KEEP_NAMES}"
+                if node.layer.type == "fully_connected":
+                    hint += " To use an embedding's table, write 'tied_to'."
                 mistakes.add(node.section.error("shared_from", cause, hint))
 
 

@@ -13,7 +13,7 @@ from nntcli.graph.node import LayerNode
 from nntcli.layers.context import InitLayerContext
 from nntcli.layers.layer import MANY, SUMMARY
 from nntcli.layers.loss import Labelled
-from nntcli.layers.weight import DTYPES
+from nntcli.layers.weight import DTYPES, Weight
 from nntcli.ops.dtypes import FLOAT16, FLOAT32
 from nntcli.ops.tensor import PLAIN, View
 
@@ -40,13 +40,15 @@ def finalize(ordered: list[LayerNode], model: ModelKeys, sizing: Sizing) -> dict
         for source, output in node.inputs:
             used_outputs[source] = max(used_outputs.get(source, 0), output + 1)
     done: dict[str, LayerNode] = {}
+    weights: dict[str, dict[str, Weight]] = {}
     with Mistakes() as mistakes:
         for node in ordered:
             if any(source not in done for source, _ in node.inputs):
                 continue
             sources = [done[source] for source, _ in node.inputs]
             try:
-                settled = _finalize(node, sources, used_outputs.get(node.name, 0), model, sizing)
+                used = used_outputs.get(node.name, 0)
+                settled = _finalize(node, sources, used, weights, model, sizing)
             except SectionError as error:
                 hint = shape_hint(node, error.key, done)
                 mistakes.add(node.section.error(error.key, error.problem, hint) if hint else error)
@@ -54,11 +56,17 @@ def finalize(ordered: list[LayerNode], model: ModelKeys, sizing: Sizing) -> dict
             with mistakes.collecting():
                 _check(settled, sources)
                 done[node.name] = settled
+                weights[node.name] = settled.weights
     return done
 
 
 def _finalize(
-    node: LayerNode, sources: list[LayerNode], used_outputs: int, model: ModelKeys, sizing: Sizing
+    node: LayerNode,
+    sources: list[LayerNode],
+    used_outputs: int,
+    earlier_weights: Mapping[str, Mapping[str, Weight]],
+    model: ModelKeys,
+    sizing: Sizing,
 ) -> LayerNode:
     keys, shapes = node.keys, _input_shapes(node, sources, sizing)
     weight_type, activation_type = model.model_tensor_type.split("-")
@@ -78,6 +86,7 @@ def _finalize(
         position_axes=axes,
         capacity=sizing.capacity,
         lasting=sizing.lasting,
+        earlier_weights=earlier_weights,
         layout=sources[0].layout if sources else PLAIN,
     )
     result = node.layer.finalize(init)

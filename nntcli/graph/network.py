@@ -41,8 +41,11 @@ class NetworkGraph:
 
     @cached_property
     def weights(self) -> list[Weight]:
-        """In the order of a .bin file: a shared one at its last user if trained, else its first."""
-        uses = [weight for node in self.nodes.values() for weight in node.weights.values()]
+        """In the order of a .bin file: a shared one at its last user if trained, else its first.
+
+        A tied layer has the very same `Weight` as its embedding, and so does not move it.
+        """
+        uses = dict.fromkeys(w for node in self.nodes.values() for w in node.weights.values())
         trained = {weight.name: weight for weight in reversed(uses) if weight.is_trained}
         ordered: dict[str, Weight] = {}
         for weight in uses:

@@ -1,5 +1,6 @@
 """A LayerNode is a layer with a name and a place in the graph."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -22,6 +23,7 @@ from nntcli.config.values import (
 )
 from nntcli.layers.activation import ActivationLayer, ActivationName
 from nntcli.layers.layer import LAYER_TYPES, Layer
+from nntcli.layers.projection import ProjectingLayer, Projection
 from nntcli.layers.weight import Precision, Weight
 from nntcli.ops.dtypes import FLOAT32, DType
 from nntcli.ops.tensor import PLAIN, Layout, View
@@ -80,6 +82,10 @@ class LayerNode:
     def weight_scope(self) -> str:
         """What the names of its weights start with."""
         return plain_name(self.keys.shared_from or self.keys.weight_prefix or self.name)
+
+    @property
+    def projections(self) -> Collection[Projection]:
+        return self.layer.projections.values() if isinstance(self.layer, ProjectingLayer) else ()
 
     @property
     def trained_weights(self) -> dict[str, Weight]:

@@ -1,22 +1,36 @@
 """Dot-product attention, and positional encoding. Sequences are 1:T:D."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import inf, log
-from typing import Literal
+from typing import Annotated, Literal
 
-from nntcli.config.values import Count, Flag, Fraction, Shape
+from nntcli.config.values import Count, Flag, Fraction, Kind, Shape, items, require
 from nntcli.layers.context import InitLayerContext, RunLayerContext, rows_of
 from nntcli.layers.dropout import dropout
 from nntcli.layers.layer import Layer, Ops
-from nntcli.layers.weighted import WeightedLayer
+from nntcli.layers.projection import ProjectingLayer, Projection
 from nntcli.ops.attention import LEAST_QUERIES, Attend, Scoring
 from nntcli.ops.formula import exp, floor, if_greater, maximum, minimum, sin, total, value
 from nntcli.ops.gather import Gather
 from nntcli.ops.map import assign, positions
-from nntcli.ops.matmul import linear, matmul
+from nntcli.ops.matmul import matmul
 from nntcli.ops.reduction import Sum
 from nntcli.ops.rowwise import Softmax
 from nntcli.ops.tensor import PLAIN, View
+
+PROJECTION_PREFIXES = {"query": "query_", "key": "key_", "value": "value_", "output": ""}
+"""The projections of multi-head attention, and what the names of their weights start with."""
+
+
+def _projection_names(text: str) -> tuple[str, ...]:
+    names = items(text.lower())
+    ordered = tuple(name for name in PROJECTION_PREFIXES if name in names)
+    return require(ordered, set(ordered) == set(names))
+
+
+ProjectionNames = Annotated[
+    tuple[str, ...], Kind("one or more of query, key, value and output", _projection_names)
+]
 
 
 class Attending(Layer):
@@ -124,13 +138,16 @@ class Attention(Attending, names="attention"):
         return self.request_caches(init, init.input.width, init.inputs[1].width)
 
 
-class MultiHeadAttention(Attending, WeightedLayer, names="multi_head_attention"):
+class MultiHeadAttention(Attending, ProjectingLayer, names="multi_head_attention"):
     """From the inputs query, key, value and an optional mask, which is added to the scores.
 
     The mask is heads:Tq:Tk, where C or H may be 1 for all, and may hold -infinity; a query that
     sees no key attends to nothing. `causal_mask` hides later positions. By default a head's key
     and value are D / `num_heads` wide, and the output D. `return_attention_weight` adds a second
     output: the weights from before or after dropout, by default averaged over the heads.
+
+    `lora_rank` freezes all of the layer's weights and biases, and gives each projection in
+    `lora_targets` an adapter, as in `fully_connected`.
     """
 
     num_heads: Count = 1
@@ -140,8 +157,17 @@ class MultiHeadAttention(Attending, WeightedLayer, names="multi_head_attention")
     dropout_rate: Fraction = 0.0
     return_attention_weight: Literal["none", "before", "after"] = "none"
     average_attention_weight: Flag = True
+    lora_targets: ProjectionNames = tuple(PROJECTION_PREFIXES)
 
     input_counts = range(3, 5)
+
+    @property
+    def projections(self) -> Mapping[str, Projection]:
+        projections = {}
+        for name, prefix in PROJECTION_PREFIXES.items():
+            adapter = self.adapter(f"{name}_") if name in self.lora_targets else None
+            projections[name] = Projection(f"{prefix}fc_weight", f"{prefix}fc_bias", adapter)
+        return projections
 
     def finalize(self, init: InitLayerContext) -> list[Shape]:
         self.check_sequences(init, keys=1, values=2)
@@ -156,32 +182,32 @@ class MultiHeadAttention(Attending, WeightedLayer, names="multi_head_attention")
         key_dim = init.settled["projected_key_dim"] = self.projected_key_dim or query.width // heads
         value_dim = init.settled["projected_value_dim"] = self.projected_value_dim or key_dim
         width = init.settled["output_shape"] = self.output_shape or query.width
-        for prefix, shape in {
-            "query_": (query.width, heads * key_dim),
-            "key_": (key.width, heads * key_dim),
-            "value_": (values.width, heads * value_dim),
-            "": (heads * value_dim, width),
-        }.items():
-            self.request_weight(init, f"{prefix}fc_weight", shape)
-            self.request_bias(init, f"{prefix}fc_bias", shape[1])
-        weights = Shape(1 if self.average_attention_weight else heads, query.height, key.height)
-        return [query._replace(width=width), weights][
-            : 1 + (self.return_attention_weight != "none")
-        ]
+        shapes = {
+            "query": (query.width, heads * key_dim),
+            "key": (key.width, heads * key_dim),
+            "value": (values.width, heads * value_dim),
+            "output": (heads * value_dim, width),
+        }
+        for name, projection in self.projections.items():
+            self.request_projection(init, projection, *shapes[name])
+        outputs = [query._replace(width=width)]
+        if self.return_attention_weight != "none":
+            channels = 1 if self.average_attention_weight else heads
+            outputs.append(Shape(channels, query.height, key.height))
+        return outputs
 
     def forward(self, run: RunLayerContext) -> Ops:
-        heads = []
+        projections, heads = self.projections, []
         for name, x in zip(("query", "key", "value"), run.inputs, strict=False):
-            weight, bias = run.weights[f"{name}_fc_weight"], run.weights.get(f"{name}_fc_bias")
-            projected = run.tensor(name, (run.batch, x.shape[2], weight.shape[1]), exact=False)
-            yield linear(projected, x, weight, bias)
+            width = run.weights[projections[name].weight].shape[1]
+            projected = run.tensor(name, (run.batch, x.shape[2], width), exact=False)
+            yield from projections[name].apply(run, projected, x)
             yield from remember(run, name, projected)
             heads.append(run.caches.get(name, projected).split(2, self.num_heads))
         query, _, values = heads
         joined = run.tensor("joined", (*query.shape[:3], values.shape[3]), exact=False)
         yield from self.attend(run, joined, heads, query.shape[3] ** -0.5, self.dropout_rate)
-        weight, bias = run.weights["fc_weight"], run.weights.get("fc_bias")
-        yield linear(run.output, joined, weight, bias)
+        yield from projections["output"].apply(run, run.output, joined)
         for out in run.outputs[1:]:
             sums = run.tensor("summed_weights", out.shape)
             weights = run.kept("weights" if self.return_attention_weight == "before" else "dropped")

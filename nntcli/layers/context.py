@@ -1,6 +1,6 @@
 """What a layer sees of the graph: while shapes are settled, and while its ops are listed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -35,6 +35,7 @@ class InitLayerContext:
     position_axes: list[int | None]  # of each input, in incremental inference
     capacity: int  # the positions that incremental inference must remember; otherwise 0
     lasting: dict[str, View]  # the whole model's weights and caches, by name
+    earlier_weights: Mapping[str, Mapping[str, Weight]]  # of the layers that run before it
     layout: Layout  # of all inputs, outputs and derivatives; at first, the first input's
     input_layout: Layout | None = None  # of the inputs and their derivatives, if it is another
     dtype: DType | None = None  # of the outputs; by default, see `finalize`

@@ -1,50 +1,44 @@
-"""Layers that are one matrix: multiplied, looked up in, or handed out."""
+"""Layers with a single weight: fully connected, embedding, and a weight as an output."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from nntcli.config.values import Count, OneShape, Positive, Shape, Text
+from nntcli.config.values import Count, OneShape, Shape, Text
 from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.layer import Ops
+from nntcli.layers.projection import EMBEDDING_TABLE, ProjectingLayer, Projection
 from nntcli.layers.weight import DTYPES, Precision
 from nntcli.layers.weighted import WeightedLayer
-from nntcli.ops.formula import value
 from nntcli.ops.gather import Gather
 from nntcli.ops.map import assign
-from nntcli.ops.matmul import linear
 from nntcli.ops.tensor import PLAIN
 
 
-class FullyConnected(WeightedLayer, names="fully_connected"):
+class FullyConnected(ProjectingLayer, names="fully_connected"):
     """y = x @ weight + bias, along W: C:H:W becomes C:H:unit.
 
     With `lora_rank`, those are frozen, and y gains x @ loraA @ loraB * lora_alpha / lora_rank.
+
+    `tied_to` names an embedding layer with `unit` rows, whose table, transposed, is then the
+    weight. The table stays the embedding's: only that layer's keys say whether and how it is
+    trained, and its gradient is the sum over both layers.
     """
 
     unit: Count
-    lora_rank: Count | None = None
-    lora_alpha: Positive | None = None
+    tied_to: Text | None = None
 
     @property
-    def lora_scale(self) -> float:
-        return self.lora_alpha / self.lora_rank if self.lora_alpha and self.lora_rank else 1
+    def projections(self) -> Mapping[str, Projection]:
+        return {"output": Projection("weight", "bias", self.adapter(), self.tied_to)}
 
     def finalize(self, init: InitLayerContext) -> Shape:
-        init.layout, width, rank = PLAIN, init.input.width, self.lora_rank
-        self.request_weight(init, "weight", (width, self.unit), has_gradient=not rank)
-        self.request_bias(init, "bias", self.unit, init.activation_dtype, has_gradient=not rank)
-        if rank:
-            self.request_weight(init, "loraA", (width, rank), initializer="zeros")
-            self.request_weight(init, "loraB", (rank, self.unit), initializer="lecun_normal")
+        init.layout = PLAIN
+        self.request_projection(
+            init, self.projections["output"], init.input.width, self.unit, init.activation_dtype
+        )
         return init.input._replace(width=self.unit)
 
     def forward(self, run: RunLayerContext) -> Ops:
-        y, x, weights = run.output, run.input, run.weights
-        yield linear(y, x, weights["weight"], weights.get("bias"))
-        if rank := self.lora_rank:
-            low, scaled = (run.tensor(name, (*x.shape[:3], rank)) for name in ("low", "scaled"))
-            yield linear(low, x, weights["loraA"])
-            yield assign(scaled, value(low) * self.lora_scale)
-            yield linear(y, scaled, weights["loraB"], accumulate=True)
+        return self.projections["output"].apply(run, run.output, run.input)
 
     def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
         return (3,)
@@ -64,11 +58,11 @@ class Embedding(WeightedLayer, names="embedding"):
     def finalize(self, init: InitLayerContext) -> Shape:
         init.layout, init.limits[0] = PLAIN, self.in_dim
         init.expect(0, "the input", 1, 1, None)
-        self.request_weight(init, "Embedding", (self.in_dim, self.out_dim))
+        self.request_weight(init, EMBEDDING_TABLE, (self.in_dim, self.out_dim))
         return Shape(1, init.input.width, self.out_dim)
 
     def forward(self, run: RunLayerContext) -> Ops:
-        table = run.weights["Embedding"].reshape(1, -1, self.out_dim)
+        table = run.weights[EMBEDDING_TABLE].reshape(1, -1, self.out_dim)
         yield Gather(
             run.output.reshape(1, -1, self.out_dim), table, run.input.reshape(1, -1, 1), run.samples
         )

@@ -5,11 +5,12 @@ from math import inf
 from nntcli.config.values import Count, Shape
 from nntcli.layers.context import InitLayerContext, RunLayerContext, rows_of
 from nntcli.layers.layer import Ops
+from nntcli.layers.projection import Projection
 from nntcli.layers.weighted import WeightedLayer
 from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.formula import count, exp, if_greater, sigmoid, tanh
 from nntcli.ops.map import assign, positions
-from nntcli.ops.matmul import linear, matmul
+from nntcli.ops.matmul import matmul
 from nntcli.ops.reduction import Sum
 from nntcli.ops.rowwise import Softmax
 from nntcli.ops.tensor import PLAIN
@@ -42,14 +43,14 @@ class MolAttention(WeightedLayer, names="mol_attention"):
         return [init.inputs[1]._replace(height=1), init.inputs[2]][: max(init.used_outputs, 1)]
 
     def forward(self, run: RunLayerContext) -> Ops:
-        (query, values, state, *lengths), weights, batch = run.inputs, run.weights, run.batch
+        (query, values, state, *lengths), batch = run.inputs, run.batch
         projected, hidden = (
             run.tensor(name, (batch, self.unit)) for name in ("projected", "hidden")
         )
         mixture = run.tensor("mixture", (batch, 1, 1, 3 * self.mol_k))
-        yield linear(projected, query, weights["fc_w"], weights["fc_bias"])
+        yield from Projection("fc_w", "fc_bias").apply(run, projected, query)
         yield assign(hidden, tanh(projected))
-        yield linear(mixture, hidden, weights["fc_proj_w"])
+        yield from Projection("fc_proj_w").apply(run, mixture, hidden)
 
         step, width, share = mixture.parts(3, 3)
         centres, logits, shares = (

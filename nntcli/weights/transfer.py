@@ -14,7 +14,7 @@ from nntcli.weights.nntrainer_bin import is_bin
 from nntcli.weights.safetensors import SafetensorsReader
 from nntcli.weights.saving import open_file, open_weights
 
-ADAPTERS = (":loraA", ":loraB")
+ADAPTERS = ("loraA", "loraB")
 BASE_KEY = "base_checksum"
 """In the metadata of a file that has only some weights: the checksum of the others."""
 

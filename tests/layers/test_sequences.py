@@ -31,6 +31,11 @@ SEQUENCE_MODELS = [
     [source("9:4"), {"type": "positional_encoding", "max_timestep": 9, "distribute": True}],
     TRANSFORMER,
     [
+        *TRANSFORMER[:3],
+        SELF_ATTENTION | {"causal_mask": True, "lora_rank": 2},
+        dense("out", 11, tied_to="e", lora_rank=2),
+    ],
+    [
         source("9:4"),
         dense("q", 4),
         {"type": "attention", "input_layers": "q,in", "causal_mask": True},

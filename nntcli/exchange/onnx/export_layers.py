@@ -29,8 +29,9 @@ class Call(NamedTuple):
     def x(self) -> Value:
         return self.inputs[0]
 
-    def affine(self, x: Value, weight: str, bias: str) -> Value:
-        product = x @ self.weights[weight]
+    def affine(self, x: Value, weight: str, bias: str, transposed: bool = False) -> Value:
+        matrix = self.weights[weight]
+        product = x @ (matrix.transpose(1, 0) if transposed else matrix)
         return product + self.weights[bias] if bias in self.weights else product
 
 
@@ -73,10 +74,14 @@ exports("concat")(lambda call: joined(call.inputs, call.keys.axis))
 exports("split")(lambda call: call.x.parts(call.keys.axis, call.keys.split_number))
 exports("reduce_sum")(lambda call: call.x.then("ReduceSum", [call.keys.axis]))
 exports("reduce_mean")(lambda call: call.x.then("ReduceMean", [call.keys.axis]))
-exports("fully_connected")(lambda call: call.affine(call.x, "weight", "bias"))
 
 SAMPLE_AXES = [1, 2, 3]
 BEFORE_THE_FIRST = -(2**63)  # as the end of a slice, where -1 would mean the last position
+
+
+@exports("fully_connected")
+def _fully_connected(call: Call) -> Value:
+    return call.affine(call.x, "weight", "bias", transposed=bool(call.keys.tied_to))
 
 
 @exports("input")

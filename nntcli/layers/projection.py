@@ -1,0 +1,119 @@
+"""A projection multiplies each row of its input by a weight matrix, and may add a bias.
+
+Layers with a matrix request and apply it here, so this is the only code that knows about LoRA
+adapters and about weights that are tied to an embedding.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from nntcli.config.source import plain_name
+from nntcli.config.values import Count, Positive
+from nntcli.layers.context import InitLayerContext, RunLayerContext
+from nntcli.layers.layer import Ops
+from nntcli.layers.weight import Weight
+from nntcli.layers.weighted import WeightedLayer
+from nntcli.ops.dtypes import DType
+from nntcli.ops.formula import value
+from nntcli.ops.map import assign
+from nntcli.ops.matmul import linear
+from nntcli.ops.tensor import View
+from nntcli.wording import nearest
+
+EMBEDDING_TABLE = "Embedding"
+"""The name of an embedding layer's weight."""
+
+
+class Adapter(NamedTuple):
+    """LoRA: adds scale * x @ A @ B, where A is [inputs, rank] and B is [rank, outputs]."""
+
+    prefix: str  # of the names of its weights and tensors
+    rank: int
+    scale: float
+
+    @property
+    def a(self) -> str:
+        return f"{self.prefix}loraA"
+
+    @property
+    def b(self) -> str:
+        return f"{self.prefix}loraB"
+
+
+class Projection(NamedTuple):
+    """y = x @ weight + bias. `weight` and `bias` are their names within the layer."""
+
+    weight: str
+    bias: str = ""  # the layer may have no such weight, and then nothing is added
+    adapter: Adapter | None = None
+    tied_to: str | None = None  # the embedding layer whose table, transposed, is the weight
+
+    def apply(self, run: RunLayerContext, y: View, x: View) -> Ops:
+        """The rows of `x` and `y` are their last axes. Both must have no gaps."""
+        weight = run.weights[self.weight]
+        if self.tied_to:
+            weight = weight.transpose(1, 0)
+        yield linear(y, x, weight, run.weights.get(self.bias))
+        if adapter := self.adapter:
+            shape = (x.size // weight.shape[0], adapter.rank)
+            low = run.tensor(f"{adapter.prefix}low", shape)
+            scaled = run.tensor(f"{adapter.prefix}scaled", shape)
+            yield linear(low, x, run.weights[adapter.a])
+            yield assign(scaled, value(low) * adapter.scale)
+            yield linear(y, scaled, run.weights[adapter.b], accumulate=True)
+
+
+class ProjectingLayer(WeightedLayer):
+    """A layer whose weights are those of its projections. `lora_rank` freezes all but adapters."""
+
+    lora_rank: Count | None = None
+    lora_alpha: Positive | None = None
+
+    @property
+    def projections(self) -> Mapping[str, Projection]:
+        raise NotImplementedError
+
+    def adapter(self, prefix: str = "") -> Adapter | None:
+        if not self.lora_rank:
+            return None
+        scale = self.lora_alpha / self.lora_rank if self.lora_alpha else 1
+        return Adapter(prefix, self.lora_rank, scale)
+
+    def request_projection(
+        self,
+        init: InitLayerContext,
+        projection: Projection,
+        inputs: int,
+        outputs: int,
+        bias_dtype: DType | None = None,
+    ) -> None:
+        has_gradient = not self.lora_rank
+        if projection.tied_to:
+            init.weights[projection.weight] = _table(init, projection.tied_to, inputs, outputs)
+        else:
+            shape = (inputs, outputs)
+            self.request_weight(init, projection.weight, shape, has_gradient=has_gradient)
+        self.request_bias(init, projection.bias, outputs, bias_dtype, has_gradient)
+        if adapter := projection.adapter:
+            # A starts at zero, so a new adapter changes no result.
+            self.request_weight(init, adapter.a, (inputs, adapter.rank), initializer="zeros")
+            shape = (adapter.rank, outputs)
+            self.request_weight(init, adapter.b, shape, initializer="lecun_normal")
+
+
+def _table(init: InitLayerContext, embedding: str, inputs: int, outputs: int) -> Weight:
+    """The embedding's own record of its table, so that its keys alone say how that is trained."""
+    name = plain_name(embedding)
+    embeddings = [layer for layer, own in init.earlier_weights.items() if EMBEDDING_TABLE in own]
+    if name not in embeddings:
+        cause = f"'{embedding}' is not an embedding layer that runs before this one"
+        raise init.error("tied_to", cause, nearest(name, embeddings))
+    table = init.earlier_weights[name][EMBEDDING_TABLE]
+    tokens, width = table.view.shape
+    if outputs != tokens:
+        cause = f"has {outputs} units, but the table of [{name}] has {tokens} rows"
+        raise init.error("tied_to", cause, f"Set 'unit' to {tokens}.")
+    if inputs != width:
+        cause = f"its input is {inputs} wide, but the table of [{name}] is {width} wide"
+        raise init.error("tied_to", cause, f"Put a fully_connected with {width} units before it.")
+    return table
