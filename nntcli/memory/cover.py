@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 T = TypeVar("T")
 
-Profile = NDArray[np.int64]
-"""Bytes at each op."""
+BytesByOp = NDArray[np.int64]
 
 
 class Saving(NamedTuple, Generic[T]):
@@ -19,15 +18,15 @@ class Saving(NamedTuple, Generic[T]):
     spans: list[slice]  # the ops at which it frees that many bytes
     seconds: float
 
-    def change(self, excess: Profile, sign: int) -> None:
+    def change(self, excess: BytesByOp, sign: int) -> None:
         for span in self.spans:
             excess[span] += sign * self.size
 
-    def gain(self, excess: Profile) -> int:
+    def gain(self, excess: BytesByOp) -> int:
         return sum(int(np.minimum(excess[span], self.size).clip(0).sum()) for span in self.spans)
 
 
-def cover(excess: Profile, savings: Sequence[Saving[T]]) -> list[T]:
+def cover(excess: BytesByOp, savings: Sequence[Saving[T]]) -> list[T]:
     """The best first. Where even all of them are not enough, they do what they can.
 
     It takes what removes most excess for its time. A gain only ever shrinks, so only the

@@ -18,10 +18,14 @@ from nntcli.ops.swap import SwapIn, SwapOut
 from nntcli.ops.tensor import Role, Tensor, View
 
 STAGED_VALUES = 2**18
+"""Values that have to be converted or transposed are read about this many at a time."""
 
 
 class Stream(NamedTuple):
-    """A weight that is read from its own file, which has another layout and maybe another type."""
+    """A lasting tensor and its place in a file, as views of one shape.
+
+    A weight's own file may have another layout and type. Such a place is only read.
+    """
 
     weight: View
     stored: View
@@ -33,56 +37,68 @@ itself is given a place in the swap file."""
 
 
 def swap(step: Step, gaps: Iterable[Gap], absent: Absent) -> Step:
+    """Tensors leave the arena during the `gaps`, and `absent` ones between steps too."""
     returns: dict[Tensor, set[int]] = {tensor: set() for tensor in absent}
     for gap in gaps:
         returns.setdefault(gap.tensor, set()).add(gap.before)
-    before: dict[int, list[Op]] = defaultdict(list)
-    after: dict[int, list[Op]] = defaultdict(list)
+    reads: dict[int, list[Op]] = defaultdict(list)  # that go before the op at a position
+    writes: dict[int, list[Op]] = defaultdict(list)  # that go after it
     copies: dict[int, dict[Tensor, Tensor]] = defaultdict(dict)
     for tensor, starts in returns.items():
         stays, is_absent = _stays(step.flow.uses(tensor), starts), tensor in absent
         place = tensor if is_absent else replace(tensor, role=Role.SWAPPED, original=tensor)
+        view, stored = absent.get(tensor) or Stream(tensor.flat, place.flat)
+        writers = set(step.flow.writes(tensor))
         for stay in stays:
-            copy = tensor
             if is_absent or stay is not stays[0]:
-                copy, stream = replace(tensor, original=tensor), absent.get(tensor)
-                before[stay[0]] += (
-                    _read(copy, stream) if stream else [SwapIn(copy.flat, place.flat)]
-                )
+                view = view._replace(tensor=replace(tensor, original=tensor))
+                reads[stay[0]] += _read(view, stored)
                 for position in stay:
-                    copies[position][tensor] = copy
-            # Right after the last write, while the values are cached.
-            writes = set(stay).intersection(step.flow.writes(tensor))
-            if writes and (is_absent or stay is not stays[-1]):
-                after[max(writes)].append(SwapOut(place.flat, copy.flat))
+                    copies[position][tensor] = view.tensor
+            changes = writers.intersection(stay)
+            if changes and (is_absent or stay is not stays[-1]):
+                # Right after the last change, while the values are cached.
+                writes[max(changes)].append(SwapOut(stored, view))
     ops: list[Op] = []
     for position, op in enumerate(step.ops):
         site = Site(op.site.layer, Phase.SWAP)
-        ops += [each.placed(site) for each in (*after[-1] * (position == 0), *before[position])]
+        if position == 0:  # placeholders are filled before it
+            ops += [write.placed(site) for write in writes[-1]]
+        ops += [read.placed(site) for read in reads[position]]
         ops.append(op.with_tensors(copies[position]))
-        ops += [each.placed(site) for each in after[position]]
+        ops += [write.placed(site) for write in writes[position]]
     return step.with_ops(ops)
 
 
 def look_ahead(step: Step, distance: int) -> Step:
     """Each read asks for the one that comes `distance` later, in this step or the next."""
-    reads = [position for position, op in enumerate(step.ops) if isinstance(op, SwapIn)]
-    ops, distance = list(step.ops), min(distance, len(reads) - 1)
-    for number, position in enumerate(reads if distance > 0 else ()):
-        read, later = ops[position], reads[(number + distance) % len(reads)]
-        assert isinstance(read, SwapIn)
-        place = ops[later].reads[0]
+    reads = [(position, op) for position, op in enumerate(step.ops) if isinstance(op, SwapIn)]
+    distance = min(distance, len(reads) - 1)
+    if distance <= 0:
+        return step
+    writes: dict[View, list[int]] = defaultdict(list)
+    for position, op in enumerate(step.ops):
+        if isinstance(op, SwapOut):
+            writes[op.place].append(position)
+    ops = list(step.ops)
+    for number, (position, read) in enumerate(reads):
+        later, upcoming = reads[(number + distance) % len(reads)]
         # What is written in between will be in the page cache anyway.
-        if not any(_is_between(w, position, later) for w in step.flow.writers[place.tensor]):
-            ops[position] = replace(read, upcoming=place)
+        is_cached = any(_is_between(write, position, later) for write in writes[upcoming.place])
+        if upcoming.place.is_dense and not is_cached:
+            ops[position] = replace(read, upcoming=upcoming.place)
     return step.with_ops(ops)
 
 
 def _is_between(position: int, first: int, last: int) -> bool:
-    return first < position < last if first < last else not last <= position <= first
+    """If `last` is not after `first`, it is in the next step."""
+    if first < last:
+        return first < position < last
+    return position > first or position < last
 
 
 def _stays(uses: list[int], starts: Collection[int]) -> list[list[int]]:
+    """The positions of a tensor's uses, in the groups during which it stays in the arena."""
     stays: list[list[int]] = []
     for position in uses:
         if position in starts or not stays:
@@ -91,15 +107,15 @@ def _stays(uses: list[int], starts: Collection[int]) -> list[list[int]]:
     return stays
 
 
-def _read(copy: Tensor, stream: Stream) -> Iterator[Op]:
-    weight, stored = stream.weight._replace(tensor=copy), stream.stored
-    if weight.walks_like(stored) and copy.dtype == stored.tensor.dtype:
-        yield SwapIn(weight, stored)
+def _read(view: View, stored: View) -> Iterator[Op]:
+    staged = stored.like(f"{view.tensor.name}:staged", Role.WORKSPACE)
+    if view.walks_like(staged) and view.tensor.dtype is stored.tensor.dtype:
+        yield SwapIn(view, stored)
         return
-    rows = weight.shape[0]
-    for part in cut(
-        rows, even_share(rows, max(STAGED_VALUES * rows // copy.size, 1), WIDEST_VECTOR)
-    ):
-        staged = stored.slice(0, part).like(f"{copy.name}:staged", Role.WORKSPACE)
-        yield SwapIn(staged, stored.slice(0, part))
-        yield as_transposition(assign(weight.slice(0, part), staged))
+    rows = view.shape[0]
+    most_rows = max(STAGED_VALUES * rows // view.size, 1)
+    for part in cut(rows, even_share(rows, most_rows, WIDEST_VECTOR)):
+        place = stored.slice(0, part)
+        staged = place.like(staged.tensor.name, Role.WORKSPACE)
+        yield SwapIn(staged, place)
+        yield as_transposition(assign(view.slice(0, part), staged))

@@ -22,10 +22,6 @@ class Transfer(Op):
     def size(self) -> int:
         return bytes_of(self.writes[0])
 
-    @property
-    def variant(self) -> str:
-        return self.kernel
-
 
 class SwapIn(Transfer, kernel="swap_in"):
     """As it starts, it asks the system to read the `upcoming` place from the disk."""

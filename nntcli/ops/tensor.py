@@ -142,6 +142,12 @@ class View(NamedTuple):
         return new_tensor(name, self.shape, role, self.memory_order, dtype or self.tensor.dtype)
 
 
+def slicing_axis(matrix: View) -> int:
+    """Along which a large matrix is cut: the slower one, unless that is by far the shorter."""
+    slower, faster = matrix.memory_order
+    return slower if 4 * matrix.shape[slower] >= matrix.shape[faster] else faster
+
+
 def new_tensor(
     name: str,
     shape: Sequence[int],

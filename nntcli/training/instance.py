@@ -16,6 +16,7 @@ from nntcli.memory.plan import MemoryPlan, RunPlan
 from nntcli.memory.pool import FilePool, Memory
 from nntcli.memory.swap_file import open_swap_file
 from nntcli.ops.controls import BAD_INDEX, BAD_TRANSFER
+from nntcli.ops.dtypes import BY_NAME
 from nntcli.ops.gather import EXACT_HALF_INDICES, EXACT_INDICES
 from nntcli.ops.op import Op
 from nntcli.ops.tensor import View
@@ -133,9 +134,8 @@ class Instance:
 
     def _plan(self, jobs: Sequence[Job], parts: list[Contents]) -> Choice:
         places = {name: place for part in parts for name, place in part.places.items()}
-        planning = Planning(
-            jobs, {name: place.dtype.name for name, place in places.items()}, bool(parts)
-        )
+        streamable = {n: place.dtype.name for n, place in places.items() if place.dtype.kind == "f"}
+        planning = Planning(jobs, {name: BY_NAME[dtype] for name, dtype in streamable.items()})
         choice = planning.choose()
         planning.check_available(choice.outcome.peak)
         return choice

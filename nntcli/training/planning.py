@@ -2,22 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from nntcli import system
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode, can_split
+from nntcli.kernels.schedule import estimated_seconds
 from nntcli.memory.allowance import Need
 from nntcli.memory.budget import Fitter
-from nntcli.memory.cost import seconds
 from nntcli.memory.plan import RunPlan
 from nntcli.memory.pool import total_bytes
+from nntcli.memory.slicing import SlicedStep, slice_weights
 from nntcli.memory.swapping import Absent, Stream
 from nntcli.ops.dividing import ceil_div, round_up
-from nntcli.ops.dtypes import BY_NAME, FLOAT16, FLOAT32
-from nntcli.ops.step import Step
-from nntcli.ops.tensor import Role, Tensor, new_tensor
+from nntcli.ops.dtypes import DType
+from nntcli.ops.tensor import Role, Tensor, View, new_tensor
 from nntcli.training.data_needs import usual_decoding_needs
 from nntcli.training.footprint import (
     LATE_BYTES,
@@ -36,6 +36,8 @@ MOST_PIECES = 64
 DOUBTFUL_SHARE = 0.8
 SPLIT_HANDICAP = 0.05
 """A split batch rounds differently, so it has to be clearly quicker."""
+SLICE_VALUES = [2**23, 2**22, 2**21, 2**20, 2**19]
+"""The sizes of slices of weights that are tried. Smaller ones would take too many ops."""
 
 
 class Job(NamedTuple):
@@ -50,7 +52,8 @@ class Aim(NamedTuple):
     """All that is needed to make a plan again."""
 
     piece: int  # the samples that go through the graph together
-    room: int
+    room: int  # bytes for the lasting tensors and the arena
+    slice_values: int = 0  # larger weights run in slices of that size; with 0, none do
 
 
 class Outcome(NamedTuple):
@@ -79,8 +82,11 @@ def usual_jobs(model: Model, batch: int) -> list[Job]:
 @dataclass(frozen=True)
 class Planning:
     jobs: Sequence[Job]  # the first is the one that takes most of the time
-    stored_dtypes: Mapping[str, str] | None = None  # in the weight file; by default, the model's
-    has_weight_file: bool = True
+    in_own_file: Mapping[str, DType] | None = None
+    """The weights that the run never changes and that a file holds, with their types there.
+
+    By default, those that a run with such a file would have, in the model's types.
+    """
 
     @property
     def model(self) -> Model:
@@ -116,7 +122,7 @@ class Planning:
         return Choice(run, Outcome(peak_bytes(self.model, run)))
 
     def aiming_at(self, aim: Aim) -> Choice:
-        return self._judged(self._fitter.aiming_at(self._steps(aim.piece), aim.room), aim)
+        return self._judged(self._fitter.fit(self._steps(aim), aim.room), aim)
 
     def best_within(self, budget: int) -> Outcome:
         """The quickest that fits, or else the smallest."""
@@ -148,13 +154,35 @@ class Planning:
         return min(least, without_search)
 
     def _search(self, budget: int) -> Outcome:
+        """Weights are sliced only if nothing fits otherwise, and ever finer while that helps."""
+        best = self.plain.outcome
+        for slice_values in self._slice_sizes(budget):
+            outcome = self._best_split(slice_values, budget)
+            if self._rank(outcome, budget) < self._rank(best, budget):
+                best = outcome
+            elif best.aim:
+                break
+            if best.peak <= budget and not slice_values:
+                break
+        return best._replace(search_peak=system.peak_resident_bytes())
+
+    def _slice_sizes(self, budget: int) -> list[int]:
+        """Those worth trying, largest first. Of the ones that cannot fit, only the last stays."""
+        if not self._matrices:
+            return [0]
+        largest = max(self._matrices, key=lambda matrix: matrix.size)
+        sizes = [0, *(size for size in SLICE_VALUES if size < largest.size)]
+        room = budget - runtime_bytes(self.model, self.plain.run)
+        bytes_of = largest.tensor.dtype.bytes_of
+        fitting = [size for size in sizes if not budget or bytes_of(size or largest.size) < room]
+        return fitting or sizes[-1:]
+
+    def _best_split(self, slice_values: int, budget: int) -> Outcome:
+        """Halves the pieces of the batch while that helps."""
         model, (_, mode, batch) = self.model, self.jobs[0]
-
-        def rank(outcome: Outcome) -> tuple[int, float]:
-            is_split = outcome.aim is not None and outcome.aim.piece < batch
-            return max(outcome.peak - budget, 0), outcome.slowdown * (1 + SPLIT_HANDICAP * is_split)
-
-        tried = [self._try(piece := batch, budget)]
+        rank = partial(self._rank, budget=budget)
+        piece = batch
+        tried = [self._try(Aim(piece, 0, slice_values), budget)]
         may_split = can_split(model.graph, mode) and rank(tried[0]) > (0, 1 + SPLIT_HANDICAP)
         while may_split and piece > 1 and batch < piece * MOST_PIECES:
             piece = ceil_div(piece, 2)
@@ -162,26 +190,41 @@ class Planning:
             needed = runtime_bytes(model, self.plain.run, ceil_div(batch, piece) / 2)
             if needed > (budget or min(outcome.peak for outcome in tried)):
                 break
-            tried.append(self._try(piece, budget))
+            tried.append(self._try(Aim(piece, 0, slice_values), budget))
             # The first split also has to store the gradients, so the second may still gain.
             may_split = len(tried) == 2 or rank(tried[-1]) < rank(tried[-2])
-        best = min(self.plain.outcome, *tried, key=rank)
-        return best._replace(search_peak=system.peak_resident_bytes())
+        return min(tried, key=rank)
 
-    def _try(self, piece: int, budget: int) -> Outcome:
-        model, steps = self.model, self._steps(piece)
+    def _rank(self, outcome: Outcome, budget: int) -> tuple[int, float]:
+        """Less is better: first the bytes over the budget, then the time."""
+        slowdown = outcome.slowdown
+        if outcome.aim and outcome.aim.piece < self.jobs[0].batch:
+            slowdown *= 1 + SPLIT_HANDICAP
+        return max(outcome.peak - budget, 0), slowdown
+
+    def _try(self, aim: Aim, budget: int) -> Outcome:
+        """With the most room that the budget leaves."""
+        model, steps = self.model, self._steps(aim)
         most = budget - runtime_bytes(model, self.plain.run)
-        room = self._fitter.find_room(steps, lambda run: peak_bytes(model, run) - budget, most)
-        return self._judged(self._fitter.aiming_at(steps, room), Aim(piece, room)).outcome
+        room, run = self._fitter.find_room(steps, lambda run: peak_bytes(model, run) - budget, most)
+        return self._judged(run, aim._replace(room=room)).outcome
 
     def _judged(self, run: RunPlan, aim: Aim) -> Choice:
-        time, usual = (seconds(each.plans[0].step.ops) for each in (run, self.plain.run))
+        time, usual = (estimated_seconds(each.plans[0].step.ops) for each in (run, self.plain.run))
         return Choice(run, Outcome(peak_bytes(self.model, run), time / usual if usual else 1, aim))
 
-    def _steps(self, piece: int) -> list[Step]:
-        if piece == self.jobs[0].batch:
-            return [plan.step for plan in self.plain.run.plans]
-        return [model.step(mode, batch, piece) for model, mode, batch in self.jobs]
+    def _steps(self, aim: Aim) -> list[SlicedStep]:
+        if aim.piece == self.jobs[0].batch:
+            steps = [plan.step for plan in self.plain.run.plans]
+        else:
+            steps = [model.step(mode, batch, aim.piece) for model, mode, batch in self.jobs]
+        large = [matrix for matrix in self._matrices if 0 < aim.slice_values < matrix.size]
+        return [slice_weights(step, large, aim.slice_values) for step in steps]
+
+    @cached_property
+    def _matrices(self) -> list[View]:
+        views = (weight.view for weight in self.model.graph.weights)
+        return [view for view in views if len(view.shape) == 2]
 
     @cached_property
     def _fitter(self) -> Fitter:
@@ -190,20 +233,22 @@ class Planning:
 
     @property
     def _movable(self) -> Absent:
-        """Weights that the run does not change stay in their own file."""
-        if self.model.mode is Mode.TRAIN or not self.has_weight_file:
-            roles = Role.WEIGHT, Role.OPTIMIZER_STATE
-            return {tensor: None for tensor in self.model.lasting_tensors if tensor.role in roles}
-        streams: dict[Tensor, Stream | None] = {}
-        for view in (weight.view for weight in self.model.graph.weights):
-            name, dtype = view.tensor.name, view.tensor.dtype.name
-            dtype = self.stored_dtypes[name] if self.stored_dtypes else dtype
-            if dtype in (FLOAT16.name, FLOAT32.name):
-                stored = new_tensor(name, view.shape, Role.SWAPPED, None, BY_NAME[dtype])
-                streams[view.tensor] = Stream(view, stored)
-            else:  # no kernel reads BF16, so loading widens it into the swap file
-                streams[view.tensor] = None
-        return streams
+        """Weights that the run does not change stay in their own file, and others may swap."""
+        roles = Role.WEIGHT, Role.OPTIMIZER_STATE
+        movable: dict[Tensor, Stream | None] = {
+            tensor: None for tensor in self.model.lasting_tensors if tensor.role in roles
+        }
+        dtypes = self._usually_in_own_file() if self.in_own_file is None else self.in_own_file
+        for weight in self.model.graph.weights:
+            if dtype := dtypes.get(weight.name):
+                stored = new_tensor(weight.name, weight.view.shape, Role.SWAPPED, None, dtype)
+                movable[weight.view.tensor] = Stream(weight.view, stored)
+        return movable
+
+    def _usually_in_own_file(self) -> dict[str, DType]:
+        if self.model.mode is Mode.TRAIN:
+            return {}
+        return {weight.name: weight.view.tensor.dtype for weight in self.model.graph.weights}
 
 
 def measured_peak(run: RunPlan) -> int:

@@ -9,7 +9,6 @@ from nntcli.ops.controls import BAD_TRANSFER
 from nntcli.ops.dtypes import FLOAT16
 from nntcli.ops.swap import SwapIn, SwapOut
 from nntcli.ops.tensor import Role, new_tensor
-from nntcli.runtime.program import Program
 
 
 @pytest.mark.parametrize("size", [1, TASK_BYTES // 2, TASK_BYTES + 3])
@@ -19,13 +18,13 @@ def test_values_go_to_their_place_in_the_file_and_come_back(bench, size):
         memory = allocate_each(view.tensor for view in (there, back, BAD_TRANSFER))
         memory |= FilePool(file, None).holding({place.tensor: 10})
         memory.array(there)[:] = values = np.float16(bench.random.normal(size=size))
-        Program(bench.engine, [SwapOut(place, there), SwapIn(back, place, place)], memory).run()
+        bench.engine.load_ops([SwapOut(place, there), SwapIn(back, place, place)], memory).run()
         assert file.read() == bytes(10) + values.tobytes()
         assert (memory.array(back) == values).all()
         assert not memory.array(BAD_TRANSFER)[0]
 
         file.truncate(2 * size + 9)
-        Program(bench.engine, [SwapIn(back, place)], memory).run()
+        bench.engine.load_ops([SwapIn(back, place)], memory).run()
         assert memory.array(BAD_TRANSFER)[0] == file.fileno()
 
 
@@ -40,6 +39,6 @@ def test_some_columns_of_a_matrix_in_a_file_are_written_and_read(bench, rows, co
         memory = allocate_each(view.tensor for view in (there, back, BAD_TRANSFER))
         memory |= FilePool(file, None).holding({matrix.tensor: 0})
         expected[:, columns] = memory.array(there)[:] = bench.random.normal(size=place.shape)
-        Program(bench.engine, [SwapOut(place, there), SwapIn(back, place)], memory).run()
+        bench.engine.load_ops([SwapOut(place, there), SwapIn(back, place)], memory).run()
         assert file.read() == expected.tobytes()
         assert (memory.array(back) == expected[:, columns]).all()

@@ -12,7 +12,8 @@ from nntcli.data.dataset import open_dataset
 from nntcli.errors import RunError
 from nntcli.graph.lowering import Mode, can_split
 from nntcli.graph.passes import recomputing
-from nntcli.memory import budget, cost, swapping
+from nntcli.kernels.swap import schedule as transfers
+from nntcli.memory import budget, swapping
 from nntcli.memory.cover import Saving, cover
 from nntcli.memory.pool import total_bytes
 from nntcli.memory.verifier import UnsafePlanError, verify
@@ -108,7 +109,7 @@ def ops_of(session, name="train_set"):
 @pytest.mark.parametrize("seed", range(2000, 2040))
 def test_recomputing_and_swapping_change_no_bit(squeezed, engine, monkeypatch, seed):
     if seed % 4 < 2:  # a slow disk, so that whatever can be recomputed is
-        monkeypatch.setattr(cost, "WRITTEN_BYTES", 1e3)
+        monkeypatch.setattr(transfers, "WRITTEN_BYTES_PER_SECOND", 1e3)
     variation = VARIATIONS[2 if seed % 10 == 0 else seed % 3 % 2]
     model = with_data(random_model(seed, dropout_rate=0.3), *variation)
     write_data(model, engine)

@@ -1,0 +1,197 @@
+"""Cuts large weight matrices into slices, so that no op needs a whole one in memory.
+
+A weight's gradient, moments and master copy are cut with it. Each slice becomes a tensor of its
+own, and each op that used the weight becomes one op for each slice. Every sum keeps its order, so
+the results have the same bits.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+from nntcli.ops.map import Map
+from nntcli.ops.matmul import MatMul
+from nntcli.ops.op import Op
+from nntcli.ops.reduction import Sum
+from nntcli.ops.step import Step
+from nntcli.ops.tensor import Role, Tensor, View, slicing_axis
+from nntcli.ops.update import ApplyGradient
+
+ALIGNMENT = 64
+"""Slices start at multiples of this, so that a product's vectors and panels stay whole."""
+
+
+class Slice(NamedTuple):
+    view: View  # all of the slice's own tensor
+    matrix: View  # what it was cut from
+    axis: int
+    indices: range
+
+
+class SlicedStep(NamedTuple):
+    step: Step
+    slices: list[Slice]  # of the tensors that outlive the step
+
+
+def slice_weights(step: Step, matrices: Iterable[View], slice_values: int) -> SlicedStep:
+    """Into slices of about that many values. One that an op cannot take in slices stays whole."""
+    lasting: list[Slice] = []
+    for matrix in matrices:
+        slicer = Slicer(step, matrix, slice_values)
+        if len(slicer.parts) > 1 and (ops := slicer.sliced_ops()):
+            step = step.with_ops(ops)
+            lasting += [each for each in slicer.slices.values() if each.matrix.tensor.outlives_step]
+    return SlicedStep(step, lasting)
+
+
+def cut_matrix(matrix: View, slice_values: int) -> list[range]:
+    """Along its `slicing_axis`. The last part takes what is too short to be one."""
+    length = matrix.shape[slicing_axis(matrix)]
+    size = max(slice_values * length // matrix.size // ALIGNMENT, 1) * ALIGNMENT
+    starts = range(0, max(length - ALIGNMENT + 1, 1), size)
+    return [range(start, end) for start, end in pairwise([*starts, length])]
+
+
+class Slicer:
+    """Slices one matrix of a step, and the tensors that go with it value for value."""
+
+    def __init__(self, step: Step, matrix: View, slice_values: int) -> None:
+        self._step, self._matrix, self._axis = step, matrix, slicing_axis(matrix)
+        self.parts = cut_matrix(matrix, slice_values)
+        self._tensors = _tensors_like(matrix.tensor, step)
+        self.slices: dict[tuple[Tensor, int], Slice] = {}
+
+    def sliced_ops(self) -> list[Op] | None:
+        """All the step's ops; or None, if one of them needs a whole matrix."""
+        ops: list[Op] = []
+        # Neighbouring ops take turns on each slice, so that it is read from its file only once.
+        group: list[list[list[Op]]] = []
+        grouped: list[Op] = []
+        for op in self._step.ops:
+            is_sliced = any(view.tensor in self._tensors for view in op.views)
+            if not is_sliced or any(self._depends_on(op, other) for other in grouped):
+                ops += _slice_by_slice(group)
+                group, grouped = [], []
+            if not is_sliced:
+                ops.append(op)
+            elif by_slice := self._slice(op):
+                group.append(by_slice)
+                grouped.append(op)
+            else:
+                return None
+        return ops + _slice_by_slice(group)
+
+    def _depends_on(self, op: Op, earlier: Op) -> bool:
+        """Whether their order matters for a tensor that is not sliced."""
+        shared = _tensors_of(earlier.writes) & _tensors_of(op.views)
+        shared |= _tensors_of(earlier.reads) & _tensors_of(op.writes)
+        return bool(shared - self._tensors)
+
+    def _slice(self, op: Op) -> list[list[Op]] | None:
+        """The ops that take this one's place, for each slice."""
+        if isinstance(op, Map) and op.is_flat and op.outputs[0].is_whole:
+            op = op.with_views(lambda view: self._matrix._replace(tensor=view.tensor))
+        if any(self._axis_of(v) is None for v in op.views if v.tensor in self._tensors):
+            return None
+        by_slice: list[list[Op]] = [[] for _ in self.parts]
+        for piece in self._pieces(op):
+            first = next(view for view in piece.views if view.tensor in self._tensors)
+            number = self._number_of(first)
+            by_slice[number].append(piece.with_views(self._own_view).placed(op.site))
+        return by_slice if all(by_slice) else None
+
+    def _pieces(self, op: Op) -> Iterator[Op]:
+        """Ops that do the same work on slices of the whole tensors; none, if it has no such."""
+        axes = {self._axis_of(view) for view in op.views if view.tensor in self._tensors}
+        if len(axes) > 1 or (axis := axes.pop()) is None:
+            return
+        for part in self.parts:
+            if piece := self._piece(op, axis, part):
+                yield piece
+
+    def _piece(self, op: Op, axis: int, part: range) -> Op | None:
+        def slice_of(view: View) -> View:
+            return view.slice(axis, part)
+
+        if isinstance(op, Map):
+            return op.with_views(slice_of)
+        if isinstance(op, ApplyGradient):
+            return op.with_views(lambda v: slice_of(v) if v.tensor in self._tensors else v)
+        if isinstance(op, Sum) and op.out.shape[axis : axis + 1] == (op.x.shape[axis],):
+            return op.with_views(slice_of)
+        return None
+
+    def _letter_of(self, op: MatMul) -> str | None:
+        """The one that names the sliced axis in all the product's sliced operands."""
+        out_letters, a_letters, b_letters = op.letters
+        operands = [(op.a, a_letters), (op.b, b_letters)]
+        operands += [(view, out_letters) for view in op.epilogue.views]
+        letters = {
+            word[axis]
+            for view, word in operands
+            if view.tensor in self._tensors and (axis := self._axis_of(view)) is not None
+        }
+        return letters.pop() if len(letters) == 1 else None
+
+    def _axis_of(self, view: View) -> int | None:
+        """The axis of a view of a whole matrix that runs along the slices."""
+        wanted = self._matrix.shape[self._axis], self._matrix.strides[self._axis]
+        axes = list(zip(view.shape, view.strides, strict=True))
+        return axes.index(wanted) if view.is_whole and wanted in axes else None
+
+    def _number_of(self, view: View) -> int:
+        index = view.offset // self._matrix.strides[self._axis]
+        return min(index // len(self.parts[0]), len(self.parts) - 1)
+
+    def _own_view(self, view: View) -> View:
+        """A view of part of a whole tensor, as the same view of that slice's own tensor."""
+        if view.tensor not in self._tensors:
+            return view
+        own = self._slice_of(view.tensor, self._number_of(view))
+        strides = dict(zip(self._matrix.strides, own.view.strides, strict=True))
+        index = view.offset // self._matrix.strides[self._axis] - own.indices.start
+        return View(
+            own.view.tensor,
+            view.shape,
+            tuple(strides.get(stride, own.view.size) for stride in view.strides),
+            index * own.view.strides[self._axis],
+        )
+
+    def _slice_of(self, tensor: Tensor, number: int) -> Slice:
+        if (tensor, number) not in self.slices:
+            matrix, indices = self._matrix._replace(tensor=tensor), self.parts[number]
+            name = f"{tensor.name}[{indices.start}:{indices.stop}]"
+            view = matrix.slice(self._axis, indices).like(name, tensor.role)
+            self.slices[tensor, number] = Slice(view, matrix, self._axis, indices)
+        return self.slices[tensor, number]
+
+
+def _tensors_like(weight: Tensor, step: Step) -> set[Tensor]:
+    """The weight, and the tensors of its size that ops combine with it value for value."""
+    flow, found = step.flow, [weight]
+    for tensor in found:
+        for position in flow.uses(tensor):
+            views = _elementwise_views(step.ops[position])
+            if tensor in _tensors_of(views):
+                alike = {view.tensor: None for view in views if _may_be_sliced(view, weight)}
+                found += [other for other in alike if other not in found]
+    return set(found)
+
+
+def _elementwise_views(op: Op) -> list[View]:
+    if isinstance(op, MatMul):
+        return [view for view in op.views if view not in (op.a, op.b, op.bias)]
+    return op.views if isinstance(op, Map | ApplyGradient) else []
+
+
+def _may_be_sliced(view: View, weight: Tensor) -> bool:
+    is_data = view.tensor.role in (Role.PLACEHOLDER, Role.ACTIVATION)
+    return view.tensor.size == weight.size and not is_data
+
+
+def _tensors_of(views: Iterable[View]) -> set[Tensor]:
+    return {view.tensor for view in views}
+
+
+def _slice_by_slice(group: list[list[list[Op]]]) -> list[Op]:
+    return [piece for same_slice in zip(*group, strict=True) for ops in same_slice for piece in ops]
