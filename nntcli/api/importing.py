@@ -47,8 +47,8 @@ def import_onnx(
 ) -> Model:
     """`scaling` has the texts of `scale`, `mean` and `std`, as far as they are given."""
     require_onnx(source)
-    from nntcli.exchange.onnx.importing import from_onnx
-    from nntcli.exchange.onnx.reader import read_onnx
+    from nntcli.exchange.onnx.importing.model import from_onnx
+    from nntcli.exchange.onnx.importing.reader import read_onnx
 
     check_suffix(target, YAML_SUFFIXES, "to write")
     for path in (target, target.with_suffix(".safetensors")):

@@ -5,9 +5,8 @@ from functools import partial
 from pathlib import Path
 
 from nntcli.api.runs import evaluate
-from nntcli.cli.gate import enforce
+from nntcli.cli.reports.scores import enforce, report_classes, score_fields
 from nntcli.cli.request import Request
-from nntcli.cli.scores import report_classes, score_fields
 from nntcli.graph.lowering import Mode
 from nntcli.system import peak_resident_bytes
 from nntcli.training.metrics import class_name

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from nntcli.api.weights import saved_weights
+from nntcli.cli.display.json_report import Rows
 from nntcli.cli.infer import check_files
-from nntcli.cli.json_report import Rows
 from nntcli.cli.request import Request
 from nntcli.config.values import integer, items
 from nntcli.data.checks import check_values

@@ -8,9 +8,9 @@ from time import perf_counter
 
 from nntcli.api.runs import open_samples
 from nntcli.api.weights import saved_weights
-from nntcli.cli.profile import check_trace, report_profile
+from nntcli.cli.reports.predictions import open_sinks
+from nntcli.cli.reports.profile import check_trace, report_profile
 from nntcli.cli.request import Request
-from nntcli.cli.sinks import open_sinks
 from nntcli.data.preparation import Preparation
 from nntcli.data.sources import check_count, check_input_count
 from nntcli.engine import Engine

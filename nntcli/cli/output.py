@@ -8,11 +8,11 @@ from itertools import islice
 from time import perf_counter
 from typing import Any, TextIO
 
-from nntcli.cli.json_report import json_pieces
-from nntcli.cli.plain import PlainLayout
-from nntcli.cli.status_line import StatusLine
-from nntcli.cli.streams import harmless, write
-from nntcli.cli.styles import ERROR, NOTICE, STRONG, Fields, Line, Styled
+from nntcli.cli.display.json_report import json_pieces
+from nntcli.cli.display.plain import PlainLayout
+from nntcli.cli.display.status_line import StatusLine
+from nntcli.cli.display.streams import harmless, write
+from nntcli.cli.display.styles import ERROR, NOTICE, STRONG, Fields, Line, Styled
 
 REFRESH_SECONDS = 0.2
 LINES_PER_WRITE = 64
@@ -38,7 +38,7 @@ class Output:
     def _choose_layout(self) -> PlainLayout:
         if self.as_json or self.is_quiet or not (sys.stdout.isatty() and sys.stderr.isatty()):
             return PlainLayout()
-        from nntcli.cli.terminal import TerminalLayout
+        from nntcli.cli.display.terminal import TerminalLayout
 
         return TerminalLayout()
 

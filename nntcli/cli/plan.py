@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from nntcli.api.report import plan_report
-from nntcli.cli.memory_view import measures_text, show_memory, verdict
+from nntcli.cli.display.styles import text_of
 from nntcli.cli.output import Output
+from nntcli.cli.reports.memory_view import measures_text, show_memory, verdict
 from nntcli.cli.request import Request
-from nntcli.cli.styles import text_of
 from nntcli.memory.plan import MemoryPlan
 from nntcli.training.planning import Planning, usual_jobs
 from nntcli.weights.atomic import check_suffix, check_writable, replacing
@@ -24,7 +24,7 @@ def run(request: Request, mode: str | None, shows_memory: bool, picture: Path | 
     choice = planning.choose()
     report, plan = plan_report(planning, choice, shows_memory), choice.run.plans[0]
     if picture:
-        from nntcli.cli.arena_picture import draw_arena
+        from nntcli.cli.reports.arena_picture import draw_arena
 
         title = f"{model.spec.path.name}. {text_of(verdict(report))}"
         with replacing(picture) as file:

@@ -5,14 +5,13 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from nntcli.api.runs import start_training
-from nntcli.cli.curve import LossCurve, coloured
-from nntcli.cli.gate import enforce
-from nntcli.cli.json_report import Rows
+from nntcli.cli.display.json_report import Rows
 from nntcli.cli.output import Output
-from nntcli.cli.profile import check_trace, report_profile
-from nntcli.cli.progress import RunProgress
+from nntcli.cli.reports.loss_curve import LossCurve, coloured
+from nntcli.cli.reports.profile import check_trace, report_profile
+from nntcli.cli.reports.progress import RunProgress
+from nntcli.cli.reports.scores import enforce, score_fields
 from nntcli.cli.request import Request
-from nntcli.cli.scores import score_fields
 from nntcli.cli.signals import Stopped, signals_noted
 from nntcli.graph.lowering import Mode
 from nntcli.system import peak_resident_bytes

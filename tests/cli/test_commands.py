@@ -13,9 +13,9 @@ from click.testing import CliRunner
 from safetensors.numpy import load_file
 
 from nntcli.cli import commands
+from nntcli.cli.display.styles import text_of
 from nntcli.cli.output import Output
-from nntcli.cli.scores import score_fields
-from nntcli.cli.styles import text_of
+from nntcli.cli.reports.scores import score_fields
 from nntcli.kernels.cache import cache_folder
 from nntcli.training.scoring import Score
 from tests.harness import ROOT, nntcli, report

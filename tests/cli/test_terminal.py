@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 from rich.cells import cell_len
 
-from nntcli.cli.columns import table_lines
-from nntcli.cli.curve import LossCurve
-from nntcli.cli.styles import text_of
-from nntcli.cli.time_left import TimeLeft, clock_text
+from nntcli.cli.display.styles import text_of
+from nntcli.cli.display.tables import table_lines
+from nntcli.cli.reports.loss_curve import LossCurve
+from nntcli.cli.reports.progress import TimeLeft, clock_text
 from nntcli.training.epoch_log import Epoch
 from tests.harness import dense, model_text, nntcli, report, source
 from tests.project import write_project

@@ -4,9 +4,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nntcli.cli.curve import LossCurve
 from nntcli.cli.output import Output
-from nntcli.cli.scores import report_classes
+from nntcli.cli.reports.loss_curve import LossCurve
+from nntcli.cli.reports.scores import report_classes
 from nntcli.config.values import Shape
 from nntcli.data.ports import Port
 from nntcli.data.preparation import Preparation

@@ -1,0 +1,1 @@
+"""What the commands show: progress, scores, predictions, profiles and memory plans."""

@@ -1,0 +1,147 @@
+"""Where `infer` sends predictions: to files, into the JSON object, or to the screen."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from itertools import chain, islice
+from math import log10
+from pathlib import Path
+
+from nntcli.cli.display.json_report import Rows
+from nntcli.cli.output import Output
+from nntcli.config.values import Shape
+from nntcli.data.preparation import Preparation
+from nntcli.data.scaling import Affine, apply, inverse
+from nntcli.data.stored import in_chunks
+from nntcli.exchange.predictions import Legend, SampleName, Sink, array_file, records_file
+from nntcli.graph.node import LayerNode
+from nntcli.layers.centroid import CentroidKnn
+from nntcli.training.model import Model
+from nntcli.weights.checkpoint import Array, pieces_of
+
+TEXT_VALUES = 2**12
+DIGITS = 6
+
+
+def open_sinks(
+    model: Model,
+    preparation: Preparation,
+    samples: int,
+    identifiers: Sequence[str],
+    paths: Sequence[Path],
+    output: Output,
+    stack: ExitStack,
+) -> list[Sink]:
+    """One for each of the model's outputs. `identifiers` are the columns that samples come with."""
+    ports, sinks, values, labels = model.output_ports, [], [], []
+    for number, affine in enumerate(preparation.label_affines(ports)):
+        node, shape = model.graph.nodes[ports[number].layer], ports[number].shape
+        legend = _legend(node, shape, _names_of(number, model, preparation))._replace(
+            identifiers=identifiers
+        )
+        to_units = inverse(affine)
+        if paths and paths[number].suffix.lower() == ".npy":
+            dtype = "<f4" if to_units is None else "<f8"
+            sink = stack.enter_context(array_file(paths[number], (samples, *shape), dtype))
+        elif paths:
+            sink = stack.enter_context(records_file(paths[number], legend))
+        elif output.as_json:
+            values.append(Rows())
+            labels.append(Rows())
+            sink = _collector(legend, values[-1], labels[-1])
+        else:
+            prefix = f"{node.section.name}  " if len(ports) > 1 else ""
+            sink = _printer(output, legend, prefix, _digits(to_units))
+        sinks.append(sink if to_units is None else _in_label_units(sink, to_units))
+    if values:
+        output.report |= {"predictions": Rows(*values), "labels": Rows(*labels)}
+    if values and identifiers:
+        output.report["identifiers"] = rows = Rows()
+        sinks[0] = _with_identifiers(sinks[0], identifiers, rows)
+    return sinks
+
+
+def _names_of(output: int, model: Model, preparation: Preparation) -> Preparation:
+    """The saved classes and targets are the first label's. Others have columns of their own."""
+    columns, ports = preparation.table.labels if preparation.table else [], model.output_ports
+    if len(ports) == 1 or len(columns) <= max(len(preparation.targets), 1):
+        return preparation  # one label serves every output
+    layers = [model.graph.nodes[port.layer].section.name for port in ports]
+    listed = [connection.layer for connection in model.spec.model.label_layers]
+    place = listed.index(layers[output]) if layers[output] in listed else output
+    if place and len(columns) == len(ports):
+        return Preparation(classes=columns[place].categories, targets=[columns[place].name])
+    return Preparation() if place else preparation
+
+
+def _legend(node: LayerNode, shape: Shape, preparation: Preparation) -> Legend:
+    size, names = shape.size, preparation.classes
+    if node.function == "softmax" and size == shape.width:
+        measure = "score" if isinstance(node.layer, CentroidKnn) else "probability"
+        return Legend(size, [*names[:size], *map(str, range(len(names), size))], measure=measure)
+    if node.function == "sigmoid" and (size, len(names)) == (1, 2):
+        return Legend(size, names)
+    return Legend(size, targets=preparation.targets if len(preparation.targets) == size else ())
+
+
+def _in_label_units(sink: Sink, to_units: Affine) -> Sink:
+    def convert(batch: Array, sources: Sequence[SampleName]) -> None:
+        waiting = iter(sources)
+        for samples in in_chunks(batch):
+            sink(apply(to_units, samples), list(islice(waiting, len(samples))))
+
+    return convert
+
+
+def _digits(to_units: Affine | None) -> int:
+    """More where the labels' mean is far larger than their deviation."""
+    if to_units is None:
+        return DIGITS
+    deviation, mean = to_units
+    return min(DIGITS + int(log10(max((abs(mean) / deviation).max(), 1))), 17)
+
+
+def _collector(legend: Legend, values: Rows, labels: Rows) -> Sink:
+    def collect(batch: Array, sources: Sequence[SampleName]) -> None:
+        for (name, _), sample in zip(sources, batch, strict=True):
+            values.append_in_pieces(
+                piece.ravel().tolist() for piece in pieces_of(sample, TEXT_VALUES)
+            )
+            if legend.classes:
+                label, value = legend.verdict(sample)
+                labels.append({"sample": name, "label": label, legend.measure: value})
+
+    return collect
+
+
+def _with_identifiers(sink: Sink, columns: Sequence[str], rows: Rows) -> Sink:
+    def collect(batch: Array, sources: Sequence[SampleName]) -> None:
+        for _, cells in sources:
+            rows.append(dict(zip(columns, cells, strict=True)))
+        sink(batch, sources)
+
+    return collect
+
+
+def _printer(output: Output, legend: Legend, prefix: str, digits: int) -> Sink:
+    def words(source: SampleName, sample: Array) -> Iterator[str]:
+        name, identifiers = source
+        for cell in (name, *identifiers):
+            yield f"{' '.join(cell.splitlines())}  "
+        yield prefix
+        numbers = (f"{value:.{digits}g}" for value in sample.flat)
+        if legend.classes:
+            label, value = legend.verdict(sample)
+            yield f"class {label}  {legend.measure} {value:.4f}"
+        elif legend.targets:
+            yield "  ".join(map("{} {}".format, legend.targets, numbers))
+        else:
+            yield next(numbers)
+            yield from (f" {number}" for number in numbers)
+        yield "\n"
+
+    def show(batch: Array, sources: Sequence[SampleName]) -> None:
+        text = chain.from_iterable(map(words, sources, batch))
+        while piece := "".join(islice(text, TEXT_VALUES)):
+            output.line(piece, end="")
+
+    return show

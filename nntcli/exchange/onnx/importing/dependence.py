@@ -1,0 +1,98 @@
+"""Follows what changes with the batch size, or with the inputs' other sizes.
+
+A graph is read at one size, and its arithmetic on shapes is folded into constants. So an importer
+must know which of those constants, and which axes, would be different at another size.
+"""
+
+from collections.abc import Callable
+from functools import reduce
+from itertools import compress
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from nntcli.exchange.onnx.importing.evaluation import evaluate, infer_outputs
+from nntcli.exchange.onnx.importing.nodes import Dependence, Node, Operand
+
+MOVING = (
+    *("Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice"),
+    *("Squeeze", "Transpose", "Unsqueeze"),
+)
+ELEMENTWISE = (
+    *("Identity", "Cast", "CastLike", "Add", "Sub", "Mul", "Div", "Mod", "Neg", "Sqrt"),
+    *("Floor", "Ceil", "Min", "Max", "Equal", "Where"),
+)
+
+Aspect = Callable[[Operand], Dependence]
+"""Picks an operand's dependence on the batch size, or that on the other sizes."""
+
+
+def follow(proto: onnx.NodeProto, node: Node, aspect: Aspect) -> list[Dependence]:
+    """The dependence of each output."""
+    if not any(aspect(operand).exists for operand in node.given):
+        return [Dependence((False,) * len(output.shape or ())) for output in node.outputs]
+    values = None if node.outputs[0].constant is None else _values(proto, node, aspect)
+    if values is not None and not values.any():
+        values = None
+    return [Dependence(axes, values) for axes in _axes(proto, node, aspect)]
+
+
+def changing_values(operand: Operand, aspect: Aspect) -> NDArray[np.bool_]:
+    values = aspect(operand).values
+    return np.zeros(operand.sizes, bool) if values is None else values
+
+
+def _values(proto: onnx.NodeProto, node: Node, aspect: Aspect) -> NDArray[np.bool_] | None:
+    given, shape = node.given, node.outputs[0].sizes
+    if node.kind == "Shape":
+        start, end = node.attributes.get("start"), node.attributes.get("end")
+        return np.array(aspect(given[0]).axes[start:end], bool)
+    changing = [operand for operand in given if aspect(operand).values is not None]
+    if all(operand is node.shape_argument for operand in changing):
+        return None
+    if node.kind in ELEMENTWISE:
+        masks = (changing_values(operand, aspect) for operand in changing)
+        return np.broadcast_to(reduce(np.logical_or, masks), shape)
+    moved = given if node.kind == "Concat" else given[:1]
+    if node.kind in MOVING and {each.name for each in changing} <= {each.name for each in moved}:
+        # The masks move as the values do.
+        inputs = {operand.name: operand.constant for operand in given}
+        inputs |= {operand.name: changing_values(operand, aspect) for operand in moved}
+        if (mask := evaluate(proto, node.opset, inputs)) is not None:
+            return mask
+    return np.ones(shape, bool)
+
+
+def _axes(proto: onnx.NodeProto, node: Node, aspect: Aspect) -> list[tuple[bool, ...]]:
+    argument, shape = node.shape_argument, node.outputs[0].shape
+    if argument and argument.constant is not None and shape and argument.shape == (len(shape),):
+        return [_axes_from_argument(node, argument, aspect)]
+    inferred = infer_outputs(proto, node.opset, node.given, list(map(aspect, node.given)))
+    return [
+        tuple(size is None for size in inferred[output.name][1])
+        if output.name in inferred
+        else (True,) * len(output.shape or ())
+        for output in node.outputs
+    ]
+
+
+def _axes_from_argument(node: Node, argument: Operand, aspect: Aspect) -> tuple[bool, ...]:
+    """Shape inference knows a constant either whole or not at all, so it cannot tell these."""
+    assert argument.constant is not None
+    changes = changing_values(argument, aspect).tolist()
+    x, sizes = node.given[0], argument.constant.tolist()
+    if node.kind == "Expand":
+        for axis in range(-x.rank, 0):
+            changes[axis] |= aspect(x).axes[axis]
+    if node.kind == "Reshape":
+        for axis, size in enumerate(sizes[: x.rank]):
+            if size == 0:  # it is copied from the input
+                changes[axis] |= aspect(x).axes[axis]
+        if -1 in sizes:  # it is fixed only if the input's changing axes are all accounted for
+            before, after = (
+                compress(x.sizes, aspect(x).axes),
+                compress(node.outputs[0].sizes, changes),
+            )
+            changes[sizes.index(-1)] |= sorted(before) != sorted(after)
+    return tuple(changes)

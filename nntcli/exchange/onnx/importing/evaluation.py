@@ -1,0 +1,75 @@
+"""Has the onnx package work out one node's shapes or values, at the file's opset."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper, shape_inference
+from onnx.reference import ReferenceEvaluator
+
+from nntcli.exchange.onnx.importing.nodes import Dependence, Operand
+
+Sizes = tuple[int | None, ...]
+
+MOST_ARGUMENT_VALUES = 1024  # larger constants are weights, on which no shape depends
+
+CEIL_MODE_OPSET = 22
+"""Earlier shape inference keeps a last window that starts in the padding, but runtimes do not."""
+
+
+def infer_outputs(
+    node: onnx.NodeProto,
+    opset: int,
+    inputs: Sequence[Operand],
+    hidden: Sequence[Dependence] | None = None,
+) -> dict[str, tuple[int, Sizes]]:
+    """The type and sizes of the outputs that have a known rank.
+
+    What `hidden` marks in each input is withheld, so the sizes that follow from it are none.
+    """
+    types, data = {}, {}
+    for number, operand in enumerate(inputs):
+        if operand.shape is None:
+            return {}
+        sizes: list[int | None] = list(operand.shape)
+        array = operand.constant
+        if hidden and hidden[number].exists:
+            sizes = [None if h else n for n, h in zip(sizes, hidden[number].axes, strict=True)]
+        elif array is not None and array.size <= MOST_ARGUMENT_VALUES:
+            data[operand.name] = numpy_helper.from_array(array)
+        types[operand.name] = helper.make_tensor_type_proto(operand.dtype, sizes)
+    if node.op_type in ("MaxPool", "AveragePool"):
+        opset = max(opset, CEIL_MODE_OPSET)
+    schema, imports = onnx.defs.get_schema(node.op_type, opset), [helper.make_opsetid("", opset)]
+    try:
+        results = shape_inference.infer_node_outputs(schema, node, types, data, None, imports)
+    except (shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        return {}
+    return {
+        name: (result.tensor_type.elem_type, declared_sizes(result))
+        for name, result in results.items()
+        if result.tensor_type.HasField("shape")
+    }
+
+
+def declared_sizes(value: onnx.TypeProto) -> Sizes:
+    """A size is left open by a name, by no value, or by -1."""
+    return tuple(
+        axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else None
+        for axis in value.tensor_type.shape.dim
+    )
+
+
+def evaluate(node: onnx.NodeProto, opset: int, inputs: Mapping[str, Any]) -> NDArray[Any] | None:
+    """The node's first output, or none if the inputs are not valid for it."""
+    # Given a bare node, the evaluator would take the newest opset.
+    ports = [helper.make_empty_tensor_value_info(name) for name in (*inputs, node.output[0])]
+    graph = helper.make_graph([node], "node", ports[:-1], ports[-1:])
+    try:
+        with np.errstate(all="ignore"):
+            (result,) = ReferenceEvaluator(graph, opsets={"": opset}).run(None, dict(inputs))
+    except (ValueError, TypeError, IndexError, RuntimeError):
+        return None
+    return np.asarray(result)

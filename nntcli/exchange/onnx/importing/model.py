@@ -1,0 +1,187 @@
+"""From an ONNX graph to layers and their weights."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from nntcli.config.source import Notice
+from nntcli.errors import InputError, InputErrors
+from nntcli.exchange.description import Description
+from nntcli.exchange.onnx.export import MOST_OFFSET
+from nntcli.exchange.onnx.importing.draft import Draft
+from nntcli.exchange.onnx.importing.forms import UnmappableError, image_form, require, sample_form
+from nntcli.exchange.onnx.importing.nodes import RECURRENT, RESHAPING, Node, Operand
+from nntcli.exchange.onnx.importing.operators import (  # noqa: F401 (they register converters)
+    activations,
+    arithmetic,
+    images,
+    recurrent,
+    shapes,
+)
+from nntcli.exchange.onnx.importing.operators.registry import IMPORTERS
+from nntcli.exchange.onnx.importing.pruning import pruned
+from nntcli.exchange.onnx.importing.reader import FLOATS, WIDE_INTEGERS, Reader
+from nntcli.ops.gather import EXACT_INDICES
+from nntcli.weights.checkpoint import Arrays
+from nntcli.wording import listed
+
+MOST_NAMED = 3
+
+WITH_SEVERAL_OUTPUTS = ("Split", "BatchNormalization", *RECURRENT)
+
+# Layers compute in float32, which neither truncates a quotient nor wraps around.
+FOR_ANY_INTEGERS = (
+    *("Identity", "Cast", "Transpose", "Concat", "Slice", "Split", "Gather", "Pad"),
+    *("Clip", "Relu", "MaxPool", *RESHAPING),
+)
+FOR_WIDE_INTEGERS = ("Add", "Sub", "Mul", "ReduceSum")
+
+DOUBLE = onnx.TensorProto.DOUBLE
+SCALING = ("Mul", "Div", "MatMul")
+
+
+def from_onnx(
+    model: onnx.ModelProto, path: Path, input_shape: tuple[int, ...] | None, notice: Notice
+) -> tuple[Description, Arrays]:
+    reader = Reader(model, path, input_shape)
+    nodes, ends = list(reader.nodes()), [port.name for port in model.graph.output]
+    nodes = pruned(nodes, ends)
+    draft = Draft([*(each.name for node in nodes for each in node.given), *ends])
+    inputs = [port for port in reader.inputs if draft.is_used(port)]
+    for port in inputs:
+        is_image = port.rank > 2 and port.batch_axis == 0 and _is_convolved(port, nodes)
+        draft.start(port, image_form(port) if is_image else sample_form(port))
+    unmapped: dict[str, list[str]] = {}
+    for node in nodes:
+        if fault := _map(draft, node):
+            unmapped.setdefault(fault, []).append(node.name)
+    if unmapped:
+        raise InputErrors(
+            [
+                InputError(path, f"no layer can run {fault}: {listed(names, MOST_NAMED)}")
+                for fault, names in unmapped.items()
+            ]
+        )
+    if not ends or not set(ends) <= draft.sources.keys():
+        raise InputError(path, "an output of the model depends on no input")
+    outputs = [reader.operands[name] for name in ends]
+    _check_batch_is_first([*inputs, *outputs], nodes, path, notice)
+    if wide := [node.name for node in nodes if _is_wide_arithmetic(node)]:
+        notice(
+            f"{path} computes with float64 or integers in {listed(wide, MOST_NAMED)}. "
+            "The imported model uses float32, which keeps about 7 digits of each value."
+        )
+    for output in outputs:
+        _finish(draft, output, is_one_of_several=len(outputs) > 1)
+    return Description({}, draft.layers), draft.weights
+
+
+def _is_convolved(port: Operand, nodes: list[Node]) -> bool:
+    """Whether a Conv reads it, as it is or padded."""
+    names = {port.name}
+    for node in nodes:
+        if node.given and node.given[0].name in names:
+            if node.kind == "Conv":
+                return True
+            if node.kind == "Pad":
+                names.add(node.outputs[0].name)
+    return False
+
+
+def _map(draft: Draft, node: Node) -> str:
+    """Returns what cannot be mapped. What follows a failure is still tried, to list them all."""
+    fault = ""
+    if node.kind not in IMPORTERS:
+        fault = node.kind
+    elif all(draft.knows(each) for each in node.given):
+        try:
+            _check_operands(draft, node)
+            _check_precision(node)
+            IMPORTERS[node.kind](draft, node, node.given[0])
+            _check_dependence(draft, node)
+        except UnmappableError as error:
+            fault = f"{node.kind} {error}"
+    for output in node.outputs:
+        if output.name not in draft.sources and draft.is_used(output):
+            with suppress(UnmappableError):
+                draft.start(output, sample_form(output))
+    return fault
+
+
+def _check_operands(draft: Draft, node: Node) -> None:
+    varying = [each for each in node.given if each.constant is None]
+    require(varying, "on constants alone")
+    if node.kind not in WITH_SEVERAL_OUTPUTS:
+        require(not any(map(draft.is_used, node.outputs[1:])), "with more than one output")
+    if varying[0].dtype not in FLOATS and node.kind not in FOR_ANY_INTEGERS:
+        require(varying[0].dtype in WIDE_INTEGERS and node.kind in FOR_WIDE_INTEGERS, "on integers")
+    for output in node.outputs if node.kind == "Split" else filter(draft.is_used, node.outputs):
+        if output.shape is None:
+            are_constant = all(each.constant is not None for each in node.given[1:])
+            require(are_constant, "with arguments that are computed")
+            raise UnmappableError("whose inputs do not fit it")
+        require(0 not in output.shape, "with an empty output")
+
+
+def _is_wide_arithmetic(node: Node) -> bool:
+    """Whether it computes, and does not just move values, with more digits than float32 has."""
+    return node.kind not in FOR_ANY_INTEGERS and node.outputs[0].dtype in (DOUBLE, *WIDE_INTEGERS)
+
+
+def _check_precision(node: Node) -> None:
+    """In float32, x - 1700000000 is 0 for every x within 64 of that."""
+    is_double = node.outputs[0].dtype == DOUBLE
+    if not _is_wide_arithmetic(node) or (is_double and node.kind in SCALING):
+        return
+    kind, limit = ("float64", MOST_OFFSET) if is_double else ("integer", EXACT_INDICES)
+    for operand in node.given:
+        if operand.constant is not None:
+            require(
+                not (np.abs(operand.constant.astype(float)) >= limit).any(),
+                f"with {kind} constants of {limit:,} or more, beside which float32 loses digits "
+                "(apply them to the data instead)",
+            )
+
+
+def _check_dependence(draft: Draft, node: Node) -> None:
+    """The layers must not hold the stand-in batch size, nor run at sizes where they are wrong."""
+    for operand in node.given:
+        if operand.constant is None:
+            continue
+        if operand is node.shape_argument:  # its importer has seen to the other sizes
+            output = node.outputs[0]
+            is_sound = not any(
+                changes
+                for axis, changes in enumerate(output.on_batch.axes)
+                if axis != output.batch_axis
+            )
+        else:
+            is_sound = operand.on_batch.values is None
+            if operand.on_sizes.exists:
+                draft.fix_input_shapes()
+        require(is_sound, "that computes with the batch size")
+
+
+def _check_batch_is_first(
+    ports: list[Operand], nodes: list[Node], path: Path, notice: Notice
+) -> None:
+    """Here, samples always come first. Only a recurrent model has a reason to differ."""
+    for port in ports:
+        if port.batch_axis == 0:
+            continue
+        fact = f"'{port.name}' counts its samples along axis {port.batch_axis}"
+        if not any(node.kind in RECURRENT for node in nodes):
+            raise InputError(path, f"the output {fact}", "Export it with the batch axis first.")
+        notice(f"In {path}, {fact}. In the imported model, the batch axis comes first.")
+
+
+def _finish(draft: Draft, output: Operand, is_one_of_several: bool) -> None:
+    """A model's outputs are the layers that nothing reads, in the order that they are written."""
+    layer, stored, _ = draft.source(output)
+    with suppress(UnmappableError):  # it has more axes than a layer, and keeps only their order
+        is_signal = output.rank == 3 and output.batch_axis == 0 and stored == image_form(output)
+        layer = layer if is_signal else draft.layer_of(output)
+    if is_one_of_several:
+        draft.add(output.name, "identity", [layer])

@@ -1,0 +1,1 @@
+"""One converter for each ONNX operator. Each module registers its own in `registry`."""

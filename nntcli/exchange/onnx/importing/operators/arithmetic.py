@@ -1,0 +1,116 @@
+"""The layers that arithmetic, products and reductions become."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nntcli.config.values import Shape
+from nntcli.exchange.onnx.importing.batch_axis import reduced_axes
+from nntcli.exchange.onnx.importing.draft import Draft
+from nntcli.exchange.onnx.importing.forms import ONE, Form, layer_axis, require, sample_form
+from nntcli.exchange.onnx.importing.nodes import Node, Operand
+from nntcli.exchange.onnx.importing.operators.registry import constant, imports, optional, short
+
+ARITHMETIC = {"Add": "add", "Sum": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide"}
+
+
+@imports("Gemm", "MatMul")
+def _dense(draft: Draft, node: Node, x: Operand) -> None:
+    weight, bias, keys = constant(node, 1), optional(node, 2), node.attributes
+    require(weight.ndim == 2 and not keys.get("transA"), "of other than rows and a matrix")
+    require(x.batch_axis != x.rank - 1, "along the batch")
+    weight = (weight.T if keys.get("transB") else weight) * keys.get("alpha", 1)
+    unit, switches = weight.shape[1], {"disable_bias": True} if bias is None else {}
+    if bias is not None:
+        require(
+            bias.size in (1, unit) and bias.shape[:-1] in ((), (1,)), "with a bias for each row"
+        )
+        bias = np.broadcast_to(bias.ravel() * keys["beta"], unit)
+    weights = {"weight": weight, "bias": bias}
+    draft.map(node, "fully_connected", [draft.layer_of(x)], weights, None, unit=unit, **switches)
+
+
+@imports(*ARITHMETIC)
+def _arithmetic(draft: Draft, node: Node, x: Operand) -> None:
+    varying, *others = sorted(node.given, key=lambda each: each.constant is not None)
+    if not others or (node.kind == "Add" and _fold_bias(draft, varying, others[0].constant)):
+        draft.pass_on(node, varying)
+        return
+    layers = [operand_layer(draft, each, node.outputs[0]) for each in node.given]
+    kind = ARITHMETIC[node.kind]
+    is_alike = all(each.constant is None and each.shape == varying.shape for each in others)
+    if kind == "add" and is_alike:
+        draft.map(node, "addition", layers)
+        return
+    result = layers[0]
+    for layer in layers[1:]:
+        result = draft.add_for(node, kind, [result, layer])
+    draft.give(node.outputs[0], result)
+
+
+def _fold_bias(draft: Draft, x: Operand, bias: NDArray[Any] | None) -> bool:
+    keys, source = draft.foldable(x) or {}, draft.source(x)
+    if keys.get("type") != "fully_connected" or bias is None or bias.shape != (keys["unit"],):
+        return False
+    if x.batch_axis == x.rank - 1 or x.rank > 4 or source.form != sample_form(x):
+        return False
+    name = f"{source.layer}:bias"
+    earlier = 0 if keys.pop("disable_bias", False) else draft.weights[name]
+    draft.weights[name] = earlier + bias.astype(np.float32)
+    return True
+
+
+def operand_layer(draft: Draft, operand: Operand, output: Operand) -> str:
+    """The layer for one of several operands, whose axes match the output's from the last."""
+    sample_form(output)
+    assert output.batch_axis is not None
+    batch_axis = output.batch_axis - output.rank
+    if operand.constant is None:
+        is_aligned = operand.batch_axis == operand.rank + batch_axis
+        is_aligned = is_aligned and operand.sizes[batch_axis] == output.sizes[batch_axis]
+        require(is_aligned, "that broadcasts over the batch axis")
+        return draft.layer_of(operand)
+    values = operand.constant
+    if values.ndim >= -batch_axis:
+        first, *others = np.moveaxis(values, batch_axis, 0)
+        require(
+            all(np.array_equal(first, each) for each in others), "with a constant for each sample"
+        )
+        values = np.asarray(first)
+    name = draft.add("constant", "weight", [], dim=Shape.of(values.shape), trainable=False)
+    draft.weights[f"{name}:weight"] = values.astype(np.float32)
+    return name
+
+
+@imports("ReduceMean", "ReduceSum")
+def _reduce(draft: Draft, node: Node, x: Operand) -> None:
+    axes = [layer_axis(x, axis) for axis in reduced_axes(node)]
+    layer, kind = draft.layer_of(x), node.kind.lower().replace("reduce", "reduce_")
+    if (kind, axes) == ("reduce_mean", [2, 3]):
+        layer = draft.add_for(node, "pooling2d", [layer], pooling="global_average")
+    else:
+        for axis in axes:
+            layer = draft.add_for(node, kind, [layer], axis=axis)
+    kept = (ONE if number in axes else axis for number, axis in enumerate(sample_form(x), 1))
+    draft.give(node.outputs[0], layer, Form(*kept))
+
+
+@imports("LayerNormalization")
+def _layer_normalization(draft: Draft, node: Node, x: Operand) -> None:
+    first, beta = layer_axis(x, node.attributes["axis"]), optional(node, 2)
+    require((x.batch_axis or 0) < node.attributes["axis"] % x.rank, "along the batch")
+    sizes = sample_form(x).shape[first - 1 :]
+    vectors = {"gamma": constant(node, 1), "beta": np.zeros(()) if beta is None else beta}
+    for vector in vectors.values():
+        pairs = zip(reversed(vector.shape), reversed(sizes), strict=False)
+        fits = vector.ndim <= len(sizes) and all(own in (1, size) for own, size in pairs)
+        require(fits, "whose weights have other axes than those that it normalizes")
+    draft.map(
+        node,
+        "layer_normalization",
+        [draft.layer_of(x)],
+        {name: np.broadcast_to(vector, sizes) for name, vector in vectors.items()},
+        axis=tuple(range(first, 4)),
+        epsilon=short(node.attributes["epsilon"]),
+    )

@@ -1,0 +1,209 @@
+"""Reads an ONNX graph: works out every shape, and folds what depends on no input's values."""
+
+from collections.abc import Iterator
+from math import prod
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
+
+from nntcli.errors import InputError
+from nntcli.exchange.onnx.importing.batch_axis import batch_axis_of, time_first_inputs
+from nntcli.exchange.onnx.importing.dependence import ELEMENTWISE, MOVING, follow
+from nntcli.exchange.onnx.importing.evaluation import Sizes, declared_sizes, evaluate, infer_outputs
+from nntcli.exchange.onnx.importing.nodes import Dependence, Node, Operand
+
+BATCH = 13
+"""Stands in for a batch size that the file leaves open. `Operand.on_batch` shows where it went."""
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+FOLDABLE = ("Constant", "ConstantOfShape", "MatMul", *MOVING, *ELEMENTWISE)
+MOST_FOLDED_VALUES = 2**28
+MOST_INPUT_VALUES = 2**31 - 1
+
+FLOATS = tuple(getattr(onnx.TensorProto, n) for n in ("FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16"))
+WIDE_INTEGERS = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
+NARROW_INTEGERS = tuple(getattr(onnx.TensorProto, n) for n in ("UINT8", "INT8", "UINT16", "INT16"))
+
+
+def read_onnx(path: Path) -> onnx.ModelProto:
+    try:
+        model = onnx.load(path, format="protobuf")
+        onnx.checker.check_model(path)
+    except OSError as error:
+        raise InputError(path, f"cannot read it: {error.strerror or error}") from None
+    except (DecodeError, onnx.checker.ValidationError, ValueError) as error:
+        cause = f"this is not a whole ONNX model: {str(error).splitlines()[0][:200]}"
+        raise InputError(
+            path, cause, "Export it again, and keep its .data file beside it."
+        ) from None
+    return model
+
+
+class Reader:
+    def __init__(self, model: onnx.ModelProto, path: Path, shape: tuple[int, ...] | None) -> None:
+        """`shape` is that of a sample, for inputs that leave it open."""
+        self._graph, self._path = model.graph, path
+        self._opset = next(
+            (o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), 0
+        )
+        if model.graph.sparse_initializer:
+            raise InputError(path, "its weights are sparse", "Export it with dense ones.")
+        self.operands = {
+            tensor.name: _constant(tensor.name, numpy_helper.to_array(tensor))
+            for tensor in model.graph.initializer
+        }
+        ports = [port for port in model.graph.input if port.name not in self.operands]
+        time_first = time_first_inputs(model.graph)
+        self.inputs = [
+            self._input(port, int(port.name in time_first), shape, is_only=len(ports) == 1)
+            for port in ports
+        ]
+        self.operands |= {port.name: port for port in self.inputs}
+
+    def nodes(self) -> Iterator[Node]:
+        """Those that are left after folding."""
+        for proto in self._graph.node:
+            node = self._read(proto)
+            self.operands |= {output.name: output for output in node.outputs}
+            if node.outputs and node.outputs[0].constant is None:
+                yield node
+
+    def _input(
+        self,
+        port: onnx.ValueInfoProto,
+        batch_axis: int,
+        shape: tuple[int, ...] | None,
+        is_only: bool,
+    ) -> Operand:
+        dtype, declared = port.type.tensor_type.elem_type, declared_sizes(port.type)
+        if dtype not in (*FLOATS, *WIDE_INTEGERS, *NARROW_INTEGERS):
+            cause = f"the input '{port.name}' is not a tensor of floats or of ordinary integers"
+            raise InputError(self._path, cause)
+        if not 1 < len(declared) < 5 or 0 in declared:
+            cause = f"the input '{port.name}' needs a batch axis and 1 to 3 others, none empty"
+            raise InputError(self._path, cause)
+        sample = declared[:batch_axis] + declared[batch_axis + 1 :]
+        sizes = self._sample_sizes(port.name, sample, shape, is_only)
+        sizes.insert(batch_axis, declared[batch_axis] or BATCH)
+        axes = range(len(declared))
+        return Operand(
+            port.name,
+            tuple(sizes),
+            dtype,
+            batch_axis=batch_axis,
+            on_batch=Dependence(tuple(a == batch_axis and declared[a] is None for a in axes)),
+            on_sizes=Dependence(tuple(a != batch_axis and declared[a] != 1 for a in axes)),
+        )
+
+    def _sample_sizes(
+        self, name: str, declared: Sizes, shape: tuple[int, ...] | None, is_only: bool
+    ) -> list[int]:
+        sizes = [size for size in declared if size]
+        text = ":".join(str(size or "?") for size in declared)
+        if len(sizes) == len(declared):
+            if shape and is_only and prod(shape) != prod(sizes):
+                cause = f"the input '{name}' has the fixed size {text}"
+                raise InputError(self._path, cause, "Leave out --input-shape.")
+        elif shape is None:
+            cause = f"the input '{name}' has samples of the size {text}"
+            raise InputError(self._path, cause, "Give sizes that are left open with --input-shape.")
+        else:
+            is_signal = len(declared) == 2 and shape[0] > 1  # given as C:1:W
+            sizes = list(shape[::2] if is_signal else shape[-len(declared) :])
+            agrees = all(own in (None, size) for own, size in zip(declared, sizes, strict=True))
+            if not agrees or (is_only and prod(sizes) != prod(shape)):
+                cause = f"the input '{name}' has samples of the size {text}"
+                raise InputError(self._path, cause, "Make --input-shape agree with that.")
+        if prod(sizes) > MOST_INPUT_VALUES:
+            cause = f"a sample of the input '{name}' has more than {MOST_INPUT_VALUES:,} values"
+            raise InputError(self._path, cause)
+        return sizes
+
+    def _read(self, proto: onnx.NodeProto) -> Node:
+        node = Node(
+            kind=proto.op_type,
+            name=proto.name or next(filter(None, proto.output), ""),
+            opset=self._opset,
+            inputs=[self.operands[name] if name else None for name in proto.input],
+            outputs=[Operand(name, None, onnx.TensorProto.UNDEFINED) for name in proto.output],
+            attributes={},
+        )
+        if proto.domain not in STANDARD_DOMAINS:
+            return node._replace(kind=f"{proto.domain}.{proto.op_type}")
+        if not onnx.defs.has(proto.op_type, self._opset):
+            return node
+        node = _with_numpy_broadcasting(node._replace(attributes=_attributes(proto, self._opset)))
+        outputs = node.outputs
+        inferred = infer_outputs(proto, self._opset, node.given)
+        for number, name in enumerate(proto.output):
+            if name in inferred:
+                dtype, sizes = inferred[name]
+                known = tuple(size for size in sizes if size is not None)
+                outputs[number] = Operand(name, known if known == sizes else None, dtype)
+        if (array := _fold(proto, node)) is not None:
+            outputs[0] = _constant(outputs[0].name, array)
+        on_batch = follow(proto, node, attrgetter("on_batch"))
+        on_sizes = follow(proto, node, attrgetter("on_sizes"))
+        for number, output in enumerate(outputs):
+            output = output._replace(on_batch=on_batch[number], on_sizes=on_sizes[number])
+            outputs[number] = output._replace(batch_axis=batch_axis_of(output, node))
+        return node
+
+
+def _constant(name: str, array: NDArray[Any]) -> Operand:
+    dtype, fixed = helper.np_dtype_to_tensor_dtype(array.dtype), Dependence((False,) * array.ndim)
+    return Operand(name, array.shape, dtype, array, on_batch=fixed, on_sizes=fixed)
+
+
+def _attributes(proto: onnx.NodeProto, opset: int) -> dict[str, Any]:
+    schema = onnx.defs.get_schema(proto.op_type, opset)
+    defaults = (each.default_value for each in schema.attributes.values())
+    values = {
+        a.name: helper.get_attribute_value(a) for a in (*defaults, *proto.attribute) if a.name
+    }
+    return {
+        key: value.decode(errors="replace") if isinstance(value, bytes) else value
+        for key, value in values.items()
+    }
+
+
+def _with_numpy_broadcasting(node: Node) -> Node:
+    """Before opset 7, `axis` aligns the second operand. Here it gets trailing axes instead."""
+    if not (node.attributes.get("broadcast") and "axis" in node.attributes):
+        return node
+    first, second = node.given
+    if not (first.shape and second.shape):
+        return node
+    added = max(first.rank - node.attributes["axis"] % first.rank - second.rank, 0)
+    shape = second.shape + (1,) * added
+
+    def extended(dependence: Dependence) -> Dependence:
+        values = None if dependence.values is None else dependence.values.reshape(shape)
+        return Dependence(dependence.axes + (False,) * added, values)
+
+    second = second._replace(
+        shape=shape,
+        constant=None if second.constant is None else second.constant.reshape(shape),
+        on_batch=extended(second.on_batch),
+        on_sizes=extended(second.on_sizes),
+    )
+    return node._replace(inputs=[first, second])
+
+
+def _fold(proto: onnx.NodeProto, node: Node) -> NDArray[Any] | None:
+    """The node's output, if it depends on no input's values."""
+    if node.kind == "Shape" and (sizes := node.given[0].shape) is not None:
+        return np.array(sizes[node.attributes.get("start") : node.attributes.get("end")], np.int64)
+    if node.kind not in FOLDABLE or any(operand.constant is None for operand in node.given):
+        return None
+    shape = node.outputs[0].shape
+    if shape is None or prod(shape) > MOST_FOLDED_VALUES:
+        return None
+    array = evaluate(proto, node.opset, {operand.name: operand.constant for operand in node.given})
+    return array if array is not None and array.shape == shape else None
