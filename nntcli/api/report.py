@@ -9,6 +9,7 @@ from nntcli.training.model import Model
 from nntcli.training.planning import Aim, Choice, Planning, usual_jobs
 
 MOST_BATCH = 4096
+MOST_INTERPOLATIONS = 8
 
 
 def plan_report(planning: Planning, choice: Choice, with_limits: bool) -> dict[str, Any]:
@@ -31,24 +32,31 @@ def plan_report(planning: Planning, choice: Choice, with_limits: bool) -> dict[s
         "no_reuse_bytes": sum(block.bytes * len(block.tensors) for block in usual.blocks),
         "usual_arena_bytes": usual.arena_bytes,
         "measures": measures_of(choice.run)._asdict()
-        | {"samples_at_once": aim.piece if aim else batch},
+        | {"samples_at_once": aim.piece if aim else batch}
+        | {"slice_values": aim.slice_values if aim else 0},
         "expected_slowdown": slowdown,
     }
     if with_limits:
         report["smallest_budget_bytes"] = planning.smallest_budget
-        report["largest_batch"] = largest_batch(model, budget or available, may_swap=False)
+        report["largest_batch"] = largest_batch(model, budget or available)
     if with_limits and budget:
-        report["largest_batch_with_swapping"] = largest_batch(model, budget, may_swap=True)
+        report["largest_batch_with_swapping"] = largest_batch(model, budget, aim or Aim(batch, 0))
     return report
 
 
-def largest_batch(model: Model, limit: int, may_swap: bool) -> int:
-    """That fits whole, up to `MOST_BATCH`; or 0. Memory is nearly linear in it, so few tries do."""
+def largest_batch(model: Model, limit: int, swapping: Aim | None = None) -> int:
+    """The largest batch up to `MOST_BATCH` that fits without being split; or 0.
+
+    Memory is nearly linear in the batch, so interpolation finds it in a few plans.
+    """
 
     def peak(batch: int) -> int:
         planning = Planning(usual_jobs(model, batch))
-        choices = [planning.plain, *([planning.aiming_at(Aim(batch, 0))] if may_swap else [])]
-        return min(choice.outcome.peak for choice in choices) + uncertain_bytes(model)
+        size = planning.plain.outcome.peak
+        if swapping:
+            aim = Aim(batch, 0, swapping.slice_values)
+            size = min(size, planning.aiming_at(aim).outcome.peak)
+        return size + uncertain_bytes(model)
 
     peaks = {batch: peak(batch) for batch in {1, max(model.spec.model.batch_size, 2)}}
     while peaks[1] <= limit:
@@ -58,7 +66,10 @@ def largest_batch(model: Model, limit: int, may_swap: bool) -> int:
             return low
         other = high if high in peaks else 1
         slope = max((peaks[other] - peaks[low]) / (other - low), 1)
-        guess = low + int((limit - peaks[low]) / slope) if len(peaks) < 8 else (low + high) // 2
+        if len(peaks) < MOST_INTERPOLATIONS:
+            guess = low + int((limit - peaks[low]) / slope)
+        else:
+            guess = (low + high) // 2
         guess = min(max(guess, low + 1), high - 1)
         peaks[guess] = peak(guess)
     return 0

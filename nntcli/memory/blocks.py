@@ -22,11 +22,14 @@ class Block:
 
 
 def find_blocks(step: Step, lifespans: dict[Tensor, TensorLifespan], in_place: bool) -> list[Block]:
+    """A block for each tensor. With `in_place`, an output joins the block of a dying input."""
     blocks = {tensor: Block([tensor], *lifespan) for tensor, lifespan in lifespans.items()}
+    if not in_place:
+        return list(blocks.values())
     results = step.results
-    for index, op in enumerate(step.ops if in_place else ()):
-        heir = op.writes[0].tensor
-        if heir.outlives_step or lifespans[heir].first != index:
+    for index, op in enumerate(step.ops):
+        output = op.writes[0].tensor
+        if output.outlives_step or lifespans[output].first != index:
             continue
         for tensor in op.overwritable:
             if (
@@ -34,8 +37,8 @@ def find_blocks(step: Step, lifespans: dict[Tensor, TensorLifespan], in_place: b
                 and tensor not in results
                 and lifespans[tensor].last == index
             ):
-                block = blocks[heir] = blocks[tensor]
-                block.tensors.append(heir)
-                block.last = lifespans[heir].last
+                block = blocks[output] = blocks[tensor]
+                block.tensors.append(output)
+                block.last = lifespans[output].last
                 break
     return list(dict.fromkeys(blocks.values()))

@@ -13,41 +13,50 @@ BytesByOp = NDArray[np.int64]
 
 
 class Saving(NamedTuple, Generic[T]):
+    """A measure that frees `size` bytes during some ops, and the time that it costs."""
+
     measure: T
     size: int
-    spans: list[slice]  # the ops at which it frees that many bytes
+    spans: list[slice]  # of the positions of ops
     seconds: float
 
-    def change(self, excess: BytesByOp, sign: int) -> None:
+    def apply(self, excess: BytesByOp) -> None:
         for span in self.spans:
-            excess[span] += sign * self.size
+            excess[span] -= self.size
+
+    def undo(self, excess: BytesByOp) -> None:
+        for span in self.spans:
+            excess[span] += self.size
 
     def gain(self, excess: BytesByOp) -> int:
+        """The excess that it would remove, summed over the ops."""
         return sum(int(np.minimum(excess[span], self.size).clip(0).sum()) for span in self.spans)
 
 
 def cover(excess: BytesByOp, savings: Sequence[Saving[T]]) -> list[T]:
-    """The best first. Where even all of them are not enough, they do what they can.
+    """The measures that remove the excess, best first; or as much of it as they can.
 
-    It takes what removes most excess for its time. A gain only ever shrinks, so only the
-    leader's needs to be worked out anew.
+    This is a greedy cover: it always takes the saving that removes most excess for its time.
+    Gains only shrink as others are taken, so only the gain at the head of the queue is renewed.
     """
     excess, chosen = excess.copy(), []
     queue = [(-np.inf, number) for number in range(len(savings))]
     while queue:
-        saving = savings[number := heapq.heappop(queue)[1]]
-        if not (worth := saving.gain(excess) / saving.seconds):
+        _, number = heapq.heappop(queue)
+        saving = savings[number]
+        worth = saving.gain(excess) / saving.seconds
+        if not worth:
             continue
         if queue and worth < -queue[0][0]:
             heapq.heappush(queue, (-worth, number))
         else:
-            saving.change(excess, -1)
+            saving.apply(excess)
             chosen.append(number)
     # Later choices may have made earlier ones needless.
     for number in sorted(chosen, key=lambda number: -savings[number].seconds):
-        savings[number].change(excess, +1)
+        savings[number].undo(excess)
         if savings[number].gain(excess):
-            savings[number].change(excess, -1)
+            savings[number].apply(excess)
         else:
             chosen.remove(number)
     return [savings[number].measure for number in chosen]

@@ -15,7 +15,7 @@ class TensorLifespan(NamedTuple):
 
 
 def derive_lifespans(step: Step) -> dict[Tensor, TensorLifespan]:
-    """Of the tensors that do not outlive the step, in order of first use."""
+    """The lifespans of the tensors in the arena, in order of first use."""
     first = {view.tensor: 0 for view in step.placeholders}
     last = dict(first)
     for index, op in enumerate(step.ops):

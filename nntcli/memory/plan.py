@@ -17,8 +17,8 @@ from nntcli.ops.step import Step
 from nntcli.ops.tensor import Role, Tensor, View, new_tensor
 
 
-class Tenure(NamedTuple):
-    """The ops during which a tensor holds its block."""
+class Placement(NamedTuple):
+    """Where in the arena a tensor is, and during which ops."""
 
     tensor: Tensor
     offset: int
@@ -57,30 +57,27 @@ class MemoryPlan:
 
     @cached_property
     def live(self) -> list[int]:
-        """Bytes at each op."""
+        """The bytes that are in use at each op."""
         return live_bytes(list(self.blocks))
 
     @property
     def peak(self) -> int:
-        """The first op at which most is alive."""
+        """The position of the first op at which the most bytes are in use."""
         return self.live.index(max(self.live))
 
     @property
-    def tenures(self) -> Iterator[Tenure]:
+    def placements(self) -> Iterator[Placement]:
         writers = self.step.flow.writers
         for block, offset in self.blocks.items():
-            starts = [
-                block.first,
-                *(writers[heir][0] for heir in block.tensors[1:]),
-                block.last + 1,
-            ]
+            takeovers = [writers[tensor][0] for tensor in block.tensors[1:]]
+            starts = [block.first, *takeovers, block.last + 1]
             for tensor, (first, end) in zip(block.tensors, pairwise(starts), strict=True):
-                yield Tenure(tensor, offset, range(first, end))
+                yield Placement(tensor, offset, range(first, end))
 
     @property
-    def at_peak(self) -> list[Tenure]:
+    def at_peak(self) -> list[Placement]:
         peak = self.peak
-        return [tenure for tenure in self.tenures if peak in tenure.steps]
+        return [placement for placement in self.placements if peak in placement.steps]
 
 
 @dataclass(frozen=True)
@@ -103,7 +100,7 @@ class RunPlan:
 
     @property
     def in_swap_file(self) -> list[Tensor]:
-        """The lasting ones. After them, the steps share the rest of the file."""
+        """The lasting tensors at the start of the swap file. The steps share the rest of it."""
         return [tensor for tensor, stream in self.absent.items() if not stream]
 
     @property
@@ -119,7 +116,7 @@ def plan_memory(step: Step, threads: int, reuse: bool) -> MemoryPlan:
 
 
 def blocks_of(step: Step, threads: int, in_place: bool) -> tuple[list[Block], View]:
-    """All ops share one workspace, which so stays in each core's cache."""
+    """The blocks, and the one workspace that all ops share so that it stays in the cache."""
     lifespans = derive_lifespans(step)
     needs = {
         index: size

@@ -40,25 +40,31 @@ def _attempts(blocks: list[Block], bound: int) -> Iterator[Offsets]:
     ]
     for _ in range(ROUNDS):
         for order in orders:
-            yield (offsets := _first_fit(order))
-            ranks = {b: n / 2 if offsets[b] + b.bytes > bound else n for n, b in enumerate(order)}
+            offsets = _first_fit(order)
+            yield offsets
+            ranks = {
+                block: rank / 2 if offsets[block] + block.bytes > bound else rank
+                for rank, block in enumerate(order)
+            }
             order.sort(key=ranks.__getitem__)
 
 
 def _first_fit(blocks: list[Block]) -> Offsets:
-    """Each block in turn goes to the lowest gap among the earlier ones that it coexists with."""
+    """Each block in turn goes to the lowest gap between earlier blocks that are alive with it."""
     # Two empty blocks that are always alive come first: the arena's floor and its ceiling.
     firsts = np.array([0, 0, *(block.first for block in blocks)], np.int32)
     lasts = np.array([np.iinfo(np.int32).max] * 2 + [block.last for block in blocks], np.int32)
     starts, ends = np.zeros((2, len(firsts)), np.int64)
     starts[1] = ends[1] = np.iinfo(np.int64).max
     for index, block in enumerate(blocks, 2):
-        is_rival = (firsts[:index] <= block.last) & (lasts[:index] >= block.first)
-        # Memory is free from the nth lowest end to the next start: n have begun, and n have ended.
-        ceilings, floors = starts[:index][is_rival], ends[:index][is_rival]
+        coexists = (firsts[:index] <= block.last) & (lasts[:index] >= block.first)
+        # Between the nth lowest end and the (n + 1)th lowest start, every block that has begun has
+        # also ended. So if that start is the higher, the memory between the two is free.
+        ceilings, floors = starts[:index][coexists], ends[:index][coexists]
         ceilings.sort()
         floors.sort()
-        starts[index] = start = floors[(ceilings[1:] - floors[:-1] >= block.bytes).argmax()]
+        fits = ceilings[1:] - floors[:-1] >= block.bytes
+        starts[index] = start = floors[fits.argmax()]
         ends[index] = start + block.bytes
     return dict(zip(blocks, starts[2:].tolist(), strict=True))
 
@@ -68,7 +74,7 @@ def arena_size(offsets: Offsets) -> int:
 
 
 def live_bytes(blocks: list[Block]) -> list[int]:
-    """At each op."""
+    """The bytes that are in use at each op."""
     changes = [0] * (max(block.last for block in blocks) + 2)
     for block in blocks:
         changes[block.first] += block.bytes

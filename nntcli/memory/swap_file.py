@@ -15,15 +15,13 @@ ELSEWHERE = "Choose a folder on a disk with room: --set model.fsu_path=FOLDER."
 def open_swap_file(size: int, folder: Path | None, near: Path, files: ExitStack) -> FilePool:
     """In `folder`, or else in the first usual one that is on a disk and has room."""
     failures = []
-    for each in [folder] if folder else _usual_folders(near):
+    folders = [folder] if folder else _usual_folders(near)
+    for each in folders:
         try:
             return _open(size, each, files)
         except OSError as error:
-            kind = (
-                InputError
-                if isinstance(error, FileNotFoundError | NotADirectoryError)
-                else RunError
-            )
+            is_missing = isinstance(error, FileNotFoundError | NotADirectoryError)
+            kind = InputError if is_missing else RunError
             cause = f"cannot make a swap file of {size / 2**20:,.0f} MiB here: {error.strerror}"
             failures.append(kind(each, cause, ELSEWHERE))
     raise failures[0] if failures else RunError("", "found no disk for the swap file", ELSEWHERE)

@@ -37,8 +37,10 @@ class Flow:
         return _users(op.writes for op in self._ops)
 
     def writes(self, tensor: Tensor) -> list[int]:
-        """Its writers, and -1 if it is filled before the first op."""
-        return [-1] * (tensor in self._placeholders) + self.writers[tensor]
+        """Its writers, after -1 if it is filled before the first op."""
+        if tensor in self._placeholders:
+            return [-1, *self.writers[tensor]]
+        return self.writers[tensor]
 
     def uses(self, tensor: Tensor) -> list[int]:
         return sorted({*self.writes(tensor), *self.readers[tensor]})
@@ -49,7 +51,7 @@ class Flow:
 
     @property
     def private_tensors(self) -> list[Tensor]:
-        """Those of the arena that nobody needs after the step."""
+        """The tensors whose values nobody needs after the step."""
         tensors = dict.fromkeys([*self.readers, *self.writers])
         return [t for t in tensors if not (t.outlives_step or t in self.results)]
 
@@ -59,6 +61,8 @@ class Flow:
         return not is_kept and set(self.readers[tensor]) <= set(readers)
 
     def stay_unchanged(self, views: Iterable[View], after: int, before: int) -> bool:
+        """Whether no op between those two positions writes to any of the views' tensors."""
+
         def next_write(view: View) -> int:
             writers = self.writers[view.tensor]
             index = bisect_right(writers, after)
@@ -71,6 +75,7 @@ def _users(accesses: Iterable[list[View]]) -> dict[Tensor, list[int]]:
     users: dict[Tensor, list[int]] = defaultdict(list)
     for position, views in enumerate(accesses):
         for view in views:
-            if not (earlier := users[view.tensor]) or earlier[-1] != position:
+            earlier = users[view.tensor]
+            if not earlier or earlier[-1] != position:
                 earlier.append(position)
     return users

@@ -17,13 +17,15 @@ class Step:
 
     @property
     def placeholders(self) -> list[View]:
-        """Filled before the first op."""
+        """The views that the caller fills before the first op."""
         return self.inputs + self.labels
 
     @property
     def results(self) -> set[Tensor]:
-        """Read after the last op. Whoever wants the outputs compares them with the labels."""
-        return {view.tensor for view in self.outputs + self.labels} if self.outputs else set()
+        """The tensors that the caller reads after the last op: outputs, and labels to score them."""
+        if not self.outputs:
+            return set()
+        return {view.tensor for view in self.outputs + self.labels}
 
     @cached_property
     def flow(self) -> Flow:

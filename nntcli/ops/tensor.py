@@ -32,6 +32,7 @@ class Role(StrEnum):
 
 
 LASTING = frozenset({Role.WEIGHT, Role.OPTIMIZER_STATE, Role.CACHE, Role.CONTROL})
+"""The roles of tensors that keep their values from one step to the next."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -40,7 +41,7 @@ class Tensor:
     size: int
     role: Role
     dtype: DType = FLOAT32
-    original: "Tensor | None" = None  # whose values it holds for a while, when that is swapped
+    original: "Tensor | None" = None  # if it holds a swapped tensor's values for a while
     bytes: int = field(init=False)
     outlives_step: bool = field(init=False)  # its place is outside the arena
 
@@ -83,10 +84,12 @@ class View(NamedTuple):
 
     @property
     def is_dense(self) -> bool:
+        """Whether its values are consecutive in memory, in any order of the axes."""
         return self.has_layout(self.memory_order)
 
     @property
     def is_whole(self) -> bool:
+        """Whether it takes every value of its tensor exactly once."""
         return self.size == self.tensor.size and self.is_dense
 
     def reshape(self, *shape: int) -> "View":
@@ -112,7 +115,7 @@ class View(NamedTuple):
         return self._replace(shape=shape, strides=strides)
 
     def split(self, axis: int, outer: int) -> "View":
-        """One axis as two, of which the first has the size `outer`."""
+        """Splits one axis into two, of which the first has the size `outer`."""
         shape, strides, inner = list(self.shape), list(self.strides), self.shape[axis] // outer
         shape[axis : axis + 1] = outer, inner
         strides.insert(axis, inner * strides[axis])
@@ -135,6 +138,7 @@ class View(NamedTuple):
         return self._replace(shape=tuple(size if stride else 1 for size, stride in sizes))
 
     def walks_like(self, other: "View") -> bool:
+        """Whether both have one shape, and the same strides along each axis longer than 1."""
         return self.shape == other.shape and _walk_alike(self.shape, self.strides, other.strides)
 
     def like(self, name: str, role: Role, dtype: DType | None = None) -> "View":
@@ -159,7 +163,7 @@ def new_tensor(
     return View(Tensor(name, prod(shape), role, dtype), tuple(shape), strides)
 
 
-# A model has thousands of views but few geometries, so these are remembered.
+# A model has thousands of views but few distinct shapes and strides, so these are cached.
 
 
 @lru_cache(maxsize=1024)

@@ -126,7 +126,7 @@ def json_bytes(value: object) -> int:
 
 def itemize(model: Model, run: RunPlan) -> Footprint:
     plan, parts = run.plans[0], Counter(runtime=runtime_bytes(model, run))
-    for tensor in (*run.resident, *(tenure.tensor for tenure in plan.at_peak)):
+    for tensor in (*run.resident, *(placement.tensor for placement in plan.at_peak)):
         parts[PARTS[tensor.role]] += aligned(tensor.bytes)
     parts["workspace"] += run.arena_bytes - max(plan.live)
     return Footprint(**parts)

@@ -71,12 +71,12 @@ class Choice(NamedTuple):
 def usual_jobs(model: Model, batch: int) -> list[Job]:
     """A full batch in the model's own mode, and one for validation if it has any."""
     front, main = model.halves or (None, model)
-    modes = [model.mode, Mode.EVALUATE][
-        : 1 + bool(model.mode is Mode.TRAIN and model.spec.scored_sets)
-    ]
-    return [Job(main, mode, batch) for mode in modes] + (
-        [Job(front, Mode.EVALUATE, batch)] if front else []
-    )
+    jobs = [Job(main, model.mode, batch)]
+    if model.mode is Mode.TRAIN and model.spec.scored_sets:
+        jobs.append(Job(main, Mode.EVALUATE, batch))
+    if front:
+        jobs.append(Job(front, Mode.EVALUATE, batch))
+    return jobs
 
 
 @dataclass(frozen=True)

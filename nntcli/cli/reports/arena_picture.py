@@ -49,7 +49,7 @@ class _Canvas:
         return round(TOP + HEIGHT * (1 - address / self._plan.arena_bytes), 2)
 
     def draw_tensors(self) -> None:
-        for tensor, offset, steps in self._plan.tenures:
+        for tensor, offset, steps in self._plan.placements:
             x, y = self._x(steps.start), self._y(offset + tensor.bytes)
             width, height = round(self._x(steps.stop) - x, 2), round(self._y(offset) - y, 2)
             style = {"fill": COLOURS[PARTS[tensor.role]], "stroke": "#333", "stroke_width": 0.3}

@@ -31,7 +31,7 @@ def show_memory(output: Output, report: Report, plan: MemoryPlan) -> None:
         output.lines([[text, Styled(f"  {bar}".rstrip(), ACCENT)]])
     chart_width = min(CHART_WIDTH, output.width - AXIS_WIDTH - 1)
     output.lines([[], *_chart(plan, levels, chart_width), []])
-    alive = sorted(plan.at_peak, key=lambda tenure: -tenure.tensor.bytes)
+    alive = sorted(plan.at_peak, key=lambda placement: -placement.tensor.bytes)
     rows = [(t.name, size_text(t.bytes), f"{steps[0]}-{steps[-1]}") for t, _, steps in alive]
     headers = f"Largest of the {len(alive)} tensors at the peak", ">Size", ">Steps"
     output.table(headers, rows[:LARGEST_SHOWN])
@@ -59,6 +59,8 @@ def measures_text(output: Output, report: Report) -> Iterator[str]:
     yield f"Reuse takes the arena from {saving}."
     if (piece := measures["samples_at_once"]) < report["batch_size"]:
         yield f"The batch is split into pieces of {piece}."
+    if values := measures["slice_values"]:
+        yield f"Larger weights run in slices of about {values:,} values."
     if size := measures["recomputed_bytes"]:
         yield f"A step recomputes {size_text(size)}."
     if read := measures["read_bytes"]:
@@ -77,7 +79,9 @@ def measures_text(output: Output, report: Report) -> Iterator[str]:
 
 def _limits_text(report: Report) -> Iterator[str]:
     def text(batch: int) -> str:
-        return f"{batch:,}{' or more' * (batch >= MOST_BATCH)}" if batch else "none"
+        if batch >= MOST_BATCH:
+            return f"{batch:,} or more"
+        return f"{batch:,}" if batch else "none"
 
     largest = text(report["largest_batch"])
     if (swapping := report.get("largest_batch_with_swapping")) is not None:

@@ -26,7 +26,7 @@ class Recomputation(NamedTuple):
 
 
 def recompute_formulas(step: Step) -> Step:
-    """Batch norm and activations, from an input that the backward pass keeps anyway."""
+    """Recomputes batch norms and activations whose input the backward pass keeps anyway."""
     made = (view.tensor for op in step.ops if isinstance(op, Map) for view in op.outputs)
     large = [t for t in made if t.bytes >= LEAST_BYTES and t.role is Role.ACTIVATION]
     chosen = [
@@ -41,7 +41,7 @@ def recompute_formulas(step: Step) -> Step:
 def find_recomputations(
     step: Step, tensors: Iterable[Tensor], most_ops: int = MOST_OPS
 ) -> Iterator[Recomputation]:
-    """For the longest gap of each tensor that can be made again."""
+    """How each tensor could be recomputed after its longest gap, for those that can be."""
     for tensor in tensors:
         gaps = step.flow.gaps(tensor) if tensor not in step.flow.results else []
         gap = max(gaps, key=lambda gap: gap.before - gap.after, default=None)
@@ -50,7 +50,7 @@ def find_recomputations(
 
 
 def compatible(recomputations: Iterable[Recomputation]) -> list[Recomputation]:
-    """Without those that would drop an earlier one's source, or need what it drops."""
+    """Leaves out those that would drop an earlier one's source, or need what that drops."""
     chosen: list[Recomputation] = []
     dropped: set[Tensor] = set()
     needed: set[Tensor] = set()
@@ -67,23 +67,23 @@ def recompute(step: Step, recomputations: Iterable[Recomputation]) -> Step:
     for each in recomputations:
         due[each.gap.before].append(each)
     ops: list[Op] = []
-    successors: dict[Tensor, Tensor] = {}
+    replacements: dict[Tensor, Tensor] = {}
     for position, op in enumerate(step.ops):
         for gap, positions, _ in due.get(position, ()):
             recipe = [step.ops[each] for each in positions]
             made = (view.tensor for each in recipe for view in each.writes)
-            anew = {tensor: replace(tensor, name=f"{tensor.name}:again") for tensor in made}
+            fresh = {tensor: replace(tensor, name=f"{tensor.name}:again") for tensor in made}
             ops += [
-                each.with_tensors(anew).placed(Site(each.site.layer, Phase.RECOMPUTE))
+                each.with_tensors(fresh).placed(Site(each.site.layer, Phase.RECOMPUTE))
                 for each in recipe
             ]
-            successors[gap.tensor] = anew[gap.tensor]
-        ops.append(op.with_tensors(successors))
+            replacements[gap.tensor] = fresh[gap.tensor]
+        ops.append(op.with_tensors(replacements))
     return step.with_ops(ops)
 
 
 def _trace_back(step: Step, gap: Gap, most_ops: int) -> Recomputation | None:
-    """To tensors that are still there, and unchanged, when the gap ends."""
+    """Follows the writers back to tensors that are still alive and unchanged when the gap ends."""
     flow, wanted = step.flow, [gap.tensor]
     recipe: set[int] = set()
     sources: set[Tensor] = set()
