@@ -22,7 +22,7 @@ class Step:
 
     @property
     def results(self) -> set[Tensor]:
-        """The tensors that the caller reads after the last op: outputs, and labels to score them."""
+        """The tensors that the caller reads after the last op: outputs, and their labels."""
         if not self.outputs:
             return set()
         return {view.tensor for view in self.outputs + self.labels}
