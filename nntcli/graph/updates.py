@@ -14,7 +14,7 @@ from nntcli.ops.dtypes import FLOAT16
 from nntcli.ops.formula import if_greater, minimum, sqrt, value
 from nntcli.ops.map import assign
 from nntcli.ops.op import Op, Phase, Site
-from nntcli.ops.reduction import Sum
+from nntcli.ops.reduction import Sum, sum_of_squares
 from nntcli.ops.tensor import Role, View, new_tensor
 
 Update = Callable[[Weight, View, View | None], Iterable[Op]]
@@ -85,7 +85,7 @@ class Updates:
             new_tensor(f"gradient_squares:{n}", (1,), Role.WORKSPACE) for n in ("all", "clipped")
         )
         for weight, square in zip(weights, squares.parts(0, len(weights)), strict=True):
-            yield Sum(square, self._gradients[weight.name], squared=True)
+            yield from sum_of_squares(square, self._gradients[weight.name])
         yield Sum(every, squares)
         yield assign(GRADIENT_NORM, sqrt(every))
         if count := sum(weight.clip_norm > NORM_FLOOR for weight in weights):

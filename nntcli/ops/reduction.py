@@ -7,7 +7,7 @@ from nntcli.ops.dividing import TASK_FLOATS, WIDEST_VECTOR, ceil_div, even_share
 from nntcli.ops.formula import value
 from nntcli.ops.map import assign
 from nntcli.ops.op import Input, Op, Output
-from nntcli.ops.tensor import Role, View, new_tensor
+from nntcli.ops.tensor import SMALLEST_SLICE, Role, View, new_tensor, slicing_axis
 
 MOST_PARTS = 64
 LEAST_PART = 64
@@ -30,7 +30,21 @@ class Sum(Op, kernel="add_up"):
         return self._schedule().expand()  # type: ignore[no-any-return]
 
 
+def sum_of_squares(out: View, x: View) -> Iterator[Op]:
+    """A large matrix is summed line by line first, which a budget can then do in slices."""
+    if len(x.shape) != 2 or x.size <= SMALLEST_SLICE:
+        yield Sum(out, x, squared=True)
+        return
+    shape = [size if axis == slicing_axis(x) else 1 for axis, size in enumerate(x.shape)]
+    lines = new_tensor(f"{x.tensor.name}:squares", shape, Role.WORKSPACE)
+    yield Sum(lines, x, squared=True)
+    yield Sum(out, lines)
+
+
 def add_to_loss(x: View, factor: float, squared: bool = False) -> Iterator[Op]:
     term = new_tensor(f"{x.tensor.name}:sum", (1,), Role.WORKSPACE)
-    yield Sum(term, x, squared)
+    if squared:
+        yield from sum_of_squares(term, x)
+    else:
+        yield Sum(term, x)
     yield assign(LOSS, value(term) * factor + LOSS)

@@ -16,6 +16,9 @@ PLAIN: Layout = (0, 1, 2, 3)
 CHANNELS_LAST: Layout = (0, 2, 3, 1)
 FILTER_LAYOUT: Layout = (2, 3, 1, 0)  # of a convolution's F:C:H:W
 
+SMALLEST_SLICE = 2**19
+"""A matrix with no more values than this is never cut into slices."""
+
 
 class Role(StrEnum):
     WEIGHT = auto()

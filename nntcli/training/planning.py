@@ -17,7 +17,7 @@ from nntcli.memory.slicing import SlicedStep, slice_weights
 from nntcli.memory.swapping import Absent, Stream
 from nntcli.ops.dividing import ceil_div, round_up
 from nntcli.ops.dtypes import DType
-from nntcli.ops.tensor import Role, Tensor, View, new_tensor
+from nntcli.ops.tensor import SMALLEST_SLICE, Role, Tensor, View, new_tensor
 from nntcli.training.data_needs import usual_decoding_needs
 from nntcli.training.footprint import (
     LATE_BYTES,
@@ -36,7 +36,7 @@ MOST_PIECES = 64
 DOUBTFUL_SHARE = 0.8
 SPLIT_HANDICAP = 0.05
 """A split batch rounds differently, so it has to be clearly quicker."""
-SLICE_VALUES = [2**23, 2**22, 2**21, 2**20, 2**19]
+SLICE_VALUES = [SMALLEST_SLICE * factor for factor in (16, 8, 4, 2, 1)]
 """The sizes of slices of weights that are tried. Smaller ones would take too many ops."""
 
 
