@@ -12,7 +12,6 @@ from nntcli.ops.dtypes import BY_NAME
 from nntcli.ops.op import Op
 from nntcli.ops.scan import ADVANCE
 from nntcli.ops.tensor import Role, View, new_tensor
-from nntcli.runtime.program import Program
 
 GUARD_BYTE = 0xFF  # NaN, so a read outside a tensor shows in the result too
 
@@ -69,7 +68,7 @@ class Bench:
         for view, values in self._given.items():
             self._memory.array(view)[...] = values
 
-        Program(self.engine, ops, self._memory, workspace).run()
+        self.engine.load_ops(ops, self._memory, workspace).run()
 
         is_outside = np.ones(everything.size, bool)
         for tensor in tensors:
