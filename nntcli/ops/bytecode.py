@@ -10,7 +10,7 @@ from nntcli.ops.axes import Table
 from nntcli.ops.formula import Formula, Operation, in_order
 from nntcli.ops.tensor import View
 
-FUSED = {Operation.ADD: Operation.MULTIPLY_ADD, Operation.SUBTRACT: Operation.MULTIPLY_DEDUCT}
+FUSED = {Operation.ADD: Operation.MULTIPLY_ADD, Operation.SUBTRACT: Operation.NEGATED_MULTIPLY_ADD}
 
 
 class Line(NamedTuple):

@@ -1,62 +1,110 @@
-"""Formulas that treat each element alone, written with Python's operators.
+"""Elementwise formulas, written with Python's operators.
 
-They are what activations, gates, masks and losses are made of. A formula knows its own
-derivative, and fusing two is substitution. One kernel evaluates them all: see `Map`.
+Activations, gates, masks and losses are made of them. Formulas can be differentiated, and two are
+fused by substituting one into the other. The op `Map` evaluates them.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from enum import IntEnum, auto
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import IntEnum
 from functools import reduce
 from operator import add
-from typing import Union
+from typing import NamedTuple, Self, Union
 
 from nntcli.ops.tensor import View
 
+ChainRule = Callable[..., Sequence["Formula | None"]]
+"""Takes the result y, its derivative d and the operands, and returns each operand's derivative.
+
+An operand gets no derivative if its entry is None, or if the list ends before it. A rule uses y in
+the place of the operands where it can, because they then need not be kept for the backward pass.
+"""
+
+
+class Definition(NamedTuple):
+    arity: int  # at most 4
+    chain_rule: ChainRule | None = None
+    is_expensive: bool = False  # it takes several times as long as an addition
+
 
 class Operation(IntEnum):
-    CONSTANT = 0
-    LOAD = auto()
-    STORE = auto()
-    PRODUCT = auto()  # in a matrix product's epilogue: that product
-    ADD = auto()
-    SUBTRACT = auto()
-    MULTIPLY = auto()
-    MULTIPLY_ADD = auto()
-    MULTIPLY_DEDUCT = auto()  # c - a * b
-    DIVIDE = auto()
-    MAXIMUM = auto()
-    MINIMUM = auto()
-    IF_GREATER = auto()
-    CLAMP = auto()
-    CLAMP_DERIVATIVE = auto()  # a * c if 0 < b < d else 0
-    HARD_SWISH = auto()
-    HARD_SWISH_DERIVATIVE = auto()  # times a, at b
-    ELU_DERIVATIVE = auto()  # a * (d if b > 0 else b + c)
-    LEAK = auto()  # a * c where b is negative, and otherwise a
-    DROP = auto()  # 0 if b < c else a * d
-    FLOOR = auto()  # those after it are costly
-    SQRT = auto()
-    POWER = auto()
-    EXP = auto()
-    ELU = auto()
-    LOG = auto()
-    SIGMOID = auto()
-    SOFTPLUS = auto()
-    TANH = auto()
-    SWISH = auto()
-    SWISH_DERIVATIVE = auto()  # times a, at b
-    GELU = auto()
-    GELU_DERIVATIVE = auto()  # times a, at b
-    SINE = auto()  # of a + b * pi
-    TAN = auto()
-    COUNT = auto()
+    """Every operation of a formula. Its number is its opcode.
+
+    To add one, write its row here and its vector function in `kernels/map/operations.py`.
+    """
+
+    arity: int
+    chain_rule: ChainRule | None
+    is_expensive: bool
+
+    def __new__(cls, *definition: object) -> Self:
+        opcode = len(cls.__members__)
+        member = int.__new__(cls, opcode)
+        member._value_ = opcode
+        member.__dict__.update(zip(Definition._fields, definition, strict=True))
+        return member
+
+    def of(self, *operands: "Term") -> "Formula":
+        assert len(operands) == self.arity, f"{self.name} takes {self.arity} operands"
+        return Formula(self, *operands)
+
+    CONSTANT = Definition(0)
+    LOAD = Definition(0)
+    STORE = Definition(1)
+    PRODUCT = Definition(0)  # in the epilogue of a matrix product: that product
+
+    ADD = Definition(2, lambda y, d, a, b: [d, d])
+    SUBTRACT = Definition(2, lambda y, d, a, b: [d, -d])
+    MULTIPLY = Definition(2, lambda y, d, a, b: [d * b, d * a])
+    DIVIDE = Definition(2, lambda y, d, a, b: [d / b, -(d / b) * y])
+    MAXIMUM = Definition(2, lambda y, d, a, b: [if_greater(y, a, 0, d), if_greater(y, a, d, 0)])
+    MINIMUM = Definition(2, lambda y, d, a, b: [if_greater(a, y, 0, d), if_greater(a, y, d, 0)])
+    IF_GREATER = Definition(
+        4, lambda y, d, a, b, *_: [None, None, if_greater(a, b, d, 0), if_greater(a, b, 0, d)]
+    )
+    FLOOR = Definition(1, lambda y, d, x: [])
+    COUNT = Definition(1, lambda y, d, x: [], is_expensive=True)
+
+    SQRT = Definition(1, lambda y, d, x: [d * 0.5 / y], is_expensive=True)
+    POWER = Definition(2, lambda y, d, x, p: [d * p * x ** (p.leaf - 1)], is_expensive=True)
+    EXP = Definition(1, lambda y, d, x: [d * y], is_expensive=True)
+    LOG = Definition(1, lambda y, d, x: [d / x], is_expensive=True)
+    SINE = Definition(2, lambda y, d, x, shift: [d * sin(x, shift + 0.5)], is_expensive=True)
+    TAN = Definition(1, lambda y, d, x: [d * (y * y + 1)], is_expensive=True)
+
+    # Activations and dropout. The functions below that build them give their formulas.
+    CLAMP = Definition(
+        4, lambda y, d, x, slope, _, top: [Operation.CLAMP_DERIVATIVE.of(d, y, slope, top)]
+    )
+    LEAK = Definition(3, lambda y, d, x, sign, slope: [Operation.LEAK.of(d, sign, slope)])
+    HARD_SWISH = Definition(1, lambda y, d, x: [Operation.HARD_SWISH_DERIVATIVE.of(d, x)])
+    ELU = Definition(
+        3, lambda y, d, x, *scales: [Operation.ELU_DERIVATIVE.of(d, y, *scales)], is_expensive=True
+    )
+    SIGMOID = Definition(1, lambda y, d, x: [d * (y - y * y)], is_expensive=True)
+    SOFTPLUS = Definition(1, lambda y, d, x: [d * Operation.SIGMOID.of(x)], is_expensive=True)
+    TANH = Definition(1, lambda y, d, x: [d * (1 - y * y)], is_expensive=True)
+    SWISH = Definition(1, lambda y, d, x: [Operation.SWISH_DERIVATIVE.of(d, x)], is_expensive=True)
+    GELU = Definition(1, lambda y, d, x: [Operation.GELU_DERIVATIVE.of(d, x)], is_expensive=True)
+    DROP = Definition(4, lambda y, d, x, *mask: [Operation.DROP.of(d, *mask)])
+
+    # The rest appear only after differentiation. Each does the work of several operations at once.
+    CLAMP_DERIVATIVE = Definition(4)  # (d, y, slope, top)
+    HARD_SWISH_DERIVATIVE = Definition(2)  # (d, x)
+    ELU_DERIVATIVE = Definition(4)  # (d, y, alpha * scale, scale)
+    SWISH_DERIVATIVE = Definition(2, is_expensive=True)  # (d, x)
+    GELU_DERIVATIVE = Definition(2, is_expensive=True)  # (d, x)
+    MULTIPLY_ADD = Definition(3)  # a * b + c
+    NEGATED_MULTIPLY_ADD = Definition(3)  # c - a * b
 
 
 Term = Union["Formula", View, float]
 
 
 class Formula:
-    """Compared by identity. `leaf` is a constant's number, or the view that is loaded."""
+    """A node of an expression graph. Formulas are compared by identity.
+
+    `leaf` is the number of a CONSTANT, or the view of a LOAD.
+    """
 
     __slots__ = ("leaf", "operands", "operation")
 
@@ -88,11 +136,15 @@ class Formula:
         return maximum(-self, self)
 
     def __pow__(self, exponent: float) -> "Formula":
-        if exponent in (0, 0.5, 1):
-            return value(1) if exponent == 0 else self if exponent == 1 else sqrt(self)
+        if exponent == 0:
+            return value(1)
+        if exponent == 1:
+            return self
+        if exponent == 0.5:
+            return sqrt(self)
         if exponent != int(exponent):
             return Formula(Operation.POWER, self, exponent)
-        # By multiplication, which also serves negative numbers.
+        # Whole exponents use multiplication, which also works for a negative base.
         if exponent < 0:
             return (1 / self) ** -exponent
         root = self ** (exponent // 2)
@@ -115,35 +167,36 @@ def total(terms: Iterable[Term]) -> Formula:
 
 def maximum(bound: Term, x: Term) -> Formula:
     """On a tie, the derivative goes to `bound`."""
-    return Formula(Operation.MAXIMUM, bound, x)
+    return Operation.MAXIMUM.of(bound, x)
 
 
 def minimum(bound: Term, x: Term) -> Formula:
-    return Formula(Operation.MINIMUM, bound, x)
+    return Operation.MINIMUM.of(bound, x)
 
 
 def if_greater(a: Term, b: Term, then: Term, otherwise: Term) -> Formula:
-    return Formula(Operation.IF_GREATER, a, b, then, otherwise)
+    """`then` where a > b, and `otherwise` elsewhere."""
+    return Operation.IF_GREATER.of(a, b, then, otherwise)
 
 
 def clamp(x: Term, top: float, slope: float = 1, offset: float = 0) -> Formula:
-    """x * slope + offset, kept from 0 to top"""
-    return Formula(Operation.CLAMP, x, slope, offset, top)
+    """x * slope + offset, limited to the range from 0 to top"""
+    return Operation.CLAMP.of(x, slope, offset, top)
 
 
 def elu(x: Term, alpha: float, scale: float = 1) -> Formula:
     """scale * (x if it is positive, and otherwise alpha * (exp(x) - 1))"""
-    return Formula(Operation.ELU, x, alpha * scale, scale)
+    return Operation.ELU.of(x, alpha * scale, scale)
 
 
 def leak(x: Term, slope: float) -> Formula:
     """x * slope where x is negative, and otherwise x."""
-    return Formula(Operation.LEAK, x, x, slope)
+    return Operation.LEAK.of(x, x, slope)
 
 
 def sin(x: Term, half_turns: Term = 0) -> Formula:
-    """Of x + half_turns * pi, a sum that is not rounded. `half_turns` gets no derivative."""
-    return Formula(Operation.SINE, x, half_turns)
+    """sin(x + half_turns * pi), without rounding the sum. `half_turns` gets no derivative."""
+    return Operation.SINE.of(x, half_turns)
 
 
 def cos(x: Term) -> Formula:
@@ -152,58 +205,23 @@ def cos(x: Term) -> Formula:
 
 def drop(x: Term, noise: View, rate: float) -> Formula:
     """0 where the noise is below the rate, and otherwise x / (1 - rate)"""
-    return Formula(Operation.DROP, x, noise, rate, 1 / (1 - rate))
+    return Operation.DROP.of(x, noise, rate, 1 / (1 - rate))
 
 
-def _function(operation: Operation) -> Callable[[Term], Formula]:
-    return lambda x: Formula(operation, x)
-
-
-floor, sqrt = _function(Operation.FLOOR), _function(Operation.SQRT)
-exp, log = _function(Operation.EXP), _function(Operation.LOG)
-sigmoid, softplus, tanh = map(_function, (Operation.SIGMOID, Operation.SOFTPLUS, Operation.TANH))
-tan = _function(Operation.TAN)
-swish, hard_swish, gelu = map(_function, (Operation.SWISH, Operation.HARD_SWISH, Operation.GELU))
-count = _function(Operation.COUNT)
-"""A count that is stored either as a float or as the bits of an integer."""
+floor = Operation.FLOOR.of
+sqrt = Operation.SQRT.of
+exp = Operation.EXP.of
+log = Operation.LOG.of
+tan = Operation.TAN.of
+tanh = Operation.TANH.of
+sigmoid = Operation.SIGMOID.of
+softplus = Operation.SOFTPLUS.of  # ln(1 + exp(x))
+swish = Operation.SWISH.of  # x * sigmoid(x)
+hard_swish = Operation.HARD_SWISH.of  # x * clamp(x / 6 + 1 / 2, 1)
+gelu = Operation.GELU.of  # x * the normal distribution function at x
+count = Operation.COUNT.of  # reads a count that is a float, or the bits of an integer
 
 PRODUCT = Formula(Operation.PRODUCT)
-
-# From the result y, its derivative d and the operands: each operand's derivative, if it has one.
-# Where they can, they use y and not the operands, which then need not be kept.
-CHAIN_RULES: dict[Operation, Callable[..., list[Formula | None]]] = {
-    Operation.ADD: lambda y, d, a, b: [d, d],
-    Operation.SUBTRACT: lambda y, d, a, b: [d, -d],
-    Operation.MULTIPLY: lambda y, d, a, b: [d * b, d * a],
-    Operation.DIVIDE: lambda y, d, a, b: [d / b, -(d / b) * y],
-    Operation.MAXIMUM: lambda y, d, a, b: [if_greater(y, a, 0, d), if_greater(y, a, d, 0)],
-    Operation.MINIMUM: lambda y, d, a, b: [if_greater(a, y, 0, d), if_greater(a, y, d, 0)],
-    Operation.IF_GREATER: lambda y, d, a, b, then, otherwise: [
-        *(None, None, if_greater(a, b, d, 0), if_greater(a, b, 0, d))
-    ],
-    Operation.CLAMP: lambda y, d, x, slope, offset, top: [
-        *(Formula(Operation.CLAMP_DERIVATIVE, d, y, slope, top), None, None, None)
-    ],
-    Operation.HARD_SWISH: lambda y, d, x: [Formula(Operation.HARD_SWISH_DERIVATIVE, d, x)],
-    Operation.DROP: lambda y, d, x, *draw: [Formula(Operation.DROP, d, *draw), None, None, None],
-    Operation.FLOOR: lambda y, d, x: [None],
-    Operation.COUNT: lambda y, d, x: [None],
-    Operation.SQRT: lambda y, d, x: [d * 0.5 / y],
-    Operation.POWER: lambda y, d, x, p: [d * p * x ** (p.leaf - 1), None],
-    Operation.EXP: lambda y, d, x: [d * y],
-    Operation.ELU: lambda y, d, x, *slopes: [
-        *(Formula(Operation.ELU_DERIVATIVE, d, y, *slopes), None, None)
-    ],
-    Operation.LOG: lambda y, d, x: [d / x],
-    Operation.SIGMOID: lambda y, d, x: [d * (y - y * y)],
-    Operation.SOFTPLUS: lambda y, d, x: [d * sigmoid(x)],
-    Operation.TANH: lambda y, d, x: [d * (1 - y * y)],
-    Operation.SWISH: lambda y, d, x: [Formula(Operation.SWISH_DERIVATIVE, d, x)],
-    Operation.GELU: lambda y, d, x: [Formula(Operation.GELU_DERIVATIVE, d, x)],
-    Operation.SINE: lambda y, d, x, turns: [d * sin(x, turns + 0.5), None],
-    Operation.LEAK: lambda y, d, x, _, slope: [Formula(Operation.LEAK, d, x, slope), None, None],
-    Operation.TAN: lambda y, d, x: [d * (y * y + 1)],
-}
 
 
 def in_order(formulas: Iterable[Formula]) -> list[Formula]:
@@ -221,6 +239,7 @@ def in_order(formulas: Iterable[Formula]) -> list[Formula]:
 def substitute(
     formulas: Iterable[Formula], replacements: Mapping[Formula, Formula]
 ) -> list[Formula]:
+    """Copies of the formulas, in which some parts are replaced."""
     new, roots = dict(replacements), list(formulas)
     for part in in_order(roots):
         if part not in new:
@@ -230,18 +249,21 @@ def substitute(
 
 
 def derivatives(results: Iterable[tuple[Formula, Formula]]) -> dict[Formula, Formula]:
-    """From some formulas, each with its derivative, the derivatives of their parts."""
+    """Takes pairs of a formula and its derivative, and returns the derivatives of all parts."""
     found: dict[Formula, Formula] = {}
 
-    def credit(part: Formula, share: Formula | None) -> None:
-        if share is not None:
-            found[part] = found[part] + share if part in found else share
+    def accumulate(part: Formula, term: Formula | None) -> None:
+        if term is not None:
+            found[part] = found[part] + term if part in found else term
 
     for result, derivative in results:
-        credit(result, derivative)
+        accumulate(result, derivative)
     for part in reversed(in_order(list(found))):
         if part.operands and part in found:
-            shares = CHAIN_RULES[part.operation](part, found[part], *part.operands)
-            for operand, share in zip(part.operands, shares, strict=True):
-                credit(operand, share)
+            chain_rule = part.operation.chain_rule
+            if chain_rule is None:
+                raise NotImplementedError(f"{part.operation.name} has no derivative")
+            terms = chain_rule(part, found[part], *part.operands)
+            for operand, term in zip(part.operands, terms, strict=False):
+                accumulate(operand, term)
     return found

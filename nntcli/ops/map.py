@@ -9,35 +9,35 @@ from nntcli.ops.axes import Walk
 from nntcli.ops.bytecode import Code, Routine, decode, encode
 from nntcli.ops.controls import CLOCK
 from nntcli.ops.dividing import round_up
-from nntcli.ops.dtypes import NOISE, POSITION
-from nntcli.ops.formula import Formula, Term, value
+from nntcli.ops.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, NOISE, POSITION, DType
+from nntcli.ops.formula import Formula, Operation, Term, value
 from nntcli.ops.op import Inputs, Op, Outputs
 from nntcli.ops.tensor import Layout, Role, Tensor, View, new_tensor
 
-
-class Source(IntEnum):
-    """What a view's values are. The names are those of its tensor's `dtype`."""
-
-    FLOAT32 = 0
-    FLOAT16 = 1
-    POSITION = 2
-    NOISE = 3
+TYPE_CODES = {
+    dtype: code for code, dtype in enumerate((FLOAT32, FLOAT16, BFLOAT16, INT32, POSITION, NOISE))
+}
+"""The types that the interpreter can load and store, and their numbers in a table of operands."""
 
 
 class Field(IntEnum):
-    """Of a view's entry in a `Map.operands` table."""
+    """The words of one entry in a table of operands."""
 
-    SOURCE = 0
-    ADDRESS = 1
-    ORIGIN = 2  # of a virtual view
-    STREAM = 3
+    TYPE = 0
+    ADDRESS = 1  # for noise, that of the clock
+    ORIGIN = 2  # a virtual view's offset
+    STREAM = 3  # for noise
     PLANES = 4
     ROW_STRIDE = 5
     COLUMN_STRIDE = 6
 
 
 class Map(Op, kernel="map_tiles"):
-    """All its views have one shape. Made by `assign`."""
+    """outputs = formulas of the inputs. All its views have one shape. `assign` makes it.
+
+    Values are computed as float32, whatever their views' types. A value that is stored as an
+    integer loses its fraction. A Map that only copies integers is exact, also from 2^24 on.
+    """
 
     outputs: Outputs
     inputs: Inputs
@@ -55,6 +55,12 @@ class Map(Op, kernel="map_tiles"):
             len(self.outputs) == len(self.code.lines) == len(self.reads) == 1
             and not self.is_virtual
         )
+
+    @property
+    def copies_integers(self) -> bool:
+        if any(view.tensor.dtype is not INT32 for view in self.outputs + self.inputs):
+            return False
+        return all(line.operation is Operation.LOAD for line in self.code.lines)
 
     @property
     def is_virtual(self) -> bool:
@@ -80,11 +86,16 @@ class Map(Op, kernel="map_tiles"):
         return int(self._schedule().workspace_bytes)
 
 
-def operand(view: View, planes: Walk, row_stride: int, column_stride: int) -> tuple[object, ...]:
-    """In the order of `Field`."""
-    source = Source[view.tensor.dtype.name.upper()]
-    address = {Source.POSITION: 0, Source.NOISE: CLOCK}.get(source, view)
-    return source, address, view.offset, stream_of(view), planes, row_stride, column_stride
+def operand(
+    view: View, planes: Walk, row_stride: int, column_stride: int, dtype: DType | None = None
+) -> tuple[object, ...]:
+    """An entry for a table of operands. With `dtype`, the view's bits are taken as that type."""
+    dtype = dtype or view.tensor.dtype
+    if dtype not in TYPE_CODES:
+        raise TypeError(f"a formula cannot load or store '{view.tensor.name}', which is {dtype}")
+    address = {POSITION: None, NOISE: CLOCK}.get(dtype, view)
+    stream = stream_of(view) if dtype is NOISE else 0
+    return TYPE_CODES[dtype], address, view.offset, stream, planes, row_stride, column_stride
 
 
 def stream_of(noise: View) -> int:

@@ -3,6 +3,7 @@
 from functools import cached_property
 
 from nntcli.ops.axes import Axis, axes_of, merge
+from nntcli.ops.dtypes import Kind
 from nntcli.ops.op import Input, Op, Output, RowOp
 
 
@@ -21,10 +22,11 @@ class Transpose(Op, kernel="transpose"):
 
     @property
     def is_possible(self) -> bool:
-        return (
-            len(self.axes) > 1
-            and self.axes[0].strides[0] == self.axes[1].strides[1] == 1 < self.axes[0].strides[1]
-        )
+        """Whether both views are floats, and are consecutive along two different axes."""
+        if len(self.axes) < 2 or any(v.tensor.dtype.kind is not Kind.FLOAT for v in self.views):
+            return False
+        columns, rows = self.axes[:2]
+        return columns.strides[0] == 1 and rows.strides[1] == 1 and columns.strides[1] > 1
 
 
 class Pad(RowOp, kernel="pad"):

@@ -19,6 +19,9 @@ GUARD_BYTE = 0xFF  # NaN, so a read outside a tensor shows in the result too
 FLAT_SIZES = [1, 3, 15, 16, 17, 16383, 16385, 50001]
 MATRIX_SIZES = [(1, 1), (2, 3), (5, 16), (17, 17), (70, 65), (1100, 5), (4099, 40), (3, 20011)]
 
+_MAGNITUDES = np.append(np.logspace(-30, 38, 3000), np.linspace(0, 100, 3000))
+EVERYWHERE = np.float32([*_MAGNITUDES, *-_MAGNITUDES, np.nan])
+
 
 def op_types(base=Op):
     for module in pkgutil.iter_modules(nntcli.ops.__path__):

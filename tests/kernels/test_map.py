@@ -1,21 +1,17 @@
-import math
-
 import numpy as np
 import pytest
 
-from nntcli.layers.activation import FUNCTIONS
+from nntcli.kernels.map.routine import TYPE_CODES
+from nntcli.kernels.selection import find_transpositions
 from nntcli.ops import formula
-from nntcli.ops.autodiff import differentiate
+from nntcli.ops.dtypes import Kind
 from nntcli.ops.formula import if_greater, value
 from nntcli.ops.map import Map, assign, assign_all, positions
 from nntcli.ops.matmul import matmul
 from nntcli.ops.scan import Scan
+from nntcli.ops.step import Step
 from nntcli.ops.update import ApplyGradient, Coefficients
-from tests import reference
-from tests.kernels.bench import FLAT_SIZES
-
-SIZES = np.append(np.logspace(-30, 38, 3000), np.linspace(0, 100, 3000))
-EVERYWHERE = np.float32([*SIZES, *-SIZES, np.nan])
+from tests.kernels.bench import EVERYWHERE, FLAT_SIZES
 
 
 @pytest.mark.parametrize("size", FLAT_SIZES)
@@ -48,44 +44,6 @@ def test_broadcasting_and_strides(bench, shape, kept, layout):
     bench.check(out, (2 * y + 1) * x + rows - columns)
 
 
-@pytest.mark.parametrize(
-    ("function", "expected", "domain", "tolerance"),
-    [
-        (formula.sigmoid, reference.sigmoid, (-87, 3e38), 5e-7),
-        (formula.tanh, np.tanh, (-3e38, 3e38), 5e-7),
-        (formula.softplus, reference.ACTIVATIONS["softplus"], (-85, 3e38), 5e-7),
-        (formula.exp, np.exp, (-87, 88), 5e-7),
-        (lambda x: formula.elu(x, 1), reference.ACTIVATIONS["elu"], (-3e38, 3e38), 5e-7),
-        (formula.log, np.log, (-3e38, 3e38), 5e-7),
-        (formula.sqrt, np.sqrt, (-3e38, 3e38), 2e-7),
-        (formula.sin, np.sin, (-1e6, 1e6), 5e-7),
-        (formula.cos, np.cos, (-1e6, 1e6), 5e-7),
-        (lambda x: value(x) ** -1.5, lambda x: x**-1.5, (1e-10, 1e10), 5e-6),
-        (formula.gelu, np.vectorize(lambda x: x * math.erfc(-x / 2**0.5) / 2), (-12, 3e38), 1e-5),
-    ],
-)
-def test_functions_keep_their_digits_and_nan(bench, function, expected, domain, tolerance):
-    values = EVERYWHERE[~((domain[0] > EVERYWHERE) | (domain[1] < EVERYWHERE))]
-    out = bench.empty(values.size)
-    bench.run(assign(out, function(bench.given(values))))
-    with np.errstate(all="ignore"):
-        np.testing.assert_allclose(bench[out], expected(values.astype(np.float64)), rtol=tolerance)
-
-
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_activations_and_their_derivatives(bench, name):
-    values = np.float64(np.float32([*bench.random.normal(0, 3, 5000), -1e4, -100, 100, 1e4]))
-    x = bench.given(values)
-    dy, d = bench.normal(values.size)
-    y = bench.empty(values.size)
-    dx = bench.empty(values.size)
-    forward = [assign(y, FUNCTIONS[name](value(x)))]
-    bench.run(*forward, *differentiate(forward, {y.tensor: dy.tensor}, {x.tensor: dx.tensor}))
-    function, step = reference.ACTIVATIONS[name], 1e-6
-    np.testing.assert_allclose(bench[y], function(values), rtol=1e-6, atol=3e-7)
-    bench.check(dx, d * (function(values + step) - function(values - step)) / (2 * step))
-
-
 def test_halves_convert_exactly_as_numpys(bench):
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
     with np.errstate(all="ignore"):
@@ -110,12 +68,50 @@ def test_halves_convert_exactly_as_numpys(bench):
     np.testing.assert_array_equal(bench[narrow], rounded)
 
 
-def test_a_count_is_a_float_or_an_integers_bits(bench):
-    out = bench.empty(4)
-    bench.run(
-        assign(out, formula.count(bench.given([0, 3, *np.uint32([3, 70000]).view(np.float32)])))
-    )
-    bench.check(out, [0, 3, 3, 70000], tolerance=0)
+def test_bfloat16_is_the_upper_half_of_a_float32(bench):
+    bits = np.arange(2**16, dtype=np.uint32)
+    stored, wide = bench.empty(bits.size, dtype="bfloat16"), bench.empty(bits.size)
+    narrow = bench.empty(3, dtype="bfloat16")
+    bench.set(stored, bits)
+    ties = bench.given([1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-8 + 2**-20])
+    bench.run(assign(wide, stored), assign(narrow, ties))
+    np.testing.assert_array_equal(bench[wide].view(np.uint32), bits << 16)
+    np.testing.assert_array_equal(bench[narrow], [0x3F80, 0x3F82, 0x3F81])
+
+
+STORED_TYPES = [dtype.name for dtype in TYPE_CODES if dtype.kind is not Kind.VIRTUAL]
+
+
+@pytest.mark.parametrize("dtype", STORED_TYPES)
+@pytest.mark.parametrize("layout", [(0, 1), (1, 0)])
+def test_every_type_is_stored_and_loaded(bench, dtype, layout):
+    values = bench.random.integers(-100, 100, (9, 37))
+    stored, out = bench.empty(9, 37, dtype=dtype, layout=layout), bench.empty(9, 37)
+    mirrored, column = stored.slice(1, range(37)[::-1]), stored.slice(1, range(1))
+    bench.run(assign(stored, bench.given(values)), assign(out, value(stored) * mirrored + column))
+    bench.check(out, values * values[:, ::-1] + values[:, :1], tolerance=0)
+
+
+def test_an_integer_loses_the_fraction(bench):
+    out = bench.empty(4, dtype="int32")
+    bench.run(assign(out, bench.given([0.9, 2.5, -2.5, 2.0**30])))
+    np.testing.assert_array_equal(bench[out], [0, 2, -2, 2**30])
+
+
+@pytest.mark.parametrize("layout", [(0, 1), (1, 0)])
+def test_integers_are_copied_exactly(bench, layout):
+    values = bench.random.integers(-(2**31), 2**31, (33, 40))
+    # As float32, these would be rounded, denormal, or a signalling NaN.
+    values[0, :5] = 2**24 + 1, 2**31 - 1, 1, -1, 0x7F800001
+    out = bench.empty(33, 40, dtype="int32", layout=layout)
+    copy = assign(out, bench.given(values, dtype="int32"))
+    bench.run(*find_transpositions(Step([copy], [], [], [])).ops)
+    np.testing.assert_array_equal(bench[out], values)
+
+
+def test_a_type_that_the_interpreter_lacks_is_an_error(bench):
+    with pytest.raises(TypeError, match="int64"):
+        bench.run(assign(bench.empty(4), bench.empty(4, dtype="int64")))
 
 
 @pytest.mark.parametrize(("steps", "batch", "width"), [(1, 1, 1), (5, 3, 300), (7, 50, 32)])

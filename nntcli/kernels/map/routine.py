@@ -1,6 +1,6 @@
 """What the formula interpreter is given, by a Map or by a product's epilogue. It needs no Numba."""
 
 from nntcli.ops.bytecode import Routine, Word, assemble
-from nntcli.ops.map import Field, Source, operand, slot_bytes
+from nntcli.ops.map import TYPE_CODES, Field, operand, slot_bytes
 
-__all__ = ["Field", "Routine", "Source", "Word", "assemble", "operand", "slot_bytes"]
+__all__ = ["TYPE_CODES", "Field", "Routine", "Word", "assemble", "operand", "slot_bytes"]

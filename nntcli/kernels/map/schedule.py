@@ -8,7 +8,7 @@ from nntcli.kernels.map.routine import Routine, assemble, operand, slot_bytes
 from nntcli.kernels.schedule import TASK_FLOATS, WIDEST_VECTOR, Schedule
 from nntcli.ops.axes import Axis, Table, axes_of, extent, merge, walk
 from nntcli.ops.dividing import ceil_div, even_share, round_up
-from nntcli.ops.formula import Operation
+from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.map import Map
 
 # A tile is large enough to hide the time of choosing an instruction, and small enough for all
@@ -53,7 +53,7 @@ class MapSchedule(Schedule[Map], of=Map):
         height = min(_tile_height(tile_floats, width), rows)
         tiles = extent(self.axes[2:]) * ceil_div(rows, height) * ceil_div(columns, width)
         # Expensive functions are worth sharing among threads at a smaller size.
-        expensive = sum(line.operation > Operation.FLOOR for line in self.op.code.lines)
+        expensive = sum(line.operation.is_expensive for line in self.op.code.lines)
         task_tiles = ceil_div(TASK_FLOATS // (1 + 3 * expensive), height * width)
         task_tiles = even_share(tiles, max(task_tiles, tiles // MAX_TASKS))
         slot_floats = round_up(height * width + WIDEST_VECTOR - 1, WIDEST_VECTOR)
@@ -79,9 +79,11 @@ class MapSchedule(Schedule[Map], of=Map):
     @property
     def operands(self) -> Table:
         columns, rows, *planes = self.axes
+        # Loading and storing float32 changes no bit, so that is how integers are copied exactly.
+        dtype = FLOAT32 if self.op.copies_integers else None
         return Table(
-            operand(view, walk(planes, number), rows.strides[number], columns.strides[number])
-            for number, view in enumerate(self.op.inputs + self.op.outputs)
+            operand(view, walk(planes, n), rows.strides[n], columns.strides[n], dtype)
+            for n, view in enumerate(self.op.inputs + self.op.outputs)
         )
 
     @property
