@@ -17,7 +17,7 @@ from nntcli.ops.dividing import WIDEST_VECTOR as WIDEST_VECTOR
 from nntcli.ops.dividing import cached_groups as cached_groups
 from nntcli.ops.dividing import ceil_div
 from nntcli.ops.dividing import regions as regions
-from nntcli.ops.dtypes import FLOAT16
+from nntcli.ops.dtypes import FLOAT32, Kind
 from nntcli.ops.op import Op, RowOp
 
 # Typical of two cores. Estimates are only compared with each other, so only the ratios matter.
@@ -59,17 +59,21 @@ class Schedule(Generic[AnyOp]):
 
     @property
     def variant(self) -> str:
-        """The kernel's name, then those of its parameters that point at float16."""
-        if type(self.op).variant is not Op.variant:
-            return self.op.variant
-        views = self.op.named_views.items()
-        halves = [name for name, view in views if view.tensor.dtype is FLOAT16]
-        return ".".join([self.op.cache_name, *halves])
+        """The kernel's name, and the types that it is compiled for: `matmul.b=float16`.
+
+        Float32 is not named. Neither are integers, whose types the kernel's annotations give.
+        """
+        names = [self.op.cache_name]
+        for name, view in self.op.named_views.items():
+            dtype = view.tensor.dtype
+            if dtype is not FLOAT32 and dtype.kind not in (Kind.INTEGER, Kind.VIRTUAL):
+                names.append(f"{name}={dtype}")
+        return ".".join(names)
 
     @property
     def variants(self) -> set[str]:
         """All the kernels that running the op takes."""
-        return getattr(self.op, "variants", None) or {self.variant}
+        return {self.variant}
 
     @property
     def seconds(self) -> float:
@@ -82,7 +86,7 @@ class Schedule(Generic[AnyOp]):
 
     def expand(self) -> Iterator[Op]:
         """The ops that the CPU runs in this one's place: by a quicker method, or in more tasks."""
-        return self.op.in_parts()
+        yield self.op
 
     def argument(self, name: str) -> Any:
         """A kernel's parameter takes the schedule's member of the same name, or else the op's."""

@@ -81,10 +81,6 @@ class Map(Op, kernel="map_tiles"):
         used = [line.operation for line in self.code.lines if line.operands]
         return " ".join(operation.name.lower() for operation in dict.fromkeys(used))
 
-    @property
-    def workspace_bytes(self) -> int:
-        return int(self._schedule().workspace_bytes)
-
 
 def operand(
     view: View, planes: Walk, row_stride: int, column_stride: int, dtype: DType | None = None

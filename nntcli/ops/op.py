@@ -4,11 +4,10 @@ Each kernel parameter takes the op's field or property of the same name. How an 
 follows from its shapes alone, so a result never depends on the number of threads.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum, auto
 from functools import cache, cached_property
-from importlib import import_module
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 from nntcli.ops.controls import CLOCK
@@ -61,11 +60,6 @@ class Op:
         dataclass(frozen=True, eq=False, repr=False)(cls)
 
     @property
-    def workspace_bytes(self) -> int:
-        """Scratch space for each thread."""
-        return 0
-
-    @property
     def flops(self) -> int:
         """Of its matrix products, counted as if done directly."""
         return 0
@@ -74,14 +68,6 @@ class Op:
     def label(self) -> str:
         """The kernel, and what has been fused into it."""
         return self.kernel
-
-    @property
-    def variant(self) -> str:
-        return str(self._schedule().variant)
-
-    def _schedule(self) -> Any:
-        """Only for the ops whose schedules have not moved to `kernels/` yet."""
-        return import_module("nntcli.kernels.schedule").schedule_of(self)
 
     @property
     def named_views(self) -> dict[str, View]:
@@ -122,10 +108,6 @@ class Op:
         twin = object.__new__(type(self))
         twin.__dict__.update(self.__dict__, site=site)
         return twin
-
-    def in_parts(self) -> Iterator["Op"]:
-        """Ops that do the same, but give the threads more tasks."""
-        yield self
 
     def with_views(self, change: Callable[[View], View]) -> Self:
         names = self._fields_with("read", "write")

@@ -26,9 +26,6 @@ class Sum(Op, kernel="add_up"):
     x: Input
     squared: bool = False
 
-    def in_parts(self) -> Iterator[Op]:
-        return self._schedule().expand()  # type: ignore[no-any-return]
-
 
 def sum_of_squares(out: View, x: View) -> Iterator[Op]:
     """A large matrix is summed line by line first, which a budget can then do in slices."""

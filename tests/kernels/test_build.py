@@ -23,7 +23,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 
 @pytest.mark.parametrize("family", FOREIGN_FAMILIES)
 def test_kernels_build_for_cpus_that_cannot_be_run_here(tmp_path, family):
-    names = [*ALL_KERNELS, *EXECUTOR_KERNELS, "matmul.a.b"]
+    names = [*ALL_KERNELS, *EXECUTOR_KERNELS, "matmul.a=float16.b=float16"]
     environment = os.environ | {"NNTCLI_CPU": family, "NUMBA_OPT": "0"}
     command = [sys.executable, "-c", PEAK_OF, sys.executable, "-m", "nntcli.kernels", tmp_path]
     peak = subprocess.check_output([*command, *names], env=environment)
