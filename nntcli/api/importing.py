@@ -1,4 +1,4 @@
-"""From an ONNX file to a YAML model with its weights beside it."""
+"""The work of `nntcli import`: converts an ONNX file to a YAML model and a weight file."""
 
 import re
 from collections.abc import Mapping
@@ -45,7 +45,7 @@ def import_onnx(
     input_shape: Shape | None,
     notice: Notice,
 ) -> Model:
-    """`scaling` has the texts of `scale`, `mean` and `std`, as far as they are given."""
+    """Writes the model to `target`. `scaling` has those of --scale, --mean and --std given."""
     require_onnx(source)
     from nntcli.exchange.onnx.importing.model import from_onnx
     from nntcli.exchange.onnx.importing.reader import read_onnx
@@ -54,19 +54,19 @@ def import_onnx(
     for path in (target, target.with_suffix(".safetensors")):
         check_writable(path, [source])
     graph = read_onnx(source)
-    if not (imported := _own_export(graph, source)):
+    if not (imported := _embedded_model(graph, source)):
         description, weights = from_onnx(graph, source, input_shape, notice)
         imported = Imported(yaml_text(description, target.parent), weights, Preparation())
     text, weights, preparation = imported
     try:
         model = Model(load_spec(target, text=text), Mode.INFER, threads=1)
-    except InputError as error:  # its line is in a file that is never written
+    except InputError as error:  # drop its line number, since that file is never written
         raise InputError(source, f"nntcli cannot run this model: {error.cause}") from None
     if scaling:
         preparation = _with_scaling(preparation, scaling, model)
     if target.exists() and target.read_bytes() != text.encode():
-        raise InputError(target, "another model has this name", "Remove it, or choose another.")
-    fitted = _fitted(weights, model, source)
+        raise InputError(target, "another model has this name", "Remove it, or change --output.")
+    fitted = _reshaped_weights(weights, model, source)
     checkpoint = Checkpoint(
         {name: ArrayValues(array) for name, array in fitted.items()},
         preparation=preparation.to_json(),
@@ -77,8 +77,8 @@ def import_onnx(
     return model
 
 
-def _fitted(weights: Arrays, model: Model, source: Path) -> Arrays:
-    """In the shapes that the layers have. ONNX's checker does not look at these faults."""
+def _reshaped_weights(weights: Arrays, model: Model, source: Path) -> Arrays:
+    """Gives each weight its layer's shape. ONNX's checker misses the faults found here."""
     arrays = {}
     for weight in model.graph.weights:
         array = weights[weight.name]
@@ -97,25 +97,29 @@ def _with_scaling(preparation: Preparation, texts: Mapping[str, str], model: Mod
     entries = {key: Entry(text, Origin(f"--{key}")) for key, text in texts.items()}
     section = replace(model.spec.model_section, name="import", entries=entries)
     data = DataSpec(DataKeys(path=Path()), section, Scaling.parse(section), section)
-    affines(data, model.ports)  # refuses a misfit
+    affines(data, model.ports)  # raises if the number of values does not fit the inputs
     return replace(preparation, scale=stated_scale(data))
 
 
-def _own_export(graph: "onnx.ModelProto", source: Path) -> Imported | None:
-    """The model in the metadata, if it is truly what the graph computes."""
+def _embedded_model(graph: "onnx.ModelProto", source: Path) -> Imported | None:
+    """Returns the model that nntcli's export stored in the metadata, if there is one.
+
+    It is used only if exporting it again gives the same graph, since the graph may have been
+    edited.
+    """
     from onnx.numpy_helper import to_array
 
     metadata = {entry.key: entry.value for entry in graph.metadata_props}
     if not (text := metadata.get("nntcli_model")) or re.search(r"(?i)backbone\W*:", text):
         return None
-    with suppress(InputError, KeyError):  # it has been changed since
+    with suppress(InputError, KeyError):  # the file was edited after the export
         saved = metadata.get("nntcli_preparation")
         preparation = Preparation.from_json(saved, source) if saved else Preparation()
         weights = {tensor.name: to_array(tensor) for tensor in graph.graph.initializer}
         text = portable_text(_as_exported(load_spec(source, text=text)))
-        again = onnx_model(text, weights, preparation, source).graph
+        regenerated = onnx_model(text, weights, preparation, source).graph
         if all(
-            getattr(again, part) == getattr(graph.graph, part)
+            getattr(regenerated, part) == getattr(graph.graph, part)
             for part in ("node", "initializer", "output")
         ):
             return Imported(text, weights, preparation)
@@ -123,10 +127,11 @@ def _own_export(graph: "onnx.ModelProto", source: Path) -> Imported | None:
 
 
 def _as_exported(spec: ModelSpec) -> ModelSpec:
-    """Reads the layers as 0.1.0 did, so that its exports open with their names and columns.
+    """Reads the layers by the rules of version 0.1.0, so that its exports keep their meaning.
 
-    They may have a `shared_from` that shares with nobody, and mean `last_step` without stating a
-    `reverse_summary`. Later exports have no such `shared_from` and always state the summary.
+    Those may have a `shared_from` that matches no other layer, and may rely on `reverse_summary`
+    defaulting to `last_step`. Later exports have no such `shared_from`, and always state the
+    summary.
     """
     dialect = YAML._replace(defaults={"lstm": INI.defaults["lstm"]}, is_strict=False)
     return replace(spec, layers=[replace(section, dialect=dialect) for section in spec.layers])

@@ -1,6 +1,5 @@
-"""From some data to a starter model that is known to train on it."""
+"""The work of `nntcli init`: inspects a data set, and writes a model that can train on it."""
 
-import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -40,24 +39,29 @@ def write_starter(
     if target.exists() or target.is_symlink():
         raise InputError(target, "this file exists", "Choose another name with --output.")
     check_writable(target)
-    overrides = list(map(_in_its_section, overrides))
+    overrides = list(map(_with_checked_section, overrides))
     try:
         task = find_task(_training_keys(data, label, overrides), task_kind, listener)
-        # The task has taken in some of the stated keys, and has added to them.
+        # The task's own keys already include these overrides, and may have extended them.
         taken = {("train_set", key) for key in task.sets["train_set"]}
         overrides = [each for each in overrides if (each.section, each.key) not in taken]
         text = starter_text(task, _as_values(overrides), target.parent)
-        _check_trains(text, overrides, target, listener)
+        _check_trainable(text, overrides, target, listener)
     except InputError as error:
-        raise _with_options_for_keys(error) from None
+        if not error.key_hint:
+            raise
+        # There is no model file to edit yet, so the hint must speak of options.
+        hint = error.key_hint.as_options("train_set")
+        raise InputError(error.where, error.cause, hint) from None
     with replacing(target) as file:
         file.write(text.encode(errors="surrogateescape"))
     return task
 
 
-def _in_its_section(override: Override) -> Override:
+def _with_checked_section(override: Override) -> Override:
+    """Refuses an override of a layer, and moves SAMPLING_KEYS to the model section."""
     if override.section not in SECTIONS:
-        cause = f"init sets keys of {', '.join(SECTIONS)}, and none of '{override.section}'"
+        cause = f"init can set keys of {', '.join(SECTIONS)}, but not of '{override.section}'"
         raise InputError(override.entry.origin, cause, "Edit the file that it writes.")
     return override._replace(section="model") if override.key in SAMPLING_KEYS else override
 
@@ -65,15 +69,15 @@ def _in_its_section(override: Override) -> Override:
 def _training_keys(data: Path, label: str | None, overrides: Sequence[Override]) -> DataKeys:
     entries = {key: entry for name, key, entry in overrides if name == "train_set" and entry.text}
     if "path" in entries:
-        raise InputError(entries["path"].origin, "DATA is the training set", "Leave this out.")
+        raise InputError(entries["path"].origin, "DATA is the training set", "Remove this option.")
     entries["path"] = Entry("DATA", Origin("DATA"))
     keys = DataKeys.parse(Section("train_set", Origin("--set"), YAML, entries), Scaling.declared())
-    # Unlike keys, DATA may be the current folder, and --label may be a name with a comma.
+    # These two bypass the parser, which would refuse "." as a path and split a name at its commas.
     return replace(keys, path=data, label=(label,) if label else keys.label)
 
 
 def _as_values(overrides: Sequence[Override]) -> dict[str, Values]:
-    """Paths start at the current folder, and are written from the model's."""
+    """Groups the overrides by section. Paths become Path values, to be written relative."""
     declared = DataKeys.declared() | ModelKeys.declared()
     sections: dict[str, Values] = {}
     for name, key, entry in overrides:
@@ -83,13 +87,13 @@ def _as_values(overrides: Sequence[Override]) -> dict[str, Values]:
     return sections
 
 
-def _check_trains(
+def _check_trainable(
     text: str, overrides: Sequence[Override], target: Path, listener: Listener
 ) -> None:
-    """Opens the data as `train` will, which then finds it in the cache.
+    """Opens the data as `train` will, which also leaves it in the cache for `train`.
 
-    The text has the overrides already. They are given again so that a mistake is blamed on its
-    option, not on a line of a file that is never written.
+    The text already contains the overrides. They are applied again so that an error points at the
+    option, not at a line of a file that is never written.
     """
     model = Model(load_spec(target, overrides, text=text), Mode.TRAIN, threads=1)
     names = ["train_set", *model.spec.scored_sets]
@@ -98,13 +102,3 @@ def _check_trains(
         quiet = Listener(progress=listener.progress)  # `train` will give the notices
         sets = open_sets(model.spec, model.ports, names, None, 0, quiet, files)
     Metrics(model, sets.preparation, ["valid_set"]).monitored()
-
-
-def _with_options_for_keys(error: InputError) -> InputError:
-    """There is no model file yet in which to follow a hint."""
-    keys = "|".join(DataKeys.declared())
-    hint = re.sub(rf"`({keys}) = ([^`]+)`", r"`--set train_set.\1=\2`", error.hint)
-    hint = hint.replace("Set `--set", "Use `--set").replace("set `--set", "use `--set")
-    if named := re.findall(rf"'({keys})'", hint):
-        hint += f" Give such a key as --set train_set.{named[-1]}=VALUE."
-    return error if hint == error.hint else InputError(error.where, error.cause, hint)

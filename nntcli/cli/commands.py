@@ -1,4 +1,4 @@
-"""The commands and their options. Each imports its work when it runs, so --help stays quick."""
+"""The commands and their options. Each imports its code when it runs, to keep --help fast."""
 
 from collections.abc import Callable, Collection
 from functools import wraps
@@ -22,19 +22,22 @@ MODEL_SUFFIXES = (".ini", ".yaml", ".yml")
 
 
 def examples(*commands: str) -> str:
-    """An epilog for a command's help. Click does not rewrap a paragraph that starts with \\b."""
+    """Formats the examples of a help page. Click does not rewrap a paragraph after \\b."""
     return "\b\nExamples:\n" + "\n".join(f"  {command}" for command in commands)
 
 
 class InferCommand(click.Command):
-    """Takes `--input a.png b.png`, as a shell expands `--input *.png`; Click's options cannot."""
+    """Accepts `--input a.png b.png`, which is how a shell expands `--input *.png`.
+
+    A Click option cannot take a variable number of values.
+    """
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         return super().parse_args(ctx, _repeat_input_option(args))
 
 
 def _repeat_input_option(arguments: list[str]) -> list[str]:
-    """Puts --input before each further file. A model file after them is still the MODEL."""
+    """Inserts --input before each extra file. A model file after them is still MODEL."""
     result: list[str] = []
     follows_input = False
     for argument in arguments:
@@ -48,9 +51,9 @@ def _repeat_input_option(arguments: list[str]) -> list[str]:
     return result
 
 
-def whole(least: int, most: int = 2**31 - 1) -> Callable[[Any], int]:
-    """As click.IntRange, which would show its bounds in the help."""
-    return lambda text: click.IntRange(least, most).convert(text, None, None)
+def whole_number(minimum: int, maximum: int = 2**31 - 1) -> Callable[[Any], int]:
+    """Returns a parser like click.IntRange, but one that keeps its bounds out of the help."""
+    return lambda text: click.IntRange(minimum, maximum).convert(text, None, None)
 
 
 mode_option = click.option(
@@ -59,7 +62,7 @@ mode_option = click.option(
     help="Default: train, or infer for a model without a loss.",
 )
 weights_option = click.option(
-    "--weights", type=FILE, help="The weights to use. Default: those that train scored."
+    "--weights", type=FILE, help="The weights to use. Default: the result of `train`."
 )
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print the result as one JSON object."
@@ -69,7 +72,7 @@ require_option = click.option(
     "required",
     metavar="CONDITION",
     multiple=True,
-    help="Exit with 3 unless it holds, as in 'valid_accuracy>=0.9'; repeatable.",
+    help="Exit with status 3 unless a score meets it, as in 'valid_accuracy>=0.9'; repeatable.",
 )
 
 
@@ -97,15 +100,19 @@ def nntcli() -> None:
 
 
 def model_command(
-    name: str, listed: Collection[str], epilog: str, kind: type[click.Command] = click.Command
+    name: str,
+    shown_options: Collection[str],
+    epilog: str,
+    kind: type[click.Command] = click.Command,
 ) -> Callable[[Function], Function]:
-    """Adds the options that every model command takes, and hands them over as a Request.
+    """Registers a command that takes a model, and passes it the shared options as a Request.
 
-    A script may pass the same ones to each command. The help has only those that are `listed`.
+    Every such command accepts all shared options, so that a script can pass the same ones to each.
+    Its help shows only `shown_options`.
     """
 
     def shared_option(flag: str, **settings: Any) -> Callable[[Function], Function]:
-        return click.option(flag, hidden=flag not in listed, **settings)
+        return click.option(flag, hidden=flag not in shown_options, **settings)
 
     def register(function: Function) -> Function:
         @nntcli.command(name, cls=kind, epilog=epilog)
@@ -117,23 +124,27 @@ def model_command(
             multiple=True,
             help="Override a key of the model file; repeatable.",
         )
-        @shared_option("--batch-size", type=whole(1), metavar="N", help="Samples in a step.")
-        @shared_option("--epochs", type=whole(1), metavar="N", help="Passes over the training set.")
+        @shared_option(
+            "--batch-size", type=whole_number(1), metavar="N", help="Samples in a batch."
+        )
+        @shared_option(
+            "--epochs", type=whole_number(1), metavar="N", help="Passes over the training set."
+        )
         @shared_option(
             "--memory-budget",
             metavar="SIZE",
-            help="Cap on the whole process's resident size, such as 128MiB.",
+            help="Limit on the process's resident memory, such as 128MiB.",
         )
         @shared_option(
             "--seed",
-            type=whole(0, 2**63 - 1),
+            type=whole_number(0, 2**63 - 1),
             default=0,
             metavar="N",
-            help="For first weights, sample order and dropout. Default: 0.",
+            help="Seed for initial weights, shuffling and dropout. Default: 0.",
         )
         @shared_option(
             "--threads",
-            type=whole(1),
+            type=whole_number(1),
             metavar="N",
             help="Default: the CPUs that the process may use.",
         )
@@ -174,7 +185,7 @@ def compile_command(request: Request, mode: str | None) -> None:
     ),
 )
 @mode_option
-@click.option("--show-memory", is_flag=True, help="Show what takes the memory, not the order.")
+@click.option("--show-memory", is_flag=True, help="Show the memory use instead of the order.")
 @click.option("--output", "picture", type=FILE, help="Draw the arena as an .svg file.")
 def plan_command(
     request: Request, mode: str | None, show_memory: bool, picture: Path | None
@@ -197,11 +208,14 @@ def plan_command(
 )
 @click.option("--weights", type=FILE, help="Start from these weights, with a fresh optimizer.")
 @click.option(
-    "--fresh", metavar="LAYER", multiple=True, help="Do not load this layer's weights; repeatable."
+    "--fresh",
+    metavar="LAYER",
+    multiple=True,
+    help="Initialize this layer instead of loading its weights; repeatable.",
 )
 @click.option("--resume", is_flag=True, help="Continue the saved run, if there is one.")
 @click.option("--save", type=FILE, help="A .safetensors or .bin file. Default: MODEL.safetensors.")
-@click.option("--no-save", is_flag=True, help="Write nothing.")
+@click.option("--no-save", is_flag=True, help="Do not save the weights.")
 @click.option("--no-shuffle", is_flag=True, help="Train in file order.")
 @click.option("--log", type=FILE, help="Write each epoch's metrics here, as JSON Lines.")
 @require_option
@@ -240,10 +254,10 @@ def train_command(request: Request, **options: Any) -> None:
     help="A .csv, .json or .npy file for each model output. Default: print.",
 )
 @click.option(
-    "--layer", metavar="NAME", help="Give this layer's output, running only what it needs."
+    "--layer", metavar="NAME", help="Output this layer, and skip those that it does not need."
 )
 @click.option(
-    "--generate", type=whole(1), metavar="N", help="Continue token sequences by N tokens."
+    "--generate", type=whole_number(1), metavar="N", help="Continue token sequences by N tokens."
 )
 @click.option("--prompt", metavar="TOKENS", help="The sequence to continue, such as 3,5,7.")
 @profile_options
@@ -260,7 +274,7 @@ def infer_command(
     if prompt and (not generate or files["inputs"]):
         raise click.UsageError("--prompt needs --generate, and replaces --input.")
     if generate and (layer or profile or trace):
-        raise click.UsageError("--generate does not go with --layer, --profile or --trace.")
+        raise click.UsageError("--generate cannot be used with --layer, --profile or --trace.")
     if generate:
         from nntcli.cli.generate import run_generate
 
@@ -310,7 +324,7 @@ def eval_command(request: Request, weights: Path | None, required: tuple[str, ..
     "--lora",
     type=click.Choice(["keep", "merge", "only"]),
     default="keep",
-    help="Keep adapters apart, add them in (as ONNX always does), or write only them.",
+    help="Keep LoRA adapters separate, merge them (ONNX always does), or write only them.",
 )
 def export_command(request: Request, **options: Any) -> None:
     """Write the model or its weights in another format."""
@@ -331,7 +345,9 @@ def export_command(request: Request, **options: Any) -> None:
 @click.option("--scale", metavar="X", help="Inputs become (x * scale - mean) / std.")
 @click.option("--mean", metavar="X,...", help="One value, or one for each channel.")
 @click.option("--std", metavar="X,...", help="One value, or one for each channel.")
-@click.option("--input-shape", metavar="C:H:W", help="For sizes that the file leaves open.")
+@click.option(
+    "--input-shape", metavar="C:H:W", help="The shape of a sample, if the file has dynamic sizes."
+)
 @json_option
 @click.pass_obj
 def import_command(output: Output, /, as_json: bool, **options: Any) -> None:
@@ -356,7 +372,7 @@ def import_command(output: Output, /, as_json: bool, **options: Any) -> None:
     "--task",
     type=click.Choice(["classification", "regression", "forecast"]),
     metavar="TASK",
-    help="classification, regression or forecast. Default: judged from the data.",
+    help="classification, regression or forecast. Default: inferred from the data.",
 )
 @click.option(
     "--set",

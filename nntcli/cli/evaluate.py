@@ -1,4 +1,4 @@
-"""nntcli eval"""
+"""`nntcli eval`: scores saved weights on the test set, or else on the validation set."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -20,7 +20,7 @@ def run(request: Request, weights: Path | None, required: Sequence[str]) -> None
     for name, result in scores.items():
         output.fields([[name], *score_fields(result), [f"{result.samples:,} samples"]])
     name, main = next(iter(scores.items()))
-    output.report |= {"set": name, "weights": weights and str(weights), **main.fields()}
+    output.report |= {"set": name, "weights": str(weights) if weights else None, **main.fields()}
     if main.classes:
         report_classes(output, main.classes, partial(class_name, preparation))
     output.report["peak_rss_bytes"] = peak_resident_bytes()

@@ -1,4 +1,4 @@
-"""nntcli export and nntcli import"""
+"""`nntcli export` and `nntcli import`: convert a model or its weights to and from other formats."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,9 +24,8 @@ def run_import(
     try:
         sizes = shape(input_shape) if input_shape else None
     except ValueError:
-        raise InputError(
-            "--input-shape", f"'{input_shape}' is not a shape such as 3:224:224"
-        ) from None
+        cause = f"'{input_shape}' is not a shape such as 3:224:224"
+        raise InputError("--input-shape", cause) from None
     given = {key: text for key, text in scaling.items() if text is not None}
     model = import_onnx(source, target, given, sizes, output.notice)
     layers, weights = len(model.spec.layers), model.spec.save_path

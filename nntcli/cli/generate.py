@@ -1,4 +1,4 @@
-"""nntcli infer --generate"""
+"""`nntcli infer --generate`: continues token sequences, one token at a time."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -41,10 +41,11 @@ def run_generate(
     batch_size = model.spec.model.batch_size
     with ExitStack() as stack:
         if prompt:
-            prompts: Iterable[np.ndarray] = [typed := _typed(prompt, vocabulary)]
+            typed = _parse_prompt(prompt, vocabulary)
+            prompts: Iterable[np.ndarray] = [typed]
             samples, length = typed.shape
         else:
-            stored = _stored(model, inputs, vocabulary, stack)
+            stored = _open_prompts(model, inputs, vocabulary, stack)
             prompts = (chunk for _, chunk in stored.chunks(batch_size))
             samples, length = stored.count, stored.size
         engine = stack.enter_context(Engine(model.threads, output.notice, progress=output.progress))
@@ -59,17 +60,18 @@ def run_generate(
         for tokens in (sequences.generate(batch, count) for batch in prompts):
             if files:
                 files[0](tokens, ())
-            for row in () if files else tokens:
-                if output.as_json:
+            elif output.as_json:
+                for row in tokens:
                     output.report["sequences"].append(row.tolist())
-                else:
+            else:
+                for row in tokens:
                     output.line(" ".join(map(str, row)))
     output.finish(
         samples=samples, outputs=list(map(str, outputs)), peak_rss_bytes=peak_resident_bytes()
     )
 
 
-def _typed(prompt: str, vocabulary: int) -> np.ndarray:
+def _parse_prompt(prompt: str, vocabulary: int) -> np.ndarray:
     tokens = [item for item in items(prompt, ", ") if item] or [prompt]
     try:
         return np.array([[integer(item, 0, vocabulary - 1) for item in tokens]])
@@ -77,10 +79,13 @@ def _typed(prompt: str, vocabulary: int) -> np.ndarray:
         raise InputError("--prompt", f"expected whole numbers from 0 to {vocabulary - 1}") from None
 
 
-def _stored(model: Model, paths: Sequence[Path], vocabulary: int, files: ExitStack) -> StoredArray:
+def _open_prompts(
+    model: Model, paths: Sequence[Path], vocabulary: int, files: ExitStack
+) -> StoredArray:
     if paths:
         array = open_input(paths[0], model.ports.inputs[0], model.ports, False, files)
-        array = array if array.shape else array.as_one_sample()
+        if not array.shape:
+            array = array.as_one_sample()
     else:
         test_set = open_inputs([], model.spec, model.ports, None, Listener(), files).dataset
         array = test_set.inputs[0].array

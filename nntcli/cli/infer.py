@@ -1,4 +1,4 @@
-"""nntcli infer"""
+"""`nntcli infer`: predicts with saved weights, and writes or prints the predictions."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -52,9 +52,9 @@ def run(
         start, done = perf_counter(), 0
         for batch in session.passes["samples"].batches():
             batch.run()
-            own_sources = list(islice(sources, batch.size))
+            batch_sources = list(islice(sources, batch.size))
             for sink, predictions in zip(sinks, batch.outputs, strict=True):
-                sink(predictions, own_sources)
+                sink(predictions, batch_sources)
             done += batch.size
             output.progress("predicting", done / dataset.count)
         output.report["seconds"] = perf_counter() - start
@@ -73,9 +73,10 @@ def check_files(
     outputs: Sequence[Path],
     suffixes: Sequence[str] = SUFFIXES,
 ) -> None:
-    ends = [model.graph.nodes[name].section.name for name, _ in model.graph.outputs]
+    """Refuses a wrong number of --input or --output files, and outputs that cannot be written."""
+    output_layers = [model.graph.nodes[name].section.name for name, _ in model.graph.outputs]
     check_input_count(inputs, model.ports)
-    check_count("--output", outputs, ends)
+    check_count("--output", outputs, output_layers)
     for number, path in enumerate(outputs):
         check_suffix(path, suffixes, "to write")
         check_writable(path, [*inputs, *outputs[:number], *model.spec.read_paths])

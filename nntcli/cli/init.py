@@ -1,4 +1,4 @@
-"""nntcli init"""
+"""`nntcli init`: writes a starter model for a data set, and shows the role of each column."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,10 +19,8 @@ def run(
     settings: Sequence[str],
     target: Path,
 ) -> None:
-    overrides, listener = (
-        list(map(parse_override, settings)),
-        Listener(output.notice, output.progress),
-    )
+    overrides = [parse_override(setting) for setting in settings]
+    listener = Listener(output.notice, output.progress)
     found = write_starter(data, label, cast(TaskKind | None, task), overrides, target, listener)
     output.table(("Name", "Role"), found.roles.items())
     output.line(f"Wrote {target} for {found.samples:,} samples. Next: nntcli train {target}")

@@ -1,4 +1,4 @@
-"""The process's entry: turns every way of ending into a message and an exit status."""
+"""The entry point. It turns every way that a command can end into a message and an exit status."""
 
 import errno
 import gc
@@ -25,11 +25,11 @@ def main() -> NoReturn:
     # Compiling a graph makes many objects and few cycles; collecting took a third of its time.
     gc.set_threshold(1_000_000)
     stop_on_signals()
-    _supply_what_is_missing()
-    # For mistakes in the command line itself; a command sets both from its parsed options.
+    _supply_home_and_streams()
+    # These guesses serve errors in the command line itself. A command sets both after parsing.
     output = Output(as_json="--json" in sys.argv, is_quiet=bool({"-q", "--quiet"} & set(sys.argv)))
     try:
-        check_cpu()  # before NumPy is imported, which may need as much and say so less clearly
+        check_cpu()  # before importing NumPy, whose error for an old CPU is less clear
         status = nntcli.main(prog_name="nntcli", standalone_mode=False, obj=output) or 0
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
@@ -48,13 +48,13 @@ def main() -> NoReturn:
     except Stopped as stop:
         status = output.fail("stopped", str(stop), stop.exit_status)
     except Exception as error:
-        output.finish("error", error=f"a fault in nntcli: {error!r}")
-        raise  # not the user's mistake, so the traceback is what a report needs
+        output.finish("error", error=f"internal error in nntcli: {error!r}")
+        raise  # this is a bug, and a bug report needs the traceback
     sys.exit(status)
 
 
-def _supply_what_is_missing() -> None:
-    """A container may run a user that has no home, and a script may close the streams."""
+def _supply_home_and_streams() -> None:
+    """Sets HOME, stdout and stderr where a container or a script has left them out."""
     if not os.environ.get("HOME", "").startswith("/"):
         try:
             os.environ["HOME"] = pwd.getpwuid(os.getuid()).pw_dir or "/"

@@ -1,4 +1,8 @@
-"""Results go to standard output, as text or as one JSON object; all else to standard error."""
+"""Output: everything that a command prints.
+
+Results go to standard output, as text or as one JSON object. Notices, errors and progress go to
+standard error.
+"""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -11,7 +15,7 @@ from typing import Any, TextIO
 from nntcli.cli.display.json_report import json_pieces
 from nntcli.cli.display.plain import PlainLayout
 from nntcli.cli.display.status_line import StatusLine
-from nntcli.cli.display.streams import harmless, write
+from nntcli.cli.display.streams import sanitized, write
 from nntcli.cli.display.styles import ERROR, NOTICE, STRONG, Fields, Line, Styled
 
 REFRESH_SECONDS = 0.2
@@ -23,11 +27,14 @@ class Output:
     def __init__(self, as_json: bool, is_quiet: bool = False) -> None:
         self.as_json, self.is_quiet = as_json, is_quiet
         self.report: dict[str, Any] = {}
-        """Filled as the command goes, so that a failure still shows what was done."""
-        self._status_line, self._drawn = StatusLine(), perf_counter()
+        """The JSON object. A command fills it as it goes, so a failure still shows its progress."""
+        self._status_line, self._last_draw_time = StatusLine(), perf_counter()
 
     def begin(self, as_json: bool, is_quiet: bool = False) -> None:
-        """Call it before a model is loaded: a memory budget counts what is resident by then."""
+        """Applies the parsed options, and imports Rich if the output is a terminal.
+
+        Call it before loading a model, because a memory budget counts what is resident by then.
+        """
         self.as_json, self.is_quiet = as_json, is_quiet
         self._layout = self._choose_layout()
 
@@ -56,23 +63,26 @@ class Output:
         return not self.is_quiet and sys.stderr.isatty()
 
     def line(self, text: str, end: str = "\n") -> None:
-        """A result for people; under --json it is only progress. Another `end` stops wrapping."""
+        """Prints a result for people. With --json, it goes to standard error instead.
+
+        Text with another `end` is not wrapped.
+        """
         if end == "\n":
             self.lines([[text]])
         else:
-            self._write_results([harmless(text + end, self._results)])
+            self._write_results([sanitized(text + end, self._result_stream)])
 
     def lines(self, lines: Iterable[Line]) -> None:
-        """As `line`, for text that has styles."""
-        self._write_results(self._layout.paragraph(line, self._results) for line in lines)
+        """Like `line`, for text that has styles."""
+        self._write_results(self._layout.paragraph(line, self._result_stream) for line in lines)
 
     def fields(self, *lines: Fields) -> None:
-        """As `lines`, but a terminal wraps only between fields."""
-        self._write_results(self._layout.fields(line, self._results) for line in lines)
+        """Like `lines`, but a terminal wraps only between fields."""
+        self._write_results(self._layout.fields(line, self._result_stream) for line in lines)
 
     def table(self, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-        """A header that starts with > aligns its column right. A cell may be `Styled`."""
-        self._write_results(self._layout.table(headers, list(rows), self._results))
+        """Prints a table. A header that starts with > aligns its column right."""
+        self._write_results(self._layout.table(headers, list(rows), self._result_stream))
         self.line("")
 
     def notice(self, text: str) -> None:
@@ -80,7 +90,7 @@ class Output:
             self._write(self._layout.paragraph([Styled(text, NOTICE)], sys.stderr), sys.stderr)
 
     def status(self, fields: Sequence[str], share: float) -> None:
-        """Draws the live line now, with a bar filled to `share`."""
+        """Draws the status line now, with a bar that is filled to the fraction `share`."""
         if self.shows_status:
             self._status_line.draw(fields, partial(self._layout.bar, share))
 
@@ -88,22 +98,27 @@ class Output:
         self._status_line.erase()
 
     def progress(self, what: str, share: float) -> None:
-        """Cheap enough to call for every batch, and safe to call from a forked child."""
+        """Updates the status line if a redraw is due. A `share` of 1 erases it.
+
+        It is cheap enough to call for every batch, and safe to call from a forked child.
+        """
         if share >= 1:
             self.clear_status()
-        elif (now := perf_counter()) - self._drawn >= REFRESH_SECONDS:
-            self._drawn = now
+        elif (now := perf_counter()) - self._last_draw_time >= REFRESH_SECONDS:
+            self._last_draw_time = now
             self.status([f"{int(100 * share):2}% {what}"], share)
 
     def finish(self, status: str = "ok", /, **fields: Any) -> None:
+        """Ends the command. With --json, prints the report, with `fields` added."""
         self.clear_status()
         if self.as_json:
-            self.as_json = False  # there is only ever one object
+            self.as_json = False  # so that a later failure does not print a second object
             for piece in json_pieces({"status": status} | self.report | fields):
                 write(piece, sys.stdout)
             write("\n", sys.stdout)
 
     def fail(self, status: str, message: str, exit_status: int) -> int:
+        """Prints an error, ends the command, and returns `exit_status`."""
         with suppress(OSError):
             self._write(self._failure_text(status, message), sys.stderr)
             self.finish(status, error=message)
@@ -113,7 +128,7 @@ class Output:
         paragraph = self._layout.paragraph
         if status != "error":
             return paragraph([Styled(message, ERROR if status == "unmet" else STRONG)], sys.stderr)
-        # Each line is a mistake of its own.
+        # Each line of the message is a separate mistake, and gets its own label.
         label = Styled(ERROR_LABEL, ERROR)
         return "".join(
             paragraph([label, mistake], sys.stderr, hanging_indent=2)
@@ -121,7 +136,7 @@ class Output:
         )
 
     @property
-    def _results(self) -> TextIO:
+    def _result_stream(self) -> TextIO:
         return sys.stderr if self.as_json else sys.stdout
 
     def _write_results(self, lines: Iterable[str]) -> None:
@@ -129,7 +144,7 @@ class Output:
             return
         remaining = iter(lines)
         while text := "".join(islice(remaining, LINES_PER_WRITE)):
-            self._write(text, self._results)
+            self._write(text, self._result_stream)
 
     def _write(self, text: str, stream: TextIO) -> None:
         self.clear_status()

@@ -1,4 +1,4 @@
-"""The options that all commands share, and the model that they describe."""
+"""Request: the options that all model commands share."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -30,7 +30,10 @@ class Request(NamedTuple):
         return Listener(self.output.notice, self.output.progress)
 
     def load_model(self, mode: str | None, **keys: object) -> "Model":
-        """`keys` are those of `model` that a command has options for."""
+        """Loads the model with its overrides.
+
+        `keys` are keys of the model section for which this command has options of its own.
+        """
         from nntcli.api.runs import load_model
         from nntcli.config.overrides import parse_override
 
@@ -46,11 +49,9 @@ class Request(NamedTuple):
 
 def _default_model() -> Path:
     found = [name for name in DEFAULT_MODELS if Path(name).exists()]
-    if len(found) != 1:
-        cause = (
-            f"both {' and '.join(found)} are here"
-            if found
-            else "there is no model.ini or model.yaml here"
-        )
-        raise InputError("", cause, "Name the model file after the command.")
+    hint = "Give the model file's path after the command."
+    if not found:
+        raise InputError("", "there is no model.ini or model.yaml here", hint)
+    if len(found) > 1:
+        raise InputError("", f"both {' and '.join(found)} are here", hint)
     return Path(found[0])

@@ -1,4 +1,4 @@
-"""nntcli schema: the JSON Schema of YAML models, made from the keys' own declarations."""
+"""`nntcli schema`: the JSON Schema of YAML models, generated from the keys' declarations."""
 
 import inspect
 import json
@@ -20,7 +20,7 @@ from nntcli.layers.layer import LAYER_TYPES
 
 Schema = dict[str, Any]
 
-# nntcli reads every value as text. Editors do not, and YAML 1.1 even takes 1e-3 for text.
+# Numbers may also be strings, because an editor that follows YAML 1.1 reads 1e-3 as a string.
 NUMBER = {"type": ["number", "string"], "pattern": r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"}
 TYPES: dict[object, Schema] = {
     bool: {"type": "boolean"},
@@ -40,7 +40,7 @@ def model_schema() -> Schema:
     sampling = {name: ModelKeys.declared()[name] for name in SAMPLING_KEYS}
     rates = {name: Exponential.declared()[name]._replace(default=None) for name in SCHEDULE_KEYS}
     data = _section(DataKeys.declared() | Scaling.declared() | sampling)
-    layer = _typed(LAYER_TYPES, CommonKeys.declared(), "name") | {"required": ["type"]}
+    layer = _typed_section(LAYER_TYPES, CommonKeys.declared(), "name") | {"required": ["type"]}
     backbone = {"properties": _properties(BackboneKeys.declared())}
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
@@ -50,9 +50,9 @@ def model_schema() -> Schema:
         "additionalProperties": False,
         "properties": {
             "model": _section(ModelKeys.declared()),
-            "optimizer": _typed(OPTIMIZERS, rates),
-            # Its rate may stand in `optimizer` instead.
-            "learning_rate_scheduler": _typed(SCHEDULES, {}, has_required=False),
+            "optimizer": _typed_section(OPTIMIZERS, rates),
+            # Nothing is required here, because the learning rate may be given in `optimizer`.
+            "learning_rate_scheduler": _typed_section(SCHEDULES, {}, has_required=False),
             **dict.fromkeys(DATA_SECTIONS, data),
             "layers": {
                 "type": "array",
@@ -62,21 +62,20 @@ def model_schema() -> Schema:
     }
 
 
-def _typed(
-    kinds: Mapping[str, type[Keys]], shared: dict[str, Key], *texts: str, has_required: bool = True
+def _typed_section(
+    kinds: Mapping[str, type[Keys]],
+    shared: dict[str, Key],
+    *text_keys: str,
+    has_required: bool = True,
 ) -> Schema:
-    """A section whose `type` decides its other keys."""
-    common = dict.fromkeys(texts, TYPES[str]) | _properties(shared)
-    cases = [
-        {
-            "if": {"properties": {"type": {"const": name}}, "required": ["type"]},
-            "then": _section(kind.declared(), ["type", *common], has_required)
-            | {
-                "description": inspect.cleandoc(kind.__doc__ or "") if name in LAYER_TYPES else name
-            },
-        }
-        for name, kind in kinds.items()
-    ]
+    """The schema of a section whose `type` decides which other keys it may have."""
+    common = dict.fromkeys(text_keys, TYPES[str]) | _properties(shared)
+    cases = []
+    for name, kind in kinds.items():
+        description = inspect.cleandoc(kind.__doc__ or "") if name in LAYER_TYPES else name
+        condition = {"properties": {"type": {"const": name}}, "required": ["type"]}
+        section = _section(kind.declared(), ["type", *common], has_required)
+        cases.append({"if": condition, "then": section | {"description": description}})
     return {"type": "object", "properties": {"type": {"enum": [*kinds]}} | common, "allOf": cases}
 
 
@@ -94,8 +93,11 @@ def _properties(keys: dict[str, Key]) -> Schema:
 
 
 def _property(key: Key) -> Schema:
-    spellings = {"enum": list(dict.fromkeys([*key.choices, *map(str.upper, key.choices)]))}
-    schema = {"description": key.kind.description} | (
-        spellings if key.choices else TYPES.get(key.type, LIST)
-    )
-    return schema | ({"default": key.default} if key.default not in (MISSING, None, ()) else {})
+    schema: Schema = {"description": key.kind.description}
+    if key.choices:
+        schema["enum"] = list(dict.fromkeys([*key.choices, *map(str.upper, key.choices)]))
+    else:
+        schema |= TYPES.get(key.type, LIST)
+    if key.default not in (MISSING, None, ()):
+        schema["default"] = key.default
+    return schema

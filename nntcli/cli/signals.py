@@ -1,4 +1,4 @@
-"""SIGINT and SIGTERM: they end a command at once, but wait for training to save."""
+"""Handles SIGINT and SIGTERM. They stop a command at once, except that training saves first."""
 
 import signal
 from collections.abc import Callable, Iterator
@@ -7,10 +7,10 @@ from typing import NoReturn
 
 
 class Stopped(BaseException):
-    """By a signal. Raised in the main thread, so that half-written files are cleared away."""
+    """A signal stopped the command. As an exception, it lets partial files be removed."""
 
-    def __init__(self, number: int, aftermath: str = "") -> None:
-        super().__init__(f"Stopped by {signal.Signals(number).name}. {aftermath}".strip())
+    def __init__(self, number: int, detail: str = "") -> None:
+        super().__init__(f"Stopped by {signal.Signals(number).name}. {detail}".strip())
         self.exit_status = 128 + number
 
 
@@ -20,7 +20,10 @@ def stop_on_signals() -> None:
 
 @contextmanager
 def signals_noted(numbers: list[int]) -> Iterator[None]:
-    """Meanwhile, they are only added to `numbers`. A second one too: `timeout` sends two."""
+    """Within the block, a signal does not stop the command but is appended to `numbers`.
+
+    That holds for a second signal too, because `timeout` sends two.
+    """
     _handle(lambda number, frame: numbers.append(number))
     try:
         yield
@@ -30,7 +33,7 @@ def signals_noted(numbers: list[int]) -> Iterator[None]:
 
 
 def _stop(number: int, frame: object) -> NoReturn:
-    _handle(lambda number, frame: None)  # another would interrupt the clearing away
+    _handle(lambda number, frame: None)  # a second signal must not interrupt the clean-up
     raise Stopped(number)
 
 

@@ -1,4 +1,4 @@
-"""Predictions as .npy, .csv or .json, written batch by batch."""
+"""Writes predictions to .npy, .csv or .json files, a batch at a time."""
 
 import csv
 import json
@@ -19,12 +19,12 @@ from nntcli.weights.atomic import replacing
 from nntcli.weights.checkpoint import Array, pieces_of
 
 SUFFIXES = (".npy", ".csv", ".json")
-MOST_COLUMNS = 16_000  # about what a spreadsheet takes
+MAX_COLUMNS = 16_000  # about what a spreadsheet takes
 FORMULA_START = re.compile(r"\s*[-=+@]|[\t\r]")
 
 
 SampleName = tuple[str, Sequence[str]]
-"""Its number, a picture's path or a table's line; and its cells in the `Legend`'s identifiers."""
+"""A sample's name (its number, path or line), and its cells in the identifier columns."""
 
 Sink = Callable[[NDArray[Any], Sequence[SampleName]], object]
 """Takes a batch, and the name of each sample in it."""
@@ -34,21 +34,21 @@ class Legend(NamedTuple):
     """What the values of one output mean."""
 
     size: int
-    classes: Sequence[str] = ()  # two for a single value, which is the second one's probability
+    classes: Sequence[str] = ()  # a sigmoid output has one value, for the second of two classes
     targets: Sequence[str] = ()
-    measure: str = "probability"  # of a class
-    identifiers: Sequence[str] = ()  # a table's columns that are repeated
+    measure: str = "probability"  # the heading for a class's value
+    identifiers: Sequence[str] = ()  # the input table's columns that are copied to the output
 
     @property
     def headings(self) -> list[str]:
-        """Of a row of a CSV file, after the sample's name and identifiers."""
+        """The CSV headings of the prediction, which follow `source_headings`."""
         if not self.classes:
             return list(self.columns)
         return ["label", self.measure, *(f"{self.measure}_{name}" for name in self.classes)]
 
     @property
     def source_headings(self) -> list[str]:
-        """An identifier gives way to a column that predictions have anyway."""
+        """The headings of the sample's name and identifiers. A clashing name gets a prefix."""
         taken = {"sample", "values", *self.headings}
         return [
             "sample",
@@ -60,18 +60,19 @@ class Legend(NamedTuple):
         return self.classes or self.targets or [f"value_{n}" for n in range(self.size)]
 
     def values(self, sample: Array) -> Array:
-        """One for each column."""
+        """Returns one value for each of `columns`."""
         flat = sample.ravel()
         return np.append(1 - flat, flat) if len(self.classes) > self.size else flat
 
-    def verdict(self, sample: Array) -> tuple[str, float]:
-        """The likeliest class, and its probability."""
+    def top_class(self, sample: Array) -> tuple[str, float]:
+        """Returns the most likely class and its probability."""
         values = self.values(sample)
         return self.classes[int(values.argmax())], _shortest(values.max())
 
 
 @contextmanager
 def array_file(path: Path, shape: tuple[int, ...], dtype: str = "<f4") -> Iterator[Sink]:
+    """Opens an .npy file of the given shape, and yields a sink that appends to it."""
     with replacing(path) as file:
         header = {"descr": dtype, "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
@@ -82,9 +83,11 @@ def array_file(path: Path, shape: tuple[int, ...], dtype: str = "<f4") -> Iterat
 
 @contextmanager
 def records_file(path: Path, legend: Legend) -> Iterator[Sink]:
-    """A row or an object for each sample."""
-    if legend.size > MOST_COLUMNS:
-        cause = f"a sample has {legend.size:,} values, and such a file at most {MOST_COLUMNS:,}"
+    """Opens a .csv or .json file, and yields a sink that writes a record for each sample."""
+    if legend.size > MAX_COLUMNS:
+        cause = (
+            f"a sample has {legend.size:,} values, but this format takes at most {MAX_COLUMNS:,}"
+        )
         raise InputError(path, cause, "Write an .npy file.")
     with replacing(path) as file:
         text = TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
@@ -98,14 +101,14 @@ def records_file(path: Path, legend: Legend) -> Iterator[Sink]:
 
 def _csv_sink(text: IO[str], legend: Legend) -> Sink:
     writer = csv.writer(text)
-    writer.writerow(map(_as_text, legend.source_headings + legend.headings))
+    writer.writerow(map(_escape_formula, legend.source_headings + legend.headings))
 
     def row(source: SampleName, sample: Array) -> list[object]:
         name, identifiers = source
-        cells: list[object] = [_as_text(name), *map(_as_text, identifiers)]
+        cells: list[object] = [_escape_formula(name), *map(_escape_formula, identifiers)]
         if legend.classes:
-            label, probability = legend.verdict(sample)
-            cells += _as_text(label), probability
+            label, probability = legend.top_class(sample)
+            cells += _escape_formula(label), probability
         return [*cells, *map(_shortest, legend.values(sample))]
 
     return lambda batch, sources: writer.writerows(map(row, sources, batch))
@@ -120,7 +123,7 @@ def _json_sink(text: IO[str], legend: Legend) -> Sink:
             values = [x if isfinite(x) else None for x in map(_shortest, legend.values(sample))]
             record: dict[str, Any] = dict(zip(headings, [name, *identifiers], strict=True))
             if legend.classes:
-                record["label"], probability = legend.verdict(sample)
+                record["label"], probability = legend.top_class(sample)
                 record[legend.measure] = probability if isfinite(probability) else None
             is_named = legend.classes or legend.targets
             record["values"] = dict(zip(columns, values, strict=True)) if is_named else values
@@ -131,11 +134,11 @@ def _json_sink(text: IO[str], legend: Legend) -> Sink:
 
 
 def _shortest(value: np.floating[Any]) -> float:
-    """With no more digits than its own type needs."""
+    """Converts to a float that prints with no more digits than the value's own type needs."""
     return float(value) if value.itemsize == 8 else float(str(value))
 
 
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+def _escape_formula(cell: str) -> str:
+    """Prefixes a quote to a cell that a spreadsheet would otherwise run as a formula."""
     is_formula = FORMULA_START.match(cell) and not NUMBER.fullmatch(cell)
     return f"'{cell}" if is_formula else cell

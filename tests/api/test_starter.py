@@ -190,7 +190,7 @@ def test_a_hint_can_be_followed(noise):
     [
         ("train_set.encodin=x", "--set train_set.encodin=x: .*Did you mean 'encoding'"),
         ("model.epochs=many", "--set model.epochs=many: "),
-        ("output.unit=3", "init sets keys of model, optimizer"),
+        ("output.unit=3", "init can set keys of model, optimizer"),
         ("test_set.path=none.csv", "there is no file none.csv"),
         ("model.monitor=accuracy", "no metric 'accuracy'"),
     ],

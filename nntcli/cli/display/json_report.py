@@ -1,53 +1,69 @@
-"""The JSON object of `--json`, whose long lists are never in memory whole."""
+"""Writes the JSON object of `--json` in pieces, so that a long list is never wholly in memory."""
 
 import json
 from collections.abc import Iterable, Iterator
 from math import isfinite
 from typing import Any
 
-PIECE_LETTERS = 2**16
+BUFFER_CHARACTERS = 2**16
 
 
 class Rows:
-    """A JSON list, of values or of other `Rows`, that waits in a file if it is long."""
+    """A JSON list that is kept in a temporary file once it gets long.
+
+    It holds either the values that are appended to it, or the `members` that it was made with.
+    """
 
     def __init__(self, *members: "Rows") -> None:
         from tempfile import SpooledTemporaryFile
 
         self._members = members
-        self._file = SpooledTemporaryFile(PIECE_LETTERS, "w+")  # noqa: SIM115
+        self._file = SpooledTemporaryFile(BUFFER_CHARACTERS, "w+")  # noqa: SIM115
 
     def append(self, row: object) -> None:
-        self._file.write(", " * bool(self._file.tell()) + json.dumps(_finite(row)))
+        if self._file.tell():
+            self._file.write(", ")
+        self._file.write(json.dumps(_without_nan(row)))
 
     def append_in_pieces(self, pieces: Iterable[list[Any]]) -> None:
+        """Appends one list, which is given as consecutive pieces."""
         self._file.write(", [" if self._file.tell() else "[")
         for number, piece in enumerate(pieces):
-            self._file.write(", " * bool(number) + json.dumps(_finite(piece))[1:-1])
+            if number:
+                self._file.write(", ")
+            self._file.write(json.dumps(_without_nan(piece))[1:-1])
         self._file.write("]")
 
     def pieces(self) -> Iterator[str]:
+        """Yields the list's JSON text. It closes the file, so it can be called only once."""
         yield "["
         for number, member in enumerate(self._members):
-            yield ", " * bool(number)
+            if number:
+                yield ", "
             yield from member.pieces()
         with self._file:
             self._file.seek(0)
-            yield from iter(lambda: self._file.read(PIECE_LETTERS), "")
+            yield from iter(lambda: self._file.read(BUFFER_CHARACTERS), "")
         yield "]"
 
 
 def json_pieces(report: dict[str, Any]) -> Iterator[str]:
-    for number, (key, value) in enumerate(report.items()):
-        yield f"{', ' if number else '{'}{json.dumps(key)}: "
-        yield from value.pieces() if isinstance(value, Rows) else [json.dumps(_finite(value))]
+    """Yields the JSON text of a report that has at least one key."""
+    separator = "{"
+    for key, value in report.items():
+        yield f"{separator}{json.dumps(key)}: "
+        separator = ", "
+        if isinstance(value, Rows):
+            yield from value.pieces()
+        else:
+            yield json.dumps(_without_nan(value))
     yield "}"
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+def _without_nan(value: Any) -> Any:
+    """Replaces NaN and infinity, which JSON does not have, by None."""
     if isinstance(value, dict):
-        return {key: _finite(member) for key, member in value.items()}
+        return {key: _without_nan(member) for key, member in value.items()}
     if isinstance(value, list):
-        return [_finite(member) for member in value]
+        return [_without_nan(member) for member in value]
     return None if isinstance(value, float) and not isfinite(value) else value

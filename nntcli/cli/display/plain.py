@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import TextIO
 
-from nntcli.cli.display.streams import USUAL_WIDTH, harmless, one_line
+from nntcli.cli.display.streams import DEFAULT_WIDTH, one_line, sanitized
 from nntcli.cli.display.styles import Fields, Line, text_of
 
 Rows = Sequence[Sequence[object]]
@@ -14,11 +14,11 @@ class PlainLayout:
 
     @property
     def width(self) -> int:
-        """What a chart may take."""
-        return USUAL_WIDTH
+        """The number of columns that a chart may use."""
+        return DEFAULT_WIDTH
 
     def paragraph(self, parts: Line, stream: TextIO, hanging_indent: int = 0) -> str:
-        return harmless(text_of(parts), stream) + "\n"
+        return sanitized(text_of(parts), stream) + "\n"
 
     def fields(self, fields: Fields, stream: TextIO) -> str:
         return self.paragraph(["  ".join(map(text_of, fields))], stream)
@@ -33,7 +33,7 @@ class PlainLayout:
                 cell.rjust(width) if header.startswith(">") else cell.ljust(width)
                 for cell, header, width in zip(row, headers, widths, strict=True)
             )
-            yield harmless("  ".join(padded).rstrip(), stream) + "\n"
+            yield sanitized("  ".join(padded).rstrip(), stream) + "\n"
 
     def bar(self, share: float, width: int) -> str:
         done = "#" * int((width - 2) * share)

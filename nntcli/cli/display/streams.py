@@ -1,12 +1,12 @@
-"""Writing to standard output and standard error, whatever the text and wherever they lead."""
+"""Safe writing to standard output and standard error: any text, any encoding, closed pipes."""
 
 import os
 from contextlib import suppress
 from typing import TextIO
 
-USUAL_WIDTH, LEAST_WIDTH = 80, 20
+DEFAULT_WIDTH, MIN_WIDTH = 80, 20
 
-# Text from users' files must not be able to steer the terminal.
+# Text from users' files must not send escape sequences or change the direction of writing.
 CONTROL_CHARACTERS = {
     code: "?"
     for code in (*range(32), *range(127, 160), *range(0x202A, 0x202F), *range(0x2066, 0x206A))
@@ -14,7 +14,7 @@ CONTROL_CHARACTERS = {
 }
 
 
-def harmless(text: str, stream: TextIO) -> str:
+def sanitized(text: str, stream: TextIO) -> str:
     """Replaces control characters, and escapes what the stream cannot encode."""
     if text.isascii() and text.isprintable():
         return text
@@ -27,12 +27,12 @@ def one_line(text: str) -> str:
 
 
 def width_of(terminal: TextIO) -> int:
-    """Asked anew each time, since a window can be resized."""
+    """Returns the terminal's current width. It is not cached, since a window can be resized."""
     columns = 0
-    with suppress(OSError, ValueError):  # the terminal is gone, or COLUMNS is no number
+    with suppress(OSError, ValueError):  # the terminal is gone, or COLUMNS is not a number
         columns = os.get_terminal_size(terminal.fileno()).columns
         columns = int(os.environ.get("COLUMNS", columns))
-    return max(columns or USUAL_WIDTH, LEAST_WIDTH)
+    return max(columns or DEFAULT_WIDTH, MIN_WIDTH)
 
 
 def write(text: str, stream: TextIO) -> None:
@@ -41,6 +41,6 @@ def write(text: str, stream: TextIO) -> None:
         stream.flush()
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-        # A reader that has seen enough, such as head, is no reason to lose a run.
+        # The run continues if the reader of a pipe, such as `head`, has closed it.
         if not isinstance(error, BrokenPipeError):
             raise

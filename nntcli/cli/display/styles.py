@@ -21,7 +21,7 @@ Line = Sequence[str | Styled]
 """Parts that are printed one after the other."""
 
 Fields = Sequence[Line]
-"""Short pieces, such as a name with its value, that stand two spaces apart in a line."""
+"""Short pieces, such as a name with its value, that are printed two spaces apart."""
 
 
 def style_of(part: object, default: str = "") -> str:

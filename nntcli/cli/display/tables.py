@@ -14,22 +14,22 @@ from nntcli.cli.display.plain import Rows
 from nntcli.cli.display.styles import ACCENT, FAINT, STRONG, Styled, style_of
 
 GAP = INDENT = 2
-LEAST_COLUMN_WIDTH = 4
-LEAST_WRAPPING_WIDTH = 20
+MIN_COLUMN_WIDTH = 4
+MIN_WRAPPING_WIDTH = 20
 
 AFTER_WORD = re.compile(r"(?<= )(?! )|(?<=,)(?![ \d])")
 WITHIN_WORD = re.compile(r"(?<=[/_,.=:(])")
 
 
 def cell_width(text: str) -> int:
-    """Rich would keep each text in a cache."""
+    """The width in terminal cells. ASCII bypasses Rich, which would cache every string."""
     return len(text) if text.isascii() else cell_len(text)
 
 
 def table_lines(
     headers: Sequence[str], rows: Rows, cell_text: Callable[[object], str], width: int, rule: str
 ) -> Iterator[list[Styled]]:
-    """A header that starts with > marks a column of numbers, which is aligned right."""
+    """Yields the table's lines. A header that starts with > marks a right-aligned column."""
     titles = [Styled(header.removeprefix(">"), STRONG) for header in headers]
     is_number = [header.startswith(">") for header in headers]
 
@@ -65,13 +65,13 @@ def _total(widths: Sequence[int]) -> int:
 
 
 def _note_column(widths: Sequence[int], is_number: Sequence[bool], room: int) -> int | None:
-    """The last column of text, if it is so cramped that its cells read better below their rows."""
+    """Returns the last text column if it has so little room that it should go below each row."""
     texts = [column for column in range(1, len(widths)) if not is_number[column]]
     if len(widths) < 3 or not texts:
         return None
     wanted = widths[texts[-1]]
     left_for_it = room - (_total(widths) - wanted)
-    return texts[-1] if left_for_it < min(wanted, LEAST_WRAPPING_WIDTH) else None
+    return texts[-1] if left_for_it < min(wanted, MIN_WRAPPING_WIDTH) else None
 
 
 def _longest_word(texts: Iterator[str]) -> int:
@@ -81,12 +81,16 @@ def _longest_word(texts: Iterator[str]) -> int:
 def _narrowed(
     widths: Sequence[int], longest_words: Sequence[int], is_number: Sequence[bool], room: int
 ) -> list[int]:
-    """Takes from the widest column: between words, then within them, and last from numbers."""
+    """Shrinks the widest column, one cell at a time, until the table fits.
+
+    It first wraps only between words, then within words, and only then within numbers.
+    """
     narrowed = [min(width, room) for width in widths]
-    least = [LEAST_COLUMN_WIDTH] * len(widths)
-    whole_numbers = [w if number else 0 for w, number in zip(widths, is_number, strict=True)]
-    stages = (map(max, whole_numbers, longest_words), map(max, whole_numbers, least), least)
-    for floors in map(list, stages):
+    minimums = [MIN_COLUMN_WIDTH] * len(widths)
+    number_widths = [w if number else 0 for w, number in zip(widths, is_number, strict=True)]
+    keeping_words = list(map(max, number_widths, longest_words))
+    keeping_numbers = list(map(max, number_widths, minimums))
+    for floors in (keeping_words, keeping_numbers, minimums):
         while _total(narrowed) > room:
             columns = [column for column, floor in enumerate(floors) if narrowed[column] > floor]
             if not columns:
@@ -125,7 +129,7 @@ def _wrapped(text: str, width: int) -> list[str]:
 
 
 def _pieces(text: str, width: int) -> Iterator[str]:
-    """Words; one that is too long is split at its punctuation, or else anywhere."""
+    """Yields the words. One that is too long is split at punctuation, or else anywhere."""
     for word in AFTER_WORD.split(text):
         if cell_width(word.rstrip()) <= width:
             yield word

@@ -17,7 +17,7 @@ from rich.style import Style
 from rich.text import Text
 
 from nntcli.cli.display.plain import PlainLayout, Rows
-from nntcli.cli.display.streams import harmless, one_line, width_of
+from nntcli.cli.display.streams import one_line, sanitized, width_of
 from nntcli.cli.display.styles import ACCENT, Fields, Line, Styled, style_of, text_of
 from nntcli.cli.display.tables import cell_width, table_lines
 
@@ -26,7 +26,7 @@ class TerminalLayout(PlainLayout):
     def __init__(self) -> None:
         self._console = Console(file=sys.stdout, markup=False, emoji=False, highlight=False)
         self._has_colour = bool(self._console.color_system) and not os.environ.get("NO_COLOR")
-        # Rich loads its table of character widths on first use. A memory budget must count it.
+        # Load Rich's table of character widths now, so that a memory budget counts it.
         cell_width("\N{IDEOGRAPHIC SPACE}")
 
     @property
@@ -64,7 +64,7 @@ class TerminalLayout(PlainLayout):
 
     def table(self, headers: Sequence[str], rows: Rows, stream: TextIO) -> Iterator[str]:
         def cell_text(cell: object) -> str:
-            return harmless(one_line(str(cell)), stream)
+            return sanitized(one_line(str(cell)), stream)
 
         rule = "-" if self._console.options.ascii_only else "─"
         for line in table_lines(headers, rows, cell_text, self.width, rule):
@@ -77,7 +77,7 @@ class TerminalLayout(PlainLayout):
         return self._paint_segments(self._console.render(bar))
 
     def _spans(self, parts: Line, stream: TextIO) -> list[Styled]:
-        return [Styled(harmless(str(part), stream), style_of(part)) for part in parts]
+        return [Styled(sanitized(str(part), stream), style_of(part)) for part in parts]
 
     def _paint(self, spans: Iterable[Styled]) -> str:
         return "".join(self._styled(text, Style.parse(style)) for text, style in spans)

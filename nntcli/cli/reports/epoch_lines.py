@@ -8,10 +8,10 @@ from nntcli.training.epoch_log import Epoch
 BEST_MARK = "best"
 ROWS_PER_HEADER = 20
 TIMING_COLUMNS = ("Samples/s", "Time")
-"""In the order in which a narrow window loses them."""
+"""A window that is too narrow drops these columns, in this order."""
 
 # Later rows are not known yet, so a column leaves room for the longest usual value.
-LEAST_WIDTHS = {"Loss": 9, "Time": 7, "MAE": 10, "RMSE": 10}
+MIN_WIDTHS = {"Loss": 9, "Time": 7, "MAE": 10, "RMSE": 10}
 
 
 class EpochLines:
@@ -21,7 +21,7 @@ class EpochLines:
         self._rows = 0
 
     def of(self, epoch: Epoch, is_best: bool) -> list[Fields]:
-        """Its line, and before that the table's header if one is due."""
+        """Returns the epoch's line, preceded by the table's header when one is due."""
         number = f"{epoch.number:{len(str(self._epochs))}}/{self._epochs}"
         mark = [[Styled(BEST_MARK, GOOD)]] if is_best else []
         if self._output.is_plain:
@@ -67,10 +67,9 @@ def _cells(number: str, epoch: Epoch) -> dict[str, str]:
 
 
 def _widths(cells: dict[str, str], room: int) -> dict[str, int]:
-    """Of the columns that fit; or empty, if the window is too narrow for a table."""
+    """Returns the widths of the columns that fit, or nothing if no table fits in the window."""
     widths = {
-        title: max(len(title), len(text), LEAST_WIDTHS.get(title, 0))
-        for title, text in cells.items()
+        title: max(len(title), len(text), MIN_WIDTHS.get(title, 0)) for title, text in cells.items()
     }
 
     def fits() -> bool:

@@ -18,7 +18,7 @@ from nntcli.layers.centroid import CentroidKnn
 from nntcli.training.model import Model
 from nntcli.weights.checkpoint import Array, pieces_of
 
-TEXT_VALUES = 2**12
+VALUES_PER_WRITE = 2**12
 DIGITS = 6
 
 
@@ -31,13 +31,16 @@ def open_sinks(
     output: Output,
     stack: ExitStack,
 ) -> list[Sink]:
-    """One for each of the model's outputs. `identifiers` are the columns that samples come with."""
-    ports, sinks, values, labels = model.output_ports, [], [], []
+    """Returns a sink for each output of the model.
+
+    `identifiers` names the table columns that are repeated beside each prediction.
+    """
+    ports = model.output_ports
+    sinks, values, labels = [], [], []
     for number, affine in enumerate(preparation.label_affines(ports)):
         node, shape = model.graph.nodes[ports[number].layer], ports[number].shape
-        legend = _legend(node, shape, _names_of(number, model, preparation))._replace(
-            identifiers=identifiers
-        )
+        legend = _legend(node, shape, _label_names(number, model, preparation))
+        legend = legend._replace(identifiers=identifiers)
         to_units = inverse(affine)
         if paths and paths[number].suffix.lower() == ".npy":
             dtype = "<f4" if to_units is None else "<f8"
@@ -47,10 +50,10 @@ def open_sinks(
         elif output.as_json:
             values.append(Rows())
             labels.append(Rows())
-            sink = _collector(legend, values[-1], labels[-1])
+            sink = _json_sink(legend, values[-1], labels[-1])
         else:
             prefix = f"{node.section.name}  " if len(ports) > 1 else ""
-            sink = _printer(output, legend, prefix, _digits(to_units))
+            sink = _text_sink(output, legend, prefix, _digits(to_units))
         sinks.append(sink if to_units is None else _in_label_units(sink, to_units))
     if values:
         output.report |= {"predictions": Rows(*values), "labels": Rows(*labels)}
@@ -60,9 +63,13 @@ def open_sinks(
     return sinks
 
 
-def _names_of(output: int, model: Model, preparation: Preparation) -> Preparation:
-    """The saved classes and targets are the first label's. Others have columns of their own."""
-    columns, ports = preparation.table.labels if preparation.table else [], model.output_ports
+def _label_names(output: int, model: Model, preparation: Preparation) -> Preparation:
+    """Returns a Preparation with the class or target names of one output.
+
+    The saved names describe the first label. Any other output is named from its own label column.
+    """
+    ports = model.output_ports
+    columns = preparation.table.labels if preparation.table else []
     if len(ports) == 1 or len(columns) <= max(len(preparation.targets), 1):
         return preparation  # one label serves every output
     layers = [model.graph.nodes[port.layer].section.name for port in ports]
@@ -84,30 +91,32 @@ def _legend(node: LayerNode, shape: Shape, preparation: Preparation) -> Legend:
 
 
 def _in_label_units(sink: Sink, to_units: Affine) -> Sink:
+    """Wraps a sink so that it receives predictions with the label's scaling undone."""
+
     def convert(batch: Array, sources: Sequence[SampleName]) -> None:
-        waiting = iter(sources)
+        remaining = iter(sources)
         for samples in in_chunks(batch):
-            sink(apply(to_units, samples), list(islice(waiting, len(samples))))
+            sink(apply(to_units, samples), list(islice(remaining, len(samples))))
 
     return convert
 
 
 def _digits(to_units: Affine | None) -> int:
-    """More where the labels' mean is far larger than their deviation."""
+    """The significant digits to print: more if the labels' mean dwarfs their deviation."""
     if to_units is None:
         return DIGITS
     deviation, mean = to_units
     return min(DIGITS + int(log10(max((abs(mean) / deviation).max(), 1))), 17)
 
 
-def _collector(legend: Legend, values: Rows, labels: Rows) -> Sink:
+def _json_sink(legend: Legend, values: Rows, labels: Rows) -> Sink:
     def collect(batch: Array, sources: Sequence[SampleName]) -> None:
         for (name, _), sample in zip(sources, batch, strict=True):
             values.append_in_pieces(
-                piece.ravel().tolist() for piece in pieces_of(sample, TEXT_VALUES)
+                piece.ravel().tolist() for piece in pieces_of(sample, VALUES_PER_WRITE)
             )
             if legend.classes:
-                label, value = legend.verdict(sample)
+                label, value = legend.top_class(sample)
                 labels.append({"sample": name, "label": label, legend.measure: value})
 
     return collect
@@ -122,7 +131,7 @@ def _with_identifiers(sink: Sink, columns: Sequence[str], rows: Rows) -> Sink:
     return collect
 
 
-def _printer(output: Output, legend: Legend, prefix: str, digits: int) -> Sink:
+def _text_sink(output: Output, legend: Legend, prefix: str, digits: int) -> Sink:
     def words(source: SampleName, sample: Array) -> Iterator[str]:
         name, identifiers = source
         for cell in (name, *identifiers):
@@ -130,7 +139,7 @@ def _printer(output: Output, legend: Legend, prefix: str, digits: int) -> Sink:
         yield prefix
         numbers = (f"{value:.{digits}g}" for value in sample.flat)
         if legend.classes:
-            label, value = legend.verdict(sample)
+            label, value = legend.top_class(sample)
             yield f"class {label}  {legend.measure} {value:.4f}"
         elif legend.targets:
             yield "  ".join(map("{} {}".format, legend.targets, numbers))
@@ -141,7 +150,7 @@ def _printer(output: Output, legend: Legend, prefix: str, digits: int) -> Sink:
 
     def show(batch: Array, sources: Sequence[SampleName]) -> None:
         text = chain.from_iterable(map(words, sources, batch))
-        while piece := "".join(islice(text, TEXT_VALUES)):
+        while piece := "".join(islice(text, VALUES_PER_WRITE)):
             output.line(piece, end="")
 
     return show

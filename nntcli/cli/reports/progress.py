@@ -21,7 +21,7 @@ FORWARD_SHARE = 1 / 3
 
 @dataclass
 class TimeLeft:
-    """Estimates from this process's own pace, so what a resumed run did before does not count.
+    """Estimates the remaining time from this process's own speed, also in a resumed run.
 
     A `position` is the number of samples trained since the first epoch began, and `elapsed` is the
     number of seconds since this process began to train.
@@ -38,7 +38,7 @@ class TimeLeft:
         self._epoch_start = 0.0
 
     def finish_epoch(self, epoch: Epoch, elapsed: float) -> None:
-        """Whatever was not the training pass was a pause, for validation and saving."""
+        """Counts the time outside the training pass, for validation and saving, as a pause."""
         self._finished_epochs += 1
         self._pause_seconds += elapsed - self._epoch_start - epoch.seconds
         self._epoch_start = elapsed
@@ -47,7 +47,7 @@ class TimeLeft:
         return (position - self.first_position) / (elapsed - self._pause_seconds)
 
     def seconds(self, epoch: int, position: int, elapsed: float) -> float:
-        """After a step of that epoch, counted from 1."""
+        """Returns the time left after a step of `epoch`, which is counted from 1."""
         per_sample = 1 / self.samples_per_second(position, elapsed)
         if self._finished_epochs:
             pause = self._pause_seconds / self._finished_epochs
@@ -65,7 +65,7 @@ def clock_text(seconds: float) -> str:
 
 
 class RunProgress:
-    """Between redraws, a step pays only for one look at the clock."""
+    """Shows the progress of a run. Between redraws, a step costs only one clock read."""
 
     def __init__(self, output: Output, session: Session, before: Progress) -> None:
         self._output, self._spec, self._clock = output, session.model.spec, session.array(CLOCK)
@@ -81,7 +81,7 @@ class RunProgress:
         self._epoch_lines = EpochLines(output, self._epochs)
         self._epoch = before.epoch + 1
         self._validation_start: float | None = None
-        self._held_lines: list[Fields] = []
+        self._pending_lines: list[Fields] = []
         self._start = self._epoch_start = perf_counter()
         self._redraw_time = self._start + REFRESH_SECONDS if output.shows_status else inf
 
@@ -89,7 +89,7 @@ class RunProgress:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._print_held_lines()
+        self._print_pending_lines()
         self._output.clear_status()
 
     def advance(self, epoch: int, seen: int, loss: float) -> None:
@@ -110,15 +110,15 @@ class RunProgress:
         now = perf_counter()
         is_short, self._epoch_start = now - self._epoch_start < REFRESH_SECONDS, now
         self._time_left.finish_epoch(epoch, now - self._start)
-        self._held_lines += self._epoch_lines.of(epoch, is_best)
+        self._pending_lines += self._epoch_lines.of(epoch, is_best)
         # The lines of short epochs wait for the next redraw, or the bar would flicker.
         if self._output.is_plain or not is_short:
-            self._print_held_lines()
+            self._print_pending_lines()
         if self._output.shows_status and not is_short:
             self._redraw_time = now
 
-    def _print_held_lines(self) -> None:
-        lines, self._held_lines = self._held_lines, []
+    def _print_pending_lines(self) -> None:
+        lines, self._pending_lines = self._pending_lines, []
         self._output.fields(*lines)
 
     def _draw_training(self, epoch: int, seen: int, loss: float, elapsed: float) -> None:
@@ -134,7 +134,7 @@ class RunProgress:
 
     def _draw_validation(self, share: float, start: float, now: float) -> None:
         position, fields = self._epoch * self._samples, [f"validating {share:.0%}"]
-        # A run that resumes with its validation has no pace to go by yet.
+        # A run that resumes with its validation has not measured its speed yet.
         if position > self._time_left.first_position:
             at_start = self._time_left.seconds(self._epoch, position, start - self._start)
             fields.insert(0, self._left_text(max(at_start - (now - start), 0)))
@@ -146,6 +146,6 @@ class RunProgress:
 
     def _draw(self, fields: list[str], position: int) -> None:
         self._redraw_time = perf_counter() + REFRESH_SECONDS
-        self._print_held_lines()
+        self._print_pending_lines()
         share = position / (self._epochs * self._samples)
         self._output.status([f"epoch {self._epoch}/{self._epochs}", *fields], share)

@@ -1,4 +1,4 @@
-"""Scores, for people and as JSON."""
+"""Reports scores as text or JSON, and checks them against `--require`."""
 
 from collections.abc import Callable, Sequence
 from heapq import nlargest, nsmallest
@@ -13,19 +13,19 @@ from nntcli.training.metrics import Metric, Requirement
 from nntcli.training.scoring import Score
 from nntcli.training.tallies import Classes, Counts
 
-Naming = Callable[[int], str]
+ClassNamer = Callable[[int], str]
 
-MOST_SHOWN_CLASSES, MOST_SHOWN_MISTAKES = 20, 10
-MOST_MATRIX_CLASSES = 12
-MOST_NAME_LETTERS, MATRIX_LETTERS = 24, 72
-LEAST_NAME_WIDTH = 10
+MAX_SHOWN_CLASSES, MAX_SHOWN_MISTAKES = 20, 10
+MAX_MATRIX_CLASSES = 12
+MAX_NAME_WIDTH, MATRIX_WIDTH = 24, 72
+MIN_NAME_WIDTH = 10
 CORNER = "Actual \\ predicted"
 
 FIXED_POINT_FROM, FIXED_POINT_BELOW = 1e-3, 1e4
 
 
 def loss_text(loss: float) -> str:
-    """Four decimals, unless they would show too few digits or too many."""
+    """Formats a loss with four decimals, or in scientific notation if it is tiny or huge."""
     if loss == 0 or FIXED_POINT_FROM <= abs(loss) < FIXED_POINT_BELOW:
         return f"{loss:.4f}"
     return f"{loss:.3e}"
@@ -36,7 +36,7 @@ def metric_text(name: str, value: float) -> str:
 
 
 def brief_metrics(score: Score) -> dict[str, float]:
-    """Without the baseline and balanced accuracies."""
+    """Returns the metrics without the baseline accuracy and the balanced accuracy."""
     return {name: value for name, value in score.metrics.items() if not name.endswith("_accuracy")}
 
 
@@ -51,7 +51,8 @@ def score_fields(score: Score, is_brief: bool = False) -> list[Line]:
     return fields
 
 
-def report_classes(output: Output, classes: Classes, name_of: Naming) -> None:
+def report_classes(output: Output, classes: Classes, name_of: ClassNamer) -> None:
+    """Reports each class's precision and recall, and the confusion matrix."""
     if output.as_json:
         rows = output.report["classes"] = Rows()
         for number in range(classes.count):
@@ -64,15 +65,15 @@ def report_classes(output: Output, classes: Classes, name_of: Naming) -> None:
         name_of = _shortened(name_of)
     _show_classes(output, classes, name_of)
     if classes.confusion is not None:
-        show = _show_matrix if classes.count <= MOST_MATRIX_CLASSES else _show_mistakes
+        show = _show_matrix if classes.count <= MAX_MATRIX_CLASSES else _show_mistakes
         show(output, classes.confusion, name_of)
 
 
-def _show_classes(output: Output, classes: Classes, name_of: Naming) -> None:
+def _show_classes(output: Output, classes: Classes, name_of: ClassNamer) -> None:
     shown: Sequence[int] = range(classes.count)
     output.line("")
-    if classes.count > MOST_SHOWN_CLASSES:
-        shown = nsmallest(MOST_SHOWN_CLASSES, filter(classes.actual.item, shown), classes.recall)
+    if classes.count > MAX_SHOWN_CLASSES:
+        shown = nsmallest(MAX_SHOWN_CLASSES, filter(classes.actual.item, shown), classes.recall)
         output.line(f"The {len(shown)} of {classes.count:,} classes with the lowest recall:")
     rows = (
         (
@@ -86,11 +87,11 @@ def _show_classes(output: Output, classes: Classes, name_of: Naming) -> None:
     output.table(("Class", ">Precision", ">Recall", ">Count"), rows)
 
 
-def _show_matrix(output: Output, confusion: Counts, name_of: Naming) -> None:
+def _show_matrix(output: Output, confusion: Counts, name_of: ClassNamer) -> None:
     names = list(map(name_of, range(len(confusion))))
     if output.is_plain:
-        letters = min(MATRIX_LETTERS // len(names) - 2, MOST_NAME_LETTERS)
-        titles, blocks = [_short(name, letters) for name in names], [range(len(names))]
+        title_width = min(MATRIX_WIDTH // len(names) - 2, MAX_NAME_WIDTH)
+        titles, blocks = [_short(name, title_width) for name in names], [range(len(names))]
     else:
         names, titles, blocks = _fit_matrix(names, confusion, output.width)
     for columns in blocks:
@@ -104,14 +105,17 @@ def _show_matrix(output: Output, confusion: Counts, name_of: Naming) -> None:
 def _fit_matrix(
     names: list[str], confusion: Counts, width: int
 ) -> tuple[list[str], list[str], list[range]]:
-    """The rows' names, the columns' titles, and the columns that each table has room for."""
+    """Splits a confusion matrix into tables that fit the width.
+
+    Returns the row names, the column titles, and the range of columns in each table.
+    """
     digits, count = len(str(confusion.max())), len(names)
     name_width = max(map(len, [CORNER, *names]))
     if name_width + sum(2 + max(len(name), digits) for name in names) <= width:
         return names, names, [range(count)]
     numbers = [str(number) for number in range(count)]
-    at_once = max((width - LEAST_NAME_WIDTH) // (2 + max(digits, len(numbers[-1]))), 1)
-    blocks = [range(start, min(start + at_once, count)) for start in range(0, count, at_once)]
+    per_table = max((width - MIN_NAME_WIDTH) // (2 + max(digits, len(numbers[-1]))), 1)
+    blocks = [range(start, min(start + per_table, count)) for start in range(0, count, per_table)]
     if names != numbers:
         names = [f"{number} {name}" for number, name in enumerate(names)]
     return names, numbers, blocks
@@ -123,22 +127,22 @@ def _count_cell(confusion: Counts, actual: int, predicted: int) -> Styled:
     return Styled(str(count), GOOD if actual == predicted else BAD)
 
 
-def _show_mistakes(output: Output, confusion: Counts, name_of: Naming) -> None:
+def _show_mistakes(output: Output, confusion: Counts, name_of: ClassNamer) -> None:
     pairs = filter(confusion.item, permutations(range(len(confusion)), 2))
     rows = [
         (name_of(actual), name_of(predicted), f"{confusion[actual, predicted]:,}")
-        for actual, predicted in nlargest(MOST_SHOWN_MISTAKES, pairs, confusion.item)
+        for actual, predicted in nlargest(MAX_SHOWN_MISTAKES, pairs, confusion.item)
     ]
     if rows:
         output.table(("Actual", "Most often mistaken for", ">Count"), rows)
 
 
-def _shortened(name_of: Naming) -> Naming:
-    return lambda number: _short(name_of(number), MOST_NAME_LETTERS)
+def _shortened(name_of: ClassNamer) -> ClassNamer:
+    return lambda number: _short(name_of(number), MAX_NAME_WIDTH)
 
 
-def _short(name: str, letters: int) -> str:
-    return name if len(name) <= letters else f"{name[: letters - 1]}~"
+def _short(name: str, width: int) -> str:
+    return name if len(name) <= width else f"{name[: width - 1]}~"
 
 
 def _percent(share: float) -> str:
@@ -148,6 +152,7 @@ def _percent(share: float) -> str:
 def enforce(
     output: Output, requirements: Sequence[Requirement], value_of: Callable[[Metric], float]
 ) -> None:
+    """Reports each `--require` condition, and raises UnmetError if any is not met."""
     verdicts, unmet = [], []
     for requirement in requirements:
         value = value_of(requirement.metric)

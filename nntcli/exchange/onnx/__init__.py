@@ -1,1 +1,1 @@
-"""To and from ONNX. Only `export` and `import` load this, and with it the `onnx` package."""
+"""ONNX export and import. Only those two commands load this package, and with it `onnx`."""

@@ -1,4 +1,4 @@
-"""Builds an ONNX graph from arithmetic on values."""
+"""Builds an ONNX graph with Python expressions: each operation on a Value appends a node."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -23,14 +23,17 @@ class Builder:
         return self.ops(kind, 1, *inputs, **attributes)[0]
 
     def ops(self, kind: str, count: int, *inputs: "Operand", **attributes: Any) -> list["Value"]:
-        """With `count` outputs."""
+        """Appends a node that has `count` outputs, and returns them."""
         sources = ["" if each is None else self.value(each).name for each in inputs]
         names = [self._name(kind) for _ in range(count)]
         self.nodes.append(helper.make_node(kind, sources, names, names[0], **attributes))
         return [Value(self, name) for name in names]
 
     def value(self, operand: "Operand", name: str = "", dtype: str = "float32") -> "Value":
-        """A list is of indices or sizes; all else is of the `dtype`."""
+        """Returns a Value as it is, and stores anything else as an initializer.
+
+        A list holds indices or sizes and becomes int64. Other constants get `dtype`.
+        """
         if isinstance(operand, Value):
             return operand
         name = name or self._name("constant")
@@ -40,16 +43,21 @@ class Builder:
         return Value(self, name)
 
     def _name(self, kind: str) -> str:
-        self._counts[name := f"/{self.scope}/{kind}"] += 1
-        return name if self._counts[name] == 1 else f"{name}_{self._counts[name] - 1}"
+        name = f"/{self.scope}/{kind}"
+        earlier = self._counts[name]
+        self._counts[name] += 1
+        return f"{name}_{earlier}" if earlier else name
 
 
 @dataclass(frozen=True)
 class Value:
+    """A tensor in the graph that is being built."""
+
     builder: Builder
     name: str
 
     def then(self, kind: str, *others: "Operand", **attributes: Any) -> "Value":
+        """Applies the operator `kind`, with this value as its first input."""
         return self.builder.op(kind, self, *others, **attributes)
 
     def __add__(self, other: "Operand") -> "Value":

@@ -1,4 +1,4 @@
-"""Activations and gates as ONNX has them, for both export and import."""
+"""How activations and recurrent gates correspond to ONNX's. Export and import both use this."""
 
 from typing import Any
 
@@ -20,10 +20,10 @@ OPERATORS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 NATIVE_FUNCTIONS = ("sigmoid", "tanh", "relu")
-"""Those that ONNX's own recurrent operators take. With others, a layer becomes a Scan."""
+"""The activations of ONNX's recurrent operators. A layer with another is exported as a Scan."""
 
 GATE_ORDERS = {"rnn": [0], "gru": [0, 1, 2], "lstm": [0, 3, 1, 2]}
-"""For each of ONNX's gates, its place among the layer's."""
+"""For each gate in ONNX's order, its index in the layer's order."""
 
 
 def activate(x: Value, function: str) -> Value:

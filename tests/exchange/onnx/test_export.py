@@ -293,7 +293,7 @@ def test_all_that_cannot_be_mapped_is_listed_and_nothing_is_written():
     ]
     for content in (b"", b"not a model", Path("net.onnx").read_bytes()[:-9]):
         Path("net.onnx").write_bytes(content)
-        assert "not a whole ONNX model" in nntcli("import", "net.onnx", status=2).stderr
+        assert "not a valid ONNX model" in nntcli("import", "net.onnx", status=2).stderr
     assert [path.name for path in Path().iterdir()] == ["net.onnx"]
 
 

@@ -11,7 +11,7 @@ from nntcli import InputError, Network
 from nntcli.api.importing import import_onnx
 from nntcli.config.load import load_spec
 from nntcli.config.values import Shape
-from nntcli.exchange.onnx.importing.reader import BATCH
+from nntcli.exchange.onnx.importing.reader import PLACEHOLDER_BATCH_SIZE
 from tests.exchange.onnx.test_export import assert_close, imported, run_onnx, write_graph
 from tests.harness import model_text, nntcli, source
 
@@ -184,9 +184,9 @@ STATISTICS = [np.ones(2)] * 4
             "Div that computes with the batch size",
         ),
         (13, [*size_of_input(0), ("Slice", ["x", [0], None, [1]], {})], "with the batch size"),
-        (13, [step("Reshape", [BATCH, -1])], "Reshape that moves the batch axis"),
-        (13, [step("Slice", [0], [BATCH], [0])], "Slice along the batch"),
-        (13, [step("Transpose", perm=[1, 0, 2])], "counts its samples along axis 1"),
+        (13, [step("Reshape", [PLACEHOLDER_BATCH_SIZE, -1])], "Reshape that moves the batch axis"),
+        (13, [step("Slice", [0], [PLACEHOLDER_BATCH_SIZE], [0])], "Slice along the batch"),
+        (13, [step("Transpose", perm=[1, 0, 2])], "has its batch on axis 1"),
         (13, [step("Transpose", perm=[2, 1])], "whose perm leaves out an axis"),
         (13, [step("Pad", [0, 0, 1] * 2, np.array(-np.inf))], "Pad with the value -inf"),
         (13, [step("Add", np.full(4, np.nan))], "holds NaN or infinity"),
@@ -281,7 +281,7 @@ def test_a_time_first_model_takes_its_samples_first(random):
     steps = [step("Tanh"), step("GRU", *weights, hidden_size=2), step("Squeeze", [1])]
     write_graph("net.onnx", [5, "n", 3], steps)
     import_onnx(Path("net.onnx"), Path("told.yaml"), {}, None, (notices := []).append)
-    assert "'x' counts its samples along axis 1" in notices[0]
+    assert "'x' has its batch on axis 1" in notices[0]
     x = random.normal(size=(5, 4, 3))
     (expected,) = run_onnx("net.onnx", x)
     assert_close(imported("net.onnx", x.swapaxes(0, 1)), [expected.swapaxes(0, 1)])

@@ -1,4 +1,4 @@
-"""Finds the axis that counts the samples. Around ONNX's recurrent operators it is not the first."""
+"""Finds each tensor's batch axis. Around ONNX's recurrent operators it is not the first axis."""
 
 from math import prod
 
@@ -8,14 +8,14 @@ from nntcli.exchange.onnx.importing.nodes import RECURRENT, RESHAPING, Node, Ope
 
 
 def time_first_inputs(graph: onnx.GraphProto) -> set[str]:
-    """The values that reach a recurrent operator with their second axis as its batch."""
+    """Returns the names of the tensors whose batch axis is 1, judged by the RNNs they feed."""
     batch_axes: dict[str, int] = {}
     for node in reversed(graph.node):
         integers = {each.name: each.i for each in node.attribute}
         if node.op_type in RECURRENT:
             batch_axes[node.input[0]] = 0 if integers.get("layout") else 1
         elif node.op_type in (*RESHAPING, "Shape"):
-            continue  # the axes before it cannot be told, so the batch is taken to be first
+            continue  # the axis cannot be traced through these, so it is assumed to be first
         elif node.output and node.output[0] in batch_axes:
             axis = batch_axes[node.output[0]]
             order = next((each.ints for each in node.attribute if each.name == "perm"), ())
@@ -24,22 +24,23 @@ def time_first_inputs(graph: onnx.GraphProto) -> set[str]:
 
 
 def batch_axis_of(output: Operand, node: Node) -> int | None:
-    """None if the node mixes the samples, or divides them among several axes."""
-    varying = [operand for operand in node.given if operand.constant is None]
-    if not varying or output.shape is None:
+    """Returns the output's batch axis, or None if the node mixes or splits the batch."""
+    variables = [operand for operand in node.given if operand.constant is None]
+    if not variables or output.shape is None:
         return None
-    x = varying[0]
+    x = variables[0]
     if x.batch_axis is None:
         return None
-    axis = _moved(x, x.batch_axis, output, node)
+    axis = _axis_after(x, x.batch_axis, output, node)
     if axis is None or not 0 <= axis < output.rank or output.shape[axis] != x.sizes[x.batch_axis]:
         return None
     if x.on_batch.axes[x.batch_axis] and not output.on_batch.axes[axis]:
-        return None  # it equals the stand-in batch size by chance
+        return None  # this axis only happens to equal the placeholder batch size
     return axis
 
 
-def _moved(x: Operand, axis: int, output: Operand, node: Node) -> int | None:
+def _axis_after(x: Operand, axis: int, output: Operand, node: Node) -> int | None:
+    """Returns the axis of the output that corresponds to `axis` of the input `x`."""
     if node.kind in RESHAPING:
         return _after_reshaping(x, axis, output)
     if node.kind == "Transpose":
@@ -58,17 +59,17 @@ def _moved(x: Operand, axis: int, output: Operand, node: Node) -> int | None:
 
 
 def _after_reshaping(x: Operand, axis: int, output: Operand) -> int | None:
-    """Each sample keeps its values if as many lie before the batch axis as did."""
+    """The batch axis after a reshape has the same size, and as many elements before it."""
     batch, before = x.sizes[axis], prod(x.sizes[:axis])
     candidates = [other for other, size in enumerate(output.sizes) if size == batch]
     exact = [other for other in candidates if prod(output.sizes[:other]) == before]
-    if batch == 1 and not exact:  # a single sample is whole whichever axis of size 1 counts it
+    if batch == 1 and not exact:  # with one sample, any axis of size 1 can be the batch
         exact = candidates
     return min(exact, key=lambda other: abs(other - axis), default=None)
 
 
 def reduced_axes(node: Node) -> list[int]:
-    """Of a Reduce operator, in order. Naming none means all."""
+    """Returns the sorted axes of a Reduce operator. One that names none reduces all."""
     rank, argument = node.given[0].rank, node.input(1)
     axes = node.attributes.get("axes", ())
     if argument and argument.constant is not None:

@@ -1,7 +1,8 @@
-"""Follows what changes with the batch size, or with the inputs' other sizes.
+"""Tracks what changes with the batch size, or with the inputs' other sizes.
 
-A graph is read at one size, and its arithmetic on shapes is folded into constants. So an importer
-must know which of those constants, and which axes, would be different at another size.
+A graph is read at one input size, and its arithmetic on shapes is folded into constants. A
+converter must therefore know which of those constants, and which axes, would differ at another
+size.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from nntcli.exchange.onnx.importing.evaluation import evaluate, infer_outputs
 from nntcli.exchange.onnx.importing.nodes import Dependence, Node, Operand
 
-MOVING = (
+DATA_MOVEMENT = (
     *("Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice"),
     *("Squeeze", "Transpose", "Unsqueeze"),
 )
@@ -28,8 +29,8 @@ Aspect = Callable[[Operand], Dependence]
 """Picks an operand's dependence on the batch size, or that on the other sizes."""
 
 
-def follow(proto: onnx.NodeProto, node: Node, aspect: Aspect) -> list[Dependence]:
-    """The dependence of each output."""
+def propagate(proto: onnx.NodeProto, node: Node, aspect: Aspect) -> list[Dependence]:
+    """Returns the Dependence of each output of the node, given those of its inputs."""
     if not any(aspect(operand).exists for operand in node.given):
         return [Dependence((False,) * len(output.shape or ())) for output in node.outputs]
     values = None if node.outputs[0].constant is None else _values(proto, node, aspect)
@@ -39,11 +40,13 @@ def follow(proto: onnx.NodeProto, node: Node, aspect: Aspect) -> list[Dependence
 
 
 def changing_values(operand: Operand, aspect: Aspect) -> NDArray[np.bool_]:
+    """Returns a mask of the elements of a constant that change."""
     values = aspect(operand).values
     return np.zeros(operand.sizes, bool) if values is None else values
 
 
 def _values(proto: onnx.NodeProto, node: Node, aspect: Aspect) -> NDArray[np.bool_] | None:
+    """Returns a mask of the elements that change in a node's constant output, or None."""
     given, shape = node.given, node.outputs[0].sizes
     if node.kind == "Shape":
         start, end = node.attributes.get("start"), node.attributes.get("end")
@@ -55,8 +58,10 @@ def _values(proto: onnx.NodeProto, node: Node, aspect: Aspect) -> NDArray[np.boo
         masks = (changing_values(operand, aspect) for operand in changing)
         return np.broadcast_to(reduce(np.logical_or, masks), shape)
     moved = given if node.kind == "Concat" else given[:1]
-    if node.kind in MOVING and {each.name for each in changing} <= {each.name for each in moved}:
-        # The masks move as the values do.
+    if node.kind in DATA_MOVEMENT and {each.name for each in changing} <= {
+        each.name for each in moved
+    }:
+        # Running the operator on the masks moves them exactly as it moves the values.
         inputs = {operand.name: operand.constant for operand in given}
         inputs |= {operand.name: changing_values(operand, aspect) for operand in moved}
         if (mask := evaluate(proto, node.opset, inputs)) is not None:
@@ -65,6 +70,7 @@ def _values(proto: onnx.NodeProto, node: Node, aspect: Aspect) -> NDArray[np.boo
 
 
 def _axes(proto: onnx.NodeProto, node: Node, aspect: Aspect) -> list[tuple[bool, ...]]:
+    """Returns, for each output, which of its axes change in size."""
     argument, shape = node.shape_argument, node.outputs[0].shape
     if argument and argument.constant is not None and shape and argument.shape == (len(shape),):
         return [_axes_from_argument(node, argument, aspect)]
@@ -78,7 +84,11 @@ def _axes(proto: onnx.NodeProto, node: Node, aspect: Aspect) -> list[tuple[bool,
 
 
 def _axes_from_argument(node: Node, argument: Operand, aspect: Aspect) -> tuple[bool, ...]:
-    """Shape inference knows a constant either whole or not at all, so it cannot tell these."""
+    """Finds the changing axes of an output whose shape is given by a constant input.
+
+    ONNX's shape inference cannot do it, because it has no notion of a constant that is partly
+    known.
+    """
     assert argument.constant is not None
     changes = changing_values(argument, aspect).tolist()
     x, sizes = node.given[0], argument.constant.tolist()
@@ -90,9 +100,7 @@ def _axes_from_argument(node: Node, argument: Operand, aspect: Aspect) -> tuple[
             if size == 0:  # it is copied from the input
                 changes[axis] |= aspect(x).axes[axis]
         if -1 in sizes:  # it is fixed only if the input's changing axes are all accounted for
-            before, after = (
-                compress(x.sizes, aspect(x).axes),
-                compress(node.outputs[0].sizes, changes),
-            )
+            before = compress(x.sizes, aspect(x).axes)
+            after = compress(node.outputs[0].sizes, changes)
             changes[sizes.index(-1)] |= sorted(before) != sorted(after)
     return tuple(changes)

@@ -1,8 +1,9 @@
-"""The layers of an imported model, as they are added."""
+"""Draft: the layers and weights of a model while it is being imported."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,28 +18,32 @@ from nntcli.weights.checkpoint import Arrays
 
 
 class Source(NamedTuple):
-    """Where a value is. The layer has a sample's values in order, but maybe in another form."""
+    """The layer that outputs a tensor. Its values are in order, but its form may differ."""
 
     layer: str
     form: Form
-    is_exclusive: bool  # nothing else reads the layer, so more may be folded into it
+    is_exclusive: bool  # whether it has one reader, so that the reader may be fused into it
 
 
 class Draft:
     def __init__(self, uses: Iterable[str]) -> None:
-        """`uses` names a value once for each time that it is read."""
+        """`uses` has the name of a tensor once for each time that the tensor is read."""
         self.layers: dict[str, Values] = {}
         self.weights: Arrays = {}
         self.sources: dict[str, Source] = {}
         self._uses = Counter(uses)
 
     def add(self, name: str, kind: str, inputs: list[str], **keys: Any) -> str:
-        """Returns the name that it got."""
+        """Adds a layer, and returns its name, which is `name` made valid and unique."""
         stem = re.sub(r"[^a-z0-9_.]+", "_", name.lower()).strip("_.") or kind
-        names = (f"{stem}_{n}" if n > 1 else stem for n in range(1, len(self.layers) + 3))
-        name = next(each for each in names if each not in self.layers and not special_name(each))
-        is_next = inputs == list(self.layers)[-1:] or not inputs
-        self.layers[name] = {"type": kind, **({} if is_next else {"input_layers": inputs}), **keys}
+        name, number = stem, 1
+        while name in self.layers or special_name(name):
+            number += 1
+            name = f"{stem}_{number}"
+        layer: Values = {"type": kind}
+        if inputs and inputs != list(self.layers)[-1:]:  # by default it reads the previous layer
+            layer["input_layers"] = inputs
+        self.layers[name] = layer | keys
         return name
 
     def add_for(
@@ -56,7 +61,7 @@ class Draft:
                 self.weights[f"{name}:{key}"] = array.astype(np.float32)
         return name
 
-    def map(
+    def add_output_layer(
         self,
         node: Node,
         kind: str,
@@ -65,26 +70,26 @@ class Draft:
         form: Form | None = None,
         **keys: Any,
     ) -> None:
-        """Adds a layer that gives the node's output."""
-        self.give(node.outputs[0], self.add_for(node, kind, inputs, weights, **keys), form)
+        """Adds a layer, and records it as the source of the node's first output."""
+        self.set_source(node.outputs[0], self.add_for(node, kind, inputs, weights, **keys), form)
 
-    def give(
+    def set_source(
         self, operand: Operand, layer: str, form: Form | None = None, is_exclusive: bool = True
     ) -> None:
-        """Records that the layer outputs the operand; by default, in the operand's own form."""
+        """Records that the layer outputs the operand, in `form` or else in its `sample_form`."""
         is_exclusive = is_exclusive and self._uses[operand.name] == 1
         self.sources[operand.name] = Source(layer, form or sample_form(operand), is_exclusive)
 
-    def pass_on(self, node: Node, operand: Operand) -> None:
-        """The node's output is that input, or has been folded into its layer."""
-        self.give(node.outputs[0], *self.source(operand))
+    def alias(self, node: Node, operand: Operand) -> None:
+        """Records that the node's output comes from the same layer as its input `operand`."""
+        self.set_source(node.outputs[0], *self.source(operand))
 
-    def start(self, operand: Operand, form: Form) -> None:
+    def add_input(self, operand: Operand, form: Form) -> None:
         layer = self.add(operand.name, "input", [], input_shape=form.shape)
-        self.give(operand, layer, form, is_exclusive=False)
+        self.set_source(operand, layer, form, is_exclusive=False)
 
     def fix_input_shapes(self) -> None:
-        """For a layer whose keys are right only at the present sizes: others will be refused."""
+        """Makes the model refuse other input sizes, because a layer is right only at these."""
         for keys in self.layers.values():
             if keys["type"] == "input":
                 keys["fixed_shape"] = keys["input_shape"]
@@ -92,8 +97,8 @@ class Draft:
     def is_used(self, operand: Operand) -> bool:
         return operand.name in self._uses
 
-    def knows(self, operand: Operand) -> bool:
-        """Not so for some results of an operator that could not be mapped."""
+    def is_available(self, operand: Operand) -> bool:
+        """Whether it is a constant or has a layer. An unsupported node's output may be neither."""
         return operand.constant is not None or operand.name in self.sources
 
     def source(self, operand: Operand) -> Source:
@@ -101,44 +106,45 @@ class Draft:
         return self.sources[operand.name]
 
     def layer_of(self, operand: Operand, form: Form | None = None) -> str:
-        """The layer that outputs it in that form, by default its own. One is added if need be."""
+        """Returns a layer that outputs the operand in `form`, or else in its `sample_form`.
+
+        It adds a flatten or reshape layer if that is needed.
+        """
         layer, stored, _ = self.source(operand)
         form = form or sample_form(operand)
         if stored == form or (stored.is_flat and form.is_flat):
             return layer
         if form.is_flat:
             return self.add("flatten", "flatten", [layer])
-        if stored.shape == form.shape:  # which at other sizes it might not be
+        if stored.shape == form.shape:  # the shapes agree now, but might not at other sizes
             self.fix_input_shapes()
             return layer
-        if sum(axis.is_open for axis in form) > 1:
+        if sum(axis.is_dynamic for axis in form) > 1:
             self.fix_input_shapes()
             target = form.shape
         else:
-            target = Shape(*(-1 if axis.is_open else axis.size for axis in form))
+            target = Shape(*(-1 if axis.is_dynamic else axis.size for axis in form))
         return self.add("reshape", "reshape", [layer], target_shape=target)
 
-    def foldable(self, operand: Operand) -> Values | None:
-        """The keys of the layer that gives it, if they may still change."""
+    def foldable_keys(self, operand: Operand) -> Values | None:
+        """Returns the keys of the operand's layer, if a following operator may be fused into it."""
         layer, _, is_exclusive = self.source(operand)
-        return (
-            self.layers[layer] if is_exclusive and "activation" not in self.layers[layer] else None
-        )
+        if is_exclusive and "activation" not in self.layers[layer]:
+            return self.layers[layer]
+        return None
 
 
 def _name_for(node: Node, kind: str, has_weights: bool) -> str:
-    """PyTorch's name of the module, where the file still shows it."""
-    for operand in node.inputs if has_weights else ():
-        if (
-            operand
-            and (match := re.fullmatch(r"(.+)(\.weight|:\w+)", operand.name))
-            and "::" not in operand.name
-        ):
-            return match[1]
+    """Names a layer after its PyTorch module, if the names of its weights or its node show that."""
+    if has_weights:
+        for operand in node.given:
+            match = re.fullmatch(r"(.+)(\.weight|:\w+)", operand.name)
+            if match and "::" not in operand.name:
+                return match[1]
+    # A node is named like /layer1/layer1.0/conv1/Conv, where a module may repeat its parent's name.
     *modules, _ = node.name.strip("/").split("/")
-    path = [
-        m
-        for m, after in zip(modules, [*modules[1:], ""], strict=False)
-        if not after.startswith(f"{m}.")
-    ]
-    return ".".join(path if has_weights else [*path, kind]) or kind
+    pairs = pairwise([*modules, ""])
+    path = [module for module, child in pairs if not child.startswith(f"{module}.")]
+    if not has_weights:
+        path.append(kind)
+    return ".".join(path) or kind

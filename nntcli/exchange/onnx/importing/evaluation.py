@@ -1,4 +1,4 @@
-"""Has the onnx package work out one node's shapes or values, at the file's opset."""
+"""Uses the onnx package to infer one node's shapes or compute its values, at the file's opset."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from nntcli.exchange.onnx.importing.nodes import Dependence, Operand
 
 Sizes = tuple[int | None, ...]
 
-MOST_ARGUMENT_VALUES = 1024  # larger constants are weights, on which no shape depends
+MAX_ARGUMENT_VALUES = 1024  # larger constants are weights, on which no shape depends
 
 CEIL_MODE_OPSET = 22
 """Earlier shape inference keeps a last window that starts in the padding, but runtimes do not."""
@@ -25,9 +25,10 @@ def infer_outputs(
     inputs: Sequence[Operand],
     hidden: Sequence[Dependence] | None = None,
 ) -> dict[str, tuple[int, Sizes]]:
-    """The type and sizes of the outputs that have a known rank.
+    """Returns the element type and the sizes of each output whose rank can be inferred.
 
-    What `hidden` marks in each input is withheld, so the sizes that follow from it are none.
+    The parts of each input that `hidden` marks are withheld from the inference, so the output sizes
+    that depend on them come out as None.
     """
     types, data = {}, {}
     for number, operand in enumerate(inputs):
@@ -37,7 +38,7 @@ def infer_outputs(
         array = operand.constant
         if hidden and hidden[number].exists:
             sizes = [None if h else n for n, h in zip(sizes, hidden[number].axes, strict=True)]
-        elif array is not None and array.size <= MOST_ARGUMENT_VALUES:
+        elif array is not None and array.size <= MAX_ARGUMENT_VALUES:
             data[operand.name] = numpy_helper.from_array(array)
         types[operand.name] = helper.make_tensor_type_proto(operand.dtype, sizes)
     if node.op_type in ("MaxPool", "AveragePool"):
@@ -55,7 +56,7 @@ def infer_outputs(
 
 
 def declared_sizes(value: onnx.TypeProto) -> Sizes:
-    """A size is left open by a name, by no value, or by -1."""
+    """Returns None for each dynamic size: one that has a name, no value, or the value -1."""
     return tuple(
         axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else None
         for axis in value.tensor_type.shape.dim
@@ -63,7 +64,7 @@ def declared_sizes(value: onnx.TypeProto) -> Sizes:
 
 
 def evaluate(node: onnx.NodeProto, opset: int, inputs: Mapping[str, Any]) -> NDArray[Any] | None:
-    """The node's first output, or none if the inputs are not valid for it."""
+    """Computes the node's first output. Returns None if the inputs are not valid for it."""
     # Given a bare node, the evaluator would take the newest opset.
     ports = [helper.make_empty_tensor_value_info(name) for name in (*inputs, node.output[0])]
     graph = helper.make_graph([node], "node", ports[:-1], ports[-1:])

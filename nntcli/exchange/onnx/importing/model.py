@@ -1,4 +1,4 @@
-"""From an ONNX graph to layers and their weights."""
+"""Converts a whole ONNX graph, node by node, and reports all that cannot be converted."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -27,11 +27,12 @@ from nntcli.ops.gather import EXACT_INDICES
 from nntcli.weights.checkpoint import Arrays
 from nntcli.wording import listed
 
-MOST_NAMED = 3
+MAX_NAMED_NODES = 3
 
 WITH_SEVERAL_OUTPUTS = ("Split", "BatchNormalization", *RECURRENT)
 
-# Layers compute in float32, which neither truncates a quotient nor wraps around.
+# Layers compute in float32, which neither truncates a quotient nor wraps around. So only these
+# operators are accepted on integers.
 FOR_ANY_INTEGERS = (
     *("Identity", "Cast", "Transpose", "Concat", "Slice", "Split", "Gather", "Pad"),
     *("Clip", "Relu", "MaxPool", *RESHAPING),
@@ -46,40 +47,40 @@ def from_onnx(
     model: onnx.ModelProto, path: Path, input_shape: tuple[int, ...] | None, notice: Notice
 ) -> tuple[Description, Arrays]:
     reader = Reader(model, path, input_shape)
-    nodes, ends = list(reader.nodes()), [port.name for port in model.graph.output]
-    nodes = pruned(nodes, ends)
-    draft = Draft([*(each.name for node in nodes for each in node.given), *ends])
+    nodes, output_names = list(reader.nodes()), [port.name for port in model.graph.output]
+    nodes = pruned(nodes, output_names)
+    draft = Draft([*(each.name for node in nodes for each in node.given), *output_names])
     inputs = [port for port in reader.inputs if draft.is_used(port)]
     for port in inputs:
         is_image = port.rank > 2 and port.batch_axis == 0 and _is_convolved(port, nodes)
-        draft.start(port, image_form(port) if is_image else sample_form(port))
+        draft.add_input(port, image_form(port) if is_image else sample_form(port))
     unmapped: dict[str, list[str]] = {}
     for node in nodes:
-        if fault := _map(draft, node):
-            unmapped.setdefault(fault, []).append(node.name)
+        if problem := _convert(draft, node):
+            unmapped.setdefault(problem, []).append(node.name)
     if unmapped:
         raise InputErrors(
             [
-                InputError(path, f"no layer can run {fault}: {listed(names, MOST_NAMED)}")
-                for fault, names in unmapped.items()
+                InputError(path, f"no layer can run {problem}: {listed(names, MAX_NAMED_NODES)}")
+                for problem, names in unmapped.items()
             ]
         )
-    if not ends or not set(ends) <= draft.sources.keys():
+    if not output_names or not set(output_names) <= draft.sources.keys():
         raise InputError(path, "an output of the model depends on no input")
-    outputs = [reader.operands[name] for name in ends]
+    outputs = [reader.operands[name] for name in output_names]
     _check_batch_is_first([*inputs, *outputs], nodes, path, notice)
     if wide := [node.name for node in nodes if _is_wide_arithmetic(node)]:
         notice(
-            f"{path} computes with float64 or integers in {listed(wide, MOST_NAMED)}. "
+            f"{path} computes with float64 or integers in {listed(wide, MAX_NAMED_NODES)}. "
             "The imported model uses float32, which keeps about 7 digits of each value."
         )
     for output in outputs:
-        _finish(draft, output, is_one_of_several=len(outputs) > 1)
+        _add_output(draft, output, is_one_of_several=len(outputs) > 1)
     return Description({}, draft.layers), draft.weights
 
 
 def _is_convolved(port: Operand, nodes: list[Node]) -> bool:
-    """Whether a Conv reads it, as it is or padded."""
+    """Whether a Conv reads this input, directly or through a Pad."""
     names = {port.name}
     for node in nodes:
         if node.given and node.given[0].name in names:
@@ -90,34 +91,42 @@ def _is_convolved(port: Operand, nodes: list[Node]) -> bool:
     return False
 
 
-def _map(draft: Draft, node: Node) -> str:
-    """Returns what cannot be mapped. What follows a failure is still tried, to list them all."""
-    fault = ""
+def _convert(draft: Draft, node: Node) -> str:
+    """Adds the node's layers. Returns what is unsupported about the node, or "".
+
+    The outputs of an unsupported node become inputs of the draft. That lets the following nodes be
+    tried too, so that one run lists every problem.
+    """
+    problem = ""
     if node.kind not in IMPORTERS:
-        fault = node.kind
-    elif all(draft.knows(each) for each in node.given):
+        problem = node.kind
+    elif all(draft.is_available(each) for each in node.given):
         try:
             _check_operands(draft, node)
             _check_precision(node)
             IMPORTERS[node.kind](draft, node, node.given[0])
             _check_dependence(draft, node)
         except UnmappableError as error:
-            fault = f"{node.kind} {error}"
+            problem = f"{node.kind} {error}"
     for output in node.outputs:
         if output.name not in draft.sources and draft.is_used(output):
             with suppress(UnmappableError):
-                draft.start(output, sample_form(output))
-    return fault
+                draft.add_input(output, sample_form(output))
+    return problem
 
 
 def _check_operands(draft: Draft, node: Node) -> None:
-    varying = [each for each in node.given if each.constant is None]
-    require(varying, "on constants alone")
+    variables = [each for each in node.given if each.constant is None]
+    require(variables, "on constants alone")
     if node.kind not in WITH_SEVERAL_OUTPUTS:
         require(not any(map(draft.is_used, node.outputs[1:])), "with more than one output")
-    if varying[0].dtype not in FLOATS and node.kind not in FOR_ANY_INTEGERS:
-        require(varying[0].dtype in WIDE_INTEGERS and node.kind in FOR_WIDE_INTEGERS, "on integers")
-    for output in node.outputs if node.kind == "Split" else filter(draft.is_used, node.outputs):
+    if variables[0].dtype not in FLOATS and node.kind not in FOR_ANY_INTEGERS:
+        require(
+            variables[0].dtype in WIDE_INTEGERS and node.kind in FOR_WIDE_INTEGERS, "on integers"
+        )
+    for output in node.outputs:
+        if node.kind != "Split" and not draft.is_used(output):
+            continue
         if output.shape is None:
             are_constant = all(each.constant is not None for each in node.given[1:])
             require(are_constant, "with arguments that are computed")
@@ -131,7 +140,7 @@ def _is_wide_arithmetic(node: Node) -> bool:
 
 
 def _check_precision(node: Node) -> None:
-    """In float32, x - 1700000000 is 0 for every x within 64 of that."""
+    """Refuses large constants: in float32, x - 1700000000 is 0 for every x within 64 of it."""
     is_double = node.outputs[0].dtype == DOUBLE
     if not _is_wide_arithmetic(node) or (is_double and node.kind in SCALING):
         return
@@ -146,42 +155,49 @@ def _check_precision(node: Node) -> None:
 
 
 def _check_dependence(draft: Draft, node: Node) -> None:
-    """The layers must not hold the stand-in batch size, nor run at sizes where they are wrong."""
+    """Checks that the new layers do not depend on the sizes at which the graph was read.
+
+    A dependence on the batch size is refused. One on the other sizes fixes the input shapes.
+    """
     for operand in node.given:
         if operand.constant is None:
             continue
-        if operand is node.shape_argument:  # its importer has seen to the other sizes
+        if operand is node.shape_argument:  # its converter has handled the other sizes
             output = node.outputs[0]
-            is_sound = not any(
+            is_valid = not any(
                 changes
                 for axis, changes in enumerate(output.on_batch.axes)
                 if axis != output.batch_axis
             )
         else:
-            is_sound = operand.on_batch.values is None
+            is_valid = operand.on_batch.values is None
             if operand.on_sizes.exists:
                 draft.fix_input_shapes()
-        require(is_sound, "that computes with the batch size")
+        require(is_valid, "that computes with the batch size")
 
 
 def _check_batch_is_first(
     ports: list[Operand], nodes: list[Node], path: Path, notice: Notice
 ) -> None:
-    """Here, samples always come first. Only a recurrent model has a reason to differ."""
+    """nntcli always has the batch first. Another order is accepted only in a recurrent model."""
     for port in ports:
         if port.batch_axis == 0:
             continue
-        fact = f"'{port.name}' counts its samples along axis {port.batch_axis}"
+        fact = f"'{port.name}' has its batch on axis {port.batch_axis}"
         if not any(node.kind in RECURRENT for node in nodes):
             raise InputError(path, f"the output {fact}", "Export it with the batch axis first.")
         notice(f"In {path}, {fact}. In the imported model, the batch axis comes first.")
 
 
-def _finish(draft: Draft, output: Operand, is_one_of_several: bool) -> None:
-    """A model's outputs are the layers that nothing reads, in the order that they are written."""
+def _add_output(draft: Draft, output: Operand, is_one_of_several: bool) -> None:
+    """Makes the tensor an output of the model.
+
+    A model's outputs are the layers that nothing reads, in the order in which they are written.
+    """
     layer, stored, _ = draft.source(output)
     with suppress(UnmappableError):  # it has more axes than a layer, and keeps only their order
         is_signal = output.rank == 3 and output.batch_axis == 0 and stored == image_form(output)
-        layer = layer if is_signal else draft.layer_of(output)
+        if not is_signal:
+            layer = draft.layer_of(output)
     if is_one_of_several:
         draft.add(output.name, "identity", [layer])

@@ -1,4 +1,4 @@
-"""An ONNX graph's nodes and values, with all that is known of them before the graph runs."""
+"""The nodes and tensors of an ONNX graph, with all that is known of them before it runs."""
 
 from typing import Any, NamedTuple
 
@@ -9,14 +9,16 @@ RECURRENT = ("RNN", "GRU", "LSTM")
 RESHAPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 SHAPE_ARGUMENTS = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0, "Resize": 3}
-"""The input by which each of these operators is told its output's shape."""
+"""For each of these operators, the index of the input that gives its output's shape."""
 
 
 class Dependence(NamedTuple):
-    """The parts of a value that change with certain sizes of the model's inputs."""
+    """Which parts of a tensor change when certain sizes of the model's inputs change."""
 
     axes: tuple[bool, ...] = ()  # for each axis, whether its size changes
-    values: NDArray[np.bool_] | None = None  # of a constant; none if no element changes
+    values: NDArray[np.bool_] | None = (
+        None  # for a constant, which elements change; None if none do
+    )
 
     @property
     def exists(self) -> bool:
@@ -24,17 +26,19 @@ class Dependence(NamedTuple):
 
 
 class Operand(NamedTuple):
+    """A tensor of the graph. `constant` has its values if they depend on no input's values."""
+
     name: str
-    shape: tuple[int, ...] | None  # none if it cannot be known
+    shape: tuple[int, ...] | None  # None if it cannot be inferred
     dtype: int  # as in onnx.TensorProto
     constant: NDArray[Any] | None = None
-    batch_axis: int | None = None  # none if no axis counts the samples
-    on_batch: Dependence = Dependence()
-    on_sizes: Dependence = Dependence()  # the inputs' other sizes, which `infer` may change
+    batch_axis: int | None = None  # None if no single axis is the batch
+    on_batch: Dependence = Dependence()  # on the batch size
+    on_sizes: Dependence = Dependence()  # on the inputs' other sizes, which `infer` may change
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """The shape, for callers that have made sure of it."""
+        """The shape, for callers that have checked that it is known."""
         assert self.shape is not None
         return self.shape
 
@@ -48,11 +52,12 @@ class Node(NamedTuple):
     name: str
     opset: int
     inputs: list[Operand | None]
-    outputs: list[Operand]  # one that is left out has no name
-    attributes: dict[str, Any]  # with their defaults
+    outputs: list[Operand]  # an omitted output has an empty name
+    attributes: dict[str, Any]  # including the defaults of those that the file omits
 
     @property
     def given(self) -> list[Operand]:
+        """The inputs without the optional ones that are omitted."""
         return [operand for operand in self.inputs if operand]
 
     def input(self, number: int) -> Operand | None:

@@ -1,4 +1,4 @@
-"""Reads an ONNX graph: works out every shape, and folds what depends on no input's values."""
+"""Reads an ONNX graph, with shape inference and constant folding."""
 
 from collections.abc import Iterator
 from math import prod
@@ -14,17 +14,17 @@ from onnx import helper, numpy_helper
 
 from nntcli.errors import InputError
 from nntcli.exchange.onnx.importing.batch_axis import batch_axis_of, time_first_inputs
-from nntcli.exchange.onnx.importing.dependence import ELEMENTWISE, MOVING, follow
+from nntcli.exchange.onnx.importing.dependence import DATA_MOVEMENT, ELEMENTWISE, propagate
 from nntcli.exchange.onnx.importing.evaluation import Sizes, declared_sizes, evaluate, infer_outputs
 from nntcli.exchange.onnx.importing.nodes import Dependence, Node, Operand
 
-BATCH = 13
-"""Stands in for a batch size that the file leaves open. `Operand.on_batch` shows where it went."""
+PLACEHOLDER_BATCH_SIZE = 13
+"""Used where the file's batch size is dynamic. `Operand.on_batch` tracks what depends on it."""
 
 STANDARD_DOMAINS = ("", "ai.onnx")
-FOLDABLE = ("Constant", "ConstantOfShape", "MatMul", *MOVING, *ELEMENTWISE)
-MOST_FOLDED_VALUES = 2**28
-MOST_INPUT_VALUES = 2**31 - 1
+FOLDABLE = ("Constant", "ConstantOfShape", "MatMul", *DATA_MOVEMENT, *ELEMENTWISE)
+MAX_FOLDED_VALUES = 2**28
+MAX_INPUT_VALUES = 2**31 - 1
 
 FLOATS = tuple(getattr(onnx.TensorProto, n) for n in ("FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16"))
 WIDE_INTEGERS = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
@@ -38,16 +38,15 @@ def read_onnx(path: Path) -> onnx.ModelProto:
     except OSError as error:
         raise InputError(path, f"cannot read it: {error.strerror or error}") from None
     except (DecodeError, onnx.checker.ValidationError, ValueError) as error:
-        cause = f"this is not a whole ONNX model: {str(error).splitlines()[0][:200]}"
-        raise InputError(
-            path, cause, "Export it again, and keep its .data file beside it."
-        ) from None
+        cause = f"this is not a valid ONNX model: {str(error).splitlines()[0][:200]}"
+        hint = "Export it again, and keep its .data file beside it."
+        raise InputError(path, cause, hint) from None
     return model
 
 
 class Reader:
     def __init__(self, model: onnx.ModelProto, path: Path, shape: tuple[int, ...] | None) -> None:
-        """`shape` is that of a sample, for inputs that leave it open."""
+        """`shape` is the shape of one sample, for inputs that have dynamic sizes."""
         self._graph, self._path = model.graph, path
         self._opset = next(
             (o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), 0
@@ -67,7 +66,7 @@ class Reader:
         self.operands |= {port.name: port for port in self.inputs}
 
     def nodes(self) -> Iterator[Node]:
-        """Those that are left after folding."""
+        """Yields the nodes that remain after constant folding."""
         for proto in self._graph.node:
             node = self._read(proto)
             self.operands |= {output.name: output for output in node.outputs}
@@ -90,7 +89,7 @@ class Reader:
             raise InputError(self._path, cause)
         sample = declared[:batch_axis] + declared[batch_axis + 1 :]
         sizes = self._sample_sizes(port.name, sample, shape, is_only)
-        sizes.insert(batch_axis, declared[batch_axis] or BATCH)
+        sizes.insert(batch_axis, declared[batch_axis] or PLACEHOLDER_BATCH_SIZE)
         axes = range(len(declared))
         return Operand(
             port.name,
@@ -112,7 +111,7 @@ class Reader:
                 raise InputError(self._path, cause, "Leave out --input-shape.")
         elif shape is None:
             cause = f"the input '{name}' has samples of the size {text}"
-            raise InputError(self._path, cause, "Give sizes that are left open with --input-shape.")
+            raise InputError(self._path, cause, "Give the dynamic sizes with --input-shape.")
         else:
             is_signal = len(declared) == 2 and shape[0] > 1  # given as C:1:W
             sizes = list(shape[::2] if is_signal else shape[-len(declared) :])
@@ -120,8 +119,8 @@ class Reader:
             if not agrees or (is_only and prod(sizes) != prod(shape)):
                 cause = f"the input '{name}' has samples of the size {text}"
                 raise InputError(self._path, cause, "Make --input-shape agree with that.")
-        if prod(sizes) > MOST_INPUT_VALUES:
-            cause = f"a sample of the input '{name}' has more than {MOST_INPUT_VALUES:,} values"
+        if prod(sizes) > MAX_INPUT_VALUES:
+            cause = f"a sample of the input '{name}' has more than {MAX_INPUT_VALUES:,} values"
             raise InputError(self._path, cause)
         return sizes
 
@@ -148,8 +147,8 @@ class Reader:
                 outputs[number] = Operand(name, known if known == sizes else None, dtype)
         if (array := _fold(proto, node)) is not None:
             outputs[0] = _constant(outputs[0].name, array)
-        on_batch = follow(proto, node, attrgetter("on_batch"))
-        on_sizes = follow(proto, node, attrgetter("on_sizes"))
+        on_batch = propagate(proto, node, attrgetter("on_batch"))
+        on_sizes = propagate(proto, node, attrgetter("on_sizes"))
         for number, output in enumerate(outputs):
             output = output._replace(on_batch=on_batch[number], on_sizes=on_sizes[number])
             outputs[number] = output._replace(batch_axis=batch_axis_of(output, node))
@@ -174,7 +173,10 @@ def _attributes(proto: onnx.NodeProto, opset: int) -> dict[str, Any]:
 
 
 def _with_numpy_broadcasting(node: Node) -> Node:
-    """Before opset 7, `axis` aligns the second operand. Here it gets trailing axes instead."""
+    """Rewrites the `axis` broadcasting of opsets before 7 as NumPy's broadcasting.
+
+    The second operand gets trailing axes of size 1, so that it aligns with `axis` of the first.
+    """
     if not (node.attributes.get("broadcast") and "axis" in node.attributes):
         return node
     first, second = node.given
@@ -197,13 +199,13 @@ def _with_numpy_broadcasting(node: Node) -> Node:
 
 
 def _fold(proto: onnx.NodeProto, node: Node) -> NDArray[Any] | None:
-    """The node's output, if it depends on no input's values."""
+    """Returns the node's output if it depends on no input's values, and otherwise None."""
     if node.kind == "Shape" and (sizes := node.given[0].shape) is not None:
         return np.array(sizes[node.attributes.get("start") : node.attributes.get("end")], np.int64)
     if node.kind not in FOLDABLE or any(operand.constant is None for operand in node.given):
         return None
     shape = node.outputs[0].shape
-    if shape is None or prod(shape) > MOST_FOLDED_VALUES:
+    if shape is None or prod(shape) > MAX_FOLDED_VALUES:
         return None
     array = evaluate(proto, node.opset, {operand.name: operand.constant for operand in node.given})
     return array if array is not None and array.shape == shape else None

@@ -1,4 +1,4 @@
-"""The layers that activation functions become."""
+"""Converts activation functions, Clip and Softmax."""
 
 from math import prod
 from typing import Any
@@ -29,11 +29,13 @@ def _function(draft: Draft, node: Node, x: Operand) -> None:
     if function := _function_name(node):
         _activate(draft, node, x, function, form)
     elif node.kind == "LeakyRelu":
-        draft.map(node, "leaky_relu", [layer], form=form, slope=short(node.attributes["alpha"]))
+        draft.add_output_layer(
+            node, "leaky_relu", [layer], form=form, slope=short(node.attributes["alpha"])
+        )
     elif node.kind == "HardSigmoid":
         scale, offset = short(node.attributes["alpha"]), short(node.attributes["beta"])
         line = draft.add_for(node, "rescale", [layer], scale=scale, offset=offset)
-        draft.map(node, "clip", [line], form=form, min=0, max=1)
+        draft.add_output_layer(node, "clip", [line], form=form, min=0, max=1)
     else:
         values = (
             f"{key} = {value if isinstance(value, str) else short(value)}"
@@ -43,6 +45,8 @@ def _function(draft: Draft, node: Node, x: Operand) -> None:
 
 
 def _function_name(node: Node) -> str | None:
+    """Returns the built-in activation that matches the node and its attributes, if any."""
+
     def has(key: str, value: Any) -> bool:
         own = node.attributes[key]
         return bool(own == value if isinstance(value, str) else np.isclose(own, value))
@@ -54,27 +58,30 @@ def _function_name(node: Node) -> str | None:
 
 
 def _activate(draft: Draft, node: Node, x: Operand, function: str, form: Form) -> None:
-    """As the `activation` key of the layer before, if nothing else reads that."""
-    if form == draft.source(x).form and (keys := draft.foldable(x)):
+    """Sets the previous layer's `activation` if nothing else reads it, or else adds a layer."""
+    if form == draft.source(x).form and (keys := draft.foldable_keys(x)):
         keys["activation"] = function
-        draft.pass_on(node, x)
+        draft.alias(node, x)
     else:
-        draft.map(node, "activation", [draft.layer_of(x, form)], form=form, activation=function)
+        draft.add_output_layer(
+            node, "activation", [draft.layer_of(x, form)], form=form, activation=function
+        )
 
 
 @imports("Clip")
 def _clip(draft: Draft, node: Node, x: Operand) -> None:
-    (layer, form, _), bounds = draft.source(x), {}
+    layer, form, _ = draft.source(x)
+    bounds = {}
     lowest, highest = argument(node, "min", 1), argument(node, "max", 2)
     require(len(lowest) <= 1 and len(highest) <= 1, "with bounds that are not scalars")
     if lowest and lowest[0] > -LARGEST_FLOAT:
-        bounds["min"] = short(min(lowest + highest))  # where they cross, `max` prevails
+        bounds["min"] = short(min(lowest + highest))  # if min exceeds max, ONNX gives max
     if highest and highest[0] < LARGEST_FLOAT:
         bounds["max"] = short(highest[0])
     if bounds in ({"min": 0}, {"min": 0, "max": 6}):
         _activate(draft, node, x, "relu6" if "max" in bounds else "relu", form)
     else:
-        draft.map(node, "clip", [layer], None, form, **bounds)
+        draft.add_output_layer(node, "clip", [layer], None, form, **bounds)
 
 
 @imports("Softmax", "LogSoftmax")
@@ -83,7 +90,7 @@ def _softmax(draft: Draft, node: Node, x: Operand) -> None:
     if node.opset < SINGLE_AXIS_OPSET:
         require((x.batch_axis or 0) < node.attributes["axis"] % x.rank, "along the batch")
         joined = form[axis - 1 :]
-        last = Axis(prod(each.size for each in joined), any(each.is_open for each in joined))
+        last = Axis(prod(each.size for each in joined), any(each.is_dynamic for each in joined))
         axis, form = 3, Form(*[ONE, ONE, *form[: axis - 1], last][-3:])
     if (node.kind, axis) == ("Softmax", 3):
         _activate(draft, node, x, "softmax", form)
@@ -99,4 +106,4 @@ def _softmax(draft: Draft, node: Node, x: Operand) -> None:
     if axis != 3:
         back = [order.index(other) + 1 for other in (1, 2, 3)]
         layer = draft.add_for(node, "permute", [layer], direction=back)
-    draft.give(node.outputs[0], layer, form)
+    draft.set_source(node.outputs[0], layer, form)

@@ -1,4 +1,4 @@
-"""The layers that arithmetic, products and reductions become."""
+"""Converts matrix products, element-wise arithmetic, reductions and layer normalization."""
 
 from typing import Any
 
@@ -18,39 +18,48 @@ ARITHMETIC = {"Add": "add", "Sum": "add", "Sub": "subtract", "Mul": "multiply", 
 @imports("Gemm", "MatMul")
 def _dense(draft: Draft, node: Node, x: Operand) -> None:
     weight, bias, keys = constant(node, 1), optional(node, 2), node.attributes
-    require(weight.ndim == 2 and not keys.get("transA"), "of other than rows and a matrix")
+    require(
+        weight.ndim == 2 and not keys.get("transA"),
+        "that is not a batch of rows times a constant matrix",
+    )
     require(x.batch_axis != x.rank - 1, "along the batch")
     weight = (weight.T if keys.get("transB") else weight) * keys.get("alpha", 1)
-    unit, switches = weight.shape[1], {"disable_bias": True} if bias is None else {}
-    if bias is not None:
+    unit = weight.shape[1]
+    layer_keys: dict[str, Any] = {"unit": unit}
+    if bias is None:
+        layer_keys["disable_bias"] = True
+    else:
         require(
             bias.size in (1, unit) and bias.shape[:-1] in ((), (1,)), "with a bias for each row"
         )
         bias = np.broadcast_to(bias.ravel() * keys["beta"], unit)
     weights = {"weight": weight, "bias": bias}
-    draft.map(node, "fully_connected", [draft.layer_of(x)], weights, None, unit=unit, **switches)
+    draft.add_output_layer(
+        node, "fully_connected", [draft.layer_of(x)], weights, None, **layer_keys
+    )
 
 
 @imports(*ARITHMETIC)
 def _arithmetic(draft: Draft, node: Node, x: Operand) -> None:
-    varying, *others = sorted(node.given, key=lambda each: each.constant is not None)
-    if not others or (node.kind == "Add" and _fold_bias(draft, varying, others[0].constant)):
-        draft.pass_on(node, varying)
+    variable, *others = sorted(node.given, key=lambda each: each.constant is not None)
+    if not others or (node.kind == "Add" and _fold_bias(draft, variable, others[0].constant)):
+        draft.alias(node, variable)
         return
     layers = [operand_layer(draft, each, node.outputs[0]) for each in node.given]
     kind = ARITHMETIC[node.kind]
-    is_alike = all(each.constant is None and each.shape == varying.shape for each in others)
-    if kind == "add" and is_alike:
-        draft.map(node, "addition", layers)
+    has_same_shapes = all(each.constant is None and each.shape == variable.shape for each in others)
+    if kind == "add" and has_same_shapes:
+        draft.add_output_layer(node, "addition", layers)
         return
     result = layers[0]
     for layer in layers[1:]:
         result = draft.add_for(node, kind, [result, layer])
-    draft.give(node.outputs[0], result)
+    draft.set_source(node.outputs[0], result)
 
 
 def _fold_bias(draft: Draft, x: Operand, bias: NDArray[Any] | None) -> bool:
-    keys, source = draft.foldable(x) or {}, draft.source(x)
+    """Adds a constant to the bias of the dense layer that outputs x. Returns whether it could."""
+    keys, source = draft.foldable_keys(x) or {}, draft.source(x)
     if keys.get("type") != "fully_connected" or bias is None or bias.shape != (keys["unit"],):
         return False
     if x.batch_axis == x.rank - 1 or x.rank > 4 or source.form != sample_form(x):
@@ -62,7 +71,10 @@ def _fold_bias(draft: Draft, x: Operand, bias: NDArray[Any] | None) -> bool:
 
 
 def operand_layer(draft: Draft, operand: Operand, output: Operand) -> str:
-    """The layer for one of several operands, whose axes match the output's from the last."""
+    """Returns a layer for one operand of a broadcasting operator.
+
+    A constant becomes a frozen weight layer.
+    """
     sample_form(output)
     assert output.batch_axis is not None
     batch_axis = output.batch_axis - output.rank
@@ -93,7 +105,7 @@ def _reduce(draft: Draft, node: Node, x: Operand) -> None:
         for axis in axes:
             layer = draft.add_for(node, kind, [layer], axis=axis)
     kept = (ONE if number in axes else axis for number, axis in enumerate(sample_form(x), 1))
-    draft.give(node.outputs[0], layer, Form(*kept))
+    draft.set_source(node.outputs[0], layer, Form(*kept))
 
 
 @imports("LayerNormalization")
@@ -106,7 +118,7 @@ def _layer_normalization(draft: Draft, node: Node, x: Operand) -> None:
         pairs = zip(reversed(vector.shape), reversed(sizes), strict=False)
         fits = vector.ndim <= len(sizes) and all(own in (1, size) for own, size in pairs)
         require(fits, "whose weights have other axes than those that it normalizes")
-    draft.map(
+    draft.add_output_layer(
         node,
         "layer_normalization",
         [draft.layer_of(x)],

@@ -1,4 +1,4 @@
-"""The operators that take channels, and one or two spatial axes after them."""
+"""Converts convolution, pooling, batch normalization and resizing, in one or two dimensions."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -28,36 +28,38 @@ class Margins(NamedTuple):
     right: int
 
 
-def _pair(values: Sequence[Any], usual: int = 1) -> tuple[Any, ...]:
-    """For H and W; a signal has only W."""
-    return (usual, usual, *values)[-2:]
+def _pair(values: Sequence[Any], default: int = 1) -> tuple[Any, ...]:
+    """Returns the values for H and W. A 1-D signal has only W, and gets `default` for H."""
+    return (default, default, *values)[-2:]
 
 
-def _attribute_pair(node: Node, key: str, usual: int = 1) -> tuple[int, ...]:
-    return _pair(node.attributes.get(key, ()), usual)
+def _attribute_pair(node: Node, key: str, default: int = 1) -> tuple[int, ...]:
+    return _pair(node.attributes.get(key, ()), default)
 
 
-def _reach(node: Node, window: Sequence[int]) -> list[int]:
-    """How many cells a dilated window spans."""
+def _dilated_window(node: Node, window: Sequence[int]) -> list[int]:
+    """Returns how many pixels a window spans along H and W, with its dilation."""
     dilations = _attribute_pair(node, "dilations")
     return [(taps - 1) * dilation + 1 for taps, dilation in zip(window, dilations, strict=True)]
 
 
 def _needed_padding(node: Node, x: Operand, window: Sequence[int]) -> list[int]:
-    """Along H and W, for all the output's windows to fit."""
+    """Returns the total padding along H and W that makes every output's window fit."""
     cells, windows = image_form(x).shape[1:], image_form(node.outputs[0]).shape[1:]
-    sizes = zip(cells, windows, _attribute_pair(node, "strides"), _reach(node, window), strict=True)
-    return [max((count - 1) * stride + reach - size, 0) for size, count, stride, reach in sizes]
+    sizes = zip(
+        cells, windows, _attribute_pair(node, "strides"), _dilated_window(node, window), strict=True
+    )
+    return [max((count - 1) * stride + extent - size, 0) for size, count, stride, extent in sizes]
 
 
-def _halved(node: Node, totals: Sequence[int]) -> Margins:
-    """An odd cell goes after the image with SAME_UPPER, and otherwise before it."""
+def _split_padding(node: Node, totals: Sequence[int]) -> Margins:
+    """Halves each total. An odd pixel goes last with SAME_UPPER, and otherwise first."""
     is_upper = node.attributes["auto_pad"] == "SAME_UPPER"
     top, left = (total // 2 if is_upper else total - total // 2 for total in totals)
     return Margins(top, totals[0] - top, left, totals[1] - left)
 
 
-def _stated_margins(node: Node) -> Margins:
+def _explicit_margins(node: Node) -> Margins:
     pads = node.attributes.get("pads", ())
     require(node.attributes["auto_pad"] == "NOTSET" or not any(pads), "with both pads and auto_pad")
     half = len(pads) // 2
@@ -66,12 +68,12 @@ def _stated_margins(node: Node) -> Margins:
 
 
 def _margins(draft: Draft, node: Node, x: Operand, window: Sequence[int]) -> Margins:
-    stated = _stated_margins(node)
+    stated = _explicit_margins(node)
     if node.attributes["auto_pad"] not in SAME:
         return stated
     if _attribute_pair(node, "strides") != (1, 1):  # the amounts then depend on the image's size
         draft.fix_input_shapes()
-    return _halved(node, _needed_padding(node, x, window))
+    return _split_padding(node, _needed_padding(node, x, window))
 
 
 def _padding_key(margins: Margins) -> dict[str, Any]:
@@ -82,14 +84,16 @@ def _padding_key(margins: Margins) -> dict[str, Any]:
 
 
 def _padding(draft: Draft, node: Node, x: Operand, window: Sequence[int]) -> dict[str, Any]:
-    if node.attributes["auto_pad"] == "SAME_UPPER" and not any(_stated_margins(node)):
+    if node.attributes["auto_pad"] == "SAME_UPPER" and not any(_explicit_margins(node)):
         return {"padding": "same"}
     return _padding_key(_margins(draft, node, x, window))
 
 
-def _map(draft: Draft, node: Node, x: Operand, kind: str, weights: Any = None, **keys: Any) -> None:
+def _add_image_layer(
+    draft: Draft, node: Node, x: Operand, kind: str, weights: Any = None, **keys: Any
+) -> None:
     layer = draft.layer_of(x, image_form(x))
-    draft.map(node, kind, [layer], weights, image_form(node.outputs[0]), **keys)
+    draft.add_output_layer(node, kind, [layer], weights, image_form(node.outputs[0]), **keys)
 
 
 @imports("Conv", "ConvTranspose")
@@ -114,20 +118,24 @@ def _convolution(draft: Draft, node: Node, x: Operand) -> None:
         keys["groups"] = groups
     if bias is None:
         keys["disable_bias"] = True
-    _map(draft, node, x, kind, {"filter": filters, "bias": bias}, **keys)
+    _add_image_layer(draft, node, x, kind, {"filter": filters, "bias": bias}, **keys)
 
 
 def _transposed_padding(node: Node, window: Sequence[int]) -> dict[str, Any]:
     require("output_shape" not in node.attributes, "with output_shape")
-    margins, extra = _stated_margins(node), _attribute_pair(node, "output_padding", 0)
+    margins, extra = _explicit_margins(node), _attribute_pair(node, "output_padding", 0)
     if node.attributes["auto_pad"] in SAME:  # the output is `stride` times as large
         strides = _attribute_pair(node, "strides")
         totals = [
-            reach - stride for reach, stride in zip(_reach(node, window), strides, strict=True)
+            extent - stride
+            for extent, stride in zip(_dilated_window(node, window), strides, strict=True)
         ]
         require(min(totals) >= 0 and not any(extra), "with auto_pad and gaps or output_padding")
-        margins = _halved(node, totals)
-    return _padding_key(margins) | ({"output_padding": extra} if any(extra) else {})
+        margins = _split_padding(node, totals)
+    keys = _padding_key(margins)
+    if any(extra):
+        keys["output_padding"] = extra
+    return keys
 
 
 @imports("MaxPool", "AveragePool")
@@ -142,24 +150,25 @@ def _pooling(draft: Draft, node: Node, x: Operand) -> None:
     layer = draft.layer_of(x, image_form(x))
     if not node.attributes.get("count_include_pad"):
         keys |= _padding(draft, node, x, window)
-    elif any(margins := _margins(draft, node, x, window)):  # the zeros become real cells
+    elif any(margins := _margins(draft, node, x, window)):  # the zeros count, so pad first
         top, bottom, left, right = margins
-        if "ceil_mode" in keys:  # no window may start in them
+        if "ceil_mode" in keys:  # no window may start in the padding
             rows, columns = _needed_padding(node, x, window)
             bottom, right = min(bottom, max(rows - top, 0)), min(right, max(columns - left, 0))
             draft.fix_input_shapes()
         layer = draft.add_for(node, "pad", [layer], height=(top, bottom), width=(left, right))
-    draft.map(node, "pooling2d", [layer], None, image_form(node.outputs[0]), **keys)
+    draft.add_output_layer(node, "pooling2d", [layer], None, image_form(node.outputs[0]), **keys)
 
 
 @imports("GlobalAveragePool", "GlobalMaxPool")
 def _global_pooling(draft: Draft, node: Node, x: Operand) -> None:
-    _map(draft, node, x, "pooling2d", pooling=f"global_{node.kind[6:-4].lower()}")
+    pooling = "global_max" if node.kind == "GlobalMaxPool" else "global_average"
+    _add_image_layer(draft, node, x, "pooling2d", pooling=pooling)
 
 
 @imports("BatchNormalization")
 def _batch_normalization(draft: Draft, node: Node, x: Operand) -> None:
-    # From opset 7 to 13, only the outputs for the statistics tell of training.
+    # From opset 7 to 13, training mode shows only in the extra outputs for the statistics.
     has_statistics = any(output.name for output in node.outputs[1:])
     is_training = node.attributes.get("training_mode") or node.attributes.get("is_test") == 0
     require(not (is_training or has_statistics), IN_TRAINING_MODE)
@@ -168,11 +177,11 @@ def _batch_normalization(draft: Draft, node: Node, x: Operand) -> None:
     weights: dict[str, Any] = {name: constant(node, number) for number, name in enumerate(names, 1)}
     epsilon = short(node.attributes["epsilon"])
     if x.rank == 2 and x.batch_axis == 0:
-        draft.map(
+        draft.add_output_layer(
             node, "batch_normalization", [draft.layer_of(x)], weights, axis=3, epsilon=epsilon
         )
     else:
-        _map(draft, node, x, "batch_normalization", weights, axis=1, epsilon=epsilon)
+        _add_image_layer(draft, node, x, "batch_normalization", weights, axis=1, epsilon=epsilon)
 
 
 @imports("Resize", "Upsample")
@@ -189,9 +198,9 @@ def _resize(draft: Draft, node: Node, x: Operand) -> None:
         )
     if _is_upsampling(keys):
         factors = tuple(map(int, keys["scale"]))
-        _map(draft, node, x, "upsample2d", upsample=keys["method"], kernel_size=factors)
+        _add_image_layer(draft, node, x, "upsample2d", upsample=keys["method"], kernel_size=factors)
     else:
-        _map(draft, node, x, "resize", **keys)
+        _add_image_layer(draft, node, x, "resize", **keys)
 
 
 def _interpolation(node: Node) -> dict[str, Any]:
@@ -211,7 +220,7 @@ def _resize_target(draft: Draft, node: Node, x: Operand) -> dict[str, Any]:
         policy = node.attributes.get("keep_aspect_ratio_policy", "stretch")
         require(policy == "stretch", "that keeps the aspect ratio")
         # The sizes may be worked out from the input's, or leave an axis as it is.
-        if any(axis.is_open for axis in image_form(node.outputs[0])[1:]):
+        if any(axis.is_dynamic for axis in image_form(node.outputs[0])[1:]):
             draft.fix_input_shapes()
         return {"size": new}
     axes = [axis % x.rank for axis in node.attributes.get("axes", range(x.rank))]

@@ -1,4 +1,4 @@
-"""The layers that RNN, GRU and LSTM become."""
+"""Converts RNN, GRU and LSTM."""
 
 from typing import Any
 
@@ -11,11 +11,15 @@ from nntcli.exchange.onnx.importing.forms import ONE, Axis, Form, require, sampl
 from nntcli.exchange.onnx.importing.nodes import RECURRENT, Node, Operand
 from nntcli.exchange.onnx.importing.operators.registry import constant, imports, optional
 
-# The numbers of the inputs.
-WEIGHTS, RECURRENT_WEIGHTS, BIASES, LENGTHS, FIRST_HIDDEN, FIRST_CELL, PEEPHOLES = range(1, 8)
-ZERO_INPUTS = {FIRST_HIDDEN: "initial_h", FIRST_CELL: "initial_c", PEEPHOLES: "peepholes"}
+# The indices of the operators' inputs.
+WEIGHTS, RECURRENT_WEIGHTS, BIASES, LENGTHS, INITIAL_HIDDEN, INITIAL_CELL, PEEPHOLES = range(1, 8)
+ZERO_INPUTS = {INITIAL_HIDDEN: "initial_h", INITIAL_CELL: "initial_c", PEEPHOLES: "peepholes"}
 
-USUAL_FUNCTIONS = {"rnn": ["tanh"], "gru": ["sigmoid", "tanh"], "lstm": ["sigmoid", "tanh", "tanh"]}
+DEFAULT_FUNCTIONS = {
+    "rnn": ["tanh"],
+    "gru": ["sigmoid", "tanh"],
+    "lstm": ["sigmoid", "tanh", "tanh"],
+}
 PREFIXES = {"forward": [""], "reverse": [""], "bidirectional": ["", "reverse_"]}
 
 
@@ -24,7 +28,7 @@ def _recurrence(draft: Draft, node: Node, x: Operand) -> None:
     _check(draft, node, x)
     kind, direction = node.kind.lower(), node.attributes["direction"]
     unit, steps = constant(node, RECURRENT_WEIGHTS).shape[-1], sample_form(x).height
-    sequence, summary = _used_output(draft, node, 0), _used_output(draft, node, 1)
+    sequence, last_state = _used_output(draft, node, 0), _used_output(draft, node, 1)
 
     keys: dict[str, Any] = {"unit": unit} | _functions(node, kind)
     if direction == "bidirectional":
@@ -41,13 +45,13 @@ def _recurrence(draft: Draft, node: Node, x: Operand) -> None:
         layer = _reversed(draft, node, layer)
     layer = draft.add_for(node, kind, [layer], _weights(node, kind, unit), **keys)
     width = Axis(unit * len(PREFIXES[direction]))
-    if summary:
+    if last_state:
         last = _last_states(draft, node, layer, unit) if sequence else layer
-        draft.give(summary, last, Form(ONE, ONE, width))
+        draft.set_source(last_state, last, Form(ONE, ONE, width))
     if sequence:
         if direction == "reverse":
             layer = _reversed(draft, node, layer)
-        draft.give(sequence, layer, Form(ONE, steps, width), is_exclusive=not summary)
+        draft.set_source(sequence, layer, Form(ONE, steps, width), is_exclusive=not last_state)
 
 
 def _used_output(draft: Draft, node: Node, number: int) -> Operand | None:
@@ -75,12 +79,15 @@ def _check(draft: Draft, node: Node, x: Operand) -> None:
 
 
 def _functions(node: Node, kind: str) -> dict[str, str]:
-    """ONNX lists those of the gates, the candidate and the cell, for each direction."""
-    usual = USUAL_FUNCTIONS[kind]
-    names = [name.decode().lower() for name in node.attributes.get("activations", ())] or usual
-    own = names[: len(usual)]
+    """Returns the layer's activation keys.
+
+    ONNX lists the activations of the gates, the candidate and the cell, for each direction.
+    """
+    default = DEFAULT_FUNCTIONS[kind]
+    names = [name.decode().lower() for name in node.attributes.get("activations", ())] or default
+    own = names[: len(default)]
     gates, hidden = own[0], own[-1]
-    is_uniform = names in (own, own * 2) and len(own) == len(usual) and set(own[1:]) <= {hidden}
+    is_uniform = names in (own, own * 2) and len(own) == len(default) and set(own[1:]) <= {hidden}
     require(is_uniform and set(own) <= set(NATIVE_FUNCTIONS), f"with {', '.join(names)}")
     keys = {} if hidden == "tanh" else {"hidden_state_activation": hidden}
     if kind != "rnn" and gates != "sigmoid":
@@ -89,6 +96,7 @@ def _functions(node: Node, kind: str) -> dict[str, str]:
 
 
 def _weights(node: Node, kind: str, unit: int) -> dict[str, NDArray[Any]]:
+    """Converts ONNX's weights: one array for each direction, with the gates in our order."""
     order, prefixes = np.argsort(GATE_ORDERS[kind]), PREFIXES[node.attributes["direction"]]
     stacked = {"weight_ih": constant(node, WEIGHTS), "weight_hh": constant(node, RECURRENT_WEIGHTS)}
     if (biases := optional(node, BIASES)) is not None:
@@ -108,7 +116,7 @@ def _reversed(draft: Draft, node: Node, layer: str) -> str:
 
 
 def _last_states(draft: Draft, node: Node, sequence: str, unit: int) -> str:
-    """A forward pass ends at the last position, and a reverse pass at the first."""
+    """Slices the final states from a sequence. The reverse direction ends at the first step."""
 
     def cut(layer: str, **keys: Any) -> str:
         return draft.add_for(node, "slice", [layer], **keys)

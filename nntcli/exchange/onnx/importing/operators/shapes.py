@@ -1,4 +1,4 @@
-"""The layers for operators that only move values."""
+"""Converts the operators that only move values: reshaping, slicing, joining and padding."""
 
 from itertools import accumulate
 from math import isfinite, prod
@@ -28,37 +28,37 @@ IN_TRAINING_MODE = "in training mode (export after model.eval())"
 
 @imports("Identity")
 def _identity(draft: Draft, node: Node, x: Operand) -> None:
-    draft.pass_on(node, x)
+    draft.alias(node, x)
 
 
 @imports("Dropout")
 def _dropout(draft: Draft, node: Node, x: Operand) -> None:
     is_training = any(argument(node, "training_mode", 2)) or node.attributes.get("is_test") == 0
     require(not is_training or argument(node, "ratio", 1) == [0], IN_TRAINING_MODE)
-    draft.pass_on(node, x)
+    draft.alias(node, x)
 
 
 @imports("Cast")
 def _cast(draft: Draft, node: Node, x: Operand) -> None:
-    """Every value is a float32 here."""
+    """Every tensor of the layers is float32, so only a cast that keeps the values is accepted."""
     target = node.outputs[0].dtype
     is_widened = x.dtype not in FLOATS and target in WIDE_INTEGERS
     require(is_widened or target in (*FLOATS[:2], x.dtype), "that rounds its input")
-    draft.pass_on(node, x)
+    draft.alias(node, x)
 
 
 @imports(*RESHAPING)
 def _reshape(draft: Draft, node: Node, x: Operand) -> None:
-    """The values keep their order, so a layer is added only when one that follows needs it."""
+    """Adds no layer. The values keep their order, and `layer_of` reshapes them when needed."""
     require(prod(x.sizes) == prod(node.outputs[0].sizes), "to another number of values")
-    open_axes = sum(axis.is_open for axis in sample_axes(node.outputs[0]))
+    dynamic_axes = sum(axis.is_dynamic for axis in sample_axes(node.outputs[0]))
     if node.kind == "Squeeze" and not argument(node, "axes", 1):
         is_tied_to_sizes = any(x.on_sizes.axes)  # it drops whichever axes have the size 1
     else:
-        is_tied_to_sizes = node.kind == "Reshape" and open_axes > 1
+        is_tied_to_sizes = node.kind == "Reshape" and dynamic_axes > 1
     if is_tied_to_sizes:
         draft.fix_input_shapes()
-    draft.pass_on(node, x)
+    draft.alias(node, x)
 
 
 @imports("Transpose")
@@ -67,22 +67,22 @@ def _transpose(draft: Draft, node: Node, x: Operand) -> None:
     order = node.attributes.get("perm", reversed(range(x.rank)))
     moved = [axis for axis in order if axis != x.batch_axis]
     if moved == sorted(moved):  # only the batch axis moves
-        draft.pass_on(node, x)
+        draft.alias(node, x)
         return
     direction = (*range(1, 4 - len(moved)), *(layer_axis(x, axis) for axis in moved))
-    draft.map(node, "permute", [draft.layer_of(x)], direction=direction)
+    draft.add_output_layer(node, "permute", [draft.layer_of(x)], direction=direction)
 
 
 @imports("Concat")
 def _concat(draft: Draft, node: Node, x: Operand) -> None:
-    varying = next(each for each in node.given if each.constant is None)
-    axis = layer_axis(varying, node.attributes["axis"])
+    variable = next(each for each in node.given if each.constant is None)
+    axis = layer_axis(variable, node.attributes["axis"])
     parts = [each for each in node.given if 0 not in each.sizes]
     if len(parts) == 1:
-        draft.pass_on(node, varying)
+        draft.alias(node, variable)
         return
     layers = [operand_layer(draft, each, node.outputs[0]) for each in parts]
-    draft.map(node, "concat", layers, axis=axis)
+    draft.add_output_layer(node, "concat", layers, axis=axis)
 
 
 @imports("Slice")
@@ -95,20 +95,20 @@ def _slice(draft: Draft, node: Node, x: Operand) -> None:
         for axis, start, end, step in zip(axes, starts, ends, steps, strict=True)
         if not (start == 0 and end >= LARGEST_INTEGER and step == 1)
     }
-    _cut(draft, node, x, cuts, sample_form(node.outputs[0]))
+    _add_slices(draft, node, x, cuts, sample_form(node.outputs[0]))
 
 
 @imports("Split")
 def _split(draft: Draft, node: Node, x: Operand) -> None:
     axis = layer_axis(x, node.attributes.get("axis", 0))
     sizes = [sample_form(output)[axis - 1].size for output in node.outputs]
-    if sample_form(x)[axis - 1].is_open:
+    if sample_form(x)[axis - 1].is_dynamic:
         draft.fix_input_shapes()
     layer = draft.layer_of(x)
     for output, size, end in zip(node.outputs, sizes, accumulate(sizes), strict=True):
         if draft.is_used(output):
             keys = {"axis": axis, "start_index": end - size + 1, "end_index": end + 1}
-            draft.give(output, draft.add(output.name, "slice", [layer], **keys))
+            draft.set_source(output, draft.add(output.name, "slice", [layer], **keys))
 
 
 @imports("Gather")
@@ -119,47 +119,56 @@ def _gather(draft: Draft, node: Node, x: Operand) -> None:
     indices, axis = constant(node, 1), layer_axis(x, node.attributes["axis"])
     require(indices.size == 1, "of several positions")
     index, axes = int(indices.item()), list(sample_form(x))
-    require(-axes[axis - 1].size <= index < axes[axis - 1].size, "of a position that is not there")
+    require(
+        -axes[axis - 1].size <= index < axes[axis - 1].size, "with an index that is out of range"
+    )
     end = LARGEST_INTEGER if index == -1 else index + 1
     cuts = {} if axes[axis - 1] == ONE else {axis: slice(index, end, 1)}
     axes[axis - 1] = ONE
-    _cut(draft, node, x, cuts, Form(*axes))
+    _add_slices(draft, node, x, cuts, Form(*axes))
 
 
 def _embedding(draft: Draft, node: Node, table: NDArray[Any], index: Operand) -> None:
     require(table.ndim == 2 and node.attributes["axis"] in (0, -2), "other than an embedding")
     require(index.rank == 2, "with other indices than a row for each sample")
     sizes: dict[str, Any] = {"in_dim": table.shape[0], "out_dim": table.shape[1]}
-    draft.map(node, "embedding", [draft.layer_of(index)], {"Embedding": table}, **sizes)
+    draft.add_output_layer(
+        node, "embedding", [draft.layer_of(index)], {"Embedding": table}, **sizes
+    )
 
 
-def _cut(draft: Draft, node: Node, x: Operand, cuts: dict[int, slice], form: Form) -> None:
+def _add_slices(draft: Draft, node: Node, x: Operand, cuts: dict[int, slice], form: Form) -> None:
     """Adds a slice layer for each axis that is cut."""
     if not cuts:
-        draft.pass_on(node, x)
+        draft.alias(node, x)
         return
     layer = draft.layer_of(x)
     for axis, cut in cuts.items():
         keys = _slice_keys(draft, cut, *sample_form(x)[axis - 1])
         before = draft.layers[layer]
         is_sequence = before.get("return_sequences") and not before.get("bidirectional")
-        if is_sequence and draft.foldable(x) and (axis, keys) == (2, {"start_index": -1}):
+        if is_sequence and draft.foldable_keys(x) and (axis, keys) == (2, {"start_index": -1}):
             del before["return_sequences"]  # the layer then gives just its last step
         else:
             layer = draft.add_for(node, "slice", [layer], None, axis=axis, **keys)
-    draft.give(node.outputs[0], layer, form)
+    draft.set_source(node.outputs[0], layer, form)
 
 
-def _slice_keys(draft: Draft, cut: slice, size: int, is_open: bool) -> dict[str, Any]:
-    """Bounds that ONNX counts from the end stay so, and are then right at other sizes."""
+def _slice_keys(draft: Draft, cut: slice, size: int, is_dynamic: bool) -> dict[str, Any]:
+    """Converts a Python slice to a slice layer's keys, whose indices start at 1.
+
+    Bounds that count from the end stay negative where possible, so they are right at other sizes.
+    """
     step = {} if cut.step == 1 else {"step": cut.step}
     is_to_the_end = cut.stop >= LARGEST_INTEGER
     if cut.step > 0 and cut.start >= -size and (is_to_the_end or cut.stop <= size):
         start, end = (index + 1 if index >= 0 else index for index in (cut.start, cut.stop))
-        return {"start_index": start} | ({} if is_to_the_end else {"end_index": end}) | step
+        if is_to_the_end:
+            return {"start_index": start} | step
+        return {"start_index": start, "end_index": end} | step
     if cut.step < 0 and cut.start == -1 and cut.stop <= -LARGEST_INTEGER:
         return {"start_index": 1} | step
-    if is_open:
+    if is_dynamic:
         draft.fix_input_shapes()
     kept = range(size)[max(cut.start, -size) : cut.stop : cut.step]
     low, high = sorted((kept[0], kept[-1]))
@@ -175,7 +184,7 @@ def _pad(draft: Draft, node: Node, x: Operand) -> None:
         if before or after
     }
     if not margins:
-        draft.pass_on(node, x)
+        draft.alias(node, x)
         return
     form_of = sample_form
     if x.rank == 3 and x.batch_axis == 0 and draft.source(x).form == image_form(x):
@@ -198,4 +207,4 @@ def _pad(draft: Draft, node: Node, x: Operand) -> None:
             keys["value"] = short(value[0])
             require(isfinite(keys["value"]), f"with the value {value[0]} (use a finite number)")
         layer = draft.add_for(node, "pad", [layer], **keys)
-    draft.give(node.outputs[0], layer, form_of(node.outputs[0]))
+    draft.set_source(node.outputs[0], layer, form_of(node.outputs[0]))
