@@ -21,9 +21,9 @@ from nntcli.data.listener import Listener
 from nntcli.data.pictures.folders import FOLDERS_HINT, sample_paths, set_folders, survey, unwrapped
 from nntcli.data.stored import StoredArray
 from nntcli.data.tables.parsing import MOST_CATEGORIES
-from nntcli.data.tables.roles import table_task
+from nntcli.data.tables.starter.roles import table_task
 from nntcli.data.task import Target, Task, TaskKind
-from nntcli.errors import InputError
+from nntcli.errors import InputError, KeyHint
 
 MOST_SIDE = 64
 MOST_CHANNELS = 4  # of a picture
@@ -48,11 +48,11 @@ def find_task(keys: DataKeys, task_kind: TaskKind | None, listener: Listener) ->
         return _of_pictures(path)
     if kind == "archive":
         return _of_archive(path, task_kind)
-    hint = (
-        "Give a table, a folder of pictures for each class, or an .npz. "
-        "If this is a table, set `type = table`."
+    key_hint = KeyHint(
+        "Give a table, a folder of pictures for each class, or an .npz. If it is a table, use {}.",
+        ("type", "table"),
     )
-    raise InputError(path, "this file does not tell its inputs from its labels", hint)
+    raise InputError(path, "this file does not tell its inputs from its labels", key_hint)
 
 
 def _of_pictures(path: Path) -> Task:

@@ -13,7 +13,7 @@ from nntcli.data.cache import decoded
 from nntcli.data.ports import Port
 from nntcli.data.preparation import Split
 from nntcli.data.stored import CHUNK_BYTES, INT64, Rows, StoredArray, spool
-from nntcli.errors import InputError
+from nntcli.errors import InputError, KeyHint
 
 
 def divide(
@@ -33,7 +33,8 @@ def divide(
         return sides
     if samples.step < span:
         cause = "the windows overlap, so a random split would validate on rows that were trained on"
-        raise InputError(labels.name, cause, f"Set `split = tail`, or `hop = {span}`.")
+        hint = KeyHint("Use {}, or {}.", ("split", "tail"), ("hop", span))
+        raise InputError(labels.name, cause, hint)
     is_stratified = port.has_classes and port.shape.size == port.shape.width
     strata = labels.take(samples) if is_stratified else None
     key = f"{split} {samples} {strata and strata.checksum}"

@@ -1,4 +1,4 @@
-"""Holds a run's data to its memory budget: before it is opened, while it is, and in the plan."""
+"""Keeps a run's data within the memory budget: before it is opened, while it is, and in plans."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,13 +13,16 @@ from nntcli.training.footprint import NOISE_BYTES, OPENED_BYTES, json_bytes, usu
 from nntcli.training.model import Model
 from nntcli.training.planning import Planning, budget_for, unmet, usual_jobs
 
-FEW_NAMES_BYTES = 1 << 19
-"""Up to this, they are among the runtime's usual buffers."""
+NEGLIGIBLE_NAMES_BYTES = 1 << 19
+"""Names that take no more than this are covered by the allowance for the runtime's buffers."""
 
 
 def expect_data(model: Model, paths: Sequence[Path]) -> int:
-    """Makes the model's plans allow for the names in those files, and returns their memory."""
-    if (size := names_bytes(model, paths)) <= FEW_NAMES_BYTES:
+    """Reserves memory in the model's plans for the files' column and class names.
+
+    Returns the bytes reserved.
+    """
+    if (size := names_bytes(model, paths)) <= NEGLIGIBLE_NAMES_BYTES:
         return 0
     held = max(usual_startup_bytes(model), system.resident_bytes())
     model.startup_bytes = max(model.startup_bytes, held + size)
@@ -30,11 +33,12 @@ def expect_data(model: Model, paths: Sequence[Path]) -> int:
 def opening_data(
     model: Model, labelled: Sequence[Path], others: Sequence[Path] = ()
 ) -> Iterator[None]:
-    """Work that would exceed the budget is refused, with one that is enough for the whole run.
+    """Enforces the budget while data is opened. Its error names a budget for the whole run.
 
-    The paths are all that the run may read; the block may add to them.
+    The paths are all the files that the run may read. The block may append to them.
     """
-    names = expect_data(model, paths := [*others, *labelled])
+    paths = [*others, *labelled]
+    names = expect_data(model, paths)
     try:
         with allowing(model.spec.model.memory_budget):
             if names:
@@ -48,14 +52,14 @@ def opening_data(
 
 
 def count_data(model: Model, preparation: Preparation) -> None:
-    """Makes the plans allow for what the open data holds, and for saving its preparation."""
+    """Reserves memory in the plans for the opened data, and for saving its preparation."""
     size = system.resident_bytes() - OPENED_BYTES + json_bytes(preparation)
     for each in (model, *(model.halves or ())):
         each.startup_bytes = max(each.startup_bytes, size)
 
 
 def _refusal(model: Model, need: Need) -> InputError:
-    """It names the work, unless that is a small part of what the run needs."""
+    """Returns the budget error. It names the data's `need` unless the run needs far more."""
     running = Planning(usual_jobs(model, model.spec.model.batch_size)).smallest_running_budget
     error = unmet(model, max(running, budget_for(need), system.peak_resident_bytes() + NOISE_BYTES))
     if running > budget_for(need) + need.size:

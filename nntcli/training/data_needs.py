@@ -1,11 +1,13 @@
-"""The memory that a model's data will take, judged before any of it is opened."""
+"""Estimates the memory that a model's data will take, before any of it is opened."""
 
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from nntcli.data.kinds import kind_of
 from nntcli.data.ports import Ports
@@ -14,16 +16,15 @@ from nntcli.graph.lowering import Mode
 from nntcli.memory.allowance import Need
 from nntcli.training.model import Model
 
-# Upper bounds for all the copies while the data is read and its preparation saved, as measured.
+# Measured upper bounds, for all copies made while the data is read and its preparation is saved.
 COLUMN_BYTES = 700
-FEATURE_BYTES = 1250  # more, for a column that the model uses
-CATEGORY_BYTES = 1100  # or a class
-LETTER_BYTES = 15  # of a name, as JSON writes it
+FEATURE_BYTES = 1250  # in addition, for a column that the model uses
+CATEGORY_BYTES = 1100  # for a category or a class
+CHARACTER_BYTES = 15  # for each character of a name, as JSON writes it
 
-DELIMITERS = "\t;,|"
-FIRST_LINES, MOST_LINE_BYTES = 4, 2**22
+FIRST_LINES, MAX_LINE_BYTES = 4, 2**22
 SAMPLES, SAMPLE_BYTES = 8, 2**13
-MOST_NAME_LETTERS = 1200  # 200 characters, each of which JSON may escape
+MAX_NAME_JSON_LENGTH = 1200  # 200 characters, each of which JSON may escape
 
 
 def paths_of(model: Model, sets: Iterable[str]) -> list[Path]:
@@ -31,7 +32,10 @@ def paths_of(model: Model, sets: Iterable[str]) -> list[Path]:
 
 
 def names_bytes(model: Model, paths: Iterable[Path]) -> int:
-    """For the columns, categories and classes, which stay in memory. The files share them."""
+    """Estimates the memory for the names of columns, categories and classes.
+
+    They stay in memory during the run. The files share them, so the largest estimate counts.
+    """
     stated_types = {data.keys.path: data.keys.type for data in model.spec.data.values()}
     sizes = [0]
     for path in paths:
@@ -46,7 +50,7 @@ def names_bytes(model: Model, paths: Iterable[Path]) -> int:
 def decoding_needs(
     model: Model, labelled: Sequence[Path], others: Sequence[Path] = ()
 ) -> list[Need]:
-    """Of the largest picture of each source. Only headers are read."""
+    """Estimates the memory to decode each source's largest picture, from the headers."""
     sources = [([path], True) for path in labelled if _is_pictures(path)]
     if paths := list(filter(_is_pictures, others)):
         sources.append((paths, False))
@@ -60,7 +64,7 @@ def decoding_needs(
 
 
 def usual_decoding_needs(model: Model) -> list[Need]:
-    """Of the sets that the model's mode reads. Samples to predict are not known ahead."""
+    """The `decoding_needs` of the sets that the model's mode reads. Inference has none yet."""
     sets = {Mode.TRAIN: list(model.spec.data), Mode.EVALUATE: model.spec.scored_sets}
     return decoding_needs(model, paths_of(model, sets.get(model.mode, [])))
 
@@ -77,33 +81,61 @@ def _class_folders_bytes(path: Path, ports: Ports) -> int:
     from nntcli.data.pictures.folders import folders_in
 
     names = (folder.name for folder in islice(folders_in(path), _class_count(ports)))
-    return sum(CATEGORY_BYTES + LETTER_BYTES * len(json.dumps(name)) for name in names)
+    return sum(CATEGORY_BYTES + CHARACTER_BYTES * len(json.dumps(name)) for name in names)
+
+
+class _TableSample(NamedTuple):
+    """What a look at a few parts of a table shows. Lengths are those of the text as JSON."""
+
+    columns: int
+    header_length: int
+    longest_cell: int
 
 
 def _table_bytes(path: Path, ports: Ports) -> int:
-    """The values of a row that outnumber the columns must be categories, one-hot."""
+    """Assumes that the model's values beyond one for each column are one-hot categories."""
+    from nntcli.data.cache import stamp
+
+    table = _sample_table(path, stamp([path]))
+    values = sum(port.shape.width for port in ports.inputs)
+    values += sum(port.shape.width for port in ports.labels if not port.takes_classes)
+    features = min(values, table.columns)
+    categories = _class_count(ports) + values - features
+    return (
+        COLUMN_BYTES * table.columns
+        + FEATURE_BYTES * features
+        + CHARACTER_BYTES * table.header_length
+        + categories * (CATEGORY_BYTES + CHARACTER_BYTES * table.longest_cell)
+    )
+
+
+@lru_cache(maxsize=8)
+def _sample_table(path: Path, version: str) -> _TableSample:
+    """Reads little, because the real parser's memory is what is being estimated.
+
+    Loading a model and opening its data both ask. `version` changes whenever the file does.
+    """
+    from nntcli.data.tables.text import DELIMITERS
+
+    # Spaces also occur within cells, so they count only if no other delimiter is found.
+    delimiters = "".join(mark for mark in DELIMITERS.values() if mark != " ")
     with path.open(encoding="latin-1") as file:
-        lines = [file.readline(MOST_LINE_BYTES) for _ in range(FIRST_LINES)]
-    columns = 1 + max(line.count(each) for line in lines for each in DELIMITERS)
+        lines = [file.readline(MAX_LINE_BYTES) for _ in range(FIRST_LINES)]
+    columns = 1 + max(line.count(mark) for line in lines for mark in delimiters)
     header = lines[0].encode("latin-1")
     if columns == 1:
         columns = len(header.split())
-    classes = _class_count(ports)
-    values = sum(port.shape.width for port in ports.inputs)
-    values += sum(port.shape.width for port in ports.labels if not port.takes_classes)
-    features = min(values, columns)
-    size = COLUMN_BYTES * columns + FEATURE_BYTES * features + LETTER_BYTES * _letters(header)
-    longest = min(max(map(_letters, _sampled_cells(path)), default=0), MOST_NAME_LETTERS)
-    return size + (classes + values - features) * (CATEGORY_BYTES + LETTER_BYTES * longest)
+    longest = max(map(_json_length, _longest_cells(path, delimiters)))
+    return _TableSample(columns, _json_length(header), min(longest, MAX_NAME_JSON_LENGTH))
 
 
-def _sampled_cells(path: Path) -> Iterator[bytes]:
-    """The longest of each of a few stretches of the file."""
+def _longest_cells(path: Path, delimiters: str) -> Iterator[bytes]:
+    """Yields the longest cell in each of a few evenly spaced parts of the file."""
     with path.open("rb") as file:
         for number in range(SAMPLES):
             file.seek(path.stat().st_size * number // SAMPLES)
-            yield max(re.split(f"[{DELIMITERS}\r\n]".encode(), file.read(SAMPLE_BYTES)), key=len)
+            yield max(re.split(f"[{delimiters}\r\n]".encode(), file.read(SAMPLE_BYTES)), key=len)
 
 
-def _letters(text: bytes) -> int:
+def _json_length(text: bytes) -> int:
     return len(json.dumps(text.decode(errors="replace")))

@@ -95,7 +95,7 @@ def test_what_could_give_the_label_away_is_left_out(random, noise):
     ],
 )
 def test_row_indexes_as_programs_write_them(random, noise, monkeypatch, name, make, is_index):
-    monkeypatch.setattr("nntcli.data.tables.sampling.MOST_ROWS", ROWS if name == "n" else 150)
+    monkeypatch.setattr("nntcli.data.tables.sampling.MAX_ROWS", ROWS if name == "n" else 150)
     rows = np.sort(random.choice(300 * ROWS, ROWS, replace=False))
     write_columns("t.csv", {name: make(rows), "x": random.random(ROWS), "y": noise})
     assert init().roles[name].startswith("left out") == is_index

@@ -1,4 +1,4 @@
-"""Pictures, brought to a model's input shape with values from 0 to 255.
+"""Decodes a set of pictures into the cache, at the model's input size, with values from 0 to 255.
 
 A set is stored as bytes, or as float32 if any of its pictures has more than 8 bits.
 """
@@ -33,16 +33,16 @@ from nntcli.memory.allowance import Need, check_room
 from nntcli.wording import nearest
 
 CHANNELS = (1, 3, 4)
-PLUGIN_BYTES = 3 << 20  # what a picture's need allows for Pillow's code for its format
+PLUGIN_BYTES = 3 << 20  # Pillow's code for one format, which a picture's estimate includes
 
 
 class Pictures(NamedTuple):
     pixels: StoredArray
-    numbers: StoredArray  # of their classes; zeros if they have none
+    numbers: StoredArray  # each picture's class number; zeros without classes
     classes: list[str]
 
     def names(self) -> Iterator[str]:
-        """Each one's path."""
+        """Yields each picture's path. The paths follow the records in the cache file."""
         with open(self.pixels.file.fileno(), "rb", closefd=False) as file:
             file.seek(self.pixels.count * self.pixels.record_bytes)
             for _ in range(self.pixels.count):
@@ -50,15 +50,15 @@ class Pictures(NamedTuple):
 
 
 class _Reader:
-    """Decodes a source's pictures in a child process, but none that there is no room for."""
+    """Decodes pictures in a child process, and refuses one that exceeds the memory budget."""
 
     def __init__(self, shape: Shape, found: Survey) -> None:
         from nntcli.data.pictures import decoding as picture_files
 
-        self._files, self._shape, self._most_checked = picture_files, shape, 0
+        self._files, self._shape, self._largest_checked = picture_files, shape, 0
         self._sorting_bytes = found.sorting_bytes
         system.return_freed_memory()
-        # Measured once, so that a need comes out the same whichever picture was read before.
+        # Measured once, so that the estimate does not depend on which pictures were read before.
         self._held = self._measure()
 
     def read(self, name: str) -> NDArray[Any]:
@@ -73,9 +73,9 @@ class _Reader:
         return system.resident_bytes() + self._sorting_bytes
 
     def _check(self, name: str, size: int) -> None:
-        if size > self._most_checked:  # a check takes longer than decoding a small picture
+        if size > self._largest_checked:  # a check takes longer than decoding a small picture
             check_room(Need(name, self._files.DECODING, size, self._held))
-            self._most_checked = size
+            self._largest_checked = size
 
 
 def open_pictures(
@@ -86,9 +86,9 @@ def open_pictures(
     files: ExitStack,
     labelled: bool = True,
 ) -> Pictures:
-    """If they are `labelled`, each folder in the source's folder is a class.
+    """Opens the pictures through the cache. If `labelled`, each subfolder is a class.
 
-    Classes are numbered as in `classes`, or without those in the order of their names.
+    Classes are numbered as in `classes`, or else in the order of their names.
     """
     where, shape = name_of(source), port.shape
     if shape.channels not in CHANNELS:
@@ -103,11 +103,10 @@ def open_pictures(
         )
     known = list(classes or found.classes) if labelled else []
     numbers = {name: number for number, name in enumerate(known)}
-    for name in found.classes if labelled else ():
-        if name not in numbers:
-            raise InputError(
-                Path(where, name), "the model knows no such class", nearest(name, known)
-            )
+    unknown = [name for name in found.classes if name not in numbers]
+    if labelled and unknown:
+        hint = nearest(unknown[0], known)
+        raise InputError(Path(where, unknown[0]), "the model knows no such class", hint)
 
     def records(reader: _Reader) -> Iterator[tuple[NDArray[Any], int]]:
         for done, (name, folder) in enumerate(pictures_in(source, labelled)):
@@ -141,7 +140,7 @@ def open_pictures(
 def _write_records(
     file: IO[bytes], records: Iterable[tuple[NDArray[Any], int]], dtype: np.dtype[Any]
 ) -> str | None:
-    """From the file's start. Returns their checksum; or None, if `dtype` would round one."""
+    """Rewrites the file, and returns its checksum, or None if `dtype` would round a picture."""
     file.seek(0)
     checksum = 0
     for pixels, number in records:
@@ -154,7 +153,7 @@ def _write_records(
 
 
 def decoding_need(source: Source, shape: Shape, labelled: bool) -> Need:
-    """Of the picture that takes most memory. None is decoded."""
+    """Estimates the memory to decode the most demanding picture, from the headers alone."""
     found = survey(source, labelled)
     names = (name for name, _ in pictures_in(source, labelled, order=iter))
     return system.run_in_child(lambda: _Reader(shape, found).largest_need(names))

@@ -1,6 +1,7 @@
-"""Decodes one picture. Only child processes import this, and with it Pillow.
+"""Decodes one picture. Only child processes import this module, and with it Pillow.
 
-Pillow holds the whole decoded picture. All else is done a strip at a time, so it is never copied.
+Pillow holds the whole decoded picture. Everything else is done a strip at a time, so that the
+picture is never copied.
 """
 
 import struct
@@ -18,15 +19,15 @@ from PIL.ImageFile import ImageFile
 from nntcli import system
 from nntcli.config.values import Shape
 from nntcli.data.pictures.decoding_memory import buffer_bytes, pixel_bytes, resizing_bytes, tiff_tag
-from nntcli.data.pictures.strips import TURNS, Resizer, strips, upright_size
+from nntcli.data.pictures.strips import UPRIGHT_TRANSFORMS, Resizer, strips, upright_size
 from nntcli.errors import InputError
 from nntcli.memory.allowance import Need, check_room
 
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
-"""Pillow knows more, but hands some to other programs."""
+"""Pillow supports more formats, but for some of them it would run an external program."""
 FORMAT_OF_SUFFIX = {"TIF": "TIFF", "PBM": "PPM", "PGM": "PPM", "PNM": "PPM"}
-Image.MAX_IMAGE_PIXELS = 2**29  # it refuses twice this; its own limit is below a phone's camera
-DAMAGE = (
+Image.MAX_IMAGE_PIXELS = 2**29  # its default is too low for phone cameras; it refuses twice this
+DECODING_ERRORS = (
     OSError,
     ValueError,
     SyntaxError,
@@ -36,7 +37,7 @@ DAMAGE = (
     struct.error,
     RuntimeError,
 )
-"""What Pillow raises for files and tags that are not as they should be."""
+"""The exceptions that Pillow raises for damaged files and tags."""
 
 DECODING = "decoding this picture"
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -46,7 +47,7 @@ SWAPPED_RAW_MODES = {
     for bands in ("RGB", "RGBA", "RGBX")
     for order, opposite in ("BL", "LB", "NB")
 }
-"""Pillow keeps the high bytes of 16-bit colour. Told the opposite byte order, it keeps the low."""
+"""Pillow reads only the high bytes of 16-bit colour. The opposite byte order gives the low ones."""
 
 Floats = NDArray[np.float32]
 
@@ -54,16 +55,17 @@ Floats = NDArray[np.float32]
 def read_pixels(
     path: str, shape: Shape, check: Callable[[int], None] = lambda size: None
 ) -> NDArray[Any]:
-    """Upright, on white and stretched to the shape, as C:H:W. `check` is told the memory first.
+    """Returns the picture as C:H:W: turned upright, composited on white, and resized.
 
-    The values are bytes; or floats on the same scale, if the picture has more than 8 bits.
+    The values are bytes, or floats on the same scale if the picture has more than 8 bits. `check`
+    is called with the memory needed before anything is decoded.
     """
     with _opened(path) as picture:
         check(_prepare(picture, shape))
-        if _is_deep_grey(picture):
-            return _resize_floats(_deep_grey_strips, picture, shape)
-        if _is_deep_colour(picture):
-            return _resize_floats(_deep_colour_strips, picture, shape)
+        if _is_high_depth_grey(picture):
+            return _resize_floats(_high_depth_grey_strips, picture, shape)
+        if _is_16_bit_colour(picture):
+            return _resize_floats(_colour_strips_of_16_bits, picture, shape)
         return _resize_bytes(picture, shape)
 
 
@@ -74,7 +76,7 @@ def needed_bytes(path: str, shape: Shape) -> int:
 
 
 def describe(path: str) -> Shape:
-    """As it is stored, but upright. A picture without colour has one channel."""
+    """Returns the picture's own shape when upright. One without colour has one channel."""
     with _opened(path) as picture:
         stored = picture.size
         size = _prepare(picture, Shape(3, 32, 32))
@@ -95,7 +97,7 @@ def _opened(path: str) -> Iterator[ImageFile]:
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=formats) as picture:
             yield picture
-    except (*DAMAGE, Image.DecompressionBombError) as error:
+    except (*DECODING_ERRORS, Image.DecompressionBombError) as error:
         is_unknown = isinstance(error, UnidentifiedImageError)
         reason = "it is empty, damaged or of an unknown format" if is_unknown else error
         raise InputError(
@@ -107,17 +109,17 @@ def _prepare(picture: ImageFile, shape: Shape) -> int:
     """Lets a JPEG decode at a smaller size. Returns the memory that reading will then take."""
     buffers = buffer_bytes(picture)
     picture.draft(None, (2 * max(shape.height, shape.width),) * 2)
-    if _is_deep_colour(picture):
+    if _is_16_bit_colour(picture):
         return buffers + 2 * pixel_bytes(picture) + resizing_bytes(picture, shape, shape.channels)
     return buffers + pixel_bytes(picture) + resizing_bytes(picture, shape, planes=1)
 
 
 def _orientation(picture: ImageFile) -> int:
-    """Tags that cannot be read leave the picture as it is stored."""
+    """Returns the EXIF orientation, or 1 (upright) if the tags cannot be read."""
     if picture.format in ("PNG", "TIFF"):
         picture.load()  # a PNG's tags may follow its pixels, and Pillow turns a TIFF as it loads
-    with suppress(*DAMAGE):
-        if (orientation := picture.getexif().get(Tag.Orientation, 1)) in TURNS:
+    with suppress(*DECODING_ERRORS):
+        if (orientation := picture.getexif().get(Tag.Orientation, 1)) in UPRIGHT_TRANSFORMS:
             return int(orientation)
     return 1
 
@@ -125,7 +127,7 @@ def _orientation(picture: ImageFile) -> int:
 def _resize_bytes(picture: ImageFile, shape: Shape) -> NDArray[np.uint8]:
     orientation, mode = _orientation(picture), MODES[shape.channels]
     resizer = Resizer(picture.size, orientation, shape)
-    # Colours are multiplied by their alpha while they are mixed, so that hidden ones stay hidden.
+    # Resize with premultiplied alpha, so that transparent pixels do not tint their neighbours.
     mixing_mode = "RGBa" if mode == "RGBA" and resizer.changes_size else mode
     for strip in strips(picture, resizer.orientation):
         resizer.add([_converted(strip, mode).convert(mixing_mode)])
@@ -143,7 +145,7 @@ def _converted(strip: Image.Image, mode: str) -> Image.Image:
 def _resize_floats(
     read: Callable[[ImageFile, int], Iterator[Floats]], picture: ImageFile, shape: Shape
 ) -> Floats:
-    """Does to strips of grey, RGB or RGBA floats, as C:H:W, what `_resize_bytes` does to bytes."""
+    """Like `_resize_bytes`, for strips of grey, RGB or RGBA floats in C:H:W order."""
     orientation = _orientation(picture)
     resizer = Resizer(picture.size, orientation, shape)
     for strip in read(picture, resizer.orientation):
@@ -158,7 +160,7 @@ def _resize_floats(
 
 
 def _float_planes(strip: Floats, channels: int) -> Floats:
-    """Grey stays one plane. If alpha is kept, the colours are multiplied by it."""
+    """Converts a strip to the model's channels. Grey stays one plane; alpha is premultiplied."""
     if len(strip) == 4:
         opacity = strip[3] / 255
         strip[:3] *= opacity
@@ -169,12 +171,12 @@ def _float_planes(strip: Floats, channels: int) -> Floats:
     return strip
 
 
-def _is_deep_grey(picture: ImageFile) -> bool:
+def _is_high_depth_grey(picture: ImageFile) -> bool:
     return picture.mode.startswith(("I", "F"))
 
 
-def _deep_grey_strips(picture: ImageFile, orientation: int) -> Iterator[Floats]:
-    """White, which is 65,535 in integers and 1 in floats, becomes 255. Nothing is clipped."""
+def _high_depth_grey_strips(picture: ImageFile, orientation: int) -> Iterator[Floats]:
+    """Scales white, which is 65,535 in integers and 1 in floats, to 255, without clipping."""
     # Pillow reads a TIFF's unsigned 32-bit integers as signed ones.
     is_unsigned = picture.format == "TIFF" and 2 not in tiff_tag(picture, Tag.SampleFormat)
     for strip in strips(picture, orientation):
@@ -187,16 +189,17 @@ def _deep_grey_strips(picture: ImageFile, orientation: int) -> Iterator[Floats]:
         yield floats
 
 
-def _is_deep_colour(picture: ImageFile) -> bool:
+def _is_16_bit_colour(picture: ImageFile) -> bool:
     return bool(picture.tile) and _raw_mode(picture.tile[0].args) in SWAPPED_RAW_MODES
 
 
 def _raw_mode(arguments: Any) -> Any:
-    """How the file lays out a pixel. It is the decoder's first argument, or its only one."""
+    """Returns the file's pixel layout, which is the decoder's first or only argument."""
     return arguments[0] if isinstance(arguments, tuple) else arguments
 
 
-def _deep_colour_strips(high: ImageFile, orientation: int) -> Iterator[Floats]:
+def _colour_strips_of_16_bits(high: ImageFile, orientation: int) -> Iterator[Floats]:
+    """Decodes the picture a second time for its low bytes, and combines both halves."""
     with _opened(str(high.filename)) as low:
         for number, tile in enumerate(low.tile):
             swapped = SWAPPED_RAW_MODES[_raw_mode(tile.args)]

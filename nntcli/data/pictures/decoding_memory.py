@@ -11,7 +11,7 @@ from nntcli.config.values import Shape
 from nntcli.data.pictures.strips import STRIP_PIXELS, Resizer
 
 STRIP_BYTES_PER_PIXEL = 64  # for all the copies of a strip
-ROW_BYTES = 8  # Pillow's pointer to each
+ROW_BYTES = 8  # Pillow keeps a pointer to each row
 NARROW_MODE_BYTES = {"1": 1, "L": 1, "P": 1, "I;16": 2, "I;16B": 2}
 CODE_BYTES = 6 << 20  # the plugins, libraries and tables that decoding brings into memory
 CANVAS_BYTES_PER_PIXEL = {"WEBP": 13, "AVIF": 14, "GIF": 1}
@@ -25,7 +25,7 @@ def pixel_bytes(picture: ImageFile) -> int:
 
 
 def buffer_bytes(picture: ImageFile) -> int:
-    """What the format's decoder holds besides the pixels. Ask before a JPEG's `draft`."""
+    """The decoder's memory besides the pixels. Call it before `draft` shrinks a JPEG."""
     size = CODE_BYTES + 64 * picture.width
     if picture.format in CANVAS_BYTES_PER_PIXEL:
         size += CANVAS_BYTES_PER_PIXEL[picture.format] * prod(picture.size)
@@ -35,14 +35,14 @@ def buffer_bytes(picture: ImageFile) -> int:
     elif picture.info.get("progressive"):
         size += _coefficient_bytes(picture)
     elif any(tile[0] in Image.DECODERS for tile in picture.tile):
-        size += 3 * pixel_bytes(picture)  # those written in Python gather them in a bytearray
+        size += 3 * pixel_bytes(picture)  # decoders written in Python gather pixels in a bytearray
         if picture.tile[0][0] == "ppm_plain":
-            size += 32 * min(_file_bytes(picture), 2**20)  # it splits so much text into words
+            size += 32 * min(_file_bytes(picture), 2**20)  # it splits up to 1 MiB into words
     return size
 
 
 def resizing_bytes(picture: ImageFile, shape: Shape, planes: int) -> int:
-    """For the strips, the picture between the two passes, and the copies of the result."""
+    """The memory for the strips, the picture between the two passes, and the result."""
     # Whether it is stored sideways may be known only once it is loaded.
     sizes = [Resizer(picture.size, orientation, shape).halfway_size for orientation in (1, 5)]
     halfway = max((4 * width + ROW_BYTES) * height for width, height in sizes)
@@ -68,13 +68,13 @@ def _coefficient_bytes(picture: ImageFile) -> int:
 
 
 def _tiff_bytes(picture: ImageFile) -> int:
-    """One of the file's strips or tiles, and a second copy of a picture that has to be turned."""
+    """The memory for one strip or tile, and for a second copy if the picture is rotated."""
     tile = tiff_tag(picture, Tag.TileWidth) + tiff_tag(picture, Tag.TileLength)
     (width,), (height,) = (tiff_tag(picture, tag) for tag in (Tag.ImageWidth, Tag.ImageLength))
     pixels = prod(tile) if tile else width * min((height, *tiff_tag(picture, Tag.RowsPerStrip)))
     size = pixels * max(sum(tiff_tag(picture, Tag.BitsPerSample)) // 8, 4)
     if picture.tile[0][0] == "libtiff":
-        size += _file_bytes(picture)  # which it maps
+        size += _file_bytes(picture)  # libtiff maps the whole file
     elif len(picture.tile) == 1:
         size = 0  # it is read a little at a time
     if picture.getexif().get(Tag.Orientation, 1) != 1:

@@ -19,7 +19,8 @@ SUFFIXES = (
     *(".pbm", ".pgm", ".ppm", ".pnm"),
 )
 FOLDERS_HINT = "Put each class's pictures in a folder named after it."
-NAME_BYTES, LETTER_BYTES = 400, 20  # to sort a name, in which many numbers may have to be parsed
+# The memory to sort one name. Natural order may have to parse many numbers in it.
+NAME_BYTES, CHARACTER_BYTES = 400, 20
 SET_WORDS = {
     "train_set": {"train", "training"},
     "valid_set": {"val", "valid", "validation", "validate", "dev"},
@@ -31,10 +32,12 @@ Source = Path | Sequence[Path]
 """A picture or a folder; or several of them, which are read in the order given."""
 
 Order = Callable[[Iterable[str]], Iterable[str]]
-"""Of the names in a folder: `in_order`, or `iter`, which needs no memory."""
+"""How a folder's names are listed: sorted by `in_order`, or unsorted by `iter` in no memory."""
 
 
 class Survey(NamedTuple):
+    """What a source holds. `stamp` changes whenever one of its pictures does."""
+
     total: int
     classes: dict[str, int]  # the folders that hold pictures, and how many
     skipped: int
@@ -56,7 +59,7 @@ def set_folders(path: Path) -> dict[str, Path]:
     has_others = False
     for folder in folders_in(path):
         if name := _set_named_by(folder):
-            # Of train/ and train_extra/, the plainer name wins.
+            # Of train/ and train_extra/, the shorter name wins.
             sets[name] = min(folder, sets.get(name, folder), key=lambda f: (len(f.name), f.name))
         else:
             has_others = True
@@ -74,7 +77,7 @@ def set_folders(path: Path) -> dict[str, Path]:
 
 
 def unwrapped(path: Path) -> Path:
-    """Unpacking an archive often leaves the sets or classes in a lone folder."""
+    """Descends through folders that hold only one folder, as unpacked archives often do."""
     while len(folders := list(islice(folders_in(path), 2))) == 1:
         if folders[0].is_symlink() or not any(folders_in(folders[0])):
             break
@@ -83,7 +86,10 @@ def unwrapped(path: Path) -> Path:
 
 
 def _set_named_by(folder: Path) -> str | None:
-    """A longer name, such as seg_train or test_set, counts only if the folder holds classes."""
+    """Returns the data set that a folder's name suggests, if any.
+
+    A longer name, such as seg_train or test_set, counts only if the folder has subfolders.
+    """
     whole = folder.name.lower()
     words = re.findall("[a-z]+", re.sub("(?<=[a-z])(set|data|images|imgs)", r" \1", whole))
     for name, set_words in SET_WORDS.items():
@@ -93,7 +99,7 @@ def _set_named_by(folder: Path) -> str | None:
 
 
 def folders_in(path: Path) -> Iterator[Path]:
-    with suppress(OSError):  # it is no folder, or `survey` will say why it cannot be read
+    with suppress(OSError):  # it is not a folder, or `survey` will say why it cannot be read
         yield from (path / entry.name for entry in _entries(path) if entry.is_dir())
 
 
@@ -127,7 +133,7 @@ def sample_paths(path: Path) -> Iterator[str]:
 def pictures_in(
     source: Source, labelled: bool, order: Order = in_order
 ) -> Iterator[tuple[str, str]]:
-    """Each one's path, and the name of the source's folder that it is under, if any."""
+    """Yields each picture's path, and the top-level folder that it is in, or ""."""
     return (file for file in _files(source, order) if _is_picture(*file, labelled))
 
 
@@ -141,7 +147,7 @@ def _survey(source: Source, labelled: bool) -> Survey:
         nonlocal sorting_bytes
         size = 0
         for name in names:
-            size += NAME_BYTES + LETTER_BYTES * len(name)
+            size += NAME_BYTES + CHARACTER_BYTES * len(name)
             yield name
         sorting_bytes = max(sorting_bytes, size)
 
@@ -180,7 +186,7 @@ def _files(source: Source, order: Order) -> Iterator[tuple[str, str]]:
 
 
 def _files_below(folder: str, order: Order) -> Iterator[str]:
-    """Its own come first. Links to folders are not followed, since they may form a loop."""
+    """Yields a folder's files, then its subfolders'. It follows no link to a folder."""
     for name in order(entry.name for entry in _entries(folder) if not entry.is_dir()):
         yield f"{folder}/{name}"
     below = (entry.name for entry in _entries(folder) if entry.is_dir(follow_symlinks=False))
@@ -189,6 +195,6 @@ def _files_below(folder: str, order: Order) -> Iterator[str]:
 
 
 def _entries(folder: str | Path) -> Iterator[os.DirEntry[str]]:
-    """Hidden ones are left out."""
+    """Yields a folder's entries, without hidden ones."""
     with os.scandir(folder) as entries:
         yield from (each for each in entries if each.name[0] != "." and each.name != "__MACOSX")

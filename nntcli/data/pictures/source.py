@@ -1,4 +1,4 @@
-"""A folder of pictures as a data set."""
+"""Opens a folder of pictures as a data set."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -36,7 +36,7 @@ def open_picture_set(source: Source, opening: Opening) -> Opened:
 
 
 def _folder_of_classes(path: Path, opening: Opening) -> Path:
-    """Folders such as train/ and test/ are never classes."""
+    """Returns the folder that holds the classes: `path`, or its train/ if it holds sets."""
     if not (sets := set_folders(path)):
         return path
     hint = " ".join(f"--set {name}.path={folder}" for name, folder in sets.items())
@@ -49,9 +49,12 @@ def _folder_of_classes(path: Path, opening: Opening) -> Path:
 
 
 def _numbered_classes(path: Path, opening: Opening) -> list[str]:
-    """Folders named by the model's class numbers keep them, even if some are absent."""
+    """If the folders are named 0, 1, 2 and so on, returns class names that keep those numbers.
+
+    That holds even if some classes have no folder. Otherwise it returns an empty list.
+    """
     count = max((port.class_count for port in opening.ports.labels[:1]), default=0)
-    with suppress(OSError, ValueError):  # it is no folder, or the classes have names
+    with suppress(OSError, ValueError):  # it is not a folder, or the classes have names
         folders = (each.name for each in path.iterdir() if each.is_dir())
         names = {int(name): name for name in folders if not name.startswith((".", "__"))}
         if all(0 <= number < count for number in names):

@@ -1,4 +1,4 @@
-"""Turns and resizes a picture a strip at a time, so that there is never a second copy of it."""
+"""Rotates and resizes a picture a strip at a time, so that there is never a second copy of it."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ Size = tuple[int, int]
 
 STRIP_PIXELS = 2**14
 BILINEAR = Image.Resampling.BILINEAR
-TURNS = {  # that make a picture upright, by its EXIF orientation
+UPRIGHT_TRANSFORMS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -22,6 +22,7 @@ TURNS = {  # that make a picture upright, by its EXIF orientation
 }
 SIDEWAYS = (5, 6, 7, 8)  # the upright rows are stored as columns
 FROM_THE_END = (3, 4, 7, 8)  # the top row is stored last
+# For each orientation, the one that gives the transpose of the upright picture.
 THEN_TRANSPOSED = {1: 5, 2: 8, 3: 7, 4: 6, 5: 1, 6: 4, 7: 3, 8: 2}
 
 
@@ -30,7 +31,7 @@ def upright_size(size: Size, orientation: int) -> Size:
 
 
 def strips(picture: Image.Image, orientation: int) -> Iterator[Image.Image]:
-    """The upright picture, a few rows at a time from the top."""
+    """Yields the upright picture a few rows at a time, from the top."""
     width, height = upright_size(picture.size, orientation)
     for start, end in _row_spans(width, height):
         first, last = (
@@ -38,7 +39,11 @@ def strips(picture: Image.Image, orientation: int) -> Iterator[Image.Image]:
         )
         box = (first, 0, last, width) if orientation in SIDEWAYS else (0, first, width, last)
         strip = picture.crop(box)
-        yield strip.transpose(TURNS[orientation]) if orientation in TURNS else strip
+        yield (
+            strip.transpose(UPRIGHT_TRANSFORMS[orientation])
+            if orientation in UPRIGHT_TRANSFORMS
+            else strip
+        )
 
 
 def _row_spans(width: int, height: int) -> Iterator[tuple[int, int]]:
@@ -47,10 +52,11 @@ def _row_spans(width: int, height: int) -> Iterator[tuple[int, int]]:
 
 
 class Resizer:
-    """Gives the bits of Pillow's `resize`, which goes along one axis and then along the other.
+    """Resizes strip by strip, with exactly the result of Pillow's two-pass `resize`.
 
-    Here the first pass is always along the rows of the strips, which are to be cut for
-    `self.orientation`. Where Pillow would start with the columns, that transposes the picture.
+    The first pass here always runs along the rows of the strips, which must be cut with
+    `self.orientation`. Where Pillow would start with the columns, that orientation transposes the
+    picture.
     """
 
     def __init__(self, stored: Size, orientation: int, shape: Shape) -> None:
@@ -66,7 +72,7 @@ class Resizer:
         self._top = 0
 
     def add(self, planes: list[Image.Image]) -> None:
-        """The next strip: as one image, or as one for each channel if it holds floats."""
+        """Resizes the next strip. It is one image, or one for each channel if it holds floats."""
         if not self._halfway:
             self._halfway = [Image.new(plane.mode, self.halfway_size) for plane in planes]
         width = self._size[0]

@@ -1,4 +1,4 @@
-"""From the spellings in a column of text to its categories."""
+"""Groups the spellings in a text column into categories, and numbers them as the model does."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -12,8 +12,9 @@ from nntcli.data.tables.cells import finder, folded, is_missing, is_numeral
 from nntcli.data.tables.parsing import Parsed
 from nntcli.data.tables.source import Source
 
-UNKNOWN, EMPTY = -1, "(empty)"
-LEAST_SHARE_OF_NA = 0.1
+UNKNOWN = -1  # the number of a category that the model was not trained on
+EMPTY = "(empty)"  # the category of a flag column's blank cells
+MIN_SHARE_OF_NA = 0.1
 
 _CODE = re.compile("[A-Z]{2,5}")
 _ANSWERS = {"yes", "no", "y", "n", "true", "false", "t", "f", "male", "female", "m"}
@@ -22,9 +23,13 @@ _ANSWERS = {"yes", "no", "y", "n", "true", "false", "t", "f", "male", "female", 
 def spellings_by_category(
     parsed: Parsed, column: str, source: Source, is_label: bool
 ) -> dict[str, list[str]]:
-    """In their order. A category goes by its commonest spelling."""
-    counts, groups = parsed.spellings[column], dict[str, list[str]]()
-    has_na = _is_na_a_name(counts, source, is_label)
+    """Returns each category's spellings, with the categories in the model's order.
+
+    A category is named by its most frequent spelling.
+    """
+    counts = parsed.spellings[column]
+    groups: dict[str, list[str]] = {}
+    has_na = _is_na_a_category(counts, source, is_label)
     for spelling in sorted(in_order(counts), key=lambda spelling: -counts[spelling]):
         if not is_missing(spelling) or (has_na and folded(spelling) == "na"):
             key = spelling if source.keys.case_sensitive else folded(spelling)
@@ -35,21 +40,22 @@ def spellings_by_category(
     return {name: named[name] for name in in_order(named)}
 
 
-def _is_na_a_name(counts: Mapping[str, int], source: Source, is_label: bool) -> bool:
-    """NA is North America or Namibia in some columns, and a missing value in others."""
+def _is_na_a_category(counts: Mapping[str, int], source: Source, is_label: bool) -> bool:
+    """Guesses whether NA is a name, like North America or Namibia, or a missing value."""
     if source.keys.na and not (source.keys.na == "inputs" and is_label):
         return source.keys.na != "missing"
     others = [spelling for spelling in counts if folded(spelling) != "na"]
     if len(others) == len(counts) or all(is_numeral(s) or folded(s) in _ANSWERS for s in others):
         return False
-    if "Na" in counts or 2 * sum(bool(_CODE.fullmatch(other)) for other in others) >= len(others):
+    codes = [other for other in others if _CODE.fullmatch(other)]
+    if "Na" in counts or 2 * len(codes) >= len(others):
         return True
     share = 1 - sum(counts[other] for other in others) / sum(counts.values())
-    return share >= LEAST_SHARE_OF_NA and not source.layout.has_na_for_numbers
+    return share >= MIN_SHARE_OF_NA and not source.layout.has_na_for_numbers
 
 
 class Translator:
-    """Gives parsed rows as some features, each category as the number that the model knows."""
+    """Selects features from parsed rows, and renumbers spellings as the model's categories."""
 
     def __init__(self, parsed: Parsed, features: Sequence[Feature]) -> None:
         self.slots = np.array([parsed.slots[feature.name] for feature in features], np.intp)
@@ -64,7 +70,7 @@ class Translator:
         self._starts = np.cumsum([0, *map(len, tables)])[:-1]
 
     def __call__(self, chunk: NDArray[np.float64]) -> NDArray[np.float64]:
-        """NaN where a value is missing, and UNKNOWN for a category that its feature lacks."""
+        """Returns [rows, features], with NaN for a missing value and UNKNOWN for a new category."""
         values = chunk[:, self.slots]
         places = np.nan_to_num(values[:, self._is_text] + 1, nan=0) + self._starts
         values[:, self._is_text] = self._table[places.astype(np.intp)]
@@ -76,8 +82,12 @@ class Translator:
 
 
 def _renumbering(spellings: Sequence[str], categories: Sequence[str]) -> list[float]:
-    """First that of an empty cell, and last that of any spelling that a survey did not keep."""
-    find, empty = finder(categories), categories.index(EMPTY) if EMPTY in categories else np.nan
+    """Returns a look-up table from a spelling's number plus 1 to its category's number.
+
+    The first entry is for an empty cell, and the last for the spellings that a survey did not keep.
+    """
+    find = finder(categories)
+    empty = categories.index(EMPTY) if EMPTY in categories else np.nan
     numbers: list[float] = [empty]
     for spelling in spellings:
         if len(places := find(spelling)) == 1:

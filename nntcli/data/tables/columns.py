@@ -1,4 +1,4 @@
-"""Which of a table's columns are the inputs and the labels."""
+"""Chooses which of a table's columns are the inputs and which are the labels."""
 
 from typing import NamedTuple
 
@@ -6,10 +6,10 @@ from nntcli.data.preparation import Feature, Recipe
 from nntcli.data.tables.layout import numbered
 from nntcli.data.tables.parsing import Field
 from nntcli.data.tables.source import Source
-from nntcli.errors import InputError
+from nntcli.errors import InputError, KeyHint
 
 
-class Choice(NamedTuple):
+class ChosenColumns(NamedTuple):
     inputs: list[Field]
     labels: list[Field]
 
@@ -19,6 +19,7 @@ class Choice(NamedTuple):
 
 
 def stated_positions(source: Source, key: str) -> list[int]:
+    """Returns the positions of the columns that a key such as 'ignore' lists."""
     return [source.position(name, f"for '{key}'") for name in getattr(source.keys, key)]
 
 
@@ -27,28 +28,30 @@ def ignored_positions(source: Source) -> set[int]:
 
 
 def label_positions(source: Source) -> list[int]:
+    """Returns the columns that 'label' lists, or else the last one that is not ignored."""
     ignored = ignored_positions(source)
-    return (
-        stated_positions(source, "label") or [n for n in source.positions if n not in ignored][-1:]
-    )
+    remaining = [position for position in source.positions if position not in ignored]
+    return stated_positions(source, "label") or remaining[-1:]
 
 
-def choose_columns(source: Source, has_labels: bool) -> Choice:
-    """As the keys say."""
+def choose_columns(source: Source, has_labels: bool) -> ChosenColumns:
+    """Chooses the columns from the data set's keys, for a model that has no recipe yet."""
     keys, layout = source.keys, source.layout
-    chosen, text = stated_positions(source, "columns"), {*stated_positions(source, "categories")}
+    chosen = stated_positions(source, "columns")
+    text = set(stated_positions(source, "categories"))
     ignored = ignored_positions(source)
     labels = label_positions(source) if has_labels else []
-    # A forecast may look at the past of what it predicts.
-    unseen = set() if keys.horizon else set(labels)
-    for position in unseen.intersection(chosen):
+    # A forecast may take earlier values of its label as an input.
+    hidden_labels = set() if keys.horizon else set(labels)
+    for position in hidden_labels.intersection(chosen):
         cause = f"'{layout.names[position]}' is the label, so it cannot be in 'columns'"
-        hint = "Name another 'label'; or to predict a later row's, set 'horizon'."
+        hint = KeyHint("Name another {}, or predict a later row's with {}.", "label", "horizon")
         raise InputError(source.path, cause, hint)
-    left_out = unseen.union(ignored)
+    left_out = hidden_labels.union(ignored)
     inputs = [n for n in dict.fromkeys(chosen or source.positions) if n not in left_out]
     if not inputs:
-        hint = "Check 'delimiter', 'label' and 'ignore'. To forecast the label, set 'horizon'."
+        template = "Check {}, {} and {}. To forecast the label, use {}."
+        hint = KeyHint(template, "delimiter", "label", "ignore", "horizon")
         raise InputError(source.path, "no column is left as an input", hint)
 
     def field(position: int) -> Field:
@@ -56,36 +59,40 @@ def choose_columns(source: Source, has_labels: bool) -> Choice:
         source.position(name, "")  # refuses a name that two columns have
         return Field(name, position, position in text or not layout.is_numeric[position])
 
-    return Choice(list(map(field, inputs)), list(map(field, labels)))
+    return ChosenColumns(list(map(field, inputs)), list(map(field, labels)))
 
 
-def match_columns(source: Source, recipe: Recipe, inputs: list[Feature], labelled: bool) -> Choice:
-    """As in training: by name if both tables have a header, and otherwise by place."""
+def match_columns(
+    source: Source, recipe: Recipe, inputs: list[Feature], labelled: bool
+) -> ChosenColumns:
+    """Finds the recipe's columns: by name if both tables have a header, or else by position."""
     labels = recipe.labels if labelled else []
-    if goes_by_name(source, recipe):
+    if matches_by_name(source, recipe):
         purpose = "as in the table that the model was trained on"
         places = {each.name: source.position(each.name, purpose) for each in inputs + labels}
     else:
-        places = places_in(source, recipe, {each.name for each in inputs + labels})
-    return Choice(
-        *(
-            [Field(each.name, places[each.name], bool(each.categories)) for each in features]
-            for features in (inputs, labels)
-        )
-    )
+        places = positions_without_names(source, recipe, {each.name for each in inputs + labels})
+
+    def fields(features: list[Feature]) -> list[Field]:
+        return [Field(each.name, places[each.name], bool(each.categories)) for each in features]
+
+    return ChosenColumns(fields(inputs), fields(labels))
 
 
 def had_header(recipe: Recipe) -> bool:
-    """Whether the training table had one."""
+    """Whether the table that the model was trained on had a header."""
     return recipe.header != numbered(len(recipe.header))
 
 
-def goes_by_name(source: Source, recipe: Recipe) -> bool:
+def matches_by_name(source: Source, recipe: Recipe) -> bool:
     return bool(source.layout.header_line) and had_header(recipe)
 
 
-def places_in(source: Source, recipe: Recipe, needed: set[str]) -> dict[str, int]:
-    """By place: it has all the training table's columns, all but its labels, or those needed."""
+def positions_without_names(source: Source, recipe: Recipe, needed: set[str]) -> dict[str, int]:
+    """Matches the training table's columns to this table's by position.
+
+    This table must have all the training columns, all but the labels, or just those in `needed`.
+    """
     labels, width = {label.name for label in recipe.labels} - needed, len(source.layout.names)
     forms = [
         recipe.header,
@@ -97,4 +104,6 @@ def places_in(source: Source, recipe: Recipe, needed: set[str]) -> dict[str, int
             return {name: place for place, name in enumerate(names)}
     widths = " or ".join(map(str, sorted({len(names) for names in forms})))
     cause = f"it has {width} column(s), but {widths} are expected, as in training"
-    raise InputError(source.path, cause, "Columns go by place unless both tables have a header.")
+    raise InputError(
+        source.path, cause, "Columns are matched by position unless both have a header."
+    )

@@ -1,4 +1,4 @@
-"""Parsed columns as one array of a model: gaps filled, categories numbered or one-hot."""
+"""Encodes parsed columns as one array for a model: missing values filled, categories one-hot."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -14,22 +14,22 @@ from nntcli.data.preparation import Feature
 from nntcli.data.stored import CHUNK_BYTES, FLOAT32, FLOAT64, StoredArray
 from nntcli.data.tables.categories import Translator
 from nntcli.data.tables.parsing import Parsed
-from nntcli.errors import InputError
+from nntcli.errors import InputError, KeyHint
 from nntcli.wording import nearest
 
 Check = Callable[[StoredArray], object]
 
 Filling = Literal["nothing", "empty", "empty or unknown"]
-"""Which cells get their feature's `fill`. The others of those kinds are refused."""
+"""Which cells get their feature's `fill` value. Any other empty or unknown cell is refused."""
 
 
 class Filled(NamedTuple):
-    """The cells that got their feature's `fill`."""
+    """Counts the cells that got their feature's `fill` value."""
 
     empty: int = 0
     unknown: int = 0
     columns: Sequence[str] = ()
-    first: str = ""  # where it is, and what it held
+    first: str = ""  # the first such cell's place and content
 
 
 class Encoded(NamedTuple):
@@ -45,7 +45,10 @@ def encode(
     key: object,
     files: ExitStack,
 ) -> Encoded:
-    """It is checked once, before it is cached, so `key` must hold all that `check` depends on."""
+    """Encodes the features of every row, through the cache.
+
+    `check` runs only before the result is first cached, so `key` must hold all that it depends on.
+    """
     values, columns = parsed.values, tuple(f.name for f in features for _ in range(f.width))
     dtype = FLOAT32 if all(feature.categories for feature in features) else FLOAT64
     record_bytes = dtype.itemsize * len(columns)
@@ -62,12 +65,12 @@ def encode(
         file.writelines(encoder.encode(*each).astype(dtype).data for each in values.chunks(rows))
         file.flush()
         check(array := stored(file))
-        return [array.checksum, array.exact_checksum, encoder.filled(), encoder.first_gap]
+        return [array.checksum, array.exact_checksum, encoder.filled(), encoder.first_filled]
 
     key = "encoded", values.digest, values.columns, features, filling, key
     file, (digest, exact_digest, counts, first) = decoded(key, write, files)
     filled = Filled(*counts)
-    if first:  # another file with the same cells shares the entry, so its place is found only now
+    if first:  # the place is not cached, since another file with equal cells shares the entry
         row, slot, held = first
         filled = filled._replace(first=f"{values.place(row, slot)} ({held})")
     return Encoded(stored(file, digest, exact_digest), filled)
@@ -81,16 +84,16 @@ class _Encoder:
         self._starts = np.cumsum([0, *(feature.width for feature in features)])
         self._is_one_hot = np.array([bool(f.categories) and not f.is_index for f in features])
         self._empty, self._unknown = np.zeros((2, len(features)), np.int64)
-        self.first_gap: tuple[int, int, str] | None = None  # its row, its slot and its content
+        self.first_filled: tuple[int, int, str] | None = None  # its row, its slot and its content
 
     def encode(self, first: int, chunk: NDArray[np.float64]) -> NDArray[np.float64]:
         values = self._translate(chunk)
         is_empty, is_unknown = np.isnan(values), self._translate.unknown(values)
-        if (is_gap := is_empty | is_unknown).any():
-            self._check_gaps(first, chunk, is_empty, is_unknown)
+        if (needs_fill := is_empty | is_unknown).any():
+            self._check_missing(first, chunk, is_empty, is_unknown)
             self._empty += is_empty.sum(axis=0)
             self._unknown += is_unknown.sum(axis=0)
-            values = np.where(is_gap, self._fills, values)
+            values = np.where(needs_fill, self._fills, values)
         encoded = np.zeros((len(values), self._starts[-1]))
         is_one_hot, starts = self._is_one_hot, self._starts[:-1]
         encoded[:, starts[~is_one_hot]] = values[:, ~is_one_hot]
@@ -102,7 +105,7 @@ class _Encoder:
         names = [each.name for each in compress(self._features, self._empty + self._unknown)]
         return Filled(int(self._empty.sum()), int(self._unknown.sum()), names)
 
-    def _check_gaps(
+    def _check_missing(
         self,
         first: int,
         chunk: NDArray[np.float64],
@@ -122,13 +125,16 @@ class _Encoder:
             cause = f"'{name}' is unknown to the model, since the training set does not have it"
             raise InputError(place(row, number), cause, nearest(name, known))
         has_no_fill = np.isnan(self._fills) | (self._filling == "nothing")
-        for row, number in np.argwhere(is_empty & has_no_fill)[:1]:
-            hint = (
-                "Fill it in, or set `missing = drop` to leave such rows out. `missing = median` "
-                "fills in inputs, but no embedding's index, and leaves out rows without a label."
+        if (is_refused := is_empty & has_no_fill).any():
+            row, number = np.argwhere(is_refused)[0]
+            hint = KeyHint(
+                "Fill it in, or use {} to leave such rows out. {} fills in inputs other than "
+                "embedding indices, and leaves out rows without a label.",
+                ("missing", "drop"),
+                ("missing", "median"),
             )
             raise InputError(place(row, number), "the value is missing", hint)
-        if not self.first_gap:
+        if not self.first_filled:
             row, number = np.argwhere(is_empty | is_unknown)[0]
             held = f"'{spelling(row, number)}'" if is_unknown[row, number] else "empty"
-            self.first_gap = first + int(row), int(self._translate.slots[number]), held
+            self.first_filled = first + int(row), int(self._translate.slots[number]), held

@@ -1,4 +1,4 @@
-"""Fits a table's columns to a model's inputs and labels."""
+"""Assigns a table's columns to a model's inputs and outputs, and checks that their sizes fit."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ from nntcli.wording import listed
 
 
 def row_port(port: Port, window: int) -> Port:
-    """What one row gives a port that takes a window of them."""
+    """Returns the part of a port that one row fills, when a sample is a window of rows."""
     if window == 1:
         return port
     width = max(port.shape.size // window, 1)
@@ -24,21 +24,21 @@ def row_port(port: Port, window: int) -> Port:
     return port._replace(shape=Shape(1, 1, width), limits=limits)
 
 
-def share_inputs(
+def assign_inputs(
     features: Sequence[Feature], ports: Sequence[Port], window: int, path: Path
 ) -> list[list[Feature]]:
-    """Each input takes the next columns, until it is full. The last takes all the rest."""
-    waiting, shares = list(reversed(features)), []
+    """Gives each input the next columns until it is full. The last input gets the rest."""
+    remaining, groups = list(reversed(features)), []
     for port in ports:
         limits = row_port(port, window).limits if port.shape.size % window == 0 else None
-        share, filled = [], 0
-        while waiting and (filled * window < port.shape.size or port is ports[-1]):
+        group, filled = [], 0
+        while remaining and (filled * window < port.shape.size or port is ports[-1]):
             is_index = limits is not None and np.isfinite(limits[filled : filled + 1]).any()
-            share.append(replace(waiting.pop(), is_index=bool(is_index)))
-            filled += share[-1].width
-        check_input(share, port, window, path)
-        shares.append(share)
-    return shares
+            group.append(replace(remaining.pop(), is_index=bool(is_index)))
+            filled += group[-1].width
+        check_input(group, port, window, path)
+        groups.append(group)
+    return groups
 
 
 def check_input(features: Sequence[Feature], port: Port, window: int, path: Path) -> None:
@@ -48,7 +48,7 @@ def check_input(features: Sequence[Feature], port: Port, window: int, path: Path
     if window * width == port.shape.size and (window == 1 or fits((window, width), port.shape)):
         return
     widest = sorted(features, key=lambda feature: -feature.width)
-    shown = listed((f.name + f" as {f.width} categories" * (f.width > 1) for f in widest), 12)
+    shown = listed(map(_with_width, widest), 12)
     cause = f"its columns ({shown}) give {width} value(s), but [{port.layer}] takes {port.shape}"
     hint = (
         f"Write `input_shape = 1:{window}:{width}`, or choose columns with 'columns' or 'ignore'."
@@ -56,28 +56,36 @@ def check_input(features: Sequence[Feature], port: Port, window: int, path: Path
     raise InputError(path, cause, hint)
 
 
-def share_labels(labels: list[Feature], ports: Sequence[Port], path: str) -> list[list[Feature]]:
-    """Each output takes a column for each of its values, or one column, or all of them."""
+def _with_width(feature: Feature) -> str:
+    return f"{feature.name} as {feature.width} categories" if feature.width > 1 else feature.name
+
+
+def assign_labels(labels: list[Feature], ports: Sequence[Port], path: str) -> list[list[Feature]]:
+    """Divides the label columns among the outputs.
+
+    An output takes a column for each of its values, or a column of classes for each softmax. If the
+    number of columns fits neither way, every output gets all of them.
+    """
     counts = [port.shape.size for port in ports]
     by_class = [
         port.shape.size // (port.shape.width if port.takes_classes else 1) for port in ports
     ]
-    shares = [labels] * len(ports)
+    groups = [labels] * len(ports)
     for each in (by_class, counts):
         if sum(each) == len(labels):
-            shares = [labels[start:end] for start, end in pairwise([0, *accumulate(each)])]
-    for share, port, *allowed in zip(shares, ports, counts, by_class, strict=True):
-        for label in share:
-            if label.categories and len(share) > 1:
+            groups = [labels[start:end] for start, end in pairwise([0, *accumulate(each)])]
+    for group, port, *allowed in zip(groups, ports, counts, by_class, strict=True):
+        for label in group:
+            if label.categories and len(group) > 1:
                 cause = f"'{label.name}' holds text, but a label of several columns needs numbers"
                 raise InputError(path, cause)
             if label.categories:
                 check_class_names(label.categories, port, f"{path}, column '{label.name}'")
-        if len(share) not in allowed:
-            shown = listed((label.name for label in share), 12)
+        if len(group) not in allowed:
+            shown = listed((label.name for label in group), 12)
             cause = f"the label is {shown}, but [{port.layer}] outputs {port.shape}"
-            hint = f"Give it `unit = {len(share)}`, or a softmax for classes; or change 'label'."
+            hint = f"Give it `unit = {len(group)}`, or a softmax for classes; or change 'label'."
             if port.shape.size > port.shape.width:
                 hint = FLATTEN_HINT
             raise InputError(path, cause, port.unread_hint or hint)
-    return shares
+    return groups

@@ -1,4 +1,4 @@
-"""The columns that say whose row it is. Predictions repeat them, as they are written."""
+"""Identifier columns, such as customer_id, which are copied unchanged to the predictions."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from nntcli.data.opening import Identifiers
 from nntcli.data.preparation import Recipe
 from nntcli.data.stored import table_place
 from nntcli.data.tables.cells import ENCODING_HINT, is_decoded
-from nntcli.data.tables.columns import goes_by_name, places_in
+from nntcli.data.tables.columns import matches_by_name, positions_without_names
 from nntcli.data.tables.source import Source
 from nntcli.errors import InputError
 
@@ -28,12 +28,15 @@ def is_identifier_name(name: str) -> bool:
 def open_identifiers(
     source: Source, recipe: Recipe, rows: range, listener: Listener, files: ExitStack
 ) -> Identifiers | None:
-    """At those rows: the recipe's that the table has, and unused columns named like one."""
-    if not (places := _places(source, recipe)):
+    """Returns the identifier cells of those rows, or None if the table has no such column.
+
+    The columns are the recipe's identifiers, and any unused column that is named like one.
+    """
+    if not (places := _identifier_positions(source, recipe)):
         return None
 
     def write(file: IO[bytes]) -> None:
-        """A line of JSON for each block, with a list for each column."""
+        """Writes one line of JSON for each block, with a list of cells for each column."""
         for block in source.blocks(listener):
             columns = list(map(block.column, places.values()))
             for cells in columns:
@@ -53,10 +56,10 @@ def open_identifiers(
     return Identifiers(names, read(stored))
 
 
-def _places(source: Source, recipe: Recipe) -> dict[str, int]:
+def _identifier_positions(source: Source, recipe: Recipe) -> dict[str, int]:
     inputs, names = {feature.name for feature in recipe.features}, source.layout.names
-    if not goes_by_name(source, recipe):
-        places = places_in(source, recipe, inputs)
+    if not matches_by_name(source, recipe):
+        places = positions_without_names(source, recipe, inputs)
         return {name: places[name] for name in recipe.identifiers if name in places}
     used = inputs | {label.name for label in recipe.labels}
     taken = {place for name in used for place in source.find(name)}

@@ -1,4 +1,4 @@
-"""How a table is written, as its first rows tell: delimiter, header, and columns of numbers."""
+"""Detects a table's delimiter, header and numeric columns from its first rows."""
 
 import re
 from collections import Counter
@@ -29,7 +29,7 @@ from nntcli.data.tables.text import (
 )
 from nntcli.errors import InputError
 
-HEAD_ROWS, LEAST_HEAD_ROWS, HEAD_CHARACTERS = 1000, 5, 2**18
+HEAD_ROWS, MIN_HEAD_ROWS, HEAD_CHARACTERS = 1000, 5, 2**18
 
 _FRACTION = re.compile(r"[-+\u2212]?\d*([.,])\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+\u2212]?[1-9]\d{0,2}[.,]\d{3}")
@@ -39,15 +39,16 @@ class Layout(NamedTuple):
     delimiter: str
     decimal: str
     header_line: int  # 0 if there is none
-    title_rows: int
-    names: list[str]  # a column without a name goes by its number
+    title_rows: int  # the rows above the header, which are skipped
+    names: list[str]  # a column without a heading is named by its number
     is_numeric: list[bool]
-    margins: list[int]  # columns with neither a name nor a value
-    has_na_for_numbers: bool  # as R writes what is missing
-    starts_unnamed: bool  # as a header above a row index often does
+    empty_columns: list[int]  # columns with neither a name nor a value
+    has_na_for_numbers: bool  # whether a numeric column has NA, as R writes a missing value
+    starts_unnamed: bool  # whether the first heading is blank, as it often is above a row index
 
 
 def numbered(width: int) -> list[str]:
+    """Returns the names of the columns of a table without a header: "1", "2" and so on."""
     return [str(number + 1) for number in range(width)]
 
 
@@ -55,7 +56,7 @@ def detect_layout(path: Path, keys: TableKeys) -> Layout:
     head = _head(path, keys.encoding)
     candidates = [keys.delimiter] if keys.delimiter else list(DELIMITERS)
     delimiter: str = max(
-        candidates, key=lambda name: _fitness(head, Syntax(name, keys.quotes), path)
+        candidates, key=lambda name: _delimiter_score(head, Syntax(name, keys.quotes), path)
     )
     rows = list(records(head, Syntax(delimiter, keys.quotes), path, strict=False))
     if not rows:
@@ -77,16 +78,17 @@ def detect_layout(path: Path, keys: TableKeys) -> Layout:
     if has_header and len(rows) > start + 1:
         refuse_units(rows[start + 1], is_numeric, path)
     numbers = [cell for n, cells in enumerate(columns) if is_numeric[n] for cell in cells]
+    empty_columns = [n for n in range(width) if has_header and not names[n] and not any(columns[n])]
     return Layout(
-        delimiter,
-        keys.decimal or _decimal(numbers, delimiter),
-        line,
-        start * has_header,
-        _with_numbers_for_blanks(names),
-        is_numeric,
-        [n for n in range(width) if has_header and not names[n] and not any(columns[n])],
-        "NA" in numbers,
-        has_header and not names[0],
+        delimiter=delimiter,
+        decimal=keys.decimal or _decimal(numbers, delimiter),
+        header_line=line,
+        title_rows=start if has_header else 0,
+        names=_with_numbers_for_blanks(names),
+        is_numeric=is_numeric,
+        empty_columns=empty_columns,
+        has_na_for_numbers="NA" in numbers,
+        starts_unnamed=has_header and not names[0],
     )
 
 
@@ -99,49 +101,55 @@ def _with_numbers_for_blanks(names: list[str]) -> list[str]:
 
 
 def _head(path: Path, encoding: str | None) -> list[str]:
+    """Returns the file's first lines, from which the layout is detected."""
     lines, head, filled = Lines(path, encoding), [], 0
     for line in lines:
         if "\0" in line:
             raise InputError(path, "this is not UTF-8 text", ENCODING_HINT)
         head.append(line)
-        filled += not line.isspace()
-        is_long = lines.characters_read > HEAD_CHARACTERS and filled >= LEAST_HEAD_ROWS
+        if not line.isspace():
+            filled += 1
+        is_long = lines.characters_read > HEAD_CHARACTERS and filled >= MIN_HEAD_ROWS
         if filled >= HEAD_ROWS or is_long:
             break
     return head
 
 
-def _fitness(head: list[str], syntax: Syntax, path: Path) -> float:
-    """The right delimiter cuts the rows alike, and leaves numbers whole."""
+def _delimiter_score(head: list[str], syntax: Syntax, path: Path) -> float:
+    """Scores a delimiter. The right one gives rows of equal length, and keeps numbers whole."""
     rows = [cells for _, cells in islice(records(head, syntax, path, strict=False), 50)]
-    width = _usual_length(rows)
-    alike = [cells for cells in rows if len(cells) == width > 1]
-    if 3 * len(alike) < max(len(rows), 1):
+    width = _commonest_length(rows)
+    regular = [cells for cells in rows if len(cells) == width > 1]
+    if 3 * len(regular) < max(len(rows), 1):
         return 0
-    numerals = sum(is_numeral(cell) for cells in alike for cell in cells)
-    return (len(alike) + numerals / width) / len(rows) / (2 if syntax.delimiter == "space" else 1)
+    numerals = sum(is_numeral(cell) for cells in regular for cell in cells)
+    score = (len(regular) + numerals / width) / len(rows)
+    return score / 2 if syntax.delimiter == "space" else score  # spaces also occur within cells
 
 
-def _usual_length(rows: Sequence[list[str]]) -> int:
+def _commonest_length(rows: Sequence[list[str]]) -> int:
     lengths = Counter(len(cells) for cells in rows if len(cells) > 1)
     return max(lengths, key=lengths.__getitem__, default=1)
 
 
 def _width(rows: Sequence[Record]) -> int:
-    """Without the columns at the end that are empty throughout."""
-    length = _usual_length([cells for _, cells in rows])
+    """The number of columns, not counting those at the end that are empty in every row."""
+    length = _commonest_length([cells for _, cells in rows])
     usual = [cells for _, cells in rows if len(cells) >= length]
     return max((n + 1 for cells in usual for n in range(length) if cells[n].strip()), default=1)
 
 
 def _is_title(cells: list[str], width: int) -> bool:
-    """It is skipped only if a header follows. Otherwise it is a row, and refused as one."""
+    """Whether the row could be a title above the header. Without a header, it is a bad row."""
     filled = sum(bool(cell.strip()) for cell in cells)
     return not has_width(cells, width) or (2 * filled <= width and not cells[width - 1].strip())
 
 
 def _decimal(numbers: Sequence[str], delimiter: str) -> str:
-    """1,234 proves nothing. A cell with the other mark is refused later, with its line."""
+    """Guesses the decimal separator by majority, ignoring ambiguous cells such as 1,234.
+
+    A cell that uses the other separator is refused later, with its line.
+    """
     fractions = filter(None, map(_FRACTION.fullmatch, numbers))
     marks = Counter(match[1] for match in fractions if not _THOUSANDS.fullmatch(match[0]))
     if marks:

@@ -1,4 +1,4 @@
-"""The slow part, done once: some of a table's columns as float64, in the cache."""
+"""Parses a table's columns to float64. This is the slow stage, so its result is cached."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -17,8 +17,8 @@ from nntcli.data.cache import decoded
 from nntcli.data.listener import Listener
 from nntcli.data.stored import FLOAT64, INT64, StoredArray, table_place
 from nntcli.data.tables.cells import (
-    DOUBTFUL,
     ENCODING_HINT,
+    MAYBE_MISSING,
     as_name,
     is_amount,
     is_decoded,
@@ -27,38 +27,40 @@ from nntcli.data.tables.cells import (
     why_no_number,
 )
 from nntcli.data.tables.source import Block, Source
-from nntcli.errors import InputError
+from nntcli.errors import InputError, KeyHint
 
 MOST_CATEGORIES = 10_000
-"""Of all the columns together."""
-MOST_NAME_CHARACTERS = 200
+"""The limit for all of a table's columns together."""
+MAX_NAME_LENGTH = 200
 
 
 class Field(NamedTuple):
+    """A column to parse, as text or as numbers."""
+
     name: str
     position: int
     is_text: bool
 
 
 class BadNumbers(NamedTuple):
-    """The cells of a column of numbers that are none, and were taken as missing."""
+    """The invalid cells of a numeric column, which were taken as missing."""
 
     total: int
     amounts: int  # those that are numbers in another notation, such as $5
-    line: int  # of the first
-    cell: str
+    line: int  # where the first one is
+    cell: str  # the first one's text
 
 
 class Parsed(NamedTuple):
     values: StoredArray
-    """A value for each field: NaN if it is missing; for text, its place in `spellings`."""
+    """One value for each row and field. NaN is missing, and text is its index in `spellings`."""
     slots: dict[str, int]  # where each field is in a row of values
-    spellings: dict[str, dict[str, int]]  # of each column of text, with how often each occurs
-    empty: dict[str, int]  # the missing values of each column that has any
+    spellings: dict[str, dict[str, int]]  # for each text column, how often each text occurs
+    empty: dict[str, int]  # the number of missing values, for each column that has any
     bad_numbers: dict[str, BadNumbers]
 
     def stored_in(self, file: IO[bytes], rows: int, checksum: int) -> "Parsed":
-        """The same columns, from other records."""
+        """Returns the same columns with their rows taken from another file."""
         name, columns = self.values.name, self.values.columns
         return self._replace(values=_values(name, columns, file, rows, checksum))
 
@@ -74,7 +76,10 @@ def parse(
     files: ExitStack,
     survey: Mapping[str, int] | None = None,
 ) -> Parsed:
-    """A `survey` refuses no cell, and keeps only so many spellings of each column of text."""
+    """Parses the fields of every row, through the cache.
+
+    A `survey` maps each column to the number of spellings to keep. With one, no cell is refused.
+    """
 
     def write(file: IO[bytes]) -> list[object]:
         parser, rows, checksum = _Parser(source, fields, survey), 0, 0
@@ -108,28 +113,34 @@ def _values(
 
 
 class _Numbering(dict[str, float]):
-    """Gives each cell the number of its spelling, as they come. NA is one until more is known."""
+    """Maps a text column's cells to numbers, which it assigns in order of first appearance.
 
-    def __init__(self, column: str, most: int, new: list[tuple["_Numbering", str]]) -> None:
-        self.column, self._most, self._new = column, most, new
+    NA gets a number too, because only the whole column shows whether it means a missing value.
+    """
+
+    def __init__(self, column: str, limit: int, new: list[tuple["_Numbering", str]]) -> None:
+        self.column, self._limit, self._new = column, limit, new
         self.numbers: dict[str, int] = {}
 
     def __missing__(self, cell: str) -> float:
-        name = as_name(cell)[: MOST_NAME_CHARACTERS + 1]
-        if is_missing(name) and name.lower() not in DOUBTFUL:
+        name = as_name(cell)[: MAX_NAME_LENGTH + 1]
+        if is_missing(name) and name.lower() not in MAYBE_MISSING:
             self[cell] = nan
         elif name in self.numbers:
             self[cell] = self.numbers[name]
-        elif len(self.numbers) < self._most:
+        elif len(self.numbers) < self._limit:
             self[cell] = self.numbers[name] = len(self.numbers)
             self._new.append((self, name))
         else:
-            return self._most
+            return self._limit
         return self[cell]
 
 
 class _Parser:
-    """It takes all columns of a kind at once, since a block of a wide table has few rows."""
+    """Parses blocks of rows.
+
+    It converts all numeric or all text columns in one call, as a wide table's blocks have few rows.
+    """
 
     def __init__(
         self, source: Source, fields: Sequence[Field], survey: Mapping[str, int] | None
@@ -144,7 +155,7 @@ class _Parser:
             for name in (field.name for field in fields if field.is_text)
         ]
         self._spelling_count = 0
-        self._counts = Counter[int]()  # by a spelling's number * the text columns + its column's
+        self._counts = Counter[int]()  # keyed by spelling number * text columns + text column
         self._empty = np.zeros(len(fields), np.int64)
         self.bad_numbers: dict[str, BadNumbers] = {}
 
@@ -181,40 +192,43 @@ class _Parser:
 
     def _note_bad_number(self, column: str, line: int, cell: str) -> None:
         source = self._source
-        # 1,234 is a number either way, so it never passes for a missing one.
+        # 1,234 is a number with either separator, so it is never taken as missing.
         is_allowed = source.keys.bad_numbers == "missing" and not may_be_grouped(cell)
         if not (self._is_survey or is_allowed):
             where = table_place(source.path, line, column)
             raise InputError(where, *why_no_number(cell, source.layout.decimal))
-        known = self.bad_numbers.get(column) or BadNumbers(0, 0, line, cell[:MOST_NAME_CHARACTERS])
-        self.bad_numbers[column] = known._replace(
-            total=known.total + 1, amounts=known.amounts + (is_amount(cell) or may_be_grouped(cell))
-        )
+        known = self.bad_numbers.get(column) or BadNumbers(0, 0, line, cell[:MAX_NAME_LENGTH])
+        amounts = known.amounts + int(is_amount(cell) or may_be_grouped(cell))
+        self.bad_numbers[column] = known._replace(total=known.total + 1, amounts=amounts)
 
     def _codes(self, block: Block) -> NDArray[np.float64]:
         cells, columns = block.columns(self._positions[self._text_slots]), len(self._numberings)
         flat = np.fromiter(map(getitem, cycle(self._numberings), cells), np.float64, len(cells))
         codes = flat.reshape(-1, columns)
-        for numbering, name in () if self._is_survey else self._new:
-            if problem := self._problem_with(name):
-                column = [each.column for each in self._numberings].index(numbering.column)
-                row = int((codes[:, column] == numbering.numbers[name]).argmax())
-                where = table_place(self._source.path, block.lines[row], numbering.column)
-                raise InputError(where, *problem)
+        if not self._is_survey:
+            self._check_new_spellings(block, codes)
         self._new.clear()
         keys = (codes * columns + np.arange(columns))[~np.isnan(codes)]
         self._counts.update(keys.astype(np.int64).tolist())
         return codes
 
-    def _problem_with(self, new_spelling: str) -> tuple[str, str] | None:
+    def _check_new_spellings(self, block: Block, codes: NDArray[np.float64]) -> None:
+        for numbering, name in self._new:
+            if problem := self._problem_with(name):
+                column = [each.column for each in self._numberings].index(numbering.column)
+                row = int((codes[:, column] == numbering.numbers[name]).argmax())
+                where = table_place(self._source.path, block.lines[row], numbering.column)
+                raise InputError(where, *problem)
+
+    def _problem_with(self, new_spelling: str) -> tuple[str, KeyHint] | None:
         self._spelling_count += 1
         if not is_decoded(new_spelling):
             return "the cell is not UTF-8 text", ENCODING_HINT
-        if len(new_spelling) > MOST_NAME_CHARACTERS:
-            cause = f"a category may have at most {MOST_NAME_CHARACTERS} characters"
-            return cause, "List a column of free text in 'ignore'."
+        if len(new_spelling) > MAX_NAME_LENGTH:
+            cause = f"a category may have at most {MAX_NAME_LENGTH} characters"
+            return cause, KeyHint("List a column of free text in {}.", "ignore")
         if self._spelling_count > MOST_CATEGORIES:
             largest = max(self._numberings, key=lambda each: len(each.numbers)).column
             cause = f"a table may have at most {MOST_CATEGORIES:,} categories"
-            return cause, f"'{largest}' has the most: list it in 'ignore'."
+            return f"{cause}, and '{largest}' has the most", KeyHint("List it in {}.", "ignore")
         return None

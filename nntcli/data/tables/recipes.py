@@ -1,4 +1,4 @@
-"""Reads the columns that a recipe names, or makes a recipe from the table and its keys."""
+"""Makes a Recipe from a training table, or reads a table by the Recipe saved with the weights."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -11,18 +11,18 @@ from nntcli.data.preparation import Feature, Preparation, Recipe
 from nntcli.data.tables.categories import spellings_by_category
 from nntcli.data.tables.cells import finder, is_missing, is_numeral
 from nntcli.data.tables.columns import (
-    Choice,
+    ChosenColumns,
     choose_columns,
     had_header,
     ignored_positions,
     match_columns,
-    places_in,
+    positions_without_names,
     stated_positions,
 )
-from nntcli.data.tables.fitting import check_input, share_inputs
+from nntcli.data.tables.fitting import assign_inputs, check_input
 from nntcli.data.tables.parsing import Parsed, parse
 from nntcli.data.tables.source import Source
-from nntcli.errors import InputError
+from nntcli.errors import InputError, KeyHint
 from nntcli.wording import listed
 
 
@@ -35,10 +35,14 @@ def open_source(path: Path, keys: TableKeys, opening: Opening) -> Source:
 
 
 def _starts_with_a_sample(source: Source, recipe: Recipe) -> bool:
-    """A few rows say little of a header. If training had none, its categories and numbers do."""
+    """Whether the row that was taken for a header is really data.
+
+    A few rows to predict say little about a header. But if the training table had none, the first
+    row is data if it fits the recipe's numbers and categories.
+    """
     if not source.layout.header_line or had_header(recipe):
         return False
-    places = places_in(source, recipe, {feature.name for feature in recipe.features})
+    places = positions_without_names(source, recipe, {feature.name for feature in recipe.features})
     pairs = [(feature, source.layout.names[places[feature.name]]) for feature in recipe.features]
     if numbers := [cell for feature, cell in pairs if not feature.categories]:
         return all(is_numeral(cell) or is_missing(cell) for cell in numbers)
@@ -56,8 +60,8 @@ def follow_recipe(source: Source, recipe: Recipe, opening: Opening) -> Parsed:
 
 def make_recipe(source: Source, opening: Opening) -> tuple[Recipe, Parsed]:
     keys, ports, names = source.keys, opening.ports.inputs, source.layout.names
-    has_spare = len(source.positions) * keys.window > sum(port.shape.size for port in ports)
-    has_labels = not opening.is_to_predict or (has_spare and not keys.columns)
+    has_extra_columns = len(source.positions) * keys.window > sum(port.shape.size for port in ports)
+    has_labels = not opening.is_to_predict or (has_extra_columns and not keys.columns)
     choice = choose_columns(source, has_labels)
     if opening.is_to_predict:
         choice = choice._replace(labels=[])
@@ -68,7 +72,7 @@ def make_recipe(source: Source, opening: Opening) -> tuple[Recipe, Parsed]:
     labels = [replace(features[field.name], is_index=True) for field in choice.labels]
     if labels and labels[0].categories and opening.preparation.classes:
         labels[0] = replace(labels[0], categories=opening.preparation.classes)
-    inputs = share_inputs(
+    inputs = assign_inputs(
         [features[f.name] for f in choice.inputs], ports, keys.window, source.path
     )
     steps = keys.window, keys.hop or 1, keys.horizon
@@ -76,8 +80,8 @@ def make_recipe(source: Source, opening: Opening) -> tuple[Recipe, Parsed]:
     return Recipe(names, inputs, labels, keys.missing or "refuse", *steps, identifiers), parsed
 
 
-def with_names(preparation: Preparation, labels: list[Feature], port: Port) -> Preparation:
-    """Of the first label's classes or targets."""
+def with_label_names(preparation: Preparation, labels: list[Feature], port: Port) -> Preparation:
+    """Returns the preparation with the names of the first label's classes or targets."""
     names = [label.name for label in labels]
     if labels[0].categories:
         return replace(preparation, classes=labels[0].categories)
@@ -87,12 +91,12 @@ def with_names(preparation: Preparation, labels: list[Feature], port: Port) -> P
     return replace(preparation, classes=names) if has_own_columns else preparation
 
 
-def _parse(source: Source, choice: Choice, opening: Opening) -> Parsed:
+def _parse(source: Source, choice: ChosenColumns, opening: Opening) -> Parsed:
     parsed = parse(source, choice.fields, opening.listener, opening.files)
     if bad := parsed.bad_numbers:
         column, first = min(bad.items(), key=lambda named: named[1].line)
         opening.listener.notice(
-            f"{source.path}: {sum(each.total for each in bad.values()):,} cell(s) that are no "
+            f"{source.path}: {sum(each.total for each in bad.values()):,} cell(s) that are not "
             f"numbers count as missing, the first on line {first.line}, column '{column}' "
             f"({first.cell[:40]!r})."
         )
@@ -106,7 +110,8 @@ def _features(
     for name in parsed.spellings:
         categories = spellings_by_category(parsed, name, source, is_label=name in labels)
         if not categories:
-            raise InputError(source.path, f"the column '{name}' is empty", "List it in 'ignore'.")
+            hint = KeyHint("List it in {}.", "ignore")
+            raise InputError(source.path, f"the column '{name}' is empty", hint)
         features[name] = Feature(name, list(categories))
         groups = (group for group in categories.values() if len(group) > 1)
         merged += [f"'{group[0]}' and '{group[1]}' in '{name}'" for group in groups]
@@ -118,8 +123,8 @@ def _features(
     return features
 
 
-def _check_keys_agree(source: Source, recipe: Recipe, matched: Choice) -> None:
-    """Keys that are stated must not be overruled in silence."""
+def _check_keys_agree(source: Source, recipe: Recipe, matched: ChosenColumns) -> None:
+    """Refuses keys that contradict the saved recipe, which would silently overrule them."""
     keys = source.keys
     stated = choose_columns(source, has_labels=True)
     inputs, labels = (
@@ -139,4 +144,4 @@ def _check_keys_agree(source: Source, recipe: Recipe, matched: Choice) -> None:
     for key, agrees in agreements.items():
         if not agrees:
             cause = f"'{key}' is not as it was when the weights were trained"
-            raise InputError(source.path, cause, "Change it back, or train anew.")
+            raise InputError(source.path, cause, "Change it back, or train from scratch.")

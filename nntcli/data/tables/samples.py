@@ -1,4 +1,4 @@
-"""A table as a data set: a sample is a row, or a window of rows."""
+"""Opens a table as a data set, in which a sample is one row or a window of rows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -19,12 +19,17 @@ from nntcli.data.splits import divide, rows_covered
 from nntcli.data.statistics import measure_columns
 from nntcli.data.stored import Rows, StoredArray, count_rows
 from nntcli.data.tables.encoding import Filled, Filling, encode
-from nntcli.data.tables.fitting import row_port, share_labels
-from nntcli.data.tables.gaps import count_gaps, labelled_windows, with_fills, without_gaps
+from nntcli.data.tables.fitting import assign_labels, row_port
 from nntcli.data.tables.identifiers import open_identifiers
+from nntcli.data.tables.missing_values import (
+    count_missing,
+    drop_incomplete_rows,
+    labelled_windows,
+    with_fills,
+)
 from nntcli.data.tables.parsing import Parsed
-from nntcli.data.tables.recipes import follow_recipe, make_recipe, open_source, with_names
-from nntcli.errors import InputError
+from nntcli.data.tables.recipes import follow_recipe, make_recipe, open_source, with_label_names
+from nntcli.errors import InputError, KeyHint
 from nntcli.wording import listed
 
 
@@ -35,8 +40,11 @@ def open_table(
     measures: bool = False,
     only_input: int | None = None,
 ) -> Opened:
-    """It feeds every input, or `only_input`. With `measures`, the preparation gets statistics."""
-    opening = _narrowed(opening, only_input)
+    """Opens a table that feeds every input of the model, or just the input `only_input`.
+
+    With `measures`, the preparation also gets the statistics for `standardize`.
+    """
+    opening = _for_one_input(opening, only_input)
     ports, preparation, files = opening.ports, opening.preparation, opening.files
     source = open_source(path, keys, opening)
     if recipe := preparation.table:
@@ -56,7 +64,9 @@ def open_table(
     inputs = table.inputs()
     if measures:
         preparation = replace(preparation, statistics=table.statistics(inputs, kept))
-    kept, held_out = table.with_labels_only(kept), held_out and table.with_labels_only(held_out)
+    kept = table.without_unlabelled(kept)
+    if held_out:
+        held_out = table.without_unlabelled(held_out)
 
     windows = [array.windows(recipe.window).take(range(samples.stop)) for array in inputs]
     whole = Dataset(list(map(Column, windows)), list(map(Column, labels)))
@@ -69,8 +79,8 @@ def open_table(
     return opened._replace(identifiers=identifiers)
 
 
-def _narrowed(opening: Opening, only_input: int | None) -> Opening:
-    """As if the model had only that input."""
+def _for_one_input(opening: Opening, only_input: int | None) -> Opening:
+    """Returns the opening as if `only_input`, if it is given, were the model's only input."""
     ports, recipe = opening.ports, opening.preparation.table
     if recipe and len(recipe.inputs) != len(ports.inputs):
         raise misfit("", f"it is for {len(recipe.inputs)} input(s)")
@@ -86,7 +96,7 @@ def _narrowed(opening: Opening, only_input: int | None) -> Opening:
 
 @dataclass(frozen=True)
 class _Table:
-    """A sample goes by the number of its first row."""
+    """A parsed table with its recipe. A sample is identified by the index of its first row."""
 
     parsed: Parsed
     recipe: Recipe
@@ -103,16 +113,17 @@ class _Table:
 
     @property
     def span(self) -> int:
-        """The rows of one sample, up to its label's."""
-        return self.recipe.window + self.recipe.horizon * self.opening.labelled
+        """The number of rows from a sample's first row to its label's row, inclusive."""
+        if self.opening.labelled:
+            return self.recipe.window + self.recipe.horizon
+        return self.recipe.window
 
     def without_dropped_rows(self) -> "_Table":
-        """Every row to predict gets an answer, and no row is taken out of a sequence."""
+        """Drops incomplete rows, except from rows to predict and from sequences."""
         if self.missing == "drop" and self.is_sequence:
             cause = "`missing = drop` would join rows that did not follow each other"
-            raise InputError(
-                self.parsed.values.name, cause, "With windows, use `missing = median`."
-            )
+            hint = KeyHint("With windows, use {}.", ("missing", "median"))
+            raise InputError(self.parsed.values.name, cause, hint)
         if self.opening.is_to_predict or self.is_sequence or self.missing == "refuse":
             return self
         needed = [label for label in self.recipe.labels if label.name in self.parsed.slots]
@@ -120,7 +131,7 @@ class _Table:
         if self.missing == "drop":
             needed, what = needed + self.recipe.features, "a value"
         notice, files = self.opening.listener.notice, self.opening.files
-        return replace(self, parsed=without_gaps(self.parsed, needed, what, notice, files))
+        return replace(self, parsed=drop_incomplete_rows(self.parsed, needed, what, notice, files))
 
     def samples(self, hop: int) -> range:
         rows = self.parsed.values
@@ -134,40 +145,39 @@ class _Table:
         return map(str, self.parsed.values.lines.take(rows).values())
 
     def labels(self) -> tuple[list[StoredArray], Preparation]:
-        """For a sample at each row; and the preparation with their names."""
+        """Returns each output's labels for a sample at every row, and the named preparation."""
         features, preparation = self.recipe.labels, self.opening.preparation
         if not self.opening.labelled:
             classes = features[0].categories if features else []
             return [], replace(preparation, classes=preparation.classes or classes)
         lengths = self._label_lengths
         ports = list(map(row_port, self.opening.ports.labels, lengths))
-        shares = share_labels(features, ports, self.parsed.values.name)
-        return list(map(self._label, shares, ports, lengths)), with_names(
-            preparation, shares[0], ports[0]
-        )
+        groups = assign_labels(features, ports, self.parsed.values.name)
+        arrays = list(map(self._label, groups, ports, lengths))
+        return arrays, with_label_names(preparation, groups[0], ports[0])
 
     @property
     def _label_lengths(self) -> list[int]:
-        """An output as high as the window has a label for each row; any other, the last row's."""
+        """The label rows of each output: the whole window if it is that high, or else one."""
         window, ports = self.recipe.window, self.opening.ports.labels
         return [window if port.shape.height == window else 1 for port in ports]
 
     @property
     def _skips_windows(self) -> bool:
-        """Whether some lack a label. Their rows stay, as the inputs of other windows."""
+        """Whether windows without a label are skipped. Their rows still feed other windows."""
         may_skip = self.opening.labelled and self.is_sequence and self.missing == "median"
-        return may_skip and any(count_gaps(self.parsed, each) for each in self.recipe.labels)
+        return may_skip and any(count_missing(self.parsed, each) for each in self.recipe.labels)
 
     def _label(self, features: list[Feature], port: Port, length: int) -> StoredArray:
         filling: Filling = "nothing"
-        if self._skips_windows:  # so no step reads what is filled in
+        if self._skips_windows:  # the filled values are never read
             features, filling = [replace(each, fill=0.0) for each in features], "empty"
         check = partial(fit_label, port=port)
         rows = encode(self.parsed, features, filling, check, port, self.opening.files).array
         windows = rows.windows(length)
         return windows.take(range(self.span - length, windows.count))
 
-    def with_labels_only(self, samples: Rows) -> Rows:
+    def without_unlabelled(self, samples: Rows) -> Rows:
         if not self._skips_windows:
             return samples
         offsets = range(self.span - max(self._label_lengths), self.span)
@@ -185,20 +195,24 @@ class _Table:
         return replace(self, recipe=replace(self.recipe, inputs=inputs))
 
     def inputs(self) -> list[StoredArray]:
-        """Row by row. Training fills in only on request; other sets do unless that is refused."""
+        """Returns each input's encoded rows.
+
+        Training fills in missing values only with `missing = median`. Other sets always fill them
+        in, unless `missing = refuse`.
+        """
         filling: Filling = "nothing" if self.keys.missing == "refuse" else "empty or unknown"
         if self.opening.is_training:
             filling = "empty" if self.missing == "median" else "nothing"
-        fills_every_gap = filling == "empty or unknown"
+        fills_everything = filling == "empty or unknown"
         encoded, scales = [], self.opening.preparation.statistics
         for number, (features, limits) in enumerate(self._inputs_with_limits()):
-            if fills_every_gap:
-                features = _each_with_a_fill(features, scales[number] if scales else None)
+            if fills_everything:
+                features = _with_default_fills(features, scales[number] if scales else None)
             check, key = partial(check_values, limits=limits), limits.tobytes()
             encoded.append(encode(self.parsed, features, filling, check, key, self.opening.files))
         filled = [each.filled for each in encoded if each.filled.first]
-        if fills_every_gap and filled:
-            self.opening.listener.notice(_summary(filled))
+        if fills_everything and filled:
+            self.opening.listener.notice(_fill_notice(filled))
         return [each.array for each in encoded]
 
     def statistics(self, inputs: list[StoredArray], samples: Rows) -> list[Scale | None]:
@@ -218,8 +232,11 @@ class _Table:
         return rows_covered(samples, self.recipe.window, self.opening.files)
 
 
-def _each_with_a_fill(features: list[Feature], scale: Scale | None) -> list[Feature]:
-    """Where training recorded none: the mean that it standardized by, or else 0."""
+def _with_default_fills(features: list[Feature], scale: Scale | None) -> list[Feature]:
+    """Gives a fill to features that lack one, as those in weights of version 0.1.0 do.
+
+    It is the mean that the feature was standardized by, or else 0.
+    """
     filled, start = [], 0
     for feature in features:
         mean = scale.mean[start] if scale and start < len(scale.mean) else 0.0
@@ -230,7 +247,7 @@ def _each_with_a_fill(features: list[Feature], scale: Scale | None) -> list[Feat
     return filled
 
 
-def _summary(filled: Sequence[Filled]) -> str:
+def _fill_notice(filled: Sequence[Filled]) -> str:
     counts = {
         "empty cell(s)": sum(each.empty for each in filled),
         "cell(s) with a category that training did not see": sum(each.unknown for each in filled),

@@ -1,4 +1,4 @@
-"""Whole columns of a table that is stored row by row, in bounded memory and linear time."""
+"""Reads columns from a table that is stored by rows, in bounded memory and linear time."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from nntcli.data.stored import Cursor, Rows, count_rows, spool
 from nntcli.data.tables.categories import Translator
 from nntcli.data.tables.parsing import Parsed
 
-MOST_ROWS = 2**16
+MAX_ROWS = 2**16
 VALUES_AT_ONCE = 2**17
 GOLDEN_RATIO = (5**0.5 - 1) / 2
 
@@ -20,9 +20,10 @@ GOLDEN_RATIO = (5**0.5 - 1) / 2
 def sampled_columns(
     parsed: Parsed, features: Sequence[Feature], rows: Rows
 ) -> Iterator[NDArray[np.float64]]:
-    """Each feature at those rows, or at about `MOST_ROWS` of them that are spread evenly.
+    """Yields each feature's values in those rows, or in an even sample of about MAX_ROWS.
 
-    Blocks of rows go to a file transposed, so that a few columns take one read in each.
+    Blocks of rows are written transposed to a temporary file, so that a group of columns takes one
+    read from each block.
     """
     heights: list[int] = []
 
@@ -51,6 +52,6 @@ def _sampled_blocks(
     height = max(VALUES_AT_ONCE // parsed.values.size, 1)
     for first in range(0, count, height):
         numbers = np.arange(first, min(first + height, count))
-        # Unlike every nth row, these fall in step with no period that the data may have.
-        is_sampled = numbers * GOLDEN_RATIO % 1 < MOST_ROWS / count
+        # Taking every nth row could alias with a period in the data. This sequence cannot.
+        is_sampled = numbers * GOLDEN_RATIO % 1 < MAX_ROWS / count
         yield translate(cursor.take(len(numbers))[is_sampled])

@@ -1,4 +1,4 @@
-"""A table's file with its layout, read in blocks of rows."""
+"""Source: a table's file together with its layout. It reads the rows in blocks."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,7 @@ from nntcli.data.stored import table_place
 from nntcli.data.tables.cells import as_name, finder, read_numbers
 from nntcli.data.tables.layout import Layout, detect_layout
 from nntcli.data.tables.text import Lines, Syntax, has_width, records
-from nntcli.errors import InputError
+from nntcli.errors import Hint, InputError, KeyHint
 from nntcli.wording import nearest
 
 BLOCK_CHARACTERS = 2**17
@@ -27,6 +27,8 @@ TOTALS = ("total", "totals", "total:", "grand total", "sum", "average")
 
 
 class Block(NamedTuple):
+    """Consecutive rows of a table, with the line on which each starts."""
+
     lines: list[int]
     cells: list[str]  # row after row
 
@@ -34,7 +36,7 @@ class Block(NamedTuple):
         return self.cells[position :: len(self.cells) // len(self.lines)]
 
     def columns(self, positions: NDArray[np.intp]) -> list[str]:
-        """Row after row. Its cost does not depend on the table's shape."""
+        """Returns the cells of those columns, row after row, without a loop over columns."""
         cells = np.array(self.cells, object).reshape(len(self.lines), -1)
         chosen: list[str] = cells[:, positions].ravel().tolist()
         return chosen
@@ -76,14 +78,15 @@ class Source:
 
     @cached_property
     def positions(self) -> list[int]:
-        return sorted(set(range(len(self.layout.names))).difference(self.layout.margins))
+        """The positions of all columns but those that are entirely empty."""
+        return sorted(set(range(len(self.layout.names))).difference(self.layout.empty_columns))
 
     @cached_property
     def find(self) -> Callable[[str], list[int]]:
         return finder(self.layout.names)
 
     def position(self, name: str, purpose: str) -> int:
-        """Of the column with that name, or else with that number."""
+        """Returns the index of the column with that name, or else with that number from 1."""
         names, found = self.layout.names, self.find(as_name(name))
         if len(found) > 1:
             cause = f"columns {found[0] + 1} and {found[1] + 1} are both named '{name}'"
@@ -93,9 +96,10 @@ class Source:
             return found[0]
         if re.fullmatch("[0-9]{1,9}", name) and 1 <= int(name) <= len(names):
             return int(name) - 1
-        hint = nearest(name, names)
+        hint: Hint = nearest(name, names)
         if not self.layout.header_line:
-            hint = f"It has no header: give a number from 1 to {len(names)}, or `header = true`."
+            template = f"It has no header: give a number from 1 to {len(names)}, or use {{}}."
+            hint = KeyHint(template, ("header", "true"))
         raise InputError(self.path, f"there is no column '{name}' {purpose}", hint)
 
     def blocks(self, listener: Listener) -> Iterator[Block]:
@@ -123,7 +127,7 @@ class Source:
         return read_numbers(cells, self.layout.decimal, is_grouped=bool(self.keys.decimal))
 
     def _refuse_total(self, block: Block) -> None:
-        """A spreadsheet's last row often sums up the others, and would pass for a sample."""
+        """Refuses a last row of totals, as spreadsheets have, which would pass for a sample."""
         *others, last = (cell.strip().casefold() for cell in block.column(self.positions[0]))
         if others and last in TOTALS and last not in others:
             where = table_place(self.path, block.lines[-1])
@@ -132,8 +136,7 @@ class Source:
     def _trimmed(self, line: int, cells: list[str]) -> list[str]:
         if not has_width(cells, width := len(self.layout.names)):
             cause = f"the row has {len(cells)} cell(s), but the table has {width} column(s)"
-            hint = (
-                f"Fix the row. If the delimiter is not a {self.layout.delimiter}, set 'delimiter'."
-            )
+            template = f"Fix the row. If the delimiter is not a {self.layout.delimiter}, use {{}}."
+            hint = KeyHint(template, "delimiter")
             raise InputError(table_place(self.path, line), cause, hint)
         return cells[:width]

@@ -1,4 +1,4 @@
-"""A table's file as rows of cells."""
+"""Splits a table's file into rows of cells."""
 
 import csv
 import re
@@ -13,17 +13,17 @@ from typing import NamedTuple
 from nntcli.data.kinds import UTF_16_MARKS
 from nntcli.data.stored import table_place
 from nntcli.data.tables.cells import ENCODING_HINT, is_missing, is_numeral
-from nntcli.errors import InputError
+from nntcli.errors import Hint, InputError, KeyHint
 
 DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|", "space": " "}
-MOST_LINE_CHARACTERS = 2**20
+MAX_LINE_LENGTH = 2**20
 
 Record = tuple[int, list[str]]
 """The line where a row starts, and its cells."""
 
 
 class Lines:
-    """Bytes that do not decode are kept as surrogates, to be refused where they are used."""
+    """A file's lines. Undecodable bytes become surrogates, which are refused only if used."""
 
     def __init__(self, path: Path, encoding: str | None) -> None:
         self._path, self._encoding = path, encoding
@@ -36,10 +36,10 @@ class Lines:
                 if not encoding:
                     encoding = "utf-16" if stream.peek().startswith(UTF_16_MARKS) else "utf-8-sig"
                 file = TextIOWrapper(stream, encoding, "surrogateescape", newline="")
-                lines = iter(partial(file.readline, MOST_LINE_CHARACTERS + 1), "")
+                lines = iter(partial(file.readline, MAX_LINE_LENGTH + 1), "")
                 for number, line in enumerate(lines, 1):
-                    if len(line) > MOST_LINE_CHARACTERS:
-                        cause = f"a line may have at most {MOST_LINE_CHARACTERS:,} characters"
+                    if len(line) > MAX_LINE_LENGTH:
+                        cause = f"a line may have at most {MAX_LINE_LENGTH:,} characters"
                         raise InputError(table_place(self._path, number), cause)
                     self.characters_read += len(line)
                     yield line
@@ -51,45 +51,47 @@ class Lines:
 
 class Syntax(NamedTuple):
     delimiter: str
-    quotes: bool | None = None  # whether a quote that starts a cell encloses it; by default, mostly
-    keeps_empty: bool = False  # whether a row of empty cells counts, unless it is among the last
+    quotes: bool | None = None  # whether quotes enclose cells; None guesses for each row
+    keeps_empty: bool = False  # whether rows of empty cells are kept, except at the end
 
 
 def records(lines: Iterable[str], syntax: Syntax, path: Path, strict: bool) -> Iterator[Record]:
-    """Blank lines are left out. Unless `strict`, what cannot be read is guessed at.
+    """Yields the rows, without blank lines. Unless `strict`, it guesses instead of raising.
 
-    A quoted cell may span lines, so a stray quote, as in `3" pipe`, could swallow rows. A line with
-    such a quote is read by itself, and the lines after it are read again.
+    A quoted cell may span lines, so a stray quote, as in `3" pipe`, could swallow the following
+    rows. A line with such a quote is split by itself, and the lines after it are read again.
     """
     if syntax.delimiter == "space":
         lines = (" ".join(line.split()) + "\n" for line in lines)
-    feed, line, width = _Feed(lines), 1, 0
-    reader, empty_lines = _reader(feed, syntax), deque[int]()
+    source, line, width = _RewindableLines(lines), 1, 0
+    reader, empty_lines = _reader(source, syntax), deque[int]()
     while True:
         try:
             if (cells := next(reader, None)) is None:
                 return
-            if len(feed.taken) > 1 and syntax.quotes is None:
-                _check_is_one_row(cells, feed.taken, width, syntax, strict)
+            if len(source.taken) > 1 and syntax.quotes is None:
+                _check_is_one_row(cells, source.taken, width, syntax, strict)
         except csv.Error as error:
-            cells = _split_alone(feed.taken[0], syntax)
-            is_whole = len(cells) == (width or len(cells)) and feed.taken[0].endswith(("\n", "\r"))
+            cells = _split_alone(source.taken[0], syntax)
+            is_whole = len(cells) == (width or len(cells)) and source.taken[0].endswith(
+                ("\n", "\r")
+            )
             if strict and (syntax.quotes or not is_whole or isinstance(error, _AmbiguousError)):
                 raise _unreadable(table_place(path, line), error) from None
-            feed.return_all_but_first()
-            reader = _reader(feed, syntax)
+            source.rewind_to_second_line()
+            reader = _reader(source, syntax)
         if any(map(str.strip, cells)):
             width = len(cells)
             while empty_lines:
                 yield empty_lines.popleft(), [""] * width
             yield line, cells
-        elif syntax.keeps_empty and not feed.taken[0].isspace():
+        elif syntax.keeps_empty and not source.taken[0].isspace():
             empty_lines.append(line)
-        line += len(feed.taken)
-        feed.taken.clear()
+        line += len(source.taken)
+        source.taken.clear()
 
 
-class _Feed:
+class _RewindableLines:
     """Remembers the lines of the row that is being read, so that they can be read again."""
 
     def __init__(self, lines: Iterable[str]) -> None:
@@ -101,7 +103,7 @@ class _Feed:
             self.taken.append(line)
             yield line
 
-    def return_all_but_first(self) -> None:
+    def rewind_to_second_line(self) -> None:
         self._returned.extendleft(reversed(self.taken[1:]))
         del self.taken[1:]
 
@@ -121,7 +123,7 @@ def _reader(lines: Iterable[str], syntax: Syntax) -> Iterator[list[str]]:
 
 
 def _split_alone(line: str, syntax: Syntax) -> list[str]:
-    """A quote encloses a cell only if another ends that cell on this line."""
+    """Splits one line. A quote encloses a cell only if it is closed on the same line."""
     mark = re.escape(DELIMITERS[syntax.delimiter])
     cell = rf' *(?:"((?:[^"]|"")*+)" *|([^{mark}]*)){mark}'
     found = re.findall(cell, line.rstrip("\r\n") + DELIMITERS[syntax.delimiter])
@@ -131,16 +133,16 @@ def _split_alone(line: str, syntax: Syntax) -> list[str]:
 def _check_is_one_row(
     cells: list[str], lines: list[str], width: int, syntax: Syntax, strict: bool
 ) -> None:
-    """Raises a csv.Error if the lines that quotes have joined into `cells` look like rows.
+    """Raises csv.Error if the lines that quotes joined into `cells` look like separate rows.
 
-    `width` is that of the row before.
+    `width` is the number of cells in the previous row.
     """
     first, *later = (_split_alone(line, syntax) for line in lines if not line.isspace())
     widths = {width, len(cells)} - {0, 1}
     rows = [row for row in later if len(row) in widths]
     if not rows or 2 * len(rows) < len(later) or len(first) < len(rows[0]):
         return
-    # A row has numbers where the table has. The more there are, the surer it is.
+    # A real row has numbers in the numeric columns. More matching numbers are stronger evidence.
     is_number = list(map(is_numeral, cells if len(cells) == len(rows[0]) else first))
     numbers = [[cell for cell in compress(row, is_number) if not is_missing(cell)] for row in rows]
     if not (agreeing := [each for each in numbers if all(map(is_numeral, each))]):
@@ -152,18 +154,19 @@ def _check_is_one_row(
 
 
 def _unreadable(where: str, error: csv.Error) -> InputError:
-    hint = 'Is a quote (") left open? Inside quotes, write it twice.'
+    hint: Hint = 'Is a quote (") left open? Inside quotes, write it twice.'
     if isinstance(error, _AmbiguousError):
-        hint = "Set `quotes = true` if quotes enclose cells, or `quotes = false` if they are text."
+        template = "Use {} if quotes enclose cells, or {} if they are text."
+        hint = KeyHint(template, ("quotes", "true"), ("quotes", "false"))
     return InputError(where, f"cannot read the row: {error}", hint)
 
 
 def columns_of(rows: Sequence[Record], width: int) -> list[list[str]]:
-    """Of the rows that have that width."""
+    """Returns the stripped cells of each column, from the rows that have that width."""
     whole = [cells for _, cells in rows if has_width(cells, width)]
     return [[cells[number].strip() for cells in whole] for number in range(width)]
 
 
 def has_width(cells: list[str], width: int) -> bool:
-    """Spreadsheets add empty cells at the end."""
+    """Whether the row has `width` cells, ignoring extra empty ones that spreadsheets add."""
     return len(cells) >= width and not any(map(str.strip, cells[width:]))

@@ -153,7 +153,7 @@ def test_words_among_numbers_may_count_as_missing(reader):
     loaded = reader.train(TABLE + "inf,red,heavy,cat\n", bad_numbers="missing", missing="median")
     assert loaded.x[-1] == [2.875, 0, 0, 1, 25]
     assert (
-        "2 cell(s) that are no numbers count as missing, the first on line 6" in reader.notices[0]
+        "2 cell(s) that are not numbers count as missing, the first on line 6" in reader.notices[0]
     )
 
 
@@ -198,7 +198,7 @@ def test_rows_to_predict_come_with_their_identifiers(reader):
 
 
 def test_the_median_of_a_long_table_is_that_of_a_fair_sample(reader, monkeypatch):
-    monkeypatch.setattr("nntcli.data.tables.sampling.MOST_ROWS", 250)
+    monkeypatch.setattr("nntcli.data.tables.sampling.MAX_ROWS", 250)
     monkeypatch.setattr("nntcli.data.tables.sampling.VALUES_AT_ONCE", 300)
     rows = [f"{n},{'' if n % 4 == 0 else n % 4},0.5\n" for n in range(1000)]
     model = network(2, 1, "none").replace('"batch_size": 3', '"batch_size": 1000')
@@ -250,7 +250,7 @@ def test_keys_that_contradict_the_weights_or_the_training_set_are_refused(reader
     for settings, message in {
         ("train_set.ignore=mass",): "'ignore' is not as it was",
         ("test_set.path=t.csv", "test_set.label=colour"): "'label' differs from the training",
-        ("train_set.standardize=true", "train_set.mean=1"): "but 'mean' states one",
+        ("train_set.standardize=true", "train_set.mean=1"): "but 'mean' is also set",
     }.items():
         with pytest.raises(InputError, match=message):
             reader.open(settings=settings)

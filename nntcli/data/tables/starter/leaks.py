@@ -1,4 +1,4 @@
-"""Columns that give the label away: row indexes, and copies of the label."""
+"""Detects columns that leak the label: row indexes, and copies of the label."""
 
 import re
 from typing import NamedTuple
@@ -10,9 +10,9 @@ from nntcli.data.counts import words_of
 from nntcli.data.preparation import Feature
 from nntcli.data.tables.source import Source
 
-LEAST_ROWS = 10  # in fewer, cells may all differ, or follow the label, by chance
-LEAST_AGREEMENT = 0.98  # of each class with its copy; people make mistakes
-MOST_CLASSES = 1000
+MIN_ROWS = 10  # with fewer, cells may all differ, or match the label, by chance
+MIN_AGREEMENT = 0.98  # between each class and its copy, which may have a few typing errors
+MAX_CLASSES = 1000
 
 _WRITTEN_INDEX = re.compile(r"(?i)unnamed: ?[\d.]+|\.\.\.\d+|level_0")  # by pandas and R
 _INDEX_NAME = re.compile(
@@ -25,88 +25,96 @@ Values = NDArray[np.float64]
 
 
 class Sampled(NamedTuple):
-    """A column at some rows. NaN is missing, and a category is its number."""
+    """A column's values in a sample of rows. NaN is missing, and a category is its number."""
 
     feature: Feature
     values: Values
 
 
 def is_row_index(values: Values, source: Source, position: int) -> bool:
-    """In any order and with any rows missing. It tells the label if the table was once sorted."""
+    """Whether the column numbers the rows, perhaps shuffled or with some rows removed.
+
+    Such a column leaks the label if the table was once sorted by it.
+    """
     name, numbers = source.layout.names[position], values[~np.isnan(values)]
     if 2 * len(numbers) <= len(values) or (numbers % 1).any() or words_of(name) & _TIME_WORDS:
         return False
     distinct, steps = np.unique(numbers), np.diff(numbers)
     is_unnamed = position == 0 and source.layout.starts_unnamed
-    is_counting = position == 0 and len(numbers) >= LEAST_ROWS and (steps == 1).mean() > 0.9
+    is_counting = position == 0 and len(numbers) >= MIN_ROWS and (steps == 1).mean() > 0.9
     if is_unnamed or is_counting or _WRITTEN_INDEX.fullmatch(name):
-        return 3 * len(distinct) >= len(numbers)  # tables that were joined repeat theirs
+        return 3 * len(distinct) >= len(numbers)  # concatenated tables repeat their indexes
     if _INDEX_NAME.fullmatch(name):
         return len(distinct) >= 0.9 * len(numbers)
-    if not len(distinct) == len(numbers) >= LEAST_ROWS:
+    if len(distinct) < len(numbers) or len(numbers) < MIN_ROWS:
         return False
     if _NUMBERING_NAME.fullmatch(name) and (steps > 0).all():
         return True
-    # That n draws from so many numbers all differ has a chance of about exp(-n^2 / (2 span)).
+    # The chance that n random draws from a span all differ is about exp(-n^2 / (2 span)).
     return bool(len(numbers) ** 2 >= 10 * (distinct[-1] - distinct[0] + 1))
 
 
 def is_copy(column: Sampled, label: Sampled) -> bool:
-    """Whether it is the label in other words or other units, or marks one of its classes."""
+    """Whether the column is the label with other names or units, or indicates one class."""
     has_both = ~(np.isnan(column.values) | np.isnan(label.values))
     x, y = column.values[has_both], label.values[has_both]
-    if len(y) < LEAST_ROWS or x.min() == x.max() or y.min() == y.max():
+    if len(y) < MIN_ROWS or x.min() == x.max() or y.min() == y.max():
         return False
-    if _is_renamed(x, y) or _marks_a_class(column.feature.name, x, y, label.feature):
+    if _is_relabelling(x, y) or _is_class_indicator(column.feature.name, x, y, label.feature):
         return True
     if column.feature.categories or label.feature.categories:
         return False
-    return _is_converted(x, y) or _is_logarithm(x, y) or _is_logarithm(y, x)
+    return _is_unit_conversion(x, y) or _is_logarithm(x, y) or _is_logarithm(y, x)
 
 
-def _is_renamed(x: Values, y: Values) -> bool:
-    if (count := len(np.unique(x))) > min(len(x) - LEAST_ROWS, MOST_CLASSES):
+def _is_relabelling(x: Values, y: Values) -> bool:
+    """Whether the distinct values of x and of y correspond one to one in nearly every row."""
+    if (count := len(np.unique(x))) > min(len(x) - MIN_ROWS, MAX_CLASSES):
         return False
     classes, rows = np.unique(y, return_inverse=True)
     if len(classes) != count:
         return False
     pairs = rows * count + np.unique(x, return_inverse=True)[1]
     table = np.bincount(pairs, minlength=count**2).reshape(count, count)
-    agrees = table.max(axis=1) >= LEAST_AGREEMENT * table.sum(axis=1)
+    agrees = table.max(axis=1) >= MIN_AGREEMENT * table.sum(axis=1)
     return bool(agrees.all()) and len(set(table.argmax(axis=1))) == count
 
 
-def _marks_a_class(name: str, x: Values, y: Values, label: Feature) -> bool:
-    """As a one-hot column does. A true feature may do so too, but is not named after the class."""
-    classes = np.unique(y[is_set := x == x.max()])
+def _is_class_indicator(name: str, x: Values, y: Values, label: Feature) -> bool:
+    """Whether x is the one-hot column of one class of the label.
+
+    A real feature may separate a class just as well, so x must also be named after the class.
+    """
+    is_set = x == x.max()
+    classes = np.unique(y[is_set])
     if not label.categories or len(classes) != 1 or not 0 <= classes[0] < len(label.categories):
         return False
     is_named = label.categories[int(classes[0])].casefold() in name.casefold()
     return is_named and bool(((y == classes[0]) == is_set).all() and (x[~is_set] == x.min()).all())
 
 
-def _is_converted(x: Values, y: Values) -> bool:
-    return _is_line(x, y, _step(x), _step(y)) if _are_close(x, y) else False
+def _is_unit_conversion(x: Values, y: Values) -> bool:
+    return _are_correlated(x, y) and _is_rounded_line(x, y, _rounding_step(x), _rounding_step(y))
 
 
 def _is_logarithm(x: Values, y: Values) -> bool:
-    """Whether x is one of y."""
-    if y.min() <= 0 or not _are_close(x, logarithm := np.log(y)):
+    """Whether x is a logarithm of y, to any base."""
+    if y.min() <= 0 or not _are_correlated(x, logarithm := np.log(y)):
         return False
-    return _is_line(x, logarithm, _step(x), _step(y) / y)
+    return _is_rounded_line(x, logarithm, _rounding_step(x), _rounding_step(y) / y)
 
 
-def _are_close(x: Values, y: Values) -> bool:
+def _are_correlated(x: Values, y: Values) -> bool:
     x, y = x - x.mean(), y - y.mean()
     x, y = x / abs(x).max(), y / abs(y).max()
     return bool((x @ y) ** 2 >= 0.99 * (x @ x) * (y @ y))
 
 
-def _is_line(x: Values, y: Values, x_step: float, y_step: Values | float) -> bool:
-    """Whether y = a x + b, but that either or both may have been rounded to their steps.
+def _is_rounded_line(x: Values, y: Values, x_step: float, y_step: Values | float) -> bool:
+    """Whether y = a x + b, apart from the rounding of x, y or both to their steps.
 
-    Rounding errors fill half a step on both sides evenly. The noise of a measurement, however
-    good, is either too small for that or sometimes too large.
+    Rounding errors are spread evenly over half a step on each side. The noise of a real measurement
+    is either too small for that, or sometimes too large.
     """
     x, y = x - x.mean(), y - y.mean()
     slope = (x @ y) / (x @ x)
@@ -124,8 +132,8 @@ def _is_line(x: Values, y: Values, x_step: float, y_step: Values | float) -> boo
     return False
 
 
-def _step(values: Values) -> float:
-    """Their last decimal place; 0 if they have many."""
+def _rounding_step(values: Values) -> float:
+    """Returns the power of 10 that the values were rounded to, or 0 if there is none."""
     for place in (10.0**power for power in range(3, -7, -1)):
         if (abs(values / place - np.round(values / place)) < 1e-3).all() and place < values.std():
             return place

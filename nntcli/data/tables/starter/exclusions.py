@@ -1,4 +1,4 @@
-"""Which of a table's columns a starter model leaves out, and why."""
+"""Decides which of a table's columns a starter model leaves out, and why."""
 
 import re
 from collections.abc import Sequence
@@ -8,14 +8,14 @@ from nntcli.data.listener import Listener
 from nntcli.data.stored import table_place
 from nntcli.data.tables.cells import may_be_grouped, why_no_number
 from nntcli.data.tables.columns import stated_positions
-from nntcli.data.tables.description import ColumnFacts, TableFacts, is_rare
 from nntcli.data.tables.identifiers import is_identifier_name
 from nntcli.data.tables.parsing import MOST_CATEGORIES, BadNumbers
 from nntcli.data.tables.source import Source
-from nntcli.errors import InputError
+from nntcli.data.tables.starter.survey import ColumnFacts, TableFacts, is_rare
+from nntcli.errors import InputError, KeyHint
 from nntcli.wording import listed
 
-MOST_INPUT_CATEGORIES = 100
+MAX_INPUT_CATEGORIES = 100
 
 IDENTIFIER, DATE, COPY = "an identifier", "a date or a time", "a copy of the label"
 ADDRESS_WORDS = {"phone", "telephone", "tel", "mobile", "fax", "ip"}
@@ -24,20 +24,18 @@ ADDRESS_WORDS = {"phone", "telephone", "tel", "mobile", "fax", "ip"}
 def reasons_to_leave_out(
     source: Source, table: TableFacts, labels: Sequence[int]
 ) -> dict[int, str]:
-    """Why each column but the labels is left out; empty for an input."""
+    """Maps the position of each column but the labels to its reason, or to "" for an input."""
     columns = [column for column in table.columns if column.position not in labels]
     if source.keys.columns:
         return {column.position: "" for column in columns}
     listed_as_text = set(stated_positions(source, "categories"))
-    reasons = {
-        column.position: ""
-        if column.position in listed_as_text
-        else _why_left_out(source, column, table)
-        for column in columns
-    }
+    reasons = {column.position: "" for column in columns}
+    for column in columns:
+        if column.position not in listed_as_text:
+            reasons[column.position] = _why_left_out(source, column, table)
     copies = [n for n, reason in reasons.items() if reason == COPY]
     if source.keys.horizon or (all(reasons.values()) and len(copies) == 1):
-        # A forecast sees only the past. And a table of just x and f(x) is there to learn f.
+        # A copy is no leak in a forecast, which sees only the past, or if it is the only input.
         reasons |= dict.fromkeys(copies, "")
     inputs = [column for column in columns if not reasons[column.position]]
     total = sum(len(each.categories) for each in table.columns if not reasons.get(each.position))
@@ -58,7 +56,7 @@ def _why_left_out(source: Source, column: ColumnFacts, table: TableFacts) -> str
         return IDENTIFIER
     are_missing = source.keys.bad_numbers == "missing"
     if bad and (may_be_grouped(bad.cell) or (_are_mostly_amounts(bad, rows) and not are_missing)):
-        # These are numbers, and likely to matter. Leaving them out would hide that.
+        # These are real numbers that we cannot parse. An error is better than dropping them.
         where = table_place(source.path, bad.line, column.name)
         raise InputError(where, *why_no_number(bad.cell, source.layout.decimal))
     if bad and 4 * bad.total > rows and re.search(r"\d", bad.cell):  # unlike None or -
@@ -66,10 +64,11 @@ def _why_left_out(source: Source, column: ColumnFacts, table: TableFacts) -> str
     if column.is_copy:
         return COPY
     if column.is_constant:
-        is_merged = len(column.categories) == 1 and column.spellings > 1
-        return "always the same" + (", unless `case_sensitive` is set" if is_merged else "")
-    most_categories = min(MOST_INPUT_CATEGORIES, max(rows // 3, 4))
-    if column.is_free_text or len(column.categories) > most_categories:
+        if len(column.categories) == 1 and column.spellings > 1:
+            return "always the same, unless `case_sensitive` is set"
+        return "always the same"
+    max_categories = min(MAX_INPUT_CATEGORIES, max(rows // 3, 4))
+    if column.is_free_text or len(column.categories) > max_categories:
         return "too many different texts"
     return "mostly empty" if column.empty > rows / 2 else ""
 
@@ -79,16 +78,15 @@ def no_input_error(source: Source, reasons: dict[int, str]) -> InputError:
     cause = "no column is left to predict from"
     if left_out:
         cause += f" (left out: {listed(left_out, 5, '; ')})"
-    hint = (
-        "To predict the label from its own past, use --task forecast. Or list inputs in 'columns'."
-    )
+    template = "To predict the label from its own past, use --task forecast. Or list inputs in {}."
+    hint = KeyHint(template, "columns")
     return InputError(source.path, cause, hint)
 
 
-def tell_of_leaks(
+def warn_of_leaks(
     source: Source, table: TableFacts, reasons: dict[int, str], listener: Listener
 ) -> None:
-    """They would be easy to miss in the table of roles."""
+    """Gives a notice for columns that leak the label, which are easy to miss in the roles."""
     leaks = []
     for column in table.columns:
         reason = reasons.get(column.position)

@@ -1,4 +1,4 @@
-"""What becomes of missing values: the rows that are left out, and the values that fill in."""
+"""Missing values: drops the rows that have them, or finds the values to fill them with."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -18,26 +18,28 @@ from nntcli.data.tables.categories import EMPTY, Translator
 from nntcli.data.tables.cells import folded, is_missing
 from nntcli.data.tables.parsing import Parsed, record_type
 from nntcli.data.tables.sampling import sampled_columns
-from nntcli.errors import InputError
+from nntcli.errors import InputError, KeyHint
 
 
-def count_gaps(parsed: Parsed, feature: Feature) -> int:
-    """In the whole file."""
+def count_missing(parsed: Parsed, feature: Feature) -> int:
+    """Counts the feature's missing values in the whole file."""
     if EMPTY in feature.categories:
         return 0
     spellings = parsed.spellings.get(feature.name, {})
-    doubtful = [spelling for spelling in spellings if is_missing(spelling)]
-    known = set(map(folded, feature.categories)) if doubtful else set()
-    unknown = sum(spellings[spelling] for spelling in doubtful if folded(spelling) not in known)
+    maybe_missing = [spelling for spelling in spellings if is_missing(spelling)]
+    known = set(map(folded, feature.categories)) if maybe_missing else set()
+    unknown = sum(
+        spellings[spelling] for spelling in maybe_missing if folded(spelling) not in known
+    )
     return parsed.empty.get(feature.name, 0) + unknown
 
 
-def without_gaps(
+def drop_incomplete_rows(
     parsed: Parsed, features: Sequence[Feature], what: str, notice: Notice, files: ExitStack
 ) -> Parsed:
-    """The rows that have all those features. `what` names one of them, for messages."""
+    """Drops the rows that lack any of the features. `what` is their noun in messages."""
     values = parsed.values
-    if not any(count_gaps(parsed, feature) for feature in features):
+    if not any(count_missing(parsed, feature) for feature in features):
         return parsed
 
     line_numbers = values.lines
@@ -46,19 +48,19 @@ def without_gaps(
     def write(file: IO[bytes]) -> list[int]:
         lines = Cursor(chunk for _, chunk in line_numbers.chunks())
         kept = checksum = first_line = 0
-        for chunk, has_gap in _marked_chunks(parsed, features):
+        for chunk, is_incomplete in _marked_chunks(parsed, features):
             records = np.empty(len(chunk), record_type(values.size))
             records["values"], records["line"] = chunk, lines.take(len(chunk))[:, 0]
-            if has_gap.any() and not first_line:
-                first_line = int(records["line"][has_gap.argmax()])
-            file.write(content := records[~has_gap].tobytes())
-            kept, checksum = kept + int((~has_gap).sum()), crc32(content, checksum)
+            if is_incomplete.any() and not first_line:
+                first_line = int(records["line"][is_incomplete.argmax()])
+            file.write(content := records[~is_incomplete].tobytes())
+            kept, checksum = kept + int((~is_incomplete).sum()), crc32(content, checksum)
         return [kept, crc32(values.digest.encode(), checksum), first_line]
 
     key = "whole rows", values.digest, line_numbers.checksum, values.columns, features
     file, (kept, checksum, first_line) = decoded(key, write, files)
     if not kept:
-        hint = "List a column that is empty in 'ignore', or name another 'label'."
+        hint = KeyHint("List a column that is empty in {}, or name another {}.", "ignore", "label")
         raise InputError(values.name, f"every row lacks {what}, so none is left", hint)
     notice(
         f"{values.name}: dropped {values.count - kept:,} row(s) that lack {what}, "
@@ -70,12 +72,12 @@ def without_gaps(
 def labelled_windows(
     parsed: Parsed, labels: Sequence[Feature], starts: Rows, offsets: range, files: ExitStack
 ) -> StoredArray:
-    """Those of the windows that have their labels, in the rows at `offsets` from their starts."""
+    """Returns the `starts` of the windows that have labels in all rows at `offsets`."""
 
     def write(file: IO[bytes]) -> int:
-        has_gap = np.concatenate([marks for _, marks in _marked_chunks(parsed, labels)])
+        is_incomplete = np.concatenate([marks for _, marks in _marked_chunks(parsed, labels)])
         for start in starts if isinstance(starts, range) else starts.values():
-            if not has_gap[start + offsets.start : start + offsets.stop].any():
+            if not is_incomplete[start + offsets.start : start + offsets.stop].any():
                 file.write(start.to_bytes(INT64.itemsize, "little"))
         return file.tell() // INT64.itemsize
 
@@ -89,7 +91,7 @@ def labelled_windows(
 def _marked_chunks(
     parsed: Parsed, features: Sequence[Feature]
 ) -> Iterator[tuple[NDArray[np.float64], NDArray[np.bool_]]]:
-    """Each with whether its rows lack one of the features."""
+    """Yields each chunk of rows, with a mask of the rows that lack one of the features."""
     translate = Translator(parsed, features)
     for _, chunk in parsed.values.chunks():
         yield chunk, np.isnan(translate(chunk)).sum(axis=1) > 0
@@ -98,7 +100,7 @@ def _marked_chunks(
 def with_fills(
     parsed: Parsed, features: Sequence[Feature], rows: Rows, files: ExitStack
 ) -> list[Feature]:
-    """Each gets the median of those rows, or their commonest category."""
+    """Sets each feature's `fill` to its median or most frequent category in those rows."""
 
     def measure(file: object) -> list[float | None]:
         return list(map(_fill, features, sampled_columns(parsed, features, rows)))

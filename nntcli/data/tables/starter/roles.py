@@ -1,4 +1,4 @@
-"""Gives each column of a table its role in a starter model, and finds the keys that say so."""
+"""Gives each column its role in a starter model, and finds the keys that express those roles."""
 
 import re
 from collections.abc import Sequence
@@ -14,27 +14,27 @@ from nntcli.data.listener import Listener
 from nntcli.data.preparation import encoded_width
 from nntcli.data.tables.cells import folded
 from nntcli.data.tables.columns import ignored_positions, label_positions, stated_positions
-from nntcli.data.tables.description import ColumnFacts, TableFacts, describe_table
-from nntcli.data.tables.exclusions import (
+from nntcli.data.tables.source import Source
+from nntcli.data.tables.starter.exclusions import (
     DATE,
     IDENTIFIER,
     no_input_error,
     reasons_to_leave_out,
-    tell_of_leaks,
+    warn_of_leaks,
 )
-from nntcli.data.tables.source import Source
-from nntcli.data.tables.targets import find_target
+from nntcli.data.tables.starter.survey import ColumnFacts, TableFacts, describe_table
+from nntcli.data.tables.starter.targets import find_target
 from nntcli.data.task import Target, Task, TaskKind
 from nntcli.errors import InputError
 
-MOST_WINDOW = 24
+MAX_DEFAULT_WINDOW = 24
 
 
 def table_task(path: Path, keys: TableKeys, task_kind: TaskKind | None, listener: Listener) -> Task:
-    """`keys` are those that the user has stated. They stand, and are added to."""
+    """Inspects a table. `keys` are those that the user gave, which are kept and added to."""
     if task_kind == "forecast":
         keys = replace(keys, horizon=keys.horizon or 1)
-    # Whatever NA means in an input, as a category of its own it loses nothing.
+    # In an input, treating NA as a category loses no information, whatever it means.
     keys = replace(keys, na=keys.na or "inputs")
     with ExitStack() as files:
         source = Source.open(path, keys, listener, files)
@@ -46,7 +46,7 @@ def table_task(path: Path, keys: TableKeys, task_kind: TaskKind | None, listener
     columns = {column.position: column for column in table.columns}
     target, numbers_are_names = find_target(source, table, [columns[n] for n in labels], task_kind)
     if numbers_are_names:  # training will count their spellings, not their values
-        as_categories = replace(keys, categories=tuple(_names(source, labels)))
+        as_categories = replace(keys, categories=tuple(_names_for_key(source, labels)))
         [label] = _describe(replace(source, keys=as_categories), labels, labels, listener).columns
         columns[label.position] = label._replace(needs_categories_key=True)
         target = Target(len(label.categories))
@@ -56,14 +56,14 @@ def table_task(path: Path, keys: TableKeys, task_kind: TaskKind | None, listener
     inputs += [columns[n] for n in labels if keys.horizon and (n in chosen or not chosen)]
     if not inputs:
         raise no_input_error(source, reasons)
-    tell_of_leaks(source, table, reasons, listener)
+    warn_of_leaks(source, table, reasons, listener)
     roles = {n: f"left out: {reasons.get(n, 'as the keys say')}" for n in source.positions}
     roles |= {column.position: _input_role(column) for column in inputs}
     roles |= {n: _label_role(columns[n], target) for n in labels}
 
     window = keys.window
     if keys.horizon and window == 1:
-        window = min(max(table.rows // 20, 2), MOST_WINDOW)
+        window = min(max(table.rows // 20, 2), MAX_DEFAULT_WINDOW)
     labelled = table.rows - max(columns[n].empty for n in labels)
     found = _training_keys(source, inputs, [columns[n] for n in labels], reasons, window)
     return Task(
@@ -91,7 +91,7 @@ def _training_keys(
     reasons: dict[int, str],
     window: int,
 ) -> dict[str, Any]:
-    """Only those that are needed."""
+    """Returns the keys for train_set, without those whose defaults are right."""
     keys, used = source.keys, inputs + labels
     lists = {
         "identifiers": [n for n, reason in reasons.items() if reason in (IDENTIFIER, DATE)],
@@ -100,8 +100,11 @@ def _training_keys(
     }
     found = {
         "path": source.path,
-        "label": _names(source, [label.position for label in labels]),
-        **{key: _names(source, stated_positions(source, key) + own) for key, own in lists.items()},
+        "label": _names_for_key(source, [label.position for label in labels]),
+        **{
+            key: _names_for_key(source, stated_positions(source, key) + own)
+            for key, own in lists.items()
+        },
         "na": keys.na if any("na" in map(folded, each.categories) for each in used) else None,
         "missing": keys.missing or ("median" if any(each.empty for each in used) else None),
         "bad_numbers": "missing" if any(each.bad_numbers for each in used) else None,
@@ -111,15 +114,15 @@ def _training_keys(
     return {key: value for key, value in found.items() if value}
 
 
-def _names(source: Source, positions: Sequence[int]) -> list[str]:
-    """A list in a model file cannot hold every name; such a column goes by its number."""
+def _names_for_key(source: Source, positions: Sequence[int]) -> list[str]:
+    """Returns the columns' names. A name that a list cannot hold is replaced by its number."""
     names = {n: source.layout.names[n] for n in positions}
     for position, name in names.items():
         if re.search(r"[,\[\]]", name):
             names[position] = number = str(position + 1)
             if source.find(number):
                 cause = (
-                    f"the column {name!r} has to go by its number, but another is named {number}"
+                    f"{name!r} must be listed by its number, but another column is named {number}"
                 )
                 raise InputError(source.path, cause, "Rename one of them.")
     return list(names.values())

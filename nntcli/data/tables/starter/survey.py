@@ -1,4 +1,4 @@
-"""What each column of a table holds, for writing a model that suits it."""
+"""Surveys what each column of a table holds, so that `init` can write a model that suits it."""
 
 import re
 from collections import Counter
@@ -13,13 +13,12 @@ from nntcli.data.counts import Trend, words_of
 from nntcli.data.listener import Listener
 from nntcli.data.preparation import Feature
 from nntcli.data.tables.categories import spellings_by_category
-from nntcli.data.tables.cells import is_missing, is_numeral
+from nntcli.data.tables.cells import MAX_NUMERIC_CATEGORIES, is_missing, is_numeral
 from nntcli.data.tables.columns import stated_positions
-from nntcli.data.tables.gaps import count_gaps
-from nntcli.data.tables.leaks import LEAST_ROWS, Sampled, is_copy, is_row_index
+from nntcli.data.tables.missing_values import count_missing
 from nntcli.data.tables.parsing import (
+    MAX_NAME_LENGTH,
     MOST_CATEGORIES,
-    MOST_NAME_CHARACTERS,
     BadNumbers,
     Field,
     Parsed,
@@ -27,10 +26,10 @@ from nntcli.data.tables.parsing import (
 )
 from nntcli.data.tables.sampling import sampled_columns
 from nntcli.data.tables.source import Source
+from nntcli.data.tables.starter.leaks import MIN_ROWS, Sampled, is_copy, is_row_index
 
-MOST_SPELLINGS = 1000  # that are kept of a column which the keys do not ask for
-MOST_MIXED = 20  # different values in a column that has both numbers and words as categories
-RARE = 0.05  # a share of a column's cells
+MAX_SURVEYED_SPELLINGS = 1000  # for each column that no key names
+RARE_SHARE = 0.05  # of a column's cells
 
 _DATE = re.compile(
     r"(\d{4}-\d\d|\d{1,4}[-/.](\d{1,2}|[A-Za-z]{3})[-/.]\d{1,4}|\d\d?:\d\d)([ T:].*)?"
@@ -40,29 +39,29 @@ _DATE = re.compile(
 class ColumnFacts(NamedTuple):
     name: str
     position: int
-    categories: list[str]  # none if it holds numbers
-    spellings: int
-    empty: int
+    categories: list[str]  # empty if it holds numbers
+    spellings: int  # how many distinct texts it has
+    empty: int  # how many of its values are missing
     bad_numbers: BadNumbers | None
     is_constant: bool
     needs_categories_key: bool  # it mostly holds numbers, but is to be read as text
-    is_free_text: bool  # with more spellings, or longer ones, than categories may have
+    is_free_text: bool  # its texts are too many or too long to be categories
     is_date: bool
-    is_unique: bool  # its texts all differ, or its numbers number the rows
-    is_copy: bool  # of a label
+    is_unique: bool  # its texts all differ, or it is a row index
+    is_copy: bool  # it is a copy of a label
 
 
 class TableFacts(NamedTuple):
     rows: int
     columns: list[ColumnFacts]
-    label_numbers: Counter[float]  # how often the first label has each; none if they are too many
+    label_numbers: Counter[float]  # the first label's value counts; empty if there are too many
     is_linear: bool | None  # whether the inputs rise or fall with the label; see `Trend`
 
 
 def describe_table(
     source: Source, positions: Sequence[int], labels: Sequence[int], listener: Listener
 ) -> TableFacts:
-    """Of the columns at `positions`, which include the labels. It reads them as training does."""
+    """Surveys the columns at `positions`, which include the labels, with training's parser."""
     with ExitStack() as files:
         survey = _Survey(source, positions, labels, listener, files)
         numbers = _count_numbers(survey.parsed, survey.features[labels[0]])
@@ -87,17 +86,21 @@ class _Survey:
         names, is_numeric = source.layout.names, source.layout.is_numeric
         listed = set(stated_positions(source, "categories"))
         asked = {*labels, *listed, *stated_positions(source, "columns")}
-        most = {names[n]: MOST_CATEGORIES if n in asked else MOST_SPELLINGS for n in positions}
+        limits = {
+            names[n]: MOST_CATEGORIES if n in asked else MAX_SURVEYED_SPELLINGS for n in positions
+        }
 
         def read(as_text: set[int]) -> Parsed:
             fields = [Field(names[n], n, n in as_text or not is_numeric[n]) for n in positions]
-            return parse(source, fields, listener, files, most)
+            return parse(source, fields, listener, files, limits)
 
         parsed = read(listed)
-        constants = _constants(parsed)
+        constants = _constant_columns(parsed)
         self._mixed = {n for n in positions if _is_mixed(parsed, names[n], n in labels, constants)}
         self._mixed -= _with_many_numbers(parsed, {names[n]: n for n in self._mixed})
-        self.parsed = parsed = read(listed | self._mixed) if self._mixed else parsed
+        if self._mixed:
+            parsed = read(listed | self._mixed)
+        self.parsed = parsed
         found = {
             names[n]: spellings_by_category(parsed, names[n], source, is_label=n in labels)
             for n in positions
@@ -105,7 +108,7 @@ class _Survey:
         }
         self.features = {n: Feature(names[n], list(found.get(names[n], ()))) for n in positions}
         self.labels = dict(zip(labels, self.sampled(labels), strict=True))
-        self._source, self._most, self._constants = source, most, constants
+        self._source, self._spelling_limits, self._constant_columns = source, limits, constants
 
     def sampled(self, positions: Sequence[int]) -> Iterator[NDArray[np.float64]]:
         features = [self.features[position] for position in positions]
@@ -118,9 +121,12 @@ class _Survey:
             is_constant, is_date = len(feature.categories) < 2, _are_dates(spellings)
             is_unique = _are_all_different(spellings)
         else:
-            is_constant = name in self._constants
+            is_constant = name in self._constant_columns
             # Dates such as 1.2.2024 look like numbers, but none of them reads as one.
-            is_date = _are_dates([bad.cell]) if bad and is_constant else _are_serials(name, values)
+            if bad and is_constant:
+                is_date = _are_dates([bad.cell])
+            else:
+                is_date = _are_serial_dates(name, values)
             is_unique = is_row_index(values, self._source, position)
         column = Sampled(feature, values)
         labels = (Sampled(self.features[n], each) for n, each in self.labels.items())
@@ -129,11 +135,11 @@ class _Survey:
             position=position,
             categories=feature.categories,
             spellings=len(spellings or ()),
-            empty=count_gaps(parsed, feature),
+            empty=count_missing(parsed, feature),
             bad_numbers=bad,
             is_constant=is_constant,
             needs_categories_key=position in self._mixed,
-            is_free_text=_is_free_text(spellings or {}, self._most[name]),
+            is_free_text=_is_free_text(spellings or {}, self._spelling_limits[name]),
             is_date=is_date,
             is_unique=is_unique and not is_date,
             is_copy=position not in self.labels and any(is_copy(column, label) for label in labels),
@@ -141,11 +147,11 @@ class _Survey:
 
 
 def is_rare(cells: int, rows: int) -> bool:
-    return cells <= max(RARE * rows, 1)
+    return cells <= max(RARE_SHARE * rows, 1)
 
 
 def _is_mixed(parsed: Parsed, name: str, is_label: bool, constants: set[str]) -> bool:
-    """Whether a column of numbers has words too, as cards do, or is a flag of 1 and blanks."""
+    """Whether a numeric column looks categorical: numbers with words, or 1s and blanks."""
     if name in parsed.spellings:
         return False
     if not (bad := parsed.bad_numbers.get(name)):
@@ -156,21 +162,23 @@ def _is_mixed(parsed: Parsed, name: str, is_label: bool, constants: set[str]) ->
 
 
 def _with_many_numbers(parsed: Parsed, positions: dict[str, int]) -> set[int]:
-    """Those of the named columns that have too many different numbers to be categories."""
+    """Returns the positions of the columns with too many distinct numbers for categories."""
     if not positions:
         return set()
     columns = sampled_columns(parsed, list(map(Feature, positions)), range(parsed.values.count))
     return {
         position
         for position, values in zip(positions.values(), columns, strict=True)
-        if _distinct(values) > min(MOST_MIXED, len(values) // 3)
+        if _distinct(values) > min(MAX_NUMERIC_CATEGORIES, len(values) // 3)
     }
 
 
 def _count_numbers(parsed: Parsed, label: Feature) -> Counter[float]:
-    """In the whole file, since training would refuse a class that a sample of it lacks."""
+    """Counts a numeric label's values in the whole file, since a sample could miss a class."""
     counts = Counter[float]()
-    for _, chunk in () if label.categories else parsed.values.chunks():
+    if label.categories:
+        return counts
+    for _, chunk in parsed.values.chunks():
         column = chunk[:, parsed.slots[label.name]]
         counts.update(column[~np.isnan(column)].tolist())
         if len(counts) > MOST_CATEGORIES:
@@ -178,12 +186,13 @@ def _count_numbers(parsed: Parsed, label: Feature) -> Counter[float]:
     return counts
 
 
-def _constants(parsed: Parsed) -> set[str]:
-    """In the whole file, since a flag that is rarely set may matter most."""
-    least, most = np.full((2, parsed.values.size), np.nan)
+def _constant_columns(parsed: Parsed) -> set[str]:
+    """Finds them in the whole file, since a sample could miss a flag that is rarely set."""
+    lowest, highest = np.full((2, parsed.values.size), np.nan)
     for _, chunk in parsed.values.chunks():
-        least, most = np.fmin(least, np.fmin.reduce(chunk)), np.fmax(most, np.fmax.reduce(chunk))
-    return {parsed.values.columns[slot] for slot in np.flatnonzero(~(least < most))}
+        lowest = np.fmin(lowest, np.fmin.reduce(chunk))
+        highest = np.fmax(highest, np.fmax.reduce(chunk))
+    return {parsed.values.columns[slot] for slot in np.flatnonzero(~(lowest < highest))}
 
 
 def _distinct(values: NDArray[np.float64]) -> int:
@@ -195,15 +204,15 @@ def _are_dates(texts: Iterable[str]) -> bool:
     return bool(matches) and all(matches)
 
 
-def _are_serials(name: str, values: NDArray[np.float64]) -> bool:
-    """A spreadsheet may write a date as its days since 1900."""
+def _are_serial_dates(name: str, values: NDArray[np.float64]) -> bool:
+    """Whether these look like a spreadsheet's dates, written as days since 1900."""
     return "date" in words_of(name) and not ((values < 10_000) | (values > 80_000)).any()
 
 
 def _are_all_different(spellings: dict[str, int]) -> bool:
-    """Of a long table, the survey has counted the first spellings."""
-    return len(spellings) >= LEAST_ROWS and max(spellings.values()) == 1
+    """Whether no spelling repeats. In a long table, only the first ones were counted."""
+    return len(spellings) >= MIN_ROWS and max(spellings.values()) == 1
 
 
-def _is_free_text(spellings: dict[str, int], most: int) -> bool:
-    return len(spellings) >= most or max(map(len, spellings), default=0) > MOST_NAME_CHARACTERS
+def _is_free_text(spellings: dict[str, int], limit: int) -> bool:
+    return len(spellings) >= limit or max(map(len, spellings), default=0) > MAX_NAME_LENGTH

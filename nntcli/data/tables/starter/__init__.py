@@ -1,0 +1,1 @@
+"""Inspects a table for `nntcli init`. `roles.table_task` is the entry point."""
