@@ -26,6 +26,11 @@ def first_lanes(build: Builder, count: Any) -> Any:
     return build.icmp_signed("<", LANE_NUMBERS, repeat(build, build.trunc(count, I32)))
 
 
+def multiply_add(build: Builder, total: Any, a: Any, b: Any) -> None:
+    """Adds a * b to the vector in the variable `total`, fused where the CPU can."""
+    build.store(call_llvm(build, f"llvm.fmuladd.{SUFFIX}", VECTOR, a, b, build.load(total)), total)
+
+
 def permute(build: Builder, values: Any, lanes: Any) -> Any:
     """Lane i gets `values[lanes[i] % LANES]`. Both are vectors of floats."""
     numbers = build.fptosi(lanes, INT_VECTOR)

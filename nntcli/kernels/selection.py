@@ -1,5 +1,6 @@
 """The passes that put the CPU's own ops in the place of those that layers emit."""
 
+from collections.abc import Container, Iterator
 from dataclasses import replace
 
 from nntcli.kernels.matmul.schedule import tuned_for_updates
@@ -9,17 +10,25 @@ from nntcli.ops.matmul import MatMul
 from nntcli.ops.movement import Transpose
 from nntcli.ops.op import Op
 from nntcli.ops.step import Step
-from nntcli.ops.tensor import Role
+from nntcli.ops.tensor import Role, Tensor
 
 
 def expand_ops(step: Step) -> Step:
     """Replaces each op with those that its schedule asks for."""
     updated = {v.tensor for op in step.ops for v in op.writes if v.tensor.role is Role.WEIGHT}
-    ops: list[Op] = []
-    for op in step.ops:
-        tuned = tuned_for_updates(op, updated) if isinstance(op, MatMul) else op
-        ops += [part.placed(op.site) for part in schedule_of(tuned).expand()]
+    ops = [part.placed(op.site) for op in step.ops for part in expand(op, updated)]
     return replace(step, ops=ops)
+
+
+def expand(op: Op, updated_weights: Container[Tensor] = ()) -> Iterator[Op]:
+    """The ops that the CPU runs in place of this one."""
+    if isinstance(op, MatMul):
+        op = tuned_for_updates(op, updated_weights)
+    for part in schedule_of(op).expand():
+        if op.kernel:
+            yield part
+        else:  # the schedule has only chosen a method, whose ops have schedules of their own
+            yield from expand(part, updated_weights)
 
 
 def find_transpositions(step: Step) -> Step:

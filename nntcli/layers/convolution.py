@@ -7,7 +7,7 @@ from nntcli.layers.context import InitLayerContext, RunLayerContext, along
 from nntcli.layers.layer import Ops
 from nntcli.layers.padding import Amounts, Padding, Padding1d, check_windows, slides
 from nntcli.layers.weighted import WeightedLayer
-from nntcli.ops.convolution import convolve, convolve_derivative, convolve_gradient
+from nntcli.ops.convolution import Convolve, ConvolveDerivative, ConvolveGradient
 from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.formula import value
 from nntcli.ops.map import assign
@@ -47,16 +47,16 @@ class Convolution(WeightedLayer):
 
     def forward(self, run: RunLayerContext) -> Ops:
         x, filters, bias = self._images(run), run.weights["filter"], run.weights.get("bias")
-        yield from convolve(run.output, x, filters, bias, *self.slides(x.shape))
+        yield Convolve(run.output, x, filters, bias, *self.slides(x.shape))
 
     def calc_gradient(self, run: RunLayerContext) -> Ops:
         x, gradient = self._images(run), run.gradients["filter"]
-        yield from convolve_gradient(gradient, x, run.output_grad, *self.slides(x.shape))
+        yield ConvolveGradient(gradient, x, run.output_grad, *self.slides(x.shape))
         yield from _bias_gradient(run)
 
     def calc_derivative(self, run: RunLayerContext) -> Ops:
         dx, filters = run.input_grad, run.weights["filter"]
-        yield from convolve_derivative(dx, run.output_grad, filters, *self.slides(dx.shape))
+        yield ConvolveDerivative(dx, run.output_grad, filters, *self.slides(dx.shape))
 
     def _images(self, run: RunLayerContext) -> View:
         """The input. One with few channels, such as an RGB picture, is not transposed first."""
@@ -141,17 +141,17 @@ class Conv2dTranspose(WeightedLayer, names="conv2dtranspose"):
         sums = run.tensor("sums", run.output.shape, CHANNELS_LAST)
         bias = run.weights.get("bias")
         filters = _swapped(run.weights["filter"])
-        yield from convolve_derivative(sums, run.input, filters, *self.slides(run.input.shape))
+        yield ConvolveDerivative(sums, run.input, filters, *self.slides(run.input.shape))
         yield assign(run.output, value(sums) + along(1, bias) if bias else sums)
 
     def calc_gradient(self, run: RunLayerContext) -> Ops:
         gradient, x = _swapped(run.gradients["filter"]), run.input
-        yield from convolve_gradient(gradient, run.output_grad, x, *self.slides(x.shape))
+        yield ConvolveGradient(gradient, run.output_grad, x, *self.slides(x.shape))
         yield from _bias_gradient(run)
 
     def calc_derivative(self, run: RunLayerContext) -> Ops:
         dx, filters = run.input_grad, _swapped(run.weights["filter"])
-        yield from convolve(dx, run.output_grad, filters, None, *self.slides(dx.shape))
+        yield Convolve(dx, run.output_grad, filters, None, *self.slides(dx.shape))
 
     def slides(self, image: Sequence[int]) -> tuple[Slide, Slide]:
         down, across = slides(

@@ -1,18 +1,15 @@
 """Normalization layers."""
 
 from collections.abc import Sequence
-from math import gcd
 
 from nntcli.config.values import AxisNumber, AxisNumbers, Fraction, NonNegative, Positive, Shape
 from nntcli.layers.context import InitLayerContext, RunLayerContext, along
 from nntcli.layers.layer import Layer, Ops
 from nntcli.layers.weight import Initializer
-from nntcli.ops.dividing import WIDEST_VECTOR
 from nntcli.ops.dtypes import FLOAT32, DType
 from nntcli.ops.formula import Formula, sqrt, value
 from nntcli.ops.map import assign, assign_all
-from nntcli.ops.normalization import JoinMoments, PartialCorrelations, PartialMoments, new_partials
-from nntcli.ops.reduction import Sum
+from nntcli.ops.normalization import ColumnCorrelations, ColumnMoments
 from nntcli.ops.rowwise import Standardize, StandardizeDerivative
 from nntcli.ops.tensor import PLAIN, Layout, View
 
@@ -43,6 +40,7 @@ class Normalization(Layer):
 
 
 def _with_last(axes: Sequence[int]) -> Layout:
+    """The layout in which those axes are the fastest."""
     return (*(axis for axis in PLAIN if axis not in axes), *axes)
 
 
@@ -64,24 +62,24 @@ class LayerNormalization(Normalization, names="layer_normalization"):
         x, shape = run.input, run.input.shape
         sizes = [size if axis in self.axis else 1 for axis, size in enumerate(shape)]
         gamma, beta = (run.weights[name].reshape(*sizes) for name in ("gamma", "beta"))
-        unit = run.tensor("unit", shape, x.memory_order, exact=False)
-        inverse = run.tensor("inverse", (x.size // gamma.size,))
+        normalized = run.tensor("normalized", shape, x.memory_order, exact=False)
+        inverse_std = run.tensor("inverse_std", (x.size // gamma.size,))
         yield Standardize(
-            unit.reshape(-1, gamma.size), inverse, x.reshape(-1, gamma.size), self.epsilon
+            normalized.reshape(-1, gamma.size), inverse_std, x.reshape(-1, gamma.size), self.epsilon
         )
-        yield assign(run.output, value(unit) * gamma + beta)
+        yield assign(run.output, value(normalized) * gamma + beta)
 
     def calc_gradient(self, run: RunLayerContext) -> Ops:
-        dy, unit = _matrix(run, run.output_grad), _matrix(run, run.kept("unit"))
-        partials = {name: new_partials(f"{run.name}:{name}", dy) for name in ("gamma", "beta")}
-        yield PartialCorrelations(partials["gamma"], partials["beta"], dy, unit)
-        for name, gradient in run.gradients.items():
-            yield Sum(gradient.reshape(-1), partials[name])
+        dy, normalized = _matrix(run, run.output_grad), _matrix(run, run.kept("normalized"))
+        dgamma, dbeta = (run.gradients[name].reshape(-1) for name in ("gamma", "beta"))
+        yield ColumnCorrelations(dgamma, dbeta, dy, normalized)
 
     def calc_derivative(self, run: RunLayerContext) -> Ops:
-        views = run.input_grad, run.output_grad, run.kept("unit")
-        dx, dy, unit = (_matrix(run, view) for view in views)
-        yield StandardizeDerivative(dx, dy, unit, run.kept("inverse"), run.weights["gamma"])
+        views = run.input_grad, run.output_grad, run.kept("normalized")
+        dx, dy, normalized = (_matrix(run, view) for view in views)
+        yield StandardizeDerivative(
+            dx, dy, normalized, run.kept("inverse_std"), run.weights["gamma"]
+        )
 
     def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
         return sorted(set(self.axis))
@@ -119,58 +117,46 @@ class BatchNormalization(Normalization, names="batch_normalization"):
         return init.input
 
     def forward(self, run: RunLayerContext) -> Ops:
-        x = _matrix(run, run.input)
         mean, variance = _statistics(run)
         scale = _vector(run, "scale")
         if _uses_batch(run):
-            means, squares = (
-                new_partials(f"{run.name}:{name}", x) for name in ("means", "squares")
-            )
-            yield PartialMoments(means, squares, x)
-            yield JoinMoments(mean, variance, means, squares, *x.shape)
+            yield ColumnMoments(mean, variance, _matrix(run, run.input))
             moving = {run.weights["moving_mean"]: mean, run.weights["moving_variance"]: variance}
             yield assign_all(
                 {old: (value(new) - old) * (1 - self.momentum) + old for old, new in moving.items()}
             )
-        yield assign(scale, self._inverse(run) * run.weights["gamma"])
-        centre, factor, shift = self._spread(run, mean, scale, run.weights["beta"])
-        yield assign(run.output, (value(run.input) - centre) * factor + shift)
+        yield assign(scale, self._inverse_std(run) * run.weights["gamma"])
+        centred = value(run.input) - self._along_axis(run, mean)
+        beta = self._along_axis(run, run.weights["beta"])
+        yield assign(run.output, centred * self._along_axis(run, scale) + beta)
 
     def calc_gradient(self, run: RunLayerContext) -> Ops:
-        mean = _statistics(run)[0]
-        channels = mean.size
-        # A few channels would leave most of a vector idle, so several pixels make one row.
-        pixels = gcd(run.input.size // channels, WIDEST_VECTOR) if channels < WIDEST_VECTOR else 1
-        if pixels > 1:
-            repeated = run.tensor("repeated_mean", (pixels, channels))
-            yield assign(repeated, mean)
-            mean = repeated
-        dy, x = (view.reshape(-1, mean.size) for view in (run.output_grad, run.input))
-        products, totals = (
-            new_partials(f"{run.name}:{name}", x) for name in ("products", "totals")
-        )
-        yield PartialCorrelations(products, totals, dy, x, mean)
-        yield Sum(_vector(run, "correlation"), products.reshape(-1, channels))
-        yield Sum(run.gradients["beta"], totals.reshape(-1, channels))
-        yield assign(run.gradients["gamma"], self._inverse(run) * _vector(run, "correlation"))
+        dy, x = _matrix(run, run.output_grad), _matrix(run, run.input)
+        mean, correlation = _statistics(run)[0], _vector(run, "correlation")
+        yield ColumnCorrelations(correlation, run.gradients["beta"], dy, x, mean)
+        yield assign(run.gradients["gamma"], self._inverse_std(run) * correlation)
 
     def calc_derivative(self, run: RunLayerContext) -> Ops:
-        """dx = scale * (dy - the mean of dy - what x explains of dy)"""
-        scale, slope, level = (_vector(run, name) for name in ("scale", "slope", "level"))
-        factor, centre, tilt, shift = self._spread(run, scale, _statistics(run)[0], slope, level)
+        """dx = scale * dy + slope * (x - mean) + intercept, where scale = gamma / std.
+
+        The last two terms come through the batch's own variance and mean. With n values for each
+        channel, slope = -scale * dgamma / (n * std), and intercept = -scale * dbeta / n.
+        """
+        scale, slope, intercept = (_vector(run, name) for name in ("scale", "slope", "intercept"))
+        direct = self._along_axis(run, scale) * run.output_grad
         if not _uses_batch(run):
-            yield assign(run.input_grad, factor * run.output_grad)
+            yield assign(run.input_grad, direct)
             return
-        share = value(scale) * (-scale.size / run.input.size)
+        factor = value(scale) * (-scale.size / run.input.size)
         yield assign_all(
             {
-                slope: share * self._inverse(run) * run.gradients["gamma"],
-                level: share * run.gradients["beta"],
+                slope: factor * self._inverse_std(run) * run.gradients["gamma"],
+                intercept: factor * run.gradients["beta"],
             }
         )
-        yield assign(
-            run.input_grad, factor * run.output_grad + ((value(run.input) - centre) * tilt + shift)
-        )
+        centred = value(run.input) - self._along_axis(run, _statistics(run)[0])
+        indirect = centred * self._along_axis(run, slope) + self._along_axis(run, intercept)
+        yield assign(run.input_grad, direct + indirect)
 
     def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
         return (self._axis(init.input.channels),)
@@ -181,26 +167,31 @@ class BatchNormalization(Normalization, names="batch_normalization"):
     def _axis(self, channels: int) -> int:
         return self.axis or (1 if channels > 1 else 3)
 
-    def _inverse(self, run: RunLayerContext) -> Formula:
+    def _inverse_std(self, run: RunLayerContext) -> Formula:
         return 1 / sqrt(value(_statistics(run)[1]) + self.epsilon)
 
-    def _spread(self, run: RunLayerContext, *vectors: View) -> list[Formula]:
-        return [value(along(self._axis(run.input.shape[1]), vector)) for vector in vectors]
+    def _along_axis(self, run: RunLayerContext, vector: View) -> Formula:
+        """The vector, ready to be broadcast over the input."""
+        return value(along(self._axis(run.input.shape[1]), vector))
 
 
 def _matrix(run: RunLayerContext, view: View) -> View:
+    """The view with one column for each value of gamma."""
     return view.reshape(-1, run.weights["gamma"].size)
 
 
 def _vector(run: RunLayerContext, name: str) -> View:
+    """A tensor of the layer's own, with gamma's shape."""
     return run.tensor(name, run.weights["gamma"].shape)
 
 
 def _uses_batch(run: RunLayerContext) -> bool:
+    """Whether batch norm uses the batch's statistics, and not the moving ones."""
     return run.training and run.trainable and run.input.size > run.weights["gamma"].size
 
 
 def _statistics(run: RunLayerContext) -> tuple[View, View]:
+    """The mean and the variance that batch norm uses."""
     if _uses_batch(run):
         return _vector(run, "mean"), _vector(run, "variance")
     return run.weights["moving_mean"], run.weights["moving_variance"]

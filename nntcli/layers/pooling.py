@@ -9,7 +9,7 @@ from nntcli.layers.arithmetic import average
 from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.layer import Layer, Ops
 from nntcli.layers.padding import Padding, check_windows, slides
-from nntcli.ops.pooling import GlobalMax, GlobalMaxDerivative, Pool, pool_derivative
+from nntcli.ops.pooling import GlobalMax, GlobalMaxDerivative, Pool, PoolDerivative
 from nntcli.ops.tensor import CHANNELS_LAST, View
 from nntcli.ops.window import Slide
 
@@ -63,7 +63,7 @@ class Pooling2d(Layer, names="pooling2d"):
                 dx, dy, run.input, run.output, run.kept("argmax"), run.kept("ties")
             )
         else:
-            yield pool_derivative(dx, dy, self._argmax(run), *self.slides(dx.shape))
+            yield PoolDerivative(dx, dy, self._argmax(run), *self.slides(dx.shape))
 
     @property
     def _is_global(self) -> bool:

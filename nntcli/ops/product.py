@@ -4,7 +4,6 @@ from dataclasses import KW_ONLY, replace
 from functools import cached_property
 from typing import Annotated, Self
 
-from nntcli.ops.bytecode import Routine, assemble
 from nntcli.ops.map import Map
 from nntcli.ops.op import MaybeInput, MaybeUpdated, Op
 from nntcli.ops.tensor import Tensor, View
@@ -57,11 +56,6 @@ class Product(Op):
         own = [view.tensor for view in self.epilogue.reads]
         every = [view.tensor for view in self.reads]
         return [t for t in self.epilogue.overwritable if own.count(t) == every.count(t)]
-
-    @property
-    def routine(self) -> Routine:
-        """For the ops whose schedules have not moved yet."""
-        return assemble(self.epilogue.code, len(self.epilogue.inputs), frozenset())
 
     def with_update(self, update: ApplyGradient) -> Self:
         """The op that applies its sums as the update's gradient, instead of storing them."""

@@ -3,25 +3,34 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from nntcli.kernels.depthwise.schedule import DepthwiseConvolve, DepthwiseGradient
 from nntcli.kernels.matmul.schedule import oriented
 from nntcli.kernels.schedule import schedule_of
+from nntcli.kernels.selection import expand
+from nntcli.kernels.winograd.schedule import TransformFilters, WinogradConvolve, WinogradGradient
 from nntcli.layers.padding import slides
-from nntcli.ops.convolution import convolve, convolve_derivative, convolve_gradient
-from nntcli.ops.depthwise import DepthwiseConvolve, DepthwiseGradient
+from nntcli.ops.convolution import Convolve, ConvolveDerivative, ConvolveGradient
 from nntcli.ops.formula import PRODUCT, maximum
 from nntcli.ops.map import assign_all
 from nntcli.ops.matmul import MatMul
 from nntcli.ops.product import Product
-from nntcli.ops.tensor import CHANNELS_LAST, FILTER_LAYOUT, PLAIN
-from nntcli.ops.winograd import TransformFilters, WinogradConvolve, WinogradGradient
+from nntcli.ops.tensor import CHANNELS_LAST, FILTER_LAYOUT, PLAIN, Role, new_tensor
 from tests import reference
 
 ONES = 1, 1
 WINOGRAD = {WinogradConvolve, WinogradGradient}
 
 
+def chosen_ops(*ops):
+    """The ops of the methods that the schedules choose."""
+    return [part for op in ops for part in schedule_of(op).expand()]
+
+
 def check_phases(bench, image, filters, geometry, groups=1, layout=CHANNELS_LAST, dtype="float32"):
-    """Returns the ops. `geometry` is the kernel, stride, padding and dilation."""
+    """Checks y, dx and the gradient against NumPy, and returns the ops that were run.
+
+    `geometry` is the kernel size, stride, padding and dilation.
+    """
     down, across = slides(image, *geometry)
     output = image[0], filters, down.windows, across.windows
     x, x_values = bench.normal(*image, layout=layout, dtype=dtype)
@@ -31,11 +40,11 @@ def check_phases(bench, image, filters, geometry, groups=1, layout=CHANNELS_LAST
     bias, bias_values = bench.normal(filters, dtype=dtype)
     y, dx = (bench.empty(*shape, layout=CHANNELS_LAST) for shape in (output, image))
     dw = bench.empty(*taps, layout=FILTER_LAYOUT)
-    ops = [
-        *convolve(y, x, w, bias, down, across),
-        *convolve_gradient(dw, x, dy, down, across),
-        *convolve_derivative(dx, dy, w, down, across),
-    ]
+    ops = chosen_ops(
+        Convolve(y, x, w, bias, down, across),
+        ConvolveGradient(dw, x, dy, down, across),
+        ConvolveDerivative(dx, dy, w, down, across),
+    )
     bench.run(*ops)
 
     def by_groups(formula, a, b):
@@ -43,13 +52,15 @@ def check_phases(bench, image, filters, geometry, groups=1, layout=CHANNELS_LAST
 
     patches = reference.windows(x_values, *geometry)
     grouped = patches.reshape(image[0], groups, -1, *patches.shape[2:])
-    slopes = dy_values.reshape(image[0], groups, -1, *output[2:])
+    derivatives = dy_values.reshape(image[0], groups, -1, *output[2:])
     weights = w_values.reshape(groups, -1, *taps[1:])
     sums = by_groups("bgcyxij,gfcij->bgfyx", grouped, weights).reshape(output)
-    shares = by_groups("bgfyx,gfcij->bgcyxij", slopes, weights).reshape(patches.shape)
+    shares = by_groups("bgfyx,gfcij->bgcyxij", derivatives, weights).reshape(patches.shape)
     tolerance = 5e-6 if WINOGRAD & set(map(type, ops)) else 2e-6
     bench.check(y, sums + bias_values[:, None, None], tolerance)
-    bench.check(dw, by_groups("bgcyxij,bgfyx->gfcij", grouped, slopes).reshape(taps), tolerance)
+    bench.check(
+        dw, by_groups("bgcyxij,bgfyx->gfcij", grouped, derivatives).reshape(taps), tolerance
+    )
     bench.check(dx, reference.scatter_windows(shares, image, *geometry), tolerance)
     return ops
 
@@ -105,14 +116,14 @@ def test_winograd(bench, image, filters, padding, method):
 
 
 @pytest.mark.parametrize(
-    ("channels", "groups", "filters", "members"),
+    ("channels", "groups", "filters", "task_groups"),
     [(60, 2, 48, 1), (210, 3, 225, 1), (112, 7, 112, 4), (90, 3, 96, 2), (80, 5, 80, 4)],
 )
-def test_winograd_in_groups(bench, channels, groups, filters, members):
+def test_winograd_in_groups(bench, channels, groups, filters, task_groups):
     geometry = (3, 3), ONES, "same", ONES
     ops = check_phases(bench, (5, channels, 16, 19), filters, geometry, groups)
     assert products_in(ops) == WINOGRAD
-    assert next(op for op in ops if isinstance(op, Product)).geometry.members == members
+    assert next(op for op in ops if isinstance(op, Product)).geometry.task_groups == task_groups
 
 
 @pytest.mark.parametrize(
@@ -140,10 +151,13 @@ def test_narrow_groups(bench, channels, groups, filters, stride):
     [
         *((image, geometry) for image, _, geometry in ODD_GEOMETRIES[1:]),
         ((3, 80, 21, 20), ((3, 3), ONES, "same", ONES)),
-        ((2, 300, 9, 70), ((5, 5), (2, 2), "same", ONES)),  # strips and channels are shared out
+        (
+            (2, 300, 9, 70),
+            ((5, 5), (2, 2), "same", ONES),
+        ),  # tasks divide both segments and channels
         ((2, 19, 12, 41), ((7, 7), ONES, "same", (1, 3))),
         ((1, 35, 3, 150), ((2, 8), (1, 4), (0, 1, 9, 30), (1, 6))),
-        ((2, 64, 1, 1100), ((1, 15), ONES, "same", ONES)),  # too long a row to fetch the next
+        ((2, 64, 1, 1100), ((1, 15), ONES, "same", ONES)),  # too long a row to prefetch the next
         ((1, 40, 14, 14), ((13, 13), ONES, "same", ONES)),
     ],
 )
@@ -168,22 +182,22 @@ def test_groups_of_random_geometries(bench, random, widest):
 
 @pytest.mark.parametrize(("groups", "filters"), [(20, 20), (20, 40), (4, 20), (5, 10)])
 @pytest.mark.parametrize(("taps", "stride"), [(1, 1), (2, 1), (3, 2), (5, 1)])
-def test_an_infinite_cell_reaches_only_its_own_windows(bench, groups, filters, taps, stride):
+def test_an_infinite_pixel_reaches_only_its_own_windows(bench, groups, filters, taps, stride):
     image, geometry = (1, 20, 12, 12), ((taps, taps), (stride, stride), "same", ONES)
     down, across = slides(image, *geometry)
-    cells = np.ones(image)
-    cells[0, 7, 6, 6] = -np.inf
-    x = bench.given(cells, CHANNELS_LAST)
+    pixels = np.ones(image)
+    pixels[0, 7, 6, 6] = -np.inf
+    x = bench.given(pixels, CHANNELS_LAST)
     w = bench.given(np.ones((filters, 20 // groups, taps, taps)), FILTER_LAYOUT)
     y = bench.empty(1, filters, down.windows, across.windows, layout=CHANNELS_LAST)
-    bench.run(*convolve(y, x, w, None, down, across))
-    sums = reference.windows(cells, *geometry).sum((4, 5)).reshape(groups, -1, *y.shape[2:]).sum(1)
+    bench.run(*chosen_ops(Convolve(y, x, w, None, down, across)))
+    sums = reference.windows(pixels, *geometry).sum((4, 5)).reshape(groups, -1, *y.shape[2:]).sum(1)
     assert np.isinf(sums).any()
     np.testing.assert_array_equal(bench[y][0], sums.repeat(filters // groups, 0))
 
 
 @pytest.mark.parametrize("groups", [12, 48])
-def test_groups_of_halves(bench, groups):
+def test_groups_in_float16(bench, groups):
     geometry = (3, 3), (2, 2), "same", ONES
     check_phases(bench, (3, 48, 11, 12), 48, geometry, groups, dtype="float16")
 
@@ -195,7 +209,21 @@ def test_depthwise_with_an_epilogue(bench, channels):
     other, values = bench.normal(*image, layout=CHANNELS_LAST)
     w, w_values = bench.normal(channels, 1, 5, 5, layout=FILTER_LAYOUT)
     y = bench.empty(*image, layout=CHANNELS_LAST)
-    (op,) = convolve(y, x, w, None, *slides(image, *geometry))
+    (op,) = chosen_ops(Convolve(y, x, w, None, *slides(image, *geometry)))
     bench.run(replace(op, epilogue=assign_all({y: maximum(0.5, PRODUCT + other)})))
     sums = np.einsum("bcyxij,cij->bcyx", reference.windows(x_values, *geometry), w_values[:, 0])
     bench.check(y, np.maximum(sums + values, 0.5))
+
+
+@pytest.mark.parametrize(("taps", "groups"), [(1, 1), (3, 1), (3, 2), (3, 64)])
+def test_every_method_counts_the_same_flops(taps, groups):
+    image = 8, 64, 16, 16
+    x, y = (new_tensor(name, image, Role.ACTIVATION, CHANNELS_LAST) for name in "xy")
+    w = new_tensor("w", (64, 64 // groups, taps, taps), Role.WEIGHT, FILTER_LAYOUT)
+    both = slides(image, (taps, taps), ONES, "same")
+    for op in (
+        Convolve(y, x, w, None, *both),
+        ConvolveGradient(w, x, y, *both),
+        ConvolveDerivative(x, y, w, *both),
+    ):
+        assert sum(part.flops for part in expand(op)) == op.flops > 0

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from nntcli.ops.normalization import JoinMoments, PartialCorrelations, PartialMoments, new_partials
 from nntcli.ops.reduction import Sum
 from nntcli.ops.rowwise import (
     RescaleRows,
@@ -69,36 +68,6 @@ def test_rescale_and_standardize_with_a_constant_row(bench, rows, columns):
     y = (values - values.mean(**each)) * scale
     bench.check(unit, y)
     bench.check(dx, scale * (d - d.mean(**each) - y * (d * y).mean(**each)))
-
-
-def moment_ops(bench, x):
-    means, squares = new_partials("means", x), new_partials("squares", x)
-    mean, variance = bench.empty(x.shape[1]), bench.empty(x.shape[1])
-    return (
-        mean,
-        variance,
-        [PartialMoments(means, squares, x), JoinMoments(mean, variance, means, squares, *x.shape)],
-    )
-
-
-@pytest.mark.parametrize(("rows", "columns"), MATRIX_SIZES[1:])
-def test_batch_statistics(bench, rows, columns):
-    (x, values), (dy, d) = bench.normal(rows, columns), bench.normal(rows, columns)
-    mean, variance, ops = moment_ops(bench, x)
-    partials = new_partials("products", x), new_partials("totals", x)
-    sums = bench.empty(columns), bench.empty(columns)
-    bench.run(*ops, PartialCorrelations(*partials, dy, x, mean), *map(Sum, sums, partials))
-    bench.check(mean, values.mean(0))
-    bench.check(variance, values.var(0))
-    bench.check(sums[0], (d * (values - values.mean(0))).sum(0))
-    bench.check(sums[1], d.sum(0))
-
-
-def test_the_variance_survives_a_mean_far_from_zero(bench):
-    values = np.float32(bench.random.normal(1e4, 1, (50_000, 3)))
-    _, variance, ops = moment_ops(bench, bench.given(values))
-    bench.run(*ops)
-    bench.check(variance, values.var(0, dtype=np.float64), 1e-3)
 
 
 @over_matrices

@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
+from nntcli.kernels.matmul.blocking import TILE_ROWS, WANTED_TASKS, WIDEST_PANEL
 from nntcli.kernels.schedule import WIDEST_VECTOR, Schedule, regions, schedule_of
 from nntcli.ops.attention import Attend, AttendDerivative, Attention
-from nntcli.ops.blocking import TILE_ROWS, WANTED_TASKS, WIDEST_PANEL
 from nntcli.ops.controls import CLOCK
 from nntcli.ops.dividing import ceil_div, round_up
 from nntcli.ops.map import stream_of

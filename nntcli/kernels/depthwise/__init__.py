@@ -1,1 +1,1 @@
-"""Convolution that is depthwise, or in very narrow groups."""
+"""Depthwise convolution, and convolution in groups so narrow that one vector holds several."""

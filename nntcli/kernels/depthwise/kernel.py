@@ -1,83 +1,86 @@
-"""Depthwise convolution and its filters' gradient, strip by strip.
+"""Depthwise convolution and the gradient of its filters. `schedule.py` explains the method.
 
-x is [batch, down.pixels, across.pixels, channels], and the output and dy are [batch, down.windows,
-across.windows, filters]. Filters are [down.taps, across.taps, group.channels, filters].
+x        [batch, down.pixels, across.pixels, channels]
+out, dy  [batch, down.windows, across.windows, filters]
+filters  [down.taps, across.taps, group.channels, filters]
 """
 
 from nntcli.kernels.access import load
-from nntcli.kernels.depthwise.combs import (
-    Line,
-    add_comb_gradient,
-    apply_comb,
-    fetch_block,
-    load_block,
-    repeat_block,
-    store_block,
-)
-from nntcli.kernels.depthwise.strips import (
-    Filters,
-    Placed,
-    block_of,
-    comb_at,
-    fetch_fresh,
-    filters_from,
-    first_steps,
+from nntcli.kernels.depthwise.schedule import TILE_PIXELS, Buffers, Group, Strides, TapRuns, Tiling
+from nntcli.kernels.depthwise.segments import (
+    FilterVector,
+    LocatedRuns,
+    filter_vector,
+    locate_runs,
+    mask_of_first,
     offset_in,
-    place_combs,
-    strip_at,
-    unpicked,
-    windows_of,
+    pixels_of,
+    prefetch_inputs,
+    run_operands,
+    segment_at,
+    tile_at,
+    unshuffled,
+)
+from nntcli.kernels.depthwise.tile import (
+    Vectors,
+    add_tap_gradients,
+    apply_taps,
+    fill_tile,
+    load_tile,
+    prefetch_tile,
+    store_tile,
 )
 from nntcli.kernels.language import Floats, Ints, helper, kernel
 from nntcli.kernels.map.kernel import Tile, evaluate
+from nntcli.kernels.map.routine import Routine
 from nntcli.kernels.matmul.finishing import finish
 from nntcli.kernels.movement.kernel import copy_span, zero_span
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import list_multiples, pieces, share
 from nntcli.kernels.update.kernel import State
-from nntcli.ops.bytecode import Routine
-from nntcli.ops.depthwise import BLOCK_WINDOWS, Buffers, Combs, Division, Group, Strides
 from nntcli.ops.window import Slide
 
 
 @helper
-def own_share(task: int, division: Division) -> tuple[int, int, int, int, int]:
-    """The task's part, the start and end of its strips, and its first filter and their number."""
-    part, block = divmod(task, pieces(division.filters, division.task_filters))
-    start, end = share(part, division.task_strips, division.strips)
-    left, right = share(block, division.task_filters, division.filters)
+def decode_task(task: int, tiling: Tiling) -> tuple[int, int, int, int, int]:
+    """The task's part, the start and end of its segments, its first filter, and how many it has."""
+    part, block = divmod(task, pieces(tiling.filters, tiling.task_filters))
+    start, end = share(part, tiling.task_segments, tiling.segments)
+    left, right = share(block, tiling.task_filters, tiling.filters)
     return part, start, end, left, right - left
 
 
 @helper
-def convolve_strip(
-    out: Line, x: Floats, weights: Floats, bias: Floats, placed: Placed, filters: Filters
+def convolve_segment(
+    out: Vectors, x: Floats, weights: Floats, bias: Floats, runs: LocatedRuns, filters: FilterVector
 ) -> None:
-    window = 0
-    while out.steps >> window:
-        fetch_fresh(placed, window, x, filters)
-        sums = repeat_block(load(bias + filters.first, filters.lanes))
-        for number in range(placed.length):
-            cells, picks, taps = comb_at(placed, number, window, x, weights, filters)
-            sums = apply_comb(sums, cells, taps, picks, filters.lanes)
-        store_block(block_of(out, window, filters), sums, filters.lanes)
-        window += BLOCK_WINDOWS
+    """Computes one segment for one vector of filters, a tile at a time."""
+    pixel = 0
+    while out.mask >> pixel:
+        prefetch_inputs(runs, pixel, x, filters)
+        sums = fill_tile(load(bias + filters.first, filters.lanes))
+        for number in range(runs.length):
+            inputs, shuffle, taps = run_operands(runs, number, pixel, x, weights, filters)
+            sums = apply_taps(sums, inputs, taps, shuffle, filters.lanes)
+        store_tile(tile_at(out, pixel, filters), sums, filters.lanes)
+        pixel += TILE_PIXELS
 
 
 @helper
-def add_strip_gradient(
-    sums: Floats, x: Floats, dy: Line, dy_ahead: int, placed: Placed, filters: Filters
+def add_segment_gradient(
+    sums: Floats, x: Floats, dy: Vectors, dy_ahead: int, runs: LocatedRuns, filters: FilterVector
 ) -> None:
-    window = 0
-    while dy.steps >> window:
-        block = block_of(dy, window, filters)
-        fetch_fresh(placed, window, x, filters)
-        fetch_block(block.start + dy_ahead, block.stride)
-        slopes = load_block(block, filters.lanes)
-        for number in range(placed.length):
-            cells, picks, taps = comb_at(placed, number, window, x, sums, filters)
-            add_comb_gradient(taps, cells, slopes, picks, filters.lanes)
-        window += BLOCK_WINDOWS
+    """Adds one segment's share of the gradient of one vector of filters to `sums`."""
+    pixel = 0
+    while dy.mask >> pixel:
+        tile = tile_at(dy, pixel, filters)
+        prefetch_inputs(runs, pixel, x, filters)
+        prefetch_tile(tile.start + dy_ahead, tile.stride)
+        derivatives = load_tile(tile, filters.lanes)
+        for number in range(runs.length):
+            inputs, shuffle, taps = run_operands(runs, number, pixel, x, sums, filters)
+            add_tap_gradients(taps, inputs, derivatives, shuffle, filters.lanes)
+        pixel += TILE_PIXELS
 
 
 @kernel
@@ -94,38 +97,41 @@ def depthwise_convolve(
     group: Group,
     down: Slide,
     across: Slide,
-    combs: Combs,
-    division: Division,
+    tap_runs: TapRuns,
+    tiling: Tiling,
     buffers: Buffers,
     routine: Routine,
     operands: Ints,
 ) -> None:
-    """x under the filters, plus bias[filters]: into `plain_out`, or else for the routine."""
-    _, start, end, left, width = own_share(task, division)
+    """x convolved with the filters, plus bias[filters].
+
+    The results go straight to `plain_out` if that is given, and otherwise through the epilogue.
+    """
+    _, start, end, left, width = decode_task(task, tiling)
     results, slots = workspace + buffers.results, workspace + buffers.slots
-    pitch, spacing = pieces(width, LANES) * LANES, division.spacing * out_strides.column
-    offsets = list_multiples(workspace + buffers.offsets, division.windows, spacing)
-    shifts, room = workspace + buffers.bias, workspace + buffers.placed
-    zero_span(shifts, pitch)
+    pitch, spacing = pieces(width, LANES) * LANES, tiling.spacing * out_strides.column
+    offsets = list_multiples(workspace + buffers.offsets, tiling.segment_pixels, spacing)
+    task_bias, space = workspace + buffers.bias, workspace + buffers.located_runs
+    zero_span(task_bias, pitch)
     if bias:
-        copy_span(shifts, bias + left, width)
+        copy_span(task_bias, bias + left, width)
     for number in range(start, end):
-        strip = strip_at(number, division, down, across)
-        placed = place_combs(room, combs, strip, x_strides, filter_strides, down, across)
-        out, done = Line(results, pitch, first_steps(strip.windows)), 0
+        segment = segment_at(number, tiling, down, across)
+        runs = locate_runs(space, tap_runs, group, segment, x_strides, filter_strides, down, across)
+        out, done = Vectors(results, pitch, mask_of_first(segment.pixels)), 0
         if plain_out:
-            out = windows_of(strip, plain_out + left, out_strides)
+            out = pixels_of(segment, plain_out + left, out_strides)
         while done < width:
-            some = filters_from(done, left, width, group)
-            if some.picks.is_needed:
-                convolve_strip(out, x, filters + left, shifts, placed, some)
+            vector = filter_vector(done, left, width, group)
+            if vector.shuffle.is_needed:
+                convolve_segment(out, x, filters + left, task_bias, runs, vector)
             else:
-                convolve_strip(out, x, filters + left, shifts, placed, unpicked(some))
-            done += some.lanes
+                convolve_segment(out, x, filters + left, task_bias, runs, unshuffled(vector))
+            done += vector.lanes
         if not plain_out:
-            corner = offset_in(out_strides, strip.sample, strip.row, strip.column)
-            tile = Tile(0, corner, offsets, spacing, strip.windows, left, width, pitch)
-            slot_floats = division.windows * pitch
+            corner = offset_in(out_strides, segment.sample, segment.row, segment.column)
+            tile = Tile(0, corner, offsets, spacing, segment.pixels, left, width, pitch)
+            slot_floats = tiling.segment_pixels * pitch
             evaluate(routine, operands, tile, results, slots, slot_floats, number == start)
 
 
@@ -140,31 +146,31 @@ def depthwise_gradient(
     group: Group,
     down: Slide,
     across: Slide,
-    combs: Combs,
-    division: Division,
+    tap_runs: TapRuns,
+    tiling: Tiling,
     buffers: Buffers,
     routine: Routine,
     operands: Ints,
     state: State,
 ) -> None:
-    """A gradient in the filters' shape for each part, from its strips of x and dy."""
-    part, start, end, left, width = own_share(task, division)
-    sums, room = workspace + buffers.results, workspace + buffers.placed
-    pitch, count = pieces(width, LANES) * LANES, down.taps * across.taps * group.channels
-    strides = Strides(pitch, across.taps * group.channels * pitch, group.channels * pitch)
-    zero_span(sums, count * pitch)
+    """The gradient of the task's filters, summed over its part of the segments of x and dy."""
+    part, start, end, left, width = decode_task(task, tiling)
+    sums, space = workspace + buffers.results, workspace + buffers.located_runs
+    pitch, taps = pieces(width, LANES) * LANES, down.taps * across.taps * group.channels
+    sum_strides = Strides(pitch, across.taps * group.channels * pitch, group.channels * pitch)
+    zero_span(sums, taps * pitch)
     for number in range(start, end):
-        strip, done = strip_at(number, division, down, across), 0
-        placed = place_combs(room, combs, strip, x_strides, strides, down, across)
-        slopes = windows_of(strip, dy + left, dy_strides)
-        ahead = offset_in(dy_strides, 0, strip.rows_ahead, strip.columns_ahead)
+        segment, done = segment_at(number, tiling, down, across), 0
+        runs = locate_runs(space, tap_runs, group, segment, x_strides, sum_strides, down, across)
+        derivatives = pixels_of(segment, dy + left, dy_strides)
+        ahead = offset_in(dy_strides, 0, segment.rows_ahead, segment.columns_ahead)
         while done < width:
-            some = filters_from(done, left, width, group)
-            if some.picks.is_needed:
-                add_strip_gradient(sums, x, slopes, ahead, placed, some)
+            vector = filter_vector(done, left, width, group)
+            if vector.shuffle.is_needed:
+                add_segment_gradient(sums, x, derivatives, ahead, runs, vector)
             else:
-                add_strip_gradient(sums, x, slopes, ahead, placed, unpicked(some))
-            done += some.lanes
-    offsets = list_multiples(workspace + buffers.offsets, count, division.filters)
-    tile = Tile(part, 0, offsets, division.filters, count, left, width, pitch)
-    finish(sums, tile, routine, operands, workspace + buffers.slots, count * pitch, True, state)
+                add_segment_gradient(sums, x, derivatives, ahead, runs, unshuffled(vector))
+            done += vector.lanes
+    offsets = list_multiples(workspace + buffers.offsets, taps, tiling.filters)
+    tile = Tile(part, 0, offsets, tiling.filters, taps, left, width, pitch)
+    finish(sums, tile, routine, operands, workspace + buffers.slots, taps * pitch, True, state)

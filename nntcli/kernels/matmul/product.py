@@ -24,7 +24,7 @@ class ProductSchedule(Schedule[AnyProduct], of=Product):
     @property
     def wanted_parts(self) -> int:
         """More than one if the results are too few for the threads, which then divide the sum."""
-        return getattr(self.op, "wanted_parts", 1)
+        return 1
 
     @property
     def planes(self) -> Walk:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from numba.core import cgutils
 
 from nntcli.kernels.access import emit_load, emit_repeated, emit_store
-from nntcli.kernels.lanes import SUFFIX
+from nntcli.kernels.lanes import multiply_add
 from nntcli.kernels.language import (
     I64,
     INT_VECTOR,
@@ -82,9 +82,7 @@ def multiply_tile(
             for row in range(tall):
                 left = emit_repeated(build, build.gep(rows[row], [offset]))
                 for vector in range(vectors):
-                    terms = left, right[vector], build.load(totals[row, vector])
-                    total = call_llvm(build, f"llvm.fmuladd.{SUFFIX}", VECTOR, *terms)
-                    build.store(total, totals[row, vector])
+                    multiply_add(build, totals[row, vector], left, right[vector])
         for (row, vector), total in totals.items():
             before = build.load(vector_at(initial, I64(row), vector), align=4)
             after = build.fadd(before, build.load(total))

@@ -1,1 +1,1 @@
-"""The sums of batch normalization."""
+"""The column sums of batch and layer normalization."""

@@ -1,6 +1,6 @@
-"""Batch normalization's sums. x and dy are [rows, columns], with a column for each channel.
+"""Column sums for normalization layers.
 
-Statistics are [columns], and partial results [tasks, columns].
+x and dy are [rows, columns], statistics are [columns], and partial results are [tasks, columns].
 """
 
 from nntcli.kernels.access import load, prefetch, store
@@ -12,10 +12,13 @@ from nntcli.kernels.vector import splat
 
 
 @helper
-def joined(
+def combine_moments(
     mean: Vector, squares: Vector, count: int, new_mean: Vector, new_squares: Vector, new_count: int
 ) -> tuple[Vector, Vector]:
-    """Of two groups together. Unlike a sum of raw squares, it survives a mean far from zero."""
+    """The mean and the summed squared distances of two sets of rows together.
+
+    Unlike a sum of raw squares, this stays accurate when the mean is far from zero.
+    """
     distance, portion = new_mean - mean, new_count / (count + new_count)
     return mean + distance * portion, squares + new_squares + distance * portion * count * distance
 
@@ -36,7 +39,9 @@ def partial_moments(
                 square += distance * distance
             if top > start:
                 old_mean, old_square = load(means + at, lanes), load(squares + at, lanes)
-                mean, square = joined(old_mean, old_square, top - start, mean, square, height)
+                mean, square = combine_moments(
+                    old_mean, old_square, top - start, mean, square, height
+                )
             store(means + at, mean, lanes)
             store(squares + at, square, lanes)
 
@@ -51,7 +56,7 @@ def join_moments(
     columns: int,
     task_rows: int,
 ) -> None:
-    """The mean and biased variance of all rows."""
+    """The mean and biased variance of all rows, from the results of `partial_moments`."""
     for j in range(0, columns, LANES):
         lanes = columns - j
         centre, square = splat(0), splat(0)
@@ -59,7 +64,9 @@ def join_moments(
             start, end = share(part, task_rows, rows)
             at = part * columns + j
             new_mean, new_square = load(means + at, lanes), load(squares + at, lanes)
-            centre, square = joined(centre, square, start, new_mean, new_square, end - start)
+            centre, square = combine_moments(
+                centre, square, start, new_mean, new_square, end - start
+            )
         store(mean + j, centre, lanes)
         store(variance + j, square / rows, lanes)
 
@@ -81,7 +88,8 @@ def partial_correlations(
     for top in range(start, end, ROW_BLOCK):
         for j in range(0, columns, LANES):
             lanes = columns - j
-            centre, product, total = load(mean + j, lanes) if mean else splat(0), splat(0), splat(0)
+            centre = load(mean + j, lanes) if mean else splat(0)
+            product, total = splat(0), splat(0)
             for row in range(top, min(top + ROW_BLOCK, end)):
                 prefetch(dy + ((row + ROW_BLOCK) * columns + j))
                 prefetch(x + ((row + ROW_BLOCK) * columns + j))

@@ -1,5 +1,8 @@
-"""Pooling. x and dx are [batch, down.pixels, across.pixels, channels]; y, dy and winners are
-[batch, down.windows, across.windows, channels]. Padding takes no part in a window."""
+"""Pooling and its derivatives. Padding takes no part in a window.
+
+x, dx          [batch, down.pixels, across.pixels, channels]
+y, dy, argmax  [batch, down.windows, across.windows, channels]
+"""
 
 from math import inf
 from typing import NamedTuple
@@ -14,37 +17,39 @@ from nntcli.kernels.access import (
     store_one,
     value_at,
 )
-from nntcli.kernels.language import Floats, Ints, Vector, helper, kernel
+from nntcli.kernels.language import Floats, Vector, helper, kernel
 from nntcli.kernels.movement.kernel import zero_span
 from nntcli.kernels.reduction.kernel import ROW_BLOCK, accumulate
 from nntcli.kernels.target import LANES
-from nntcli.kernels.tasks import pieces, share
+from nntcli.kernels.tasks import list_offsets, pieces, share
 from nntcli.kernels.vector import equal, is_nan, maximum, splat, where
+from nntcli.ops.axes import Walk
 from nntcli.ops.window import Slide
 
 
 @helper
-def covered(slide: Slide, window: int) -> tuple[int, int]:
-    """Start and end of the real cells in a window."""
+def pixels_in(slide: Slide, window: int) -> tuple[int, int]:
+    """Start and end of the image's pixels in a window, along one axis."""
     origin = window * slide.stride - slide.padding
     return max(origin, 0), min(origin + slide.taps, slide.pixels)
 
 
 @helper
-def covering(slide: Slide, cell: int) -> tuple[int, int]:
-    """First and end of the windows that hold a cell."""
-    place = cell + slide.padding
-    first = pieces(max(place - slide.taps + 1, 0), slide.stride)
-    return first, min(place // slide.stride + 1, slide.windows)
+def windows_over(slide: Slide, pixel: int) -> tuple[int, int]:
+    """Start and end of the windows that hold a pixel, along one axis."""
+    position = pixel + slide.padding
+    first = pieces(max(position - slide.taps + 1, 0), slide.stride)
+    return first, min(position // slide.stride + 1, slide.windows)
 
 
 @helper
-def tap_number(slide: Slide, window: int, cell: int) -> int:
-    return cell + slide.padding - window * slide.stride
+def tap_number(slide: Slide, window: int, pixel: int) -> int:
+    """Which tap of the window lies on the pixel, along one axis."""
+    return pixel + slide.padding - window * slide.stride
 
 
 class Window(NamedTuple):
-    """Its real cells."""
+    """The part of a window that lies inside the image."""
 
     corner: Floats
     rows: int
@@ -54,10 +59,10 @@ class Window(NamedTuple):
 
 
 @helper
-def read_cell(window: Window, row: int, column: int, channel: int, lanes: int) -> Vector:
-    cell = window.corner + (row * window.row_stride + column * window.column_stride + channel)
-    prefetch(cell + PREFETCH_FLOATS)
-    return load(cell, lanes)
+def load_pixel(window: Window, row: int, column: int, channel: int, lanes: int) -> Vector:
+    pixel = window.corner + (row * window.row_stride + column * window.column_stride + channel)
+    prefetch(pixel + PREFETCH_FLOATS)
+    return load(pixel, lanes)
 
 
 @helper
@@ -65,7 +70,7 @@ def window_sum(window: Window, channel: int, lanes: int) -> Vector:
     total = splat(0)
     for row in range(window.rows):
         for column in range(window.columns):
-            total += read_cell(window, row, column, channel, lanes)
+            total += load_pixel(window, row, column, channel, lanes)
     return total
 
 
@@ -73,23 +78,23 @@ def window_sum(window: Window, channel: int, lanes: int) -> Vector:
 def window_maximum(
     window: Window, channel: int, lanes: int, row_taps: int
 ) -> tuple[Vector, Vector]:
-    """The maximum, and how many taps after the corner's it first occurs."""
-    best, winner, tap, nan = splat(-inf), splat(0), splat(0), splat(0)
+    """The maximum, and the tap where it first occurs, counted from the tap at `window.corner`."""
+    best, best_tap, tap, nan = splat(-inf), splat(0), splat(0), splat(0)
     for row in range(window.rows):
         for column in range(window.columns):
-            value = read_cell(window, row, column, channel, lanes)
-            # NaN is noted apart, so that each maximum waits for nothing but the last one.
-            winner, nan = where(value > best, tap, winner), where(is_nan(value), value, nan)
+            value = load_pixel(window, row, column, channel, lanes)
+            # NaN is tracked separately, which keeps it out of the maximum's dependency chain.
+            best_tap, nan = where(value > best, tap, best_tap), where(is_nan(value), value, nan)
             best, tap = maximum(value, best), tap + 1
         tap += row_taps - window.columns
-    return where(is_nan(nan), nan, best), winner
+    return where(is_nan(nan), nan, best), best_tap
 
 
 @kernel
 def pool(
     task: int,
     y: Floats,
-    winners: Floats,
+    argmax: Floats,
     x: Floats,
     down: Slide,
     across: Slide,
@@ -99,27 +104,27 @@ def pool(
     rows: int,
     task_rows: int,
 ) -> None:
-    """y = the average or the maximum of each window; winners = the tap of its first maximum."""
+    """y = the average or the maximum of each window; argmax = the tap of its first maximum."""
     start, end = share(task, task_rows, rows)
     for row in range(start, end):
         sample, i = divmod(row, down.windows)
         image = x + sample * down.pixels * across.pixels * channels
-        top, bottom = covered(down, i)
+        top, bottom = pixels_in(down, i)
         for j in range(across.windows):
-            left, right = covered(across, j)
+            left, right = pixels_in(across, j)
             corner = image + (top * across.pixels + left) * channels
             window = Window(corner, bottom - top, across.pixels * channels, right - left, channels)
-            each = gain / splat(window.rows * window.columns)
+            scale = gain / splat(window.rows * window.columns)
             first_tap = tap_number(down, i, top) * across.taps + tap_number(across, j, left)
             for c in range(0, channels, LANES):
                 lanes, at = channels - c, (row * across.windows + j) * channels + c
                 if average:
-                    store(y + at, window_sum(window, c, lanes) * each, lanes)
+                    store(y + at, window_sum(window, c, lanes) * scale, lanes)
                     continue
-                best, winner = window_maximum(window, c, lanes, across.taps)
+                best, best_tap = window_maximum(window, c, lanes, across.taps)
                 store(y + at, best, lanes)
-                if winners:
-                    store(winners + at, winner + first_tap, lanes)
+                if argmax:
+                    store(argmax + at, best_tap + first_tap, lanes)
 
 
 @kernel
@@ -127,45 +132,40 @@ def pool_derivative(
     task: int,
     dx: Floats,
     dy: Floats,
-    winners: Floats,
+    argmax: Floats,
     down: Slide,
     across: Slide,
     channels: int,
     rows: int,
     task_rows: int,
 ) -> None:
-    """Each row of cells gathers its shares from the windows that hold it, so tasks never meet."""
+    """Each row of dx gathers from the windows that hold it, so no two tasks write one pixel."""
     start, end = share(task, task_rows, rows)
     overlaps = down.stride < down.taps or across.stride < across.taps
     for row in range(start, end):
-        sample, v = divmod(row, down.pixels)
-        cells, (top, bottom) = dx + row * across.pixels * channels, covering(down, v)
-        is_whole = top < bottom and not overlaps and across.stride == across.taps
-        written = covered(across, across.windows - 1)[1] * channels if is_whole else 0
-        zero_span(cells + written, across.pixels * channels - written)
+        sample, image_row = divmod(row, down.pixels)
+        out, (top, bottom) = dx + row * across.pixels * channels, windows_over(down, image_row)
+        # Where the windows tile the row exactly, each pixel is stored once and needs no zeroing.
+        is_tiled = top < bottom and not overlaps and across.stride == across.taps
+        written = pixels_in(across, across.windows - 1)[1] * channels if is_tiled else 0
+        zero_span(out + written, across.pixels * channels - written)
         for i in range(top, bottom):
-            (v0, v1), first_tap = covered(down, i), tap_number(down, i, v) * across.taps
+            first_row, end_row = pixels_in(down, i)
+            first_tap = tap_number(down, i, image_row) * across.taps
             for j in range(across.windows):
                 at = ((sample * down.windows + i) * across.windows + j) * channels
-                left, right = covered(across, j)
+                left, right = pixels_in(across, j)
                 for c in range(0, channels, LANES):
                     lanes = channels - c
-                    incoming, winner = load(dy + (at + c), lanes), splat(0)
-                    if winners:
-                        winner = load(winners + (at + c), lanes)
+                    incoming, best_tap = load(dy + (at + c), lanes), splat(0)
+                    if argmax:
+                        best_tap = load(argmax + (at + c), lanes)
                     else:
-                        incoming /= (v1 - v0) * (right - left)
-                    for u in range(left, right):
-                        is_winner = equal(winner, first_tap + tap_number(across, j, u))
-                        own = where(is_winner, incoming, 0) if winners else incoming
-                        accumulate(cells + (u * channels + c), own, lanes, not overlaps)
-
-
-@helper
-def list_grid(offsets: Ints, rows: int, row_stride: int, columns: int, column_stride: int) -> None:
-    for i in range(rows):
-        for j in range(columns):
-            offsets[i * columns + j] = i * row_stride + j * column_stride
+                        incoming /= (end_row - first_row) * (right - left)
+                    for column in range(left, right):
+                        is_maximum = equal(best_tap, first_tap + tap_number(across, j, column))
+                        part = where(is_maximum, incoming, 0) if argmax else incoming
+                        accumulate(out + (column * channels + c), part, lanes, not overlaps)
 
 
 @kernel
@@ -174,50 +174,54 @@ def pool_scatter(
     workspace: Floats,
     dx: Floats,
     dy: Floats,
-    winners: Floats,
+    argmax: Floats,
     down: Slide,
     across: Slide,
     channels: int,
+    tap_walk: Walk,
+    window_walk: Walk,
 ) -> None:
-    """One sample's dx, by adding each value of dy to its window's winner.
+    """One sample's dx, by adding each value of dy at its window's `argmax`.
 
-    That is always a real cell: no window is all padding, and `winners` holds its taps exactly.
+    That always lies inside the image: no window is all padding, and `argmax` is stored exactly.
     """
     pitch, width = across.pixels * channels, across.windows * channels
     taps, corners = as_words(workspace), as_words(workspace) + down.taps * across.taps
-    list_grid(taps, down.taps, pitch, across.taps, channels)
-    list_grid(corners, across.windows, across.stride * channels, channels, 1)
+    list_offsets(taps, tap_walk, 0, down.taps * across.taps)
+    list_offsets(corners, window_walk, 0, width)
     image = dx + task * down.pixels * pitch
     zero_span(image, down.pixels * pitch)
     for i in range(down.windows):
         origin = image + ((i * down.stride - down.padding) * pitch - across.padding * channels)
         first = (task * down.windows + i) * width
         for k in range(width):
-            cell = origin + (corners[k] + taps[int(value_at(winners + (first + k)))])
-            store_one(cell, value_at(cell) + value_at(dy + (first + k)))
+            target = origin + (corners[k] + taps[int(value_at(argmax + (first + k)))])
+            store_one(target, value_at(target) + value_at(dy + (first + k)))
 
 
 @kernel
 def global_max(
-    task: int, y: Floats, winners: Floats, ties: Floats, x: Floats, pixels: int, channels: int
+    task: int, y: Floats, argmax: Floats, ties: Floats, x: Floats, pixels: int, channels: int
 ) -> None:
-    """y[batch, channels] = the maximum of x[batch, pixels, channels]; likewise its first pixel
-    and how many pixels have it."""
+    """y[batch, channels] = the maximum of x[batch, pixels, channels], for one sample.
+
+    `argmax` and `ties` have y's shape: the first pixel with the maximum, and how many have it.
+    """
     for top in range(0, pixels, ROW_BLOCK):
         for c in range(0, channels, LANES):
             lanes, at = channels - c, task * channels + c
-            best, winner, count = splat(-inf), splat(0), splat(0)
+            best, best_pixel, count = splat(-inf), splat(0), splat(0)
             if top:
                 best = load(y + at, lanes)
-                winner = load(winners + at, lanes)
+                best_pixel = load(argmax + at, lanes)
                 count = load(ties + at, lanes)
             for pixel in range(top, min(top + ROW_BLOCK, pixels)):
                 value = load(x + ((task * pixels + pixel) * channels + c), lanes)
                 count = where(value > best, 1, where(equal(value, best), count + 1, count))
-                winner = where(value > best, pixel, winner)
+                best_pixel = where(value > best, pixel, best_pixel)
                 best = where(is_nan(value), value, maximum(value, best))
             store(y + at, best, lanes)
-            store(winners + at, winner, lanes)
+            store(argmax + at, best_pixel, lanes)
             store(ties + at, count, lanes)
 
 
@@ -228,7 +232,7 @@ def global_max_derivative(
     dy: Floats,
     x: Floats,
     y: Floats,
-    winners: Floats,
+    argmax: Floats,
     ties: Floats,
     pixels: int,
     channels: int,
@@ -238,10 +242,10 @@ def global_max_derivative(
     zero_span(dx + image, pixels * channels)
     for c in range(channels):
         at = task * channels + c
-        each, best = load_one(dy + at) / ties[at], value_at(y + at)
-        pixel, left = int(winners[at]), int(ties[at])
-        while left and pixel < pixels:
+        part, best = load_one(dy + at) / ties[at], value_at(y + at)
+        pixel, remaining = int(argmax[at]), int(ties[at])
+        while remaining and pixel < pixels:
             if value_at(x + (image + pixel * channels + c)) == best:
-                store_one(dx + (image + pixel * channels + c), each)
-                left -= 1
+                store_one(dx + (image + pixel * channels + c), part)
+                remaining -= 1
             pixel += 1

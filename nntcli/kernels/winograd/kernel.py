@@ -1,65 +1,62 @@
-"""Winograd convolution; `nntcli.ops.winograd` has the method. A tile has n x n points.
+"""Winograd convolution and the gradient of its filters. `schedule.py` explains the method.
 
-Transformed tiles are kept as [points, tiles, BLOCK]. Each point's matrix starts a vector later than
-it could, or all of them would compete for the same sets of the cache.
+A tile has n x n points, and transformed tiles are stored as [points, tiles, BLOCK]. A gap of one
+vector follows each point's matrix, or they would all compete for the same sets of the cache.
 """
 
 from nntcli.kernels.access import as_words, load, store
 from nntcli.kernels.language import Floats, Ints, helper, kernel
 from nntcli.kernels.map.kernel import evaluate, listed_tile
+from nntcli.kernels.map.routine import Routine
+from nntcli.kernels.matmul.blocking import TILE_ROWS
 from nntcli.kernels.matmul.finishing import finish
 from nntcli.kernels.matmul.matrices import multiply
 from nntcli.kernels.matmul.tile import Gathered, Matrix
 from nntcli.kernels.movement.kernel import zero_span
+from nntcli.kernels.schedule import WIDEST_VECTOR
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import list_multiples, pieces, share
 from nntcli.kernels.update.kernel import State, prefetch_state
-from nntcli.kernels.winograd.lines import Grid, Scratch, to_outputs, to_taps
-from nntcli.kernels.winograd.transforms import (
+from nntcli.kernels.winograd.schedule import BLOCK, GRADIENT_TILES, Buffers, FilterStrides, Geometry
+from nntcli.kernels.winograd.tiles import (
     count_tiles,
     locate,
+    points_across,
     points_at,
-    span,
-    transform_cells,
+    transform_inputs,
     transform_outputs,
     transform_taps,
 )
-from nntcli.ops.blocking import TILE_ROWS
-from nntcli.ops.bytecode import Routine
-from nntcli.ops.dividing import WIDEST_VECTOR
-from nntcli.ops.winograd import BLOCK, GRADIENT_TILES, Buffers, FilterStrides, Geometry
+from nntcli.kernels.winograd.transforms import Grid, Scratch, to_outputs, to_taps
 
 STRIP = TILE_ROWS * BLOCK
+"""The floats of the gradient that are transformed back together, at each point."""
 
 
 @helper
-def matrices(workspace: Floats, buffers: Buffers) -> tuple[Floats, Floats, Floats, Floats]:
-    cells, others = workspace + buffers.cells, workspace + buffers.others
-    return cells, others, workspace + buffers.sums, workspace + buffers.results
-
-
-@helper
-def cleared_scratch(workspace: Floats, buffers: Buffers, geometry: Geometry) -> Scratch:
+def new_scratch(workspace: Floats, buffers: Buffers, geometry: Geometry) -> Scratch:
+    """For transforms of up to BLOCK channels."""
     zeros, halfway = workspace + buffers.zeros, workspace + buffers.halfway
     zero_span(zeros, BLOCK)
     return Scratch(geometry.method, points_at(halfway, BLOCK, geometry), zeros)
 
 
 @helper
-def own_groups(task: int, geometry: Geometry) -> tuple[int, int, int]:
-    """What else the task's number tells; its first group; and how many it takes."""
-    rest, bundle = divmod(task, pieces(geometry.groups, geometry.members))
-    first, end = share(bundle, geometry.members, geometry.groups)
+def decode_groups(task: int, geometry: Geometry) -> tuple[int, int, int]:
+    """The remaining part of the task's number, its first group, and how many groups it has."""
+    rest, block = divmod(task, pieces(geometry.groups, geometry.task_groups))
+    first, end = share(block, geometry.task_groups, geometry.groups)
     return rest, first, end - first
 
 
 @helper
 def add_bias(results: Matrix, bias: Floats, rows: int, columns: int) -> None:
+    """results[rows, columns] += bias[columns]"""
     for j in range(0, columns, LANES):
-        shift = load(bias + j, columns - j)
+        values = load(bias + j, columns - j)
         for row in range(rows):
             at = results.start + (row * results.pitch + j)
-            store(at, load(at, LANES) + shift, LANES)
+            store(at, load(at, LANES) + values, LANES)
 
 
 @kernel
@@ -80,63 +77,74 @@ def winograd_convolve(
     routine: Routine,
     operands: Ints,
 ) -> None:
-    """`columns` channels of each group's output, from x and `filters` or `transformed`."""
-    size, n, channels = geometry.size, span(geometry), geometry.channels // geometry.groups
+    """`columns` channels of each group's output, for the task's tiles, through the epilogue.
+
+    x is [batch, height, width, channels]. The weights are either `filters`, which the task
+    transforms itself, or `transformed`, as `transform_filters` leaves them.
+    """
+    size, n, channels = (
+        geometry.tile_size,
+        points_across(geometry),
+        geometry.channels // geometry.groups,
+    )
     task, column_block = divmod(task, pieces(columns, task_columns))
-    tile_block, group, members = own_groups(task, geometry)
+    tile_block, first_group, groups = decode_groups(task, geometry)
     start, end = share(tile_block, task_tiles, count_tiles(geometry))
     left, right = share(column_block, task_columns, columns)
     rows = as_words(workspace + buffers.rows)
-    cells, others, sums, results = matrices(workspace, buffers)
-    scratch, slots = cleared_scratch(workspace, buffers, geometry), workspace + buffers.slots
-    cell_stride = task_tiles * BLOCK + WIDEST_VECTOR
+    inputs, own_filters = workspace + buffers.inputs, workspace + buffers.right_factor
+    sums, results = workspace + buffers.sums, workspace + buffers.results
+    scratch, slots = new_scratch(workspace, buffers, geometry), workspace + buffers.slots
+    input_stride = task_tiles * BLOCK + WIDEST_VECTOR
     sum_stride = task_tiles * task_columns + WIDEST_VECTOR
     a_rows = list_multiples(workspace + buffers.a_rows, task_tiles, BLOCK)
     a_depth = list_multiples(workspace + buffers.a_depth, BLOCK, 1)
 
+    # Transform a block of channels, and add its product at each point to the sums.
     for block in range(pieces(channels, block_channels)):
         channel, last = share(block, block_channels, channels)
-        depth, image = last - channel, x + (group * channels + channel)
+        depth, image = last - channel, x + (first_group * channels + channel)
         for tile in range(start, end):
-            points = points_at(cells + (tile - start) * BLOCK, cell_stride, geometry)
-            transform_cells(points, image, tile, members * depth, geometry, scratch)
-        for panel in range(pieces(right - left, BLOCK) * members):
-            column, member = left + panel // members * BLOCK, panel % members
+            points = points_at(inputs + (tile - start) * BLOCK, input_stride, geometry)
+            transform_inputs(points, image, tile, groups * depth, geometry, scratch)
+        for panel in range(pieces(right - left, BLOCK) * groups):
+            column, group = left + panel // groups * BLOCK, panel % groups
             width = min(BLOCK, right - column)
             if transformed:
                 b_stride = channels * BLOCK
                 b = transformed + (column * n * n * channels + channel * BLOCK)
             else:
-                b, b_stride = others, block_channels * BLOCK + WIDEST_VECTOR
-                source = filters + ((group + member) * strides.group + column * strides.filter)
+                b, b_stride = own_filters, block_channels * BLOCK + WIDEST_VECTOR
+                source = filters + ((first_group + group) * strides.group + column * strides.filter)
                 source = source + channel * strides.channel
                 points = points_at(b, b_stride, geometry)
                 transform_taps(points, source, strides, depth, width, geometry, scratch, results)
-            corner = sums + ((column - left) * task_tiles + member * width)
+            corner = sums + ((column - left) * task_tiles + group * width)
             for point in range(n * n):
-                own = Matrix(corner + point * sum_stride, BLOCK)
-                before = own if block else Matrix(scratch.zeros, 0)
-                a = Gathered(cells + (point * cell_stride + member * depth), a_rows, a_depth)
+                total = Matrix(corner + point * sum_stride, BLOCK)
+                initial = total if block else Matrix(scratch.zeros, 0)
+                a = Gathered(inputs + (point * input_stride + group * depth), a_rows, a_depth)
                 taps = Matrix(b + point * b_stride, BLOCK)
-                multiply(own, before, a, taps, end - start, width, depth)
+                multiply(total, initial, a, taps, end - start, width, depth)
 
+    # Transform the sums back to pixels. A tile at the image's edge is cut short.
     for column in range(left, right, BLOCK):
-        first, width = group * columns + column, members * min(BLOCK, right - column)
+        first, width = first_group * columns + column, groups * min(BLOCK, right - column)
         pitch = pieces(width, LANES) * LANES
         for tile in range(start, end):
-            sample, y, z = locate(geometry, tile)
-            height, breadth = min(size, geometry.out_height - y), min(size, geometry.out_width - z)
+            sample, y0, x0 = locate(geometry, tile)
+            down, across = min(size, geometry.out_height - y0), min(size, geometry.out_width - x0)
             corner = sums + ((column - left) * task_tiles + (tile - start) * BLOCK)
-            pixels = Grid(results, breadth * pitch, pitch)
+            pixels = Grid(results, across * pitch, pitch)
             points = points_at(corner, sum_stride, geometry)
-            to_outputs(pixels, breadth, points, (0, n), (0, n), pitch, scratch)
+            to_outputs(pixels, across, points, (0, n), (0, n), pitch, scratch)
             if bias:
-                add_bias(Matrix(results, pitch), bias + first, height * breadth, width)
-            for i in range(height):
-                for j in range(breadth):
-                    pixel = (sample * geometry.out_height + y + i) * geometry.out_width + z + j
-                    rows[i * breadth + j] = pixel * geometry.filters
-            outputs = listed_tile(0, rows, height * breadth, first, width, pitch)
+                add_bias(Matrix(results, pitch), bias + first, down * across, width)
+            for i in range(down):
+                for j in range(across):
+                    pixel = (sample * geometry.out_height + y0 + i) * geometry.out_width + x0 + j
+                    rows[i * across + j] = pixel * geometry.filters
+            outputs = listed_tile(0, rows, down * across, first, width, pitch)
             is_first = column == left and tile == start
             evaluate(routine, operands, outputs, results, slots, size * size * BLOCK, is_first)
 
@@ -154,41 +162,47 @@ def winograd_gradient(
     operands: Ints,
     state: State,
 ) -> None:
-    """gradient[parts, taps, taps, a group's channels, filters], each part from its tiles."""
-    n, taps = span(geometry), geometry.taps
+    """One block of gradient[parts, taps, taps, channels / groups, filters], from one part's tiles.
+
+    x is [batch, height, width, channels], and dy is [batch, out_height, out_width, filters].
+    """
+    n, taps = points_across(geometry), geometry.taps
     channels, filters = geometry.channels // geometry.groups, geometry.filters // geometry.groups
     task, filter_block = divmod(task, pieces(filters, BLOCK))
     task, channel_block = divmod(task, pieces(channels, BLOCK))
-    part, group, members = own_groups(task, geometry)
+    part, first_group, groups = decode_groups(task, geometry)
     start, end = share(part, task_tiles, count_tiles(geometry))
     top, bottom = share(channel_block, BLOCK, channels)
     left, right = share(filter_block, BLOCK, filters)
     height, width = bottom - top, right - left
-    x, left = x + (group * channels + top), group * filters + left
+    x, left = x + (first_group * channels + top), first_group * filters + left
     rows = as_words(workspace + buffers.rows)
-    cells, others, sums, results = matrices(workspace, buffers)
-    scratch, slots = cleared_scratch(workspace, buffers, geometry), workspace + buffers.slots
+    inputs, derivatives = workspace + buffers.inputs, workspace + buffers.right_factor
+    sums, results = workspace + buffers.sums, workspace + buffers.results
+    scratch, slots = new_scratch(workspace, buffers, geometry), workspace + buffers.slots
     stride = GRADIENT_TILES * BLOCK + WIDEST_VECTOR
     sum_stride = pieces(BLOCK, TILE_ROWS) * STRIP + WIDEST_VECTOR
     a_rows = list_multiples(workspace + buffers.a_rows, BLOCK, 1)
     a_depth = list_multiples(workspace + buffers.a_depth, GRADIENT_TILES, BLOCK)
 
+    # At each point, sums[channels, filters] += inputs[tiles, channels].T @ derivatives.
     for first in range(start, end, GRADIENT_TILES):
         depth = min(GRADIENT_TILES, end - first)
         for tile in range(depth):
-            points = points_at(cells + tile * BLOCK, stride, geometry)
-            transform_cells(points, x, first + tile, members * height, geometry, scratch)
-            points = points_at(others + tile * BLOCK, stride, geometry)
-            transform_outputs(points, dy + left, first + tile, members * width, geometry, scratch)
+            points = points_at(inputs + tile * BLOCK, stride, geometry)
+            transform_inputs(points, x, first + tile, groups * height, geometry, scratch)
+            points = points_at(derivatives + tile * BLOCK, stride, geometry)
+            transform_outputs(points, dy + left, first + tile, groups * width, geometry, scratch)
         for point in range(n * n):
-            for member in range(members):
-                own = Matrix(sums + (point * sum_stride + member * width), BLOCK)
-                before = own if first > start else Matrix(scratch.zeros, 0)
-                a = Gathered(cells + (point * stride + member * height), a_rows, a_depth)
-                b = Matrix(others + (point * stride + member * width), BLOCK)
-                multiply(own, before, a, b, height, width, depth)
+            for group in range(groups):
+                total = Matrix(sums + (point * sum_stride + group * width), BLOCK)
+                initial = total if first > start else Matrix(scratch.zeros, 0)
+                a = Gathered(inputs + (point * stride + group * height), a_rows, a_depth)
+                b = Matrix(derivatives + (point * stride + group * width), BLOCK)
+                multiply(total, initial, a, b, height, width, depth)
 
-    halfway, width = points_at(scratch.halfway.corner, STRIP, geometry), members * width
+    # Transform the sums back to taps, TILE_ROWS channels at a time.
+    halfway, width = points_at(scratch.halfway.corner, STRIP, geometry), groups * width
     scratch = Scratch(scratch.method, halfway, scratch.zeros)
     for channel in range(top, bottom, TILE_ROWS):
         height = min(TILE_ROWS, bottom - channel)

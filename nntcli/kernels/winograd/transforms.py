@@ -1,117 +1,153 @@
-"""Takes tiles of images, and filters, to Winograd's n x n points."""
+"""Winograd's transforms. Each multiplies a tile by a constant matrix, along its rows and then its
+columns. The matrices are worked out here, and the products are unrolled as LLVM IR.
+"""
 
-from nntcli.kernels.language import Floats, helper, kernel
-from nntcli.kernels.matmul.matrices import transpose_matrix
-from nntcli.kernels.matmul.tile import Matrix
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba.core import cgutils
+
+from nntcli.kernels.access import emit_load, emit_store
+from nntcli.kernels.language import I64, VECTOR, Builder, Floats, helper, instruction
 from nntcli.kernels.target import LANES
-from nntcli.kernels.tasks import pieces, share
-from nntcli.kernels.winograd.lines import Grid, Scratch, from_cells, from_outputs, from_taps
-from nntcli.ops.dividing import WIDEST_VECTOR
-from nntcli.ops.winograd import BLOCK, FilterStrides, Geometry
+from nntcli.kernels.winograd.schedule import METHODS
+
+# Where polynomials are evaluated, besides infinity. Magnitudes near 1 keep rounding errors small.
+POINTS = {4: (0, 1, -1), 6: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)}
 
 
-@helper
-def span(geometry: Geometry) -> int:
-    return geometry.size + geometry.taps - 1
+class Grid(NamedTuple):
+    """Point (i, j) has its channels from corner[i * down + j * across] on."""
+
+    corner: Floats
+    down: int
+    across: int
 
 
-@helper
-def count_tiles(geometry: Geometry) -> int:
-    down = pieces(geometry.out_height, geometry.size)
-    across = pieces(geometry.out_width, geometry.size)
-    return geometry.batch * down * across
+class Scratch(NamedTuple):
+    """What every transform needs besides its source and its result."""
+
+    method: int  # the index in METHODS
+    halfway: Grid  # for a tile that has been transformed along its rows
+    zeros: Floats  # are read in place of the padding
 
 
-@helper
-def locate(geometry: Geometry, tile: int) -> tuple[int, int, int]:
-    """The sample, row and column of a tile's first output."""
-    strip, column = divmod(tile, pieces(geometry.out_width, geometry.size))
-    sample, row = divmod(strip, pieces(geometry.out_height, geometry.size))
-    return sample, row * geometry.size, column * geometry.size
+Extent = tuple[int, int]
+"""The start and end of a range of rows or columns."""
 
 
-@helper
-def points_at(corner: Floats, stride: int, geometry: Geometry) -> Grid:
-    """Row by row, `stride` apart."""
-    return Grid(corner, span(geometry) * stride, stride)
+def matrices(size: int, taps: int) -> dict[str, Any]:
+    """For `size` outputs: y = to_outputs @ ((from_taps @ taps) * (from_inputs @ inputs)).
+
+    Correlation is the transpose of multiplying polynomials by evaluation and interpolation.
+    """
+
+    def evaluation(terms: int) -> Any:
+        return np.vstack(
+            [np.vander(POINTS[size + taps - 1], terms, increasing=True), np.eye(terms)[-1]]
+        )
+
+    interpolation = np.linalg.inv(evaluation(size + taps - 1)).T.round(14)
+    # Each row of the inputs' matrix gets a coefficient of 1, which saves a multiplication.
+    scales = np.array([[row[row.nonzero()][-1]] for row in interpolation])
+    from_taps, from_outputs = evaluation(taps) * scales, evaluation(size)
+    return {
+        "from_inputs": interpolation / scales,
+        "from_taps": from_taps,
+        "to_taps": from_taps.T,
+        "from_outputs": from_outputs,
+        "to_outputs": from_outputs.T,
+    }
 
 
-@helper
-def transform_cells(
-    out: Grid, x: Floats, tile: int, width: int, geometry: Geometry, scratch: Scratch
-) -> None:
-    """From `width` channels of the cells under a tile."""
-    n, channels = span(geometry), geometry.channels
-    sample, row, column = locate(geometry, tile)
-    row, column = row - geometry.top, column - geometry.left
-    corner = x + ((sample * geometry.height + row) * geometry.width + column) * channels
-    rows = max(-row, 0), min(geometry.height - row, n)
-    columns = -column, geometry.width - column
-    cells = Grid(corner, geometry.width * channels, channels)
-    from_cells(out, n, cells, rows, columns, width, scratch)
+def _multiply(build: Builder, matrix: Any, lines: list[Any]) -> list[Any]:
+    """matrix @ lines, for a constant matrix and a vector in each line. Zeros cost nothing."""
+    results = []
+    for row in matrix:
+        # A factor of 1 goes first, so that every other term is one fused multiply-add.
+        pairs = sorted(zip(map(float, row), lines, strict=True), key=lambda pair: abs(pair[0] - 1))
+        terms = []
+        for factor, line in pairs:
+            if np.isclose(factor, 1):
+                terms.append(line)
+            elif factor:
+                terms.append(build.fmul(line, VECTOR([factor] * LANES), flags=["contract"]))
+        total = terms[0]
+        for term in terms[1:]:
+            total = build.fadd(total, term, flags=["contract"])
+        results.append(total)
+    return results
 
 
-@helper
-def transform_outputs(
-    out: Grid, dy: Floats, tile: int, width: int, geometry: Geometry, scratch: Scratch
-) -> None:
-    """The same from a tile of the outputs' derivative."""
-    sample, row, column = locate(geometry, tile)
-    pixel = (sample * geometry.out_height + row) * geometry.out_width + column
-    filters = geometry.filters
-    outputs = Grid(dy + pixel * filters, geometry.out_width * filters, filters)
-    rows = 0, min(geometry.out_height - row, geometry.size)
-    columns = 0, geometry.out_width - column
-    from_outputs(out, span(geometry), outputs, rows, columns, width, scratch)
+def _along_one_axis(name: str) -> Callable[..., None]:
+    """The instruction that multiplies by the matrix of that name, for any of the METHODS."""
+
+    def transform(
+        build: Builder,
+        method: int,
+        out: Floats,
+        out_stride: int,
+        source: Floats,
+        source_stride: int,
+        first: int,
+        end: int,
+        zeros: Floats,
+        width: int,
+    ) -> None:
+        """out[lines, width] = matrix @ source[lines, width], written as whole vectors.
+
+        Only the source's lines from `first` to `end` exist; `zeros` stands in for the others.
+        """
+
+        def source_line(index: int) -> Any:
+            is_after_first = build.icmp_signed(">=", I64(index), first)
+            exists = build.and_(is_after_first, build.icmp_signed("<", I64(index), end))
+            address = build.gep(source, [build.mul(source_stride, I64(index))])
+            return build.select(exists, address, build.bitcast(zeros, address.type))
+
+        for number, (size, taps) in enumerate(METHODS):
+            matrix = matrices(size, taps)[name]
+            with build.if_then(build.icmp_signed("==", method, I64(number))):
+                sources = [source_line(index) for index in range(matrix.shape[1])]
+                with cgutils.for_range_slice(build, I64(0), width, I64(LANES)) as (at, _):
+                    lines = [
+                        emit_load(build, build.gep(s, [at]), build.sub(width, at)) for s in sources
+                    ]
+                    for index, line in enumerate(_multiply(build, matrix, lines)):
+                        place = build.add(build.mul(out_stride, I64(index)), at)
+                        emit_store(build, build.gep(out, [place]), line, I64(LANES))
+
+    return instruction(transform)
 
 
-@helper
-def transform_taps(
-    out: Grid,
-    filters: Floats,
-    strides: FilterStrides,
-    channels: int,
-    width: int,
-    geometry: Geometry,
-    scratch: Scratch,
-    turned: Floats,
-) -> None:
-    """From `width` filters, a matrix [channels, BLOCK] at each point."""
-    taps, n, turned_tap = geometry.taps, span(geometry), LANES * BLOCK
-    for first in range(0, channels, LANES):
-        count, group = min(LANES, channels - first), filters + first * strides.channel
-        if strides.filter != 1:  # then channels are consecutive: the derivative swaps the two
-            for tap in range(taps * taps):
-                source = group + (tap // taps * strides.down + tap % taps * strides.across)
-                target = Matrix(turned + tap * turned_tap, BLOCK)
-                transpose_matrix(target, Matrix(source, strides.filter), count, width)
-        for channel in range(count):
-            points = Grid(out.corner + (first + channel) * BLOCK, out.down, out.across)
-            if strides.filter == 1:
-                stored = Grid(group + channel * strides.channel, strides.down, strides.across)
-                from_taps(points, n, stored, (0, taps), (0, taps), width, scratch)
-            else:
-                copied = Grid(turned + channel * BLOCK, taps * turned_tap, turned_tap)
-                from_taps(points, n, copied, (0, taps), (0, taps), width, scratch)
+def _transform(name: str) -> Callable[[Grid, int, Grid, Extent, Extent, int, Scratch], None]:
+    along = _along_one_axis(name)
+
+    def transform(
+        out: Grid,
+        out_columns: int,
+        source: Grid,
+        rows: Extent,
+        columns: Extent,
+        width: int,
+        scratch: Scratch,
+    ) -> None:
+        """out = matrix @ source @ matrix.T, for `width` channels, written as whole vectors.
+
+        The source is taken as zero outside its `rows` and `columns`.
+        """
+        method, halfway, zeros = scratch
+        for i in range(*rows):
+            row, values = halfway.corner + i * halfway.down, source.corner + i * source.down
+            along(method, row, halfway.across, values, source.across, *columns, zeros, width)
+        for j in range(out_columns):
+            column, values = out.corner + j * out.across, halfway.corner + j * halfway.across
+            along(method, column, out.down, values, halfway.down, *rows, zeros, width)
+
+    transform.__qualname__ = name  # Numba's symbol for it
+    return helper(transform)
 
 
-@kernel
-def transform_filters(
-    task: int,
-    workspace: Floats,
-    out: Floats,
-    filters: Floats,
-    geometry: Geometry,
-    strides: FilterStrides,
-    columns: int,
-) -> None:
-    """out[blocks, points, channels, BLOCK] from filters[columns, channels, taps, taps]"""
-    channel_block, block = divmod(task, pieces(columns, BLOCK))
-    left, right = share(block, BLOCK, columns)
-    start, end = share(channel_block, WIDEST_VECTOR, geometry.channels)
-    points, stride = span(geometry) ** 2, geometry.channels * BLOCK
-    target = points_at(out + (block * points * stride + start * BLOCK), stride, geometry)
-    source = filters + (left * strides.filter + start * strides.channel)
-    scratch = Scratch(geometry.method, points_at(workspace, BLOCK, geometry), workspace)
-    turned = workspace + points * BLOCK
-    transform_taps(target, source, strides, end - start, right - left, geometry, scratch, turned)
+from_inputs, from_taps, to_taps = map(_transform, ("from_inputs", "from_taps", "to_taps"))
+from_outputs, to_outputs = map(_transform, ("from_outputs", "to_outputs"))

@@ -1,0 +1,1 @@
+"""Convolution: the choice among a matrix product, Winograd's method and the depthwise kernels."""

@@ -1,0 +1,227 @@
+"""Chooses how each phase of a convolution is computed, from its shapes.
+
+1. Narrow groups go to `kernels/depthwise/`.
+2. 3x3 and 5x5 filters at stride 1 go to `kernels/winograd/`, where that is estimated to be faster.
+3. All others are a matrix product over the image's windows. The windows are a strided view, so
+   there is no im2col buffer. Only padding takes a copy, of a few samples at a time.
+
+The products' letters are b for the batch, g for groups, c for channels, f for filters, y and x for
+windows, and i and j for taps.
+"""
+
+from collections.abc import Iterator
+from itertools import product
+from math import gcd
+from typing import NamedTuple
+
+from nntcli.kernels.depthwise.schedule import DepthwiseConvolve, DepthwiseGradient, Group, is_narrow
+from nntcli.kernels.matmul.blocking import THIN_COST, is_thin
+from nntcli.kernels.schedule import WIDEST_VECTOR, Schedule, cached_groups
+from nntcli.kernels.winograd.schedule import WinogradGradient, choose_geometry, winograd_convolve
+from nntcli.ops.convolution import Convolve, ConvolveDerivative, ConvolveGradient
+from nntcli.ops.dividing import ceil_div
+from nntcli.ops.formula import PRODUCT
+from nntcli.ops.map import assign
+from nntcli.ops.matmul import matmul
+from nntcli.ops.movement import Pad
+from nntcli.ops.op import Op
+from nntcli.ops.tensor import CHANNELS_LAST, PLAIN, Role, View, new_tensor
+from nntcli.ops.window import Slide
+
+Margins = tuple[int, int]
+"""The pixels of padding before and after an image, along one axis."""
+
+
+class ConvolveSchedule(Schedule[Convolve], of=Convolve):
+    def expand(self) -> Iterator[Op]:
+        op = self.op
+        x, y, down, across = op.x, op.y, op.down, op.across
+        groups = x.shape[1] // op.filters.shape[1]
+        group, filters = _group(x, y, groups), op.filters.split(0, groups)
+        if groups > 1 and is_narrow(group):
+            yield DepthwiseConvolve(assign(y, PRODUCT), x, group, down, across, filters, op.bias)
+        elif geometry := choose_geometry(x, y, groups, down, across, _convolve_cost(group)):
+            yield from winograd_convolve(y, x, filters, op.bias, geometry)
+        else:
+            for samples, padding, image in _padded(x, down.overhang, across.overhang, y):
+                yield from padding
+                out = y.slice(0, samples).split(1, groups)
+                windows = _windows(image, down, across, groups)
+                yield matmul("bgfyx <- bgcyxij, gfcij", out, windows, filters, op.bias)
+
+
+class GradientSchedule(Schedule[ConvolveGradient], of=ConvolveGradient):
+    def expand(self) -> Iterator[Op]:
+        op = self.op
+        gradient, x, dy, down, across = op.gradient, op.x, op.dy, op.down, op.across
+        groups = x.shape[1] // gradient.shape[1]
+        group = _group(x, dy, groups)
+        if groups > 1 and is_narrow(group):
+            yield DepthwiseGradient(assign(gradient, PRODUCT), x, group, down, across, dy)
+        elif geometry := choose_geometry(x, dy, groups, down, across, _product_cost(group)):
+            yield WinogradGradient(assign(gradient, PRODUCT), x, dy, geometry)
+        else:
+            for samples, padding, image in _padded(x, down.overhang, across.overhang, gradient):
+                yield from padding
+                yield matmul(
+                    "gfcij <- bgcyxij, bgfyx",
+                    gradient.split(0, groups),
+                    _windows(image, down, across, groups),
+                    dy.slice(0, samples).split(1, groups),
+                    accumulate=samples.start > 0,
+                )
+
+
+class SubConvolution(NamedTuple):
+    """Some pixels of dx, as a convolution of dy at stride 1 with some of the taps, flipped."""
+
+    dx: View
+    filters: View  # [groups, channels, filters, taps down, taps across]
+    down: Slide
+    across: Slide
+
+
+class DerivativeSchedule(Schedule[ConvolveDerivative], of=ConvolveDerivative):
+    """Pixels of dx that lie a stride apart meet the same taps, so each such set is a convolution.
+
+    It reads dy and writes dx, so channels and filters change places.
+    """
+
+    def expand(self) -> Iterator[Op]:
+        op = self.op
+        groups = op.dx.shape[1] // op.filters.shape[1]
+        group = _group(op.dy, op.dx, groups)
+        filters = op.filters.split(0, groups).transpose(0, 2, 1, 3, 4)
+        if groups > 1 and is_narrow(group):
+            yield from self._depthwise(filters, group)
+            return
+        parts = self._sub_convolutions(filters)
+        if op.down.stride == op.across.stride == 1:
+            ((_, flipped, down, across),) = parts
+            cost = _convolve_cost(group)
+            if geometry := choose_geometry(op.dy, op.dx, groups, down, across, cost):
+                yield from winograd_convolve(op.dx, op.dy, flipped, None, geometry)
+                return
+        yield from self._products(parts, groups)
+
+    def _sub_convolutions(self, filters: View) -> list[SubConvolution]:
+        op = self.op
+        return [
+            SubConvolution(
+                op.dx.slice(2, rows.pixels).slice(3, columns.pixels),
+                filters.slice(3, rows.taps).slice(4, columns.taps),
+                rows.slide,
+                columns.slide,
+            )
+            for rows, columns in product(_phases(op.down), _phases(op.across))
+        ]
+
+    def _depthwise(self, filters: View, group: Group) -> Iterator[Op]:
+        if group != Group(1, 1):  # the kernel loads a vector of outputs' weights from one place
+            name = f"{filters.tensor.name}:swapped"
+            copy = new_tensor(name, filters.shape, Role.WORKSPACE, layout=(3, 4, 2, 0, 1))
+            yield assign(copy, filters)
+            filters = copy
+        for dx, taps, down, across in self._sub_convolutions(filters):
+            epilogue = assign(dx, PRODUCT)
+            yield DepthwiseConvolve(epilogue, self.op.dy, group, down, across, taps, None)
+
+    def _products(self, parts: list[SubConvolution], groups: int) -> Iterator[Op]:
+        """All the parts read one padded copy of dy."""
+        op = self.op
+        vertical, horizontal = _derivative_margins(op.down), _derivative_margins(op.across)
+        for samples, padding, image in _padded(op.dy, vertical, horizontal, op.dx):
+            yield from padding
+            for dx, taps, down, across in parts:
+                # A part may need less padding than the copy has.
+                unpadded = image.slice(2, range(vertical[0] - down.padding, image.shape[2]))
+                unpadded = unpadded.slice(3, range(horizontal[0] - across.padding, image.shape[3]))
+                out = dx.slice(0, samples).split(1, groups)
+                windows = _windows(unpadded, down, across, groups)
+                yield matmul("bgcyx <- bgfyxij, gcfij", out, windows, taps)
+
+
+def _group(source: View, out: View, groups: int) -> Group:
+    return Group(source.shape[1] // groups, out.shape[1] // groups)
+
+
+def _product_cost(group: Group) -> int:
+    """The vector multiply-adds that a matrix product takes for one tap of one window."""
+    return group.channels * ceil_div(group.filters, WIDEST_VECTOR)
+
+
+def _convolve_cost(group: Group) -> int:
+    """The same for a product that writes an image. With few filters, that is a thin product."""
+    if is_thin(group.filters, group.channels):
+        return THIN_COST * group.filters * ceil_div(group.channels, WIDEST_VECTOR)
+    return _product_cost(group)
+
+
+class StridePhase(NamedTuple):
+    """Along one axis: pixels of x that lie a stride apart."""
+
+    pixels: range
+    taps: range  # that ever lie on those pixels, last first
+    slide: Slide  # of those taps over dy
+
+
+def _phases(slide: Slide) -> Iterator[StridePhase]:
+    stride, dilation = slide.stride, slide.dilation
+    common = gcd(stride, dilation)
+    for first in range(min(stride, slide.pixels)):
+        pixels, position = range(first, slide.pixels, stride), first + slide.padding
+        hits = (t for t in reversed(range(slide.taps)) if (position - t * dilation) % stride == 0)
+        last_tap = next(hits, None)
+        taps = range(0) if last_tap is None else range(last_tap, -1, -stride // common)
+        over_dy = Slide(
+            pixels=slide.windows,
+            windows=len(pixels),
+            taps=len(taps),
+            stride=1,
+            dilation=dilation // common,
+            padding=(taps.start * dilation - position) // stride,
+        )
+        yield StridePhase(pixels, taps, over_dy)
+
+
+def _derivative_margins(slide: Slide) -> Margins:
+    """The padding of dy that is enough for every phase."""
+    first = ceil_div(slide.padding - (slide.taps - 1) * slide.dilation, slide.stride)
+    last = (slide.pixels - 1 + slide.padding) // slide.stride
+    return max(-first, 0), max(last + 1 - slide.windows, 0)
+
+
+def _windows(padded: View, down: Slide, across: Slide, groups: int) -> View:
+    """[batch, groups, channels, windows down, windows across, taps down, taps across].
+
+    The first window starts at the first pixel of `padded`.
+    """
+    sample, channel, row, column = padded.strides
+    shape = *padded.shape[:2], down.windows, across.windows, down.taps, across.taps
+    window_strides = row * down.stride, column * across.stride
+    tap_strides = row * down.dilation, column * across.dilation
+    strides = sample, channel, *window_strides, *tap_strides
+    return View(padded.tensor, shape, strides, padded.offset).split(1, groups)
+
+
+def _padded(
+    images: View, vertical: Margins, horizontal: Margins, result: View
+) -> Iterator[tuple[range, list[Op], View]]:
+    """Yields some samples, the ops that pad them, and their padded images.
+
+    A padded copy takes as many samples as stay in the cache. It is named after `result`.
+    """
+    batch, channels, height, width = images.shape
+    if not any(vertical + horizontal):
+        yield range(batch), [], images
+        return
+    padded_height, padded_width = height + sum(vertical), width + sum(horizontal)
+    # `Pad` sees planes of values. In a channels-last image, each pixel is `depth` values wide.
+    layout, depth = (CHANNELS_LAST, channels) if images.has_layout(CHANNELS_LAST) else (PLAIN, 1)
+    for samples in cached_groups(batch, channels * padded_height * padded_width):
+        name = f"{result.tensor.name}:padded{samples.start}"
+        shape = (len(samples), channels, padded_height, padded_width)
+        padded = new_tensor(name, shape, Role.WORKSPACE, layout)
+        out = padded.reshape(-1, padded_height, padded_width * depth)
+        source = images.slice(0, samples).reshape(-1, height, width * depth)
+        yield samples, [Pad(out, source, vertical[0], horizontal[0] * depth)], padded
