@@ -40,6 +40,15 @@ class Loaded(NamedTuple):
         return self.arrays[-1]
 
 
+def copy_batch(batch, label_ports):
+    """The inputs, then the labels. Class numbers are made one-hot."""
+    labels = [
+        np.float32(label == np.arange(port.shape.width)) if label.dtype == np.int32 else label
+        for label, port in zip(batch.labels, label_ports, strict=False)
+    ]
+    return [array.copy() for array in batch.inputs + labels]
+
+
 class Reader:
     """Opens data as the commands do, and keeps the preparation as the weights would."""
 
@@ -83,7 +92,7 @@ class Reader:
 
     def _load(self, model, mode, dataset, names=(), identifiers=None):
         batches = Session(model, self.engine, {"set": (mode, dataset)}).passes["set"].batches()
-        loaded = [[array.copy() for array in batch.inputs + batch.labels] for batch in batches]
+        loaded = [copy_batch(batch, model.ports.labels) for batch in batches]
         arrays = [
             np.concatenate(each).reshape(dataset.count, -1) for each in zip(*loaded, strict=True)
         ]

@@ -18,6 +18,7 @@ from nntcli.kernels.schedule import schedule_of
 from nntcli.memory.manager import Manager
 from nntcli.memory.plan import RunPlan
 from nntcli.ops.controls import CLOCK, LOSS, LOSS_SCALE
+from nntcli.ops.loss import UNSCORED
 from nntcli.training.model import Model
 from tests.reference import run_graph
 
@@ -68,7 +69,10 @@ def report(*arguments, **options):
 class Runner:
     """Steps of one model, on random weights and a random batch."""
 
-    def __init__(self, model, engine, batch, seed=0):
+    def __init__(self, model, engine, batch, seed=0, class_numbers=False):
+        """With `class_numbers`, the labels are one-hot, and a row of zeros is not scored."""
+        ports = model.ports.labels
+        model = model.for_labels([p.compact_size if class_numbers else p.shape.size for p in ports])
         self.model, self.engine, self.batch = model, engine, batch
         modes = list(Mode) if model.mode is Mode.TRAIN else [Mode.INFER]
         self.plans = {mode: model.plan(mode, batch) for mode in modes}
@@ -83,6 +87,8 @@ class Runner:
         self.inputs = [exact(random.normal(size=(batch, *p.shape))) for p in model.ports.inputs]
         self.labels = [random.random((batch, *port.shape)) for port in model.ports.labels]
         self.labels = [exact(label / label.sum(-1, keepdims=True)) for label in self.labels]
+        for label in self.labels if class_numbers else ():
+            label[...] = label == label.max(-1, keepdims=True)
         for values, port in zip(self.inputs, model.ports.inputs, strict=True):
             if port.limits is not None and np.isfinite(port.limits).all():
                 values[...] = random.integers(port.limits.min(), size=values.shape)
@@ -102,7 +108,11 @@ class Runner:
         self.array(optimizer.coefficients)[:] = optimizer.coefficients_at(self.iteration)
         self.iteration += mode is Mode.TRAIN
         for view, values in zip(step.placeholders, self.inputs + self.labels, strict=False):
-            memory.array(view)[...] = values
+            if view.shape[3] < values.shape[-1]:
+                numbers = np.where(values.any(-1), values.argmax(-1), UNSCORED)
+                memory.array(view)[..., 0] = numbers
+            else:
+                memory.array(view)[...] = values
         self.engine.require_kernels(
             variant for op in step.ops for variant in schedule_of(op).variants
         )
@@ -128,11 +138,11 @@ def exact(values):
     return np.asarray(values, np.float32).astype(np.float64)
 
 
-def runner_for(engine, *layers, batch=3, loss="mse", **model):
+def runner_for(engine, *layers, batch=3, loss="mse", class_numbers=False, **model):
     text = model_text(
         layers, model={"loss": loss, "batch_size": batch, **model}, optimizer=PLAIN_SGD
     )
-    return Runner(build(text), engine, batch)
+    return Runner(build(text), engine, batch, class_numbers=class_numbers)
 
 
 def check_against_reference(runner, directions=2):

@@ -364,10 +364,13 @@ def run_graph(graph, weights, inputs, labels=(), training=False):
         assert [y.shape[1:] for y in values[node.name]] == list(node.output_shapes), node.name
         if node in targets:
             smoothing = getattr(node.layer, "label_smoothing", 0)
-            classes = 2 if "sigmoid" in node.layer.type else targets[node].shape[3]
-            loss += LOSSES[node.layer.type](
-                *arguments, targets[node] * (1 - smoothing) + smoothing / classes
-            )
+            target, uniform = targets[node], 1 / 2
+            if "sigmoid" not in node.layer.type:  # a row of zeros is not scored
+                uniform = target.any(-1, keepdims=True) / target.shape[3]
+            term = LOSSES[node.layer.type](*arguments, target + smoothing * (uniform - target))
+            if getattr(node.layer, "loss_reduction", "") == "token_mean":
+                term *= len(target) / max(target.any(-1).sum(), 1)
+            loss += term
     loss += sum(
         w.regularizer / 2 * np.sum(weights[w.name] ** 2) for w in graph.weights if w.is_trained
     )

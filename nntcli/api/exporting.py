@@ -33,7 +33,10 @@ if TYPE_CHECKING:
 Lora = Literal["keep", "merge", "only"]
 
 MODEL_SUFFIXES, WEIGHT_SUFFIXES = (".ini", *YAML_SUFFIXES), (".onnx", ".safetensors", ".bin")
-PORTABLE_KEYS = ("loss", "label_smoothing", "batch_size", "input_layers", "label_layers")
+PORTABLE_KEYS = (
+    *("loss", "label_smoothing", "loss_reduction"),
+    *("batch_size", "input_layers", "label_layers"),
+)
 """Of `model`: those that name no file, and say nothing of one machine."""
 MOST_LISTED = 8
 

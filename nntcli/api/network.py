@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from nntcli.api.exporting import Lora, export
 from nntcli.api.predictor import Predictor
 from nntcli.api.private_weights import PrivateWeights
-from nntcli.api.records import Batches, Samples, as_array, with_records, write_records
+from nntcli.api.records import Batches, RecordFormat, Samples, as_array, with_records, write_records
 from nntcli.api.report import plan_report
 from nntcli.api.runs import evaluate, load_model, predicting_preparation, start_training
 from nntcli.api.weights import check_meaning, read_weights
@@ -187,8 +187,8 @@ class Network:
         if not (given := {name: batches for name, batches in data.items() if batches is not None}):
             return model
         paths = {name: folder / f"{name}.dat" for name in given}
-        dtypes = {name: write_records(paths[name], given[name], model.ports) for name in given}
-        model.spec = with_records(model.spec, paths, dtypes)
+        formats = {name: write_records(paths[name], given[name], model.ports) for name in given}
+        model.spec = with_records(model.spec, paths, formats)
         return model
 
     def _read(self) -> Checkpoint:
@@ -214,7 +214,9 @@ class Network:
 def _renew(model: Model, batches: Batches) -> None:
     data = model.spec.data["train_set"]
     before = data.keys.path.stat().st_size
-    write_records(data.keys.path, batches, model.ports, data.own_dtype)
+    assert data.own_dtype
+    form = RecordFormat(data.own_dtype, data.own_sizes)
+    write_records(data.keys.path, batches, model.ports, form)
     if data.keys.path.stat().st_size != before:
         raise InputError("", "each epoch must have as many samples as the first")
     with ExitStack() as files:

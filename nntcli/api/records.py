@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,12 +13,14 @@ from nntcli.api.predictor import check_samples, with_channels_first
 from nntcli.config.data_sets import STANDARDIZING_KEYS, DataKeys, DataSpec, Scaling
 from nntcli.config.source import Origin, Section
 from nntcli.config.spec import ModelSpec
+from nntcli.data.checks import class_number_problem, is_not_a_class
 from nntcli.data.ports import Port, Ports
 from nntcli.data.stored import CHUNK_BYTES, float_type_for
 from nntcli.errors import InputError
+from nntcli.ops.gather import EXACT_INDICES
 
 Samples = ArrayLike | tuple[ArrayLike, ...]
-"""An array, or a tuple with one for each input or label."""
+"""An array, or a tuple with one array for each input or label."""
 
 Batches = Iterable[tuple[Samples, Samples]]
 
@@ -33,23 +35,29 @@ def as_array(samples: Any) -> NDArray[Any]:
     except ValueError:
         raise InputError("", "the rows of an array differ in length") from None
     if not array.ndim or array.dtype.kind not in "biuf":
-        raise InputError("", f"this is no array of numbers: {reprlib.repr(samples)}")
+        raise InputError("", f"this is not an array of numbers: {reprlib.repr(samples)}")
     return array
 
 
-def write_records(path: Path, batches: Batches, ports: Ports, dtype: str | None = None) -> str:
-    """Returns their type: by default float32, or float64 if the first batch needs that.
+class RecordFormat(NamedTuple):
+    dtype: str
+    sizes: tuple[int, ...]  # of the fields: each input, then each label
 
-    Whoever has the file open sees the new ones.
+
+def write_records(
+    path: Path, batches: Batches, ports: Ports, form: RecordFormat | None = None
+) -> RecordFormat:
+    """Unless a format is given, the first batch decides it: float32, or float64 if it needs that.
+
+    The file is rewritten in place, so whoever has it open sees the new records.
     """
     every = [*ports.inputs, *ports.labels][: len(ports.record_sizes)]
     rows = max(CHUNK_BYTES // (8 * sum(ports.record_sizes)), 1)
     with path.open("wb") as file:
         for batch in batches:
             if not isinstance(batch, tuple | list) or len(batch) != 2:
-                raise InputError(
-                    "", "samples come with their labels", "Give x and y, or pairs of them."
-                )
+                cause = "each batch must be a pair of samples and their labels"
+                raise InputError("", cause, "Give x and y, or pairs of them.")
             arrays = as_arrays(batch[0]) + as_arrays(batch[1])
             if len(arrays) != len(every):
                 names = ", ".join(port.layer for port in every)
@@ -57,38 +65,56 @@ def write_records(path: Path, batches: Batches, ports: Ports, dtype: str | None 
             for first in range(0, max(map(len, arrays)), rows):
                 parts = [array[first : first + rows] for array in arrays]
                 fields = _fields(parts, every, len(ports.inputs))
-                dtype = dtype or float_type_for(*(field.dtype for field in fields)).name
-                file.write(np.concatenate(fields, axis=1, dtype=dtype).data)
+                form = form or _format_of(fields)
+                fields = list(map(_with_size, fields, form.sizes, every))
+                file.write(np.concatenate(fields, axis=1, dtype=form.dtype).data)
             file.flush()  # or a child that the generator forks could write the buffer again
-    return dtype or "float32"
+    return form or RecordFormat("float32", tuple(ports.record_sizes))
+
+
+def _format_of(fields: list[NDArray[Any]]) -> RecordFormat:
+    dtype = float_type_for(*(field.dtype for field in fields))
+    return RecordFormat(dtype.name, tuple(field.shape[1] for field in fields))
 
 
 def _fields(arrays: list[NDArray[Any]], ports: Sequence[Port], inputs: int) -> list[NDArray[Any]]:
-    arrays = list(map(with_channels_first, arrays, ports))
-    arrays[inputs:] = map(_as_rows, arrays[inputs:], ports[inputs:])
-    for array, port in zip(arrays, ports, strict=True):
-        check_samples(array, port, len(arrays[0]))
-    return [array.reshape(len(array), -1) for array in arrays]
+    """The checked arrays, with a row for each sample."""
+    fields, count = [], len(arrays[0])
+    for number, (array, port) in enumerate(zip(arrays, ports, strict=True)):
+        if number >= inputs and len(array) and port.are_class_numbers(array[0].size):
+            one_per_row = port._replace(shape=port.shape._replace(width=1))
+            field = _class_numbers(array, port)
+            check_samples(field.reshape(len(field), *one_per_row.shape), one_per_row, count)
+        else:
+            field = with_channels_first(array, port)
+            check_samples(field, port, count)
+        fields.append(field.reshape(count, -1))
+    return fields
 
 
-def _as_rows(labels: NDArray[Any], port: Port) -> NDArray[Any]:
-    """Class numbers become one-hot."""
-    classes = port.shape.width
-    if not (
-        port.takes_classes and labels.size * classes == len(labels) * port.shape.size > labels.size
-    ):
-        return labels
-    rows: NDArray[np.bool_] = labels.reshape(len(labels), -1, 1) == np.arange(classes)
-    for label in labels.ravel()[~rows.any(axis=2).ravel()][:1]:
-        cause = f"the label {label} is not a class of [{port.layer}], which has {classes}"
-        raise InputError("", cause, f"Number the classes from 0 to {classes - 1}.")
-    return rows.reshape(len(labels), -1)
+def _class_numbers(labels: NDArray[Any], port: Port) -> NDArray[Any]:
+    if (is_bad := is_not_a_class(port, labels)).any():
+        cause, hint = class_number_problem(port)
+        raise InputError("", f"the label {labels[is_bad][0]} {cause}", hint)
+    # As int64, they would make the whole record float64.
+    return labels.astype(np.float32 if port.shape.width <= EXACT_INDICES else np.float64)
+
+
+def _with_size(field: NDArray[Any], size: int, port: Port) -> NDArray[Any]:
+    """A label in the form of the first batch's: class numbers, or one-hot rows."""
+    if field.shape[1] == size:
+        return field
+    if field.shape[1] < size and (field >= 0).all():
+        one_hot: NDArray[np.bool_] = field[:, :, None] == np.arange(port.shape.width)
+        return one_hot.reshape(len(field), size)
+    cause = f"the labels of [{port.layer}] are class numbers in some batches, but not in others"
+    raise InputError("", cause, "Give them in one form.")
 
 
 def with_records(
-    spec: ModelSpec, paths: Mapping[str, Path], dtypes: Mapping[str, str]
+    spec: ModelSpec, paths: Mapping[str, Path], formats: Mapping[str, RecordFormat]
 ) -> ModelSpec:
-    """They replace the file's sets, and are scaled as its training set is."""
+    """The records replace the model file's data sets, and are scaled as its training set is."""
     data = {} if "train_set" in paths else dict(spec.data)
     for name, path in paths.items():
         blank = Section(name, Origin(name), spec.model_section.dialect)
@@ -98,6 +124,7 @@ def with_records(
             key: entry for key, entry in like.section.entries.items() if key in Scaling.declared()
         }
         section = replace(blank, entries=stated if name == "train_set" else {})
-        data[name] = replace(like, keys=keys, section=section, own_dtype=dtypes[name])
-    share = spec.model.validation_split * ("valid_set" not in paths)
+        dtype, sizes = formats[name]
+        data[name] = replace(like, keys=keys, section=section, own_dtype=dtype, own_sizes=sizes)
+    share = 0.0 if "valid_set" in paths else spec.model.validation_split
     return replace(spec, data=data, model=replace(spec.model, validation_split=share))

@@ -82,6 +82,7 @@ class DataSpec:
     scaling: Scaling
     scaling_section: Section
     own_dtype: str | None = None  # set for record files that the Python API wrote from arrays
+    own_sizes: tuple[int, ...] = ()  # of the fields of those records
 
     @property
     def states_scaling(self) -> bool:

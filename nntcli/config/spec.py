@@ -22,10 +22,13 @@ from nntcli.config.values import (
     Text,
 )
 
+LossReduction = Literal["sample_mean", "token_mean"]
+
 
 class ModelKeys(Keys):
     loss: Literal["mse", "cross", "kld", "none"] = "none"
     label_smoothing: Fraction = 0.0
+    loss_reduction: LossReduction = "sample_mean"
     epochs: Count = 1
     batch_size: Count = 32
     validation_split: Fraction = 0.0

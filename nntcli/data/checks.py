@@ -12,6 +12,7 @@ from nntcli.data.ports import Port
 from nntcli.data.stored import UINT8, StoredArray
 from nntcli.errors import InputError
 from nntcli.ops.gather import EXACT_INDICES
+from nntcli.ops.loss import UNSCORED
 from nntcli.wording import listed
 
 FLATTEN_HINT = (
@@ -58,20 +59,40 @@ def _is_out_of_range(
 
 def fit_label(array: StoredArray, port: Port) -> StoredArray:
     """Labels have the output's shape, or are class numbers: one for each row along W."""
-    shape, classes = port.shape, port.shape.width
-    if fits(array.shape, shape):
+    if fits(array.shape, port.shape):
         check_values(array)
         _check_probabilities(array, port)
-    elif array.size * classes == shape.size and port.takes_classes:
-        cause = f"is not a class of [{port.layer}], which has {classes}"
-        hint = f"Number the classes from 0 to {classes - 1}, or give that layer more units."
-        hint += " To take the numbers as names, list the column in 'categories'." * bool(
-            array.lines
-        )
-        _refuse_any(array, lambda y: ~((y >= 0) & (y < classes) & (y == np.floor(y))), cause, hint)
+    elif array.size == port.compact_size and port.takes_classes:
+        _check_class_numbers(array, port)
     else:
         raise _misfit(array, port, "outputs")
     return array
+
+
+def is_not_a_class(port: Port, labels: NDArray[Any]) -> NDArray[np.bool_]:
+    is_class = (labels >= 0) & (labels < port.shape.width)
+    if labels.dtype.kind == "f":
+        is_class &= labels == np.floor(labels)
+    if port.takes_integers:
+        is_class |= labels == UNSCORED
+    return ~is_class
+
+
+def class_number_problem(port: Port) -> tuple[str, str]:
+    """The cause and the hint for a label that `is_not_a_class`."""
+    classes = port.shape.width
+    cause = f"is not a class of [{port.layer}], which has {classes}"
+    hint = f"Number the classes from 0 to {classes - 1}, or give that layer more units."
+    if port.takes_integers:
+        hint += f" A position that is not to be scored has the label {UNSCORED}."
+    return cause, hint
+
+
+def _check_class_numbers(array: StoredArray, port: Port) -> None:
+    cause, hint = class_number_problem(port)
+    if array.lines:
+        hint += " To take the numbers as names, list the column in 'categories'."
+    _refuse_any(array, partial(is_not_a_class, port), cause, hint)
 
 
 def check_class_names(names: Sequence[str], port: Port, where: object) -> None:

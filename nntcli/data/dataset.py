@@ -24,6 +24,7 @@ from nntcli.data.ports import Port, Ports
 from nntcli.data.scaling import Affine, affines
 from nntcli.data.stored import Rows, StoredArray
 from nntcli.errors import InputError
+from nntcli.ops.loss import UNSCORED
 
 
 @dataclass(frozen=True)
@@ -64,12 +65,17 @@ class Dataset:
                     checksum = crc32(column.affine.astype(np.float32).tobytes(), checksum)
         return f"{self.count}:{checksum:08x}"
 
-    def class_counts(self, port: Port) -> NDArray[np.float64]:
-        """How often each class is the first label. A soft label counts by its shares."""
-        counts, array = np.zeros(port.class_count), self.labels[0].array
+    @property
+    def label_sizes(self) -> list[int]:
+        return [column.array.size for column in self.labels]
+
+    def class_counts(self, port: Port, label: int = 0) -> NDArray[np.float64]:
+        """How often each class occurs in one of the labels. A soft label counts by its shares."""
+        counts, array = np.zeros(port.class_count), self.labels[label].array
         for chunk in array.chunks_at(self.rows):
             if array.size < port.shape.size:
-                counts += np.bincount(chunk.astype(np.intp).ravel(), minlength=len(counts))
+                numbers = chunk[chunk != UNSCORED].astype(np.intp)
+                counts += np.bincount(numbers, minlength=len(counts))
             else:
                 sums = chunk.reshape(-1, port.shape.width).sum(axis=0, dtype=np.float64)
                 counts += sums if len(sums) > 1 else [chunk.size - sums[0], sums[0]]
@@ -115,7 +121,9 @@ def open_arrays(spec: DataSpec, ports: Ports, files: ExitStack, labelled: bool) 
     count = len(ports.inputs)
     if kind_of_set(spec) == "records":
         advice = ports.labels[0].unread_hint if ports.labels else ""
-        arrays = open_records(path, ports.record_sizes, files, spec.own_dtype, advice)
+        arrays = open_records(
+            path, spec.own_sizes or ports.record_sizes, files, spec.own_dtype, advice
+        )
     elif kind_of(path) == "archive":
         x, y = (array_names(letter, spec.section.name) for letter in "xy")
         _check_unread_layers(path, labels, y)

@@ -168,5 +168,5 @@ class Loader:
             start=array.start,
             record_bytes=array.record_bytes,
             stored=array.size,
-            encoding=Encoding(array.dtype.itemsize),
+            encoding=Encoding[array.dtype.name.upper()],
         )

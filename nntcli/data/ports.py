@@ -28,6 +28,8 @@ class Port(NamedTuple):
     head: Head | None = None  # of a label or an output
     unread: str = ""
     """The layer or backbone, if it has a label only because no later layer reads it."""
+    takes_integers: bool = False
+    """Whether the model gets it as int32: an input of indices, or a label's class numbers."""
 
     @property
     def unread_hint(self) -> str:
@@ -47,6 +49,15 @@ class Port(NamedTuple):
     def takes_classes(self) -> bool:
         """Whether its labels may be class numbers, whatever the loss."""
         return self.function in ("softmax", "sigmoid")
+
+    @property
+    def compact_size(self) -> int:
+        """The values in a sample's label, if it holds class numbers where it may."""
+        return self.shape.size // self.shape.width if self.takes_classes else self.shape.size
+
+    def are_class_numbers(self, size: int) -> bool:
+        """Whether a label of that many values has one for each row along W, not for each class."""
+        return size == self.compact_size < self.shape.size
 
     @property
     def class_count(self) -> int:

@@ -1,15 +1,17 @@
 """Hands each file to the opener of its kind, which is imported only then: imports cost memory."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from nntcli.config.data_sets import DataSpec, TableKeys
 from nntcli.config.spec import ModelSpec
+from nntcli.data.arrays.readers import array_names, peek_sample_size
 from nntcli.data.dataset import Column, Dataset, open_arrays, open_input
 from nntcli.data.kinds import kind_of, kind_of_set
 from nntcli.data.opening import Opened, Opening
-from nntcli.data.ports import Ports
+from nntcli.data.ports import Port, Ports
 from nntcli.errors import InputError
 
 
@@ -71,6 +73,32 @@ def open_files(paths: Sequence[Path], spec: ModelSpec, opening: Opening) -> Iter
         else:
             array = open_input(path, port, ports, bool(own_keys), opening.files)
             yield Opened(Dataset([Column(array)], []), None, opening.preparation)
+
+
+def expected_label_sizes(spec: DataSpec | None, labels: Sequence[Port]) -> list[int]:
+    """The number of values that each label has in a sample, judged without opening the data.
+
+    Where that cannot be told, a label with classes is taken to hold class numbers.
+    """
+    sizes = [port.compact_size for port in labels]
+    if spec is None:
+        return sizes
+    keys = spec.keys
+    kind = kind_of(keys.path, keys.type)
+    if kind == "records":
+        return [port.shape.size for port in labels]
+    if kind == "table" and len(keys.label) != sum(sizes):
+        for number, port in enumerate(labels):
+            if len(keys.label) >= port.shape.width:
+                sizes[number] = port.shape.size
+    with suppress(InputError):  # opening the data will say what is wrong
+        for number, port in enumerate(labels):
+            if kind == "archive":
+                names = [port.layer, *array_names("y", spec.section.name)]
+                sizes[number] = peek_sample_size(keys.path, names) or sizes[number]
+            elif kind == "array" and keys.label_path:
+                sizes[number] = peek_sample_size(keys.label_path) or sizes[number]
+    return sizes
 
 
 def check_input_count(paths: Sequence[Path], ports: Ports) -> None:

@@ -24,7 +24,7 @@ NNTRAINER_KEYS = {
 }
 OWN_LAYER_SETTINGS = re.compile(
     r"groups = .*|tied_to = .*|label_smoothing = .*|\w*activation = (relu6|hard_\w+)"
-    r"|type = (kld.*|log_softmax|rescale|clip|leaky_relu|pad|resize)"
+    r"|loss_reduction = .*|type = (kld.*|log_softmax|rescale|clip|leaky_relu|pad|resize)"
     r"|(reverse_summary|ceil_mode|output_padding|step|fixed_shape) = .*|(start|end)_index = -.*"
 )
 OWN_SETTINGS_BY_TYPE = {
@@ -37,6 +37,7 @@ OWN_SETTINGS_BY_TYPE = {
 IMPLIED_VALUES = {
     "groups": 1,
     "label_smoothing": 0,
+    "loss_reduction": "sample_mean",
     "causal_mask": False,
     "reverse_summary": "last_step",
 }

@@ -1,16 +1,17 @@
 """From a NetworkGraph to the ops of one step, by asking each layer in execution order."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from enum import StrEnum, auto
 
 from nntcli.config.values import Connection, Shape
+from nntcli.graph.indices import input_dtype
 from nntcli.graph.network import NetworkGraph
 from nntcli.graph.node import LayerNode
 from nntcli.graph.updates import Update, Updates
-from nntcli.layers.context import RunLayerContext
+from nntcli.layers.context import ClassNumbers, RunLayerContext
 from nntcli.ops.controls import FIRST_POSITION, LOSS_SCALE
 from nntcli.ops.dividing import cut
-from nntcli.ops.dtypes import FLOAT32
+from nntcli.ops.dtypes import FLOAT32, INT32, DType
 from nntcli.ops.formula import value
 from nntcli.ops.map import assign
 from nntcli.ops.op import Op, Phase, Site
@@ -37,19 +38,25 @@ class Lowering:
         self._updates = Updates(graph, update)
         self.runs: dict[str, RunLayerContext] = {}
         self._given = {
-            outlet: new_tensor(
-                f"{outlet}:features", (batch, *graph.shape_of(outlet)), Role.PLACEHOLDER
+            outlet: self._placeholder(
+                f"{outlet}:features",
+                graph.shape_of(outlet),
+                INT32 if graph.nodes[outlet.layer].dtype is INT32 else FLOAT32,
             )
             for outlet in graph.part.given
         }
         self._inputs = {
-            node: self._placeholders(node, "input", node.input_shapes)
+            node: self._input_placeholders(node)
             for node in graph.inputs
             if not (graph.part.given and node.name in graph.part.skipped)
         }
         losses = graph.losses if mode is not Mode.INFER else ()
-        self._labels = {
-            node: self._placeholders(node, "label", node.output_shapes)[0] for node in losses
+        self._labels = {node: self._label_placeholder(node) for node in losses}
+        # With class numbers, a loss outputs the predicted class of each row, not its probabilities.
+        self._predictions = {
+            Connection(node.name): label.like(f"{node.name}:predictions", Role.ACTIVATION)
+            for node, label in self._labels.items()
+            if node.name in graph.class_number_losses
         }
         self._values: dict[Connection, View] = {}
         self._derivatives: dict[Connection, View] = {}
@@ -62,11 +69,16 @@ class Lowering:
         }[self._mode]
         ends = list(self._graph.part.ends) or ends
         pieces = cut(self._batch, piece or self._batch)
-        outputs = [self._output(end, self._batch) for end in ends]
+        outputs = [self._output(end, range(self._batch)) for end in ends]
+        copied = [
+            (end, whole)
+            for end, whole in zip(ends, outputs, strict=True)
+            if len(pieces) > 1 and end not in self._predictions
+        ]
         ops: list[Op] = []
         for self._samples in pieces:
             ops += self._pass()
-            for end, whole in zip(ends, outputs, strict=True) if len(pieces) > 1 else ():
+            for end, whole in copied:
                 copy = assign(whole.slice(0, self._samples), self._values[end])
                 ops.append(copy.placed(Site(end.layer, Phase.FORWARD)))
         return Step(
@@ -95,9 +107,11 @@ class Lowering:
         stored += [self._values[connection] for connection in node.inputs]
         inputs, transpositions = _arranged(stored, node.input_layout)
         outlets = [Connection(node.name, n) for n in range(len(node.output_shapes))]
-        outputs = [self._output(outlet, len(samples)) for outlet in outlets]
+        outputs = [self._output(outlet, samples) for outlet in outlets]
         self._values.update(zip(outlets, outputs, strict=True))
-        label = self._labels.get(node)
+        label, class_numbers = self._labels.get(node), None
+        if label and node.name in self._graph.class_number_losses:
+            class_numbers = ClassNumbers(label, self._graph.token_means.get(node.name))
         run = self.runs[node.name] = RunLayerContext(
             name=node.name,
             training=training,
@@ -114,6 +128,7 @@ class Lowering:
             ]
             or [False] * len(stored),
             label=label and _as_seen(node, [label.slice(0, samples)])[0],
+            class_numbers=class_numbers,
             class_weights=self._graph.class_weights.get(node.name) if training else None,
             loss_weight=outputs[0].shape[2] if node.keys.distribute else 1,  # each row is a loss
             loss_scale=value(LOSS_SCALE) if self._updates.scales_loss else 1,
@@ -166,18 +181,27 @@ class Lowering:
                 f"{node.name}:{name}:gradient", Role.GRADIENT, dtype
             )
 
-    def _output(self, outlet: Connection, batch: int) -> View:
+    def _output(self, outlet: Connection, samples: range) -> View:
+        if outlet in self._predictions:
+            return self._predictions[outlet].slice(0, samples)
         node, name = self._graph.nodes[outlet.layer], f"{outlet.layer}:output{outlet.output or ''}"
-        shape = (batch, *self._graph.shape_of(outlet))
+        shape = (len(samples), *self._graph.shape_of(outlet))
         return new_tensor(name, shape, Role.ACTIVATION, node.layout, node.dtype)
 
-    def _placeholders(self, node: LayerNode, what: str, shapes: Sequence[Shape]) -> list[View]:
+    def _input_placeholders(self, node: LayerNode) -> list[View]:
         return [
-            new_tensor(
-                f"{node.name}:{what}{n or ''}", (self._batch, *shape), Role.PLACEHOLDER, PLAIN
-            )
-            for n, shape in enumerate(shapes)
+            self._placeholder(f"{node.name}:input{n or ''}", shape, input_dtype(node, n))
+            for n, shape in enumerate(node.input_shapes)
         ]
+
+    def _label_placeholder(self, node: LayerNode) -> View:
+        name, shape = f"{node.name}:label", node.output_shapes[0]
+        if node.name in self._graph.class_number_losses:
+            return self._placeholder(name, shape._replace(width=1), INT32)
+        return self._placeholder(name, shape, FLOAT32)
+
+    def _placeholder(self, name: str, shape: Shape, dtype: DType) -> View:
+        return new_tensor(name, (self._batch, *shape), Role.PLACEHOLDER, PLAIN, dtype)
 
 
 def _as_seen(node: LayerNode, views: list[View]) -> list[View]:

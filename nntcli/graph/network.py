@@ -14,8 +14,8 @@ from nntcli.graph.finalize import Sizing, finalize
 from nntcli.graph.node import LayerNode
 from nntcli.graph.order import topological_order
 from nntcli.graph.realizers import attach_loss, connect_previous, ends_of, realize
-from nntcli.layers.context import ClassWeights
-from nntcli.layers.loss import Labelled, Loss
+from nntcli.layers.context import ClassWeights, TokenMean
+from nntcli.layers.loss import CrossSoftmax, Labelled, Loss
 from nntcli.layers.weight import Weight
 from nntcli.ops.op import Phase
 from nntcli.ops.tensor import Role, new_tensor
@@ -37,7 +37,10 @@ class NetworkGraph:
     losses: list[LayerNode]  # in the order of their labels
     outputs: list[Connection]
     class_weights: dict[str, ClassWeights]  # by loss layer; for training
+    token_means: dict[str, TokenMean]  # by loss layer
     part: Part
+    class_number_losses: frozenset[str] = frozenset()
+    """The loss layers whose labels are int32 class numbers. That depends on the data."""
 
     @cached_property
     def weights(self) -> list[Weight]:
@@ -116,6 +119,8 @@ def compile_graph(
         cause = "one label can feed every loss only if they all have one shape"
         raise spec.model_section.error("label_layers", cause, "List them all.")
     losses = _as_listed(spec, "label_layers", losses, shares_label) if with_loss else losses
+    if with_loss:
+        _check_reduction(spec, losses)
     return NetworkGraph(
         nodes,
         _as_listed(spec, "input_layers", inputs),
@@ -124,6 +129,7 @@ def compile_graph(
         _class_weights(spec, losses)
         if with_loss and losses and spec.model.class_weight != "none"
         else {},
+        _token_means(losses),
         Part(),
     )
 
@@ -141,6 +147,25 @@ def _class_weights(spec: ModelSpec, losses: list[LayerNode]) -> dict[str, ClassW
             }
     hint = "Remove it, or end the model in a softmax or a sigmoid."
     raise spec.model_section.error("class_weight", "'class_weight' needs classes", hint)
+
+
+def _check_reduction(spec: ModelSpec, losses: list[LayerNode]) -> None:
+    """The model's key applies to the softmax losses that `loss` adds, so there must be one."""
+    if spec.model.loss_reduction == "token_mean" and not _token_means(losses):
+        cause = "'loss_reduction' needs a softmax output, with `loss = cross` or `kld`"
+        hint = "A cross_softmax layer takes the key itself."
+        raise spec.model_section.error("loss_reduction", cause, hint)
+
+
+def _token_means(losses: list[LayerNode]) -> dict[str, TokenMean]:
+    return {
+        node.name: TokenMean(
+            loss=new_tensor(f"{node.name}:token_mean", (1,), Role.CONTROL),
+            tokens=new_tensor(f"{node.name}:scored_tokens", (1,), Role.CONTROL),
+        )
+        for node in losses
+        if isinstance(node.layer, CrossSoftmax) and node.layer.loss_reduction == "token_mean"
+    }
 
 
 def _outputs_of(nodes: list[LayerNode]) -> list[Connection]:

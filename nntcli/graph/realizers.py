@@ -105,16 +105,16 @@ def attach_loss(nodes: Nodes, model: ModelKeys) -> Nodes:
 def _loss_for(last: LayerNode, model: ModelKeys) -> Labelled | None:
     """None if the loss is `cross`, but the node gives no probabilities."""
     function = last.layer.activation if isinstance(last.layer, ActivationLayer) else None
-    smoothing = model.label_smoothing
+    smoothing, reduction = model.label_smoothing, model.loss_reduction
     if model.loss == "mse":
         return MeanSquaredError()
     if model.loss == "kld":
-        return (
-            SoftmaxDivergence(label_smoothing=smoothing) if function == "softmax" else Divergence()
-        )
-    if function not in ("softmax", "sigmoid"):
-        return None
-    return (CrossSoftmax if function == "softmax" else CrossSigmoid)(label_smoothing=smoothing)
+        if function == "softmax":
+            return SoftmaxDivergence(label_smoothing=smoothing, loss_reduction=reduction)
+        return Divergence()
+    if function == "softmax":
+        return CrossSoftmax(label_smoothing=smoothing, loss_reduction=reduction)
+    return CrossSigmoid(label_smoothing=smoothing) if function == "sigmoid" else None
 
 
 def _insert_after(nodes: Nodes, layers: dict[str, Layer]) -> Nodes:

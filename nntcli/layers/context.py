@@ -113,7 +113,21 @@ class ClassWeights(NamedTuple):
     """What a loss is multiplied by, for each class along W."""
 
     present: View
-    absent: View | None  # if each output is a question of its own, as after a sigmoid
+    absent: View | None  # only after a sigmoid, where each class is present or absent by itself
+
+
+class TokenMean(NamedTuple):
+    """Where a loss that is a mean over scored tokens leaves its figures for the whole batch."""
+
+    loss: View
+    tokens: View  # how many are scored
+
+
+class ClassNumbers(NamedTuple):
+    """What a loss gets if its labels are class numbers. Its output is then the predicted ones."""
+
+    whole_batch: View  # int32, with one value for each row along W
+    token_mean: TokenMean | None
 
 
 @dataclass
@@ -131,7 +145,8 @@ class RunLayerContext:
     weights: dict[str, View]
     caches: dict[str, View]
     wants_derivatives: list[bool]  # by input
-    label: View | None
+    label: View | None  # shaped like the output
+    class_numbers: ClassNumbers | None
     class_weights: ClassWeights | None
     loss_weight: float
     loss_scale: Term  # a loss multiplies its derivative by it
@@ -187,6 +202,11 @@ class RunLayerContext:
         whole = noise(f"{self.name}:{name}", shape, like.memory_order)
         own = range(rows * self.samples.start, rows * self.samples.stop)
         return whole.slice(batch_axis, own)
+
+    def keep(self, name: str, like: View, role: Role) -> View:
+        """A new tensor of the layer's own, with that view's shape, layout and type."""
+        self._kept[name] = like.like(f"{self.name}:{name}", role)
+        return self._kept[name]
 
     def kept(self, name: str) -> View:
         return self._kept[name]

@@ -1,19 +1,21 @@
-"""Loss layers. Each takes a label of its output's shape, and outputs the prediction."""
+"""Loss layers. Each takes a label of its input's shape, and outputs the prediction."""
 
 from collections.abc import Sequence
 from typing import ClassVar
 
+from nntcli.config.spec import LossReduction
 from nntcli.config.values import Fraction, Shape
 from nntcli.layers.activation import prepare_softmax
-from nntcli.layers.context import InitLayerContext, RunLayerContext, rows_of
+from nntcli.layers.context import InitLayerContext, RunLayerContext, TokenMean, rows_of
 from nntcli.layers.layer import Layer, Ops
 from nntcli.ops.controls import LOSS
 from nntcli.ops.dtypes import FLOAT32
-from nntcli.ops.formula import Formula, Term, log, sigmoid, softplus, value
+from nntcli.ops.formula import Formula, Term, log, maximum, sigmoid, softplus, value
+from nntcli.ops.loss import CountScored, SoftmaxCrossEntropy
 from nntcli.ops.map import assign
 from nntcli.ops.reduction import Sum, add_to_loss
 from nntcli.ops.rowwise import Softmax
-from nntcli.ops.tensor import PLAIN
+from nntcli.ops.tensor import PLAIN, Role, View
 
 FLOOR = 1e-20  # added to a probability that is divided by, or whose logarithm is taken
 
@@ -22,6 +24,11 @@ class Labelled(Layer):
     """A layer that takes a label."""
 
     labels_are_probabilities: ClassVar[bool] = True
+
+    @property
+    def takes_class_numbers(self) -> bool:
+        """Whether it can work on int32 class numbers. Otherwise it gets them as one-hot floats."""
+        return False
 
     def finalize(self, init: InitLayerContext) -> Shape:
         init.layout, init.dtype = PLAIN, FLOAT32  # as labels are stored
@@ -42,7 +49,7 @@ class Loss(Labelled):
         """The derivative of a sample's cost by the input."""
         return value(run.output) - label
 
-    def divisor(self, run: RunLayerContext) -> int:
+    def divisor(self, run: RunLayerContext) -> float:
         return run.input.size
 
     def label(self, run: RunLayerContext) -> Formula:
@@ -137,10 +144,18 @@ class CrossSigmoid(CrossEntropy, names="cross_sigmoid"):
 class CrossSoftmax(CrossEntropy, names="cross_softmax"):
     """Outputs p = softmax(x) along W. A sample's loss is the sum of -label * ln(p).
 
-    `label_smoothing` moves labels that far towards the uniform distribution.
+    `label_smoothing` moves labels that far towards the uniform distribution. A row whose class
+    number is -100 is not scored. With `loss_reduction = token_mean`, a batch's loss is the mean
+    over its scored rows instead of the mean over its samples.
     """
 
+    loss_reduction: LossReduction = "sample_mean"
+
     function = "softmax"
+
+    @property
+    def takes_class_numbers(self) -> bool:
+        return type(self) is CrossSoftmax  # a subclass may have another `cost`
 
     def finalize(self, init: InitLayerContext) -> Shape:
         prepare_softmax(init)
@@ -153,8 +168,67 @@ class CrossSoftmax(CrossEntropy, names="cross_softmax"):
     def cost(self, run: RunLayerContext, label: Formula) -> Formula:
         return label * (value(run.kept("log_sums")) - run.input)
 
-    def divisor(self, run: RunLayerContext) -> int:
+    def divisor(self, run: RunLayerContext) -> float:
+        if self.loss_reduction == "token_mean":
+            return rows_of(run.input).shape[0] * run.loss_weight
         return run.batch
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        if not run.class_numbers:
+            yield from super().forward(run)
+            return
+        every_label, mean = run.class_numbers
+        losses = run.tensor("losses", (run.output.size,))
+        if mean:
+            if run.samples.start == 0:
+                yield CountScored(mean.tokens, every_label)
+            scale = run.tensor("scale", (1,))
+            yield assign(scale, value(run.loss_scale) / maximum(1, mean.tokens))
+            yield self._from_class_numbers(run, losses, 1.0, scale)
+            yield from _add_to_token_mean(run, losses, mean)
+        else:
+            factor, scale = run.loss_weight * run.share / self.divisor(run), None
+            if isinstance(run.loss_scale, Formula):
+                scale = run.tensor("scale", (1,))
+                yield assign(scale, run.loss_scale)
+            yield self._from_class_numbers(run, losses, factor, scale)
+            yield from add_to_loss(losses, factor)
+
+    def calc_derivative(self, run: RunLayerContext) -> Ops:
+        if run.class_numbers:
+            yield assign(run.input_grad, run.kept("derivative"))
+        else:
+            yield from super().calc_derivative(run)
+
+    def _from_class_numbers(
+        self, run: RunLayerContext, losses: View, factor: float, scale: View | None
+    ) -> SoftmaxCrossEntropy:
+        """The forward pass also computes the derivative, which can then overwrite the logits."""
+        assert run.label
+        derivative = None
+        if run.wants_derivatives[0]:
+            derivative = rows_of(run.keep("derivative", run.input, Role.DERIVATIVE))
+        return SoftmaxCrossEntropy(
+            derivative=derivative,
+            losses=losses,
+            predictions=None if run.training else run.output.reshape(-1),
+            logits=rows_of(run.input),
+            labels=run.label.reshape(-1),
+            class_weights=run.class_weights.present if run.class_weights else None,
+            scale=scale if derivative else None,
+            factor=factor,
+            smoothing=self.label_smoothing,
+        )
+
+
+def _add_to_token_mean(run: RunLayerContext, losses: View, mean: TokenMean) -> Ops:
+    """Adds the share of these samples to the batch's mean, and that to the loss after the last."""
+    total = run.tensor("total", (1,))
+    yield Sum(total, losses)
+    share = value(total) / maximum(1, mean.tokens)
+    yield assign(mean.loss, share if run.samples.start == 0 else share + mean.loss)
+    if run.samples.stop == run.whole_batch:
+        yield assign(LOSS, value(LOSS) + mean.loss)
 
 
 class Divergence(Loss, names="kld"):
@@ -166,7 +240,7 @@ class Divergence(Loss, names="kld"):
     def slope(self, run: RunLayerContext, label: Formula) -> Formula:
         return -label / (value(run.output) + FLOOR)
 
-    def divisor(self, run: RunLayerContext) -> int:
+    def divisor(self, run: RunLayerContext) -> float:
         return run.batch
 
 

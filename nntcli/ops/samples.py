@@ -1,23 +1,22 @@
 """Reading samples from a file straight into their planned place."""
 
-from enum import IntEnum
+from enum import IntEnum, auto
 
-from nntcli.ops.dividing import even_share
 from nntcli.ops.op import Input, MaybeInput, Op, Output, RowOp, Updated
-
-DOUBLES_AT_ONCE = 2**12
 
 
 class Encoding(IntEnum):
-    """How a file stores its values. Each is the bytes of one."""
+    """How a file stores its values, by NumPy's names. All are little-endian."""
 
-    BYTES = 1
-    FLOATS = 4
-    DOUBLES = 8
+    UINT8 = auto()
+    FLOAT32 = auto()
+    FLOAT64 = auto()
+    INT32 = auto()
+    INT64 = auto()
 
 
 class Shuffle(Op, kernel="shuffle"):
-    """Takes places in a permutation of 0 .. count - 1 to the numbers there.
+    """picks[i] = permutation[picks[i]], for a permutation of 0 .. count - 1.
 
     The permutation is a function of the two `seeds`, so it takes no memory however long it is.
     """
@@ -34,8 +33,11 @@ class Shuffle(Op, kernel="shuffle"):
 class ReadSamples(RowOp, kernel="read_samples"):
     """out[row] = the `stored` values at byte `start + picks[row] * record_bytes` of the file.
 
-    With fewer values stored than a row holds, they are class numbers, and become one-hot.
-    Values are scaled in float64, so a large mean is gone before float32 rounds them.
+    An int32 `out` takes any encoding. Fractions are dropped, and nothing is scaled.
+
+    A float32 `out` takes bytes and floats. They are scaled in float64, so that a large mean is
+    subtracted before float32 rounds them. If fewer values are stored than a row holds, they are
+    class numbers, and become one-hot.
     """
 
     out: Output
@@ -51,16 +53,3 @@ class ReadSamples(RowOp, kernel="read_samples"):
     @property
     def matrix(self) -> tuple[int, ...]:
         return self.out.shape
-
-    @property
-    def channels(self) -> int:
-        return self.affine.shape[1] if self.affine else 0
-
-    @property
-    def workspace_bytes(self) -> int:
-        return 8 * min(self.stored, DOUBLES_AT_ONCE) if self.encoding is Encoding.DOUBLES else 0
-
-    @property
-    def task_rows(self) -> int:
-        # However short the row, it costs a system call.
-        return even_share(self.rows, min(super().task_rows, 16))

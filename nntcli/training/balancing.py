@@ -1,4 +1,4 @@
-"""`class_weight = balanced`: every class has the same say in the loss, however rare it is."""
+"""`class_weight = balanced`: each class adds as much to the loss as any other, however rare."""
 
 import numpy as np
 
@@ -7,11 +7,13 @@ from nntcli.training.instance import Instance
 
 
 def balance_classes(instance: Instance, dataset: Dataset) -> None:
-    """A class that occurs n times among k gets the weight all / (k n), so the mean is 1."""
+    """Of k classes, one that occurs in n of N rows gets the weight N / (k n). The mean is 1."""
     for present, absent in instance.model.graph.class_weights.values():
         port = instance.model.ports.labels[0]
-        rows = dataset.count * port.shape.size // port.shape.width
         counts = dataset.class_counts(port)[-port.shape.width :]
+        rows = dataset.count * port.shape.size // port.shape.width
+        if port.are_class_numbers(dataset.label_sizes[0]):
+            rows = int(counts.sum())  # without those that are not scored
         table = np.array([counts, rows - counts]) if absent else counts[:, None]
         occurs = table > 0
         factors = np.divide(rows / occurs.sum(axis=0), table, out=np.ones_like(table), where=occurs)

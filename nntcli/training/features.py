@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from nntcli.data.dataset import Column, Dataset
-from nntcli.data.stored import FLOAT32, StoredArray
+from nntcli.data.stored import StoredArray
 from nntcli.engine import Engine
 from nntcli.graph.lowering import Mode
 from nntcli.memory.swap_file import open_swap_file
@@ -21,24 +21,35 @@ class FeatureSession(Session):
     ) -> None:
         assert model.halves
         (front, back), spec = model.halves, model.spec
-        step, ports = back.step(Mode.EVALUATE, 1), model.ports
-        sizes = [view.size for view in step.placeholders]
-        samples = sum(dataset.count for _, dataset in data.values())
+        steps = {
+            name: back.for_labels(dataset.label_sizes).step(Mode.EVALUATE, 1)
+            for name, (_, dataset) in data.items()
+        }
+        placeholders = {name: step.placeholders for name, step in steps.items()}
+        values = sum(
+            view.size * dataset.count
+            for name, (_, dataset) in data.items()
+            for view in placeholders[name]
+        )
         self._file = open_swap_file(
-            4 * sum(sizes) * samples, spec.model.fsu_path, spec.path.parent, engine.resources
+            4 * values, spec.model.fsu_path, spec.path.parent, engine.resources
         )
         skipped = back.graph.part.skipped
-        self._passed_on = [n for n, port in enumerate(ports.inputs) if port.layer not in skipped]
+        self._passed_on = [
+            n for n, port in enumerate(model.ports.inputs) if port.layer not in skipped
+        ]
         self._stored: dict[str, list[StoredArray]] = {}
         cached, start = {}, 0
         for name, (mode, dataset) in data.items():
             self._stored[name] = arrays = []
-            for size in sizes:
-                where = f"the features of {name}", self._file.file, start, 4 * size
-                arrays.append(StoredArray(*where, dataset.count, (size,), FLOAT32))
-                start += 4 * size * dataset.count
+            for view in placeholders[name]:
+                where = f"the features of {name}", self._file.file, start, 4 * view.size
+                dtype = np.dtype(view.tensor.dtype.numpy)
+                arrays.append(StoredArray(*where, dataset.count, (view.size,), dtype))
+                start += 4 * view.size * dataset.count
             columns = list(map(Column, arrays))
-            cached[name] = mode, Dataset(columns[: len(step.inputs)], columns[len(step.inputs) :])
+            inputs = len(steps[name].inputs)
+            cached[name] = mode, Dataset(columns[:inputs], columns[inputs:])
         fronts = {f"{name}'s front": (front, dataset) for name, (_, dataset) in data.items()}
         super().__init__(back, engine, cached, others=fronts)
         # Scores compare with the labels as they were given, not with their cached copies.
@@ -61,5 +72,5 @@ class FeatureSession(Session):
     def _write(self, array: StoredArray, sample: int, values: Array) -> None:
         position = array.start + sample * array.record_bytes
         for piece in pieces_of(values):
-            self._file.move(os.pwritev, np.ascontiguousarray(piece, FLOAT32), position)
+            self._file.move(os.pwritev, np.ascontiguousarray(piece, array.dtype), position)
             position += 4 * piece.size

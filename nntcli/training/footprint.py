@@ -74,7 +74,10 @@ def runtime_bytes(model: Model, run: RunPlan, copies: float = 1) -> int:
     sets += bool(trained and model.spec.model.cache_features)
     steps = trained[:1] * (3 if model.batch_norms else 2) + longest * max(1 + sets, len(scored))
     programs = sum(_program_bytes(op) for step in steps for op in step.ops)
-    classes = max((view.shape[3] for step in longest for view in step.outputs), default=0)
+    widths = [view.shape[3] for step in longest for view in step.outputs]
+    if longest:  # a loss may output only the predicted class
+        widths += [node.output_shapes[0].width for node in model.graph.losses]
+    classes = max(widths, default=0)
     running = RUNNING_BYTES + THREAD_BYTES * model.threads + CLASS_BYTES * classes
     running += TENSOR_BYTES * len(run.lasting)
     running += COARSE_PAGES * system.coarse_page_bytes()

@@ -1,18 +1,21 @@
 """A compiled model: its graph, its optimizer and its steps. It holds no memory."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
 
 from nntcli import system
 from nntcli.compiler import lower
+from nntcli.config.data_sets import DataSpec
 from nntcli.config.spec import ModelSpec
 from nntcli.config.values import Connection, Shape
 from nntcli.data.ports import Head, Port, Ports
+from nntcli.data.sources import expected_label_sizes
 from nntcli.errors import InputError
 from nntcli.graph.features import cut_at_features
 from nntcli.graph.finalize import Sizing
+from nntcli.graph.indices import input_dtype
 from nntcli.graph.limits import input_limits
 from nntcli.graph.lowering import Mode
 from nntcli.graph.network import NetworkGraph, compile_graph
@@ -25,7 +28,7 @@ from nntcli.layers.normalization import BatchNormalization
 from nntcli.layers.shapes import Reshaping
 from nntcli.memory.plan import MemoryPlan, plan_memory
 from nntcli.ops.controls import CONTROLS
-from nntcli.ops.dtypes import FLOAT32
+from nntcli.ops.dtypes import FLOAT32, INT32
 from nntcli.ops.op import Op
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import Tensor, View
@@ -56,6 +59,41 @@ class Model:
         uses = (weight for node in self.graph.nodes.values() for weight in node.weights.values())
         self.optimizer = Optimizer(spec.optimizer, spec.schedule, trained, uses)
         self.startup_bytes = system.resident_bytes()
+        self._for_other_labels: dict[frozenset[str], Model] = {}
+        if self.mode is not Mode.INFER and any(port.takes_integers for port in self._label_ports):
+            self.graph = self._graph_for(expected_label_sizes(self._main_set, self._label_ports))
+
+    @property
+    def _main_set(self) -> DataSpec | None:
+        """The data set that the model's own mode reads."""
+        names = ["train_set"] if self.mode is Mode.TRAIN else ["test_set", "valid_set", "train_set"]
+        return next((self.spec.data[name] for name in names if name in self.spec.data), None)
+
+    def for_labels(self, sizes: Sequence[int]) -> "Model":
+        """The model for data whose labels have those numbers of values in each sample.
+
+        Its steps take class numbers or one-hot rows, whichever the data holds.
+        """
+        if self.mode is Mode.INFER:
+            return self
+        graph = self._graph_for(sizes)
+        if graph is self.graph:
+            return self
+        key = graph.class_number_losses
+        if key not in self._for_other_labels:
+            self._for_other_labels[key] = self._with_graph(graph)
+        return self._for_other_labels[key]
+
+    def _graph_for(self, label_sizes: Sequence[int]) -> NetworkGraph:
+        labels = zip(self.graph.losses, self._label_ports, label_sizes, strict=False)
+        names = frozenset(
+            node.name
+            for node, port, size in labels
+            if port.takes_integers and port.are_class_numbers(size)
+        )
+        if names == self.graph.class_number_losses:
+            return self.graph
+        return replace(self.graph, class_number_losses=names)
 
     def resized(
         self,
@@ -83,7 +121,7 @@ class Model:
 
     def _with_graph(self, graph: NetworkGraph) -> "Model":
         model = copy(self)
-        model.graph, model.ports = graph, self.ports
+        model.graph, model.ports, model._for_other_labels = graph, self.ports, {}
         return model
 
     @property
@@ -107,6 +145,7 @@ class Model:
         views = [weight.view for weight in self.graph.weights]
         views += [cache for node in self.graph.nodes.values() for cache in node.caches.values()]
         views += [view for pair in self.graph.class_weights.values() for view in pair if view]
+        views += [view for pair in self.graph.token_means.values() for view in pair]
         views += [
             *optimizer.moments,
             *optimizer.masters.values(),
@@ -148,26 +187,36 @@ class Model:
     def ports(self) -> Ports:
         """Without a loss, a data file's labels are taken to be shaped like the outputs."""
         graph = self.graph
-        shapes = [(node.name, shape) for node in graph.inputs for shape in node.input_shapes]
+        places = [(node, n) for node in graph.inputs for n in range(len(node.input_shapes))]
         inputs = [
-            Port(*named, limits) for named, limits in zip(shapes, input_limits(graph), strict=True)
-        ]
-        labels = [
             Port(
-                node.section.name,
-                node.output_shapes[0],
-                None,
-                node.function,
-                node.layer.labels_are_probabilities,
-                self._head_of(Connection(node.name)),
-                self._unread(node),
+                node.name,
+                node.input_shapes[number],
+                limits,
+                takes_integers=input_dtype(node, number) is INT32,
             )
-            for node in graph.losses
-            if isinstance(node.layer, Labelled)
+            for (node, number), limits in zip(places, input_limits(graph), strict=True)
         ]
+        labels = self._label_ports
         if not labels or (self.mode is Mode.INFER and self.spec.model.loss != "none"):
             labels = self.output_ports
         return Ports(inputs, labels, len(labels) > len(self.spec.model.label_layers) == 1)
+
+    @cached_property
+    def _label_ports(self) -> list[Port]:
+        return [
+            Port(
+                node.section.name,
+                node.output_shapes[0],
+                function=node.function,
+                is_probability=node.layer.labels_are_probabilities,
+                head=self._head_of(Connection(node.name)),
+                unread=self._unread(node),
+                takes_integers=node.layer.takes_class_numbers,
+            )
+            for node in self.graph.losses
+            if isinstance(node.layer, Labelled)
+        ]
 
     def _unread(self, loss: LayerNode) -> str:
         """See `Port.unread`. The last layer, a written loss and listed labels are clearly meant."""

@@ -6,7 +6,9 @@ from typing import NamedTuple
 from nntcli.data.ports import Ports
 from nntcli.data.scaling import apply, inverse
 from nntcli.data.stored import FLOAT64, Cursor, in_chunks
+from nntcli.errors import InputError
 from nntcli.ops.controls import LOSS
+from nntcli.ops.loss import UNSCORED
 from nntcli.training.session import Session
 from nntcli.training.tallies import Classes, Errors, tally_for
 from nntcli.weights.checkpoint import Array
@@ -42,27 +44,56 @@ def score_with_progress(
     return score(session, name, lambda share: progress(f"scoring {name}", share))
 
 
+def loss_reader(session: Session, name: str) -> Callable[[int], float]:
+    """Takes the size of the batch that has just run, and returns its part of the set's total loss.
+
+    That total, divided by the number of samples, is the set's mean loss. A batch counts by its
+    samples, except in a mean over tokens, where it counts by its share of the set's scored tokens.
+    """
+    model, dataset, loss = session.model, session.datasets[name], session.array(LOSS)
+    token_means = []
+    for number, (node, port) in enumerate(zip(model.graph.losses, model.ports.labels, strict=True)):
+        mean = model.graph.token_means.get(node.name)
+        if mean and port.takes_integers and port.are_class_numbers(dataset.label_sizes[number]):
+            scored = max(float(dataset.class_counts(port, number).sum()), 1)
+            batch_mean, count = map(session.array, mean)
+            token_means.append((batch_mean, count, dataset.count / scored))
+
+    def read(size: int) -> float:
+        total = float(loss[0]) * size
+        for batch_mean, count, samples_per_token in token_means:
+            total += float(batch_mean[0]) * (float(count[0]) * samples_per_token - size)
+        return total
+
+    return read
+
+
 def score(
     session: Session, name: str, after_batch: Callable[[float], None] = lambda share: None
 ) -> Score:
-    """The loss is weighted by samples. Errors are in the labels' units."""
+    """The mean loss of a whole set, and its metrics. Errors are in the labels' units."""
     data, loss = session.passes[name], session.array(LOSS)
     tallies, total, done = tallies_for(session.model.ports), 0.0, 0
     adders = {number: _adder(session, name, number, tally) for number, tally in tallies.items()}
+    batch_loss = loss_reader(session, name)
     for batch in data.batches():
         loss[0] = 0
         batch.run()
-        total += float(loss[0]) * batch.size
+        total += batch_loss(batch.size)
         for number, add in adders.items():
             add(batch.outputs[number], batch.labels[number])
         done += batch.size
         after_batch(done / data.samples)
+    classes = classes_among(tallies)
+    if classes and not classes.rows:
+        cause = f"no position of {name} is scored, since all its labels are {UNSCORED}"
+        raise InputError(session.datasets[name].labels[0].array.name, cause)
     metrics = {
         metric: value
         for tally in tallies.values()
         for metric, value in zip(tally.names, tally.values(), strict=True)
     }
-    return Score(total / data.samples, data.samples, metrics, classes_among(tallies))
+    return Score(total / data.samples, data.samples, metrics, classes)
 
 
 def _adder(

@@ -44,7 +44,8 @@ class Session(Instance):
         for name, (own, mode, dataset) in passes.items():
             avoids_lone_sample = mode is Mode.TRAIN and bool(own.batch_norms)
             batching = Batching(dataset.count, model.spec.model.batch_size, avoids_lone_sample)
-            self._data[name] = dataset, batching, [Job(own, mode, n) for n in batching.sizes]
+            fitted = own.for_labels(dataset.label_sizes)
+            self._data[name] = dataset, batching, [Job(fitted, mode, n) for n in batching.sizes]
         jobs = dict.fromkeys(job for *_, own in self._data.values() for job in own)
         super().__init__(engine, list(jobs), weights)
 

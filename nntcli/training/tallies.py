@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nntcli.data.ports import Port
+from nntcli.ops.loss import UNSCORED
 from nntcli.weights.checkpoint import CHUNK_VALUES, Array, pieces_of
 
 MOST_CONFUSED_CLASSES = 128
@@ -47,12 +48,12 @@ class Classes:
         """[actual, predicted]"""
 
     def add(self, outputs: Array, labels: Array) -> None:
+        """Both are class numbers, or both have a probability for each class."""
         width = labels.shape[-1]
         for pair in _pieces(outputs, labels, max(width, min(CHUNK_VALUES, PIECE_ROWS * width))):
-            found, wanted = (
-                (rows.argmax(-1) if width > 1 else (rows > 0.5).astype(np.intp)).ravel()
-                for rows in pair
-            )
+            found, wanted = map(_class_numbers, pair)
+            is_scored = wanted != UNSCORED
+            found, wanted = found[is_scored], wanted[is_scored]
             np.add.at(self.actual, wanted, 1)
             np.add.at(self.predicted, found, 1)
             np.add.at(self.right, wanted[found == wanted], 1)
@@ -111,6 +112,14 @@ def tally_for(port: Port) -> Errors | Classes:
         return Errors()
     is_one_of = port.function == "softmax" or port.shape.width == 1
     return (Classes if is_one_of else Tags)(port.class_count)
+
+
+def _class_numbers(rows: Array) -> NDArray[np.intp]:
+    if rows.dtype.kind == "i":
+        return rows.astype(np.intp).ravel()
+    if rows.shape[-1] == 1:  # a single sigmoid
+        return (rows > 0.5).astype(np.intp).ravel()
+    return np.ravel(rows.argmax(-1))
 
 
 def _pieces(outputs: Array, labels: Array, most: int) -> Iterator[tuple[Array, Array]]:

@@ -17,7 +17,7 @@ from nntcli.training.loss_scale import LossScale
 from nntcli.training.metrics import Metrics
 from nntcli.training.options import TrainOptions
 from nntcli.training.run_files import latest_of
-from nntcli.training.scoring import Score, score
+from nntcli.training.scoring import Score, loss_reader, score
 from nntcli.training.session import Session
 from nntcli.training.start import set_first_weights, start_of
 from nntcli.weights.checkpoint import Progress
@@ -118,6 +118,7 @@ class Trainer:
         clock, loss, coefficients = map(self._session.array, (CLOCK, LOSS, optimizer.coefficients))
         epoch, iteration = self.progress.epoch + 1, self.progress.iteration
         samples, total = self.progress.samples, self.progress.loss_sum
+        batch_loss = loss_reader(self._session, "train_set")
         clock[0] = seed = self._options.seed
         for batch in data.batches((seed, epoch) if self._options.shuffle else None, samples):
             clock[1], loss[0], coefficients[:] = iteration, 0, optimizer.coefficients_at(iteration)
@@ -126,7 +127,7 @@ class Trainer:
             else:
                 batch.run()
             iteration, samples = iteration + 1, samples + batch.size
-            total += float(loss[0]) * batch.size
+            total += batch_loss(batch.size)
             if not isfinite(total):
                 raise self._diverged(f"the loss is {total} at step {iteration}, in epoch {epoch}")
             advance(epoch, samples, total / samples)

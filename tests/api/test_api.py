@@ -34,7 +34,7 @@ def network(samples):
 
 
 def batches_of(x, y):
-    return ((x[n : n + 16], np.eye(3)[y[n : n + 16]]) for n in range(0, len(x), 16))
+    return ((x[n : n + 16], y[n : n + 16]) for n in range(0, len(x), 16))
 
 
 @pytest.mark.parametrize(
@@ -113,14 +113,14 @@ def test_weights_go_in_and_out(network, samples):
     [
         (lambda n, x, y: n.predict(x[0]), "takes samples of 1:1:4"),
         (lambda n, x, y: n.predict(x, x), "2 arrays were given"),
-        (lambda n, x, y: n.predict(x.astype(str)), "no array of numbers"),
+        (lambda n, x, y: n.predict(x.astype(str)), "not an array of numbers"),
         (lambda n, x, y: n.fit(x, y[:-1]), "69 samples"),
         (lambda n, x, y: n.fit(x, y + 1), "the label 3 is not a class"),
         (lambda n, x, y: n.fit(np.where(x == x[5, 1], np.nan, x), y), "row 6"),
         (lambda n, x, y: n.fit(x), "pairs"),
         (lambda n, x, y: n.fit(x, y, validation=x), "pairs"),
         (lambda n, x, y: n.fit(x, y, epochs=0), "epochs"),
-        (lambda n, x, y: n.evaluate(x), "no array of numbers: None"),
+        (lambda n, x, y: n.evaluate(x), "not an array of numbers: None"),
         (lambda n, x, y: n.predict([[1, 2, 3, 4], [1]]), "differ in length"),
         (lambda n, x, y: n.plan("training"), "not one of"),
         (lambda n, x, y: n.export("w.bin", lora="merged"), "not one of"),

@@ -15,7 +15,7 @@ from nntcli.engine import Engine
 from nntcli.errors import InputError, RunError
 from nntcli.graph.lowering import Mode
 from nntcli.training.session import Session
-from tests.data_reader import network
+from tests.data_reader import copy_batch, network
 from tests.harness import build, dense, model_text, source
 
 LAYERS = [
@@ -45,7 +45,7 @@ def read(folder, engine):
             batches = (
                 Session(model, engine, {name: (Mode.EVALUATE, dataset)}).passes[name].batches()
             )
-            loaded = [[array.copy() for array in batch.inputs + batch.labels] for batch in batches]
+            loaded = [copy_batch(batch, model.ports.labels) for batch in batches]
         x, y = map(np.concatenate, zip(*loaded, strict=True))
         return x, y.reshape(len(y), -1)
 

@@ -100,12 +100,42 @@ def open_archive(
         return [arrays[name] for name in names]
 
 
+def peek_sample_size(path: Path, names: Sequence[str] = ()) -> int | None:
+    """The number of values in each sample of an array. Only its header is read.
+
+    In an .npz file, the array is the first of `names` that is there.
+    """
+    require_file(path)
+    with ExitStack() as files, _reading(path):
+        stream: Any = files.enter_context(path.open("rb"))
+        if names:
+            import zipfile
+
+            files.enter_context(_reading(path, zipfile.BadZipFile))
+            archive = files.enter_context(zipfile.ZipFile(stream))
+            members = {_array_name(member): member for member in archive.namelist()}
+            found = [members[name] for name in names if name in members]
+            if not found:
+                return None
+            stream = files.enter_context(archive.open(found[0]))
+        elif path.suffix.lower() == ".gz":
+            import gzip
+
+            stream = gzip.GzipFile(fileobj=stream)
+        is_npy = stream.peek(len(NPY_MAGIC)).startswith(NPY_MAGIC)
+        shape = _npy_header(stream)[0] if is_npy else _idx_header(str(path), stream)[0]
+        return prod(shape[1:])
+
+
+def _npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The shape, whether the order is Fortran's, and the type."""
+    if np.lib.format.read_magic(file)[0] == 1:
+        return np.lib.format.read_array_header_1_0(file)
+    return np.lib.format.read_array_header_2_0(file)
+
+
 def _npy(name: str, file: IO[bytes], files: ExitStack) -> StoredArray:
-    npy = np.lib.format
-    read_header = (
-        npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0
-    )
-    shape, is_fortran, dtype = read_header(file)
+    shape, is_fortran, dtype = _npy_header(file)
     if dtype.kind not in "biuf":
         raise InputError(name, f"the array holds {dtype}, not numbers", "Save it as float32.")
     stored = _whole_file(name, file, shape, dtype)
@@ -118,12 +148,15 @@ def _npy(name: str, file: IO[bytes], files: ExitStack) -> StoredArray:
     return _whole_file(name, spool(chunks, files), shape, dtype)
 
 
-def _idx(name: str, file: IO[bytes]) -> StoredArray:
+def _idx_header(name: str, file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype[Any]]:
     zeros, kind, rank = struct.unpack(">HBB", file.read(4))
     if zeros or kind not in IDX_TYPES:
         raise InputError(name, "the format of this file is not known", KNOWN_FORMATS)
-    shape = struct.unpack(f">{rank}I", file.read(4 * rank))
-    return _whole_file(name, file, shape, np.dtype(IDX_TYPES[kind]))
+    return struct.unpack(f">{rank}I", file.read(4 * rank)), np.dtype(IDX_TYPES[kind])
+
+
+def _idx(name: str, file: IO[bytes]) -> StoredArray:
+    return _whole_file(name, file, *_idx_header(name, file))
 
 
 def _whole_file(

@@ -1,14 +1,26 @@
-"""Reading a batch: from the file into its tensor, decoded where it lands."""
+"""Reads a batch from its file into its tensor, and decodes it there."""
 
 from llvmlite import ir
 
-from nntcli.kernels.access import address_of, as_words, float_in, load, load_bytes, store
+from nntcli.kernels.access import (
+    address_of,
+    as_int32s,
+    as_words,
+    float_in,
+    floats_at,
+    load,
+    load_bytes,
+    store,
+    value_at,
+)
 from nntcli.kernels.lanes import repeat
 from nntcli.kernels.language import (
     FLOAT,
+    I64,
     VECTOR,
     Builder,
     Floats,
+    Int32s,
     Ints,
     Vector,
     helper,
@@ -17,15 +29,18 @@ from nntcli.kernels.language import (
 )
 from nntcli.kernels.movement.kernel import zero_span
 from nntcli.kernels.random import hashed, key_of
+from nntcli.kernels.samples.schedule import BUFFERED_VALUES
 from nntcli.kernels.system import PREAD, transfer
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import share
-from nntcli.ops.samples import DOUBLES_AT_ONCE, Encoding
+from nntcli.kernels.vector import largest_lane
+from nntcli.ops.samples import Encoding
 
-BYTES, DOUBLES = int(Encoding.BYTES), int(Encoding.DOUBLES)
+UINT8, FLOAT32, FLOAT64 = int(Encoding.UINT8), int(Encoding.FLOAT32), int(Encoding.FLOAT64)
+INT32 = int(Encoding.INT32)
 DOUBLE = ir.DoubleType()
 SHUFFLE_ROUNDS = 8
-LEAST_HALF_BITS = 3  # narrower halves mix badly
+LEAST_HALF_BITS = 3  # a Feistel network with narrower halves shuffles badly
 
 
 @instruction
@@ -38,9 +53,15 @@ def scale_floats(build: Builder, x: Vector, factor: int, offset: int) -> Vector:
 
 @instruction
 def scale_double(build: Builder, x: int, factor: int, offset: int) -> float:
-    """The same for one value, which is the bits of a double too."""
+    """Like `scale_floats` for one value, which is also given as the bits of a double."""
     value, times, plus = (build.bitcast(word, DOUBLE) for word in (x, factor, offset))
     return build.fptrunc(build.fadd(build.fmul(value, times), plus), FLOAT)
+
+
+@instruction
+def truncate_double(build: Builder, x: int) -> int:
+    """The whole part of the double whose bits are given."""
+    return build.fptosi(build.bitcast(x, DOUBLE), I64)
 
 
 @helper
@@ -57,7 +78,7 @@ def scale_in_place(floats: Floats, count: int, affine: Ints, channels: int) -> N
 def narrow_doubles(
     floats: Floats, count: int, doubles: Ints, first: int, end: int, affine: Ints, channels: int
 ) -> None:
-    """The part [first:end] of floats[count] = doubles[end - first], scaled as above."""
+    """floats[first:end] = doubles[end - first], scaled as part of a row of `count` values."""
     if not channels:
         for i in range(first, end):
             floats[i] = float_in(doubles[i - first])
@@ -70,14 +91,14 @@ def narrow_doubles(
 
 @helper
 def widen_bytes(floats: Floats, count: int) -> None:
-    """The first `count` bytes become floats[count]. From the end, so none is overwritten early."""
+    """Converts the first `count` bytes to floats[count], in place and so from the end."""
     for i in range((count - 1) // LANES * LANES, -1, -LANES):
         store(floats + i, load_bytes(floats, i, count - i), count - i)
 
 
 @helper
 def expand_classes(floats: Floats, count: int, classes: int) -> bool:
-    """floats[count] of class numbers become one-hot floats[count, classes], from the end."""
+    """Converts class numbers, floats[count], to one-hot floats[count, classes], in place."""
     for i in range(count - 1, -1, -1):
         number = floats[i]
         if not 0 <= number < classes:
@@ -88,8 +109,24 @@ def expand_classes(floats: Floats, count: int, classes: int) -> bool:
 
 
 @helper
+def decode_integers(out: Int32s, raw: Floats, count: int, encoding: int) -> None:
+    """out[count] = the encoded values. The data's checks have made sure that they fit."""
+    for i in range(count):
+        if encoding == UINT8:
+            out[i] = int(largest_lane(load_bytes(raw, i, 1)))
+        elif encoding == FLOAT32:
+            out[i] = int(value_at(raw + i))
+        elif encoding == FLOAT64:
+            out[i] = truncate_double(as_words(raw)[i])
+        elif encoding == INT32:
+            out[i] = as_int32s(raw)[i]
+        else:
+            out[i] = as_words(raw)[i]
+
+
+@helper
 def permuted(key: int, number: int, bits: int) -> int:
-    """A Feistel network: one-to-one on numbers of twice that many bits."""
+    """A Feistel network, which permutes the numbers of 2 * `bits` bits."""
     mask = (1 << bits) - 1
     left, right = number >> bits, number & mask
     for round_number in range(SHUFFLE_ROUNDS):
@@ -99,13 +136,13 @@ def permuted(key: int, number: int, bits: int) -> int:
 
 @kernel
 def shuffle(picks: Ints, seeds: Ints, count: int, size: int) -> None:
-    """picks[size] become the numbers at those places of a permutation of 0 .. count - 1."""
+    """picks[i] = permutation[picks[i]] for picks[size], with a permutation of 0 .. count - 1."""
     key, bits = key_of(seeds, -1), LEAST_HALF_BITS
     while 1 << 2 * bits < count:
         bits += 1
     for i in range(size):
         picks[i] = permuted(key, picks[i], bits)
-        while picks[i] >= count:  # its cycle leads back into the range
+        while picks[i] >= count:  # cycle walking: repeating it leads back into the range
             picks[i] = permuted(key, picks[i], bits)
 
 
@@ -114,7 +151,7 @@ def read_samples(
     task: int,
     workspace: Floats,
     syscall: int,
-    out: Floats,
+    out: int,
     failed: Ints,
     picks: Ints,
     affine: Ints,
@@ -124,25 +161,37 @@ def read_samples(
     record_bytes: int,
     stored: int,
     encoding: int,
+    as_integers: bool,
     rows: int,
     columns: int,
     task_rows: int,
 ) -> None:
-    """out[rows, columns] = the records picks[rows], times affine[0, c], plus affine[1, c]."""
+    """out[rows, columns] = the records picks[rows], times affine[0, c], plus affine[1, c].
+
+    `out` is the address of float32 values, or with `as_integers` of int32 values.
+    """
     first, end = share(task, task_rows, rows)
+    value_bytes = 8
+    if encoding == UINT8:
+        value_bytes = 1
+    elif encoding == FLOAT32 or encoding == INT32:  # noqa: SIM109
+        value_bytes = 4
     for row in range(first, end):
-        sample, position = out + row * columns, start + picks[row] * record_bytes
+        sample, position = floats_at(out) + row * columns, start + picks[row] * record_bytes
         good = True
-        if encoding == DOUBLES:  # they are twice as large as their place, so they come in pieces
-            for low in range(0, stored, DOUBLES_AT_ONCE):
-                high = min(low + DOUBLES_AT_ONCE, stored)
-                size, at = 8 * (high - low), position + 8 * low
+        if as_integers or encoding == FLOAT64:
+            for low in range(0, stored, BUFFERED_VALUES):
+                high = min(low + BUFFERED_VALUES, stored)
+                size, at = value_bytes * (high - low), position + value_bytes * low
                 good &= transfer(syscall, PREAD, descriptor, address_of(workspace), size, at)
-                narrow_doubles(sample, stored, as_words(workspace), low, high, affine, channels)
+                if as_integers:
+                    decode_integers(as_int32s(sample + low), workspace, high - low, encoding)
+                else:
+                    narrow_doubles(sample, stored, as_words(workspace), low, high, affine, channels)
         else:
-            size = encoding * stored
+            size = value_bytes * stored
             good = transfer(syscall, PREAD, descriptor, address_of(sample), size, position)
-            if encoding == BYTES:
+            if encoding == UINT8:
                 widen_bytes(sample, stored)
             scale_in_place(sample, stored, affine, channels)
         if good and stored < columns:

@@ -1,0 +1,1 @@
+"""Cross entropy from class numbers."""
