@@ -19,9 +19,10 @@ from nntcli.config.load import load_spec
 from nntcli.engine import Engine
 from nntcli.graph.lowering import Lowering, Mode
 from nntcli.memory.plan import plan_memory
-from nntcli.memory.pool import TensorPool, allocate_each
+from nntcli.memory.pool import Memory, allocate_each
 from nntcli.ops.op import Phase
 from nntcli.ops.step import Step
+from nntcli.runtime.pools import TensorPool
 from nntcli.system import usable_cpus
 from nntcli.training.model import Model
 
@@ -202,7 +203,7 @@ def time_nntcli(engine, model, batch):
     for view in run.weights.values():
         memory.array(view)[...] = (values_for(view.shape, None) - 0.5) * 0.05
     plan = plan_memory(step, model.threads, reuse=True)
-    memory = TensorPool(plan.arena_bytes).holding(plan.offsets) | memory
+    memory = Memory.within(TensorPool(plan.arena_bytes), plan.offsets) | memory
     return [
         seconds(engine.load_ops(ops, memory, plan.workspace).run) if ops else 0 for ops in phases
     ]

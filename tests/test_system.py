@@ -10,7 +10,7 @@ import pytest
 
 from nntcli import system
 from nntcli.errors import InputError
-from nntcli.kernels.cache import load_kernels
+from nntcli.kernels.cache import chosen_target
 
 MIB = 2**20
 
@@ -52,7 +52,7 @@ def test_a_cpu_without_sse_4_1_is_refused(proc, monkeypatch):
     system.check_cpu()
     write({"proc/cpuinfo": "flags\t\t: fpu sse2 ssse3 sse4a\n"})
     with pytest.raises(InputError, match=r"this CPU lacks SSE4\.1"):
-        load_kernels(["shuffle"], print)
+        chosen_target()
 
 
 @pytest.mark.skipif(system.machine() != "x86_64", reason="needs x86-64")

@@ -6,12 +6,12 @@ from nntcli.cli.output import Output
 from nntcli.cli.request import Request
 from nntcli.data.preparation import Preparation
 from nntcli.data.scaling import affines
-from nntcli.engine import Engine
 from nntcli.graph.lowering import Mode
 from nntcli.graph.node import LayerNode
+from nntcli.kernels.cache import KernelCache, chosen_target
 from nntcli.ops.movement import Transpose
 from nntcli.ops.swap import SwapIn, SwapOut
-from nntcli.training.instance import kernels_for
+from nntcli.training.instance import initializers_of, kernels_for
 from nntcli.training.metrics import Metrics
 from nntcli.training.model import Model
 from nntcli.training.planning import Planning, usual_jobs
@@ -27,7 +27,8 @@ def run(request: Request, mode: str | None) -> None:
         model.plan(mode, batch) for mode in modes for batch in {1, model.spec.model.batch_size}
     ]
     keys, swapping = model.spec.model, set()
-    plans += Planning(usual_jobs(model, keys.batch_size)).choose().run.plans
+    run_plan = Planning(usual_jobs(model, keys.batch_size)).choose().run
+    plans += run_plan.plans
     if keys.memory_budget or keys.fsu:
         swapping = {SwapIn.kernel, SwapOut.kernel, Transpose.kernel}
     for data in model.spec.data.values():
@@ -49,10 +50,10 @@ def run(request: Request, mode: str | None) -> None:
     }
     if not output.as_json:
         _show(request, model, report)
-    with Engine(1, output.notice, progress=output.progress) as engine:
-        engine.require_kernels(kernels_for(model, plans) | swapping)
-        output.line(f"{len(engine.kernels)} kernels are ready.")
-        output.finish(**report, kernels=sorted(engine.kernels))
+    cache = KernelCache(chosen_target(), output.notice, output.progress)
+    kernels = cache.get(kernels_for(plans, initializers_of(model, run_plan)) | swapping)
+    output.line(f"{len(kernels)} kernels are ready.")
+    output.finish(**report, kernels=list(kernels))
 
 
 def _optimizer_keys(model: Model) -> dict[str, Any]:

@@ -18,8 +18,8 @@ from nntcli.ops.op import Op
 from nntcli.ops.samples import Encoding, ReadSamples, Shuffle
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import Role, View, new_tensor
+from nntcli.runtime.loading import Program
 from nntcli.runtime.prefetcher import request
-from nntcli.runtime.program import Program
 
 LOADER_KERNELS = (ReadSamples.kernel, Shuffle.kernel)
 

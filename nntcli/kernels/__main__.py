@@ -7,10 +7,12 @@ import sys
 from pathlib import Path
 
 import nntcli.kernels
+from nntcli.executable.format import MachineCode
 from nntcli.kernels.build import ENTRY_NAME, compile_object, word_parameters
+from nntcli.kernels.cache import write_kernel
+from nntcli.kernels.elf import load_object
 from nntcli.kernels.language import KERNELS
-from nntcli.kernels.link import link
-from nntcli.ops.machine_code import MachineCode, origin_of
+from nntcli.ops.machine_code import origin_of
 from nntcli.system import die_with_parent, peak_resident_bytes
 
 RESTART_BYTES = 230 << 20
@@ -28,8 +30,8 @@ def main(folder: Path, variants: list[str]) -> None:
         name, *halves = variant.split(".")
         home, name = origin_of(name)
         function = getattr(importlib.import_module(home), name) if home else KERNELS[name]
-        code, entry = link(compile_object(function, halves), ENTRY_NAME)
-        MachineCode(code, entry, word_parameters(function)).write(folder, variant)
+        code, entry = load_object(compile_object(function, halves), ENTRY_NAME)
+        write_kernel(folder, variant, MachineCode(code, entry, word_parameters(function)))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,10 @@
-"""Compiled kernels on disk, and the child process that makes the missing ones."""
+"""Compiled kernels on disk, and the child process that makes the missing ones.
 
+The cache has a folder for each target and each version of the kernels' sources. Nothing else goes
+into the folder's name, so a folder that one machine has built serves another.
+"""
+
+import json
 import os
 import re
 import signal
@@ -7,34 +12,29 @@ import stat
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from importlib.util import find_spec, source_hash
+from functools import cache, cached_property
 from pathlib import Path
+from zlib import crc32
 
 import platformdirs
 
 from nntcli import system
 from nntcli.errors import InputError, RunError
-from nntcli.ops.machine_code import MachineCode
+from nntcli.executable.format import MachineCode
+from nntcli.executable.target import FAMILIES, NATIVE, Target, native_target
+from nntcli.ops.machine_code import digest, sources_digest
 
 PACKAGE = Path(__file__).parents[1]
+SOURCE_FOLDERS = ("executable", "kernels", "ops")  # all that kernels import
+TARGET_VARIABLE = "NNTCLI_COMPILER_TARGET"  # carries the Target to the child process
 COMPILER_BYTES = 300 << 20
 POLL_SECONDS = 0.25
 
 Waiting = Callable[[str], None]
-"""Is told what a long wait is for."""
+"""Receives a message that says what a long wait is for."""
 
 Progress = Callable[[str, float], None]
-"""Is told what is being done, and how much of it, from 0 to 1."""
-
-
-def load_kernels(
-    names: Iterable[str], waiting: Waiting, progress: Progress = lambda what, share: None
-) -> dict[str, MachineCode]:
-    folder = cache_folder()
-    found = {name: MachineCode.read(folder, name) for name in sorted(names)}
-    missing = [name for name, code in found.items() if code is None]
-    built = _build(folder, missing, waiting, progress) if missing else {}
-    return {name: code or built[name] for name, code in found.items()}
+"""Receives what is being done, and how much of it is done, from 0 to 1."""
 
 
 def cache_root() -> Path:
@@ -43,90 +43,163 @@ def cache_root() -> Path:
     ).absolute()
 
 
-def cache_folder() -> Path:
-    """The folder for this version of the kernels, of Numba and of the CPU; made if possible."""
-    folder = (root := cache_root()) / f"kernels-{_fingerprint()}"
-    with suppress(OSError):  # a read-only cache still serves what it has
-        root.mkdir(0o700, parents=True, exist_ok=True)
-        folder.mkdir(0o755)
-    with suppress(OSError):
-        status = folder.stat()
-        if status.st_uid not in (0, os.geteuid()) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-            raise InputError(
-                folder,
-                "another user can write to this kernel cache, so its code is not safe to run",
-                "Delete it, or set NNTCLI_CACHE_DIR to a folder of your own.",
+def chosen_target() -> Target:
+    """The family that NNTCLI_CPU names, or else this machine's own CPU."""
+    native = native_target()
+    if name := os.environ.get("NNTCLI_CPU"):
+        if name not in FAMILIES:
+            hint = f"Unset it, or use one of: {', '.join(FAMILIES)}."
+            raise InputError("NNTCLI_CPU", f"'{name}' is not a family of CPUs", hint)
+        return FAMILIES[name]
+    # Every aarch64 CPU runs `neon` at its full vector width, so a cache that was built for the
+    # device elsewhere is used without being asked for. On x86-64 that could halve the speed.
+    if native.architecture == "aarch64" and os.access(folder_for(FAMILIES["neon"]), os.R_OK):
+        return FAMILIES["neon"]
+    return native
+
+
+def folder_for(target: Target) -> Path:
+    key = digest(json.dumps([target, _own_sources_digest()]).encode())
+    return cache_root() / f"kernels-{target.name}-{key}"
+
+
+@cache
+def _own_sources_digest() -> list[str]:
+    return [sources_digest(PACKAGE / folder) for folder in SOURCE_FOLDERS]
+
+
+class KernelCache:
+    """The kernels for one target."""
+
+    def __init__(
+        self,
+        target: Target,
+        waiting: Waiting = lambda message: None,
+        progress: Progress = lambda what, share: None,
+    ) -> None:
+        self.target, self._waiting, self._progress = target, waiting, progress
+        self._known: dict[str, MachineCode] = {}
+
+    @cached_property
+    def folder(self) -> Path:
+        """It is made if that is possible; a read-only cache still serves what it has."""
+        folder = folder_for(self.target)
+        with suppress(OSError):
+            folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+            folder.mkdir(0o755)
+        with suppress(OSError):
+            status = folder.stat()
+            is_own = status.st_uid in (0, os.geteuid())
+            if not is_own or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+                raise InputError(
+                    folder,
+                    "another user can write to this kernel cache, so its code is not safe to run",
+                    "Delete it, or set NNTCLI_CACHE_DIR to a folder of your own.",
+                )
+        return folder
+
+    def get(self, names: Iterable[str]) -> dict[str, MachineCode]:
+        """Those that the cache lacks are compiled first."""
+        wanted = sorted(set(names))
+        self._known |= _read_all(self.folder, (name for name in wanted if name not in self._known))
+        if missing := [name for name in wanted if name not in self._known]:
+            self._known |= self._build(self.folder, missing)
+        return {name: self._known[name] for name in wanted}
+
+    def _build(self, folder: Path, names: list[str]) -> dict[str, MachineCode]:
+        if not os.access(folder, os.W_OK):
+            import tempfile
+
+            self._waiting(
+                f"The kernel cache {folder} cannot be written; NNTCLI_CACHE_DIR moves it."
             )
-    return folder
+            with tempfile.TemporaryDirectory() as scratch:
+                return self._build(Path(scratch), names)
+        count = "1 kernel" if len(names) == 1 else f"{len(names)} kernels"
+        cpu = "this CPU" if self.target.cpu == NATIVE else f"{self.target.name} CPUs"
+        self._waiting(
+            f"Compiling {count} for {cpu}, once. That takes some seconds and up to "
+            f"{COMPILER_BYTES >> 20} MiB, outside any memory budget; "
+            "`nntcli compile` does it ahead."
+        )
+        with system.locked(folder):
+            # Another process may have built some while this one waited for the lock.
+            if unbuilt := [name for name in names if not read_kernel(folder, name)]:
+                self._run_compiler(folder, unbuilt)
+        kernels = _read_all(folder, names)
+        if len(kernels) < len(names):
+            raise RunError(folder, "compiled kernels cannot be read back", "Is the disk full?")
+        return kernels
+
+    def _run_compiler(self, folder: Path, names: list[str]) -> None:
+        import subprocess
+
+        # -P and the folder keep the child from importing anything out of the user's folder.
+        command = [sys.executable, "-P", "-m", "nntcli.kernels", str(folder), *names]
+        errors = None
+        with subprocess.Popen(
+            command,
+            cwd=folder,
+            env=compiler_environment(self.target),
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+        ) as child:
+            try:
+                while errors is None:
+                    self._progress("compiling kernels", len(_read_all(folder, names)) / len(names))
+                    with suppress(subprocess.TimeoutExpired):
+                        _, errors = child.communicate(timeout=POLL_SECONDS)
+            finally:
+                child.kill()  # if a signal has ended the wait
+        self._progress("", 1)
+        if child.returncode:
+            raise _compiler_failure(folder, child.returncode, errors)
 
 
-def _fingerprint() -> str:
-    sources = sorted([*PACKAGE.glob("kernels/**/*.py"), *PACKAGE.glob("ops/**/*.py")])
-    for package in ("numba", "llvmlite"):  # importing either would cost more than a whole run
-        spec = find_spec(package)
-        if spec is None or spec.origin is None:
-            raise RunError("", f"{package} is not installed", "Install nntcli again with pip.")
-        sources.append(Path(spec.origin).with_name("_version.py"))
-    return source_hash(b"\0".join([_cpu().encode(), *map(Path.read_bytes, sources)])).hex()
-
-
-def _cpu() -> str:
-    system.check_cpu()
-    if (chosen := os.environ.get("NNTCLI_CPU")) and chosen not in system.cpu_families():
-        hint = f"Unset it, or use one of: {', '.join(system.cpu_families())}."
-        raise InputError("NNTCLI_CPU", f"this CPU cannot run '{chosen}'", hint)
-    return chosen or system.cpu_description()
-
-
-def _build(
-    folder: Path, names: list[str], waiting: Waiting, progress: Progress
-) -> dict[str, MachineCode]:
-    if not os.access(folder, os.W_OK):
-        import tempfile
-
-        waiting(f"The kernel cache {folder} cannot be written; NNTCLI_CACHE_DIR moves it.")
-        with tempfile.TemporaryDirectory() as scratch:
-            return _build(Path(scratch), names, waiting, progress)
-    count = f"{len(names)} kernel{'s' * (len(names) > 1)}"
-    waiting(
-        f"Compiling {count} for this CPU, once. That takes some seconds and up to "
-        f"{COMPILER_BYTES >> 20} MiB, outside any memory budget; `nntcli compile` does it ahead."
-    )
-    with system.locked(folder):
-        # Another process may have built some while this one waited for the lock.
-        if unbuilt := [name for name in names if MachineCode.read(folder, name) is None]:
-            _run_compiler(folder, unbuilt, progress)
-    kernels = {name: code for name in names if (code := MachineCode.read(folder, name))}
-    if len(kernels) < len(names):
-        raise RunError(folder, "compiled kernels cannot be read back", "Is the disk full?")
-    return kernels
-
-
-def _run_compiler(folder: Path, names: list[str], progress: Progress) -> None:
-    import subprocess
-
-    # The cache key knows nothing of the user's Numba settings, so they must not count.
+def compiler_environment(target: Target) -> dict[str, str]:
+    # The folder's name does not cover the user's Numba settings, so they must have no effect.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")}
     environment["NUMBA_OPT"] = "0"  # each kernel is optimized once, when it is whole
-    # -P and the folder keep the child from importing anything out of the user's folder.
-    command = [sys.executable, "-P", "-m", "nntcli.kernels", str(folder), *names]
-    pipe, errors = subprocess.PIPE, None
-    with subprocess.Popen(
-        command, cwd=folder, env=environment, stdout=subprocess.DEVNULL, stderr=pipe, text=True
-    ) as child:
-        try:
-            while errors is None:
-                built = sum(MachineCode.read(folder, name) is not None for name in names)
-                progress("compiling kernels", built / len(names))
-                with suppress(subprocess.TimeoutExpired):
-                    _, errors = child.communicate(timeout=POLL_SECONDS)
-        finally:
-            child.kill()  # if a signal has ended the wait
-    progress("", 1)
-    if child.returncode:
-        # What follows the traceback's indented lines.
-        message = re.split(r"(?m)^Traceback.*\n(?: .*\n)+", errors)[-1].strip()
-        reason = message or f"status {child.returncode}"
-        hint = f"It needs up to {COMPILER_BYTES >> 20} MiB; run `nntcli compile` with more memory."
-        is_killed = child.returncode == -signal.SIGKILL
-        raise RunError(folder, f"the kernel compiler failed: {reason}", hint * is_killed)
+    environment[TARGET_VARIABLE] = json.dumps(target)
+    return environment
+
+
+def _compiler_failure(folder: Path, status: int, errors: str) -> RunError:
+    after_traceback = re.split(r"(?m)^Traceback.*\n(?: .*\n)+", errors)[-1].strip()
+    cause = f"the kernel compiler failed: {after_traceback or f'status {status}'}"
+    if status != -signal.SIGKILL:
+        return RunError(folder, cause)
+    hint = f"It needs up to {COMPILER_BYTES >> 20} MiB; run `nntcli compile` with more memory."
+    return RunError(folder, cause, hint)
+
+
+def write_kernel(folder: Path, name: str, kernel: MachineCode) -> None:
+    """The file is a checksum, a line of JSON and the code. Readers notice if it is cut short."""
+    body = json.dumps([name, kernel.entry, kernel.parameters]).encode() + b"\n" + kernel.code
+    path = folder / f"{name}.kernel"
+    path.unlink(missing_ok=True)
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644), "wb") as file:
+        file.write(_checksum(body) + body)
+
+
+def read_kernel(folder: Path, name: str) -> MachineCode | None:
+    """None if the file is missing or damaged."""
+    try:
+        content = (folder / f"{name}.kernel").read_bytes()
+    except OSError:
+        return None
+    checksum, body = content[:4], content[4:]
+    header, _, code = body.partition(b"\n")
+    if not code or checksum != _checksum(body):
+        return None
+    stored_name, entry, parameters = json.loads(header)
+    return MachineCode(code, entry, parameters) if stored_name == name else None
+
+
+def _read_all(folder: Path, names: Iterable[str]) -> dict[str, MachineCode]:
+    return {name: kernel for name in names if (kernel := read_kernel(folder, name))}
+
+
+def _checksum(body: bytes) -> bytes:
+    return crc32(body).to_bytes(4, "little")

@@ -8,14 +8,14 @@ from typing import Any
 
 from llvmlite import ir
 
+from nntcli.executable.format import Call, Team
 from nntcli.kernels.access import address_of, words_at
 from nntcli.kernels.language import FLOAT, I64, Builder, Floats, Ints, helper, instruction, kernel
 from nntcli.kernels.system import nanoseconds, sleep_while, wake_all, yield_cpu
-from nntcli.ops.calls import Call, Team
 
 FUNCTION, ARGUMENTS, TASKS, WORKSPACE, WORKSPACE_STRIDE = map(int, Call)
 CALL_WORDS = len(Call)
-UNCLAIMED, CURRENT, UNFINISHED, POSTED, FINISHED, DISMISSED = map(int, Team)
+UNTAKEN, CURRENT, UNFINISHED, POSTED, FINISHED, STOPPING = map(int, Team)
 
 ENTRY = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64, FLOAT.as_pointer()])
 """Every kernel's C signature: (arguments, task, workspace)."""
@@ -91,13 +91,13 @@ def work(syscall: int, team: Ints, thread: int) -> None:
     same part of a tensor in one op as in the next, and finds it in its own cache.
     """
     while True:
-        unclaimed = observe(team + UNCLAIMED)
+        unclaimed = observe(team + UNTAKEN)
         front, back = divmod(unclaimed, HALF_WORD)
         if front == back:
             return
         count = 1 + (back - front) // CLAIMS
         first, change = (back - count, -count) if thread % 2 else (front, count * HALF_WORD)
-        if replace_if(team + UNCLAIMED, unclaimed, unclaimed + change):
+        if replace_if(team + UNTAKEN, unclaimed, unclaimed + change):
             # Only now is the call certain: it cannot end while these tasks are unfinished.
             call = words_at(observe(team + CURRENT))
             for task in range(first, first + count):
@@ -111,14 +111,14 @@ def share_out(syscall: int, team: Ints, address: int) -> None:
     tasks, seen = words_at(address)[TASKS], observe(team + FINISHED)
     publish(team + CURRENT, address)
     publish(team + UNFINISHED, tasks)
-    publish(team + UNCLAIMED, tasks)
+    publish(team + UNTAKEN, tasks)
     announce(syscall, team + POSTED)
     work(syscall, team, 0)
     wait_for(syscall, team + FINISHED, seen)
 
 
 @kernel
-def lead(syscall: int, team: Ints, calls: int, count: int, elapsed: Ints) -> None:
+def run_calls(syscall: int, team: Ints, calls: int, count: int, elapsed: Ints) -> None:
     """Run the `count` calls at address `calls`, in order, adding to elapsed[count] if given."""
     now = nanoseconds(syscall) if elapsed else 0
     for index in range(count):
@@ -156,17 +156,17 @@ def advance(moves: Ints, count: int, times: int) -> None:
 
 
 @kernel
-def follow(task: int, syscall: int, team: Ints) -> None:
+def run_worker(task: int, syscall: int, team: Ints) -> None:
     """The whole life of thread number `task`."""
     while True:
         seen = observe(team + POSTED)
-        if observe(team + DISMISSED):
+        if observe(team + STOPPING):
             return
         work(syscall, team, task)
         wait_for(syscall, team + POSTED, seen)
 
 
 @kernel
-def dismiss(syscall: int, team: Ints) -> None:
-    publish(team + DISMISSED, 1)
+def stop_workers(syscall: int, team: Ints) -> None:
+    publish(team + STOPPING, 1)
     announce(syscall, team + POSTED)

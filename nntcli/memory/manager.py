@@ -1,53 +1,79 @@
-"""The Manager owns a run's memory: a pool for what lasts, and one arena that all steps share."""
+"""A run's pools: one for the tensors that last, an arena that all steps share, and files.
+
+The Layout says where each tensor is, and holds no memory. The Manager allocates it.
+"""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
+from nntcli.executable.format import Location, Pool, PoolKind
 from nntcli.memory.plan import MemoryPlan, RunPlan
-from nntcli.memory.pool import (
-    FilePool,
-    Memory,
-    TensorPool,
-    allocate_each,
-    side_by_side,
-    total_bytes,
-)
+from nntcli.memory.pool import Memory, side_by_side, total_bytes
 from nntcli.ops.tensor import Tensor
+from nntcli.runtime.pools import FilePool, LoadedPool, TensorPool
+
+
+class Layout:
+    def __init__(self, plan: RunPlan, in_weight_files: Mapping[str, Location] = {}) -> None:
+        """`in_weight_files` says, by name, where the weights that the plan streams are stored."""
+        self.weights = Pool("weights", PoolKind.MEMORY, total_bytes(plan.resident))
+        self.arena = Pool("arena", PoolKind.MEMORY, plan.arena_bytes)
+        self.swap_file = Pool("swap file", PoolKind.FILE, plan.swap_file_bytes)
+        self.resident = _within(self.weights, side_by_side(plan.resident))
+        self.in_swap_file = _within(self.swap_file, side_by_side(plan.in_swap_file))
+        stored = (stream.stored.tensor for stream in plan.absent.values() if stream)
+        streamed = {tensor: in_weight_files[tensor.name] for tensor in stored}
+        self.lasting = self.resident | self.in_swap_file | streamed
+
+    def of_step(self, plan: MemoryPlan) -> dict[Tensor, Location]:
+        assert plan.arena_bytes <= self.arena.size
+        swapped = _within(self.swap_file, plan.file_offsets, total_bytes(self.in_swap_file))
+        return self.lasting | _within(self.arena, plan.offsets) | swapped
+
+    def borrow_arena(self, tensors: Iterable[Tensor]) -> dict[Tensor, Location]:
+        """Between steps the arena is free, so tensors that are kept in files can pass through."""
+        offsets = side_by_side(tensors)
+        assert total_bytes(offsets) <= self.arena.size
+        return _within(self.arena, offsets)
+
+
+def _within(pool: Pool, offsets: Mapping[Tensor, int], start: int = 0) -> dict[Tensor, Location]:
+    return {tensor: Location(pool, start + offset) for tensor, offset in offsets.items()}
 
 
 class Manager:
-    def __init__(self, plan: RunPlan, swap_file: FilePool | None = None) -> None:
-        self.weight_pool = allocate_each(plan.resident)
-        self.tensor_pool = TensorPool(plan.arena_bytes)
-        self._absent, self._swap_file = plan.absent, swap_file
-        self._in_swap_file = side_by_side(plan.in_swap_file)
+    def __init__(self, layout: Layout, files: Mapping[Pool, FilePool] = {}) -> None:
+        self.layout, self.files = layout, files
+        self.tensor_pool = TensorPool(layout.arena.size)
+        self.pools: dict[Pool, LoadedPool] = {
+            layout.weights: TensorPool(layout.weights.size),
+            layout.arena: self.tensor_pool,
+            **files,
+        }
+        self.weight_pool = self._memory(layout.resident)
 
     def memory_of(self, plan: MemoryPlan) -> Memory:
-        assert plan.arena_bytes <= len(self.tensor_pool.pages)
-        memory = self.weight_pool | self.tensor_pool.holding(plan.offsets)
-        if self._swap_file:
-            start = total_bytes(self._in_swap_file)
-            own = {tensor: start + offset for tensor, offset in plan.file_offsets.items()}
-            memory |= self._swap_file.holding(self._in_swap_file | own)
-        return memory
+        return self._memory(self.layout.of_step(plan))
 
     def lent_to(self, tensors: list[Tensor]) -> Memory:
         """Where lasting tensors are while they are `present`: absent ones borrow the arena."""
-        absent = side_by_side(tensor for tensor in tensors if tensor in self._absent)
-        assert total_bytes(absent) <= len(self.tensor_pool.pages)
-        resident = {t: self.weight_pool.places[t] for t in tensors if t not in absent}
-        return Memory(resident) | self.tensor_pool.holding(absent)
+        resident = {t: self.layout.resident[t] for t in tensors if t in self.layout.resident}
+        absent = (tensor for tensor in tensors if tensor not in resident)
+        return self._memory(resident | self.layout.borrow_arena(absent))
 
     @contextmanager
     def present(self, reads: list[Tensor], writes: list[Tensor]) -> Iterator[Memory]:
-        """Only between steps."""
+        """Brings lasting tensors into memory, and writes some back. Only between steps."""
         memory = self.lent_to([*reads, *writes])
         self._transfer(os.preadv, reads, memory)
         yield memory
         self._transfer(os.pwritev, writes, memory)
 
     def _transfer(self, move: Callable[..., int], tensors: list[Tensor], memory: Memory) -> None:
-        for tensor in (tensor for tensor in tensors if tensor in self._in_swap_file):
-            assert self._swap_file
-            self._swap_file.move(move, memory.array(tensor.flat), self._in_swap_file[tensor])
+        for tensor in tensors:
+            if location := self.layout.in_swap_file.get(tensor):
+                self.files[location.pool].move(move, memory.array(tensor.flat), location.offset)
+
+    def _memory(self, locations: Mapping[Tensor, Location]) -> Memory:
+        return Memory({t: (self.pools[pool], offset) for t, (pool, offset) in locations.items()})

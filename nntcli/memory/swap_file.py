@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nntcli import system
 from nntcli.errors import InputError, RunError
-from nntcli.memory.pool import FilePool
+from nntcli.runtime.pools import FilePool
 
 ELSEWHERE = "Choose a folder on a disk with room: --set model.fsu_path=FOLDER."
 

@@ -4,9 +4,6 @@ from nntcli.ops.controls import BAD_TRANSFER
 from nntcli.ops.op import Input, Op, Output, Updated
 from nntcli.ops.tensor import View
 
-FILE_SPAN = 2**46
-"""The address of a byte of a file is its position plus this times the file's descriptor."""
-
 
 def bytes_of(view: View) -> int:
     return view.tensor.dtype.bytes_of(view.size)

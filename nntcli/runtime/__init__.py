@@ -1,1 +1,1 @@
-"""Runs planned ops: the kernel cache, the threads and the Program."""
+"""Loads and runs executables. It knows nothing of models, ops or the compiler."""

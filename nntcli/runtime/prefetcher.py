@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from nntcli.ops.swap import FILE_SPAN
+from nntcli.executable.format import FILE_SPAN
 
 REQUEST = struct.Struct("qq")
 ADVICE_BYTES = 2**19  # Linux cuts longer advice short

@@ -1,6 +1,6 @@
 """Inference on a few positions of a sequence at a time, with earlier ones remembered."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from nntcli.engine import Engine
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
+from nntcli.memory.plan import MemoryPlan
 from nntcli.ops.controls import FIRST_POSITION
 from nntcli.ops.gather import EXACT_INDICES
 from nntcli.training.instance import Instance
@@ -52,7 +53,7 @@ class Incremental(Instance):
         self._caches = list(map(self.array, caches))
         self._end = 0
 
-    def _bind_all(self) -> None:
+    def _bind_all(self, plans: Mapping[Job, MemoryPlan]) -> None:
         self._steps = {key: self.bind(job) for key, job in self._jobs.items()}
 
     def run(self, start: int, inputs: Sequence[NDArray[Any]]) -> list[Array]:

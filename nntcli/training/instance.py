@@ -1,26 +1,26 @@
-"""A model with memory and kernels: all that its steps need, made before the first one runs."""
+"""An Instance is a model that is ready to run: planned, compiled, loaded and given its memory."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import reduce
-from operator import or_
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from nntcli import system
+from nntcli.compiler import build_executable
 from nntcli.data.loader import LOADER_KERNELS
 from nntcli.engine import Engine
 from nntcli.errors import InputError, RunError
+from nntcli.executable.format import Location, Pool, PoolKind
 from nntcli.graph.lowering import Mode
-from nntcli.kernels.schedule import schedule_of
-from nntcli.memory.manager import Manager
+from nntcli.linker import kernels_of
+from nntcli.memory.manager import Layout, Manager
 from nntcli.memory.plan import MemoryPlan, RunPlan
-from nntcli.memory.pool import FilePool, Memory
 from nntcli.memory.swap_file import open_swap_file
 from nntcli.ops.controls import BAD_INDEX, BAD_TRANSFER
 from nntcli.ops.dtypes import BY_NAME
 from nntcli.ops.gather import EXACT_HALF_INDICES, EXACT_INDICES
 from nntcli.ops.op import Op
 from nntcli.ops.tensor import View
-from nntcli.runtime.program import Program
+from nntcli.runtime.loading import LoadedExecutable
+from nntcli.runtime.pools import FilePool
 from nntcli.training.footprint import NOISE_BYTES, add_to_runtime
 from nntcli.training.lasting import ManagedValues
 from nntcli.training.model import Model
@@ -30,6 +30,9 @@ from nntcli.weights.transfer import Found, find_weights
 from nntcli.weights.values import Values
 from nntcli.wording import size_text
 
+INITIALIZE_WEIGHTS, INITIALIZE_MASTERS = "initialize weights", "initialize masters"
+"""Entry points. Each has a segment for every tensor that it sets, under that tensor's name."""
+
 INEXACT_INDEX_HINTS = {
     EXACT_INDICES: "Indices are float32, which rounds larger ones. Use several smaller tables.",
     EXACT_HALF_INDICES: "If the table is larger, a float16 layer has rounded the index.",
@@ -37,25 +40,26 @@ INEXACT_INDEX_HINTS = {
 
 
 class BoundStep:
-    """A planned step that is ready to run, and windows on its inputs and results."""
+    """A step that is bound to memory: its program, and arrays for its inputs and results."""
 
     def __init__(
-        self, engine: Engine, plan: MemoryPlan, memory: Memory, place_of: Callable[[int], str]
+        self, loaded: LoadedExecutable, entry_point: str, place_of: Callable[[int], str]
     ) -> None:
-        """`place_of` says where a sample of the batch came from."""
-        self.plan, self.memory, self._place_of, step = plan, memory, place_of, plan.step
-        self.program = Program(engine, step.ops, memory, plan.workspace)
-        self._bad_index, self._bad_transfer = map(memory.array, (BAD_INDEX, BAD_TRANSFER))
-        self.size = step.inputs[0].shape[0]
-        self.inputs: list[Array] = list(map(memory.array, step.inputs))
-        self.labels: list[Array] = list(map(memory.array, step.labels))
-        self.outputs: list[Array] = list(map(memory.array, step.outputs))
+        """`place_of` says, for an error message, where a sample of the batch came from."""
+        self._loaded, self._place_of = loaded, place_of
+        self.program = loaded.program(entry_point)
+        entry, tensors = self.program.entry, loaded.executable.tensors
+        self._bad_index = loaded.array(tensors[BAD_INDEX.tensor.name])
+        self._bad_transfer = loaded.array(tensors[BAD_TRANSFER.tensor.name])
+        self.size = entry.inputs[0].shape[0]
+        self.inputs: list[Array] = list(map(loaded.array, entry.inputs))
+        self.labels: list[Array] = list(map(loaded.array, entry.labels))
+        self.outputs: list[Array] = list(map(loaded.array, entry.outputs))
 
     def run(self) -> None:
         self.program.run()
         if descriptor := self._bad_transfer[0]:
-            files = (pool for pool, _ in self.memory.places.values() if isinstance(pool, FilePool))
-            raise next(file.failure for file in files if file.descriptor == descriptor)
+            raise self._loaded.file(descriptor).failure
         if limit := self._bad_index[0]:
             cause = f"an index that the model receives or works out is not from 0 to {limit - 1}"
             hint = INEXACT_INDEX_HINTS.get(int(limit), "")
@@ -64,9 +68,12 @@ class BoundStep:
 
 
 class Instance:
+    """It keeps the Executable. The ops and their plans are dropped once the steps are bound."""
+
     def __init__(self, engine: Engine, jobs: Sequence[Job], weights: Path | None = None) -> None:
         """`weights` are loaded, or streamed, for a model that will not be trained."""
         self.model, self._engine = jobs[0].model, engine
+        self.entry_points = _name_entry_points(jobs)
         found = Found([], [], [])
         if weights:
             outline = self.model.checkpoint(_outline, with_state=False)
@@ -79,18 +86,43 @@ class Instance:
         if weights:
             found.read_into(self.checkpoint(with_state=False))
 
-    def _set_up(self, jobs: Sequence[Job], parts: list[Contents]) -> bool:
-        """Plans and binds the steps. False if that took more than predicted and the budget is over.
+    def bind(self, job: Job, place_of: Callable[[int], str] = "sample {}".format) -> BoundStep:
+        return BoundStep(self._load(), self.entry_points[job], place_of)
 
-        The prediction is then corrected, so that the next plan fits or the budget is refused.
+    def checkpoint(self, with_state: bool) -> Checkpoint:
+        return self.model.checkpoint(lambda view: ManagedValues(self.manager, view), with_state)
+
+    def initialize_weights(self, names: Collection[str] | None = None) -> None:
+        """Gives the named weights, or all of them, their initial values."""
+        self._initialize(INITIALIZE_WEIGHTS, names)
+
+    def initialize_masters(self) -> None:
+        """Copies float16 weights to the float32 masters that the optimizer updates."""
+        self._initialize(INITIALIZE_MASTERS, None)
+
+    def _initialize(self, entry_point: str, names: Collection[str] | None) -> None:
+        loaded = self._load()  # anew, so that the workspace is freed afterwards
+        program = loaded.program(entry_point)
+        if names is None:
+            program.run()
+        else:
+            for name in names:
+                program.run_segment(program.entry.segments[name])
+        if descriptor := self.array(BAD_TRANSFER)[0]:
+            raise loaded.file(descriptor).failure
+
+    def _load(self) -> LoadedExecutable:
+        return self._engine.load(self.executable, self.manager.pools)
+
+    def _set_up(self, jobs: Sequence[Job], parts: list[Contents]) -> bool:
+        """Plans, compiles and binds the steps. Returns False if they then exceed the budget.
+
+        In that case the prediction is corrected, so the next plan fits or the budget is refused.
         """
         run, outcome = self._plan(jobs, parts)
-        self._plans, self._absent = dict(zip(jobs, run.plans, strict=True)), run.absent
-        self.manager = Manager(run, self._open_swap_file(run))
-        self.array = self.manager.weight_pool.array
-        self._streamed = reduce(or_, (_streamed(run, part) for part in parts), Memory({}))
-        self._engine.require_kernels(kernels_for(self.model, run.plans))
-        self._bind_all()
+        self._allocate(run, parts)
+        self._compile(run, needs_initializers=self.model.mode is Mode.TRAIN or not parts)
+        self._bind_all(dict(zip(jobs, run.plans, strict=True)))
         budget = self.model.spec.model.memory_budget
         if budget and (peak := measured_peak(run)) > budget:
             add_to_runtime(self.model, peak - outcome.peak + NOISE_BYTES)
@@ -102,36 +134,6 @@ class Instance:
             )
         return True
 
-    def _bind_all(self) -> None:
-        """A subclass binds its steps here, so that their memory counts towards the budget."""
-
-    def bind(self, job: Job, place_of: Callable[[int], str] = "sample {}".format) -> BoundStep:
-        plan = self._plans[job]
-        return BoundStep(
-            self._engine, plan, self.manager.memory_of(plan) | self._streamed, place_of
-        )
-
-    def checkpoint(self, with_state: bool) -> Checkpoint:
-        return self.model.checkpoint(lambda view: ManagedValues(self.manager, view), with_state)
-
-    def initialize_weights(self, names: Collection[str] | None = None) -> None:
-        """Gives the named weights, or all of them, their initial values."""
-        weights = self.model.graph.weights
-        self._run_once([w.initialize() for w in weights if names is None or w.name in names])
-
-    def initialize_masters(self) -> None:
-        """Copies float16 weights to the float32 masters that the optimizer updates."""
-        self._run_once(self.model.optimizer.master_initializers)
-
-    def _run_once(self, ops: Sequence[Op]) -> None:
-        """Independent ops on lasting tensors, each of which writes all of its output."""
-        alone = [op for op in ops if any(view.tensor in self._absent for view in op.views)]
-        for group in ([op for op in ops if op not in alone], *([op] for op in alone)):
-            reads = [view.tensor for op in group for view in op.reads]
-            writes = [view.tensor for op in group for view in op.writes]
-            with self.manager.present(reads, writes) as memory:
-                Program.alone(self._engine, group, memory).run()
-
     def _plan(self, jobs: Sequence[Job], parts: list[Contents]) -> Choice:
         places = {name: place for part in parts for name, place in part.places.items()}
         streamable = {n: place.dtype.name for n, place in places.items() if place.dtype.kind == "f"}
@@ -140,33 +142,73 @@ class Instance:
         planning.check_available(choice.outcome.peak)
         return choice
 
-    def _open_swap_file(self, run: RunPlan) -> FilePool | None:
+    def _allocate(self, run: RunPlan, parts: list[Contents]) -> None:
+        files, in_weight_files = {}, {}
+        for number, part in enumerate(parts):
+            pool = Pool(f"weight file {number}", PoolKind.FILE)
+            failure = RunError(part.file.name, "the weights cannot be read", "Did the file change?")
+            files[pool] = FilePool(part.file, failure)
+            for name, place in part.places.items():
+                in_weight_files[name] = Location(pool, place.start)
+        layout = Layout(run, in_weight_files)
+        if layout.swap_file.size:
+            files[layout.swap_file] = self._open_swap_file(layout.swap_file.size)
+        self.manager = Manager(layout, files)
+        self.array = self.manager.weight_pool.array
+
+    def _open_swap_file(self, size: int) -> FilePool:
         spec, folder = self.model.spec, self.model.spec.model.fsu_path
-        if not (size := run.swap_file_bytes):
-            return None
         file = open_swap_file(size, folder, spec.path.parent, self._engine.resources)
         if folder and system.is_in_memory(folder):
             self._engine.waiting(f"{folder} is itself in memory, so swapping there frees none.")
         return file
 
+    def _compile(self, run: RunPlan, needs_initializers: bool) -> None:
+        initializers = initializers_of(self.model, run) if needs_initializers else {}
+        self._engine.require_kernels(kernels_for(run.plans, initializers))
+        self.executable = build_executable(
+            run,
+            self.manager.layout,
+            list(self.entry_points.values()),
+            initializers,
+            self.model.lasting_views,
+            self._engine.kernel_cache,
+            with_profile=self._engine.is_timed,
+        )
 
-def kernels_for(model: Model, plans: Iterable[MemoryPlan]) -> set[str]:
+    def _bind_all(self, plans: Mapping[Job, MemoryPlan]) -> None:
+        """A subclass binds its steps here, so that their memory counts towards the budget."""
+
+
+def initializers_of(model: Model, run: RunPlan) -> dict[str, dict[str, Op]]:
+    """For each entry point, the op that sets each tensor. Streamed weights need none."""
+    streamed = {tensor for tensor, stream in run.absent.items() if stream}
+    weights = (weight for weight in model.graph.weights if weight.view.tensor not in streamed)
+    masters = model.optimizer.master_initializers
+    return {
+        INITIALIZE_WEIGHTS: {weight.name: weight.initialize() for weight in weights},
+        INITIALIZE_MASTERS: {op.writes[0].tensor.name: op for op in masters},
+    }
+
+
+def kernels_for(
+    plans: Iterable[MemoryPlan], initializers: Mapping[str, Mapping[str, Op]]
+) -> set[str]:
     ops = [op for plan in plans for op in plan.step.ops]
-    ops += model.initializers if model.mode is Mode.TRAIN else []
-    return {*LOADER_KERNELS, *(variant for op in ops for variant in schedule_of(op).variants)}
+    ops += [op for group in initializers.values() for op in group.values()]
+    return {*LOADER_KERNELS, *kernels_of(ops)}
+
+
+def _name_entry_points(jobs: Sequence[Job]) -> dict[Job, str]:
+    """Such as "train 32". The steps of further models, such as a frozen front, also say which."""
+    models = list(dict.fromkeys(job.model for job in jobs))
+    names = {}
+    for job in jobs:
+        names[job] = f"{job.mode} {job.batch}"
+        if number := models.index(job.model):
+            names[job] += f" of model {number}"
+    return names
 
 
 def _outline(view: View) -> Values:
     return Values(view.shape, view.tensor.dtype)
-
-
-def _streamed(run: RunPlan, contents: Contents) -> Memory:
-    failure = RunError(contents.file.name, "the weights cannot be read", "Did the file change?")
-    stored = (stream.stored.tensor for stream in run.absent.values() if stream)
-    return FilePool(contents.file, failure).holding(
-        {
-            tensor: contents.places[tensor.name].start
-            for tensor in stored
-            if tensor.name in contents.places
-        }
-    )

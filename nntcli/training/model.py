@@ -141,6 +141,10 @@ class Model:
 
     @property
     def lasting_tensors(self) -> list[Tensor]:
+        return list(dict.fromkeys(view.tensor for view in self.lasting_views))
+
+    @property
+    def lasting_views(self) -> list[View]:
         optimizer = self.optimizer
         views = [weight.view for weight in self.graph.weights]
         views += [cache for node in self.graph.nodes.values() for cache in node.caches.values()]
@@ -152,7 +156,7 @@ class Model:
             optimizer.coefficients,
             *CONTROLS,
         ]
-        return list(dict.fromkeys(view.tensor for view in views))
+        return views
 
     @property
     def initializers(self) -> list[Op]:

@@ -1,14 +1,16 @@
-"""Where the time of a pass went, from the timings that the executor took of each op."""
+"""Where the time of a pass went, from the timings that the executor took of each call."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
-from nntcli.kernels.schedule import schedule_of
+from nntcli.executable.format import OpRecord
+from nntcli.runtime.loading import Program
 from nntcli.training.session import Pass
 
 
 class Row(NamedTuple):
-    """Over all steps of the pass."""
+    """The totals over all steps of the pass."""
 
     layer: str
     phase: str
@@ -22,24 +24,32 @@ def count_steps(data: Pass) -> int:
 
 def profile_rows(data: Pass) -> list[Row]:
     """In execution order. A fused op counts for the layer where it runs."""
-    rows = {("(data)", "load"): (data.loader.seconds, 0)}
+    totals = {("(data)", "load"): (data.loader.seconds, 0)}
     for step in data.by_size.values():
-        for op, seconds in zip(step.plan.step.ops, step.program.seconds, strict=True):
-            earlier_seconds, earlier_flops = rows.get(op.site, (0, 0))
-            rows[op.site] = earlier_seconds + seconds, earlier_flops + op.flops * step.program.runs
-    return [Row(*site, *totals) for site, totals in rows.items()]
+        for op, seconds in _timed_ops(step.program):
+            site, flops = (op.layer, op.phase), op.flops * step.program.runs
+            earlier_seconds, earlier_flops = totals.get(site, (0, 0))
+            totals[site] = earlier_seconds + seconds, earlier_flops + flops
+    return [Row(*site, *sums) for site, sums in totals.items()]
 
 
 def trace_events(data: Pass) -> Iterator[dict[str, Any]]:
     """The mean step at the largest batch, in Chrome's trace event format."""
-    step, thread = data.by_size[max(data.by_size)], {"pid": 1, "tid": 1}
+    program, thread = data.by_size[max(data.by_size)].program, {"pid": 1, "tid": 1}
     now = 1e6 * data.loader.seconds / count_steps(data)
     yield {"name": "load", "cat": "data", "ph": "X", "ts": 0, "dur": now, **thread}
-    live = step.plan.live
-    for op, seconds, size in zip(step.plan.step.ops, step.program.seconds, live, strict=False):
-        duration = 1e6 * seconds / step.program.runs
-        details = {"kernel": op.label, "tasks": schedule_of(op).tasks}
+    for op, seconds in _timed_ops(program):
+        duration = 1e6 * seconds / program.runs
+        details = {"kernel": op.label, "tasks": op.tasks}
         span = {"ph": "X", "ts": now, "dur": duration, "args": details, **thread}
-        yield {"name": f"{op.site.layer} {op.site.phase}", "cat": op.site.phase, **span}
-        yield {"name": "live memory", "ph": "C", "ts": now, "args": {"bytes": size}, **thread}
+        yield {"name": f"{op.layer} {op.phase}", "cat": op.phase, **span}
+        memory = {"bytes": op.live_bytes}
+        yield {"name": "live memory", "ph": "C", "ts": now, "args": memory, **thread}
         now += duration
+
+
+def _timed_ops(program: Program) -> Iterator[tuple[OpRecord, float]]:
+    """Each op, and its seconds in all runs."""
+    seconds = iter(program.seconds)
+    for op in program.entry.profile:
+        yield op, sum(islice(seconds, op.call_count))

@@ -8,6 +8,7 @@ from nntcli.data.dataset import Dataset
 from nntcli.data.loader import Batching, Loader
 from nntcli.engine import Engine
 from nntcli.graph.lowering import Mode
+from nntcli.memory.plan import MemoryPlan
 from nntcli.training.instance import BoundStep, Instance
 from nntcli.training.model import Model
 from nntcli.training.planning import Job
@@ -52,12 +53,11 @@ class Session(Instance):
     def prepare(self, name: str, progress: Callable[[str, float], None]) -> None:
         """Call it for each set once the weights are there, and again if its samples change."""
 
-    def _bind_all(self) -> None:
-        self.passes = {name: self._bind_pass(*data) for name, data in self._data.items()}
-
-    def _bind_pass(self, dataset: Dataset, batching: Batching, jobs: list[Job]) -> Pass:
-        loader, steps = Loader(self._engine, dataset, batching), {}
-        for job in jobs:
-            step = steps[job.batch] = self.bind(job, loader.place_of)
-            loader.feed(step.plan.step, step.memory)
-        return Pass(dataset.count, loader, steps)
+    def _bind_all(self, plans: Mapping[Job, MemoryPlan]) -> None:
+        self.passes: dict[str, Pass] = {}
+        for name, (dataset, batching, jobs) in self._data.items():
+            loader, steps = Loader(self._engine, dataset, batching), {}
+            for job in jobs:
+                steps[job.batch] = self.bind(job, loader.place_of)
+                loader.feed(plans[job].step, self.manager.memory_of(plans[job]))
+            self.passes[name] = Pass(dataset.count, loader, steps)

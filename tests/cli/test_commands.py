@@ -16,7 +16,7 @@ from nntcli.cli import commands
 from nntcli.cli.display.styles import text_of
 from nntcli.cli.output import Output
 from nntcli.cli.reports.scores import score_fields
-from nntcli.kernels.cache import cache_folder
+from nntcli.kernels.cache import chosen_target, folder_for
 from nntcli.training.scoring import Score
 from tests.harness import ROOT, nntcli, report
 from tests.project import COMMAND, files_in, write_project
@@ -355,7 +355,8 @@ def test_read_only_folders_and_no_home(folder):
     if unprivileged and subprocess.run(["sh", "-c", '"$@" true', "sh", *unprivileged]).returncode:
         pytest.skip("root cannot give up its privileges here")
     nntcli("train")
-    shutil.copytree(cache_folder(), Path("cache", cache_folder().name))
+    kernels = folder_for(chosen_target())
+    shutil.copytree(kernels, Path("cache", kernels.name))
     Path("out").mkdir()
     for path in (folder, *folder.glob("*.*"), Path("cache"), *Path("cache").rglob("*")):
         path.chmod(0o555)

@@ -1,4 +1,3 @@
-import os
 import re
 import subprocess
 import sys
@@ -7,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from nntcli import system
-from nntcli.engine import EXECUTOR_KERNELS
-from nntcli.kernels.cache import COMPILER_BYTES
-from nntcli.ops.machine_code import MachineCode
+from nntcli.executable.format import EXECUTOR_KERNELS
+from nntcli.executable.target import FAMILIES
+from nntcli.kernels.cache import COMPILER_BYTES, compiler_environment, read_kernel
 from tests.kernels.bench import ALL_KERNELS, op_types
 
 FOREIGN_FAMILIES = sorted({"avx512", "neon"} - set(system.cpu_families()))
@@ -24,11 +23,11 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 @pytest.mark.parametrize("family", FOREIGN_FAMILIES)
 def test_kernels_build_for_cpus_that_cannot_be_run_here(tmp_path, family):
     names = [*ALL_KERNELS, *EXECUTOR_KERNELS, "matmul.a=float16.b=float16"]
-    environment = os.environ | {"NNTCLI_CPU": family, "NUMBA_OPT": "0"}
+    environment = compiler_environment(FAMILIES[family])
     command = [sys.executable, "-c", PEAK_OF, sys.executable, "-m", "nntcli.kernels", tmp_path]
     peak = subprocess.check_output([*command, *names], env=environment)
     assert 1024 * int(peak) <= COMPILER_BYTES
-    assert all(MachineCode.read(tmp_path, name) for name in names)
+    assert all(read_kernel(tmp_path, name) for name in names)
 
 
 def test_every_op_has_a_kernel_test():

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 from nntcli.kernels.swap.schedule import TASK_BYTES
-from nntcli.memory.pool import FilePool, allocate_each
+from nntcli.memory.pool import Memory, allocate_each
 from nntcli.ops.controls import BAD_TRANSFER
 from nntcli.ops.dtypes import FLOAT16
 from nntcli.ops.swap import SwapIn, SwapOut
 from nntcli.ops.tensor import Role, new_tensor
+from nntcli.runtime.pools import FilePool
 
 
 @pytest.mark.parametrize("size", [1, TASK_BYTES // 2, TASK_BYTES + 3])
@@ -16,7 +17,7 @@ def test_values_go_to_their_place_in_the_file_and_come_back(bench, size):
     there, back, place = (new_tensor("t", [size], Role.ACTIVATION, None, FLOAT16) for _ in "123")
     with tempfile.TemporaryFile() as file:
         memory = allocate_each(view.tensor for view in (there, back, BAD_TRANSFER))
-        memory |= FilePool(file, None).holding({place.tensor: 10})
+        memory |= Memory.within(FilePool(file, None), {place.tensor: 10})
         memory.array(there)[:] = values = np.float16(bench.random.normal(size=size))
         bench.engine.load_ops([SwapOut(place, there), SwapIn(back, place, place)], memory).run()
         assert file.read() == bytes(10) + values.tobytes()
@@ -37,7 +38,7 @@ def test_some_columns_of_a_matrix_in_a_file_are_written_and_read(bench, rows, co
     with tempfile.TemporaryFile() as file:
         file.truncate(expected.nbytes)
         memory = allocate_each(view.tensor for view in (there, back, BAD_TRANSFER))
-        memory |= FilePool(file, None).holding({matrix.tensor: 0})
+        memory |= Memory.within(FilePool(file, None), {matrix.tensor: 0})
         expected[:, columns] = memory.array(there)[:] = bench.random.normal(size=place.shape)
         bench.engine.load_ops([SwapOut(place, there), SwapIn(back, place)], memory).run()
         assert file.read() == expected.tobytes()

@@ -102,8 +102,8 @@ def predictions(session):
     return np.concatenate(outputs)
 
 
-def ops_of(session, name="train_set"):
-    return session.passes[name].by_size[BATCH].plan.step.ops
+def reads_from_files(session):
+    return "swap_in" in session.executable.kernels
 
 
 @pytest.mark.parametrize("seed", range(2000, 2040))
@@ -118,7 +118,7 @@ def test_recomputing_and_swapping_change_no_bit(squeezed, engine, monkeypatch, s
         other_losses, others = trained(session := squeezed(model, SETS, share))
         assert other_losses == losses
         assert all(others[name].tobytes() == array.tobytes() for name, array in arrays.items())
-    assert any(isinstance(op, SwapIn) for op in ops_of(session))
+    assert reads_from_files(session)
 
 
 @pytest.mark.parametrize("seed", range(3000, 3030))

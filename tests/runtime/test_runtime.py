@@ -6,7 +6,7 @@ import pytest
 from nntcli import system
 from nntcli.engine import Engine
 from nntcli.errors import InputError
-from nntcli.kernels.cache import cache_folder, load_kernels
+from nntcli.kernels.cache import KernelCache, chosen_target
 from nntcli.memory.pool import allocate_each
 from nntcli.ops.formula import value
 from nntcli.ops.map import assign
@@ -16,12 +16,12 @@ from nntcli.ops.tensor import Role, new_tensor
 @pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("NNTCLI_CACHE_DIR", str(tmp_path / "cache"))
-    return cache_folder()
+    return KernelCache(chosen_target()).folder
 
 
 def load_one():
     messages = []
-    return load_kernels(["shuffle"], messages.append)["shuffle"], messages
+    return KernelCache(chosen_target(), messages.append).get(["shuffle"])["shuffle"], messages
 
 
 def test_a_kernel_is_built_once_and_again_when_damaged(empty_cache):
@@ -35,7 +35,9 @@ def test_a_kernel_is_built_once_and_again_when_damaged(empty_cache):
 
 def test_building_reports_its_progress(empty_cache):
     shares = []
-    load_kernels(["shuffle", "lead"], lambda message: None, lambda _, share: shares.append(share))
+    KernelCache(chosen_target(), progress=lambda _, share: shares.append(share)).get(
+        ["shuffle", "advance"]
+    )
     assert (shares[0], shares[-1]) == (0, 1)
     assert shares == sorted(shares)
 

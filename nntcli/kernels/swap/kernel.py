@@ -1,10 +1,10 @@
 """Swapping. `place` is an address in a file, as `FILE_SPAN` describes; sizes are in bytes."""
 
+from nntcli.executable.format import FILE_SPAN
 from nntcli.kernels.language import Ints, helper, kernel
 from nntcli.kernels.swap.schedule import TASK_BYTES, Runs
 from nntcli.kernels.system import PREAD, PWRITE, WRITE, file_call, transfer
 from nntcli.kernels.tasks import share
-from nntcli.ops.swap import FILE_SPAN
 
 REQUEST_BYTES = 16
 

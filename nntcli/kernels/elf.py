@@ -16,7 +16,7 @@ RELATIVE_PAGE = 275  # R_AARCH64_ADR_PREL_PG_HI21
 PAGE_OFFSET_UNITS = {277: 1, 278: 1, 284: 2, 285: 4, 286: 8, 299: 16}
 
 
-def link(object_file: bytes, entry_name: str) -> tuple[bytes, int]:
+def load_object(object_file: bytes, entry_name: str) -> tuple[bytes, int]:
     """The code, and the offset of the entry point in it."""
     elf = ELFFile(io.BytesIO(object_file))
     code, starts = bytearray(), {}
