@@ -1,0 +1,144 @@
+import gc
+import subprocess
+import sys
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from nntcli.errors import InputError
+from nntcli.executable.file import HEADER, read_executable, to_bytes
+from nntcli.executable.target import FAMILIES, native_target
+from nntcli.graph.lowering import Mode
+from nntcli.ops.controls import CLOCK, LOSS
+from nntcli.runtime.loading import Runtime
+from nntcli.training.instance import Instance
+from nntcli.training.planning import Job
+from tests.harness import build, dense, model_text, source
+
+SEED, STEPS = 7, 4
+DENSE = [source(96), dense("a", 128, activation="tanh"), dense("b", 3)]
+DROPOUT = [*DENSE[:2], {"type": "dropout", "dropout_rate": 0.3}, DENSE[2]]
+RECURRENT = [source("1:5:4"), {"name": "a", "type": "lstm", "unit": 6}, dense("b", 3)]
+
+
+def instance_of(engine, layers, batch=4, **keys):
+    text = model_text(layers, model={"loss": "mse", **keys}, optimizer={"type": "adam"})
+    job = Job(build(text), Mode.TRAIN, batch)
+    return Instance(engine, [job]), job
+
+
+def weights_of(instance):
+    return instance.checkpoint(with_state=False).arrays()
+
+
+@pytest.mark.parametrize(
+    ("layers", "batch", "keys", "kernel"),
+    [
+        (DROPOUT, 4, {}, "map_tiles"),
+        (RECURRENT, 2, {}, "advance"),
+        (RECURRENT, 16, {}, "run_serially"),
+        (DENSE, 64, {"fsu": True}, "swap_out"),
+    ],
+    ids=["dropout", "recurrent", "recurrent in groups", "swapping"],
+)
+def test_another_process_trains_to_the_same_bits(
+    folder, engine, random, layers, batch, keys, kernel
+):
+    instance, job = instance_of(engine, layers, batch, **keys)
+    assert kernel in [pool.name for pool in instance.executable.pools]
+    Path("net").write_bytes(to_bytes(instance.executable))
+    step, optimizer = instance.bind(job), job.model.optimizer
+    inputs = random.normal(size=(STEPS, *step.inputs[0].shape))
+    labels = random.normal(size=(STEPS, *step.labels[0].shape))
+    coefficients = [optimizer.coefficients_at(number) for number in range(STEPS)]
+    np.savez("batches", seed=SEED, inputs=inputs, labels=labels, coefficients=coefficients)
+
+    instance.array(CLOCK)[0] = SEED
+    instance.initialize_weights()
+    initial, losses = weights_of(instance), []
+    for number in range(STEPS):
+        instance.array(CLOCK)[1], instance.array(LOSS)[0] = number, 0
+        instance.array(optimizer.coefficients)[:] = coefficients[number]
+        step.inputs[0][...], step.labels[0][...] = inputs[number], labels[number]
+        step.run()
+        losses.append(instance.array(LOSS)[0])
+
+    script = Path(__file__).with_name("run_from_file.py")
+    modules = subprocess.check_output([sys.executable, script, "net", "batches.npz", "result"])
+    packages = {name.split(".")[1] for name in modules.decode().split()}
+    assert packages <= {"errors", "wording", "system", "executable", "runtime"}
+    result = np.load("result.npz")
+    assert list(result["losses"]) == losses
+    for name, trained in weights_of(instance).items():
+        assert (trained != initial[name]).any()
+        assert result[name].tobytes() == trained.tobytes()
+
+
+def test_it_does_not_depend_on_where_things_are_in_the_process(folder, engine):
+    first, second = (instance_of(engine, DENSE, fsu=True)[0] for _ in range(2))
+    assert to_bytes(first.executable) == to_bytes(second.executable)
+
+
+def test_it_is_read_back_as_it_was(folder, engine, monkeypatch):
+    monkeypatch.setattr(engine, "is_timed", True)
+    executable = instance_of(engine, RECURRENT)[0].executable
+    assert executable.entry_points["train 4"].profile
+    Path("net").write_bytes(to_bytes(executable))
+    assert read_executable(Path("net")) == executable
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda content: b"", "is not an nntcli executable"),
+        (lambda content: b"?" + content[1:], "is not an nntcli executable"),
+        (lambda content: content[:8] + b"\x09" + content[9:], "has format version 9"),
+        (lambda content: content[: HEADER.size], "is damaged"),
+        (lambda content: content[:-1], "is damaged"),
+        (lambda content: content.replace(b"arena", b"Arena"), "is damaged"),
+    ],
+)
+def test_a_bad_file_is_refused(folder, engine, change, message):
+    Path("net").write_bytes(change(to_bytes(instance_of(engine, DENSE)[0].executable)))
+    with pytest.raises(InputError, match=message):
+        read_executable(Path("net"))
+
+
+def test_the_runtime_refuses_what_it_cannot_run(folder, engine):
+    executable, native = instance_of(engine, DENSE, fsu=True)[0].executable, native_target()
+    foreign = FAMILIES["neon" if native.architecture == "x86_64" else "avx2"]
+    with Runtime(threads=1) as runtime:
+        with pytest.raises(InputError, match=f"this CPU cannot run '{foreign.name}'"):
+            runtime.load(executable._replace(target=foreign))
+        with pytest.raises(InputError, match="another model of CPU"):
+            runtime.load(executable._replace(target=native._replace(features="other")))
+        with pytest.raises(InputError, match="its swap file was not given"):
+            runtime.load(executable)
+    with Runtime(executable.threads + 1) as runtime, pytest.raises(InputError, match="at most 3"):
+        runtime.load(executable)
+
+
+@pytest.mark.parametrize("keys", [{}, {"fsu": True}], ids=["resident", "swapped"])
+def test_a_segment_runs_only_its_own_calls(folder, engine, keys):
+    whole, part = (instance_of(engine, DENSE, **keys)[0] for _ in range(2))
+    whole.initialize_weights()
+    part.initialize_weights(["a:weight"])
+    assert weights_of(whole)["b:weight"].any()
+    assert not weights_of(part)["b:weight"].any()
+    assert (weights_of(part)["a:weight"] == weights_of(whole)["a:weight"]).all()
+
+
+def test_an_instance_keeps_no_op(engine, monkeypatch):
+    ops = []
+
+    def remember_ops(instance, plans):
+        ops.extend(weakref.ref(op) for plan in plans.values() for op in plan.step.ops)
+
+    monkeypatch.setattr(Instance, "_bind_all", remember_ops)
+    instance, job = instance_of(engine, RECURRENT)
+    instance.bind(job).run()
+    gc.collect()
+    assert ops
+    assert not any(op() for op in ops)
