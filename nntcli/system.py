@@ -68,7 +68,7 @@ def address_of(pages: mmap.mmap) -> int:
 
 
 def map_code(code: bytes) -> mmap.mmap:
-    """An executable copy. Mapping the file itself would fail on a folder mounted noexec."""
+    """Copies code to executable pages. Mapping its file would fail on a noexec mount."""
     pages = allocate(len(code))
     pages.write(code)
     address, size = ctypes.c_void_p(address_of(pages)), ctypes.c_size_t(len(code))
@@ -97,7 +97,7 @@ class DenormalsFlushed:
 
 
 def cpu_description() -> str:
-    """What decides the code that this CPU can run, and runs best."""
+    """The CPU's model and features, which decide what code it can run and runs best."""
     _libc()
     wanted = ("model name", "flags", "CPU implementer", "CPU part", "Features")
     with (PROC / "cpuinfo").open() as lines:
@@ -116,7 +116,7 @@ def check_cpu() -> None:
 
 
 def cpu_families() -> list[str]:
-    """The instruction sets that NNTCLI_CPU can name on this CPU."""
+    """The families of CPUs whose code this one can run."""
     flags = set(cpu_description().split())
     return [name for name, needs in CPU_FAMILIES[machine()].items() if flags >= set(needs.split())]
 
@@ -139,7 +139,9 @@ def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def _own_cgroups(root: Path, controller: str = "") -> list[Path]:
-    """The process's control group and those above it: of version 1's `controller`, or of 2.
+    """The folders of the process's control group and of those above it.
+
+    They are those of cgroup v1's `controller`, or those of v2 if none is named.
 
     In a container, the mount may start at any of those above, so only the path's end may exist.
     """
@@ -171,7 +173,7 @@ def available_bytes(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
                 free = int((folder / limit).read_text()) - int((folder / usage).read_text())
                 cached = (f"{prefix}{state}_file" for state in ("active", "inactive"))
                 rooms.append(free + sum(_field(folder / "memory.stat", name) for name in cached))
-    # Its own pages of files are among those that count as free.
+    # The process's file-backed pages already count as free, so only the others are added.
     return min(rooms) + _anonymous_bytes()
 
 
@@ -193,7 +195,7 @@ _usage = _Usage(_maximum_rss())
 
 
 def resident_bytes() -> int:
-    """In a child of `run_in_child`, together with its parent. Shared pages count once."""
+    """A child of `run_in_child` includes its parent's memory, with shared pages counted once."""
     return _own_resident_bytes() + _parents_own_bytes()
 
 
@@ -209,12 +211,12 @@ def coarse_page_bytes() -> int:
 
 
 def note_peak() -> None:
-    """Call it before much memory is freed, for the systems that keep no usable peak."""
+    """Samples the resident size. Call it before freeing much, as some systems record no peak."""
     _own_resident_bytes()
 
 
 def forget_children() -> None:
-    """Those that have ended no longer count towards the peak."""
+    """Stops counting the children that have ended towards the peak."""
     _usage.peak_with_children = 0
 
 
@@ -260,13 +262,13 @@ def _sizes_in(name: str) -> dict[str, int]:
 
 
 def return_freed_memory() -> None:
-    """From now on; glibc would keep freed blocks of up to 32 MiB to use them again."""
+    """Makes `free` return large blocks to the system; glibc would keep up to 32 MiB of each."""
     with suppress(AttributeError):  # musl has no such setting, and keeps none
         _libc().mallopt(M_MMAP_THRESHOLD, 2**18)
 
 
 def blocks_read() -> int:
-    """So far, from disks: what the page cache already had does not count."""
+    """How many blocks the process has read from disks. Hits in the page cache do not count."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
 
 
@@ -276,7 +278,7 @@ def _field(path: Path, name: str) -> int:
 
 
 def is_in_memory(folder: Path) -> bool:
-    """Whether its file system is tmpfs or ramfs."""
+    """Whether the folder is on tmpfs or ramfs."""
     status = (ctypes.c_long * 16)()  # struct statfs, which starts with the type
     if _libc().statfs(os.fsencode(folder), status):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -284,12 +286,12 @@ def is_in_memory(folder: Path) -> bool:
 
 
 def run_in_child(function: Callable[[], T]) -> T:
-    """In a copy of this process, so that only the result stays in memory."""
+    """Calls the function in a fork of this process, so that only its result stays in memory."""
     held = _anonymous_bytes() + _parents_own_bytes()
     reader, writer = os.pipe()
     if not (child := os.fork()):
         try:
-            _answer(function, writer, held)
+            _send_result(function, writer, held)
         finally:
             os._exit(0)
     os.close(writer)
@@ -308,7 +310,7 @@ def run_in_child(function: Callable[[], T]) -> T:
     return result
 
 
-def _answer(function: Callable[[], object], writer: int, parent_bytes: int) -> None:
+def _send_result(function: Callable[[], object], writer: int, parent_bytes: int) -> None:
     """The child's part: it sends the result or the exception, and then its peak."""
     global _usage
     die_with_parent()
@@ -327,7 +329,7 @@ def die_with_parent() -> None:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Wait for the sole use of a folder. The lock ends with the process, however that ends."""
+    """Waits for an exclusive lock on a folder. The lock ends with the process, however that ends."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -337,9 +339,10 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def open_alone(path: Path) -> IO[bytes]:
-    """Made if need be, and locked until it is closed; BlockingIOError if another has it.
+    """Opens or creates a file, and locks it until it is closed.
 
-    Its holder may rename or remove it, but only before closing it.
+    Raises BlockingIOError if another process has the lock. The process that has it may rename or
+    remove the file, but only before closing it.
     """
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
@@ -353,7 +356,7 @@ def open_alone(path: Path) -> IO[bytes]:
 
 
 def sync_folder(folder: Path) -> None:
-    """Make its names survive a power cut, where the file system can."""
+    """Makes the folder's entries survive a power cut, if the file system supports that."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -22,7 +22,7 @@ from nntcli.training.planning import Job
 from nntcli.weights.checkpoint import Array
 
 SMALL_BATCHES = (16, 4, 1)
-"""With the model's own, these make up any number of samples."""
+"""Any number of samples is run as batches of the model's own size and of these sizes."""
 
 
 class Predictor(Instance):
@@ -35,7 +35,7 @@ class Predictor(Instance):
         self._ports, self._affines = model.ports.inputs, preparation.affines(model.ports)
         to_units = enumerate(map(inverse, preparation.label_affines(model.output_ports)))
         self._to_units = [(number, affine) for number, affine in to_units if affine is not None]
-        self._fitting = [set[tuple[int, ...]]() for _ in self._ports]
+        self._accepted_shapes = [set[tuple[int, ...]]() for _ in self._ports]
         super().__init__(engine, self._jobs, weights)
 
     def _bind_all(self, plans: Mapping[Job, MemoryPlan]) -> None:
@@ -45,22 +45,22 @@ class Predictor(Instance):
         }
 
     def predict(self, arrays: Sequence[NDArray[Any]]) -> list[Array]:
-        """In the labels' units: float64 if training standardized those, and else float32."""
+        """Outputs in the labels' units: float64 if training standardized them, else float32."""
         outputs = self._outputs(self._checked(arrays))
         for number, to_units in self._to_units:
             outputs[number] = apply(to_units, outputs[number])
         return outputs
 
     def _checked(self, arrays: Sequence[NDArray[Any]]) -> Sequence[NDArray[Any]]:
-        """Shapes that have fitted before are not checked again."""
+        """A shape that has been accepted once is not checked again."""
         if len(arrays) != len(self._ports):
             names = ", ".join(port.layer for port in self._ports)
             raise InputError("", f"{len(arrays)} arrays were given, for the inputs {names}")
         checked = []
-        for array, port, fitting in zip(arrays, self._ports, self._fitting, strict=True):
-            if array.shape[1:] not in fitting or len(array) != len(arrays[0]):
+        for array, port, accepted in zip(arrays, self._ports, self._accepted_shapes, strict=True):
+            if array.shape[1:] not in accepted or len(array) != len(arrays[0]):
                 check_samples(array := with_channels_first(array, port), port, len(arrays[0]))
-                fitting.add(array.shape[1:])
+                accepted.add(array.shape[1:])
             checked.append(array)
         return checked
 
@@ -90,7 +90,7 @@ class Predictor(Instance):
 
 
 def _feed(place: Array, affine: Affine | None) -> Callable[[NDArray[Any]], None]:
-    """Copies a batch to its place, scaled in float64 as the loader does it."""
+    """A function that copies a batch to `place`, and scales it in float64 as the loader does."""
 
     def copy(batch: NDArray[Any]) -> None:
         place[...] = batch.reshape(place.shape)

@@ -1,6 +1,6 @@
-"""From an ELF object to a block of code that runs at any page boundary, with no linker.
+"""Turns an ELF object into a block of code that runs at any page boundary.
 
-Kernels call nothing outside themselves, so only references to their own constants are left.
+Kernels call nothing outside themselves, so the only relocations are to their own constants.
 """
 
 import io

@@ -1,7 +1,8 @@
 """Runs a list of calls on a team of threads, without returning to Python in between.
 
-The leader posts one call at a time, and everybody claims its tasks. Nobody waits for a thread,
-only for claimed tasks, so a thread that the system has put aside holds up nothing else.
+The calling thread posts one call at a time, and it and the workers take that call's tasks. It waits
+only for tasks that have been taken, never for a thread, so a worker that the system has descheduled
+delays nothing else. `Call` and `Team` describe the words that the threads share.
 """
 
 from typing import Any
@@ -22,16 +23,16 @@ ENTRY = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64, FLOAT.as_pointer(
 
 SPINS, YIELDS = 2000, 500  # about 1 and 150 microseconds, before a waiting thread sleeps
 HALF_WORD = 2**32
-CLAIMS = 128  # of more tasks, several are claimed at once: a claim costs as much as a tiny task
+MANY_TASKS = 128  # with more left, a thread takes several: taking costs as much as a tiny task
 
 
 @instruction
-def observe(build: Builder, word: Ints) -> int:
+def atomic_load(build: Builder, word: Ints) -> int:
     return build.load_atomic(word, "seq_cst", align=8)
 
 
 @instruction
-def publish(build: Builder, word: Ints, value: int) -> None:
+def atomic_store(build: Builder, word: Ints, value: int) -> None:
     build.store_atomic(value, word, "seq_cst", align=8)
 
 
@@ -41,13 +42,13 @@ def fetch_add(build: Builder, word: Ints, amount: int) -> int:
 
 
 @instruction
-def replace_if(build: Builder, word: Ints, expected: int, value: int) -> bool:
+def compare_exchange(build: Builder, word: Ints, expected: int, value: int) -> bool:
     outcome = build.cmpxchg(word, expected, value, "seq_cst")
     return build.extract_value(outcome, 1)
 
 
 @instruction
-def enter(build: Builder, function: int, arguments: int, task: int, workspace: int) -> None:
+def call_kernel(build: Builder, function: int, arguments: int, task: int, workspace: int) -> None:
     words, _, floats = ENTRY.args
     pointers: list[Any] = [
         build.inttoptr(arguments, words),
@@ -59,114 +60,140 @@ def enter(build: Builder, function: int, arguments: int, task: int, workspace: i
 
 @helper
 def run_task(call: Ints, task: int, thread: int) -> None:
-    enter(call[FUNCTION], call[ARGUMENTS], task, call[WORKSPACE] + thread * call[WORKSPACE_STRIDE])
+    call_kernel(
+        call[FUNCTION], call[ARGUMENTS], task, call[WORKSPACE] + thread * call[WORKSPACE_STRIDE]
+    )
 
 
 @helper
-def announce(syscall: int, event: Ints) -> None:
+def signal_event(syscall: int, event: Ints) -> None:
     """An event is two words: how often it has happened, and how many threads sleep on it."""
     fetch_add(event, 1)
-    if observe(event + 1):
+    if atomic_load(event + 1):
         wake_all(syscall, event)
 
 
 @helper
-def wait_for(syscall: int, event: Ints, seen: int) -> None:
-    looks = 0
-    while observe(event) == seen:
-        looks += 1
-        if looks > SPINS + YIELDS:
+def wait_for_event(syscall: int, event: Ints, seen: int) -> None:
+    """Returns once the event's count is no longer `seen`. It spins, then yields, then sleeps."""
+    polls = 0
+    while atomic_load(event) == seen:
+        polls += 1
+        if polls > SPINS + YIELDS:
             fetch_add(event + 1, 1)
             sleep_while(syscall, event, seen)
             fetch_add(event + 1, -1)
-        elif looks > SPINS:
+        elif polls > SPINS:
             yield_cpu(syscall)
 
 
 @helper
-def work(syscall: int, team: Ints, thread: int) -> None:
-    """Run tasks until none is unclaimed.
+def take_tasks(team: Ints, thread: int) -> tuple[int, int]:
+    """The first of the tasks that are now this thread's, and their number: 0 if none was left.
 
-    Even threads claim from the front and odd ones from the back. So a thread tends to get the
+    Even threads take from the front and odd ones from the back. So a thread tends to get the
     same part of a tensor in one op as in the next, and finds it in its own cache.
     """
     while True:
-        unclaimed = observe(team + UNTAKEN)
-        front, back = divmod(unclaimed, HALF_WORD)
+        untaken = atomic_load(team + UNTAKEN)
+        front, back = divmod(untaken, HALF_WORD)
         if front == back:
-            return
-        count = 1 + (back - front) // CLAIMS
-        first, change = (back - count, -count) if thread % 2 else (front, count * HALF_WORD)
-        if replace_if(team + UNTAKEN, unclaimed, unclaimed + change):
-            # Only now is the call certain: it cannot end while these tasks are unfinished.
-            call = words_at(observe(team + CURRENT))
-            for task in range(first, first + count):
-                run_task(call, task, thread)
-            if fetch_add(team + UNFINISHED, -count) == count:
-                announce(syscall, team + FINISHED)
+            return 0, 0
+        count = 1 + (back - front) // MANY_TASKS
+        if thread % 2:
+            first, rest = back - count, untaken - count
+        else:
+            first, rest = front, untaken + count * HALF_WORD
+        if compare_exchange(team + UNTAKEN, untaken, rest):
+            return first, count
 
 
 @helper
-def share_out(syscall: int, team: Ints, address: int) -> None:
-    tasks, seen = words_at(address)[TASKS], observe(team + FINISHED)
-    publish(team + CURRENT, address)
-    publish(team + UNFINISHED, tasks)
-    publish(team + UNTAKEN, tasks)
-    announce(syscall, team + POSTED)
-    work(syscall, team, 0)
-    wait_for(syscall, team + FINISHED, seen)
+def run_tasks(syscall: int, team: Ints, thread: int) -> None:
+    """Runs tasks of the current call until all are taken."""
+    while True:
+        first, count = take_tasks(team, thread)
+        if count == 0:
+            return
+        # Only now is the call certain: it cannot end while these tasks are unfinished.
+        call = words_at(atomic_load(team + CURRENT))
+        for task in range(first, first + count):
+            run_task(call, task, thread)
+        if fetch_add(team + UNFINISHED, -count) == count:
+            signal_event(syscall, team + FINISHED)
+
+
+@helper
+def run_in_parallel(syscall: int, team: Ints, address: int) -> None:
+    tasks, seen = words_at(address)[TASKS], atomic_load(team + FINISHED)
+    atomic_store(team + CURRENT, address)
+    atomic_store(team + UNFINISHED, tasks)
+    atomic_store(team + UNTAKEN, tasks)
+    signal_event(syscall, team + POSTED)
+    run_tasks(syscall, team, 0)
+    wait_for_event(syscall, team + FINISHED, seen)
 
 
 @kernel
 def run_calls(syscall: int, team: Ints, calls: int, count: int, elapsed: Ints) -> None:
-    """Run the `count` calls at address `calls`, in order, adding to elapsed[count] if given."""
+    """Runs the `count` calls at address `calls` in order.
+
+    If elapsed[count] is given, each call's nanoseconds are added to it.
+    """
     now = nanoseconds(syscall) if elapsed else 0
     for index in range(count):
         address = calls + 8 * CALL_WORDS * index
         if words_at(address)[TASKS] == 1:
             run_task(words_at(address), 0, 0)
         else:
-            share_out(syscall, team, address)
+            run_in_parallel(syscall, team, address)
         if elapsed:
             before, now = now, nanoseconds(syscall)
             elapsed[index] += now - before
 
 
 @helper
-def run_all(call: Ints, workspace: Floats) -> None:
+def run_on_this_thread(call: Ints, workspace: Floats) -> None:
     for task in range(call[TASKS]):
-        enter(call[FUNCTION], call[ARGUMENTS], task, address_of(workspace))
+        call_kernel(call[FUNCTION], call[ARGUMENTS], task, address_of(workspace))
 
 
 @kernel
 def run_serially(task: int, workspace: Floats, calls: Ints, steps: int, length: int) -> None:
-    """A `Scan`'s task. Of its calls[tasks, length, 3], all but the last run at each step."""
+    """Takes one group of a `Scan`'s samples through all time steps.
+
+    calls[tasks, length, 3] are the first three words of a `Call`. A task's last call rewinds the
+    arguments; the others run at each step.
+    """
     own = calls + 3 * task * length
     for _ in range(steps):
         for index in range(length - 1):
-            run_all(own + 3 * index, workspace)
-    run_all(own + 3 * (length - 1), workspace)
+            run_on_this_thread(own + 3 * index, workspace)
+    run_on_this_thread(own + 3 * (length - 1), workspace)
 
 
 @kernel
 def advance(moves: Ints, count: int, times: int) -> None:
-    """moves[count, 2] are the address of a word, and what it gains each time."""
+    """Moves a `Scan`'s arguments on by `times` time steps.
+
+    moves[count, 2] are the address of an argument, and what is added to it for one step.
+    """
     for index in range(count):
         words_at(moves[2 * index])[0] += times * moves[2 * index + 1]
 
 
 @kernel
 def run_worker(task: int, syscall: int, team: Ints) -> None:
-    """The whole life of thread number `task`."""
+    """What worker number `task` does until `stop_workers` is called."""
     while True:
-        seen = observe(team + POSTED)
-        if observe(team + STOPPING):
+        seen = atomic_load(team + POSTED)
+        if atomic_load(team + STOPPING):
             return
-        work(syscall, team, task)
-        wait_for(syscall, team + POSTED, seen)
+        run_tasks(syscall, team, task)
+        wait_for_event(syscall, team + POSTED, seen)
 
 
 @kernel
 def stop_workers(syscall: int, team: Ints) -> None:
-    publish(team + STOPPING, 1)
-    announce(syscall, team + POSTED)
+    atomic_store(team + STOPPING, 1)
+    signal_event(syscall, team + POSTED)

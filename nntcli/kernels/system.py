@@ -1,4 +1,4 @@
-"""Linux system calls. Kernels link to no library, so they enter through a given address."""
+"""Linux system calls. Kernels link to no library, so they are given `syscall`'s address."""
 
 from typing import Any
 
@@ -31,7 +31,7 @@ def file_call(
 
 @helper
 def transfer(syscall: int, number: int, descriptor: int, address: int, size: int, at: int) -> bool:
-    """PREAD or PWRITE all `size` bytes."""
+    """Moves all `size` bytes with PREAD or PWRITE, at position `at`. False if that fails."""
     done = 0
     while done < size:
         moved = file_call(syscall, number, descriptor, address + done, size - done, at + done)
@@ -43,7 +43,7 @@ def transfer(syscall: int, number: int, descriptor: int, address: int, size: int
 
 @instruction
 def sleep_while(build: Builder, syscall: int, word: Ints, value: int) -> None:
-    """Sleep until woken, unless the word's low half has already left `value`."""
+    """Sleeps until woken, unless the word's low 32 bits already differ from `value`'s."""
     _call(build, syscall, I64(FUTEX), word, I64(FUTEX_WAIT_PRIVATE), value, I64(0))
 
 

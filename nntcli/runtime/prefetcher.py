@@ -1,6 +1,6 @@
-"""A thread that has the system read from the disk what will soon be loaded or swapped in.
+"""A thread that asks the system to read ahead what will soon be loaded or swapped in.
 
-It fills the page cache, which the system can take back, so looking ahead costs the process nothing.
+That fills the page cache, which the system can take back, so it costs the process no memory.
 """
 
 import os
@@ -17,7 +17,7 @@ ADVICE_BYTES = 2**19  # Linux cuts longer advice short
 
 @contextmanager
 def prefetcher() -> Iterator[int]:
-    """Yields a pipe that takes requests: a place in a file, and a size."""
+    """Yields a pipe that takes requests: an address in a file (see `FILE_SPAN`), and a size."""
     reader, writer = os.pipe()
     os.set_blocking(writer, False)  # if the disk falls far behind, requests are dropped
     ending = threading.Event()
@@ -36,7 +36,7 @@ def prefetcher() -> Iterator[int]:
 
 
 def request(pipe: int, descriptor: int, starts: Iterable[int], size: int) -> None:
-    """For `size` bytes of a file from each of those positions."""
+    """Asks for `size` bytes of a file from each of those positions."""
     with suppress(BlockingIOError):
         os.write(pipe, b"".join(REQUEST.pack(descriptor * FILE_SPAN + at, size) for at in starts))
 

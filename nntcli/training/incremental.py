@@ -1,4 +1,4 @@
-"""Inference on a few positions of a sequence at a time, with earlier ones remembered."""
+"""Inference on a few positions of a sequence at a time, with the earlier ones in caches."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -33,7 +33,9 @@ class Incremental(Instance):
     ) -> None:
         """For sequences of up to `capacity` positions, in runs of those lengths and batch sizes."""
         port = model.ports.inputs[0]
-        self._axis, self._capacity = 3 if port.limits is not None else 2, capacity
+        takes_tokens = port.limits is not None
+        self._axis = 3 if takes_tokens else 2
+        self._capacity = capacity
         models = {
             length: model.resized(
                 {port.layer: port.shape.with_axis(self._axis, length)},
@@ -57,7 +59,7 @@ class Incremental(Instance):
         self._steps = {key: self.bind(job) for key, job in self._jobs.items()}
 
     def run(self, start: int, inputs: Sequence[NDArray[Any]]) -> list[Array]:
-        """The outputs for the positions from `start` on that the first of the B:C:H:W inputs holds.
+        """Returns the outputs for B:C:H:W inputs whose first position is `start`.
 
         0 starts new sequences; otherwise `start` is where the last run ended.
         """
@@ -65,16 +67,18 @@ class Incremental(Instance):
         if start not in (0, self._end) or start + length > self._capacity:
             cause = f"cannot run the positions {start} to {start + length} after {self._end}"
             raise InputError("", cause, f"Go on from there, or from 0, up to {self._capacity}.")
-        for cache in self._caches if start == 0 else ():
-            cache[...] = 0
-        step, self._position[0], self._end = self._steps[length, batch], start, start + length
+        if start == 0:
+            for cache in self._caches:
+                cache[...] = 0
+        self._position[0], self._end = start, start + length
+        step = self._steps[length, batch]
         for placeholder, values in zip(step.inputs, inputs, strict=True):
             placeholder[...] = values
         step.run()
         return step.outputs
 
     def generate(self, prompts: NDArray[Any], count: int) -> NDArray[np.int64]:
-        """prompts[B, length], each followed by `count` times its likeliest next token."""
+        """Extends prompts[B, length] by `count` tokens, choosing the likeliest each time."""
         batch, length = prompts.shape
         tokens = np.zeros((batch, length + count), np.int64)
         tokens[:, :length], start = prompts, 0
@@ -85,7 +89,7 @@ class Incremental(Instance):
 
 
 def vocabulary_of(model: Model) -> int:
-    """How many tokens a model that can continue a sequence takes; other models are refused."""
+    """The number of tokens that the model knows. Refuses a model that cannot generate."""
     port, *other_inputs = model.ports.inputs
     output, *other_outputs = model.graph.outputs
     channels, _, choices = model.graph.shape_of(output)

@@ -1,4 +1,4 @@
-"""An instance of a model together with its data sets."""
+"""A Session is an Instance together with the data sets that it runs on."""
 
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -15,7 +15,7 @@ from nntcli.training.planning import Job
 
 
 class Pass(NamedTuple):
-    """One way through one data set."""
+    """What it takes to go through one data set: its loader, and a step for each batch size."""
 
     samples: int
     loader: Loader
@@ -24,7 +24,7 @@ class Pass(NamedTuple):
     def batches(
         self, shuffled_by: tuple[int, int] | None = None, skipped: int = 0
     ) -> Iterator[BoundStep]:
-        """Each is loaded, but not yet run."""
+        """Loads each batch, and yields the step that runs it."""
         return map(self.by_size.__getitem__, self.loader.batches(shuffled_by, skipped))
 
 
