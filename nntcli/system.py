@@ -286,7 +286,7 @@ def is_in_memory(folder: Path) -> bool:
 
 
 def run_in_child(function: Callable[[], T]) -> T:
-    """Calls the function in a fork of this process, so that only its result stays in memory."""
+    """Calls the function in a fork of this process, so only its result stays in memory."""
     held = _anonymous_bytes() + _parents_own_bytes()
     reader, writer = os.pipe()
     if not (child := os.fork()):
@@ -329,7 +329,7 @@ def die_with_parent() -> None:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Waits for an exclusive lock on a folder. The lock ends with the process, however that ends."""
+    """Waits for an exclusive lock on a folder, which the end of the process also releases."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)

@@ -21,21 +21,9 @@ from nntcli.wording import value_text
 
 def run(request: Request, mode: str | None) -> None:
     model, output = request.load_model(mode), request.output
-    modes = (Mode.TRAIN, Mode.EVALUATE, Mode.INFER) if model.mode is Mode.TRAIN else (Mode.INFER,)
-    # A last batch of another size may need other kernels; the extremes cover them.
-    plans = [
-        model.plan(mode, batch) for mode in modes for batch in {1, model.spec.model.batch_size}
-    ]
-    keys, swapping = model.spec.model, set()
-    run_plan = Planning(usual_jobs(model, keys.batch_size)).choose().run
-    plans += run_plan.plans
-    if keys.memory_budget or keys.fsu:
-        swapping = {SwapIn.kernel, SwapOut.kernel, Transpose.kernel}
-    for data in model.spec.data.values():
-        affines(data, model.ports)
-    is_bin(model.spec.save_path)
-    if model.mode is Mode.TRAIN and "[" not in (keys.monitor or ""):  # classes come with the data
-        Metrics(model, Preparation(), ["valid_set"]).monitored()
+    cache = KernelCache(chosen_target(), output.notice, output.progress)
+    names = _kernels_of_any_run(model)
+    _check_keys(model)
     weights = model.graph.weights
     report = {
         "mode": model.mode,
@@ -50,10 +38,36 @@ def run(request: Request, mode: str | None) -> None:
     }
     if not output.as_json:
         _show(request, model, report)
-    cache = KernelCache(chosen_target(), output.notice, output.progress)
-    kernels = cache.get(kernels_for(plans, initializers_of(model, run_plan)) | swapping)
-    output.line(f"{len(kernels)} kernels are ready.")
-    output.finish(**report, kernels=list(kernels))
+    kernels = cache.get(names)
+    output.line(f"{len(kernels)} kernels are ready in {cache.folder}.")
+    output.finish(**report, kernels=list(kernels), cache=str(cache.folder))
+
+
+def _kernels_of_any_run(model: Model) -> set[str]:
+    """For training, scoring and predicting, whatever the data and the machine's memory."""
+    keys = model.spec.model
+    planning = Planning(usual_jobs(model, keys.batch_size))
+    run = planning.choose().run
+    steps = [plan.step for plan in run.plans]
+    # A last batch of another size may need other kernels; the extremes cover them.
+    for mode in list(Mode) if model.mode is Mode.TRAIN else [Mode.INFER]:
+        steps += [model.step(mode, batch) for batch in {1, keys.batch_size}]
+    names = kernels_for(steps, initializers_of(model, run))
+    if keys.memory_budget or keys.fsu:
+        # Python takes more or less memory elsewhere, so a run there may have to swap more.
+        names |= {SwapIn.kernel, SwapOut.kernel, Transpose.kernel}
+    return names
+
+
+def _check_keys(model: Model) -> None:
+    """Raises the errors that a run would raise only once it has opened its data."""
+    for data in model.spec.data.values():
+        affines(data, model.ports)
+    is_bin(model.spec.save_path)
+    if model.mode is Mode.TRAIN:
+        # The names of classes come with the data, so the one in `recall[NAME]` is taken on trust.
+        name = (model.spec.model.monitor or "").strip().partition("[")[2].removesuffix("]")
+        Metrics(model, Preparation(classes=[name]), ["valid_set"]).monitored()
 
 
 def _optimizer_keys(model: Model) -> dict[str, Any]:
@@ -88,7 +102,7 @@ def _show(request: Request, model: Model, report: dict[str, Any]) -> None:
 
 
 def _show_layers(output: Output, model: Model, report: dict[str, Any]) -> None:
-    """A terminal saves a column: as in a model file, a layer reads the one above by default."""
+    """A terminal has no column of inputs: it names them only if they are not the layer above."""
     rows, above = [], ""
     for node, layer in zip(model.graph.nodes.values(), report["layers"], strict=True):
         shapes = ", ".join(map(str, dict.fromkeys(node.output_shapes)))
@@ -105,7 +119,7 @@ def _show_layers(output: Output, model: Model, report: dict[str, Any]) -> None:
 
 
 def _notable_keys(node: LayerNode) -> dict[str, Any]:
-    """Those that shape the layer, and of the many about its weights only the ones that were set."""
+    """The layer's keys. The many that concern its weights are listed only if they were set."""
     values = node.layer.values() | node.settled
     if values.get("weight_regularizer") != "l2norm":
         values.pop("weight_regularizer_constant", None)
@@ -115,7 +129,9 @@ def _notable_keys(node: LayerNode) -> dict[str, Any]:
         for key, value in values.items()
         if value is not None and (key in node.section.entries or not key.endswith(minor))
     }
-    return notable if node.keys.trainable else notable | {"trainable": False}
+    if not node.keys.trainable:
+        notable["trainable"] = False
+    return notable
 
 
 def _keys_text(values: dict[str, Any]) -> str:

@@ -18,6 +18,7 @@ from nntcli.ops.controls import BAD_INDEX, BAD_TRANSFER
 from nntcli.ops.dtypes import BY_NAME
 from nntcli.ops.gather import EXACT_HALF_INDICES, EXACT_INDICES
 from nntcli.ops.op import Op
+from nntcli.ops.step import Step
 from nntcli.ops.tensor import View
 from nntcli.runtime.loading import LoadedExecutable
 from nntcli.runtime.pools import FilePool
@@ -165,7 +166,8 @@ class Instance:
 
     def _compile(self, run: RunPlan, needs_initializers: bool) -> None:
         initializers = initializers_of(self.model, run) if needs_initializers else {}
-        self._engine.require_kernels(kernels_for(run.plans, initializers))
+        steps = (plan.step for plan in run.plans)
+        self._engine.require_kernels(kernels_for(steps, initializers))
         self.executable = build_executable(
             run,
             self.manager.layout,
@@ -191,10 +193,8 @@ def initializers_of(model: Model, run: RunPlan) -> dict[str, dict[str, Op]]:
     }
 
 
-def kernels_for(
-    plans: Iterable[MemoryPlan], initializers: Mapping[str, Mapping[str, Op]]
-) -> set[str]:
-    ops = [op for plan in plans for op in plan.step.ops]
+def kernels_for(steps: Iterable[Step], initializers: Mapping[str, Mapping[str, Op]]) -> set[str]:
+    ops = [op for step in steps for op in step.ops]
     ops += [op for group in initializers.values() for op in group.values()]
     return {*LOADER_KERNELS, *kernels_of(ops)}
 

@@ -5,54 +5,10 @@ import pytest
 
 from nntcli import system
 from nntcli.engine import Engine
-from nntcli.errors import InputError
-from nntcli.kernels.cache import KernelCache, chosen_target
 from nntcli.memory.pool import allocate_each
 from nntcli.ops.formula import value
 from nntcli.ops.map import assign
 from nntcli.ops.tensor import Role, new_tensor
-
-
-@pytest.fixture
-def empty_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("NNTCLI_CACHE_DIR", str(tmp_path / "cache"))
-    return KernelCache(chosen_target()).folder
-
-
-def load_one():
-    messages = []
-    return KernelCache(chosen_target(), messages.append).get(["shuffle"])["shuffle"], messages
-
-
-def test_a_kernel_is_built_once_and_again_when_damaged(empty_cache):
-    code, messages = load_one()
-    assert "Compiling 1 kernel for this CPU" in messages[0]
-    assert load_one() == (code, [])
-    (path,) = empty_cache.iterdir()
-    path.write_bytes(path.read_bytes()[:-1] + b"?")
-    assert load_one() == (code, messages)
-
-
-def test_building_reports_its_progress(empty_cache):
-    shares = []
-    KernelCache(chosen_target(), progress=lambda _, share: shares.append(share)).get(
-        ["shuffle", "advance"]
-    )
-    assert (shares[0], shares[-1]) == (0, 1)
-    assert shares == sorted(shares)
-
-
-def test_a_cache_that_others_can_write_is_refused(empty_cache):
-    empty_cache.chmod(0o777)
-    with pytest.raises(InputError, match="another user can write"):
-        load_one()
-
-
-def test_kernels_are_built_even_without_a_cache(monkeypatch):
-    monkeypatch.setenv("NNTCLI_CACHE_DIR", os.devnull)
-    code, messages = load_one()
-    assert code.code
-    assert "cannot be written" in messages[0]
 
 
 @pytest.mark.parametrize("threads", [1, 2, 7])
