@@ -1,4 +1,7 @@
-"""A model as plain values, free of backbones and of either format's defaults."""
+"""Describes a model as plain values, so that it can be written as either INI or YAML.
+
+Backbones are expanded, and keys whose defaults differ between the formats are stated.
+"""
 
 from typing import Any, NamedTuple
 
@@ -18,14 +21,14 @@ Values = dict[str, Any]
 
 
 class Description(NamedTuple):
-    special: dict[str, Values]
+    special: dict[str, Values]  # the sections that are not layers
     layers: dict[str, Values]  # by name, in the order of the file
 
 
 def describe(spec: ModelSpec) -> Description:
     graph = compile_graph(spec)
     optimizer = {"type": name_of(spec.optimizer), **spec.optimizer.unusual()}
-    # The two formats have other defaults for it, so it is stated wherever it has an effect.
+    # Its default differs between INI and YAML, so it is stated wherever it has an effect.
     optimizer.pop("layer_decay", None)
     if layer_decay := layer_decay_in_force(spec):
         optimizer["layer_decay"] = layer_decay
@@ -42,7 +45,8 @@ def describe(spec: ModelSpec) -> Description:
         section.name: _layer(create_node(section), graph.nodes.get(section.name))
         for section in spec.layers
     }
-    for node in sharing_with_nobody(graph.nodes.values()):  # which YAML would refuse
+    # INI allows a `shared_from` that shares nothing, but YAML needs `weight_prefix` for that.
+    for node in sharing_with_nobody(graph.nodes.values()):
         values = layers[node.section.name]
         values["weight_prefix"] = values.pop("shared_from")
     return Description(special, layers)
@@ -58,13 +62,14 @@ def _model(spec: ModelSpec, graph: NetworkGraph) -> Values:
 
 
 def _layer(written: LayerNode, compiled: LayerNode | None) -> Values:
-    """A last activation has no `compiled` node if a loss has taken its place."""
+    """`compiled` is None for a last activation that a loss has replaced."""
     kind = written.layer.type
     in_force = written.layer.values() | (compiled.settled if compiled else {})
     values = {"type": kind} | _written(written.section, written.keys, written.layer)
-    # The two formats have other defaults for these.
+    # The defaults of these keys differ between INI and YAML.
     differing = list(INI.defaults.get(kind, ()))
-    differing += list(INI.defaults["*"]) * (in_force.get("weight_regularizer") == "l2norm")
+    if in_force.get("weight_regularizer") == "l2norm":
+        differing += INI.defaults["*"]
     values |= {key: in_force[key] for key in differing}
     if isinstance(written.layer, LstmLayer) and not written.layer.has_reverse_summary:
         del values["reverse_summary"]  # it has no effect here

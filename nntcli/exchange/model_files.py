@@ -1,4 +1,4 @@
-"""Writes a model as YAML, or as an INI that keeps to NNTrainer's rules."""
+"""Writes a model as YAML, or as an INI file that NNTrainer can read."""
 
 import json
 import os
@@ -12,9 +12,9 @@ from nntcli.data.kinds import kind_of
 from nntcli.errors import InputError
 from nntcli.exchange.description import Description, Values
 
-LINE_LETTERS = 1000  # NNTrainer reads no longer line
+MAX_LINE_LENGTH = 1000  # NNTrainer cannot read longer lines
 
-# What NNTrainer 0.6 has of the special sections, and what it lacks of the layers.
+# The keys that NNTrainer 0.6 has in the special sections.
 NNTRAINER_KEYS = {
     "model": """loss epochs batch_size save_path save_best_path continue_train input_layers
         label_layers clip_grad_by_norm loss_scale memory_optimization fsu fsu_path fsu_lookahead
@@ -22,18 +22,20 @@ NNTRAINER_KEYS = {
     "optimizer": "type beta1 beta2 epsilon torch_ref weight_decay",
     **dict.fromkeys(DATA_SECTIONS, "type path buffer_size"),
 }
-OWN_LAYER_SETTINGS = re.compile(
+
+# The layer settings that NNTrainer lacks: in any layer, and in layers of one type.
+NNTCLI_ONLY_SETTINGS = re.compile(
     r"groups = .*|tied_to = .*|label_smoothing = .*|\w*activation = (relu6|hard_\w+)"
     r"|loss_reduction = .*|type = (kld.*|log_softmax|rescale|clip|leaky_relu|pad|resize)"
     r"|(reverse_summary|ceil_mode|output_padding|step|fixed_shape) = .*|(start|end)_index = -.*"
 )
-OWN_SETTINGS_BY_TYPE = {
+NNTCLI_ONLY_SETTINGS_BY_TYPE = {
     "multi_head_attention": r"causal_mask = true|lora_\w+ = .*",
     "gru": "bidirectional = true",
     "rnn": "bidirectional = true",
 }
 
-# NNTrainer lacks these keys but works as with these values, so they are left out.
+# NNTrainer lacks these keys but behaves as if they had these values, so they are left out.
 IMPLIED_VALUES = {
     "groups": 1,
     "label_smoothing": 0,
@@ -44,7 +46,7 @@ IMPLIED_VALUES = {
 
 
 def yaml_text(description: Description, folder: Path) -> str:
-    """Paths start at `folder`, where the file will be."""
+    """Paths are written relative to `folder`, where the file will be."""
     special = {name: dict(values) for name, values in description.special.items()}
     if special.get("learning_rate_scheduler", {}).get("type") == "constant":
         special["optimizer"]["learning_rate"] = special.pop("learning_rate_scheduler")[
@@ -54,7 +56,8 @@ def yaml_text(description: Description, folder: Path) -> str:
     lines.append("layers:")
     for name, values in description.layers.items():
         own = {key: value for key, value in values.items() if key != "standardization"}
-        own |= {"standardization": "nntrainer"} if values.get("standardization") else {}
+        if values.get("standardization"):
+            own["standardization"] = "nntrainer"
         lines.append(f"  - {yaml_mapping({'name': name} | own, folder)}")
     return "\n".join([*lines, ""])
 
@@ -64,29 +67,25 @@ def yaml_mapping(values: Values, folder: Path) -> str:
 
 
 def _yaml_value(value: object, folder: Path) -> str:
-    quoted = [
-        item
-        if re.fullmatch(r"[\w./-]([\w./:+()-]*[\w.)/-])?", item) and item.lower() != "null"
-        else json.dumps(item, ensure_ascii=False)
-        for item in _items(value, folder)
-    ]
-    return quoted[0] if len(quoted) == 1 else f"[{', '.join(quoted)}]"
+    items = [_quoted_if_needed(item) for item in _items(value, folder)]
+    return items[0] if len(items) == 1 else f"[{', '.join(items)}]"
+
+
+def _quoted_if_needed(text: str) -> str:
+    is_plain = re.fullmatch(r"[\w./-]([\w./:+()-]*[\w.)/-])?", text) and text.lower() != "null"
+    return text if is_plain else json.dumps(text, ensure_ascii=False)
 
 
 def ini_text(description: Description, folder: Path, notice: Notice) -> str:
-    """Keys of the special sections that NNTrainer lacks stand first, where it skips them."""
-    preamble, lines = [], []
+    """Keys that NNTrainer's special sections lack go before the first section, which it skips."""
+    preamble: list[str] = []
+    lines: list[str] = []
     for name, values in description.special.items():
-        known = NNTRAINER_KEYS[name].split() if name in NNTRAINER_KEYS else list(values)
-        if name in DATA_SECTIONS:
-            is_raw = kind_of(values["path"], values.get("type")) == "records"
-            known, values = known * is_raw, {"type": "file"} | values if is_raw else values
-        settings = dict(zip(values, _settings(values, folder), strict=True))
-        preamble += [f"{name}.{text}" for key, text in settings.items() if key not in known]
-        header = name.replace("learning_rate_scheduler", "LearningRateScheduler")
-        lines += ["", f"[{header}]", *(settings[key] for key in values if key in known)] * bool(
-            known
-        )
+        known, unknown = _split_special_section(name, values)
+        preamble += [f"{name}.{setting}" for setting in _settings(unknown, folder)]
+        if known:
+            header = name.replace("learning_rate_scheduler", "LearningRateScheduler")
+            lines += ["", f"[{header}]", *_settings(known, folder)]
     if preamble:
         keys = ", ".join(text.partition(" ")[0] for text in preamble)
         notice(f"NNTrainer lacks these keys and will skip them: {keys}.")
@@ -97,14 +96,37 @@ def ini_text(description: Description, folder: Path, notice: Notice) -> str:
             for key, value in values.items()
             if (key, value) not in IMPLIED_VALUES.items()
         }
-        own = list(_settings(stated, folder))
-        lines += ["", f"[{name}]", *own]
-        for setting in own:
-            is_own = re.fullmatch(OWN_SETTINGS_BY_TYPE.get(values["type"], ""), setting)
-            if is_own or OWN_LAYER_SETTINGS.fullmatch(setting):
+        lines += ["", f"[{name}]"]
+        for setting in _settings(stated, folder):
+            lines.append(setting)
+            if _nntrainer_lacks(values["type"], setting):
                 notice(f"NNTrainer cannot run [{name}], which has `{setting}`.")
-    pieces = (wrap(line, LINE_LETTERS, drop_whitespace=False) for line in (*preamble, *lines))
-    return "\n".join(map("\\\n".join, pieces)).lstrip() + "\n"
+    return "\n".join(map(_continued, preamble + lines)).lstrip() + "\n"
+
+
+def _split_special_section(name: str, values: Values) -> tuple[Values, Values]:
+    """The section's values that NNTrainer knows, and those that it does not."""
+    if name not in NNTRAINER_KEYS:
+        return values, {}
+    if name in DATA_SECTIONS:
+        if kind_of(values["path"], values.get("type")) != "records":
+            return {}, values
+        values = {"type": "file"} | values
+    keys = NNTRAINER_KEYS[name].split()
+    known = {key: value for key, value in values.items() if key in keys}
+    return known, {key: value for key, value in values.items() if key not in keys}
+
+
+def _nntrainer_lacks(layer_type: str, setting: str) -> bool:
+    pattern = NNTCLI_ONLY_SETTINGS_BY_TYPE.get(layer_type)
+    if pattern and re.fullmatch(pattern, setting):
+        return True
+    return bool(NNTCLI_ONLY_SETTINGS.fullmatch(setting))
+
+
+def _continued(line: str) -> str:
+    """A line that is too long is continued on the next with a backslash."""
+    return "\\\n".join(wrap(line, MAX_LINE_LENGTH, drop_whitespace=False))
 
 
 def _settings(values: Values, folder: Path) -> Iterator[str]:

@@ -17,7 +17,9 @@ from nntcli.layers.activation import ActivationLayer
 from nntcli.layers.loss import Labelled
 from nntcli.wording import closest
 
-KEEP_NAMES = "To give its weights that name without sharing them, write 'weight_prefix' instead."
+WEIGHT_PREFIX_HINT = (
+    "To give its weights that name without sharing them, write 'weight_prefix' instead."
+)
 
 
 class _Inputs(Keys):
@@ -30,8 +32,8 @@ def create_nodes(sections: list[Section], model: Section) -> list[LayerNode]:
     faulty: set[object] = set()  # so that thousands of copies of a block are diagnosed once
     with Mistakes(model.origin.source) as mistakes:
         for section in sections:
-            is_unspliced = "backbone" in section.entries
-            if is_unspliced or (faulty and _as_written(section) in faulty):
+            is_unloaded_backbone = "backbone" in section.entries  # its error is already reported
+            if is_unloaded_backbone or (faulty and _as_written(section) in faulty):
                 continue
             try:
                 nodes.append(create_node(section))
@@ -47,7 +49,7 @@ def create_nodes(sections: list[Section], model: Section) -> list[LayerNode]:
 
 
 def _as_written(section: Section) -> object:
-    """What the copies of a block's layer have in common."""
+    """A key that is equal for all the copies of one layer of a block."""
     own = {k: v for k, v in section.entries.items() if k not in ("input_layers", "shared_from")}
     return section.origin, *own.items()
 
@@ -55,7 +57,7 @@ def _as_written(section: Section) -> object:
 def _check_input_names(
     sections: list[Section], model: Section, nodes: list[LayerNode], mistakes: Mistakes
 ) -> None:
-    """Also of the sections that have other mistakes, and so no node."""
+    """Refuses unknown names in `input_layers`, even in sections that could not become nodes."""
     inputs = {node.name: node.inputs for node in nodes}
     known = {section.name for section in sections}
     for section in (model, *sections):
@@ -75,13 +77,14 @@ def _scope_of(section: Section) -> str:
 
 
 def _names_another(section: Section) -> bool:
-    """`shared_from` may also name the layer itself or, in an unrolled block, its original."""
+    """Whether `shared_from` names neither the layer nor, if it is unrolled, its original."""
     if "shared_from" not in section.entries:
         return False
     return not f"{section.name}/".startswith(f"{_scope_of(section)}/")
 
 
 def _must_share(section: Section) -> bool:
+    """Whether it is an error if this section's `shared_from` shares nothing. INI allows that."""
     return (
         section.dialect.is_strict
         and _names_another(section)
@@ -104,12 +107,12 @@ def _check_sharing_names(sections: list[Section], mistakes: Mistakes) -> None:
         elif meant := closest(scope, sorted(uses.keys() - {scope})):
             hint = f"Did you mean '{meant}'?"
         else:
-            hint = f"Name another layer. {KEEP_NAMES}"
+            hint = f"Name another layer. {WEIGHT_PREFIX_HINT}"
         mistakes.add(section.error("shared_from", cause, hint))
 
 
 def sharing_with_nobody(nodes: Collection[LayerNode]) -> list[LayerNode]:
-    """The finalized nodes whose `shared_from` gives them nothing in common with another node."""
+    """The finalized nodes that have a `shared_from`, but share no weight with another node."""
     users = Counter(weight.name for node in nodes for weight in node.weights.values())
     scopes = Counter(node.weight_scope for node in nodes)
 
@@ -126,13 +129,13 @@ def sharing_with_nobody(nodes: Collection[LayerNode]) -> list[LayerNode]:
 
 
 def check_shared_weights(nodes: Collection[LayerNode]) -> None:
-    """The layer that `shared_from` names may have no weights, or weights of another kind."""
+    """Refuses a `shared_from` that names a layer without weights, or with other weights."""
     with Mistakes() as mistakes:
         for node in sharing_with_nobody(nodes):
             if node.weights and _must_share(node.section):
                 names = " or ".join(f"'{weight.name}'" for weight in node.weights.values())
                 cause = f"shares its weights with nobody: no other layer has {names}"
-                hint = f"Name a layer of the type {node.layer.type}. {KEEP_NAMES}"
+                hint = f"Name a layer of the type {node.layer.type}. {WEIGHT_PREFIX_HINT}"
                 if node.layer.type == "fully_connected":
                     hint += " To use an embedding's table, write 'tied_to'."
                 mistakes.add(node.section.error("shared_from", cause, hint))
@@ -141,7 +144,8 @@ def check_shared_weights(nodes: Collection[LayerNode]) -> None:
 def check_connected(nodes: list[LayerNode], model: ModelKeys) -> None:
     """Refuses a layer that was meant to read the one before it, but has an input of its own.
 
-    That one would become an output of the model, and be blamed for its loss or its data.
+    The earlier layer would become an output of the model, which leads to confusing errors about
+    its loss or its labels.
     """
     used = {source for node in nodes for source, _ in node.inputs}
     listed = {connection.layer for connection in model.input_layers}
@@ -151,13 +155,13 @@ def check_connected(nodes: list[LayerNode], model: ModelKeys) -> None:
         if previous.name in used or isinstance(previous.layer, Labelled):
             continue
         is_strict = node.section.dialect.is_strict
-        is_raw = previous.layer.type.startswith(("input", "preprocess_"))
-        has_no_loss = model.loss == "cross" and not _gives_probabilities(previous)
+        is_input = previous.layer.type.startswith(("input", "preprocess_"))
+        cannot_take_loss = model.loss == "cross" and not _gives_probabilities(previous)
         backbone = node.section.backbone
         if backbone and backbone is not previous.section.backbone:
-            if backbone.dialect.is_strict or is_raw or has_no_loss:
+            if backbone.dialect.is_strict or is_input or cannot_take_loss:
                 raise _unconnected_backbone_error(backbone, node, previous)
-        elif node.layer.type != "input" and (has_no_loss or (is_strict and is_raw)):
+        elif node.layer.type != "input" and (cannot_take_loss or (is_strict and is_input)):
             cause = f"'input_shape' makes it another input, and nothing reads [{previous.name}]"
             hint = "Remove 'input_shape': it is worked out."
             raise node.section.error("input_shape", cause, hint)

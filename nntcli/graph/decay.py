@@ -1,4 +1,4 @@
-"""Whether the decays that layers state meet AdamW's own."""
+"""Whether AdamW's `layer_decay` has an effect on a model."""
 
 from nntcli.config.optimizers import AdamW
 from nntcli.config.spec import ModelSpec
@@ -8,7 +8,7 @@ DECAY_KEYS = ("weight_decay", "bias_decay")
 
 
 def layer_decay_in_force(spec: ModelSpec) -> str | None:
-    """AdamW's `layer_decay`, or None if the model trains alike with either value."""
+    """AdamW's `layer_decay`, or None if the model trains the same with either value."""
     if not isinstance(spec.optimizer, AdamW):
         return None
     layers = [create_node(section).layer.values() for section in spec.layers]

@@ -1,4 +1,4 @@
-"""A LayerNode is a layer with a name and a place in the graph."""
+"""A LayerNode is a layer with a name and inputs, created from a section of the model file."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -47,7 +47,7 @@ class CommonKeys(Keys):
     engine: Literal["cpu"] = "cpu"
 
 
-# NNTrainer's files may have these. They change no result there, and memory is planned here.
+# NNTrainer's files may have these keys. They affect no result, so they are accepted and ignored.
 INERT_KEYS = ("name", "print", "loss_scale", "inplace", "inplace_direction")
 
 
@@ -55,7 +55,7 @@ INERT_KEYS = ("name", "print", "loss_scale", "inplace", "inplace_direction")
 class LayerNode:
     name: str
     layer: Layer
-    section: Section  # of the layer that caused it, if a rewrite inserted it
+    section: Section  # for a node that a realizer inserted, that of the layer it was inserted for
     inputs: tuple[Connection, ...]
     keys: CommonKeys = field(default_factory=CommonKeys)
 
@@ -65,22 +65,22 @@ class LayerNode:
     layout: Layout = PLAIN
     input_layout: Layout = PLAIN
     dtype: DType = FLOAT32  # of the outputs
-    function: str = "none"  # the activation that they went through last
-    position_axis: int | None = None  # along which they are part of a sequence, in increments
+    function: str = "none"  # the last activation function that was applied to the outputs
+    position_axis: int | None = None  # in incremental inference, the outputs' axis of positions
     caches: dict[str, View] = field(default_factory=dict)
     limits: dict[int, float] = field(default_factory=dict)
     weights: dict[str, Weight] = field(default_factory=dict)
-    settled: dict[str, object] = field(default_factory=dict)
-    needs_derivative: bool = False  # a trained layer lies upstream
+    settled: dict[str, object] = field(default_factory=dict)  # defaults that depend on the input
+    needs_derivative: bool = False  # whether a trained layer comes before it
 
     @property
     def reads_previous(self) -> bool:
-        """Whether the file leaves its input open, so that it is the layer before it."""
+        """Whether the file gives it no input, so that it reads the layer before it."""
         return not (self.inputs or self.keys.input_shape or 0 in self.layer.input_counts)
 
     @property
     def weight_scope(self) -> str:
-        """What the names of its weights start with."""
+        """The prefix of its weights' names."""
         return plain_name(self.keys.shared_from or self.keys.weight_prefix or self.name)
 
     @property
@@ -104,8 +104,8 @@ def create_node(section: Section) -> LayerNode:
             mistakes.add(section.error("", "is not a valid layer name", hint))
         kind = _layer_type(section, mistakes)
         if section.type not in LAYER_TYPES:
-            # The keys are checked against the type that was meant. An absent one is not
-            # reported, because the hint may already name it.
+            # The keys are checked against the type that was probably meant. A missing key is
+            # not reported, because the hint about the type may already name it.
             section = replace(section, is_partial=True)
         if kind:
             with mistakes.collecting():
@@ -126,7 +126,7 @@ def _name_key(section: Section) -> tuple[str, ...]:
 
 
 def _layer_type(section: Section, mistakes: Mistakes) -> type[Layer] | None:
-    """For an unknown type, the one that was meant, if that can be told."""
+    """The section's layer class. An unknown type is reported, and gives the likeliest class."""
     refuse_unsupported(section, "type")
     if section.type and section.type not in LAYER_TYPES:
         _load_plug_in(section)
@@ -153,7 +153,7 @@ def _refuse_misnamed_section(section: Section) -> None:
 
 
 def _load_plug_in(section: Section) -> None:
-    """Importing its class registers it."""
+    """Imports the section's layer type from an installed package, which registers it."""
     from importlib.metadata import entry_points
 
     for entry in entry_points(group="nntcli.layers", name=section.type):

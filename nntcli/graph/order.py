@@ -12,7 +12,9 @@ def topological_order(nodes: list[LayerNode]) -> list[LayerNode]:
             users[source].append(node)
     finished: dict[LayerNode, None] = {}
     for root in nodes:
-        path = {} if root in finished else {root: iter(users[root.name])}
+        if root in finished:
+            continue
+        path = {root: iter(users[root.name])}  # each node on it, with its unvisited users
         while path:
             node = next(reversed(path))
             user = next((user for user in path[node] if user not in finished), None)
@@ -25,8 +27,8 @@ def topological_order(nodes: list[LayerNode]) -> list[LayerNode]:
     return list(reversed(finished))
 
 
-def _cycle_error(path: list[LayerNode], again: LayerNode) -> InputError:
-    cycle = path[path.index(again) :]
+def _cycle_error(path: list[LayerNode], repeated: LayerNode) -> InputError:
+    cycle = path[path.index(repeated) :]
     names = list(dict.fromkeys(node.section.name for node in cycle))
     culprit = next(node for node in cycle if node.keys.input_layers)
     cause = f"is part of a cycle: {' -> '.join([*names, names[0]])}"

@@ -1,4 +1,8 @@
-"""NNTrainer's rewrites of the layer list. Names and positions match, for they fix file layouts."""
+"""Realizers insert the layers that a model implies: activations, flattening, fan-outs and losses.
+
+The new layers have the same names and positions as in NNTrainer, because the layout of weight and
+data files depends on those.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -26,11 +30,12 @@ Nodes = list[LayerNode]
 
 
 def realize(nodes: Nodes) -> Nodes:
-    """Afterwards each output has one user at most, behind: layer, activation, flatten, multiout."""
+    """After a layer come its activation, flatten and multiout. No output then has two users."""
     return realize_activation(realize_flatten(realize_multiout(nodes)))
 
 
 def connect_previous(nodes: Nodes, model_inputs: Collection[str]) -> Nodes:
+    """Makes each layer without an input read the layer before it."""
     connected: Nodes = []
     for node in nodes:
         if node.reads_previous:
@@ -42,24 +47,29 @@ def connect_previous(nodes: Nodes, model_inputs: Collection[str]) -> Nodes:
 
 
 def realize_multiout(nodes: Nodes) -> Nodes:
+    """An output with several users goes through a multiout, which has an output for each user."""
     uses = Counter(connection for node in nodes for connection in node.inputs)
     by_name = {node.name: node for node in nodes}
-    fans: dict[Connection, LayerNode] = {}
+    multiouts: dict[Connection, LayerNode] = {}
     followers: dict[str, Nodes] = {}
-    for shared in (connection for connection, users in uses.items() if users > 1):
-        name = _unused(f"{shared.layer}/generated_out_{shared.output}", by_name)
-        fans[shared] = LayerNode(name, MultiOut(), by_name[shared.layer].section, (shared,))
-        followers.setdefault(shared.layer, []).append(fans[shared])
-    outlets = {shared: count() for shared in fans}
+    for source, users in uses.items():
+        if users > 1:
+            name = _unused(f"{source.layer}/generated_out_{source.output}", by_name)
+            multiout = LayerNode(name, MultiOut(), by_name[source.layer].section, (source,))
+            multiouts[source] = multiout
+            followers.setdefault(source.layer, []).append(multiout)
+    output_numbers = {source: count() for source in multiouts}
 
-    def through_fan(source: Connection) -> Connection:
-        return Connection(fans[source].name, next(outlets[source])) if source in fans else source
+    def through_multiout(source: Connection) -> Connection:
+        if source not in multiouts:
+            return source
+        return Connection(multiouts[source].name, next(output_numbers[source]))
 
-    return [
-        new
-        for node in nodes
-        for new in (_rewired(node, through_fan), *followers.get(node.name, ()))
-    ]
+    result: Nodes = []
+    for node in nodes:
+        result.append(_rewired(node, through_multiout))
+        result += followers.get(node.name, ())
+    return result
 
 
 def realize_flatten(nodes: Nodes) -> Nodes:
@@ -76,13 +86,16 @@ def realize_activation(nodes: Nodes) -> Nodes:
 
 
 def ends_of(nodes: Nodes) -> Nodes:
-    """The nodes that no other reads."""
+    """The nodes whose outputs no other node reads."""
     used = {source for node in nodes for source, _ in node.inputs}
     return [node for node in nodes if node.name not in used]
 
 
 def attach_loss(nodes: Nodes, model: ModelKeys) -> Nodes:
-    """A loss with an activation of its own replaces the last one, and works on the logits."""
+    """Adds the model's loss after each end that is not a loss already.
+
+    Cross entropy replaces the last softmax or sigmoid, so that it works on the logits.
+    """
     by_name, numbers = {node.name: node for node in nodes}, count()
     result = dict(by_name)
     for end in ends_of(nodes):
@@ -137,6 +150,7 @@ def _rewired(node: LayerNode, change: Callable[[Connection], Connection]) -> Lay
 
 
 def _unused(name: str, taken: Collection[str]) -> str:
+    """The name, with underscores added until it is not taken."""
     while name in taken:
         name += "_"
     return name

@@ -1,6 +1,8 @@
-"""When weights are updated: right after their last read, unless that must wait for all gradients.
+"""Places the weight updates in a training step.
 
-Clipping needs their joint norm. With a loss scale, a step that overflows must change nothing.
+A weight is normally updated right after its last read. Updates are deferred until all gradients
+are known if clipping needs their joint norm, or if there is a loss scale, since a step that
+overflows must change nothing.
 """
 
 from collections.abc import Callable, Iterable
@@ -21,10 +23,13 @@ Update = Callable[[Weight, View, View | None], Iterable[Op]]
 """The ops that apply a gradient to a weight, after multiplying it by a factor if there is one."""
 
 NORM_FLOOR = 1e-6
+"""Added to a norm before dividing by it. A clipping limit no larger than this means no clipping."""
 ALL_LAYERS = "(all)"
+"""The layer name in the `Site` of ops that belong to no single layer."""
 
 
 def scales_loss(graph: NetworkGraph) -> bool:
+    """Whether some derivative is float16, and so needs a loss scale."""
     return any(node.dtype is FLOAT16 and node.runs_backward for node in graph.nodes.values())
 
 
@@ -53,7 +58,7 @@ class Updates:
                 yield from self._update(weight, self._gradients[weight.name], None)
 
     def complete(self, ops: list[Op]) -> list[Op]:
-        """The step's ops with the deferred updates."""
+        """The step's ops, followed by the deferred updates."""
         if not self._deferred:
             return ops
         limits = dict.fromkeys(weight.clip_norm for _, weight in self._deferred)
@@ -61,24 +66,21 @@ class Updates:
             limit: new_tensor(f"gradient_factor:{limit}", (1,), Role.WORKSPACE) for limit in limits
         }
         saving, restoring = self._statistics_guards(ops) if self.scales_loss else ([], [])
+        updates: list[Op] = []
+        for layer, weight in self._deferred:
+            update = self._update(weight, self._gradients[weight.name], factors[weight.clip_norm])
+            updates += _at(layer, Phase.APPLY_GRADIENT, update)
         return [
             *_at(ALL_LAYERS, Phase.FORWARD, saving),
             *ops,
-            *_at(ALL_LAYERS, Phase.CALC_GRADIENT, self._find_factors(factors)),
-            *(
-                op
-                for layer, weight in self._deferred
-                for op in _at(
-                    layer,
-                    Phase.APPLY_GRADIENT,
-                    self._update(weight, self._gradients[weight.name], factors[weight.clip_norm]),
-                )
-            ),
+            *_at(ALL_LAYERS, Phase.CALC_GRADIENT, self._compute_factors(factors)),
+            *updates,
             *_at(ALL_LAYERS, Phase.APPLY_GRADIENT, restoring),
         ]
 
-    def _find_factors(self, factors: dict[float, View]) -> Iterable[Op]:
-        """For each clipping limit, what its gradients are multiplied by; -1 after an overflow."""
+    def _compute_factors(self, factors: dict[float, View]) -> Iterable[Op]:
+        """For each clipping limit, the factor for its gradients. After an overflow it is -1."""
+        # The clipped weights come first, so that their squares are one slice.
         weights = sorted((weight for _, weight in self._deferred), key=lambda w: -w.clip_norm)
         squares = new_tensor("gradient_squares", (len(weights),), Role.WORKSPACE)
         every, clipped = (
@@ -100,7 +102,7 @@ class Updates:
             )
 
     def _statistics_guards(self, ops: list[Op]) -> tuple[list[Op], list[Op]]:
-        """Ops that save the weights that the forward pass writes, and restore them on overflow."""
+        """Ops that back up batch norm's statistics and the like, and restore them on overflow."""
         written = {view.tensor for op in ops for view in op.writes}
         copies = {
             weight.view: weight.view.like(f"{weight.name}:before", Role.WORKSPACE)

@@ -33,20 +33,25 @@ ProjectionNames = Annotated[
 ]
 
 
-class Attending(Layer):
+class AttentionLayer(Layer):
+    """What `attention` and `multi_head_attention` have in common."""
+
     causal_mask: Flag = False
 
     def check_sequences(self, init: InitLayerContext, keys: int, values: int) -> None:
-        """`keys` and `values` are the numbers of those inputs."""
+        """`keys` and `values` are the indices of those two among the inputs."""
         init.layout = PLAIN
         init.expect(0, "the query", 1, None, None)
         init.expect(keys, "the key", 1, init.input.height if self.causal_mask else None, None)
         init.expect(values, "the value", 1, init.inputs[keys].height, None)
 
     def request_caches(self, init: InitLayerContext, key_width: int, value_width: int) -> int:
-        if init.position_axes[0] == 2 and not any(init.position_axes[1:]) and len(init.inputs) < 4:
+        """For incremental inference. Returns the output's position axis."""
+        query_axis, *other_axes = init.position_axes
+        has_mask = len(init.inputs) == 4
+        if query_axis == 2 and not any(other_axes) and not has_mask:
             if not self.causal_mask:
-                return 2  # it attends to another input, which is there whole
+                return 2  # cross-attention to inputs that are given whole needs no cache
         elif self.causal_mask and set(init.position_axes) == {2}:
             init.request_cache("key", (init.capacity, key_width))
             init.request_cache("value", (init.capacity, value_width))
@@ -63,23 +68,22 @@ class Attending(Layer):
         scale: float,
         dropout_rate: float = 0.0,
     ) -> Ops:
-        """From the query, key and value, which like `out` are [B, T, heads, width].
+        """`sequences` are the query, key and value. They and `out` are [B, T, heads, width].
 
-        The weights are stored, as "weights" and "dropped", only if more than `out` needs them or
-        the queries are few.
+        The fused `Attend` op never stores the attention weights. If something else needs them, or
+        there are few queries, separate ops store them as "weights" and "dropped".
         """
         (query, key, values), masks = sequences, run.inputs[3:]
         shape = (run.batch, query.shape[2], query.shape[1], key.shape[1])
         products, scores = run.tensor("products", shape), run.tensor("scores", shape)
-        are_needed = run.caches or run.outputs[1:] or any(run.wants_derivatives[3:])
-        if query.shape[1] >= LEAST_QUERIES and not are_needed:
-            rate = dropout_rate * run.training
-            mask, noise = masks[0].broadcast(shape) if masks else None, run.noise("mask", scores)
+        needs_weights = run.caches or run.outputs[1:] or any(run.wants_derivatives[3:])
+        if query.shape[1] >= LEAST_QUERIES and not needs_weights:
+            rate = dropout_rate if run.training else 0.0
+            mask = masks[0].broadcast(shape) if masks else None
+            noise = run.noise("mask", scores) if rate else None
             scoring = Scoring(float(scale), self.causal_mask, float(rate))
             statistics = run.tensor("statistics", (*shape[:2], 2, shape[2]))
-            yield Attend(
-                query, key, values, mask, noise if rate else None, scoring, out, statistics
-            )
+            yield Attend(query, key, values, mask, noise, scoring, out, statistics)
             return
         yield matmul("bhqk <- bqhd, bkhd", products, query, key)
         score = total([value(products) * scale, *masks])
@@ -93,7 +97,7 @@ class Attending(Layer):
         yield matmul("bqhd <- bhqk, bkhd", out, dropped, values)
 
 
-def remember(run: RunLayerContext, name: str, rows: View) -> Ops:
+def write_to_cache(run: RunLayerContext, name: str, rows: View) -> Ops:
     """Writes rows[B, n, width] into that cache, if there is one, at the step's positions."""
     if not (cache := run.caches.get(name)):
         return
@@ -105,10 +109,11 @@ def remember(run: RunLayerContext, name: str, rows: View) -> Ops:
         yield assign(index, maximum(0, minimum(count - 1, place)))
         yield Gather(spread, rows, index, run.samples)
         rows = spread
+    # Earlier positions are kept, the step's own are written, and later ones are cleared.
     yield assign(cache, if_greater(0, place, cache, if_greater(count, place, rows, 0)))
 
 
-class Attention(Attending, names="attention"):
+class Attention(AttentionLayer, names="attention"):
     """y = softmax(query @ key.T) @ value, from the inputs query, value and, if it differs, key.
 
     `scaled_dot_product` divides the scores by sqrt(D). `causal_mask` hides later positions.
@@ -125,8 +130,8 @@ class Attention(Attending, names="attention"):
 
     def forward(self, run: RunLayerContext) -> Ops:
         query, values, key = (run.inputs[number].transpose(0, 2, 3) for number in (0, 1, -1))
-        yield from remember(run, "key", key)
-        yield from remember(run, "value", values)
+        yield from write_to_cache(run, "key", key)
+        yield from write_to_cache(run, "value", values)
         key, values = run.caches.get("key", key), run.caches.get("value", values)
         scale = query.shape[2] ** -0.5 if self.scaled_dot_product else 1
         out, *sequences = (
@@ -138,7 +143,7 @@ class Attention(Attending, names="attention"):
         return self.request_caches(init, init.input.width, init.inputs[1].width)
 
 
-class MultiHeadAttention(Attending, ProjectingLayer, names="multi_head_attention"):
+class MultiHeadAttention(AttentionLayer, ProjectingLayer, names="multi_head_attention"):
     """From the inputs query, key, value and an optional mask, which is added to the scores.
 
     The mask is heads:Tq:Tk, where C or H may be 1 for all, and may hold -infinity; a query that
@@ -202,7 +207,7 @@ class MultiHeadAttention(Attending, ProjectingLayer, names="multi_head_attention
             width = run.weights[projections[name].weight].shape[1]
             projected = run.tensor(name, (run.batch, x.shape[2], width), exact=False)
             yield from projections[name].apply(run, projected, x)
-            yield from remember(run, name, projected)
+            yield from write_to_cache(run, name, projected)
             heads.append(run.caches.get(name, projected).split(2, self.num_heads))
         query, _, values = heads
         joined = run.tensor("joined", (*query.shape[:3], values.shape[3]), exact=False)
@@ -233,13 +238,16 @@ class PositionalEncoding(Layer, names="positional_encoding"):
 
     def finalize(self, init: InitLayerContext) -> Shape:
         init.layout = PLAIN
-        if (
-            length := max(init.input.height, init.capacity * any(init.position_axes))
-        ) > self.max_timestep:
+        length = init.input.height
+        if any(init.position_axes):
+            length = max(length, init.capacity)
+        if length > self.max_timestep:
             cause = (
                 f"the sequence has {length} positions, and 'max_timestep' is {self.max_timestep}"
             )
-            raise init.error("max_timestep", cause, "Shorten the one, or raise the other.")
+            raise init.error(
+                "max_timestep", cause, "Shorten the sequence, or raise 'max_timestep'."
+            )
         return init.input
 
     def forward(self, run: RunLayerContext) -> Ops:

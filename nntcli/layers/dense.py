@@ -74,7 +74,8 @@ class Embedding(WeightedLayer, names="embedding"):
 class WeightLayer(WeightedLayer, names="weight"):
     """Outputs its one weight, of the shape `dim`, for every sample.
 
-    It reads nothing. With `input_shape`, as NNTrainer needs, data files have a field for it.
+    It needs no input. NNTrainer requires an `input_shape`; with one, data files have a field
+    for that input, which is ignored.
     """
 
     dim: OneShape
@@ -86,8 +87,13 @@ class WeightLayer(WeightedLayer, names="weight"):
 
     def finalize(self, init: InitLayerContext) -> Shape:
         init.layout = PLAIN
-        init.weight_dtype = DTYPES[self.tensor_dtype] if self.tensor_dtype else init.weight_dtype
-        shape = (1, *self.dim) if self.dim.channels > 1 else self.dim[1 + (self.dim.height == 1) :]
+        if self.tensor_dtype:
+            init.weight_dtype = DTYPES[self.tensor_dtype]
+        shape: tuple[int, ...] = (self.dim.width,)
+        if self.dim.channels > 1:
+            shape = (1, *self.dim)
+        elif self.dim.height > 1:
+            shape = (self.dim.height, self.dim.width)
         self.request_weight(init, self.weight_name.lower(), shape)
         return self.dim
 

@@ -1,4 +1,4 @@
-"""What a layer is: keys, shapes and weights, and the ops of each phase. It computes nothing."""
+"""The base class of layers. A layer declares keys, shapes, weights and ops, but runs nothing."""
 
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
@@ -11,9 +11,10 @@ from nntcli.ops.op import Op
 LAYER_TYPES: dict[str, type["Layer"]] = {}
 
 MANY = 2**31
+"""The end of `input_counts` for a layer that takes any number of inputs."""
 
 SUMMARY = -1
-"""In the place of a position axis: an output that stands for the whole sequence so far."""
+"""Used instead of a position axis, for an output that summarizes the whole sequence so far."""
 
 Ops = Iterable[Op]
 
@@ -39,33 +40,39 @@ class Layer(Keys):
         return init.input
 
     def forward(self, run: RunLayerContext) -> Ops:
-        """Write the outputs, and do not read them."""
+        """The ops that write the outputs. They must not read the outputs."""
         raise NotImplementedError
 
     def calc_gradient(self, run: RunLayerContext) -> Ops:
-        """Write each of `run.gradients`. By default, this is derived from the forward ops."""
+        """The ops that write `run.gradients`. By default they are derived from the forward ops."""
         return run.derived_backward[0]
 
     def calc_derivative(self, run: RunLayerContext) -> Ops:
-        """Write the inputs' derivatives, likewise. The weights have not been updated yet."""
+        """The ops that write `run.input_grads`, also derived by default.
+
+        They run before the weights are updated.
+        """
         return run.derived_backward[1]
 
     def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
-        """The axes along which an output depends on more than the inputs at its own place."""
+        """The axes along which an output value depends on inputs at other indices."""
         return 1, 2, 3
 
     def mixes_samples(self, trainable: bool) -> bool:
-        """Whether in training a sample's result depends on the others, so a batch must be whole."""
+        """Whether samples affect each other in training, so that a batch cannot be split."""
         return False
 
     def increment(self, init: InitLayerContext) -> int | None:
-        """Prepare for inputs that are a few positions of a sequence, or refuse to.
+        """Prepare for incremental inference, which feeds a sequence a few positions at a time.
 
-        Returns the axis along which the outputs have those positions, or SUMMARY.
+        Returns the axis along which the outputs have those positions, or SUMMARY. A layer that
+        cannot run this way raises an error.
         """
-        pairs = zip(init.inputs, init.position_axes, strict=True)
-        if 2 in self.mixed_axes(init) or not all(
-            a == 2 or (not a and s.height == 1) for s, a in pairs
-        ):
+        # Each input must have its positions along H, or be one row that serves all positions.
+        inputs_fit = all(
+            axis == 2 or (not axis and shape.height == 1)
+            for shape, axis in zip(init.inputs, init.position_axes, strict=True)
+        )
+        if 2 in self.mixed_axes(init) or not inputs_fit:
             raise init.cannot_increment(f"{self.type} combines different positions")
         return 2

@@ -19,9 +19,10 @@ from nntcli.ops.tensor import PLAIN
 class MolAttention(WeightedLayer, names="mol_attention"):
     """From the inputs query 1:1:D, value 1:T:E, state 1:1:mol_k and an optional length 1:1:1.
 
-    The query gives each of `mol_k` logistic distributions a step from its state, a width and a
-    share. Output 0 is the values weighted by the mixture, up to the length, which may be a float
-    or the bits of an integer. Output 1, if it is read, is the new state.
+    For each of `mol_k` logistic distributions, the query gives a step that moves its centre on
+    from the state, a width, and its weight in the mixture. Output 0 is the sum of the values,
+    weighted by the mixture, up to the length. The length may be a float or the bits of an integer.
+    Output 1, if another layer reads it, is the new state.
     """
 
     unit: Count
@@ -40,7 +41,8 @@ class MolAttention(WeightedLayer, names="mol_attention"):
         self.request_weight(init, "fc_w", (init.input.width, self.unit))
         self.request_weight(init, "fc_bias", (self.unit,), initializer=self.bias_initializer)
         self.request_weight(init, "fc_proj_w", (self.unit, 3 * self.mol_k))
-        return [init.inputs[1]._replace(height=1), init.inputs[2]][: max(init.used_outputs, 1)]
+        context, state = init.inputs[1]._replace(height=1), init.inputs[2]
+        return [context, state] if init.used_outputs > 1 else [context]
 
     def forward(self, run: RunLayerContext) -> Ops:
         (query, values, state, *lengths), batch = run.inputs, run.batch
@@ -59,7 +61,8 @@ class MolAttention(WeightedLayer, names="mol_attention"):
         yield assign(centres, exp(step) + state)
         yield assign(logits, share)
         yield Softmax(rows_of(shares), rows_of(logits))
-        yield from (assign(out, centres) for out in run.outputs[1:])
+        if len(run.outputs) > 1:
+            yield assign(run.outputs[1], centres)
 
         masses = run.tensor("masses", (batch, 1, values.shape[2], self.mol_k))
         row, spread = positions(masses.shape, 2), exp(width) + 1e-8

@@ -1,4 +1,4 @@
-"""A layer's weights and their first values."""
+"""A weight of a layer, and the op that initializes it."""
 
 from dataclasses import dataclass
 from math import pi, prod
@@ -28,16 +28,16 @@ DTYPES = {"fp32": FLOAT32, "fp16": FLOAT16}
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """As one layer uses it. Layers that share a weight have the same view."""
+    """One layer's use of a weight. Layers that share the weight have the same view."""
 
-    view: View  # shaped as files hold it, but laid out as kernels want it
+    view: View  # has the shape that files use, and the memory order that kernels prefer
     initializer: Initializer
     is_trained: bool
-    regularizer: float  # the loss gains regularizer / 2 * |weight|^2
-    decay: float | None  # as the layer states it, if it does; `Optimizer` applies it
-    default_decay: float | None  # in place of a missing `decay`, only where that replaces AdamW's
+    regularizer: float  # adds regularizer / 2 * |weight|^2 to the loss
+    decay: float | None  # the layer's own weight decay, if it sets one; `Optimizer` applies it
+    default_decay: float | None  # replaces AdamW's decay if `decay` is None; see `layer_decay`
     clip_norm: float
-    bin_dtype: DType
+    bin_dtype: DType  # its type in NNTrainer's .bin files
 
     @property
     def name(self) -> str:
@@ -49,16 +49,17 @@ class Weight:
             return assign(self.view, float(family == "ones"))
         fan_in, fan_out = _fans(self.view.shape)
         variance = {"lecun": 1 / fan_in, "he": 2 / fan_in, "xavier": 2 / (fan_in + fan_out)}[family]
-        u, v = (
-            value(noise(self.name + mark, self.view.shape, self.view.memory_order))
-            for mark in ("", "'")
-        )
+        shape, order = self.view.shape, self.view.memory_order
+        uniform = value(noise(self.name, shape, order))
         if distribution == "uniform":
-            return assign(self.view, (2 * u - 1) * (3 * variance) ** 0.5)
-        return assign(self.view, sqrt(log(1 - u) * (-2 * variance)) * cos(v * pi))  # Box and Muller
+            return assign(self.view, (2 * uniform - 1) * (3 * variance) ** 0.5)
+        # The Box-Muller transform makes a normal value from two independent uniform ones.
+        angle = value(noise(f"{self.name}'", shape, order)) * pi
+        return assign(self.view, sqrt(log(1 - uniform) * (-2 * variance)) * cos(angle))
 
 
 def _fans(shape: tuple[int, ...]) -> tuple[int, int]:
+    """The fan-in and the fan-out."""
     if len(shape) <= 2:
         return shape[0], shape[-1]
     filters, channels, *window = shape

@@ -1,4 +1,4 @@
-"""The keys that layers with matrices or filters, and biases, have in common."""
+"""The keys that set how a layer's weights and biases are initialized and regularized."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -15,9 +15,9 @@ class WeightedLayer(Layer):
     """Matrices and filters take the `weight_` keys, and biases the `bias_` keys.
 
     `l2norm` adds constant / 2 * |weight|^2 to the loss. A decay adds decay * weight to the
-    gradient, after clipping, and nothing to the loss. With the optimizer `adamw` it instead takes
-    the place of that optimizer's `weight_decay`, even if it is 0; see `layer_decay` there. The
-    layer's `weight_decay` then governs its biases too, unless it has a `bias_decay`.
+    gradient, after clipping, and nothing to the loss. With the optimizer `adamw` it instead
+    replaces that optimizer's `weight_decay`, even if it is 0; see `layer_decay` there. The
+    layer's `weight_decay` then applies to its biases too, unless it has a `bias_decay`.
     """
 
     weight_initializer: Initializer = "xavier_uniform"

@@ -18,9 +18,12 @@ from nntcli.graph.network import NetworkGraph
 from nntcli.graph.node import LayerNode
 from nntcli.weights.checkpoint import Arrays
 
-MOST_BYTES = 2**31 - 2**24  # of a protobuf
-MOST_OFFSET = 2**14  # deviations from zero, at which float32 rounds to a thousandth of one
-MOST_FACTOR = 1e30
+MAX_FILE_BYTES = 2**31 - 2**24  # a protobuf holds 2 GiB, and the graph needs some of it
+
+# Beyond these, an input is scaled in float64. At this many standard deviations from zero, float32
+# rounds a value by a thousandth of one.
+MAX_FLOAT32_OFFSET = 2**14
+MAX_FLOAT32_FACTOR = 1e30
 
 
 def to_onnx(
@@ -41,13 +44,14 @@ def to_onnx(
     given: dict[LayerNode, list[Value]] = {node: [] for node in graph.inputs}
     for (node, _, shape), port, affine in zip(ports, inputs, affines, strict=True):
         builder.scope = f"{node.name}/preprocessing"
-        x = _scaled(Value(builder, port.name), affine, shape, is_double := _needs_doubles(affine))
+        is_double = _needs_doubles(affine)
+        x = _scaled(Value(builder, port.name), affine, shape, is_double)
         given[node].append(x.then("Cast", to=TensorProto.FLOAT) if is_double else x)
     for node in graph.nodes.values():
         builder.scope = node.name
         own = {key: builder.value(weights[w.name], w.name) for key, w in node.weights.items()}
         sources = given.get(node) or [values[connection] for connection in node.inputs]
-        results = _export(node, sources, own, Value(builder, inputs[0].name))
+        results = _export_layer(node, sources, own, Value(builder, inputs[0].name))
         values |= {Connection(node.name, k): value for k, value in enumerate(results)}
     outputs = []
     for end, affine in zip(graph.outputs, label_affines, strict=True):
@@ -75,19 +79,20 @@ def _check(graph: NetworkGraph, weights: Arrays) -> None:
     if others := [node for node in graph.nodes.values() if node.layer.type not in EXPORTERS]:
         names = ", ".join(f"[{node.name}] ({node.layer.type})" for node in others)
         raise InputError(others[0].section.origin, f"ONNX has no form for {names}")
-    if 4 * sum(array.size for array in weights.values()) > MOST_BYTES:
+    if 4 * sum(array.size for array in weights.values()) > MAX_FILE_BYTES:
         raise InputError("", "the weights take more than the 2 GiB that an ONNX file can hold")
 
 
-def _export(
-    node: LayerNode, inputs: list[Value], weights: dict[str, Value], first: Value
+def _export_layer(
+    node: LayerNode, inputs: list[Value], weights: dict[str, Value], first_input: Value
 ) -> list[Value]:
     keys = replace(node.layer, **node.settled)
-    call = Call(keys, inputs, list(node.input_shapes), list(node.output_shapes), weights, first)
+    call = Call(
+        keys, inputs, list(node.input_shapes), list(node.output_shapes), weights, first_input
+    )
     if node.keys.distribute:
-        rows, output_rows = (
-            [s._replace(height=1) for s in each] for each in (call.shapes, call.output_shapes)
-        )
+        rows = [shape._replace(height=1) for shape in call.shapes]
+        output_rows = [shape._replace(height=1) for shape in call.output_shapes]
         call = call._replace(
             inputs=[inputs[0].reshape(-1, *rows[0])], shapes=rows, output_shapes=output_rows
         )
@@ -99,21 +104,22 @@ def _export(
 
 
 def _needs_doubles(affine: Affine | None) -> bool:
-    """Whether float32 would lose the values that it standardizes, as it does a Unix time."""
+    """Whether the unscaled values are too large for float32's precision, as Unix times are."""
     if affine is None:
         return False
     factor, offset = np.abs(affine).max(axis=1)
-    return bool(offset > MOST_OFFSET or factor > MOST_FACTOR)
+    return bool(offset > MAX_FLOAT32_OFFSET or factor > MAX_FLOAT32_FACTOR)
 
 
 def _scaled(x: Value, affine: Affine | None, shape: Shape, is_double: bool) -> Value:
-    """An affine has values for equal runs of a sample: the whole, its channels, or each value."""
+    """`affine` has a factor and an offset for each of some equal, consecutive parts of a sample."""
     if affine is None:
         return x
-    runs = affine.shape[1]
-    if runs not in (1, shape.channels):
-        affine = affine.repeat(shape.size // runs, axis=1)
-    factor, offset = affine.reshape(2, *((runs, 1, 1) if runs in (1, shape.channels) else shape))
+    parts = affine.shape[1]
+    if parts in (1, shape.channels):
+        factor, offset = affine.reshape(2, parts, 1, 1)
+    else:
+        factor, offset = affine.repeat(shape.size // parts, axis=1).reshape(2, *shape)
     dtype, constant = "float64" if is_double else "float32", x.builder.value
     return x.then("Mul", constant(factor, dtype=dtype)).then("Add", constant(offset, dtype=dtype))
 

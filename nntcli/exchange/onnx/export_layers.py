@@ -18,12 +18,14 @@ from nntcli.ops.window import Slide
 
 
 class Call(NamedTuple):
-    keys: Any  # the layer, with the values in force
+    """One layer to export, with its inputs and weights as ONNX values."""
+
+    keys: Any  # the layer, with all of its defaults filled in
     inputs: list[Value]
     shapes: list[Shape]
     output_shapes: list[Shape]
     weights: Mapping[str, Value]
-    first_input: Value  # of the model, which has the batch size
+    first_input: Value  # the model's first input, from which the batch size can be read
 
     @property
     def x(self) -> Value:
@@ -41,6 +43,8 @@ EXPORTERS: dict[str, Exporter] = {}
 
 
 def exports(kinds: str) -> Callable[[Exporter], Exporter]:
+    """Registers a function as the exporter of the layer types in `kinds`."""
+
     def register(function: Exporter) -> Exporter:
         EXPORTERS.update(dict.fromkeys(kinds.split(), function))
         return function
@@ -52,11 +56,20 @@ def _operator(kind: str) -> Exporter:
     return lambda call: call.x.then(kind, *call.inputs[1:])
 
 
-for _layer, _kind in {
-    **{"add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div", "matmul": "MatMul"},
-    **{"negative": "Neg", "sqrt": "Sqrt", "sin": "Sin", "cos": "Cos", "tan": "Tan"},
-}.items():
-    exports(_layer)(_operator(_kind))
+ONE_OPERATOR_LAYERS = {
+    "add": "Add",
+    "subtract": "Sub",
+    "multiply": "Mul",
+    "divide": "Div",
+    "matmul": "MatMul",
+    "negative": "Neg",
+    "sqrt": "Sqrt",
+    "sin": "Sin",
+    "cos": "Cos",
+    "tan": "Tan",
+}
+
+EXPORTERS.update({layer: _operator(kind) for layer, kind in ONE_OPERATOR_LAYERS.items()})
 exports("identity dropout preprocess_flip preprocess_translate")(lambda call: call.inputs)
 exports("mse kld constant_derivative")(lambda call: call.x)
 exports("cross_softmax cross_sigmoid kld_softmax")(lambda c: activate(c.x, c.keys.function))
@@ -127,8 +140,8 @@ def _pad(call: Call) -> Value:
 @exports("channel_shuffle")
 def _channel_shuffle(call: Call) -> Value:
     (channels, height, width), groups = call.shapes[0], call.keys.split_number
-    dealt = call.x.reshape(-1, groups, channels // groups, height * width).transpose(0, 2, 1, 3)
-    return dealt.reshape(-1, *call.shapes[0])
+    shuffled = call.x.reshape(-1, groups, channels // groups, height * width).transpose(0, 2, 1, 3)
+    return shuffled.reshape(-1, *call.shapes[0])
 
 
 @exports("gather")
@@ -165,9 +178,10 @@ def _convolution(call: Call) -> Value:
 @exports("conv2dtranspose")
 def _transposed_convolution(call: Call) -> Value:
     filters, bias = call.weights["filter"].transpose(1, 0, 2, 3), call.weights.get("bias")
-    both = call.keys.slides(call.shapes[0])
-    window = _window(*both)
-    if any(uncovered := [max(slide.pixels - slide.end, 0) for slide in both]):
+    slides = call.keys.slides(call.shapes[0])
+    window = _window(*slides)
+    uncovered = [max(slide.pixels - slide.end, 0) for slide in slides]
+    if any(uncovered):
         window["output_padding"] = uncovered
     return call.x.then("ConvTranspose", filters, bias, dilations=call.keys.dilation, **window)
 
@@ -197,9 +211,9 @@ def _upsampling(call: Call) -> Value:
 
 @exports("resize")
 def _resize(call: Call) -> Value:
-    """By sizes where they sample the same positions, as runtimes round a scaled size differently.
+    """Gives an axis its size rather than its scale, since runtimes round scaled sizes differently.
 
-    A scale that leaves a fraction is kept, because the positions follow from it.
+    If the scaled size is not whole, the scale is needed, because it sets the sampled positions.
     """
     keys, x = call.keys, call.x
     sizes, scales = {}, {}

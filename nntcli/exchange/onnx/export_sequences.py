@@ -14,11 +14,12 @@ from nntcli.exchange.onnx.functions import GATE_ORDERS, NATIVE_FUNCTIONS, OPERAT
 
 
 def _step(call: Call, prefix: str, x: Value, before: Sequence[Value]) -> list[Value]:
+    """One time step of a recurrent layer: from the states before it, those after it."""
     keys, hidden = call.keys, before[0]
-    given = call.affine(
+    from_input = call.affine(
         x, f"{prefix}weight_ih", prefix + ("bias_h" if keys.integrate_bias else "bias_ih")
     )
-    own = call.affine(hidden, f"{prefix}weight_hh", f"{prefix}bias_hh")
+    from_hidden = call.affine(hidden, f"{prefix}weight_hh", f"{prefix}bias_hh")
 
     def squash(x: Value) -> Value:
         return activate(x, keys.hidden_state_activation)
@@ -27,19 +28,19 @@ def _step(call: Call, prefix: str, x: Value, before: Sequence[Value]) -> list[Va
         return activate(x, keys.recurrent_activation)
 
     if keys.gate_count == 1:
-        return [squash(given + own)]
+        return [squash(from_input + from_hidden)]
     if keys.gate_count == 4:
-        i, f, g, o = (given + own).parts(-1, 4)
+        i, f, g, o = (from_input + from_hidden).parts(-1, 4)
         cell = gate(f) * before[1] + gate(i) * squash(g)
         return [gate(o) * squash(cell), cell]
-    (z, r, g), (own_z, own_r, own_g) = given.parts(-1, 3), own.parts(-1, 3)
+    (z, r, g), (hidden_z, hidden_r, hidden_g) = from_input.parts(-1, 3), from_hidden.parts(-1, 3)
     if keys.reset_after:
-        own_g = gate(r + own_r) * own_g
+        hidden_g = gate(r + hidden_r) * hidden_g
     else:
-        reset = gate(r + own_r) * hidden
-        own_g = call.affine(reset, f"{prefix}weight_hh", f"{prefix}bias_hh").parts(-1, 3)[2]
-    candidate = squash(g + own_g)
-    return [gate(z + own_z) * (hidden - candidate) + candidate]
+        reset = gate(r + hidden_r) * hidden
+        hidden_g = call.affine(reset, f"{prefix}weight_hh", f"{prefix}bias_hh").parts(-1, 3)[2]
+    candidate = squash(g + hidden_g)
+    return [gate(z + hidden_z) * (hidden - candidate) + candidate]
 
 
 @exports("rnncell grucell lstmcell")
@@ -57,8 +58,9 @@ def _zoneout(call: Call) -> list[Value]:
 @exports("rnn gru lstm")
 def _recurrence(call: Call) -> Value:
     keys, (_, steps, width), halves = call.keys, call.shapes[0], []
-    functions = [keys.hidden_state_activation] * (keys.state_count)
-    functions = [keys.recurrent_activation, *functions] if keys.gate_count > 1 else functions
+    functions = [keys.hidden_state_activation] * keys.state_count
+    if keys.gate_count > 1:
+        functions.insert(0, keys.recurrent_activation)
     run = _native if set(functions) <= set(NATIVE_FUNCTIONS) else _scanned
     x = call.x.reshape(-1, steps, width).transpose(1, 0, 2)
     for prefix in keys.prefixes():
@@ -74,21 +76,21 @@ def _recurrence(call: Call) -> Value:
 
 
 def _native(call: Call, prefix: str, x: Value, functions: list[str]) -> Value:
-    """From x[steps, batch, width], the hidden states [steps, batch, unit]."""
+    """ONNX's own RNN, GRU or LSTM: from x[steps, batch, width], the states [steps, batch, unit]."""
     keys, count = call.keys, call.keys.gate_count
 
-    def arranged(name: str, *shape: int) -> Value:
+    def in_onnx_order(name: str, *shape: int) -> Value:
         weight = call.weights.get(prefix + name) or x.builder.value(np.zeros(count * keys.unit))
         by_gate = weight.reshape(-1, count, keys.unit).then(
             "Gather", GATE_ORDERS[keys.type], axis=1
         )
         return by_gate.transpose(1, 2, 0).reshape(1, count * keys.unit, *shape)
 
-    biases = arranged("bias_h" if keys.integrate_bias else "bias_ih"), arranged("bias_hh")
+    biases = in_onnx_order("bias_h" if keys.integrate_bias else "bias_ih"), in_onnx_order("bias_hh")
     hidden = x.then(
         keys.type.upper(),
-        arranged("weight_ih", -1),
-        arranged("weight_hh", -1),
+        in_onnx_order("weight_ih", -1),
+        in_onnx_order("weight_hh", -1),
         joined(biases, 1),
         hidden_size=keys.unit,
         direction="reverse" if prefix else "forward",
@@ -99,10 +101,13 @@ def _native(call: Call, prefix: str, x: Value, functions: list[str]) -> Value:
 
 
 def _scanned(call: Call, prefix: str, x: Value, functions: list[str]) -> Value:
+    """Like `_native`, as a Scan of `_step`, for activations that those operators lack."""
     builder, count = x.builder, call.keys.state_count
     shape = x.then("Shape", start=1, end=2).then("Concat", [call.keys.unit], axis=0)
-    zeros, first = shape.then("ConstantOfShape"), len(builder.nodes)
-    *before, row = given = [Value(builder, f"{zeros.name}/input{n}") for n in range(count + 1)]
+    zeros = shape.then("ConstantOfShape")
+    first = len(builder.nodes)  # the nodes from here on are moved into the Scan's body
+    given = [Value(builder, f"{zeros.name}/input{n}") for n in range(count + 1)]
+    *before, row = given
     after = _step(call, prefix, row, before)
     results = [value.then("Identity") for value in (*after, after[0])]
     inputs, outputs = (
@@ -116,7 +121,7 @@ def _scanned(call: Call, prefix: str, x: Value, functions: list[str]) -> Value:
     return builder.ops("Scan", count + 1, *[zeros] * count, x, num_scan_inputs=1, **scan)[-1]
 
 
-def _weigh(call: Call, scores: Value) -> Value:
+def _attention_weights(call: Call, scores: Value) -> Value:
     if call.keys.causal_mask:
         scores += np.triu(np.full((call.shapes[0].height,) * 2, -inf), 1)
     return activate(scores, "softmax")
@@ -126,7 +131,7 @@ def _weigh(call: Call, scores: Value) -> Value:
 def _attention(call: Call) -> Value:
     scores = call.x @ call.inputs[-1].transpose(0, 1, 3, 2)
     scale = call.shapes[0].width ** -0.5 if call.keys.scaled_dot_product else 1
-    return _weigh(call, scores * scale) @ call.inputs[1]
+    return _attention_weights(call, scores * scale) @ call.inputs[1]
 
 
 @exports("multi_head_attention")
@@ -139,7 +144,9 @@ def _multi_head_attention(call: Call) -> list[Value]:
         for name, x, shape in zip(("query", "key", "value"), call.inputs, call.shapes, strict=False)
     )
     products = query.transpose(0, 2, 1, 3) @ key.transpose(0, 2, 3, 1)
-    weights = _weigh(call, reduce(add, call.inputs[3:], products * keys.projected_key_dim**-0.5))
+    weights = _attention_weights(
+        call, reduce(add, call.inputs[3:], products * keys.projected_key_dim**-0.5)
+    )
     if call.inputs[3:]:  # a query that sees no key attends to nothing
         weights = weights.then("IsNaN").where(0, weights)
     heads = (weights @ values.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3).reshape(0, 1, length, -1)
@@ -157,11 +164,13 @@ def _mol_attention(call: Call) -> list[Value]:
     centres, spread = step.then("Exp") + state, width.then("Exp") + 1e-8
     upper, lower = (((centres - (rows + edge)) / spread).then("Sigmoid") for edge in (0.5, 1.5))
     scores = ((upper - lower) * activate(share, "softmax")).then("ReduceSum", [3])
-    for length in lengths:
+    if lengths:
+        (length,) = lengths
         # The bits of an integer, read as a float, are that many times 2^-149.
         count = length.then("Less", 2.0**-126).where(length * 2.0**75 * 2.0**74, length)
         scores = count.then("Greater", rows).where(scores, 0)
-    return [scores.transpose(0, 1, 3, 2) @ values, centres][: len(call.output_shapes)]
+    context = scores.transpose(0, 1, 3, 2) @ values
+    return [context, centres] if len(call.output_shapes) > 1 else [context]
 
 
 @exports("positional_encoding")

@@ -9,7 +9,7 @@ import onnx
 from nntcli.config.source import Notice
 from nntcli.errors import InputError, InputErrors
 from nntcli.exchange.description import Description
-from nntcli.exchange.onnx.export import MOST_OFFSET
+from nntcli.exchange.onnx.export import MAX_FLOAT32_OFFSET
 from nntcli.exchange.onnx.importing.draft import Draft
 from nntcli.exchange.onnx.importing.forms import UnmappableError, image_form, require, sample_form
 from nntcli.exchange.onnx.importing.nodes import RECURRENT, RESHAPING, Node, Operand
@@ -144,7 +144,7 @@ def _check_precision(node: Node) -> None:
     is_double = node.outputs[0].dtype == DOUBLE
     if not _is_wide_arithmetic(node) or (is_double and node.kind in SCALING):
         return
-    kind, limit = ("float64", MOST_OFFSET) if is_double else ("integer", EXACT_INDICES)
+    kind, limit = ("float64", MAX_FLOAT32_OFFSET) if is_double else ("integer", EXACT_INDICES)
     for operand in node.given:
         if operand.constant is not None:
             require(
