@@ -82,11 +82,8 @@ def winograd_convolve(
     x is [batch, height, width, channels]. The weights are either `filters`, which the task
     transforms itself, or `transformed`, as `transform_filters` leaves them.
     """
-    size, n, channels = (
-        geometry.tile_size,
-        points_across(geometry),
-        geometry.channels // geometry.groups,
-    )
+    size, n = geometry.tile_size, points_across(geometry)
+    channels = geometry.channels // geometry.groups
     task, column_block = divmod(task, pieces(columns, task_columns))
     tile_block, first_group, groups = decode_groups(task, geometry)
     start, end = share(tile_block, task_tiles, count_tiles(geometry))

@@ -1,0 +1,1 @@
+"""Upsampling, which runs on the kernels of formulas and of pooling."""
