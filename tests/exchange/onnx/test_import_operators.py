@@ -1,4 +1,4 @@
-"""Graphs as other tools write them. ONNX Runtime is the judge, at every size that is accepted."""
+"""Imported operators are checked against ONNX Runtime, at every input size that is accepted."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from nntcli.api.importing import import_onnx
 from nntcli.config.load import load_spec
 from nntcli.config.values import Shape
 from nntcli.exchange.onnx.importing.reader import PLACEHOLDER_BATCH_SIZE
-from tests.exchange.onnx.test_export import assert_close, imported, run_onnx, write_graph
+from tests.exchange.onnx.graphs import assert_close, imported, run_onnx, write_graph
 from tests.harness import model_text, nntcli, source
 
 pytestmark = pytest.mark.usefixtures("folder")
