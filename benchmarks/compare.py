@@ -1,4 +1,4 @@
-"""Time whole models with nntcli and its peers, one process each, and print a Markdown table."""
+"""Time whole models with nntcli, PyTorch and JAX, one process each, and print a Markdown table."""
 
 import json
 import os
@@ -21,40 +21,41 @@ EPOCHS = 4
 
 
 def write_model(folder, description, batches):
+    """Writes the model file, and random training data beside it. Returns the model's path."""
     path, random = folder / "model.yaml", np.random.default_rng(0)
     path.write_text(json.dumps(description | {"train_set": {"path": "data.dat"}}))
     (x,), (y,), _ = Model(load_spec(path), None, 1).ports
     with (folder / "data.dat").open("wb") as file:
         for _ in range(batches * description["model"]["batch_size"]):
             values = random.random(x.shape.size, np.float32)
-            file.write(
-                values if x.limits is None else np.float32(np.floor(values * (x.limits - 1)))
-            )
+            if x.limits is not None:  # the inputs are token numbers
+                values = np.float32(np.floor(values * (x.limits - 1)))
+            file.write(values)
             file.write(np.float32(np.arange(y.shape.size) == random.integers(y.shape.size)))
     return path
 
 
 def measure(*command):
-    """The report, and the peak resident size in MiB."""
+    """Runs a command. Returns its JSON report, and its peak resident size in MiB."""
     with subprocess.Popen(
         list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
     ) as process:
         report, (_, status, usage) = process.stdout.read(), os.wait4(process.pid, 0)
     if status:
         raise click.ClickException(f"{' '.join(map(str, command))} failed")
-    # `ru_maxrss` starts at this process's size, which is more than nntcli may take.
+    # Prefer the command's own figure: `ru_maxrss` starts at this process's size, which may be more.
     report = json.loads(report) | {"peak_with_children": 1024 * usage.ru_maxrss}
     return report, report.get("peak_rss_bytes", report["peak_with_children"]) / 2**20
 
 
 def time_epochs(batches, *command):
-    """Milliseconds for a step in the median epoch after the first, and MiB."""
+    """Milliseconds for a step in the median epoch after the first, and the peak in MiB."""
     report, peak = measure(*command)
     return 1e3 * median(epoch["seconds"] for epoch in report["epochs"][1:]) / batches, peak
 
 
 def time_nntcli(command, path, batches):
-    measure(*NNTCLI, "train", path, "--json")  # for the kernels and the weights
+    measure(*NNTCLI, "train", path, "--json")  # compiles the kernels, and saves weights for `infer`
     if command == "train":
         return time_epochs(batches, *NNTCLI, "train", path, "--json", "--epochs", EPOCHS)
     files = (
@@ -86,14 +87,14 @@ def main(names, peers, infer_batch):
             time, peak = time_nntcli(command, path, batches)
         fastest, leanest = min(theirs, key=theirs.get), min(peak for _, peak in theirs.values())
         ratios.append(theirs[fastest][0] / time)
-        cells = (
+        figures = (
             f"{time:.3g}",
             f"{theirs[fastest][0]:.3g} ({fastest})",
             f"{ratios[-1]:.2f}x",
             f"{peak:.0f}",
             f"{leanest:.0f}",
         )
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        print(f"| {name} | {' | '.join(figures)} |", flush=True)
     print(f"\nGeometric mean {geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x")
 
 

@@ -1,6 +1,6 @@
-"""Follow docs/fine-tuning.md on Fashion-MNIST, and time picture folders beside a raw file.
+"""Follow docs/fine-tuning.md on Fashion-MNIST, and compare picture folders with raw records.
 
-fine_tuning.py resnet18.onnx
+Usage: fine_tuning.py resnet18.onnx
 """
 
 import re
@@ -19,17 +19,19 @@ DATA = ROOT / "datasets" / "fashion-mnist"
 IMAGENET = "--scale=0.00392157", "--mean=0.485,0.456,0.406", "--std=0.229,0.224,0.225"
 
 
-def write_pictures(folder, part, each=None):
+def write_pictures(folder, part, per_class=None):
+    """Writes the `train` or `test` part as PNG files, with a folder for each class."""
     with np.load(DATA / f"{part}.npz") as data:
         x, y = data["x"], data["y"]
-    for kind in range(10):
-        (folder / str(kind)).mkdir(parents=True)
-        for number in np.flatnonzero(y == kind)[:each]:
-            Image.fromarray(x[number]).save(folder / str(kind) / f"{number}.png")
+    for label in range(10):
+        (folder / str(label)).mkdir(parents=True)
+        for number in np.flatnonzero(y == label)[:per_class]:
+            Image.fromarray(x[number]).save(folder / str(label) / f"{number}.png")
     return x, y
 
 
-def tuning(scratch, network):
+def tutorial_figures(scratch, network):
+    """Yields a description and a result for each training run of the tutorial."""
     write_pictures(scratch / "pictures" / "train", "train", 20)
     write_pictures(scratch / "pictures" / "test", "test")
     timed("import", network, "--output", scratch / "resnet18.yaml", *IMAGENET)
@@ -46,6 +48,7 @@ def tuning(scratch, network):
 
 
 def folders_over_records(scratch):
+    """The time of an epoch from a cached picture folder, over that from a file of raw records."""
     x, y = write_pictures(scratch / "all", "train")
     np.hstack([x.reshape(len(x), -1), np.eye(10)[y]]).astype("f4").tofile(scratch / "all.dat")
     model = scratch / "small.yaml"
@@ -69,7 +72,7 @@ def folders_over_records(scratch):
 if __name__ == "__main__":
     print("| What | Figure |\n|---|--:|")
     with TemporaryDirectory() as folder:
-        for what, figure in tuning(Path(folder), sys.argv[1]):
+        for what, figure in tutorial_figures(Path(folder), sys.argv[1]):
             print(f"| {what} | {figure} |", flush=True)
         ratio = folders_over_records(Path(folder))
         print(f"| An epoch of a small MLP from cached pictures, over raw records | {ratio:.2f}x |")

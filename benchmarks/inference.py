@@ -21,7 +21,7 @@ ROUNDS, BATCHES = 5, (1, 32)
 
 
 def exported(folder, name, batch):
-    """The model's file, with trained weights and an ONNX file beside it, and its batches."""
+    """Writes the model, its weights and its ONNX file. Returns its path and number of batches."""
     batches, description = for_inference(name, batch)
     path = write_model(folder, description, batches)
     with nntcli.Network(path) as network:
@@ -37,7 +37,7 @@ def time_commands(name, batch):
         data, output = path.with_name("data.dat"), path.with_name("out.npy")
         ours = *NNTCLI, "infer", path, "--json", f"--set=test_set.path={data}", "--output", output
         theirs = *PEER, path.with_suffix(".onnx"), data, batch, batches, THREADS, output
-        measure(*ours)  # for the kernels
+        measure(*ours)  # compiles the kernels
         rounds = [(measure(*ours), measure(*theirs)) for _ in range(ROUNDS)]
     return [
         (1e3 * median(report["seconds"] for report, _ in runs) / batches, runs[-1][1])

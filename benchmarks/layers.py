@@ -37,7 +37,8 @@ def conv(filters, size, **keys):
     return {"type": "conv2d", "filters": filters, "kernel_size": size, "padding": size // 2, **keys}
 
 
-# A name, the sizes, the number of inputs and the keys. "W" is the input's width.
+# A name, the sizes, the number of inputs and the keys. The name is also the default `type`.
+# The values "W" and "C" stand for the input's width and channels.
 CASES = [
     *(
         (name, IMAGE, 1, {"type": "activation", "activation": name})
@@ -68,7 +69,7 @@ CASES = [
     ),
     *((kind, ROWS, 1, {"unit": "W", "return_sequences": True}) for kind in ("rnn", "gru", "lstm")),
     *(
-        (kind, VECTOR, 2 + ("lstm" in kind), {"unit": "W"})
+        (kind, VECTOR, 3 if kind == "lstmcell" else 2, {"unit": "W"})
         for kind in ("rnncell", "grucell", "lstmcell")
     ),
     *(
@@ -123,28 +124,24 @@ CASES = [
     ("centroid_knn", VECTOR, 1, {"num_class": 20}),
 ]
 LAYOUTS = torch.contiguous_format, torch.channels_last
+TO_CHANNELS_LAST = {"type": "pooling2d", "pooling": "max", "pool_size": 1}  # changes no value
 WITHOUT_BACKWARD = ("preprocess_flip", "preprocess_translate", "centroid_knn")
 
 
 def compile_case(keys, shape, inputs, is_channels_last):
-    """The layer between sources that are trained, so that it passes derivatives, and a loss."""
+    """A model around one layer. Its inputs are trained weights, so that it computes derivatives."""
     sizes = shape.split(":")
     keys = {key: {"W": sizes[-1], "C": sizes[0]}.get(value, value) for key, value in keys.items()}
     shapes = [sizes[-1], shape, "5"] if keys["type"] == "mol_attention" else [shape] * inputs
     layers = [{"name": "unused", "type": "input", "input_shape": 1}]
     for number, each in enumerate(shapes):
-        is_data = keys["type"] in ("embedding", *WITHOUT_BACKWARD) or (keys["type"], number) == (
-            "gather",
-            1,
-        )
+        is_index = keys["type"] == "embedding" or (keys["type"] == "gather" and number == 1)
+        is_data = is_index or keys["type"] in WITHOUT_BACKWARD
         source = (
             {"type": "input", "input_shape": each} if is_data else {"type": "weight", "dim": each}
         )
-        arranged = {"type": "pooling2d", "pooling": "max", "pool_size": 1}
-        layers += [
-            source,
-            {"name": f"x{number}", **(arranged if is_channels_last else {"type": "identity"})},
-        ]
+        adapter = TO_CHANNELS_LAST if is_channels_last else {"type": "identity"}
+        layers += [source, {"name": f"x{number}", **adapter}]
     layers.append({"name": "layer", "input_layers": [f"x{n}" for n in range(len(shapes))], **keys})
     with TemporaryDirectory() as folder:
         path = Path(folder, "model.yaml")
@@ -157,6 +154,7 @@ def compile_case(keys, shape, inputs, is_channels_last):
 
 
 def seconds(run):
+    """The median time of a call."""
     sleep(0.02)  # lets the other side's threads go to sleep
     times, end = [], perf_counter() + 0.08
     while perf_counter() < end or len(times) < 6:
@@ -172,17 +170,19 @@ def is_signed(node):
 
 
 def values_for(shape, limit, signed=False):
+    """Random values, or with a `limit` random indices below it."""
     values = np.random.default_rng(0).uniform(-1 if signed else 0.1, 1, shape).astype(np.float32)
     return np.floor(values * (limit - 1)) if limit else values
 
 
 def time_nntcli(engine, model, batch):
+    """The seconds of the forward and the backward ops of the layer named "layer"."""
     lowering = Lowering(model.graph, Mode.TRAIN, batch, lambda *update: ())
     ops = [op for op in lowering.step().ops if op.site.layer == "layer"]
     run, node = lowering.runs["layer"], model.graph.nodes["layer"]
     sources = (*run.inputs, *run.stored_inputs, *run.output_grads, *filter(None, [run.label]))
     given = {view.tensor: view for view in sources}
-    ops = [op for op in ops if op.writes[0].tensor not in given]  # those only arrange the inputs
+    ops = [op for op in ops if op.writes[0].tensor not in given]  # those only transpose the inputs
     wanted = [
         dx
         for dx, is_wanted in zip(run.input_grads, run.wants_derivatives, strict=False)
@@ -193,7 +193,7 @@ def time_nntcli(engine, model, batch):
     )
     forward = [op for op in step.ops if op.site.phase is Phase.FORWARD]
     phases = forward, step.ops[len(forward) :]
-    # Each phase is repeated alone, as PyTorch's is, so what passes between them keeps its place.
+    # Each phase is repeated alone, so tensors that both use need memory that is never reused.
     touched = [{view.tensor for op in ops for view in op.views} for ops in phases]
     kept = {*model.lasting_tensors, *given, *step.results, *(touched[0] & touched[1])}
     memory = allocate_each(kept)
@@ -210,6 +210,7 @@ def time_nntcli(engine, model, batch):
 
 
 def time_torch(node, batch, layout):
+    """The same for PyTorch."""
     modules, kind = torch.nn.ModuleList(), node.layer.type
     inputs = [
         torch.from_numpy(
@@ -257,10 +258,11 @@ def main(wanted):
                     for each in layouts
                 ]
                 node = models[0].graph.nodes["layer"]
-                # In turns, and each side's best: the host's speed changes from second to second.
+                # The host's speed varies, so the sides take turns and each one's best time counts.
                 turns = [
                     (time_torch(node, batch, layout), time_nntcli(engine, model, batch))
-                    for layout, model in [*zip(layouts, models, strict=True)] * 2
+                    for _ in range(2)
+                    for layout, model in zip(layouts, models, strict=True)
                 ]
                 theirs, ours = np.min(turns, axis=0)
                 ratios += [

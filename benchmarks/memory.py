@@ -1,4 +1,4 @@
-"""Measure peaks beside their predictions, and what a budget costs in time."""
+"""Compare measured and predicted peak memory, and measure what a memory budget costs in time."""
 
 import json
 import os
@@ -27,7 +27,8 @@ def step_seconds(report):
     return median(epoch["seconds"] for epoch in report["epochs"][1:])
 
 
-def peak_cells(path, *budget):
+def peak_columns(path, *budget):
+    """The figures under PEAK_HEADERS."""
     plan, trained = run("plan", path, *budget), run("train", path, "--epochs", 2, *budget)
     slack = plan["arena_bytes"] / plan["lower_bound_bytes"] - 1
     sizes = trained["peak_rss_bytes"], plan["predicted_peak_bytes"]
@@ -47,6 +48,7 @@ def evict(pid, folder):
 
 
 def evicted_step_seconds(path, *options):
+    """The time when the swap file is read from the disk, and not from the page cache."""
     with TemporaryDirectory(dir="/var/tmp") as folder:
         command = [*NNTCLI, "train", path, "--json", f"--set=model.fsu_path={folder}", *options]
         streams = {
@@ -59,7 +61,8 @@ def evicted_step_seconds(path, *options):
             return step_seconds(json.load(process.stdout))
 
 
-def slowdown_cells(path):
+def slowdown_columns(path):
+    """In 128 MiB: the peak, its prediction, and the expected, measured and evicted slowdowns."""
     usual, rounds = ("--no-save", "--epochs", EPOCHS), []
     tight = *usual, "--memory-budget", "128MiB"
     for _ in range(ROUNDS):
@@ -78,8 +81,8 @@ def inference_text(path):
     return f"{peak:.1f} MiB, and {ratio:.1f}x the time"
 
 
-def row(*cells):
-    print(f"| {' | '.join(cells)} |", flush=True)
+def row(*columns):
+    print(f"| {' | '.join(columns)} |", flush=True)
 
 
 def main(names):
@@ -89,20 +92,21 @@ def main(names):
         paths = {}
         for name in names:
             Path(scratch, name).mkdir()
-            path = paths[name] = write_model(Path(scratch, name), *MAIN[name][::-1])
+            batches, description = MAIN[name]
+            path = paths[name] = write_model(Path(scratch, name), description, batches)
             least = run("plan", path, "--show-memory")["smallest_budget_bytes"]
             row(
                 name,
-                *peak_cells(path),
+                *peak_columns(path),
                 str(least // MIB),
-                *peak_cells(path, "--memory-budget", least),
+                *peak_columns(path, "--memory-budget", least),
             )
         print(
             "\n| In 128 MiB | Peak | Predicted | Expected time | Time | Time with pages evicted |"
         )
         print("|---|" + "--:|" * 5)
         for name in (name for name in TIMED if name in paths):
-            row(name, *slowdown_cells(paths[name]))
+            row(name, *slowdown_columns(paths[name]))
         if "resnet18" in paths:
             print(f"\n`resnet18` infers at batch 1 in 64 MiB: {inference_text(paths['resnet18'])}.")
 

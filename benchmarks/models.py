@@ -1,4 +1,4 @@
-"""The benchmark's models, each with the number of batches in an epoch."""
+"""The benchmarks' models. Each is the number of batches in an epoch, and a model file as a dict."""
 
 from itertools import count
 
@@ -29,6 +29,7 @@ def conv(filters, kernel=3, stride=1, **keys):
 
 
 def normed(filters, kernel=3, stride=1, activation="relu", **keys):
+    """A convolution and its batch norm."""
     return [
         conv(filters, kernel, stride, disable_bias=True, **keys),
         layer("batch_normalization", activation=activation),
@@ -50,14 +51,16 @@ def head(classes, *hidden):
 def resnet(widths, classes, blocks=2, frozen_stages=0):
     layers, width = normed(widths[0]), widths[0]
     for stage, wanted in enumerate(widths):
-        for each in layers if stage == frozen_stages > 0 else ():
-            each["trainable"] = False
+        if frozen_stages and stage == frozen_stages:
+            for each in layers:
+                each["trainable"] = False
         for _ in range(blocks):
-            source, stride = layers[-1]["name"], 1 + (wanted != width)
+            skip, stride = layers[-1]["name"], 1 if wanted == width else 2
             layers += normed(wanted, 3, stride) + normed(wanted, activation="none")
             main, width = layers[-1]["name"], wanted
-            layers += normed(wanted, 1, 2, "none", input_layers=source) if stride > 1 else []
-            skip = layers[-1]["name"] if stride > 1 else source
+            if stride > 1:
+                layers += normed(wanted, 1, 2, "none", input_layers=skip)
+                skip = layers[-1]["name"]
             layers.append(layer("addition", input_layers=[main, skip], activation="relu"))
     return [*layers, pool("global_average"), *head(classes)]
 
@@ -70,9 +73,10 @@ def vgg(stages, classes, *hidden, kernel=3):
 
 
 def separable(widths, kernel=3, group=1):
+    """As in MobileNet: a convolution in groups of `group` channels, and then a 1x1 one."""
     layers, width = normed(widths[0]), widths[0]
     for wanted in widths[1:]:
-        layers += normed(width, kernel, 1 + (wanted != width), groups=width // group)
+        layers += normed(width, kernel, 1 if wanted == width else 2, groups=width // group)
         layers += normed(wanted, 1)
         width = wanted
     return [*layers, pool("global_average"), *head(10)]
@@ -113,7 +117,7 @@ MAIN = {
     "resnet18": model("3:32:32", resnet(RESNET, 100), 32, 2),
 }
 
-# Channel counts, kernels, batches and lengths that fit no tile.
+# Channel counts, kernel sizes, batches and lengths that are not multiples of any tile size.
 ODD = {
     "resnet_20_40_72": model("3:30:30", resnet((20, 40, 72), 10), 50, 3),
     "resnet_batch_1": model("3:45:45", resnet((40, 72, 136), 10), 1, 30),
@@ -158,12 +162,13 @@ MODELS = MAIN | ODD
 
 
 def chosen(names):
+    """The models' names, with `main` and `odd` replaced by their members."""
     sets = {"main": MAIN, "odd": ODD}
     return [name for each in names or ["main"] for name in sets.get(each, [each])]
 
 
 def for_inference(name, batch):
-    """At another batch size, with four epochs' samples in 8 to 400 batches."""
+    """The model at another batch size. It gets four epochs' samples, but 8 to 400 batches."""
     batches, description = MODELS[name]
     batches = min(max(4 * batches * description["model"]["batch_size"] // batch, 8), 400)
     return batches, description | {"model": description["model"] | {"batch_size": batch}}

@@ -1,4 +1,4 @@
-"""Time what surrounds the steps: starting, compiling, planning, and sharing the CPUs."""
+"""Time everything but the steps themselves: starting, compiling, planning, and sharing the CPUs."""
 
 import json
 import os
@@ -14,14 +14,16 @@ from models import MAIN, model, normed
 
 
 def timed(*arguments):
+    """Runs nntcli. Returns the seconds, the JSON report and the peak in MiB."""
     start = perf_counter()
     report, peak = measure(*NNTCLI, *arguments, "--json")
     return perf_counter() - start, report, peak
 
 
-def outside_epochs(path, which="peak_rss_bytes"):
+def outside_epochs(path, peak_key="peak_rss_bytes"):
+    """The seconds that a training run spends outside its epochs, and its peak in MiB."""
     seconds, report, _ = timed("train", path, "--epochs", 4)
-    return seconds - sum(epoch["seconds"] for epoch in report["epochs"]), report[which] / 2**20
+    return seconds - sum(epoch["seconds"] for epoch in report["epochs"]), report[peak_key] / 2**20
 
 
 def help_seconds():
@@ -38,7 +40,8 @@ def figures(scratch):
     paths = {}
     for name in ("lenet", "mlp", "transformer", "resnet18"):
         (scratch / name).mkdir()
-        paths[name] = write_model(scratch / name, *MAIN[name][::-1])
+        batches, description = MAIN[name]
+        paths[name] = write_model(scratch / name, description, batches)
         os.environ["NNTCLI_CACHE_DIR"] = str(scratch / name / "cache")
         seconds, peak = outside_epochs(paths[name], "peak_with_children")
         yield f"`{name}` on an empty cache, outside its epochs", f"{seconds:.1f} s, {peak:.0f} MiB"
@@ -75,7 +78,7 @@ def figures(scratch):
                 for _ in range(3)
             ]
         yield f"`{name}`, two runs at once over one alone", f"{median(ratios):.2f}x"
-    # It learns its few samples by heart, so gradients and Adam's moments fade to nothing.
+    # The model memorizes its few samples, so gradients and Adam's moments become denormal or zero.
     options = "--no-save", "--set=optimizer.learning_rate=0.003"
     (scratch / "few").mkdir()
     epochs = timed(

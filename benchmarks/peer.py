@@ -18,7 +18,7 @@ from nntcli.graph.network import compile_graph
 
 
 def run_graph(graph, functions, x):
-    """The loss layer's input. A value is dropped once its last reader has it."""
+    """Runs the layers, and returns the input of the loss. A value is freed after its last use."""
     values = {}
     readers = Counter(source for node in graph.nodes.values() for source, _ in node.inputs)
     for node in graph.nodes.values():
@@ -77,13 +77,13 @@ def jax_step(spec, graph):
     import jax
     from jax_layers import jax_layer
 
-    def first_value(weight):
+    def initial_value(weight):
         shape = [weight.view.shape[axis] for axis in weight.view.memory_order]
         return jax.numpy.array(random.uniform(-0.05, 0.05, shape), "float32")
 
     random, rate = np.random.default_rng(0), spec.schedule.learning_rate
     trained, frozen = (
-        {w.name: first_value(w) for w in graph.weights if w.is_trained == kind}
+        {w.name: initial_value(w) for w in graph.weights if w.is_trained == kind}
         for kind in (True, False)
     )
 

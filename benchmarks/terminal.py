@@ -18,7 +18,7 @@ TINY = model("1:1:8", [{"type": "fully_connected", "unit": 2}], 4, 1, "mse")[1]
 EPOCHS = 4
 
 CASES = {"tiny": (TINY, 25_000), "lenet": (MAIN["lenet"][1], 400)}
-"""A model, and the steps of an epoch: enough for several redraws."""
+"""Each model, and the steps in its epoch, which are enough for several redraws."""
 
 
 def step_seconds(path, steps, is_terminal):

@@ -58,11 +58,7 @@ def torch_layer(node, modules):
             return lambda x: linear(x.flatten(0, 2)).view(-1, *out)
         case "conv1d" | "conv2d":
             down, across = keys.slides(node.input_shapes[0])
-            window, stride, dilation, before = zip(down[2:], across[2:], strict=True)
-            is_even = all(slide.overhang[1] <= slide.padding for slide in (down, across))
-            sizes = channels, keys.filters, window, stride, before if is_even else 0, dilation
-            conv = keep(nn.Conv2d(*sizes, keys.groups, not keys.disable_bias))
-            return conv if is_even else lambda x: conv(F.pad(x, across.overhang + down.overhang))
+            return _convolution(keys, channels, down, across, keep)
         case "conv2dtranspose":
             return keep(nn.ConvTranspose2d(channels, keys.filters, keys.kernel_size, keys.stride))
         case "pooling2d" if keys.pooling.startswith("global"):
@@ -95,12 +91,13 @@ def torch_layer(node, modules):
             attend = keep(nn.MultiheadAttention(width, keys.num_heads, batch_first=True))
 
             def attention(*inputs):
-                rows = {id(x): x.squeeze(1) for x in inputs}  # it is faster if it sees they are one
+                # PyTorch is faster when query, key and value are the same object.
+                rows = {id(x): x.squeeze(1) for x in inputs}
                 return attend(*(rows[id(x)] for x in inputs), need_weights=False)[0].unsqueeze(1)
 
             return attention
         case "mol_attention":
-            return _mol(
+            return _mol_attention(
                 keep(
                     nn.Sequential(
                         nn.Linear(width, keys.unit), nn.Tanh(), nn.Linear(keys.unit, 3 * keys.mol_k)
@@ -145,6 +142,23 @@ def torch_layer(node, modules):
     return FUNCTIONS[kind]
 
 
+def _convolution(keys, channels, down, across, keep):
+    # Conv2d pads both sides alike, so any other padding takes a step of its own.
+    is_symmetric = all(slide.overhang[1] <= slide.padding for slide in (down, across))
+    conv = nn.Conv2d(
+        channels,
+        keys.filters,
+        kernel_size=(down.taps, across.taps),
+        stride=(down.stride, across.stride),
+        padding=(down.padding, across.padding) if is_symmetric else 0,
+        dilation=(down.dilation, across.dilation),
+        groups=keys.groups,
+        bias=not keys.disable_bias,
+    )
+    keep(conv)
+    return conv if is_symmetric else lambda x: conv(F.pad(x, across.overhang + down.overhang))
+
+
 def _cell(cell, keys):
     def step(x, *states):
         old = [state.flatten(1) for state in states]
@@ -156,7 +170,7 @@ def _cell(cell, keys):
     return step
 
 
-def _mol(project):
+def _mol_attention(project):
     def attend(query, values, state):
         step, width, share = project(query).chunk(3, 3)
         places = torch.arange(1, values.shape[2] + 1)[:, None] - state - step.exp()
