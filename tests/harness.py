@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,8 @@ from nntcli.memory.plan import RunPlan
 from nntcli.ops.controls import CLOCK, LOSS, LOSS_SCALE
 from nntcli.ops.loss import UNSCORED
 from nntcli.training.model import Model
+from nntcli.training.start import Start, TrainOptions
+from nntcli.training.trainer import Trainer
 from tests.reference import run_graph
 
 ROOT = Path(__file__).parents[1]
@@ -52,6 +55,15 @@ def build(text, *settings, suffix=".yaml", mode=None, threads=3):
         path = Path(folder, f"model{suffix}")
         path.write_text(text)
         return Model(load_spec(path, map(parse_override, settings)), mode, threads)
+
+
+def trainer_for(session, **options):
+    """For a session that was made without weights. The run's files are not kept locked."""
+    with ExitStack() as files:
+        start = Start(session.model, TrainOptions(**options), print, files)
+    if start.weights:
+        session.load_weights(start.weights)
+    return Trainer(session, start, print)
 
 
 def nntcli(*arguments, status=0, **environment):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
 from nntcli.api.merging import LoraMerge
-from nntcli.api.weights import preparation_of, read_weights, saved_weights
+from nntcli.api.weights import preparation_of, saved_weights
 from nntcli.config.load import load_spec
 from nntcli.config.source import MOST_FILE_BYTES, YAML_SUFFIXES, Notice
 from nntcli.config.spec import ModelSpec
@@ -20,11 +20,13 @@ from nntcli.exchange.model_files import ini_text, yaml_text
 from nntcli.graph.lowering import Mode
 from nntcli.training.model import Model
 from nntcli.weights.atomic import check_suffix, check_writable, replacing
-from nntcli.weights.backups import keep_aside
-from nntcli.weights.checkpoint import Arrays, Checkpoint, Progress
-from nntcli.weights.nntrainer_bin import is_bin
-from nntcli.weights.saving import companion_of, files_of, save_weights
-from nntcli.weights.transfer import BASE_KEY, checksum_of
+from nntcli.weights.backups import back_up
+from nntcli.weights.checkpoint import Checkpoint, Progress
+from nntcli.weights.loading import ADAPTERS_KEY, checksum_of_weights
+from nntcli.weights.nntrainer_bin import companion_of, is_bin
+from nntcli.weights.saving import files_of, save_weights
+from nntcli.weights.store import WeightStore
+from nntcli.weights.values import Arrays
 from nntcli.wording import listed, size_text
 
 if TYPE_CHECKING:
@@ -34,35 +36,50 @@ Lora = Literal["keep", "merge", "only"]
 
 MODEL_SUFFIXES, WEIGHT_SUFFIXES = (".ini", *YAML_SUFFIXES), (".onnx", ".safetensors", ".bin")
 PORTABLE_KEYS = (
-    *("loss", "label_smoothing", "loss_reduction"),
-    *("batch_size", "input_layers", "label_layers"),
+    "loss",
+    "label_smoothing",
+    "loss_reduction",
+    "batch_size",
+    "input_layers",
+    "label_layers",
 )
-"""Of `model`: those that name no file, and say nothing of one machine."""
+"""The keys of `model` that name no file and do not depend on the machine."""
 MOST_LISTED = 8
 
 
 def export(
-    model: Model, weights: Path | None, paths: Sequence[Path], lora: Lora, notice: Notice
+    model: Model,
+    weights: Path | WeightStore | None,
+    paths: Sequence[Path],
+    lora: Lora,
+    notice: Notice,
 ) -> None:
-    spec, needs_weights = model.spec, any(path.suffix.lower() in WEIGHT_SUFFIXES for path in paths)
+    """Exported weights never name a base. Only `lora="only"` leaves any of them out."""
     for path in paths:
         _check_format(path, lora)
-    weights = saved_weights(model, weights, notice) if needs_weights else None
-    taken = [*spec.read_paths, *(files_of(weights) if weights else ())]
+    needs_weights = any(path.suffix.lower() in WEIGHT_SUFFIXES for path in paths)
+    source = saved_weights(model, weights, notice) if needs_weights else None
+    taken = [*model.spec.read_paths, *(source.paths if source else ())]
     for path in chain.from_iterable(map(files_of, paths)):
         check_writable(path, taken)
         taken.append(path)
-    checkpoint = read_weights(model, weights)
-    preparation = preparation_of(model, weights, notice) if needs_weights else Preparation()
-    if lora == "merge":
-        model, checkpoint = _merged(model, checkpoint, notice)
-    elif lora == "only":
-        checkpoint = _trained_part(model, checkpoint)
+
+    merge = _merge_adapters(model, notice) if lora == "merge" else None
+    checkpoint, preparation = Checkpoint({}), Preparation()
+    if needs_weights:
+        preparation = preparation_of(model, source, notice)
+    if source:
+        checkpoint = source.reader(model.outline())
+        if merge:
+            checkpoint = merge.weights(checkpoint.arrays())
+        elif lora == "only":
+            checkpoint = _trained_part(model, checkpoint)
+    exported = merge.model if merge else model
     for path in paths:
         if path.suffix.lower() in MODEL_SUFFIXES:
-            _export_model(model.spec, path, notice)
+            _export_model(exported.spec, path, notice)
         elif path.suffix.lower() == ".onnx":
-            _export_onnx(model, checkpoint, preparation, path, notice)
+            _export_onnx(exported, checkpoint, preparation, path, notice)
         else:
             _export_weights(checkpoint, preparation, path, notice)
 
@@ -98,13 +115,13 @@ def _write(path: Path, content: bytes, notice: Notice) -> None:
     with replacing(path) as file:
         file.write(content)
         if path.exists() and path.read_bytes() != content:
-            keep_aside(path, notice)
+            back_up(path, notice)
 
 
 def _export_onnx(
     model: Model, weights: Checkpoint, preparation: Preparation, path: Path, notice: Notice
 ) -> None:
-    """ONNX has the layers too, and never has adapters."""
+    """An ONNX file holds both the layers and the weights. Adapters are always merged into it."""
     from onnx import TensorProto
 
     merge = LoraMerge(model)
@@ -123,7 +140,7 @@ def _export_weights(
     weights: Checkpoint, preparation: Preparation, path: Path, notice: Notice
 ) -> None:
     checkpoint = replace(weights, preparation=preparation.to_json())
-    save_weights(path, checkpoint, Progress(), keeping=notice)
+    save_weights(path, checkpoint, Progress(), notice)
     if is_bin(path) and checkpoint.preparation:
         notice(
             "A .bin has no room for scaling, class names or columns, so they are in "
@@ -133,7 +150,7 @@ def _export_weights(
 
 
 def portable_text(spec: ModelSpec) -> str:
-    """The layers, and what is needed to train them further."""
+    """The model as YAML: its layers, and the keys that are needed to train them further."""
     special, layers = describe(spec)
     kept = {key: value for key, value in special["model"].items() if key in PORTABLE_KEYS}
     return yaml_text(Description({"model": kept}, layers), Path())
@@ -142,7 +159,7 @@ def portable_text(spec: ModelSpec) -> str:
 def onnx_model(
     text: str, weights: Arrays, preparation: Preparation, path: Path
 ) -> "onnx.ModelProto":
-    """Of a model in YAML, which goes into the metadata so that an import loses nothing."""
+    """`text` is the model as YAML. It also goes into the metadata, so an import loses nothing."""
     from nntcli.exchange.onnx.export import to_onnx
 
     model = Model(load_spec(path, text=text), Mode.INFER, threads=1)
@@ -156,7 +173,7 @@ def onnx_model(
     return to_onnx(model.graph, weights, *affines, notes)
 
 
-def _merged(model: Model, weights: Checkpoint, notice: Notice) -> tuple[Model, Checkpoint]:
+def _merge_adapters(model: Model, notice: Notice) -> LoraMerge:
     merge = LoraMerge(model)
     if merge.unshared:
         notice(
@@ -164,16 +181,17 @@ def _merged(model: Model, weights: Checkpoint, notice: Notice) -> tuple[Model, C
             "so merging gives them separate copies. The merged weights fit only the merged model: "
             "export it with --lora merge --output merged.yaml."
         )
-    return merge.model, merge.weights(weights.arrays())
+    return merge
 
 
 def _trained_part(model: Model, weights: Checkpoint) -> Checkpoint:
-    """The adapters, and all of the layers that have none and are not frozen."""
-    arrays = {
-        weight.name: weights.weights[weight.name]
+    """What training changes: trained weights, and the statistics of layers that are not frozen."""
+    names = {
+        weight.name
         for node in model.graph.nodes.values()
         for weight in node.weights.values()
         if weight.is_trained or (node.keys.trainable and not node.projections)
     }
-    notes = {BASE_KEY: checksum_of(weights, weights.weights.keys() - arrays)}
-    return replace(weights, weights=arrays, notes=notes)
+    others = weights.without(names)
+    notes = {ADAPTERS_KEY: checksum_of_weights(others)}
+    return replace(weights.without(others.weights), notes=notes)

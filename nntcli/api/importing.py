@@ -24,9 +24,9 @@ from nntcli.exchange.model_files import yaml_text
 from nntcli.graph.lowering import Mode
 from nntcli.training.model import Model
 from nntcli.weights.atomic import check_suffix, check_writable, replacing
-from nntcli.weights.checkpoint import Arrays, Checkpoint, Progress
+from nntcli.weights.checkpoint import Checkpoint, Progress
 from nntcli.weights.saving import save_weights
-from nntcli.weights.values import ArrayValues
+from nntcli.weights.values import Arrays, ArrayValues
 
 if TYPE_CHECKING:
     import onnx
@@ -71,7 +71,7 @@ def import_onnx(
         {name: ArrayValues(array) for name, array in fitted.items()},
         preparation=preparation.to_json(),
     )
-    save_weights(model.spec.save_path, checkpoint, Progress(), keeping=notice)
+    save_weights(model.spec.save_path, checkpoint, Progress(), notice)
     with replacing(target) as file:
         file.write(text.encode())
     return model

@@ -11,9 +11,9 @@ from itertools import chain, count
 from nntcli.config.source import Entry, Section, plain_name
 from nntcli.graph.node import LayerNode
 from nntcli.training.model import Model
-from nntcli.weights.checkpoint import Array, Arrays, Checkpoint
+from nntcli.weights.checkpoint import Checkpoint
 from nntcli.weights.nntrainer_bin import UNSHARED_KEY
-from nntcli.weights.values import ArrayValues
+from nntcli.weights.values import Array, Arrays, ArrayValues
 
 LORA_KEYS = ("lora_rank", "lora_alpha", "lora_targets")
 

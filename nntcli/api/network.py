@@ -1,9 +1,11 @@
 """A model and its weights, for Python programs."""
 
 import os
+import shutil
+import tempfile
 import weakref
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -12,28 +14,36 @@ from numpy.typing import ArrayLike
 
 from nntcli.api.exporting import Lora, export
 from nntcli.api.predictor import Predictor
-from nntcli.api.private_weights import PrivateWeights
 from nntcli.api.records import Batches, RecordFormat, Samples, as_array, with_records, write_records
 from nntcli.api.report import plan_report
 from nntcli.api.runs import evaluate, load_model, predicting_preparation, start_training
-from nntcli.api.weights import check_meaning, read_weights
+from nntcli.api.weights import check_meaning
 from nntcli.config.overrides import parse_override
 from nntcli.config.source import Notice
 from nntcli.data.dataset import open_dataset
 from nntcli.data.listener import Listener
 from nntcli.data.preparation import Preparation
 from nntcli.engine import Engine
-from nntcli.errors import InputError
+from nntcli.errors import InputError, RunError
 from nntcli.graph.lowering import Mode
 from nntcli.training.epoch_log import Epoch
+from nntcli.training.frozen import dtypes_of, in_own_file
 from nntcli.training.instance import Instance
 from nntcli.training.model import Model
-from nntcli.training.options import TrainOptions
 from nntcli.training.planning import Job, Planning, usual_jobs
 from nntcli.training.scoring import Score
-from nntcli.training.start import inherited_preparation, set_first_weights, start_of
-from nntcli.weights.checkpoint import Array, Checkpoint
-from nntcli.weights.saving import read_preparation
+from nntcli.training.start import (
+    TrainOptions,
+    first_weights,
+    fresh_layers_of,
+    inherited_preparation,
+    initialize_fresh,
+)
+from nntcli.weights.checkpoint import Checkpoint, Progress
+from nntcli.weights.loading import find_weights
+from nntcli.weights.saving import save_temporary
+from nntcli.weights.store import WeightStore
+from nntcli.weights.values import Array, ArrayValues
 from nntcli.wording import nearest
 
 FileName = str | os.PathLike[str]
@@ -42,7 +52,7 @@ FileName = str | os.PathLike[str]
 class Network:
     """Use it from one thread at a time. `close` frees its threads and files, as dropping it does.
 
-    Between calls its weights wait in a private file, so each call has the whole memory budget.
+    Between calls its weights are in a temporary file, so each call has the whole memory budget.
     A forked child gets a network of its own, with the weights as they were at the fork.
     """
 
@@ -61,30 +71,35 @@ class Network:
         self._seed, self._threads, self._listener = seed, threads, Listener(notice)
         self._predictor: Predictor | None = None
         self._predictor_process = os.getpid()
-        self._running, self._weights = ExitStack(), PrivateWeights()
+        self._running = ExitStack()
         weakref.finalize(self, self._running.close)
-        self._model = model = self._load(Mode.INFER)
-        start = start_of(model, Path(weights) if weights else None)
+        self._store: WeightStore | None = None
+        self._model = model = self._load_model(Mode.INFER)
+
+        fresh_layers = fresh_layers_of(model, has_weights=bool(weights))
+        source = first_weights(model, Path(weights) if weights else None, fresh_layers)
+        if source and not fresh_layers:
+            check_meaning(model, source.store)
+            preparation = source.store.preparation
+        else:
+            preparation = inherited_preparation(model, source, fresh_layers)
         with Engine(model.threads, notice) as engine:
-            first = Instance(engine, [Job(model, Mode.INFER, 1)])
-            set_first_weights(first, start, seed, notice)
-            if start.path and not start.fresh:
-                check_meaning(model, start.path)
-                saved = read_preparation(start.path)
-            else:
-                saved = inherited_preparation(model, start)
-            self._store(first.checkpoint(with_state=False), saved or Preparation())
+            instance = Instance(engine, [Job(model, Mode.INFER, 1)], source)
+            initialize_fresh(instance, source, seed, notice)
+            self._keep(instance.checkpoint(with_state=False), preparation or Preparation())
+        # Later calls start from the weights that the network has then.
         self._settings |= {"model.fresh": "", "model.pretrained": ""}
 
     @property
     def classes(self) -> list[str]:
-        """Their names, if training knew any."""
+        """The names of the classes, if the training data had any."""
         return list(self._preparation.classes)
 
     def plan(self, mode: str | None = None) -> dict[str, Any]:
         """The figures of `plan --show-memory --json`, for "train" or "infer"."""
-        model = self._load(mode)
-        planning = Planning(usual_jobs(model, model.spec.model.batch_size))
+        model = self._load_model(mode)
+        frozen = in_own_file(model, find_weights(self._weights, model.outline()))
+        planning = Planning(usual_jobs(model, model.spec.model.batch_size), dtypes_of(frozen))
         return plan_report(planning, planning.choose(), with_limits=True)
 
     def fit(
@@ -108,27 +123,27 @@ class Network:
             "valid_set": None if validation is None else [validation],
         }
         history = []
-        with self._weights.named_copy() as weights, ExitStack() as stack:
-            model = self._load_with(Mode.TRAIN, data, weights.parent, epochs)
-            options = TrainOptions(self._seed, weights=weights)
+        with _scratch_folder() as folder, ExitStack() as stack:
+            options = TrainOptions(self._seed, weights=self._weights)
+            model = self._load_with_data(Mode.TRAIN, data, folder, epochs)
             run = start_training(model, options, self._listener, stack, should_stop)
             for epoch in run.trainer.epochs():
                 history.append(epoch)
                 on_epoch(epoch)
                 if callable(given) and not run.trainer.is_finished:
-                    _renew(model, given())
+                    _replace_train_set(model, given())
                     run.session.prepare("train_set", self._listener.progress)
             run.trainer.load_result()
-            self._store(run.session.checkpoint(with_state=False), run.preparation)
+            self._keep(run.session.checkpoint(with_state=False), run.preparation)
         return history
 
     def evaluate(self, x: Samples | None = None, y: Samples | None = None) -> Score:
-        """On x and y, or else as `eval` does."""
+        """On x and y, or else on the set that `eval` uses."""
         self._stop_predicting()
         data = {"test_set": None if x is None else [(x, y)]}
-        with self._weights.named_copy() as weights:
-            model = self._load_with(Mode.EVALUATE, data, weights.parent)
-            scores = evaluate(model, weights, self._seed, self._listener).scores
+        with _scratch_folder() as folder:
+            model = self._load_with_data(Mode.EVALUATE, data, folder)
+            scores = evaluate(model, self._weights, self._seed, self._listener).scores
         return next(iter(scores.values()))
 
     def predict(self, *inputs: ArrayLike) -> Any:
@@ -142,31 +157,28 @@ class Network:
 
     def get_weights(self) -> dict[str, Array]:
         """Copies, named and shaped as in a safetensors file."""
-        return {name: array.copy() for name, array in self._read().arrays().items()}
+        return self._reader().arrays()
 
     def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
-        """Some or all of them."""
+        """Replaces some or all of them."""
         self._stop_predicting()
-        checkpoint = self._read()
-        arrays = checkpoint.arrays()
+        checkpoint = self._reader()
         for name, values in weights.items():
-            if (array := arrays.get(name)) is None:
-                raise InputError(
-                    "", f"there is no weight '{name}'", nearest(name, checkpoint.weights)
-                )
-            if (shape := as_array(values).shape) != array.shape:
-                raise InputError("", f"'{name}' has the shape {array.shape}, not {shape}")
-            array[...] = values
-        self._store(checkpoint, self._preparation)
+            if (old := checkpoint.weights.get(name)) is None:
+                hint = nearest(name, checkpoint.weights)
+                raise InputError("", f"there is no weight '{name}'", hint)
+            if (array := as_array(values)).shape != old.shape:
+                raise InputError("", f"'{name}' has the shape {old.shape}, not {array.shape}")
+            checkpoint.weights[name] = ArrayValues(array.astype(old.dtype.numpy, copy=False))
+        self._keep(checkpoint, self._preparation)
 
     def export(self, path: FileName, lora: Lora = "keep") -> None:
-        """As the command does, so this also saves the weights."""
-        with self._weights.named_copy() as weights:
-            export(self._model, weights, [Path(path)], lora, self._listener.notice)
+        """As the command does. This is also how to save the weights."""
+        export(self._model, self._weights, [Path(path)], lora, self._listener.notice)
 
     def close(self) -> None:
         self._stop_predicting()
-        self._weights.close()
+        self._store = None
 
     def __enter__(self) -> Self:
         return self
@@ -174,16 +186,16 @@ class Network:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _load(self, mode: str | None, more: Mapping[str, object] | None = None) -> Model:
+    def _load_model(self, mode: str | None, more: Mapping[str, object] | None = None) -> Model:
         settings = {**self._settings, **(more or {})}
         overrides = [parse_override(f"{key}={value}", key) for key, value in settings.items()]
         return load_model(self._path, overrides, mode, self._threads, self._listener.notice)
 
-    def _load_with(
+    def _load_with_data(
         self, mode: Mode, data: Mapping[str, Any], folder: Path, epochs: int | None = None
     ) -> Model:
-        """With those batches as its sets, where any are given. They are written to `folder`."""
-        model = self._load(mode, {"model.epochs": epochs} if epochs is not None else None)
+        """The given batches are written to `folder`, and replace the sets of those names."""
+        model = self._load_model(mode, {"model.epochs": epochs} if epochs is not None else None)
         if not (given := {name: batches for name, batches in data.items() if batches is not None}):
             return model
         paths = {name: folder / f"{name}.dat" for name in given}
@@ -191,27 +203,54 @@ class Network:
         model.spec = with_records(model.spec, paths, formats)
         return model
 
-    def _read(self) -> Checkpoint:
-        with self._weights.named_copy() as weights:
-            return read_weights(self._model, weights)
+    @property
+    def _weights(self) -> WeightStore:
+        if not self._store:
+            raise InputError("", "this network has been closed")
+        return self._store
 
-    def _store(self, checkpoint: Checkpoint, preparation: Preparation) -> None:
-        self._weights.store(replace(checkpoint, preparation=preparation.to_json()))
+    def _reader(self) -> Checkpoint:
+        outline = self._model.outline()
+        return find_weights(self._weights, outline).reader(outline)
+
+    def _keep(self, checkpoint: Checkpoint, preparation: Preparation) -> None:
+        """Makes those the network's weights. If that fails, it keeps the old ones.
+
+        They go to a new file, since a forked process may still be using the old one.
+        """
+        checkpoint = replace(checkpoint, preparation=preparation.to_json())
+        self._store = save_temporary(checkpoint, Progress())
         self._preparation = preparation
 
     def _new_predictor(self) -> Predictor:
         model, notice = self._model, self._listener.notice
-        with self._weights.named_copy() as weights:
-            preparation = predicting_preparation(model, weights, notice)
-            engine = self._running.enter_context(Engine(model.threads, notice))
-            return Predictor(model, engine, weights, preparation)
+        weights = find_weights(self._weights, model.outline())
+        preparation = predicting_preparation(model, weights, notice)
+        engine = self._running.enter_context(Engine(model.threads, notice))
+        return Predictor(model, engine, weights, preparation)
 
     def _stop_predicting(self) -> None:
         self._predictor = None
         self._running.close()
 
 
-def _renew(model: Model, batches: Batches) -> None:
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """Unlike a `TemporaryDirectory`, it is not removed when a forked child exits."""
+    try:
+        folder = Path(tempfile.mkdtemp(prefix="nntcli-"))
+    except OSError as error:
+        cause = f"cannot make a temporary folder: {error.strerror}"
+        raise RunError("", cause, "Set TMPDIR to a folder with room.") from None
+    owner = os.getpid()
+    try:
+        yield folder
+    finally:
+        if os.getpid() == owner:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _replace_train_set(model: Model, batches: Batches) -> None:
     data = model.spec.data["train_set"]
     before = data.keys.path.stat().st_size
     assert data.own_dtype
@@ -220,4 +259,4 @@ def _renew(model: Model, batches: Batches) -> None:
     if data.keys.path.stat().st_size != before:
         raise InputError("", "each epoch must have as many samples as the first")
     with ExitStack() as files:
-        open_dataset(data, model.ports, files)  # checks them
+        open_dataset(data, model.ports, files)  # checks the new samples

@@ -1,7 +1,6 @@
 """Inference on arrays, with as little as possible between a call and its kernels."""
 
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,8 @@ from nntcli.memory.plan import MemoryPlan
 from nntcli.training.instance import BoundStep, Instance
 from nntcli.training.model import Model
 from nntcli.training.planning import Job
-from nntcli.weights.checkpoint import Array
+from nntcli.weights.loading import WeightSource
+from nntcli.weights.values import Array
 
 SMALL_BATCHES = (16, 4, 1)
 """Any number of samples is run as batches of the model's own size and of these sizes."""
@@ -27,7 +27,7 @@ SMALL_BATCHES = (16, 4, 1)
 
 class Predictor(Instance):
     def __init__(
-        self, model: Model, engine: Engine, weights: Path, preparation: Preparation
+        self, model: Model, engine: Engine, weights: WeightSource, preparation: Preparation
     ) -> None:
         batch = model.spec.model.batch_size
         sizes = [batch, *(size for size in SMALL_BATCHES if size < batch)]

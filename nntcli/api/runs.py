@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from nntcli.api.weights import preparation_of, saved_weights
+from nntcli.api.weights import preparation_of, saved_preparation, saved_weights
 from nntcli.config.load import load_spec
 from nntcli.config.overrides import Override
 from nntcli.config.source import Notice
@@ -27,12 +27,12 @@ from nntcli.training.data_needs import paths_of
 from nntcli.training.features import FeatureSession
 from nntcli.training.metrics import Metrics, Requirement
 from nntcli.training.model import Model
-from nntcli.training.opening import open_run
-from nntcli.training.options import TrainOptions
 from nntcli.training.scoring import Score, score_with_progress
 from nntcli.training.session import Session
+from nntcli.training.start import Start, TrainOptions, check_sets
 from nntcli.training.trainer import Trainer
-from nntcli.weights.saving import read_preparation
+from nntcli.weights.loading import WeightSource
+from nntcli.weights.store import WeightStore
 
 MOST_THREADS = 1024
 
@@ -44,7 +44,7 @@ def load_model(
         raise InputError("mode", f"'{mode}' is not one of: {', '.join(Mode)}")
     if threads is not None and not 0 < threads <= MOST_THREADS:
         raise InputError("threads", f"{threads} is not from 1 to {MOST_THREADS}")
-    forget_children()  # a Python program may have made other runs before
+    forget_children()  # so that a Python program's earlier runs do not count towards this peak
     spec = load_spec(path, overrides, notice, check_layers=create_nodes)
     model = Model(spec, Mode(mode) if mode else None, threads or usable_cpus())
     expect_data(model, paths_of(model, spec.data))
@@ -67,9 +67,11 @@ def start_training(
     required: Sequence[str] = (),
     is_timed: bool = False,
 ) -> Training:
-    """All that comes before the first step."""
+    """Does all that comes before the first step. See training/start.py."""
+    check_sets(model.spec, listener.notice)
     with opening_data(model, paths_of(model, model.spec.data)):
-        options, sets = open_run(model, options, listener, stack)
+        start = Start(model, options, listener.notice, stack)
+        sets = start.open_data(listener, stack)
     count_data(model, sets.preparation)
     metrics = Metrics(model, sets.preparation, list(sets.by_name))
     requirements = list(map(metrics.requirement, required))
@@ -80,9 +82,10 @@ def start_training(
     engine = stack.enter_context(
         Engine(model.threads, listener.notice, is_timed, listener.progress)
     )
-    session = (FeatureSession if model.halves else Session)(model, engine, data)
+    session_class = FeatureSession if model.halves else Session
+    session = session_class(model, engine, data, start.weights)
     balance_classes(session, sets.by_name["train_set"])
-    trainer = Trainer(session, options, listener.notice, should_stop)
+    trainer = Trainer(session, start, listener.notice, should_stop)
     for name in data:
         session.prepare(name, listener.progress)
     return Training(session, trainer, sets.preparation, requirements)
@@ -96,16 +99,20 @@ class Evaluation(NamedTuple):
 
 
 def evaluate(
-    model: Model, weights: Path | None, seed: int, listener: Listener, required: Sequence[str] = ()
+    model: Model,
+    weights: Path | WeightStore | None,
+    seed: int,
+    listener: Listener,
+    required: Sequence[str] = (),
 ) -> Evaluation:
     if not (scored := model.spec.scored_sets):
         hint = "Add a test_set section with a 'path', or use --set test_set.path=FILE."
         raise InputError(model.spec.path, "there is no test or validation set", hint)
     paths = paths_of(model, [name if name in model.spec.data else "train_set" for name in scored])
     with ExitStack() as stack:
-        with opening_data(model, paths):
-            weights = saved_weights(model, weights, listener.notice)
-            saved = _saved_preparation(model, weights, paths)
+        source = saved_weights(model, weights, listener.notice)
+        with opening_data(model, paths + _preparation_sources(model, source)):
+            saved = saved_preparation(source)
             metrics = Metrics(model, saved or Preparation(), scored)
             requirements = list(map(metrics.requirement, required))
             names = list(dict.fromkeys([scored[-1], *(each.metric.set for each in requirements)]))
@@ -115,41 +122,43 @@ def evaluate(
             Engine(model.threads, listener.notice, progress=listener.progress)
         )
         data = {name: (Mode.EVALUATE, sets.by_name[name]) for name in names}
-        session = Session(model, engine, data, weights)
+        session = Session(model, engine, data, source)
         scores = {name: score_with_progress(session, name, listener.progress) for name in names}
-    return Evaluation(scores, weights, sets.preparation, requirements)
+    return Evaluation(scores, source.store.path if source else None, sets.preparation, requirements)
 
 
 def open_samples(
-    model: Model, paths: Sequence[Path], weights: Path | None, listener: Listener, files: ExitStack
+    model: Model,
+    paths: Sequence[Path],
+    weights: WeightSource | None,
+    listener: Listener,
+    files: ExitStack,
 ) -> tuple[Model, Inputs]:
     def resize(arrays: Sequence[StoredArray]) -> Ports:
         nonlocal model
         model = _sized_for(model, arrays, listener.notice)
         return model.ports
 
-    labelled: list[Path] = []
+    labelled = _preparation_sources(model, weights)
     with opening_data(model, labelled, paths or paths_of(model, ["test_set"])):
-        saved = _saved_preparation(model, weights, labelled)
+        saved = saved_preparation(weights)
         inputs = open_inputs(paths, model.spec, model.ports, saved, listener, files, resize)
     count_data(model, inputs.preparation)
     return model, inputs
 
 
-def predicting_preparation(model: Model, weights: Path, notice: Notice) -> Preparation:
+def predicting_preparation(model: Model, weights: WeightSource, notice: Notice) -> Preparation:
     """For weights that have none saved, the training set is read, within the budget."""
-    if not (preparation := read_preparation(weights)):
+    if not (preparation := saved_preparation(weights)):
         with opening_data(model, paths_of(model, ["train_set"])):
             preparation = preparation_of(model, None, notice)
     count_data(model, preparation)
     return preparation
 
 
-def _saved_preparation(model: Model, weights: Path | None, read: list[Path]) -> Preparation | None:
-    """Without one, the training set has to tell it, and is added to the paths that are `read`."""
-    if not (saved := read_preparation(weights) if weights else None):
-        read += paths_of(model, ["train_set"])
-    return saved
+def _preparation_sources(model: Model, weights: WeightSource | None) -> list[Path]:
+    """The files that must be read to work out the preparation, if the weights have none saved."""
+    return [] if saved_preparation(weights) else paths_of(model, ["train_set"])
 
 
 def _sized_for(model: Model, arrays: Sequence[StoredArray], notice: Notice) -> Model:
@@ -167,6 +176,6 @@ def _sized_for(model: Model, arrays: Sequence[StoredArray], notice: Notice) -> M
         layers = (node.layer for node in model.graph.inputs)
         if any(isinstance(layer, InputLayer) and layer.fixed_shape for layer in layers):
             raise
-        return model  # the samples are then refused, as those of the model as written
+        return model  # the samples are then refused for not fitting the model as written
     notice("; ".join(f"[{name}] is planned for {shape}" for name, shape in shapes.items()) + ".")
     return resized

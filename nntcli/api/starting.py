@@ -21,7 +21,7 @@ from nntcli.exchange.starter import starter_text
 from nntcli.graph.lowering import Mode
 from nntcli.training.metrics import Metrics
 from nntcli.training.model import Model
-from nntcli.training.opening import check_sets
+from nntcli.training.start import check_sets
 from nntcli.weights.atomic import check_suffix, check_writable, replacing
 
 SECTIONS = ("model", "optimizer", *DATA_SECTIONS)

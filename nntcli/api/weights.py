@@ -1,6 +1,5 @@
-"""A model's trained weights: which file has them, and what was saved with them."""
+"""Opens a model's trained weights, to evaluate, predict or export."""
 
-from contextlib import ExitStack
 from pathlib import Path
 
 from nntcli.config.source import Notice
@@ -8,59 +7,76 @@ from nntcli.data.listener import Listener
 from nntcli.data.preparation import Preparation
 from nntcli.data.sets import usual_preparation
 from nntcli.errors import InputError
-from nntcli.memory.pool import allocate_each
+from nntcli.layers.recurrent import LstmLayer
+from nntcli.training.checkpointer import open_result
 from nntcli.training.model import Model
-from nntcli.training.run_files import result_of
-from nntcli.training.settings import check_same_summaries
-from nntcli.weights.checkpoint import Checkpoint
-from nntcli.weights.nntrainer_bin import is_bin
-from nntcli.weights.saving import companion_of, read_preparation
-from nntcli.weights.transfer import find_weights
-from nntcli.weights.values import ArrayValues
+from nntcli.weights.loading import WeightSource, find_weights
+from nntcli.weights.nntrainer_bin import companion_of
+from nntcli.weights.store import WeightStore, open_weights
 
 
-def saved_weights(model: Model, given: Path | None, notice: Notice) -> Path | None:
-    """The trained weights; none only if the model has no weights."""
-    path, spec = given, model.spec
-    if not given and model.graph.weights:
-        if not spec.save_path.exists():
-            hint = "Run `nntcli train` first, or name a file with --weights."
-            raise InputError(spec.save_path, "there are no trained weights", hint)
-        path = result_of(spec.save_path, spec.model.save_best_path, notice)
-    if path:
-        check_meaning(model, path)
-    return path
+def saved_weights(
+    model: Model, given: Path | WeightStore | None, notice: Notice
+) -> WeightSource | None:
+    """The given weights, or else those that training saved. None if the model has no weights."""
+    spec = model.spec
+    if isinstance(given, WeightStore):
+        store = given
+    elif given:
+        store = open_weights(given, spec.model.pretrained)
+    elif not model.graph.weights:
+        return None
+    elif spec.save_path.exists():
+        store = open_result(spec, notice)
+    else:
+        hint = "Run `nntcli train` first, or name a file with --weights."
+        raise InputError(spec.save_path, "there are no trained weights", hint)
+    check_meaning(model, store)
+    return find_weights(store, model.outline())
 
 
-def check_meaning(model: Model, weights: Path) -> None:
+def check_meaning(model: Model, store: WeightStore) -> None:
     """Refuses weights that would load, but not predict as they did in training."""
-    _check_label_units(model, weights)
-    check_same_summaries(weights, model.graph)
+    _check_label_units(model, store)
+    _check_reverse_summaries(model, store)
 
 
-def _check_label_units(model: Model, weights: Path) -> None:
-    """A .bin by itself does not tell whether it has learnt standardized labels."""
+def _check_label_units(model: Model, store: WeightStore) -> None:
+    """A .bin by itself does not tell whether it was trained on standardized labels."""
     training = model.spec.data.get("train_set")
     is_asked = training and training.keys.standardize and training.keys.standardize_labels
     has_head = any(port.head and port.head.may_standardize for port in model.output_ports)
-    if is_asked and has_head and is_bin(weights) and not read_preparation(weights):
+    if is_asked and has_head and store.is_bin and not store.preparation:
         hint = (
-            f"Put {companion_of(weights).name} beside it. If it has learnt the labels as they are, "
-            "set `standardize_labels = false`."
+            f"Put {companion_of(store.path).name} beside it. If it has learnt the labels as they "
+            "are, set `standardize_labels = false`."
         )
-        raise InputError(weights, "the units of its predictions are not recorded", hint)
+        raise InputError(store.path, "the units of its predictions are not recorded", hint)
 
 
-def preparation_of(model: Model, weights: Path | None, notice: Notice) -> Preparation:
-    saved = read_preparation(weights) if weights else None
-    return saved or usual_preparation(model.spec, model.ports, Listener(notice))
+def _check_reverse_summaries(model: Model, store: WeightStore) -> None:
+    """An LSTM's weights fit either `reverse_summary`, but are right only for their own."""
+    for name, node in model.graph.nodes.items():
+        if not (isinstance(node.layer, LstmLayer) and node.layer.has_reverse_summary):
+            continue
+        saved = store.settings
+        if f"{name}.bidirectional" not in saved or f"{name}.return_sequences" in saved:
+            continue
+        trained = saved.get(f"{name}.reverse_summary", "last_step")
+        if trained != node.layer.reverse_summary:
+            setting = node.section.dialect.setting("reverse_summary", trained)
+            cause = (
+                f"would predict wrongly with {store.path}, which learnt another 'reverse_summary'"
+            )
+            raise node.section.error("reverse_summary", cause, f"Give it {setting}.")
 
 
-def read_weights(model: Model, path: Path | None) -> Checkpoint:
-    """Into memory of their own."""
-    memory = allocate_each(weight.view.tensor for weight in model.graph.weights)
-    checkpoint = model.checkpoint(lambda view: ArrayValues(memory.array(view)), with_state=False)
-    if path:
-        with ExitStack() as files:
-            find_weights(path, model.spec.model.pretrained, checkpoint, files).read_into(checkpoint)
-    return checkpoint
+def saved_preparation(weights: WeightSource | None) -> Preparation | None:
+    return weights.store.preparation if weights else None
+
+
+def preparation_of(model: Model, weights: WeightSource | None, notice: Notice) -> Preparation:
+    """If the weights have none saved, it is worked out from the training set."""
+    return saved_preparation(weights) or usual_preparation(
+        model.spec, model.ports, Listener(notice)
+    )

@@ -15,7 +15,7 @@ from nntcli.training.instance import initializers_of, kernels_for
 from nntcli.training.metrics import Metrics
 from nntcli.training.model import Model
 from nntcli.training.planning import Planning, usual_jobs
-from nntcli.weights.nntrainer_bin import is_bin
+from nntcli.weights.saving import check_format
 from nntcli.wording import value_text
 
 
@@ -63,7 +63,7 @@ def _check_keys(model: Model) -> None:
     """Raises the errors that a run would raise only once it has opened its data."""
     for data in model.spec.data.values():
         affines(data, model.ports)
-    is_bin(model.spec.save_path)
+    check_format(model.spec.save_path)
     if model.mode is Mode.TRAIN:
         # The names of classes come with the data, so the one in `recall[NAME]` is taken on trust.
         name = (model.spec.model.monitor or "").strip().partition("[")[2].removesuffix("]")

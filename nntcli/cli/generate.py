@@ -37,7 +37,7 @@ def run_generate(
     model, output = request.load_model(Mode.INFER), request.output
     vocabulary = vocabulary_of(model)
     check_files(model, inputs, outputs, [".npy"])
-    weights = saved_weights(model, weights, output.notice)
+    source = saved_weights(model, weights, output.notice)
     batch_size = model.spec.model.batch_size
     with ExitStack() as stack:
         if prompt:
@@ -50,7 +50,7 @@ def run_generate(
             samples, length = stored.count, stored.size
         engine = stack.enter_context(Engine(model.threads, output.notice, progress=output.progress))
         batches = Batching(samples, batch_size).sizes
-        sequences = Incremental(model, engine, length + count - 1, {length, 1}, batches, weights)
+        sequences = Incremental(model, engine, length + count - 1, {length, 1}, batches, source)
         files = [
             stack.enter_context(array_file(path, (samples, length + count), "<i8"))
             for path in outputs

@@ -34,10 +34,10 @@ def run(
     model, output = request.load_model(Mode.INFER), request.output
     check_files(model.ending_at(layer) if layer else model, inputs, outputs)
     check_trace(trace, model.spec, *inputs, *outputs)
-    weights = saved_weights(model, weights, output.notice)
+    source = saved_weights(model, weights, output.notice)
     with ExitStack() as stack:
         model, (dataset, names, preparation, identifiers) = open_samples(
-            model, inputs, weights, request.listener, stack
+            model, inputs, source, request.listener, stack
         )
         if layer:
             model, preparation = model.ending_at(layer), Preparation()
@@ -45,7 +45,7 @@ def run(
         engine = stack.enter_context(
             Engine(model.threads, output.notice, is_timed, output.progress)
         )
-        session = Session(model, engine, {"samples": (Mode.INFER, dataset)}, weights)
+        session = Session(model, engine, {"samples": (Mode.INFER, dataset)}, source)
         columns, cells = identifiers or ([], repeat(()))
         sinks = open_sinks(model, preparation, dataset.count, columns, outputs, output, stack)
         sources = zip(names or map(str, count(1)), cells, strict=False)

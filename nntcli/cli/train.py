@@ -16,9 +16,9 @@ from nntcli.cli.signals import Stopped, signals_noted
 from nntcli.graph.lowering import Mode
 from nntcli.system import peak_resident_bytes
 from nntcli.training.metrics import Requirement
-from nntcli.training.options import TrainOptions
 from nntcli.training.scoring import Score, score_with_progress
 from nntcli.training.session import Session
+from nntcli.training.start import TrainOptions
 from nntcli.training.trainer import Trainer
 from nntcli.wording import size_text
 
@@ -55,7 +55,7 @@ def run(
         )
         with signals_noted(signals):
             _train(output, session, trainer)
-        saved = trainer.keeper.last if options.save_path else None
+        saved = trainer.checkpointer.last if options.save_path else None
         output.report["saved"] = saved and str(target)
         if signals:
             kept = f"{saved} has the run {trainer.progress.position}; --resume goes on."

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from nntcli.config.values import NUMBER
 from nntcli.errors import InputError
 from nntcli.weights.atomic import replacing
-from nntcli.weights.checkpoint import Array, pieces_of
+from nntcli.weights.values import Array, pieces_of
 
 SUFFIXES = (".npy", ".csv", ".json")
 MAX_COLUMNS = 16_000  # about what a spreadsheet takes

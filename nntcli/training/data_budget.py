@@ -35,7 +35,7 @@ def opening_data(
 ) -> Iterator[None]:
     """Enforces the budget while data is opened. Its error names a budget for the whole run.
 
-    The paths are all the files that the run may read. The block may append to them.
+    The paths are all the files that the run may read.
     """
     paths = [*others, *labelled]
     names = expect_data(model, paths)

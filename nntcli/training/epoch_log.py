@@ -2,7 +2,7 @@
 
 import json
 import os
-from contextlib import suppress
+import re
 from math import isfinite
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from nntcli.config.source import Notice
 from nntcli.errors import RunError
 from nntcli.training.scoring import Score
-from nntcli.weights.backups import keep_aside
+from nntcli.weights.backups import back_up
 
 LINE_START = b'{"epoch": '
 MOST_LINE_BYTES = 2**12
@@ -19,7 +19,7 @@ MOST_LINE_BYTES = 2**12
 class Epoch(NamedTuple):
     number: int
     train_loss: float
-    seconds: float  # of the training pass with its data loading
+    seconds: float  # of the training pass, including the loading of its data
     samples: int  # trained in that time; fewer than all, if the epoch was resumed
     valid: Score | None
 
@@ -30,7 +30,7 @@ class Epoch(NamedTuple):
 
 
 class EpochLog:
-    """An epoch is logged before it is saved, and resuming drops the lines of unsaved ones."""
+    """An epoch is logged before it is saved, so resuming drops the line of an unsaved epoch."""
 
     def __init__(self, path: Path, finished_epochs: int, notice: Notice) -> None:
         self._path = path
@@ -38,7 +38,7 @@ class EpochLog:
             if finished_epochs and (end := self._end_of(finished_epochs)) is not None:
                 os.truncate(path, end)
             else:
-                keep_aside(path, notice)
+                back_up(path, notice)
                 path.resolve().unlink()
         self._append("")
 
@@ -54,14 +54,14 @@ class EpochLog:
             raise RunError(self._path, f"cannot write it: {error.strerror}") from None
 
     def _end_of(self, epoch: int) -> int | None:
-        """None if this is no log, or goes further than a kill can explain."""
-        with self._path.open("rb") as file, suppress(ValueError):
-            end = 0
+        """Where that epoch's line ends. None if this is no log, or the log of a longer run."""
+        end = 0
+        with self._path.open("rb") as file:
             while (line := file.readline(MOST_LINE_BYTES)).endswith(b"\n"):
-                if not line.startswith(LINE_START):
+                match = re.match(re.escape(LINE_START) + rb"(\d+),", line)
+                if not match or int(match[1]) > epoch + 1:
                     return None
-                if (number := int(line[len(LINE_START) :].partition(b",")[0])) > epoch + 1:
-                    return None
-                end = file.tell() if number <= epoch else end
-            return end if LINE_START.startswith(line[: len(LINE_START)]) else None
-        return None
+                if int(match[1]) <= epoch:
+                    end = file.tell()
+        # A kill may have cut the last line short.
+        return end if LINE_START.startswith(line[: len(LINE_START)]) else None

@@ -12,12 +12,17 @@ from nntcli.graph.lowering import Mode
 from nntcli.memory.swap_file import open_swap_file
 from nntcli.training.model import Model
 from nntcli.training.session import Session
-from nntcli.weights.checkpoint import Array, pieces_of
+from nntcli.weights.loading import WeightSource
+from nntcli.weights.values import Array, pieces_of
 
 
 class FeatureSession(Session):
     def __init__(
-        self, model: Model, engine: Engine, data: Mapping[str, tuple[Mode, Dataset]]
+        self,
+        model: Model,
+        engine: Engine,
+        data: Mapping[str, tuple[Mode, Dataset]],
+        weights: WeightSource | None = None,
     ) -> None:
         assert model.halves
         (front, back), spec = model.halves, model.spec
@@ -51,7 +56,7 @@ class FeatureSession(Session):
             inputs = len(steps[name].inputs)
             cached[name] = mode, Dataset(columns[:inputs], columns[inputs:])
         fronts = {f"{name}'s front": (front, dataset) for name, (_, dataset) in data.items()}
-        super().__init__(back, engine, cached, others=fronts)
+        super().__init__(back, engine, cached, weights, others=fronts)
         # Scores compare with the labels as they were given, not with their cached copies.
         self.datasets = {name: dataset for name, (_, dataset) in data.items()}
 

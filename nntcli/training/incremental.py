@@ -1,7 +1,6 @@
 """Inference on a few positions of a sequence at a time, with the earlier ones in caches."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,8 @@ from nntcli.ops.gather import EXACT_INDICES
 from nntcli.training.instance import Instance
 from nntcli.training.model import Model
 from nntcli.training.planning import Job
-from nntcli.weights.checkpoint import Array
+from nntcli.weights.loading import WeightSource
+from nntcli.weights.values import Array
 
 
 class Incremental(Instance):
@@ -29,7 +29,7 @@ class Incremental(Instance):
         capacity: int,
         lengths: Iterable[int],
         batches: Sequence[int],
-        weights: Path | None = None,
+        weights: WeightSource | None = None,
     ) -> None:
         """For sequences of up to `capacity` positions, in runs of those lengths and batch sizes."""
         port = model.ports.inputs[0]

@@ -1,7 +1,6 @@
 """An Instance is a model that is ready to run: planned, compiled, loaded and given its memory."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from pathlib import Path
 
 from nntcli import system
 from nntcli.compiler import build_executable
@@ -15,7 +14,6 @@ from nntcli.memory.manager import Layout, Manager
 from nntcli.memory.plan import MemoryPlan, RunPlan
 from nntcli.memory.swap_file import open_swap_file
 from nntcli.ops.controls import BAD_INDEX, BAD_TRANSFER
-from nntcli.ops.dtypes import BY_NAME
 from nntcli.ops.gather import EXACT_HALF_INDICES, EXACT_INDICES
 from nntcli.ops.op import Op
 from nntcli.ops.step import Step
@@ -23,12 +21,14 @@ from nntcli.ops.tensor import View
 from nntcli.runtime.loading import LoadedExecutable
 from nntcli.runtime.pools import FilePool
 from nntcli.training.footprint import NOISE_BYTES, add_to_runtime
+from nntcli.training.frozen import dtypes_of, in_own_file
 from nntcli.training.lasting import ManagedValues
 from nntcli.training.model import Model
 from nntcli.training.planning import Choice, Job, Planning, measured_peak
-from nntcli.weights.checkpoint import Array, Checkpoint, Contents
-from nntcli.weights.transfer import Found, find_weights
-from nntcli.weights.values import Values
+from nntcli.weights.checkpoint import Checkpoint
+from nntcli.weights.loading import WeightSource, load
+from nntcli.weights.tensor_file import StoredValues, TensorFile
+from nntcli.weights.values import Array, Values
 from nntcli.wording import size_text
 
 INITIALIZE_WEIGHTS, INITIALIZE_MASTERS = "initialize weights", "initialize masters"
@@ -71,31 +71,43 @@ class BoundStep:
 class Instance:
     """It keeps the Executable. The ops and their plans are dropped once the steps are bound."""
 
-    def __init__(self, engine: Engine, jobs: Sequence[Job], weights: Path | None = None) -> None:
-        """`weights` are loaded, or streamed, for a model that will not be trained."""
+    def __init__(
+        self, engine: Engine, jobs: Sequence[Job], weights: WeightSource | None = None
+    ) -> None:
+        """Loads the `weights`. Those that they do not supply must then be initialized."""
         self.model, self._engine = jobs[0].model, engine
         self.entry_points = _name_entry_points(jobs)
-        found = Found([], [], [])
-        if weights:
-            outline = self.model.checkpoint(_outline, with_state=False)
-            found = find_weights(
-                weights, self.model.spec.model.pretrained, outline, engine.resources
-            )
+        self.frozen = in_own_file(self.model, weights)
+        """The weights that the run never changes and that a file holds. This keeps it open."""
+        engine.resources.callback(self.frozen.clear)
         engine.resources.callback(system.note_peak)
-        while not self._set_up(jobs, found.parts):
+        needs_initializers = self.model.mode is Mode.TRAIN or not weights or bool(weights.fresh)
+        while not self._set_up(jobs, needs_initializers):
             continue
         if weights:
-            found.read_into(self.checkpoint(with_state=False))
+            self.load_weights(weights)
 
     def bind(self, job: Job, place_of: Callable[[int], str] = "sample {}".format) -> BoundStep:
         return BoundStep(self._load(), self.entry_points[job], place_of)
 
     def checkpoint(self, with_state: bool) -> Checkpoint:
-        return self.model.checkpoint(lambda view: ManagedValues(self.manager, view), with_state)
+        """Its tensors can be read and written between steps."""
+
+        def values_of(view: View) -> Values:
+            name = view.tensor.name
+            if name in self._streamed:
+                return StoredValues(name, self.frozen[name], view.tensor.dtype)
+            return ManagedValues(self.manager, view)
+
+        return self.model.checkpoint(values_of, with_state)
+
+    def load_weights(self, weights: WeightSource) -> None:
+        load(weights, self.checkpoint(with_state=weights.has_state), self._streamed)
 
     def initialize_weights(self, names: Collection[str] | None = None) -> None:
         """Gives the named weights, or all of them, their initial values."""
-        self._initialize(INITIALIZE_WEIGHTS, names)
+        if names is None or names:
+            self._initialize(INITIALIZE_WEIGHTS, names)
 
     def initialize_masters(self) -> None:
         """Copies float16 weights to the float32 masters that the optimizer updates."""
@@ -115,14 +127,14 @@ class Instance:
     def _load(self) -> LoadedExecutable:
         return self._engine.load(self.executable, self.manager.pools)
 
-    def _set_up(self, jobs: Sequence[Job], parts: list[Contents]) -> bool:
+    def _set_up(self, jobs: Sequence[Job], needs_initializers: bool) -> bool:
         """Plans, compiles and binds the steps. Returns False if they then exceed the budget.
 
         In that case the prediction is corrected, so the next plan fits or the budget is refused.
         """
-        run, outcome = self._plan(jobs, parts)
-        self._allocate(run, parts)
-        self._compile(run, needs_initializers=self.model.mode is Mode.TRAIN or not parts)
+        run, outcome = self._plan(jobs)
+        self._allocate(run)
+        self._compile(run, needs_initializers)
         self._bind_all(dict(zip(jobs, run.plans, strict=True)))
         budget = self.model.spec.model.memory_budget
         if budget and (peak := measured_peak(run)) > budget:
@@ -135,23 +147,25 @@ class Instance:
             )
         return True
 
-    def _plan(self, jobs: Sequence[Job], parts: list[Contents]) -> Choice:
-        places = {name: place for part in parts for name, place in part.places.items()}
-        streamable = {n: place.dtype.name for n, place in places.items() if place.dtype.kind == "f"}
-        planning = Planning(jobs, {name: BY_NAME[dtype] for name, dtype in streamable.items()})
+    def _plan(self, jobs: Sequence[Job]) -> Choice:
+        planning = Planning(jobs, dtypes_of(self.frozen))
         choice = planning.choose()
         planning.check_available(choice.outcome.peak)
         return choice
 
-    def _allocate(self, run: RunPlan, parts: list[Contents]) -> None:
-        files, in_weight_files = {}, {}
-        for number, part in enumerate(parts):
-            pool = Pool(f"weight file {number}", PoolKind.FILE)
-            failure = RunError(part.file.name, "the weights cannot be read", "Did the file change?")
-            files[pool] = FilePool(part.file, failure)
-            for name, place in part.places.items():
-                in_weight_files[name] = Location(pool, place.start)
-        layout = Layout(run, in_weight_files)
+    def _allocate(self, run: RunPlan) -> None:
+        self._streamed = {tensor.name for tensor, stream in run.absent.items() if stream}
+        """The frozen weights that are not resident. Each step reads them from their own file."""
+        pools: dict[TensorFile, Pool] = {}
+        files, locations = {}, {}
+        for name, stored in self.frozen.items():
+            if stored.file not in pools:
+                pool = pools[stored.file] = Pool(f"weight file {len(pools)}", PoolKind.FILE)
+                cause = "the weights cannot be read"
+                failure = RunError(stored.file.path, cause, "Did the file change?")
+                files[pool] = FilePool(stored.file.handle, failure)
+            locations[name] = Location(pools[stored.file], stored.offset)
+        layout = Layout(run, locations)
         if layout.swap_file.size:
             files[layout.swap_file] = self._open_swap_file(layout.swap_file.size)
         self.manager = Manager(layout, files)
@@ -208,7 +222,3 @@ def _name_entry_points(jobs: Sequence[Job]) -> dict[Job, str]:
         if number := models.index(job.model):
             names[job] += f" of model {number}"
     return names
-
-
-def _outline(view: View) -> Values:
-    return Values(view.shape, view.tensor.dtype)

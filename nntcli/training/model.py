@@ -180,6 +180,10 @@ class Model:
         )
         return replace(checkpoint, optimizer=self.optimizer.name, moments=moments, masters=masters)
 
+    def outline(self, with_state: bool = False) -> Checkpoint:
+        """A checkpoint that has the tensors' names, shapes and types, but no values."""
+        return self.checkpoint(lambda view: Values(view.shape, view.tensor.dtype), with_state)
+
     @property
     def output_ports(self) -> list[Port]:
         graph = self.graph

@@ -28,6 +28,7 @@ from nntcli.training.footprint import (
     search_bytes,
     uncertain_bytes,
 )
+from nntcli.training.frozen import expected_in_own_file
 from nntcli.training.model import Model
 from nntcli.wording import size_text
 
@@ -85,7 +86,7 @@ class Planning:
     in_own_file: Mapping[str, DType] | None = None
     """The weights that the run never changes and that a file holds, with their types there.
 
-    By default, those that a run with such a file would have, in the model's types.
+    By default, those of a run that is given no --weights.
     """
 
     @property
@@ -238,17 +239,12 @@ class Planning:
         movable: dict[Tensor, Stream | None] = {
             tensor: None for tensor in self.model.lasting_tensors if tensor.role in roles
         }
-        dtypes = self._usually_in_own_file() if self.in_own_file is None else self.in_own_file
+        dtypes = expected_in_own_file(self.model) if self.in_own_file is None else self.in_own_file
         for weight in self.model.graph.weights:
             if dtype := dtypes.get(weight.name):
                 stored = new_tensor(weight.name, weight.view.shape, Role.SWAPPED, None, dtype)
                 movable[weight.view.tensor] = Stream(weight.view, stored)
         return movable
-
-    def _usually_in_own_file(self) -> dict[str, DType]:
-        if self.model.mode is Mode.TRAIN:
-            return {}
-        return {weight.name: weight.view.tensor.dtype for weight in self.model.graph.weights}
 
 
 def measured_peak(run: RunPlan) -> int:

@@ -11,7 +11,7 @@ from nntcli.ops.controls import LOSS
 from nntcli.ops.loss import UNSCORED
 from nntcli.training.session import Session
 from nntcli.training.tallies import Classes, Errors, tally_for
-from nntcli.weights.checkpoint import Array
+from nntcli.weights.values import Array
 
 
 class Score(NamedTuple):

@@ -1,7 +1,6 @@
 """A Session is an Instance together with the data sets that it runs on."""
 
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 from nntcli.data.dataset import Dataset
@@ -12,6 +11,7 @@ from nntcli.memory.plan import MemoryPlan
 from nntcli.training.instance import BoundStep, Instance
 from nntcli.training.model import Model
 from nntcli.training.planning import Job
+from nntcli.weights.loading import WeightSource
 
 
 class Pass(NamedTuple):
@@ -34,7 +34,7 @@ class Session(Instance):
         model: Model,
         engine: Engine,
         data: Mapping[str, tuple[Mode, Dataset]],
-        weights: Path | None = None,
+        weights: WeightSource | None = None,
         others: Mapping[str, tuple[Model, Dataset]] | None = None,
     ) -> None:
         """The first data set takes most of the time. `others` go through models of their own."""

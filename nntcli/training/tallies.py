@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from nntcli.data.ports import Port
 from nntcli.ops.loss import UNSCORED
-from nntcli.weights.checkpoint import CHUNK_VALUES, Array, pieces_of
+from nntcli.weights.values import CHUNK_VALUES, Array, pieces_of
 
 MOST_CONFUSED_CLASSES = 128
 PIECE_ROWS = 2**12

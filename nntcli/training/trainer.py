@@ -10,17 +10,14 @@ from nntcli.config.source import Notice
 from nntcli.errors import RunError
 from nntcli.graph.updates import scales_loss
 from nntcli.ops.controls import CLOCK, GRADIENT_NORM, LOSS, LOSS_SCALE
+from nntcli.training.checkpointer import Result
 from nntcli.training.epoch_log import Epoch, EpochLog
 from nntcli.training.instance import BoundStep
-from nntcli.training.keeper import Keeper, Result
 from nntcli.training.loss_scale import LossScale
 from nntcli.training.metrics import Metrics
-from nntcli.training.options import TrainOptions
-from nntcli.training.run_files import latest_of
 from nntcli.training.scoring import Score, loss_reader, score
 from nntcli.training.session import Session
-from nntcli.training.start import set_first_weights, start_of
-from nntcli.weights.checkpoint import Progress
+from nntcli.training.start import Start
 
 Advance = Callable[[int, int, float], None]
 """Is told after each step: the epoch, its samples so far, and their mean loss."""
@@ -37,30 +34,26 @@ class Trainer:
     def __init__(
         self,
         session: Session,
-        options: TrainOptions,
+        start: Start,
         notice: Notice,
         should_stop: Callable[[], object] = lambda: False,
     ) -> None:
         """`should_stop` is asked after every step, in validation too, so it must be quick."""
-        self._session, self._options, self._notice = session, options, notice
+        self._session, self._options = session, start.options
         self._keys, self._should_stop = session.model.spec.model, should_stop
-        self._monitor = Metrics(session.model, options.preparation, ["valid_set"]).monitored()
-        self.keeper = Keeper(session, options, notice)
-        self.progress, self._save_time, self._saving_seconds = Progress(), inf, 0.0
-        has_masters = False
-        if options.resume_from and (latest := latest_of(options.resume_from)):
-            has_masters = self._resume(latest)
-        else:
-            set_first_weights(
-                session, start_of(session.model, options.weights), options.seed, notice
-            )
-        if not has_masters:
-            session.initialize_masters()
+        self._monitor = Metrics(session.model, start.preparation, ["valid_set"]).monitored()
+        self.checkpointer = start.begin(session)
+        self.progress = start.progress
+        self._save_time, self._saving_seconds = inf, 0.0
+        if start.resumed:
+            notice(self._resuming_text(start.resumed.last.path))
         self._loss_scale = None
         if scales_loss(session.model.graph):
             value = self.progress.loss_scale or self._keys.loss_scale
             self._loss_scale = LossScale(value, self.progress.steps_at_scale)
-        self._log = options.log_path and EpochLog(options.log_path, self.progress.epoch, notice)
+        self._log: EpochLog | None = None
+        if log_path := start.options.log_path:
+            self._log = EpochLog(log_path, self.progress.epoch, notice)
 
     @property
     def is_out_of_patience(self) -> bool:
@@ -76,7 +69,7 @@ class Trainer:
     ) -> Iterator[Epoch]:
         """Trains, validates and saves each epoch that is left; or saves and ends when told to."""
         self._save_time = perf_counter() + self._keys.save_every
-        if self.keeper.last:
+        if self.checkpointer.last:
             self._save()  # only if a kill came between the files of one save
         with suppress(_StopError):
             while not (self.is_finished or self._should_stop()):
@@ -88,7 +81,7 @@ class Trainer:
 
     def load_result(self) -> Result:
         """Puts the run's result in the session, to be scored. Training cannot go on after it."""
-        return self.keeper.load_result(self.progress)
+        return self.checkpointer.load_result(self.progress)
 
     def _run_epoch(self, advance: Advance, validating: Validating) -> Epoch:
         def after_valid_batch(share: float) -> None:
@@ -107,7 +100,7 @@ class Trainer:
         self.progress = self.progress._replace(
             epoch=number, train_loss=loss, samples=0, loss_sum=0.0
         )
-        if valid and self.keeper.keeps_best:
+        if valid and self.checkpointer.keeps_best:
             self._note_if_best(valid)
         valid = valid and valid._replace(classes=None)  # or callers would keep every epoch's counts
         return Epoch(number, loss, seconds, samples - skipped, valid)
@@ -174,26 +167,19 @@ class Trainer:
 
     def _save(self) -> None:
         start = perf_counter()
-        self.keeper.save(self.progress)
+        self.checkpointer.save(self.progress)
         self._saving_seconds += (end := perf_counter()) - start
         self._save_time = end + self._keys.save_every
 
-    def _resume(self, path: Path) -> bool:
-        """Returns whether the file had the optimizer's state."""
-        self.progress, has_state = self.keeper.resume(path, self._monitor.name)
-        if self._options.weights:
-            self._notice(f"{self._options.weights} is not read: there is a run to resume.")
+    def _resuming_text(self, path: Path) -> str:
         if self.is_out_of_patience:
-            self._notice(f"{path} has finished: it stopped early; raise `patience` to go on.")
-        elif self.is_finished:
-            self._notice(
-                f"{path} has finished its {self.progress.epoch} epochs; raise --epochs to go on."
-            )
-        else:
-            self._notice(f"Resuming {path} {self.progress.position}.")
-        return has_state
+            return f"{path} has finished: it stopped early; raise `patience` to go on."
+        if self.is_finished:
+            return f"{path} has finished its {self.progress.epoch} epochs; raise --epochs to go on."
+        return f"Resuming {path} {self.progress.position}."
 
     def _diverged(self, cause: str) -> RunError:
-        kept = f" {self.keeper.last} has the last good weights." if self.keeper.last else ""
-        hint = f"Try a lower learning rate, or scale the inputs with `scale` or `std`.{kept}"
+        hint = "Try a lower learning rate, or scale the inputs with `scale` or `std`."
+        if self.checkpointer.last:
+            hint += f" {self.checkpointer.last} has the last good weights."
         return RunError("", f"training diverged: {cause}", hint)

@@ -1,8 +1,8 @@
-"""Replacing a file so that it is, at every moment, either the old one or the new one."""
+"""Writing files safely: checks before the work, atomic replacement, and locks."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -17,7 +17,7 @@ def check_suffix(path: Path, suffixes: Sequence[str], what: str) -> None:
 
 
 def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
-    """Refuse before the work what would fail after it, or would replace one of the `inputs`."""
+    """Refuses a path that cannot be written, or that is one of the `inputs`."""
     target = Path(os.path.realpath(path))  # resolve() would raise for a loop of links
     if target.is_symlink():
         raise InputError(path, "this link leads back to itself", "Remove it.")
@@ -48,10 +48,13 @@ def _is_same_name(first: Path, second: Path) -> bool:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """The draft's name is always the same, so what a killed process leaves is used up later."""
+    """Yields a draft that replaces the file at the end, so the file is never partly written.
+
+    The draft's name is always the same, so one that a killed process leaves behind is reused.
+    """
     target = path.resolve()
     try:
-        with hidden_beside(path, "part") as (draft, file):
+        with _locked_beside(path, "part") as (draft, file):
             file.truncate()
             with suppress(OSError):  # there is no old file, or FAT has no permissions to keep
                 draft.chmod(target.stat().st_mode)
@@ -64,11 +67,48 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     system.sync_folder(target.parent)
 
 
-@contextmanager
-def hidden_beside(path: Path, ending: str) -> Iterator[tuple[Path, IO[bytes]]]:
-    """.NAME.ENDING, for this process alone. Unless it is renamed, it is removed at the end."""
+class FileLock:
+    """Keeps other runs from writing a file. It is released however the process ends.
+
+    A new run records in the lock file which file it is going to replace. The lock file is left
+    behind only by a kill, and then tells `--resume` that the file is from an earlier run.
+    """
+
+    def __init__(self, path: Path, files: ExitStack) -> None:
+        self._path = path
+        _, lock_file = files.enter_context(_locked_beside(path, "lock"))
+        self._descriptor = lock_file.fileno()
+
+    def mark_outdated(self) -> None:
+        try:
+            if self._path.exists():
+                os.pwrite(self._descriptor, self._identity(), 0)
+        except OSError as error:
+            raise RunError(self._path, f"cannot write beside it: {error.strerror}") from None
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether a run that was killed had marked the file that is there now."""
+        if not self._path.exists():
+            return False
+        identity = self._identity()
+        return os.pread(self._descriptor, len(identity), 0) == identity
+
+    def _identity(self) -> bytes:
+        status = self._path.stat()
+        return f"{status.st_ino:32}{status.st_mtime_ns:32}".encode()
+
+
+def hidden_path(path: Path, ending: str) -> Path:
+    """.NAME.ENDING beside the file, or beside its target if it is a link."""
     target = path.resolve()
-    hidden = target.with_name(f".{target.name}.{ending}")
+    return target.with_name(f".{target.name}.{ending}")
+
+
+@contextmanager
+def _locked_beside(path: Path, ending: str) -> Iterator[tuple[Path, IO[bytes]]]:
+    """Opens and locks a hidden file. Unless it is renamed, it is removed at the end."""
+    hidden = hidden_path(path, ending)
     try:
         file = system.open_alone(hidden)
     except BlockingIOError:

@@ -1,104 +1,121 @@
-"""NNTrainer's .bin: the weights, Adam's moments behind the tag "adam", then two counters.
+"""NNTrainer's .bin: the weights, then Adam's moments after the tag "adam", then two counters.
 
-The file has no names or shapes, so only its size tells which of those parts it has.
+The file has no names or shapes, so only its size tells which of those parts it has. What it cannot
+hold goes in a companion, NAME.bin.safetensors: a whole native save with the .bin's checksum.
 """
 
-import os
 import struct
 from collections.abc import Mapping
+from math import prod
 from pathlib import Path
-from typing import IO
-
-import numpy as np
+from typing import NamedTuple
 
 from nntcli.errors import InputError
 from nntcli.ops.dtypes import FLOAT32, DType
-from nntcli.weights.atomic import check_suffix
-from nntcli.weights.checkpoint import Checkpoint, Contents, Place, Progress, Write
+from nntcli.weights.checkpoint import Checkpoint, Progress, Write, write_tensor
+from nntcli.weights.tensor_file import StoredTensor, TensorFile
+from nntcli.weights.values import Values
 
 ADAM_TAG = b"adam"
-COUNTERS = struct.Struct("<II")
-MOST_EPOCHS = 2**23  # as a float's bits, fewer would be a denormal, which no weight is
+COUNTERS = struct.Struct("<II")  # the epoch and the iteration
+MOMENT_BYTES = 8  # Adam's two float32 values for each value of a weight
+MOST_EPOCHS = 2**23
+"""A smaller counter, read as a float32, is a denormal. So it cannot be mistaken for a weight."""
 
-
+BESIDE_KEY = "beside"
+"""In a companion's metadata: the checksum of its .bin, then that of the .bin which it replaced."""
 UNSHARED_KEY = "unshared"
 """In the metadata, if merging adapters has given layers their own copies of a shared weight."""
 
 
+class BinContents(NamedTuple):
+    tensors: dict[str, StoredTensor]
+    progress: Progress
+    has_state: bool  # whether `tensors` includes the optimizer's
+
+
 def is_bin(path: Path) -> bool:
-    check_suffix(path, (".safetensors", ".bin"), "the weights have")
     return path.suffix.lower() == ".bin"
 
 
-def holds_everything(checkpoint: Checkpoint, progress: Progress) -> bool:
+def companion_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.safetensors")
+
+
+def needs_companion(checkpoint: Checkpoint, progress: Progress) -> bool:
     has_other_state = checkpoint.masters or (checkpoint.moments and checkpoint.optimizer != "adam")
-    has_metadata = checkpoint.preparation or checkpoint.notes or progress != Progress(*progress[:2])
-    return not (has_other_state or checkpoint.bin_dtypes or has_metadata)
+    has_more_progress = progress != Progress(progress.epoch, progress.iteration)
+    has_metadata = checkpoint.preparation or checkpoint.notes or has_more_progress
+    return bool(has_other_state or checkpoint.bin_dtypes or has_metadata)
 
 
 def write_bin(write: Write, checkpoint: Checkpoint, progress: Progress) -> None:
-    checkpoint.write(
-        write, checkpoint.weights, lambda name: checkpoint.bin_dtypes.get(name, FLOAT32).numpy
-    )
+    for name, values in checkpoint.weights.items():
+        write_tensor(write, name, values, checkpoint.bin_dtypes.get(name, FLOAT32))
     if checkpoint.optimizer == "adam":
         write(ADAM_TAG)
-        checkpoint.write(write, checkpoint.moments, lambda name: "f4")
+        for name, values in checkpoint.moments.items():
+            write_tensor(write, name, values, FLOAT32)
     write(COUNTERS.pack(progress.epoch, progress.iteration))
 
 
-def bin_contents(file: IO[bytes], checkpoint: Checkpoint) -> Contents:
-    # A half-precision model can also start from its float32 twin's file.
-    layouts: list[dict[str, DType]] = [checkpoint.bin_dtypes, {}]
-    for dtypes in layouts:
-        if trailer := _trailer(file, checkpoint, dtypes):
+def read_bin(file: TensorFile, checkpoint: Checkpoint) -> BinContents:
+    """Works out where the checkpoint's tensors are, from their order and their sizes."""
+    # A half-precision model can also start from the file of the same model in float32.
+    for dtypes in (checkpoint.bin_dtypes, {}):
+        weights, end = _lay_out(file, 0, checkpoint.weights, dtypes)
+        if trailer := _read_trailer(file, weights, end):
             break
     else:
-        raise _misfit(file, checkpoint)
+        raise _size_error(file, checkpoint)
     progress, moment_bytes = trailer
-    has_state = moment_bytes == sum(array.bytes for array in checkpoint.moments.values())
-    has_state = has_state and checkpoint.optimizer == "adam" and not checkpoint.masters
-    places, start = {}, 0
-    for arrays in (checkpoint.weights, checkpoint.moments)[: 1 + has_state]:
-        for name, array in arrays.items():
-            places[name] = Place(start, np.dtype(dtypes.get(name, FLOAT32).numpy))
-            start += array.size * places[name].dtype.itemsize
-        start += len(ADAM_TAG)
-    return Contents(file, progress, places, has_state)
+    has_all_moments = moment_bytes == sum(values.bytes for values in checkpoint.moments.values())
+    if not (checkpoint.optimizer == "adam" and has_all_moments and not checkpoint.masters):
+        return BinContents(weights, progress, has_state=False)
+    moments, _ = _lay_out(file, end + len(ADAM_TAG), checkpoint.moments, {})
+    return BinContents(weights | moments, progress, has_state=True)
 
 
-def _trailer(
-    file: IO[bytes], checkpoint: Checkpoint, dtypes: Mapping[str, DType]
+def _lay_out(
+    file: TensorFile, offset: int, tensors: Mapping[str, Values], dtypes: Mapping[str, DType]
+) -> tuple[dict[str, StoredTensor], int]:
+    """Places the tensors one after another from `offset`, and also returns where they end."""
+    stored = {}
+    for name, values in tensors.items():
+        dtype = dtypes.get(name, FLOAT32)
+        stored[name] = StoredTensor(file, offset, dtype, values.shape)
+        offset += dtype.bytes_of(values.size)
+    return stored, offset
+
+
+def _read_trailer(
+    file: TensorFile, weights: Mapping[str, StoredTensor], end: int
 ) -> tuple[Progress, int] | None:
-    """The counters and the bytes of moments, if what follows such weights can be a trailer."""
-    size, end = os.fstat(file.fileno()).st_size, sum(_sizes(checkpoint, dtypes).values())
-    is_tagged = os.pread(file.fileno(), len(ADAM_TAG), end).lower() == ADAM_TAG
-    rest = size - end - len(ADAM_TAG) * is_tagged
-    last_bytes = os.pread(file.fileno(), COUNTERS.size, max(size - COUNTERS.size, 0))
+    """The counters and the size of the moments, or None if the bytes after `end` are no trailer."""
+    has_tag = file.read(end, len(ADAM_TAG)).lower() == ADAM_TAG
+    rest = file.size - end - (len(ADAM_TAG) if has_tag else 0)
+    last_bytes = file.read(max(file.size - COUNTERS.size, 0), COUNTERS.size)
     epoch, iteration = COUNTERS.unpack(last_bytes.rjust(COUNTERS.size, b"\0"))
-    if rest == 0:  # unless the last two weights are really a smaller model's counters
-        return None if 0 < epoch <= iteration + 1 < MOST_EPOCHS and not dtypes else (Progress(), 0)
+    if rest == 0:
+        # The last two "weights" may really be the counters of a model with two fewer weights.
+        is_float32 = all(weight.dtype is FLOAT32 for weight in weights.values())
+        ends_in_counters = is_float32 and 0 < epoch <= iteration + 1 < MOST_EPOCHS
+        return None if ends_in_counters else (Progress(), 0)
     # The file's run may have frozen other layers than this one, so any number of moments will do.
-    most = 8 * sum(array.size for array in checkpoint.weights.values()) * is_tagged
-    moment_bytes = rest - COUNTERS.size
-    fits = moment_bytes in range(0, most + 1, 8) and epoch < MOST_EPOCHS
-    return (Progress(epoch, iteration), moment_bytes) if fits else None
+    most_moments = sum(prod(weight.shape) for weight in weights.values()) if has_tag else 0
+    moments, remainder = divmod(rest - COUNTERS.size, MOMENT_BYTES)
+    if remainder or not 0 <= moments <= most_moments or epoch >= MOST_EPOCHS:
+        return None
+    return Progress(epoch, iteration), moments * MOMENT_BYTES
 
 
-def _sizes(checkpoint: Checkpoint, dtypes: Mapping[str, DType]) -> dict[str, int]:
-    weights = checkpoint.weights.items()
-    return {
-        name: array.size * np.dtype(dtypes.get(name, FLOAT32).numpy).itemsize
-        for name, array in weights
-    }
-
-
-def _misfit(file: IO[bytes], checkpoint: Checkpoint) -> InputError:
-    size, sizes = os.fstat(file.fileno()).st_size, _sizes(checkpoint, checkpoint.bin_dtypes)
-    count, end = sum(array.size for array in checkpoint.weights.values()), 0
-    cause = f"it has {size:,} bytes, but the model's {count:,} weights take {sum(sizes.values()):,}"
-    for name, weight_bytes in sizes.items():
-        if (end := end + weight_bytes) > size:
-            return InputError(file.name, f"{cause}; it ends in '{name}'", "Is it another model's?")
-    return InputError(
-        file.name, f"{cause}, and it does not end in a trailer", "Is it another model's?"
-    )
+def _size_error(file: TensorFile, checkpoint: Checkpoint) -> InputError:
+    weights, end = _lay_out(file, 0, checkpoint.weights, checkpoint.bin_dtypes)
+    count = sum(values.size for values in checkpoint.weights.values())
+    cause = f"it has {file.size:,} bytes, but the model's {count:,} weights take {end:,}"
+    if end > file.size:
+        begun = [name for name, weight in weights.items() if weight.offset <= file.size]
+        cause += f"; it ends in '{begun[-1]}'"
+    else:
+        cause += ", and it does not end in a trailer"
+    return InputError(file.path, cause, "Is it another model's?")

@@ -1,135 +1,164 @@
-"""The native format: safetensors with named tensors, shaped as in NNTrainer.
+"""The native format, safetensors: a JSON header with names, types and shapes, then the values.
 
-The safetensors library holds a whole file in memory while it saves; this streams.
+The safetensors library holds a whole file in memory while it saves. This module streams.
 """
 
 import json
 import os
-from typing import IO, Any
-
-import numpy as np
+from math import prod
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
 from nntcli.errors import InputError
-from nntcli.weights.checkpoint import BFLOAT16, Checkpoint, Contents, Place, Progress, Tensors
-from nntcli.weights.values import Values
-from nntcli.wording import listed, nearest
+from nntcli.ops.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from nntcli.weights.checkpoint import Checkpoint, Progress, Write, write_tensor
+from nntcli.weights.tensor_file import StoredTensor, TensorFile
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 STATE_PREFIX = "optimizer:"
-DTYPES: dict[str, np.dtype[Any]] = {
-    "F32": np.dtype("<f4"),
-    "F16": np.dtype("<f2"),
-    "BF16": BFLOAT16,
-}
+DTYPES = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
+LENGTH_BYTES = 8  # the header's length comes first
+
+# The metadata of a file that takes some of its weights from a base.
+BASE_FILE_KEY = "base_file"  # the base's path, from this file's folder
+BASE_CRC_KEY = "base_crc32"  # of the base's bytes
+BASE_WEIGHTS_KEY = "base_weights"  # JSON: the names of the weights that the base supplies
+
+MALFORMED = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
+"""What parsing raises when JSON is not valid, or has another structure than expected."""
+
+
+class Header(NamedTuple):
+    metadata: dict[str, str]
+    progress: Progress
+    tensors: dict[str, StoredTensor | InputError]
+    """A tensor that cannot be read has the error that says why, to be raised if it is needed."""
 
 
 def write_safetensors(
-    file: IO[bytes], checkpoint: Checkpoint, progress: Progress, **notes: str
+    write: Write, checkpoint: Checkpoint, progress: Progress, **notes: str
 ) -> None:
-    arrays = checkpoint.weights | _prefixed(checkpoint.state)
+    tensors = dict(checkpoint.weights)
+    tensors |= {STATE_PREFIX + name: values for name, values in checkpoint.state.items()}
     metadata = {
-        # Only the middle of an epoch would be misread by a reader of version 1.
-        "nntcli_format": FORMAT_VERSION if progress.samples else 1,
+        "nntcli_format": _lowest_version(progress, notes),
         "optimizer": checkpoint.optimizer,
         **progress._asdict(),
-        **({"preparation": checkpoint.preparation} if checkpoint.preparation else {}),
-        **checkpoint.notes,
     }
-    header: dict[str, Any] = {
-        "__metadata__": {key: str(value) for key, value in metadata.items()} | notes
-    }
-    end = 0
-    for name, array in arrays.items():
-        start, end = end, end + array.bytes
+    if checkpoint.preparation:
+        metadata["preparation"] = checkpoint.preparation
+    metadata |= checkpoint.notes | notes
+
+    header: dict[str, Any] = {"__metadata__": {key: str(value) for key, value in metadata.items()}}
+    codes = {dtype: code for code, dtype in DTYPES.items()}
+    offset = 0
+    for name, values in tensors.items():
         header[name] = {
-            "dtype": f"F{8 * array.dtype.block_bytes}",
-            "shape": array.shape,
-            "data_offsets": (start, end),
+            "dtype": codes[values.dtype],
+            "shape": values.shape,
+            "data_offsets": (offset, offset + values.bytes),
         }
+        offset += values.bytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    file.write(len(text).to_bytes(8, "little") + text)
-    windows = checkpoint.weights | checkpoint.state
-    checkpoint.write(file.write, windows, lambda name: windows[name].dtype.numpy)
+    write(len(text).to_bytes(LENGTH_BYTES, "little") + text)
+    for name, values in tensors.items():
+        write_tensor(write, name.removeprefix(STATE_PREFIX), values, values.dtype)
 
 
-class SafetensorsReader:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        try:
-            self._parse_header()
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-            cause = "this is not a whole safetensors file"
-            raise InputError(file.name, cause, "NNTrainer's files must be named .bin.") from None
-        if self._version > FORMAT_VERSION:
-            cause = f"it has format {self._version}, and this nntcli reads up to {FORMAT_VERSION}"
-            raise InputError(file.name, cause, "Upgrade nntcli.")
-
-    def _parse_header(self) -> None:
-        length = int.from_bytes(self._file.read(8), "little")
-        size = os.fstat(self._file.fileno()).st_size
-        # Class names can make a header of any length. Checking its start keeps a large file of
-        # another format from being read into memory.
-        start = os.pread(self._file.fileno(), 64, 8).lstrip()
-        if 8 + length > size or not start.startswith(b"{"):
-            raise ValueError
-        header = json.loads(self._file.read(length))
-        self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
-        if not all(isinstance(value, str) for value in self.metadata.values()):
-            raise TypeError
-        self._version = int(self.metadata.get("nntcli_format", FORMAT_VERSION))
-        defaults = Progress._field_defaults.items()
-        self.progress = Progress(
-            *(type(usual)(self.metadata.get(key, usual)) for key, usual in defaults)
-        )
-        self._types = {
-            name: (str(entry["dtype"]), tuple(entry["shape"])) for name, entry in header.items()
-        }
-        self._spans = {
-            name: range(*(8 + length + offset for offset in entry["data_offsets"]))
-            for name, entry in header.items()
-        }
-        if any(not 8 + length <= span.start <= span.stop <= size for span in self._spans.values()):
-            raise ValueError
-
-    @property
-    def weight_names(self) -> list[str]:
-        return [name for name in self._types if not name.startswith(STATE_PREFIX)]
-
-    def contents(self, checkpoint: Checkpoint, may_have_more: bool = False) -> Contents:
-        stored = set(self.weight_names)
-        unused = sorted(stored - checkpoint.weights.keys())
-        for name in checkpoint.weights:
-            if name not in stored:
-                hint = f"{nearest(name, unused)} " * bool(unused) + _misfit_hint(name)
-                raise InputError(self._file.name, f"it has no weight '{name}'", hint)
-        if unused and not may_have_more:
-            cause = f"the model has no place for its {listed(unused, 5)}"
-            raise InputError(self._file.name, cause, _misfit_hint(unused[0]))
-        places = {name: self._place(name, array) for name, array in checkpoint.weights.items()}
-        is_same_optimizer = self.metadata.get("optimizer") == checkpoint.optimizer
-        if has_state := is_same_optimizer and _prefixed(checkpoint.state).keys() <= {*self._types}:
-            places |= {n: self._place(STATE_PREFIX + n, a) for n, a in checkpoint.state.items()}
-        return Contents(self._file, self.progress, places, has_state)
-
-    def _place(self, name: str, array: Values) -> Place:
-        (code, shape), span = self._types[name], self._spans[name]
-        if code not in DTYPES:
-            cause = f"'{name}' is stored as {code}, a type that nntcli does not read"
-            hint = f"Save the weights as one of {', '.join(DTYPES)}."
-            raise InputError(self._file.name, cause, hint)
-        if shape != array.shape:
-            cause = f"'{name}' has the shape {shape}, but the model needs {array.shape}"
-            raise InputError(self._file.name, cause, _misfit_hint(name))
-        if len(span) != array.size * DTYPES[code].itemsize:
-            cause = f"it is damaged: '{name}' has {len(span):,} bytes for {code} {shape}"
-            raise InputError(self._file.name, cause, "Copy the file again.")
-        return Place(span.start, DTYPES[code])
+def _lowest_version(progress: Progress, notes: dict[str, str]) -> int:
+    """The oldest format that can hold the save, so that as many releases as possible open it."""
+    if BASE_FILE_KEY in notes:
+        return 3
+    return 2 if progress.samples else 1
 
 
-def _misfit_hint(name: str) -> str:
-    return f"If the model has changed, train with --fresh {name.partition(':')[0]}."
+def read_header(file: TensorFile) -> Header:
+    try:
+        return _parse_header(file)
+    except MALFORMED:
+        cause = "this is not a whole safetensors file"
+        hint = "Copy it again. If it is NNTrainer's, end its name in .bin."
+        raise InputError(file.path, cause, hint) from None
 
 
-def _prefixed(state: Tensors) -> Tensors:
-    return {STATE_PREFIX + name: array for name, array in state.items()}
+def _parse_header(file: TensorFile) -> Header:
+    length = int.from_bytes(file.read(0, LENGTH_BYTES), "little")
+    data_start = LENGTH_BYTES + length
+    # Class names can make a header of any length. Checking its first character keeps a large
+    # file of another format from being read into memory.
+    if data_start > file.size or not file.read(LENGTH_BYTES, 64).lstrip().startswith(b"{"):
+        raise ValueError
+    entries = json.loads(file.read(LENGTH_BYTES, length))
+    metadata = entries.pop("__metadata__", None) or {}
+    if not all(isinstance(value, str) for value in metadata.values()):
+        raise TypeError
+    if (version := int(metadata.get("nntcli_format", 1))) > FORMAT_VERSION:
+        cause = f"it has format {version}, and this nntcli reads up to {FORMAT_VERSION}"
+        raise InputError(file.path, cause, "Upgrade nntcli.")
+    defaults = Progress._field_defaults.items()
+    progress = Progress(*(type(default)(metadata.get(key, default)) for key, default in defaults))
+    tensors = {name: _parse_entry(file, data_start, name, entry) for name, entry in entries.items()}
+    return Header(metadata, progress, tensors)
+
+
+def _parse_entry(
+    file: TensorFile, data_start: int, name: str, entry: dict[str, Any]
+) -> StoredTensor | InputError:
+    code, shape, (start, end) = str(entry["dtype"]), tuple(entry["shape"]), entry["data_offsets"]
+    if not all(type(number) is int for number in (*shape, start, end)):
+        raise TypeError
+    if not 0 <= start <= end <= file.size - data_start:
+        raise ValueError
+    if code not in DTYPES:
+        cause = f"'{name}' is stored as {code}, a type that nntcli does not read"
+        return InputError(file.path, cause, f"Save the weights as one of {', '.join(DTYPES)}.")
+    if end - start != DTYPES[code].bytes_of(prod(shape)):
+        cause = f"it is damaged: '{name}' has {end - start:,} bytes for {code} {shape}"
+        return InputError(file.path, cause, "Copy the file again.")
+    return StoredTensor(file, data_start + start, DTYPES[code], shape)
+
+
+def read_shards(index: Path) -> tuple[list[TensorFile], Header]:
+    """Opens the shards that an index lists, and joins their headers.
+
+    The shards are in the order of their names, and the metadata is that of the first.
+    """
+    weight_map = _read_weight_map(index)
+    shards = {name: _open_shard(index, name) for name in sorted(set(weight_map.values()))}
+    headers = {name: read_header(file) for name, file in shards.items()}
+    tensors = {}
+    for name, shard in weight_map.items():
+        if name not in headers[shard].tensors:
+            cause = f"it says that '{name}' is in {shard}, which has no such tensor"
+            raise InputError(index, cause, "Copy the index and all its shards again.")
+        tensors[name] = headers[shard].tensors[name]
+    first = next(iter(headers.values()))
+    return list(shards.values()), first._replace(tensors=tensors)
+
+
+def _read_weight_map(index: Path) -> dict[str, str]:
+    file = TensorFile(index)
+    try:
+        weight_map: dict[str, str] = json.loads(file.read(0, file.size))["weight_map"]
+        if weight_map and all(isinstance(shard, str) for shard in weight_map.values()):
+            return weight_map
+    except json.JSONDecodeError as error:
+        cause = f"this is not valid JSON: {error.msg}"
+        raise InputError(f"{index}:{error.lineno}", cause, "Copy the file again.") from None
+    except MALFORMED:
+        pass
+    cause = "this is not an index of shards: it has no 'weight_map' from tensor names to files"
+    raise InputError(index, cause, "Name model.safetensors.index.json, or its folder.")
+
+
+def _open_shard(index: Path, name: str) -> TensorFile:
+    # Only the name is checked. A shard may be a link, as all files in Hugging Face's cache are.
+    relative = PurePosixPath(name)
+    if relative.is_absolute() or ".." in relative.parts or not name.isprintable():
+        cause = f"the shard {name!r} is not a file name inside the index's folder"
+        raise InputError(index, cause, "Put the shards beside the index, and name them so.")
+    path = index.parent / relative
+    if not os.path.isfile(path):  # noqa: PTH113 - unlike pathlib, it accepts a name of any length
+        raise InputError(index, f"its shard {name} is missing", f"Copy it to {path}.")
+    return TensorFile(path)

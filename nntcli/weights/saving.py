@@ -1,143 +1,146 @@
-"""Saving and loading weights, in the format that a file's name asks for.
+"""Saves a checkpoint in the format that the file's name asks for."""
 
-What a .bin cannot hold goes in a companion: a whole native checkpoint, marked as that .bin's.
-"""
-
+import json
+import os
 from collections.abc import Collection
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 from zlib import crc32
 
 from nntcli.config.source import Notice
-from nntcli.data.preparation import Preparation
-from nntcli.errors import InputError
-from nntcli.weights.atomic import check_writable, replacing
-from nntcli.weights.backups import keep_aside
-from nntcli.weights.checkpoint import Checkpoint, Contents, Progress
+from nntcli.errors import RunError
+from nntcli.weights.atomic import check_suffix, check_writable, replacing
+from nntcli.weights.backups import back_up, keep_if_base, mark_as_base
+from nntcli.weights.checkpoint import Checkpoint, Progress, Write
 from nntcli.weights.nntrainer_bin import (
-    UNSHARED_KEY,
-    bin_contents,
-    holds_everything,
+    BESIDE_KEY,
+    companion_of,
     is_bin,
+    needs_companion,
     write_bin,
 )
-from nntcli.weights.safetensors import SafetensorsReader, write_safetensors
+from nntcli.weights.safetensors import (
+    BASE_CRC_KEY,
+    BASE_FILE_KEY,
+    BASE_WEIGHTS_KEY,
+    read_header,
+    write_safetensors,
+)
+from nntcli.weights.store import WeightStore
+from nntcli.weights.tensor_file import TensorFile, checksum_of
 
 
-class Loaded(NamedTuple):
-    progress: Progress
-    has_state: bool
+class Base(NamedTuple):
+    """A whole weight file, and the weights that a save can leave to it."""
+
+    store: WeightStore
+    names: list[str]
 
 
-class Header(NamedTuple):
-    """What a file says about its run. A .bin without a companion says nothing."""
-
-    progress: Progress
-    metadata: dict[str, str]
-    is_ahead: bool = False  # of its .bin: the run was killed between writing the two
+def check_format(path: Path) -> None:
+    check_suffix(path, (".safetensors", ".bin"), "the weights have")
 
 
 def check_target(path: Path, inputs: Collection[Path]) -> None:
-    is_bin(path)
+    """Refuses a name that cannot be saved to, or where saving would replace one of `inputs`."""
+    check_format(path)
     for file in files_of(path):
         check_writable(file, inputs)
 
 
 def files_of(path: Path) -> list[Path]:
-    """All that saving under this name may replace."""
-    return [path, companion_of(path)] if path.suffix.lower() == ".bin" else [path]
+    """The files that saving under this name may replace."""
+    return [path, companion_of(path)] if is_bin(path) else [path]
+
+
+def relative_name(target: Path, folder: Path) -> str:
+    """How a file in `folder` names `target`, so that the two can be moved together."""
+    return os.path.relpath(target.parent.resolve() / target.name, folder.resolve())
 
 
 def save_weights(
-    path: Path, checkpoint: Checkpoint, progress: Progress, keeping: Notice | None = None
+    path: Path,
+    checkpoint: Checkpoint,
+    progress: Progress,
+    notice: Notice,
+    with_backup: bool = True,
+    base: Base | None = None,
 ) -> None:
-    """With `keeping`, a file that was there is kept aside, and it is told where."""
-    checksum = 0
-
-    def write(content: Any) -> None:
-        nonlocal checksum
-        checksum = crc32(content, checksum)
-        file.write(content)
-
+    """Replaces the file atomically. A .bin is always whole, and so ignores `base`."""
     with replacing(path) as file:
         if is_bin(path):
-            write_bin(write, checkpoint, progress)
+            checksum = _write_bin_with_checksum(file.write, checkpoint, progress)
+        elif base and _can_rely_on(base.store):
+            record = _record_of(base, path)
+            write_safetensors(file.write, checkpoint.without(base.names), progress, **record)
         else:
-            write_safetensors(file, checkpoint, progress)
-        file.flush()
-        if keeping and path.exists():
-            keep_aside(path, keeping, companion_of)
-        if is_bin(path) and not holds_everything(checkpoint, progress):
-            # It is marked as the old .bin's too, in case the run stops before that is replaced.
-            marks = f"{checksum:08x} {_checksum(path) if path.exists() and not keeping else ''}"
-            with replacing(companion_of(path)) as companion:
-                write_safetensors(companion, checkpoint, progress, beside=marks.strip())
-        elif is_bin(path) and keeping and path.exists():
-            # It has been kept aside. Left here, it would lend its scaling to equal weights.
-            companion_of(path).unlink(missing_ok=True)
+            write_safetensors(file.write, checkpoint, progress)
+        file.flush()  # a full disk must fail the save before any other file is touched
+
+        for old in files_of(path):
+            keep_if_base(old, notice)
+        is_backed_up = with_backup and path.exists()
+        if is_backed_up:
+            back_up(path, notice, companion_of)
+        if is_bin(path):
+            _save_companion(path, checkpoint, progress, checksum, is_backed_up)
 
 
-def load_weights(path: Path, checkpoint: Checkpoint) -> Loaded:
-    """The optimizer's state is read only if the checkpoint has room for it."""
-    with ExitStack() as files:
-        contents = open_weights(path, checkpoint, files)
-        contents.read_into(checkpoint)
-    return Loaded(contents.progress, contents.has_state)
+def save_temporary(checkpoint: Checkpoint, progress: Progress) -> WeightStore:
+    """Saves to a file without a name, which the system frees however the process ends."""
+    import tempfile  # most runs never need it
+
+    try:
+        with ExitStack() as on_failure:
+            handle = on_failure.enter_context(tempfile.TemporaryFile(prefix="nntcli-"))
+            write_safetensors(handle.write, checkpoint, progress)
+            handle.flush()
+            on_failure.pop_all()
+    except OSError as error:
+        cause = f"cannot keep the weights in a temporary file: {error.strerror}"
+        raise RunError("", cause, "Set TMPDIR to a folder with room.") from None
+    file = TensorFile(Path("<temporary weights>"), handle)
+    return WeightStore(file.path, [file], read_header(file))
 
 
-def open_weights(path: Path, checkpoint: Checkpoint, files: ExitStack) -> Contents:
-    """Only the checkpoint's names and shapes are used."""
-    if not is_bin(path):
-        return SafetensorsReader(files.enter_context(open_file(path))).contents(checkpoint)
-    reader = _native_reader(path, files)
-    # The copies can take just the room that the adapters did, so the size proves nothing.
-    if reader and UNSHARED_KEY in reader.metadata and reader.weight_names != [*checkpoint.weights]:
-        cause = "merging gave layers their own copies of a weight, so it fits only the merged model"
-        raise InputError(path, cause, "Export that with --lora merge --output merged.yaml.")
-    contents = bin_contents(files.enter_context(open_file(path)), checkpoint)
-    return reader.contents(checkpoint) if reader and checkpoint.optimizer else contents
+def _can_rely_on(base: WeightStore) -> bool:
+    """False if the base has been moved, replaced or changed since the run opened it."""
+    mark_as_base(base.path)  # first, so that a run which replaces it after the check keeps it
+    return base.path.exists() and all(file.is_still_at_path() for file in base.files)
 
 
-def read_header(path: Path) -> Header:
-    with ExitStack() as files:
-        if not (reader := _native_reader(path, files)):
-            return Header(Progress(), {})
-    is_ahead = is_bin(path) and not reader.metadata["beside"].startswith(_checksum(path))
-    return Header(reader.progress, reader.metadata, is_ahead)
+def _record_of(base: Base, path: Path) -> dict[str, str]:
+    return {
+        BASE_FILE_KEY: relative_name(base.store.path, path.resolve().parent),
+        BASE_CRC_KEY: base.store.checksum,
+        BASE_WEIGHTS_KEY: json.dumps(base.names, separators=(",", ":")),
+    }
 
 
-def read_preparation(path: Path) -> Preparation | None:
-    text = read_header(path).metadata.get("preparation")
-    return Preparation.from_json(text, path) if text else None
-
-
-def _native_reader(path: Path, files: ExitStack) -> SafetensorsReader | None:
-    """Of the file itself, or of its companion."""
-    if not is_bin(path):
-        return SafetensorsReader(files.enter_context(open_file(path)))
-    if not companion_of(path).exists():
-        return None
-    reader = SafetensorsReader(files.enter_context(open_file(companion_of(path))))
-    # NNTrainer may have trained the .bin further since.
-    return reader if _checksum(path) in str(reader.metadata.get("beside")).split() else None
-
-
-def companion_of(path: Path) -> Path:
-    return path.with_name(f"{path.name}.safetensors")
-
-
-def _checksum(path: Path) -> str:
+def _write_bin_with_checksum(write: Write, checkpoint: Checkpoint, progress: Progress) -> str:
     checksum = 0
-    with open_file(path) as file:
-        for piece in iter(partial(file.read, 2**19), b""):
-            checksum = crc32(piece, checksum)
+
+    def write_and_sum(content: Any) -> None:
+        nonlocal checksum
+        checksum = crc32(content, checksum)
+        write(content)
+
+    write_bin(write_and_sum, checkpoint, progress)
     return f"{checksum:08x}"
 
 
-def open_file(path: Path) -> IO[bytes]:
-    try:
-        return path.open("rb")
-    except OSError as error:
-        raise InputError(path, f"cannot read the weights: {error.strerror}") from None
+def _save_companion(
+    path: Path, checkpoint: Checkpoint, progress: Progress, checksum: str, is_backed_up: bool
+) -> None:
+    """Called before the new .bin, which has that `checksum`, takes the place of the old one."""
+    if needs_companion(checkpoint, progress):
+        checksums = [checksum]
+        if path.exists() and not is_backed_up:
+            # If the run is killed before the .bin is replaced, it resumes from this companion.
+            checksums.append(checksum_of([TensorFile(path)]))
+        with replacing(companion_of(path)) as file:
+            write_safetensors(file.write, checkpoint, progress, **{BESIDE_KEY: " ".join(checksums)})
+    elif is_backed_up:
+        # If the new weights were equal to the old, they would take on the old companion's scaling.
+        companion_of(path).unlink(missing_ok=True)

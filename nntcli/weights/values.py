@@ -35,6 +35,11 @@ def blocks_of(shape: tuple[int, ...], most: int = CHUNK_VALUES) -> Iterator[Bloc
             yield (*outer, slice(start, min(start + step, shape[axis])))
 
 
+def pieces_of(array: NDArray[Any], most: int = CHUNK_VALUES) -> Iterator[NDArray[Any]]:
+    """Views of the array's blocks."""
+    return (array[block] for block in blocks_of(array.shape, most))
+
+
 class Values:
     """The shape and type of a tensor. Subclasses also read and write it."""
 

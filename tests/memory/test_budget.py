@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from nntcli.api.weights import saved_weights
 from nntcli.data.dataset import open_dataset
 from nntcli.errors import RunError
 from nntcli.graph.lowering import Mode, can_split
@@ -19,11 +20,9 @@ from nntcli.memory.pool import total_bytes
 from nntcli.memory.verifier import UnsafePlanError, verify
 from nntcli.ops.op import Phase
 from nntcli.ops.swap import SwapIn, SwapOut
-from nntcli.training.options import TrainOptions
 from nntcli.training.planning import Aim, Planning, usual_jobs
 from nntcli.training.scoring import score
 from nntcli.training.session import Session
-from nntcli.training.trainer import Trainer
 from tests.harness import (
     EXAMPLE,
     PLAIN_SGD,
@@ -31,6 +30,7 @@ from tests.harness import (
     build,
     check_against_reference,
     model_text,
+    trainer_for,
 )
 from tests.random_graphs import random_model
 
@@ -66,7 +66,7 @@ def squeezed(folder, engine, monkeypatch):
             name: (mode, open_dataset(spec, model.ports, files, mode is not Mode.INFER))
             for name, mode in sets.items()
         }
-        return Session(model, engine, data, weights)
+        return Session(model, engine, data, weights and saved_weights(model, weights, print))
 
     with ExitStack() as files:
         yield make
@@ -90,7 +90,7 @@ def write_data(model, engine):
 def trained(session, **options):
     """The scores, and all that the saved file holds."""
     path = Path("run.safetensors")
-    epochs = Trainer(session, TrainOptions(save_path=path, **options), print).epochs()
+    epochs = trainer_for(session, save_path=path, **options).epochs()
     return [(epoch.train_loss, epoch.valid.loss) for epoch in epochs], load_file(path)
 
 
@@ -182,7 +182,7 @@ def test_a_sum_that_is_kept_beside_its_fused_loss_is_not_overwritten():
 def test_streamed_weights_give_the_same_predictions(squeezed, engine, seed):
     text, path = random_model(seed), Path(f"run.{['safetensors', 'bin'][seed % 4 // 2]}")
     write_data(model := with_data(text), engine)
-    list(Trainer(squeezed(model, SETS), TrainOptions(save_path=path), print).epochs())
+    list(trainer_for(squeezed(model, SETS), save_path=path).epochs())
     types = f"model.model_tensor_type={'fp16-fp32' if seed % 10 == 0 else 'fp32-fp32'}"
     model, sets = with_data(text, types, mode=Mode.INFER), {"samples": Mode.INFER}
     expected = predictions(squeezed(model, sets, weights=path))

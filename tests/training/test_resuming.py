@@ -14,15 +14,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 from nntcli.data.listener import Listener
 from nntcli.graph.lowering import Mode
-from nntcli.training.opening import open_run
-from nntcli.training.options import TrainOptions
 from nntcli.training.session import Session
+from nntcli.training.start import Start, TrainOptions
 from nntcli.training.trainer import Trainer
-from nntcli.weights.saving import read_header
+from nntcli.weights.store import open_weights
 from tests.harness import build, nntcli, report
 from tests.project import COMMAND, ERRATIC, MODEL, files_in, write_project
 
@@ -58,7 +57,7 @@ def outcome(folder):
     """But for the times, and a companion's note of the .bin that was there before."""
     files = {name: each for name, each in files_in(folder).items() if "earlier" not in name}
     for path in (Path(folder, name) for name in files if name.endswith(".bin.safetensors")):
-        metadata = read_header(path).metadata
+        metadata = open_weights(path).metadata
         arrays = {name: array.tobytes() for name, array in load_file(path).items()}
         files[path.name] = arrays | metadata | {"beside": metadata["beside"].split()[0]}
     return files | {"log": logged(f"{folder}/log")}
@@ -83,10 +82,12 @@ def test_a_run_stopped_again_and_again(folder, engine, settings):
         weights, asked = Path(path, "w.safetensors"), count()
         options = TrainOptions(save_path=weights, resume_from=weights, log_path=Path(path, "log"))
         with ExitStack() as stack:
-            options, sets = open_run(model, options, Listener(), stack)
+            start = Start(model, options, print, stack)
+            sets = start.open_data(Listener(), stack)
             modes = {"train_set": Mode.TRAIN, "valid_set": Mode.EVALUATE}
-            session = Session(model, engine, {n: (m, sets.by_name[n]) for n, m in modes.items()})
-            trainer = Trainer(session, options, print, lambda: next(asked) >= steps)
+            data = {name: (mode, sets.by_name[name]) for name, mode in modes.items()}
+            session = Session(model, engine, data, start.weights)
+            trainer = Trainer(session, start, print, lambda: next(asked) >= steps)
             list(trainer.epochs())
         return trainer
 
@@ -160,7 +161,7 @@ def test_a_signal_saves_the_step_that_was_reached(number):
         process.send_signal(number)
         process.send_signal(number)
         stopped = json.loads(process.communicate()[0])
-    progress = read_header(Path(stopped["saved"])).progress
+    progress = open_weights(Path(stopped["saved"])).progress
     assert (process.returncode, stopped["status"]) == (128 + number, "stopped")
     assert progress.position in stopped["error"]
     nntcli(*arguments, "--resume", "--epochs", progress.epoch + 1)
@@ -237,18 +238,6 @@ def test_a_bin_without_a_record_resumes_with_any_settings():
     nntcli("train", "--save=w.bin", "--epochs=1")
     Path("w.bin.safetensors").unlink()
     assert len(report("train", "--save=w.bin", "--resume", "--seed=1")["epochs"]) == 3
-
-
-def test_a_first_version_file_keeps_its_best_epoch():
-    arguments = "train", *ERRATIC, "--set=model.save_best_path=best.safetensors"
-    whole = report(*arguments)
-    assert report(*arguments, "--epochs=8")["weights_epoch"] == whole["weights_epoch"]
-    known = "nntcli_format optimizer epoch iteration best_accuracy best_loss"
-    for path in map(Path, ("model.safetensors", "best.safetensors")):
-        metadata = read_header(path).metadata
-        save_file(load_file(path), path, {key: metadata[key] for key in known.split()})
-    assert report(*arguments, "--resume")["test"] == whole["test"]
-    assert report("eval").items() >= whole["test"].items()
 
 
 def test_the_log_has_each_epoch_once_and_replaces_nothing():

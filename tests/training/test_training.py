@@ -6,11 +6,9 @@ import pytest
 
 from nntcli.data.dataset import open_dataset
 from nntcli.graph.lowering import Mode
-from nntcli.training.options import TrainOptions
 from nntcli.training.scoring import score
 from nntcli.training.session import Session
-from nntcli.training.trainer import Trainer
-from tests.harness import Runner, build, exact, model_text
+from tests.harness import Runner, build, exact, model_text, trainer_for
 from tests.reference import run_graph
 
 LINEAR = [{"name": "fc", "type": "fully_connected", "unit": 3, "input_shape": 4}]
@@ -36,7 +34,7 @@ def weights_of(session):
 
 
 def train(session, **options):
-    return list(Trainer(session, TrainOptions(**options), notice=print).epochs())
+    return list(trainer_for(session, **options).epochs())
 
 
 def adam(w, g, state, t, epsilon=1e-7, decay=0, torch=False):
@@ -80,7 +78,7 @@ def test_the_last_batch_is_a_true_smaller_one(session_for, random, samples):
     x, y = exact(random.normal(size=(samples, 4))), exact(random.normal(size=(samples, 3)))
     settings = "model.batch_size=4", "optimizer.type=sgd", "optimizer.learning_rate=0.1"
     session = session_for(LINEAR, x, y, *settings)
-    trainer = Trainer(session, TrainOptions(shuffle=False), notice=print)
+    trainer = trainer_for(session, shuffle=False)
     (w, b), squares = weights_of(session).values(), 0
     (epoch,) = trainer.epochs()
     for start in range(0, samples, 4):
@@ -149,7 +147,7 @@ def test_steps_allocate_no_tensor(session_for, random):
     session = session_for(
         layers, random.random((100, 3000)), random.random((100, 500)), "model.epochs=3"
     )
-    epochs = Trainer(session, TrainOptions(), notice=print).epochs()
+    epochs = trainer_for(session).epochs()
     tracemalloc.start()
     assert len(list(epochs)) == 3
     _, peak = tracemalloc.get_traced_memory()

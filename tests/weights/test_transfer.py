@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 
 from nntcli import InputError, Network
 from nntcli.api.importing import import_onnx
+from nntcli.graph.features import cut_at_features
 from nntcli.graph.lowering import Mode
 from tests.harness import build, dense, model_text, nntcli, report, source
 from tests.random_graphs import random_model
@@ -71,32 +72,31 @@ def fitted(text, x, y, weights=None, **keys):
         return [(e.train_loss, e.valid.loss) for e in epochs], network.get_weights()
 
 
-@pytest.mark.parametrize("seed", range(6000, 6040))
+def model_with_a_frozen_front(seed):
+    """A random model, and its keys. Some draws have nothing to cache, and are drawn again."""
+    optimizer = {"type": "sgd", "learning_rate": 0.01}
+    for attempt in range(seed, seed + 10_000, 1000):
+        text = random_model(attempt, dropout_rate=0.3, optimizer=optimizer)
+        layers = build(text).spec.layers
+        first_trained = layers[min(4, len(layers) - 1)].name
+        if cut_at_features(build(text, f"model.freeze_before={first_trained}").graph):
+            return text, {"batch_size": 4, "freeze_before": first_trained}
+    pytest.fail("none of ten models has features to cache")
+
+
+MORE_SEEDS = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(6006, 6040)]
+
+
+@pytest.mark.parametrize("seed", [*range(6000, 6006), *MORE_SEEDS])
 def test_cached_features_change_only_the_rounding(folder, random, seed):
-    text = random_model(seed, dropout_rate=0.3, optimizer={"type": "sgd", "learning_rate": 0.01})
-    model = build(text)
+    text, keys = model_with_a_frozen_front(seed)
+    ports = build(text).ports
     x, y = (
-        tuple(random.dirichlet(np.ones(p.shape.width), (11, *p.shape[:2])) for p in ports)
-        for ports in model.ports[:2]
+        tuple(random.dirichlet(np.ones(port.shape.width), (11, *port.shape[:2])) for port in group)
+        for group in (ports.inputs, ports.labels)
     )
-    keys = {
-        "batch_size": 4,
-        "freeze_before": model.spec.layers[min(4, len(model.spec.layers) - 1)].name,
-    }
     losses, weights = fitted(text, x, y, **keys)
-    try:
-        cached_losses, cached = fitted(text, x, y, cache_features=True, **keys)
-    except InputError as error:
-        assert "no features to cache" in str(error)
-        frozen = [
-            n
-            for n in build(
-                text, f"model.freeze_before={keys['freeze_before']}"
-            ).graph.nodes.values()
-            if not n.runs_backward
-        ]
-        assert not any(n.weights for n in frozen) or "0.3" in text or "twin" in text
-        return
+    cached_losses, cached = fitted(text, x, y, cache_features=True, **keys)
     np.testing.assert_allclose(cached_losses, losses, rtol=1e-5)
     for name, values in weights.items():
         np.testing.assert_allclose(cached[name], values, atol=1e-6, rtol=1e-5)

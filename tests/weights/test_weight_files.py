@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import struct
+from collections import namedtuple
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,14 +14,19 @@ from safetensors.numpy import save_file
 from nntcli import Network
 from nntcli.data.preparation import Preparation
 from nntcli.errors import InputError, RunError
+from nntcli.ops.dtypes import FLOAT32
 from nntcli.weights.atomic import check_writable, replacing
 from nntcli.weights.checkpoint import Checkpoint, Progress
-from nntcli.weights.saving import load_weights, read_header, read_preparation, save_weights
-from nntcli.weights.values import ArrayValues
+from nntcli.weights.loading import find_weights, load
+from nntcli.weights.saving import save_weights
+from nntcli.weights.store import open_weights
+from nntcli.weights.tensor_file import StoredValues
+from nntcli.weights.values import ArrayValues, blocks_of
 from tests.harness import dense, model_text, nntcli, report, source
 from tests.project import files_in, write_project
 
 FORMAT_SAMPLES = Path(__file__).parents[1] / "formats"
+Loaded = namedtuple("Loaded", "progress has_state")
 COUNTERS = Progress(epoch=3, iteration=70)
 MID_EPOCH = Progress(3, 70, 512.0, 9, 0.75, 0.5, 2, 0.75, 0.625, samples=64, loss_sum=35.1)
 
@@ -38,6 +44,16 @@ def in_memory(arrays):
     return {name: ArrayValues(array) for name, array in arrays.items()}
 
 
+def overwrite(path, checkpoint, progress):
+    save_weights(path, checkpoint, progress, print, with_backup=False)
+
+
+def load_weights(path, checkpoint, pretrained=None):
+    source = find_weights(open_weights(path, pretrained), checkpoint)
+    load(source, checkpoint)
+    return Loaded(source.progress, source.has_state)
+
+
 def flat(arrays):
     return b"".join(each.read_all().tobytes() for each in arrays.values())
 
@@ -50,23 +66,33 @@ def contents(checkpoint):
 @pytest.mark.parametrize("name", ["w.bin", "w.safetensors"])
 def test_everything_comes_back(folder, optimizer, name):
     saved, loaded = checkpoint(optimizer), checkpoint(optimizer, scale=0)
-    save_weights(Path(name), saved, COUNTERS)
+    overwrite(Path(name), saved, COUNTERS)
     assert load_weights(Path(name), loaded).progress == COUNTERS
     assert contents(loaded) == contents(saved)
 
 
-@pytest.mark.parametrize("path", sorted(FORMAT_SAMPLES.iterdir()), ids=lambda path: path.name)
-def test_every_released_format_still_opens(path):
-    loaded = checkpoint(scale=0)
+@pytest.mark.parametrize(
+    "name", ["nntrainer.bin", *(f"version_{n}.safetensors" for n in (1, 2, 3))]
+)
+def test_every_released_format_still_opens(name):
+    """Version 3 takes its filter from its base, which is the file of version 1."""
+    path, loaded = FORMAT_SAMPLES / name, checkpoint(scale=0)
     is_mid_epoch = path.stem == "version_2"
     assert load_weights(path, loaded) == (MID_EPOCH if is_mid_epoch else COUNTERS, True)
     assert contents(loaded) == contents(checkpoint())
 
 
+def test_released_adapters_still_open():
+    loaded = Checkpoint(checkpoint(scale=0).weights)
+    pretrained = FORMAT_SAMPLES / "version_1.safetensors"
+    load_weights(FORMAT_SAMPLES / "adapters.safetensors", loaded, pretrained)
+    np.testing.assert_equal(loaded.arrays(), checkpoint().arrays() | {"conv:bias": [7, 8]})
+
+
 @pytest.mark.parametrize("optimizer", ["adam", "adamw", "sgd"])
 def test_a_bin_has_nntrainers_layout(folder, optimizer):
     saved = checkpoint(optimizer)
-    save_weights(Path("w.bin"), saved, COUNTERS)
+    overwrite(Path("w.bin"), saved, COUNTERS)
     state = b"adam" + flat(saved.moments) if optimizer == "adam" else b""
     assert Path("w.bin").read_bytes() == flat(saved.weights) + state + struct.pack("<II", 3, 70)
 
@@ -105,22 +131,32 @@ def test_counters_are_not_taken_for_weights(folder):
 
 def test_a_stop_between_a_bin_and_its_companion_loses_nothing(folder):
     path, newer, loaded = Path("w.bin"), checkpoint("adamw", scale=2), checkpoint("adamw", scale=0)
-    save_weights(path, checkpoint("adamw"), COUNTERS)
+    overwrite(path, checkpoint("adamw"), COUNTERS)
     older = path.read_bytes()
-    save_weights(path, newer, Progress(4, 80))
+    overwrite(path, newer, Progress(4, 80))
     path.write_bytes(older)
     assert load_weights(path, loaded) == (Progress(4, 80), True)
     assert contents(loaded) == contents(newer)
 
 
 def test_state_beside_a_bin_that_has_changed_is_not_used(folder):
-    save_weights(Path("w.bin"), checkpoint("adamw"), COUNTERS)
-    save_weights(Path("w.bin"), checkpoint("sgd", scale=2), COUNTERS)
+    overwrite(Path("w.bin"), checkpoint("adamw"), COUNTERS)
+    overwrite(Path("w.bin"), checkpoint("sgd", scale=2), COUNTERS)
     assert not load_weights(Path("w.bin"), checkpoint("adamw")).has_state
 
 
+@pytest.mark.parametrize("most", [1, 2, 5, 12, 24])
+def test_a_tensor_is_read_in_blocks_of_any_size(most):
+    expected = checkpoint().arrays()["conv:filter"]
+    stored = open_weights(FORMAT_SAMPLES / "version_1.safetensors").tensor("conv:filter")
+    reader = StoredValues("conv:filter", stored, FLOAT32)
+    blocks = [reader.read(block) for block in blocks_of(expected.shape, most)]
+    assert max(block.size for block in blocks) <= most
+    assert np.concatenate([block.ravel() for block in blocks]).tolist() == list(expected.flat)
+
+
 def test_the_safetensors_library_reads_ours_and_we_read_its(folder):
-    save_weights(Path("ours.safetensors"), checkpoint(), COUNTERS)
+    overwrite(Path("ours.safetensors"), checkpoint(), COUNTERS)
     with safe_open("ours.safetensors", "numpy") as file:
         assert file.metadata()["nntcli_format"] == "1"
         theirs = {name: file.get_tensor(name) for name in checkpoint().weights}
@@ -159,7 +195,7 @@ def test_safetensors_of_another_model_are_refused(folder, change, message):
 
 def test_damaged_or_newer_safetensors_are_refused(folder):
     path = Path("w.safetensors")
-    save_weights(path, checkpoint(), COUNTERS)
+    overwrite(path, checkpoint(), COUNTERS)
     whole = path.read_bytes()
     newer = whole.replace(b'format":"1', b'format":"9')
     for content in (b"", whole[:20], whole[:-1], b"\xff" * 99, b"\2" + bytes(7) + b"[]", newer):
@@ -170,19 +206,19 @@ def test_damaged_or_newer_safetensors_are_refused(folder):
 
 @pytest.mark.parametrize("name", ["w.bin", "w.safetensors"])
 def test_nan_never_replaces_good_weights(folder, name):
-    save_weights(Path(name), checkpoint(), COUNTERS)
+    overwrite(Path(name), checkpoint(), COUNTERS)
     good, bad = Path(name).read_bytes(), checkpoint()
     bad.arrays()["conv:bias"][1] = np.nan
     with pytest.raises(RunError, match="'conv:bias' holds NaN"):
-        save_weights(Path(name), bad, COUNTERS)
+        overwrite(Path(name), bad, COUNTERS)
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == {name: good}
 
 
 def test_only_the_middle_of_an_epoch_needs_the_second_format(folder):
     for progress, version in ((MID_EPOCH, "2"), (MID_EPOCH._replace(samples=0), "1")):
-        save_weights(path := Path("w.safetensors"), checkpoint(), progress)
-        assert read_header(path).progress == progress
-        assert read_header(path).metadata["nntcli_format"] == version
+        overwrite(path := Path("w.safetensors"), checkpoint(), progress)
+        assert open_weights(path).progress == progress
+        assert open_weights(path).metadata["nntcli_format"] == version
 
 
 @pytest.mark.parametrize("has_links", [True, False])
@@ -192,10 +228,10 @@ def test_an_earlier_file_is_linked_or_else_copied(folder, monkeypatch, has_links
 
     if not has_links:
         monkeypatch.setattr(Path, "hardlink_to", refuse)
-    save_weights(path := Path("w.bin"), checkpoint("adamw"), COUNTERS)
+    overwrite(path := Path("w.bin"), checkpoint("adamw"), COUNTERS)
     inode, loaded = path.stat().st_ino, checkpoint("adamw", scale=0)
     notices, kept = [], Path("w.earlier-1.bin")
-    save_weights(path, checkpoint("adamw", scale=2), COUNTERS, keeping=notices.append)
+    save_weights(path, checkpoint("adamw", scale=2), COUNTERS, notices.append)
     assert notices == [f"The earlier w.bin is kept as {kept}."]
     assert (kept.stat().st_ino == inode) == has_links
     assert load_weights(kept, loaded).has_state
@@ -218,16 +254,16 @@ def test_saving_needs_neither_permissions_nor_links(folder, monkeypatch):
     for call in ("chmod", "fchmod", "link", "symlink", "utime"):
         monkeypatch.setattr(os, call, refuse)
     for scale in (1, 2, 3):
-        save_weights(Path("w.bin"), checkpoint("adamw", scale), COUNTERS, keeping=print)
+        save_weights(Path("w.bin"), checkpoint("adamw", scale), COUNTERS, print)
     for name, scale in {"w.bin": 3, "w.earlier-1.bin": 2, "w.earlier-2.bin": 1}.items():
         load_weights(Path(name), loaded := checkpoint("adamw", scale=0))
         assert contents(loaded) == contents(checkpoint("adamw", scale))
 
 
 def test_a_replaced_file_keeps_its_permissions(folder):
-    save_weights(path := Path("w.safetensors"), checkpoint(), COUNTERS)
+    overwrite(path := Path("w.safetensors"), checkpoint(), COUNTERS)
     path.chmod(0o600)
-    save_weights(path, checkpoint(), COUNTERS)
+    overwrite(path, checkpoint(), COUNTERS)
     assert path.stat().st_mode & 0o777 == 0o600
 
 
@@ -243,9 +279,9 @@ def test_an_input_is_not_replaced_under_another_spelling(folder):
 def test_a_header_of_any_length_opens(folder):
     preparation = Preparation(classes=[f"{number}{'名' * 300}" for number in range(9000)])
     saved = replace(checkpoint(), preparation=preparation.to_json())
-    save_weights(path := Path("w.safetensors"), saved, COUNTERS)
+    overwrite(path := Path("w.safetensors"), saved, COUNTERS)
     assert path.stat().st_size > 2**24
-    assert read_preparation(path) == preparation
+    assert open_weights(path).preparation == preparation
 
 
 def test_an_exported_bin_keeps_its_scaling_beside_it_and_says_so(folder):
@@ -265,9 +301,9 @@ def test_a_replaced_bin_does_not_lend_its_scaling(folder):
     plain = Checkpoint(checkpoint().weights)
     scaled = replace(plain, preparation=Preparation(classes=["a", "b"]).to_json())
     for saved in (scaled, plain):
-        save_weights(Path("w.bin"), saved, Progress(), keeping=print)
-    assert read_preparation(Path("w.bin")) is None
-    assert read_preparation(Path("w.earlier-1.bin")).classes == ["a", "b"]
+        save_weights(Path("w.bin"), saved, Progress(), print)
+    assert open_weights(Path("w.bin")).preparation is None
+    assert open_weights(Path("w.earlier-1.bin")).preparation.classes == ["a", "b"]
 
 
 def save_bfloat16(arrays, path):

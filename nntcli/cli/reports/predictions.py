@@ -16,7 +16,7 @@ from nntcli.exchange.predictions import Legend, SampleName, Sink, array_file, re
 from nntcli.graph.node import LayerNode
 from nntcli.layers.centroid import CentroidKnn
 from nntcli.training.model import Model
-from nntcli.weights.checkpoint import Array, pieces_of
+from nntcli.weights.values import Array, pieces_of
 
 VALUES_PER_WRITE = 2**12
 DIGITS = 6

@@ -1,0 +1,102 @@
+"""An open weight file, and the tensors in it."""
+
+import os
+import weakref
+from collections.abc import Iterable
+from math import prod
+from pathlib import Path
+from typing import IO, NamedTuple
+from zlib import crc32
+
+import numpy as np
+
+from nntcli.errors import InputError, RunError
+from nntcli.ops.dtypes import BFLOAT16, DType
+from nntcli.weights.values import Array, Block, Values
+
+CHECKSUM_CHUNK_BYTES = 2**18
+
+
+class TensorFile:
+    """It stays open while anything refers to it, so replacing its path does not disturb a run.
+
+    Reads never use the file's position, which forked processes would share.
+    """
+
+    def __init__(self, path: Path, handle: IO[bytes] | None = None) -> None:
+        """With a `handle`, `path` serves only to name the file in messages."""
+        self.path = path
+        try:
+            self.handle = handle or path.open("rb", buffering=0)
+        except OSError as error:
+            raise InputError(path, f"cannot read the weights: {error.strerror}") from None
+        weakref.finalize(self, self.handle.close)
+        self._status = os.fstat(self.handle.fileno())
+        self.size = self._status.st_size
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Returns fewer bytes at the end of the file."""
+        try:
+            return os.pread(self.handle.fileno(), size, offset)
+        except OSError as error:
+            raise InputError(self.path, f"cannot read the weights: {error.strerror}") from None
+
+    def is_modified(self) -> bool:
+        """Whether something has written into the file since it was opened."""
+        now = os.fstat(self.handle.fileno())
+        return (now.st_size, now.st_mtime_ns) != (self.size, self._status.st_mtime_ns)
+
+    def is_still_at_path(self) -> bool:
+        """Whether opening the path again would give the same contents."""
+        try:
+            return os.path.samestat(self.path.stat(), self._status) and not self.is_modified()
+        except OSError:
+            return False
+
+
+def checksum_of(files: Iterable[TensorFile]) -> str:
+    """The CRC-32 of the files' bytes, one file after another."""
+    checksum = 0
+    for file in files:
+        for offset in range(0, file.size, CHECKSUM_CHUNK_BYTES):
+            checksum = crc32(file.read(offset, CHECKSUM_CHUNK_BYTES), checksum)
+    return f"{checksum:08x}"
+
+
+class StoredTensor(NamedTuple):
+    """A tensor in a file, in row-major order."""
+
+    file: TensorFile
+    offset: int
+    dtype: DType
+    shape: tuple[int, ...]
+
+
+class StoredValues(Values):
+    """Reads a stored tensor as a model's type, and refuses values that are not finite in it."""
+
+    def __init__(self, name: str, stored: StoredTensor, dtype: DType) -> None:
+        super().__init__(stored.shape, dtype)
+        self._name, self._stored = name, stored
+
+    def read(self, block: Block) -> Array:
+        file, offset, stored_dtype, shape = self._stored
+        start = sum(part.start * prod(shape[axis + 1 :]) for axis, part in enumerate(block))
+        block_shape = (*(part.stop - part.start for part in block), *shape[len(block) :])
+        size = stored_dtype.bytes_of(prod(block_shape))
+        content = file.read(offset + stored_dtype.bytes_of(start), size)
+        if len(content) < size or file.is_modified():
+            cause = "the file was changed while its weights were in use"
+            raise RunError(file.path, cause, "Restore it, and run the command again.")
+        with np.errstate(over="ignore"):
+            values = _decode(content, stored_dtype).astype(self.dtype.numpy, copy=False)
+        if not np.isfinite(values).all():
+            raise InputError(file.path, f"'{self._name}' holds NaN or infinity as {self.dtype}")
+        return values.reshape(block_shape)
+
+
+def _decode(content: bytes, dtype: DType) -> Array:
+    values = np.frombuffer(content, dtype.numpy)
+    if dtype is BFLOAT16:  # the upper half of a float32
+        return (values.astype(np.uint32) << 16).view(np.float32)
+    return values
