@@ -22,7 +22,7 @@ BAD_PATH_ERRORS = (errno.EACCES, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno
 def main() -> NoReturn:
     # NumPy would start a pool of BLAS threads that nothing here uses.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    # Compiling a graph makes many objects and few cycles; collecting took a third of its time.
+    # Compiling makes many objects but few cycles. By default, collecting takes a third of its time.
     gc.set_threshold(1_000_000)
     stop_on_signals()
     _supply_home_and_streams()

@@ -51,7 +51,7 @@ class Output:
 
     @property
     def is_plain(self) -> bool:
-        """Whether scripts may be reading, so that the text must not depend on the window."""
+        """Whether a script may be reading the output, so that it must not depend on the window."""
         return type(self._layout) is PlainLayout
 
     @property

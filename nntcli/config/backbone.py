@@ -172,7 +172,7 @@ class Splicer:
             layer.entries["trainable"] = entry
 
     def _locate(self, section: Section, path: Path) -> Path:
-        # NNTrainer looks beside the outermost file, even from a nested one.
+        # NNTrainer resolves the path from the outermost file's folder, even in a nested file.
         if (outermost := self._open_files[0].parent / section.entries["backbone"].text).is_file():
             path = outermost
         if not path.is_file():

@@ -152,7 +152,7 @@ class _Reader:
                 hint = "Inside braces, put a list in brackets, as in [3, 3]."
                 if ":" in key or "=" in key:
                     hint = "Write `key: value`, with a space after the colon."
-                if not section.is_partial:  # the rest of a list is the same mistake
+                if not section.is_partial:  # the list's later items would repeat this error
                     refuse(place, f"'{key[:80]}' has no value", hint)
             elif (text := self._text(value)) is None:
                 cause = f"expected a value or a list of values for '{key[:80]}'"

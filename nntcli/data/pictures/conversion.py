@@ -66,7 +66,7 @@ class _Reader:
 
     def largest_need(self, names: Iterable[str]) -> Need:
         size, name = max((self._files.needed_bytes(name, self._shape), name) for name in names)
-        held = max(self._held, self._measure() - PLUGIN_BYTES)  # many formats may take more
+        held = max(self._held, self._measure() - PLUGIN_BYTES)  # several formats load more code
         return Need(name, self._files.DECODING, size, held)
 
     def _measure(self) -> int:

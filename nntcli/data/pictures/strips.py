@@ -77,7 +77,7 @@ class Resizer:
             self._halfway = [Image.new(plane.mode, self.halfway_size) for plane in planes]
         width = self._size[0]
         for plane, halfway in zip(planes, self._halfway, strict=True):
-            for start, end in _row_spans(width, plane.height):  # the rows may get longer
+            for start, end in _row_spans(width, plane.height):  # enlarged rows need smaller strips
                 rows = plane.crop((0, start, plane.width, end))
                 halfway.paste(rows.resize((width, end - start), BILINEAR), (0, self._top + start))
         self._top += planes[0].height

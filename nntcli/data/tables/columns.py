@@ -56,7 +56,7 @@ def choose_columns(source: Source, has_labels: bool) -> ChosenColumns:
 
     def field(position: int) -> Field:
         name = layout.names[position]
-        source.position(name, "")  # refuses a name that two columns have
+        source.check_unambiguous(name)
         return Field(name, position, position in text or not layout.is_numeric[position])
 
     return ChosenColumns(list(map(field, inputs)), list(map(field, labels)))

@@ -80,7 +80,7 @@ class _Encoder:
     def __init__(self, parsed: Parsed, features: Sequence[Feature], filling: Filling) -> None:
         self._parsed, self._features, self._filling = parsed, features, filling
         self._translate = Translator(parsed, features)
-        self._fills = np.array([feature.fill for feature in features], FLOAT64)  # None is NaN
+        self._fills = np.array([feature.fill for feature in features], FLOAT64)  # None gives NaN
         self._starts = np.cumsum([0, *(feature.width for feature in features)])
         self._is_one_hot = np.array([bool(f.categories) and not f.is_index for f in features])
         self._empty, self._unknown = np.zeros((2, len(features)), np.int64)

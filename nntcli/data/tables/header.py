@@ -41,7 +41,8 @@ def is_header(rows: Sequence[Record], width: int, path: Path) -> bool:
     Words above numbers are headings. So are numbers that increase and are unlike those below them,
     such as years.
     """
-    (line, first), found = rows[0], _evidence(rows, width)
+    line, first = rows[0]
+    found = _evidence(rows, width)
     if not found.values:
         return True
     numbers = [cell.strip() for cell in first if is_numeral(cell)]
@@ -49,10 +50,11 @@ def is_header(rows: Sequence[Record], width: int, path: Path) -> bool:
     # pandas numbers the columns that have no names, and leaves its index without a heading.
     are_consecutive = len(numbers) > 1 and numbers == [str(n) for n in range(len(numbers))]
     has_word = bool(found.unique_words) or not first[0].strip()
-    are_headings = not found.repeated_words and (
-        (are_consecutive and bool(found.names or found.outliers or (has_word and len(numbers) > 2)))
-        or (not found.typical_numbers and (are_years or _are_increasing(numbers)))
+    is_pandas_header = are_consecutive and bool(
+        found.names or found.outliers or (has_word and len(numbers) > 2)
     )
+    is_ordered_series = not found.typical_numbers and (are_years or _are_increasing(numbers))
+    are_headings = not found.repeated_words and (is_pandas_header or is_ordered_series)
     if are_headings and (found.names or (len(numbers) > 1 and (has_word or are_years))):
         return True
     if found.names:

@@ -62,7 +62,11 @@ def detect_layout(path: Path, keys: TableKeys) -> Layout:
     if not rows:
         raise InputError(path, "the file is empty")
     if (width := _width(rows)) > MOST_COLUMNS:
-        raise InputError(path, f"a table may have at most {MOST_COLUMNS:,} columns", "Use .npz.")
+        raise InputError(
+            path,
+            f"a table may have at most {MOST_COLUMNS:,} columns",
+            "Store the data as an .npz file.",
+        )
     start = next((n for n, (_, cells) in enumerate(rows) if not _is_title(cells, width)), 0)
     is_quoted = head[rows[start][0] - 1].lstrip().startswith('"')
     if start and keys.header is not False and is_short_header(rows[start - 1 :], width, is_quoted):

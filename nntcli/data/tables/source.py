@@ -86,13 +86,13 @@ class Source:
         return finder(self.layout.names)
 
     def position(self, name: str, purpose: str) -> int:
-        """Returns the index of the column with that name, or else with that number from 1."""
-        names, found = self.layout.names, self.find(as_name(name))
-        if len(found) > 1:
-            cause = f"columns {found[0] + 1} and {found[1] + 1} are both named '{name}'"
-            where = table_place(self.path, self.layout.header_line)
-            raise InputError(where, cause, "Rename one of them.")
-        if found:
+        """Returns the index of the column with that name, or else with that number from 1.
+
+        `purpose` ends the message if there is no such column.
+        """
+        self.check_unambiguous(name)
+        names = self.layout.names
+        if found := self.find(as_name(name)):
             return found[0]
         if re.fullmatch("[0-9]{1,9}", name) and 1 <= int(name) <= len(names):
             return int(name) - 1
@@ -101,6 +101,14 @@ class Source:
             template = f"It has no header: give a number from 1 to {len(names)}, or use {{}}."
             hint = KeyHint(template, ("header", "true"))
         raise InputError(self.path, f"there is no column '{name}' {purpose}", hint)
+
+    def check_unambiguous(self, name: str) -> None:
+        """Refuses a name that two columns have."""
+        found = self.find(as_name(name))
+        if len(found) > 1:
+            cause = f"columns {found[0] + 1} and {found[1] + 1} are both named '{name}'"
+            where = table_place(self.path, self.layout.header_line)
+            raise InputError(where, cause, "Rename one of them.")
 
     def blocks(self, listener: Listener) -> Iterator[Block]:
         lines, width = Lines(self.path, self.keys.encoding), len(self.layout.names)

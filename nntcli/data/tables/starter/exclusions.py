@@ -59,7 +59,8 @@ def _why_left_out(source: Source, column: ColumnFacts, table: TableFacts) -> str
         # These are real numbers that we cannot parse. An error is better than dropping them.
         where = table_place(source.path, bad.line, column.name)
         raise InputError(where, *why_no_number(bad.cell, source.layout.decimal))
-    if bad and 4 * bad.total > rows and re.search(r"\d", bad.cell):  # unlike None or -
+    # An invalid cell without digits, such as None or -, is more likely a missing value.
+    if bad and 4 * bad.total > rows and re.search(r"\d", bad.cell):
         return f"it mixes numbers and text, such as {bad.cell[:40]!r} on line {bad.line}"
     if column.is_copy:
         return COPY

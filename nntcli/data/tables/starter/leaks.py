@@ -125,7 +125,7 @@ def _is_rounded_line(x: Values, y: Values, x_step: float, y_step: Values | float
     for first, second in ((of_x, 0), (0, of_y), (of_x, of_y)):
         expected_variance = np.mean(np.square(first) + np.square(second)) / 12
         steps = np.add(first, second)
-        # A tenth more, since the line is fitted to the rounded values.
+        # Allow 0.6 steps rather than 0.5, since the line is fitted to the rounded values.
         is_bounded = (errors <= 0.6 * np.maximum(steps, np.mean(steps))).all()
         if is_bounded and np.mean(errors**2) >= 0.6 * expected_variance:
             return True

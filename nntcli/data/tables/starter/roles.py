@@ -45,7 +45,7 @@ def table_task(path: Path, keys: TableKeys, task_kind: TaskKind | None, listener
     table = _describe(source, sorted(wanted), labels, listener)
     columns = {column.position: column for column in table.columns}
     target, numbers_are_names = find_target(source, table, [columns[n] for n in labels], task_kind)
-    if numbers_are_names:  # training will count their spellings, not their values
+    if numbers_are_names:  # survey the label again as text, which is how training will read it
         as_categories = replace(keys, categories=tuple(_names_for_key(source, labels)))
         [label] = _describe(replace(source, keys=as_categories), labels, labels, listener).columns
         columns[label.position] = label._replace(needs_categories_key=True)
@@ -80,7 +80,7 @@ def _describe(
     source: Source, wanted: list[int], labels: list[int], listener: Listener
 ) -> TableFacts:
     for position in wanted:
-        source.position(source.layout.names[position], "")  # refuses a name that two columns have
+        source.check_unambiguous(source.layout.names[position])
     return system.run_in_child(lambda: describe_table(source, wanted, labels, listener))
 
 

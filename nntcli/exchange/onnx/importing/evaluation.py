@@ -16,7 +16,7 @@ Sizes = tuple[int | None, ...]
 MAX_ARGUMENT_VALUES = 1024  # larger constants are weights, on which no shape depends
 
 CEIL_MODE_OPSET = 22
-"""Earlier shape inference keeps a last window that starts in the padding, but runtimes do not."""
+"""Before this opset, shape inference counts a window that starts in padding, unlike runtimes."""
 
 
 def infer_outputs(

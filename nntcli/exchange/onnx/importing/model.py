@@ -195,7 +195,7 @@ def _add_output(draft: Draft, output: Operand, is_one_of_several: bool) -> None:
     A model's outputs are the layers that nothing reads, in the order in which they are written.
     """
     layer, stored, _ = draft.source(output)
-    with suppress(UnmappableError):  # it has more axes than a layer, and keeps only their order
+    with suppress(UnmappableError):  # with too many axes, the output keeps its layer's shape
         is_signal = output.rank == 3 and output.batch_axis == 0 and stored == image_form(output)
         if not is_signal:
             layer = draft.layer_of(output)
