@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from nntcli.executable.format import (
     EXECUTOR_KERNELS,
+    FLOAT_PARAMETER,
     SERVICES,
     WORD_BYTES,
+    WORD_PARAMETER,
     EntryPoint,
     Executable,
     Location,
@@ -86,6 +88,15 @@ def port_of(view: View, locations: Locations) -> Port:
 def _locate(view: View, locations: Locations) -> Location:
     pool, offset = locations[view.tensor]
     return Location(pool, offset + view.tensor.dtype.bytes_of(view.offset))
+
+
+def _check_type(op: Op, parameter: str, expected: str, tensor: Tensor) -> None:
+    """The kernel would take the tensor's bytes for values of its own type."""
+    if tensor.dtype.name != expected:
+        raise TypeError(
+            f"the kernel {op.kernel} takes {expected} for '{parameter}', "
+            f"but {tensor.name} is {tensor.dtype}"
+        )
 
 
 class _EntryLinker:
@@ -194,13 +205,16 @@ class _EntryLinker:
     def _arguments(self, op: Op) -> list[object]:
         schedule = schedule_of(op)
         arguments: list[object] = []
-        for name, is_float in self._kernels[schedule.variant].parameters.items():
+        for name, kind in self._kernels[schedule.variant].parameters.items():
             if name in SERVICES:
                 arguments.append(Location(Pool(name, PoolKind.SERVICE), 0))
-            elif is_float:
+            elif kind == FLOAT_PARAMETER:
                 arguments.append(float(schedule.argument(name)))
             else:
-                arguments.append(schedule.argument(name))
+                argument = schedule.argument(name)
+                if isinstance(argument, View) and kind != WORD_PARAMETER:
+                    _check_type(op, name, kind, argument.tensor)
+                arguments.append(argument)
         return arguments
 
     def _write(self, values: Iterable[object]) -> Location:

@@ -28,6 +28,8 @@ SERVICES = ("syscall", "team", "prefetcher")
 """Kernel parameters that the runtime supplies: C's `syscall` function, the `Team`, and the
 descriptor of a pipe that takes requests to read ahead."""
 
+FLOAT_PARAMETER, WORD_PARAMETER = "float", "word"
+
 EXECUTOR_KERNELS = ("run_calls", "run_worker", "stop_workers")
 """The kernels that run the others. Every executable has them."""
 
@@ -59,7 +61,9 @@ class MachineCode(NamedTuple):
 
     code: bytes
     entry: int  # the offset of `void entry(int64_t *arguments, int64_t task, float *workspace)`
-    parameters: dict[str, bool]  # those in `arguments`, in order, and whether each is a float
+    parameters: dict[str, str]
+    """Those in `arguments`, in order. Each is FLOAT_PARAMETER, WORD_PARAMETER, or for a pointer
+    the name of the type that it points at."""
 
 
 class OpRecord(NamedTuple):

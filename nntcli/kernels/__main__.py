@@ -27,11 +27,11 @@ def main(folder: Path, variants: list[str]) -> None:
     for done, variant in enumerate(variants):
         if done and peak_resident_bytes() > RESTART_BYTES:
             os.execv(sys.executable, sys.orig_argv[: -len(variants)] + variants[done:])
-        name, *halves = variant.split(".")
+        name, *choices = variant.split(".")
         home, name = origin_of(name)
         function = getattr(importlib.import_module(home), name) if home else KERNELS[name]
-        code, entry = load_object(compile_object(function, halves), ENTRY_NAME)
-        write_kernel(folder, variant, MachineCode(code, entry, word_parameters(function)))
+        code, entry = load_object(compile_object(function, choices), ENTRY_NAME)
+        write_kernel(folder, variant, MachineCode(code, entry, word_parameters(function, choices)))
 
 
 if __name__ == "__main__":

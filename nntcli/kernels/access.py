@@ -28,7 +28,7 @@ from nntcli.kernels.language import (
 )
 from nntcli.kernels.storage import STORAGE
 from nntcli.kernels.target import LANES
-from nntcli.ops.dtypes import FLOAT16, FLOAT32, DType, Kind
+from nntcli.ops.dtypes import FLOAT32, DType, Kind
 
 LINE_FLOATS = 16  # in a cache line
 PREFETCH_FLOATS = 256
@@ -157,7 +157,8 @@ def prefetch_for_write(build: Builder, target: Floats) -> None:
     emit_prefetch(build, target, will_write=True)
 
 
-claim = prefetch_for_write
+# mypy: implicit-reexport
+from nntcli.kernels.access import prefetch_for_write as claim  # noqa
 
 
 @instruction
@@ -179,7 +180,7 @@ def pointer_to(dtype: DType) -> Callable[[int], Floats]:
     return instruction(pointer_at, POINTERS[dtype])
 
 
-floats_at, halves_at = pointer_to(FLOAT32), pointer_to(FLOAT16)
+floats_at = pointer_to(FLOAT32)
 
 
 @instruction

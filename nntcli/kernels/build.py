@@ -11,6 +11,7 @@ from numba import types
 from numba.core.errors import TypingError
 from numba.core.registry import cpu_target
 
+from nntcli.executable.format import FLOAT_PARAMETER, WORD_PARAMETER
 from nntcli.kernels.executor import ENTRY
 from nntcli.kernels.language import (
     FLOAT,
@@ -35,10 +36,18 @@ ENTRY_NAME = "entry"
 FROM_EXECUTOR = ("task", "workspace")
 
 
-def word_parameters(function: Callable[..., None]) -> dict[str, bool]:
-    """The parameters that are read from the argument words, and whether each is a float."""
-    hints, names = get_type_hints(function), inspect.signature(function).parameters
-    return {name: hints[name] is float for name in names if name not in FROM_EXECUTOR}
+def word_parameters(function: Callable[..., None], choices: list[str]) -> dict[str, str]:
+    """The parameters that are read from the argument words; see `MachineCode.parameters`."""
+    hints, chosen = get_type_hints(function), _chosen_dtypes(function, choices)
+    parameters = {}
+    for name in inspect.signature(function).parameters:
+        if name in FROM_EXECUTOR:
+            continue
+        if hints[name] in USUAL_DTYPES:
+            parameters[name] = chosen.get(name, USUAL_DTYPES[hints[name]]).name
+        else:
+            parameters[name] = FLOAT_PARAMETER if hints[name] is float else WORD_PARAMETER
+    return parameters
 
 
 class UnsupportedTypeError(TypeError):
@@ -80,7 +89,6 @@ def _chosen_dtypes(function: Callable[..., None], choices: list[str]) -> dict[st
     hints, chosen = get_type_hints(function), {}
     for choice in choices:
         name, _, type_name = choice.partition("=")
-        type_name = type_name or "float16"
         if name not in hints:
             continue  # the op has a view that this kernel does not take
         supported = [dtype.name for dtype in _supported_dtypes(hints[name])]

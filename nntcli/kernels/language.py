@@ -17,7 +17,7 @@ from numba.core.typeconv import Conversion
 from numba.core.typing.templates import AbstractTemplate, infer_global
 
 from nntcli.kernels.target import LANES
-from nntcli.ops.dtypes import BY_NAME, FLOAT16, FLOAT32, INT32, INT64, DType
+from nntcli.ops.dtypes import BY_NAME, FLOAT32, INT32, INT64, DType
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -38,10 +38,6 @@ class Floats(Pointer[float], Protocol):
 
     A kernel is compiled once for each combination of types that it is used with.
     """
-
-
-class Halves(Floats, Protocol):
-    """Points at float16."""
 
 
 class Ints(Pointer[int], Protocol):
@@ -131,7 +127,6 @@ POINTERS = {dtype: _pointer_type(dtype) for dtype in BY_NAME.values()}
 
 USUAL_DTYPES: dict[object, DType] = {
     Floats: FLOAT32,
-    Halves: FLOAT16,
     Ints: INT64,
     Int32s: INT32,
     Indices: FLOAT32,
