@@ -1,12 +1,14 @@
 """Inference on arrays, with as little as possible between a call and its kernels."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nntcli.data.checks import fits, is_channels_last
+from nntcli.data.loader import copy_into
 from nntcli.data.ports import Port
 from nntcli.data.preparation import Preparation
 from nntcli.data.scaling import Affine, apply, inverse
@@ -92,11 +94,8 @@ class Predictor(Instance):
 def _feed(place: Array, affine: Affine | None) -> Callable[[NDArray[Any]], None]:
     """A function that copies a batch to `place`, and scales it in float64 as the loader does."""
 
-    def copy(batch: NDArray[Any]) -> None:
-        place[...] = batch.reshape(place.shape)
-
-    if affine is None:
-        return copy
+    if affine is None or place.dtype.kind == "i":
+        return partial(copy_into, place)
     factor, offset = affine[:, :, None]
     parts = place.reshape(len(place), len(factor), -1)
     products = np.empty(next(in_chunks(parts)).shape)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from nntcli.config.values import Shape
 from nntcli.data.ports import Port
-from nntcli.data.stored import UINT8, StoredArray
+from nntcli.data.stored import StoredArray
 from nntcli.errors import InputError
 from nntcli.ops.gather import EXACT_INDICES
 from nntcli.ops.loss import UNSCORED
@@ -31,7 +31,7 @@ def fit_input(array: StoredArray, port: Port) -> StoredArray:
 def check_values(array: StoredArray, limits: NDArray[np.float64] | None = None) -> None:
     """See `Port.limits`."""
     is_mask = np.False_ if limits is None else np.isinf(limits)
-    if array.dtype != UINT8:
+    if array.dtype.kind == "f":
         cause, hint = "is not a finite float32", "Fix or drop the row."
         _refuse_any(array, partial(_is_not_finite, is_mask), cause, hint)
     # np.unique would import 1 MiB of masked arrays.
@@ -39,11 +39,12 @@ def check_values(array: StoredArray, limits: NDArray[np.float64] | None = None) 
         is_index = limits == limit
         cause = f"is not an index from 0 to {limit - 1:.0f}"
         hint = "Fix the row, or raise 'in_dim'."
-        if limit > EXACT_INDICES:
-            cause = f"is not an index from 0 to {EXACT_INDICES - 1}"
-            hint = "Indices are float32, which cannot tell larger ones apart. Renumber them."
-        bound = min(limit, EXACT_INDICES)
-        _refuse_any(array, partial(_is_out_of_range, is_index, bound), cause, hint)
+        if limit == EXACT_INDICES:
+            hint += (
+                " An input that also holds other values, or that layers compute with, is float32,"
+                " which cannot tell larger indices apart."
+            )
+        _refuse_any(array, partial(_is_out_of_range, is_index, limit), cause, hint)
 
 
 def _is_not_finite(is_mask: NDArray[np.bool_] | np.bool_, x: NDArray[Any]) -> NDArray[np.bool_]:

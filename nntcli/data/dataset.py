@@ -138,14 +138,16 @@ def open_arrays(spec: DataSpec, ports: Ports, files: ExitStack, labelled: bool) 
         arrays = [
             open_array(each, files) for each in (path, labels and spec.keys.label_path) if each
         ]
-    # Raw records have room for labels that are not read.
-    arrays = [_readable(*pair, files) for pair in zip(arrays, ports.inputs + labels, strict=False)]
-    arrays += arrays[-1:] * (count + len(labels) - len(arrays))  # one label feeds every head
+    # Raw records have room for labels that are not read, and one label may feed every head.
+    label_arrays = arrays[count:] + arrays[-1:] * (count + len(labels) - len(arrays))
     return Dataset(
-        list(map(Column, map(fit_input, arrays[:count], ports.inputs))),
         [
-            Column(fit_label(array, port))
-            for array, port in zip(arrays[count:], labels, strict=False)
+            Column(fit_input(_readable(array, port, files, port.takes_integers), port))
+            for array, port in zip(arrays, ports.inputs, strict=False)
+        ],
+        [
+            Column(fit_label(_readable_label(array, port, files), port))
+            for array, port in zip(label_arrays, labels, strict=False)
         ],
     )
 
@@ -167,13 +169,17 @@ def open_input(
     is_one = [size for size in whole if size > 1] == [size for size in port.shape if size > 1]
     if is_one or (whole == (height, width, channels) and not fits(array.shape, port.shape)):
         array = array.as_one_sample()
-    return _readable(array, port, files)
+    return _readable(array, port, files, port.takes_integers)
 
 
-def _readable(array: StoredArray, port: Port, files: ExitStack) -> StoredArray:
+def _readable_label(array: StoredArray, port: Port, files: ExitStack) -> StoredArray:
+    return _readable(array, port, files, port.takes_integers and port.are_class_numbers(array.size))
+
+
+def _readable(array: StoredArray, port: Port, files: ExitStack, as_integers: bool) -> StoredArray:
     if is_channels_last(array.shape, port.shape):
         array = array.with_channels_first(files)
-    return array.readable_by_kernels(files)
+    return array.readable_by_kernels(files, as_integers)
 
 
 def _open_raw_input(

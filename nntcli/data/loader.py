@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,6 +57,20 @@ class Batching:
             start += size
 
 
+def copy_into(placeholder: NDArray[Any], values: NDArray[Any]) -> None:
+    """Fills a step's input from an array that has not been checked.
+
+    An index that int32 cannot hold becomes -1, so that the lookup reports it as out of range.
+    """
+    values = values.reshape(placeholder.shape)
+    if placeholder.dtype.kind == "f" or np.can_cast(values.dtype, placeholder.dtype):
+        placeholder[...] = values
+        return
+    with np.errstate(invalid="ignore", over="ignore"):
+        placeholder[...] = values
+        placeholder[~((values >= 0) & (values < 2**31))] = -1
+
+
 class Loader:
     def __init__(self, engine: Engine, dataset: Dataset, batching: Batching) -> None:
         self._engine, self._dataset, self._batching = engine, dataset, batching
@@ -84,9 +99,11 @@ class Loader:
         )
         shuffle = Shuffle(self._views["picks"], self._views["seeds"], dataset.count)
         self._shuffle = engine.load_ops([shuffle], self._memory)
-        # The kernel that reads samples also reads the index: an entry passes for two floats.
-        index = dataset.index and replace(dataset.index, shape=(2,), dtype=FLOAT32)
-        lookups = [self._read(index, entries, "picks")] if index else []
+        lookups = []
+        if dataset.index:
+            # ReadSamples also reads the index. It copies each int64 as the bits of two floats.
+            as_floats = replace(dataset.index, shape=(2,), dtype=FLOAT32)
+            lookups.append(self._read(as_floats, entries, "picks"))
         self._lookup = engine.load_ops(lookups, self._memory)
         self._entries = self._memory.array(entries).view(np.int64)[:, 0]
         self._readers: dict[int, Program] = {}

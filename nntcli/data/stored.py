@@ -17,7 +17,7 @@ from nntcli.errors import RunError
 CHUNK_BYTES = 2**18
 
 FLOAT32, FLOAT64 = np.dtype("<f4"), np.dtype("<f8")
-UINT8, INT64 = np.dtype("u1"), np.dtype("<i8")
+UINT8, INT32, INT64 = np.dtype("u1"), np.dtype("<i4"), np.dtype("<i8")
 
 
 class Watch:
@@ -80,12 +80,12 @@ class StoredArray:
     @cached_property
     def checksum(self) -> str:
         """Of the values at float32's precision. Saved runs know their data by it."""
-        return self.digest or self._checksum_as(FLOAT32 if self.dtype == FLOAT64 else self.dtype)
+        return self.digest or self._checksum_as(UINT8 if self.dtype == UINT8 else FLOAT32)
 
     @cached_property
     def exact_checksum(self) -> str:
         """Of the values with all their digits: the key of what is cached about them."""
-        if self.dtype != FLOAT64:
+        if self.dtype in (UINT8, FLOAT32):
             return self.checksum
         return f"{self.digest} {self.exact_digest or self._checksum_as(FLOAT64)}"
 
@@ -162,13 +162,19 @@ class StoredArray:
         copy = self._copy((each.transpose(0, 2, 1) for each in pixels), self.dtype, files)
         return replace(copy, shape=(channels, height, width))
 
-    def readable_by_kernels(self, files: ExitStack) -> "StoredArray":
-        """Itself if it holds bytes, float32 or float64, and otherwise a copy as exact floats."""
-        if self.dtype in (UINT8, FLOAT32, FLOAT64):
+    def readable_by_kernels(self, files: ExitStack, as_integers: bool = False) -> "StoredArray":
+        """The array itself if a kernel can decode its type, or else a copy with the same values.
+
+        With `as_integers`, the model takes int32, and integers are not converted to floats.
+        """
+        dtype = float_type_for(self.dtype)
+        if as_integers and self.dtype.kind in "iu":
+            dtype = INT32 if np.can_cast(self.dtype, INT32) else INT64
+        if self.dtype in (UINT8, dtype):
             return self
         chunks = (chunk for _, chunk in self.chunks())
         with np.errstate(over="ignore"):  # what overflows is refused later, with its row
-            return self._copy(chunks, float_type_for(self.dtype), files)
+            return self._copy(chunks, dtype, files)
 
     def _copy(
         self, chunks: Iterator[NDArray[Any]], dtype: np.dtype[Any], files: ExitStack

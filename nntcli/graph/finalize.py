@@ -14,7 +14,7 @@ from nntcli.layers.context import InitLayerContext
 from nntcli.layers.layer import MANY, SUMMARY
 from nntcli.layers.loss import Labelled
 from nntcli.layers.weight import DTYPES, Weight
-from nntcli.ops.dtypes import FLOAT16, FLOAT32
+from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.tensor import PLAIN, View
 
 MOST_VALUES = 2**31 - 1
@@ -97,8 +97,9 @@ def _finalize(
             raise node.section.error("distribute", cause)
         init.layout = init.input_layout = PLAIN
         outputs = [shape._replace(height=shapes[0].height) for shape in outputs]
-    # What no weight has touched, such as indices and masks, stays as exact as it was read.
-    inherited = FLOAT16 if any(source.dtype is FLOAT16 for source in sources) else FLOAT32
+    # A layer without weights takes its narrowest input's type, so indices and masks stay float32.
+    dtypes = (source.dtype for source in sources)
+    inherited = min(dtypes, key=lambda dtype: dtype.block_bytes, default=FLOAT32)
     return replace(
         node,
         input_shapes=tuple(shapes),

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from nntcli.graph.lowering import Lowering, Mode
 from nntcli.graph.network import NetworkGraph
+from nntcli.ops.dtypes import DType
 from nntcli.ops.map import Map
 from nntcli.ops.tensor import Tensor, View
 
@@ -33,4 +34,11 @@ def input_limits(graph: NetworkGraph) -> list[Limits | None]:
         if isinstance(op, Map) and op.is_copy and op.outputs[0].tensor in found:
             source = limits_of(op.inputs[0])
             source[...] = np.fmin(source, limits_of(op.outputs[0]))
-    return [found.get(view.tensor) for view in step.inputs]
+    return [_within_type(found.get(view.tensor), view.tensor.dtype) for view in step.inputs]
+
+
+def _within_type(limits: Limits | None, dtype: DType) -> Limits | None:
+    """An index must also be one that the input's type holds exactly."""
+    if limits is None:
+        return None
+    return np.where(np.isfinite(limits), np.minimum(limits, dtype.exact_integers), limits)

@@ -11,6 +11,7 @@ from nntcli.config.values import Connection, Shape
 from nntcli.errors import InputError
 from nntcli.graph.checks import check_connected, check_shared_weights, create_nodes
 from nntcli.graph.finalize import Sizing, finalize
+from nntcli.graph.indices import with_integer_indices
 from nntcli.graph.node import LayerNode
 from nntcli.graph.order import topological_order
 from nntcli.graph.realizers import attach_loss, connect_previous, ends_of, realize
@@ -103,6 +104,7 @@ def compile_graph(
         written = attach_loss(written, spec.model)
     nodes = finalize(topological_order(written), spec.model, sizing or Sizing())
     check_shared_weights(nodes.values())
+    nodes = with_integer_indices(nodes)
 
     # A loss stands in for the layer that it was attached to, among outputs and labels alike.
     by_section = {end.section.name: nodes[end.name] for end in ends_of(written)}

@@ -12,7 +12,6 @@ from nntcli.graph.network import NetworkGraph
 from nntcli.graph.node import LayerNode
 from nntcli.layers.weight import Weight
 from nntcli.ops.controls import GRADIENT_NORM, LOSS_SCALE
-from nntcli.ops.dtypes import FLOAT16
 from nntcli.ops.formula import if_greater, minimum, sqrt, value
 from nntcli.ops.map import assign
 from nntcli.ops.op import Op, Phase, Site
@@ -30,7 +29,7 @@ ALL_LAYERS = "(all)"
 
 def scales_loss(graph: NetworkGraph) -> bool:
     """Whether some derivative is float16, and so needs a loss scale."""
-    return any(node.dtype is FLOAT16 and node.runs_backward for node in graph.nodes.values())
+    return any(node.dtype.needs_loss_scale and node.runs_backward for node in graph.nodes.values())
 
 
 class Updates:

@@ -19,6 +19,8 @@ class DType:
     block_bytes: int
     numpy: str | None = None  # the NumPy type that shows the stored bytes
     block_values: int = 1
+    exact_integers: int = 0  # it holds every whole number from 0 to below this exactly
+    needs_loss_scale: bool = False  # its range is too narrow for small derivatives
 
     def bytes_of(self, values: int) -> int:
         blocks, rest = divmod(values, self.block_values)
@@ -33,11 +35,11 @@ class DType:
         return self.name.upper()
 
 
-FLOAT32 = DType("float32", Kind.FLOAT, 4, "<f4")
-FLOAT16 = DType("float16", Kind.FLOAT, 2, "<f2")
-BFLOAT16 = DType("bfloat16", Kind.FLOAT, 2, "<u2")  # only in files; NumPy sees its bits
-INT32 = DType("int32", Kind.INTEGER, 4, "<i4")
-INT64 = DType("int64", Kind.INTEGER, 8, "<i8")
+FLOAT32 = DType("float32", Kind.FLOAT, 4, "<f4", exact_integers=2**24)
+FLOAT16 = DType("float16", Kind.FLOAT, 2, "<f2", exact_integers=2**11, needs_loss_scale=True)
+BFLOAT16 = DType("bfloat16", Kind.FLOAT, 2, "<u2", exact_integers=2**8)  # NumPy sees its bits
+INT32 = DType("int32", Kind.INTEGER, 4, "<i4", exact_integers=2**31)
+INT64 = DType("int64", Kind.INTEGER, 8, "<i8", exact_integers=2**63)
 POSITION = DType("position", Kind.VIRTUAL, 0)  # the index along an axis
 NOISE = DType("noise", Kind.VIRTUAL, 0)  # uniform in [0, 1)
 

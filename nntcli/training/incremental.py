@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nntcli.data.loader import copy_into
 from nntcli.engine import Engine
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
 from nntcli.memory.plan import MemoryPlan
 from nntcli.ops.controls import FIRST_POSITION
-from nntcli.ops.gather import EXACT_INDICES
 from nntcli.training.instance import Instance
 from nntcli.training.model import Model
 from nntcli.training.planning import Job
@@ -73,7 +73,7 @@ class Incremental(Instance):
         self._position[0], self._end = start, start + length
         step = self._steps[length, batch]
         for placeholder, values in zip(step.inputs, inputs, strict=True):
-            placeholder[...] = values
+            copy_into(placeholder, values)
         step.run()
         return step.outputs
 
@@ -104,4 +104,4 @@ def vocabulary_of(model: Model) -> int:
         raise InputError(
             model.spec.path, cause, "Start it with an embedding, and end it with `in_dim` units."
         )
-    return min(int(port.limits.min()), EXACT_INDICES)
+    return int(port.limits.min())

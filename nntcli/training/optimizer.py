@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nntcli.config.optimizers import AdamW, OptimizerKeys, ScheduleKeys, Sgd, name_of
 from nntcli.layers.weight import Weight
-from nntcli.ops.dtypes import FLOAT16, FLOAT32
+from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.map import assign
 from nntcli.ops.op import Op
 from nntcli.ops.tensor import Role, View, new_tensor
@@ -48,7 +48,7 @@ class Optimizer:
         }
         # Float16 would lose small updates, so they go to a float32 master that it is rounded from.
         self.masters = {
-            w.view: _state(w, "master") for w in trained if w.view.tensor.dtype is FLOAT16
+            w.view: _state(w, "master") for w in trained if w.view.tensor.dtype is not FLOAT32
         }
 
     @property

@@ -275,18 +275,6 @@ def test_forked_processes_have_networks_of_their_own(samples, folder, script):
     assert not list(scratch.iterdir())
 
 
-def test_an_index_that_float32_would_round_is_refused(folder):
-    last = 2**24 - 1
-    table = {"name": "table", "type": "embedding", "in_dim": last + 9, "out_dim": 1}
-    Path("model.yaml").write_text(model_text([source(1), table]))
-    with nntcli.Network("model.yaml") as network:
-        rows = network.get_weights()["table:Embedding"]
-        assert network.predict([[0], [last]]).ravel().tolist() == rows[[0, last], 0].tolist()
-        for index in (last + 1, last + 2):
-            with pytest.raises(nntcli.InputError, match=f"sample 1: .* from 0 to {last}"):
-                network.predict([[0], [index]])
-
-
 def test_an_index_that_float16_has_rounded_is_refused(folder):
     layers = [
         source(1),

@@ -214,12 +214,6 @@ def test_a_file_that_is_rewritten_during_a_run_ends_it(folder, suffix):
             trained.fit(epochs=2, on_epoch=lambda epoch: write(path, 3))
 
 
-def test_an_index_that_float32_would_round_is_refused(reader):
-    layers = [{"type": "embedding", "input_shape": 1, "in_dim": 2**24 + 9, "out_dim": 1}]
-    with pytest.raises(InputError, match="line 3, column 'a': the value 16777217 is not an index"):
-        reader.train("a,y\n5,1\n16777217,2\n", model_text(layers, model={"loss": "mse"}))
-
-
 @pytest.mark.parametrize("size", [2, 3, 4, 32])
 def test_batch_norm_never_gets_a_lone_last_sample(size):
     for samples in range(2, 100):

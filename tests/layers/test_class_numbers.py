@@ -1,5 +1,7 @@
 """A cross_softmax loss whose labels are class numbers."""
 
+from copy import copy
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,11 +10,17 @@ import pytest
 from nntcli import Network
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
-from nntcli.memory.manager import Manager
-from nntcli.memory.plan import RunPlan, plan_memory
 from nntcli.ops.dtypes import FLOAT32, INT32
 from nntcli.ops.loss import UNSCORED
-from tests.harness import build, check_against_reference, dense, model_text, runner_for, source
+from tests.harness import (
+    Runner,
+    build,
+    check_against_reference,
+    dense,
+    model_text,
+    runner_for,
+    source,
+)
 from tests.reference import log_softmax
 
 ROWS, CLASSES = 4, 5
@@ -39,13 +47,12 @@ def test_soft_labels_have_a_token_mean_too(engine):
 
 @pytest.mark.parametrize("reduction", ["sample_mean", "token_mean"])
 def test_a_split_batch_gives_the_same(engine, reduction):
-    whole, split = (tagger(engine, loss_reduction=reduction) for _ in range(2))
-    split.plans = {mode: plan_memory(split.model.step(mode, 3, 1), 3, True) for mode in Mode}
-    weights = split.weights
-    split.manager = Manager(RunPlan(list(split.plans.values()), split.model.lasting_tensors))
-    split.array = split.manager.weight_pool.array
-    for weight in split.model.graph.weights:
-        split.array(weight.view)[...] = weights[weight.name]
+    whole = tagger(engine, loss_reduction=reduction)
+    model = copy(whole.model)
+    model.step = partial(model.step, piece=1)
+    split = Runner(model, engine, whole.batch, class_numbers=True)
+    split.labels = whole.labels
+    assert len(split.plans[Mode.TRAIN].step.ops) > 2 * len(whole.plans[Mode.TRAIN].step.ops)
     for mode in (Mode.EVALUATE, Mode.TRAIN):
         (loss, outputs), (expected_loss, expected) = split.step(mode), whole.step(mode)
         assert loss == pytest.approx(expected_loss, rel=1e-6)

@@ -1,19 +1,12 @@
-"""Lookups by index; `nntcli.ops.gather` has the shapes. Indices are truncated."""
+"""Lookups by index, and their gradients; `nntcli.ops.gather` has the shapes."""
 
-from nntcli.kernels.access import load, store_one, value_at
-from nntcli.kernels.language import Floats, Ints, helper, kernel
+from nntcli.kernels.access import index_at, load, store_one, value_at
+from nntcli.kernels.gather.schedule import Lookup
+from nntcli.kernels.language import Floats, Indices, Ints, kernel
 from nntcli.kernels.movement.kernel import copy_span, zero_span
 from nntcli.kernels.reduction.kernel import accumulate
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import pieces, share
-from nntcli.ops.gather import Lookup
-
-
-@helper
-def entry_at(index: Floats, limit: int) -> int:
-    """-1 for an index that is out of range."""
-    number = value_at(index)
-    return int(number) if 0 <= number < limit else -1
 
 
 @kernel
@@ -21,66 +14,74 @@ def gather(
     task: int,
     out: Floats,
     table: Floats,
-    index: Floats,
+    index: Indices,
     bad_index: Ints,
     first_sample: int,
     sample_count: int,
     lookup: Lookup,
     task_rows: int,
 ) -> None:
-    """out[plane, pick] = table[plane, index[plane, pick]]"""
-    planes, entries, picks, width, index_width, limit = lookup
+    """out[plane, pick] = table[plane, index[plane, pick] - first_entry], if that is in the table.
+
+    An index that is outside the whole table is reported in `bad_index`, and taken for 0.
+    """
+    planes, entries, picks, width, index_width, limit, first_entry, plane_stride = lookup
     start, end = share(task, task_rows, planes * picks)
     for plane in range(start // picks, pieces(end, picks)):
-        source = table + plane * entries * width
+        source = table + plane * plane_stride
         first, last = max(start, plane * picks), min(end, (plane + 1) * picks)
-        column = 0
-        while width == 1 and first < last:  # single values, with no time for other tests
-            entry = entry_at(index + first, limit)
-            if entry < 0:
+        while width == 1 and first < last:  # a quicker loop for single values, until one is unusual
+            entry = index_at(index + first, limit) - first_entry
+            if not 0 <= entry < entries:
                 break
             store_one(out + first, value_at(source + entry))
             first += 1
+        column = 0
         for i in range(first * index_width, last * index_width):
-            entry = entry_at(index + i, limit)
+            entry = index_at(index + i, limit)
             if entry < 0:
                 entry, bad_index[0] = 0, limit
                 bad_index[1] = first_sample + i // index_width * sample_count // (planes * picks)
-            if index_width < width:
-                copy_span(out + i * width, source + entry * width, width)
-            else:
-                store_one(out + i, value_at(source + (entry * width + column)))
-                column = column + 1 if column + 1 < width else 0
+            entry -= first_entry
+            if 0 <= entry < entries:
+                if index_width < width:
+                    copy_span(out + i * width, source + entry * width, width)
+                else:
+                    store_one(out + i, value_at(source + (entry * width + column)))
+            column = column + 1 if column + 1 < width else 0
 
 
 @kernel
 def scatter(
-    task: int, table: Floats, values: Floats, index: Floats, lookup: Lookup, task_rows: int
+    task: int, table: Floats, values: Floats, index: Indices, lookup: Lookup, task_rows: int
 ) -> None:
-    """table[plane, entry] = the sum of values[plane, pick] where index[plane, pick] is entry.
+    """table[plane, entry] = the sum of values[plane, pick] whose index is first_entry + entry.
 
-    `gather` has reported any index that is out of range; here it only has to stay in the table.
+    `gather` has already reported any index that is out of range, so here it is skipped.
     """
-    planes, entries, picks, width, index_width, limit = lookup
+    planes, entries, picks, width, index_width, limit, first_entry, plane_stride = lookup
     start, end = share(task, task_rows, planes * entries)
     for plane in range(start // entries, pieces(end, entries)):
-        own = table + plane * entries * width
+        sums = table + plane * plane_stride
         first, last = max(start - plane * entries, 0), min(end - plane * entries, entries)
-        zero_span(own + first * width, (last - first) * width)
-        if width == 1:  # with no time for a loop over columns
+        zero_span(sums + first * width, (last - first) * width)
+        if width == 1:  # a quicker loop for single values
             for pick in range(plane * picks, (plane + 1) * picks):
-                own[max(entry_at(index + pick, limit), 0)] += value_at(values + pick)
+                entry = index_at(index + pick, limit) - first_entry
+                if 0 <= entry < entries:
+                    sums[entry] += value_at(values + pick)
             continue
         for pick in range(plane * picks, (plane + 1) * picks):
             source = values + pick * width
             if index_width == width:
                 for j in range(width):
-                    entry = max(entry_at(index + (pick * width + j), limit), 0)
-                    own[entry * width + j] += value_at(source + j)
+                    entry = index_at(index + (pick * width + j), limit) - first_entry
+                    if 0 <= entry < entries:
+                        sums[entry * width + j] += value_at(source + j)
                 continue
-            entry = entry_at(index + pick, limit)
+            entry = index_at(index + pick, limit) - first_entry
             if first <= entry < last:
                 for j in range(0, width, LANES):
                     accumulate(
-                        own + (entry * width + j), load(source + j, width - j), width - j, False
+                        sums + (entry * width + j), load(source + j, width - j), width - j, False
                     )
