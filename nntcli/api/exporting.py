@@ -160,7 +160,7 @@ def onnx_model(
     text: str, weights: Arrays, preparation: Preparation, path: Path
 ) -> "onnx.ModelProto":
     """`text` is the model as YAML. It also goes into the metadata, so an import loses nothing."""
-    from nntcli.exchange.onnx.export import to_onnx
+    from nntcli.exchange.onnx.exporting.model import to_onnx
 
     model = Model(load_spec(path, text=text), Mode.INFER, threads=1)
     metadata = {

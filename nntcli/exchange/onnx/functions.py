@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from nntcli.exchange.onnx.builder import Value
-
 OPERATORS: dict[str, tuple[str, dict[str, Any]]] = {
     "relu": ("Relu", {}),
     "leaky_relu": ("LeakyRelu", {"alpha": 0.01}),
@@ -24,19 +22,3 @@ NATIVE_FUNCTIONS = ("sigmoid", "tanh", "relu")
 
 GATE_ORDERS = {"rnn": [0], "gru": [0, 1, 2], "lstm": [0, 3, 1, 2]}
 """For each gate in ONNX's order, its index in the layer's order."""
-
-
-def activate(x: Value, function: str) -> Value:
-    match function:
-        case "none":
-            return x
-        case "softmax":
-            return x.then("Softmax", axis=-1)
-        case "relu6":
-            return x.then("Clip", 0, 6)
-        case "swish":
-            return x * x.then("Sigmoid")
-        case "sigmoid_gelu":
-            return x * (x * 1.702).then("Sigmoid")
-    kind, attributes = OPERATORS[function]
-    return x.then(kind, **attributes)

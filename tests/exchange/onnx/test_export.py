@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from nntcli import Network
-from nntcli.exchange.onnx.export import EXPORTERS
+from nntcli.exchange.onnx.exporting.model import EXPORTERS
 from nntcli.layers.activation import FUNCTIONS
 from nntcli.layers.layer import LAYER_TYPES
 from tests.exchange.onnx.graphs import assert_close, imported, predict, run_onnx

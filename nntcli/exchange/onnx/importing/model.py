@@ -9,7 +9,7 @@ import onnx
 from nntcli.config.source import Notice
 from nntcli.errors import InputError, InputErrors
 from nntcli.exchange.description import Description
-from nntcli.exchange.onnx.export import MAX_FLOAT32_OFFSET
+from nntcli.exchange.onnx.exporting.model import MAX_FLOAT32_OFFSET
 from nntcli.exchange.onnx.importing.draft import Draft
 from nntcli.exchange.onnx.importing.forms import UnmappableError, image_form, require, sample_form
 from nntcli.exchange.onnx.importing.nodes import RECURRENT, RESHAPING, Node, Operand

@@ -10,8 +10,8 @@ import numpy as np
 from onnx import TensorProto
 
 from nntcli.config.values import Shape
-from nntcli.exchange.onnx.builder import Value, joined
-from nntcli.exchange.onnx.functions import activate
+from nntcli.exchange.onnx.exporting.builder import Value, joined
+from nntcli.exchange.onnx.functions import OPERATORS
 from nntcli.layers.centroid import LOWEST
 from nntcli.layers.preprocessing import TINY
 from nntcli.ops.window import Slide
@@ -90,6 +90,22 @@ exports("reduce_mean")(lambda call: call.x.then("ReduceMean", [call.keys.axis]))
 
 SAMPLE_AXES = [1, 2, 3]
 BEFORE_THE_FIRST = -(2**63)  # as the end of a slice, where -1 would mean the last position
+
+
+def activate(x: Value, function: str) -> Value:
+    match function:
+        case "none":
+            return x
+        case "softmax":
+            return x.then("Softmax", axis=-1)
+        case "relu6":
+            return x.then("Clip", 0, 6)
+        case "swish":
+            return x * x.then("Sigmoid")
+        case "sigmoid_gelu":
+            return x * (x * 1.702).then("Sigmoid")
+    kind, attributes = OPERATORS[function]
+    return x.then(kind, **attributes)
 
 
 @exports("fully_connected")

@@ -8,9 +8,9 @@ from operator import add
 import numpy as np
 from onnx import TensorProto, helper
 
-from nntcli.exchange.onnx.builder import Value, joined
-from nntcli.exchange.onnx.export_layers import Call, exports
-from nntcli.exchange.onnx.functions import GATE_ORDERS, NATIVE_FUNCTIONS, OPERATORS, activate
+from nntcli.exchange.onnx.exporting.builder import Value, joined
+from nntcli.exchange.onnx.exporting.layers import Call, activate, exports
+from nntcli.exchange.onnx.functions import GATE_ORDERS, NATIVE_FUNCTIONS, OPERATORS
 
 
 def _step(call: Call, prefix: str, x: Value, before: Sequence[Value]) -> list[Value]:

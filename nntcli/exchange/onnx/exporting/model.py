@@ -11,9 +11,9 @@ from nntcli import __version__
 from nntcli.config.values import Connection, Shape
 from nntcli.data.scaling import Affine, inverse
 from nntcli.errors import InputError
-from nntcli.exchange.onnx import export_sequences  # noqa: F401 (it registers its layers)
-from nntcli.exchange.onnx.builder import IR_VERSION, OPSET, Builder, Value
-from nntcli.exchange.onnx.export_layers import EXPORTERS, Call
+from nntcli.exchange.onnx.exporting import sequences  # noqa: F401 (it registers its layers)
+from nntcli.exchange.onnx.exporting.builder import IR_VERSION, OPSET, Builder, Value
+from nntcli.exchange.onnx.exporting.layers import EXPORTERS, Call
 from nntcli.graph.network import NetworkGraph
 from nntcli.graph.node import LayerNode
 from nntcli.weights.checkpoint import Arrays
