@@ -1,6 +1,6 @@
 """Elementary functions on vectors, to a few units in the last place. NaN gives NaN.
 
-Each reduces its argument to a short interval, where a series is exact enough.
+Each reduces its argument to a short interval, where a series is accurate enough.
 """
 
 import math
@@ -10,7 +10,6 @@ import numpy as np
 from nntcli.kernels.language import Lanes, Vector, helper
 from nntcli.kernels.vector import (
     absolute,
-    beyond_half_turns,
     binary_exponent,
     equal,
     floor,
@@ -18,6 +17,7 @@ from nntcli.kernels.vector import (
     minimum,
     nearest_integer,
     power_of_two,
+    subtract_half_turns,
     where,
 )
 
@@ -29,7 +29,7 @@ TAIL_SCALE = 0.3
 
 
 def _tail_series() -> tuple[float, ...]:
-    """P(X > x) / (t * exp(-x^2 / 2)) is so smooth in t that a short polynomial fits it."""
+    """A polynomial in t = 1 / (1 + TAIL_SCALE * x) that fits P(X > x) / (t * exp(-x^2 / 2))."""
 
     def ratio(t: float) -> float:
         x = (1 / t - 1) / TAIL_SCALE
@@ -48,7 +48,7 @@ def _split_exp(x: Vector) -> tuple[Vector, Vector]:
     x = minimum(88.7, maximum(-88.0, x))
     exponent = nearest_integer(x * (1 / LN2))
     r = x - exponent * LN2_HIGH - exponent * LN2_LOW
-    # In pairs, for a shorter chain of dependent instructions.
+    # Terms are paired (Estrin's scheme), for a shorter chain of dependent instructions.
     q = r * r
     series = (1 / 2 + r * (1 / 6)) + q * ((1 / 24 + r * (1 / 120)) + q * (1 / 720 + r * (1 / 5040)))
     return power_of_two(exponent), r + q * series
@@ -67,15 +67,15 @@ def sigmoid(x: Vector) -> Vector:
 
 @helper
 def expm1(x: Vector) -> Vector:
-    """For x below 88."""
+    """exp(x) - 1, for x below 88."""
     scale, rest = _split_exp(x)
     return scale * rest + (scale - 1)
 
 
 @helper
 def tanh(x: Vector) -> Vector:
-    grown = expm1(minimum(20, x + x))
-    return grown / (grown + 2)
+    e = expm1(minimum(20, x + x))
+    return e / (e + 2)
 
 
 @helper
@@ -102,7 +102,7 @@ def softplus(x: Vector) -> Vector:
 
 @helper
 def normal(x: Vector) -> tuple[Vector, Vector]:
-    """The distribution function, with all its digits far into the lower tail, and the density."""
+    """The standard normal distribution function, accurate far into the lower tail, and density."""
     t = 1 / (1 + TAIL_SCALE * absolute(x))
     c, q = TAIL_SERIES, t * t
     even = c[0] + q * (c[2] + q * (c[4] + q * (c[6] + q * c[8])))
@@ -116,7 +116,7 @@ def normal(x: Vector) -> tuple[Vector, Vector]:
 def sine(x: Vector, shift: Lanes) -> Vector:
     """sin(x + shift * pi), for x up to about 1e6."""
     half_turns = nearest_integer(x * (1 / math.pi) + shift)
-    r = beyond_half_turns(x, half_turns - shift)
+    r = subtract_half_turns(x, half_turns - shift)
     q = r * r
     tail = 1 / 120 + q * (-1 / 5040 + q * (1 / 362880 + q * (-1 / 39916800 + q * (1 / 6227020800))))
     is_odd = half_turns * 0.5 > floor(half_turns * 0.5)

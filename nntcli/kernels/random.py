@@ -1,4 +1,4 @@
-"""Random numbers as hashes of their position, so that they depend on no thread or plan."""
+"""Random numbers as hashes of their position, so that no thread count or plan changes them."""
 
 from typing import Any
 
@@ -38,7 +38,7 @@ def ramp(build: Builder, first: int, stride: int) -> Vector:
 
 @instruction
 def uniform(build: Builder, key: int, first: int, stride: int) -> Vector:
-    """The values in [0, 1) that the key's sequence has at those indices."""
+    """Random numbers in [0, 1): those of the key's sequence at first, first + stride and so on."""
     bits = _indices(build, first, stride)
     for half in (key, build.lshr(key, I64(32))):
         keyed = build.xor(bits, repeat(build, build.trunc(half, I32)))
@@ -49,4 +49,5 @@ def uniform(build: Builder, key: int, first: int, stride: int) -> Vector:
 
 @helper
 def key_of(clock: Ints, stream: int) -> int:
+    """The key of one noise tensor's sequence, from the seed and the iteration in the clock."""
     return hashed(hashed(hashed(0, clock[0]), clock[1]), stream)

@@ -39,6 +39,7 @@ def keep_first(build: Builder, value: Vector, count: int, others: Lanes) -> Vect
 
 @instruction
 def splat(build: Builder, value: Lanes) -> Vector:
+    """A vector with the value in every lane."""
     return value  # type: ignore[return-value]
 
 
@@ -94,7 +95,7 @@ def floor(build: Builder, x: Vector) -> Vector:
 
 
 @instruction
-def beyond_half_turns(build: Builder, x: Vector, half_turns: Vector) -> Vector:
+def subtract_half_turns(build: Builder, x: Vector, half_turns: Vector) -> Vector:
     """x - half_turns * pi, in double precision, since most of the digits cancel."""
     doubles = ir.VectorType(ir.DoubleType(), LANES)
     angle = build.fmul(build.fpext(half_turns, doubles), doubles([math.pi] * LANES))
@@ -103,7 +104,7 @@ def beyond_half_turns(build: Builder, x: Vector, half_turns: Vector) -> Vector:
 
 @instruction
 def as_count(build: Builder, x: Vector) -> Vector:
-    """The bits of a small integer make a denormal float; such lanes become that integer."""
+    """Converts lanes that hold the bits of a small integer, which look like a denormal float."""
     bits = build.bitcast(x, INT_VECTOR)
     is_integer = build.icmp_unsigned("<", bits, integers(2**MANTISSA_BITS))
     return build.select(is_integer, build.sitofp(bits, VECTOR), x)
@@ -126,6 +127,7 @@ def binary_exponent(build: Builder, x: Vector) -> Vector:
 
 
 def _fold_lanes(build: Builder, x: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    """Combines all lanes into one number, pairwise."""
     distance = LANES // 2
     while distance:
         partners = INT_VECTOR([lane ^ distance for lane in range(LANES)])

@@ -88,7 +88,7 @@ class LeakyRelu(ElementWise, names="leaky_relu"):
 
 
 class Clip(ElementWise, names="clip"):
-    """y = x, kept from `min` to `max`. A bound that is left out does not apply."""
+    """y = x, limited to the range from `min` to `max`. A bound that is left out does not apply."""
 
     min: Number | None = None
     max: Number | None = None
@@ -114,7 +114,7 @@ class LogSoftmax(Layer, names="log_softmax"):
         x, log_sums = run.input, run.tensor("log_sums", (*run.input.shape[:3], 1))
         softmax = run.tensor("softmax", x.shape)
         yield Softmax(rows_of(softmax), rows_of(x), log_sums)
-        # The difference loses digits where x is large, so it serves only near an underflow.
+        # x - log_sums loses digits where x is large, so it is used only where the softmax is tiny.
         yield assign(run.output, if_greater(softmax, 1e-30, log(softmax), value(x) - log_sums))
 
     def calc_derivative(self, run: RunLayerContext) -> Ops:
@@ -127,6 +127,7 @@ class LogSoftmax(Layer, names="log_softmax"):
 
 
 def prepare_softmax(init: InitLayerContext) -> None:
+    """Asks for rows along W, and refuses rows of one value."""
     init.layout = PLAIN
     if init.input.width == 1:
         hint = "Use sigmoid for one output." if init.input.size == 1 else "Flatten it first."

@@ -1,4 +1,4 @@
-"""Layers that calculate with their inputs, and have no weights."""
+"""Arithmetic layers. They have no weights."""
 
 from collections.abc import Callable, Sequence
 from typing import ClassVar
@@ -15,17 +15,16 @@ from nntcli.ops.tensor import PLAIN
 
 
 class ElementWise(Layer):
+    """One formula of the inputs. A subclass sets `function` or overrides `formula`."""
+
     function: ClassVar[Callable[..., Formula]]
 
     def finalize(self, init: InitLayerContext) -> Shape:
         shape = Shape._make(map(max, zip(*init.inputs, strict=True)))
-        if any(
-            size not in (1, most)
-            for own in init.inputs
-            for size, most in zip(own, shape, strict=True)
-        ):
-            cause = f"cannot {self.type} the shapes {', '.join(map(str, init.inputs))}"
-            raise init.error("input_layers", cause, "Each size must be the same, or 1.")
+        for given in init.inputs:
+            if any(size not in (1, largest) for size, largest in zip(given, shape, strict=True)):
+                cause = f"cannot {self.type} the shapes {', '.join(map(str, init.inputs))}"
+                raise init.error("input_layers", cause, "Each size must be the same, or 1.")
         return shape
 
     def formula(self, run: RunLayerContext, *inputs: Formula) -> Formula:
@@ -39,13 +38,17 @@ class ElementWise(Layer):
 
 
 def _define(name: str, inputs: int, function: Callable[..., Formula], text: str) -> None:
-    broadcasts = " An input is repeated along its axes of size 1." * (inputs > 1)
+    """Registers an elementwise layer type that has no keys."""
+    doc = f"y = {text}."
+    if inputs > 1:
+        doc += " An input is repeated along its axes of size 1."
     members = {
         "function": function,
         "input_counts": range(inputs, inputs + 1),
         "__module__": __name__,
+        "__doc__": doc,
     }
-    type(name, (ElementWise,), members | {"__doc__": f"y = {text}.{broadcasts}"}, names=name)
+    type(name, (ElementWise,), members, names=name)
 
 
 _define("add", 2, Formula.__add__, "a + b")
@@ -69,7 +72,7 @@ class Power(ElementWise, names="pow"):
 
 
 class Rescale(ElementWise, names="rescale"):
-    """y = x * scale + offset. At the end of a model, it lets the layers before work near 1."""
+    """y = x * scale + offset. As a last layer, it lets the others work with values near 1."""
 
     scale: Number = 1.0
     offset: Number = 0.0
@@ -107,15 +110,15 @@ class Cast(ElementWise, names="cast"):
 
 
 class MatrixProduct(Layer, names="matmul"):
-    """C:M:K times C:K:N gives C:M:N. The second input may have one channel, for all."""
+    """C:M:K times C:K:N gives C:M:N. A second input of one channel is used for every channel."""
 
     input_counts = range(2, 3)
 
     def finalize(self, init: InitLayerContext) -> Shape:
-        init.layout, (left, right) = PLAIN, init.inputs
-        init.expect(
-            1, "the second input", left.channels if right.channels > 1 else 1, left.width, None
-        )
+        init.layout = PLAIN
+        left, right = init.inputs
+        channels = left.channels if right.channels > 1 else 1
+        init.expect(1, "the second input", channels, left.width, None)
         return left._replace(width=right.width)
 
     def forward(self, run: RunLayerContext) -> Ops:
@@ -149,7 +152,7 @@ class ReduceMean(ReduceSum, names="reduce_mean"):
 
 
 def average(run: RunLayerContext) -> Ops:
-    """Of the input, along the axes where the output has the size 1."""
+    """Averages the input along the axes where the output has the size 1."""
     sums = run.tensor("sums", run.output.shape, run.output.memory_order)
     yield Sum(sums, run.input)
     yield assign(run.output, value(sums) * (run.output.size / run.input.size))

@@ -17,7 +17,7 @@ LOWEST = -3.4e38
 
 
 class CentroidKnn(Labelled, names="centroid_knn"):
-    """Training folds each sample into the mean of its label's class, even if frozen.
+    """Keeps the running mean of each class's samples. Training updates it, even if frozen.
 
     It adds no loss. The output is minus the distance to each class's mean, or -3.4e38 for a
     class not yet seen.
@@ -29,7 +29,7 @@ class CentroidKnn(Labelled, names="centroid_knn"):
 
     def finalize(self, init: InitLayerContext) -> Shape:
         super().finalize(init)
-        init.function = "softmax"  # as far as labels and accuracy go: the largest output wins
+        init.function = "softmax"  # labels and accuracy treat the largest output as the class
         shapes = {"map": (self.num_class, init.input.size), "num_samples": (self.num_class,)}
         for name, shape in shapes.items():
             init.request_weight(name, shape, "zeros", dtype=FLOAT32, has_gradient=False)
@@ -38,7 +38,7 @@ class CentroidKnn(Labelled, names="centroid_knn"):
     def forward(self, run: RunLayerContext) -> Ops:
         x, means, counts = run.input.reshape(run.batch, -1), *run.weights.values()
         if run.training and run.label:
-            yield from self._learn(run, x, run.label)
+            yield from self._update_means(run, x, run.label)
         squares = run.tensor("squares", (run.batch, self.num_class))
         yield SquaredDistances(squares, x, means)
         yield assign(
@@ -48,19 +48,20 @@ class CentroidKnn(Labelled, names="centroid_knn"):
     def mixes_samples(self, trainable: bool) -> bool:
         return True
 
-    def _learn(self, run: RunLayerContext, x: View, label: View) -> Ops:
+    def _update_means(self, run: RunLayerContext, x: View, label: View) -> Ops:
         means, counts = run.weights.values()
         best, classes, ties = (
             run.tensor(n, (run.batch, 1, 1, 1)) for n in ("best", "classes", "ties")
         )
         yield GlobalMax(best, classes, ties, label)
+        # members[sample, class] is 1 for the sample's class, and otherwise 0.
         members = run.tensor("members", (run.batch, self.num_class))
         distance = abs(positions(members.shape, 1) - classes.reshape(-1, 1))
         yield assign(members, if_greater(0.5, distance, 1, 0))
 
-        sums, arrivals = run.tensor("sums", means.shape), run.tensor("arrivals", counts.shape)
+        sums, new_counts = run.tensor("sums", means.shape), run.tensor("arrivals", counts.shape)
         yield matmul("cw <- bc, bw", sums, members, x)
-        yield Sum(arrivals, members)
-        yield assign(counts, value(counts) + arrivals)
-        new, seen = value(arrivals.reshape(-1, 1)), maximum(1, counts.reshape(-1, 1))
+        yield Sum(new_counts, members)
+        yield assign(counts, value(counts) + new_counts)
+        new, seen = value(new_counts.reshape(-1, 1)), maximum(1, counts.reshape(-1, 1))
         yield assign(means, (value(sums) - new * means) / seen + means)

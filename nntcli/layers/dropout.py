@@ -15,7 +15,7 @@ def dropout(
     name: str = "mask",
     batch_axis: int = 0,
 ) -> Formula:
-    """No mask is stored: it is drawn again, alike, for the derivative."""
+    """No mask is stored: the backward pass generates the same random numbers again."""
     return drop(x, run.noise(name, like, batch_axis), rate) if run.training and rate else x
 
 

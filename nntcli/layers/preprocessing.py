@@ -1,12 +1,13 @@
 """The input layer, and layers that prepare samples."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Annotated, Literal
 
 from nntcli.config.values import Flag, Kind, NonNegative, Number, OneShape, Shape, flag
 from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.layer import Layer, Ops
-from nntcli.ops.formula import Term, floor, if_greater, minimum, sqrt, value
+from nntcli.ops.formula import Formula, Term, floor, if_greater, minimum, sqrt, value
 from nntcli.ops.gather import Gather
 from nntcli.ops.map import assign, positions
 from nntcli.ops.reduction import Sum
@@ -14,6 +15,7 @@ from nntcli.ops.rowwise import RescaleRows, Standardize
 from nntcli.ops.tensor import PLAIN, View
 
 TINY = 1e-37  # keeps a constant sample from becoming NaN
+FLIP_AXES = {"horizontal": (3,), "vertical": (2,), "horizontal_and_vertical": (3, 2)}
 
 
 class InputLayer(Layer, names="input"):
@@ -72,28 +74,27 @@ class L2Norm(Layer, names="preprocess_l2norm"):
 
 
 class Flip(Layer, names="preprocess_flip"):
-    """In training, mirrors each sample along each allowed axis, with a chance of one half."""
+    """In training, mirrors each sample along each allowed axis, with probability one half."""
 
     flip_direction: Literal["horizontal", "vertical", "horizontal_and_vertical"] = (
         "horizontal_and_vertical"
     )
 
     def forward(self, run: RunLayerContext) -> Ops:
-        def chosen(x: View, axes: Sequence[int]) -> Term:
-            if not axes:
-                return x
-            mirrored = x.slice(axes[0], range(x.shape[axes[0]])[::-1])
-            return if_greater(
-                0.5, _chance(run, axes[0]), chosen(mirrored, axes[1:]), chosen(x, axes[1:])
-            )
+        axes = FLIP_AXES[self.flip_direction]
+        yield from _draw_for_each_sample(run, axes)
+        yield assign(run.output, _flipped(run, run.input, axes) if run.training else run.input)
 
-        axes = [
-            axis
-            for axis, word in ((3, "horizontal"), (2, "vertical"))
-            if word in self.flip_direction
-        ]
-        yield from _draw_chances(run, axes)
-        yield assign(run.output, chosen(run.input, axes if run.training else ()))
+
+def _flipped(run: RunLayerContext, x: View, axes: Sequence[int]) -> Term:
+    """A formula that chooses among the mirrored views of x, by each sample's random numbers."""
+    if not axes:
+        return x
+    axis, *others = axes
+    mirrored = x.slice(axis, range(x.shape[axis])[::-1])
+    return if_greater(
+        0.5, _draws(run, axis), _flipped(run, mirrored, others), _flipped(run, x, others)
+    )
 
 
 class Translate(Layer, names="preprocess_translate"):
@@ -108,17 +109,14 @@ class Translate(Layer, names="preprocess_translate"):
 
     def forward(self, run: RunLayerContext) -> Ops:
         x, shape = run.input, run.input.shape
-        axes = (3, 2) if run.training and self.random_translate else ()
-        yield from _draw_chances(run, axes)
-        for axis in axes:
-            size, width = shape[axis], shape[3] if axis == 2 else 1
+        if not (run.training and self.random_translate):
+            yield assign(run.output, x)
+            return
+        yield from _draw_for_each_sample(run, (3, 2))
+        for axis in (3, 2):
+            size, width = shape[axis], prod(shape[axis + 1 :])
             line = run.tensor(f"line{axis}", (run.batch, *[1] * (axis - 1), size))
-            chance = value(_chance(run, axis).reshape(run.batch, *[1] * axis))
-            shifted = positions(line.shape, axis) - floor(
-                (2 * chance - 1) * (self.random_translate * size) + 0.5
-            )
-            wrapped = shifted - floor((shifted + 0.5) / (2 * size)) * (2 * size)
-            yield assign(line, minimum(wrapped, 2 * size - 1 - wrapped))
+            yield assign(line, self._source_positions(run, line.shape, axis))
             index = run.tensor(f"index{axis}", shape[: axis + 1])
             moved = run.tensor(f"moved{axis}", shape)
             yield assign(index, line)
@@ -127,12 +125,21 @@ class Translate(Layer, names="preprocess_translate"):
             x = moved
         yield assign(run.output, x)
 
+    def _source_positions(self, run: RunLayerContext, shape: Sequence[int], axis: int) -> Formula:
+        """Where along the axis each output pixel comes from."""
+        size, draw = shape[axis], value(_draws(run, axis).reshape(run.batch, *[1] * axis))
+        shift = floor((2 * draw - 1) * (self.random_translate * size) + 0.5)
+        shifted = positions(shape, axis) - shift
+        # The image and its mirror image repeat with the period 2 * size.
+        wrapped = shifted - floor((shifted + 0.5) / (2 * size)) * (2 * size)
+        return minimum(wrapped, 2 * size - 1 - wrapped)
 
-def _draw_chances(run: RunLayerContext, axes: Sequence[int]) -> Ops:
-    """Uniform in [0, 1), for each sample and axis."""
+
+def _draw_for_each_sample(run: RunLayerContext, axes: Sequence[int]) -> Ops:
+    """Fills each axis's `_draws` with random numbers in [0, 1)."""
     for axis in axes:
-        yield assign(_chance(run, axis), run.noise(f"chance{axis}", _chance(run, axis)))
+        yield assign(_draws(run, axis), run.noise(f"chance{axis}", _draws(run, axis)))
 
 
-def _chance(run: RunLayerContext, axis: int) -> View:
+def _draws(run: RunLayerContext, axis: int) -> View:
     return run.tensor(f"chance{axis}", (run.batch, 1, 1, 1))

@@ -1,4 +1,4 @@
-"""Layers that join tensors, divide them and hand them on."""
+"""Layers that concatenate tensors, split them, or pass them on."""
 
 from collections.abc import Iterator, Sequence
 from typing import Annotated
@@ -10,7 +10,7 @@ from nntcli.ops.formula import total
 from nntcli.ops.map import assign
 from nntcli.ops.tensor import View
 
-MOST_OUTPUTS = 10_000
+MAX_OUTPUTS = 10_000
 
 
 class Identity(Layer, names="identity"):
@@ -32,7 +32,7 @@ class Identity(Layer, names="identity"):
 
 
 class MultiOut(Identity, names="multiout output"):
-    """Hands its input to several layers, as `name(0)`, `name(1)` and so on."""
+    """Passes its input to several layers, as `name(0)`, `name(1)` and so on."""
 
     input_counts = range(1, 2)
 
@@ -55,8 +55,8 @@ class Split(Layer, names="split"):
     def finalize(self, init: InitLayerContext) -> list[Shape]:
         size = init.input[self.axis - 1]
         count = init.settled["split_number"] = self.split_number or size
-        if size % count or count > MOST_OUTPUTS:
-            hint = f"It must divide the axis, and be at most {MOST_OUTPUTS:,}."
+        if size % count or count > MAX_OUTPUTS:
+            hint = f"It must divide the axis, and be at most {MAX_OUTPUTS:,}."
             raise init.error("split_number", f"cannot cut {init.input} into {count} parts", hint)
         return [init.input.with_axis(self.axis, size // count)] * count
 
@@ -100,7 +100,9 @@ class Concat(Layer, names="concat"):
     def _axis(self, channels: int) -> int:
         if isinstance(self.axis, int):
             return self.axis
-        return 1 if (channels > 1) == (self.axis == "features") else 3
+        if self.axis == "features":
+            return 1 if channels > 1 else 3
+        return 3 if channels > 1 else 1
 
     def _parts(self, whole: View, inputs: Sequence[View]) -> Iterator[View]:
         axis, start = self._axis(inputs[0].shape[1]), 0

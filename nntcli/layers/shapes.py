@@ -44,7 +44,7 @@ class Flatten(Reshaping, names="flatten"):
 
     start_dimension: AxisNumber = 1
     end_dimension: AxisNumber = 3
-    target_shape: Text | None = None  # NNTrainer writes it, and ignores it
+    target_shape: Text | None = None  # NNTrainer writes this key but ignores it
 
     def output_shape(self, init: InitLayerContext) -> Shape:
         start, end, sizes = self.start_dimension - 1, self.end_dimension, init.input
@@ -55,6 +55,7 @@ class Flatten(Reshaping, names="flatten"):
 
 
 def _target_shape(text: str) -> Shape:
+    """Parses a shape in which sizes may be -1."""
     sizes = ["1", "1", *items(text, ":,")][-3:]
     known = shape(":".join("1" if size == "-1" else size for size in items(text, ":,")))
     return Shape._make(-1 if size == "-1" else n for size, n in zip(sizes, known, strict=True))
@@ -82,7 +83,7 @@ class Permute(Layer, names="permute"):
     def finalize(self, init: InitLayerContext) -> Shape:
         if sorted(self.direction) != [1, 2, 3]:
             raise init.error("direction", "'direction' must list each of 1, 2 and 3 once")
-        # The output's layout, if no value moves. Other layers know only two layouts.
+        # If the permuted view has one of the two layouts that layers support, nothing is copied.
         layout = tuple((0, *self.direction).index(axis) for axis in init.layout)
         if layout in (PLAIN, CHANNELS_LAST):
             init.input_layout, init.layout = init.layout, layout
@@ -142,7 +143,7 @@ class Slice(Layer, names="slice"):
 
 
 class ChannelShuffle(WeightedLayer, names="channel_shuffle"):
-    """Deals out the channels of `split_number` equal groups in turn. It has no weights."""
+    """Interleaves the channels of `split_number` equal groups. It has no weights."""
 
     split_number: Count
 
@@ -166,7 +167,8 @@ class GatherLayer(Layer, names="gather"):
     input_counts = range(2, 3)
 
     def finalize(self, init: InitLayerContext) -> Shape:
-        init.layout, init.limits[1] = PLAIN, init.input[self.axis - 1]
+        init.layout = PLAIN
+        init.limits[1] = init.input[self.axis - 1]
         result = init.input.with_axis(self.axis, init.inputs[1][self.axis - 1])
         init.expect(1, "the index", *result)
         return result

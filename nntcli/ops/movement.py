@@ -30,7 +30,7 @@ class Transpose(Op, kernel="transpose"):
 
 
 class Pad(RowOp, kernel="pad"):
-    """Set each plane of source[planes, height, width] into a larger plane of zeros."""
+    """Copies each plane of source[planes, height, width] into a larger plane of zeros."""
 
     out: Output
     source: Input

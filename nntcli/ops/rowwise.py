@@ -4,6 +4,8 @@ from nntcli.ops.op import Input, MaybeOutput, Output, RowOp
 
 
 class Softmax(RowOp, kernel="softmax"):
+    """y = exp(x) / the row's sum of exp(x)"""
+
     y: Output
     x: Input
     log_sums: MaybeOutput = None  # [rows]; ln(y) = x - log_sums, even where y underflows
@@ -12,6 +14,8 @@ class Softmax(RowOp, kernel="softmax"):
 
 
 class SoftmaxDerivative(RowOp, kernel="softmax_derivative"):
+    """dx = y * (dy - the row's sum of y * dy)"""
+
     dx: Output
     dy: Input
     y: Input
@@ -20,7 +24,7 @@ class SoftmaxDerivative(RowOp, kernel="softmax_derivative"):
 
 
 class RescaleRows(RowOp, kernel="rescale_rows"):
-    """Map each row's range onto 0 .. 1."""
+    """y = (x - min) / (max - min), for each row"""
 
     y: Output
     x: Input
@@ -40,17 +44,22 @@ class Standardize(RowOp, kernel="standardize"):
 
 
 class StandardizeDerivative(RowOp, kernel="standardize_derivative"):
+    """The derivative of `Standardize`, whose output was then multiplied by `gains`."""
+
     dx: Output
     dy: Input
     y: Input
     inverse: Input
-    gains: Input  # [columns]; what dy is multiplied by first
+    gains: Input  # [columns]
 
     may_overwrite = ("dy", "y")
 
 
 class SquaredDistances(RowOp, kernel="squared_distances"):
-    """From each row to each point. Expanding the square into a product would lose small ones."""
+    """out[rows, points] = the squared distance from each row of x to each point.
+
+    It subtracts first, because expanding the square into a matrix product loses small distances.
+    """
 
     out: Output
     x: Input

@@ -1,7 +1,7 @@
-"""A tile of attention's scores, as both passes make it.
+"""Computes one tile of attention scores, for the forward and the backward pass.
 
-It is [keys, queries], and vectors run along the queries. So a softmax needs no sum across lanes,
-and a narrow head wastes none. A matrix that is "turned" likewise has a column for each query.
+A tile is [keys, queries], and vectors run along the queries. So the softmax needs no sum across
+lanes, and a narrow head leaves no lane idle. A transposed matrix is [width, queries].
 """
 
 from math import inf
@@ -29,7 +29,7 @@ class Noise(NamedTuple):
 
 
 class Span(NamedTuple):
-    """Of queries or of keys."""
+    """A range of queries or of keys."""
 
     first: int
     size: int
@@ -43,29 +43,29 @@ class Head(NamedTuple):
     values: Matrix
     has_mask: bool
     mask: Matrix
-    tops: Floats
-    sums: Floats
+    maxima: Floats  # each query's largest score
+    sums: Floats  # each query's sum of exp(score - the largest)
     seed: int
-    first_draw: int
+    noise_origin: int
 
 
 class Work(NamedTuple):
-    """What a task keeps at hand. The tables have the offsets of values, and of matrices' rows."""
+    """A task's sizes, and the buffers in its workspace."""
 
     sizes: Sizes
     scoring: Scoring
-    units: Ints
-    key_rows: Ints
+    units: Ints  # 0, 1, 2 and so on: the offsets of a row's values
+    key_rows: Ints  # this and the next two: the offsets of a matrix's rows
     value_rows: Ints
     score_rows: Ints
     zeros: Matrix
     scores: Matrix
-    queries: Matrix  # turned and scaled
-    totals: Matrix  # turned
+    queries: Matrix  # transposed and scaled
+    totals: Matrix  # transposed
 
 
 @helper
-def prepare(workspace: Floats, regions: Regions, sizes: Sizes, scoring: Scoring) -> Work:
+def prepare_work(workspace: Floats, regions: Regions, sizes: Sizes, scoring: Scoring) -> Work:
     longest = max(sizes.key_width, sizes.value_width, QUERY_BLOCK)
     zero_span(workspace + regions.zeros, regions.scores - regions.zeros)
     return Work(
@@ -83,8 +83,8 @@ def prepare(workspace: Floats, regions: Regions, sizes: Sizes, scoring: Scoring)
 
 
 @helper
-def rows_of(sequences: Floats, plane: int, length: int, width: int, sizes: Sizes) -> Matrix:
-    """Of sequences[batch, length, heads, width]. Planes count the heads of all samples."""
+def head_rows(sequences: Floats, plane: int, length: int, width: int, sizes: Sizes) -> Matrix:
+    """One head of sequences[batch, length, heads, width]. `plane` is sample * heads + head."""
     sample, head = divmod(plane, sizes.heads)
     return Matrix(sequences + (sample * length * sizes.heads + head) * width, sizes.heads * width)
 
@@ -103,9 +103,9 @@ def head_of(
 ) -> Head:
     sample, head = divmod(plane, sizes.heads)
     return Head(
-        rows_of(query, plane, sizes.queries, sizes.key_width, sizes),
-        rows_of(key, plane, sizes.keys, sizes.key_width, sizes),
-        rows_of(value, plane, sizes.keys, sizes.value_width, sizes),
+        head_rows(query, plane, sizes.queries, sizes.key_width, sizes),
+        head_rows(key, plane, sizes.keys, sizes.key_width, sizes),
+        head_rows(value, plane, sizes.keys, sizes.value_width, sizes),
         bool(mask),
         Matrix(mask + (sample * strides.sample + head * strides.head), strides.query),
         statistics + 2 * plane * sizes.queries,
@@ -117,26 +117,28 @@ def head_of(
 
 @helper
 def visible_keys(work: Work, queries: Span) -> int:
+    """How many keys the queries attend to."""
     return queries.first + queries.size if work.scoring.is_causal else work.sizes.keys
 
 
 @helper
-def turn(turned: Matrix, rows: Matrix, width: int, queries: Span) -> None:
-    """From rows[queries, width], with zeros in the spare lanes of the last vector."""
-    for i in range(width if queries.size % LANES else 0):
-        store(shifted(turned, i, queries.size // LANES * LANES).start, 0, LANES)
-    transpose_matrix(turned, rows, width, queries.size)
+def transpose_queries(transposed: Matrix, rows: Matrix, width: int, queries: Span) -> None:
+    """Transposes rows[queries, width], and leaves zeros in the spare lanes of the last vector."""
+    if queries.size % LANES:
+        for i in range(width):
+            store(shifted(transposed, i, queries.size // LANES * LANES).start, 0, LANES)
+    transpose_matrix(transposed, rows, width, queries.size)
 
 
 @helper
-def score(work: Work, head: Head, queries: Span, keys: Span) -> None:
+def compute_scores(work: Work, head: Head, queries: Span, keys: Span) -> None:
     """Fills work.scores, from work.queries."""
     scores, width, lead = work.scores, work.sizes.key_width, keys.first - queries.first
     if head.has_mask:
-        turn(scores, shifted(head.mask, queries.first, keys.first), keys.size, queries)
+        transpose_queries(scores, shifted(head.mask, queries.first, keys.first), keys.size, queries)
     rows = Gathered(shifted(head.keys, keys.first, 0).start, work.key_rows, work.units)
-    before = scores if head.has_mask else work.zeros
-    multiply(scores, before, rows, work.queries, keys.size, queries.size, width)
+    addend = scores if head.has_mask else work.zeros
+    multiply(scores, addend, rows, work.queries, keys.size, queries.size, width)
     if work.scoring.is_causal:
         for i in range(max(-lead, 0), keys.size):
             for j in range(0, lead + i, LANES):
@@ -146,9 +148,9 @@ def score(work: Work, head: Head, queries: Span, keys: Span) -> None:
 
 @helper
 def dropout_factors(work: Work, head: Head, query: int, key: int) -> Vector:
-    """For that key's weight, by that query and the next ones."""
+    """What dropout multiplies one key's weights by, for a vector of queries from `query` on."""
     rate, keys = work.scoring.dropout_rate, work.sizes.keys
     if not rate:
         return splat(1)
-    draws = uniform(head.seed, head.first_draw + query * keys + key, keys)
+    draws = uniform(head.seed, head.noise_origin + query * keys + key, keys)
     return where(draws < rate, 0, 1 / (1 - splat(rate)))

@@ -1,4 +1,4 @@
-"""Sums, in an order that the shapes fix."""
+"""Sums along axes. The order of the additions depends only on the shapes."""
 
 from nntcli.kernels.access import load, store, store_one
 from nntcli.kernels.language import Floats, Vector, helper, kernel
@@ -8,12 +8,12 @@ from nntcli.kernels.tasks import offset_of, pieces, share
 from nntcli.kernels.vector import splat, sum_lanes
 
 ROW_BLOCK = 16
-"""Rows that are walked together, a vector's width at a time, so that their lines stay cached."""
+"""How many rows are summed together, a vector at a time, while their cache lines are loaded."""
 
 
 @helper
 def column_sum(x: Floats, rows: int, stride: int, lanes: int, squared: bool = False) -> Vector:
-    """Down the first `lanes` columns of `rows` rows."""
+    """The sum of each of the first `lanes` columns, over `rows` rows."""
     total = splat(0)
     for row in range(rows):
         values = load(x + row * stride, lanes)
@@ -27,31 +27,32 @@ def accumulate(totals: Floats, value: Vector, lanes: int, is_first: bool) -> Non
 
 
 @helper
-def sum_along(x: Floats, plan: Summation, squared: bool) -> float:
-    """One result, from runs of consecutive values."""
+def sum_along(x: Floats, summation: Summation, squared: bool) -> float:
+    """One result, when each run is consecutive values."""
     total = splat(0)
-    if plan.run_count == 1 and plan.run_length <= ROW_BLOCK * LANES:  # no time for the loops below
-        for i in range(0, plan.run_length, LANES):
-            total += column_sum(x + i, 1, 0, plan.run_length - i, squared)
+    if summation.run_count == 1 and summation.run_length <= ROW_BLOCK * LANES:
+        # For one short run, setting up the loops below would take most of the time.
+        for i in range(0, summation.run_length, LANES):
+            total += column_sum(x + i, 1, 0, summation.run_length - i, squared)
         return sum_lanes(total)
-    for run in range(plan.run_count):
-        start = x + offset_of(plan.runs, run)
-        for i in range(0, plan.run_length, ROW_BLOCK * LANES):
-            vectors, rest = divmod(min(plan.run_length - i, ROW_BLOCK * LANES), LANES)
+    for run in range(summation.run_count):
+        start = x + offset_of(summation.runs, run)
+        for i in range(0, summation.run_length, ROW_BLOCK * LANES):
+            vectors, rest = divmod(min(summation.run_length - i, ROW_BLOCK * LANES), LANES)
             total += column_sum(start + i, vectors, LANES, LANES, squared)
             total += column_sum(start + (i + vectors * LANES), min(rest, 1), 0, rest, squared)
     return sum_lanes(total)
 
 
 @helper
-def sum_down(totals: Floats, x: Floats, columns: int, plan: Summation, squared: bool) -> None:
-    """totals[columns], from runs of rows."""
-    for run in range(plan.run_count):
-        for top in range(0, plan.run_length, ROW_BLOCK):
-            block = x + (offset_of(plan.runs, run) + top * plan.run_stride)
-            height = min(ROW_BLOCK, plan.run_length - top)
+def sum_down(totals: Floats, x: Floats, columns: int, summation: Summation, squared: bool) -> None:
+    """totals[columns] = the sums down the columns, when each run is a number of rows."""
+    for run in range(summation.run_count):
+        for top in range(0, summation.run_length, ROW_BLOCK):
+            block = x + (offset_of(summation.runs, run) + top * summation.run_stride)
+            height = min(ROW_BLOCK, summation.run_length - top)
             for j in range(0, columns, LANES):
-                total = column_sum(block + j, height, plan.run_stride, columns - j, squared)
+                total = column_sum(block + j, height, summation.run_stride, columns - j, squared)
                 accumulate(totals + j, total, LANES, run + top == 0)
 
 

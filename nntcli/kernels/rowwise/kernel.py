@@ -1,4 +1,4 @@
-"""Kernels along each row. All views are [rows, columns]."""
+"""Kernels that treat each row alone. All views are [rows, columns]."""
 
 from nntcli.kernels.access import load, load_one, store, store_one
 from nntcli.kernels.functions import divide_or_zero, exp, log
@@ -8,7 +8,7 @@ from nntcli.kernels.tasks import share
 from nntcli.kernels.vector import keep_first, largest_lane, maximum, splat, sqrt, sum_lanes
 
 LOWEST = -3.4028234e38
-TERMS = 64  # in a partial sum, to keep its rounding small
+PARTIAL_SUM_TERMS = 64  # a long sum is added in parts of this many, to limit rounding error
 
 
 @helper
@@ -28,14 +28,14 @@ def softmax(
     start, end = share(task, task_rows, rows)
     for row in range(start, end):
         source, target = x + row * columns, y + row * columns
-        top, total = largest(source, columns, 1), splat(0)
+        peak, total = largest(source, columns, 1), splat(0)
         for j in range(0, columns, LANES):
-            weight = exp(load(source + j, columns - j) - top)
+            weight = exp(load(source + j, columns - j) - peak)
             total += keep_first(weight, columns - j, 0)
             store(target + j, weight, columns - j)
         total = splat(sum_lanes(total))
         if log_sums:
-            store(log_sums + row, log(total) + top, 1)
+            store(log_sums + row, log(total) + peak, 1)
         scale = divide_or_zero(splat(1), total)
         for j in range(0, columns, LANES):
             store(target + j, load(target + j, columns - j) * scale, columns - j)
@@ -84,7 +84,7 @@ def standardize(
     start, end = share(task, task_rows, rows)
     for row in range(start, end):
         first, last = row * columns, (row + 1) * columns
-        # Measured from the first value, a constant row is exactly zero.
+        # Subtracting the first value beforehand makes the result of a constant row exactly zero.
         origin, total, squares = load_one(x + first), splat(0), splat(0)
         for i in range(first, last, LANES):
             total += keep_first(load(x + i, last - i) - origin, last - i, 0)
@@ -119,22 +119,27 @@ def standardize_derivative(
             d = load(dy + i, last - i) * load(gains + (i - first), last - i)
             total += d
             products += d * load(y + i, last - i)
-        level, slope = sum_lanes(total) / columns, sum_lanes(products) / columns
+        mean_d, mean_product = sum_lanes(total) / columns, sum_lanes(products) / columns
         for i in range(first, last, LANES):
             d = load(dy + i, last - i) * load(gains + (i - first), last - i)
-            store(dx + i, (d - level - slope * load(y + i, last - i)) * inverse[row], last - i)
+            store(
+                dx + i, (d - mean_d - mean_product * load(y + i, last - i)) * inverse[row], last - i
+            )
 
 
 @helper
 def four_distances(
     x: Floats, points: tuple[Floats, Floats, Floats, Floats], start: int, end: int
 ) -> tuple[Vector, Vector, Vector, Vector]:
-    """Over some columns. Four at a time, so that no sum waits for its previous term."""
+    """The squared distances from x to four points, over the columns from `start` to `end`.
+
+    Four independent sums keep the CPU from waiting for each addition.
+    """
     s0 = s1 = s2 = s3 = splat(0)
     for j in range(start, end, LANES):
-        own, lanes = load(x + j, end - j), end - j
-        d0, d1 = own - load(points[0] + j, lanes), own - load(points[1] + j, lanes)
-        d2, d3 = own - load(points[2] + j, lanes), own - load(points[3] + j, lanes)
+        values, lanes = load(x + j, end - j), end - j
+        d0, d1 = values - load(points[0] + j, lanes), values - load(points[1] + j, lanes)
+        d2, d3 = values - load(points[2] + j, lanes), values - load(points[3] + j, lanes)
         s0, s1, s2, s3 = s0 + d0 * d0, s1 + d1 * d1, s2 + d2 * d2, s3 + d3 * d3
     return s0, s1, s2, s3
 
@@ -154,11 +159,12 @@ def squared_distances(
     start, end = share(task, task_rows, rows)
     for row in range(start, end):
         for first in range(0, point_count, 4):
+            # The last point is repeated to fill a group of four.
             p, last = points + first * columns, (point_count - 1 - first) * columns
             four = p, p + min(columns, last), p + min(2 * columns, last), p + min(3 * columns, last)
             t0 = t1 = t2 = t3 = splat(0)
-            for j in range(0, columns, TERMS * LANES):
-                stop = min(j + TERMS * LANES, columns)
+            for j in range(0, columns, PARTIAL_SUM_TERMS * LANES):
+                stop = min(j + PARTIAL_SUM_TERMS * LANES, columns)
                 s0, s1, s2, s3 = four_distances(x + row * columns, four, j, stop)
                 t0, t1, t2, t3 = t0 + s0, t1 + s1, t2 + s2, t3 + s3
             for n, total in enumerate((t0, t1, t2, t3)):
