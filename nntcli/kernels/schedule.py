@@ -1,8 +1,8 @@
 """A Schedule says how the CPU runs an op: which kernel, in how many tasks, with what workspace.
 
-Schedules need no Numba, so a run can plan with them. Each family of kernels has its own in a
-`schedule.py` beside the kernels. A schedule follows from the op's shapes alone, so a result never
-depends on the number of threads.
+Schedules need no Numba, so a run can plan with them. Those of the ops in `ops/FAMILY.py` are in
+`kernels/FAMILY/schedule.py`, beside their kernels. A schedule follows from the op's shapes alone,
+so a result never depends on the number of threads.
 """
 
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ from nntcli.ops.dividing import CACHED_FLOATS as CACHED_FLOATS
 from nntcli.ops.dividing import TASK_FLOATS as TASK_FLOATS
 from nntcli.ops.dividing import WIDEST_VECTOR as WIDEST_VECTOR
 from nntcli.ops.dividing import cached_groups as cached_groups
-from nntcli.ops.dividing import ceil_div
+from nntcli.ops.dividing import ceil_div, even_share
 from nntcli.ops.dividing import regions as regions
 from nntcli.ops.dtypes import FLOAT32, Kind
 from nntcli.ops.op import Op, RowOp
@@ -94,11 +94,14 @@ class Schedule(Generic[AnyOp]):
 
 
 class RowSchedule(Schedule[AnyRowOp], of=RowOp):
-    """Each task takes `task_rows` whole rows of the op's matrix."""
+    """Each task takes `task_rows` whole rows. A plug-in's op may state that number itself."""
 
     @property
     def task_rows(self) -> int:
-        return self.op.task_rows
+        if hasattr(self.op, "task_rows"):
+            return self.op.task_rows
+        row_floats = max(self.op.columns, WIDEST_VECTOR)  # a narrow row costs a whole vector
+        return even_share(self.op.rows, max(TASK_FLOATS // row_floats, 1))
 
     @property
     def tasks(self) -> int:
@@ -117,14 +120,16 @@ def estimated_seconds(ops: Iterable[Op]) -> float:
 
 
 def _schedule_type(op_type: type[Op]) -> type[Schedule[Any]]:
-    import_schedules()
     for base in op_type.__mro__:
+        _import_schedules(base.__module__)
         if base in Schedule.by_op:
             return Schedule.by_op[base]
     return Schedule
 
 
 @cache
-def import_schedules() -> None:
-    for path in sorted(Path(__file__).parent.glob("*/schedule.py")):
-        import_module(f"nntcli.kernels.{path.parent.name}.schedule")
+def _import_schedules(op_module: str) -> None:
+    """Imports them on demand, so that a run loads only the families that it uses."""
+    package, _, family = op_module.rpartition(".")
+    if package == "nntcli.ops" and (Path(__file__).parent / family / "schedule.py").exists():
+        import_module(f"nntcli.kernels.{family}.schedule")

@@ -1,7 +1,6 @@
-"""An op is one call of a kernel, divided into tasks that write disjoint memory.
+"""An op says what is computed, and which views are read and written.
 
-Each kernel parameter takes the op's field or property of the same name. How an op is divided
-follows from its shapes alone, so a result never depends on the number of threads.
+It names its kernel. How the CPU divides the work is up to its `nntcli.kernels.schedule.Schedule`.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -11,7 +10,6 @@ from functools import cache, cached_property
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 from nntcli.ops.controls import CLOCK
-from nntcli.ops.dividing import TASK_FLOATS, WIDEST_VECTOR, even_share
 from nntcli.ops.dtypes import NOISE
 from nntcli.ops.machine_code import foreign_name
 from nntcli.ops.tensor import Role, Tensor, View
@@ -50,23 +48,27 @@ class Op:
     kernel: ClassVar[str]
     cache_name: ClassVar[str]
     may_overwrite: ClassVar[tuple[str, ...]] = ()
-    """The inputs of which each element is read only before the first output's is written."""
+    """The inputs that may share memory with the first output.
+
+    The kernel must not read an element of one after it has written that element of the output.
+    """
 
     site: Site = field(default=Site("", Phase.FORWARD), kw_only=True)
 
     def __init_subclass__(cls, kernel: str = "", module: str = "") -> None:
-        """Another package names the `module` of its kernel, which only the compiler imports."""
-        cls.kernel, cls.cache_name = kernel, foreign_name(module, kernel) if module else kernel
+        """A plug-in also names the `module` of its kernel, which only the compiler imports."""
+        cls.kernel = kernel
+        cls.cache_name = foreign_name(module, kernel) if module else kernel
         dataclass(frozen=True, eq=False, repr=False)(cls)
 
     @property
     def flops(self) -> int:
-        """Of its matrix products, counted as if done directly."""
+        """The floating-point operations of its matrix products, by the direct method."""
         return 0
 
     @property
     def label(self) -> str:
-        """The kernel, and what has been fused into it."""
+        """The op's name in plans and profiles: its kernel, and what has been fused into it."""
         return self.kernel
 
     @property
@@ -98,16 +100,17 @@ class Op:
             for view in self._views_in(self.may_overwrite)
             if view.is_whole and view.walks_like(out) and view.tensor.dtype == out.tensor.dtype
         ]
+        # A tensor qualifies only if the op uses it through no other view.
         tensors = [view.tensor for view in self.reads + self.writes[1:]]
         return [view.tensor for view in safe if tensors.count(view.tensor) == safe.count(view)]
 
     def placed(self, site: Site) -> Self:
-        """The op at that site. Unlike `replace`, it keeps what has been worked out about the op."""
+        """A copy of the op at that site. Unlike `replace`, it keeps the cached properties."""
         if site == self.site:
             return self
-        twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__, site=site)
-        return twin
+        copy = object.__new__(type(self))
+        copy.__dict__.update(self.__dict__, site=site)
+        return copy
 
     def with_views(self, change: Callable[[View], View]) -> Self:
         names = self._fields_with("read", "write")
@@ -124,16 +127,19 @@ class Op:
 
     def _views(self, access: str) -> list[View]:
         views = self._views_in(self._fields_with(access), access)
-        # Noise has no memory: it is a hash of the clock.
+        # Noise is computed from the clock, so an op that uses noise reads the clock.
         real = [CLOCK if view.tensor.dtype is NOISE else view for view in views]
         return [view for view in real if view.tensor.role is not Role.VIRTUAL]
 
     def _views_in(self, names: Iterable[str], access: str = "read") -> list[View]:
-        """A field may hold a view or a part of the op, several of those, or none."""
+        """The views in those fields. Each holds a view, an inner op, a tuple of them, or None."""
         views: list[View] = []
         for name in names:
             value = getattr(self, name)
-            for member in [value] if isinstance(value, (View, Op)) else value or ():
+            if value is None:
+                continue
+            members = [value] if isinstance(value, (View, Op)) else value
+            for member in members:
                 if isinstance(member, Op):
                     views += member.reads if access == "read" else member.writes
                 else:
@@ -143,7 +149,12 @@ class Op:
     @classmethod
     @cache
     def _fields_with(cls, *accesses: str) -> list[str]:
-        return [f.name for f in fields(cls) if {*accesses} & {*getattr(f.type, "__metadata__", ())}]
+        """The names of the fields that are annotated with any of the accesses."""
+        return [
+            each.name
+            for each in fields(cls)
+            if any(access in getattr(each.type, "__metadata__", ()) for access in accesses)
+        ]
 
 
 def _changed(value: Any, change: Callable[[View], View]) -> Any:
@@ -151,11 +162,13 @@ def _changed(value: Any, change: Callable[[View], View]) -> Any:
         return change(value)
     if isinstance(value, Op):
         return value.with_views(change)
-    return value and tuple(_changed(member, change) for member in value)
+    if value is None:
+        return None
+    return tuple(_changed(member, change) for member in value)
 
 
 class RowOp(Op):
-    """Works on a matrix of `rows` x `columns`; each task takes `task_rows` whole rows."""
+    """Works on a matrix of `rows` x `columns`, whose rows can be divided among tasks."""
 
     @property
     def matrix(self) -> tuple[int, ...]:
@@ -168,8 +181,3 @@ class RowOp(Op):
     @property
     def columns(self) -> int:
         return self.matrix[1]
-
-    @property
-    def task_rows(self) -> int:
-        # A narrow row costs a whole vector.
-        return even_share(self.rows, max(TASK_FLOATS // max(self.columns, WIDEST_VECTOR), 1))

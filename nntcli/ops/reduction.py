@@ -1,26 +1,16 @@
-"""Sums along any axes. Long ones are cut into parts that are added in a fixed order."""
+"""Sums along any axes."""
 
 from collections.abc import Iterator
 
 from nntcli.ops.controls import LOSS
-from nntcli.ops.dividing import TASK_FLOATS, WIDEST_VECTOR, ceil_div, even_share
 from nntcli.ops.formula import value
 from nntcli.ops.map import assign
 from nntcli.ops.op import Input, Op, Output
 from nntcli.ops.tensor import SMALLEST_SLICE, Role, View, new_tensor, slicing_axis
 
-MOST_PARTS = 64
-LEAST_PART = 64
-
-
-def part_size(length: int, width: int) -> int:
-    """How many of `length` rows of `width` values go into each partial sum."""
-    fitting = TASK_FLOATS // max(width, WIDEST_VECTOR)
-    return even_share(length, max(fitting, ceil_div(length, MOST_PARTS), LEAST_PART))
-
 
 class Sum(Op, kernel="add_up"):
-    """Along the axes of x where `out`, broadcast to its shape, repeats."""
+    """out = the sums of x, or of its squares, along the axes on which `out` is broadcast to x."""
 
     out: Output
     x: Input

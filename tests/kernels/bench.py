@@ -1,18 +1,19 @@
 """Runs single ops on tensors that have guards around them."""
 
 import importlib
-import pkgutil
+from pathlib import Path
 
 import numpy as np
 
-import nntcli.ops
-from nntcli.kernels.schedule import import_schedules, schedule_of
+import nntcli
+from nntcli.kernels.schedule import schedule_of
 from nntcli.memory.pool import aligned, allocate_each
 from nntcli.ops.dtypes import BY_NAME
 from nntcli.ops.op import Op
 from nntcli.ops.scan import ADVANCE
 from nntcli.ops.tensor import Role, View, new_tensor
 
+PACKAGE = Path(nntcli.__file__).parent
 GUARD_BYTE = 0xFF  # NaN, so a read outside a tensor shows in the result too
 
 # Around one vector, one task and several tasks.
@@ -24,9 +25,9 @@ EVERYWHERE = np.float32([*_MAGNITUDES, *-_MAGNITUDES, np.nan])
 
 
 def op_types(base=Op):
-    for module in pkgutil.iter_modules(nntcli.ops.__path__):
-        importlib.import_module(f"nntcli.ops.{module.name}")
-    import_schedules()  # some ops are the CPU's own
+    """The product's ops: those of the language, and the CPU's own beside their schedules."""
+    for path in [*PACKAGE.glob("ops/[a-z]*.py"), *PACKAGE.glob("kernels/*/schedule.py")]:
+        importlib.import_module(".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts))
     return [kind for child in base.__subclasses__() for kind in (child, *op_types(child))]
 
 

@@ -75,12 +75,7 @@ class AttentionSchedule(Schedule[AnyAttention]):
         sizes = self.op.sizes
         width = round_up(max(sizes.key_width, sizes.value_width), WIDEST_VECTOR)
         longest_row = max(width, QUERY_BLOCK)
-        tables = (
-            2 * longest_row,
-            2 * KEY_BLOCK,
-            2 * KEY_BLOCK,
-            2 * KEY_BLOCK,
-        )  # of 64-bit words
+        tables = [2 * words for words in (longest_row, KEY_BLOCK, KEY_BLOCK, KEY_BLOCK)]
         scores, block = KEY_BLOCK * QUERY_BLOCK, width * QUERY_BLOCK
         forward = longest_row, scores, block, block
         backward = scores, block, block, block, KEY_BLOCK * width, QUERY_BLOCK

@@ -6,23 +6,30 @@ from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
-from nntcli.kernels.schedule import TASK_FLOATS, Schedule
+from nntcli.kernels.schedule import TASK_FLOATS, WIDEST_VECTOR, Schedule
 from nntcli.ops.axes import Axis, Walk, axes_of, extent, merge, walk
-from nntcli.ops.dividing import ceil_div
+from nntcli.ops.dividing import ceil_div, even_share
 from nntcli.ops.formula import total
 from nntcli.ops.map import assign
 from nntcli.ops.op import Op
 from nntcli.ops.reduction import Sum
-from nntcli.ops.reduction import part_size as part_size
 from nntcli.ops.tensor import Role, View, new_tensor
 
 MAX_FORMULA_TERMS = 4
 """A sum of so few terms is written as a Map, which can be fused with its neighbours."""
 BLOCK_COLUMNS = 1024
 ENOUGH_TASKS = 8
+MAX_PARTS = 64
+MIN_PART_ROWS = 64
 
 OUT, X = range(2)  # the order of an axis's strides
 SINGLE = Axis(1, (0, 0))
+
+
+def part_size(length: int, width: int) -> int:
+    """How many of `length` rows of `width` values go into each partial sum."""
+    task_rows = TASK_FLOATS // max(width, WIDEST_VECTOR)
+    return even_share(length, max(task_rows, ceil_div(length, MAX_PARTS), MIN_PART_ROWS))
 
 
 class Summation(NamedTuple):
