@@ -17,6 +17,7 @@ class MatMul(Product, kernel="matmul"):
     a: Input
     b: Input
     bias: MaybeInput = None
+    initial: MaybeInput = None  # float32 sums to start from instead, with the output's strides
     tuning: Any = None  # the back end's notes on how to run it, which no other stage reads
 
     @property

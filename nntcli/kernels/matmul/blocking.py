@@ -3,7 +3,8 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from nntcli.ops.dividing import CACHED_FLOATS, WIDEST_VECTOR, ceil_div, even_share, round_up
+from nntcli.kernels.schedule import CACHED_FLOATS, WIDEST_VECTOR
+from nntcli.ops.dividing import ceil_div, even_share, round_up
 
 TILE_ROWS = 6
 WIDEST_PANEL = 64

@@ -2,8 +2,8 @@
 
 from nntcli.kernels.language import Floats, Ints, helper
 from nntcli.kernels.map.kernel import Tile, corner_of, evaluate
+from nntcli.kernels.map.routine import Routine
 from nntcli.kernels.update.kernel import State, update_span
-from nntcli.ops.bytecode import Routine
 
 
 @helper

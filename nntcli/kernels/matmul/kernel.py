@@ -1,112 +1,78 @@
-"""The matrix product.
+"""The matrix product: the loops that all its strategies share.
 
-A task packs its part of b into panels, and reads a where it lies, through tables of offsets. So
-windows of an image serve as rows of a without being copied.
+A task computes some rows and columns of the output. It takes b one block of the depth at a time,
+and multiplies each strip of its rows by that block. `a` is read in place, through tables of
+offsets, so the windows of an image can serve as its rows without being copied.
 """
 
 from typing import NamedTuple
 
-from nntcli.kernels.access import LINE_FLOATS, as_words, claim, load, load_one, prefetch, store
+from nntcli.kernels.access import LINE_FLOATS, as_words, prefetch_for_write
 from nntcli.kernels.language import Floats, Ints, helper, kernel
 from nntcli.kernels.map.kernel import Tile, listed_tile
-from nntcli.kernels.matmul.blocking import TILE_ROWS, WIDEST_PANEL, Blocks, Sizes
+from nntcli.kernels.map.routine import Routine
+from nntcli.kernels.matmul.block import Block
+from nntcli.kernels.matmul.blocking import TILE_ROWS, Blocks, Sizes
 from nntcli.kernels.matmul.finishing import finish
-from nntcli.kernels.matmul.matrices import multiply, shifted
-from nntcli.kernels.matmul.packing import pack
-from nntcli.kernels.matmul.schedule import Regions, Walks
-from nntcli.kernels.matmul.thin import multiply_thin
-from nntcli.kernels.matmul.tile import PANEL, Gathered, Matrix
+from nntcli.kernels.matmul.one_row import ROWS_AT_ONCE, multiply_one_row
+from nntcli.kernels.matmul.panels import multiply_panels, pack_panels
+from nntcli.kernels.matmul.schedule import Regions, Strategies, Walks
+from nntcli.kernels.matmul.streaming import column_offset, multiply_in_place
+from nntcli.kernels.matmul.thin import multiply_thin, pack_thin
+from nntcli.kernels.matmul.tile import Gathered, Matrix
 from nntcli.kernels.movement.kernel import copy_span, zero_span
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import list_offsets, offset_of, pieces, share
 from nntcli.kernels.update.kernel import State, prefetch_state
-from nntcli.ops.bytecode import Routine
 
-SWEPT_LINES = 4
-
-
-class Panels(NamedTuple):
-    """A task's part of b: as the task has packed it, or else where it lies."""
-
-    is_packed: bool
-    start: Floats
-    pitch: int
-    stride: int  # from one WIDEST_PANEL of columns to the next
+PANELS, IN_PLACE, ONE_ROW, THIN = range(4)
 
 
-@helper
-def column_offset(column: int, panel_stride: int) -> int:
-    return column // WIDEST_PANEL * panel_stride + column % WIDEST_PANEL
+class Task(NamedTuple):
+    """One task's share of each loop."""
+
+    part: int  # of the depth
+    first_plane: int
+    end_plane: int
+    top: int
+    rows: int
+    left: int
+    columns: int
+    width: int  # the columns, rounded up to whole vectors
+    first_k: int
+    end_k: int
 
 
-@helper
-def multiply_row(
-    sums: Floats, initial: Floats, a: Gathered, b: Matrix, width: int, depth: int
-) -> None:
-    """sums[width] = initial[width] + A[depth] @ b[depth, width], for a depth of whole sweeps.
+class Place(NamedTuple):
+    """Which block of b a task has come to."""
 
-    A sweep follows four lines of b from end to end, which the CPU sees coming.
-    """
-    row = a.values + a.rows[0]
-    for k in range(0, depth, SWEPT_LINES):
-        a0, a1 = load_one(row + a.depth[k]), load_one(row + a.depth[k + 1])
-        a2, a3 = load_one(row + a.depth[k + 2]), load_one(row + a.depth[k + 3])
-        for j in range(0, width, LANES):
-            top = b.start + (k * b.pitch + j)
-            upper = a0 * load(top, LANES) + a1 * load(top + b.pitch, LANES)
-            lower = a2 * load(top + 2 * b.pitch, LANES) + a3 * load(top + 3 * b.pitch, LANES)
-            store(sums + j, load(initial + j, LANES) + (upper + lower), LANES)
-        initial = sums
+    plane: int
+    corner: int  # the offset in the output of the plane's row 0, at the task's first column
+    k: int
+    strategy: int
 
 
-@helper
-def prefetch_lines(lines: Matrix, count: int, width: int) -> None:
-    for line in range(count):
-        for j in range(0, width, LINE_FLOATS):
-            prefetch(shifted(lines, line, j).start)
+class Scratch(NamedTuple):
+    """The regions of a thread's workspace. The first four hold offsets."""
+
+    out_rows: Ints
+    a_rows: Ints
+    a_depth: Ints
+    b_depth: Ints
+    bias: Floats
+    packed: Floats
+    sums: Floats
+    slots: Floats
 
 
-@helper
-def prefetch_outputs(
-    state: State, distant_out: Floats, corner: int, rows: Ints, height: int, width: int
-) -> None:
-    """What finishing a strip will touch, so that it arrives while the strip is summed."""
-    if state.weight:
-        for row in range(height):
-            prefetch_state(state, corner + rows[row], width)
-    elif distant_out:
-        for row in range(height):
-            for j in range(0, width, LINE_FLOATS):
-                claim(distant_out + (corner + rows[row] + j))
+class Output(NamedTuple):
+    """Where finished sums go. `MatMulSchedule` describes each."""
 
-
-@helper
-def fits_register_tiles(tile: Tile) -> bool:
-    """Those write whole vectors, in pairs of evenly spaced rows."""
-    return tile.width == tile.pitch and tile.height % 2 == 0 and tile.spacing != 0
-
-
-@helper
-def multiply_strip(
-    sums: Matrix,
-    initial: Matrix,
-    a: Gathered,
-    b: Panels,
-    height: int,
-    columns: int,
-    depth: int,
-    fetches_ahead: bool,
-) -> None:
-    """sums[height, columns] = initial + a[height, depth] @ b, for whole vectors of columns."""
-    for j in range(0, columns, PANEL):
-        width = min(PANEL, columns - j)
-        if b.is_packed:
-            panel = Matrix(b.start + j * depth, width)
-        else:
-            panel = Matrix(b.start + column_offset(j, b.stride), b.pitch)
-        if fetches_ahead:
-            prefetch_lines(shifted(panel, depth, 0), depth, width)
-        multiply(shifted(sums, 0, j), shifted(initial, 0, j), a, panel, height, width, depth)
+    plain_out: Floats
+    distant_out: Floats
+    routine: Routine
+    operands: Ints
+    state: State
 
 
 @kernel
@@ -116,93 +82,172 @@ def matmul(
     a: Floats,
     b: Floats,
     unpacked_b: Floats,
-    unpacked_depth: int,
-    is_streaming: bool,
-    thin_run: int,
-    plain_out: Floats,
-    distant_out: Floats,
-    b_column_stride: int,
-    b_panel_stride: int,
     bias: Floats,
     bias_size: int,
+    initial: Floats,
+    output: Output,
     sizes: Sizes,
+    walks: Walks,
+    blocks: Blocks,
     inner_batch: int,
     task_planes: int,
-    blocks: Blocks,
     strip_rows: int,
-    walks: Walks,
+    strategies: Strategies,
     regions: Regions,
-    routine: Routine,
-    operands: Ints,
-    state: State,
 ) -> None:
-    """a[batch, rows, depth] @ b[batch, depth, columns] + bias, for the routine or an update.
+    """output = (initial or bias) + a[batch, rows, depth] @ b[batch, depth, columns]"""
+    own = find_task(task, sizes, blocks, inner_batch, task_planes)
+    scratch = prepare_scratch(workspace, regions, walks, own)
+    b_stride, b_pitch = strategies.b_column_stride, walks.b_depth[2]
+    b_left = column_offset(own.left, strategies.b_panel_stride) * b_stride
 
-    `walks` lead through each group of axes. A task that has several planes takes each in one pass,
-    so that they share its tables.
-    """
+    for plane in range(own.first_plane, own.end_plane):
+        batch = plane - own.part * sizes.batch
+        corner = offset_of(walks.out_batch, plane) + own.left
+        a_rows = Gathered(a + offset_of(walks.a_batch, batch), scratch.a_rows, scratch.a_depth)
+        b_corner = offset_of(walks.b_batch, batch) + b_left
+        if bias and own.part == 0:
+            copy_span(scratch.bias, bias + corner % bias_size, own.columns)
+        k = own.first_k
+        while True:  # at least once, since a sum of no terms is stored too
+            depth = min(blocks.depth, own.end_k - k)
+            in_place = Matrix(unpacked_b + (b_corner + k * b_pitch), b_pitch)
+            block = Block(
+                b + b_corner,
+                scratch.b_depth,
+                b_stride,
+                depth,
+                own.columns,
+                own.width,
+                scratch.packed,
+                in_place,
+            )
+            strategy = choose_strategy(strategies, k, depth)
+            if plane == own.first_plane:  # several planes have one block each, and share these
+                list_offsets(scratch.a_depth, walks.a_depth, k, depth)
+                if strategy in (PANELS, THIN):
+                    list_offsets(scratch.b_depth, walks.b_depth, k, depth)
+            if strategy == PANELS:
+                pack_panels(block)
+            elif strategy == THIN:
+                pack_thin(block)
+            place = Place(plane, corner, k, strategy)
+            add_block(block, a_rows, place, own, strip_rows, strategies, scratch, initial, output)
+            k += depth
+            if k == own.end_k:
+                break
+
+
+@helper
+def find_task(task: int, sizes: Sizes, blocks: Blocks, inner_batch: int, task_planes: int) -> Task:
     task, column_block = divmod(task, pieces(sizes.columns, blocks.columns))
     task, inner = divmod(task, inner_batch)
     task, row_block = divmod(task, pieces(sizes.rows, blocks.rows))
     first, end = share(task * inner_batch + inner, task_planes, sizes.batch * blocks.parts)
     part = first // sizes.batch
+    top, bottom = share(row_block, blocks.rows, sizes.rows)
     left, right = share(column_block, blocks.columns, sizes.columns)
-    first_row, end_row = share(row_block, blocks.rows, sizes.rows)
     first_k, end_k = share(part, pieces(sizes.depth, blocks.parts), sizes.depth)
-    rows, columns = end_row - first_row, right - left
-    pitch, b_pitch = pieces(columns, LANES) * LANES, walks.b_depth[2]
-    b_left = column_offset(left, b_panel_stride) * b_column_stride
+    width = pieces(right - left, LANES) * LANES
+    return Task(part, first, end, top, bottom - top, left, right - left, width, first_k, end_k)
 
-    out_rows, a_rows = as_words(workspace + regions.out_rows), as_words(workspace + regions.a_rows)
-    a_depth, b_depth = as_words(workspace + regions.a_depth), as_words(workspace + regions.b_depth)
-    initial, packed = workspace + regions.bias, workspace + regions.packed
-    slots, slot_floats = workspace + regions.slots, strip_rows * pitch
-    list_offsets(out_rows, walks.out_rows, first_row, rows)
-    list_offsets(a_rows, walks.a_rows, first_row, rows)
-    for row in range(rows, pieces(rows, TILE_ROWS) * TILE_ROWS):
-        a_rows[row] = a_rows[rows - 1]  # computed again, and thrown away
-    zero_span(initial, pitch)
 
-    for plane in range(first, end):
-        batch, corner = plane - part * sizes.batch, offset_of(walks.out_batch, plane) + left
-        a_corner = offset_of(walks.a_batch, batch)
-        b_corner = offset_of(walks.b_batch, batch) + b_left
-        if bias and part == 0:
-            copy_span(initial, bias + corner % bias_size, columns)
-        k, is_last = first_k, False
-        while not is_last:
-            depth = min(blocks.depth, end_k - k)
-            is_first, is_last = k == first_k, k + depth == end_k
-            is_packed = k + depth > unpacked_depth
-            start = packed if is_packed else unpacked_b + (b_corner + k * b_pitch)
-            panels = Panels(is_packed, start, b_pitch, b_panel_stride)
-            is_streamed = is_streaming and not is_packed
-            if plane == first:
-                list_offsets(a_depth, walks.a_depth, k, depth)
-                if is_packed:
-                    list_offsets(b_depth, walks.b_depth, k, depth)
-            if is_packed:
-                pack(packed, b + b_corner, b_depth, b_column_stride, depth, columns, thin_run > 0)
-            for top in range(0, rows, strip_rows):
-                # Sums that take one pass share one strip, which stays in the nearest cache.
-                strip = workspace + (regions.sums + (0 if is_first and is_last else top * pitch))
-                sums, height = Matrix(strip, pitch), min(strip_rows, rows - top)
-                before = Matrix(initial, 0) if is_first else sums
-                terms = Gathered(a + a_corner, a_rows + top, a_depth)
-                done_rows = height if is_last else 0
-                tile = listed_tile(plane, out_rows + top, done_rows, left, columns, pitch)
-                is_stored = is_last and bool(plain_out) and fits_register_tiles(tile)
-                if is_stored:
-                    sums = Matrix(plain_out + (corner + tile.rows[0]), tile.spacing)
-                prefetch_outputs(state, distant_out, corner, tile.rows, done_rows, columns)
-                if thin_run:
-                    runs = thin_run, k % thin_run
-                    multiply_thin(sums, before, terms, packed, height, columns, depth, runs)
-                elif is_streamed and rows == 1 and depth % SWEPT_LINES == 0:
-                    multiply_row(strip, before.start, terms, Matrix(start, b_pitch), pitch, depth)
-                else:
-                    ahead = is_streamed and top == 0
-                    multiply_strip(sums, before, terms, panels, height, pitch, depth, ahead)
-                if is_last and not is_stored:
-                    finish(strip, tile, routine, operands, slots, slot_floats, top == 0, state)
-            k += depth
+@helper
+def prepare_scratch(workspace: Floats, regions: Regions, walks: Walks, task: Task) -> Scratch:
+    """Lists the offsets of the task's rows, and sets the bias to zero."""
+    scratch = Scratch(
+        as_words(workspace + regions.out_rows),
+        as_words(workspace + regions.a_rows),
+        as_words(workspace + regions.a_depth),
+        as_words(workspace + regions.b_depth),
+        workspace + regions.bias,
+        workspace + regions.packed,
+        workspace + regions.sums,
+        workspace + regions.slots,
+    )
+    list_offsets(scratch.out_rows, walks.out_rows, task.top, task.rows)
+    list_offsets(scratch.a_rows, walks.a_rows, task.top, task.rows)
+    for row in range(task.rows, pieces(task.rows, TILE_ROWS) * TILE_ROWS):
+        scratch.a_rows[row] = scratch.a_rows[task.rows - 1]  # computed again, and thrown away
+    zero_span(scratch.bias, task.width)
+    return scratch
+
+
+@helper
+def choose_strategy(strategies: Strategies, k: int, depth: int) -> int:
+    """For the block of b that has `depth` rows from row `k` on."""
+    if strategies.thin_run:
+        return THIN
+    if depth > 0 and k + depth <= strategies.one_row_depth and depth % ROWS_AT_ONCE == 0:
+        return ONE_ROW
+    return IN_PLACE if k + depth <= strategies.unpacked_depth else PANELS
+
+
+@helper
+def add_block(
+    b: Block,
+    a: Gathered,
+    place: Place,
+    task: Task,
+    strip_rows: int,
+    strategies: Strategies,
+    scratch: Scratch,
+    initial: Floats,
+    output: Output,
+) -> None:
+    """Adds a @ b to the task's sums, a strip of rows at a time. The last block finishes them."""
+    is_first, is_last = place.k == task.first_k, place.k + b.depth == task.end_k
+    for top in range(0, task.rows, strip_rows):
+        rows, out_rows = min(strip_rows, task.rows - top), scratch.out_rows + top
+        # Sums that take only one block all use one strip, which stays in the level 1 cache.
+        strip = Matrix(scratch.sums + (0 if is_first and is_last else top * b.width), b.width)
+        before = sums = strip
+        if is_first and initial:
+            for row in range(rows):
+                source = initial + (place.corner + out_rows[row])
+                copy_span(strip.start + row * b.width, source, b.columns)
+        elif is_first:
+            before = Matrix(scratch.bias, 0)
+
+        needs_finishing = False
+        if is_last:
+            tile = listed_tile(place.plane, out_rows, rows, task.left, b.columns, b.width)
+            prefetch_output(output, place.corner, tile)
+            if output.plain_out and fits_register_tiles(tile):
+                sums = Matrix(output.plain_out + (place.corner + out_rows[0]), tile.spacing)
+            else:
+                needs_finishing = True
+
+        terms = Gathered(a.values, a.rows + top, a.depth)
+        if place.strategy == PANELS:
+            multiply_panels(b, sums, before, terms, rows)
+        elif place.strategy == IN_PLACE:
+            prefetches = strategies.is_streaming and top == 0
+            multiply_in_place(b, sums, before, terms, rows, strategies.b_panel_stride, prefetches)
+        elif place.strategy == ONE_ROW:
+            multiply_one_row(b, sums, before, terms)
+        else:
+            multiply_thin(b, sums, before, terms, rows, strategies.thin_run, place.k)
+
+        if needs_finishing:
+            routine, operands, state = output.routine, output.operands, output.state
+            slots, slot_floats = scratch.slots, strip_rows * b.width
+            finish(strip.start, tile, routine, operands, slots, slot_floats, top == 0, state)
+
+
+@helper
+def prefetch_output(output: Output, corner: int, tile: Tile) -> None:
+    """What finishing a strip will touch, so that it arrives while the strip is summed."""
+    if output.state.weight:
+        for row in range(tile.height):
+            prefetch_state(output.state, corner + tile.rows[row], tile.width)
+    elif output.distant_out:
+        for row in range(tile.height):
+            for j in range(0, tile.width, LINE_FLOATS):
+                prefetch_for_write(output.distant_out + (corner + tile.rows[row] + j))
+
+
+@helper
+def fits_register_tiles(tile: Tile) -> bool:
+    """Register tiles write whole vectors, in pairs of evenly spaced rows."""
+    return tile.width == tile.pitch and tile.height % 2 == 0 and tile.spacing != 0

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TypeVar
 
+from nntcli.kernels.map.routine import Routine, assemble, operand, slot_bytes
 from nntcli.kernels.schedule import Schedule, schedule_of
 from nntcli.ops.axes import Axis, Table, Walk, walk
-from nntcli.ops.bytecode import Routine, assemble
 from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.formula import PRODUCT, Operation, in_order, substitute, value
-from nntcli.ops.map import assign, assign_all, operand, slot_bytes
+from nntcli.ops.map import assign, assign_all
 from nntcli.ops.op import Op
 from nntcli.ops.product import Product
 from nntcli.ops.reduction import Sum

@@ -19,9 +19,9 @@ from nntcli.kernels.matmul.blocking import (
     waits_for_memory,
 )
 from nntcli.kernels.matmul.product import ProductSchedule
-from nntcli.kernels.schedule import schedule_of
+from nntcli.kernels.schedule import CACHED_FLOATS, WIDEST_VECTOR, regions, schedule_of
 from nntcli.ops.axes import Axis, Walk, extent, merge, walk
-from nntcli.ops.dividing import CACHED_FLOATS, WIDEST_VECTOR, ceil_div, regions, round_up
+from nntcli.ops.dividing import ceil_div, round_up
 from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.map import assign
 from nntcli.ops.matmul import MatMul
@@ -34,6 +34,17 @@ STRIP_FLOATS = 768
 OUT, A, B = range(3)
 
 
+class Summation(NamedTuple):
+    """All that decides the order of a product's additions, and so the bits of its results."""
+
+    parts: int  # of the depth, each with its own partial sums
+    part_stride: int  # from one part's sums to the next
+    block_depth: int
+    thin_run: int
+    one_row_depth: int
+    is_streaming: bool
+
+
 class Tuning(NamedTuple):
     """`MatMul.tuning`: what the schedule must know besides the op's views."""
 
@@ -41,6 +52,7 @@ class Tuning(NamedTuple):
     is_b_updated: bool = False  # b is a weight that each training step updates
     b_panel_stride: int = WIDEST_PANEL
     """From one WIDEST_PANEL of b's columns to the next. Only `with_packed_b` sets another."""
+    summation: Summation | None = None  # of the product that this one is a slice of
 
 
 DEFAULT_TUNING = Tuning()
@@ -65,6 +77,17 @@ class Walks(NamedTuple):
     a_rows: Walk
     a_depth: Walk
     b_depth: Walk
+
+
+class Strategies(NamedTuple):
+    """What the kernel chooses each block's strategy by. `MatMulSchedule` describes each."""
+
+    thin_run: int
+    one_row_depth: int
+    unpacked_depth: int
+    is_streaming: bool
+    b_column_stride: int
+    b_panel_stride: int
 
 
 class Regions(NamedTuple):
@@ -101,7 +124,7 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
     @cached_property
     def walks(self) -> Walks:
         batch, rows, _, depth = self.loops
-        parts = Axis(self.blocks.parts, (self.op.out.size,))
+        parts = Axis(self.blocks.parts, (self.part_stride,))
         return Walks(
             out_batch=walk([*batch, parts], OUT),
             a_batch=walk(batch, A),
@@ -111,6 +134,11 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
             a_depth=walk(depth, A),
             b_depth=walk(depth, B),
         )
+
+    @property
+    def part_stride(self) -> int:
+        """From one part's partial sums to the next."""
+        return self.tuning.summation.part_stride if self.tuning.summation else self.op.out.size
 
     @property
     def planes(self) -> Walk:
@@ -126,14 +154,42 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
         return self.loops.columns.strides[B]
 
     @property
-    def b_panel_stride(self) -> int:
-        return self.tuning.b_panel_stride
+    def output(self) -> tuple[object, ...]:
+        """The fields of the kernel's `Output`."""
+        return self.plain_out, self.distant_out, self.routine, self.operands, self.state
+
+    @property
+    def distant_out(self) -> View | None:
+        """The output, if it is too large to be cached and so is worth prefetching."""
+        out = self.op.out
+        is_large = out.tensor.size > CACHED_FLOATS and out.tensor.dtype is FLOAT32
+        return out if is_large and not self.op.weight else None
+
+    @property
+    def summation(self) -> Summation:
+        return self.tuning.summation or Summation(
+            parts=self.blocks.parts,
+            part_stride=self.part_stride,
+            block_depth=self.blocks.depth,
+            thin_run=self.thin_run,
+            one_row_depth=self.one_row_depth,
+            is_streaming=self.is_streaming,
+        )
+
+    def expand(self) -> Iterator[Op]:
+        if self.tuning.summation:  # a slice is made from an op that is already expanded
+            return iter([self.op])
+        op = oriented(self.op)
+        return super().expand() if op is self.op else schedule_of(op).expand()
 
     # Blocks and tasks.
 
     @cached_property
     def blocks(self) -> Blocks:
-        return self._choose_blocks(may_split=self.op.is_split)
+        if not (fixed := self.tuning.summation):
+            return self._choose_blocks(may_split=self.op.is_split)
+        depth = min(fixed.block_depth, round_up(self.sizes.depth, WIDEST_VECTOR))
+        return self._choose_blocks(may_split=False)._replace(depth=depth, parts=fixed.parts)
 
     @property
     def wanted_parts(self) -> int:
@@ -192,8 +248,21 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
     # The strategy.
 
     @property
+    def strategies(self) -> Strategies:
+        return Strategies(
+            thin_run=self.thin_run,
+            one_row_depth=self.one_row_depth,
+            unpacked_depth=self.unpacked_depth,
+            is_streaming=self.is_streaming,
+            b_column_stride=self.b_column_stride,
+            b_panel_stride=self.tuning.b_panel_stride,
+        )
+
+    @property
     def thin_run(self) -> int:
         """For the thin strategy, how many values of a are consecutive along the depth; else 0."""
+        if self.tuning.summation:
+            return self.tuning.summation.thin_run
         if not self.loops.depth or self.sizes.rows <= MOST_UNPACKED_ROWS:  # it needs a packed b
             return 0
         run, strides = self.loops.depth[0]
@@ -210,7 +279,7 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
         is_plain = self.b_column_stride == 1 and has_one_pitch and b.tensor.dtype is FLOAT32
         if is_plain and self.sizes.rows <= MOST_UNPACKED_ROWS:
             return b
-        assert self.b_panel_stride == WIDEST_PANEL
+        assert self.tuning.b_panel_stride == WIDEST_PANEL
         return None
 
     @property
@@ -227,19 +296,17 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
     @property
     def is_streaming(self) -> bool:
         """Whether the product mostly waits for b to come from memory."""
-        is_plain = bool(self.unpacked_b) and self.b_panel_stride == WIDEST_PANEL
+        if self.tuning.summation:
+            return self.tuning.summation.is_streaming
+        is_plain = bool(self.unpacked_b) and self.tuning.b_panel_stride == WIDEST_PANEL
         return is_plain and self.tuning.is_shared and waits_for_memory(self.sizes)
 
     @property
-    def distant_out(self) -> View | None:
-        """The output, if it is too large to be cached and so is worth prefetching."""
-        out = self.op.out
-        is_large = out.tensor.size > CACHED_FLOATS and out.tensor.dtype is FLOAT32
-        return out if is_large and not self.op.weight else None
-
-    def expand(self) -> Iterator[Op]:
-        op = oriented(self.op)
-        return super().expand() if op is self.op else schedule_of(op).expand()
+    def one_row_depth(self) -> int:
+        """How many rows of b the one-row strategy may take."""
+        if self.tuning.summation:
+            return self.tuning.summation.one_row_depth
+        return self.unpacked_depth if self.sizes.rows == 1 and self.is_streaming else 0
 
 
 def tuned(op: MatMul, **changes: Any) -> MatMul:

@@ -1,7 +1,8 @@
-"""Products with so few columns that their vectors had better run along the depth."""
+"""The strategy for so few columns that vectors run along the depth instead: dot products."""
 
-from nntcli.kernels.access import load
-from nntcli.kernels.language import Floats, helper
+from nntcli.kernels.access import load, store_one, value_at
+from nntcli.kernels.language import helper
+from nntcli.kernels.matmul.block import Block
 from nntcli.kernels.matmul.blocking import TILE_ROWS
 from nntcli.kernels.matmul.matrices import shifted
 from nntcli.kernels.matmul.tile import Gathered, Matrix
@@ -10,31 +11,30 @@ from nntcli.kernels.vector import splat, sum_lanes
 
 
 @helper
-def multiply_thin(
-    sums: Matrix,
-    initial: Matrix,
-    a: Gathered,
-    packed: Floats,
-    height: int,
-    columns: int,
-    depth: int,
-    runs: tuple[int, int],
-) -> None:
-    """sums[height, columns] = initial + a[height, depth] @ packed[columns, depth] transposed.
+def pack_thin(b: Block) -> None:
+    """b.packed[columns, depth] = b transposed."""
+    for j in range(b.columns):
+        for k in range(b.depth):
+            source = b.values + (b.offsets[k] + j * b.column_stride)
+            store_one(b.packed + (j * b.depth + k), value_at(source))
 
-    The depth of `a` lies in runs of consecutive values: `runs` is their length, and how far into
-    the first it starts.
-    """
-    run, into_run = runs
-    for i in range(0, height, TILE_ROWS):
-        rows = a.rows + i
-        r0, r1, r2, r3, r4, r5 = rows[0], rows[1], rows[2], rows[3], rows[4], rows[5]
-        for j in range(columns):
+
+@helper
+def multiply_thin(
+    b: Block, sums: Matrix, before: Matrix, a: Gathered, rows: int, run: int, first_k: int
+) -> None:
+    """Along the depth, `a` lies in runs of `run` consecutive values. b starts at row `first_k`."""
+    depth = b.depth
+    first_end = min(run - first_k % run, depth)
+    for i in range(0, rows, TILE_ROWS):
+        starts = a.rows + i
+        r0, r1, r2, r3, r4, r5 = starts[0], starts[1], starts[2], starts[3], starts[4], starts[5]
+        for j in range(b.columns):
             s0 = s1 = s2 = s3 = s4 = s5 = splat(0)
-            k, end = 0, min(run - into_run, depth)
+            k, run_end = 0, first_end
             while k < depth:
-                lanes = min(end - k, LANES)
-                left, right = a.values + a.depth[k], load(packed + (j * depth + k), lanes)
+                lanes = min(run_end - k, LANES)
+                left, right = a.values + a.depth[k], load(b.packed + (j * depth + k), lanes)
                 s0 += load(left + r0, lanes) * right
                 s1 += load(left + r1, lanes) * right
                 s2 += load(left + r2, lanes) * right
@@ -42,8 +42,8 @@ def multiply_thin(
                 s4 += load(left + r4, lanes) * right
                 s5 += load(left + r5, lanes) * right
                 k += lanes
-                end = min(end + run, depth) if k == end else end
+                run_end = min(run_end + run, depth) if k == run_end else run_end
             for row, total in enumerate((s0, s1, s2, s3, s4, s5)):
-                if i + row < height:
-                    before = shifted(initial, i + row, j).start[0]
-                    shifted(sums, i + row, j).start[0] = before + sum_lanes(total)
+                if i + row < rows:
+                    so_far = shifted(before, i + row, j).start[0]
+                    shifted(sums, i + row, j).start[0] = so_far + sum_lanes(total)

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from nntcli.kernels.access import LINE_FLOATS, claim, load, prefetch, store
+from nntcli.kernels.access import LINE_FLOATS, load, prefetch, prefetch_for_write, store
 from nntcli.kernels.language import Floats, helper, kernel
+from nntcli.kernels.schedule import TASK_FLOATS
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import share
 from nntcli.kernels.vector import sqrt
-from nntcli.ops.dividing import TASK_FLOATS
 
 
 class State(NamedTuple):
@@ -22,7 +22,7 @@ class State(NamedTuple):
 def prefetch_state(state: State, offset: int, count: int) -> None:
     """So that it arrives while its gradient is worked out."""
     for at in range(offset, offset + count, LINE_FLOATS):
-        claim(state.weight + at)
+        prefetch_for_write(state.weight + at)
         if state.second_moment:
             prefetch(state.first_moment + at)
             prefetch(state.second_moment + at)

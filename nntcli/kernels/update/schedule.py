@@ -1,7 +1,7 @@
 """How the optimizers' step is divided: each task updates a run of consecutive values."""
 
-from nntcli.kernels.schedule import Schedule
-from nntcli.ops.dividing import TASK_FLOATS, ceil_div
+from nntcli.kernels.schedule import TASK_FLOATS, Schedule
+from nntcli.ops.dividing import ceil_div
 from nntcli.ops.update import ApplyGradient
 
 
