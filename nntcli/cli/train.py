@@ -1,4 +1,4 @@
-"""nntcli train"""
+"""`nntcli train`: runs the epochs, and reports on the weights that the run ends with."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -49,20 +49,21 @@ def run(
         log_path=log,
     )
     with ExitStack() as stack:
-        signals, is_timed = list[int](), profile or bool(trace)
+        signals: list[int] = []
+        is_timed = profile or bool(trace)
         session, trainer, _, requirements = start_training(
-            model, options, request.listener, stack, signals.__len__, required, is_timed
+            model, options, request.listener, stack, lambda: bool(signals), required, is_timed
         )
         with signals_noted(signals):
             _train(output, session, trainer)
         saved = trainer.checkpointer.last if options.save_path else None
-        output.report["saved"] = saved and str(target)
+        output.report["saved"] = str(target) if saved else None
         if signals:
             kept = f"{saved} has the run {trainer.progress.position}; --resume goes on."
             raise Stopped(signals[0], kept if saved else "Nothing was saved.")
         if is_timed:
             report_profile(output, session.passes["train_set"], trace)
-        _conclude(output, session, trainer, requirements)
+        _report_result(output, session, trainer, requirements)
     output.finish()
 
 
@@ -80,7 +81,7 @@ def _train(output: Output, session: Session, trainer: Trainer) -> None:
         output.lines(map(coloured, ["", *lines, ""]))
 
 
-def _conclude(
+def _report_result(
     output: Output, session: Session, trainer: Trainer, requirements: Sequence[Requirement]
 ) -> None:
     """Scores the weights that `infer` will load."""
@@ -90,18 +91,20 @@ def _conclude(
         output.line(f"Stopped early: epoch {last_epoch} is still no better than {result.epoch}.")
     scores = {"train_set": Score(result.train_loss, 0, {}, None)}
     scored = session.model.spec.scored_sets
-    asked = {*scored[-1:], *(each.metric.set for each in requirements)}
-    for name in filter(asked.__contains__, scored):
-        scores[name] = score_with_progress(session, name, output.progress)
-        output.report[short := name.removesuffix("_set")] = scores[name].fields()
-        output.fields([[short], *score_fields(scores[name])])
+    needed = {*scored[-1:], *(requirement.metric.set for requirement in requirements)}
+    for name in scored:
+        if name in needed:
+            scores[name] = score_with_progress(session, name, output.progress)
+            short_name = name.removesuffix("_set")
+            output.report[short_name] = scores[name].fields()
+            output.fields([[short_name], *score_fields(scores[name])])
     peak = peak_resident_bytes()
     whose = f" of epoch {result.epoch}, the best," if trainer.progress.best_epoch else ""
     ending = f"The weights{whose} are in {result.path}" if result.path else "Nothing was saved"
     separator = " " if output.is_plain else "\n"
     output.line(f"{ending}.{separator}Peak memory: {size_text(peak)}.")
     output.report |= {
-        "weights": result.path and str(result.path),
+        "weights": str(result.path) if result.path else None,
         "weights_epoch": result.epoch,
         "stopped_early": is_early,
         "peak_rss_bytes": peak,

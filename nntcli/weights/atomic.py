@@ -38,7 +38,7 @@ def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
 
 
 def _is_same_name(first: Path, second: Path) -> bool:
-    """On a file system that ignores letter case, as FAT does, a name has several spellings."""
+    """Also true of two spellings of a name on a file system that ignores case, such as FAT."""
     if first == second:
         return True
     if str(first).casefold() != str(second).casefold():

@@ -9,8 +9,7 @@ import numpy as np
 
 from nntcli.errors import RunError
 from nntcli.ops.dtypes import DType
-from nntcli.weights.values import Arrays as Arrays
-from nntcli.weights.values import Values, blocks_of
+from nntcli.weights.values import Arrays, Values, blocks_of
 
 Write = Callable[[Any], object]
 """Takes the next bytes of a file, as any buffer."""

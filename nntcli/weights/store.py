@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -106,22 +107,26 @@ class WeightStore:
         if BASE_FILE_KEY not in self.metadata:
             return None
         name, checksum = self.metadata[BASE_FILE_KEY], self.metadata.get(BASE_CRC_KEY, "")
-        folder = self.path.resolve().parent
-        if not (name.isprintable() and Path(name).name and checksum.isalnum()):
+        if not (name.isprintable() and Path(name).suffix and checksum.isalnum()):
             raise self._damaged_base_record()
+        folder = self.path.resolve().parent
         recorded = Path(os.path.normpath(folder / name))
         places = [kept_base_path(recorded, checksum), recorded, folder / recorded.name]
-        for path in dict.fromkeys(places):
-            with suppress(InputError):  # missing or damaged
-                if (candidate := open_weights(path)).checksum == checksum:
-                    return candidate
-        if self.pretrained:
-            with suppress(InputError):
-                # After a run on another run's save, both have the same base.
-                candidate = open_weights(self.pretrained)
-                if (candidate := candidate.base or candidate).checksum == checksum:
-                    return candidate
+        for candidate in self._base_candidates(places):
+            if candidate.checksum == checksum:
+                return candidate
         raise self._base_error(recorded, checksum)
+
+    def _base_candidates(self, places: list[Path]) -> Iterator["WeightStore"]:
+        """Opens each of the places and `pretrained` once, skipping what is missing or damaged."""
+        for path in dict.fromkeys(places):
+            with suppress(InputError):
+                yield open_weights(path)
+        if self.pretrained and self.pretrained.absolute() not in places:
+            with suppress(InputError):
+                pretrained = open_weights(self.pretrained)
+                # If `pretrained` is another run's save, this file has the same base as it.
+                yield pretrained.base or pretrained
 
     @cached_property
     def _names_in_base(self) -> list[str]:
@@ -140,7 +145,7 @@ class WeightStore:
         if os.path.exists(recorded):  # noqa: PTH110 - it accepts a name of any length
             try:
                 open_weights(recorded)
-                fault = "has changed since"
+                fault = "has changed"
             except InputError as error:
                 fault = f"cannot be opened ({error.cause})"
         cause = f"it holds only what training changed, and its base {recorded} {fault}"

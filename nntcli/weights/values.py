@@ -55,7 +55,7 @@ class Values:
         return self.dtype.bytes_of(self.size)
 
     def read(self, block: Block) -> Array:
-        """The result may share memory with the tensor, so use it before the next call."""
+        """The result may be a view of the tensor or of a buffer, so use it before the next call."""
         raise NotImplementedError
 
     def write(self, block: Block, values: Array) -> None:

@@ -16,7 +16,7 @@ from nntcli.exchange.onnx.exporting.builder import IR_VERSION, OPSET, Builder, V
 from nntcli.exchange.onnx.exporting.layers import EXPORTERS, Call
 from nntcli.graph.network import NetworkGraph
 from nntcli.graph.node import LayerNode
-from nntcli.weights.checkpoint import Arrays
+from nntcli.weights.values import Arrays
 
 MAX_FILE_BYTES = 2**31 - 2**24  # a protobuf holds 2 GiB, and the graph needs some of it
 

@@ -14,7 +14,7 @@ from nntcli.config.values import Shape
 from nntcli.exchange.description import Values
 from nntcli.exchange.onnx.importing.forms import Form, require, sample_form
 from nntcli.exchange.onnx.importing.nodes import Node, Operand
-from nntcli.weights.checkpoint import Arrays
+from nntcli.weights.values import Arrays
 
 
 class Source(NamedTuple):

@@ -24,7 +24,7 @@ from nntcli.exchange.onnx.importing.operators.registry import IMPORTERS
 from nntcli.exchange.onnx.importing.pruning import pruned
 from nntcli.exchange.onnx.importing.reader import FLOATS, WIDE_INTEGERS, Reader
 from nntcli.ops.gather import EXACT_INDICES
-from nntcli.weights.checkpoint import Arrays
+from nntcli.weights.values import Arrays
 from nntcli.wording import listed
 
 MAX_NAMED_NODES = 3
