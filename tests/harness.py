@@ -18,7 +18,7 @@ from nntcli.graph.lowering import Mode
 from nntcli.kernels.schedule import schedule_of
 from nntcli.memory.manager import Layout, Manager
 from nntcli.memory.plan import RunPlan
-from nntcli.ops.controls import CLOCK, LOSS, LOSS_SCALE
+from nntcli.ops.controls import LOSS, LOSS_SCALE
 from nntcli.ops.loss import UNSCORED
 from nntcli.training.model import Model
 from nntcli.training.start import Start, TrainOptions
@@ -106,7 +106,7 @@ class Runner:
                 values[...] = random.integers(port.limits.min(), size=values.shape)
         for view, master in model.optimizer.masters.items():
             self.array(master)[...] = self.array(view)
-        self.iteration, self.array(LOSS_SCALE)[0] = 0, 1
+        self.array(LOSS_SCALE)[0] = 1
 
     @property
     def weights(self):
@@ -114,11 +114,9 @@ class Runner:
 
     def step(self, mode=Mode.TRAIN, poison=False):
         """The loss and the outputs. `poison` fills dead memory with NaN before every op."""
-        plan, optimizer = self.plans[mode], self.model.optimizer
+        plan = self.plans[mode]
         memory, step = self.manager.memory_of(plan), plan.step
-        self.array(CLOCK)[1], self.array(LOSS)[0] = self.iteration, 0
-        self.array(optimizer.coefficients)[:] = optimizer.coefficients_at(self.iteration)
-        self.iteration += mode is Mode.TRAIN
+        self.array(LOSS)[0] = 0
         for view, values in zip(step.placeholders, self.inputs + self.labels, strict=False):
             if view.shape[3] < values.shape[-1]:
                 numbers = np.where(values.any(-1), values.argmax(-1), UNSCORED)

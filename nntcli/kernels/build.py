@@ -29,7 +29,7 @@ from nntcli.kernels.language import (
 )
 from nntcli.kernels.storage import STORAGE
 from nntcli.kernels.target import TARGET
-from nntcli.ops.axes import Walk
+from nntcli.ops.axes import Table, Walk
 from nntcli.ops.dtypes import BY_NAME, DType, Kind
 
 ENTRY_NAME = "entry"
@@ -113,7 +113,7 @@ def _numba_type(annotation: Any) -> Any:
     if is_record(annotation):
         members = [_numba_type(member) for member in get_type_hints(annotation).values()]
         return types.BaseTuple.from_types(members, annotation)
-    return NUMBA_TYPES[Ints if annotation in (Any, Walk) else annotation]
+    return NUMBA_TYPES[Ints if annotation in (Any, Table, Walk) else annotation]
 
 
 def _entry_module(description: Any, kinds: dict[str, Any]) -> Any:
@@ -139,10 +139,11 @@ def _unpack(build: Builder, kind: Any, words: Iterator[Any]) -> Any:
     context = cpu_target.target_context
     if isinstance(kind, types.BaseTuple):
         return context.make_tuple(build, kind, [_unpack(build, member, words) for member in kind])
-    if kind in POINTERS.values():
+    if isinstance(kind, types.CPointer) or kind in POINTERS.values():
         return build.inttoptr(next(words), context.get_value_type(kind))
     if isinstance(kind, types.Float):
-        return build.fptrunc(build.bitcast(next(words), ir.DoubleType()), FLOAT)
+        double = build.bitcast(next(words), ir.DoubleType())
+        return double if kind == types.float64 else build.fptrunc(double, FLOAT)
     return build.trunc(next(words), context.get_value_type(kind))
 
 

@@ -15,8 +15,10 @@ from numba.core import cgutils
 from numba.core.itanium_mangler import mangle_identifier
 from numba.core.typeconv import Conversion
 from numba.core.typing.templates import AbstractTemplate, infer_global
+from numpy import float64
 
 from nntcli.kernels.target import LANES
+from nntcli.ops.axes import Float64Table
 from nntcli.ops.dtypes import BY_NAME, FLOAT32, INT32, INT64, DType
 
 P = ParamSpec("P")
@@ -138,6 +140,8 @@ NUMBA_TYPES: dict[object, Any] = {
     bool: types.boolean,
     int: types.int64,
     float: types.float32,
+    float64: types.float64,
+    Float64Table: types.CPointer(types.float64),
     **{annotation: POINTERS[dtype] for annotation, dtype in USUAL_DTYPES.items()},
     Mask: RegisterType("Mask", MASK),
     **dict.fromkeys((Vector, Lanes), RegisterType("Vector", VECTOR)),

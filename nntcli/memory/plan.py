@@ -58,7 +58,8 @@ class MemoryPlan:
     @cached_property
     def live(self) -> list[int]:
         """The bytes that are in use at each op."""
-        return live_bytes(list(self.blocks))
+        live = live_bytes(list(self.blocks))
+        return live + [0] * (len(self.step.ops) - len(live))  # the last ops may use no arena
 
     @property
     def peak(self) -> int:

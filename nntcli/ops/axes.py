@@ -16,6 +16,10 @@ class Table(tuple[Any, ...]):
     """Numbers, views and tables, which a kernel receives as a pointer to their words."""
 
 
+class Float64Table(Table):
+    """Floats, which a kernel reads as float64."""
+
+
 class Walk(Table):
     """One view's way through some axes: their number, then each size and stride, fastest first."""
 

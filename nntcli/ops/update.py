@@ -6,7 +6,7 @@ from nntcli.ops.op import Input, MaybeInput, MaybeUpdated, Op, Updated
 
 
 class Coefficients(NamedTuple):
-    """What `ApplyGradient.coefficients` holds, in order; set anew before each step.
+    """What `ApplyGradient.coefficients` holds, in order; `StartStep` computes them.
 
     g = factor * gradient + decay * weight
     first  = first_keep * first + first_gain * g

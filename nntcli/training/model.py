@@ -20,6 +20,7 @@ from nntcli.graph.limits import input_limits
 from nntcli.graph.lowering import Mode
 from nntcli.graph.network import NetworkGraph, compile_graph
 from nntcli.graph.node import LayerNode
+from nntcli.graph.updates import scales_loss
 from nntcli.layers.centroid import CentroidKnn
 from nntcli.layers.convolution import Conv2dTranspose, Convolution
 from nntcli.layers.dense import FullyConnected
@@ -131,7 +132,10 @@ class Model:
         return [n for n in nodes if isinstance(n.layer, BatchNormalization) and n.keys.trainable]
 
     def step(self, mode: Mode, batch: int, piece: int = 0) -> Step:
-        return lower(self.graph, mode, batch, self.optimizer.apply_gradient, piece)
+        step = lower(self.graph, mode, batch, self.optimizer.apply_gradient, piece)
+        if mode is Mode.TRAIN:
+            return self.optimizer.with_bookkeeping(step, scales_loss(self.graph))
+        return step
 
     def plan(self, mode: Mode, batch: int) -> MemoryPlan:
         """With no regard for a budget."""

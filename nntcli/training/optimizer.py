@@ -1,22 +1,40 @@
-"""Optimizers. All share one kernel; they differ in their moments and their coefficients."""
+"""The optimizer's state and its ops.
+
+SGD, Adam and AdamW share one update kernel. They differ in their moments and their coefficients.
+"""
 
 from collections.abc import Iterable
-from math import sqrt
 from typing import NamedTuple
 
-from nntcli.config.optimizers import AdamW, OptimizerKeys, ScheduleKeys, Sgd, name_of
+from numpy import float64
+
+from nntcli.config.optimizers import (
+    AdamW,
+    Cosine,
+    Exponential,
+    Linear,
+    OptimizerKeys,
+    ScheduleKeys,
+    Sgd,
+    Stepwise,
+    name_of,
+)
+from nntcli.graph.updates import ALL_LAYERS
 from nntcli.layers.weight import Weight
+from nntcli.ops import controls
+from nntcli.ops.axes import Float64Table, Table
+from nntcli.ops.bookkeeping import Curve, FinishStep, Hyperparameters, RateSchedule, StartStep
 from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.map import assign
-from nntcli.ops.op import Op
+from nntcli.ops.op import Op, Phase, Site
+from nntcli.ops.step import Step
 from nntcli.ops.tensor import Role, View, new_tensor
 from nntcli.ops.update import ApplyGradient, Coefficients
-from nntcli.training.schedules import learning_rate
 
 
 class Decay(NamedTuple):
-    coupled: float  # the gradient gains this times the weight
-    decoupled: float  # AdamW's: the weight loses this times the learning rate times itself
+    coupled: float  # gradient += coupled * weight
+    decoupled: float  # weight -= decoupled * learning rate * weight, as in AdamW
 
 
 class Optimizer:
@@ -32,17 +50,13 @@ class Optimizer:
         """`uses` has a shared weight once for each of its layers, in execution order."""
         self._keys, self._schedule = keys, schedule
         self.name = name_of(keys)
-        names = ("m", "v") if not isinstance(keys, Sgd) else ("velocity",) if keys.momentum else ()
         trained = [weight for weight in weights if weight.is_trained]
-        stated: dict[str, float] = {}
-        for use in uses:
-            decay = use.default_decay if use.decay is None else use.decay
-            if decay is not None:
-                stated.setdefault(use.name, decay)
-        self._decays = {w.name: _decay(keys, w, stated.get(w.name)) for w in trained}
+        layer_decays = _layer_decays(uses)
+        self._decays = {w.name: _decay(keys, w, layer_decays.get(w.name)) for w in trained}
         self._groups = sorted({decay.decoupled for decay in self._decays.values()}) or [0.0]
         shape = (len(self._groups), len(Coefficients._fields))
         self.coefficients = new_tensor("coefficients", shape, Role.CONTROL)
+        names = _moment_names(keys)
         self._moments = {
             weight.name: [_state(weight, name) for name in names] for weight in trained
         }
@@ -64,42 +78,91 @@ class Optimizer:
         group = self._groups.index(decay.decoupled)
         coefficients = self.coefficients.slice(0, range(group, group + 1))
         coupled = weight.regularizer + decay.coupled
-        first, second, *_ = *self._moments[weight.name], None, None
+        moments = self._moments[weight.name]
+        first = moments[0] if moments else None
+        second = moments[1] if len(moments) > 1 else None
         yield ApplyGradient(
             master or weight.view, gradient, coefficients, coupled, first, second, factor
         )
         if master:
             yield assign(weight.view, master)
 
-    def coefficients_at(self, iteration: int) -> list[Coefficients]:
-        return [self._coefficients(iteration, decay) for decay in self._groups]
-
-    def _coefficients(self, iteration: int, decoupled_decay: float) -> Coefficients:
-        keys, rate = self._keys, learning_rate(self._schedule, iteration)
-        if isinstance(keys, Sgd):
-            return Coefficients(rate, first_keep=keys.momentum, first_gain=1.0)
-        first_bias = 1 - keys.beta1 ** (iteration + 1)
-        second_bias = sqrt(1 - keys.beta2 ** (iteration + 1))
-        return Coefficients(
-            rate=rate * second_bias / first_bias,
-            shrink=rate * decoupled_decay,
-            first_keep=keys.beta1,
-            first_gain=1 - keys.beta1,
-            second_keep=keys.beta2,
-            second_gain=1 - keys.beta2,
-            # PyTorch corrects the second moment before it adds epsilon, and TensorFlow after.
-            epsilon=keys.epsilon * second_bias if keys.torch_ref else keys.epsilon,
+    def with_bookkeeping(self, step: Step, scales_loss: bool) -> Step:
+        """The training step, between ops that set its coefficients and count its iteration."""
+        start = StartStep(
+            controls.CLOCK,
+            controls.LOSS,
+            controls.LEARNING_RATE,
+            self.coefficients,
+            _rate_schedule(self._schedule),
+            _hyperparameters(self._keys),
+            Float64Table(map(float, self._groups)),
+            site=Site(ALL_LAYERS, Phase.FORWARD),
         )
+        scaling: tuple[View, ...] = ()
+        if scales_loss:
+            scaling = controls.GRADIENT_NORM, controls.LOSS_SCALE, controls.STEPS_AT_SCALE
+        site = Site(ALL_LAYERS, Phase.APPLY_GRADIENT)
+        finish = FinishStep(controls.CLOCK, controls.STEP_OUTCOME, *scaling, site=site)
+        return step.with_ops([start, *step.ops, finish])
 
 
-def _decay(keys: OptimizerKeys, weight: Weight, stated: float | None) -> Decay:
-    """`stated` is the first decay that any of the layers which share the weight gives it."""
-    if not isinstance(keys, AdamW):
-        return Decay(coupled=weight.decay or 0.0, decoupled=0.0)
-    if stated is not None and keys.layer_decay == "replace":
-        return Decay(coupled=0.0, decoupled=stated)
-    return Decay(coupled=weight.decay or 0.0, decoupled=keys.weight_decay)
+def _moment_names(keys: OptimizerKeys) -> tuple[str, ...]:
+    if isinstance(keys, Sgd):
+        return ("velocity",) if keys.momentum else ()
+    return "m", "v"
 
 
 def _state(weight: Weight, name: str) -> View:
     return weight.view.like(f"{weight.name}:{name}", Role.OPTIMIZER_STATE, FLOAT32)
+
+
+def _layer_decays(uses: Iterable[Weight]) -> dict[str, float]:
+    """By weight, the first decay that any of the layers which use it gives."""
+    decays: dict[str, float] = {}
+    for use in uses:
+        decay = use.default_decay if use.decay is None else use.decay
+        if decay is not None:
+            decays.setdefault(use.name, decay)
+    return decays
+
+
+def _decay(keys: OptimizerKeys, weight: Weight, layer_decay: float | None) -> Decay:
+    if not isinstance(keys, AdamW):
+        return Decay(coupled=weight.decay or 0.0, decoupled=0.0)
+    if layer_decay is not None and keys.layer_decay == "replace":
+        return Decay(coupled=0.0, decoupled=layer_decay)
+    return Decay(coupled=weight.decay or 0.0, decoupled=keys.weight_decay)
+
+
+def _hyperparameters(keys: OptimizerKeys) -> Hyperparameters:
+    if isinstance(keys, Sgd):
+        return Hyperparameters(is_adam=False, beta1=float64(keys.momentum))
+    return Hyperparameters(
+        is_adam=True,
+        beta1=float64(keys.beta1),
+        beta2=float64(keys.beta2),
+        epsilon=float64(keys.epsilon),
+        adds_epsilon_last=keys.torch_ref,
+    )
+
+
+def _rate_schedule(keys: ScheduleKeys) -> RateSchedule:
+    match keys:
+        case Stepwise():
+            rates = Float64Table(keys.learning_rate)
+            return RateSchedule(Curve.STEPWISE, rates, Table(keys.iteration), len(keys.iteration))
+        case Exponential():
+            return RateSchedule(
+                Curve.EXPONENTIAL,
+                Float64Table([keys.learning_rate]),
+                decay_steps=keys.decay_steps,
+                decay_rate=float64(keys.decay_rate),
+                decay_per_step=float64(keys.decay_rate ** (1 / keys.decay_steps)),
+            )
+        case Linear():
+            curve = Curve.COSINE if isinstance(keys, Cosine) else Curve.LINEAR
+            rates = Float64Table([keys.max_learning_rate, keys.min_learning_rate])
+            return RateSchedule(curve, rates, decay_steps=keys.decay_steps)
+        case _:
+            return RateSchedule(Curve.STEPWISE, Float64Table([keys.learning_rate]))

@@ -9,11 +9,11 @@ from time import perf_counter
 from nntcli.config.source import Notice
 from nntcli.errors import RunError
 from nntcli.graph.updates import scales_loss
-from nntcli.ops.controls import CLOCK, GRADIENT_NORM, LOSS, LOSS_SCALE
+from nntcli.ops.bookkeeping import StepOutcome
+from nntcli.ops.controls import CLOCK, LOSS_SCALE, STEP_OUTCOME, STEPS_AT_SCALE
 from nntcli.training.checkpointer import Result
 from nntcli.training.epoch_log import Epoch, EpochLog
 from nntcli.training.instance import BoundStep
-from nntcli.training.loss_scale import LossScale
 from nntcli.training.metrics import Metrics
 from nntcli.training.scoring import Score, loss_reader, score
 from nntcli.training.session import Session
@@ -47,10 +47,10 @@ class Trainer:
         self._save_time, self._saving_seconds = inf, 0.0
         if start.resumed:
             notice(self._resuming_text(start.resumed.last.path))
-        self._loss_scale = None
-        if scales_loss(session.model.graph):
-            value = self.progress.loss_scale or self._keys.loss_scale
-            self._loss_scale = LossScale(value, self.progress.steps_at_scale)
+        self._scales_loss = scales_loss(session.model.graph)
+        if self._scales_loss:
+            session.array(LOSS_SCALE)[0] = self.progress.loss_scale or self._keys.loss_scale
+            session.array(STEPS_AT_SCALE)[0] = self.progress.steps_at_scale
         self._log: EpochLog | None = None
         if log_path := start.options.log_path:
             self._log = EpochLog(log_path, self.progress.epoch, notice)
@@ -107,18 +107,16 @@ class Trainer:
 
     def _train(self, advance: Advance) -> None:
         """The rest of the current epoch."""
-        optimizer, data = self._session.model.optimizer, self._session.passes["train_set"]
-        clock, loss, coefficients = map(self._session.array, (CLOCK, LOSS, optimizer.coefficients))
+        data = self._session.passes["train_set"]
         epoch, iteration = self.progress.epoch + 1, self.progress.iteration
         samples, total = self.progress.samples, self.progress.loss_sum
         batch_loss = loss_reader(self._session, "train_set")
-        clock[0] = seed = self._options.seed
+        seed = self._options.seed
+        self._session.array(CLOCK)[:] = seed, iteration
         for batch in data.batches((seed, epoch) if self._options.shuffle else None, samples):
-            clock[1], loss[0], coefficients[:] = iteration, 0, optimizer.coefficients_at(iteration)
-            if self._loss_scale:
-                self._run_scaled(batch, self._loss_scale)
-            else:
-                batch.run()
+            batch.run()
+            if self._scales_loss:
+                self._retry_after_overflow(batch)
             iteration, samples = iteration + 1, samples + batch.size
             total += batch_loss(batch.size)
             if not isfinite(total):
@@ -129,23 +127,21 @@ class Trainer:
                 self._pause_if_due()
         self._note_steps(iteration, samples, total)
 
-    def _run_scaled(self, batch: BoundStep, scale: LossScale) -> None:
-        """A step that overflows has changed nothing, and is redone with half the scale."""
-        loss, value, norm = map(self._session.array, (LOSS, LOSS_SCALE, GRADIENT_NORM))
-        while True:
-            loss[0], value[0] = 0, scale.value
-            batch.run()
-            if isfinite(norm[0]):
-                return scale.accept()
-            if not scale.lower():
-                raise self._diverged("float16 overflows even without a loss scale")
+    def _retry_after_overflow(self, batch: BoundStep) -> None:
+        """A step that overflows has only halved the loss scale, but has overwritten its inputs."""
+        outcome = self._session.array(STEP_OUTCOME)
+        while outcome.item() == StepOutcome.RETRY:
             self._session.passes["train_set"].loader.load(batch.size)
+            batch.run()
+        if outcome.item() == StepOutcome.DIVERGED:
+            raise self._diverged("float16 overflows even without a loss scale")
 
     def _note_steps(self, iteration: int, samples: int, total: float) -> None:
         self.progress = self.progress._replace(iteration=iteration, samples=samples, loss_sum=total)
-        if scale := self._loss_scale:
+        if self._scales_loss:
             self.progress = self.progress._replace(
-                loss_scale=scale.value, steps_at_scale=scale.good_steps
+                loss_scale=self._session.array(LOSS_SCALE).item(),
+                steps_at_scale=self._session.array(STEPS_AT_SCALE).item(),
             )
 
     def _note_if_best(self, valid: Score) -> None:

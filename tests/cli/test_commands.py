@@ -263,6 +263,7 @@ def test_a_profile_and_its_trace(command):
     assert "GFLOP/s" in nntcli(command, "--profile").stdout
     rows = report(command, "--trace", "trace.json")["profile"]
     assert sum(row["share"] for row in rows) == pytest.approx(1)
+    rows = [row for row in rows if row["layer"] != "(all)"]
     assert [(row["layer"], row["gflops"] is None) for row in rows[:2]] == [
         ("(data)", True),
         ("hidden", False),

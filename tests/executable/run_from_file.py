@@ -31,16 +31,13 @@ def main(path, batches_path, result_path):
                 swap_file.truncate(pool.size)
                 files[pool] = FilePool(swap_file, RunError("", "the swap file failed"))
         loaded = runtime.load(executable, files)
-        clock, loss, coefficients = (
-            loaded.array(executable.tensors[name]) for name in ("clock", "loss", "coefficients")
-        )
+        clock, loss = (loaded.array(executable.tensors[name]) for name in ("clock", "loss"))
         clock[0] = batches["seed"]
         loaded.program("initialize weights").run()
         step, losses = loaded.program(f"train {batches['inputs'].shape[1]}"), []
-        for number, values in enumerate(batches["coefficients"]):
-            clock[1], loss[0], coefficients[:] = number, 0, values
-            loaded.array(step.entry.inputs[0])[...] = batches["inputs"][number]
-            loaded.array(step.entry.labels[0])[...] = batches["labels"][number]
+        for inputs, labels in zip(batches["inputs"], batches["labels"], strict=True):
+            loaded.array(step.entry.inputs[0])[...] = inputs
+            loaded.array(step.entry.labels[0])[...] = labels
             step.run()
             losses.append(loss[0])
         tensors = {}

@@ -49,18 +49,15 @@ def test_another_process_trains_to_the_same_bits(
     instance, job = instance_of(engine, layers, batch, **keys)
     assert kernel in [pool.name for pool in instance.executable.pools]
     Path("net").write_bytes(to_bytes(instance.executable))
-    step, optimizer = instance.bind(job), job.model.optimizer
+    step = instance.bind(job)
     inputs = random.normal(size=(STEPS, *step.inputs[0].shape))
     labels = random.normal(size=(STEPS, *step.labels[0].shape))
-    coefficients = [optimizer.coefficients_at(number) for number in range(STEPS)]
-    np.savez("batches", seed=SEED, inputs=inputs, labels=labels, coefficients=coefficients)
+    np.savez("batches", seed=SEED, inputs=inputs, labels=labels)
 
     instance.array(CLOCK)[0] = SEED
     instance.initialize_weights()
     initial, losses = weights_of(instance), []
     for number in range(STEPS):
-        instance.array(CLOCK)[1], instance.array(LOSS)[0] = number, 0
-        instance.array(optimizer.coefficients)[:] = coefficients[number]
         step.inputs[0][...], step.labels[0][...] = inputs[number], labels[number]
         step.run()
         losses.append(instance.array(LOSS)[0])

@@ -60,6 +60,7 @@ def test_backward_work_is_done_only_for_trained_layers():
         ("above", "calc_derivative"),
         ("trained", "calc_gradient"),
         ("trained", "apply_gradient"),
+        ("(all)", "apply_gradient"),
     ]
 
 
@@ -74,7 +75,7 @@ def test_views_and_fusion_leave_no_op_behind():
     updates = [
         op for op in model.plan(Mode.TRAIN, 4).step.ops if op.site.phase is Phase.APPLY_GRADIENT
     ]
-    assert [op.label for op in updates] == ["matmul(update)"] * 2
+    assert [op.label for op in updates] == ["matmul(update)", "matmul(update)", "finish_step"]
 
 
 def test_permuting_between_images_and_rows_moves_nothing():

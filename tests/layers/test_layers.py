@@ -8,6 +8,7 @@ import pytest
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
 from nntcli.layers.layer import LAYER_TYPES
+from nntcli.ops.controls import CLOCK, ITERATION
 from tests import reference
 from tests.harness import (
     build,
@@ -335,7 +336,7 @@ def test_dropout_inside_a_layer_has_the_right_gradient(engine, layer):
             runner.array(weight.view)[...] = before[weight.name] + (
                 step * direction if weight.name == "a:weight" else 0
             )
-        runner.iteration = 0
+        runner.array(CLOCK)[ITERATION] = 0
         return runner.step()[0]
 
     slope, loss = (loss_at(3e-3) - loss_at(-3e-3)) / 6e-3, loss_at(0)

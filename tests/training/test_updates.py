@@ -1,4 +1,4 @@
-"""Shared weights, clipping, schedules and mixed precision."""
+"""Shared weights, clipping and mixed precision."""
 
 from pathlib import Path
 
@@ -8,7 +8,6 @@ import pytest
 from nntcli.graph.lowering import Mode
 from nntcli.ops.controls import GRADIENT_NORM, LOSS_SCALE
 from nntcli.ops.op import Phase
-from nntcli.training.schedules import learning_rate
 from nntcli.training.settings import model_settings
 from nntcli.weights.values import ArrayValues
 from tests.harness import (
@@ -79,25 +78,6 @@ def test_2500_clipped_steps_follow_the_formula(engine):
             [0],
         ]
     np.testing.assert_allclose(np.vstack(list(runner.weights.values())), expected, atol=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("keys", "rates"),
-    [
-        ({"type": "step", "learning_rate": "3,2,1", "iteration": "0,2"}, [3, 2, 2, 1, 1, 1]),
-        (
-            {"type": "linear", "max_learning_rate": 5, "min_learning_rate": 1, "decay_steps": 4},
-            [5, 4, 3, 2, 1, 1],
-        ),
-        (
-            {"type": "cosine", "max_learning_rate": 5, "min_learning_rate": 1, "decay_steps": 3},
-            [5, 4, 2, 5, 4, 2],
-        ),
-    ],
-)
-def test_schedules(keys, rates):
-    schedule = build(model_text([source(1)], learning_rate_scheduler=keys)).spec.schedule
-    assert [learning_rate(schedule, k) for k in range(6)] == pytest.approx(rates)
 
 
 @pytest.mark.parametrize("seed", range(3001, 3013))

@@ -9,9 +9,8 @@ from nntcli.cli.display.styles import Fields
 from nntcli.cli.output import REFRESH_SECONDS, Output
 from nntcli.cli.reports.epoch_lines import EpochLines, speed_text
 from nntcli.cli.reports.scores import loss_text
-from nntcli.ops.controls import CLOCK
+from nntcli.ops.controls import LEARNING_RATE
 from nntcli.training.epoch_log import Epoch
-from nntcli.training.schedules import learning_rate
 from nntcli.training.session import Session
 from nntcli.weights.checkpoint import Progress
 
@@ -68,7 +67,8 @@ class RunProgress:
     """Shows the progress of a run. Between redraws, a step costs only one clock read."""
 
     def __init__(self, output: Output, session: Session, before: Progress) -> None:
-        self._output, self._spec, self._clock = output, session.model.spec, session.array(CLOCK)
+        self._output, self._spec = output, session.model.spec
+        self._learning_rate = session.array(LEARNING_RATE)
         self._epochs, self._samples = self._spec.model.epochs, session.passes["train_set"].samples
         sizes = {name: session.passes[name].samples for name in self._spec.scored_sets}
         self._time_left = TimeLeft(
@@ -123,10 +123,9 @@ class RunProgress:
 
     def _draw_training(self, epoch: int, seen: int, loss: float, elapsed: float) -> None:
         position = (epoch - 1) * self._samples + seen
-        _, iteration = self._clock.tolist()
         fields = [
             self._left_text(self._time_left.seconds(epoch, position, elapsed)),
-            f"lr {learning_rate(self._spec.schedule, iteration):.3g}",
+            f"lr {self._learning_rate[0]:.3g}",
             f"loss {loss_text(loss)}",
             f"{speed_text(self._time_left.samples_per_second(position, elapsed))} samples/s",
         ]
