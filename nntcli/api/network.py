@@ -20,7 +20,7 @@ from nntcli.api.runs import evaluate, load_model, predicting_preparation, start_
 from nntcli.api.weights import check_meaning
 from nntcli.config.overrides import parse_override
 from nntcli.config.source import Notice
-from nntcli.data.dataset import open_dataset
+from nntcli.data.arrays.source import open_dataset
 from nntcli.data.listener import Listener
 from nntcli.data.preparation import Preparation
 from nntcli.engine import Engine

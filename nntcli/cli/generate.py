@@ -11,8 +11,8 @@ from nntcli.cli.display.json_report import Rows
 from nntcli.cli.infer import check_files
 from nntcli.cli.request import Request
 from nntcli.config.values import integer, items
+from nntcli.data.arrays.source import open_input
 from nntcli.data.checks import check_values
-from nntcli.data.dataset import open_input
 from nntcli.data.listener import Listener
 from nntcli.data.loader import Batching
 from nntcli.data.sets import open_inputs

@@ -1,4 +1,4 @@
-"""What is slow to decode is decoded once, in a child process, into a file of the cache.
+"""The data cache. Slow decoding is done once, in a child process, and its result is a file.
 
 An entry is the decoded bytes, then notes on them as JSON, then the length of those notes, and last
 a CRC-32 of its name and all of that. One that fails the check is decoded again.
@@ -34,7 +34,7 @@ class Decoded(NamedTuple):
 
 
 def stamp(paths: Iterable[str | Path]) -> str:
-    """Changes with the files, even if their time of modification is set back."""
+    """A digest that changes with the files, even if their mtime is set back."""
     digest = b""
     for path in paths:
         status = os.stat(path)  # noqa: PTH116
@@ -44,7 +44,10 @@ def stamp(paths: Iterable[str | Path]) -> str:
 
 
 def decoded(key: object, decode: Decode, files: ExitStack) -> Decoded:
-    """The `repr` of `key` must hold all that the result depends on, such as a `stamp`."""
+    """Opens the entry for `key`, and runs `decode` first if there is none.
+
+    The `repr` of `key` must hold all that the result depends on, such as a `stamp`.
+    """
     decoders = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py"))))
     path = cache_root() / "data" / source_hash(decoders + ascii(key).encode()).hex()
     limit = _limit()
@@ -73,12 +76,12 @@ def _build(path: Path, decode: Decode, limit: int, files: ExitStack) -> IO[bytes
     file = files.enter_context(os.fdopen(descriptor, "r+b"))
     try:
         system.run_in_child(lambda: _write(file, path.name, decode))
-        with suppress(OSError):  # another run has needed the room, or a folder is in the way
+        with suppress(OSError):  # another run has deleted the draft, or a folder is in the way
             Path(draft).replace(path)
     finally:
         Path(draft).unlink(missing_ok=True)
     _mark_used(path)
-    system.run_in_child(lambda: _trim(path.parent, limit))  # many entries take much memory
+    system.run_in_child(lambda: _trim(path.parent, limit))  # listing may take much memory
     return file
 
 
@@ -98,7 +101,7 @@ def _is_intact(file: IO[bytes], name: str) -> bool:
 
 
 def _checksum(file: IO[bytes], name: str, end: int) -> bytes:
-    """With the name, so that a whole entry in another's place fails too."""
+    """It covers the name too, so that an intact entry under a wrong name fails the check."""
     checksum = crc32(name.encode())
     for start in range(0, end, PIECE_BYTES):
         checksum = crc32(os.pread(file.fileno(), min(PIECE_BYTES, end - start), start), checksum)
@@ -117,7 +120,7 @@ def _mark_used(path: Path) -> None:
 
 
 def _trim(folder: Path, limit: int) -> None:
-    """What was used longest ago goes first. A run that has it open can still read it."""
+    """Deletes the least recently used entries. A run that has one open can still read it."""
     with suppress(OSError):  # another run is trimming too
         statuses = ((path.stat(), path.name) for path in folder.iterdir())
         entries = [(status.st_mtime_ns, status.st_size, name) for status, name in statuses]

@@ -1,4 +1,4 @@
-"""Whether stored samples fit a model. Every value is checked before a kernel sees it."""
+"""Checks that stored samples fit a model. Every value is checked before a kernel sees it."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -23,19 +23,20 @@ FLATTEN_HINT = (
 
 def fit_input(array: StoredArray, port: Port) -> StoredArray:
     if not fits(array.shape, port.shape):
-        raise _misfit(array, port, "takes")
+        raise _shape_error(array, port, "takes")
     check_values(array, port.limits)
     return array
 
 
 def check_values(array: StoredArray, limits: NDArray[np.float64] | None = None) -> None:
-    """See `Port.limits`."""
+    """Refuses values that are not finite, and indices beyond their `Port.limits`."""
     is_mask = np.False_ if limits is None else np.isinf(limits)
     if array.dtype.kind == "f":
         cause, hint = "is not a finite float32", "Fix or drop the row."
         _refuse_any(array, partial(_is_not_finite, is_mask), cause, hint)
-    # np.unique would import 1 MiB of masked arrays.
-    for limit in () if limits is None else sorted(set(limits[np.isfinite(limits)])):
+    if limits is None:
+        return
+    for limit in sorted(set(limits[np.isfinite(limits)])):  # np.unique would import 1 MiB more
         is_index = limits == limit
         cause = f"is not an index from 0 to {limit - 1:.0f}"
         hint = "Fix the row, or raise 'in_dim'."
@@ -48,6 +49,7 @@ def check_values(array: StoredArray, limits: NDArray[np.float64] | None = None) 
 
 
 def _is_not_finite(is_mask: NDArray[np.bool_] | np.bool_, x: NDArray[Any]) -> NDArray[np.bool_]:
+    """A mask may hold negative infinity."""
     with np.errstate(over="ignore"):
         return ~(np.isfinite(x.astype(np.float32, copy=False)) | (is_mask & (x < 0)))
 
@@ -66,7 +68,7 @@ def fit_label(array: StoredArray, port: Port) -> StoredArray:
     elif array.size == port.compact_size and port.takes_classes:
         _check_class_numbers(array, port)
     else:
-        raise _misfit(array, port, "outputs")
+        raise _shape_error(array, port, "outputs")
     return array
 
 
@@ -110,7 +112,7 @@ def check_class_names(names: Sequence[str], port: Port, where: object) -> None:
 
 
 def fits(stored: tuple[int, ...], wanted: Shape) -> bool:
-    """Equal but for axes of size 1; or as many values, if either side is flat."""
+    """Whether the shapes are equal but for axes of size 1, or one is the other flattened."""
     have, want = ([size for size in shape if size != 1] for shape in (stored, wanted))
     return have == want or (min(len(have), len(want)) == 1 and np.prod(have) == wanted.size)
 
@@ -122,7 +124,7 @@ def is_channels_last(stored: tuple[int, ...], wanted: Shape) -> bool:
     return stored == (*wanted[1:], wanted.channels) or stored[2] == wanted.channels != stored[0]
 
 
-def _misfit(array: StoredArray, port: Port, verb: str) -> InputError:
+def _shape_error(array: StoredArray, port: Port, verb: str) -> InputError:
     width = port.shape.width
     hint = "The first axis must count the samples."
     if verb == "outputs" and array.size in (1, width) and port.shape.size > width:
@@ -141,9 +143,12 @@ def _check_probabilities(array: StoredArray, port: Port) -> None:
     if array.lines:
         hint = "Other numbers need mse. If they name classes, list the column in 'categories'."
     _refuse_any(array, lambda y: (y < 0) | (y > 1.001), cause, hint)
-    for first, chunk in array.chunks() if port.function == "softmax" else ():
+    if port.function != "softmax":
+        return
+    for first, chunk in array.chunks():
         sums = chunk.reshape(len(chunk), -1, port.shape.width).sum(axis=2, dtype=np.float64)
-        for row, position in np.argwhere(abs(sums - 1) > 0.02)[:1]:
+        if (is_bad := abs(sums - 1) > 0.02).any():
+            row, position = np.argwhere(is_bad)[0]
             raise InputError(
                 array.place(first + row),
                 f"the label adds up to {sums[row, position]:g}, but a softmax's adds up to 1",

@@ -1,11 +1,11 @@
-"""The names of classes."""
+"""The order of class names."""
 
 import re
 from collections.abc import Iterable
 
 
 def in_order(names: Iterable[str]) -> list[str]:
-    """By their letters, but 2 before 10, so that numbered classes keep their numbers."""
+    """Natural sort: alphabetical, but 2 before 10, so that numbered classes keep their numbers."""
 
     def key(name: str) -> tuple[list[str | int], str]:
         parts = re.split(r"([0-9]{1,18})", name.casefold())

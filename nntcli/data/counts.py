@@ -1,4 +1,4 @@
-"""Whether whole-number labels are classes, or counts and other amounts."""
+"""Guesses for `init` whether whole-number labels are classes, or amounts such as counts."""
 
 import re
 from collections.abc import Mapping
@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from nntcli.data.task import TaskKind
 
 MOST_NUMBERED_CLASSES = 30
-LEAST_AMOUNTS, LEAST_FOR_A_TAIL = 5, 8  # different values
+LEAST_AMOUNTS = 5  # labels with fewer different values are classes
+LEAST_FOR_A_TAIL = 8  # different values, to judge labels by how rare the largest is
 
 _CLASS_WORDS = {
     "class",
@@ -31,7 +32,7 @@ def words_of(name: str) -> set[str]:
 
 
 def named_as(name: str) -> TaskKind | None:
-    """What a column's name says: `age_group` holds classes, and `visitCount` does not."""
+    """The task that a column's name suggests: `age_group` has classes, unlike `visitCount`."""
     words = words_of(name)
     if words & {"size", "of"}:  # as in group_size and lines_of_code
         return "regression" if "number" in words else None
@@ -43,8 +44,9 @@ def named_as(name: str) -> TaskKind | None:
 class Trend:
     """How much of the inputs' variance the labels explain as classes, and how much as amounts.
 
-    Along amounts, inputs mostly rise or fall, so a line explains nearly as much as each label's
-    own mean does. Along k classes in an arbitrary order, it explains about 1 / (k - 1) of that.
+    If the labels are amounts, inputs mostly rise or fall with them, so a straight line explains
+    nearly as much as a mean for each label does. For k classes in an arbitrary order, a line
+    explains only about 1 / (k - 1) of that.
     """
 
     def __init__(self, labels: NDArray[np.float64]) -> None:
@@ -53,7 +55,7 @@ class Trend:
         self._by_means = self._by_line = 0.0
 
     def add(self, column: NDArray[np.float64]) -> None:
-        """One input's values beside the labels; either may be NaN."""
+        """Adds one input column, with a value for each label. Either may be NaN."""
         has_both = ~(np.isnan(column) | np.isnan(self._labels))
         if has_both.sum() < 2:
             return
@@ -64,7 +66,7 @@ class Trend:
         x, y = x / abs(x).max(), y / abs(y).max()
         counts, sums = np.bincount(groups), np.bincount(groups, x)
         by_means = (sums**2 / np.maximum(counts, 1)).sum() / (x @ x)
-        # What noise explains is about chi-squared; an input counts only if it clearly does more.
+        # What pure noise explains is about chi-squared. An input counts only if it is well above.
         freedom = np.count_nonzero(counts) - 1
         if by_means * len(x) > freedom + 5 * (2 * freedom) ** 0.5:
             self._by_means += by_means - freedom / len(x)
@@ -72,15 +74,15 @@ class Trend:
 
     @property
     def is_linear(self) -> bool | None:
-        """None if no input says anything of the labels."""
+        """None if no input is related to the labels."""
         return bool(self._by_line > 0.6 * self._by_means) if self._by_means else None
 
 
 def are_counts(frequencies: Mapping[float, int], is_linear: bool | None) -> bool:
-    """`is_linear` is the `Trend`'s. Without one: counts thin out towards their largest value."""
+    """`is_linear` is from a `Trend`. If it is None, labels are counts if the largest is rare."""
     if len(frequencies) < LEAST_AMOUNTS:
         return False
     if is_linear is not None:
         return is_linear
-    is_thin = 10 * frequencies[max(frequencies)] <= max(frequencies.values())
-    return len(frequencies) >= LEAST_FOR_A_TAIL and is_thin
+    is_largest_rare = 10 * frequencies[max(frequencies)] <= max(frequencies.values())
+    return len(frequencies) >= LEAST_FOR_A_TAIL and is_largest_rare

@@ -1,4 +1,4 @@
-"""Looks at a table, a folder of pictures or an .npz file, and finds the task that it sets."""
+"""Finds out for `init` what to learn from a table, a folder of pictures or an .npz file."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -45,9 +45,9 @@ def find_task(keys: DataKeys, task_kind: TaskKind | None, listener: Listener) ->
         )
         raise InputError("--task", f"{path} has no labels for a {task_kind}", hint)
     if kind == "pictures":
-        return _of_pictures(path)
+        return _picture_task(path)
     if kind == "archive":
-        return _of_archive(path, task_kind)
+        return _archive_task(path, task_kind)
     key_hint = KeyHint(
         "Give a table, a folder of pictures for each class, or an .npz. If it is a table, use {}.",
         ("type", "table"),
@@ -55,7 +55,7 @@ def find_task(keys: DataKeys, task_kind: TaskKind | None, listener: Listener) ->
     raise InputError(path, "this file does not tell its inputs from its labels", key_hint)
 
 
-def _of_pictures(path: Path) -> Task:
+def _picture_task(path: Path) -> Task:
     def shapes() -> list[Shape]:
         from nntcli.data.pictures.decoding import describe
 
@@ -63,9 +63,9 @@ def _of_pictures(path: Path) -> Task:
         return list(map(describe, islice(sample_paths(training), 0, None, every)))
 
     path = unwrapped(path)
-    folders = {name: unwrapped(each) for name, each in set_folders(path).items()} or {
-        "train_set": path
-    }
+    folders = {name: unwrapped(each) for name, each in set_folders(path).items()}
+    if not folders:
+        folders = {"train_set": path}
     if "train_set" not in folders:
         raise InputError(
             path, "its folders are data sets, but none is for training", "Name the one to train on."
@@ -84,8 +84,8 @@ def _of_pictures(path: Path) -> Task:
     return Task(found.total, shape, Target(len(found.classes)), sets, roles)
 
 
-def _of_archive(path: Path, task_kind: TaskKind | None) -> Task:
-    """As Keras's data sets do, it may hold a test or validation set too."""
+def _archive_task(path: Path, task_kind: TaskKind | None) -> Task:
+    """Like Keras's data sets, the archive may also hold a test or validation set."""
     members, sets = names_in_archive(path), ["train_set"]
     if "x" not in members:
         sets += [name for name in DATA_SECTIONS[1:] if members & {*array_names("y", name)[1:]}]
@@ -130,7 +130,7 @@ def _target_of(x: StoredArray, labels: Sequence[StoredArray], task_kind: TaskKin
 
 
 def _are_counts(x: StoredArray, y: StoredArray, numbers: Counter[float]) -> bool:
-    """Only of flat samples, as of a table. The labels of pictures are nearly always classes."""
+    """Only flat samples are examined. The labels of pictures are nearly always classes."""
     if len(x.shape) > 1 or x.count != y.count:
         return False
     rows = range(0, x.count, max(x.count * x.size // SAMPLED_VALUES, 1))

@@ -25,7 +25,7 @@ def kind_of(path: Path, stated_type: str | None = None) -> Kind:
     kind = "array" if path.name.endswith("ubyte") else SUFFIXES.get(path.suffix.lower())
     if stated_type == "table":
         return "table"
-    # NNTrainer's files say `type = file` of any data, so a table must not pass for floats.
+    # NNTrainer's files say `type = file` for all data, so a text file must still count as a table.
     if stated_type == "file" and (not kind or (kind == "table" and not _is_text(path))):
         return "records"
     if kind:
@@ -36,12 +36,14 @@ def kind_of(path: Path, stated_type: str | None = None) -> Kind:
 
 
 def kind_of_set(spec: DataSpec) -> Kind:
-    """Refuses a set that is not there, and keys that do not apply to its kind."""
+    """Also refuses a set that does not exist, and keys that do not apply to its kind."""
     path, section = spec.keys.path, spec.section
     try:
         path.stat()
     except PermissionError:
-        raise section.error("path", f"you may not look into the folder of {path}") from None
+        raise section.error(
+            "path", f"you have no permission to read the folder of {path}"
+        ) from None
     except (OSError, ValueError):
         hint = "A relative path in a model file starts at that file's folder."
         raise section.error("path", f"there is no file {path}", hint) from None
@@ -50,7 +52,7 @@ def kind_of_set(spec: DataSpec) -> Kind:
         raise section.error("label_path", f"{path} holds its own labels", "Remove 'label_path'.")
     if kind != "table" and (keys := section.entries.keys() & TableKeys.declared()):
         hint = "Remove it; or if this is a table, add `type = table`."
-        raise section.error(min(keys), f"'{min(keys)}' is for tables, and {path} is none", hint)
+        raise section.error(min(keys), f"'{min(keys)}' is for tables, and {path} is not one", hint)
     return kind
 
 

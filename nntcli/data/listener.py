@@ -1,4 +1,4 @@
-"""How the opening of data tells the user what it does."""
+"""Callbacks through which long work, such as opening data, reports to the user."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,4 +9,4 @@ from nntcli.config.source import Notice
 class Listener(NamedTuple):
     notice: Notice = lambda message: None
     progress: Callable[[str, float], None] = lambda what, share: None
-    """Of a long job, from 0 to 1. It may be told often."""
+    """Takes what is being done, and how much of it, from 0 to 1. It may be called often."""

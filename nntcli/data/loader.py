@@ -27,15 +27,15 @@ LOADER_KERNELS = (ReadSamples.kernel, Shuffle.kernel)
 
 @dataclass(frozen=True)
 class Batching:
-    """How a pass cuts its samples into batches: full ones, and then what is left."""
+    """How a pass over a data set cuts it into batches: full ones, and then the remainder."""
 
     samples: int
     size: int
-    avoids_lone_sample: bool = False  # batch norm can learn nothing right from one
+    avoids_lone_sample: bool = False  # batch norm cannot train on a batch of one sample
 
     @property
     def last_sizes(self) -> list[int]:
-        """Of the batches after the full ones."""
+        """The sizes of the batches that follow the full ones."""
         left = self.samples % self.size
         if not (self.avoids_lone_sample and left == 1 and self.samples > 1):
             return [left] if left else []
@@ -44,7 +44,7 @@ class Batching:
 
     @property
     def sizes(self) -> list[int]:
-        """Each that occurs."""
+        """The different batch sizes that occur."""
         full = [self.size] if self.samples > sum(self.last_sizes) else []
         return list(dict.fromkeys(full + self.last_sizes))
 
@@ -71,45 +71,51 @@ def copy_into(placeholder: NDArray[Any], values: NDArray[Any]) -> None:
         placeholder[~((values >= 0) & (values < 2**31))] = -1
 
 
+def _integers(name: str, *shape: int) -> View:
+    return new_tensor(name, shape, Role.CONTROL, dtype=INT64)
+
+
 class Loader:
     def __init__(self, engine: Engine, dataset: Dataset, batching: Batching) -> None:
-        self._engine, self._dataset, self._batching = engine, dataset, batching
+        self._engine, self._batching = engine, batching
         self._columns = dataset.inputs + dataset.labels
         self._watches = {column.array.watch for column in self._columns if column.array.watch}
         for watch in self._watches:
             watch.start()
-        most = max(batching.sizes)
-        sizes = {"picks": most, "seeds": 2, "failed": 1} | ({"rows": most} if dataset.index else {})
-        self._views = {
-            name: new_tensor(name, (n,), Role.CONTROL, dtype=INT64) for name, n in sizes.items()
-        }
+
+        # A batch's `picks` count the data set's samples, and its `rows` those of the files. They
+        # differ only if the data set has an index, from which the rows are then read.
+        largest = max(batching.sizes)
+        picks, seeds = _integers("picks", largest), _integers("seeds", 2)
+        self._failed_view = _integers("failed", 1)
+        self._rows_view = _integers("rows", largest) if dataset.index else picks
+        # ReadSamples reads each int64 of the index as the bits of two floats.
+        entries = new_tensor("entries", (largest, 2), Role.CONTROL)
         self._affines = {
-            index: new_tensor("affine", column.affine.shape, Role.CONTROL, dtype=INT64)
-            for index, column in enumerate(self._columns)
+            number: _integers("affine", *column.affine.shape)
+            for number, column in enumerate(self._columns)
             if column.affine is not None
         }
-        entries = new_tensor("entries", (most if dataset.index else 1, 2), Role.CONTROL)
-        views = [*self._views.values(), *self._affines.values(), entries]
-        self._memory = allocate_each(view.tensor for view in views)
-        for number, view in self._affines.items():
-            self._memory.array(view).view(np.float64)[:] = self._columns[number].affine
-        self._views.setdefault("rows", self._views["picks"])  # of the files, for those picks
-        self._picks, self._seeds, self._failed, self._rows = map(
-            self._memory.array, self._views.values()
-        )
-        shuffle = Shuffle(self._views["picks"], self._views["seeds"], dataset.count)
-        self._shuffle = engine.load_ops([shuffle], self._memory)
+        views = [picks, seeds, self._failed_view, *self._affines.values()]
         lookups = []
         if dataset.index:
-            # ReadSamples also reads the index. It copies each int64 as the bits of two floats.
+            views += [self._rows_view, entries]
             as_floats = replace(dataset.index, shape=(2,), dtype=FLOAT32)
-            lookups.append(self._read(as_floats, entries, "picks"))
+            lookups.append(self._read(as_floats, entries, picks))
+
+        self._memory = allocate_each(view.tensor for view in views)
+        array = self._memory.array
+        for number, view in self._affines.items():
+            array(view).view(np.float64)[:] = self._columns[number].affine
+        self._picks, self._seeds = array(picks), array(seeds)
+        self._failed, self._rows = array(self._failed_view), array(self._rows_view)
+        self._entries = array(entries).view(np.int64)[:, 0] if dataset.index else None
+        self._shuffle = engine.load_ops([Shuffle(picks, seeds, dataset.count)], self._memory)
         self._lookup = engine.load_ops(lookups, self._memory)
-        self._entries = self._memory.array(entries).view(np.int64)[:, 0]
         self._readers: dict[int, Program] = {}
 
     def feed(self, step: Step, memory: Memory) -> None:
-        """Send batches of the step's size to its placeholders."""
+        """From now on, batches of the step's size are read into its placeholders."""
         program = self._engine.load_ops(list(self._read_ops(step)), memory | self._memory)
         self._readers[step.inputs[0].shape[0]] = program
 
@@ -120,10 +126,10 @@ class Loader:
 
         `shuffled_by` is the seed and the epoch.
         """
-        blocks = system.blocks_read()
+        blocks = system.blocks_read() if shuffled_by else 0
         waiting = (batch for batch in self._batching if batch.stop > skipped)
         for batch, following in pairwise(chain(waiting, [range(0)])):
-            # The system foresees reads in order, and to ask for cached samples only costs time.
+            # Prefetch only if the last batch came from the disk. Linux does it for ordered reads.
             if shuffled_by and following:
                 earlier_blocks, blocks = blocks, system.blocks_read()
                 if blocks > earlier_blocks:
@@ -132,26 +138,26 @@ class Loader:
             yield len(batch)
 
     def _choose(self, batch: range, shuffled_by: tuple[int, int] | None) -> NDArray[np.int64]:
-        """The rows of the files that make that batch."""
+        """Works out which rows of the files make up that batch."""
         size = len(batch)
         self._picks[:size] = np.arange(batch.start, batch.stop)
         if shuffled_by:
             self._seeds[:] = shuffled_by
             self._shuffle.run()
-        if self._dataset.index:
+        if self._entries is not None:
             self._lookup.run()
             self._rows[:] = self._entries
         return self._rows[:size]
 
     def _read_ahead(self, rows: NDArray[np.int64]) -> None:
-        """The disk then works while the step before them runs."""
+        """Asks for those rows, so that the disk reads them while the current step runs."""
         for array in (column.array for column in self._columns):
             starts = array.start + rows * array.record_bytes
             size = array.size * array.dtype.itemsize
             request(self._engine.prefetcher, array.file.fileno(), starts.tolist(), size)
 
     def load(self, size: int) -> None:
-        """The current batch; again, if a step that overwrote it has to be redone."""
+        """Reads the current batch. It is called again if a step that overwrote it is redone."""
         self._readers[size].run()
         for watch in self._watches:
             watch.check()
@@ -162,7 +168,7 @@ class Loader:
 
     @property
     def seconds(self) -> float:
-        """Spent on loading so far, if the engine is timed."""
+        """The time spent on loading so far, if the engine is timed."""
         programs = self._shuffle, self._lookup, *self._readers.values()
         return sum(sum(program.seconds) for program in programs)
 
@@ -173,13 +179,13 @@ class Loader:
     def _read_ops(self, step: Step) -> Iterator[Op]:
         for index, (column, view) in enumerate(zip(self._columns, step.placeholders, strict=True)):
             out = view.reshape(view.shape[0], -1)
-            yield self._read(column.array, out, "rows", self._affines.get(index))
+            yield self._read(column.array, out, self._rows_view, self._affines.get(index))
 
-    def _read(self, array: StoredArray, out: View, picks: str, affine: View | None = None) -> Op:
+    def _read(self, array: StoredArray, out: View, picks: View, affine: View | None = None) -> Op:
         return ReadSamples(
             out=out,
-            failed=self._views["failed"],
-            picks=self._views[picks],
+            failed=self._failed_view,
+            picks=picks,
             affine=affine,
             descriptor=array.file.fileno(),
             start=array.start,

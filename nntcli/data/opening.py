@@ -1,4 +1,4 @@
-"""What the opener of each kind of data is told, and what it returns."""
+"""What a `Source` is given to open data with, and what it returns."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -17,7 +17,7 @@ class Opening(NamedTuple):
     listener: Listener
     files: ExitStack
     labelled: bool = True  # whether labels are read
-    is_training: bool = False  # whether the preparation learns what it lacks from this set
+    is_training: bool = False  # whether this set fills in what the preparation still lacks
     split: Split | None = None
 
     @property
@@ -26,14 +26,14 @@ class Opening(NamedTuple):
 
 
 class Identifiers(NamedTuple):
-    """A table's columns that say whose row it is."""
+    """A table's columns that identify a row, such as `customer_id`."""
 
     columns: list[str]
-    cells: Iterator[Sequence[str]]  # of each sample
+    cells: Iterator[Sequence[str]]  # for each sample
 
 
 class Opened(NamedTuple):
-    """The samples are not yet scaled."""
+    """The samples to use and those held out for validation. Neither are scaled yet."""
 
     kept: Dataset
     held_out: Dataset | None
@@ -50,6 +50,5 @@ class Opened(NamedTuple):
         preparation: Preparation,
         names: Iterator[str] | None,
     ) -> "Opened":
-        return cls(
-            whole.select(kept), whole.select(held_out) if held_out else None, preparation, names
-        )
+        validation = whole.select(held_out) if held_out else None
+        return cls(whole.select(kept), validation, preparation, names)

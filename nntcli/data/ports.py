@@ -1,4 +1,4 @@
-"""What a model takes from a data file."""
+"""A model's inputs and labels, as the code that opens data sees them."""
 
 from typing import Literal, NamedTuple
 
@@ -9,10 +9,10 @@ from nntcli.config.values import Shape
 
 
 class Head(NamedTuple):
-    """A dense layer or convolution whose results are an output as they are, without a bound."""
+    """A dense layer or convolution whose results are a model output, with no activation after."""
 
     layer: str
-    units: Literal["column", "channel"]  # the axis along which they lie
+    units: Literal["column", "channel"]  # the axis along which its units lie
     may_standardize: bool = False  # it is trained by squared error, so labels may be rescaled
 
 
@@ -22,18 +22,18 @@ class Port(NamedTuple):
     layer: str
     shape: Shape
     limits: NDArray[np.float64] | None = None
-    """For each value of an input: the bound of an index, infinity in a mask, or else NaN."""
-    function: str = "none"  # the activation that a label's prediction went through last
-    is_probability: bool = False
+    """For each value of an input: an index's upper bound, infinity for a mask, or else NaN."""
+    function: str = "none"  # the last activation before the prediction, for a label
+    is_probability: bool = False  # whether the loss needs labels from 0 to 1
     head: Head | None = None  # of a label or an output
     unread: str = ""
-    """The layer or backbone, if it has a label only because no later layer reads it."""
+    """The name of the layer or backbone, if it is an output only because no layer reads it."""
     takes_integers: bool = False
     """Whether the model gets it as int32: an input of indices, or a label's class numbers."""
 
     @property
     def unread_hint(self) -> str:
-        """For labels that do not fit. Whether it is a head or was left unconnected is not known."""
+        """A hint for labels that do not fit a layer which may have been left unconnected."""
         if not self.unread:
             return ""
         return (
@@ -61,14 +61,14 @@ class Port(NamedTuple):
 
     @property
     def class_count(self) -> int:
-        """One unit tells two classes apart."""
+        """A single unit counts as two classes."""
         return max(self.shape.width, 2)
 
 
 class Ports(NamedTuple):
     inputs: list[Port]
     labels: list[Port]
-    shares_label: bool = False  # a raw record has one label, for all
+    shares_label: bool = False  # a raw record has one label, which feeds every loss
 
     @property
     def record_sizes(self) -> list[int]:

@@ -1,4 +1,4 @@
-"""What turns people's files into a model's numbers. It is saved with the weights."""
+"""The Preparation says how a data file becomes a model's inputs. It is saved with the weights."""
 
 import json
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ class Feature:
     name: str
     categories: list[str] = field(default_factory=list)  # none if it holds numbers
     is_index: bool = False  # a category then becomes its number, not a one-hot row
-    fill: float | None = None  # for empty cells and new categories: a number, or a category's
+    fill: float | None = None  # the value or category number for empty cells and new categories
 
     def __post_init__(self) -> None:
         require(self, not self.categories or self.fill in (None, *range(len(self.categories))))
@@ -77,11 +77,11 @@ class Preparation:
     targets: list[str] = field(default_factory=list)
     """The names of the label's columns, if they are numbers to predict."""
     scale: Scale | None = None
-    """As stated, for every input that holds neither indices nor a mask."""
+    """As the model file states it, for every input that holds neither indices nor a mask."""
     statistics: list[Scale | None] = field(default_factory=list)
     """As `standardize` measured them, for each input."""
     label_statistics: dict[str, Scale] = field(default_factory=dict)
-    """The same of numbers to predict, by the name of the `Head` that has learnt them so."""
+    """As `standardize` measured them for regression targets, by the name of their `Head`."""
     table: Recipe | None = None
     split: Split | None = None
     held_out: str = ""
@@ -96,9 +96,10 @@ class Preparation:
         return [scale.affine(port, misfit) if scale else None for scale, port in pairs]
 
     def label_affines(self, ports: Sequence[Port]) -> list[Affine | None]:
-        """For each label or output: from the label's units to those of the model."""
+        """For each label or output, the scaling from the label's units to the model's."""
         heads = [port.head.layer if port.head else "" for port in ports]
-        for layer in self.label_statistics.keys() - heads:
+        if unknown := self.label_statistics.keys() - heads:
+            layer = min(unknown)
             raise misfit("", f"it standardizes the labels of [{layer}], which is no plain output")
         scales = map(self.label_statistics.get, heads)
         pairs = zip(scales, ports, strict=True)
@@ -120,6 +121,6 @@ class Preparation:
 
 
 def misfit(key: str, cause: str, hint: str = "") -> InputError:
-    """A `Refusal` for what was saved, where no key can be corrected."""
+    """A `Refusal` for a saved preparation, which has no key that the user could correct."""
     cause = f"the data's preparation, saved with the weights, does not fit the model: {cause}"
     return InputError("", cause, "Use the model file that they were trained with.")

@@ -18,7 +18,7 @@ Affine = NDArray[np.float64]
 """[2, parts]: a factor, then an offset, for each of the equal parts that a sample is cut into."""
 
 Refusal = Callable[[str, str, str], InputError]
-"""From the key at fault, the cause and a hint."""
+"""Makes an error from the key at fault, the cause and a hint."""
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,18 @@ class Scale:
     def affine(self, port: Port, refusal: Refusal) -> Affine:
         is_by_column = self.per == "column"
         for key, values in (("mean", self.mean), ("std", self.std)):
-            counts = (1, port.shape.channels)
-            if port.shape.size % len(values) if is_by_column else len(values) not in counts:
+            if is_by_column:
+                fits = port.shape.size % len(values) == 0
+            else:
+                fits = len(values) in (1, port.shape.channels)
+            if not fits:
                 cause = f"'{key}' has {len(values)} values, but [{port.layer}] takes {port.shape}"
                 hint = "Give one value, or one for each channel. Write decimals with a point."
                 raise refusal(key, cause, hint)
         mean, std = np.broadcast_arrays(self.mean, self.std)
         with np.errstate(over="ignore"):
             affine = np.array([self.scale / std, -mean / std])
-        # What was measured suits the data however small that is; what was stated may not.
+        # A measured deviation may be as small as the data is, but a stated one may be a mistake.
         if not (abs(affine) <= (np.inf if is_by_column else LARGEST_FLOAT32)).all():
             raise refusal("std", "'std' is too small to divide by", "")
         return np.tile(affine, port.shape.size // len(mean)) if is_by_column else affine
@@ -77,7 +80,7 @@ def stated_scale(spec: DataSpec) -> Scale | None:
 
 
 def affines(spec: DataSpec, ports: Ports) -> list[Affine | None]:
-    """As the model file states them."""
+    """The scaling of each input, as the model file states it."""
     return scale_all(stated_scale(spec), ports, spec.scaling_section.error)
 
 

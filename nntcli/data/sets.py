@@ -1,4 +1,4 @@
-"""Opens all the data of a command, prepared alike."""
+"""Opens all the data that a command needs, and prepares every set in the same way."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -11,19 +11,18 @@ from nntcli.config.data_sets import DataSpec
 from nntcli.config.spec import ModelSpec
 from nntcli.data.checks import fit_input
 from nntcli.data.dataset import Column, Dataset
-from nntcli.data.kinds import kind_of
 from nntcli.data.listener import Listener
 from nntcli.data.opening import Identifiers, Opening
 from nntcli.data.ports import Ports
 from nntcli.data.preparation import Preparation, Split
 from nntcli.data.scaling import affines, stated_scale
-from nntcli.data.sources import open_files, open_set
+from nntcli.data.sources import open_files, open_set, source_of
 from nntcli.data.statistics import measure_labels
 from nntcli.data.stored import StoredArray
 from nntcli.errors import InputError
 
 Resize = Callable[[Sequence[StoredArray]], Ports]
-"""The ports of the model, planned anew for those inputs if they have other sizes."""
+"""Returns the model's ports, after resizing it if those inputs have other sizes."""
 
 
 class Sets(NamedTuple):
@@ -47,16 +46,17 @@ def open_sets(
     listener: Listener,
     files: ExitStack,
 ) -> Sets:
-    """Prepared as `saved` with the weights, or without that as the training set suggests."""
+    """Uses the preparation `saved` with the weights, or else derives one from the training set."""
     trains, split = "train_set" in names, _stated_split(spec, saved, seed)
     opening = Opening(ports, saved or _stated_preparation(spec, ports), listener, files)
     holds_out = "valid_set" in names and "valid_set" not in spec.data
     if holds_out and not trains:
-        split = saved.split if saved and saved.split else split
-        if not (saved and saved.split):
+        if saved and saved.split:
+            split = saved.split
+        else:
             listener.notice("The weights record no split, so they may have seen these samples.")
     sets = {}
-    if trains or holds_out or (not saved and _has_lessons(spec)):
+    if trains or holds_out or (not saved and _depends_on_training_set(spec)):
         training = _training_set(spec)
         learnt = open_set(training, opening._replace(is_training=True, split=split))
         held_out = learnt.held_out.fingerprint if learnt.held_out and holds_out else ""
@@ -71,9 +71,9 @@ def open_sets(
             measured = measure_labels(learnt.kept, ports.labels, files)
             preparation = replace(preparation, label_statistics=measured)
         opening = opening._replace(preparation=preparation)
-        for name, dataset in (("train_set", learnt.kept), ("valid_set", learnt.held_out)):
-            if dataset and (name == "train_set" or holds_out):
-                sets[name] = _scaled(dataset, training, opening)
+        sets["train_set"] = _scaled(learnt.kept, training, opening)
+        if holds_out and learnt.held_out:
+            sets["valid_set"] = _scaled(learnt.held_out, training, opening)
     for name in names:
         if name not in sets:
             opened = open_set(spec.data[name], opening)
@@ -105,7 +105,10 @@ def open_inputs(
     arrays = [column.array for part in parts for column in part.kept.inputs]
     ports = resize(arrays) if resize else ports
     # A table's values were checked when it was decoded.
-    checked = (a if a.lines else fit_input(a, p) for a, p in zip(arrays, ports.inputs, strict=True))
+    checked = [
+        array if array.lines else fit_input(array, port)
+        for array, port in zip(arrays, ports.inputs, strict=True)
+    ]
     dataset = Dataset(list(map(Column, checked, opening.preparation.affines(ports))), [])
     names = next((part.names for part in parts if part.names), None)
     identifiers = next((part.identifiers for part in parts if part.identifiers), None)
@@ -113,8 +116,8 @@ def open_inputs(
 
 
 def usual_preparation(spec: ModelSpec, ports: Ports, listener: Listener) -> Preparation:
-    """For weights that have none saved: what the model file and its training set tell."""
-    if not _has_lessons(spec):
+    """The preparation for weights that were saved without one, from the model file and its data."""
+    if not _depends_on_training_set(spec):
         return _stated_preparation(spec, ports)
     training, stated = spec.data["train_set"], _stated_preparation(spec, ports)
     has_head = any(port.head and port.head.may_standardize for port in ports.labels)
@@ -126,9 +129,9 @@ def usual_preparation(spec: ModelSpec, ports: Ports, listener: Listener) -> Prep
 
 
 def _stated_preparation(spec: ModelSpec, ports: Ports) -> Preparation:
-    """What the model file alone tells: the scale of its first set."""
+    """The preparation that the model file states by itself: the scale of its first set."""
     for data in spec.data.values():
-        affines(data, ports)  # a misfit is refused at its line
+        affines(data, ports)  # refuses, with its line, a scale that does not fit the inputs
         return Preparation(scale=stated_scale(data))
     return Preparation()
 
@@ -150,17 +153,17 @@ def _training_set(spec: ModelSpec) -> DataSpec:
     return spec.data["train_set"]
 
 
-def _has_lessons(spec: ModelSpec) -> bool:
+def _depends_on_training_set(spec: ModelSpec) -> bool:
     """Whether the training set has names or statistics that the other sets depend on."""
     if "train_set" not in spec.data:
         return False
     keys = spec.data["train_set"].keys
-    has_names = kind_of(keys.path, keys.type) in ("table", "pictures")
+    has_names = source_of(spec.data["train_set"]).has_names
     return keys.standardize or (has_names and os.path.exists(keys.path))  # noqa: PTH110
 
 
 def _standardizes_labels(training: DataSpec, before: Preparation) -> bool:
-    """Weights that come with statistics have learnt their labels' units, and keep them."""
+    """Not if the weights come with statistics, since they were trained in their labels' units."""
     keys = training.keys
     return keys.standardize and keys.standardize_labels and not before.statistics
 

@@ -1,119 +1,191 @@
-"""Hands each file to the opener of its kind, which is imported only then: imports cost memory."""
+"""The Source protocol, and the source for each kind of data.
+
+Tables and pictures are imported only when one is opened, since imports cost memory.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple, Protocol
 
 from nntcli.config.data_sets import DataSpec, TableKeys
 from nntcli.config.spec import ModelSpec
-from nntcli.data.arrays.readers import array_names, peek_sample_size
-from nntcli.data.dataset import Column, Dataset, open_arrays, open_input
-from nntcli.data.kinds import kind_of, kind_of_set
+from nntcli.data.arrays.source import open_arrays, open_input, peek_label_size
+from nntcli.data.dataset import Column, Dataset
+from nntcli.data.kinds import Kind, kind_of, kind_of_set
 from nntcli.data.opening import Opened, Opening
 from nntcli.data.ports import Port, Ports
 from nntcli.errors import InputError
 
 
-def open_set(spec: DataSpec, opening: Opening) -> Opened:
-    kind, ports, files = kind_of_set(spec), opening.ports, opening.files
-    measures = opening.is_training and spec.keys.standardize and not opening.preparation.statistics
-    if kind == "table":
+class InputFile(NamedTuple):
+    """A file or folder of samples to predict."""
+
+    path: Path
+    only_input: int | None  # the model's input that it feeds, if it does not feed all
+    keys: TableKeys  # those of the data set with this path, or else of the model's last set
+    is_data_set: bool  # whether the model file names it, so that it has labels too
+
+
+class Source(Protocol):
+    """Turns one kind of data into arrays in files, which the loader then reads in batches."""
+
+    has_names: bool
+    """Whether a training set defines classes or categories, which the other sets must follow."""
+
+    def open_set(self, spec: DataSpec, opening: Opening) -> Opened:
+        """Opens and checks a data set. It also splits and measures it, if `opening` asks."""
+
+    def open_to_predict(self, file: InputFile, opening: Opening) -> Opened:
+        """The caller checks the arrays, since it may first resize the model for them."""
+
+    def label_sizes(self, spec: DataSpec, labels: Sequence[Port]) -> list[int]:
+        """The number of values that each label has in a sample, judged without reading the data."""
+
+
+class ArraySource:
+    has_names = False
+
+    def open_set(self, spec: DataSpec, opening: Opening) -> Opened:
+        whole = open_arrays(spec, opening.ports, opening.files, opening.labelled)
+        return _split_and_measure(Opened(whole, None, opening.preparation), spec, opening)
+
+    def open_to_predict(self, file: InputFile, opening: Opening) -> Opened:
+        arrays = (
+            open_input(file.path, port, opening.ports, file.is_data_set, opening.files)
+            for port in _inputs_fed_by(file, opening.ports)
+        )
+        return Opened(Dataset(list(map(Column, arrays)), []), None, opening.preparation)
+
+    def label_sizes(self, spec: DataSpec, labels: Sequence[Port]) -> list[int]:
+        return [peek_label_size(spec, port) or port.compact_size for port in labels]
+
+
+class TableSource:
+    has_names = True
+
+    def open_set(self, spec: DataSpec, opening: Opening) -> Opened:
         from nntcli.data.tables.samples import open_table
 
-        return open_table(spec.keys.path, spec.keys, opening, measures=measures)
-    if kind == "pictures":
+        return open_table(spec.keys.path, spec.keys, opening, _needs_statistics(spec, opening))
+
+    def open_to_predict(self, file: InputFile, opening: Opening) -> Opened:
+        from nntcli.data.tables.samples import open_table
+
+        return open_table(file.path, file.keys, opening, only_input=file.only_input)
+
+    def label_sizes(self, spec: DataSpec, labels: Sequence[Port]) -> list[int]:
+        """Labels are class numbers unless `label` lists a column for each class."""
+        columns, sizes = len(spec.keys.label), [port.compact_size for port in labels]
+        if columns == sum(sizes):
+            return sizes
+        return [p.shape.size if columns >= p.shape.width else p.compact_size for p in labels]
+
+
+class PictureSource:
+    has_names = True
+
+    def open_set(self, spec: DataSpec, opening: Opening) -> Opened:
+        return _split_and_measure(self.open_paths(spec.keys.path, opening), spec, opening)
+
+    def open_to_predict(self, file: InputFile, opening: Opening) -> Opened:
+        ports = opening.ports._replace(inputs=_inputs_fed_by(file, opening.ports))
+        return self.open_paths(file.path, opening._replace(ports=ports))
+
+    def label_sizes(self, spec: DataSpec, labels: Sequence[Port]) -> list[int]:
+        return [port.compact_size for port in labels]
+
+    def open_paths(self, paths: Path | Sequence[Path], opening: Opening) -> Opened:
         from nntcli.data.pictures.source import open_picture_set
 
-        opened = open_picture_set(spec.keys.path, opening)
-        whole, preparation, names = opened.kept, opened.preparation, opened.names
-    else:
-        whole = open_arrays(spec, ports, files, opening.labelled)
-        preparation, names = opening.preparation, None
-    kept, held_out = whole.rows, None
-    if opening.split:
-        from nntcli.data.splits import divide
+        return open_picture_set(paths, opening)
 
-        labels = whole.labels[0].array
-        kept, held_out = divide(opening.split, range(whole.count), labels, ports.labels[0], files)
-    if measures:
-        from nntcli.data.statistics import measure_array
 
-        pairs = zip(whole.inputs, ports.inputs, strict=True)
-        statistics = [measure_array(column.array, kept, port, files) for column, port in pairs]
-        preparation = replace(preparation, statistics=statistics)
-    return Opened.of(whole, kept, held_out, preparation, names)
+SOURCES: dict[Kind, Source] = {
+    "records": ArraySource(),
+    "archive": ArraySource(),
+    "array": ArraySource(),
+    "table": TableSource(),
+    "pictures": PictureSource(),
+}
+
+
+def source_of(spec: DataSpec) -> Source:
+    return SOURCES[kind_of(spec.keys.path, spec.keys.type)]
+
+
+def open_set(spec: DataSpec, opening: Opening) -> Opened:
+    return SOURCES[kind_of_set(spec)].open_set(spec, opening)
 
 
 def open_files(paths: Sequence[Path], spec: ModelSpec, opening: Opening) -> Iterator[Opened]:
-    """Samples to predict. Arrays are not yet checked, since the model may be resized for them."""
-    ports, sets = opening.ports, list(spec.data.values())
-    known = {data.keys.path.resolve(): data.keys for data in sets}
-    check_input_count(paths, ports)
-    if _are_several_pictures(paths, ports):
-        from nntcli.data.pictures.source import open_picture_set
-
-        yield open_picture_set(paths, opening)
+    """Opens samples to predict, from paths that `check_input_count` has accepted."""
+    check_input_count(paths, opening.ports)
+    if _are_several_pictures(paths, opening.ports):
+        yield PictureSource().open_paths(paths, opening)
         return
-    for number, port in enumerate(ports.inputs):
-        path = paths[number % len(paths)]
-        own_keys = known.get(path.resolve())
-        kind = kind_of(path, own_keys.type if own_keys else None)
-        if kind == "table":
-            from nntcli.data.tables.samples import open_table
-
-            keys = own_keys or (sets[-1].keys if sets else TableKeys())
-            yield open_table(path, keys, opening, only_input=None if len(paths) == 1 else number)
-            if len(paths) == 1:
-                return
-        elif kind == "pictures":
-            from nntcli.data.pictures.source import open_picture_set
-
-            yield open_picture_set(path, opening._replace(ports=ports._replace(inputs=[port])))
-        else:
-            array = open_input(path, port, ports, bool(own_keys), opening.files)
-            yield Opened(Dataset([Column(array)], []), None, opening.preparation)
+    sets = list(spec.data.values())
+    keys_by_path = {data.keys.path.resolve(): data.keys for data in sets}
+    usual_keys = sets[-1].keys if sets else TableKeys()
+    for number, path in enumerate(paths):
+        keys = keys_by_path.get(path.resolve())
+        only_input = number if len(paths) > 1 else None
+        file = InputFile(path, only_input, keys or usual_keys, is_data_set=bool(keys))
+        yield SOURCES[kind_of(path, keys.type if keys else None)].open_to_predict(file, opening)
 
 
 def expected_label_sizes(spec: DataSpec | None, labels: Sequence[Port]) -> list[int]:
-    """The number of values that each label has in a sample, judged without opening the data.
-
-    Where that cannot be told, a label with classes is taken to hold class numbers.
-    """
-    sizes = [port.compact_size for port in labels]
-    if spec is None:
-        return sizes
-    keys = spec.keys
-    kind = kind_of(keys.path, keys.type)
-    if kind == "records":
-        return [port.shape.size for port in labels]
-    if kind == "table" and len(keys.label) != sum(sizes):
-        for number, port in enumerate(labels):
-            if len(keys.label) >= port.shape.width:
-                sizes[number] = port.shape.size
-    with suppress(InputError):  # opening the data will say what is wrong
-        for number, port in enumerate(labels):
-            if kind == "archive":
-                names = [port.layer, *array_names("y", spec.section.name)]
-                sizes[number] = peek_sample_size(keys.path, names) or sizes[number]
-            elif kind == "array" and keys.label_path:
-                sizes[number] = peek_sample_size(keys.label_path) or sizes[number]
-    return sizes
+    """See `Source.label_sizes`. Without data, a label with classes is taken for class numbers."""
+    if spec:
+        with suppress(InputError, OSError):  # opening the data will say what is wrong
+            return source_of(spec).label_sizes(spec, labels)
+    return [port.compact_size for port in labels]
 
 
 def check_input_count(paths: Sequence[Path], ports: Ports) -> None:
-    """One table or archive may feed all inputs, and any number of pictures a single one."""
-    if [*map(kind_of, paths)] in (["table"], ["archive"]) or _are_several_pictures(paths, ports):
-        return
-    check_count("--input", paths, [port.layer for port in ports.inputs])
-
-
-def _are_several_pictures(paths: Sequence[Path], ports: Ports) -> bool:
-    """Other files among them, as `photos/*` may name, are skipped with a notice."""
-    return len(paths) > len(ports.inputs) == 1 and "pictures" in map(kind_of, paths)
+    """One table or archive may feed all inputs, and any number of pictures a single input."""
+    feeds_all = len(paths) == 1 and kind_of(paths[0]) in ("table", "archive")
+    if not (feeds_all or _are_several_pictures(paths, ports)):
+        check_count("--input", paths, [port.layer for port in ports.inputs])
 
 
 def check_count(option: str, paths: Sequence[Path], layers: Sequence[str]) -> None:
     if paths and len(paths) != len(layers):
         hint = f"Give one for each of these, in order: {', '.join(layers)}."
         raise InputError(option, f"{len(paths)} given, but the model needs {len(layers)}", hint)
+
+
+def _are_several_pictures(paths: Sequence[Path], ports: Ports) -> bool:
+    """Other files may be among them, as with `photos/*`. Those are skipped with a notice."""
+    return len(paths) > len(ports.inputs) == 1 and "pictures" in map(kind_of, paths)
+
+
+def _inputs_fed_by(file: InputFile, ports: Ports) -> list[Port]:
+    return ports.inputs if file.only_input is None else [ports.inputs[file.only_input]]
+
+
+def _needs_statistics(spec: DataSpec, opening: Opening) -> bool:
+    return opening.is_training and spec.keys.standardize and not opening.preparation.statistics
+
+
+def _split_and_measure(opened: Opened, spec: DataSpec, opening: Opening) -> Opened:
+    """Holds out validation samples, and measures the others for `standardize`.
+
+    This suits any source whose samples do not overlap.
+    """
+    whole, preparation = opened.kept, opened.preparation
+    ports, files = opening.ports, opening.files
+    kept, held_out = whole.rows, None
+    if opening.split:
+        from nntcli.data.splits import divide
+
+        labels = whole.labels[0].array
+        kept, held_out = divide(opening.split, range(whole.count), labels, ports.labels[0], files)
+    if _needs_statistics(spec, opening):
+        from nntcli.data.statistics import measure_array
+
+        pairs = zip(whole.inputs, ports.inputs, strict=True)
+        statistics = [measure_array(column.array, kept, port, files) for column, port in pairs]
+        preparation = replace(preparation, statistics=statistics)
+    return Opened.of(whole, kept, held_out, preparation, opened.names)

@@ -1,4 +1,4 @@
-"""Holds out part of a training set. The samples stay where they are."""
+"""Holds out part of a training set for validation. Only row numbers are stored, no samples."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ def divide(
     files: ExitStack,
     span: int = 1,
 ) -> tuple[Rows, Rows]:
-    """Those to train on, and those held out. Each sample covers `span` rows from its own."""
+    """The samples to train on, and those held out. A sample covers `span` consecutive rows."""
     if split.kind == "tail":
         rows = samples.stop + span - 1
         cut = rows - round(rows * split.share)
@@ -35,17 +35,21 @@ def divide(
         cause = "the windows overlap, so a random split would validate on rows that were trained on"
         hint = KeyHint("Use {}, or {}.", ("split", "tail"), ("hop", span))
         raise InputError(labels.name, cause, hint)
-    is_stratified = port.has_classes and port.shape.size == port.shape.width
-    strata = labels.take(samples) if is_stratified else None
-    key = f"{split} {samples} {strata and strata.checksum}"
+    strata = None  # the labels, if each class is to be split in proportion
+    if port.has_classes and port.shape.size == port.shape.width:
+        # The array itself keeps its checksum, which the data set's fingerprint needs again.
+        is_whole = samples == range(labels.count) and not labels.digest
+        strata = labels if is_whole else labels.take(samples)
+    key = f"{split} {samples} {strata.checksum if strata else None}"
 
     def classes() -> Iterator[int]:
         return _classes(strata) if strata else repeat(0, len(samples))
 
     def write_index(file: IO[bytes]) -> int:
-        quotas = _quotas(counts := Counter(classes()), split.share)
+        counts = Counter(classes())
+        quotas = _quotas(counts, split.share)
         _check_sides(split, labels.name, len(samples) - quotas.total(), quotas.total())
-        for side in (False, True):
+        for side in (False, True):  # first the kept rows, then those held out
             draws = zip(samples, _draw(classes(), counts, quotas, split.seed), strict=True)
             file.writelines(row.to_bytes(8, "little") for row, held in draws if held is side)
         return len(samples) - quotas.total()
@@ -56,7 +60,7 @@ def divide(
 
 
 def rows_covered(samples: Rows, window: int, files: ExitStack) -> Rows:
-    """By the windows that start at those rows. Scattered windows do not overlap."""
+    """The rows in the windows that start at those samples. Scattered windows do not overlap."""
     if isinstance(samples, range):
         return range(samples[-1] + window)
     if window == 1:
@@ -76,7 +80,7 @@ def _classes(labels: StoredArray) -> Iterator[int]:
 
 
 def _quotas(counts: Counter[int], share: float) -> Counter[int]:
-    """Each class's part of those held out, by largest remainders. Each keeps one to train on."""
+    """How many to hold out of each class, by largest remainders. Each keeps one to train on."""
     quotas = Counter({number: int(count * share) for number, count in counts.items()})
     by_remainder = sorted(counts, key=lambda number: quotas[number] - counts[number] * share)
     with_room = [number for number in by_remainder if quotas[number] + 1 < counts[number]]

@@ -1,4 +1,4 @@
-"""The mean and deviation of the training rows, for `standardize`."""
+"""The mean and standard deviation of the training rows, for `standardize`."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -15,12 +15,12 @@ from nntcli.data.stored import UINT8, Rows, StoredArray
 from nntcli.errors import InputError
 
 MOST_COLUMNS = 2**14
-APART = 10  # deviations
-ROUNDING = 4 * np.finfo(np.float64).eps  # of the mean; a smaller deviation is no variation
+FAR_APART = 10  # standard deviations
+ROUNDING = 4 * np.finfo(np.float64).eps  # a deviation below this share of the mean is rounding
 
 
 def measure_array(array: StoredArray, rows: Rows, port: Port, files: ExitStack) -> Scale | None:
-    """A short flat sample is a row of a table; most others have one scale for each channel."""
+    """A short flat sample gets a scale for each column, and most others one for each channel."""
     is_number = np.isnan(port.limits) if port.limits is not None else np.True_
     if port.shape.size == port.shape.width <= MOST_COLUMNS:
         return measure_columns(array, rows, np.resize(is_number, port.shape.size), files)
@@ -31,15 +31,15 @@ def measure_array(array: StoredArray, rows: Rows, port: Port, files: ExitStack) 
         raise InputError(array.name, cause, "Give the other values an input of their own.")
     channels, _, width = port.shape
     if channels == 1 and width <= MOST_COLUMNS and array.dtype != UINT8:
-        # Columns that lie far apart are no picture's: they are the quantities of a sequence.
+        # If the columns' means lie far apart, this is a sequence of features and not a picture.
         mean, std = _measure(array, rows, (width, 1), files)
-        if max(mean) - min(mean) > APART * max(std):
+        if max(mean) - min(mean) > FAR_APART * max(std):
             return Scale(1.0, mean, std, "column")
     return Scale(1.0, *_measure(array, rows, (channels, array.size // channels), files))
 
 
 def measure_labels(dataset: Dataset, ports: Sequence[Port], files: ExitStack) -> dict[str, Scale]:
-    """For each unit of each head that may learn standardized labels."""
+    """Measures each unit of each head that may be trained on standardized labels."""
     scales = {}
     for column, port in zip(dataset.labels, ports, strict=True):
         if not (port.head and port.head.may_standardize):
@@ -59,7 +59,7 @@ def measure_labels(dataset: Dataset, ports: Sequence[Port], files: ExitStack) ->
 def measure_columns(
     array: StoredArray, rows: Rows, is_number: NDArray[np.bool_], files: ExitStack
 ) -> Scale | None:
-    """The columns that are not numbers, but indices or one-hot, stay as they are."""
+    """Columns of indices or of one-hot categories are left unscaled."""
     if not is_number.any():
         return None
     mean, std = _measure(array, rows, (len(is_number), 1), files)
@@ -74,7 +74,7 @@ def rows_key(rows: Rows) -> object:
 def _measure(
     array: StoredArray, rows: Rows, shape: tuple[int, int], files: ExitStack
 ) -> tuple[list[float], list[float]]:
-    """Of each of the shape's rows. It is cached, so that a second run starts at once."""
+    """The mean and deviation of each row of a sample with that shape. The result is cached."""
     key = "moments", array.exact_checksum, rows_key(rows), shape
     mean, std = decoded(key, lambda file: _moments(array.chunks_at(rows), shape), files).notes
     return mean, std
@@ -88,7 +88,7 @@ def _moments(chunks: Iterator[NDArray[Any]], shape: tuple[int, int]) -> list[lis
 
 
 class Moments:
-    """Chunks are merged by Chan's formula, which a large mean does not disturb."""
+    """A running mean and variance. Chan's formula keeps them accurate even with a large mean."""
 
     def __init__(self, size: int = 1) -> None:
         self._count = 0
@@ -96,11 +96,11 @@ class Moments:
 
     @np.errstate(invalid="ignore")  # a mask holds infinities
     def add(self, chunk: NDArray[Any]) -> None:
-        """chunk[any, size, any]"""
+        """The chunk is [any, size, any], and is reduced along its first and last axes."""
         if not (added := len(chunk) * chunk.shape[2]):
             return
         if not (count := self._count):
-            # Counted from the first value, a constant has no deviation even after rounding.
+            # Subtracting the first value makes the deviation of a constant exactly zero.
             self._origin[:] = chunk[0, :, 0]
         values = chunk - self._origin[:, None]
         step = values.mean(axis=(0, 2)) - self._mean
@@ -115,6 +115,6 @@ class Moments:
 
     @property
     def std(self) -> NDArray[np.float64]:
-        """1 where nothing varies."""
+        """It is 1 for a constant, which can then be divided by."""
         std = np.sqrt(self._squares / max(self._count, 1))
         return np.where(std > ROUNDING * abs(self.mean), std, 1)

@@ -1,4 +1,4 @@
-"""Samples in a file, described well enough to be read one at a time."""
+"""Arrays that stay in their files, and are read a few samples at a time."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -28,7 +28,7 @@ class Watch:
         self._stamp, self._checksum = self._current_stamp(), ""
 
     def start(self) -> None:
-        """For a long use. A file that is then only touched, renamed or replaced is still good."""
+        """Takes a checksum, so that merely touching, renaming or replacing the file is fine."""
         self._checksum = self._checksum or self._current_checksum()
         if self._current_stamp() != self._stamp:
             raise self._rewritten()
@@ -40,7 +40,7 @@ class Watch:
             self._stamp = stamp
 
     def _current_stamp(self) -> tuple[int, int]:
-        """Unlike the time of modification, that of the last change cannot be set back."""
+        """The size and the ctime, which unlike the mtime cannot be set back."""
         status = os.fstat(self._descriptor)
         return status.st_size, status.st_ctime_ns
 
@@ -66,12 +66,12 @@ class StoredArray:
     count: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    digest: str = ""  # of the values, if it is known without reading them
+    digest: str = ""  # the checksum, if it is known without reading the values
     source_rows: range = range(2**62)  # where the samples are in the user's file
     lines: "StoredArray | None" = None  # the line of each of those rows, in a table
     columns: tuple[str, ...] = ()  # the column that each value came from, in a table
-    exact_digest: str = ""  # of float64 values with all their digits, if that is known too
-    watch: Watch | None = None  # unless the file is nntcli's own
+    exact_digest: str = ""  # the checksum at full float64 precision, if that is known too
+    watch: Watch | None = None  # None if the file is nntcli's own
 
     @property
     def size(self) -> int:
@@ -79,12 +79,12 @@ class StoredArray:
 
     @cached_property
     def checksum(self) -> str:
-        """Of the values at float32's precision. Saved runs know their data by it."""
+        """A checksum of the values as float32. Saved runs record it, so it must never change."""
         return self.digest or self._checksum_as(UINT8 if self.dtype == UINT8 else FLOAT32)
 
     @cached_property
     def exact_checksum(self) -> str:
-        """Of the values with all their digits: the key of what is cached about them."""
+        """A checksum at full precision, which is the cache key for statistics of the values."""
         if self.dtype in (UINT8, FLOAT32):
             return self.checksum
         return f"{self.digest} {self.exact_digest or self._checksum_as(FLOAT64)}"
@@ -96,7 +96,7 @@ class StoredArray:
         return f"{checksum:08x}"
 
     def place(self, sample: int, value: int | None = None) -> str:
-        """Where the user finds a sample, or one of its values."""
+        """Where a sample, or one of its values, is in the user's file."""
         row = self.source_rows[sample]
         if not self.lines:
             return f"{self.name}, row {row + 1}"
@@ -104,7 +104,7 @@ class StoredArray:
         return table_place(self.name, line, "" if value is None else self.columns[value])
 
     def chunks(self, rows: int = 0) -> Iterator[tuple[int, NDArray[Any]]]:
-        """The samples as matrices of a few rows, each with the number of its first."""
+        """Yields the samples as matrices of a few rows, each with the number of its first row."""
         rows = rows or max(
             CHUNK_BYTES // max(self.record_bytes, self.size * self.dtype.itemsize), 1
         )
@@ -138,17 +138,17 @@ class StoredArray:
             start=self.start + rows.start * self.record_bytes,
             record_bytes=rows.step * self.record_bytes,
             count=len(rows),
-            digest=self.digest and f"{self.digest} {rows}",
+            digest=f"{self.digest} {rows}" if self.digest else "",
             source_rows=self.source_rows[rows.start : rows.stop : rows.step],
         )
 
     def windows(self, length: int) -> "StoredArray":
-        """Each sample with those after it, which must follow without a gap. Nothing is copied."""
+        """Overlapping windows of `length` samples, without a copy. The samples must be adjacent."""
         return replace(
             self,
             count=self.count - length + 1,
             shape=(length, *self.shape),
-            digest=self.digest and f"{self.digest} by {length}",
+            digest=f"{self.digest} by {length}" if self.digest else "",
         )
 
     def as_one_sample(self) -> "StoredArray":
@@ -156,7 +156,7 @@ class StoredArray:
         return replace(self, count=1, shape=shape, record_bytes=self.count * self.record_bytes)
 
     def with_channels_first(self, files: ExitStack) -> "StoredArray":
-        """A copy of samples that are H:W:C."""
+        """A copy in which samples of H:W:C are C:H:W."""
         height, width, channels = self.shape
         pixels = (chunk.reshape(len(chunk), -1, channels) for _, chunk in self.chunks())
         copy = self._copy((each.transpose(0, 2, 1) for each in pixels), self.dtype, files)
@@ -187,7 +187,7 @@ class StoredArray:
 
 
 Rows = range | StoredArray
-"""Some of an array's samples. Scattered ones are a file of their numbers, in rising order."""
+"""A selection of an array's samples: a range, or a file of their numbers in ascending order."""
 
 
 def count_rows(rows: Rows) -> int:
@@ -195,7 +195,7 @@ def count_rows(rows: Rows) -> int:
 
 
 class Cursor:
-    """Hands out the samples of some chunks in order, any number at a time."""
+    """Reads the samples of a sequence of chunks in order, any number at a time."""
 
     def __init__(self, chunks: Iterator[NDArray[Any]]) -> None:
         self._chunks, self._waiting = chunks, next(chunks)
@@ -208,7 +208,7 @@ class Cursor:
 
 
 def in_chunks(samples: NDArray[Any]) -> Iterator[NDArray[Any]]:
-    """Views of so few whole samples that a float64 copy of each is small."""
+    """Yields views of a few whole samples, so that a float64 copy of each is small."""
     rows = max(CHUNK_BYTES // (8 * samples[0].size), 1)
     return (samples[first : first + rows] for first in range(0, len(samples), rows))
 
@@ -219,11 +219,12 @@ def float_type_for(*dtypes: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def table_place(path: object, line: int, column: str = "") -> str:
-    return f"{path}, line {line}" + f", column '{column}'" * bool(column)
+    place = f"{path}, line {line}"
+    return f"{place}, column '{column}'" if column else place
 
 
 def spool(pieces: Iterable[bytes | memoryview], files: ExitStack) -> IO[bytes]:
-    """A nameless temporary file with that content. Unlike an array, it takes no resident memory."""
+    """Writes a nameless temporary file, which unlike an array takes no resident memory."""
     import tempfile
 
     file = files.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115

@@ -1,4 +1,4 @@
-"""What some data asks of a model: its input, its target, and the keys that read it."""
+"""What `init` finds out about some data: the model's input, its target, and the data's keys."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -8,7 +8,7 @@ TaskKind = Literal["classification", "regression", "forecast"]
 
 
 class Target(NamedTuple):
-    size: int  # the classes, or the numbers to predict
+    size: int  # the number of classes, or of values to predict
     has_classes: bool = True
 
 
@@ -16,6 +16,6 @@ class Task(NamedTuple):
     samples: int
     shape: Shape
     target: Target
-    sets: dict[str, dict[str, Any]]  # the keys of each
-    roles: dict[str, str]  # of a table's columns, or of the folders or arrays
+    sets: dict[str, dict[str, Any]]  # the keys of each data set
+    roles: dict[str, str]  # how each column, folder or array is used
     is_sequence: bool = False  # a sample is a window of a table's rows

@@ -1,4 +1,4 @@
-"""Dataclasses from JSON that nobody vouches for."""
+"""Builds dataclasses from untrusted JSON, checking every type."""
 
 from dataclasses import fields, is_dataclass
 from types import UnionType
@@ -10,7 +10,7 @@ LARGEST_FLOAT32 = 2.0**128 - 2.0**104
 
 
 def typed(value: Any, kind: Any) -> Any:
-    """The value as that type, or a ValueError."""
+    """Converts the value to that type, or raises ValueError."""
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is UnionType:  # X | None
         return None if value is None else typed(value, arguments[0])
@@ -18,7 +18,7 @@ def typed(value: Any, kind: Any) -> Any:
         return require(value, value in arguments)
     if origin is list:
         return [typed(item, arguments[0]) for item in require(value, type(value) is list)]
-    if origin is dict:  # JSON's keys are always texts
+    if origin is dict:  # JSON's keys are always strings
         items = require(value, type(value) is dict).items()
         return {key: typed(item, arguments[1]) for key, item in items}
     if isinstance(kind, type) and is_dataclass(kind):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from nntcli import Network
-from nntcli.data.dataset import open_dataset, open_input
+from nntcli.data.arrays.source import open_dataset, open_input
 from nntcli.data.loader import Batching
 from nntcli.engine import Engine
 from nntcli.errors import InputError, RunError

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from nntcli import InputError, Network
-from nntcli.data.dataset import open_dataset
+from nntcli.data.arrays.source import open_dataset
 from nntcli.graph.lowering import Mode
 from tests.harness import build, check_against_reference, dense, model_text, runner_for, source
 

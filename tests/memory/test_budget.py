@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from nntcli.api.weights import saved_weights
-from nntcli.data.dataset import open_dataset
+from nntcli.data.arrays.source import open_dataset
 from nntcli.errors import RunError
 from nntcli.graph.lowering import Mode, can_split
 from nntcli.graph.passes import recomputing

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from nntcli.data.dataset import open_dataset
+from nntcli.data.arrays.source import open_dataset
 from nntcli.graph.lowering import Mode
 from nntcli.training.scoring import score
 from nntcli.training.session import Session

@@ -65,7 +65,7 @@ def open_array(path: Path, files: ExitStack) -> StoredArray:
 
 
 def array_names(letter: str, data_set: str) -> list[str]:
-    """What an .npz may call a set's x or y: that, or as Keras's data sets do."""
+    """The names that a set's x or y may have in an .npz: `x`, or Keras's such as `x_train`."""
     return [letter, *(f"{letter}_{suffix}" for suffix in SET_SUFFIXES[data_set])]
 
 
@@ -83,7 +83,7 @@ def _array_name(member: str) -> str:
 def open_archive(
     path: Path, wanted: Sequence[Sequence[str]], files: ExitStack
 ) -> list[StoredArray]:
-    """Arrays of an .npz file, each under the first of its possible names that is there."""
+    """Opens arrays of an .npz file, each under the first of its possible names that exists."""
     import zipfile
 
     with _reading(path, zipfile.BadZipFile), zipfile.ZipFile(_open(path, files)) as archive:
