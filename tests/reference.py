@@ -269,6 +269,15 @@ def batch_normalization(layer, x, weights, training, node, **_):
     return gamma * (x - mean) / np.sqrt(variance + layer.epsilon) + beta
 
 
+def mol_attention(layer, query, values, state, length=np.inf, *, weights, node, **_):
+    w, b, projection = weights.values()
+    step, width, share = np.split(np.tanh(query @ w + b) @ projection, 3, 3)
+    t, centre = np.arange(1, values.shape[2] + 1)[:, None], state + np.exp(step)
+    upper, lower = (sigmoid((t + half - centre) / np.exp(width)) for half in (0.5, -0.5))
+    scores = ((upper - lower) * softmax(share)).sum(3, keepdims=True) * (t <= length)
+    return [(scores * values).sum(2, keepdims=True), centre][: len(node.output_shapes)]
+
+
 def reshaped(layer, x, node, **_):
     return x.reshape(len(x), *node.output_shapes[0])
 
@@ -291,6 +300,8 @@ FORWARD = {
     "layer_normalization": layer_normalization,
     "attention": attention,
     "multi_head_attention": multi_head_attention,
+    "mol_attention": mol_attention,
+    "gather": lambda layer, x, index, **_: np.take_along_axis(x, index.astype(int), layer.axis),
     "positional_encoding": positional_encoding,
     **dict.fromkeys(("rnn", "gru", "lstm"), recurrent),
     **dict.fromkeys(

@@ -2,6 +2,7 @@
 
 import importlib
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
@@ -35,6 +36,8 @@ ALL_KERNELS = {kind.kernel for kind in op_types()} - {""} | {ADVANCE}
 
 
 class Bench:
+    kernels_run: ClassVar[set[str]] = set()  # by all tests so far
+
     def __init__(self, engine, random):
         self.engine, self.random = engine, random
         self._given = {}
@@ -58,6 +61,8 @@ class Bench:
 
     def run(self, *ops):
         ops = [part for op in ops for part in schedule_of(op).expand()]
+        variants = [variant for op in ops for variant in schedule_of(op).variants]
+        self.kernels_run.update(variant.partition(".")[0] for variant in variants)
         floats = aligned(max(1, *(schedule_of(op).workspace_bytes for op in ops))) // 4
         workspace = self.empty(self.engine.threads, floats)
         views = [

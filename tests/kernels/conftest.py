@@ -5,6 +5,11 @@ from nntcli.engine import Engine
 from tests.kernels.bench import ALL_KERNELS, Bench
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name == "test_coverage.py")
+
+
 @pytest.fixture(scope="session", params=system.cpu_families())
 def family_engine(request):
     """Kernels are tested at every vector width that this CPU can run."""

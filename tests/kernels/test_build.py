@@ -1,7 +1,5 @@
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -9,7 +7,7 @@ from nntcli import system
 from nntcli.executable.format import EXECUTOR_KERNELS
 from nntcli.executable.target import FAMILIES
 from nntcli.kernels.cache import COMPILER_BYTES, compiler_environment, read_kernel
-from tests.kernels.bench import ALL_KERNELS, op_types
+from tests.kernels.bench import ALL_KERNELS
 
 FOREIGN_FAMILIES = sorted({"avx512", "neon"} - set(system.cpu_families()))
 # Through a small process, for a child's peak starts at its parent's size.
@@ -20,6 +18,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FOREIGN_FAMILIES)
 def test_kernels_build_for_cpus_that_cannot_be_run_here(tmp_path, family):
     names = [*ALL_KERNELS, *EXECUTOR_KERNELS, "matmul.a=float16.b=float16"]
@@ -28,9 +27,3 @@ def test_kernels_build_for_cpus_that_cannot_be_run_here(tmp_path, family):
     peak = subprocess.check_output([*command, *names], env=environment)
     assert 1024 * int(peak) <= COMPILER_BYTES
     assert all(read_kernel(tmp_path, name) for name in names)
-
-
-def test_every_op_has_a_kernel_test():
-    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
-    names = [kind.__name__ for kind in op_types() if kind.kernel]
-    assert [name for name in names if not re.search(rf"\b{name}\b", tests)] == []

@@ -13,7 +13,8 @@ from nntcli.layers.activation import FUNCTIONS
 from nntcli.layers.layer import LAYER_TYPES
 from tests.exchange.onnx.graphs import assert_close, imported, predict, run_onnx
 from tests.harness import ROOT, dense, model_text, nntcli, source
-from tests.layers.test_layers import BIDIRECTIONAL_LAYERS, IMAGE_LAYERS
+from tests.layers.test_images import IMAGE_LAYERS
+from tests.layers.test_recurrent import BIDIRECTIONAL_LAYERS
 from tests.random_graphs import random_model
 
 pytestmark = pytest.mark.usefixtures("folder")
