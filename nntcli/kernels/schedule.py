@@ -8,17 +8,20 @@ so a result never depends on the number of threads.
 from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib import import_module
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
-from nntcli.ops.dividing import CACHED_FLOATS as CACHED_FLOATS
-from nntcli.ops.dividing import TASK_FLOATS as TASK_FLOATS
-from nntcli.ops.dividing import WIDEST_VECTOR as WIDEST_VECTOR
-from nntcli.ops.dividing import cached_groups as cached_groups
-from nntcli.ops.dividing import ceil_div, even_share
-from nntcli.ops.dividing import regions as regions
+from nntcli.ops.dividing import ceil_div, cut, even_share, round_up
 from nntcli.ops.dtypes import FLOAT32, Kind
 from nntcli.ops.op import Op, RowOp
+
+WIDEST_VECTOR = 16
+"""Floats in the widest register of any CPU. Schedules use it for all, so that they are the same."""
+TASK_FLOATS = 16384
+"""Values in one task of a memory-bound kernel: enough to outweigh the time of taking a task."""
+CACHED_FLOATS = 2**19
+"""Values that can be expected to stay in the cache from one op to the next."""
 
 # Typical of two cores. Estimates are only compared with each other, so only the ratios matter.
 CALL_SECONDS = 2e-6
@@ -117,6 +120,16 @@ def schedule_of(op: Op) -> Schedule[Any]:
 
 def estimated_seconds(ops: Iterable[Op]) -> float:
     return sum(schedule_of(op).seconds for op in ops)
+
+
+def cached_groups(batch: int, sample_floats: int) -> list[range]:
+    """Cuts a batch into groups of samples whose intermediate values stay in the cache."""
+    return cut(batch, even_share(batch, max(CACHED_FLOATS // sample_floats, 1)))
+
+
+def regions(*floats: int) -> list[int]:
+    """Where parts of a workspace with those sizes start, and then where the last one ends."""
+    return list(accumulate((round_up(size, WIDEST_VECTOR) for size in floats), initial=0))
 
 
 def _schedule_type(op_type: type[Op]) -> type[Schedule[Any]]:

@@ -1,35 +1,28 @@
 """The op that evaluates formulas over strided views. It also fills, copies and converts."""
 
 from collections.abc import Mapping, Sequence
-from enum import IntEnum
 from functools import cached_property
-from zlib import crc32
+from typing import NamedTuple
 
-from nntcli.ops.axes import Walk
-from nntcli.ops.bytecode import Code, Routine, decode, encode
-from nntcli.ops.controls import CLOCK
-from nntcli.ops.dividing import round_up
-from nntcli.ops.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, NOISE, POSITION, DType
-from nntcli.ops.formula import Formula, Operation, Term, value
+from nntcli.ops.dtypes import INT32, NOISE, POSITION
+from nntcli.ops.formula import Formula, Operation, Term, in_order, value
 from nntcli.ops.op import Inputs, Op, Outputs
 from nntcli.ops.tensor import Layout, Role, Tensor, View, new_tensor
 
-TYPE_CODES = {
-    dtype: code for code, dtype in enumerate((FLOAT32, FLOAT16, BFLOAT16, INT32, POSITION, NOISE))
-}
-"""The types that the interpreter can load and store, and their numbers in a table of operands."""
+
+class Line(NamedTuple):
+    """One step of `Code`."""
+
+    operation: Operation
+    operands: tuple[int, ...]  # the numbers of earlier lines
+    leaf: float = 0  # a constant, or the number of the view that is loaded or stored
 
 
-class Field(IntEnum):
-    """The words of one entry in a table of operands."""
+class Code(NamedTuple):
+    """Formulas as straight-line code. It names views by number, so equal formulas compare equal."""
 
-    TYPE = 0
-    ADDRESS = 1  # for noise, that of the clock
-    ORIGIN = 2  # a virtual view's offset
-    STREAM = 3  # for noise
-    PLANES = 4
-    ROW_STRIDE = 5
-    COLUMN_STRIDE = 6
+    lines: tuple[Line, ...]
+    results: tuple[int, ...]  # the line of each formula
 
 
 class Map(Op, kernel="map_tiles"):
@@ -47,14 +40,12 @@ class Map(Op, kernel="map_tiles"):
 
     @cached_property
     def formulas(self) -> list[Formula]:
-        return decode(self.code, self.inputs)
+        return _decode(self.code, self.inputs)
 
     @property
     def is_copy(self) -> bool:
-        return (
-            len(self.outputs) == len(self.code.lines) == len(self.reads) == 1
-            and not self.is_virtual
-        )
+        is_one_load = len(self.outputs) == len(self.code.lines) == len(self.inputs) == 1
+        return is_one_load and self.inputs[0].tensor.role is not Role.VIRTUAL
 
     @property
     def copies_integers(self) -> bool:
@@ -63,12 +54,8 @@ class Map(Op, kernel="map_tiles"):
         return all(line.operation is Operation.LOAD for line in self.code.lines)
 
     @property
-    def is_virtual(self) -> bool:
-        return any(view.tensor.role is Role.VIRTUAL for view in self.inputs)
-
-    @property
     def is_flat(self) -> bool:
-        """Whether any other walk through the same elements would do as well."""
+        """Whether all views are dense and laid out alike, so that their shape does not matter."""
         first = self.outputs[0]
         return first.is_dense and all(view.walks_like(first) for view in self.inputs + self.outputs)
 
@@ -78,40 +65,19 @@ class Map(Op, kernel="map_tiles"):
 
     @property
     def summary(self) -> str:
+        """The names of its operations, each once."""
         used = [line.operation for line in self.code.lines if line.operands]
         return " ".join(operation.name.lower() for operation in dict.fromkeys(used))
 
 
-def operand(
-    view: View, planes: Walk, row_stride: int, column_stride: int, dtype: DType | None = None
-) -> tuple[object, ...]:
-    """An entry for a table of operands. With `dtype`, the view's bits are taken as that type."""
-    dtype = dtype or view.tensor.dtype
-    if dtype not in TYPE_CODES:
-        raise TypeError(f"a formula cannot load or store '{view.tensor.name}', which is {dtype}")
-    address = {POSITION: None, NOISE: CLOCK}.get(dtype, view)
-    stream = stream_of(view) if dtype is NOISE else 0
-    return TYPE_CODES[dtype], address, view.offset, stream, planes, row_stride, column_stride
-
-
-def stream_of(noise: View) -> int:
-    """Streams go by name, so adding a layer does not change what the others draw."""
-    return crc32(noise.tensor.name.encode())
-
-
-def slot_bytes(routine: Routine, slot_floats: int) -> int:
-    """The slots, and before them a pointer for each."""
-    return 8 * round_up(routine.slots, 8) + 4 * routine.slots * slot_floats
-
-
 def assign(out: View, term: Term) -> Map:
-    """Views in the term are broadcast to the shape of `out`."""
+    """out = term. Views in the term are broadcast to the shape of `out`."""
     return assign_all({out: term})
 
 
 def assign_all(terms: Mapping[View, Term]) -> Map:
-    """In one pass, in which all terms see the old values."""
-    code, inputs = encode([value(term) for term in terms.values()])
+    """Several assignments in one pass. All terms see the outputs' old values."""
+    code, inputs = _encode([value(term) for term in terms.values()])
     shape = next(iter(terms)).shape
     return Map(tuple(terms), tuple(view.broadcast(shape) for view in inputs), code)
 
@@ -124,8 +90,28 @@ def positions(shape: Sequence[int], axis: int) -> Formula:
 
 
 def noise(name: str, shape: Sequence[int], layout: Layout | None = None) -> View:
-    """Uniform in [0, 1): a hash of the clock, the name and each element's place.
+    """Random numbers in [0, 1), each a hash of the clock, the name and the element's offset.
 
     So there is no generator to save or to share among threads, and no mask needs to be stored.
     """
     return new_tensor(name, shape, Role.VIRTUAL, layout, NOISE)
+
+
+def _encode(formulas: Sequence[Formula]) -> tuple[Code, list[View]]:
+    """Returns the code, in which equal subexpressions are merged, and the views that it loads."""
+    lines: dict[Line, int] = {}
+    views: dict[View, int] = {}
+    numbers: dict[Formula, int] = {}
+    for part in in_order(formulas):
+        leaf = views.setdefault(part.leaf, len(views)) if isinstance(part.leaf, View) else part.leaf
+        line = Line(part.operation, tuple(numbers[operand] for operand in part.operands), leaf)
+        numbers[part] = lines.setdefault(line, len(lines))
+    return Code(tuple(lines), tuple(numbers[formula] for formula in formulas)), list(views)
+
+
+def _decode(code: Code, views: Sequence[View]) -> list[Formula]:
+    parts: list[Formula] = []
+    for operation, operands, leaf in code.lines:
+        source = views[int(leaf)] if operation is Operation.LOAD else leaf
+        parts.append(Formula(operation, *(parts[line] for line in operands), leaf=source))
+    return [parts[line] for line in code.results]

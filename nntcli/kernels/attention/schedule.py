@@ -5,12 +5,12 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
+from nntcli.kernels.map.routine import stream_of
 from nntcli.kernels.matmul.blocking import TILE_ROWS, WANTED_TASKS, WIDEST_PANEL
 from nntcli.kernels.schedule import WIDEST_VECTOR, Schedule, regions, schedule_of
 from nntcli.ops.attention import Attend, AttendDerivative, Attention
 from nntcli.ops.controls import CLOCK
 from nntcli.ops.dividing import ceil_div, round_up
-from nntcli.ops.map import stream_of
 from nntcli.ops.op import Op
 from nntcli.ops.reduction import Sum
 from nntcli.ops.tensor import Role, View, new_tensor
