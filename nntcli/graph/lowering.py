@@ -1,4 +1,4 @@
-"""From a NetworkGraph to the ops of one step, by asking each layer in execution order."""
+"""Lowering turns a NetworkGraph into the ops of one step, by asking each layer for its ops."""
 
 from collections.abc import Iterable
 from enum import StrEnum, auto
@@ -27,8 +27,10 @@ class Mode(StrEnum):
 
 
 def can_split(graph: NetworkGraph, mode: Mode) -> bool:
-    mixers = (node.layer.mixes_samples(node.keys.trainable) for node in graph.nodes.values())
-    return mode is not Mode.TRAIN or not any(mixers)
+    """Whether running a batch in pieces gives the same results as running it whole."""
+    if mode is not Mode.TRAIN:
+        return True
+    return not any(node.layer.mixes_samples(node.keys.trainable) for node in graph.nodes.values())
 
 
 class Lowering:
@@ -76,7 +78,8 @@ class Lowering:
             if len(pieces) > 1 and end not in self._predictions
         ]
         ops: list[Op] = []
-        for self._samples in pieces:
+        for samples in pieces:
+            self._samples = samples
             ops += self._pass()
             for end, whole in copied:
                 copy = assign(whole.slice(0, self._samples), self._values[end])
@@ -89,7 +92,7 @@ class Lowering:
         )
 
     def _pass(self) -> Iterable[Op]:
-        """Over the current samples. Gradients add up, and are applied after the last ones."""
+        """The ops for the current samples. Gradients add up, and are applied after the last piece."""
         phases = {
             Phase.FORWARD: self._forward,
             Phase.CALC_GRADIENT: self._calc_gradient,
@@ -105,13 +108,17 @@ class Lowering:
         training, samples = self._mode is Mode.TRAIN, self._samples
         stored = [view.slice(0, samples) for view in self._inputs.get(node, ())]
         stored += [self._values[connection] for connection in node.inputs]
-        inputs, transpositions = _arranged(stored, node.input_layout)
+        inputs, transpositions = _in_layout(stored, node.input_layout)
         outlets = [Connection(node.name, n) for n in range(len(node.output_shapes))]
         outputs = [self._output(outlet, samples) for outlet in outlets]
         self._values.update(zip(outlets, outputs, strict=True))
         label, class_numbers = self._labels.get(node), None
         if label and node.name in self._graph.class_number_losses:
             class_numbers = ClassNumbers(label, self._graph.token_means.get(node.name))
+        wants_derivatives = [False] * len(stored)
+        if training and node.inputs:
+            wants_derivatives = [self._graph.nodes[c.layer].runs_backward for c in node.inputs]
+        is_incremental = node.position_axis == 2 and not node.keys.distribute
         run = self.runs[node.name] = RunLayerContext(
             name=node.name,
             training=training,
@@ -123,23 +130,19 @@ class Lowering:
             outputs=_as_seen(node, outputs),
             weights={name: weight.view for name, weight in node.weights.items()},
             caches={name: view.slice(0, samples) for name, view in node.caches.items()},
-            wants_derivatives=[
-                training and self._graph.nodes[c.layer].runs_backward for c in node.inputs
-            ]
-            or [False] * len(stored),
-            label=label and _as_seen(node, [label.slice(0, samples)])[0],
+            wants_derivatives=wants_derivatives,
+            label=_as_seen(node, [label.slice(0, samples)])[0] if label else None,
             class_numbers=class_numbers,
             class_weights=self._graph.class_weights.get(node.name) if training else None,
             loss_weight=outputs[0].shape[2] if node.keys.distribute else 1,  # each row is a loss
             loss_scale=value(LOSS_SCALE) if self._updates.scales_loss else 1,
-            first_position=value(FIRST_POSITION)
-            if node.position_axis == 2 and not node.keys.distribute
-            else 0,
+            first_position=value(FIRST_POSITION) if is_incremental else 0,
         )
         yield from transpositions
-        for weight in self._graph.updates[node.name] if self._mode is not Mode.INFER else ():
-            if weight.regularizer and samples.start == 0:
-                yield from add_to_loss(weight.view, weight.regularizer / 2, squared=True)
+        if self._mode is not Mode.INFER and samples.start == 0:
+            for weight in self._graph.updates[node.name]:
+                if weight.regularizer:
+                    yield from add_to_loss(weight.view, weight.regularizer / 2, squared=True)
         run.forward_ops = list(node.layer.forward(run))
         yield from run.forward_ops
 
@@ -156,6 +159,7 @@ class Lowering:
         yield from node.layer.calc_derivative(self.runs[node.name])
 
     def _start_backward(self, node: LayerNode) -> Iterable[Op]:
+        """Gives the layer its outputs' derivatives, and tensors for those that it computes."""
         run, received = self.runs[node.name], []
         for n in range(len(run.outputs)):
             derivative = self._derivatives.get(Connection(node.name, n))
@@ -164,7 +168,7 @@ class Lowering:
                 derivative = output.like(f"{output.tensor.name}_grad", Role.DERIVATIVE)
                 yield assign(derivative, 0)
             received.append(derivative)
-        output_grads, transpositions = _arranged(received, node.layout)
+        output_grads, transpositions = _in_layout(received, node.layout)
         yield from transpositions
         for n, connection in enumerate(node.inputs):
             x, name = self._values[connection], f"{node.name}:input_grad{n or ''}"
@@ -176,7 +180,8 @@ class Lowering:
             node, [self._derivatives[connection] for connection in node.inputs]
         )
         for name, weight in node.trained_weights.items():
-            dtype = node.dtype if len(weight.view.shape) > 1 else FLOAT32  # vectors take no room
+            # A vector's gradient is small, so float16 would save nothing.
+            dtype = node.dtype if len(weight.view.shape) > 1 else FLOAT32
             run.gradients[name] = weight.view.like(
                 f"{node.name}:{name}:gradient", Role.GRADIENT, dtype
             )
@@ -205,13 +210,13 @@ class Lowering:
 
 
 def _as_seen(node: LayerNode, views: list[View]) -> list[View]:
-    """A distributed layer takes each row for a sample."""
+    """The views as the layer sees them: a distributed layer takes each row as a sample."""
     return (
         [view.reshape(-1, 1, 1, view.shape[3]) for view in views] if node.keys.distribute else views
     )
 
 
-def _arranged(views: list[View], layout: Layout) -> tuple[list[View], list[Op]]:
+def _in_layout(views: list[View], layout: Layout) -> tuple[list[View], list[Op]]:
     """The views in the layout, and the ops that transpose those that have another."""
     arranged: list[View] = []
     ops: list[Op] = []

@@ -1,4 +1,4 @@
-"""What a layer sees of the graph: while shapes are settled, and while its ops are listed."""
+"""What a layer is given: an InitLayerContext in `finalize`, and a RunLayerContext for its ops."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -31,21 +31,21 @@ class InitLayerContext:
     clip_norm: float
     weight_dtype: DType
     activation_dtype: DType
-    input_function: str  # the activation that the first input went through last
+    input_function: str  # the last activation function that was applied to the first input
     position_axes: list[int | None]  # of each input, in incremental inference
-    capacity: int  # the positions that incremental inference must remember; otherwise 0
+    capacity: int  # in incremental inference, the positions that caches must hold; otherwise 0
     lasting: dict[str, View]  # the whole model's weights and caches, by name
     earlier_weights: Mapping[str, Mapping[str, Weight]]  # of the layers that run before it
     layout: Layout  # of all inputs, outputs and derivatives; at first, the first input's
-    input_layout: Layout | None = None  # of the inputs and their derivatives, if it is another
+    input_layout: Layout | None = None  # of the inputs and their derivatives, if it differs
     dtype: DType | None = None  # of the outputs; by default, see `finalize`
-    function: str = "none"
+    function: str = "none"  # the activation function that the layer applies last
     weights: dict[str, Weight] = field(default_factory=dict)
     caches: dict[str, View] = field(default_factory=dict)
     limits: dict[int, float] = field(default_factory=dict)
-    """By input: the size that its values are indices below, or infinity if it is a mask."""
+    """By input number: the exclusive limit of an input of indices, or infinity for a mask."""
     settled: dict[str, object] = field(default_factory=dict)
-    """The values in force for keys whose defaults depend on the input."""
+    """The actual values of keys whose defaults depend on the input."""
 
     @property
     def input(self) -> Shape:
@@ -81,12 +81,12 @@ class InitLayerContext:
         )
 
     def request_cache(self, name: str, shape: Sequence[int]) -> None:
-        """Memory for each sample, which is zero when a sequence starts."""
+        """Memory for each sample that lasts between incremental steps. It starts as zeros."""
         view = new_tensor(f"{self.name}:{name}_cache", (self.batch_size, *shape), Role.CACHE)
         self.caches[name] = self._lasting(view)
 
     def expect(self, number: int, what: str, *sizes: int | None) -> None:
-        """Refuse an input whose C, H or W is not the one given."""
+        """Refuses input `number` unless its C, H and W are the `sizes`. None allows any size."""
         shape = self.inputs[number]
         if any(size not in (None, own) for size, own in zip(sizes, shape, strict=True)):
             wanted = ":".join(
@@ -101,6 +101,7 @@ class InitLayerContext:
         return self.error("type", f"cannot run a few positions at a time: {reason}", hint)
 
     def _lasting(self, view: View) -> View:
+        """The model's tensor of that name, which is this view unless a layer asked before."""
         first = self.lasting.setdefault(view.tensor.name, view)
         if not first.walks_like(view) or first.tensor.dtype != view.tensor.dtype:
             have, need = (f"{each.tensor.dtype} {each.shape}" for each in (first, view))
@@ -117,7 +118,7 @@ class ClassWeights(NamedTuple):
 
 
 class TokenMean(NamedTuple):
-    """Where a loss that is a mean over scored tokens leaves its figures for the whole batch."""
+    """The whole batch's results of a loss that is a mean over the scored tokens."""
 
     loss: View
     tokens: View  # how many are scored
@@ -132,7 +133,7 @@ class ClassNumbers(NamedTuple):
 
 @dataclass
 class RunLayerContext:
-    """Views are B:C:H:W. Listing an op costs nothing: those whose results go unused are dropped."""
+    """Views are B:C:H:W. A layer may emit ops whose results are not needed; those are dropped."""
 
     name: str
     training: bool
@@ -140,7 +141,7 @@ class RunLayerContext:
     samples: range  # the part of the batch that the views hold
     whole_batch: int
     inputs: list[View]
-    stored_inputs: list[View]  # in whatever layout their own layers left them
+    stored_inputs: list[View]  # the inputs before any transposition to the layer's layout
     outputs: list[View]
     weights: dict[str, View]
     caches: dict[str, View]
@@ -148,9 +149,9 @@ class RunLayerContext:
     label: View | None  # shaped like the output
     class_numbers: ClassNumbers | None
     class_weights: ClassWeights | None
-    loss_weight: float
+    loss_weight: float  # for a distributed loss, the rows in a sample; otherwise 1
     loss_scale: Term  # a loss multiplies its derivative by it
-    first_position: Term
+    first_position: Term  # in incremental inference, where the inputs start in their sequence
     forward_ops: list[Op] = field(default_factory=list)
     input_grads: list[View] = field(default_factory=list)
     output_grads: list[View] = field(default_factory=list)
@@ -179,14 +180,15 @@ class RunLayerContext:
 
     @property
     def share(self) -> float:
+        """The fraction of the whole batch that the views hold."""
         return len(self.samples) / self.whole_batch
 
     def tensor(
         self, name: str, shape: Sequence[int], layout: Layout | None = None, exact: bool = True
     ) -> View:
-        """A tensor of the layer's own; the same name, here or for `kept`, gives it again.
+        """An intermediate tensor of the layer. The same name, here or in `kept`, returns it again.
 
-        It is float32, or without `exact` of the outputs' type.
+        It is float32, or if `exact` is false, of the same type as the outputs.
         """
         if name not in self._kept:
             dtype = FLOAT32 if exact else self.output.tensor.dtype
@@ -204,7 +206,7 @@ class RunLayerContext:
         return whole.slice(batch_axis, own)
 
     def keep(self, name: str, like: View, role: Role) -> View:
-        """A new tensor of the layer's own, with that view's shape, layout and type."""
+        """A new intermediate tensor with that view's shape, layout and type."""
         self._kept[name] = like.like(f"{self.name}:{name}", role)
         return self._kept[name]
 
@@ -213,7 +215,7 @@ class RunLayerContext:
 
     @cached_property
     def derived_backward(self) -> tuple[list[Op], list[Op]]:
-        """The ops up to the last that writes a gradient, and the rest."""
+        """The backward ops: those up to the last that writes a gradient, and then the rest."""
         inputs = zip(self.inputs, self.input_grads, self.wants_derivatives, strict=False)
         gradients = {
             self.weights[name].tensor: view.tensor for name, view in self.gradients.items()

@@ -43,10 +43,11 @@ class Loss(Labelled):
         yield assign(run.output, run.input)
 
     def cost(self, run: RunLayerContext, label: Formula) -> Formula:
+        """Each value's term of the loss."""
         raise NotImplementedError
 
     def slope(self, run: RunLayerContext, label: Formula) -> Formula:
-        """The derivative of a sample's cost by the input."""
+        """The derivative of a sample's cost with respect to the input."""
         return value(run.output) - label
 
     def divisor(self, run: RunLayerContext) -> float:
@@ -79,7 +80,9 @@ def _class_weight(run: RunLayerContext) -> Term:
     if not (run.class_weights and run.label):
         return 1
     present, absent = run.class_weights
-    return (value(present) - absent) * run.label + absent if absent else run.kept("row_weights")
+    if absent:
+        return (value(present) - absent) * run.label + absent
+    return run.kept("row_weights")
 
 
 class MeanSquaredError(Loss, names="mse"):
@@ -162,7 +165,7 @@ class CrossSoftmax(CrossEntropy, names="cross_softmax"):
         return super().finalize(init)
 
     def predict(self, run: RunLayerContext) -> Ops:
-        log_sums = run.label and run.tensor("log_sums", (*run.input.shape[:3], 1))
+        log_sums = run.tensor("log_sums", (*run.input.shape[:3], 1)) if run.label else None
         yield Softmax(rows_of(run.output), rows_of(run.input), log_sums)
 
     def cost(self, run: RunLayerContext, label: Formula) -> Formula:
@@ -222,7 +225,7 @@ class CrossSoftmax(CrossEntropy, names="cross_softmax"):
 
 
 def _add_to_token_mean(run: RunLayerContext, losses: View, mean: TokenMean) -> Ops:
-    """Adds the share of these samples to the batch's mean, and that to the loss after the last."""
+    """Adds these samples' part to the batch's mean. After the last part, adds that to the loss."""
     total = run.tensor("total", (1,))
     yield Sum(total, losses)
     share = value(total) / maximum(1, mean.tokens)
