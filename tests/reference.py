@@ -176,6 +176,8 @@ def layer_normalization(layer, x, weights, **_):
 
 def cell(layer, weights, x, h, c=None, prefix=""):
     def weight(name):
+        if name.startswith("weight_"):
+            return adapted(layer, weights[prefix + name], weights, f"{prefix}{name[-2:]}_")
         return weights.get(prefix + name, 0)
 
     squash = ACTIVATIONS[layer.hidden_state_activation]

@@ -30,7 +30,7 @@ NNTCLI_ONLY_SETTINGS = re.compile(
     r"|(reverse_summary|ceil_mode|output_padding|step|fixed_shape) = .*|(start|end)_index = -.*"
 )
 NNTCLI_ONLY_SETTINGS_BY_TYPE = {
-    "multi_head_attention": r"causal_mask = true|lora_\w+ = .*",
+    "multi_head_attention": "causal_mask = true",
     "gru": "bidirectional = true",
     "rnn": "bidirectional = true",
 }
@@ -118,8 +118,9 @@ def _split_special_section(name: str, values: Values) -> tuple[Values, Values]:
 
 
 def _nntrainer_lacks(layer_type: str, setting: str) -> bool:
-    pattern = NNTCLI_ONLY_SETTINGS_BY_TYPE.get(layer_type)
-    if pattern and re.fullmatch(pattern, setting):
+    if setting.startswith("lora_"):
+        return layer_type != "fully_connected"
+    if setting == NNTCLI_ONLY_SETTINGS_BY_TYPE.get(layer_type):
         return True
     return bool(NNTCLI_ONLY_SETTINGS.fullmatch(setting))
 

@@ -92,7 +92,7 @@ class Lowering:
         )
 
     def _pass(self) -> Iterable[Op]:
-        """The ops for the current samples. Gradients add up, and are applied after the last piece."""
+        """The ops for the current samples. Gradients are applied after the last piece."""
         phases = {
             Phase.FORWARD: self._forward,
             Phase.CALC_GRADIENT: self._calc_gradient,

@@ -11,15 +11,12 @@ from nntcli.layers.activation import FUNCTIONS, FunctionName
 from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.dropout import dropout
 from nntcli.layers.layer import Ops
-from nntcli.layers.weighted import WeightedLayer
+from nntcli.layers.projection import ProjectingLayer, Projection
 from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.formula import Formula, Term, if_greater, total, value
 from nntcli.ops.map import assign, assign_all
-from nntcli.ops.matmul import matmul
 from nntcli.ops.op import Op
 from nntcli.ops.tensor import PLAIN, View
-
-PROJECT = "tbu <- tbw, wu"
 
 
 class Transition(NamedTuple):
@@ -29,7 +26,7 @@ class Transition(NamedTuple):
     after: list[View]
 
 
-class Recurrence(WeightedLayer):
+class Recurrence(ProjectingLayer):
     unit: Count
     hidden_state_activation: FunctionName = "tanh"
     integrate_bias: Flag = False
@@ -39,13 +36,28 @@ class Recurrence(WeightedLayer):
     state_count: ClassVar[int] = 1
     has_half_weights: ClassVar[bool] = False  # as in NNTrainer's files
 
+    def prefixes(self) -> tuple[str, ...]:
+        """Of the names of each direction's weights."""
+        return ("",)
+
+    @property
+    def projections(self) -> Mapping[str, Projection]:
+        """For each direction, "ih" multiplies the input and "hh" the hidden state."""
+        return {
+            prefix + name: Projection(
+                f"{prefix}weight_{name}", adapter=self.adapter(f"{prefix}{name}_")
+            )
+            for prefix in self.prefixes()
+            for name in ("ih", "hh")
+        }
+
     def request_weights(self, init: InitLayerContext, prefix: str = "") -> None:
         init.layout, width = PLAIN, self.gate_count * self.unit
         init.weight_dtype = init.weight_dtype if self.has_half_weights else FLOAT32
-        self.request_weight(init, f"{prefix}weight_ih", (init.input.width, width))
-        self.request_weight(init, f"{prefix}weight_hh", (self.unit, width))
+        self.request_projection(init, self.projections[f"{prefix}ih"], init.input.width, width)
+        self.request_projection(init, self.projections[f"{prefix}hh"], self.unit, width)
         for name in ("bias_h",) if self.integrate_bias else ("bias_ih", "bias_hh"):
-            self.request_bias(init, prefix + name, width)
+            self.request_bias(init, prefix + name, width, has_gradient=not self.lora_rank)
 
     def input_biases(self) -> tuple[str, ...]:
         return "bias_h", "bias_ih", "bias_hh"
@@ -56,11 +68,11 @@ class Recurrence(WeightedLayer):
             run.weights[prefix + n] for n in self.input_biases() if prefix + n in run.weights
         ]:
             yield assign(bias := run.tensor(f"{prefix}bias", parts[0].shape), total(parts))
-        yield matmul(PROJECT, gates, x, run.weights[f"{prefix}weight_ih"], bias)
+        yield from self.projections[f"{prefix}ih"].multiply(run, gates, x, bias)
 
     def step(self, run: RunLayerContext, move: Transition) -> Ops:
-        hidden_weight = run.weights[f"{move.prefix}weight_hh"]
-        yield matmul(PROJECT, move.gates, move.before[0], hidden_weight, accumulate=True)
+        projection = self.projections[f"{move.prefix}hh"]
+        yield from projection.multiply(run, move.gates, move.before[0], accumulate=True)
         yield self.set_states(run, move, *self.next_states(move))
 
     def next_states(self, move: Transition) -> list[Formula]:
@@ -109,19 +121,18 @@ class Gru(Gated):
 
     def step(self, run: RunLayerContext, move: Transition) -> Ops:
         (hidden,), prefix = move.before, move.prefix
-        weight, (z, r, g) = run.weights[f"{prefix}weight_hh"], move.gates.parts(2, 3)
+        projection, (z, r, g) = self.projections[f"{prefix}hh"], move.gates.parts(2, 3)
         if self.reset_after:
             own = run.tensor(f"{prefix}hidden_gates", move.gates.shape)
-            yield matmul(PROJECT, own, hidden, weight, run.weights.get(f"{prefix}bias_hh"))
+            yield from projection.multiply(run, own, hidden, run.weights.get(f"{prefix}bias_hh"))
             own_z, own_r, own_g = map(value, own.parts(2, 3))
             keep, candidate = self.gate(own_z + z), self.squash(self.gate(own_r + r) * own_g + g)
         else:
             reset, both = run.tensor(f"{prefix}reset", hidden.shape), range(2 * self.unit)
-            yield matmul(
-                PROJECT, move.gates.slice(2, both), hidden, weight.slice(1, both), accumulate=True
-            )
+            z_and_r, last = move.gates.slice(2, both), range(2 * self.unit, 3 * self.unit)
+            yield from projection.multiply(run, z_and_r, hidden, accumulate=True, columns=both)
             yield assign(reset, self.gate(r) * hidden)
-            yield matmul(PROJECT, g, reset, weight.parts(1, 3)[2], accumulate=True)
+            yield from projection.multiply(run, g, reset, accumulate=True, columns=last)
             keep, candidate = self.gate(z), self.squash(g)
         yield self.set_states(run, move, keep * (value(hidden) - candidate) + candidate)
 

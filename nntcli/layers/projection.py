@@ -16,7 +16,7 @@ from nntcli.layers.weighted import WeightedLayer
 from nntcli.ops.dtypes import DType
 from nntcli.ops.formula import value
 from nntcli.ops.map import assign
-from nntcli.ops.matmul import linear
+from nntcli.ops.matmul import matmul
 from nntcli.ops.tensor import View
 from nntcli.wording import nearest
 
@@ -49,22 +49,44 @@ class Projection(NamedTuple):
     tied_to: str | None = None  # the embedding layer whose table, transposed, is the weight
 
     def apply(self, run: RunLayerContext, y: View, x: View) -> Ops:
-        """The rows of `x` and `y` are their last axes. Both must have no gaps."""
-        weight = run.weights[self.weight]
-        if self.tied_to:
-            weight = weight.transpose(1, 0)
-        yield linear(y, x, weight, run.weights.get(self.bias))
+        """Takes `x` and `y` as matrices with the weight's sizes, so both must have no gaps."""
+        inputs, outputs = self._matrix(run).shape
+        bias = run.weights.get(self.bias)
+        return self.multiply(run, y.reshape(-1, outputs), x.reshape(-1, inputs), bias)
+
+    def multiply(
+        self,
+        run: RunLayerContext,
+        y: View,
+        x: View,
+        bias: View | None = None,
+        accumulate: bool = False,
+        columns: range | None = None,
+    ) -> Ops:
+        """`x` and `y` are [rows, width] or [steps, batch, width], with any strides.
+
+        With `columns`, `y` has only those of the projection's outputs.
+        """
+        formula = "ru <- rw, wu" if len(x.shape) == 2 else "tbu <- tbw, wu"
+        columns = columns or range(y.shape[-1])
+        yield matmul(formula, y, x, self._matrix(run).slice(1, columns), bias, accumulate)
         if adapter := self.adapter:
-            shape = (x.size // weight.shape[0], adapter.rank)
-            low = run.tensor(f"{adapter.prefix}low", shape)
-            scaled = run.tensor(f"{adapter.prefix}scaled", shape)
-            yield linear(low, x, run.weights[adapter.a])
+            shape, suffix = (*x.shape[:-1], adapter.rank), columns.start or ""
+            low = run.tensor(f"{adapter.prefix}low{suffix}", shape)
+            scaled = run.tensor(f"{adapter.prefix}scaled{suffix}", shape)
+            a, b = run.weights[adapter.a], run.weights[adapter.b].slice(1, columns)
+            yield matmul(formula, low, x, a)
             yield assign(scaled, value(low) * adapter.scale)
-            yield linear(y, scaled, run.weights[adapter.b], accumulate=True)
+            yield matmul(formula, y, scaled, b, accumulate=True)
+
+    def _matrix(self, run: RunLayerContext) -> View:
+        """The weight as [inputs, outputs]."""
+        weight = run.weights[self.weight]
+        return weight.transpose(1, 0) if self.tied_to else weight
 
 
 class ProjectingLayer(WeightedLayer):
-    """A layer whose weights are those of its projections. `lora_rank` freezes all but adapters."""
+    """A layer whose matrices are projections. `lora_rank` freezes all weights but the adapters."""
 
     lora_rank: Count | None = None
     lora_alpha: Positive | None = None
@@ -93,7 +115,8 @@ class ProjectingLayer(WeightedLayer):
         else:
             shape = (inputs, outputs)
             self.request_weight(init, projection.weight, shape, has_gradient=has_gradient)
-        self.request_bias(init, projection.bias, outputs, bias_dtype, has_gradient)
+        if projection.bias:
+            self.request_bias(init, projection.bias, outputs, bias_dtype, has_gradient)
         if adapter := projection.adapter:
             # A starts at zero, so a new adapter changes no result.
             self.request_weight(init, adapter.a, (inputs, adapter.rank), initializer="zeros")

@@ -16,7 +16,6 @@ class Sequential(Recurrence):
     bidirectional: Flag = False
 
     def prefixes(self) -> tuple[str, ...]:
-        """One for each direction."""
         return ("", "reverse_") if self.bidirectional else ("",)
 
     @property
@@ -73,6 +72,8 @@ class RnnLayer(Sequential, Rnn, names="rnn"):
 
     `bidirectional` adds a reverse pass beside it along W. Sequences are aligned by position.
     Without `return_sequences`, each half is the h of a pass that has read the whole sequence.
+
+    `lora_rank` freezes the weights and biases, and adapts both matrices as in `fully_connected`.
     """
 
 

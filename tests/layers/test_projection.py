@@ -1,4 +1,4 @@
-"""LoRA in attention, and output layers that are tied to an embedding."""
+"""LoRA in attention and recurrent layers, and output layers that are tied to an embedding."""
 
 from pathlib import Path
 
@@ -58,6 +58,19 @@ def test_gradients(engine, layers):
     check_against_reference(runner_for(engine, *layers, loss="cross"))
 
 
+RECURRENT = {"name": "r", "unit": 3, "bidirectional": True, "return_sequences": True} | LORA
+
+
+@pytest.mark.parametrize(
+    "keys", [{"type": "lstm"}, {"type": "gru"}, {"type": "gru", "reset_after": False}], ids=str
+)
+def test_gradients_of_recurrent_adapters(engine, keys):
+    runner = runner_for(engine, source(f"1:{LENGTH}:2"), dense("a", WIDTH), RECURRENT | keys)
+    trained = [w.name for w in runner.model.graph.nodes["r"].trained_weights.values()]
+    assert len(trained) == 8 and all("lora" in name for name in trained)
+    check_against_reference(runner)
+
+
 def test_lora_trains_only_the_adapters_of_its_targets():
     weights = weights_of(language_model(FROZEN, LORA | {"lora_targets": "key,output"}, FROZEN))
     assert [weight.name for weight in weights if weight.is_trained] == [
@@ -80,7 +93,10 @@ def test_a_tie_inside_a_block_names_the_blocks_own_embedding(folder):
     assert graph.nodes["net/head"].weights["weight"].name == "net/embed:Embedding"
 
 
-@each_model
+ADAPTED_GRU = [*MODELS["tied"][:2], RECURRENT | {"type": "gru", "unit": 2}, MODELS["tied"][3]]
+
+
+@pytest.mark.parametrize("layers", [*MODELS.values(), ADAPTED_GRU], ids=[*MODELS, "gru"])
 def test_every_export_predicts_the_same(folder, random, layers):
     Path("model.yaml").write_text(model_text(layers))
     x = np.float32(random.integers(TOKENS, size=(3, 1, 1, LENGTH)))
