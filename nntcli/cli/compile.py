@@ -22,7 +22,7 @@ from nntcli.wording import value_text
 def run(request: Request, mode: str | None) -> None:
     model, output = request.load_model(mode), request.output
     cache = KernelCache(chosen_target(), output.notice, output.progress)
-    names = _kernels_of_any_run(model)
+    names = kernels_of_any_run(model)
     _check_keys(model)
     weights = model.graph.weights
     report = {
@@ -43,15 +43,19 @@ def run(request: Request, mode: str | None) -> None:
     output.finish(**report, kernels=list(kernels), cache=str(cache.folder))
 
 
-def _kernels_of_any_run(model: Model) -> set[str]:
+def kernels_of_any_run(model: Model) -> set[str]:
     """For training, scoring and predicting, whatever the data and the machine's memory."""
     keys = model.spec.model
     planning = Planning(usual_jobs(model, keys.batch_size))
     run = planning.choose().run
     steps = [plan.step for plan in run.plans]
+    models = {model.mode: model}
+    if model.mode is Mode.TRAIN:
+        # A model that only predicts has no loss layers, so its last ops are other ones.
+        models |= {Mode.EVALUATE: model, Mode.INFER: Model(model.spec, Mode.INFER, model.threads)}
     # A last batch of another size may need other kernels; the extremes cover them.
-    for mode in list(Mode) if model.mode is Mode.TRAIN else [Mode.INFER]:
-        steps += [model.step(mode, batch) for batch in {1, keys.batch_size}]
+    for mode, each in models.items():
+        steps += [each.step(mode, batch) for batch in {1, keys.batch_size}]
     names = kernels_for(steps, initializers_of(model, run))
     if keys.memory_budget or keys.fsu:
         # Python takes more or less memory elsewhere, so a run there may have to swap more.

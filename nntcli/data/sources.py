@@ -121,7 +121,6 @@ def open_set(spec: DataSpec, opening: Opening) -> Opened:
 
 def open_files(paths: Sequence[Path], spec: ModelSpec, opening: Opening) -> Iterator[Opened]:
     """Opens samples to predict, from paths that `check_input_count` has accepted."""
-    check_input_count(paths, opening.ports)
     if _are_several_pictures(paths, opening.ports):
         yield PictureSource().open_paths(paths, opening)
         return

@@ -1,4 +1,7 @@
-"""Build the named kernels into a folder: python -m nntcli.kernels FOLDER VARIANT..."""
+"""Builds the named kernels into a folder: python -m nntcli.kernels FOLDER VARIANT...
+
+`KernelCache` starts this process, and hands it the Target in `compiler_environment`.
+"""
 
 import importlib
 import os
@@ -16,7 +19,7 @@ from nntcli.ops.machine_code import origin_of
 from nntcli.system import die_with_parent, peak_resident_bytes
 
 RESTART_BYTES = 230 << 20
-"""Numba keeps all it has compiled, up to 65 MiB a kernel; starting anew stays under 300 MiB."""
+"""Numba keeps up to 65 MiB for each kernel, so above this the process replaces itself."""
 
 
 def main(folder: Path, variants: list[str]) -> None:
@@ -28,8 +31,8 @@ def main(folder: Path, variants: list[str]) -> None:
         if done and peak_resident_bytes() > RESTART_BYTES:
             os.execv(sys.executable, sys.orig_argv[: -len(variants)] + variants[done:])
         name, *choices = variant.split(".")
-        home, name = origin_of(name)
-        function = getattr(importlib.import_module(home), name) if home else KERNELS[name]
+        plug_in, name = origin_of(name)
+        function = getattr(importlib.import_module(plug_in), name) if plug_in else KERNELS[name]
         code, entry = load_object(compile_object(function, choices), ENTRY_NAME)
         write_kernel(folder, variant, MachineCode(code, entry, word_parameters(function, choices)))
 

@@ -1,6 +1,7 @@
 """Gives an executable addresses, and runs its entry points on a team of threads."""
 
 import ctypes
+import mmap
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -42,7 +43,7 @@ class Runtime:
         """Files and threads that stay open for as long as programs can run."""
         self._denormals_flushed = system.DenormalsFlushed()
         self._team = TensorPool(WORD_BYTES * (max(Team) + 1))
-        self._code_pages: dict[bytes, Any] = {}
+        self._code_pages: dict[bytes, mmap.mmap] = {}
         self._checked_targets: set[Target] = set()
         self._workers: list[threading.Thread] = []
         self._stop_workers: Callable[[], None] = lambda: None
@@ -85,7 +86,7 @@ class Runtime:
 
         def call() -> None:
             with self._denormals_flushed:
-                function(arguments, task, None)
+                function(ctypes.addressof(arguments), task, None)
 
         return call
 

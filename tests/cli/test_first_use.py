@@ -161,4 +161,5 @@ def test_eval_does_not_draw_the_held_out_rows_from_a_changed_table():
 def test_compile_checks_the_monitored_metric():
     nntcli("init", PENGUINS, "--label=species")
     nntcli("compile", "--set=model.monitor=recall[Gentoo]")
+    nntcli("compile", "--set=model.monitor=recal[Gentoo]", status=2)
     assert "no metric 'rmse'" in nntcli("compile", "--set=model.monitor=rmse", status=2).stderr

@@ -6,11 +6,14 @@ from pathlib import Path
 import pytest
 
 from nntcli import system
+from nntcli.cli.compile import kernels_of_any_run
 from nntcli.errors import InputError
 from nntcli.executable.target import FAMILIES, NATIVE
+from nntcli.graph.lowering import Mode
 from nntcli.kernels.cache import PACKAGE, SOURCE_FOLDERS, KernelCache, chosen_target, folder_for
+from nntcli.linker import kernels_of
 from nntcli.ops.machine_code import sources_digest
-from tests.harness import dense, model_text, nntcli, report, source
+from tests.harness import EXAMPLE, build, dense, model_text, nntcli, report, source
 
 FOREIGN = "neon" if system.machine() == "x86_64" else "avx2"
 
@@ -90,6 +93,16 @@ def test_only_aarch64_takes_up_a_cache_built_elsewhere(
     assert chosen_target().name == NATIVE
     folder_for(FAMILIES[family]).mkdir()
     assert chosen_target().name == chosen
+
+
+@pytest.mark.parametrize("types", ["fp32-fp32", "fp16-fp16"])
+def test_compile_names_the_kernels_of_every_command_and_batch(types):
+    setting = f"model.model_tensor_type={types}"
+    names = kernels_of_any_run(build(EXAMPLE, setting))
+    for mode in Mode:
+        model = build(EXAMPLE, setting, mode=mode)
+        for batch in (2, 7):
+            assert kernels_of(model.step(mode, batch).ops) <= names
 
 
 @pytest.mark.slow

@@ -36,21 +36,17 @@ def report_profile(output: Output, data: Pass, trace: Path | None) -> None:
         with replacing(trace) as file:
             file.write(json.dumps({"traceEvents": list(trace_events(data))}).encode())
     if not output.as_json:
-        cells = [
-            (
-                row["layer"],
-                row["phase"],
-                f"{1e3 * row['seconds_per_step']:.3f}",
-                f"{row['share']:.1%}",
-                f"{row['gflops']:.0f}" if row["gflops"] else "",
-            )
-            for row in report
-        ]
-        whole = (
-            "(step)",
-            "",
-            f"{1e3 * total / steps:.3f}",
-            "",
-            f"{sum(r.flops for r in rows) / total / 1e9:.0f}",
-        )
-        output.table(("Layer", "Phase", ">ms/step", ">Share", ">GFLOP/s"), [*cells, whole])
+        gflops = sum(row.flops for row in rows) / total / 1e9
+        last_row = ("(step)", "", f"{1e3 * total / steps:.3f}", "", f"{gflops:.0f}")
+        header = ("Layer", "Phase", ">ms/step", ">Share", ">GFLOP/s")
+        output.table(header, [*map(_cells, report), last_row])
+
+
+def _cells(row: dict[str, Any]) -> tuple[str, ...]:
+    return (
+        row["layer"],
+        row["phase"],
+        f"{1e3 * row['seconds_per_step']:.3f}",
+        f"{row['share']:.1%}",
+        f"{row['gflops']:.0f}" if row["gflops"] else "",
+    )
