@@ -20,6 +20,7 @@ from nntcli.ops.samples import Encoding, ReadSamples, Shuffle
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import Role, View, new_tensor
 from nntcli.runtime.loading import Program
+from nntcli.runtime.pools import FilePool
 from nntcli.runtime.prefetcher import request
 
 LOADER_KERNELS = (ReadSamples.kernel, Shuffle.kernel)
@@ -97,13 +98,14 @@ class Loader:
             if column.affine is not None
         }
         views = [picks, seeds, self._failed_view, *self._affines.values()]
+        self._memory = Memory({})  # of those views, and of the files that `_read` adds
         lookups = []
         if dataset.index:
             views += [self._rows_view, entries]
             as_floats = replace(dataset.index, shape=(2,), dtype=FLOAT32)
             lookups.append(self._read(as_floats, entries, picks))
 
-        self._memory = allocate_each(view.tensor for view in views)
+        self._memory |= allocate_each(view.tensor for view in views)
         array = self._memory.array
         for number, view in self._affines.items():
             array(view).view(np.float64)[:] = self._columns[number].affine
@@ -116,7 +118,8 @@ class Loader:
 
     def feed(self, step: Step, memory: Memory) -> None:
         """From now on, batches of the step's size are read into its placeholders."""
-        program = self._engine.load_ops(list(self._read_ops(step)), memory | self._memory)
+        ops = list(self._read_ops(step))
+        program = self._engine.load_ops(ops, memory | self._memory)
         self._readers[step.inputs[0].shape[0]] = program
 
     def batches(
@@ -182,13 +185,15 @@ class Loader:
             yield self._read(column.array, out, self._rows_view, self._affines.get(index))
 
     def _read(self, array: StoredArray, out: View, picks: View, affine: View | None = None) -> Op:
+        records = new_tensor("records", (1,), Role.SWAPPED)
+        file = FilePool(array.file, RunError(array.name, "cannot be read"))
+        self._memory |= Memory.within(file, {records.tensor: array.start})
         return ReadSamples(
             out=out,
             failed=self._failed_view,
             picks=picks,
             affine=affine,
-            descriptor=array.file.fileno(),
-            start=array.start,
+            records=records,
             record_bytes=array.record_bytes,
             stored=array.size,
             encoding=Encoding[array.dtype.name.upper()],

@@ -3,6 +3,7 @@
 from enum import IntEnum, auto
 
 from nntcli.ops.op import Input, MaybeInput, Op, Output, RowOp, Updated
+from nntcli.ops.tensor import View
 
 
 class Encoding(IntEnum):
@@ -31,7 +32,7 @@ class Shuffle(Op, kernel="shuffle"):
 
 
 class ReadSamples(RowOp, kernel="read_samples"):
-    """out[row] = the `stored` values at byte `start + picks[row] * record_bytes` of the file.
+    """out[row] = the `stored` values that start `picks[row] * record_bytes` bytes into `records`.
 
     An int32 `out` takes any encoding. Fractions are dropped, and nothing is scaled.
 
@@ -44,8 +45,7 @@ class ReadSamples(RowOp, kernel="read_samples"):
     failed: Updated  # set to 1 + the number of a sample that could not be read
     picks: Input
     affine: MaybeInput  # [2, channels]: the bits of each channel's float64 factor, then offset
-    descriptor: int
-    start: int
+    records: View  # in a file; only its address counts
     record_bytes: int
     stored: int
     encoding: Encoding

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from nntcli.executable.format import FILE_SPAN
 from nntcli.ops.samples import Encoding, ReadSamples
 
 
@@ -9,7 +10,7 @@ def read(bench, path, stored, columns, picks, affine=None, dtype="float32"):
     path.write_bytes(b"header" + stored.tobytes())
     encoding = Encoding[stored.dtype.name.upper()]
     with path.open("rb") as file:
-        where = file.fileno(), 6, stored[0].nbytes, stored[0].size, encoding
+        where = file.fileno() * FILE_SPAN + 6, stored[0].nbytes, stored[0].size, encoding
         bench.run(ReadSamples(out, failed, bench.given(picks, dtype="int64"), affine, *where))
     return out, bench[failed][0]
 

@@ -2,6 +2,7 @@
 
 from llvmlite import ir
 
+from nntcli.executable.format import FILE_SPAN
 from nntcli.kernels.access import (
     address_of,
     as_int32s,
@@ -156,8 +157,7 @@ def read_samples(
     picks: Ints,
     affine: Ints,
     channels: int,
-    descriptor: int,
-    start: int,
+    records: int,
     record_bytes: int,
     stored: int,
     encoding: int,
@@ -169,7 +169,9 @@ def read_samples(
     """out[rows, columns] = the records picks[rows], times affine[0, c], plus affine[1, c].
 
     `out` is the address of float32 values, or with `as_integers` of int32 values.
+    `records` is an address in a file, as `FILE_SPAN` describes.
     """
+    descriptor, start = divmod(records, FILE_SPAN)
     first, end = share(task, task_rows, rows)
     value_bytes = 8
     if encoding == UINT8:
