@@ -1,4 +1,4 @@
-"""The few values through which a run and its steps talk. Every run has a place for each."""
+"""Small tensors through which Python and a step exchange values. Every run has all of them."""
 
 from nntcli.ops.dtypes import INT64
 from nntcli.ops.tensor import Role, new_tensor
@@ -23,16 +23,16 @@ STEPS_AT_SCALE = new_tensor("steps_at_scale", (1,), Role.CONTROL, dtype=INT64)
 """The training steps since the loss scale last changed."""
 
 GRADIENT_NORM = new_tensor("gradient_norm", (1,), Role.CONTROL)
-"""Of the scaled gradients. If it is not finite, the step has changed nothing."""
+"""The norm of the scaled gradients. If it is not finite, the step has changed nothing."""
 
 FIRST_POSITION = new_tensor("first_position", (1,), Role.CONTROL)
 """Where in their sequence the inputs of an incremental step start."""
 
 BAD_INDEX = new_tensor("bad_index", (2,), Role.CONTROL, dtype=INT64)
-"""If an index was out of range: the size that it had to be below, and its sample in the batch."""
+"""Set if an index was out of range: to its limit, and to its sample's number in the batch."""
 
 BAD_TRANSFER = new_tensor("bad_transfer", (1,), Role.CONTROL, dtype=INT64)
-"""If a tensor could not be swapped: the file's descriptor."""
+"""Set to the file's descriptor if a tensor could not be swapped."""
 
 CONTROLS = (
     CLOCK,
