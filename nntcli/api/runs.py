@@ -158,7 +158,10 @@ def predicting_preparation(model: Model, weights: WeightSource, notice: Notice) 
 
 def _preparation_sources(model: Model, weights: WeightSource | None) -> list[Path]:
     """The files that must be read to work out the preparation, if the weights have none saved."""
-    return [] if saved_preparation(weights) else paths_of(model, ["train_set"])
+    # A saved one is not parsed yet, since its names may not fit in the budget.
+    if weights and weights.store.has_preparation:
+        return []
+    return paths_of(model, ["train_set"])
 
 
 def _sized_for(model: Model, arrays: Sequence[StoredArray], notice: Notice) -> Model:

@@ -46,7 +46,7 @@ def _check_label_units(model: Model, store: WeightStore) -> None:
     training = model.spec.data.get("train_set")
     is_asked = training and training.keys.standardize and training.keys.standardize_labels
     has_head = any(port.head and port.head.may_standardize for port in model.output_ports)
-    if is_asked and has_head and store.is_bin and not store.preparation:
+    if is_asked and has_head and store.is_bin and not store.has_preparation:
         hint = (
             f"Put {companion_of(store.path).name} beside it. If it has learnt the labels as they "
             "are, set `standardize_labels = false`."

@@ -20,14 +20,14 @@ from nntcli.training.session import Session
 from nntcli.training.start import Start
 
 Advance = Callable[[int, int, float], None]
-"""Is told after each step: the epoch, its samples so far, and their mean loss."""
+"""Called after each step with the epoch, its samples so far, and their mean loss."""
 
 Validating = Callable[[float], None]
-"""Is told after each batch of validation how much of it is done, from 0 to 1."""
+"""Called after each validation batch with the share that is done, from 0 to 1."""
 
 
 class _StopError(Exception):
-    """Leaves the loops, once the run is saved."""
+    """Leaves the training loops after a request to stop. The run has been saved by then."""
 
 
 class Trainer:
@@ -38,7 +38,7 @@ class Trainer:
         notice: Notice,
         should_stop: Callable[[], object] = lambda: False,
     ) -> None:
-        """`should_stop` is asked after every step, in validation too, so it must be quick."""
+        """`should_stop` is called after every step, in validation too, so it must be quick."""
         self._session, self._options = session, start.options
         self._keys, self._should_stop = session.model.spec.model, should_stop
         self._monitor = Metrics(session.model, start.preparation, ["valid_set"]).monitored()
@@ -67,10 +67,10 @@ class Trainer:
     def epochs(
         self, advance: Advance = lambda *progress: None, validating: Validating = lambda share: None
     ) -> Iterator[Epoch]:
-        """Trains, validates and saves each epoch that is left; or saves and ends when told to."""
+        """Trains, validates and saves each remaining epoch. If told to stop, it saves and ends."""
         self._save_time = perf_counter() + self._keys.save_every
         if self.checkpointer.last:
-            self._save()  # only if a kill came between the files of one save
+            self._save()  # writes only if a kill left the resumed save incomplete
         with suppress(_StopError):
             while not (self.is_finished or self._should_stop()):
                 epoch = self._run_epoch(advance, validating)
@@ -80,17 +80,20 @@ class Trainer:
                 yield epoch
 
     def load_result(self) -> Result:
-        """Puts the run's result in the session, to be scored. Training cannot go on after it."""
+        """Loads the run's final weights into the session. Training cannot go on afterwards."""
         return self.checkpointer.load_result(self.progress)
 
     def _run_epoch(self, advance: Advance, validating: Validating) -> Epoch:
         def after_valid_batch(share: float) -> None:
             validating(share)
-            self._pause_if_due()
+            self._save_or_stop_if_due()
 
-        start, skipped, self._saving_seconds = perf_counter(), self.progress.samples, 0.0
+        samples_before = self.progress.samples  # not 0 when resuming within an epoch
+        self._saving_seconds = 0.0
+        start = perf_counter()
         self._train(advance)
-        seconds, valid = perf_counter() - start - self._saving_seconds, None
+        seconds = perf_counter() - start - self._saving_seconds
+        valid = None
         if "valid_set" in self._session.passes:
             valid = score(self._session, "valid_set", after_valid_batch)
             if not isfinite(valid.loss):
@@ -100,16 +103,17 @@ class Trainer:
         self.progress = self.progress._replace(
             epoch=number, train_loss=loss, samples=0, loss_sum=0.0
         )
-        if valid and self.checkpointer.keeps_best:
-            self._note_if_best(valid)
-        valid = valid and valid._replace(classes=None)  # or callers would keep every epoch's counts
-        return Epoch(number, loss, seconds, samples - skipped, valid)
+        if valid:
+            if self.checkpointer.keeps_best:
+                self._record_if_best(valid)
+            valid = valid._replace(classes=None)  # callers keep every epoch, and these are large
+        return Epoch(number, loss, seconds, samples - samples_before, valid)
 
     def _train(self, advance: Advance) -> None:
-        """The rest of the current epoch."""
+        """Trains the rest of the current epoch."""
         data = self._session.passes["train_set"]
         epoch, iteration = self.progress.epoch + 1, self.progress.iteration
-        samples, total = self.progress.samples, self.progress.loss_sum
+        samples, loss_sum = self.progress.samples, self.progress.loss_sum
         batch_loss = loss_reader(self._session, "train_set")
         seed = self._options.seed
         self._session.array(CLOCK)[:] = seed, iteration
@@ -118,14 +122,15 @@ class Trainer:
             if self._scales_loss:
                 self._retry_after_overflow(batch)
             iteration, samples = iteration + 1, samples + batch.size
-            total += batch_loss(batch.size)
-            if not isfinite(total):
-                raise self._diverged(f"the loss is {total} at step {iteration}, in epoch {epoch}")
-            advance(epoch, samples, total / samples)
+            loss_sum += batch_loss(batch.size)
+            if not isfinite(loss_sum):
+                cause = f"the loss is {loss_sum} at step {iteration}, in epoch {epoch}"
+                raise self._diverged(cause)
+            advance(epoch, samples, loss_sum / samples)
             if self._should_stop() or perf_counter() >= self._save_time:
-                self._note_steps(iteration, samples, total)
-                self._pause_if_due()
-        self._note_steps(iteration, samples, total)
+                self._record_steps(iteration, samples, loss_sum)
+                self._save_or_stop_if_due()
+        self._record_steps(iteration, samples, loss_sum)
 
     def _retry_after_overflow(self, batch: BoundStep) -> None:
         """A step that overflows has only halved the loss scale, but has overwritten its inputs."""
@@ -136,15 +141,17 @@ class Trainer:
         if outcome.item() == StepOutcome.DIVERGED:
             raise self._diverged("float16 overflows even without a loss scale")
 
-    def _note_steps(self, iteration: int, samples: int, total: float) -> None:
-        self.progress = self.progress._replace(iteration=iteration, samples=samples, loss_sum=total)
+    def _record_steps(self, iteration: int, samples: int, loss_sum: float) -> None:
+        self.progress = self.progress._replace(
+            iteration=iteration, samples=samples, loss_sum=loss_sum
+        )
         if self._scales_loss:
             self.progress = self.progress._replace(
                 loss_scale=self._session.array(LOSS_SCALE).item(),
                 steps_at_scale=self._session.array(STEPS_AT_SCALE).item(),
             )
 
-    def _note_if_best(self, valid: Score) -> None:
+    def _record_if_best(self, valid: Score) -> None:
         merit, known = self._monitor.merit(self._monitor.of(valid)), self.progress
         if (merit, -valid.loss) > (known.best_score, -known.best_loss):
             self.progress = known._replace(
@@ -154,9 +161,10 @@ class Trainer:
                 best_accuracy=valid.accuracy or 0.0,
             )
 
-    def _pause_if_due(self) -> None:
-        """Only between steps, since saving may borrow the arena."""
-        if (is_stopping := self._should_stop()) or perf_counter() >= self._save_time:
+    def _save_or_stop_if_due(self) -> None:
+        """Call it only between steps."""
+        is_stopping = self._should_stop()
+        if is_stopping or perf_counter() >= self._save_time:
             self._save()
         if is_stopping:
             raise _StopError
@@ -164,7 +172,8 @@ class Trainer:
     def _save(self) -> None:
         start = perf_counter()
         self.checkpointer.save(self.progress)
-        self._saving_seconds += (end := perf_counter()) - start
+        end = perf_counter()
+        self._saving_seconds += end - start
         self._save_time = end + self._keys.save_every
 
     def _resuming_text(self, path: Path) -> str:

@@ -65,10 +65,15 @@ class WeightStore:
             raise found
         return found
 
+    @property
+    def has_preparation(self) -> bool:
+        return bool(self.metadata.get("preparation"))
+
     @cached_property
     def preparation(self) -> Preparation | None:
-        text = self.metadata.get("preparation")
-        return Preparation.from_json(text, self.path) if text else None
+        if not self.has_preparation:
+            return None
+        return Preparation.from_json(self.metadata["preparation"], self.path)
 
     @cached_property
     def settings(self) -> dict[str, str]:
