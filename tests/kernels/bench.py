@@ -8,6 +8,7 @@ import numpy as np
 
 import nntcli
 from nntcli.kernels.schedule import schedule_of
+from nntcli.kernels.selection import expand
 from nntcli.memory.pool import aligned, allocate_each
 from nntcli.ops.dtypes import BY_NAME
 from nntcli.ops.op import Op
@@ -60,7 +61,7 @@ class Bench:
         return view, self._given[view].astype(np.float64)
 
     def run(self, *ops):
-        ops = [part for op in ops for part in schedule_of(op).expand()]
+        ops = [part for op in ops for part in expand(op)]
         variants = [variant for op in ops for variant in schedule_of(op).variants]
         self.kernels_run.update(variant.partition(".")[0] for variant in variants)
         floats = aligned(max(1, *(schedule_of(op).workspace_bytes for op in ops))) // 4
