@@ -10,7 +10,7 @@ No stage allocates a tensor or needs the CPU that it builds for.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from itertools import pairwise
 
 from nntcli.executable.format import Executable
 from nntcli.graph.lowering import Lowering, Mode
@@ -25,9 +25,9 @@ from nntcli.kernels.selection import expand_ops, find_transpositions
 from nntcli.linker import PlacedStep, link, port_of
 from nntcli.memory.manager import Layout
 from nntcli.memory.plan import RunPlan
+from nntcli.memory.swapping import through_arena
 from nntcli.ops.op import Op
-from nntcli.ops.step import Step
-from nntcli.ops.swap import SwapIn, SwapOut
+from nntcli.ops.step import NextPiece, Step
 from nntcli.ops.tensor import View
 
 PASSES = (
@@ -67,7 +67,7 @@ def build_executable(
     for name, plan in zip(step_names, run.plans, strict=True):
         live_bytes = plan.live if with_profile else []
         entry_points[name] = PlacedStep(
-            plan.step, layout.of_step(plan), plan.workspace, {}, live_bytes
+            plan.step, layout.of_step(plan), plan.workspace, _segments_of(plan.step), live_bytes
         )
     for name, ops in initializers.items():
         entry_points[name] = _place_initializers(ops, layout)
@@ -78,16 +78,22 @@ def build_executable(
 
 
 def _place_initializers(initializers: Mapping[str, Op], layout: Layout) -> PlacedStep:
-    """Each is a segment, and writes all of its output. Tensors in the swap file use the arena."""
+    """Each is a segment of its own. Tensors in the swap file pass through the arena in parts."""
     ops: list[Op] = []
     locations, segments = dict(layout.lasting), {}
     for name, op in initializers.items():
         start = len(ops)
-        absent = [view.tensor for view in op.views if view.tensor in layout.in_swap_file]
-        copies = {tensor: replace(tensor, original=tensor) for tensor in absent}
-        locations |= layout.borrow_arena(copies.values())
-        ops += [SwapIn(copies[t].flat, t.flat) for t, *_ in op.reads if t in copies]
-        ops.append(op.with_tensors(copies))
-        ops += [SwapOut(t.flat, copies[t].flat) for t, *_ in op.writes if t in copies]
+        for transfers, copies in through_arena(op, layout.in_swap_file, layout.arena.size):
+            ops += transfers
+            locations |= layout.borrow_arena(copies)
         segments[name] = range(start, len(ops))
     return PlacedStep(Step(ops, [], [], []), locations, segments=segments)
+
+
+def _segments_of(step: Step) -> dict[str, range]:
+    """The ops of each piece of the batch, if the caller loads them one piece at a time."""
+    pauses = [position for position, op in enumerate(step.ops) if isinstance(op, NextPiece)]
+    if not pauses:
+        return {}
+    ends = pairwise([0, *pauses, len(step.ops)])
+    return {f"piece {number}": range(start, end) for number, (start, end) in enumerate(ends)}

@@ -27,7 +27,7 @@ from nntcli.memory.pool import ALIGNMENT, aligned
 from nntcli.ops.axes import Table
 from nntcli.ops.op import Op
 from nntcli.ops.scan import ADVANCE
-from nntcli.ops.step import Step
+from nntcli.ops.step import NextPiece, Step
 from nntcli.ops.tensor import Tensor, View
 
 Locations = Mapping[Tensor, Location]
@@ -54,7 +54,8 @@ class KernelCall(NamedTuple):
 
 def kernels_of(ops: Iterable[Op]) -> set[str]:
     """The names of all kernels that it takes to run the ops."""
-    return {*EXECUTOR_KERNELS, *(name for op in ops for name in schedule_of(op).variants)}
+    calls = (op for op in ops if not isinstance(op, NextPiece))
+    return {*EXECUTOR_KERNELS, *(name for op in calls for name in schedule_of(op).variants)}
 
 
 def link(
@@ -162,6 +163,8 @@ class _EntryLinker:
             )
 
     def _calls_of(self, op: Op) -> list[KernelCall]:
+        if isinstance(op, NextPiece):
+            return []
         schedule = schedule_of(op)
         if isinstance(schedule, ScanSchedule):
             return self._scan_calls(schedule)

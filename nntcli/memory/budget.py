@@ -24,7 +24,7 @@ from nntcli.memory.pool import aligned, total_bytes
 from nntcli.memory.slicing import Slice, SlicedStep
 from nntcli.memory.swapping import Absent, Stream, look_ahead, swap
 from nntcli.ops.flow import Gap
-from nntcli.ops.step import Step
+from nntcli.ops.step import NextPiece, Step
 from nntcli.ops.tensor import Tensor
 
 LEAST_BYTES = 2**15
@@ -69,7 +69,7 @@ class Fitter:
             streams = {each.view.tensor: self._stream(each) for each in slices}
             swapped = self._swapped(step, {**absent, **streams}, room)
             plans.append(plan_memory(swapped, self.threads, reuse=True))
-        return RunPlan(plans, self.lasting, absent)
+        return RunPlan(plans, self.lasting, absent, frozenset(sliced))
 
     def _choose(self, sliced: SlicedStep, lasting: list[Tensor], room: int) -> tuple[Step, Absent]:
         """What to recompute, and which of `lasting` to keep in a file. All measures compete."""
@@ -118,6 +118,12 @@ def _worthwhile(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor.bytes >= LEAST_BYTES]
 
 
+def _swappable(step: Step) -> list[Tensor]:
+    """Placeholders that are filled for each piece of the batch must keep their place."""
+    refilled = {view.tensor for op in step.ops if isinstance(op, NextPiece) for view in op.writes}
+    return [tensor for tensor in step.flow.private_tensors if tensor not in refilled]
+
+
 def _positions(gap: Gap) -> slice:
     return slice(gap.after + 1, gap.before)
 
@@ -136,7 +142,7 @@ def _lasting_savings(step: Step, tensors: Iterable[Tensor]) -> Iterator[Saving[T
 
 def _gap_savings(step: Step, absent: Collection[Tensor]) -> Iterator[Saving[Gap]]:
     """An absent tensor is in its file anyway. One of the step's own has to be written first."""
-    for tensor in (*_worthwhile(step.flow.private_tensors), *absent):
+    for tensor in (*_worthwhile(_swappable(step)), *absent):
         cost = read_seconds(tensor.bytes)
         if not tensor.outlives_step:
             cost += write_seconds(tensor.bytes)

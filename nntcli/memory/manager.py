@@ -4,13 +4,15 @@ The Layout says where each tensor is, and holds no memory. The Manager allocates
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from numpy.typing import NDArray
 
 from nntcli.executable.format import Location, Pool, PoolKind
 from nntcli.memory.plan import MemoryPlan, RunPlan
 from nntcli.memory.pool import Memory, side_by_side, total_bytes
-from nntcli.ops.tensor import Tensor
+from nntcli.ops.tensor import Tensor, View
 from nntcli.runtime.pools import FilePool, LoadedPool, TensorPool
 
 
@@ -56,24 +58,22 @@ class Manager:
     def memory_of(self, plan: MemoryPlan) -> Memory:
         return self._memory(self.layout.of_step(plan))
 
-    def lent_to(self, tensors: list[Tensor]) -> Memory:
-        """Where lasting tensors are while they are `present`: absent ones borrow the arena."""
-        resident = {t: self.layout.resident[t] for t in tensors if t in self.layout.resident}
-        absent = (tensor for tensor in tensors if tensor not in resident)
-        return self._memory(resident | self.layout.borrow_arena(absent))
+    def array_between_steps(self, view: View) -> NDArray[Any]:
+        """The memory of a lasting tensor. One that is in the swap file borrows the arena."""
+        if view.tensor in self.layout.resident:
+            return self.weight_pool.array(view)
+        return self._memory(self.layout.borrow_arena([view.tensor])).array(view)
 
-    @contextmanager
-    def present(self, reads: list[Tensor], writes: list[Tensor]) -> Iterator[Memory]:
-        """Brings lasting tensors into memory, and writes some back. Only between steps."""
-        memory = self.lent_to([*reads, *writes])
-        self._transfer(os.preadv, reads, memory)
-        yield memory
-        self._transfer(os.pwritev, writes, memory)
+    def read_swapped(self, view: View, values: NDArray[Any]) -> None:
+        """Fills `values` from the swap file, starting at the view's first value."""
+        self._move(os.preadv, view, values)
 
-    def _transfer(self, move: Callable[..., int], tensors: list[Tensor], memory: Memory) -> None:
-        for tensor in tensors:
-            if location := self.layout.in_swap_file.get(tensor):
-                self.files[location.pool].move(move, memory.array(tensor.flat), location.offset)
+    def write_swapped(self, view: View, values: NDArray[Any]) -> None:
+        self._move(os.pwritev, view, values)
+
+    def _move(self, call: Callable[..., int], view: View, values: NDArray[Any]) -> None:
+        pool, start = self.layout.in_swap_file[view.tensor]
+        self.files[pool].move(call, values, start + view.tensor.dtype.bytes_of(view.offset))
 
     def _memory(self, locations: Mapping[Tensor, Location]) -> Memory:
         return Memory({t: (self.pools[pool], offset) for t, (pool, offset) in locations.items()})

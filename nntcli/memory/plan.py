@@ -88,6 +88,7 @@ class RunPlan:
     plans: list[MemoryPlan]
     lasting: list[Tensor]
     absent: Absent = field(default_factory=dict)
+    sliced: frozenset[Tensor] = frozenset()  # the absent ones that are never in memory whole
 
     @property
     def resident(self) -> list[Tensor]:
@@ -95,8 +96,8 @@ class RunPlan:
 
     @property
     def arena_bytes(self) -> int:
-        """Absent tensors also pass through the arena when they are loaded and saved."""
-        passing = (aligned(tensor.bytes) for tensor in self.absent)
+        """Tensors in the swap file may also pass through it when they are loaded and saved."""
+        passing = (aligned(t.bytes) for t in self.in_swap_file if t not in self.sliced)
         return max(0, *(plan.arena_bytes for plan in self.plans), *passing)
 
     @property

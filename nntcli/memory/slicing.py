@@ -6,9 +6,12 @@ the results have the same bits.
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
+from nntcli.kernels.matmul.slicing import slice_product
+from nntcli.ops.gather import Gather, Scatter
 from nntcli.ops.map import Map
 from nntcli.ops.matmul import MatMul
 from nntcli.ops.op import Op
@@ -94,14 +97,20 @@ class Slicer:
         if any(self._axis_of(v) is None for v in op.views if v.tensor in self._tensors):
             return None
         by_slice: list[list[Op]] = [[] for _ in self.parts]
+        number = 0  # a piece that uses no slice stays with the piece before it
         for piece in self._pieces(op):
-            first = next(view for view in piece.views if view.tensor in self._tensors)
-            number = self._number_of(first)
+            sliced = [view for view in piece.views if view.tensor in self._tensors]
+            if sliced:
+                number = self._number_of(sliced[0])
             by_slice[number].append(piece.with_views(self._own_view).placed(op.site))
         return by_slice if all(by_slice) else None
 
     def _pieces(self, op: Op) -> Iterator[Op]:
         """Ops that do the same work on slices of the whole tensors; none, if it has no such."""
+        if isinstance(op, MatMul):
+            if letter := self._letter_of(op):
+                yield from slice_product(op, letter, self.parts)
+            return
         axes = {self._axis_of(view) for view in op.views if view.tensor in self._tensors}
         if len(axes) > 1 or (axis := axes.pop()) is None:
             return
@@ -119,6 +128,9 @@ class Slicer:
             return op.with_views(lambda v: slice_of(v) if v.tensor in self._tensors else v)
         if isinstance(op, Sum) and op.out.shape[axis : axis + 1] == (op.x.shape[axis],):
             return op.with_views(slice_of)
+        if isinstance(op, Gather | Scatter) and axis == 1 and op.table.tensor in self._tensors:
+            entries = op.table.shape[axis]
+            return replace(op, table=slice_of(op.table), first_entry=part.start, entries=entries)
         return None
 
     def _letter_of(self, op: MatMul) -> str | None:

@@ -6,12 +6,14 @@ Each stay in the arena is a tensor of its own, so the planner needs to know noth
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from nntcli.kernels.selection import as_transposition
+from nntcli.memory.pool import ALIGNMENT
 from nntcli.ops.dividing import WIDEST_VECTOR, cut, even_share
 from nntcli.ops.flow import Gap
-from nntcli.ops.map import assign
+from nntcli.ops.map import Map, assign
 from nntcli.ops.op import Op, Phase, Site
 from nntcli.ops.step import Step
 from nntcli.ops.swap import SwapIn, SwapOut
@@ -88,6 +90,35 @@ def look_ahead(step: Step, distance: int) -> Step:
         if upcoming.place.is_dense and not is_cached:
             ops[position] = replace(read, upcoming=upcoming.place)
     return step.with_ops(ops)
+
+
+def through_arena(
+    op: Op, in_file: Collection[Tensor], room: int
+) -> Iterator[tuple[list[Op], list[Tensor]]]:
+    """Runs an elementwise op between steps, in parts whose values from the file fit in `room`.
+
+    Yields the ops of each part, and the tensors that they need in the arena.
+    """
+    swapped = list(dict.fromkeys(view.tensor for view in op.views if view.tensor in in_file))
+    if not swapped:
+        yield [op], []
+        return
+    assert isinstance(op, Map) and op.is_flat
+    value_bytes = sum(tensor.dtype.bytes_of(1) for tensor in swapped)
+    part_size = max(room // value_bytes // ALIGNMENT, 1) * ALIGNMENT
+    for part in cut(op.outputs[0].size, part_size):
+        places = {tensor: tensor.flat.slice(0, part) for tensor in swapped}
+        copies = {t: place.like(t.name, Role.WORKSPACE) for t, place in places.items()}
+        reads = [SwapIn(copies[v.tensor], places[v.tensor]) for v in op.reads if v.tensor in copies]
+        writes = [
+            SwapOut(places[v.tensor], copies[v.tensor]) for v in op.writes if v.tensor in copies
+        ]
+        piece = op.with_views(partial(_flat_part, part=part, copies=copies))
+        yield [*reads, piece, *writes], [copy.tensor for copy in copies.values()]
+
+
+def _flat_part(view: View, part: range, copies: Mapping[Tensor, View]) -> View:
+    return copies.get(view.tensor) or view.reshape(-1).slice(0, part)
 
 
 def _is_between(position: int, first: int, last: int) -> bool:

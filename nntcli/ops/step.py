@@ -4,8 +4,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from nntcli.ops.flow import Flow
-from nntcli.ops.op import Op
+from nntcli.ops.op import Op, Outputs
 from nntcli.ops.tensor import Tensor, View
+
+
+class NextPiece(Op):
+    """A pause, in which the caller fills the placeholders with the next piece of a split batch."""
+
+    placeholders: Outputs
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,10 @@ class View(NamedTuple):
         return self.has_layout(self.memory_order)
 
     @property
+    def is_row_major(self) -> bool:
+        return self.has_layout(tuple(range(len(self.shape))))
+
+    @property
     def is_whole(self) -> bool:
         """Whether it takes every value of its tensor exactly once."""
         return self.size == self.tensor.size and self.is_dense

@@ -225,7 +225,7 @@ class Planning:
     @cached_property
     def _matrices(self) -> list[View]:
         views = (weight.view for weight in self.model.graph.weights)
-        return [view for view in views if len(view.shape) == 2]
+        return [view for view in views if len(view.shape) == 2 and view.is_row_major]
 
     @cached_property
     def _fitter(self) -> Fitter:

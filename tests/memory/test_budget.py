@@ -1,105 +1,47 @@
 """Recomputing, swapping and splitting change no result, however far they are taken."""
 
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
 
-from nntcli.api.weights import saved_weights
-from nntcli.data.arrays.source import open_dataset
 from nntcli.errors import RunError
 from nntcli.graph.lowering import Mode, can_split
 from nntcli.graph.passes import recomputing
 from nntcli.kernels.swap import schedule as transfers
-from nntcli.memory import budget, swapping
 from nntcli.memory.cover import Saving, cover
 from nntcli.memory.pool import total_bytes
-from nntcli.memory.verifier import UnsafePlanError, verify
+from nntcli.memory.swapping import look_ahead
+from nntcli.memory.verifier import UnsafePlanError, verify, verify_swap_file
 from nntcli.ops.op import Phase
+from nntcli.ops.step import Step
 from nntcli.ops.swap import SwapIn, SwapOut
+from nntcli.ops.tensor import Role, new_tensor
 from nntcli.training.planning import Aim, Planning, usual_jobs
 from nntcli.training.scoring import score
-from nntcli.training.session import Session
 from tests.harness import (
     EXAMPLE,
     PLAIN_SGD,
     Runner,
     build,
     check_against_reference,
+    dense,
     model_text,
+    source,
     trainer_for,
 )
+from tests.memory.runs import (
+    BATCH,
+    SETS,
+    VARIATIONS,
+    assert_same_bits,
+    predictions,
+    trained,
+    with_data,
+    write_data,
+)
 from tests.random_graphs import random_model
-
-BATCH, SAMPLES = 6, 16
-SETS = {"train_set": Mode.TRAIN, "valid_set": Mode.EVALUATE}
-VARIATIONS = [
-    ["optimizer.type=adam"],
-    ["optimizer.type=sgd", "optimizer.momentum=0.9", "model.clip_grad_by_norm=0.5"],
-    ["optimizer.type=adamw", "model.model_tensor_type=fp16-fp16", "model.loss_scale=64"],
-]
-
-
-@pytest.fixture(autouse=True)
-def tiny_tensors_count(monkeypatch):
-    monkeypatch.setattr(budget, "LEAST_BYTES", 0)
-    monkeypatch.setattr(swapping, "STAGED_VALUES", 8)
-
-
-@pytest.fixture
-def squeezed(folder, engine, monkeypatch):
-    """Makes sessions that aim at a share of the plain plan's memory; at all of it, with none."""
-
-    def make(model, sets, share=None, piece=BATCH, weights=None):
-        def choose(planning):
-            run = planning.plain.run
-            room = (share or 0) * (total_bytes(run.lasting) + run.arena_bytes - scratch(run))
-            aim = Aim(piece, int(room + scratch(run)) if share else 0)
-            return planning.plain if share is None else planning.aiming_at(aim)
-
-        monkeypatch.setattr(Planning, "choose", choose)
-        spec = model.spec.data["train_set"]
-        data = {
-            name: (mode, open_dataset(spec, model.ports, files, mode is not Mode.INFER))
-            for name, mode in sets.items()
-        }
-        return Session(model, engine, data, weights and saved_weights(model, weights, print))
-
-    with ExitStack() as files:
-        yield make
-
-
-def scratch(run):
-    return run.plans[0].workspace.tensor.bytes
-
-
-def with_data(text, *settings, mode=None):
-    data = f"train_set.path={Path('data.dat').absolute()}", f"model.batch_size={BATCH}"
-    return build(text, *data, "model.epochs=2", *settings, mode=mode)
-
-
-def write_data(model, engine):
-    runner = Runner(model, engine, SAMPLES)
-    arrays = [array.reshape(SAMPLES, -1) for array in runner.inputs + runner.labels]
-    np.concatenate(arrays, axis=1, dtype=np.float32).tofile("data.dat")
-
-
-def trained(session, **options):
-    """The scores, and all that the saved file holds."""
-    path = Path("run.safetensors")
-    epochs = trainer_for(session, save_path=path, **options).epochs()
-    return [(epoch.train_loss, epoch.valid.loss) for epoch in epochs], load_file(path)
-
-
-def predictions(session):
-    outputs = []
-    for batch in session.passes["samples"].batches():
-        batch.run()
-        outputs += [output.ravel().astype(np.float64) for output in batch.outputs]
-    return np.concatenate(outputs)
 
 
 def reads_from_files(session):
@@ -113,11 +55,10 @@ def test_recomputing_and_swapping_change_no_bit(squeezed, engine, monkeypatch, s
     variation = VARIATIONS[2 if seed % 10 == 0 else seed % 3 % 2]
     model = with_data(random_model(seed, dropout_rate=0.3), *variation)
     write_data(model, engine)
-    losses, arrays = trained(squeezed(model, SETS))
+    expected = trained(squeezed(model, SETS))
     for share in (0.8, 0.5, 0):
-        other_losses, others = trained(session := squeezed(model, SETS, share))
-        assert other_losses == losses
-        assert all(others[name].tobytes() == array.tobytes() for name, array in arrays.items())
+        session = squeezed(model, SETS, share)
+        assert_same_bits(expected, trained(session))
     assert reads_from_files(session)
 
 
@@ -255,7 +196,7 @@ def test_cover_takes_the_cheapest_and_nothing_needless():
     assert cover(np.array([10, 5, 10, 10, 0]), savings) == ["left", "right"]
 
 
-def test_the_verifier_finds_a_missing_write_to_the_file():
+def test_the_verifier_finds_a_missing_write_to_the_file(tiny_tensors_count):
     plan = Planning(usual_jobs(build(EXAMPLE), 4)).aiming_at(Aim(4, 0)).run.plans[0]
     writes = [op for op in plan.step.ops if isinstance(op, SwapOut)]
     for write in writes:
@@ -265,12 +206,25 @@ def test_the_verifier_finds_a_missing_write_to_the_file():
     assert len(writes) > 20
 
 
-def test_each_read_asks_ahead_for_one_that_is_not_written_meanwhile():
-    planning = Planning(usual_jobs(build(EXAMPLE, "model.fsu_lookahead=2"), 4))
-    ops = planning.aiming_at(Aim(4, 0)).run.plans[0].step.ops
-    reads = [op for op in ops if isinstance(op, SwapIn)]
-    for read, later in zip(reads, reads[2:] + reads[:2], strict=True):
-        between = (ops * 2)[ops.index(read) : (ops * 2).index(later, ops.index(read))]
-        is_written = any(op.writes[0].tensor is later.place.tensor for op in between)
-        assert read.upcoming == (None if is_written else later.place)
-    assert any(read.upcoming for read in reads)
+@pytest.mark.parametrize(
+    ("distance", "expected"),
+    [(0, [None, None, None]), (1, ["b", None, "a"]), (2, [None, "a", "b"]), (9, [None, "a", "b"])],
+)
+def test_a_read_asks_ahead_except_for_what_is_written_meanwhile(distance, expected):
+    a, b, c, copy = (new_tensor(name, (4,), Role.SWAPPED) for name in ("a", "b", "c", "copy"))
+    ops = [SwapIn(copy, a), SwapIn(copy, b), SwapOut(c, copy), SwapIn(copy, c)]
+    reads = [op for op in look_ahead(Step(ops, [], [], []), distance).ops if isinstance(op, SwapIn)]
+    assert [read.upcoming and read.upcoming.tensor.name for read in reads] == expected
+
+
+def test_places_in_the_swap_file_are_used_again():
+    softmaxes = [{"type": "activation", "activation": "softmax"}] * 6
+    model = build(model_text([source(8), dense("x", 4096), *softmaxes], model={"loss": "mse"}))
+    plan = Planning(usual_jobs(model, 64)).aiming_at(Aim(8, 0)).run.plans[0]
+    assert 0 < plan.file_bytes < total_bytes(plan.file_offsets) / 4
+
+
+def test_the_verifier_finds_an_overlap_in_the_swap_file():
+    plan = Planning(usual_jobs(build(EXAMPLE), 32)).aiming_at(Aim(32, 0)).run.plans[0]
+    with pytest.raises(UnsafePlanError, match="overlaps"):
+        verify_swap_file(plan.step, dict.fromkeys(plan.file_offsets, 0))

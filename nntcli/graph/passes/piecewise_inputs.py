@@ -1,0 +1,58 @@
+"""Lets the pieces of a split batch take turns in one piece's worth of placeholders."""
+
+from dataclasses import replace
+
+from nntcli.ops.op import Op
+from nntcli.ops.step import NextPiece, Step
+from nntcli.ops.tensor import Tensor, View, new_tensor
+
+
+def load_in_pieces(step: Step, piece: int) -> Step:
+    """The step then pauses before each later piece, for its caller to load those samples.
+
+    Labels that are compared with the outputs afterwards stay whole.
+    """
+    batch = step.inputs[0].shape[0]
+    if piece >= batch:
+        return step
+    shorter = {
+        view.tensor: _first_samples(view, piece)
+        for view in step.placeholders
+        if view.tensor not in step.results
+    }
+
+    def piece_of(view: View, offset: int) -> int:
+        return offset // shorter[view.tensor].size
+
+    def in_piece(view: View) -> View:
+        if view.tensor not in shorter:
+            return view
+        own = shorter[view.tensor]
+        return view._replace(tensor=own.tensor, offset=view.offset % own.size)
+
+    ops: list[Op] = []
+    loaded = 0
+    for op in step.ops:
+        views = [view for view in op.views if view.tensor in shorter]
+        needed = {piece_of(view, offset) for view in views for offset in view.reach}
+        if needed == {loaded + 1}:
+            loaded += 1
+            ops.append(NextPiece(tuple(shorter.values()), site=op.site))
+        elif needed - {loaded}:
+            return step  # a pass has moved an op away from the others of its piece
+        ops.append(op.with_views(in_piece) if views else op)
+    if (loaded + 1) * piece < batch:
+        return step  # no op reads the placeholders
+    inputs, labels = (
+        [_replaced(v, shorter) for v in views] for views in (step.inputs, step.labels)
+    )
+    return replace(step, ops=ops, inputs=inputs, labels=labels)
+
+
+def _first_samples(view: View, count: int) -> View:
+    tensor = view.tensor
+    return new_tensor(tensor.name, (count, *view.shape[1:]), tensor.role, dtype=tensor.dtype)
+
+
+def _replaced(view: View, shorter: dict[Tensor, View]) -> View:
+    return shorter.get(view.tensor, view)
