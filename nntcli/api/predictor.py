@@ -1,6 +1,6 @@
 """Inference on arrays, with as little as possible between a call and its kernels."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,6 @@ from nntcli.data.stored import in_chunks
 from nntcli.engine import Engine
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
-from nntcli.memory.plan import MemoryPlan
 from nntcli.training.instance import BoundStep, Instance
 from nntcli.training.model import Model
 from nntcli.training.planning import Job
@@ -40,7 +39,7 @@ class Predictor(Instance):
         self._accepted_shapes = [set[tuple[int, ...]]() for _ in self._ports]
         super().__init__(engine, self._jobs, weights)
 
-    def _bind_all(self, plans: Mapping[Job, MemoryPlan]) -> None:
+    def _bind_all(self) -> None:
         self._steps = {job.batch: self.bind(job, self._place_of) for job in self._jobs}
         self._feeds = {
             size: list(map(_feed, step.inputs, self._affines)) for size, step in self._steps.items()

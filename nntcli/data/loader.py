@@ -1,8 +1,9 @@
 """Reads batches from a data set's files straight into a step's placeholders."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,15 @@ from nntcli.data.dataset import Dataset
 from nntcli.data.stored import FLOAT32, StoredArray
 from nntcli.engine import Engine
 from nntcli.errors import RunError
+from nntcli.executable.format import Pool, Port
 from nntcli.memory.pool import Memory, allocate_each
-from nntcli.ops.dtypes import INT64
+from nntcli.ops.dividing import cut
+from nntcli.ops.dtypes import BY_NAME, INT64
 from nntcli.ops.op import Op
 from nntcli.ops.samples import Encoding, ReadSamples, Shuffle
-from nntcli.ops.step import Step
 from nntcli.ops.tensor import Role, View, new_tensor
 from nntcli.runtime.loading import Program
-from nntcli.runtime.pools import FilePool
+from nntcli.runtime.pools import FilePool, LoadedPool
 from nntcli.runtime.prefetcher import request
 
 LOADER_KERNELS = (ReadSamples.kernel, Shuffle.kernel)
@@ -114,13 +116,23 @@ class Loader:
         self._entries = array(entries).view(np.int64)[:, 0] if dataset.index else None
         self._shuffle = engine.load_ops([Shuffle(picks, seeds, dataset.count)], self._memory)
         self._lookup = engine.load_ops(lookups, self._memory)
-        self._readers: dict[int, Program] = {}
+        self._readers: dict[int, list[Program]] = {}  # for each batch size, one for each piece
 
-    def feed(self, step: Step, memory: Memory) -> None:
-        """From now on, batches of the step's size are read into its placeholders."""
-        ops = list(self._read_ops(step))
-        program = self._engine.load_ops(ops, memory | self._memory)
-        self._readers[step.inputs[0].shape[0]] = program
+    def feed(self, size: int, ports: Sequence[Port], pools: Mapping[Pool, LoadedPool]) -> None:
+        """From now on, batches of that size are read into those inputs and labels of a step.
+
+        Ports with fewer samples than the batch take it one piece at a time.
+        """
+        memory, views = Memory({}), []
+        for port in ports:
+            shape = port.shape[0], prod(port.shape[1:])
+            view = new_tensor(port.name, shape, Role.PLACEHOLDER, dtype=BY_NAME[port.dtype])
+            memory |= Memory.within(pools[port.location.pool], {view.tensor: port.location.offset})
+            views.append(view)
+        self._readers[size] = []
+        for samples in cut(size, views[0].shape[0]):
+            ops = list(self._read_ops(views, samples, size))
+            self._readers[size].append(self._engine.load_ops(ops, memory | self._memory))
 
     def batches(
         self, shuffled_by: tuple[int, int] | None = None, skipped: int = 0
@@ -159,9 +171,9 @@ class Loader:
             size = array.size * array.dtype.itemsize
             request(self._engine.prefetcher, array.file.fileno(), starts.tolist(), size)
 
-    def load(self, size: int) -> None:
-        """Reads the current batch. It is called again if a step that overwrote it is redone."""
-        self._readers[size].run()
+    def load(self, size: int, piece: int = 0) -> None:
+        """Reads the current batch, or one piece of it. A step that is redone needs it again."""
+        self._readers[size][piece].run()
         for watch in self._watches:
             watch.check()
         if row := self._failed[0]:
@@ -172,17 +184,23 @@ class Loader:
     @property
     def seconds(self) -> float:
         """The time spent on loading so far, if the engine is timed."""
-        programs = self._shuffle, self._lookup, *self._readers.values()
+        programs = self._shuffle, self._lookup, *chain(*self._readers.values())
         return sum(sum(program.seconds) for program in programs)
 
     def place_of(self, sample: int) -> str:
         """Where a sample of the current batch came from."""
         return self._columns[0].array.place(self._rows[sample])
 
-    def _read_ops(self, step: Step) -> Iterator[Op]:
-        for index, (column, view) in enumerate(zip(self._columns, step.placeholders, strict=True)):
-            out = view.reshape(view.shape[0], -1)
-            yield self._read(column.array, out, self._rows_view, self._affines.get(index))
+    def _read_ops(self, placeholders: list[View], samples: range, size: int) -> Iterator[Op]:
+        """A placeholder that holds the whole batch is filled together with the first piece."""
+        for index, (column, view) in enumerate(zip(self._columns, placeholders, strict=True)):
+            if view.shape[0] < size:
+                out, rows = view.slice(0, range(len(samples))), self._rows_view.slice(0, samples)
+            elif samples.start == 0:
+                out, rows = view, self._rows_view
+            else:
+                continue
+            yield self._read(column.array, out, rows, self._affines.get(index))
 
     def _read(self, array: StoredArray, out: View, picks: View, affine: View | None = None) -> Op:
         records = new_tensor("records", (1,), Role.SWAPPED)

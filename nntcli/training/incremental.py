@@ -1,6 +1,6 @@
 """Inference on a few positions of a sequence at a time, with the earlier ones in caches."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,6 @@ from nntcli.data.loader import copy_into
 from nntcli.engine import Engine
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
-from nntcli.memory.plan import MemoryPlan
 from nntcli.ops.controls import FIRST_POSITION
 from nntcli.training.instance import Instance
 from nntcli.training.model import Model
@@ -55,7 +54,7 @@ class Incremental(Instance):
         self._caches = list(map(self.array, caches))
         self._end = 0
 
-    def _bind_all(self, plans: Mapping[Job, MemoryPlan]) -> None:
+    def _bind_all(self) -> None:
         self._steps = {key: self.bind(job) for key, job in self._jobs.items()}
 
     def run(self, start: int, inputs: Sequence[NDArray[Any]]) -> list[Array]:

@@ -1,17 +1,17 @@
 """An Instance is a model that is ready to run: planned, compiled, loaded and given its memory."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from nntcli import system
 from nntcli.compiler import build_executable
-from nntcli.data.loader import LOADER_KERNELS
+from nntcli.data.loader import LOADER_KERNELS, Loader
 from nntcli.engine import Engine
 from nntcli.errors import InputError, RunError
 from nntcli.executable.format import Location, Pool, PoolKind
 from nntcli.graph.lowering import Mode
 from nntcli.linker import kernels_of
 from nntcli.memory.manager import Layout, Manager
-from nntcli.memory.plan import MemoryPlan, RunPlan
+from nntcli.memory.plan import RunPlan
 from nntcli.memory.swap_file import open_swap_file
 from nntcli.ops.controls import BAD_INDEX, BAD_TRANSFER
 from nntcli.ops.gather import EXACT_HALF_INDICES, EXACT_INDICES
@@ -44,21 +44,34 @@ class BoundStep:
     """A step that is bound to memory: its program, and arrays for its inputs and results."""
 
     def __init__(
-        self, loaded: LoadedExecutable, entry_point: str, place_of: Callable[[int], str]
+        self,
+        loaded: LoadedExecutable,
+        entry_point: str,
+        size: int,
+        place_of: Callable[[int], str],
+        loader: Loader | None,
     ) -> None:
-        """`place_of` says, for an error message, where a sample of the batch came from."""
-        self._loaded, self._place_of = loaded, place_of
+        """`place_of` says, for an error message, where a sample of the batch came from.
+
+        Without a `loader`, the caller fills the inputs and labels of all `size` samples.
+        """
+        self._loaded, self.size, self._place_of, self._loader = loaded, size, place_of, loader
         self.program = loaded.program(entry_point)
         entry, tensors = self.program.entry, loaded.executable.tensors
         self._bad_index = loaded.array(tensors[BAD_INDEX.tensor.name])
         self._bad_transfer = loaded.array(tensors[BAD_TRANSFER.tensor.name])
-        self.size = entry.inputs[0].shape[0]
+        self._pieces = list(entry.segments.values())
+        if loader:
+            loader.feed(size, entry.inputs + entry.labels, loaded.pools)
         self.inputs: list[Array] = list(map(loaded.array, entry.inputs))
         self.labels: list[Array] = list(map(loaded.array, entry.labels))
         self.outputs: list[Array] = list(map(loaded.array, entry.outputs))
 
     def run(self) -> None:
-        self.program.run()
+        if self._pieces:
+            self._run_pieces()
+        else:
+            self.program.run()
         if descriptor := self._bad_transfer[0]:
             raise self._loaded.file(descriptor).failure
         if limit := self._bad_index[0]:
@@ -66,6 +79,14 @@ class BoundStep:
             hint = INEXACT_INDEX_HINTS.get(int(limit), "")
             self._bad_index[0] = 0
             raise InputError(self._place_of(self._bad_index[1]), cause, hint)
+
+    def _run_pieces(self) -> None:
+        """The first piece of the batch is already loaded."""
+        assert self._loader
+        for number, calls in enumerate(self._pieces):
+            if number:
+                self._loader.load(self.size, number)
+            self.program.run_segment(calls)
 
 
 class Instance:
@@ -87,8 +108,8 @@ class Instance:
         if weights:
             self.load_weights(weights)
 
-    def bind(self, job: Job, place_of: Callable[[int], str] = "sample {}".format) -> BoundStep:
-        return BoundStep(self._load(), self.entry_points[job], place_of)
+    def bind(self, job: Job, place_of: Callable[[int], str] = "sample {}".format, loader: Loader | None = None) -> BoundStep:
+        return BoundStep(self._load(), self.entry_points[job], job.batch, place_of, loader)
 
     def checkpoint(self, with_state: bool) -> Checkpoint:
         """Its tensors can be read and written between steps."""
@@ -135,7 +156,7 @@ class Instance:
         run, outcome = self._plan(jobs)
         self._allocate(run)
         self._compile(run, needs_initializers)
-        self._bind_all(dict(zip(jobs, run.plans, strict=True)))
+        self._bind_all()
         budget = self.model.spec.model.memory_budget
         if budget and (peak := measured_peak(run)) > budget:
             add_to_runtime(self.model, peak - outcome.peak + NOISE_BYTES)
@@ -192,7 +213,7 @@ class Instance:
             with_profile=self._engine.is_timed,
         )
 
-    def _bind_all(self, plans: Mapping[Job, MemoryPlan]) -> None:
+    def _bind_all(self) -> None:
         """A subclass binds its steps here, so that their memory counts towards the budget."""
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from nntcli import system
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode, can_split
+from nntcli.graph.passes.piecewise_inputs import load_in_pieces
 from nntcli.kernels.schedule import estimated_seconds
 from nntcli.memory.allowance import Need
 from nntcli.memory.budget import Fitter
@@ -17,6 +18,7 @@ from nntcli.memory.slicing import SlicedStep, slice_weights
 from nntcli.memory.swapping import Absent, Stream
 from nntcli.ops.dividing import ceil_div, round_up
 from nntcli.ops.dtypes import DType
+from nntcli.ops.step import Step
 from nntcli.ops.tensor import SMALLEST_SLICE, Role, Tensor, View, new_tensor
 from nntcli.training.data_needs import usual_decoding_needs
 from nntcli.training.footprint import (
@@ -47,6 +49,7 @@ class Job(NamedTuple):
     model: Model
     mode: Mode
     batch: int
+    loads_pieces: bool = False  # whether its caller can load a split batch one piece at a time
 
 
 class Aim(NamedTuple):
@@ -72,9 +75,9 @@ class Choice(NamedTuple):
 def usual_jobs(model: Model, batch: int) -> list[Job]:
     """A full batch in the model's own mode, and one for validation if it has any."""
     front, main = model.halves or (None, model)
-    jobs = [Job(main, model.mode, batch)]
+    jobs = [Job(main, model.mode, batch, loads_pieces=True)]
     if model.mode is Mode.TRAIN and model.spec.scored_sets:
-        jobs.append(Job(main, Mode.EVALUATE, batch))
+        jobs.append(Job(main, Mode.EVALUATE, batch, loads_pieces=True))
     if front:
         jobs.append(Job(front, Mode.EVALUATE, batch))
     return jobs
@@ -118,7 +121,7 @@ class Planning:
 
     @cached_property
     def plain(self) -> Choice:
-        plans = [model.plan(mode, batch) for model, mode, batch in self.jobs]
+        plans = [job.model.plan(job.mode, job.batch) for job in self.jobs]
         run = RunPlan(plans, self.model.lasting_tensors)
         return Choice(run, Outcome(peak_bytes(self.model, run)))
 
@@ -180,7 +183,7 @@ class Planning:
 
     def _best_split(self, slice_values: int, budget: int) -> Outcome:
         """Halves the pieces of the batch while that helps."""
-        model, (_, mode, batch) = self.model, self.jobs[0]
+        model, (_, mode, batch, _) = self.model, self.jobs[0]
         rank = partial(self._rank, budget=budget)
         piece = batch
         tried = [self._try(Aim(piece, 0, slice_values), budget)]
@@ -218,7 +221,7 @@ class Planning:
         if aim.piece == self.jobs[0].batch:
             steps = [plan.step for plan in self.plain.run.plans]
         else:
-            steps = [model.step(mode, batch, aim.piece) for model, mode, batch in self.jobs]
+            steps = [_split_step(job, aim.piece) for job in self.jobs]
         large = [matrix for matrix in self._matrices if 0 < aim.slice_values < matrix.size]
         return [slice_weights(step, large, aim.slice_values) for step in steps]
 
@@ -245,6 +248,11 @@ class Planning:
                 stored = new_tensor(weight.name, weight.view.shape, Role.SWAPPED, None, dtype)
                 movable[weight.view.tensor] = Stream(weight.view, stored)
         return movable
+
+
+def _split_step(job: Job, piece: int) -> Step:
+    step = job.model.step(job.mode, job.batch, piece)
+    return load_in_pieces(step, piece) if job.loads_pieces else step
 
 
 def measured_peak(run: RunPlan) -> int:

@@ -7,7 +7,6 @@ from nntcli.data.dataset import Dataset
 from nntcli.data.loader import Batching, Loader
 from nntcli.engine import Engine
 from nntcli.graph.lowering import Mode
-from nntcli.memory.plan import MemoryPlan
 from nntcli.training.instance import BoundStep, Instance
 from nntcli.training.model import Model
 from nntcli.training.planning import Job
@@ -46,18 +45,17 @@ class Session(Instance):
             avoids_lone_sample = mode is Mode.TRAIN and bool(own.batch_norms)
             batching = Batching(dataset.count, model.spec.model.batch_size, avoids_lone_sample)
             fitted = own.for_labels(dataset.label_sizes)
-            self._data[name] = dataset, batching, [Job(fitted, mode, n) for n in batching.sizes]
+            own_jobs = [Job(fitted, mode, n, loads_pieces=name in data) for n in batching.sizes]
+            self._data[name] = dataset, batching, own_jobs
         jobs = dict.fromkeys(job for *_, own in self._data.values() for job in own)
         super().__init__(engine, list(jobs), weights)
 
     def prepare(self, name: str, progress: Callable[[str, float], None]) -> None:
         """Call it for each set once the weights are there, and again if its samples change."""
 
-    def _bind_all(self, plans: Mapping[Job, MemoryPlan]) -> None:
+    def _bind_all(self) -> None:
         self.passes: dict[str, Pass] = {}
         for name, (dataset, batching, jobs) in self._data.items():
-            loader, steps = Loader(self._engine, dataset, batching), {}
-            for job in jobs:
-                steps[job.batch] = self.bind(job, loader.place_of)
-                loader.feed(plans[job].step, self.manager.memory_of(plans[job]))
+            loader = Loader(self._engine, dataset, batching)
+            steps = {job.batch: self.bind(job, loader.place_of, loader) for job in jobs}
             self.passes[name] = Pass(dataset.count, loader, steps)

@@ -228,3 +228,12 @@ def test_the_verifier_finds_an_overlap_in_the_swap_file():
     plan = Planning(usual_jobs(build(EXAMPLE), 32)).aiming_at(Aim(32, 0)).run.plans[0]
     with pytest.raises(UnsafePlanError, match="overlaps"):
         verify_swap_file(plan.step, dict.fromkeys(plan.file_offsets, 0))
+
+
+def test_a_split_batch_holds_one_piece_of_its_inputs(squeezed, engine):
+    model = with_data(model_text([source(50), dense("y", 3)], model={"loss": "mse"}))
+    write_data(model, engine)
+    passes = squeezed(model, SETS, 1, piece=4).passes
+    training, scoring = (passes[name].by_size[BATCH] for name in SETS)
+    assert [len(array) for array in training.inputs + training.labels] == [4, 4]
+    assert [len(array) for array in scoring.inputs + scoring.labels] == [4, BATCH]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from nntcli.ops.op import Op
 from nntcli.ops.step import NextPiece, Step
-from nntcli.ops.tensor import Tensor, View, new_tensor
+from nntcli.ops.tensor import View, new_tensor
 
 
 def load_in_pieces(step: Step, piece: int) -> Step:
@@ -15,11 +15,8 @@ def load_in_pieces(step: Step, piece: int) -> Step:
     batch = step.inputs[0].shape[0]
     if piece >= batch:
         return step
-    shorter = {
-        view.tensor: _first_samples(view, piece)
-        for view in step.placeholders
-        if view.tensor not in step.results
-    }
+    placeholders = step.inputs if step.outputs else step.placeholders
+    shorter = {view.tensor: _first_samples(view, piece) for view in placeholders}
 
     def piece_of(view: View, offset: int) -> int:
         return offset // shorter[view.tensor].size
@@ -43,16 +40,11 @@ def load_in_pieces(step: Step, piece: int) -> Step:
         ops.append(op.with_views(in_piece) if views else op)
     if (loaded + 1) * piece < batch:
         return step  # no op reads the placeholders
-    inputs, labels = (
-        [_replaced(v, shorter) for v in views] for views in (step.inputs, step.labels)
-    )
+    inputs = [shorter.get(view.tensor, view) for view in step.inputs]
+    labels = [shorter.get(view.tensor, view) for view in step.labels]
     return replace(step, ops=ops, inputs=inputs, labels=labels)
 
 
 def _first_samples(view: View, count: int) -> View:
     tensor = view.tensor
     return new_tensor(tensor.name, (count, *view.shape[1:]), tensor.role, dtype=tensor.dtype)
-
-
-def _replaced(view: View, shorter: dict[Tensor, View]) -> View:
-    return shorter.get(view.tensor, view)
