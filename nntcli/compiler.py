@@ -23,7 +23,7 @@ from nntcli.graph.updates import Update
 from nntcli.kernels.cache import KernelCache
 from nntcli.kernels.selection import expand_ops, find_transpositions
 from nntcli.linker import PlacedStep, link, port_of
-from nntcli.memory.manager import Layout
+from nntcli.memory.manager import PoolLayout
 from nntcli.memory.plan import RunPlan
 from nntcli.memory.swapping import through_arena
 from nntcli.ops.op import Op
@@ -55,7 +55,7 @@ def optimize(step: Step) -> Step:
 
 def build_executable(
     run: RunPlan,
-    layout: Layout,
+    layout: PoolLayout,
     step_names: Sequence[str],
     initializers: Mapping[str, Mapping[str, Op]],
     lasting: Iterable[View],
@@ -77,7 +77,7 @@ def build_executable(
     return link(entry_points, tensors, kernels, threads, with_profile)
 
 
-def _place_initializers(initializers: Mapping[str, Op], layout: Layout) -> PlacedStep:
+def _place_initializers(initializers: Mapping[str, Op], layout: PoolLayout) -> PlacedStep:
     """Each is a segment of its own. Tensors in the swap file pass through the arena in parts."""
     ops: list[Op] = []
     locations, segments = dict(layout.lasting), {}

@@ -16,7 +16,7 @@ from nntcli.config.load import load_spec
 from nntcli.config.overrides import parse_override
 from nntcli.graph.lowering import Mode
 from nntcli.kernels.schedule import schedule_of
-from nntcli.memory.manager import Layout, Manager
+from nntcli.memory.manager import Manager, PoolLayout
 from nntcli.memory.plan import RunPlan
 from nntcli.ops.controls import LOSS, LOSS_SCALE
 from nntcli.ops.loss import UNSCORED
@@ -88,7 +88,9 @@ class Runner:
         self.model, self.engine, self.batch = model, engine, batch
         modes = list(Mode) if model.mode is Mode.TRAIN else [Mode.INFER]
         self.plans = {mode: model.plan(mode, batch) for mode in modes}
-        self.manager = Manager(Layout(RunPlan(list(self.plans.values()), model.lasting_tensors)))
+        self.manager = Manager(
+            PoolLayout(RunPlan(list(self.plans.values()), model.lasting_tensors))
+        )
         self.array = self.manager.weight_pool.array
         random = np.random.default_rng(seed)
         for weight in model.graph.weights:

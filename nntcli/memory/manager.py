@@ -1,6 +1,6 @@
 """A run's pools: one for the tensors that last, an arena that all steps share, and files.
 
-The Layout says where each tensor is, and holds no memory. The Manager allocates it.
+The PoolLayout says where each tensor is, and holds no memory. The Manager allocates it.
 """
 
 import os
@@ -16,7 +16,7 @@ from nntcli.ops.tensor import Tensor, View
 from nntcli.runtime.pools import FilePool, LoadedPool, TensorPool
 
 
-class Layout:
+class PoolLayout:
     def __init__(self, plan: RunPlan, in_weight_files: Mapping[str, Location] = {}) -> None:
         """`in_weight_files` says, by name, where the weights that the plan streams are stored."""
         self.weights = Pool("weights", PoolKind.MEMORY, total_bytes(plan.resident))
@@ -45,7 +45,7 @@ def _within(pool: Pool, offsets: Mapping[Tensor, int], start: int = 0) -> dict[T
 
 
 class Manager:
-    def __init__(self, layout: Layout, files: Mapping[Pool, FilePool] = {}) -> None:
+    def __init__(self, layout: PoolLayout, files: Mapping[Pool, FilePool] = {}) -> None:
         self.layout, self.files = layout, files
         self.tensor_pool = TensorPool(layout.arena.size)
         self.pools: dict[Pool, LoadedPool] = {

@@ -10,7 +10,7 @@ from nntcli.errors import InputError, RunError
 from nntcli.executable.format import Location, Pool, PoolKind
 from nntcli.graph.lowering import Mode
 from nntcli.linker import kernels_of
-from nntcli.memory.manager import Layout, Manager
+from nntcli.memory.manager import Manager, PoolLayout
 from nntcli.memory.plan import RunPlan
 from nntcli.memory.swap_file import open_swap_file
 from nntcli.ops.controls import BAD_INDEX, BAD_TRANSFER
@@ -108,7 +108,12 @@ class Instance:
         if weights:
             self.load_weights(weights)
 
-    def bind(self, job: Job, place_of: Callable[[int], str] = "sample {}".format, loader: Loader | None = None) -> BoundStep:
+    def bind(
+        self,
+        job: Job,
+        place_of: Callable[[int], str] = "sample {}".format,
+        loader: Loader | None = None,
+    ) -> BoundStep:
         return BoundStep(self._load(), self.entry_points[job], job.batch, place_of, loader)
 
     def checkpoint(self, with_state: bool) -> Checkpoint:
@@ -186,7 +191,7 @@ class Instance:
                 failure = RunError(stored.file.path, cause, "Did the file change?")
                 files[pool] = FilePool(stored.file.handle, failure)
             locations[name] = Location(pools[stored.file], stored.offset)
-        layout = Layout(run, locations)
+        layout = PoolLayout(run, locations)
         if layout.swap_file.size:
             files[layout.swap_file] = self._open_swap_file(layout.swap_file.size)
         self.manager = Manager(layout, files)
