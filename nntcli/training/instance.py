@@ -1,6 +1,6 @@
 """An Instance is a model that is ready to run: planned, compiled, loaded and given its memory."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from nntcli import system
 from nntcli.compiler import build_executable
