@@ -16,6 +16,7 @@ from nntcli.executable.format import Executable
 from nntcli.graph.lowering import Lowering, Mode
 from nntcli.graph.network import NetworkGraph
 from nntcli.graph.passes.fusion import fuse_into_products, inline_formulas
+from nntcli.graph.passes.logits import slice_logits
 from nntcli.graph.passes.postponing import postpone_gradients
 from nntcli.graph.passes.recomputing import recompute_formulas
 from nntcli.graph.passes.views import drop_unused, make_views
@@ -33,6 +34,7 @@ from nntcli.ops.tensor import View
 PASSES = (
     make_views,
     drop_unused,
+    slice_logits,
     expand_ops,
     find_transpositions,
     inline_formulas,

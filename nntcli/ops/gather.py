@@ -54,3 +54,13 @@ class Scatter(Op, kernel="scatter"):
     index: Input
     first_entry: int = 0
     entries: int | None = None
+
+    adds = False
+
+
+class ScatterAdd(Scatter, kernel="scatter"):
+    """Adds those sums to the table, instead of overwriting it."""
+
+    table: Updated
+
+    adds = True

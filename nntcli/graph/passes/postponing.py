@@ -32,5 +32,7 @@ def _gains_by_waiting(step: Step, flow: Flow, positions: list[int], end: int) ->
     if any(last < user < end for user in users) or not flow.stay_unchanged(reads, last, end):
         return False
     sources = {view.tensor for view in reads if not view.tensor.outlives_step} - written
-    results = (tensor for tensor in written if max(flow.readers[tensor], default=0) >= end)
+    # A gradient that these ops only add to takes its memory anyway.
+    new = [tensor for tensor in written if flow.writers[tensor][0] >= positions[0]]
+    results = (tensor for tensor in new if max(flow.readers[tensor], default=0) >= end)
     return sum(tensor.bytes for tensor in sources) < sum(tensor.bytes for tensor in results)

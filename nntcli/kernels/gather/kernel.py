@@ -53,10 +53,17 @@ def gather(
 
 @kernel
 def scatter(
-    task: int, table: Floats, values: Floats, index: Indices, lookup: Lookup, task_rows: int
+    task: int,
+    table: Floats,
+    values: Floats,
+    index: Indices,
+    lookup: Lookup,
+    task_rows: int,
+    adds: bool,
 ) -> None:
     """table[plane, entry] = the sum of values[plane, pick] whose index is first_entry + entry.
 
+    With `adds`, the sums are added to the table.
     `gather` has already reported any index that is out of range, so here it is skipped.
     """
     planes, entries, picks, width, index_width, limit, first_entry, plane_stride = lookup
@@ -64,7 +71,8 @@ def scatter(
     for plane in range(start // entries, pieces(end, entries)):
         sums = table + plane * plane_stride
         first, last = max(start - plane * entries, 0), min(end - plane * entries, entries)
-        zero_span(sums + first * width, (last - first) * width)
+        if not adds:
+            zero_span(sums + first * width, (last - first) * width)
         if width == 1:  # a quicker loop for single values
             for pick in range(plane * picks, (plane + 1) * picks):
                 entry = index_at(index + pick, limit) - first_entry
