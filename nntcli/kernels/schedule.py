@@ -17,7 +17,7 @@ from nntcli.ops.dtypes import FLOAT32, Kind
 from nntcli.ops.op import Op, RowOp
 
 WIDEST_VECTOR = 16
-"""Floats in the widest register of any CPU. Schedules use it for all, so that they are the same."""
+"""Floats in the widest register of any CPU. Schedules use it, so they are alike on all CPUs."""
 TASK_FLOATS = 16384
 """Values in one task of a memory-bound kernel: enough to outweigh the time of taking a task."""
 CACHED_FLOATS = 2**19

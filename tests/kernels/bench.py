@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 import nntcli
+from nntcli.engine import Engine
 from nntcli.kernels.schedule import schedule_of
 from nntcli.kernels.selection import expand
 from nntcli.memory.pool import aligned, allocate_each
@@ -36,9 +37,16 @@ def op_types(base=Op):
 ALL_KERNELS = {kind.kernel for kind in op_types()} - {""} | {ADVANCE}
 
 
-class Bench:
-    kernels_run: ClassVar[set[str]] = set()  # by all tests so far
+class RecordingEngine(Engine):
+    kernels_used: ClassVar[set[str]] = set()  # by all tests so far
 
+    def load_ops(self, ops, memory, workspace=None):
+        variants = [variant for op in ops for variant in schedule_of(op).variants]
+        self.kernels_used.update(variant.partition(".")[0] for variant in variants)
+        return super().load_ops(ops, memory, workspace)
+
+
+class Bench:
     def __init__(self, engine, random):
         self.engine, self.random = engine, random
         self._given = {}
@@ -62,8 +70,6 @@ class Bench:
 
     def run(self, *ops):
         ops = [part for op in ops for part in expand(op)]
-        variants = [variant for op in ops for variant in schedule_of(op).variants]
-        self.kernels_run.update(variant.partition(".")[0] for variant in variants)
         floats = aligned(max(1, *(schedule_of(op).workspace_bytes for op in ops))) // 4
         workspace = self.empty(self.engine.threads, floats)
         views = [

@@ -1,8 +1,7 @@
 import pytest
 
 from nntcli import system
-from nntcli.engine import Engine
-from tests.kernels.bench import ALL_KERNELS, Bench
+from tests.kernels.bench import ALL_KERNELS, Bench, RecordingEngine
 
 
 @pytest.hookimpl(trylast=True)
@@ -13,7 +12,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", params=system.cpu_families())
 def family_engine(request):
     """Kernels are tested at every vector width that this CPU can run."""
-    with Engine(threads=3) as engine:
+    with RecordingEngine(threads=3) as engine:
         yield request.param, engine
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernels.bench import ALL_KERNELS, Bench
+from tests.kernels.bench import ALL_KERNELS, RecordingEngine
 
 
 def test_every_kernel_has_run_on_the_bench(request):
@@ -12,4 +12,4 @@ def test_every_kernel_has_run_on_the_bench(request):
     is_whole = any(folder.is_relative_to(Path(path).resolve()) for path in config.args)
     if not is_whole or any(config.getoption(name, None) for name in ("keyword", "deselect", "lf")):
         pytest.skip("only some of the kernel tests were selected")
-    assert ALL_KERNELS - Bench.kernels_run == set()
+    assert ALL_KERNELS - RecordingEngine.kernels_used == set()
