@@ -9,9 +9,10 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from nntcli.kernels.schedule import WIDEST_VECTOR
 from nntcli.kernels.selection import as_transposition
 from nntcli.memory.pool import ALIGNMENT
-from nntcli.ops.dividing import WIDEST_VECTOR, cut, even_share
+from nntcli.ops.dividing import cut, even_share
 from nntcli.ops.flow import Gap
 from nntcli.ops.map import Map, assign
 from nntcli.ops.op import Op, Phase, Site

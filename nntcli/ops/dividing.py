@@ -17,6 +17,3 @@ def even_share(total: int, most: int, multiple: int = 1) -> int:
 def cut(total: int, size: int) -> list[range]:
     """Consecutive ranges of that size which cover `total`. The last may be shorter."""
     return [range(first, min(first + size, total)) for first in range(0, total, size)]
-
-
-WIDEST_VECTOR = 16
