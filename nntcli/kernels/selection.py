@@ -36,7 +36,7 @@ def find_transpositions(step: Step) -> Step:
 
 
 def as_transposition(op: Op) -> Op:
-    """If it is one: a `Map` would fetch those values one at a time."""
+    """A copy that transposes, as a `Transpose`: a `Map` would load its values one at a time."""
     if isinstance(op, Map) and op.is_copy:
         transpose = Transpose(*op.outputs, *op.inputs, site=op.site)
         return transpose if transpose.is_possible else op

@@ -14,6 +14,7 @@ def share(task: int, size: int, total: int) -> tuple[int, int]:
 
 @helper
 def pieces(total: int, size: int) -> int:
+    """How many pieces of `size` cover `total`."""
     return (total + size - 1) // size
 
 
@@ -31,7 +32,7 @@ def offset_of(walk: Ints | Walk, index: int) -> int:
 
 @helper
 def list_offsets(offsets: Ints, walk: Ints | Walk, start: int, count: int) -> None:
-    """offsets[count] = those of a `Walk`'s elements from `start` on."""
+    """Fills offsets[count] with the offsets of a `Walk`'s elements, from element `start` on."""
     size, stride = walk[1], walk[2]
     done, into_run = 0, start % max(size, 1)
     while done < count:
@@ -44,7 +45,7 @@ def list_offsets(offsets: Ints, walk: Ints | Walk, start: int, count: int) -> No
 
 @helper
 def list_multiples(room: Floats, count: int, stride: int) -> Ints:
-    """0, stride, 2 * stride and so on, which take two floats of the room each."""
+    """Lists 0, stride, 2 * stride and so on in `room`, where each takes two floats."""
     offsets = as_words(room)
     for i in range(count):
         offsets[i] = i * stride

@@ -20,24 +20,32 @@ from nntcli.ops.tensor import PLAIN, View
 
 
 class Transition(NamedTuple):
+    """The views that a time step reads and writes."""
+
     prefix: str  # of the names of one direction's weights and tensors
-    gates: View  # the input's part of them, with the biases
-    before: list[View]  # the hidden state first
+    gates: View  # starts as the input's projection plus the biases
+    before: list[View]  # the states; the hidden state comes first
     after: list[View]
 
 
 class Recurrence(ProjectingLayer):
+    """The base of cells and of layers over sequences. A subclass gives `next_states` or `step`."""
+
     unit: Count
     hidden_state_activation: FunctionName = "tanh"
     integrate_bias: Flag = False
     dropout_rate: Fraction = 0.0
 
     gate_count: ClassVar[int]
-    state_count: ClassVar[int] = 1
-    has_half_weights: ClassVar[bool] = False  # as in NNTrainer's files
+    state_names: ClassVar[tuple[str, ...]] = ("hidden",)
+    has_half_weights: ClassVar[bool] = False  # whether they may be float16, as in NNTrainer
+
+    @property
+    def state_count(self) -> int:
+        return len(self.state_names)
 
     def prefixes(self) -> tuple[str, ...]:
-        """Of the names of each direction's weights."""
+        """The prefix of each direction's weight names."""
         return ("",)
 
     @property
@@ -53,46 +61,53 @@ class Recurrence(ProjectingLayer):
 
     def request_weights(self, init: InitLayerContext, prefix: str = "") -> None:
         init.layout, width = PLAIN, self.gate_count * self.unit
-        init.weight_dtype = init.weight_dtype if self.has_half_weights else FLOAT32
+        if not self.has_half_weights:
+            init.weight_dtype = FLOAT32
         self.request_projection(init, self.projections[f"{prefix}ih"], init.input.width, width)
         self.request_projection(init, self.projections[f"{prefix}hh"], self.unit, width)
-        for name in ("bias_h",) if self.integrate_bias else ("bias_ih", "bias_hh"):
+        biases = ("bias_h",) if self.integrate_bias else ("bias_ih", "bias_hh")
+        for name in biases:
             self.request_bias(init, prefix + name, width, has_gradient=not self.lora_rank)
 
     def input_biases(self) -> tuple[str, ...]:
+        """Those of these biases that the layer has are added to the input's projection."""
         return "bias_h", "bias_ih", "bias_hh"
 
     def project_input(self, run: RunLayerContext, prefix: str, gates: View, x: View) -> Ops:
+        """gates = x @ weight_ih + biases, for all time steps at once."""
+        names = [prefix + name for name in self.input_biases()]
+        biases = [run.weights[name] for name in names if name in run.weights]
         bias = None
-        if parts := [
-            run.weights[prefix + n] for n in self.input_biases() if prefix + n in run.weights
-        ]:
-            yield assign(bias := run.tensor(f"{prefix}bias", parts[0].shape), total(parts))
+        if biases:
+            bias = run.tensor(f"{prefix}bias", biases[0].shape)
+            yield assign(bias, total(biases))
         yield from self.projections[f"{prefix}ih"].multiply(run, gates, x, bias)
 
-    def step(self, run: RunLayerContext, move: Transition) -> Ops:
-        projection = self.projections[f"{move.prefix}hh"]
-        yield from projection.multiply(run, move.gates, move.before[0], accumulate=True)
-        yield self.set_states(run, move, *self.next_states(move))
+    def step(self, run: RunLayerContext, transition: Transition) -> Ops:
+        projection = self.projections[f"{transition.prefix}hh"]
+        yield from projection.multiply(run, transition.gates, transition.before[0], accumulate=True)
+        yield self.set_states(run, transition, *self.next_states(transition))
 
-    def next_states(self, move: Transition) -> list[Formula]:
+    def next_states(self, transition: Transition) -> list[Formula]:
         raise NotImplementedError
 
     def set_states(
-        self, run: RunLayerContext, move: Transition, hidden: Formula, *others: Formula
+        self, run: RunLayerContext, transition: Transition, hidden: Formula, *others: Formula
     ) -> Op:
-        hidden = dropout(run, hidden, self.dropout_rate, move.after[0], f"{move.prefix}mask", 1)
-        return assign_all(dict(zip(move.after, (hidden, *others), strict=True)))
+        hidden = dropout(
+            run, hidden, self.dropout_rate, transition.after[0], f"{transition.prefix}mask", 1
+        )
+        return assign_all(dict(zip(transition.after, (hidden, *others), strict=True)))
 
-    def squash(self, x: Term) -> Formula:
+    def activate(self, x: Term) -> Formula:
         return FUNCTIONS[self.hidden_state_activation](value(x))
 
 
 class Rnn(Recurrence):
     gate_count = 1
 
-    def next_states(self, move: Transition) -> list[Formula]:
-        return [self.squash(move.gates)]
+    def next_states(self, transition: Transition) -> list[Formula]:
+        return [self.activate(transition.gates)]
 
 
 class Gated(Recurrence):
@@ -103,12 +118,14 @@ class Gated(Recurrence):
 
 
 class Lstm(Gated):
-    gate_count, state_count, has_half_weights = 4, 2, True
+    gate_count = 4
+    state_names = ("hidden", "cell")
+    has_half_weights = True
 
-    def next_states(self, move: Transition) -> list[Formula]:
-        i, f, g, o = move.gates.parts(2, 4)
-        cell = self.gate(f) * move.before[1] + self.gate(i) * self.squash(g)
-        return [self.gate(o) * self.squash(cell), cell]
+    def next_states(self, transition: Transition) -> list[Formula]:
+        i, f, g, o = transition.gates.parts(2, 4)
+        cell = self.gate(f) * transition.before[1] + self.gate(i) * self.activate(g)
+        return [self.gate(o) * self.activate(cell), cell]
 
 
 class Gru(Gated):
@@ -119,22 +136,25 @@ class Gru(Gated):
     def input_biases(self) -> tuple[str, ...]:
         return ("bias_h", "bias_ih") if self.reset_after else super().input_biases()
 
-    def step(self, run: RunLayerContext, move: Transition) -> Ops:
-        (hidden,), prefix = move.before, move.prefix
-        projection, (z, r, g) = self.projections[f"{prefix}hh"], move.gates.parts(2, 3)
+    def step(self, run: RunLayerContext, transition: Transition) -> Ops:
+        (hidden,), prefix = transition.before, transition.prefix
+        projection, (z, r, g) = self.projections[f"{prefix}hh"], transition.gates.parts(2, 3)
         if self.reset_after:
-            own = run.tensor(f"{prefix}hidden_gates", move.gates.shape)
-            yield from projection.multiply(run, own, hidden, run.weights.get(f"{prefix}bias_hh"))
-            own_z, own_r, own_g = map(value, own.parts(2, 3))
-            keep, candidate = self.gate(own_z + z), self.squash(self.gate(own_r + r) * own_g + g)
+            hidden_gates = run.tensor(f"{prefix}hidden_gates", transition.gates.shape)
+            bias = run.weights.get(f"{prefix}bias_hh")
+            yield from projection.multiply(run, hidden_gates, hidden, bias)
+            hidden_z, hidden_r, hidden_g = map(value, hidden_gates.parts(2, 3))
+            keep = self.gate(hidden_z + z)
+            candidate = self.activate(self.gate(hidden_r + r) * hidden_g + g)
         else:
-            reset, both = run.tensor(f"{prefix}reset", hidden.shape), range(2 * self.unit)
-            z_and_r, last = move.gates.slice(2, both), range(2 * self.unit, 3 * self.unit)
-            yield from projection.multiply(run, z_and_r, hidden, accumulate=True, columns=both)
+            first_two, last = range(2 * self.unit), range(2 * self.unit, 3 * self.unit)
+            z_and_r = transition.gates.slice(2, first_two)
+            reset = run.tensor(f"{prefix}reset", hidden.shape)
+            yield from projection.multiply(run, z_and_r, hidden, accumulate=True, columns=first_two)
             yield assign(reset, self.gate(r) * hidden)
             yield from projection.multiply(run, g, reset, accumulate=True, columns=last)
-            keep, candidate = self.gate(z), self.squash(g)
-        yield self.set_states(run, move, keep * (value(hidden) - candidate) + candidate)
+            keep, candidate = self.gate(z), self.activate(g)
+        yield self.set_states(run, transition, keep * (value(hidden) - candidate) + candidate)
 
 
 class Cell(Recurrence):
@@ -146,9 +166,8 @@ class Cell(Recurrence):
         return init.inputs[1:]
 
     def forward(self, run: RunLayerContext) -> Ops:
-        (x, *before), after = (
-            [v.transpose(1, 0, 3) for v in views] for views in (run.inputs, run.outputs)
-        )
+        x, *before = [view.transpose(1, 0, 3) for view in run.inputs]
+        after = [view.transpose(1, 0, 3) for view in run.outputs]
         gates = run.tensor("gates", (1, run.batch, self.gate_count * self.unit))
         yield from self.project_input(run, "", gates, x)
         yield from self.step(run, Transition("", gates, before, after))
@@ -189,28 +208,30 @@ class ZoneoutLstmCell(LstmCell, names="zoneout_lstmcell"):
 
     def finalize(self, init: InitLayerContext) -> list[Shape]:
         shapes = super().finalize(init)
-        if self.test and self.timestep >= self.max_timestep:
+        if not self.test:
+            return shapes
+        if self.timestep >= self.max_timestep:
             raise init.error("timestep", "'timestep' must be below 'max_timestep'")
-        for name in self._rates() if self.test else ():
+        for name in self._rates():
             shape = (self.max_timestep, init.batch_size, self.unit)
             init.request_weight(name, shape, "ones", has_gradient=False)
         return shapes
 
     def set_states(
-        self, run: RunLayerContext, move: Transition, hidden: Formula, *others: Formula
+        self, run: RunLayerContext, transition: Transition, hidden: Formula, *others: Formula
     ) -> Op:
         mixed = []
         for new, old, (name, rate) in zip(
-            (hidden, *others), move.before, self._rates().items(), strict=True
+            (hidden, *others), transition.before, self._rates().items(), strict=True
         ):
-            share: Term = 1 - rate
+            share: Term = 1 - rate  # of the new value
             if run.training and self.test:
                 steps = range(self.timestep, self.timestep + 1)
                 share = run.weights[name].slice(0, steps).slice(1, run.samples)
             elif run.training and rate:
                 share = if_greater(rate, run.noise(name, old, batch_axis=1), 0, 1)
             mixed.append(new if share == 1 else (new - old) * share + old)
-        return super().set_states(run, move, *mixed)
+        return super().set_states(run, transition, *mixed)
 
     def _rates(self) -> Mapping[str, float]:
         return {

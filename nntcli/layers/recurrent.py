@@ -12,6 +12,8 @@ from nntcli.ops.tensor import View
 
 
 class Sequential(Recurrence):
+    """Runs a recurrence over a whole sequence, in one direction or in both."""
+
     return_sequences: Flag = False
     bidirectional: Flag = False
 
@@ -20,6 +22,7 @@ class Sequential(Recurrence):
 
     @property
     def has_reverse_summary(self) -> bool:
+        """Whether the output has the reverse direction's last state, and no earlier one."""
         return self.bidirectional and not self.return_sequences
 
     @property
@@ -39,27 +42,35 @@ class Sequential(Recurrence):
             yield from self._direction(run, prefix, out, run.input.transpose(2, 0, 3))
 
     def _direction(self, run: RunLayerContext, prefix: str, out: View, x: View) -> Ops:
+        """x is [steps, batch, width]. The reverse direction is the one that has a prefix."""
+
+        def in_order(view: View) -> View:
+            return backwards(view) if prefix else view
+
         if prefix and self.reverse_reads_one_step:
             x = x.slice(0, range(x.shape[0])[-1:])
-        steps, in_order = x.shape[0], backwards if prefix else lambda view: view
+        steps = x.shape[0]
         gates = run.tensor(f"{prefix}gates", (steps, run.batch, self.gate_count * self.unit))
         yield from self.project_input(run, prefix, gates, x)
 
+        # Step t reads row t of each state and writes row t + 1.
         shape = (steps + 1, run.batch, self.unit)
-        states = {n: run.tensor(prefix + n, shape) for n in ("hidden", "cell")[: self.state_count]}
+        states = {name: run.tensor(prefix + name, shape) for name in self.state_names}
         for name, state in states.items():
             yield assign(state.slice(0, range(1)), run.caches.get(name, 0))
-        before, after = ([s.slice(0, range(t, t + steps)) for s in states.values()] for t in (0, 1))
+        before = [state.slice(0, range(steps)) for state in states.values()]
+        after = [state.slice(0, range(1, steps + 1)) for state in states.values()]
         yield Scan(tuple(self.step(run, Transition(prefix, in_order(gates), before, after))))
 
-        yield assign(in_order(out), after[0].slice(0, range(steps)[-out.shape[0] :]))
+        returned_steps = range(steps - out.shape[0], steps)
+        yield assign(in_order(out), after[0].slice(0, returned_steps))
         for name, cache in run.caches.items():
             yield assign(cache.split(0, 1), states[name].slice(0, range(steps, steps + 1)))
 
     def increment(self, init: InitLayerContext) -> int | None:
         if self.bidirectional or init.position_axes != [2]:
             raise init.cannot_increment("it looks at later positions")
-        for name in ("hidden", "cell")[: self.state_count]:
+        for name in self.state_names:
             init.request_cache(name, (self.unit,))
         return 2 if self.return_sequences else SUMMARY
 

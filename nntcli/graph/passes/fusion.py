@@ -12,7 +12,7 @@ from nntcli.ops.step import Step
 from nntcli.ops.tensor import Tensor, View
 from nntcli.ops.update import ApplyGradient
 
-MOST_LINES = 64
+MAX_LINES = 64  # of a fused formula
 
 Ops = list[Op | None]
 """A step's ops by position; None where one has been fused away."""
@@ -36,75 +36,96 @@ def _apply(step: Step, *rules: Callable[[Ops, int, Flow], None]) -> Step:
 
 
 def _inline_maps(ops: Ops, position: int, flow: Flow) -> None:
-    """Put a formula in the place of the tensor that would have held its values."""
+    """Where a Map reads what another Map wrote, it computes those values itself instead."""
     op = ops[position]
-    for tensor in [view.tensor for view in op.inputs] if isinstance(op, Map) else ():
-        if len(writers := flow.writers[tensor]) != 1 or not flow.is_private(tensor, position):
-            continue
-        producer, consumer = ops[writers[0]], ops[position]
-        assert isinstance(consumer, Map)
-        if not (isinstance(producer, Map) and len(producer.outputs) == 1):
-            continue
-        (out,), view = producer.outputs, _only_view(consumer, tensor)
-        if not view or len(producer.code.lines) + len(consumer.code.lines) > MOST_LINES:
-            continue
-        # Its inputs must now live until the consumer, which should not cost memory.
-        is_lean = _bytes(producer.reads) < 1.5 * tensor.bytes or not any(
-            ops[writers[0] + 1 : position]
-        )
-        if not (is_lean and flow.stay_unchanged(producer.reads, writers[0], position)):
-            continue
-        if producer.is_flat and view.is_whole:
-            producer = _walking_like(producer, view)
-        elif consumer.is_flat and view.is_whole:
-            consumer = _walking_like(consumer, out)
-        elif not (view.walks_like(out) and view.offset == out.offset):
-            continue
-        fused = _with_inputs(consumer, {tensor: producer.formulas[0]})
-        ops[writers[0]], ops[position] = None, assign_all(fused).placed(consumer.site)
+    if isinstance(op, Map):
+        for view in op.inputs:
+            _inline_input(ops, position, flow, view.tensor)
+
+
+def _inline_input(ops: Ops, position: int, flow: Flow, tensor: Tensor) -> None:
+    writers = flow.writers[tensor]
+    if len(writers) != 1 or not flow.is_private(tensor, position):
+        return
+    source = writers[0]
+    producer, consumer = ops[source], ops[position]
+    assert isinstance(consumer, Map)
+    if not (isinstance(producer, Map) and len(producer.outputs) == 1):
+        return
+    (out,), view = producer.outputs, _only_view(consumer, tensor)
+    if not view or len(producer.code.lines) + len(consumer.code.lines) > MAX_LINES:
+        return
+    # The producer's inputs must now live until the consumer, which should not cost much memory.
+    has_large_inputs = _bytes(producer.reads) >= 1.5 * tensor.bytes
+    if has_large_inputs and any(ops[source + 1 : position]):
+        return
+    if not flow.stay_unchanged(producer.reads, source, position):
+        return
+    if producer.is_flat and view.is_whole:
+        producer = _with_shape_of(producer, view)
+    elif consumer.is_flat and view.is_whole:
+        consumer = _with_shape_of(consumer, out)
+    elif not (view.walks_like(out) and view.offset == out.offset):
+        return
+    fused = _with_inputs(consumer, {tensor: producer.formulas[0]})
+    ops[source], ops[position] = None, assign_all(fused).placed(consumer.site)
 
 
 def _extend_epilogue(ops: Ops, position: int, flow: Flow) -> None:
-    """Move a formula into the products that finish its input."""
+    """Moves a Map into the epilogues of the products that compute one of its inputs."""
     consumer = ops[position]
     if not (isinstance(consumer, Map) and consumer.is_flat):
         return
     for view in consumer.inputs:
-        tensor, writers = view.tensor, flow.writers[view.tensor]
-        products = {place: op for place in writers if isinstance(op := ops[place], Product)}
-        if not (
-            view.is_whole and writers and len(products) == len(writers) and writers[-1] < position
-        ):
+        tensor, products = view.tensor, _finishing_products(ops, position, flow, view)
+        if not (products and _may_run_earlier(consumer, position, min(products), flow, tensor)):
             continue
-        if products[writers[-1]].out.is_whole:  # any before it only start the sum
-            products = {writers[-1]: products[writers[-1]]}
-        elif any(product.epilogue.inputs for product in products.values()):
-            continue
-        first = min(products)
-        others = [other for other in consumer.reads if other.tensor is not tensor]
-        if (
-            all(
-                op.out.tensor is tensor and len(op.epilogue.outputs) == 1
-                for op in products.values()
-            )
-            and not any(op.is_split for op in products.values())
-            and flow.stay_unchanged(others, first - 1, position)
-            and all(flow.writers[out.tensor] == [position] for out in consumer.outputs)
-            and not any(out.tensor.outlives_step for out in consumer.outputs)
-        ):
-            # An earlier part of the sum still has to be stored, but not the finished one.
-            is_kept = not flow.is_private(tensor, position, *writers)
-            for place, product in products.items():
-                (formula,) = product.epilogue.formulas
-                terms = _with_inputs(_walking_like(consumer, product.out), {tensor: formula})
-                epilogue = assign_all(terms | ({product.out: formula} if is_kept else {}))
-                ops[place] = replace(product, epilogue=epilogue)
-            ops[position] = None
-            return
+        # A product that accumulates reads the tensor too, but does not need its final values.
+        is_needed = not flow.is_private(tensor, position, *flow.writers[tensor])
+        for place, product in products.items():
+            (formula,) = product.epilogue.formulas
+            terms = _with_inputs(_with_shape_of(consumer, product.out), {tensor: formula})
+            if is_needed:
+                terms[product.out] = formula
+            ops[place] = replace(product, epilogue=assign_all(terms))
+        ops[position] = None
+        return
+
+
+def _finishing_products(ops: Ops, position: int, flow: Flow, view: View) -> dict[int, Product]:
+    """By position, the products that write an input's final values, if their epilogues can grow."""
+    writers = flow.writers[view.tensor]
+    if not (view.is_whole and writers and writers[-1] < position):
+        return {}
+    products = {place: op for place in writers if isinstance(op := ops[place], Product)}
+    if len(products) != len(writers):
+        return {}
+    last = products[writers[-1]]
+    if last.out.is_whole:  # any before it only start the sum
+        products = {writers[-1]: last}
+    elif any(product.epilogue.inputs for product in products.values()):
+        return {}
+    for product in products.values():
+        writes_only_it = product.out.tensor is view.tensor and len(product.epilogue.outputs) == 1
+        if product.is_split or not writes_only_it:
+            return {}
+    return products
+
+
+def _may_run_earlier(op: Map, position: int, earlier: int, flow: Flow, fused: Tensor) -> bool:
+    """Whether its other inputs are ready by then, and nothing else writes or keeps its outputs."""
+    others = [view for view in op.reads if view.tensor is not fused]
+    return flow.stay_unchanged(others, earlier - 1, position) and all(
+        flow.writers[out.tensor] == [position] and not out.tensor.outlives_step
+        for out in op.outputs
+    )
 
 
 def _fuse_update(ops: Ops, position: int, flow: Flow) -> None:
-    """The product takes the update's place in the order: after the weight's last read."""
+    """The product that computes a gradient applies it too, so that the gradient is never stored.
+
+    It moves to the update's position, which is after the last read of the weight.
+    """
     update = ops[position]
     if not isinstance(update, ApplyGradient) or update.factor:
         return
@@ -127,13 +148,15 @@ def _only_view(op: Map, tensor: Tensor) -> View | None:
     return view if not others and view.size == view.unrepeated.size == tensor.size else None
 
 
-def _walking_like(flat: Map, walk: View) -> Map:
+def _with_shape_of(flat: Map, other: View) -> Map:
+    """A flat Map with another view's shape and strides, and moved by that view's offset."""
     return flat.with_views(
-        lambda view: walk._replace(tensor=view.tensor, offset=view.offset + walk.offset)
+        lambda view: other._replace(tensor=view.tensor, offset=view.offset + other.offset)
     )
 
 
 def _with_inputs(op: Map, formulas: dict[Tensor, Formula]) -> dict[View, Formula]:
+    """The formula of each output, with those formulas in the place of those inputs."""
     loads = {
         part: formulas[part.leaf.tensor]
         for part in in_order(op.formulas)
@@ -143,6 +166,7 @@ def _with_inputs(op: Map, formulas: dict[Tensor, Formula]) -> dict[View, Formula
 
 
 def _bytes(views: Iterable[View]) -> int:
+    """Of their tensors in the arena."""
     return sum(
         tensor.bytes for tensor in {view.tensor for view in views} if not tensor.outlives_step
     )

@@ -10,7 +10,7 @@ from nntcli.ops.tensor import Tensor, View
 
 
 def make_views(step: Step) -> Step:
-    """Where a copy would keep the order and type of its values, read the original instead."""
+    """Where a copy would keep the order and type of its values, later ops read the original."""
     flow = step.flow
     originals: dict[Tensor, View] = {}
 
@@ -29,9 +29,13 @@ def make_views(step: Step) -> Step:
             is_alike = (
                 out.is_whole and source.walks_like(out) and out.tensor.dtype == source.tensor.dtype
             )
-            is_final = flow.writers[out.tensor] == [position] and not out.tensor.outlives_step
-            is_final &= not source.tensor.outlives_step
-            if is_alike and is_final and flow.stay_unchanged([source], position, len(step.ops)):
+            is_temporary = not (out.tensor.outlives_step or source.tensor.outlives_step)
+            if (
+                is_alike
+                and is_temporary
+                and flow.writers[out.tensor] == [position]
+                and flow.stay_unchanged([source], position, len(step.ops))
+            ):
                 originals[out.tensor] = source
                 continue
         ops.append(op)
@@ -39,6 +43,7 @@ def make_views(step: Step) -> Step:
 
 
 def drop_unused(step: Step) -> Step:
+    """Keeps the ops that the results, or the state that outlives the step, depend on."""
     needed = step.results
     kept: list[Op] = []
     for op in reversed(step.ops):
@@ -49,6 +54,5 @@ def drop_unused(step: Step) -> Step:
 
 
 def _is_state(view: View) -> bool:
-    return (
-        view.tensor.outlives_step and view != BAD_INDEX
-    )  # a lookup's report is no reason to run it
+    # A lookup may report a bad index, but that is no reason to run it.
+    return view.tensor.outlives_step and view != BAD_INDEX

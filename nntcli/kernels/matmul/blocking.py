@@ -1,4 +1,4 @@
-"""How a matrix product is cut into tasks. The number of threads has no say in it."""
+"""How a matrix product is cut into tasks and blocks. It does not depend on the thread count."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -8,28 +8,32 @@ from nntcli.ops.dividing import ceil_div, even_share, round_up
 
 TILE_ROWS = 6
 WIDEST_PANEL = 64
-"""Every CPU's register tile divides this, so blocks are the same on all of them."""
+"""The width of every CPU's register tile divides this, so blocks are the same on all CPUs."""
 
-# A task's sums and its packed part of b, in floats, share the level 2 cache.
+WANTED_TASKS = 8
+MIN_TASK_WORK = 300_000  # multiply-adds
+LOAD_COST = 4  # of one value of b from the level 2 cache, in multiply-adds
+THIN_COST = 4  # of a vector along the depth, in vectors along the columns
+
+# A task's sums and its packed block of b share the level 2 cache.
 SUM_FLOATS = 65536
 PACKED_FLOATS = 65536
-MOST_DEPTH = 512
-MOST_COLUMNS = 320
-MOST_UPDATED_COLUMNS = 2048
-# So few sums stay in the nearest cache, where short pieces of a long depth can join them.
-NEAR_SUMS = 4096
-NEAR_DEPTH = 32
-# So few rows wait for a large b to come from memory: the product is "streaming".
-FEW_ROWS = 18
-FEW_ROWS_SUMS = 8192
-FEW_ROWS_DEPTH = 8
-ONE_ROW_FLOATS = 32768
-LEAST_HALVED_WEIGHT = 2**15
-WANTED_TASKS = 8
-DEEP = 16  # a product with this much depth for each column is mostly a, and has few results
-LEAST_TASK_WORK = 300_000  # multiply-adds
-LOAD_COST = 4  # of a value of b from the level 2 cache, in those
-THIN_COST = 4  # of a vector along the depth, in vectors along the columns
+MAX_DEPTH = 512
+MAX_BLOCK_COLUMNS = 320
+MAX_UPDATED_COLUMNS = 2048
+
+# Up to this many sums stay in the level 1 cache, together with a block of this depth.
+LEVEL_1_SUMS = 4096
+LEVEL_1_DEPTH = 32
+
+MIN_HALVED_WEIGHT = 2**15  # values
+DEEP = 16  # with this much depth for each column, a product mostly reads a and has few results
+
+# A product is "streaming" if it has so few rows that it mostly waits for b to come from memory.
+MAX_STREAMING_ROWS = 18
+STREAMING_SUMS = 8192
+STREAMING_DEPTH = 8
+ONE_ROW_FLOATS = 32768  # in a block of b
 
 
 class Sizes(NamedTuple):
@@ -49,92 +53,108 @@ class Blocks(NamedTuple):
 
 
 class Usage(NamedTuple):
-    """What besides its sizes decides how a product is cut."""
+    """What decides how a product is cut, besides its sizes."""
 
-    may_split: bool  # its depth
+    may_split: bool  # its depth may be cut into parts
     is_shared: bool  # among threads
     is_streaming: bool
-    reads_updated_rows: bool  # b is a weight, whose rows lie along the depth
-    is_update: bool
-    is_interleaved: bool  # the batch's products share their rows, as a convolution's groups do
+    reads_updated_rows: bool  # b is a trained weight, whose rows lie along the depth
+    is_update: bool  # the output is a weight
+    is_interleaved: bool  # the batch's matrices interleave their rows, as a convolution's groups do
 
 
 @lru_cache(maxsize=256)
 def choose_blocks(sizes: Sizes, usage: Usage) -> Blocks:
-    """The largest blocks that fit the cache, cut further if threads are to share the work."""
-    batch, rows, columns, depth = sizes
-    may_split, is_shared, is_streaming, reads_updated_rows, is_update, is_interleaved = usage
     # Threads update a weight by rows. If they read it so too, it never moves between their caches.
-    is_mostly_weight = depth >= 4 * rows and depth * columns >= LEAST_HALVED_WEIGHT
-    parts = least_parts = 2 if may_split and reads_updated_rows and is_mostly_weight else 1
-    if is_streaming:
-        return _streaming_blocks(sizes, may_split, parts)
+    weight_values = sizes.depth * sizes.columns
+    is_mostly_weight = sizes.depth >= 4 * sizes.rows and weight_values >= MIN_HALVED_WEIGHT
+    parts = 2 if usage.may_split and usage.reads_updated_rows and is_mostly_weight else 1
+    if usage.is_streaming:
+        return _streaming_blocks(sizes, usage, parts)
+    return _cached_blocks(sizes, usage, parts)
+
+
+def _cached_blocks(sizes: Sizes, usage: Usage, parts: int) -> Blocks:
+    """The largest blocks that fit the cache, halved until the threads have enough tasks."""
     # A shallow update mostly moves its weight and moments, which go fastest in whole rows.
-    keeps_rows = is_update and depth * min(columns, MOST_UPDATED_COLUMNS) <= PACKED_FLOATS
-    most_columns = MOST_UPDATED_COLUMNS if keeps_rows else MOST_COLUMNS
-    block_columns = even_share(columns, most_columns, WIDEST_PANEL)
-    block_columns = min(block_columns, round_up(columns, WIDEST_VECTOR))
-    block_rows = even_share(rows, SUM_FLOATS // max(block_columns, WIDEST_PANEL), TILE_ROWS)
-    work = batch * max(rows, LOAD_COST) * round_up(columns, WIDEST_VECTOR) * depth
-    wanted = min(WANTED_TASKS, work // LEAST_TASK_WORK) * is_shared
+    is_shallow = sizes.depth * min(sizes.columns, MAX_UPDATED_COLUMNS) <= PACKED_FLOATS
+    keeps_whole_rows = usage.is_update and is_shallow
+    max_columns = MAX_UPDATED_COLUMNS if keeps_whole_rows else MAX_BLOCK_COLUMNS
+    columns = even_share(sizes.columns, max_columns, WIDEST_PANEL)
+    columns = min(columns, round_up(sizes.columns, WIDEST_VECTOR))
+    rows = even_share(sizes.rows, SUM_FLOATS // max(columns, WIDEST_PANEL), TILE_ROWS)
+
+    wanted = _wanted_tasks(sizes) if usage.is_shared else 0
     # Each thread has half the samples of a large `a` in its cache, so the first cut is along those.
     if wanted >= WANTED_TASKS:
-        if may_split and depth >= max(rows, DEEP * columns):
-            parts = least_parts = 2
-        elif is_interleaved:
-            block_rows = min(block_rows, round_up(ceil_div(rows, 2), TILE_ROWS))
-    while (tasks := count_blocks(sizes, block_rows, block_columns) * parts) < wanted:
-        if may_split and depth // parts >= 4 * max(MOST_DEPTH, min(rows, columns)):
+        if usage.may_split and sizes.depth >= max(sizes.rows, DEEP * sizes.columns):
+            parts = 2
+        elif usage.is_interleaved:
+            rows = min(rows, round_up(ceil_div(sizes.rows, 2), TILE_ROWS))
+
+    first_parts = parts
+    min_split_depth = 4 * max(MAX_DEPTH, min(sizes.rows, sizes.columns))
+    while (tasks := count_blocks(sizes, rows, columns) * parts) < wanted:
+        if usage.may_split and sizes.depth // parts >= min_split_depth:
             parts *= 2
-        elif keeps_rows and block_rows > 8 * TILE_ROWS:
-            block_rows = round_up(ceil_div(block_rows, 2), TILE_ROWS)
-        elif block_columns > WIDEST_PANEL and block_rows < 4 * block_columns:
-            block_columns = round_up(block_columns // 2, WIDEST_PANEL)
-        elif block_rows > 16 * TILE_ROWS or (tasks == 1 and block_rows > TILE_ROWS):
-            block_rows = round_up(block_rows // 2, TILE_ROWS)
+        elif keeps_whole_rows and rows > 8 * TILE_ROWS:
+            rows = round_up(ceil_div(rows, 2), TILE_ROWS)
+        elif columns > WIDEST_PANEL and rows < 4 * columns:
+            columns = round_up(columns // 2, WIDEST_PANEL)
+        elif rows > 16 * TILE_ROWS or (tasks == 1 and rows > TILE_ROWS):
+            rows = round_up(rows // 2, TILE_ROWS)
         else:
             break
-    most_depth = min(MOST_DEPTH, PACKED_FLOATS // block_columns)
-    if parts > least_parts and block_rows * block_columns <= NEAR_SUMS:
-        most_depth = NEAR_DEPTH
-    block_depth = even_share(max(ceil_div(depth, parts), 1), most_depth, WIDEST_VECTOR)
-    return Blocks(block_rows, block_columns, block_depth, parts)
+
+    if parts > first_parts and rows * columns <= LEVEL_1_SUMS:
+        max_depth = LEVEL_1_DEPTH
+    else:
+        max_depth = min(MAX_DEPTH, PACKED_FLOATS // columns)
+    depth = even_share(max(ceil_div(sizes.depth, parts), 1), max_depth, WIDEST_VECTOR)
+    return Blocks(rows, columns, depth, parts)
 
 
-def planes_in_task(sizes: Sizes, blocks: Blocks) -> int:
-    """Products of a batch that are one block each go several to a task, if they are small."""
-    batch, rows, columns, depth = sizes
-    if rows > blocks.rows or columns > blocks.columns or depth > blocks.depth or blocks.parts > 1:
-        return 1
-    most = LEAST_TASK_WORK // (blocks.rows * blocks.columns * blocks.depth)
-    return max(min(most, batch // WANTED_TASKS), 1)
+def _wanted_tasks(sizes: Sizes) -> int:
+    width = round_up(sizes.columns, WIDEST_VECTOR)
+    work = sizes.batch * max(sizes.rows, LOAD_COST) * width * sizes.depth
+    return min(WANTED_TASKS, work // MIN_TASK_WORK)
 
 
-def is_thin(columns: int, run: int) -> bool:
-    """Whether vectors had better follow runs of consecutive depth than so few columns."""
-    return THIN_COST * columns <= min(run, WIDEST_VECTOR) and 2 * run > WIDEST_VECTOR
-
-
-def waits_for_memory(sizes: Sizes) -> bool:
-    return sizes.rows <= FEW_ROWS and sizes.columns * sizes.depth > CACHED_FLOATS
-
-
-def _streaming_blocks(sizes: Sizes, may_split: bool, parts: int) -> Blocks:
-    """A b that comes from memory is read fastest in long lines, a few at a time."""
+def _streaming_blocks(sizes: Sizes, usage: Usage, parts: int) -> Blocks:
+    """A b that comes from memory is read fastest in long rows, a few at a time."""
     rows = round_up(sizes.rows, TILE_ROWS)
-    most_columns = round_up(FEW_ROWS_SUMS // round_up(sizes.rows, 2), WIDEST_PANEL)
-    columns = even_share(sizes.columns, most_columns, WIDEST_PANEL)
+    max_columns = round_up(STREAMING_SUMS // round_up(sizes.rows, 2), WIDEST_PANEL)
+    columns = even_share(sizes.columns, max_columns, WIDEST_PANEL)
     while count_blocks(sizes, rows, columns) * parts < WANTED_TASKS:
-        if may_split and sizes.depth // parts >= 2 * MOST_DEPTH:
+        if usage.may_split and sizes.depth // parts >= 2 * MAX_DEPTH:
             parts *= 2
-        elif columns > MOST_COLUMNS:
+        elif columns > MAX_BLOCK_COLUMNS:
             columns = round_up(columns // 2, WIDEST_PANEL)
         else:
             break
-    # One row sweeps along b whatever the depth, which then only spreads the cost of a block.
-    depth = round_up(ONE_ROW_FLOATS // columns, FEW_ROWS_DEPTH)
-    return Blocks(rows, columns, depth if sizes.rows == 1 else FEW_ROWS_DEPTH, parts)
+    depth = STREAMING_DEPTH
+    if sizes.rows == 1:  # its strategy reads b in the same order at any depth; more saves overhead
+        depth = round_up(ONE_ROW_FLOATS // columns, STREAMING_DEPTH)
+    return Blocks(rows, columns, depth, parts)
 
 
 def count_blocks(sizes: Sizes, block_rows: int, block_columns: int) -> int:
     return sizes.batch * ceil_div(sizes.rows, block_rows) * ceil_div(sizes.columns, block_columns)
+
+
+def planes_in_task(sizes: Sizes, blocks: Blocks) -> int:
+    """A task takes several matrices of a batch if they are small, and one block each."""
+    batch, rows, columns, depth = sizes
+    if rows > blocks.rows or columns > blocks.columns or depth > blocks.depth or blocks.parts > 1:
+        return 1
+    fitting = MIN_TASK_WORK // (blocks.rows * blocks.columns * blocks.depth)
+    return max(min(fitting, batch // WANTED_TASKS), 1)
+
+
+def is_thin(columns: int, run: int) -> bool:
+    """Whether vectors are fuller along a `run` of consecutive depth than along so few columns."""
+    return THIN_COST * columns <= min(run, WIDEST_VECTOR) and 2 * run > WIDEST_VECTOR
+
+
+def waits_for_memory(sizes: Sizes) -> bool:
+    return sizes.rows <= MAX_STREAMING_ROWS and sizes.columns * sizes.depth > CACHED_FLOATS

@@ -1,4 +1,4 @@
-"""What becomes of a `Product`'s block of results."""
+"""The last stage of every `Product`'s kernel: the epilogue, or the update of a weight."""
 
 from nntcli.kernels.language import Floats, Ints, helper
 from nntcli.kernels.map.kernel import Tile, corner_of, evaluate
@@ -17,7 +17,10 @@ def finish(
     is_first: bool,
     state: State,
 ) -> None:
-    """results[tile.height, tile.pitch] go through the epilogue, or update the state's weight."""
+    """results[tile.height, tile.pitch] go through the epilogue, or update the state's weight.
+
+    `is_first` asks the epilogue to fill its slots with constants, which later tiles reuse.
+    """
     if state.weight:
         corner = corner_of(operands, tile)
         for row in range(tile.height):

@@ -9,6 +9,7 @@ from nntcli.kernels.tasks import pieces
 
 @helper
 def shifted(matrix: Matrix, rows: int, columns: int) -> Matrix:
+    """The part of the matrix that starts at that row and column."""
     return Matrix(matrix.start + (rows * matrix.pitch + columns), matrix.pitch)
 
 

@@ -1,4 +1,4 @@
-"""Two pieces that live in registers, and so are unrolled as LLVM IR: product and transposition."""
+"""The float32 register tile, and the transposition of a tile. Both are unrolled as LLVM IR."""
 
 from itertools import product
 from typing import Any, NamedTuple
@@ -57,8 +57,8 @@ def multiply_tile(
 ) -> None:
     """sums[height, width] = initial[height, width] + a[height, depth] @ panel[depth, width].
 
-    `width` is whole vectors, at most PANEL. `height` counts up to TILE_ROWS. If it is odd, the last
-    row's sums are written once more, below it.
+    `width` is whole vectors, at most PANEL. Only the first TILE_ROWS rows are computed. If `height`
+    is odd, one more row is written below the last.
     """
 
     def vector_at(matrix: Matrix, row: Any, vector: int) -> Any:
@@ -68,10 +68,11 @@ def multiply_tile(
     def smaller(number: Any, bound: int) -> Any:
         return call_llvm(build, "llvm.smin.i64", I64, number, I64(bound))
 
-    def emit_tile(tall: int, vectors: int) -> None:
-        numbers = [*map(I64, range(tall - 1)), smaller(build.sub(height, I64(1)), tall - 1)]
+    def emit_tile(tile_rows: int, vectors: int) -> None:
+        last_row = smaller(build.sub(height, I64(1)), tile_rows - 1)
+        numbers = [*map(I64, range(tile_rows - 1)), last_row]
         rows = [build.gep(a.values, [build.load(build.gep(a.rows, [n]))]) for n in numbers]
-        cells = [(row, vector) for row in range(tall) for vector in range(vectors)]
+        cells = [(row, vector) for row in range(tile_rows) for vector in range(vectors)]
         totals = {cell: cgutils.alloca_once_value(build, VECTOR(None)) for cell in cells}
         with cgutils.for_range(build, depth) as loop:
             offset = build.load(build.gep(a.depth, [loop.index]))
@@ -79,7 +80,7 @@ def multiply_tile(
                 build.load(vector_at(panel, loop.index, vector), align=4)
                 for vector in range(vectors)
             ]
-            for row in range(tall):
+            for row in range(tile_rows):
                 left = emit_repeated(build, build.gep(rows[row], [offset]))
                 for vector in range(vectors):
                     multiply_add(build, totals[row, vector], left, right[vector])
@@ -88,13 +89,14 @@ def multiply_tile(
             after = build.fadd(before, build.load(total))
             build.store(after, vector_at(sums, I64(row), vector), align=4)
 
+    # There is a loop for each shape of tile, and a switch to choose one.
     pairs = build.ashr(build.add(smaller(height, TILE_ROWS), I64(1)), I64(1))
     after = build.append_basic_block()
     shapes = build.switch(build.add(build.mul(pairs, I64(2 * PANEL)), width), after)
-    for tall, vectors in product(range(2, TILE_ROWS + 1, 2), range(1, TILE_VECTORS + 1)):
+    for tile_rows, vectors in product(range(2, TILE_ROWS + 1, 2), range(1, TILE_VECTORS + 1)):
         build.position_at_end(build.append_basic_block())
-        shapes.add_case(I64(tall * PANEL + vectors * LANES), build.block)
-        emit_tile(tall, vectors)
+        shapes.add_case(I64(tile_rows * PANEL + vectors * LANES), build.block)
+        emit_tile(tile_rows, vectors)
         build.branch(after)
     build.position_at_end(after)
 

@@ -11,6 +11,8 @@ from nntcli.kernels.vector import sqrt
 
 
 class State(NamedTuple):
+    """A weight and its moments, which have the same strides. An unused moment is null."""
+
     weight: Floats
     first_moment: Floats
     second_moment: Floats
@@ -20,7 +22,7 @@ class State(NamedTuple):
 
 @helper
 def prefetch_state(state: State, offset: int, count: int) -> None:
-    """So that it arrives while its gradient is worked out."""
+    """Prefetches `count` values from `offset` on, while their gradient is being computed."""
     for at in range(offset, offset + count, LINE_FLOATS):
         prefetch_for_write(state.weight + at)
         if state.second_moment:
@@ -30,23 +32,23 @@ def prefetch_state(state: State, offset: int, count: int) -> None:
 
 @helper
 def update_span(gradient: Floats, count: int, offset: int, state: State, factor: float) -> None:
-    """Apply gradient[count] to the weight and its moments from `offset` on."""
+    """Applies gradient[count] to the weight and its moments from `offset` on."""
     weight, first_moment, second_moment, coefficients, decay = state
     rate, shrink, epsilon = coefficients[0], coefficients[1], coefficients[6]
     first_keep, first_gain = coefficients[2], coefficients[3]
     second_keep, second_gain = coefficients[4], coefficients[5]
     for i in range(0, count, LANES):
-        at, left = offset + i, count - i
-        value = load(weight + at, left)
-        step = slope = factor * load(gradient + i, left) + decay * value
+        at, lanes = offset + i, count - i
+        value = load(weight + at, lanes)
+        step = total = factor * load(gradient + i, lanes) + decay * value
         if first_moment:
-            step = first_keep * load(first_moment + at, left) + first_gain * slope
-            store(first_moment + at, step, left)
+            step = first_keep * load(first_moment + at, lanes) + first_gain * total
+            store(first_moment + at, step, lanes)
         if second_moment:
-            second = second_keep * load(second_moment + at, left) + second_gain * slope * slope
-            store(second_moment + at, second, left)
+            second = second_keep * load(second_moment + at, lanes) + second_gain * total * total
+            store(second_moment + at, second, lanes)
             step = step / (sqrt(second) + epsilon)
-        store(weight + at, value - (shrink * value + rate * step), left)
+        store(weight + at, value - (shrink * value + rate * step), lanes)
 
 
 @kernel
@@ -64,6 +66,6 @@ def apply_gradient(
     """weight, gradient and the moments that are given: [count]"""
     start, end = share(task, TASK_FLOATS, count)
     gain = factor[0] if factor else 1.0
-    if not gain < 0:
+    if not gain < 0:  # unlike `gain >= 0`, this lets NaN through
         state = State(weight, first_moment, second_moment, coefficients, decay)
         update_span(gradient + start, end - start, start, state, gain)
