@@ -21,6 +21,7 @@ class Block(NamedTuple):
     values: Floats  # in b's own type
     offsets: Ints
     column_stride: int
+    first_k: int  # the row of b that it starts at
     depth: int
     columns: int
     width: int  # the columns, rounded up to whole vectors

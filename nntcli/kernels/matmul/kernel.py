@@ -3,6 +3,9 @@
 A task computes some rows and columns of the output. It takes b one block of the depth at a time,
 and multiplies each strip of its rows by that block. `a` is read in place, through tables of
 offsets, so the windows of an image can serve as its rows without being copied.
+
+The loops stay in the entry point because Numba optimizes `finish`, which is large, again for each
+helper that lies between the two.
 """
 
 from typing import NamedTuple
@@ -43,13 +46,13 @@ class Task(NamedTuple):
     end_k: int
 
 
-class Place(NamedTuple):
-    """Which block of b a task has come to."""
+class Strip(NamedTuple):
+    """A few of a task's rows, which are multiplied by a block of b together."""
 
-    plane: int
-    corner: int  # the offset in the output of the plane's row 0, at the task's first column
-    k: int
-    strategy: int
+    rows: int
+    corner: int  # row i starts at corner + offsets[i] of the output
+    offsets: Ints
+    sums: Matrix  # in the workspace
 
 
 class Scratch(NamedTuple):
@@ -62,17 +65,6 @@ class Scratch(NamedTuple):
     bias: Floats
     packed: Floats
     sums: Floats
-    slots: Floats
-
-
-class Output(NamedTuple):
-    """Where finished sums go. `MatMulSchedule` describes each."""
-
-    plain_out: Floats
-    distant_out: Floats
-    routine: Routine
-    operands: Ints
-    state: State
 
 
 @kernel
@@ -85,7 +77,11 @@ def matmul(
     bias: Floats,
     bias_size: int,
     initial: Floats,
-    output: Output,
+    plain_out: Floats,
+    distant_out: Floats,
+    routine: Routine,
+    operands: Ints,
+    state: State,
     sizes: Sizes,
     walks: Walks,
     blocks: Blocks,
@@ -95,47 +91,53 @@ def matmul(
     strategies: Strategies,
     regions: Regions,
 ) -> None:
-    """output = (initial or bias) + a[batch, rows, depth] @ b[batch, depth, columns]"""
+    """(initial or bias) + a[batch, rows, depth] @ b[batch, depth, columns], then `finish`.
+
+    `MatMulSchedule` describes each parameter.
+    """
     own = find_task(task, sizes, blocks, inner_batch, task_planes)
     scratch = prepare_scratch(workspace, regions, walks, own)
-    b_stride, b_pitch = strategies.b_column_stride, walks.b_depth[2]
-    b_left = column_offset(own.left, strategies.b_panel_stride) * b_stride
-
+    slots, slot_floats = workspace + regions.slots, strip_rows * own.width
     for plane in range(own.first_plane, own.end_plane):
         batch = plane - own.part * sizes.batch
         corner = offset_of(walks.out_batch, plane) + own.left
-        a_rows = Gathered(a + offset_of(walks.a_batch, batch), scratch.a_rows, scratch.a_depth)
-        b_corner = offset_of(walks.b_batch, batch) + b_left
+        a_plane, b_offset = a + offset_of(walks.a_batch, batch), offset_of(walks.b_batch, batch)
         if bias and own.part == 0:
             copy_span(scratch.bias, bias + corner % bias_size, own.columns)
-        k = own.first_k
-        while True:  # at least once, since a sum of no terms is stored too
+
+        k, is_last = own.first_k, False
+        while not is_last:  # at least once, since a sum of no terms is stored too
             depth = min(blocks.depth, own.end_k - k)
-            in_place = Matrix(unpacked_b + (b_corner + k * b_pitch), b_pitch)
-            block = Block(
-                b + b_corner,
-                scratch.b_depth,
-                b_stride,
-                depth,
-                own.columns,
-                own.width,
-                scratch.packed,
-                in_place,
-            )
-            strategy = choose_strategy(strategies, k, depth)
+            is_first, is_last = k == own.first_k, k + depth == own.end_k
+            block = find_block(b, unpacked_b, b_offset, k, depth, own, walks, strategies, scratch)
+            strategy = choose_strategy(strategies, block)
             if plane == own.first_plane:  # several planes have one block each, and share these
-                list_offsets(scratch.a_depth, walks.a_depth, k, depth)
-                if strategy in (PANELS, THIN):
-                    list_offsets(scratch.b_depth, walks.b_depth, k, depth)
+                list_depth_offsets(scratch, walks, block, strategy)
             if strategy == PANELS:
                 pack_panels(block)
             elif strategy == THIN:
                 pack_thin(block)
-            place = Place(plane, corner, k, strategy)
-            add_block(block, a_rows, place, own, strip_rows, strategies, scratch, initial, output)
+
+            for top in range(0, own.rows, strip_rows):
+                strip = find_strip(top, strip_rows, corner, own, scratch, is_first and is_last)
+                before = start_sums(strip, block, initial, scratch.bias) if is_first else strip.sums
+                sums, is_stored = strip.sums, False
+                if is_last:
+                    prefetch_output(state, distant_out, strip, block)
+                    sums, is_stored = place_results(plain_out, strip, own)
+                terms = Gathered(a_plane, scratch.a_rows + top, scratch.a_depth)
+                if strategy == PANELS:
+                    multiply_panels(block, sums, before, terms, strip.rows)
+                elif strategy == IN_PLACE:
+                    multiply_in_place(block, sums, before, terms, strip.rows, strategies, top == 0)
+                elif strategy == ONE_ROW:
+                    multiply_one_row(block, sums, before, terms)
+                else:
+                    multiply_thin(block, sums, before, terms, strip.rows, strategies.thin_run)
+                if is_last and not is_stored:
+                    tile = tile_of(strip, plane, own)
+                    finish(sums.start, tile, routine, operands, slots, slot_floats, top == 0, state)
             k += depth
-            if k == own.end_k:
-                break
 
 
 @helper
@@ -163,7 +165,6 @@ def prepare_scratch(workspace: Floats, regions: Regions, walks: Walks, task: Tas
         workspace + regions.bias,
         workspace + regions.packed,
         workspace + regions.sums,
-        workspace + regions.slots,
     )
     list_offsets(scratch.out_rows, walks.out_rows, task.top, task.rows)
     list_offsets(scratch.a_rows, walks.a_rows, task.top, task.rows)
@@ -174,80 +175,89 @@ def prepare_scratch(workspace: Floats, regions: Regions, walks: Walks, task: Tas
 
 
 @helper
-def choose_strategy(strategies: Strategies, k: int, depth: int) -> int:
-    """For the block of b that has `depth` rows from row `k` on."""
-    if strategies.thin_run:
-        return THIN
-    if depth > 0 and k + depth <= strategies.one_row_depth and depth % ROWS_AT_ONCE == 0:
-        return ONE_ROW
-    return IN_PLACE if k + depth <= strategies.unpacked_depth else PANELS
-
-
-@helper
-def add_block(
-    b: Block,
-    a: Gathered,
-    place: Place,
+def find_block(
+    b: Floats,
+    unpacked_b: Floats,
+    plane_offset: int,
+    k: int,
+    depth: int,
     task: Task,
-    strip_rows: int,
+    walks: Walks,
     strategies: Strategies,
     scratch: Scratch,
-    initial: Floats,
-    output: Output,
-) -> None:
-    """Adds a @ b to the task's sums, a strip of rows at a time. The last block finishes them."""
-    is_first, is_last = place.k == task.first_k, place.k + b.depth == task.end_k
-    for top in range(0, task.rows, strip_rows):
-        rows, out_rows = min(strip_rows, task.rows - top), scratch.out_rows + top
-        # Sums that take only one block all use one strip, which stays in the level 1 cache.
-        strip = Matrix(scratch.sums + (0 if is_first and is_last else top * b.width), b.width)
-        before = sums = strip
-        if is_first and initial:
-            for row in range(rows):
-                source = initial + (place.corner + out_rows[row])
-                copy_span(strip.start + row * b.width, source, b.columns)
-        elif is_first:
-            before = Matrix(scratch.bias, 0)
-
-        needs_finishing = False
-        if is_last:
-            tile = listed_tile(place.plane, out_rows, rows, task.left, b.columns, b.width)
-            prefetch_output(output, place.corner, tile)
-            if output.plain_out and fits_register_tiles(tile):
-                sums = Matrix(output.plain_out + (place.corner + out_rows[0]), tile.spacing)
-            else:
-                needs_finishing = True
-
-        terms = Gathered(a.values, a.rows + top, a.depth)
-        if place.strategy == PANELS:
-            multiply_panels(b, sums, before, terms, rows)
-        elif place.strategy == IN_PLACE:
-            prefetches = strategies.is_streaming and top == 0
-            multiply_in_place(b, sums, before, terms, rows, strategies.b_panel_stride, prefetches)
-        elif place.strategy == ONE_ROW:
-            multiply_one_row(b, sums, before, terms)
-        else:
-            multiply_thin(b, sums, before, terms, rows, strategies.thin_run, place.k)
-
-        if needs_finishing:
-            routine, operands, state = output.routine, output.operands, output.state
-            slots, slot_floats = scratch.slots, strip_rows * b.width
-            finish(strip.start, tile, routine, operands, slots, slot_floats, top == 0, state)
+) -> Block:
+    """The task's columns of b, in `depth` rows from row `k` on."""
+    stride, pitch = strategies.b_column_stride, walks.b_depth[2]
+    corner = plane_offset + column_offset(task.left, strategies.b_panel_stride) * stride
+    in_place = Matrix(unpacked_b + (corner + k * pitch), pitch)
+    columns, width = task.columns, task.width
+    return Block(
+        b + corner, scratch.b_depth, stride, k, depth, columns, width, scratch.packed, in_place
+    )
 
 
 @helper
-def prefetch_output(output: Output, corner: int, tile: Tile) -> None:
-    """What finishing a strip will touch, so that it arrives while the strip is summed."""
-    if output.state.weight:
-        for row in range(tile.height):
-            prefetch_state(output.state, corner + tile.rows[row], tile.width)
-    elif output.distant_out:
-        for row in range(tile.height):
-            for j in range(0, tile.width, LINE_FLOATS):
-                prefetch_for_write(output.distant_out + (corner + tile.rows[row] + j))
+def choose_strategy(strategies: Strategies, b: Block) -> int:
+    end = b.first_k + b.depth
+    if strategies.thin_run:
+        return THIN
+    if b.depth > 0 and end <= strategies.one_row_depth and b.depth % ROWS_AT_ONCE == 0:
+        return ONE_ROW
+    return IN_PLACE if end <= strategies.unpacked_depth else PANELS
 
 
 @helper
-def fits_register_tiles(tile: Tile) -> bool:
-    """Register tiles write whole vectors, in pairs of evenly spaced rows."""
-    return tile.width == tile.pitch and tile.height % 2 == 0 and tile.spacing != 0
+def list_depth_offsets(scratch: Scratch, walks: Walks, b: Block, strategy: int) -> None:
+    list_offsets(scratch.a_depth, walks.a_depth, b.first_k, b.depth)
+    if strategy in (PANELS, THIN):
+        list_offsets(scratch.b_depth, walks.b_depth, b.first_k, b.depth)
+
+
+@helper
+def find_strip(
+    top: int, strip_rows: int, corner: int, task: Task, scratch: Scratch, is_only_block: bool
+) -> Strip:
+    # Sums that need not wait for another block all use one place, which stays in the level 1 cache.
+    sums = scratch.sums + (0 if is_only_block else top * task.width)
+    rows = min(strip_rows, task.rows - top)
+    return Strip(rows, corner, scratch.out_rows + top, Matrix(sums, task.width))
+
+
+@helper
+def tile_of(strip: Strip, plane: int, task: Task) -> Tile:
+    """The strip as the epilogue knows it."""
+    return listed_tile(plane, strip.offsets, strip.rows, task.left, task.columns, task.width)
+
+
+@helper
+def start_sums(strip: Strip, b: Block, initial: Floats, bias: Floats) -> Matrix:
+    """What the first block's products are added to."""
+    if not initial:
+        return Matrix(bias, 0)
+    for row in range(strip.rows):
+        source = initial + (strip.corner + strip.offsets[row])
+        copy_span(strip.sums.start + row * b.width, source, b.columns)
+    return strip.sums
+
+
+@helper
+def prefetch_output(state: State, distant_out: Floats, strip: Strip, b: Block) -> None:
+    """Prefetches what finishing will touch, so that it arrives while the strip is summed."""
+    if state.weight:
+        for row in range(strip.rows):
+            prefetch_state(state, strip.corner + strip.offsets[row], b.columns)
+    elif distant_out:
+        for row in range(strip.rows):
+            for j in range(0, b.columns, LINE_FLOATS):
+                prefetch_for_write(distant_out + (strip.corner + strip.offsets[row] + j))
+
+
+@helper
+def place_results(plain_out: Floats, strip: Strip, task: Task) -> tuple[Matrix, bool]:
+    """Where the last block's sums go, and whether that is the output itself."""
+    # A register tile writes whole vectors, in pairs of evenly spaced rows.
+    if plain_out and task.columns == task.width and strip.rows % 2 == 0:
+        spacing = tile_of(strip, 0, task).spacing
+        if spacing:
+            return Matrix(plain_out + (strip.corner + strip.offsets[0]), spacing), True
+    return strip.sums, False

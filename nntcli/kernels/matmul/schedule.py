@@ -28,7 +28,7 @@ from nntcli.ops.matmul import MatMul
 from nntcli.ops.op import Op
 from nntcli.ops.tensor import Role, Tensor, View, new_tensor
 
-MOST_UNPACKED_ROWS = 32  # with more rows, packing b pays
+MAX_UNPACKED_ROWS = 32  # with more rows, packing b pays
 STRIP_FLOATS = 768
 
 OUT, A, B = range(3)
@@ -154,11 +154,6 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
         return self.loops.columns.strides[B]
 
     @property
-    def output(self) -> tuple[object, ...]:
-        """The fields of the kernel's `Output`."""
-        return self.plain_out, self.distant_out, self.routine, self.operands, self.state
-
-    @property
     def distant_out(self) -> View | None:
         """The output, if it is too large to be cached and so is worth prefetching."""
         out = self.op.out
@@ -263,7 +258,7 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
         """For the thin strategy, how many values of a are consecutive along the depth; else 0."""
         if self.tuning.summation:
             return self.tuning.summation.thin_run
-        if not self.loops.depth or self.sizes.rows <= MOST_UNPACKED_ROWS:  # it needs a packed b
+        if not self.loops.depth or self.sizes.rows <= MAX_UNPACKED_ROWS:  # it needs a packed b
             return 0
         run, strides = self.loops.depth[0]
         return run if strides[A] == 1 and is_thin(self.sizes.columns, run) else 0
@@ -277,7 +272,7 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
             for faster, slower in pairwise(self.loops.depth)
         )
         is_plain = self.b_column_stride == 1 and has_one_pitch and b.tensor.dtype is FLOAT32
-        if is_plain and self.sizes.rows <= MOST_UNPACKED_ROWS:
+        if is_plain and self.sizes.rows <= MAX_UNPACKED_ROWS:
             return b
         assert self.tuning.b_panel_stride == WIDEST_PANEL
         return None

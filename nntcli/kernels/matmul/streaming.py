@@ -5,6 +5,7 @@ from nntcli.kernels.language import helper
 from nntcli.kernels.matmul.block import Block
 from nntcli.kernels.matmul.blocking import WIDEST_PANEL
 from nntcli.kernels.matmul.matrices import multiply, shifted
+from nntcli.kernels.matmul.schedule import Strategies
 from nntcli.kernels.matmul.tile import PANEL, Gathered, Matrix
 
 
@@ -16,9 +17,16 @@ def column_offset(column: int, panel_stride: int) -> int:
 
 @helper
 def multiply_in_place(
-    b: Block, sums: Matrix, before: Matrix, a: Gathered, rows: int, stride: int, prefetches: bool
+    b: Block,
+    sums: Matrix,
+    before: Matrix,
+    a: Gathered,
+    rows: int,
+    strategies: Strategies,
+    is_first_strip: bool,
 ) -> None:
-    """`stride` is that of `column_offset`. If it `prefetches`, it asks for b's next block."""
+    """If b streams from memory, the first strip prefetches the next block."""
+    stride, prefetches = strategies.b_panel_stride, strategies.is_streaming and is_first_strip
     for j in range(0, b.width, PANEL):
         width, panel = min(PANEL, b.width - j), shifted(b.in_place, 0, column_offset(j, stride))
         if prefetches:

@@ -20,12 +20,10 @@ def pack_thin(b: Block) -> None:
 
 
 @helper
-def multiply_thin(
-    b: Block, sums: Matrix, before: Matrix, a: Gathered, rows: int, run: int, first_k: int
-) -> None:
-    """Along the depth, `a` lies in runs of `run` consecutive values. b starts at row `first_k`."""
+def multiply_thin(b: Block, sums: Matrix, before: Matrix, a: Gathered, rows: int, run: int) -> None:
+    """Along the depth, `a` lies in runs of `run` consecutive values."""
     depth = b.depth
-    first_end = min(run - first_k % run, depth)
+    first_end = min(run - b.first_k % run, depth)
     for i in range(0, rows, TILE_ROWS):
         starts = a.rows + i
         r0, r1, r2, r3, r4, r5 = starts[0], starts[1], starts[2], starts[3], starts[4], starts[5]

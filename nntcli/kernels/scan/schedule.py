@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from nntcli.kernels.matmul.schedule import (
-    MOST_UNPACKED_ROWS,
+    MAX_UNPACKED_ROWS,
     MatMulSchedule,
     oriented,
     tuned,
@@ -21,7 +21,7 @@ from nntcli.ops.op import Op
 from nntcli.ops.scan import ADVANCE, Scan, is_timed
 from nntcli.ops.tensor import View
 
-LEAST_GROUP = 4  # samples
+MIN_GROUP = 4  # samples
 MANY_STEPS = 12  # from here on, packing a weight once always pays
 
 
@@ -34,8 +34,8 @@ class ScanSchedule(Schedule[Scan], of=Scan):
     def groups(self) -> list[range]:
         """The samples of each task: few enough that a product reads its weight without packing."""
         batch = self.op.writes[0].shape[1]
-        count = round_up(ceil_div(batch, MOST_UNPACKED_ROWS), 2)
-        size = max(round_up(ceil_div(batch, count), 2), LEAST_GROUP)
+        count = round_up(ceil_div(batch, MAX_UNPACKED_ROWS), 2)
+        size = max(round_up(ceil_div(batch, count), 2), MIN_GROUP)
         return cut(batch, size)
 
     @property
