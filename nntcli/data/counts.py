@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from nntcli.data.task import TaskKind
 
-MOST_NUMBERED_CLASSES = 30
-LEAST_AMOUNTS = 5  # labels with fewer different values are classes
-LEAST_FOR_A_TAIL = 8  # different values, to judge labels by how rare the largest is
+MAX_NUMBERED_CLASSES = 30
+MIN_AMOUNTS = 5  # labels with fewer different values are classes
+MIN_FOR_A_TAIL = 8  # different values, to judge labels by how rare the largest is
 
 _CLASS_WORDS = {
     "class",
@@ -80,9 +80,9 @@ class Trend:
 
 def are_counts(frequencies: Mapping[float, int], is_linear: bool | None) -> bool:
     """`is_linear` is from a `Trend`. If it is None, labels are counts if the largest is rare."""
-    if len(frequencies) < LEAST_AMOUNTS:
+    if len(frequencies) < MIN_AMOUNTS:
         return False
     if is_linear is not None:
         return is_linear
     is_largest_rare = 10 * frequencies[max(frequencies)] <= max(frequencies.values())
-    return len(frequencies) >= LEAST_FOR_A_TAIL and is_largest_rare
+    return len(frequencies) >= MIN_FOR_A_TAIL and is_largest_rare

@@ -15,18 +15,18 @@ from nntcli.config.source import DATA_SECTIONS
 from nntcli.config.values import Shape
 from nntcli.data.arrays.readers import array_names, names_in_archive, open_archive
 from nntcli.data.checks import check_values
-from nntcli.data.counts import MOST_NUMBERED_CLASSES, Trend, are_counts
+from nntcli.data.counts import MAX_NUMBERED_CLASSES, Trend, are_counts
 from nntcli.data.kinds import kind_of
 from nntcli.data.listener import Listener
 from nntcli.data.pictures.folders import FOLDERS_HINT, sample_paths, set_folders, survey, unwrapped
 from nntcli.data.stored import StoredArray
-from nntcli.data.tables.parsing import MOST_CATEGORIES
+from nntcli.data.tables.parsing import MAX_CATEGORIES
 from nntcli.data.tables.starter.roles import table_task
 from nntcli.data.task import Target, Task, TaskKind
 from nntcli.errors import InputError, KeyHint
 
-MOST_SIDE = 64
-MOST_CHANNELS = 4  # of a picture
+MAX_SIDE = 64
+MAX_CHANNELS = 4  # of a picture
 SAMPLED_PICTURES = 20
 SAMPLED_VALUES = 2**20
 
@@ -75,7 +75,7 @@ def _picture_task(path: Path) -> Task:
         raise InputError(training, "there is only one class", FOLDERS_HINT)
     channels, heights, widths = zip(*system.run_in_child(shapes), strict=True)
     sides = median_low(heights), median_low(widths)
-    height, width = (max(round(side * min(MOST_SIDE / max(sides), 1)), 1) for side in sides)
+    height, width = (max(round(side * min(MAX_SIDE / max(sides), 1)), 1) for side in sides)
     roles = {name: f"class: {count:,} pictures" for name, count in found.classes.items()}
     if training != path:
         roles |= {f"{folder.name}/": name for name, folder in folders.items()}
@@ -97,7 +97,7 @@ def _archive_task(path: Path, task_kind: TaskKind | None) -> Task:
                 x.name, f"a sample has the shape {sizes}", "It can be C:H:W, H:W or W."
             )
         target = _target_of(x, labels, task_kind)
-    if len(sizes) == 3 and sizes[0] > MOST_CHANNELS >= sizes[2]:
+    if len(sizes) == 3 and sizes[0] > MAX_CHANNELS >= sizes[2]:
         sizes = sizes[2], sizes[0], sizes[1]
     label = f"label: {target.size} {'classes' if target.has_classes else 'number(s)'}"
     roles = {"x": f"input: {Shape.of(sizes)}", "y": label}
@@ -112,15 +112,15 @@ def _target_of(x: StoredArray, labels: Sequence[StoredArray], task_kind: TaskKin
         for _, chunk in array.chunks():
             is_one_hot &= bool(((chunk == 0) | (chunk == 1)).all() and (chunk.sum(1) == 1).all())
             are_whole &= bool(((chunk >= 0) & (chunk == np.floor(chunk, dtype=float))).all())
-            if are_whole and len(numbers) <= MOST_CATEGORIES:
+            if are_whole and len(numbers) <= MAX_CATEGORIES:
                 numbers.update(chunk.ravel().tolist())
     count = max(int(max(numbers)) + 1, 2) if are_whole else y.size
     if task_kind == "classification" and not (
-        is_one_hot or (are_whole and count <= MOST_CATEGORIES)
+        is_one_hot or (are_whole and count <= MAX_CATEGORIES)
     ):
         hint = "Give class numbers from 0 or one-hot rows, or use --task regression."
         raise InputError(y.name, "the labels are no classes", hint)
-    most = min(MOST_CATEGORIES if y.dtype.kind in "biu" else MOST_NUMBERED_CLASSES, y.count / 3 + 1)
+    most = min(MAX_CATEGORIES if y.dtype.kind in "biu" else MAX_NUMBERED_CLASSES, y.count / 3 + 1)
     are_classes = is_one_hot or (
         are_whole and len(numbers) > 1 and count <= most and not _are_counts(x, y, numbers)
     )

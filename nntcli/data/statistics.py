@@ -14,7 +14,7 @@ from nntcli.data.scaling import Scale
 from nntcli.data.stored import UINT8, Rows, StoredArray
 from nntcli.errors import InputError
 
-MOST_COLUMNS = 2**14
+MAX_COLUMNS = 2**14
 FAR_APART = 10  # standard deviations
 ROUNDING = 4 * np.finfo(np.float64).eps  # a deviation below this share of the mean is rounding
 
@@ -22,7 +22,7 @@ ROUNDING = 4 * np.finfo(np.float64).eps  # a deviation below this share of the m
 def measure_array(array: StoredArray, rows: Rows, port: Port, files: ExitStack) -> Scale | None:
     """A short flat sample gets a scale for each column, and most others one for each channel."""
     is_number = np.isnan(port.limits) if port.limits is not None else np.True_
-    if port.shape.size == port.shape.width <= MOST_COLUMNS:
+    if port.shape.size == port.shape.width <= MAX_COLUMNS:
         return measure_columns(array, rows, np.resize(is_number, port.shape.size), files)
     if not is_number.any():
         return None
@@ -30,7 +30,7 @@ def measure_array(array: StoredArray, rows: Rows, port: Port, files: ExitStack) 
         cause = f"'standardize' would change values that [{port.layer}] uses as indices"
         raise InputError(array.name, cause, "Give the other values an input of their own.")
     channels, _, width = port.shape
-    if channels == 1 and width <= MOST_COLUMNS and array.dtype != UINT8:
+    if channels == 1 and width <= MAX_COLUMNS and array.dtype != UINT8:
         # If the columns' means lie far apart, this is a sequence of features and not a picture.
         mean, std = _measure(array, rows, (width, 1), files)
         if max(mean) - min(mean) > FAR_APART * max(std):
@@ -45,7 +45,7 @@ def measure_labels(dataset: Dataset, ports: Sequence[Port], files: ExitStack) ->
         if not (port.head and port.head.may_standardize):
             continue
         channels, _, width = port.shape
-        if port.head.units == "column" and width <= MOST_COLUMNS:
+        if port.head.units == "column" and width <= MAX_COLUMNS:
             moments = _measure(column.array, dataset.rows, (width, 1), files)
             scales[port.head.layer] = Scale(1.0, *moments, "column")
         else:

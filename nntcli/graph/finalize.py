@@ -17,13 +17,13 @@ from nntcli.layers.weight import DTYPES, Weight
 from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.tensor import PLAIN, View
 
-MOST_VALUES = 2**31 - 1
-"""In a weight, or in one sample of a layer's output."""
+MAX_VALUES = 2**31 - 1
+"""The limit for a weight, and for one sample of a layer's output."""
 
 
 @dataclass(frozen=True)
 class Sizing:
-    """How one compilation of a model differs from its file."""
+    """Sizes that replace those of the model file, for one compilation of the model."""
 
     input_shapes: Mapping[str, Shape] = field(default_factory=dict)
     position_axes: Mapping[str, int] = field(default_factory=dict)
@@ -34,7 +34,7 @@ class Sizing:
 
 
 def finalize(ordered: list[LayerNode], model: ModelKeys, sizing: Sizing) -> dict[str, LayerNode]:
-    """Reports the mistakes of all branches together, but none downstream of another."""
+    """Reports the mistakes of all branches together. Layers after a faulty one are skipped."""
     used_outputs: dict[str, int] = {}
     for node in ordered:
         for source, output in node.inputs:
@@ -118,12 +118,15 @@ def _finalize(
 
 
 def _position_axis(node: LayerNode, init: InitLayerContext) -> int | None:
+    """For incremental inference: the axis along which the outputs are part of the sequence."""
     axes = set(init.position_axes) - {None}
     if axes <= {SUMMARY}:
         return axes.pop() if axes else None
     if SUMMARY in axes:
         raise init.cannot_increment("each position would see a summary of later ones")
-    return 2 if node.keys.distribute and axes == {2} else node.layer.increment(init)
+    if node.keys.distribute and axes == {2}:
+        return 2
+    return node.layer.increment(init)
 
 
 def _input_shapes(node: LayerNode, sources: list[LayerNode], sizing: Sizing) -> list[Shape]:
@@ -133,16 +136,14 @@ def _input_shapes(node: LayerNode, sources: list[LayerNode], sizing: Sizing) -> 
             cause = f"'{source.section.name}' has no output {output}"
             raise node.section.error("input_layers", cause, f"It has {count}, counted from 0.")
         shapes.append(source.output_shapes[output])
-    stated = (
-        [sizing.input_shapes[node.name]]
-        if node.name in sizing.input_shapes
-        else list(node.keys.input_shape)
-    )
+    stated = list(node.keys.input_shape)
+    if node.name in sizing.input_shapes:
+        stated = [sizing.input_shapes[node.name]]
     if shapes and stated and shapes != stated and not sizing.input_shapes:
         cause = f"receives {', '.join(map(str, shapes))}, not {', '.join(map(str, stated))}"
         raise node.section.error("input_shape", cause, "Remove 'input_shape': it is worked out.")
-    counts, shapes = node.layer.input_counts, shapes or stated
-    if len(shapes) not in counts:
+    shapes = shapes or stated
+    if len(shapes) not in node.layer.input_counts:
         raise _input_count_error(node, len(shapes))
     return shapes
 
@@ -169,9 +170,9 @@ def _check(node: LayerNode, sources: list[LayerNode]) -> None:
         *node.output_shapes,
         *(w.view.shape for w in node.weights.values()),
     ]
-    if (size := max(map(prod, shapes))) > MOST_VALUES:
+    if (size := max(map(prod, shapes))) > MAX_VALUES:
         raise node.section.error(
-            "", f"needs a tensor of {size:,} values; the limit is {MOST_VALUES:,}"
+            "", f"needs a tensor of {size:,} values; the limit is {MAX_VALUES:,}"
         )
     for source in sources:
         if isinstance(source.layer, Labelled):

@@ -10,11 +10,11 @@ from nntcli.ops.map import Map
 from nntcli.ops.tensor import Tensor, View
 
 Limits = NDArray[np.float64]
-"""For each value: the size that it is an index below; infinity in a mask; NaN if ordinary."""
+"""For each value: an index's upper bound, infinity for a mask, or else NaN."""
 
 
 def input_limits(graph: NetworkGraph) -> list[Limits | None]:
-    """Followed back from the layers that use them, through every op that only moves values."""
+    """Traces each limit back from the layer that sets it, through ops that only copy values."""
     if not any(node.limits for node in graph.nodes.values()):
         return [None for node in graph.inputs for _ in node.input_shapes]
     lowering = Lowering(graph, Mode.INFER, 1, update=lambda *unused: ())

@@ -24,11 +24,11 @@ from nntcli.wording import nearest
 
 
 class Part(NamedTuple):
-    """Which of a graph runs. By default, all."""
+    """The part of a graph that runs, for `cache_features`. By default, that is all of it."""
 
     skipped: frozenset[str] = frozenset()
     given: tuple[Connection, ...] = ()  # outputs of skipped layers, which become inputs
-    ends: tuple[Connection, ...] = ()  # in the place of the usual outputs
+    ends: tuple[Connection, ...] = ()  # outputs that replace the model's usual ones
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,9 @@ class NetworkGraph:
 
     @cached_property
     def weights(self) -> list[Weight]:
-        """In the order of a .bin file: a shared one at its last user if trained, else its first.
+        """In the order of a .bin file.
 
+        A shared weight comes at its last user if it is trained, and otherwise at its first.
         A tied layer has the very same `Weight` as its embedding, and so does not move it.
         """
         uses = dict.fromkeys(w for node in self.nodes.values() for w in node.weights.values())
@@ -60,7 +61,7 @@ class NetworkGraph:
 
     @cached_property
     def updates(self) -> dict[str, list[Weight]]:
-        """Each trained weight, under its first user: the last to read it in the backward pass."""
+        """Each trained weight by its first user, which is its last reader in the backward pass."""
         waiting = {weight.name: weight for weight in self.weights if weight.is_trained}
         return {
             name: [waiting.pop(own.name) for own in node.weights.values() if own.name in waiting]
@@ -74,7 +75,9 @@ class NetworkGraph:
         for node in self.nodes.values():
             if node.name not in self.part.skipped:
                 yield node, Phase.FORWARD
-        for node in reversed(self.nodes.values()) if training else ():
+        if not training:
+            return
+        for node in reversed(self.nodes.values()):
             if node.trained_weights:
                 yield node, Phase.CALC_GRADIENT
             if node.needs_derivative:
@@ -83,7 +86,7 @@ class NetworkGraph:
                 yield node, Phase.APPLY_GRADIENT
 
     def ending_at(self, layer: str) -> "NetworkGraph":
-        """With that layer's outputs as its own, after the layer's `activation` and `flatten`."""
+        """The graph that outputs that layer's results, after its `activation` and `flatten`."""
         if (name := plain_name(layer)) not in self.nodes:
             raise InputError("--layer", f"there is no layer '{layer}'", nearest(name, self.nodes))
         ends = (f"{name}/flatten_realized", f"{name}/activation_realized", name)
@@ -98,7 +101,7 @@ def compile_graph(
     written = connect_previous(create_nodes(spec.layers, spec.model_section), listed_inputs)
     check_connected(written, spec.model)
     written = realize(written)
-    topological_order(written)  # a cycle is refused before the stray outputs that it causes
+    topological_order(written)  # report a cycle, and not the unread layers that it causes
     ends = ends_of(written)
     if with_loss and spec.model.loss != "none":
         written = attach_loss(written, spec.model)
@@ -106,7 +109,7 @@ def compile_graph(
     check_shared_weights(nodes.values())
     nodes = with_integer_indices(nodes)
 
-    # A loss stands in for the layer that it was attached to, among outputs and labels alike.
+    # Among outputs and labels, a loss takes the place of the layer that it was attached to.
     by_section = {end.section.name: nodes[end.name] for end in ends_of(written)}
     candidates = list(nodes.values())
     if not spec.model_section.dialect.lists_in_execution_order:
@@ -120,35 +123,34 @@ def compile_graph(
     if shares_label and len({node.output_shapes for node in losses}) > 1:
         cause = "one label can feed every loss only if they all have one shape"
         raise spec.model_section.error("label_layers", cause, "List them all.")
-    losses = _as_listed(spec, "label_layers", losses, shares_label) if with_loss else losses
+    class_weights = {}
     if with_loss:
+        losses = _as_listed(spec, "label_layers", losses, shares_label)
         _check_reduction(spec, losses)
+    inputs = _as_listed(spec, "input_layers", inputs)
+    if with_loss and losses and spec.model.class_weight != "none":
+        class_weights = _class_weights(spec, losses[0])
     return NetworkGraph(
         nodes,
-        _as_listed(spec, "input_layers", inputs),
+        inputs,
         losses,
         _outputs_of([by_section[end.section.name] for end in ends]),
-        _class_weights(spec, losses)
-        if with_loss and losses and spec.model.class_weight != "none"
-        else {},
+        class_weights,
         _token_means(losses),
         Part(),
     )
 
 
-def _class_weights(spec: ModelSpec, losses: list[LayerNode]) -> dict[str, ClassWeights]:
-    """For the first label."""
-    for node in (node for node in losses[:1] if isinstance(node.layer, Loss)):
-        present, absent = (
-            new_tensor(f"{node.name}:{name}", node.output_shapes[0][2:], Role.CONTROL)
-            for name in ClassWeights._fields
-        )
-        if node.function in ("softmax", "sigmoid"):
-            return {
-                node.name: ClassWeights(present, absent if node.function == "sigmoid" else None)
-            }
-    hint = "Remove it, or end the model in a softmax or a sigmoid."
-    raise spec.model_section.error("class_weight", "'class_weight' needs classes", hint)
+def _class_weights(spec: ModelSpec, node: LayerNode) -> dict[str, ClassWeights]:
+    """Only the first loss has class weights."""
+    if not (isinstance(node.layer, Loss) and node.function in ("softmax", "sigmoid")):
+        hint = "Remove it, or end the model in a softmax or a sigmoid."
+        raise spec.model_section.error("class_weight", "'class_weight' needs classes", hint)
+    present, absent = (
+        new_tensor(f"{node.name}:{name}", node.output_shapes[0][2:], Role.CONTROL)
+        for name in ClassWeights._fields
+    )
+    return {node.name: ClassWeights(present, absent if node.function == "sigmoid" else None)}
 
 
 def _check_reduction(spec: ModelSpec, losses: list[LayerNode]) -> None:

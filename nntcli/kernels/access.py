@@ -157,10 +157,6 @@ def prefetch_for_write(build: Builder, target: Floats) -> None:
     emit_prefetch(build, target, will_write=True)
 
 
-# mypy: implicit-reexport
-from nntcli.kernels.access import prefetch_for_write as claim  # noqa
-
-
 @instruction
 def address_of(build: Builder, floats: Floats) -> int:
     return build.ptrtoint(floats, I64)

@@ -10,6 +10,7 @@ from nntcli.data.stored import StoredArray
 from nntcli.engine import Engine
 from nntcli.graph.lowering import Mode
 from nntcli.memory.swap_file import open_swap_file
+from nntcli.ops.tensor import View
 from nntcli.training.model import Model
 from nntcli.training.session import Session
 from nntcli.weights.loading import WeightSource
@@ -25,35 +26,31 @@ class FeatureSession(Session):
         weights: WeightSource | None = None,
     ) -> None:
         assert model.halves
-        (front, back), spec = model.halves, model.spec
+        front, back = model.halves
+        # The back's placeholders are what is stored: features, inputs that skip the front, labels.
         steps = {
             name: back.for_labels(dataset.label_sizes).step(Mode.EVALUATE, 1)
             for name, (_, dataset) in data.items()
         }
-        placeholders = {name: step.placeholders for name, step in steps.items()}
-        values = sum(
-            view.size * dataset.count
+        size = sum(
+            view.tensor.bytes * dataset.count
             for name, (_, dataset) in data.items()
-            for view in placeholders[name]
+            for view in steps[name].placeholders
         )
-        self._file = open_swap_file(
-            4 * values, spec.model.fsu_path, spec.path.parent, engine.resources
-        )
+        spec = model.spec
+        self._file = open_swap_file(size, spec.model.fsu_path, spec.path.parent, engine.resources)
         skipped = back.graph.part.skipped
         self._passed_on = [
-            n for n, port in enumerate(model.ports.inputs) if port.layer not in skipped
+            number for number, port in enumerate(model.ports.inputs) if port.layer not in skipped
         ]
         self._stored: dict[str, list[StoredArray]] = {}
         cached, start = {}, 0
         for name, (mode, dataset) in data.items():
-            self._stored[name] = arrays = []
-            for view in placeholders[name]:
-                where = f"the features of {name}", self._file.file, start, 4 * view.size
-                dtype = np.dtype(view.tensor.dtype.numpy)
-                arrays.append(StoredArray(*where, dataset.count, (view.size,), dtype))
-                start += 4 * view.size * dataset.count
-            columns = list(map(Column, arrays))
-            inputs = len(steps[name].inputs)
+            self._stored[name] = []
+            for view in steps[name].placeholders:
+                self._stored[name].append(self._array_at(start, view, name, dataset.count))
+                start += view.tensor.bytes * dataset.count
+            columns, inputs = list(map(Column, self._stored[name])), len(steps[name].inputs)
             cached[name] = mode, Dataset(columns[:inputs], columns[inputs:])
         fronts = {f"{name}'s front": (front, dataset) for name, (_, dataset) in data.items()}
         super().__init__(back, engine, cached, weights, others=fronts)
@@ -64,7 +61,7 @@ class FeatureSession(Session):
         data, arrays, done = self.passes[f"{name}'s front"], self._stored[name], 0
         for batch in data.batches():
             progress(f"caching the features of {name}", done / data.samples)
-            # The step may overwrite what it is given.
+            # These are stored first, since the step may overwrite them.
             given = [batch.inputs[number] for number in self._passed_on] + batch.labels
             for array, values in zip(arrays[-len(given) :], given, strict=True):
                 self._write(array, done, values)
@@ -74,8 +71,19 @@ class FeatureSession(Session):
             done += batch.size
         progress("", 1)
 
+    def _array_at(self, start: int, sample: View, set_name: str, count: int) -> StoredArray:
+        return StoredArray(
+            name=f"the features of {set_name}",
+            file=self._file.file,
+            start=start,
+            record_bytes=sample.tensor.bytes,
+            count=count,
+            shape=(sample.size,),
+            dtype=np.dtype(sample.tensor.dtype.numpy),
+        )
+
     def _write(self, array: StoredArray, sample: int, values: Array) -> None:
         position = array.start + sample * array.record_bytes
         for piece in pieces_of(values):
             self._file.move(os.pwritev, np.ascontiguousarray(piece, array.dtype), position)
-            position += 4 * piece.size
+            position += array.dtype.itemsize * piece.size

@@ -30,7 +30,7 @@ class Metric(NamedTuple):
         return score.fields()[self.name]
 
     def merit(self, value: float) -> float:
-        """More is better, and NaN is worst."""
+        """A value for comparing results: more is better, and NaN is worst."""
         return max(-inf, -value if self.name in LESS_IS_BETTER else value)
 
 
@@ -45,13 +45,14 @@ class Requirement(NamedTuple):
 
 
 class Metrics:
-    """Those that a model has on some data sets. A name without a set means the last of them."""
+    """The metrics that a model has on some data sets. A name without a set means the last set."""
 
     def __init__(self, model: Model, preparation: Preparation, sets: Sequence[str]) -> None:
         self._model, self._preparation, self._sets = model, preparation, sets
         tallies = tallies_for(model.ports)
         self._names = ["loss", *(name for tally in tallies.values() for name in tally.names)]
-        self._class_count = classes.count if (classes := classes_among(tallies)) else 0
+        classes = classes_among(tallies)
+        self._class_count = classes.count if classes else 0
 
     def monitored(self) -> Metric:
         text = self._model.spec.model.monitor or ("accuracy" if self._class_count else "loss")
@@ -60,7 +61,9 @@ class Metrics:
     def requirement(self, text: str) -> Requirement:
         parts = re.fullmatch(r"(.+?)([<>]=?)([^<>\]]+?)(%?)", text.strip())
         try:
-            name, comparison, digits, percent = parts.groups() if parts else ()
+            if not parts:
+                raise ValueError
+            name, comparison, digits, percent = parts.groups()
             bound = number(f"{digits.strip()}e-2" if percent else digits)
         except ValueError:
             hint = "Write it like 'valid_accuracy>=0.9', in quotes, with one of >= <= > <."
@@ -77,7 +80,7 @@ class Metrics:
         if prefix in ("train", "valid", "test"):
             data = f"{prefix}_set"
         else:
-            data, name = "".join(self._sets[-1:]), head.lower()
+            data, name = self._sets[-1] if self._sets else "", head.lower()
         if data not in self._sets:
             cause = f"'{text}' needs a {data}, which is not scored here"
             raise InputError(where, cause, f"Choose from: {', '.join(self._choices())}.")
@@ -105,5 +108,5 @@ class Metrics:
 
 
 def class_name(preparation: Preparation, number: int) -> str:
-    """Outputs that have no name go by their numbers."""
+    """A class that has no name is called by its number."""
     return preparation.classes[number] if number < len(preparation.classes) else str(number)

@@ -7,7 +7,6 @@ from functools import cached_property
 
 from nntcli import system
 from nntcli.compiler import lower
-from nntcli.config.data_sets import DataSpec
 from nntcli.config.spec import ModelSpec
 from nntcli.config.values import Connection, Shape
 from nntcli.data.ports import Head, Port, Ports
@@ -61,14 +60,21 @@ class Model:
         self.optimizer = Optimizer(spec.optimizer, spec.schedule, trained, uses)
         self.startup_bytes = system.resident_bytes()
         self._for_other_labels: dict[frozenset[str], Model] = {}
-        if self.mode is not Mode.INFER and any(port.takes_integers for port in self._label_ports):
-            self.graph = self._graph_for(expected_label_sizes(self._main_set, self._label_ports))
+        if self.mode is not Mode.INFER:
+            is_scored = self.mode is Mode.EVALUATE and spec.scored_sets
+            name = spec.scored_sets[-1] if is_scored else "train_set"
+            self.graph = self._graph_for(self._expected_label_sizes(name))
 
-    @property
-    def _main_set(self) -> DataSpec | None:
-        """The data set that the model's own mode reads."""
-        names = ["train_set"] if self.mode is Mode.TRAIN else ["test_set", "valid_set", "train_set"]
-        return next((self.spec.data[name] for name in names if name in self.spec.data), None)
+    def for_set(self, name: str) -> "Model":
+        """Like `for_labels`, for a data set of the model file that has not been opened."""
+        return self.for_labels(self._expected_label_sizes(name))
+
+    def _expected_label_sizes(self, name: str) -> list[int]:
+        data = None
+        if any(port.takes_integers for port in self._label_ports):  # otherwise it does not matter
+            # A validation set may be split off the training set.
+            data = self.spec.data.get(name) or self.spec.data.get("train_set")
+        return expected_label_sizes(data, self._label_ports)
 
     def for_labels(self, sizes: Sequence[int]) -> "Model":
         """The model for data whose labels have those numbers of values in each sample.
@@ -102,7 +108,7 @@ class Model:
         position_axes: Mapping[str, int] | None = None,
         capacity: int = 0,
     ) -> "Model":
-        """The same weights for inputs of other sizes; see `Sizing`."""
+        """The model with the same weights, for inputs of other sizes; see `Sizing`."""
         sizing = Sizing(input_shapes, position_axes or {}, capacity, self._sizing.lasting)
         return Model(self.spec, self.mode, self.threads, sizing)
 
@@ -111,11 +117,11 @@ class Model:
 
     @cached_property
     def halves(self) -> "tuple[Model, Model] | None":
-        """The frozen front and the rest, if training is to cache what passes between them."""
+        """With `cache_features`: the model's frozen front, and the rest."""
         if not (self.mode is Mode.TRAIN and self.spec.model.cache_features):
             return None
         if not (graphs := cut_at_features(self.graph)):
-            cause = "there are no features to cache: no frozen weights come before all that varies"
+            cause = "'cache_features' needs frozen layers at the start of the model"
             hint = "Set `freeze_before`, and have no dropout or augmentation among those layers."
             raise self.spec.model_section.error("cache_features", cause, hint)
         return self._with_graph(graphs[0]), self._with_graph(graphs[1])
@@ -127,7 +133,7 @@ class Model:
 
     @property
     def batch_norms(self) -> list[LayerNode]:
-        """Those that use a batch's statistics in training."""
+        """The batch norm layers that use a batch's statistics in training."""
         nodes = self.graph.nodes.values()
         return [n for n in nodes if isinstance(n.layer, BatchNormalization) and n.keys.trainable]
 
@@ -138,7 +144,7 @@ class Model:
         return step
 
     def plan(self, mode: Mode, batch: int) -> MemoryPlan:
-        """With no regard for a budget."""
+        """The plan of one step, without a memory budget."""
         return plan_memory(
             self.step(mode, batch), self.threads, self.spec.model.memory_optimization
         )
@@ -231,7 +237,7 @@ class Model:
         ]
 
     def _unread(self, loss: LayerNode) -> str:
-        """See `Port.unread`. The last layer, a written loss and listed labels are clearly meant."""
+        """See `Port.unread`. The last layer, a loss layer or a listed label is a real output."""
         section, spec = loss.section, self.spec
         is_written = section.type == loss.layer.type
         if is_written or spec.model.label_layers or section is spec.layers[-1]:
@@ -242,7 +248,7 @@ class Model:
         return f"the backbone that ends in {name}" if section.backbone else name
 
     def _head_of(self, end: Connection) -> Head | None:
-        """Looks back from an output through the layers that change no value."""
+        """Finds the `Head` of an output, going back through layers that change no value."""
         node = self.graph.nodes[end.layer]
         is_squared_error = self.spec.model.loss == "mse"
         if isinstance(node.layer, Labelled):

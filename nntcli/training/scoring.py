@@ -17,7 +17,7 @@ from nntcli.weights.values import Array
 class Score(NamedTuple):
     loss: float
     samples: int
-    metrics: dict[str, float]  # those that suit the labels
+    metrics: dict[str, float]  # those that apply to this kind of label
     classes: Classes | None
 
     @property
@@ -29,9 +29,11 @@ class Score(NamedTuple):
 
 
 def tallies_for(ports: Ports) -> dict[int, Errors | Classes]:
-    """By their labels' numbers: of the first label with classes, and the first without."""
-    firsts = {port.has_classes: n for n, port in reversed(list(enumerate(ports.labels)))}
-    return {number: tally_for(ports.labels[number]) for number in sorted(firsts.values())}
+    """By label number: a tally for the first label with classes, and for the first without."""
+    firsts: dict[bool, int] = {}
+    for number, port in enumerate(ports.labels):
+        firsts.setdefault(port.has_classes, number)
+    return {number: tally_for(ports.labels[number]) for number in firsts.values()}
 
 
 def classes_among(tallies: dict[int, Errors | Classes]) -> Classes | None:
@@ -99,7 +101,11 @@ def score(
 def _adder(
     session: Session, name: str, number: int, tally: Errors | Classes
 ) -> Callable[[Array, Array], None]:
-    """A step's labels are scaled and rounded, which can hide errors. Those are read again."""
+    """Returns the function that adds a batch's outputs and labels to the tally.
+
+    A step's labels are scaled and rounded to float32, which can hide errors, so a regression's
+    labels may be read again from their file.
+    """
     dataset, port = session.datasets[name], session.model.ports.labels[number]
     array, to_units = dataset.labels[number].array, inverse(dataset.labels[number].affine)
     is_exact = array.dtype != FLOAT64 and to_units is None

@@ -1,4 +1,4 @@
-"""Running counts from which metrics follow. Their size does not grow with the samples."""
+"""Running counts from which metrics are computed. They do not grow with the number of samples."""
 
 from collections.abc import Iterator
 from math import fsum, sqrt
@@ -10,15 +10,15 @@ from nntcli.data.ports import Port
 from nntcli.ops.loss import UNSCORED
 from nntcli.weights.values import CHUNK_VALUES, Array, pieces_of
 
-MOST_CONFUSED_CLASSES = 128
+MAX_CONFUSION_CLASSES = 128
 PIECE_ROWS = 2**12
-DIGITS = 14  # of a mean of shares, so that one of exactly 0.9 meets a bound of 0.9
+DIGITS = 14  # means are rounded to this, so that one of exactly 0.9 meets a bound of 0.9
 
 Counts = NDArray[np.int64]
 
 
 class Errors:
-    """Of numbers that are predicted."""
+    """The errors of a regression."""
 
     names: tuple[str, ...] = ("mae", "rmse")
 
@@ -37,7 +37,7 @@ class Errors:
 
 
 class Classes:
-    """Of rows along W that each have one class: a softmax's, or one of two for a single sigmoid."""
+    """Counts for rows along W that each have one class, after a softmax or a single sigmoid."""
 
     names: tuple[str, ...] = ("accuracy", "baseline_accuracy", "balanced_accuracy")
 
@@ -57,15 +57,15 @@ class Classes:
             np.add.at(self.actual, wanted, 1)
             np.add.at(self.predicted, found, 1)
             np.add.at(self.right, wanted[found == wanted], 1)
-            if self.count <= MOST_CONFUSED_CLASSES:
+            if self.count <= MAX_CONFUSION_CLASSES:
                 if self.confusion is None:
                     self.confusion = np.zeros((self.count, self.count), np.int64)
                 np.add.at(self.confusion.ravel(), wanted * self.count + found, 1)
             self.rows += wanted.size
 
     def values(self) -> tuple[float, ...]:
-        """The baseline always names the commonest class. Absent classes have no recall to count."""
-        recalls = fsum(map(self.recall, filter(self.actual.item, range(self.count))))
+        """The baseline always predicts the commonest class. Absent classes have no recall."""
+        recalls = fsum(self.recall(n) for n in range(self.count) if self.actual.item(n))
         return (
             int(self.right.sum()) / self.rows,
             int(self.actual.max()) / self.rows,
@@ -80,7 +80,7 @@ class Classes:
 
 
 class Tags(Classes):
-    """Of rows of sigmoids, where any number of classes may apply. A row is right if all are."""
+    """Counts for multi-label rows of sigmoids. A row is right only if all its labels are."""
 
     names = ("accuracy", "balanced_accuracy")
     _right_rows = 0
@@ -99,7 +99,7 @@ class Tags(Classes):
         return self._right_rows / self.rows, balanced
 
     def _balanced(self, number: int) -> float:
-        """The mean recall of a class's presence and of its absence, as far as they occur."""
+        """The mean of the recalls of a class's presence and its absence, where these occur."""
         present, right = self.actual.item(number), self.right.item(number)
         absent, false_alarms = self.rows - present, self.predicted.item(number) - right
         pairs = (right, present), (absent - false_alarms, absent)
@@ -110,8 +110,8 @@ class Tags(Classes):
 def tally_for(port: Port) -> Errors | Classes:
     if not port.has_classes:
         return Errors()
-    is_one_of = port.function == "softmax" or port.shape.width == 1
-    return (Classes if is_one_of else Tags)(port.class_count)
+    has_one_class = port.function == "softmax" or port.shape.width == 1
+    return (Classes if has_one_class else Tags)(port.class_count)
 
 
 def _class_numbers(rows: Array) -> NDArray[np.intp]:

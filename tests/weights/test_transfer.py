@@ -115,7 +115,7 @@ def test_only_what_is_frozen_and_steady_is_cached():
     _, back = build(model_text(layers, model=keys)).halves
     assert sorted(map(str, back.graph.part.given)) == ["a", "b"]
     assert {"a", "b"}.isdisjoint(op.site.layer for op in back.step(Mode.TRAIN, 2).ops)
-    with pytest.raises(InputError, match="no features to cache"):
+    with pytest.raises(InputError, match="needs frozen layers at the start"):
         _ = build(model_text(layers, model=keys | {"freeze_before": "a"})).halves
 
 

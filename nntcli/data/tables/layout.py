@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nntcli.config.data_sets import TableKeys
-from nntcli.data.statistics import MOST_COLUMNS
+from nntcli.data.statistics import MAX_COLUMNS
 from nntcli.data.stored import table_place
 from nntcli.data.tables.cells import (
     ENCODING_HINT,
@@ -61,10 +61,10 @@ def detect_layout(path: Path, keys: TableKeys) -> Layout:
     rows = list(records(head, Syntax(delimiter, keys.quotes), path, strict=False))
     if not rows:
         raise InputError(path, "the file is empty")
-    if (width := _width(rows)) > MOST_COLUMNS:
+    if (width := _width(rows)) > MAX_COLUMNS:
         raise InputError(
             path,
-            f"a table may have at most {MOST_COLUMNS:,} columns",
+            f"a table may have at most {MAX_COLUMNS:,} columns",
             "Store the data as an .npz file.",
         )
     start = next((n for n, (_, cells) in enumerate(rows) if not _is_title(cells, width)), 0)

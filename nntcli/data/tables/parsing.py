@@ -29,7 +29,7 @@ from nntcli.data.tables.cells import (
 from nntcli.data.tables.source import Block, Source
 from nntcli.errors import InputError, KeyHint
 
-MOST_CATEGORIES = 10_000
+MAX_CATEGORIES = 10_000
 """The limit for all of a table's columns together."""
 MAX_NAME_LENGTH = 200
 
@@ -151,7 +151,7 @@ class _Parser:
         self._text_slots, self._number_slots = np.flatnonzero(is_text), np.flatnonzero(~is_text)
         self._new: list[tuple[_Numbering, str]] = []
         self._numberings = [
-            _Numbering(name, survey[name] if survey else MOST_CATEGORIES + 1, self._new)
+            _Numbering(name, survey[name] if survey else MAX_CATEGORIES + 1, self._new)
             for name in (field.name for field in fields if field.is_text)
         ]
         self._spelling_count = 0
@@ -227,8 +227,8 @@ class _Parser:
         if len(new_spelling) > MAX_NAME_LENGTH:
             cause = f"a category may have at most {MAX_NAME_LENGTH} characters"
             return cause, KeyHint("List a column of free text in {}.", "ignore")
-        if self._spelling_count > MOST_CATEGORIES:
+        if self._spelling_count > MAX_CATEGORIES:
             largest = max(self._numberings, key=lambda each: len(each.numbers)).column
-            cause = f"a table may have at most {MOST_CATEGORIES:,} categories"
+            cause = f"a table may have at most {MAX_CATEGORIES:,} categories"
             return f"{cause}, and '{largest}' has the most", KeyHint("List it in {}.", "ignore")
         return None

@@ -7,7 +7,7 @@ from nntcli.ops.dividing import ceil_div, even_share
 from nntcli.ops.dtypes import Kind
 from nntcli.ops.gather import Gather, Scatter
 
-MOST_SCANS = 8
+MAX_SCANS = 8
 """The most tasks that share one plane of a Scatter, since each scans all of its indices."""
 
 AnyLookup = TypeVar("AnyLookup", Gather, Scatter)
@@ -71,7 +71,7 @@ class ScatterSchedule(LookupSchedule[Scatter], of=Scatter):
         planes, entries, width = self.op.table.shape
         if self.lookup.index_width == width:
             return entries * even_share(planes, ceil_div(TASK_FLOATS, entries * width))
-        most_rows = max(TASK_FLOATS // width, ceil_div(entries, MOST_SCANS))
+        most_rows = max(TASK_FLOATS // width, ceil_div(entries, MAX_SCANS))
         return even_share(planes * entries, most_rows)
 
     @property

@@ -41,7 +41,7 @@ UINT8, FLOAT32, FLOAT64 = int(Encoding.UINT8), int(Encoding.FLOAT32), int(Encodi
 INT32 = int(Encoding.INT32)
 DOUBLE = ir.DoubleType()
 SHUFFLE_ROUNDS = 8
-LEAST_HALF_BITS = 3  # a Feistel network with narrower halves shuffles badly
+MIN_HALF_BITS = 3  # a Feistel network with narrower halves shuffles badly
 
 
 @instruction
@@ -138,7 +138,7 @@ def permuted(key: int, number: int, bits: int) -> int:
 @kernel
 def shuffle(picks: Ints, seeds: Ints, count: int, size: int) -> None:
     """picks[i] = permutation[picks[i]] for picks[size], with a permutation of 0 .. count - 1."""
-    key, bits = key_of(seeds, -1), LEAST_HALF_BITS
+    key, bits = key_of(seeds, -1), MIN_HALF_BITS
     while 1 << 2 * bits < count:
         bits += 1
     for i in range(size):

@@ -1,24 +1,20 @@
 """How the reading of a batch is divided into tasks."""
 
 from nntcli.kernels.schedule import RowSchedule
-from nntcli.ops.dividing import ceil_div, even_share
+from nntcli.ops.dividing import even_share
 from nntcli.ops.dtypes import FLOAT32, INT32
 from nntcli.ops.samples import Encoding, ReadSamples
 
 BUFFERED_VALUES = 2**12
 """Values that cannot be decoded in place go through the workspace, this many at a time."""
 
-MOST_TASK_ROWS = 16  # however short a row is, it costs a system call
+MAX_TASK_ROWS = 16  # however short a row is, it costs a system call
 
 
 class ReadSamplesSchedule(RowSchedule[ReadSamples], of=ReadSamples):
     @property
     def task_rows(self) -> int:
-        return even_share(self.op.rows, min(super().task_rows, MOST_TASK_ROWS))
-
-    @property
-    def tasks(self) -> int:
-        return ceil_div(self.op.rows, self.task_rows)
+        return even_share(self.op.rows, min(super().task_rows, MAX_TASK_ROWS))
 
     @property
     def workspace_bytes(self) -> int:

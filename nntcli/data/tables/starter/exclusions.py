@@ -9,7 +9,7 @@ from nntcli.data.stored import table_place
 from nntcli.data.tables.cells import may_be_grouped, why_no_number
 from nntcli.data.tables.columns import stated_positions
 from nntcli.data.tables.identifiers import is_identifier_name
-from nntcli.data.tables.parsing import MOST_CATEGORIES, BadNumbers
+from nntcli.data.tables.parsing import MAX_CATEGORIES, BadNumbers
 from nntcli.data.tables.source import Source
 from nntcli.data.tables.starter.survey import ColumnFacts, TableFacts, is_rare
 from nntcli.errors import InputError, KeyHint
@@ -40,8 +40,8 @@ def reasons_to_leave_out(
     inputs = [column for column in columns if not reasons[column.position]]
     total = sum(len(each.categories) for each in table.columns if not reasons.get(each.position))
     for column in sorted(inputs, key=lambda column: -len(column.categories)):
-        if total > MOST_CATEGORIES:
-            reasons[column.position] = f"a table may have {MOST_CATEGORIES:,} categories in all"
+        if total > MAX_CATEGORIES:
+            reasons[column.position] = f"a table may have {MAX_CATEGORIES:,} categories in all"
             total -= len(column.categories)
     return reasons
 

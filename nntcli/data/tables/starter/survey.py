@@ -17,8 +17,8 @@ from nntcli.data.tables.cells import MAX_NUMERIC_CATEGORIES, is_missing, is_nume
 from nntcli.data.tables.columns import stated_positions
 from nntcli.data.tables.missing_values import count_missing
 from nntcli.data.tables.parsing import (
+    MAX_CATEGORIES,
     MAX_NAME_LENGTH,
-    MOST_CATEGORIES,
     BadNumbers,
     Field,
     Parsed,
@@ -87,7 +87,7 @@ class _Survey:
         listed = set(stated_positions(source, "categories"))
         asked = {*labels, *listed, *stated_positions(source, "columns")}
         limits = {
-            names[n]: MOST_CATEGORIES if n in asked else MAX_SURVEYED_SPELLINGS for n in positions
+            names[n]: MAX_CATEGORIES if n in asked else MAX_SURVEYED_SPELLINGS for n in positions
         }
 
         def read(as_text: set[int]) -> Parsed:
@@ -181,7 +181,7 @@ def _count_numbers(parsed: Parsed, label: Feature) -> Counter[float]:
     for _, chunk in parsed.values.chunks():
         column = chunk[:, parsed.slots[label.name]]
         counts.update(column[~np.isnan(column)].tolist())
-        if len(counts) > MOST_CATEGORIES:
+        if len(counts) > MAX_CATEGORIES:
             return Counter()
     return counts
 

@@ -1,6 +1,6 @@
 """Decides whether a starter model predicts a table's label as classes or as numbers."""
 
-from nntcli.data.counts import MOST_NUMBERED_CLASSES, are_counts, named_as
+from nntcli.data.counts import MAX_NUMBERED_CLASSES, are_counts, named_as
 from nntcli.data.stored import table_place
 from nntcli.data.tables.cells import may_be_grouped, why_no_number
 from nntcli.data.tables.identifiers import is_identifier_name
@@ -66,7 +66,7 @@ def _are_classes(label: ColumnFacts, table: TableFacts) -> bool:
     numbers = table.label_numbers
     if not 2 <= len(numbers) <= numbers.total() / 3 or any(number % 1 for number in numbers):
         return False
-    are_few, by_name = len(numbers) <= MOST_NUMBERED_CLASSES, named_as(label.name)
+    are_few, by_name = len(numbers) <= MAX_NUMBERED_CLASSES, named_as(label.name)
     if by_name == "classification":
         return are_few or not are_counts(numbers, table.is_linear)
     if by_name == "regression":
