@@ -21,12 +21,11 @@ from nntcli.executable.format import (
     Port,
 )
 from nntcli.kernels.cache import KernelCache
-from nntcli.kernels.scan.schedule import ScanSchedule
+from nntcli.kernels.scan.schedule import ADVANCE, ScanSchedule
 from nntcli.kernels.schedule import schedule_of
 from nntcli.memory.pool import ALIGNMENT, aligned
 from nntcli.ops.axes import Table
 from nntcli.ops.op import Op
-from nntcli.ops.scan import ADVANCE
 from nntcli.ops.step import NextPiece, Step
 from nntcli.ops.tensor import Tensor, View
 

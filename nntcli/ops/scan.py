@@ -6,8 +6,6 @@ from typing import Annotated
 from nntcli.ops.op import Op
 from nntcli.ops.tensor import View
 
-ADVANCE = "advance"  # the kernel that moves arguments from one time step to the next
-
 
 def is_timed(view: View) -> bool:
     """Whether a view in a Scan's body has a time axis. The others are weights."""

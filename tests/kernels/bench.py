@@ -8,12 +8,12 @@ import numpy as np
 
 import nntcli
 from nntcli.engine import Engine
+from nntcli.kernels.scan.schedule import ADVANCE
 from nntcli.kernels.schedule import schedule_of
 from nntcli.kernels.selection import expand
 from nntcli.memory.pool import aligned, allocate_each
 from nntcli.ops.dtypes import BY_NAME
 from nntcli.ops.op import Op
-from nntcli.ops.scan import ADVANCE
 from nntcli.ops.tensor import Role, View, new_tensor
 
 PACKAGE = Path(nntcli.__file__).parent

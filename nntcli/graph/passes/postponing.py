@@ -1,4 +1,8 @@
-"""A gradient whose update is deferred can wait too, if it is larger than what it is made from."""
+"""Computes some gradients later, to save memory.
+
+When updates wait for all gradients, as with clipping, each gradient stays in memory until the end.
+If it is larger than the tensors that it is computed from, it is cheaper to keep those instead.
+"""
 
 from dataclasses import replace
 from itertools import groupby
@@ -11,20 +15,22 @@ from nntcli.ops.step import Step
 
 def postpone_gradients(step: Step) -> Step:
     """Moves such gradients to the end of the backward pass, when the activations are gone."""
-    sites, gathering = [op.site for op in step.ops], Site(ALL_LAYERS, Phase.CALC_GRADIENT)
-    if gathering not in sites:
+    sites = [op.site for op in step.ops]
+    all_gradients = Site(ALL_LAYERS, Phase.CALC_GRADIENT)  # of the ops that need every gradient
+    if all_gradients not in sites:
         return step
-    flow, end = step.flow, sites.index(gathering)
+    flow, end = step.flow, sites.index(all_gradients)
     late: set[int] = set()
-    for site, group in groupby(range(end), sites.__getitem__):
+    for site, group in groupby(range(end), key=lambda position: sites[position]):
         positions = list(group)
         if site.phase is Phase.CALC_GRADIENT and _gains_by_waiting(step, flow, positions, end):
             late.update(positions)
-    order = sorted(range(end), key=late.__contains__)
+    order = [position for position in range(end) if position not in late] + sorted(late)
     return replace(step, ops=[*(step.ops[position] for position in order), *step.ops[end:]])
 
 
 def _gains_by_waiting(step: Step, flow: Flow, positions: list[int], end: int) -> bool:
+    """Whether the ops at those positions may move to `end`, and memory is saved if they do."""
     last, ops = positions[-1], [step.ops[position] for position in positions]
     reads = [view for op in ops for view in op.reads]
     written = {view.tensor for op in ops for view in op.writes}

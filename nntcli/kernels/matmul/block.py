@@ -1,6 +1,6 @@
 """What the kernel hands to each of its strategies.
 
-A strategy has a function `multiply_NAME(b, sums, before, a, rows)`, which computes
+A strategy has a function `multiply_NAME(b, sums, before, a, ...)`, which computes
 
     sums[rows, b.columns] = before[rows, b.columns] + a[rows, b.depth] @ b
 

@@ -147,6 +147,7 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
 
     @property
     def bias_size(self) -> int:
+        """The bias repeats after this many values of the output."""
         return self.op.bias.size if self.op.bias else 1
 
     @property
@@ -215,6 +216,7 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
 
     @property
     def task_planes(self) -> int:
+        """How many planes one task takes."""
         return planes_in_task(self.sizes, self.blocks)
 
     @property

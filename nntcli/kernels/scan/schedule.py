@@ -18,11 +18,12 @@ from nntcli.kernels.schedule import Schedule, schedule_of
 from nntcli.ops.dividing import ceil_div, cut, round_up
 from nntcli.ops.matmul import MatMul
 from nntcli.ops.op import Op
-from nntcli.ops.scan import ADVANCE, Scan, is_timed
+from nntcli.ops.scan import Scan, is_timed
 from nntcli.ops.tensor import View
 
 MIN_GROUP = 4  # samples
 MANY_STEPS = 12  # from here on, packing a weight once always pays
+ADVANCE = "advance"  # the kernel that moves arguments from one time step to the next
 
 
 class ScanSchedule(Schedule[Scan], of=Scan):
