@@ -150,7 +150,9 @@ def compile_case(keys, shape, inputs, is_channels_last):
                 {"model": {"loss": "mse"}, "layers": [*layers, {"type": "weight", "dim": 1}]}
             )
         )
-        return Model(load_spec(path), Mode.TRAIN, usable_cpus())
+        model = Model(load_spec(path), Mode.TRAIN, usable_cpus())
+    # PyTorch's side gets a probability for each class too.
+    return model.for_labels([port.shape.size for port in model.ports.labels])
 
 
 def seconds(run):

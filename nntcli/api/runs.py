@@ -82,7 +82,7 @@ def start_training(
     engine = stack.enter_context(
         Engine(model.threads, listener.notice, is_timed, listener.progress)
     )
-    session_class = FeatureSession if model.halves else Session
+    session_class = FeatureSession if model.front_and_back else Session
     session = session_class(model, engine, data, start.weights)
     balance_classes(session, sets.by_name["train_set"])
     trainer = Trainer(session, start, listener.notice, should_stop)

@@ -13,8 +13,6 @@ from nntcli.ops.pooling import GlobalMax, GlobalMaxDerivative, Pool, PoolDerivat
 from nntcli.ops.tensor import CHANNELS_LAST, View
 from nntcli.ops.window import Slide
 
-MAX_FLOAT16_TAPS = 2048  # float16 holds every whole number up to this exactly
-
 
 class Pooling2d(Layer, names="pooling2d"):
     """The maximum or average of each window, ignoring padding. The global kinds give C:1:1.
@@ -80,7 +78,6 @@ class Pooling2d(Layer, names="pooling2d"):
         """Where each window's maximum lies, if the backward pass will need to know."""
         taps = prod(self.pool_size or ())
         if self.pooling == "max" and run.wants_derivatives[0]:
-            return run.tensor(
-                "argmax", run.output.shape, CHANNELS_LAST, exact=taps > MAX_FLOAT16_TAPS
-            )
+            needs_float32 = taps > run.output.tensor.dtype.exact_integers
+            return run.tensor("argmax", run.output.shape, CHANNELS_LAST, exact=needs_float32)
         return None

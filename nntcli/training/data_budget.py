@@ -54,7 +54,7 @@ def opening_data(
 def count_data(model: Model, preparation: Preparation) -> None:
     """Reserves memory in the plans for the opened data, and for saving its preparation."""
     size = system.resident_bytes() - OPENED_BYTES + json_bytes(preparation)
-    for each in (model, *(model.halves or ())):
+    for each in (model, *(model.front_and_back or ())):
         each.startup_bytes = max(each.startup_bytes, size)
 
 

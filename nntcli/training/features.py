@@ -25,8 +25,8 @@ class FeatureSession(Session):
         data: Mapping[str, tuple[Mode, Dataset]],
         weights: WeightSource | None = None,
     ) -> None:
-        assert model.halves
-        front, back = model.halves
+        assert model.front_and_back
+        front, back = model.front_and_back
         # The back's placeholders are what is stored: features, inputs that skip the front, labels.
         steps = {
             name: back.for_labels(dataset.label_sizes).step(Mode.EVALUATE, 1)

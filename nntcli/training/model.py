@@ -116,7 +116,7 @@ class Model:
         return self._with_graph(self.graph.ending_at(layer))
 
     @cached_property
-    def halves(self) -> "tuple[Model, Model] | None":
+    def front_and_back(self) -> "tuple[Model, Model] | None":
         """With `cache_features`: the model's frozen front, and the rest."""
         if not (self.mode is Mode.TRAIN and self.spec.model.cache_features):
             return None

@@ -74,10 +74,12 @@ class Choice(NamedTuple):
 
 def usual_jobs(model: Model, batch: int) -> list[Job]:
     """A full batch in the model's own mode, and one for validation if it has any."""
-    front, main = model.halves or (None, model)
+    front, main = model.front_and_back or (None, model)
     jobs = [Job(main, model.mode, batch, loads_pieces=True)]
-    if model.mode is Mode.TRAIN and model.spec.scored_sets:
-        jobs.append(Job(main, Mode.EVALUATE, batch, loads_pieces=True))
+    if model.mode is Mode.TRAIN:
+        # Sets need steps of their own only if their labels have different forms.
+        scoring = dict.fromkeys(map(main.for_set, model.spec.scored_sets))
+        jobs += [Job(each, Mode.EVALUATE, batch, loads_pieces=True) for each in scoring]
     if front:
         jobs.append(Job(front, Mode.EVALUATE, batch))
     return jobs

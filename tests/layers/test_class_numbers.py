@@ -12,6 +12,7 @@ from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
 from nntcli.ops.dtypes import FLOAT32, INT32
 from nntcli.ops.loss import UNSCORED
+from nntcli.training.planning import usual_jobs
 from tests.harness import (
     Runner,
     build,
@@ -103,6 +104,13 @@ def test_a_plan_foresees_the_form_of_the_labels(tmp_path, keys, dtype):
     layers = source(2), dense("out", 3, activation="softmax")
     model = build(model_text(layers, model={"loss": "cross"}, train_set=keys))
     assert model.step(Mode.TRAIN, 2).labels[0].tensor.dtype is dtype
+
+
+def test_a_plan_foresees_each_set_by_itself():
+    sets = {"train_set": {"path": "absent.npz"}, "valid_set": {"path": "records.dat"}}
+    model = build(model_text(LAYERS, model={"loss": "cross"}, **sets))
+    steps = [job.model.step(job.mode, job.batch) for job in usual_jobs(model, 2)]
+    assert [step.labels[0].tensor.dtype for step in steps] == [INT32, FLOAT32]
 
 
 @pytest.fixture

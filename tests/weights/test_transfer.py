@@ -112,11 +112,11 @@ def test_only_what_is_frozen_and_steady_is_cached():
         {"type": "addition", "input_layers": "left,right,c"},
     ]
     keys = {"loss": "mse", "freeze_before": "left", "cache_features": True}
-    _, back = build(model_text(layers, model=keys)).halves
+    _, back = build(model_text(layers, model=keys)).front_and_back
     assert sorted(map(str, back.graph.part.given)) == ["a", "b"]
     assert {"a", "b"}.isdisjoint(op.site.layer for op in back.step(Mode.TRAIN, 2).ops)
     with pytest.raises(InputError, match="needs frozen layers at the start"):
-        _ = build(model_text(layers, model=keys | {"freeze_before": "a"})).halves
+        _ = build(model_text(layers, model=keys | {"freeze_before": "a"})).front_and_back
 
 
 def test_cached_features_within_a_budget_and_a_resumed_run(base):
