@@ -27,6 +27,7 @@ from nntcli.linker import PlacedStep, link, port_of
 from nntcli.memory.manager import PoolLayout
 from nntcli.memory.plan import RunPlan
 from nntcli.memory.swapping import through_arena
+from nntcli.ops.controls import BAD_TRANSFER
 from nntcli.ops.op import Op
 from nntcli.ops.step import NextPiece, Step
 from nntcli.ops.tensor import View
@@ -74,7 +75,9 @@ def build_executable(
     for name, ops in initializers.items():
         entry_points[name] = _place_initializers(ops, layout)
     streams = {tensor: stream.stored for tensor, stream in run.absent.items() if stream}
-    tensors = [port_of(streams.get(view.tensor, view), layout.lasting) for view in lasting]
+    views = [streams.get(view.tensor, view) for view in lasting]
+    locations = layout.of_lasting(view.tensor for view in views)
+    tensors = [port_of(view, locations) for view in views]
     threads = run.plans[0].workspace.shape[0]
     return link(entry_points, tensors, kernels, threads, with_profile)
 
@@ -82,10 +85,13 @@ def build_executable(
 def _place_initializers(initializers: Mapping[str, Op], layout: PoolLayout) -> PlacedStep:
     """Each is a segment of its own. Tensors in the swap file pass through the arena in parts."""
     ops: list[Op] = []
-    locations, segments = dict(layout.lasting), {}
+    locations, segments = layout.of_lasting([BAD_TRANSFER.tensor]), {}
     for name, op in initializers.items():
         start = len(ops)
-        for transfers, copies in through_arena(op, layout.in_swap_file, layout.arena.size):
+        lasting = layout.of_lasting(view.tensor for view in op.views)
+        locations |= lasting
+        swapped = [tensor for tensor in lasting if layout.is_in_swap_file(tensor)]
+        for transfers, copies in through_arena(op, swapped, layout.arena.size):
             ops += transfers
             locations |= layout.borrow_arena(copies)
         segments[name] = range(start, len(ops))

@@ -89,7 +89,8 @@ class Runner:
         modes = list(Mode) if model.mode is Mode.TRAIN else [Mode.INFER]
         self.plans = {mode: model.plan(mode, batch) for mode in modes}
         self.manager = Manager(
-            PoolLayout(RunPlan(list(self.plans.values()), model.lasting_tensors))
+            PoolLayout(RunPlan(list(self.plans.values()), model.lasting_tensors)),
+            model.lasting_tensors,
         )
         self.array = self.manager.weight_pool.array
         random = np.random.default_rng(seed)

@@ -14,8 +14,8 @@ MOST_INTERPOLATIONS = 8
 
 def plan_report(planning: Planning, choice: Choice, with_limits: bool) -> dict[str, Any]:
     model, plan, usual = planning.model, choice.run.plans[0], planning.plain.run.plans[0]
-    (peak, slowdown, aim, _), batch = choice.outcome, model.spec.model.batch_size
-    footprint, budget = itemize(model, choice.run), model.spec.model.memory_budget
+    peak, aim, batch = choice.outcome.peak, choice.outcome.aim, model.spec.model.batch_size
+    footprint, budget = itemize(choice.run, peak), model.spec.model.memory_budget
     report = {
         "mode": model.mode,
         "batch_size": batch,
@@ -34,7 +34,7 @@ def plan_report(planning: Planning, choice: Choice, with_limits: bool) -> dict[s
         "measures": measures_of(choice.run)._asdict()
         | {"samples_at_once": aim.piece if aim else batch}
         | {"slice_values": aim.slice_values if aim else 0},
-        "expected_slowdown": slowdown,
+        "expected_slowdown": choice.outcome.slowdown,
     }
     if with_limits:
         report["smallest_budget_bytes"] = planning.smallest_budget

@@ -17,21 +17,32 @@ from nntcli.runtime.pools import FilePool, LoadedPool, TensorPool
 
 
 class PoolLayout:
+    """It knows lasting tensors by name, so it can be passed from one process to another."""
+
     def __init__(self, plan: RunPlan, in_weight_files: Mapping[str, Location] = {}) -> None:
-        """`in_weight_files` says, by name, where the weights that the plan streams are stored."""
+        """`in_weight_files` says where the weights that the plan streams are stored."""
         self.weights = Pool("weights", PoolKind.MEMORY, total_bytes(plan.resident))
         self.arena = Pool("arena", PoolKind.MEMORY, plan.arena_bytes)
         self.swap_file = Pool("swap file", PoolKind.FILE, plan.swap_file_bytes)
-        self.resident = _within(self.weights, side_by_side(plan.resident))
-        self.in_swap_file = _within(self.swap_file, side_by_side(plan.in_swap_file))
-        stored = (stream.stored.tensor for stream in plan.absent.values() if stream)
-        streamed = {tensor: in_weight_files[tensor.name] for tensor in stored}
-        self.lasting = self.resident | self.in_swap_file | streamed
+        self._lasting_file_bytes = total_bytes(plan.in_swap_file)
+        self.streamed = {tensor.name for tensor, stream in plan.absent.items() if stream}
+        placed = _within(self.weights, side_by_side(plan.resident))
+        placed |= _within(self.swap_file, side_by_side(plan.in_swap_file))
+        self.lasting = {tensor.name: location for tensor, location in placed.items()}
+        self.lasting |= {name: in_weight_files[name] for name in self.streamed}
+
+    def is_in_swap_file(self, tensor: Tensor) -> bool:
+        return self.lasting[tensor.name].pool == self.swap_file
+
+    def of_lasting(self, tensors: Iterable[Tensor]) -> dict[Tensor, Location]:
+        return {tensor: self.lasting[tensor.name] for tensor in tensors}
 
     def of_step(self, plan: MemoryPlan) -> dict[Tensor, Location]:
         assert plan.arena_bytes <= self.arena.size
-        swapped = _within(self.swap_file, plan.file_offsets, total_bytes(self.in_swap_file))
-        return self.lasting | _within(self.arena, plan.offsets) | swapped
+        own = _within(self.arena, plan.offsets)
+        own |= _within(self.swap_file, plan.file_offsets, self._lasting_file_bytes)
+        used = (view.tensor for op in plan.step.ops for view in op.views)
+        return own | self.of_lasting(tensor for tensor in used if tensor not in own)
 
     def borrow_arena(self, tensors: Iterable[Tensor]) -> dict[Tensor, Location]:
         """Between steps the arena is free, so tensors that are kept in files can pass through."""
@@ -45,7 +56,9 @@ def _within(pool: Pool, offsets: Mapping[Tensor, int], start: int = 0) -> dict[T
 
 
 class Manager:
-    def __init__(self, layout: PoolLayout, files: Mapping[Pool, FilePool] = {}) -> None:
+    def __init__(
+        self, layout: PoolLayout, lasting: Iterable[Tensor], files: Mapping[Pool, FilePool] = {}
+    ) -> None:
         self.layout, self.files = layout, files
         self.tensor_pool = TensorPool(layout.arena.size)
         self.pools: dict[Pool, LoadedPool] = {
@@ -53,14 +66,15 @@ class Manager:
             layout.arena: self.tensor_pool,
             **files,
         }
-        self.weight_pool = self._memory(layout.resident)
+        resident = (t for t in lasting if layout.lasting[t.name].pool == layout.weights)
+        self.weight_pool = self._memory(layout.of_lasting(resident))
 
     def memory_of(self, plan: MemoryPlan) -> Memory:
         return self._memory(self.layout.of_step(plan))
 
     def array_between_steps(self, view: View) -> NDArray[Any]:
         """The memory of a lasting tensor. One that is in the swap file borrows the arena."""
-        if view.tensor in self.layout.resident:
+        if view.tensor in self.weight_pool.places:
             return self.weight_pool.array(view)
         return self._memory(self.layout.borrow_arena([view.tensor])).array(view)
 
@@ -72,7 +86,7 @@ class Manager:
         self._move(os.pwritev, view, values)
 
     def _move(self, call: Callable[..., int], view: View, values: NDArray[Any]) -> None:
-        pool, start = self.layout.in_swap_file[view.tensor]
+        pool, start = self.layout.lasting[view.tensor.name]
         self.files[pool].move(call, values, start + view.tensor.dtype.bytes_of(view.offset))
 
     def _memory(self, locations: Mapping[Tensor, Location]) -> Memory:

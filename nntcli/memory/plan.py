@@ -91,6 +91,10 @@ class RunPlan:
     sliced: frozenset[Tensor] = frozenset()  # the absent ones that are never in memory whole
 
     @property
+    def steps(self) -> list[Step]:
+        return [plan.step for plan in self.plans]
+
+    @property
     def resident(self) -> list[Tensor]:
         return [tensor for tensor in self.lasting if tensor not in self.absent]
 

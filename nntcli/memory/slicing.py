@@ -5,12 +5,14 @@ own, and each op that used the weight becomes one op for each slice. Every sum k
 the results have the same bits.
 """
 
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from nntcli.kernels.matmul.slicing import slice_product
+from nntcli.kernels.matmul.slicing import block_starts, slice_product
+from nntcli.ops.dividing import even_share
 from nntcli.ops.gather import Gather, Scatter
 from nntcli.ops.map import Map
 from nntcli.ops.matmul import MatMul
@@ -21,7 +23,7 @@ from nntcli.ops.tensor import Role, Tensor, View, slicing_axis
 from nntcli.ops.update import ApplyGradient
 
 ALIGNMENT = 64
-"""Slices start at multiples of this, so that a product's vectors and panels stay whole."""
+"""Slices are about a multiple of this long, so that few of a product's panels are partial."""
 
 
 class Slice(NamedTuple):
@@ -47,11 +49,14 @@ def slice_weights(step: Step, matrices: Iterable[View], slice_values: int) -> Sl
     return SlicedStep(step, lasting)
 
 
-def cut_matrix(matrix: View, slice_values: int) -> list[range]:
-    """Along its `slicing_axis`. The last part takes what is too short to be one."""
+def cut_matrix(matrix: View, slice_values: int, cuts: Sequence[int] = ()) -> list[range]:
+    """Into nearly equal parts along its `slicing_axis`, at the nearest of `cuts` that are close."""
     length = matrix.shape[slicing_axis(matrix)]
-    size = max(slice_values * length // matrix.size // ALIGNMENT, 1) * ALIGNMENT
-    starts = range(0, max(length - ALIGNMENT + 1, 1), size)
+    size = even_share(length, max(slice_values * length // matrix.size, 1), ALIGNMENT)
+    starts = [0]
+    for start in range(size, length - ALIGNMENT + 1, size):
+        close = cuts[bisect_left(cuts, start - size // 4) : bisect_left(cuts, start + size // 4)]
+        starts.append(min(close, key=lambda cut: abs(cut - start), default=start))
     return [range(start, end) for start, end in pairwise([*starts, length])]
 
 
@@ -60,8 +65,9 @@ class Slicer:
 
     def __init__(self, step: Step, matrix: View, slice_values: int) -> None:
         self._step, self._matrix, self._axis = step, matrix, slicing_axis(matrix)
-        self.parts = cut_matrix(matrix, slice_values)
         self._tensors = _tensors_like(matrix.tensor, step)
+        self.parts = cut_matrix(matrix, slice_values, self._cheap_cuts())
+        self._starts = [part.start for part in self.parts]
         self.slices: dict[tuple[Tensor, int], Slice] = {}
 
     def sliced_ops(self) -> list[Op] | None:
@@ -83,6 +89,14 @@ class Slicer:
             else:
                 return None
         return ops + _slice_by_slice(group)
+
+    def _cheap_cuts(self) -> list[int]:
+        """Where the first product that sums along the slices can be cut without extra copies."""
+        for position in self._step.flow.uses(self._matrix.tensor):
+            op = self._step.ops[position]
+            if isinstance(op, MatMul) and self._letter_of(op) not in (None, *op.letters[0]):
+                return block_starts(op)
+        return []
 
     def _depends_on(self, op: Op, earlier: Op) -> bool:
         """Whether their order matters for a tensor that is not sliced."""
@@ -153,7 +167,7 @@ class Slicer:
 
     def _number_of(self, view: View) -> int:
         index = view.offset // self._matrix.strides[self._axis]
-        return min(index // len(self.parts[0]), len(self.parts) - 1)
+        return bisect_right(self._starts, index) - 1
 
     def _own_view(self, view: View) -> View:
         """A view of part of a whole tensor, as the same view of that slice's own tensor."""

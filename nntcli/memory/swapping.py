@@ -94,13 +94,12 @@ def look_ahead(step: Step, distance: int) -> Step:
 
 
 def through_arena(
-    op: Op, in_file: Collection[Tensor], room: int
+    op: Op, swapped: Collection[Tensor], room: int
 ) -> Iterator[tuple[list[Op], list[Tensor]]]:
-    """Runs an elementwise op between steps, in parts whose values from the file fit in `room`.
+    """Runs an elementwise op between steps, in parts whose `swapped` tensors fit in `room`.
 
     Yields the ops of each part, and the tensors that they need in the arena.
     """
-    swapped = list(dict.fromkeys(view.tensor for view in op.views if view.tensor in in_file))
     if not swapped:
         yield [op], []
         return

@@ -12,7 +12,8 @@ from nntcli.memory.plan import RunPlan
 from nntcli.memory.pool import aligned, total_bytes
 from nntcli.ops.op import Op, Phase
 from nntcli.ops.scan import Scan
-from nntcli.ops.swap import SwapIn, SwapOut
+from nntcli.ops.step import Step
+from nntcli.ops.swap import SwapIn, SwapOut, Transfer
 from nntcli.ops.tensor import Role
 from nntcli.training.model import Model
 
@@ -26,6 +27,8 @@ LATE_BYTES = 1 << 20  # the part of that which is taken only once the steps are 
 READER_BYTES = 1 << 20  # the libraries for data other than raw records
 OPENED_BYTES = READER_BYTES + (1 << 20)  # the part of both that is taken once the data is open
 OP_BYTES = 4400
+LINKED_OP_BYTES = 2000  # the part of that which is its call in the executable
+TRANSFER_BYTES = 400  # the same for a SwapIn or SwapOut
 SEARCH_OP_BYTES = 6 << 10  # while a plan within a budget is searched for
 COARSE_PAGES = 3  # that are only partly used, where there are such
 CALL_BYTES = 400
@@ -62,47 +65,75 @@ class Footprint(NamedTuple):
     data_buffers: int = 0
 
 
-def peak_bytes(model: Model, run: RunPlan) -> int:
-    return runtime_bytes(model, run) + total_bytes(run.resident) + run.arena_bytes
+def peak_bytes(model: Model, plain: RunPlan, fitted: RunPlan | None = None) -> int:
+    """Of a run with the `plain` plan, or with one that was `fitted` to a budget.
+
+    A child process makes and links a fitted plan, so the run holds only the calls of its ops.
+    """
+    run, size = fitted or plain, runtime_bytes(model, plain)
+    if fitted:
+        size += _calls_bytes(model, fitted) - _calls_bytes(model, plain)
+    return size + total_bytes(run.resident) + run.arena_bytes
 
 
 def runtime_bytes(model: Model, run: RunPlan, copies: float = 1) -> int:
-    """Last, smaller batches have ops of their own. They are assumed, since `plan` has no data."""
-    trained, scored = ([p.step for p in run.plans if bool(p.step.outputs) == n] for n in (0, 1))
-    sets = len(model.spec.scored_sets) if trained else 1
-    longest = sorted(scored, key=lambda step: -len(step.ops))[:1]
-    sets += bool(trained and model.spec.model.cache_features)
-    steps = trained[:1] * (3 if model.batch_norms else 2) + longest * max(1 + sets, len(scored))
-    programs = sum(_program_bytes(op) for step in steps for op in step.ops)
-    widths = [view.shape[3] for step in longest for view in step.outputs]
-    if longest:  # a loss may output only the predicted class
+    """All but the tensors. `copies` multiplies the number of ops."""
+    steps = _expected_steps(model, run)
+    programs = sum(_program_bytes(op, OP_BYTES) for step in steps for op in step.ops)
+    widths = [view.shape[3] for step in steps for view in step.outputs]
+    if widths:  # a loss may output only the predicted class
         widths += [node.output_shapes[0].width for node in model.graph.losses]
-    classes = max(widths, default=0)
-    running = RUNNING_BYTES + THREAD_BYTES * model.threads + CLASS_BYTES * classes
+    running = RUNNING_BYTES + THREAD_BYTES * model.threads + CLASS_BYTES * max(widths, default=0)
     running += TENSOR_BYTES * len(run.lasting)
     running += COARSE_PAGES * system.coarse_page_bytes()
-    running += READER_BYTES * any(path.suffix != ".dat" for path in model.spec.data_paths)
+    if any(path.suffix != ".dat" for path in model.spec.data_paths):
+        running += READER_BYTES
     return max(usual_startup_bytes(model), model.startup_bytes) + running + int(copies * programs)
 
 
-def _program_bytes(op: Op) -> int:
+def _expected_steps(model: Model, run: RunPlan) -> list[Step]:
+    """Each data set may end in a smaller batch, with a step of its own. `plan` has no data to
+    tell, so the steps of full batches are counted again in their place."""
+    training = [step for step in run.steps if not step.outputs][:1]
+    scoring = [step for step in run.steps if step.outputs]
+    longest = sorted(scoring, key=lambda step: -len(step.ops))[:1]
+    sets = len(model.spec.scored_sets) if training else 1
+    if training and model.spec.model.cache_features:
+        sets += 1
+    training_sizes = 3 if model.batch_norms else 2  # see `Batching`
+    return training * training_sizes + longest * max(1 + sets, len(scoring))
+
+
+def _calls_bytes(model: Model, run: RunPlan) -> int:
+    ops = (op for step in _expected_steps(model, run) for op in step.ops)
+    return sum(
+        TRANSFER_BYTES if isinstance(op, Transfer) else _program_bytes(op, LINKED_OP_BYTES)
+        for op in ops
+    )
+
+
+def _program_bytes(op: Op, each_op: int) -> int:
+    """A Scan has calls of its own for each task. With one task, it has them for each time step."""
     if not isinstance(op, Scan):
-        return OP_BYTES
+        return each_op
     calls, tasks = len(op.body) + 2, schedule_of(op).tasks
-    return calls * (OP_BYTES * (1 + tasks) + CALL_BYTES * op.steps * (tasks == 1))
+    unrolled = CALL_BYTES * op.steps if tasks == 1 else 0
+    return calls * (each_op * (1 + tasks) + unrolled)
 
 
 def usual_startup_bytes(model: Model) -> int:
     """Unlike the measured size, this is the same in every run. Another Python may need more."""
-    libraries = STARTUP_BYTES + YAML_BYTES * (model.spec.path.suffix.lower() != ".ini")
+    libraries = STARTUP_BYTES
+    if model.spec.path.suffix.lower() != ".ini":
+        libraries += YAML_BYTES
     if "rich" in sys.modules:
         libraries += RICH_BYTES
     return libraries + LAYER_BYTES * len(model.graph.nodes)
 
 
-def search_bytes(model: Model, plain: RunPlan) -> int:
+def search_bytes(model: Model, steps: list[Step]) -> int:
     """The least that is resident during the search for a plan within a budget."""
-    ops = sum(len(plan.step.ops) for plan in plain.plans)
+    ops = sum(len(step.ops) for step in steps)
     return max(usual_startup_bytes(model), model.startup_bytes) + (OP_BYTES + SEARCH_OP_BYTES) * ops
 
 
@@ -127,8 +158,9 @@ def json_bytes(value: object) -> int:
     return JSON_VALUE_BYTES + JSON_LETTER_BYTES * len(json.dumps(value))
 
 
-def itemize(model: Model, run: RunPlan) -> Footprint:
-    plan, parts = run.plans[0], Counter(runtime=runtime_bytes(model, run))
+def itemize(run: RunPlan, peak: int) -> Footprint:
+    plan = run.plans[0]
+    parts = Counter(runtime=peak - total_bytes(run.resident) - run.arena_bytes)
     for tensor in (*run.resident, *(placement.tensor for placement in plan.at_peak)):
         parts[PARTS[tensor.role]] += aligned(tensor.bytes)
     parts["workspace"] += run.arena_bytes - max(plan.live)

@@ -7,7 +7,7 @@ from nntcli.compiler import build_executable
 from nntcli.data.loader import LOADER_KERNELS, Loader
 from nntcli.engine import Engine
 from nntcli.errors import InputError, RunError
-from nntcli.executable.format import Location, Pool, PoolKind
+from nntcli.executable.format import Executable, Location, Pool, PoolKind
 from nntcli.graph.lowering import Mode
 from nntcli.linker import kernels_of
 from nntcli.memory.manager import Manager, PoolLayout
@@ -15,8 +15,10 @@ from nntcli.memory.plan import RunPlan
 from nntcli.memory.swap_file import open_swap_file
 from nntcli.ops.controls import BAD_INDEX, BAD_TRANSFER
 from nntcli.ops.gather import EXACT_HALF_INDICES, EXACT_INDICES
+from nntcli.ops.map import Map
 from nntcli.ops.op import Op
 from nntcli.ops.step import Step
+from nntcli.ops.swap import SwapIn, SwapOut
 from nntcli.ops.tensor import View
 from nntcli.runtime.loading import LoadedExecutable
 from nntcli.runtime.pools import FilePool
@@ -24,7 +26,7 @@ from nntcli.training.footprint import NOISE_BYTES, add_to_runtime
 from nntcli.training.frozen import dtypes_of, in_own_file
 from nntcli.training.lasting import ManagedValues
 from nntcli.training.model import Model
-from nntcli.training.planning import Choice, Job, Planning, measured_peak
+from nntcli.training.planning import Job, Outcome, Planning, measured_peak
 from nntcli.weights.checkpoint import Checkpoint
 from nntcli.weights.loading import WeightSource, load
 from nntcli.weights.tensor_file import StoredValues, TensorFile
@@ -121,14 +123,14 @@ class Instance:
 
         def values_of(view: View) -> Values:
             name = view.tensor.name
-            if name in self._streamed:
+            if name in self.manager.layout.streamed:
                 return StoredValues(name, self.frozen[name], view.tensor.dtype)
             return ManagedValues(self.manager, view)
 
         return self.model.checkpoint(values_of, with_state)
 
     def load_weights(self, weights: WeightSource) -> None:
-        load(weights, self.checkpoint(with_state=weights.has_state), self._streamed)
+        load(weights, self.checkpoint(with_state=weights.has_state), self.manager.layout.streamed)
 
     def initialize_weights(self, names: Collection[str] | None = None) -> None:
         """Gives the named weights, or all of them, their initial values."""
@@ -158,12 +160,21 @@ class Instance:
 
         In that case the prediction is corrected, so the next plan fits or the budget is refused.
         """
-        run, outcome = self._plan(jobs)
-        self._allocate(run)
-        self._compile(run, needs_initializers)
+        planning = Planning(jobs, dtypes_of(self.frozen))
+        outcome = planning.decide()
+        planning.check_available(outcome.peak)
+        files, in_weight_files = self._weight_files()
+        swap_file = self._open_swap_file(outcome.swap_file_bytes)
+        layout, self.executable = self._compile(
+            planning, outcome, in_weight_files, needs_initializers
+        )
+        if swap_file:
+            files[layout.swap_file] = swap_file
+        self.manager = Manager(layout, self.model.lasting_tensors, files)
+        self.array = self.manager.weight_pool.array
         self._bind_all()
         budget = self.model.spec.model.memory_budget
-        if budget and (peak := measured_peak(run)) > budget:
+        if budget and (peak := measured_peak(layout)) > budget:
             add_to_runtime(self.model, peak - outcome.peak + NOISE_BYTES)
             return False
         if outcome.aim:
@@ -173,15 +184,8 @@ class Instance:
             )
         return True
 
-    def _plan(self, jobs: Sequence[Job]) -> Choice:
-        planning = Planning(jobs, dtypes_of(self.frozen))
-        choice = planning.choose()
-        planning.check_available(choice.outcome.peak)
-        return choice
-
-    def _allocate(self, run: RunPlan) -> None:
-        self._streamed = {tensor.name for tensor, stream in run.absent.items() if stream}
-        """The frozen weights that are not resident. Each step reads them from their own file."""
+    def _weight_files(self) -> tuple[dict[Pool, FilePool], dict[str, Location]]:
+        """A pool for each file that holds frozen weights, and where each of those weights is."""
         pools: dict[TensorFile, Pool] = {}
         files, locations = {}, {}
         for name, stored in self.frozen.items():
@@ -191,32 +195,45 @@ class Instance:
                 failure = RunError(stored.file.path, cause, "Did the file change?")
                 files[pool] = FilePool(stored.file.handle, failure)
             locations[name] = Location(pools[stored.file], stored.offset)
-        layout = PoolLayout(run, locations)
-        if layout.swap_file.size:
-            files[layout.swap_file] = self._open_swap_file(layout.swap_file.size)
-        self.manager = Manager(layout, files)
-        self.array = self.manager.weight_pool.array
+        return files, locations
 
-    def _open_swap_file(self, size: int) -> FilePool:
+    def _open_swap_file(self, size: int) -> FilePool | None:
+        if not size:
+            return None
         spec, folder = self.model.spec, self.model.spec.model.fsu_path
         file = open_swap_file(size, folder, spec.path.parent, self._engine.resources)
         if folder and system.is_in_memory(folder):
             self._engine.waiting(f"{folder} is itself in memory, so swapping there frees none.")
         return file
 
-    def _compile(self, run: RunPlan, needs_initializers: bool) -> None:
-        initializers = initializers_of(self.model, run) if needs_initializers else {}
-        steps = (plan.step for plan in run.plans)
-        self._engine.require_kernels(kernels_for(steps, initializers))
-        self.executable = build_executable(
-            run,
-            self.manager.layout,
-            list(self.entry_points.values()),
-            initializers,
-            self.model.lasting_views,
-            self._engine.kernel_cache,
-            with_profile=self._engine.is_timed,
-        )
+    def _compile(
+        self,
+        planning: Planning,
+        outcome: Outcome,
+        in_weight_files: Mapping[str, Location],
+        needs_initializers: bool,
+    ) -> tuple[PoolLayout, Executable]:
+        def build() -> tuple[PoolLayout, Executable]:
+            run = planning.plan_for(outcome)
+            layout = PoolLayout(run, in_weight_files)
+            return layout, build_executable(
+                run,
+                layout,
+                list(self.entry_points.values()),
+                initializers_of(self.model, run) if needs_initializers else {},
+                self.model.lasting_views,
+                self._engine.kernel_cache,
+                with_profile=self._engine.is_timed,
+            )
+
+        kernels = {*LOADER_KERNELS, *outcome.kernels}
+        if needs_initializers:
+            kernels.add(Map.kernel)
+        if needs_initializers and outcome.swap_file_bytes:
+            kernels |= {SwapIn.kernel, SwapOut.kernel}
+        self._engine.require_kernels(kernels)
+        # A plan within a budget may have thousands of ops, whose memory Python would keep.
+        return system.run_in_child(build) if outcome.aim else build()
 
     def _bind_all(self) -> None:
         """A subclass binds its steps here, so that their memory counts towards the budget."""

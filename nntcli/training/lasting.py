@@ -17,7 +17,7 @@ class ManagedValues(Values):
     def __init__(self, manager: Manager, view: View) -> None:
         super().__init__(view.shape, view.tensor.dtype)
         self._manager, self._view = manager, view
-        self._is_swapped = view.tensor in manager.layout.in_swap_file
+        self._is_swapped = manager.layout.is_in_swap_file(view.tensor)
 
     def read(self, block: Block) -> Array:
         if self._is_swapped and self._view.is_row_major:

@@ -10,10 +10,11 @@ from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode, can_split
 from nntcli.graph.passes.piecewise_inputs import load_in_pieces
 from nntcli.kernels.schedule import estimated_seconds
+from nntcli.linker import kernels_of
 from nntcli.memory.allowance import Need
 from nntcli.memory.budget import Fitter
+from nntcli.memory.manager import PoolLayout
 from nntcli.memory.plan import RunPlan
-from nntcli.memory.pool import total_bytes
 from nntcli.memory.slicing import SlicedStep, slice_weights
 from nntcli.memory.swapping import Absent, Stream
 from nntcli.ops.dividing import ceil_div, round_up
@@ -57,11 +58,15 @@ class Aim(NamedTuple):
 
     piece: int  # the samples that go through the graph together
     room: int  # bytes for the lasting tensors and the arena
-    slice_values: int = 0  # larger weights run in slices of that size; with 0, none do
+    slice_values: int = 0  # weights of over twice that size run in slices; with 0, none do
 
 
 class Outcome(NamedTuple):
+    """What a run needs to know of a plan before it has the plan itself."""
+
     peak: int
+    kernels: set[str]
+    swap_file_bytes: int = 0
     slowdown: float = 1.0
     aim: Aim | None = None  # none for the plain plan
     search_peak: int = 0  # what was resident while it was searched for
@@ -99,16 +104,26 @@ class Planning:
         return self.jobs[0].model
 
     def choose(self) -> Choice:
+        outcome = self.decide()
+        return Choice(self.plan_for(outcome), outcome)
+
+    def decide(self) -> Outcome:
         """As the model's keys ask. A budget that cannot be met is refused."""
         keys, batch = self.model.spec.model, self.jobs[0].batch
-        if not (budget := keys.memory_budget):
-            return self.aiming_at(Aim(batch, 0)) if keys.fsu else self.plain
+        budget = keys.memory_budget
+        if not budget and keys.fsu:
+            return system.run_in_child(lambda: self.aiming_at(Aim(batch, 0)).outcome)
+        if not budget:
+            return self.plain.outcome
         # Reading the model and its data may already have taken more than running it will.
         if (taken := system.peak_resident_bytes()) <= budget:
             outcome = self.best_within(budget)
             if max(outcome.peak, outcome.search_peak) <= budget:
-                return self.aiming_at(outcome.aim) if outcome.aim else self.plain
+                return outcome
         raise unmet(self.model, max(self.smallest_budget, taken + NOISE_BYTES))
+
+    def plan_for(self, outcome: Outcome) -> RunPlan:
+        return self.aiming_at(outcome.aim).run if outcome.aim else self.plain.run
 
     def check_available(self, peak: int) -> None:
         if peak <= (available := system.available_bytes()):
@@ -125,7 +140,7 @@ class Planning:
     def plain(self) -> Choice:
         plans = [job.model.plan(job.mode, job.batch) for job in self.jobs]
         run = RunPlan(plans, self.model.lasting_tensors)
-        return Choice(run, Outcome(peak_bytes(self.model, run)))
+        return Choice(run, Outcome(peak_bytes(self.model, run), _kernels_of(run)))
 
     def aiming_at(self, aim: Aim) -> Choice:
         return self._judged(self._fitter.fit(self._steps(aim), aim.room), aim)
@@ -135,7 +150,7 @@ class Planning:
         if self.plain.outcome.peak <= budget:
             return self.plain.outcome
         # With very many ops, the search itself would take more than is allowed, or than it saves.
-        if search_bytes(self.model, self.plain.run) > (budget or self.plain.outcome.peak):
+        if search_bytes(self.model, self.plain.run.steps) > (budget or self.plain.outcome.peak):
             return self.plain.outcome
         # Python would keep the memory of the plans that lose.
         return system.run_in_child(lambda: self._search(budget))
@@ -151,7 +166,9 @@ class Planning:
         margin = uncertain_bytes(self.model)
         without_search = round_up(self.plain.outcome.peak + margin, MIB)
         outcome = self.best_within(0)
-        least = round_up(max(outcome.peak, search_bytes(self.model, self.plain.run)) + margin, MIB)
+        least = round_up(
+            max(outcome.peak, search_bytes(self.model, self.plain.run.steps)) + margin, MIB
+        )
         # The search has to fit too. Where that is in doubt, it is tried with the budget itself.
         in_doubt = outcome.search_peak > DOUBTFUL_SHARE * least
         while in_doubt and least < without_search:
@@ -161,45 +178,52 @@ class Planning:
 
     def _search(self, budget: int) -> Outcome:
         """Weights are sliced only if nothing fits otherwise, and ever finer while that helps."""
-        best = self.plain.outcome
+        tried: list[Outcome] = []
         for slice_values in self._slice_sizes(budget):
-            outcome = self._best_split(slice_values, budget)
-            if self._rank(outcome, budget) < self._rank(best, budget):
-                best = outcome
-            elif best.aim:
+            outcome = self._best_split(slice_values, budget, tried)
+            if not outcome or outcome.peak <= budget:
                 break
-            if best.peak <= budget and not slice_values:
+            if outcome.peak > min(other.peak for other in tried):
                 break
+        best = min([self.plain.outcome, *tried], key=partial(self._rank, budget=budget))
         return best._replace(search_peak=system.peak_resident_bytes())
 
     def _slice_sizes(self, budget: int) -> list[int]:
-        """Those worth trying, largest first. Of the ones that cannot fit, only the last stays."""
+        """Those worth trying, largest first. If none can fit, that is the smallest."""
         if not self._matrices:
             return [0]
         largest = max(self._matrices, key=lambda matrix: matrix.size)
-        sizes = [0, *(size for size in SLICE_VALUES if size < largest.size)]
+        sizes = [0, *(size for size in SLICE_VALUES if 2 * size < largest.size)]
         room = budget - runtime_bytes(self.model, self.plain.run)
         bytes_of = largest.tensor.dtype.bytes_of
         fitting = [size for size in sizes if not budget or bytes_of(size or largest.size) < room]
         return fitting or sizes[-1:]
 
-    def _best_split(self, slice_values: int, budget: int) -> Outcome:
-        """Halves the pieces of the batch while that helps."""
-        model, (_, mode, batch, _) = self.model, self.jobs[0]
-        rank = partial(self._rank, budget=budget)
-        piece = batch
-        tried = [self._try(Aim(piece, 0, slice_values), budget)]
-        may_split = can_split(model.graph, mode) and rank(tried[0]) > (0, 1 + SPLIT_HANDICAP)
-        while may_split and piece > 1 and batch < piece * MOST_PIECES:
-            piece = ceil_div(piece, 2)
-            # Each piece has ops of its own, and even trying them must stay within the budget.
-            needed = runtime_bytes(model, self.plain.run, ceil_div(batch, piece) / 2)
-            if needed > (budget or min(outcome.peak for outcome in tried)):
+    def _best_split(self, slice_values: int, budget: int, tried: list[Outcome]) -> Outcome | None:
+        """Halves the pieces of the batch while that helps. All outcomes are added to `tried`."""
+        job, rank = self.jobs[0], partial(self._rank, budget=budget)
+        own: list[Outcome] = []
+        piece = job.batch
+        while True:
+            # Each piece and slice has ops of its own, and even trying them must fit the budget.
+            limit = budget or min(outcome.peak for outcome in [self.plain.outcome, *tried])
+            outcome = self._try(Aim(piece, 0, slice_values), budget, limit)
+            if outcome is None:
                 break
-            tried.append(self._try(Aim(piece, 0, slice_values), budget))
+            own.append(outcome)
+            tried.append(outcome)
             # The first split also has to store the gradients, so the second may still gain.
-            may_split = len(tried) == 2 or rank(tried[-1]) < rank(tried[-2])
-        return min(tried, key=rank)
+            is_gaining = len(own) <= 2 or rank(own[-1]) < rank(own[-2])
+            # Each piece would read every slice again, which cannot be quicker.
+            is_quick = slice_values or own[0].slowdown <= 1 + SPLIT_HANDICAP
+            is_settled = outcome.peak <= budget and is_quick
+            may_split = piece > 1 and job.batch < piece * MOST_PIECES
+            if is_settled or not (
+                is_gaining and may_split and can_split(job.model.graph, job.mode)
+            ):
+                break
+            piece = ceil_div(piece, 2)
+        return min(own, key=rank, default=None)
 
     def _rank(self, outcome: Outcome, budget: int) -> tuple[int, float]:
         """Less is better: first the bytes over the budget, then the time."""
@@ -208,23 +232,33 @@ class Planning:
             slowdown *= 1 + SPLIT_HANDICAP
         return max(outcome.peak - budget, 0), slowdown
 
-    def _try(self, aim: Aim, budget: int) -> Outcome:
-        """With the most room that the budget leaves."""
-        model, steps = self.model, self._steps(aim)
-        most = budget - runtime_bytes(model, self.plain.run)
-        room, run = self._fitter.find_room(steps, lambda run: peak_bytes(model, run) - budget, most)
+    def _try(self, aim: Aim, budget: int, limit: int) -> Outcome | None:
+        """With the most room that the budget leaves. None, if trying would exceed `limit`."""
+        model, plain = self.model, self.plain.run
+        pieces = ceil_div(self.jobs[0].batch, aim.piece)
+        if pieces > 1 and runtime_bytes(model, plain, pieces / 2) > limit:
+            return None
+        steps = self._steps(aim)
+        if aim.slice_values and search_bytes(model, [each.step for each in steps]) > limit:
+            return None
+
+        def excess_of(run: RunPlan) -> int:
+            return peak_bytes(model, plain, run) - budget
+
+        room, run = self._fitter.find_room(steps, excess_of, budget - runtime_bytes(model, plain))
         return self._judged(run, aim._replace(room=room)).outcome
 
     def _judged(self, run: RunPlan, aim: Aim) -> Choice:
         time, usual = (estimated_seconds(each.plans[0].step.ops) for each in (run, self.plain.run))
-        return Choice(run, Outcome(peak_bytes(self.model, run), time / usual if usual else 1, aim))
+        peak, slowdown = peak_bytes(self.model, self.plain.run, run), time / usual if usual else 1
+        return Choice(run, Outcome(peak, _kernels_of(run), run.swap_file_bytes, slowdown, aim))
 
     def _steps(self, aim: Aim) -> list[SlicedStep]:
         if aim.piece == self.jobs[0].batch:
-            steps = [plan.step for plan in self.plain.run.plans]
+            steps = self.plain.run.steps
         else:
             steps = [_split_step(job, aim.piece) for job in self.jobs]
-        large = [matrix for matrix in self._matrices if 0 < aim.slice_values < matrix.size]
+        large = [matrix for matrix in self._matrices if 0 < 2 * aim.slice_values < matrix.size]
         return [slice_weights(step, large, aim.slice_values) for step in steps]
 
     @cached_property
@@ -257,10 +291,14 @@ def _split_step(job: Job, piece: int) -> Step:
     return load_in_pieces(step, piece) if job.loads_pieces else step
 
 
-def measured_peak(run: RunPlan) -> int:
+def _kernels_of(run: RunPlan) -> set[str]:
+    return kernels_of(op for step in run.steps for op in step.ops)
+
+
+def measured_peak(layout: PoolLayout) -> int:
     """For when the steps are bound but no tensor is touched: Python's part is then known."""
-    late = LATE_BYTES + TENSOR_BYTES * len(run.lasting)
-    return system.resident_bytes() + late + total_bytes(run.resident) + run.arena_bytes
+    late = LATE_BYTES + TENSOR_BYTES * len(layout.lasting)
+    return system.resident_bytes() + late + layout.weights.size + layout.arena.size
 
 
 def budget_for(need: Need) -> int:

@@ -90,7 +90,7 @@ def test_slices_are_read_from_the_weights_own_file(squeezed, engine, name, types
     model = model_for(name, f"model.model_tensor_type={types}", mode=Mode.INFER)
     sets, path = {"samples": Mode.INFER}, Path("run.safetensors")
     sliced = squeezed(model, sets, 0, weights=path, slice_values=SLICE_VALUES)
-    assert not sliced.manager.layout.in_swap_file
+    assert sliced.manager.layout.streamed == {weight.name for weight in model.graph.weights}
     np.testing.assert_array_equal(
         predictions(sliced), predictions(squeezed(model, sets, weights=path))
     )

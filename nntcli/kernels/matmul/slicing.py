@@ -38,6 +38,14 @@ def slice_product(op: MatMul, letter: str, parts: list[range]) -> list[Op]:
     return [piece.placed(op.site) for piece in _depth_slices(schedule, letter, parts)]
 
 
+def block_starts(op: MatMul) -> list[int]:
+    """The places along the depth where a slice can start without splitting a block."""
+    schedule = MatMulSchedule(op)
+    depth, summation = schedule.sizes.depth, schedule.summation
+    chains = cut(depth, ceil_div(depth, summation.parts))
+    return [start for chain in chains for start in chain[:: summation.block_depth]]
+
+
 def _slice(view: View, letters: str, letter: str, part: range) -> View:
     return view.slice(letters.index(letter), part) if letter in letters else view
 
