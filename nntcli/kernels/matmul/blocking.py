@@ -27,6 +27,7 @@ LEVEL_1_SUMS = 4096
 LEVEL_1_DEPTH = 32
 
 MIN_HALVED_WEIGHT = 2**15  # values
+MAX_HALVED_OUTPUT = 2**21  # each half has a copy of the output
 DEEP = 16  # with this much depth for each column, a product mostly reads a and has few results
 
 # A product is "streaming" if it has so few rows that it mostly waits for b to come from memory.
@@ -68,7 +69,8 @@ def choose_blocks(sizes: Sizes, usage: Usage) -> Blocks:
     # Threads update a weight by rows. If they read it so too, it never moves between their caches.
     weight_values = sizes.depth * sizes.columns
     is_mostly_weight = sizes.depth >= 4 * sizes.rows and weight_values >= MIN_HALVED_WEIGHT
-    parts = 2 if usage.may_split and usage.reads_updated_rows and is_mostly_weight else 1
+    may_halve = usage.may_split and sizes.rows * sizes.columns <= MAX_HALVED_OUTPUT
+    parts = 2 if may_halve and usage.reads_updated_rows and is_mostly_weight else 1
     if usage.is_streaming:
         return _streaming_blocks(sizes, usage, parts)
     return _cached_blocks(sizes, usage, parts)
