@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal, get_args
 from nntcli.api.merging import LoraMerge
 from nntcli.api.weights import preparation_of, saved_weights
 from nntcli.config.load import load_spec
-from nntcli.config.source import MOST_FILE_BYTES, YAML_SUFFIXES, Notice
+from nntcli.config.source import MAX_FILE_BYTES, YAML_SUFFIXES, Notice
 from nntcli.config.spec import ModelSpec
 from nntcli.data.preparation import Preparation
 from nntcli.errors import InputError
@@ -44,7 +44,7 @@ PORTABLE_KEYS = (
     "label_layers",
 )
 """The keys of `model` that name no file and do not depend on the machine."""
-MOST_LISTED = 8
+MAX_LISTED = 8
 
 
 def export(
@@ -105,8 +105,8 @@ def _export_model(spec: ModelSpec, path: Path, notice: Notice) -> None:
         text = ini_text(description, path.parent, notice)
     else:
         text = yaml_text(description, path.parent)
-    if len(text) > MOST_FILE_BYTES:
-        cause = f"written out, the model is over the {size_text(MOST_FILE_BYTES)} that nntcli reads"
+    if len(text) > MAX_FILE_BYTES:
+        cause = f"written out, the model is over the {size_text(MAX_FILE_BYTES)} that nntcli reads"
         raise InputError(path, cause, "Keep its own file, or give its layers shorter names.")
     _write(path, text.encode(errors="surrogateescape"), notice)
 
@@ -177,7 +177,7 @@ def _merge_adapters(model: Model, notice: Notice) -> LoraMerge:
     merge = LoraMerge(model)
     if merge.unshared:
         notice(
-            f"The layers {listed(merge.unshared, MOST_LISTED)} adapt a shared weight differently, "
+            f"The layers {listed(merge.unshared, MAX_LISTED)} adapt a shared weight differently, "
             "so merging gives them separate copies. The merged weights fit only the merged model: "
             "export it with --lora merge --output merged.yaml."
         )

@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import chain, count
 
-from nntcli.config.source import Entry, Section, plain_name
+from nntcli.config.source import Entry, Section, normalized_name
 from nntcli.graph.node import LayerNode
 from nntcli.training.model import Model
 from nntcli.weights.checkpoint import Checkpoint
@@ -98,7 +98,7 @@ def _new_scopes(nodes: dict[str, LayerNode]) -> dict[str, str]:
     for node in nodes.values():
         for projection in node.projections:
             if projection.tied_to and projection.adapter:
-                for name in (plain_name(projection.tied_to), node.name):
+                for name in (normalized_name(projection.tied_to), node.name):
                     scopes.setdefault(name, nodes[name].weight_scope)
     return scopes
 

@@ -8,8 +8,8 @@ from nntcli.training.footprint import itemize, measures_of, uncertain_bytes
 from nntcli.training.model import Model
 from nntcli.training.planning import Aim, Choice, Planning, usual_jobs
 
-MOST_BATCH = 4096
-MOST_INTERPOLATIONS = 8
+MAX_BATCH = 4096
+MAX_INTERPOLATIONS = 8
 
 
 def plan_report(planning: Planning, choice: Choice, with_limits: bool) -> dict[str, Any]:
@@ -45,7 +45,7 @@ def plan_report(planning: Planning, choice: Choice, with_limits: bool) -> dict[s
 
 
 def largest_batch(model: Model, limit: int, swapping: Aim | None = None) -> int:
-    """The largest batch up to `MOST_BATCH` that fits without being split; or 0.
+    """The largest batch up to `MAX_BATCH` that fits without being split; or 0.
 
     Memory is nearly linear in the batch, so interpolation finds it in a few plans.
     """
@@ -61,12 +61,12 @@ def largest_batch(model: Model, limit: int, swapping: Aim | None = None) -> int:
     peaks = {batch: peak(batch) for batch in {1, max(model.spec.model.batch_size, 2)}}
     while peaks[1] <= limit:
         low = max(batch for batch, size in peaks.items() if size <= limit)
-        high = min((batch for batch in peaks if batch > low), default=MOST_BATCH + 1)
+        high = min((batch for batch in peaks if batch > low), default=MAX_BATCH + 1)
         if high <= low + 1:
             return low
         other = high if high in peaks else 1
         slope = max((peaks[other] - peaks[low]) / (other - low), 1)
-        if len(peaks) < MOST_INTERPOLATIONS:
+        if len(peaks) < MAX_INTERPOLATIONS:
             guess = low + int((limit - peaks[low]) / slope)
         else:
             guess = (low + high) // 2

@@ -22,7 +22,7 @@ from nntcli.graph.lowering import Mode
 from nntcli.layers.preprocessing import InputLayer
 from nntcli.system import forget_children, usable_cpus
 from nntcli.training.balancing import balance_classes
-from nntcli.training.data_budget import count_data, expect_data, opening_data
+from nntcli.training.data_budget import opening_data, reserve_data_memory, reserve_name_memory
 from nntcli.training.data_needs import paths_of
 from nntcli.training.features import FeatureSession
 from nntcli.training.metrics import Metrics, Requirement
@@ -34,7 +34,7 @@ from nntcli.training.trainer import Trainer
 from nntcli.weights.loading import WeightSource
 from nntcli.weights.store import WeightStore
 
-MOST_THREADS = 1024
+MAX_THREADS = 1024
 
 
 def load_model(
@@ -42,12 +42,12 @@ def load_model(
 ) -> Model:
     if mode not in (None, *Mode):
         raise InputError("mode", f"'{mode}' is not one of: {', '.join(Mode)}")
-    if threads is not None and not 0 < threads <= MOST_THREADS:
-        raise InputError("threads", f"{threads} is not from 1 to {MOST_THREADS}")
+    if threads is not None and not 0 < threads <= MAX_THREADS:
+        raise InputError("threads", f"{threads} is not from 1 to {MAX_THREADS}")
     forget_children()  # so that a Python program's earlier runs do not count towards this peak
     spec = load_spec(path, overrides, notice, check_layers=create_nodes)
     model = Model(spec, Mode(mode) if mode else None, threads or usable_cpus())
-    expect_data(model, paths_of(model, spec.data))
+    reserve_name_memory(model, paths_of(model, spec.data))
     return model
 
 
@@ -72,7 +72,7 @@ def start_training(
     with opening_data(model, paths_of(model, model.spec.data)):
         start = Start(model, options, listener.notice, stack)
         sets = start.open_data(listener, stack)
-    count_data(model, sets.preparation)
+    reserve_data_memory(model, sets.preparation)
     metrics = Metrics(model, sets.preparation, list(sets.by_name))
     requirements = list(map(metrics.requirement, required))
     data = {
@@ -117,7 +117,7 @@ def evaluate(
             requirements = list(map(metrics.requirement, required))
             names = list(dict.fromkeys([scored[-1], *(each.metric.set for each in requirements)]))
             sets = open_sets(model.spec, model.ports, names, saved, seed, listener, stack)
-        count_data(model, sets.preparation)
+        reserve_data_memory(model, sets.preparation)
         engine = stack.enter_context(
             Engine(model.threads, listener.notice, progress=listener.progress)
         )
@@ -143,7 +143,7 @@ def open_samples(
     with opening_data(model, labelled, paths or paths_of(model, ["test_set"])):
         saved = saved_preparation(weights)
         inputs = open_inputs(paths, model.spec, model.ports, saved, listener, files, resize)
-    count_data(model, inputs.preparation)
+    reserve_data_memory(model, inputs.preparation)
     return model, inputs
 
 
@@ -152,7 +152,7 @@ def predicting_preparation(model: Model, weights: WeightSource, notice: Notice) 
     if not (preparation := saved_preparation(weights)):
         with opening_data(model, paths_of(model, ["train_set"])):
             preparation = preparation_of(model, None, notice)
-    count_data(model, preparation)
+    reserve_data_memory(model, preparation)
     return preparation
 
 

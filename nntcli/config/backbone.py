@@ -8,7 +8,7 @@ from pathlib import Path
 from nntcli.config.blocks import BlockKeys, check_sharing, connect_input, instantiate
 from nntcli.config.keys import Keys
 from nntcli.config.mistakes import Mistakes
-from nntcli.config.source import Document, Entry, Notice, Origin, Section, plain_name
+from nntcli.config.source import Document, Entry, Notice, Origin, Section, normalized_name
 from nntcli.config.values import NAME, File, Flag
 from nntcli.errors import MAX_REPORTED_MISTAKES, InputError
 from nntcli.wording import nearest
@@ -80,7 +80,7 @@ class Splicer:
             backbone, entry = layer.backbone, layer.entries.get("input_layers")
             if not (backbone and entry) or entry is backbone.entries.get("input_layers"):
                 continue
-            read = set(NAME.findall(plain_name(entry.text)))
+            read = set(NAME.findall(normalized_name(entry.text)))
             if taken := read & renamed.get(backbone.origin, set()):
                 del renamed[backbone.origin]
                 self._notice(

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from nntcli.config.keys import Keys
 from nntcli.config.mistakes import Mistakes
-from nntcli.config.source import Entry, Section, plain_name
+from nntcli.config.source import Entry, Section, normalized_name
 from nntcli.config.values import Connection, Connections, Count, Flag, Shapes, Text
 from nntcli.wording import nearest
 
@@ -58,7 +58,7 @@ def check_sharing(blocks: list[Section], mistakes: Mistakes) -> None:
 def _weight_scope(block: Section) -> str:
     """The prefix of the names of the block's weights."""
     if "shared_from" in block.entries:
-        return plain_name(block.entries["shared_from"].text)
+        return normalized_name(block.entries["shared_from"].text)
     return block.name
 
 
@@ -154,11 +154,11 @@ class _Block:
             copy.entries["input_layers"] = Entry(inputs, layer.origin_of("input_layers"))
         key = "weight_prefix" if "weight_prefix" in layer.entries else "shared_from"
         scope = layer.entries.get(key, Entry(layer.name, layer.origin, is_implied=True))
-        if plain_name(scope.text) not in self._outer:
+        if normalized_name(scope.text) not in self._outer:
             scope = scope._replace(text=f"{keys.shared_from or self._section.name}/{scope.text}")
         copy.entries[key] = scope
         if tie := layer.entries.get("tied_to"):
-            embedding = self._scoped(Connection(plain_name(tie.text)), step)
+            embedding = self._scoped(Connection(normalized_name(tie.text)), step)
             copy.entries["tied_to"] = tie._replace(text=embedding.layer)
         if keys.unroll_for and layer.type == "zoneout_lstmcell":
             times = {"timestep": step, "max_timestep": keys.unroll_for}

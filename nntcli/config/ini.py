@@ -14,7 +14,7 @@ from nntcli.config.source import (
     Notice,
     Origin,
     Section,
-    plain_name,
+    normalized_name,
     read_text,
 )
 from nntcli.errors import InputError
@@ -49,7 +49,7 @@ def read_ini(path: Path, notice: Notice, mistakes: Mistakes) -> Document:
     for number, line in _statements(read_text(path)):
         origin = Origin(str(path), number, path.parent)
         if header := HEADER.fullmatch(line):
-            if name := plain_name(header[1]):
+            if name := normalized_name(header[1]):
                 if name in sections:
                     notice(f"{origin}: [{name}] is merged with the one at {sections[name].origin}.")
                 section = sections.setdefault(name, Section(name, origin, INI))
@@ -103,4 +103,4 @@ def _settings(line: str, origin: Origin) -> Iterator[tuple[str, str]]:
         if not equals or not key.strip():
             hint = "Write `key = value`, `[section]` or a comment that starts with #."
             raise InputError(origin, f"cannot understand '{line[:80]}'", hint)
-        yield plain_name(key), value.strip()
+        yield normalized_name(key), value.strip()

@@ -22,7 +22,7 @@ from nntcli.config.source import (
     Origin,
     Section,
     is_within,
-    plain_name,
+    normalized_name,
 )
 from nntcli.config.spec import ModelKeys, ModelSpec
 from nntcli.config.suggestions import suggest
@@ -145,7 +145,7 @@ def _model_keys(model: Section, notice: Notice) -> ModelKeys:
 def _freeze_before(model: Section, layers: list[Section]) -> None:
     """Sets `trainable = false` on every layer before the one that `freeze_before` names."""
     entry = model.entries.get("freeze_before")
-    name = plain_name(entry.text) if entry else ""
+    name = normalized_name(entry.text) if entry else ""
     if not name:
         return
     if not any(is_within(layer.name, name) for layer in layers):

@@ -10,7 +10,7 @@ from nntcli.config.source import (
     Notice,
     Origin,
     Section,
-    plain_name,
+    normalized_name,
     special_name,
 )
 from nntcli.errors import InputError
@@ -25,7 +25,7 @@ class Override(NamedTuple):
 def parse_override(setting: str, option: str = "") -> Override:
     origin = Origin(option or f"--set {setting}")
     target, equals, text = setting.partition("=")
-    section, _, key = plain_name(target).rpartition(".")
+    section, _, key = normalized_name(target).rpartition(".")
     if not (section and key and equals):
         raise InputError(origin, "expected SECTION.KEY=VALUE", "For example: --set model.epochs=5")
     return Override(special_name(section) or section, key, Entry(text.strip(), origin))

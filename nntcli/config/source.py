@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nntcli.errors import InputError
 
-MOST_FILE_BYTES = 4 * 2**20
+MAX_FILE_BYTES = 4 * 2**20
 YAML_SUFFIXES = (".yaml", ".yml")
 
 DATA_SECTIONS = ("train_set", "valid_set", "test_set")
@@ -74,7 +74,7 @@ class Section:
 
     @property
     def type(self) -> str:
-        return plain_name(self.entries["type"].text) if "type" in self.entries else ""
+        return normalized_name(self.entries["type"].text) if "type" in self.entries else ""
 
     def origin_of(self, key: str) -> Origin:
         return self.entries[key].origin if key in self.entries else self.origin
@@ -93,7 +93,7 @@ class Document(NamedTuple):
     dialect: Dialect
 
 
-def plain_name(text: str) -> str:
+def normalized_name(text: str) -> str:
     """Normalizes a name: lower case, no whitespace, and Unicode's composed form (NFC)."""
     name = "".join(text.lower().split())
     if name.isascii():
@@ -116,11 +116,11 @@ def special_name(text: str) -> str | None:
 def read_text(path: Path) -> str:
     try:
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            text = file.read(MOST_FILE_BYTES + 1)
+            text = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise InputError(path, f"cannot read the model: {error.strerror}") from None
-    if len(text) > MOST_FILE_BYTES:
-        raise InputError(path, f"a model file may have at most {MOST_FILE_BYTES // 2**20} MiB")
+    if len(text) > MAX_FILE_BYTES:
+        raise InputError(path, f"a model file may have at most {MAX_FILE_BYTES // 2**20} MiB")
     if "\0" in text:
         raise InputError(path, "this is not UTF-8 text", "Save it with the encoding UTF-8.")
     return text

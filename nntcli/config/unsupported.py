@@ -2,7 +2,7 @@
 
 import re
 
-from nntcli.config.source import Section, plain_name
+from nntcli.config.source import Section, normalized_name
 
 QUANTIZED = r".*(int|bcq|q\d).*"
 BFLOAT = r".*(bf16|bfloat).*"
@@ -45,5 +45,5 @@ def refuse_unsupported(section: Section, key: str) -> None:
         return
     text = section.entries[key].text
     for each, values, advice in UNSUPPORTED:
-        if each == key and re.fullmatch(values, plain_name(text)):
+        if each == key and re.fullmatch(values, normalized_name(text)):
             raise section.error(key, f"`{key} = {text}` cannot run here", advice)

@@ -6,7 +6,7 @@ from math import prod
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
 
-from nntcli.config.source import plain_name
+from nntcli.config.source import normalized_name
 
 T = TypeVar("T")
 
@@ -122,7 +122,7 @@ def flag(text: str) -> bool:
 
 
 def _connection(text: str) -> Connection:
-    if match := CONNECTION.fullmatch(plain_name(text)):
+    if match := CONNECTION.fullmatch(normalized_name(text)):
         return Connection(match[1], int(match[2] or 0))
     raise ValueError
 

@@ -15,7 +15,7 @@ from nntcli.config.source import (
     Entry,
     Origin,
     Section,
-    plain_name,
+    normalized_name,
     read_text,
     special_name,
 )
@@ -113,7 +113,7 @@ class _Reader:
         named: dict[str, Section] = {}
         for layer in layers:
             if entry := layer.entries.pop("name", None):
-                name = plain_name(entry.text)
+                name = normalized_name(entry.text)
                 if special_name(name):
                     cause = f"the name '{name}' is reserved for a special section"
                     self._mistakes.add(InputError(entry.origin, cause, "Rename the layer."))
@@ -174,7 +174,7 @@ class _Reader:
         inherited: Pairs = {}
         own: Pairs = {}
         for key_node, value in node.value:
-            key, place = plain_name(self._text(key_node) or ""), self._visit(key_node)
+            key, place = normalized_name(self._text(key_node) or ""), self._visit(key_node)
             if key == "<<":
                 bases = value.value if isinstance(value, yaml.SequenceNode) else [value]
                 for base in reversed(bases):

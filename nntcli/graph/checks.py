@@ -7,7 +7,7 @@ from itertools import pairwise
 from nntcli.config.backbone import is_whole, unknown_layer_hint
 from nntcli.config.keys import Keys
 from nntcli.config.mistakes import Mistakes
-from nntcli.config.source import Section, plain_name
+from nntcli.config.source import Section, normalized_name
 from nntcli.config.spec import ModelKeys
 from nntcli.config.values import Connections
 from nntcli.errors import InputError
@@ -73,7 +73,7 @@ def _check_input_names(
 
 def _scope_of(section: Section) -> str:
     entry = section.entries.get("shared_from") or section.entries.get("weight_prefix")
-    return plain_name(entry.text) if entry and entry.text else section.name
+    return normalized_name(entry.text) if entry and entry.text else section.name
 
 
 def _names_another(section: Section) -> bool:

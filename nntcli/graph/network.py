@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from nntcli.config.source import plain_name
+from nntcli.config.source import normalized_name
 from nntcli.config.spec import ModelSpec
 from nntcli.config.values import Connection, Shape
 from nntcli.errors import InputError
@@ -87,7 +87,7 @@ class NetworkGraph:
 
     def ending_at(self, layer: str) -> "NetworkGraph":
         """The graph that outputs that layer's results, after its `activation` and `flatten`."""
-        if (name := plain_name(layer)) not in self.nodes:
+        if (name := normalized_name(layer)) not in self.nodes:
             raise InputError("--layer", f"there is no layer '{layer}'", nearest(name, self.nodes))
         ends = (f"{name}/flatten_realized", f"{name}/activation_realized", name)
         node = next(self.nodes[end] for end in ends if end in self.nodes)

@@ -8,7 +8,7 @@ from nntcli.config.ini import INI
 from nntcli.config.keys import Keys
 from nntcli.config.mistakes import Mistakes
 from nntcli.config.optimizers import SCHEDULES
-from nntcli.config.source import SUGGESTED_SECTIONS, Section, plain_name, special_name
+from nntcli.config.source import SUGGESTED_SECTIONS, Section, normalized_name, special_name
 from nntcli.config.suggestions import suggest
 from nntcli.config.unsupported import refuse_unsupported
 from nntcli.config.values import (
@@ -81,7 +81,7 @@ class LayerNode:
     @property
     def weight_scope(self) -> str:
         """The prefix of its weights' names."""
-        return plain_name(self.keys.shared_from or self.keys.weight_prefix or self.name)
+        return normalized_name(self.keys.shared_from or self.keys.weight_prefix or self.name)
 
     @property
     def projections(self) -> Collection[Projection]:

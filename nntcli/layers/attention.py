@@ -9,7 +9,7 @@ from nntcli.layers.context import InitLayerContext, RunLayerContext, rows_of
 from nntcli.layers.dropout import dropout
 from nntcli.layers.layer import Layer, Ops
 from nntcli.layers.projection import ProjectingLayer, Projection
-from nntcli.ops.attention import LEAST_QUERIES, Attend, Scoring
+from nntcli.ops.attention import MIN_QUERIES, Attend, Scoring
 from nntcli.ops.formula import exp, floor, if_greater, maximum, minimum, sin, total, value
 from nntcli.ops.gather import Gather
 from nntcli.ops.map import assign, positions
@@ -77,7 +77,7 @@ class AttentionLayer(Layer):
         shape = (run.batch, query.shape[2], query.shape[1], key.shape[1])
         products, scores = run.tensor("products", shape), run.tensor("scores", shape)
         needs_weights = run.caches or run.outputs[1:] or any(run.wants_derivatives[3:])
-        if query.shape[1] >= LEAST_QUERIES and not needs_weights:
+        if query.shape[1] >= MIN_QUERIES and not needs_weights:
             rate = dropout_rate if run.training else 0.0
             mask = masks[0].broadcast(shape) if masks else None
             noise = run.noise("mask", scores) if rate else None

@@ -7,7 +7,7 @@ adapters and about weights that are tied to an embedding.
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from nntcli.config.source import plain_name
+from nntcli.config.source import normalized_name
 from nntcli.config.values import Count, Positive
 from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.layer import Ops
@@ -126,7 +126,7 @@ class ProjectingLayer(WeightedLayer):
 
 def _table(init: InitLayerContext, embedding: str, inputs: int, outputs: int) -> Weight:
     """The embedding's own record of its table, so that its keys alone say how that is trained."""
-    name = plain_name(embedding)
+    name = normalized_name(embedding)
     embeddings = [layer for layer, own in init.earlier_weights.items() if EMBEDDING_TABLE in own]
     if name not in embeddings:
         cause = f"'{embedding}' is not an embedding layer that runs before this one"

@@ -27,7 +27,7 @@ from nntcli.ops.flow import Gap
 from nntcli.ops.step import NextPiece, Step
 from nntcli.ops.tensor import Tensor
 
-LEAST_BYTES = 2**15
+MIN_BYTES = 2**15
 """The ops that would move a smaller tensor take a good part of what they save."""
 RECOMPUTING_ROUNDS = 3
 """Each round can reach further back than the one before."""
@@ -115,7 +115,7 @@ class Fitter:
 
 
 def _worthwhile(tensors: Iterable[Tensor]) -> list[Tensor]:
-    return [tensor for tensor in tensors if tensor.bytes >= LEAST_BYTES]
+    return [tensor for tensor in tensors if tensor.bytes >= MIN_BYTES]
 
 
 def _swappable(step: Step) -> list[Tensor]:

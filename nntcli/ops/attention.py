@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nntcli.ops.op import Input, MaybeInput, Op, Output
 
-LEAST_QUERIES = 8
+MIN_QUERIES = 8
 """With fewer queries the scores are small, and matrix products with a softmax are quicker."""
 
 

@@ -23,7 +23,7 @@ from nntcli.weights.saving import Base, relative_name, save_temporary, save_weig
 from nntcli.weights.store import WeightStore, open_weights
 
 BEST_FILE_KEY = "best_file"
-LEAST_BASE_SHARE = 0.25
+MIN_BASE_SHARE = 0.25
 """If the base would supply less of the weights, a file that stands alone is worth its size."""
 
 
@@ -201,6 +201,6 @@ def _worthwhile_base(instance: Instance, store: WeightStore) -> Base | None:
         return None
     names = [name for name, stored in instance.frozen.items() if stored.file in store.files]
     sizes = {weight.name: weight.view.size for weight in instance.model.graph.weights}
-    if sum(sizes[name] for name in names) < LEAST_BASE_SHARE * sum(sizes.values()):
+    if sum(sizes[name] for name in names) < MIN_BASE_SHARE * sum(sizes.values()):
         return None
     return Base(store, names)

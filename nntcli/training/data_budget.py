@@ -17,7 +17,7 @@ NEGLIGIBLE_NAMES_BYTES = 1 << 19
 """Names that take no more than this are covered by the allowance for the runtime's buffers."""
 
 
-def expect_data(model: Model, paths: Sequence[Path]) -> int:
+def reserve_name_memory(model: Model, paths: Sequence[Path]) -> int:
     """Reserves memory in the model's plans for the files' column and class names.
 
     Returns the bytes reserved.
@@ -38,7 +38,7 @@ def opening_data(
     The paths are all the files that the run may read.
     """
     paths = [*others, *labelled]
-    names = expect_data(model, paths)
+    names = reserve_name_memory(model, paths)
     try:
         with allowing(model.spec.model.memory_budget):
             if names:
@@ -51,7 +51,7 @@ def opening_data(
         raise _refusal(model, max(needs, key=budget_for)) from None
 
 
-def count_data(model: Model, preparation: Preparation) -> None:
+def reserve_data_memory(model: Model, preparation: Preparation) -> None:
     """Reserves memory in the plans for the opened data, and for saving its preparation."""
     size = system.resident_bytes() - OPENED_BYTES + json_bytes(preparation)
     for each in (model, *(model.front_and_back or ())):

@@ -13,7 +13,7 @@ from nntcli.training.scoring import Score
 from nntcli.weights.backups import back_up
 
 LINE_START = b'{"epoch": '
-MOST_LINE_BYTES = 2**12
+MAX_LINE_BYTES = 2**12
 
 
 class Epoch(NamedTuple):
@@ -57,7 +57,7 @@ class EpochLog:
         """Where that epoch's line ends. None if this is no log, or the log of a longer run."""
         end = 0
         with self._path.open("rb") as file:
-            while (line := file.readline(MOST_LINE_BYTES)).endswith(b"\n"):
+            while (line := file.readline(MAX_LINE_BYTES)).endswith(b"\n"):
                 match = re.match(re.escape(LINE_START) + rb"(\d+),", line)
                 if not match or int(match[1]) > epoch + 1:
                     return None

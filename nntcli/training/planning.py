@@ -36,7 +36,7 @@ from nntcli.training.model import Model
 from nntcli.wording import size_text
 
 MIB = 2**20
-MOST_PIECES = 64
+MAX_PIECES = 64
 DOUBTFUL_SHARE = 0.8
 SPLIT_HANDICAP = 0.05
 """A split batch rounds differently, so it has to be clearly quicker."""
@@ -217,7 +217,7 @@ class Planning:
             # Each piece would read every slice again, which cannot be quicker.
             is_quick = slice_values or own[0].slowdown <= 1 + SPLIT_HANDICAP
             is_settled = outcome.peak <= budget and is_quick
-            may_split = piece > 1 and job.batch < piece * MOST_PIECES
+            may_split = piece > 1 and job.batch < piece * MAX_PIECES
             if is_settled or not (
                 is_gaining and may_split and can_split(job.model.graph, job.mode)
             ):

@@ -21,7 +21,7 @@ FREE_KEYS = (
     *("memory_optimization", "memory_budget", "fsu", "fsu_lookahead"),
 )
 """These may change on resuming, as may paths. They only say how long and in how much memory."""
-MOST_DIFFERENCES, MOST_CHARACTERS = 5, 40
+MAX_DIFFERENCES, MAX_CHARACTERS = 5, 40
 
 
 def model_settings(spec: ModelSpec, seed: int, shuffle: bool) -> Settings:
@@ -64,7 +64,7 @@ def check_same(store: WeightStore, settings: Settings, ignored: Collection[str] 
         if key not in ignored and saved.get(key) != settings.get(key)
     ]
     if differences:
-        cause = f"this is another run: {listed(differences, MOST_DIFFERENCES, '; ')}"
+        cause = f"this is another run: {listed(differences, MAX_DIFFERENCES, '; ')}"
         hint = f"Undo that, or start a new run: without resuming, or with --weights {store.path}."
         raise InputError(store.path, cause, hint)
 
@@ -80,4 +80,4 @@ def _stated(section: str, keys: Keys) -> Settings:
 
 def _shown(value: object) -> str:
     text = "the default" if value is None else str(value)
-    return text if len(text) <= MOST_CHARACTERS else f"{text[:MOST_CHARACTERS]}..."
+    return text if len(text) <= MAX_CHARACTERS else f"{text[:MAX_CHARACTERS]}..."

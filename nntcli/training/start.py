@@ -33,7 +33,7 @@ from nntcli.weights.saving import check_target
 from nntcli.weights.store import WeightStore, open_weights
 from nntcli.wording import listed, nearest
 
-MOST_LISTED = 8
+MAX_LISTED = 8
 
 
 class TrainOptions(NamedTuple):
@@ -229,7 +229,7 @@ def initialize_fresh(
 
 
 def _listed(weights: Iterable[str]) -> str:
-    return listed(weights, MOST_LISTED) or "nothing"
+    return listed(weights, MAX_LISTED) or "nothing"
 
 
 def check_sets(spec: ModelSpec, notice: Notice) -> None:

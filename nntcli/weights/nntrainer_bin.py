@@ -19,7 +19,7 @@ from nntcli.weights.values import Values
 ADAM_TAG = b"adam"
 COUNTERS = struct.Struct("<II")  # the epoch and the iteration
 MOMENT_BYTES = 8  # Adam's two float32 values for each value of a weight
-MOST_EPOCHS = 2**23
+MAX_EPOCHS = 2**23
 """A smaller counter, read as a float32, is a denormal. So it cannot be mistaken for a weight."""
 
 BESIDE_KEY = "beside"
@@ -99,12 +99,12 @@ def _read_trailer(
     if rest == 0:
         # The last two "weights" may really be the counters of a model with two fewer weights.
         is_float32 = all(weight.dtype is FLOAT32 for weight in weights.values())
-        ends_in_counters = is_float32 and 0 < epoch <= iteration + 1 < MOST_EPOCHS
+        ends_in_counters = is_float32 and 0 < epoch <= iteration + 1 < MAX_EPOCHS
         return None if ends_in_counters else (Progress(), 0)
     # The file's run may have frozen other layers than this one, so any number of moments will do.
     most_moments = sum(prod(weight.shape) for weight in weights.values()) if has_tag else 0
     moments, remainder = divmod(rest - COUNTERS.size, MOMENT_BYTES)
-    if remainder or not 0 <= moments <= most_moments or epoch >= MOST_EPOCHS:
+    if remainder or not 0 <= moments <= most_moments or epoch >= MAX_EPOCHS:
         return None
     return Progress(epoch, iteration), moments * MOMENT_BYTES
 

@@ -49,7 +49,7 @@ def test_attention_in_tiles_trains_like_that_with_stored_weights(
     attend = {"type": "multi_head_attention", "input_layers": "a,a,a", "num_heads": 2}
     layers = source("70:3"), dense("a", 6), attend | {"dropout_rate": 0.4}
     tiled = runner_for(engine, *layers, model_tensor_type=types)
-    monkeypatch.setattr("nntcli.layers.attention.LEAST_QUERIES", 71)
+    monkeypatch.setattr("nntcli.layers.attention.MIN_QUERIES", 71)
     stored = runner_for(engine, *layers, model_tensor_type=types)
     kernels = ({op.kernel for op in each.plans[Mode.TRAIN].step.ops} for each in (tiled, stored))
     assert ["attend" in each for each in kernels] == [True, False]

@@ -14,7 +14,7 @@ from tests.memory.runs import BATCH
 
 @pytest.fixture
 def tiny_tensors_count(monkeypatch):
-    monkeypatch.setattr(budget, "LEAST_BYTES", 0)
+    monkeypatch.setattr(budget, "MIN_BYTES", 0)
     monkeypatch.setattr(swapping, "STAGED_VALUES", 8)
 
 

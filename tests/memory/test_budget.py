@@ -156,7 +156,7 @@ def test_a_weight_file_that_shrinks_while_it_streams_is_an_error(squeezed, engin
 
 @pytest.mark.parametrize("seed", range(5000, 5040))
 def test_formulas_recomputed_by_default_match_the_reference(engine, monkeypatch, seed):
-    monkeypatch.setattr(recomputing, "LEAST_BYTES", 0)
+    monkeypatch.setattr(recomputing, "MIN_BYTES", 0)
     check_against_reference(Runner(build(random_model(seed, optimizer=PLAIN_SGD)), engine, 5), 1)
 
 
@@ -169,7 +169,7 @@ def test_batch_norm_is_recomputed_by_default(monkeypatch):
         [{"type": "input", "input_shape": "3:32:32"}, *block * 8], model={"loss": "mse"}
     )
     lean = build(text, threads=1).plan(Mode.TRAIN, 32)
-    monkeypatch.setattr(recomputing, "LEAST_BYTES", 2**40)
+    monkeypatch.setattr(recomputing, "MIN_BYTES", 2**40)
     assert lean.arena_bytes < 0.7 * build(text, threads=1).plan(Mode.TRAIN, 32).arena_bytes
     assert not any(op.flops for op in lean.step.ops if op.site.phase is Phase.RECOMPUTE)
 

@@ -7,7 +7,7 @@ from math import ceil
 from textwrap import fill
 from typing import Any
 
-from nntcli.api.report import MOST_BATCH
+from nntcli.api.report import MAX_BATCH
 from nntcli.cli.display.styles import ACCENT, ERROR, GOOD, NOTICE, STRONG, Line, Styled
 from nntcli.cli.output import Output
 from nntcli.memory.plan import MemoryPlan
@@ -79,7 +79,7 @@ def measures_text(output: Output, report: Report) -> Iterator[str]:
 
 def _limits_text(report: Report) -> Iterator[str]:
     def text(batch: int) -> str:
-        if batch >= MOST_BATCH:
+        if batch >= MAX_BATCH:
             return f"{batch:,} or more"
         return f"{batch:,}" if batch else "none"
 

@@ -10,12 +10,15 @@ from nntcli.ops.tensor import View, new_tensor
 def load_in_pieces(step: Step, piece: int) -> Step:
     """The step then pauses before each later piece, for its caller to load those samples.
 
-    Labels that are compared with the outputs afterwards stay whole.
+    Labels stay whole if they are compared with the outputs afterwards, or if an op reads those of
+    several pieces, as counting the scored positions does.
     """
     batch = step.inputs[0].shape[0]
     if piece >= batch:
         return step
-    placeholders = step.inputs if step.outputs else step.placeholders
+    placeholders = list(step.inputs)
+    if not step.outputs:
+        placeholders += [view for view in step.labels if _is_read_by_piece(step, view, piece)]
     shorter = {view.tensor: _first_samples(view, piece) for view in placeholders}
 
     def piece_of(view: View, offset: int) -> int:
@@ -43,6 +46,13 @@ def load_in_pieces(step: Step, piece: int) -> Step:
     inputs = [shorter.get(view.tensor, view) for view in step.inputs]
     labels = [shorter.get(view.tensor, view) for view in step.labels]
     return replace(step, ops=ops, inputs=inputs, labels=labels)
+
+
+def _is_read_by_piece(step: Step, placeholder: View, piece: int) -> bool:
+    tensor, size = placeholder.tensor, placeholder.strides[0] * piece
+    views = (view for position in step.flow.readers[tensor] for view in step.ops[position].reads)
+    reaches = (view.reach for view in views if view.tensor is tensor)
+    return all(lowest // size == highest // size for lowest, highest in reaches)
 
 
 def _first_samples(view: View, count: int) -> View:

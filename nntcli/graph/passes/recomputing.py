@@ -12,9 +12,9 @@ from nntcli.ops.op import Op, Phase, Site
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import Role, Tensor
 
-LEAST_BYTES = 2**20
+MIN_BYTES = 2**20
 """By default, a smaller tensor is not worth a second pass."""
-MOST_OPS = 64
+MAX_OPS = 64
 SMALL = 16
 """A source that is this many times smaller than the result may be kept alive for it."""
 
@@ -28,7 +28,7 @@ class Recomputation(NamedTuple):
 def recompute_formulas(step: Step) -> Step:
     """Recomputes batch norms and activations whose input the backward pass keeps anyway."""
     made = (view.tensor for op in step.ops if isinstance(op, Map) for view in op.outputs)
-    large = [t for t in made if t.bytes >= LEAST_BYTES and t.role is Role.ACTIVATION]
+    large = [t for t in made if t.bytes >= MIN_BYTES and t.role is Role.ACTIVATION]
     chosen = [
         each
         for each in find_recomputations(step, dict.fromkeys(large), most_ops=1)
@@ -39,7 +39,7 @@ def recompute_formulas(step: Step) -> Step:
 
 
 def find_recomputations(
-    step: Step, tensors: Iterable[Tensor], most_ops: int = MOST_OPS
+    step: Step, tensors: Iterable[Tensor], most_ops: int = MAX_OPS
 ) -> Iterator[Recomputation]:
     """How each tensor could be recomputed after its longest gap, for those that can be."""
     for tensor in tensors:
