@@ -42,6 +42,7 @@ SPLIT_HANDICAP = 0.05
 """A split batch rounds differently, so it has to be clearly quicker."""
 SLICE_VALUES = [SMALLEST_SLICE * factor for factor in (16, 8, 4, 2, 1)]
 """The sizes of slices of weights that are tried. Smaller ones would take too many ops."""
+MAX_SLICES = 1024  # of all weights together, which bounds the time that planning takes
 
 
 class Job(NamedTuple):
@@ -193,7 +194,10 @@ class Planning:
         if not self._matrices:
             return [0]
         largest = max(self._matrices, key=lambda matrix: matrix.size)
-        sizes = [0, *(size for size in SLICE_VALUES if 2 * size < largest.size)]
+        sizes = [0]
+        for size in SLICE_VALUES:
+            if 0 < sum(matrix.size // size for matrix in self._large_matrices(size)) <= MAX_SLICES:
+                sizes.append(size)
         room = budget - runtime_bytes(self.model, self.plain.run)
         bytes_of = largest.tensor.dtype.bytes_of
         fitting = [size for size in sizes if not budget or bytes_of(size or largest.size) < room]
@@ -258,8 +262,11 @@ class Planning:
             steps = self.plain.run.steps
         else:
             steps = [_split_step(job, aim.piece) for job in self.jobs]
-        large = [matrix for matrix in self._matrices if 0 < 2 * aim.slice_values < matrix.size]
+        large = self._large_matrices(aim.slice_values)
         return [slice_weights(step, large, aim.slice_values) for step in steps]
+
+    def _large_matrices(self, slice_values: int) -> list[View]:
+        return [matrix for matrix in self._matrices if 0 < 2 * slice_values < matrix.size]
 
     @cached_property
     def _matrices(self) -> list[View]:
