@@ -22,7 +22,7 @@ from nntcli.executable.format import (
 )
 from nntcli.kernels.cache import KernelCache
 from nntcli.kernels.scan.schedule import ADVANCE, ScanSchedule
-from nntcli.kernels.schedule import schedule_of
+from nntcli.kernels.schedule import forget_schedule, schedule_of
 from nntcli.memory.pool import ALIGNMENT, aligned
 from nntcli.ops.axes import Table
 from nntcli.ops.op import Op
@@ -119,6 +119,7 @@ class _EntryLinker:
         for op in step.ops:
             calls += self._calls_of(op)
             starts.append(len(calls))
+            forget_schedule(op)  # its tables are in the words now
         workspace = self._workspace(threads)
         for call in calls:
             self._write((call, workspace))

@@ -29,8 +29,9 @@ from nntcli.graph.lowering import Mode
 from nntcli.training.epoch_log import Epoch
 from nntcli.training.frozen import dtypes_of, in_own_file
 from nntcli.training.instance import Instance
+from nntcli.training.jobs import Job
 from nntcli.training.model import Model
-from nntcli.training.planning import Job, Planning, usual_jobs
+from nntcli.training.planning import Planning, usual_jobs
 from nntcli.training.scoring import Score
 from nntcli.training.start import (
     TrainOptions,

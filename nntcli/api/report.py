@@ -5,8 +5,9 @@ from typing import Any
 from nntcli import system
 from nntcli.kernels.cache import COMPILER_BYTES
 from nntcli.training.footprint import itemize, measures_of, uncertain_bytes
+from nntcli.training.jobs import Aim, Choice
 from nntcli.training.model import Model
-from nntcli.training.planning import Aim, Choice, Planning, usual_jobs
+from nntcli.training.planning import Planning, usual_jobs
 
 MAX_BATCH = 4096
 MAX_INTERPOLATIONS = 8

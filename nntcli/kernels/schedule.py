@@ -39,6 +39,8 @@ class Schedule(Generic[AnyOp]):
     `tasks` and `workspace_bytes` themselves.
     """
 
+    __slots__ = ("__dict__", "op")
+
     by_op: ClassVar[dict[type[Op], type["Schedule[Any]"]]] = {}
     flops_per_second: ClassVar[float] = FLOPS_PER_SECOND
     """Higher for a kernel that needs fewer multiplications than `Op.flops` counts."""
@@ -49,6 +51,9 @@ class Schedule(Generic[AnyOp]):
 
     def __init__(self, op: AnyOp) -> None:
         self.op = op
+        # Planning asks again and again, so the op keeps its schedule's cached properties. If it
+        # kept the schedule itself, that cycle would hold every discarded op in memory.
+        self.__dict__ = op.__dict__.setdefault("schedule_cache", {})
 
     @property
     def tasks(self) -> int:
@@ -112,10 +117,12 @@ class RowSchedule(Schedule[AnyRowOp], of=RowOp):
 
 
 def schedule_of(op: Op) -> Schedule[Any]:
-    # Planning asks again and again, and an op never changes, so the op keeps its schedule.
-    if "schedule" not in op.__dict__:
-        op.__dict__["schedule"] = _schedule_type(type(op))(op)
-    return op.__dict__["schedule"]
+    return _schedule_type(type(op))(op)
+
+
+def forget_schedule(op: Op) -> None:
+    """Frees what the op's schedule has cached."""
+    op.__dict__.pop("schedule_cache", None)
 
 
 def estimated_seconds(ops: Iterable[Op]) -> float:
@@ -133,6 +140,8 @@ def regions(*floats: int) -> list[int]:
 
 
 def _schedule_type(op_type: type[Op]) -> type[Schedule[Any]]:
+    if op_type in Schedule.by_op:
+        return Schedule.by_op[op_type]
     for base in op_type.__mro__:
         _import_schedules(base.__module__)
         if base in Schedule.by_op:

@@ -12,8 +12,8 @@ from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
 from nntcli.ops.controls import FIRST_POSITION
 from nntcli.training.instance import Instance
+from nntcli.training.jobs import Job
 from nntcli.training.model import Model
-from nntcli.training.planning import Job
 from nntcli.weights.loading import WeightSource
 from nntcli.weights.values import Array
 

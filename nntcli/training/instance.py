@@ -24,9 +24,10 @@ from nntcli.runtime.loading import LoadedExecutable
 from nntcli.runtime.pools import FilePool
 from nntcli.training.footprint import NOISE_BYTES, add_to_runtime
 from nntcli.training.frozen import dtypes_of, in_own_file
+from nntcli.training.jobs import Job, Outcome
 from nntcli.training.lasting import ManagedValues
 from nntcli.training.model import Model
-from nntcli.training.planning import Job, Outcome, Planning, measured_peak
+from nntcli.training.planning import Planning, measured_peak
 from nntcli.weights.checkpoint import Checkpoint
 from nntcli.weights.loading import WeightSource, load
 from nntcli.weights.tensor_file import StoredValues, TensorFile
@@ -160,6 +161,21 @@ class Instance:
 
         In that case the prediction is corrected, so the next plan fits or the budget is refused.
         """
+        outcome = self._load_executable(jobs, needs_initializers)
+        self._bind_all()
+        budget = self.model.spec.model.memory_budget
+        if budget and (peak := measured_peak(self.manager.layout)) > budget:
+            add_to_runtime(self.model, peak - outcome.peak + NOISE_BYTES)
+            return False
+        if outcome.aim:
+            self._engine.waiting(
+                f"To stay within {size_text(outcome.peak)}, a step takes about "
+                f"{outcome.slowdown:.1f} times as long; `nntcli plan` shows why."
+            )
+        return True
+
+    def _load_executable(self, jobs: Sequence[Job], needs_initializers: bool) -> Outcome:
+        """Plans and compiles the steps, and allocates their pools. No op outlives this call."""
         planning = Planning(jobs, dtypes_of(self.frozen))
         outcome = planning.decide()
         planning.check_available(outcome.peak)
@@ -172,17 +188,7 @@ class Instance:
             files[layout.swap_file] = swap_file
         self.manager = Manager(layout, self.model.lasting_tensors, files)
         self.array = self.manager.weight_pool.array
-        self._bind_all()
-        budget = self.model.spec.model.memory_budget
-        if budget and (peak := measured_peak(layout)) > budget:
-            add_to_runtime(self.model, peak - outcome.peak + NOISE_BYTES)
-            return False
-        if outcome.aim:
-            self._engine.waiting(
-                f"To stay within {size_text(outcome.peak)}, a step takes about "
-                f"{outcome.slowdown:.1f} times as long; `nntcli plan` shows why."
-            )
-        return True
+        return outcome
 
     def _weight_files(self) -> tuple[dict[Pool, FilePool], dict[str, Location]]:
         """A pool for each file that holds frozen weights, and where each of those weights is."""

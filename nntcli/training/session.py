@@ -8,8 +8,8 @@ from nntcli.data.loader import Batching, Loader
 from nntcli.engine import Engine
 from nntcli.graph.lowering import Mode
 from nntcli.training.instance import BoundStep, Instance
+from nntcli.training.jobs import Job
 from nntcli.training.model import Model
-from nntcli.training.planning import Job
 from nntcli.weights.loading import WeightSource
 
 

@@ -1,0 +1,45 @@
+"""What planning is asked for, and what it answers."""
+
+from typing import NamedTuple
+
+from nntcli.graph.lowering import Mode
+from nntcli.linker import kernels_of
+from nntcli.memory.plan import RunPlan
+from nntcli.training.model import Model
+
+
+class Job(NamedTuple):
+    """A step that a run needs."""
+
+    model: Model
+    mode: Mode
+    batch: int
+    loads_pieces: bool = False  # whether its caller can load a split batch one piece at a time
+
+
+class Aim(NamedTuple):
+    """All that is needed to make a plan again."""
+
+    piece: int  # the samples that go through the graph together
+    room: int  # bytes for the lasting tensors and the arena
+    slice_values: int = 0  # weights of over twice that size run in slices; with 0, none do
+
+
+class Outcome(NamedTuple):
+    """What a run needs to know of a plan before it has the plan itself."""
+
+    peak: int
+    kernels: set[str]
+    swap_file_bytes: int = 0
+    slowdown: float = 1.0
+    aim: Aim | None = None  # none for the plain plan
+    search_peak: int = 0  # what was resident while it was searched for
+
+
+class Choice(NamedTuple):
+    run: RunPlan
+    outcome: Outcome
+
+
+def kernels_of_run(run: RunPlan) -> set[str]:
+    return kernels_of(op for step in run.steps for op in step.ops)
