@@ -18,21 +18,24 @@ from nntcli.ops.tensor import Role
 from nntcli.training.model import Model
 
 # Upper bounds, measured with CPython 3.11 and NumPy 2 on x86-64.
-STARTUP_BYTES = 35 << 20  # Python and the libraries
+STARTUP_BYTES = 36 << 20  # Python and the libraries
 YAML_BYTES = 3 << 18
 RICH_BYTES = 9 << 18  # on a terminal
 LAYER_BYTES = 8 << 10
-RUNNING_BYTES = 10 << 18  # kernels, and buffers for checking data and for saving
+RUNNING_BYTES = (
+    11 << 18
+)  # kernels and their schedules, and buffers for checking data and for saving
 LATE_BYTES = 1 << 20  # the part of that which is taken only once the steps are ready
 READER_BYTES = 1 << 20  # the libraries for data other than raw records
 OPENED_BYTES = READER_BYTES + (1 << 20)  # the part of both that is taken once the data is open
-OP_BYTES = 4900
+OP_BYTES = 5100
 LINKED_OP_BYTES = 2000  # the part of that which is its call in the executable
 TRANSFER_BYTES = 400  # the same for a SwapIn or SwapOut
 SEARCH_OP_BYTES = 6 << 10  # while a plan within a budget is searched for
 COARSE_PAGES = 3  # that are only partly used, where there are such
 CALL_BYTES = 400
-TENSOR_BYTES = 1400  # to initialize, save and load a lasting one, once the steps are ready
+TENSOR_BYTES = 2400  # to initialize, save and load a lasting one
+LATE_TENSOR_BYTES = 500  # the part of that which is taken only once the steps are ready
 THREAD_BYTES = 48 << 10
 CLASS_BYTES = 80  # its tallies in two sets, or its name
 JSON_VALUE_BYTES, JSON_LETTER_BYTES = 60, 5  # for all the copies while it is saved or read

@@ -16,8 +16,8 @@ from nntcli.ops.dtypes import DType
 from nntcli.training.data_needs import usual_decoding_needs
 from nntcli.training.footprint import (
     LATE_BYTES,
+    LATE_TENSOR_BYTES,
     NOISE_BYTES,
-    TENSOR_BYTES,
     peak_bytes,
     search_bytes,
     uncertain_bytes,
@@ -142,7 +142,7 @@ class Planning:
 
 def measured_peak(layout: PoolLayout) -> int:
     """For when the steps are bound but no tensor is touched: Python's part is then known."""
-    late = LATE_BYTES + TENSOR_BYTES * len(layout.lasting)
+    late = LATE_BYTES + LATE_TENSOR_BYTES * len(layout.lasting)
     return system.resident_bytes() + late + layout.weights.size + layout.arena.size
 
 
