@@ -31,6 +31,7 @@ OPENED_BYTES = READER_BYTES + (1 << 20)  # the part of both that is taken once t
 OP_BYTES = 5100
 LINKED_OP_BYTES = 2000  # the part of that which is its call in the executable
 TRANSFER_BYTES = 400  # the same for a SwapIn or SwapOut
+RECEIVING_BYTES = 1 << 20  # to receive an executable, with its kernels, from a child process
 SEARCH_OP_BYTES = 6 << 10  # while a plan within a budget is searched for
 COARSE_PAGES = 3  # that are only partly used, where there are such
 CALL_BYTES = 400
@@ -75,7 +76,7 @@ def peak_bytes(model: Model, plain: RunPlan, fitted: RunPlan | None = None) -> i
     """
     run, size = fitted or plain, runtime_bytes(model, plain)
     if fitted:
-        size += _calls_bytes(model, fitted) - _calls_bytes(model, plain)
+        size += RECEIVING_BYTES + _calls_bytes(model, fitted) - _calls_bytes(model, plain)
     return size + total_bytes(run.resident) + run.arena_bytes
 
 
