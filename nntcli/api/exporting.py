@@ -20,7 +20,7 @@ from nntcli.exchange.model_files import ini_text, yaml_text
 from nntcli.graph.lowering import Mode
 from nntcli.training.model import Model
 from nntcli.weights.atomic import check_suffix, check_writable, replacing
-from nntcli.weights.backups import back_up
+from nntcli.weights.backups import back_up, restore_base_mark
 from nntcli.weights.checkpoint import Checkpoint, Progress
 from nntcli.weights.loading import ADAPTERS_KEY, checksum_of_weights
 from nntcli.weights.nntrainer_bin import companion_of, is_bin
@@ -140,6 +140,7 @@ def _export_weights(
     weights: Checkpoint, preparation: Preparation, path: Path, notice: Notice
 ) -> None:
     checkpoint = replace(weights, preparation=preparation.to_json())
+    restore_base_mark(path)
     save_weights(path, checkpoint, Progress(), notice)
     if is_bin(path) and checkpoint.preparation:
         notice(

@@ -27,6 +27,7 @@ from nntcli.training.instance import Instance
 from nntcli.training.model import Model
 from nntcli.training.settings import DATA_KEYS, check_same, data_settings, model_settings
 from nntcli.weights.atomic import FileLock, check_writable
+from nntcli.weights.backups import restore_base_mark
 from nntcli.weights.checkpoint import Progress
 from nntcli.weights.loading import WeightSource, find_weights
 from nntcli.weights.saving import check_target
@@ -111,6 +112,7 @@ class Start:
         for path in filter(None, (self._targets.best, self._targets.last)):
             check_target(path, [*inputs, *locks])
             locks[path] = FileLock(path, files)
+            restore_base_mark(path)
         if options.log_path:
             weights = [p for p in (options.weights, options.resume_from) if isinstance(p, Path)]
             check_writable(options.log_path, [*inputs, *locks, *weights])

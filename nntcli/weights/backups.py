@@ -11,7 +11,9 @@ from itertools import pairwise
 from pathlib import Path
 
 from nntcli.config.source import Notice
+from nntcli.errors import InputError
 from nntcli.weights.atomic import hidden_path, replacing
+from nntcli.weights.safetensors import BASE_CRC_KEY, BASE_FILE_KEY, may_have_base, read_header
 from nntcli.weights.tensor_file import TensorFile, checksum_of
 
 BACKUPS_KEPT = 3
@@ -58,6 +60,24 @@ def mark_as_base(path: Path) -> None:
     """Leaves an empty .NAME.is-base beside the file, which `keep_if_base` looks for."""
     with suppress(OSError):  # where this cannot be written, the file cannot be replaced either
         hidden_path(path, BASE_MARK).open("ab").close()
+
+
+def restore_base_mark(path: Path) -> None:
+    """Marks the file if a save beside it needs it. Call it once, before saving under this name.
+
+    A mark is hidden, so moving or copying the files with `*` leaves it behind.
+    """
+    if not path.exists():
+        return
+    needed = set()
+    for neighbour in filter(os.path.isfile, path.parent.glob("*.safetensors")):
+        with suppress(InputError):  # it is unreadable or damaged
+            file = TensorFile(neighbour)
+            metadata = read_header(file).metadata if may_have_base(file) else {}
+            if Path(metadata.get(BASE_FILE_KEY, "")).name == path.name:
+                needed.add(metadata.get(BASE_CRC_KEY))
+    if needed and checksum_of([TensorFile(path)]) in needed:
+        mark_as_base(path)
 
 
 def keep_if_base(path: Path, notice: Notice) -> None:

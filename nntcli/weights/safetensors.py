@@ -73,6 +73,11 @@ def _lowest_version(progress: Progress, notes: dict[str, str]) -> int:
     return 2 if progress.samples else 1
 
 
+def may_have_base(file: TensorFile) -> bool:
+    """Looks only at the version, which is written first, since a header can be very long."""
+    return b'"nntcli_format":"3"' in file.read(LENGTH_BYTES, 64)
+
+
 def read_header(file: TensorFile) -> Header:
     try:
         return _parse_header(file)

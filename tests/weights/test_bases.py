@@ -188,6 +188,22 @@ def test_later_runs_never_lose_a_base(base, resume_from):
     assert len(list(Path().glob("*.base-*"))) <= 1
 
 
+@pytest.mark.parametrize("replaced_by", ["resuming", "exporting"])
+def test_a_base_is_kept_even_if_its_hidden_mark_was_not_copied(replaced_by):
+    weights = train("tuned.safetensors", *TUNING)
+    Path(".base.safetensors.is-base").unlink()
+    Path("damaged.safetensors").write_bytes(Path("tuned.safetensors").read_bytes()[:99])
+    for number in (3, 4):
+        if replaced_by == "resuming":
+            path = Path("base.safetensors")
+            train(path, f"model.epochs={number}", resume_from=path)
+        else:
+            with Network("model.yaml", seed=number) as network:
+                network.export("base.safetensors")
+    np.testing.assert_equal(opened("tuned.safetensors"), weights)
+    assert len(list(Path().glob("*.base-*"))) == 1
+
+
 @pytest.mark.parametrize("settings", [[], ["model.fsu=true"]])
 def test_a_run_whose_base_disappears_saves_whole_files(settings):
     def remove_base():
