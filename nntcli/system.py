@@ -285,6 +285,12 @@ def is_in_memory(folder: Path) -> bool:
     return status[0] in (TMPFS_MAGIC, RAMFS_MAGIC)
 
 
+def release_free_memory() -> None:
+    """glibc keeps freed memory for later. musl returns it at once, and has no such function."""
+    if hasattr(_libc(), "malloc_trim"):
+        _libc().malloc_trim(0)
+
+
 def run_in_child(function: Callable[[], T]) -> T:
     """Calls the function in a fork of this process, so only its result stays in memory."""
     held = _anonymous_bytes() + _parents_own_bytes()

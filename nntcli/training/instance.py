@@ -163,6 +163,7 @@ class Instance:
         """
         outcome = self._load_executable(jobs, needs_initializers)
         self._bind_all()
+        system.release_free_memory()  # of compiling, before the first step touches the pools
         budget = self.model.spec.model.memory_budget
         if budget and (peak := measured_peak(self.manager.layout)) > budget:
             add_to_runtime(self.model, peak - outcome.peak + NOISE_BYTES)
