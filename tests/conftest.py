@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from nntcli.engine import Engine
-from tests.data_reader import Reader
+from tests.data.reader import Reader
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Unusual systems, through a made-up /proc and /sys."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -94,3 +95,44 @@ def test_a_childs_peak_counts_with_the_pages_that_it_has_copied():
 
     before, reading, allocating, writing = np.array(system.run_in_child(peaks)) / MIB
     np.testing.assert_allclose([reading, allocating, writing] - before, [0, 30, 40], atol=4)
+
+
+@pytest.mark.parametrize(
+    ("files", "is_limited"),
+    [
+        ({}, False),
+        ({"cpu.max": "max 100000"}, False),
+        ({"cpu.max": "50000 100000"}, True),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, False),
+        ({"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}, True),
+    ],
+)
+def test_threads_respect_a_containers_quota(tmp_path, files, is_limited):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert system.usable_cpus(tmp_path) == (1 if is_limited else len(os.sched_getaffinity(0)))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "memory.max": 300 * MIB,
+            "memory.current": 250 * MIB,
+            "memory.stat": "{0}active_file {1} {0}inactive_file {1}",
+        },
+        {
+            "memory/memory.limit_in_bytes": 300 * MIB,
+            "memory/memory.usage_in_bytes": 250 * MIB,
+            "memory/memory.stat": "active_file 0 total_active_file {1} total_inactive_file {1}",
+        },
+    ],
+    ids=["version 2", "version 1"],
+)
+def test_a_containers_limit_counts_as_available(folder, files):
+    (folder / "memory").mkdir()
+    for name, content in files.items():
+        (folder / name).write_text(str(content).format("", 10 * MIB))
+    own = 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    assert system.available_bytes(folder) - own == pytest.approx(70 * MIB, abs=MIB)

@@ -16,9 +16,9 @@ from nntcli.cli.display.tables import table_lines
 from nntcli.cli.reports.loss_curve import LossCurve
 from nntcli.cli.reports.progress import TimeLeft, clock_text
 from nntcli.training.epoch_log import Epoch
+from tests.cli.terminal import STYLE, on_terminal
 from tests.harness import dense, model_text, nntcli, report, source
 from tests.project import write_project
-from tests.terminal import STYLE, on_terminal
 
 MIB = 2**20
 ODD_NAMES = ["[bold]", ":smile:", "[/]", "企鹅" * 9, "a\x1b[2Jb", "a long name " * 4 + "end"]

@@ -270,3 +270,24 @@ def test_backbones_are_spliced_and_cannot_include_themselves(folder):
     (folder / "block.ini").write_text("[again]\nbackbone=model.ini")
     with pytest.raises(InputError, match=r"block.ini:2: .* includes itself"):
         load_spec(path)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        ("128MiB", 2**27),
+        ("1.5GB", 15 * 10**8),
+        ("128 mb", 128 * 10**6),
+        ("2G", 2**31),
+        ("512Mi", 2**29),
+        ("99", 99),
+    ],
+)
+def test_sizes(text, size):
+    assert build(YAML, f"model.memory_budget={text}").spec.model.memory_budget == size
+
+
+@pytest.mark.parametrize("text", ["0", "-5MiB", "lots", "1,5GB", "12 MiBs", "1..2G"])
+def test_bad_sizes(text):
+    with pytest.raises(InputError, match="a size such as 128MiB"):
+        build(YAML, f"model.memory_budget={text}")

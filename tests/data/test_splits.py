@@ -12,7 +12,7 @@ from nntcli.data.sets import open_sets
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
 from nntcli.training.session import Session
-from tests.data_reader import network
+from tests.data.reader import network
 from tests.harness import build, model_text
 
 CLASSES = np.repeat([0, 1, 2], [50, 30, 10])

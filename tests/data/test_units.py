@@ -8,7 +8,7 @@ import pytest
 
 from nntcli import Network
 from nntcli.errors import InputError
-from tests.data_reader import network
+from tests.data.reader import network
 from tests.harness import dense, model_text, nntcli, report, source, write_columns
 
 pytestmark = pytest.mark.usefixtures("folder")

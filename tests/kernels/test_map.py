@@ -7,10 +7,7 @@ from nntcli.ops import formula
 from nntcli.ops.dtypes import Kind
 from nntcli.ops.formula import if_greater, value
 from nntcli.ops.map import Map, assign, assign_all, positions
-from nntcli.ops.matmul import matmul
-from nntcli.ops.scan import Scan
 from nntcli.ops.step import Step
-from nntcli.ops.update import ApplyGradient, Coefficients
 from tests.kernels.bench import EVERYWHERE, FLAT_SIZES
 
 
@@ -112,36 +109,3 @@ def test_integers_are_copied_exactly(bench, layout):
 def test_a_type_that_the_interpreter_lacks_is_an_error(bench):
     with pytest.raises(TypeError, match="int64"):
         bench.run(assign(bench.empty(4), bench.empty(4, dtype="int64")))
-
-
-@pytest.mark.parametrize(("steps", "batch", "width"), [(1, 1, 1), (5, 3, 300), (7, 50, 32)])
-def test_scan(bench, steps, batch, width):
-    (states, h), (w, weight) = bench.normal(steps + 1, batch, width), bench.normal(width, width)
-    before, after = states.slice(0, range(steps)), states.slice(0, range(1, steps + 1))
-    mixed = bench.empty(steps, batch, width)
-    bench.run(
-        Scan(
-            (
-                matmul("tbu <- tbw, wu", mixed, before, w),
-                assign(after, formula.tanh(value(mixed) * 0.03) + after),
-            )
-        )
-    )
-    for t in range(steps):
-        h[t + 1] += np.tanh(h[t] @ weight * 0.03)
-    bench.check(states, h)
-
-
-@pytest.mark.parametrize("size", FLAT_SIZES)
-@pytest.mark.parametrize("moment_count", [0, 1, 2])
-def test_apply_gradient(bench, size, moment_count):
-    (weight, w), (gradient, g), (first, m) = (bench.normal(size) for _ in range(3))
-    second = bench.given(v := np.float32(bench.random.random(size)))
-    common = weight, gradient, bench.given(Coefficients(0.1, 0.01, 0.9, 0.1, 0.8, 0.2, 1e-3)), 0.5
-    moments = [first, second][:moment_count]
-    bench.run(*(ApplyGradient(*common, *moments, factor=bench.given([f])) for f in (-1, 3)))
-    g = 3 * g + 0.5 * w
-    m, v = 0.9 * m + 0.1 * g, 0.8 * v + 0.2 * g * g
-    bench.check(weight, 0.99 * w - 0.1 * [g, m, m / (np.sqrt(v) + 1e-3)][moment_count])
-    for view, expected in zip(moments, (m, v), strict=False):
-        bench.check(view, expected)

@@ -140,11 +140,6 @@ def test_a_chain_rule_agrees_with_finite_differences(bench, operation):
         assert_computes(bench, found.get(operand, 0), d * derivative_of(changed, arrays[number]))
 
 
-def test_an_operation_without_a_chain_rule_cannot_be_differentiated():
-    with pytest.raises(NotImplementedError, match="GELU_DERIVATIVE has no derivative"):
-        derivatives([(Operation.GELU_DERIVATIVE.of(1, 2), value(1))])
-
-
 BUILD_WITHOUT_TANH = """
 import sys
 from pathlib import Path

@@ -4,6 +4,8 @@ import pytest
 
 from nntcli.errors import InputError
 from tests.harness import (
+    PLAIN_SGD,
+    Runner,
     build,
     check_against_reference,
     dense,
@@ -63,3 +65,24 @@ def test_a_huge_window_is_refused(layer, keys, size):
     for key in keys.split():
         with pytest.raises(InputError, match=f"'{key}' spans"):
             build(model_text([source("1:1:1"), layer | {"padding": "same", key: size}]))
+
+
+@pytest.mark.parametrize("shape", ["1:3:4", "2:3:3", "3:1:1", "20:1:1", "37:5:3"])
+@pytest.mark.parametrize("factors", ["1,1", "2,3"])
+def test_nearest_upsampling_in_either_layout(engine, shape, factors):
+    layers = [
+        {"name": "norm", "type": "batch_normalization", "input_shape": shape},
+        {"name": "up", "type": "upsample2d", "upsample": "nearest", "kernel_size": factors},
+    ]
+    text = model_text(layers, model={"loss": "mse"}, optimizer=PLAIN_SGD)
+    check_against_reference(Runner(build(text), engine, 5), 1)
+
+
+@pytest.mark.parametrize("upsample", ["nearest", "bilinear"])
+def test_upsampling_of_a_batch_too_large_for_the_cache(engine, upsample):
+    layers = [
+        {"name": "norm", "type": "batch_normalization", "input_shape": "5:120:130"},
+        {"name": "up", "type": "upsample2d", "upsample": upsample, "kernel_size": 2},
+    ]
+    text = model_text(layers, model={"loss": "mse"}, optimizer=PLAIN_SGD)
+    check_against_reference(Runner(build(text), engine, 7), 1)

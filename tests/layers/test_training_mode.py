@@ -7,6 +7,8 @@ from nntcli.graph.lowering import Mode
 from nntcli.ops.controls import CLOCK, ITERATION
 from tests import reference
 from tests.harness import (
+    Runner,
+    build,
     dense,
     exact,
     runner_for,
@@ -144,3 +146,24 @@ def test_constant_derivative(engine):
     )
     before, (loss, _) = runner.weights["a:bias"], runner.step()
     assert (loss, *(before - runner.weights["a:bias"])) == pytest.approx([1, 3, 3, 3, 3])
+
+
+def test_dropout_has_the_same_mask_in_both_directions(engine):
+    text = """
+        model: {loss: mse}
+        optimizer: {type: sgd, learning_rate: 1}
+        layers:
+        - {name: dense, type: fully_connected, unit: 500, input_shape: 1}
+        - {type: dropout, dropout_rate: 0.2}
+    """
+    runner, masks = Runner(build(text), engine, batch=1), []
+    runner.labels[0][...] = 0
+    for _ in range(2):
+        y = runner.step(Mode.INFER)[1][0].ravel()
+        before, (loss, _) = runner.weights["dense:bias"], runner.step()
+        gradient = before - runner.weights["dense:bias"]
+        masks.append(gradient != 0)
+        assert loss == pytest.approx(np.mean((y * masks[-1] / 0.8) ** 2), rel=1e-5)
+        np.testing.assert_allclose(gradient, 2 * y * masks[-1] / 0.8**2 / 500, atol=1e-7)
+    assert 0.75 < masks[0].mean() < 0.85
+    assert (masks[0] != masks[1]).any()

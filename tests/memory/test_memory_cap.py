@@ -141,30 +141,6 @@ def test_a_folder_in_memory_is_never_the_default(monkeypatch):
     assert Path("/dev/shm") not in _usual_folders(near=Path("/dev/shm"))
 
 
-@pytest.mark.parametrize(
-    "files",
-    [
-        {
-            "memory.max": 300 * MIB,
-            "memory.current": 250 * MIB,
-            "memory.stat": "{0}active_file {1} {0}inactive_file {1}",
-        },
-        {
-            "memory/memory.limit_in_bytes": 300 * MIB,
-            "memory/memory.usage_in_bytes": 250 * MIB,
-            "memory/memory.stat": "active_file 0 total_active_file {1} total_inactive_file {1}",
-        },
-    ],
-    ids=["version 2", "version 1"],
-)
-def test_a_containers_limit_counts_as_available(folder, files):
-    (folder / "memory").mkdir()
-    for name, content in files.items():
-        (folder / name).write_text(str(content).format("", 10 * MIB))
-    own = 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-    assert system.available_bytes(folder) - own == pytest.approx(70 * MIB, abs=MIB)
-
-
 def test_a_plan_larger_than_the_memory_is_refused_with_a_budget_that_works(monkeypatch):
     planning = Planning(usual_jobs(build(TEXT), 32))
     peak = planning.plain.outcome.peak
@@ -226,24 +202,3 @@ def test_the_picture_has_every_tensor_and_keeps_names_text(project):
     )
     assert picture.find("{*}text").text.startswith("<a>&?.yaml")
     nntcli("plan", name, "--output", "plan.png", status=2)
-
-
-@pytest.mark.parametrize(
-    ("text", "size"),
-    [
-        ("128MiB", 2**27),
-        ("1.5GB", 15 * 10**8),
-        ("128 mb", 128 * 10**6),
-        ("2G", 2**31),
-        ("512Mi", 2**29),
-        ("99", 99),
-    ],
-)
-def test_sizes(text, size):
-    assert build(TEXT, f"model.memory_budget={text}").spec.model.memory_budget == size
-
-
-@pytest.mark.parametrize("text", ["0", "-5MiB", "lots", "1,5GB", "12 MiBs", "1..2G"])
-def test_bad_sizes(text):
-    with pytest.raises(InputError, match="a size such as 128MiB"):
-        build(TEXT, f"model.memory_budget={text}")

@@ -1,9 +1,6 @@
-import os
-
 import numpy as np
 import pytest
 
-from nntcli import system
 from nntcli.engine import Engine
 from nntcli.memory.pool import allocate_each
 from nntcli.ops.formula import value
@@ -30,20 +27,3 @@ def test_denormals_are_zero_in_kernels_but_not_in_python(engine):
     engine.load_ops([assign(out, value(tiny) + tiny)], memory).run()
     assert not memory.array(out).any()
     assert np.float32(1e-40) * np.float32(2) > 0
-
-
-@pytest.mark.parametrize(
-    ("files", "is_limited"),
-    [
-        ({}, False),
-        ({"cpu.max": "max 100000"}, False),
-        ({"cpu.max": "50000 100000"}, True),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, False),
-        ({"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}, True),
-    ],
-)
-def test_threads_respect_a_containers_quota(tmp_path, files, is_limited):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert system.usable_cpus(tmp_path) == (1 if is_limited else len(os.sched_getaffinity(0)))

@@ -5,8 +5,8 @@ import pytest
 
 from nntcli.data.preparation import Preparation
 from nntcli.errors import InputError
+from tests.data.reader import network
 from tests.data.tables.test_meaning import TABLE, X, Y
-from tests.data_reader import network
 
 FORMS = {
     "clean": TABLE,

@@ -9,7 +9,7 @@ import pytest
 
 from nntcli.data.preparation import Preparation
 from nntcli.errors import InputError
-from tests.data_reader import network
+from tests.data.reader import network
 from tests.harness import ROOT, model_text, report
 
 TABLE = """size,colour,mass,kind

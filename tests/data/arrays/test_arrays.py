@@ -15,7 +15,7 @@ from nntcli.engine import Engine
 from nntcli.errors import InputError, RunError
 from nntcli.graph.lowering import Mode
 from nntcli.training.session import Session
-from tests.data_reader import copy_batch, network
+from tests.data.reader import copy_batch, network
 from tests.harness import build, dense, model_text, source
 
 LAYERS = [
