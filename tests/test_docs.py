@@ -10,6 +10,7 @@ from PIL import Image
 
 from nntcli import Network
 from tests.harness import ROOT
+from tests.marks import slow
 from tests.pages import PAGES, follow, steps_of
 
 
@@ -51,6 +52,12 @@ WHAT_READERS_HAVE = {
 }
 
 
+QUICK_PAGES = "python.md", "data.md"
+PAGES_TO_RUN = [
+    page if page.name in QUICK_PAGES else slow(page) for page in PAGES if any(steps_of(page))
+]
+
+
 def test_the_layer_reference_is_current():
     maker = runpy.run_path(ROOT / "docs" / "make_layer_reference.py")
     assert maker["PAGE"].read_text() == maker["page"](), "run docs/make_layer_reference.py"
@@ -66,7 +73,7 @@ def test_links_lead_somewhere():
                 assert anchor in [text.lower().replace(" ", "-") for text in headings], page
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if any(steps_of(p))], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", PAGES_TO_RUN, ids=lambda page: page.name)
 def test_what_a_page_shows_can_be_run(folder, page):
     shutil.copytree(ROOT / "configs", "configs", ignore=shutil.ignore_patterns("*.safetensors"))
     Path("datasets").symlink_to(ROOT / "datasets")

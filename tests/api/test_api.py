@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 import nntcli
 from tests import harness
 from tests.harness import ROOT, dense, model_text, report, source
+from tests.marks import sweep
 
 LAYERS = [source(4), dense("hidden", 9, activation="tanh"), dense("out", 3, activation="softmax")]
 DATA = {"path": "data.npz", "scale": 0.1, "mean": 1}
@@ -39,12 +40,15 @@ def batches_of(x, y):
 
 @pytest.mark.parametrize(
     "given",
-    [
-        lambda x, y: (),
-        lambda x, y: (x, y),
-        lambda x, y: [batches_of(x, y)],
-        lambda x, y: [lambda: batches_of(x, y)],
-    ],
+    sweep(
+        [
+            lambda x, y: (),
+            lambda x, y: (x, y),
+            lambda x, y: [batches_of(x, y)],
+            lambda x, y: [lambda: batches_of(x, y)],
+        ],
+        quick=2,
+    ),
     ids=["the file's set", "arrays", "a generator", "a function"],
 )
 def test_it_trains_as_the_command_does(network, samples, given):
@@ -265,7 +269,7 @@ np.testing.assert_equal(network.get_weights(), weights)
 }
 
 
-@pytest.mark.parametrize("script", FORKS.values(), ids=FORKS)
+@pytest.mark.parametrize("script", sweep(FORKS.values(), quick=2), ids=FORKS)
 def test_forked_processes_have_networks_of_their_own(samples, folder, script):
     (scratch := folder / "scratch").mkdir()
     environment = os.environ | {"TMPDIR": str(scratch)}
@@ -275,6 +279,7 @@ def test_forked_processes_have_networks_of_their_own(samples, folder, script):
     assert not list(scratch.iterdir())
 
 
+@pytest.mark.slow
 def test_an_index_that_float16_has_rounded_is_refused(folder):
     layers = [
         source(1),

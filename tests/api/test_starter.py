@@ -14,6 +14,7 @@ from nntcli.data.listener import Listener
 from nntcli.data.task import Target
 from nntcli.errors import InputError
 from tests.harness import ROOT, write_columns
+from tests.marks import sweep
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -83,16 +84,19 @@ def test_what_could_give_the_label_away_is_left_out(random, noise):
 
 @pytest.mark.parametrize(
     ("name", "make", "is_index"),
-    [
-        ("instant", lambda rows: rows * 0 + np.arange(ROWS), True),
-        ("n", lambda rows: ["" if n == 5 else 10 * n for n in range(ROWS)], True),
-        ("n", lambda rows: np.arange(ROWS) % 250, True),
-        ("X", lambda rows: rows, True),
-        ("customerid", lambda rows: rows, True),
-        ("Unnamed: 0.1", lambda rows: rows[::-1], True),
-        ("area", lambda rows: rows, False),
-        ("year", lambda rows: 1600 + np.arange(ROWS), False),
-    ],
+    sweep(
+        [
+            ("instant", lambda rows: rows * 0 + np.arange(ROWS), True),
+            ("n", lambda rows: ["" if n == 5 else 10 * n for n in range(ROWS)], True),
+            ("n", lambda rows: np.arange(ROWS) % 250, True),
+            ("X", lambda rows: rows, True),
+            ("customerid", lambda rows: rows, True),
+            ("Unnamed: 0.1", lambda rows: rows[::-1], True),
+            ("area", lambda rows: rows, False),
+            ("year", lambda rows: 1600 + np.arange(ROWS), False),
+        ],
+        quick=3,
+    ),
 )
 def test_row_indexes_as_programs_write_them(random, noise, monkeypatch, name, make, is_index):
     monkeypatch.setattr("nntcli.data.tables.sampling.MAX_ROWS", ROWS if name == "n" else 150)
@@ -101,7 +105,7 @@ def test_row_indexes_as_programs_write_them(random, noise, monkeypatch, name, ma
     assert init().roles[name].startswith("left out") == is_index
 
 
-@pytest.mark.parametrize("deviation", [0.01, 0.3, 1, 2, 2.5, 3, 5])
+@pytest.mark.parametrize("deviation", sweep([0.01, 0.3, 1, 2, 2.5, 3, 5], quick=2))
 @pytest.mark.parametrize("levels", [4, 40])
 def test_a_count_that_predicts_well_is_no_rounded_copy(random, noise, deviation, levels):
     count = random.integers(levels, size=ROWS)
@@ -124,17 +128,25 @@ def test_a_number_in_other_units_is_a_copy(random, noise):
 
 @pytest.mark.parametrize(
     ("name", "make", "job", "classes"),
-    [
-        ("y", lambda x, random: np.maximum(np.rint(6 + 2 * x), 0), None, 0),
-        ("y", lambda x, random: random.poisson(3, ROWS), None, 0),
-        ("visit_count", lambda x, random: random.integers(3, size=ROWS), None, 0),
-        ("y", lambda x, random: np.array([3, 0, 5, 1, 4, 2])[(x * 2 + 3).astype(int) % 6], None, 6),
-        ("y", lambda x, random: random.integers(1, 11, ROWS), None, 10),
-        ("class", lambda x, random: random.integers(40, size=ROWS), None, 40),
-        ("count", lambda x, random: (x > 0.5) & (x < 1) ^ (random.random(ROWS) < 0.1), None, 2),
-        ("y", lambda x, random: random.integers(3, size=ROWS), "regression", 0),
-        ("count", lambda x, random: random.integers(4, size=ROWS) / 2, "classification", 4),
-    ],
+    sweep(
+        [
+            ("y", lambda x, random: np.maximum(np.rint(6 + 2 * x), 0), None, 0),
+            ("y", lambda x, random: random.poisson(3, ROWS), None, 0),
+            ("visit_count", lambda x, random: random.integers(3, size=ROWS), None, 0),
+            (
+                "y",
+                lambda x, random: np.array([3, 0, 5, 1, 4, 2])[(x * 2 + 3).astype(int) % 6],
+                None,
+                6,
+            ),
+            ("y", lambda x, random: random.integers(1, 11, ROWS), None, 10),
+            ("class", lambda x, random: random.integers(40, size=ROWS), None, 40),
+            ("count", lambda x, random: (x > 0.5) & (x < 1) ^ (random.random(ROWS) < 0.1), None, 2),
+            ("y", lambda x, random: random.integers(3, size=ROWS), "regression", 0),
+            ("count", lambda x, random: random.integers(4, size=ROWS) / 2, "classification", 4),
+        ],
+        quick=3,
+    ),
 )
 def test_counts_are_numbers_and_classes_are_not(random, noise, name, make, job, classes):
     labels = make(noise, random) * 1
@@ -204,15 +216,18 @@ def test_no_model_is_written_that_train_would_refuse(random, noise, setting, mes
 
 @pytest.mark.parametrize(
     "table",
-    [
-        "a,y\n1,p\n2,q\n",
-        "a,y\n1,p\n2,q\n3,r\n7,r\n",
-        "a,y\n1,0.5\n2,0.7\n",
-        "0,1,2,label\n1,5,3,p\n2,5,7,q\n4,5,1,p\n",
-        '"a, b",c [g],: #,null\n1,2,x,p\n2,2,x,q\n5,2,x,p\n',
-        "a,y\n" + "".join(f"{n / 7},{['01', '1', '2', '+2'][n % 4]}\n" for n in range(20)),
-        "a,b,y\n1,,p\n2,,q\n5,x,\n3,,p\n",
-    ],
+    sweep(
+        [
+            "a,y\n1,p\n2,q\n",
+            "a,y\n1,p\n2,q\n3,r\n7,r\n",
+            "a,y\n1,0.5\n2,0.7\n",
+            "0,1,2,label\n1,5,3,p\n2,5,7,q\n4,5,1,p\n",
+            '"a, b",c [g],: #,null\n1,2,x,p\n2,2,x,q\n5,2,x,p\n',
+            "a,y\n" + "".join(f"{n / 7},{['01', '1', '2', '+2'][n % 4]}\n" for n in range(20)),
+            "a,b,y\n1,,p\n2,,q\n5,x,\n3,,p\n",
+        ],
+        quick=2,
+    ),
 )
 def test_tiny_and_odd_tables_get_a_model(table):
     Path("t.csv").write_text(table)

@@ -19,6 +19,7 @@ from nntcli.cli.reports.scores import score_fields
 from nntcli.kernels.cache import chosen_target, folder_for
 from nntcli.training.scoring import Score
 from tests.harness import ROOT, nntcli, report
+from tests.marks import sweep
 from tests.project import COMMAND, files_in, write_project
 
 
@@ -47,6 +48,7 @@ def test_train_then_eval_and_infer_with_no_arguments():
     np.testing.assert_allclose(np.load("p.npy"), predictions.reshape(50, 1, 1, 3), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_readme_example_learns():
     result = report("train", ROOT / "configs" / "fashion.yaml", "--epochs", 3, "--no-save")
     assert result["test"]["accuracy"] > 0.85
@@ -65,7 +67,7 @@ def test_a_seed_gives_the_same_bits_for_any_threads_and_plan():
     assert set(same) == {same[0]} != {other}
 
 
-@pytest.mark.parametrize("name", ["w.bin", "w.safetensors"])
+@pytest.mark.parametrize("name", sweep(["w.bin", "w.safetensors"], quick=1))
 @pytest.mark.parametrize("optimizer", ["type=adam", "type=adamw", "type=sgd|momentum=0.9"])
 def test_resuming_gives_the_bits_of_one_run(name, optimizer):
     options = [f"--set=optimizer.{key}" for key in optimizer.split("|")]
@@ -75,6 +77,7 @@ def test_resuming_gives_the_bits_of_one_run(name, optimizer):
     assert Path(name).read_bytes() == Path(f"whole_{name}").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_new_run_keeps_a_few_earlier_files(folder):
     for seed in range(5):
         earlier = Path("w.bin").read_bytes() if seed else None
@@ -98,35 +101,41 @@ def test_divergence_fails_and_keeps_the_saved_weights():
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [
-        (["infer"], "model.safetensors: there are no trained weights"),
-        (["train", "other.ini"], "other.ini: cannot read the model"),
-        (["train", "--epochs", "0"], "--epochs"),
-        (["train", "--nope"], "No such option"),
-        (["train", "--set", "out.unit=2"], "train.npz[y], row 3: the value 2 is not a class"),
-        (["train", "--set", "train_set.path=none.npz"], "there is no file none.npz"),
-        (["train", "--set", "model.loss="], "has no loss"),
-        (["train", "--save", "nowhere/w.bin"], "there is no folder nowhere"),
-        (["train", "--save", "train.npz"], "End it in .safetensors"),
-        (["train", "--log", "model.yaml"], "would replace another file"),
-        (["train", "--set", "model.save_best_path=model.safetensors"], "would replace another"),
-        (["train", "--set=model.patience=2", "--set=model.monitor=mae"], "no metric 'mae'"),
-        (["train", "--require", "valid_acuracy>=0.9"], "no metric 'valid_acuracy'"),
-        (["train", "--require", "train_accuracy>=0.9"], "Choose from: train_loss, valid_loss"),
-        (["train", "--require", "valid_accuracy"], "is not a condition"),
-        (["train", "--require", "valid_accuracy>=nan"], "is not a condition"),
-        (["train", "--require", "valid_accuracy>=90"], "accuracy is from 0 to 1"),
-        (["train", "--require", "recall[3]>0"], "there is no class '3'"),
-        (["train", "--weights", "model.yaml"], "End it in .safetensors"),
-        (["infer", "--input", "x.npy", "--output", "x.npy"], "would replace another file"),
-        (["infer", "--set", "test_set.path=x.npy", "--output", "x.npy"], "would replace another"),
-        (["compile", "--set", "train_set.mean=1,2"], "'mean' has 2 values"),
-        (
-            ["compile", "--set", "out.engine=gpu"],
-            "`engine = gpu` cannot run here. Use `engine = cpu`",
-        ),
-        (["infer", "--input", "a.npy", "--input", "b.npy"], "2 given, but the model needs 1"),
-    ],
+    sweep(
+        [
+            (["infer"], "model.safetensors: there are no trained weights"),
+            (["train", "other.ini"], "other.ini: cannot read the model"),
+            (["train", "--epochs", "0"], "--epochs"),
+            (["train", "--nope"], "No such option"),
+            (["train", "--set", "out.unit=2"], "train.npz[y], row 3: the value 2 is not a class"),
+            (["train", "--set", "train_set.path=none.npz"], "there is no file none.npz"),
+            (["train", "--set", "model.loss="], "has no loss"),
+            (["train", "--save", "nowhere/w.bin"], "there is no folder nowhere"),
+            (["train", "--save", "train.npz"], "End it in .safetensors"),
+            (["train", "--log", "model.yaml"], "would replace another file"),
+            (["train", "--set", "model.save_best_path=model.safetensors"], "would replace another"),
+            (["train", "--set=model.patience=2", "--set=model.monitor=mae"], "no metric 'mae'"),
+            (["train", "--require", "valid_acuracy>=0.9"], "no metric 'valid_acuracy'"),
+            (["train", "--require", "train_accuracy>=0.9"], "Choose from: train_loss, valid_loss"),
+            (["train", "--require", "valid_accuracy"], "is not a condition"),
+            (["train", "--require", "valid_accuracy>=nan"], "is not a condition"),
+            (["train", "--require", "valid_accuracy>=90"], "accuracy is from 0 to 1"),
+            (["train", "--require", "recall[3]>0"], "there is no class '3'"),
+            (["train", "--weights", "model.yaml"], "End it in .safetensors"),
+            (["infer", "--input", "x.npy", "--output", "x.npy"], "would replace another file"),
+            (
+                ["infer", "--set", "test_set.path=x.npy", "--output", "x.npy"],
+                "would replace another",
+            ),
+            (["compile", "--set", "train_set.mean=1,2"], "'mean' has 2 values"),
+            (
+                ["compile", "--set", "out.engine=gpu"],
+                "`engine = gpu` cannot run here. Use `engine = cpu`",
+            ),
+            (["infer", "--input", "a.npy", "--input", "b.npy"], "2 given, but the model needs 1"),
+        ],
+        quick=7,
+    ),
 )
 def test_a_mistake_exits_with_2_and_one_json_object(arguments, message):
     result = report(*arguments, status=2)
@@ -152,6 +161,7 @@ def test_plan_needs_no_data_and_builds_no_kernel(folder):
     assert not Path("cache").exists()
 
 
+@pytest.mark.slow
 def test_after_compile_nothing_is_built_and_numba_is_never_loaded():
     environment = {"NNTCLI_CACHE_DIR": "cache", "PATH": ""}
     compiled = nntcli("compile", **environment)
@@ -222,7 +232,7 @@ def test_one_input_option_takes_several_files(line, model):
     assert options["model"] == (model and Path(model))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", sweep([signal.SIGINT, signal.SIGTERM], quick=1))
 def test_a_signal_stops_the_run_cleanly(folder, number):
     command = [*COMMAND, "train", "--epochs", "1000000", "--json"]
     with subprocess.Popen(
@@ -236,6 +246,7 @@ def test_a_signal_stops_the_run_cleanly(folder, number):
     assert report("eval")["samples"] == 50
 
 
+@pytest.mark.slow
 def test_a_reader_that_leaves_does_not_stop_training():
     with subprocess.Popen([*COMMAND, "train"], stdout=subprocess.PIPE) as process:
         process.stdout.close()
@@ -243,6 +254,7 @@ def test_a_reader_that_leaves_does_not_stop_training():
     assert "finished its 4 epochs" in nntcli("train", "--resume").stderr
 
 
+@pytest.mark.slow
 def test_the_best_epoch_is_saved_too():
     settings = (
         "--set=model.save_best_path=best.bin",
@@ -257,7 +269,7 @@ def test_the_best_epoch_is_saved_too():
     assert (best["accuracy"], -best["loss"]) == max(scores) != scores[-1]
 
 
-@pytest.mark.parametrize("command", ["train", "infer"])
+@pytest.mark.parametrize("command", sweep(["train", "infer"], quick=1))
 def test_a_profile_and_its_trace(command):
     nntcli("train")
     assert "GFLOP/s" in nntcli(command, "--profile").stdout
@@ -313,6 +325,7 @@ def test_scores_are_readable_at_any_scale(loss, text):
     assert list(map(text_of, fields)) == [f"loss {text}", "mae 1e+11", "rmse 3.1e-08"]
 
 
+@pytest.mark.slow
 def test_quiet_leaves_only_results_and_errors():
     nntcli("train")
     done = nntcli("train", "--quiet")
@@ -343,6 +356,7 @@ def test_names_cannot_steer_the_terminal(capsys):
     assert capsys.readouterr().out.split("\n")[:3] == ["   >a b", "-------", "?[2J???"]
 
 
+@pytest.mark.slow
 def test_closed_streams_and_odd_paths_give_no_traceback():
     assert subprocess.run(["sh", "-c", '"$@" >&- 2>&-', "sh", *COMMAND, "train"]).returncode == 0
     Path("loop.bin").symlink_to("loop.bin")
@@ -350,6 +364,7 @@ def test_closed_streams_and_odd_paths_give_no_traceback():
     assert "name too long" in nntcli("train", f"--save={'w' * 300}.bin", status=2).stderr
 
 
+@pytest.mark.slow
 def test_read_only_folders_and_no_home(folder):
     # Root may write anywhere, unless it gives that up.
     unprivileged = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] * (os.geteuid() == 0)

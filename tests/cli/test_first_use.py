@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from tests.harness import ROOT, model_text, nntcli, report
+from tests.marks import sweep
 
 PENGUINS = ROOT / "datasets" / "penguins" / "penguins.csv"
 COLOURS = {"red": (200, 30, 30), "=green()": (30, 200, 30), "<b>blue": (30, 30, 200)}
@@ -68,6 +69,7 @@ def test_classes_from_a_table(random):
     assert (reported["labels"][0][1]["label"], reported["identifiers"][1]) == ("no", {"id": "=1"})
 
 
+@pytest.mark.slow
 def test_a_large_number_to_predict():
     roles = report("init", PENGUINS, "--label", "body_mass_g")["roles"]
     assert roles["body_mass_g"] == "label: a number, 2 row(s) without it left out"
@@ -101,11 +103,14 @@ def test_classes_from_pictures(random):
 
 @pytest.mark.parametrize(
     ("labels", "role", "metric"),
-    [
-        (lambda x: (x > 0).astype(int), "label: 2 classes", "accuracy>0.9"),
-        (lambda x: np.eye(2)[(x > 0).astype(int)], "label: 2 classes", "accuracy>0.9"),
-        (lambda x: np.stack([300 * x, 100 * x], 1), "label: 2 number(s)", "rmse<30"),
-    ],
+    sweep(
+        [
+            (lambda x: (x > 0).astype(int), "label: 2 classes", "accuracy>0.9"),
+            (lambda x: np.eye(2)[(x > 0).astype(int)], "label: 2 classes", "accuracy>0.9"),
+            (lambda x: np.stack([300 * x, 100 * x], 1), "label: 2 number(s)", "rmse<30"),
+        ],
+        quick=1,
+    ),
 )
 def test_arrays(random, labels, role, metric):
     x = random.normal(size=(400, 2, 3))
@@ -116,13 +121,16 @@ def test_arrays(random, labels, role, metric):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [
-        (["none.csv"], "no such file"),
-        (["t.csv"], "neither classes nor numbers"),
-        (["t.csv", "--label", "a"], "no column is left"),
-        (["t.csv", "--label", "c"], "no column 'c'"),
-        (["."], "no pictures"),
-    ],
+    sweep(
+        [
+            (["none.csv"], "no such file"),
+            (["t.csv"], "neither classes nor numbers"),
+            (["t.csv", "--label", "a"], "no column is left"),
+            (["t.csv", "--label", "c"], "no column 'c'"),
+            (["."], "no pictures"),
+        ],
+        quick=2,
+    ),
 )
 def test_what_init_cannot_use(arguments, message):
     write_table("t.csv", ["a", "id"], [(n % 2, n) for n in range(20)])
@@ -130,7 +138,9 @@ def test_what_init_cannot_use(arguments, message):
     assert not Path("model.yaml").exists()
 
 
-@pytest.mark.parametrize(("function", "unit"), [("softmax", 3), ("sigmoid", 1), ("sigmoid", 2)])
+@pytest.mark.parametrize(
+    ("function", "unit"), sweep([("softmax", 3), ("sigmoid", 1), ("sigmoid", 2)], quick=1)
+)
 def test_balanced_classes_have_the_same_say(function, unit):
     """With nothing to tell them apart by, it predicts each class equally, whatever its share."""
     y = np.float32([0] * 34 + [1] * 5 + [2 % max(unit, 2)])
@@ -146,6 +156,7 @@ def test_balanced_classes_have_the_same_say(function, unit):
     assert predicted == pytest.approx([1 / classes] * unit, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_eval_does_not_draw_the_held_out_rows_from_a_changed_table():
     header, *rows = PENGUINS.read_text().splitlines(keepends=True)
     Path("t.csv").write_text("".join([header, *rows]))
@@ -158,6 +169,7 @@ def test_eval_does_not_draw_the_held_out_rows_from_a_changed_table():
     assert report("eval", "--set=test_set.path=t.csv")["set"] == "test_set"
 
 
+@pytest.mark.slow
 def test_compile_checks_the_monitored_metric():
     nntcli("init", PENGUINS, "--label=species")
     nntcli("compile", "--set=model.monitor=recall[Gentoo]")

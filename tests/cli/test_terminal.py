@@ -18,6 +18,7 @@ from nntcli.cli.reports.progress import TimeLeft, clock_text
 from nntcli.training.epoch_log import Epoch
 from tests.cli.terminal import STYLE, on_terminal
 from tests.harness import dense, model_text, nntcli, report, source
+from tests.marks import sweep
 from tests.project import write_project
 
 MIB = 2**20
@@ -45,7 +46,7 @@ def write_table_of_classes(names):
     Path("model.yaml").write_text(model_text(layers, model=keys, train_set=data, test_set=data))
 
 
-@pytest.mark.parametrize("width", [50, 80])
+@pytest.mark.parametrize("width", sweep([50, 80], quick=1))
 def test_every_command_fits_the_width_in_colour(width):
     for line in ("train --profile", "eval", "compile", "plan", "plan --show-memory"):
         shown = on_terminal(*line.split(), width=width)
@@ -65,6 +66,7 @@ def test_epochs_are_a_table_or_else_keep_their_labels():
     assert narrow[:2] == [f"epoch 1/4  loss {piped[3]}", f"  valid loss {piped[6]}"]
 
 
+@pytest.mark.slow
 def test_a_narrow_graph_still_has_every_key_and_connection():
     layers = [source(2), dense("a", 3), dense("b", 3, "in")]
     layers.append({"name": "sum", "type": "addition", "input_layers": ["a", "b"]})
@@ -75,7 +77,7 @@ def test_a_narrow_graph_still_has_every_key_and_connection():
     assert set(words) >= {*keys, "input_layers=a,b"}
 
 
-@pytest.mark.parametrize("variables", [{"NO_COLOR": "1"}, {"TERM": "dumb"}])
+@pytest.mark.parametrize("variables", sweep([{"NO_COLOR": "1"}, {"TERM": "dumb"}], quick=1))
 def test_without_colour_nothing_is_escaped_and_all_still_fits(variables):
     for line, status in (("compile", 0), ("train --require test_loss<0", 3)):
         shown = on_terminal(*line.split(), width=60, status=status, **variables)
@@ -85,13 +87,16 @@ def test_without_colour_nothing_is_escaped_and_all_still_fits(variables):
 
 @pytest.mark.parametrize(
     ("options", "pipe", "is_plain"),
-    [
-        ([], None, False),
-        (["--quiet"], None, True),
-        (["--json"], None, True),
-        ([], "stdout", True),
-        ([], "stderr", True),
-    ],
+    sweep(
+        [
+            ([], None, False),
+            (["--quiet"], None, True),
+            (["--json"], None, True),
+            ([], "stdout", True),
+            ([], "stderr", True),
+        ],
+        quick=2,
+    ),
 )
 def test_only_a_terminal_imports_rich(options, pipe, is_plain):
     for arguments, status in ((["plan"], 0), (["plan", "--nope"], 2)):
@@ -108,7 +113,8 @@ def test_help_and_the_schema_need_no_rich():
 
 
 @pytest.mark.parametrize(
-    ("pipe", "number"), [(None, signal.SIGINT), (None, signal.SIGTERM), ("stdout", signal.SIGINT)]
+    ("pipe", "number"),
+    sweep([(None, signal.SIGINT), (None, signal.SIGTERM), ("stdout", signal.SIGINT)], quick=1),
 )
 def test_the_bar_has_the_time_left_and_the_rate_and_is_erased(pipe, number):
     schedule = "--set=optimizer.decay_rate=0.5", "--set=optimizer.decay_steps=13000"
@@ -164,7 +170,7 @@ def test_a_parent_erases_the_bar_of_a_child_that_failed():
     assert shown.lines == ["Error: one", "Error: two", ""]
 
 
-@pytest.mark.parametrize("width", [40, 120])
+@pytest.mark.parametrize("width", sweep([40, 120], quick=1))
 def test_names_stay_text_and_the_confusion_matrix_stays_whole(width):
     write_table_of_classes([*ODD_NAMES, *"uvwxyz"])
     nntcli("train")
@@ -176,6 +182,7 @@ def test_names_stay_text_and_the_confusion_matrix_stays_whole(width):
     assert sorted(map(int, counts)) == sorted(confusion[confusion > 0])
 
 
+@pytest.mark.slow
 def test_a_terminal_without_unicode_gets_ascii():
     write_table_of_classes(ODD_NAMES)
     nntcli("train")
@@ -216,6 +223,7 @@ def test_the_curve_fits_a_narrow_window_and_its_ticks_differ():
     assert len({line.split()[0] for line in lines if re.match(r" *[\d.]+ \|", line)}) == 3
 
 
+@pytest.mark.slow
 def test_the_smallest_budget_counts_rich_to_the_very_end():
     write_table_of_classes([*ODD_NAMES, *"uvwxyz"])
     measured = script(

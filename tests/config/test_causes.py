@@ -8,6 +8,7 @@ import pytest
 
 from tests.config.messages import BASE, CONV, CROSS, FLATTEN, HEAD, PICTURE, POOL, load, refusal
 from tests.harness import dense, model_text, nntcli, source
+from tests.marks import sweep
 
 pytestmark = pytest.mark.usefixtures("backbone")
 
@@ -71,7 +72,7 @@ def test_an_unconnected_backbone_is_refused_whatever_the_loss(model):
     assert len(load(model_text([source(2, "more"), BASE, joined], model=model)).inputs) == 2
 
 
-@pytest.mark.parametrize("path", ["y.npz", "named.npz", "t.csv", "t.dat"])
+@pytest.mark.parametrize("path", sweep(["y.npz", "named.npz", "t.csv", "t.dat"], quick=1))
 @pytest.mark.parametrize(
     ("branch", "name"),
     [(BASE | {"input_layers": "in"}, "the backbone that ends in [fc]"), (CONV, "[conv]")],

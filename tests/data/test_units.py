@@ -10,6 +10,7 @@ from nntcli import Network
 from nntcli.errors import InputError
 from tests.data.reader import network
 from tests.harness import dense, model_text, nntcli, report, source, write_columns
+from tests.marks import sweep
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -77,7 +78,7 @@ def test_predictions_and_errors_are_in_the_labels_units(samples):
     assert scored["rmse"] == pytest.approx(np.sqrt(((predicted - y) ** 2).mean()))
 
 
-@pytest.mark.parametrize("is_usual", [True, False])
+@pytest.mark.parametrize("is_usual", sweep([True, False], quick=1))
 def test_onnx_takes_and_gives_the_same_units(random, is_usual):
     means, deviations = (
         (np.array([500, 0, -3]), np.array([20, 1e-6, 1])) if is_usual else (MEANS, DEVIATIONS)
@@ -169,6 +170,7 @@ def test_labels_are_standardized_only_for_an_output_without_units(
     assert loaded.y == ([[-1], [1]] if is_standardized else [[3], [7]])
 
 
+@pytest.mark.slow
 def test_a_model_that_would_lose_the_labels_units_is_refused(samples):
     write_line()
     nntcli("train", "--epochs=1")

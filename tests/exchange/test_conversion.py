@@ -12,6 +12,7 @@ from nntcli.graph.lowering import Mode
 from nntcli.training.model import Model
 from nntcli.training.settings import model_settings
 from tests.harness import ROOT, Runner, nntcli, report
+from tests.marks import sweep
 from tests.random_graphs import random_model
 
 TRAPS = """
@@ -62,7 +63,8 @@ def behaviour(path, engine):
 
 
 @pytest.mark.parametrize(
-    "source", ["traps", *range(20), "counting.yaml", "two_heads.yaml", "fashion.ini"]
+    "source",
+    ["traps", *sweep(range(20), quick=4), "counting.yaml", "two_heads.yaml", "fashion.ini"],
 )
 def test_a_conversion_changes_no_bit(folder, engine, source):
     if source == "traps":
@@ -149,6 +151,7 @@ def test_a_bidirectional_summary_keeps_its_meaning(folder):
     assert notices == [f"NNTrainer cannot run [l], which has `{setting}`."]
 
 
+@pytest.mark.slow
 def test_weights_for_nntrainer(folder):
     config = ROOT / "configs" / "two_heads.yaml"
     nntcli("train", config, "--epochs", 1, "--save", "w.safetensors")

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from nntcli.compiler import build_executable
 from nntcli.errors import InputError
 from nntcli.executable.file import HEADER, read_executable, to_bytes
 from nntcli.executable.target import FAMILIES, native_target
@@ -130,10 +131,11 @@ def test_a_segment_runs_only_its_own_calls(folder, engine, keys):
 def test_an_instance_keeps_no_op(engine, monkeypatch):
     ops = []
 
-    def remember_ops(instance, plans):
-        ops.extend(weakref.ref(op) for plan in plans.values() for op in plan.step.ops)
+    def remember_ops(run, *arguments, **options):
+        ops.extend(weakref.ref(op) for plan in run.plans for op in plan.step.ops)
+        return build_executable(run, *arguments, **options)
 
-    monkeypatch.setattr(Instance, "_bind_all", remember_ops)
+    monkeypatch.setattr("nntcli.training.instance.build_executable", remember_ops)
     instance, job = instance_of(engine, RECURRENT)
     instance.bind(job).run()
     gc.collect()

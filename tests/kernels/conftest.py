@@ -1,7 +1,17 @@
 import pytest
 
 from nntcli import system
+from nntcli.executable.target import NATIVE
 from tests.kernels.bench import ALL_KERNELS, Bench, RecordingEngine
+
+# Each target is compiled and tested in one worker. The native kernels serve the other tests too.
+TARGETS = [
+    pytest.param(NATIVE, marks=pytest.mark.xdist_group(NATIVE)),
+    *(
+        pytest.param(family, marks=[pytest.mark.xdist_group(family), pytest.mark.slow])
+        for family in system.cpu_families()
+    ),
+]
 
 
 @pytest.hookimpl(trylast=True)
@@ -9,16 +19,17 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name == "test_coverage.py")
 
 
-@pytest.fixture(scope="session", params=system.cpu_families())
-def family_engine(request):
-    """Kernels are tested at every vector width that this CPU can run."""
+@pytest.fixture(scope="session", params=TARGETS)
+def target_engine(request):
+    """Kernels are tested as built for this CPU, and at every vector width that it can run."""
     with RecordingEngine(threads=3) as engine:
         yield request.param, engine
 
 
 @pytest.fixture
-def bench(family_engine, random, monkeypatch):
-    family, engine = family_engine
-    monkeypatch.setenv("NNTCLI_CPU", family)
+def bench(target_engine, random, monkeypatch):
+    target, engine = target_engine
+    if target != NATIVE:
+        monkeypatch.setenv("NNTCLI_CPU", target)
     engine.require_kernels(ALL_KERNELS)
     return Bench(engine, random)

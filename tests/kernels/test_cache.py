@@ -1,6 +1,7 @@
-import ast
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,12 +11,18 @@ from nntcli.cli.compile import kernels_of_any_run
 from nntcli.errors import InputError
 from nntcli.executable.target import FAMILIES, NATIVE
 from nntcli.graph.lowering import Mode
-from nntcli.kernels.cache import PACKAGE, SOURCE_FOLDERS, KernelCache, chosen_target, folder_for
+from nntcli.kernels.cache import SOURCE_FOLDERS, KernelCache, chosen_target, folder_for
 from nntcli.linker import kernels_of
 from nntcli.ops.machine_code import sources_digest
 from tests.harness import EXAMPLE, build, dense, model_text, nntcli, report, source
 
 FOREIGN = "neon" if system.machine() == "x86_64" else "avx2"
+BUILD_AND_LIST_MODULES = """
+import pathlib, sys
+from nntcli.kernels.__main__ import main
+main(pathlib.Path(sys.argv[1]), ["advance"])
+print(*sys.modules)
+"""
 
 
 @pytest.fixture
@@ -38,6 +45,7 @@ def test_a_kernel_is_built_once_and_again_when_damaged(empty_cache):
     assert load_one() == (code, messages)
 
 
+@pytest.mark.slow
 def test_building_reports_its_progress(empty_cache):
     shares = []
     KernelCache(chosen_target(), progress=lambda _, share: shares.append(share)).get(
@@ -53,6 +61,7 @@ def test_a_cache_that_others_can_write_is_refused(empty_cache):
         load_one()
 
 
+@pytest.mark.slow
 def test_kernels_are_built_even_without_a_cache(monkeypatch):
     monkeypatch.setenv("NNTCLI_CACHE_DIR", os.devnull)
     code, messages = load_one()
@@ -73,13 +82,13 @@ def test_the_digest_follows_the_sources_but_not_their_place(folder):
     assert len(set(digests)) == 3
 
 
-def test_the_key_covers_every_package_that_kernels_import():
-    """These others only start the compiler and report its errors."""
-    allowed = {*SOURCE_FOLDERS, "errors", "system", "wording"}
-    for path in (path for name in SOURCE_FOLDERS for path in (PACKAGE / name).rglob("*.py")):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("nntcli."):
-                assert node.module.split(".")[1] in allowed, (path, node.module)
+@pytest.mark.slow
+def test_the_key_covers_every_package_that_the_compiler_loads(tmp_path):
+    """The packages that it leaves out only start the compiler and report its errors."""
+    command = [sys.executable, "-c", BUILD_AND_LIST_MODULES, tmp_path]
+    modules = subprocess.check_output(command, text=True).split()
+    packages = {name.split(".")[1] for name in modules if name.startswith("nntcli.")}
+    assert packages - {"errors", "system", "wording"} == set(SOURCE_FOLDERS)
 
 
 @pytest.mark.parametrize(

@@ -196,6 +196,7 @@ def test_an_infinite_pixel_reaches_only_its_own_windows(bench, groups, filters, 
     np.testing.assert_array_equal(bench[y][0], sums.repeat(filters // groups, 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("groups", [12, 48])
 def test_groups_in_float16(bench, groups):
     geometry = (3, 3), (2, 2), "same", ONES

@@ -41,6 +41,7 @@ def test_matmul(bench, rows, depth, columns, a_layout, b_layout):
     bench.check(out, a_values @ b_values + bias_values)
 
 
+@pytest.mark.slow
 def test_a_row_of_halves_sweeps_a_large_matrix(bench):
     (a, a_values), (b, b_values) = bench.normal(1, 1100, dtype="float16"), bench.normal(1100, 512)
     bench.run(matmul("rc <- rd, dc", out := bench.empty(1, 512), a, b))

@@ -12,6 +12,7 @@ from tests.harness import (
     runner_for,
     source,
 )
+from tests.marks import slow
 
 
 @pytest.mark.parametrize(
@@ -41,7 +42,7 @@ def test_sequences_of_several_tiles(engine, layers):
 
 @pytest.mark.parametrize(
     ("types", "tolerance"),
-    [("fp32-fp32", 1e-5), pytest.param("fp16-fp16", 1e-2, marks=pytest.mark.slow)],
+    [("fp32-fp32", 1e-5), slow("fp16-fp16", 1e-2)],
 )
 def test_attention_in_tiles_trains_like_that_with_stored_weights(
     engine, monkeypatch, types, tolerance

@@ -78,6 +78,7 @@ def test_nearest_upsampling_in_either_layout(engine, shape, factors):
     check_against_reference(Runner(build(text), engine, 5), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("upsample", ["nearest", "bilinear"])
 def test_upsampling_of_a_batch_too_large_for_the_cache(engine, upsample):
     layers = [

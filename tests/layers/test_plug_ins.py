@@ -49,6 +49,7 @@ def test_a_loss_with_its_own_kernel_trains(installed):
     assert "ONNX has no form for [huber0]" in nntcli("export", "--output=m.onnx", status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_changed_kernel_is_compiled_again_and_its_faults_are_shown(installed):
     nntcli("compile")
     kernels = Path("site/nntcli_huber/kernels.py")

@@ -10,6 +10,7 @@ from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
 from nntcli.training.incremental import Incremental
 from tests.harness import ROOT, Runner, build, dense, model_text, nntcli, report, source
+from tests.marks import sweep
 from tests.random_graphs import random_model
 
 EMBEDDED = [source(9), {"name": "e", "type": "embedding", "in_dim": 11, "out_dim": 8}]
@@ -86,7 +87,7 @@ def test_a_summary_cannot_be_joined_to_its_sequence(engine):
         Incremental(build(model_text(layers)), engine, 9, [1], [1])
 
 
-@pytest.mark.parametrize("seed", range(2000, 2040))
+@pytest.mark.parametrize("seed", sweep(range(2000, 2040), quick=6))
 def test_a_row_alone_equals_that_row_in_a_batch(engine, seed):
     model = build(random_model(seed), mode=Mode.INFER)
     together, alone = Runner(model, engine, 50), Runner(model, engine, 1)
@@ -123,6 +124,7 @@ def test_the_transformer_example_learns_to_count(folder):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "epochs", "accuracy"), [("fashion_rows", 3, 0.75), ("two_heads", 60, 0.95)]
 )
@@ -133,10 +135,13 @@ def test_the_other_examples_learn(name, epochs, accuracy):
 
 @pytest.mark.parametrize(
     ("shape", "other", "layer"),
-    [
-        ("2:6:6", (2, 9, 11), {"type": "conv2d", "filters": 3, "kernel_size": 3}),
-        ("1:6:4", (15, 4), {"type": "gru", "unit": 3, "return_sequences": True}),
-    ],
+    sweep(
+        [
+            ("2:6:6", (2, 9, 11), {"type": "conv2d", "filters": 3, "kernel_size": 3}),
+            ("1:6:4", (15, 4), {"type": "gru", "unit": 3, "return_sequences": True}),
+        ],
+        quick=1,
+    ),
 )
 def test_other_sizes_are_planned_anew_with_the_same_weights(folder, random, shape, other, layer):
     text = model_text([source(shape), layer], model={"loss": "mse"}, train_set={"path": "data.npz"})
@@ -161,16 +166,19 @@ def test_other_sizes_are_planned_anew_with_the_same_weights(folder, random, shap
 
 @pytest.mark.parametrize(
     ("between", "row", "message"),
-    [
-        ([], [2, 0, 0], None),
-        ([], [0, 5, 0], "data.npz[x], row 38: the value 5 is not an index from 0 to 4"),
-        ([], [-1, 0, 0], "row 38: the value -1 is not an index from 0 to 2"),
-        (
-            [{"type": "pow", "exponent": 2}],
-            [2, 0, 0],
-            "row 38: an index that the model receives or works out is not from 0 to 2",
-        ),
-    ],
+    sweep(
+        [
+            ([], [2, 0, 0], None),
+            ([], [0, 5, 0], "data.npz[x], row 38: the value 5 is not an index from 0 to 4"),
+            ([], [-1, 0, 0], "row 38: the value -1 is not an index from 0 to 2"),
+            (
+                [{"type": "pow", "exponent": 2}],
+                [2, 0, 0],
+                "row 38: an index that the model receives or works out is not from 0 to 2",
+            ),
+        ],
+        quick=2,
+    ),
 )
 def test_an_index_out_of_range_is_refused_with_its_row(folder, between, row, message):
     layers = [

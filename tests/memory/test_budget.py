@@ -31,6 +31,7 @@ from tests.harness import (
     source,
     trainer_for,
 )
+from tests.marks import sweep
 from tests.memory.runs import (
     BATCH,
     SETS,
@@ -48,7 +49,8 @@ def reads_from_files(session):
     return "swap_in" in session.executable.kernels
 
 
-@pytest.mark.parametrize("seed", range(2000, 2040))
+# Every tenth seed is in float16, whose kernels take long to compile.
+@pytest.mark.parametrize("seed", sweep([*range(2001, 2040), 2000], quick=4))
 def test_recomputing_and_swapping_change_no_bit(squeezed, engine, monkeypatch, seed):
     if seed % 4 < 2:  # a slow disk, so that whatever can be recomputed is
         monkeypatch.setattr(transfers, "WRITTEN_BYTES_PER_SECOND", 1e3)
@@ -62,7 +64,7 @@ def test_recomputing_and_swapping_change_no_bit(squeezed, engine, monkeypatch, s
     assert reads_from_files(session)
 
 
-@pytest.mark.parametrize("seed", range(3000, 3030))
+@pytest.mark.parametrize("seed", sweep(range(3000, 3030), quick=1))
 def test_a_split_batch_changes_only_the_rounding(squeezed, engine, seed):
     text = random_model(seed, dropout_rate=0.3, optimizer={"type": "sgd", "learning_rate": 0.01})
     graph = build(text).graph
@@ -119,7 +121,7 @@ def test_a_sum_that_is_kept_beside_its_fused_loss_is_not_overwritten():
     assert planning.best_within(0).peak < planning.plain.outcome.peak
 
 
-@pytest.mark.parametrize("seed", range(4000, 4020))
+@pytest.mark.parametrize("seed", sweep([*range(4001, 4020), 4000], quick=3))
 def test_streamed_weights_give_the_same_predictions(squeezed, engine, seed):
     text, path = random_model(seed), Path(f"run.{['safetensors', 'bin'][seed % 4 // 2]}")
     write_data(model := with_data(text), engine)
@@ -134,7 +136,7 @@ def test_streamed_weights_give_the_same_predictions(squeezed, engine, seed):
     np.testing.assert_allclose(split, expected, atol=1e-5 * abs(expected).max())
 
 
-@pytest.mark.parametrize("variation", VARIATIONS)
+@pytest.mark.parametrize("variation", sweep(VARIATIONS, quick=2))
 def test_a_run_resumes_under_another_budget(squeezed, engine, variation):
     text, path = random_model(2000, dropout_rate=0.3), Path("run.safetensors")
     write_data(model := with_data(text, *variation), engine)
@@ -154,7 +156,7 @@ def test_a_weight_file_that_shrinks_while_it_streams_is_an_error(squeezed, engin
         score(session, "set")
 
 
-@pytest.mark.parametrize("seed", range(5000, 5040))
+@pytest.mark.parametrize("seed", sweep(range(5000, 5040), quick=6))
 def test_formulas_recomputed_by_default_match_the_reference(engine, monkeypatch, seed):
     monkeypatch.setattr(recomputing, "MIN_BYTES", 0)
     check_against_reference(Runner(build(random_model(seed, optimizer=PLAIN_SGD)), engine, 5), 1)

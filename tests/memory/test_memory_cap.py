@@ -19,6 +19,7 @@ from nntcli.errors import InputError
 from nntcli.memory.swap_file import _usual_folders
 from nntcli.training.planning import Planning, usual_jobs
 from tests.harness import build, model_text, nntcli, report
+from tests.marks import sweep
 
 MIB = 2**20
 LAYERS = [
@@ -47,6 +48,7 @@ def smallest(command, *arguments):
     return int(re.search(r"The smallest that can is (\d+)MiB", refusal)[1]) * MIB
 
 
+@pytest.mark.slow
 def test_training_stays_within_any_budget_that_plan_accepts(project):
     plain, least = report("plan")["predicted_peak_bytes"], smallest("plan")
     assert least == smallest("train") < 0.7 * plain
@@ -65,7 +67,7 @@ def test_training_stays_within_any_budget_that_plan_accepts(project):
     nntcli("train", "--memory-budget", least - 2 * MIB, status=2)
 
 
-@pytest.mark.parametrize("weights", ["w.safetensors", "w.bin"])
+@pytest.mark.parametrize("weights", sweep(["w.safetensors", "w.bin"], quick=1))
 def test_inference_streams_its_weights(project, weights):
     nntcli("train", "--save", weights)
     for command in ("infer", "eval"):
@@ -76,6 +78,7 @@ def test_inference_streams_its_weights(project, weights):
         assert tight | {"seconds": 0} == plain | {"seconds": 0}
 
 
+@pytest.mark.slow
 def test_memory_grows_with_neither_epochs_nor_samples(folder):
     layers = [{"type": "fully_connected", "unit": 8, "input_shape": 4}]
     Path("model.yaml").write_text(model_text(layers, model={"loss": "mse", "batch_size": 1000}))
@@ -109,6 +112,7 @@ def test_the_swap_file_is_private_and_gone_after_a_kill(project, folder):
     assert not list(swap.iterdir())
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_a_clear_error(project):
     nntcli("compile", "--set=model.fsu=true")
     command = [sys.executable, "-m", "nntcli", "train", "--set=model.fsu=true", "--epochs=9999"]
@@ -173,6 +177,7 @@ def test_show_memory_fits_a_screen_and_its_parts_add_up(project):
     assert nntcli(*arguments, PYTHONIOENCODING="ascii").stdout.count("#") > 100
 
 
+@pytest.mark.slow
 def test_the_largest_batch_fits_and_the_next_does_not(project, monkeypatch):
     # What a process measures at its start varies with the page cache, so here it is given.
     def plan(batch, startup):

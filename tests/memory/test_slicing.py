@@ -11,6 +11,7 @@ from nntcli.ops import reduction
 from nntcli.ops.tensor import Role, new_tensor
 from nntcli.training.planning import Aim, Planning, usual_jobs
 from tests.harness import dense, model_text, source
+from tests.marks import slow, sweep
 from tests.memory.runs import (
     BATCH,
     SETS,
@@ -51,7 +52,9 @@ def is_sliced(model, piece=BATCH):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("settings", [[], ["optimizer.type=adamw"]], ids=["sgd", "adamw"])
+@pytest.mark.parametrize(
+    "settings", sweep([[], ["optimizer.type=adamw"]], quick=1), ids=["sgd", "adamw"]
+)
 def test_training_in_slices_changes_no_bit(squeezed, engine, monkeypatch, name, settings):
     monkeypatch.setattr(reduction, "SMALLEST_SLICE", SLICE_VALUES)
     model = model_for(name, *settings)
@@ -62,7 +65,9 @@ def test_training_in_slices_changes_no_bit(squeezed, engine, monkeypatch, name, 
         assert_same_bits(expected, trained(squeezed(model, SETS, share, slice_values=SLICE_VALUES)))
 
 
-@pytest.mark.parametrize("settings", VARIATIONS[1:], ids=["clipping", "float16"])
+@pytest.mark.parametrize(
+    "settings", [VARIATIONS[1], slow(VARIATIONS[2])], ids=["clipping", "float16"]
+)
 def test_updates_that_wait_for_all_gradients_run_in_slices(squeezed, engine, monkeypatch, settings):
     monkeypatch.setattr(reduction, "SMALLEST_SLICE", 2**16)
     layers = [source(1500), dense("large", 100), dense("last", 3)]

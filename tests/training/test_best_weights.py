@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness import nntcli, report
+from tests.marks import sweep
 from tests.project import ERRATIC, files_in, write_project
 
 BEST = "--set=model.save_best_path=best.safetensors"
@@ -21,14 +22,17 @@ def by_accuracy(epoch):
 
 @pytest.mark.parametrize(
     ("options", "file", "rank"),
-    [
-        ([BEST], "best.safetensors", by_accuracy),
-        (["--set=model.save_best_path=best.bin"], "best.bin", by_accuracy),
-        (["--set=model.patience=99"], "model.safetensors", by_accuracy),
-        (["--set=model.monitor=valid_loss"], "model.safetensors", lambda e: e["valid_loss"]),
-        ([BEST, "--no-save"], None, by_accuracy),
-        ([BEST, "--no-save", "--set=model.fsu=true"], None, by_accuracy),
-    ],
+    sweep(
+        [
+            ([BEST], "best.safetensors", by_accuracy),
+            (["--set=model.save_best_path=best.bin"], "best.bin", by_accuracy),
+            (["--set=model.patience=99"], "model.safetensors", by_accuracy),
+            (["--set=model.monitor=valid_loss"], "model.safetensors", lambda e: e["valid_loss"]),
+            ([BEST, "--no-save"], None, by_accuracy),
+            ([BEST, "--no-save", "--set=model.fsu=true"], None, by_accuracy),
+        ],
+        quick=1,
+    ),
 )
 def test_all_use_the_best_epoch(options, file, rank):
     trained = report(
@@ -59,6 +63,7 @@ def test_patience_ends_the_run_until_it_is_raised():
     assert rest["test"] == whole["test"]
 
 
+@pytest.mark.slow
 def test_another_runs_best_file_is_never_used():
     nntcli("train", *ERRATIC, BEST)
     stale = Path("best.safetensors").read_bytes()

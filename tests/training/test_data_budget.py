@@ -15,6 +15,7 @@ from nntcli import system
 from nntcli.config.values import Shape
 from nntcli.data.pictures.decoding import read_pixels
 from tests.harness import dense, model_text, nntcli, report, source
+from tests.marks import sweep
 
 MIB = 2**20
 
@@ -70,7 +71,9 @@ def pictures(folder):
     photo(3200, 2400).save("valid/b/larger.png", compress_level=1)
 
 
-@pytest.mark.parametrize("command", ["train", "eval", "infer --input=valid/b/larger.png"])
+@pytest.mark.parametrize(
+    "command", sweep(["train", "eval", "infer --input=valid/b/larger.png"], quick=1)
+)
 def test_a_picture_that_cannot_fit_is_refused_before_it_is_decoded(pictures, command):
     refused, held = refused_and_then_held(52 * MIB, *command.split())
     assert "valid/b/larger.png: decoding this picture takes" in refused.errors
@@ -79,16 +82,20 @@ def test_a_picture_that_cannot_fit_is_refused_before_it_is_decoded(pictures, com
     nntcli(*command.split(), "--memory-budget=52MiB")  # they are in the cache now
 
 
+@pytest.mark.slow
 def test_the_budget_that_is_named_for_a_picture_holds_the_model_too(pictures):
-    refused, _ = refused_and_then_held(52 * MIB, "train", "--set=model.batch_size=100000")
+    """The batch is so large that even one piece of it takes more than the picture."""
+    refused, _ = refused_and_then_held(52 * MIB, "train", "--set=model.batch_size=10000000")
     assert "larger.png" not in refused.errors
 
 
+@pytest.mark.slow
 def test_the_smallest_budget_of_a_plan_decodes_the_pictures(pictures):
     smallest = report("plan", "--show-memory")["smallest_budget_bytes"]
     assert 60 * MIB < report("train", "--memory-budget", smallest)["peak_rss_bytes"] <= smallest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["fit()", "predict([[0] * 192])"])
 def test_a_network_refuses_such_a_picture(pictures, call):
     program = """
@@ -147,6 +154,7 @@ def write_table(inputs, classes, rows, name):
     Path("model.yaml").write_text(model_text(layers, model=keys, train_set=data))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "table",
     [(16_000, 2, 16, "column {}"), (2, 9000, 18_000, "{} " + "größer " * 15)],
@@ -162,6 +170,7 @@ def test_many_names_are_refused_in_time_with_a_budget_that_holds(folder, table):
     assert report("train", "--memory-budget", smallest)["peak_rss_bytes"] <= smallest
 
 
+@pytest.mark.slow
 def test_the_search_for_a_plan_counts(folder):
     """With so many small layers, it would take more than the plain plan does."""
     layers = [source(8), *[{"type": "fully_connected", "unit": 8, "activation": "tanh"}] * 300]
@@ -173,6 +182,7 @@ def test_the_search_for_a_plan_counts(folder):
     assert refused.largest_process <= 56 * MIB
 
 
+@pytest.mark.slow
 def test_a_prediction_that_is_too_low_is_corrected(folder, random):
     """Binding the steps takes 6 MiB more than nntcli knows, as it might with another Python."""
     program = """

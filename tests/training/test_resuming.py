@@ -23,6 +23,7 @@ from nntcli.training.start import Start, TrainOptions
 from nntcli.training.trainer import Trainer
 from nntcli.weights.store import open_weights
 from tests.harness import build, nntcli, report
+from tests.marks import slow, sweep
 from tests.project import COMMAND, ERRATIC, MODEL, files_in, write_project
 
 KILLS = int(os.environ.get("NNTCLI_TEST_KILLS", "4"))
@@ -67,7 +68,7 @@ def outcome(folder):
     "settings",
     [
         ["model.patience=2", "optimizer.learning_rate=3", "model.epochs=9"],
-        ["model.model_tensor_type=fp16-fp16", "model.loss_scale=1e9", "model.epochs=2"],
+        slow(["model.model_tensor_type=fp16-fp16", "model.loss_scale=1e9", "model.epochs=2"]),
         ["model.fsu=true", "optimizer.type=sgd", "optimizer.momentum=0.9", "model.epochs=2"],
     ],
     ids=["early stopping", "loss scale", "swapped"],
@@ -106,7 +107,7 @@ def arguments_for(folder, name="w.safetensors", best=None):
     return ["train", "--save", f"{folder}/{name}", "--log", f"{folder}/log", *settings]
 
 
-@pytest.mark.parametrize("seed", range(KILLS))
+@pytest.mark.parametrize("seed", sweep(range(KILLS), quick=1))
 def test_a_run_killed_at_random_moments(seed):
     files = [("w.safetensors", "best.safetensors"), ("w.bin", None), ("w.bin", "best.bin")]
     whole, killed = (
@@ -127,6 +128,7 @@ def test_a_run_killed_at_random_moments(seed):
     assert outcome("run") == outcome("whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("files", [("w.bin", "best.bin"), ("w.safetensors", None)])
 def test_a_kill_before_each_change_of_a_name(files):
     """Among them are those that move an earlier run's files aside."""
@@ -147,7 +149,7 @@ def test_a_kill_before_each_change_of_a_name(files):
     assert change >= 6
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", sweep([signal.SIGINT, signal.SIGTERM], quick=1))
 def test_a_signal_saves_the_step_that_was_reached(number):
     np.savez("train", x=np.random.default_rng(0).random((5000, 4)), y=np.arange(5000) % 3)
     arguments = "train", "--batch-size=2", "--save=w.bin"
@@ -169,7 +171,7 @@ def test_a_signal_saves_the_step_that_was_reached(number):
     assert Path("w.bin").read_bytes() == Path("whole.bin").read_bytes()
 
 
-@pytest.mark.parametrize("name", ["w.bin", "w.safetensors"])
+@pytest.mark.parametrize("name", sweep(["w.bin", "w.safetensors"], quick=1))
 @pytest.mark.parametrize("resume", [["--resume"], []])
 def test_a_full_disk_loses_nothing(folder, name, resume):
     arguments = "train", "--save", name, "--set=hidden.unit=500"
@@ -187,6 +189,7 @@ def test_a_full_disk_loses_nothing(folder, name, resume):
     assert len(report(*arguments, "--resume")["epochs"]) == 2
 
 
+@pytest.mark.slow
 def test_a_second_run_is_refused_until_the_first_is_killed(folder):
     with subprocess.Popen([*COMMAND, "train", "--epochs=9999999"], stdout=subprocess.PIPE) as first:
         first.stdout.readline()
@@ -201,18 +204,21 @@ def test_a_second_run_is_refused_until_the_first_is_killed(folder):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [
-        ("--seed=1", "seed was 0 and is now 1"),
-        ("--no-shuffle", "shuffle was true and is now false"),
-        ("--batch-size=8", "model.batch_size was 16 and is now 8"),
-        ("--set=optimizer.type=adamw", "optimizer.type was adam and is now adamw"),
-        ("--set=optimizer.learning_rate=1", "learning_rate was 0.03 and is now 1.0"),
-        ("--set=hidden.activation=tanh", "hidden.activation was the default and is now tanh"),
-        ("--set=out.unit=2", "out.unit was 3 and is now 2"),
-        ("--set=train_set.scale=1", "train_set.scale was 0.1"),
-        ("--set=train_set.path=test.npz", "train_set's samples was 203"),
-        ("--set=valid_set.path=train.npz", "valid_set's samples was 50"),
-    ],
+    sweep(
+        [
+            ("--seed=1", "seed was 0 and is now 1"),
+            ("--no-shuffle", "shuffle was true and is now false"),
+            ("--batch-size=8", "model.batch_size was 16 and is now 8"),
+            ("--set=optimizer.type=adamw", "optimizer.type was adam and is now adamw"),
+            ("--set=optimizer.learning_rate=1", "learning_rate was 0.03 and is now 1.0"),
+            ("--set=hidden.activation=tanh", "hidden.activation was the default and is now tanh"),
+            ("--set=out.unit=2", "out.unit was 3 and is now 2"),
+            ("--set=train_set.scale=1", "train_set.scale was 0.1"),
+            ("--set=train_set.path=test.npz", "train_set's samples was 203"),
+            ("--set=valid_set.path=train.npz", "valid_set's samples was 50"),
+        ],
+        quick=2,
+    ),
 )
 def test_another_run_is_not_resumed(folder, change, message):
     nntcli("train", "--save=w.bin", "--epochs=1")
@@ -221,6 +227,7 @@ def test_another_run_is_not_resumed(folder, change, message):
     assert files_in(folder) == before
 
 
+@pytest.mark.slow
 def test_a_run_may_move_and_change_its_means(folder):
     best = "--set=model.save_best_path=moved/best.bin"
     expected = report("train", *ERRATIC, "--set=model.monitor=accuracy", "--no-save")["test"]

@@ -23,6 +23,7 @@ from tests.harness import (
     runner_for,
     source,
 )
+from tests.marks import sweep
 from tests.random_graphs import random_model
 
 HALF_TYPES = ["fp16-fp16", "fp16-fp32", "fp32-fp16"]
@@ -59,6 +60,7 @@ def test_a_frozen_user_of_a_shared_weight_adds_no_gradient_and_sees_the_old_valu
     np.testing.assert_allclose(runner.weights["twin:weight"], w - x.T @ error @ w.T, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_2500_clipped_steps_follow_the_formula(engine):
     runner = runner_for(
         engine, source(4), dense("a", 3, weight_decay=0.001), batch=5, clip_grad_by_norm=0.002
@@ -80,6 +82,7 @@ def test_2500_clipped_steps_follow_the_formula(engine):
     np.testing.assert_allclose(np.vstack(list(runner.weights.values())), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3001, 3013))
 def test_half_precision_follows_single_precision(engine, seed):
     text, losses, updates = random_model(seed, optimizer=PLAIN_SGD), [], []
@@ -102,6 +105,7 @@ def test_half_precision_follows_single_precision(engine, seed):
     assert np.linalg.norm(updates[0] - updates[1]) < 0.03 * np.linalg.norm(updates[1])
 
 
+@pytest.mark.slow
 def test_a_step_that_overflows_changes_nothing(engine):
     model = build(model_text(NETWORK, model={"loss": "mse", "model_tensor_type": "fp16-fp16"}))
     runner = Runner(model, engine, 8)
@@ -142,6 +146,7 @@ def saved_scale():
         return float(file.metadata()["loss_scale"])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("half_project")
 def test_a_forced_overflow_is_redone_at_a_lower_scale():
     forced = report("train", "--set", f"model.loss_scale={2**30}")
@@ -150,6 +155,7 @@ def test_a_forced_overflow_is_redone_at_a_lower_scale():
     assert forced["test"]["loss"] == pytest.approx(plain["test"]["loss"], rel=0.002)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("half_project")
 def test_the_scale_doubles_after_2000_good_steps():
     for epochs, scale in [(199, 4), (200, 8)]:
@@ -157,6 +163,7 @@ def test_the_scale_doubles_after_2000_good_steps():
         assert saved_scale() == scale
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("half_project")
 def test_a_half_precision_bin_has_nntrainers_sizes_and_resumes():
     nntcli("train", "--epochs", 3, "--save", "whole.bin")
@@ -188,7 +195,7 @@ def test_a_large_deferred_gradient_is_computed_last():
     assert list(order) == ["c", "a", "wide", "(all)"]
 
 
-@pytest.mark.parametrize("seed", range(4001, 4021))
+@pytest.mark.parametrize("seed", sweep(range(4001, 4021), quick=4))
 def test_deferring_updates_changes_no_value(engine, seed):
     text = random_model(seed, optimizer=PLAIN_SGD)
     prompt = Runner(build(text), engine, 1)
@@ -212,7 +219,7 @@ def test_half_precision_shrinks_the_arena_but_not_indices():
         {"type": "embedding", "in_dim": 9999, "out_dim": 2},
     ]
     nodes = build(model_text(layers, model={"model_tensor_type": "fp16-fp16"})).graph.nodes
-    assert [node.dtype.name for node in nodes.values()] == ["float32", "float32", "float16"]
+    assert [node.dtype.name for node in nodes.values()] == ["int32", "int32", "float16"]
 
 
 ADAMW = {"type": "adamw", "learning_rate": 0.1, "weight_decay": 0.5}

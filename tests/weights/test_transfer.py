@@ -12,6 +12,7 @@ from nntcli.api.importing import import_onnx
 from nntcli.graph.features import cut_at_features
 from nntcli.graph.lowering import Mode
 from tests.harness import build, dense, model_text, nntcli, report, source
+from tests.marks import sweep
 from tests.random_graphs import random_model
 
 LAYERS = [
@@ -57,6 +58,7 @@ def test_a_new_head_must_be_named_and_the_rest_is_kept(base):
     assert (predictions(*SMALLER_HEAD, "--layer", "norm") == features).all()
 
 
+@pytest.mark.slow
 def test_a_files_fresh_layers_are_not_reset_once_they_have_learnt(base):
     keys = *SMALLER_HEAD, "--set=model.pretrained=base.safetensors", "--set=model.fresh=head"
     assert "Started fresh" in nntcli("train", *keys, "--save", "first.safetensors").stderr
@@ -84,10 +86,7 @@ def model_with_a_frozen_front(seed):
     pytest.fail("none of ten models has features to cache")
 
 
-MORE_SEEDS = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(6006, 6040)]
-
-
-@pytest.mark.parametrize("seed", [*range(6000, 6006), *MORE_SEEDS])
+@pytest.mark.parametrize("seed", sweep(range(6000, 6040), quick=6))
 def test_cached_features_change_only_the_rounding(folder, random, seed):
     text, keys = model_with_a_frozen_front(seed)
     ports = build(text).ports
@@ -119,6 +118,7 @@ def test_only_what_is_frozen_and_steady_is_cached():
         _ = build(model_text(layers, model=keys | {"freeze_before": "a"})).front_and_back
 
 
+@pytest.mark.slow
 def test_cached_features_within_a_budget_and_a_resumed_run(base):
     keys = (
         "--set=model.cache_features=true",
@@ -132,6 +132,7 @@ def test_cached_features_within_a_budget_and_a_resumed_run(base):
     assert Path("model.safetensors").read_bytes() == Path("whole.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["safetensors", "bin"])
 def test_adapters_alone_and_merged(base, suffix):
     nntcli("export", "--weights", "base.safetensors", "--output", pretrained := f"plain.{suffix}")
@@ -235,7 +236,8 @@ def test_a_merged_bin_is_refused_by_the_unmerged_model_of_the_same_size(folder):
 
 
 @pytest.mark.parametrize(
-    ("trained", "other"), [("last_step", "whole_sequence"), ("whole_sequence", "last_step")]
+    ("trained", "other"),
+    sweep([("last_step", "whole_sequence"), ("whole_sequence", "last_step")], quick=1),
 )
 def test_weights_are_refused_with_another_reverse_summary(folder, random, trained, other):
     np.savez("t.npz", x=random.normal(size=(4, 3, 2)), y=random.normal(size=(4, 2)))

@@ -23,6 +23,7 @@ from nntcli.weights.store import open_weights
 from nntcli.weights.tensor_file import StoredValues
 from nntcli.weights.values import ArrayValues, blocks_of
 from tests.harness import dense, model_text, nntcli, report, source
+from tests.marks import sweep
 from tests.project import files_in, write_project
 
 FORMAT_SAMPLES = Path(__file__).parents[1] / "formats"
@@ -284,6 +285,7 @@ def test_a_header_of_any_length_opens(folder):
     assert open_weights(path).preparation == preparation
 
 
+@pytest.mark.slow
 def test_an_exported_bin_keeps_its_scaling_beside_it_and_says_so(folder):
     write_project()
     nntcli("train", "--set=train_set.scale=0.5")
@@ -322,7 +324,9 @@ def save_bfloat16(arrays, path):
     }
 
 
-@pytest.mark.parametrize("options", [[], ["--set=model.model_tensor_type=fp16-fp32"]])
+@pytest.mark.parametrize(
+    "options", sweep([[], ["--set=model.model_tensor_type=fp16-fp32"]], quick=1)
+)
 def test_bfloat16_weights_are_widened(folder, random, options):
     Path("model.yaml").write_text(model_text([source(5), dense("y", 3)]))
     arrays = {"y:weight": random.normal(size=(5, 3)), "y:bias": random.normal(size=3)}

@@ -7,6 +7,7 @@ from nntcli.data.preparation import Preparation
 from nntcli.errors import InputError
 from tests.data.reader import network
 from tests.data.tables.test_meaning import TABLE, X, Y
+from tests.marks import sweep
 
 FORMS = {
     "clean": TABLE,
@@ -63,7 +64,7 @@ def test_a_table_is_not_taken_for_raw_records(reader):
     assert reader.saved == Preparation()
 
 
-@pytest.mark.parametrize("delimiter", [",", "\t", ";"])
+@pytest.mark.parametrize("delimiter", sweep([",", "\t", ";"], quick=1))
 @pytest.mark.parametrize(
     "parts",
     [

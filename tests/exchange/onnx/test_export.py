@@ -8,13 +8,15 @@ import onnx
 import pytest
 
 from nntcli import Network
-from nntcli.exchange.onnx.exporting.model import EXPORTERS
+from nntcli.graph.lowering import Mode
 from nntcli.layers.activation import FUNCTIONS
 from nntcli.layers.layer import LAYER_TYPES
 from tests.exchange.onnx.graphs import assert_close, imported, predict, run_onnx
-from tests.harness import ROOT, dense, model_text, nntcli, source
+from tests.harness import ROOT, build, dense, model_text, nntcli, source
+from tests.layers.test_every_type import CASES
 from tests.layers.test_images import IMAGE_LAYERS
 from tests.layers.test_recurrent import BIDIRECTIONAL_LAYERS
+from tests.marks import sweep
 from tests.random_graphs import random_model
 
 pytestmark = pytest.mark.usefixtures("folder")
@@ -40,11 +42,18 @@ def check_export(text, random, inputs=None):
     return inputs, expected
 
 
-def test_every_layer_exports():
-    assert {kind.type for kind in LAYER_TYPES.values()} == set(EXPORTERS)
+@pytest.mark.parametrize("kind", sorted({each.type for each in LAYER_TYPES.values()}))
+def test_every_type_of_layer_exports(random, kind):
+    before, keys = CASES[kind]
+    text = model_text([*before, {"name": "tested", "type": kind, **keys}])
+    inputs = []
+    for port in build(text, mode=Mode.INFER).ports.inputs:
+        # Numbers from 0 to 4 are also valid as the indices of a lookup.
+        inputs.append(4 * random.random((5, *port.shape)))
+    check_export(text, random, inputs)
 
 
-@pytest.mark.parametrize("seed", range(1, 80, 2))
+@pytest.mark.parametrize("seed", sweep(range(1, 80, 2), quick=6))
 def test_random_models_go_there_and_back(random, seed):
     check_export(random_model(seed, dropout_rate=0.3), random)
 
@@ -108,7 +117,7 @@ def test_indices_masks_and_lengths(random):
     check_export(model_text(layers), random, [random.random((3, 1, 1, 4)) * 7, mask, lengths])
 
 
-@pytest.mark.parametrize("seed", range(2, 60, 2))
+@pytest.mark.parametrize("seed", sweep(range(2, 60, 2), quick=4))
 def test_convnets_import_from_their_operators_alone(random, seed):
     text = random_model(seed).replace('"normalization": true', '"normalization": false')
     inputs, expected = check_export(text, random)
@@ -129,6 +138,7 @@ def test_a_graph_that_was_edited_is_not_taken_from_its_metadata(random):
     assert got[0].min() < 0 == expected[0].min()
 
 
+@pytest.mark.slow
 def test_a_table_model_takes_its_names_and_statistics_along():
     config, weights = ROOT / "configs" / "penguins.yaml", ("--weights", "w.safetensors")
     assert (

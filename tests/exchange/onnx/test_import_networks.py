@@ -100,6 +100,7 @@ def test_only_the_operator_at_fault_is_named():
     assert "Flatten" not in listed
 
 
+@pytest.mark.slow
 def test_all_that_cannot_be_mapped_is_listed_and_nothing_is_written():
     steps = [
         ("Erf", [None], {}),
@@ -124,6 +125,7 @@ def test_all_that_cannot_be_mapped_is_listed_and_nothing_is_written():
     assert [path.name for path in Path().iterdir()] == ["net.onnx"]
 
 
+@pytest.mark.slow
 def test_scaling_stays_with_the_weights_through_the_commands(random):
     write_graph(
         "net.onnx", ["batch", 3, 12, 12], mobile_net(lambda *sizes: random.normal(size=sizes))

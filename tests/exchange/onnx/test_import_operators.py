@@ -137,6 +137,7 @@ def test_nearest_breaks_ties_as_onnx_runtime_does(random, coordinates, rounding)
         assert_close(imported("net.onnx", x), run_onnx("net.onnx", x))
 
 
+@pytest.mark.slow
 def test_infer_refuses_another_size_for_such_a_model(random):
     write_graph("net.onnx", ["n", 1, 4, 4], [step("MaxPool", auto_pad="SAME_LOWER", **WINDOW)])
     nntcli("import", "net.onnx")

@@ -66,6 +66,7 @@ def outcome(model, inputs, expected):
     return "right"
 
 
+@pytest.mark.slow
 def test_each_case_is_right_or_refused():
     with warnings.catch_warnings(action="ignore"):  # some cases overflow on purpose
         cases = collect_testcases()
