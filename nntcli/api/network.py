@@ -170,7 +170,8 @@ class Network:
                 raise InputError("", f"there is no weight '{name}'", hint)
             if (array := as_array(values)).shape != old.shape:
                 raise InputError("", f"'{name}' has the shape {old.shape}, not {array.shape}")
-            checkpoint.weights[name] = ArrayValues(array.astype(old.dtype.numpy, copy=False))
+            rounded = old.dtype.decode(old.dtype.encode(array))
+            checkpoint.weights[name] = ArrayValues(rounded)
         self._keep(checkpoint, self._preparation)
 
     def export(self, path: FileName, lora: Lora = "keep") -> None:

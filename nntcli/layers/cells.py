@@ -38,7 +38,7 @@ class Recurrence(ProjectingLayer):
 
     gate_count: ClassVar[int]
     state_names: ClassVar[tuple[str, ...]] = ("hidden",)
-    has_half_weights: ClassVar[bool] = False  # whether they may be float16, as in NNTrainer
+    follows_weight_dtype: ClassVar[bool] = False  # if not, weights are float32, as in NNTrainer
 
     @property
     def state_count(self) -> int:
@@ -61,7 +61,7 @@ class Recurrence(ProjectingLayer):
 
     def request_weights(self, init: InitLayerContext, prefix: str = "") -> None:
         init.layout, width = PLAIN, self.gate_count * self.unit
-        if not self.has_half_weights:
+        if not self.follows_weight_dtype:
             init.weight_dtype = FLOAT32
         self.request_projection(init, self.projections[f"{prefix}ih"], init.input.width, width)
         self.request_projection(init, self.projections[f"{prefix}hh"], self.unit, width)
@@ -120,7 +120,7 @@ class Gated(Recurrence):
 class Lstm(Gated):
     gate_count = 4
     state_names = ("hidden", "cell")
-    has_half_weights = True
+    follows_weight_dtype = True
 
     def next_states(self, transition: Transition) -> list[Formula]:
         i, f, g, o = transition.gates.parts(2, 4)
@@ -204,7 +204,7 @@ class ZoneoutLstmCell(LstmCell, names="zoneout_lstmcell"):
     timestep: Index = 0
     test: Flag = False
 
-    has_half_weights = False
+    follows_weight_dtype = False
 
     def finalize(self, init: InitLayerContext) -> list[Shape]:
         shapes = super().finalize(init)

@@ -22,6 +22,7 @@ Initializer = Literal[
     "he_uniform",
 ]
 
+# The types that a model file can name. `model_tensor_type` in config/spec.py lists their pairs.
 Precision = Literal["fp32", "fp16"]
 DTYPES = {"fp32": FLOAT32, "fp16": FLOAT16}
 

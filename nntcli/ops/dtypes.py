@@ -1,7 +1,11 @@
-"""The types of a tensor's values. Every other module learns about a type from this table."""
+"""The types of a tensor's values. docs/architecture.md lists what else a new type needs."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 
 class Kind(Enum):
@@ -17,7 +21,7 @@ class DType:
     name: str
     kind: Kind
     block_bytes: int
-    numpy: str | None = None  # the NumPy type that shows the stored bytes
+    numpy: str | None = None  # for the stored bytes; `decode` gives the numbers that they mean
     block_values: int = 1
     exact_integers: int = 0  # it holds every whole number from 0 to below this exactly
     needs_loss_scale: bool = False  # its range is too narrow for small derivatives
@@ -26,6 +30,21 @@ class DType:
         blocks, rest = divmod(values, self.block_values)
         assert not rest, f"{values} values are not whole blocks of {self}"
         return blocks * self.block_bytes
+
+    def encode(self, numbers: NDArray[Any]) -> NDArray[Any]:
+        """Converts numbers to the array that stores them in this type."""
+        self._require_numpy_support()
+        return numbers.astype(self.numpy, copy=False)
+
+    def decode(self, stored: NDArray[Any]) -> NDArray[Any]:
+        """Converts a stored array to numbers that NumPy can compute with."""
+        self._require_numpy_support()
+        return stored
+
+    def _require_numpy_support(self) -> None:
+        # NumPy would take the bits of a type that it lacks for integers, without any error.
+        if self.name not in np.sctypeDict:
+            raise TypeError(f"NumPy has no {self}, so `encode` and `decode` must convert it")
 
     def __str__(self) -> str:
         return self.name

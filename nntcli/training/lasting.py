@@ -20,6 +20,12 @@ class ManagedValues(Values):
         self._is_swapped = manager.layout.is_in_swap_file(view.tensor)
 
     def read(self, block: Block) -> Array:
+        return self.dtype.decode(self._read_stored(block))
+
+    def write(self, block: Block, values: Array) -> None:
+        self._write_stored(block, self.dtype.encode(values))
+
+    def _read_stored(self, block: Block) -> Array:
         if self._is_swapped and self._view.is_row_major:
             part = self._part(block)
             values = np.empty(part.shape, self.dtype.numpy)
@@ -30,10 +36,9 @@ class ManagedValues(Values):
             self._manager.read_swapped(self._view, self._window(self._view.tensor.flat))
         return self._window(self._view)[block]
 
-    def write(self, block: Block, values: Array) -> None:
+    def _write_stored(self, block: Block, values: Array) -> None:
         if self._is_swapped and self._view.is_row_major:
-            converted = np.ascontiguousarray(values, self.dtype.numpy)
-            self._manager.write_swapped(self._part(block), converted)
+            self._manager.write_swapped(self._part(block), np.ascontiguousarray(values))
             return
         self._window(self._view)[block] = values
         is_last = all(part.stop == size for part, size in zip(block, self.shape, strict=False))

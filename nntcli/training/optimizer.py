@@ -60,7 +60,8 @@ class Optimizer:
         self._moments = {
             weight.name: [_state(weight, name) for name in names] for weight in trained
         }
-        # Float16 would lose small updates, so they go to a float32 master that it is rounded from.
+        # A narrow type would lose small updates. So the optimizer updates a float32 master copy,
+        # and rounds that into the weight.
         self.masters = {
             w.view: _state(w, "master") for w in trained if w.view.tensor.dtype is not FLOAT32
         }

@@ -14,6 +14,8 @@ from nntcli.exchange.onnx.exporting.builder import Value, joined
 from nntcli.exchange.onnx.functions import OPERATORS
 from nntcli.layers.centroid import LOWEST
 from nntcli.layers.preprocessing import TINY
+from nntcli.layers.weight import DTYPES
+from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.window import Slide
 
 
@@ -132,9 +134,12 @@ def _l2norm(call: Call) -> Value:
 
 @exports("cast")
 def _cast(call: Call) -> Value:
-    if call.keys.tensor_dtype == "fp32":
+    """The exported graph is float32 throughout, so a cast only rounds the values."""
+    dtype = DTYPES[call.keys.tensor_dtype]
+    if dtype is FLOAT32:
         return call.x
-    return call.x.then("Cast", to=TensorProto.FLOAT16).then("Cast", to=TensorProto.FLOAT)
+    onnx_type = TensorProto.DataType.Value(dtype.name.upper())
+    return call.x.then("Cast", to=onnx_type).then("Cast", to=TensorProto.FLOAT)
 
 
 @exports("slice")
