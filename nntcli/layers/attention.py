@@ -90,7 +90,8 @@ class AttentionLayer(Layer):
         if self.causal_mask:
             own_positions = positions(shape, 2) + run.first_position
             score = if_greater(positions(shape, 3), own_positions, -inf, score)
-        weights, dropped = (run.tensor(name, shape, exact=False) for name in ("weights", "dropped"))
+        weights = run.tensor("weights", shape, dtype=run.dtype)
+        dropped = run.tensor("dropped", shape, dtype=run.dtype)
         yield assign(scores, score)
         yield Softmax(rows_of(weights), rows_of(scores))
         yield assign(dropped, dropout(run, value(weights), dropout_rate, weights))
@@ -205,12 +206,12 @@ class MultiHeadAttention(AttentionLayer, ProjectingLayer, names="multi_head_atte
         projections, heads = self.projections, []
         for name, x in zip(("query", "key", "value"), run.inputs, strict=False):
             width = run.weights[projections[name].weight].shape[1]
-            projected = run.tensor(name, (run.batch, x.shape[2], width), exact=False)
+            projected = run.tensor(name, (run.batch, x.shape[2], width), dtype=run.dtype)
             yield from projections[name].apply(run, projected, x)
             yield from write_to_cache(run, name, projected)
             heads.append(run.caches.get(name, projected).split(2, self.num_heads))
         query, _, values = heads
-        joined = run.tensor("joined", (*query.shape[:3], values.shape[3]), exact=False)
+        joined = run.tensor("joined", (*query.shape[:3], values.shape[3]), dtype=run.dtype)
         yield from self.attend(run, joined, heads, query.shape[3] ** -0.5, self.dropout_rate)
         yield from projections["output"].apply(run, run.output, joined)
         for out in run.outputs[1:]:

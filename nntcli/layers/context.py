@@ -175,6 +175,11 @@ class RunLayerContext:
         return self.output_grads[0]
 
     @property
+    def dtype(self) -> DType:
+        """The type of the outputs."""
+        return self.output.tensor.dtype
+
+    @property
     def batch(self) -> int:
         return self.output.shape[0]
 
@@ -184,14 +189,13 @@ class RunLayerContext:
         return len(self.samples) / self.whole_batch
 
     def tensor(
-        self, name: str, shape: Sequence[int], layout: Layout | None = None, exact: bool = True
+        self, name: str, shape: Sequence[int], layout: Layout | None = None, dtype: DType = FLOAT32
     ) -> View:
         """An intermediate tensor of the layer. The same name, here or in `kept`, returns it again.
 
-        It is float32, or if `exact` is false, of the same type as the outputs.
+        Pass `run.dtype` for a large one that needs no more precision than the outputs.
         """
         if name not in self._kept:
-            dtype = FLOAT32 if exact else self.output.tensor.dtype
             self._kept[name] = new_tensor(
                 f"{self.name}:{name}", shape, Role.ACTIVATION, layout, dtype
             )

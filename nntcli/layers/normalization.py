@@ -62,7 +62,7 @@ class LayerNormalization(Normalization, names="layer_normalization"):
         x, shape = run.input, run.input.shape
         sizes = [size if axis in self.axis else 1 for axis, size in enumerate(shape)]
         gamma, beta = (run.weights[name].reshape(*sizes) for name in ("gamma", "beta"))
-        normalized = run.tensor("normalized", shape, x.memory_order, exact=False)
+        normalized = run.tensor("normalized", shape, x.memory_order, dtype=run.dtype)
         inverse_std = run.tensor("inverse_std", (x.size // gamma.size,))
         yield Standardize(
             normalized.reshape(-1, gamma.size), inverse_std, x.reshape(-1, gamma.size), self.epsilon

@@ -9,6 +9,7 @@ from nntcli.layers.arithmetic import average
 from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.layer import Layer, Ops
 from nntcli.layers.padding import Padding, check_windows, slides
+from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.pooling import GlobalMax, GlobalMaxDerivative, Pool, PoolDerivative
 from nntcli.ops.tensor import CHANNELS_LAST, View
 from nntcli.ops.window import Slide
@@ -78,6 +79,6 @@ class Pooling2d(Layer, names="pooling2d"):
         """Where each window's maximum lies, if the backward pass will need to know."""
         taps = prod(self.pool_size or ())
         if self.pooling == "max" and run.wants_derivatives[0]:
-            needs_float32 = taps > run.output.tensor.dtype.exact_integers
-            return run.tensor("argmax", run.output.shape, CHANNELS_LAST, exact=needs_float32)
+            dtype = run.dtype if taps <= run.dtype.exact_integers else FLOAT32
+            return run.tensor("argmax", run.output.shape, CHANNELS_LAST, dtype)
         return None

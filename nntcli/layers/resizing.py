@@ -59,7 +59,7 @@ class Resize(Layer, names="resize"):
 
     def forward(self, run: RunLayerContext) -> Ops:
         x, y = run.input, run.output
-        wide = run.tensor("wide", (*x.shape[:3], y.shape[3]), CHANNELS_LAST, exact=False)
+        wide = run.tensor("wide", (*x.shape[:3], y.shape[3]), CHANNELS_LAST, dtype=run.dtype)
         yield from self._resize_axis(run, wide, x, axis=3)
         yield from self._resize_axis(run, y, wide, axis=2)
 
@@ -77,7 +77,8 @@ class Resize(Layer, names="resize"):
         if self.method == "nearest":
             yield from gather("nearest", out, self._rounded(position))
             return
-        low, high = (run.tensor(f"{n}{axis}", out.shape, exact=False) for n in ("low", "high"))
+        low = run.tensor(f"low{axis}", out.shape, dtype=run.dtype)
+        high = run.tensor(f"high{axis}", out.shape, dtype=run.dtype)
         fraction = run.tensor(f"fraction{axis}", shape)
         yield from gather("low", low, floor(position))
         yield from gather("high", high, floor(position) + 1)
