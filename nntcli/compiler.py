@@ -1,10 +1,13 @@
 """The compiler's stages, in order.
 
-    config.load_spec      model file   -> ModelSpec
-    graph.compile_graph   ModelSpec    -> NetworkGraph   layers with shapes and weights, in order
-    lower                 NetworkGraph -> Step           the ops of one batch, rewritten by PASSES
-    memory.plan_memory    Step         -> MemoryPlan     an offset for each tensor, within a budget
-    build_executable      RunPlan      -> Executable     machine code, calls and their arguments
+    config.load.load_spec         model file   -> ModelSpec
+    graph.network.compile_graph   ModelSpec    -> NetworkGraph   layers with shapes and weights
+    lower                         NetworkGraph -> Step           one batch's ops, after PASSES
+    memory.plan.plan_memory       Step         -> MemoryPlan     an offset for each tensor
+    build_executable              RunPlan      -> Executable     machine code and its calls
+
+A RunPlan holds the MemoryPlans of all of a run's steps. `Model` calls the second and third stage,
+and `Instance` the last two, through `training/planning.py` for the plans.
 
 No stage allocates a tensor or needs the CPU that it builds for.
 """

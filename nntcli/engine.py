@@ -26,6 +26,7 @@ class Engine(Runtime):
         is_timed: bool = False,
         progress: Progress = lambda what, share: None,
     ) -> None:
+        """`waiting` shows the user a notice, such as that kernels are being compiled."""
         super().__init__(threads, is_timed)
         self.waiting, self._progress = waiting, progress
 

@@ -39,13 +39,14 @@ def run(
     model, output = request.load_model(Mode.TRAIN, fresh=",".join(fresh) or None), request.output
     spec, target = model.spec, save or model.spec.save_path
     check_trace(trace, spec, *filter(None, (target, spec.model.save_best_path, log)))
+    resumes = resume or (spec.model.continue_train and not weights)
     options = TrainOptions(
         seed=request.seed,
         shuffle=not no_shuffle,
         weights=weights,
         save_path=None if no_save else target,
         save_best_path=None if no_save else spec.model.save_best_path,
-        resume_from=target if resume or (spec.model.continue_train and not weights) else None,
+        resume_from=target if resumes else None,
         log_path=log,
     )
     with ExitStack() as stack:

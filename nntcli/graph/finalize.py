@@ -14,7 +14,7 @@ from nntcli.layers.context import InitLayerContext
 from nntcli.layers.layer import MANY, SUMMARY
 from nntcli.layers.loss import Labelled
 from nntcli.layers.weight import DTYPES, Weight
-from nntcli.ops.dtypes import FLOAT32
+from nntcli.ops.dtypes import FLOAT32, DType
 from nntcli.ops.tensor import PLAIN, View
 
 MAX_VALUES = 2**31 - 1
@@ -70,6 +70,10 @@ def _finalize(
 ) -> LayerNode:
     keys, shapes = node.keys, _input_shapes(node, sources, sizing)
     weight_type, activation_type = model.model_tensor_type.split("-")
+    if keys.weight_dtype:
+        weight_type = keys.weight_dtype
+    elif not keys.packed:
+        weight_type = activation_type
     axes = [source.position_axis for source in sources] or [sizing.position_axes.get(node.name)]
     init = InitLayerContext(
         section=node.section,
@@ -80,7 +84,7 @@ def _finalize(
         batch_size=model.batch_size,
         trainable=keys.trainable,
         clip_norm=model.clip_grad_by_norm or keys.clip_grad_by_norm,
-        weight_dtype=DTYPES[keys.weight_dtype or (weight_type if keys.packed else activation_type)],
+        weight_dtype=DTYPES[weight_type],
         activation_dtype=DTYPES[activation_type],
         input_function=sources[0].function if sources else "none",
         position_axes=axes,
@@ -97,16 +101,13 @@ def _finalize(
             raise node.section.error("distribute", cause)
         init.layout = init.input_layout = PLAIN
         outputs = [shape._replace(height=shapes[0].height) for shape in outputs]
-    # A layer without weights takes its narrowest input's type, so indices and masks stay float32.
-    dtypes = (source.dtype for source in sources)
-    inherited = min(dtypes, key=lambda dtype: dtype.block_bytes, default=FLOAT32)
     return replace(
         node,
         input_shapes=tuple(shapes),
         output_shapes=tuple(outputs),
         layout=init.layout,
         input_layout=init.input_layout or init.layout,
-        dtype=init.dtype or (init.activation_dtype if init.weights else inherited),
+        dtype=_output_dtype(init, sources),
         function=init.function,
         position_axis=_position_axis(node, init),
         caches=init.caches,
@@ -117,11 +118,23 @@ def _finalize(
     )
 
 
+def _output_dtype(init: InitLayerContext, sources: list[LayerNode]) -> DType:
+    if init.dtype:
+        return init.dtype
+    if init.weights:
+        return init.activation_dtype
+    # Other layers take their narrowest input's type, so that indices and masks are not rounded.
+    dtypes = (source.dtype for source in sources)
+    return min(dtypes, key=lambda dtype: dtype.block_bytes, default=FLOAT32)
+
+
 def _position_axis(node: LayerNode, init: InitLayerContext) -> int | None:
     """For incremental inference: the axis along which the outputs are part of the sequence."""
     axes = set(init.position_axes) - {None}
-    if axes <= {SUMMARY}:
-        return axes.pop() if axes else None
+    if not axes:
+        return None
+    if axes == {SUMMARY}:
+        return SUMMARY
     if SUMMARY in axes:
         raise init.cannot_increment("each position would see a summary of later ones")
     if node.keys.distribute and axes == {2}:

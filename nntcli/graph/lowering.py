@@ -64,12 +64,8 @@ class Lowering:
         self._derivatives: dict[Connection, View] = {}
 
     def step(self, piece: int = 0) -> Step:
-        ends = {
-            Mode.TRAIN: [],
-            Mode.EVALUATE: [Connection(node.name) for node in self._graph.losses],
-            Mode.INFER: self._graph.outputs,
-        }[self._mode]
-        ends = list(self._graph.part.ends) or ends
+        """With a `piece`, that many samples at a time go through the whole graph."""
+        ends = self._ends()
         pieces = cut(self._batch, piece or self._batch)
         outputs = [self._output(end, range(self._batch)) for end in ends]
         copied = [
@@ -80,7 +76,7 @@ class Lowering:
         ops: list[Op] = []
         for samples in pieces:
             self._samples = samples
-            ops += self._pass()
+            ops += self._piece_ops()
             for end, whole in copied:
                 copy = assign(whole.slice(0, self._samples), self._values[end])
                 ops.append(copy.placed(Site(end.layer, Phase.FORWARD)))
@@ -91,7 +87,17 @@ class Lowering:
             outputs=outputs if len(pieces) > 1 else [self._values[end] for end in ends],
         )
 
-    def _pass(self) -> Iterable[Op]:
+    def _ends(self) -> list[Connection]:
+        """The layer outputs that the caller reads after the step."""
+        if self._graph.part.ends:
+            return list(self._graph.part.ends)
+        if self._mode is Mode.INFER:
+            return self._graph.outputs
+        if self._mode is Mode.EVALUATE:
+            return [Connection(node.name) for node in self._graph.losses]
+        return []
+
+    def _piece_ops(self) -> Iterable[Op]:
         """The ops for the current samples. Gradients are applied after the last piece."""
         phases = {
             Phase.FORWARD: self._forward,
@@ -211,13 +217,13 @@ class Lowering:
 
 def _as_seen(node: LayerNode, views: list[View]) -> list[View]:
     """The views as the layer sees them: a distributed layer takes each row as a sample."""
-    return (
-        [view.reshape(-1, 1, 1, view.shape[3]) for view in views] if node.keys.distribute else views
-    )
+    if not node.keys.distribute:
+        return views
+    return [view.reshape(-1, 1, 1, view.shape[3]) for view in views]
 
 
 def _in_layout(views: list[View], layout: Layout) -> tuple[list[View], list[Op]]:
-    """The views in the layout, and the ops that transpose those that have another."""
+    """Returns the views in that layout, and the ops that transpose any that had another."""
     arranged: list[View] = []
     ops: list[Op] = []
     for view in views:

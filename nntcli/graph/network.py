@@ -61,7 +61,10 @@ class NetworkGraph:
 
     @cached_property
     def updates(self) -> dict[str, list[Weight]]:
-        """Each trained weight by its first user, which is its last reader in the backward pass."""
+        """For each layer, the weights to update after its backward pass.
+
+        A shared weight belongs to its first layer, which is the last to read it on the way back.
+        """
         waiting = {weight.name: weight for weight in self.weights if weight.is_trained}
         return {
             name: [waiting.pop(own.name) for own in node.weights.values() if own.name in waiting]
@@ -119,7 +122,7 @@ def compile_graph(
     if not inputs:
         raise InputError(spec.path, "the model has no input", "Give its first layer 'input_shape'.")
     losses = [node for node in candidates if isinstance(node.layer, Labelled)]
-    shares_label = len(losses) > len(spec.model.label_layers) == 1
+    shares_label = len(losses) > 1 and len(spec.model.label_layers) == 1
     if shares_label and len({node.output_shapes for node in losses}) > 1:
         cause = "one label can feed every loss only if they all have one shape"
         raise spec.model_section.error("label_layers", cause, "List them all.")

@@ -12,7 +12,7 @@ from nntcli.graph.network import NetworkGraph
 from nntcli.graph.node import LayerNode
 from nntcli.layers.weight import Weight
 from nntcli.ops.controls import GRADIENT_NORM, LOSS_SCALE
-from nntcli.ops.formula import if_greater, minimum, sqrt, value
+from nntcli.ops.formula import Formula, Term, if_greater, minimum, sqrt, value
 from nntcli.ops.map import assign
 from nntcli.ops.op import Op, Phase, Site
 from nntcli.ops.reduction import Sum, sum_of_squares
@@ -78,7 +78,10 @@ class Updates:
         ]
 
     def _compute_factors(self, factors: dict[float, View]) -> Iterable[Op]:
-        """For each clipping limit, the factor for its gradients. After an overflow it is -1."""
+        """For each clipping limit, the factor that clips and unscales its gradients.
+
+        After an overflow the factor is -1, which makes `ApplyGradient` skip the update.
+        """
         # The clipped weights come first, so that their squares are one slice.
         weights = sorted((weight for _, weight in self._deferred), key=lambda w: -w.clip_norm)
         squares = new_tensor("gradient_squares", (len(weights),), Role.WORKSPACE)
@@ -96,9 +99,9 @@ class Updates:
             factor = unscale
             if limit > NORM_FLOOR:
                 factor *= minimum(1, limit / (sqrt(clipped) * unscale + NORM_FLOOR))
-            yield assign(
-                out, if_greater(inf, GRADIENT_NORM, factor, -1) if self.scales_loss else factor
-            )
+            if self.scales_loss:
+                factor = _if_norm_is_finite(factor, -1)
+            yield assign(out, factor)
 
     def _statistics_guards(self, ops: list[Op]) -> tuple[list[Op], list[Op]]:
         """Ops that back up batch norm's statistics and the like, and restore them on overflow."""
@@ -110,11 +113,12 @@ class Updates:
         }
         return (
             [assign(copy, view) for view, copy in copies.items()],
-            [
-                assign(view, if_greater(inf, GRADIENT_NORM, view, copy))
-                for view, copy in copies.items()
-            ],
+            [assign(view, _if_norm_is_finite(view, copy)) for view, copy in copies.items()],
         )
+
+
+def _if_norm_is_finite(then: Term, otherwise: Term) -> Formula:
+    return if_greater(inf, GRADIENT_NORM, then, otherwise)  # NaN also fails this comparison
 
 
 def _at(layer: str, phase: Phase, ops: Iterable[Op]) -> list[Op]:

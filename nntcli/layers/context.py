@@ -19,11 +19,14 @@ from nntcli.ops.tensor import Layout, Role, View, new_tensor
 
 @dataclass
 class InitLayerContext:
-    """A layer may change the layouts, `dtype` and `function`, and add to the dictionaries."""
+    """A layer may set the layouts, the types and `function`, and add to the dictionaries.
+
+    Shapes are C:H:W, without the batch.
+    """
 
     section: Section
     name: str
-    weight_scope: str
+    weight_scope: str  # the prefix of its weights' names
     inputs: list[Shape]
     used_outputs: int  # one past the highest output that another layer reads
     batch_size: int
@@ -38,7 +41,7 @@ class InitLayerContext:
     earlier_weights: Mapping[str, Mapping[str, Weight]]  # of the layers that run before it
     layout: Layout  # of all inputs, outputs and derivatives; at first, the first input's
     input_layout: Layout | None = None  # of the inputs and their derivatives, if it differs
-    dtype: DType | None = None  # of the outputs; by default, see `finalize`
+    dtype: DType | None = None  # of the outputs; graph/finalize.py has the default
     function: str = "none"  # the activation function that the layer applies last
     weights: dict[str, Weight] = field(default_factory=dict)
     caches: dict[str, View] = field(default_factory=dict)
@@ -66,7 +69,8 @@ class InitLayerContext:
         has_gradient: bool = True,
     ) -> None:
         """Weights are requested in the order that a .bin file holds them."""
-        full_name, dtype = f"{self.weight_scope}:{name}", dtype or self.weight_dtype
+        full_name = f"{self.weight_scope}:{name}"
+        dtype = dtype or self.weight_dtype
         view = self._lasting(new_tensor(full_name, shape, Role.WEIGHT, layout, dtype))
         is_trained = self.trainable and has_gradient
         self.weights[name] = Weight(
@@ -101,7 +105,7 @@ class InitLayerContext:
         return self.error("type", f"cannot run a few positions at a time: {reason}", hint)
 
     def _lasting(self, view: View) -> View:
-        """The model's tensor of that name, which is this view unless a layer asked before."""
+        """Registers a weight or a cache. If its name is taken, the earlier one is shared."""
         first = self.lasting.setdefault(view.tensor.name, view)
         if not first.walks_like(view) or first.tensor.dtype != view.tensor.dtype:
             have, need = (f"{each.tensor.dtype} {each.shape}" for each in (first, view))
@@ -219,7 +223,10 @@ class RunLayerContext:
 
     @cached_property
     def derived_backward(self) -> tuple[list[Op], list[Op]]:
-        """The backward ops: those up to the last that writes a gradient, and then the rest."""
+        """The ops of `calc_gradient` and of `calc_derivative`, derived from the forward ops.
+
+        The first list ends with the last op that writes a weight's gradient.
+        """
         inputs = zip(self.inputs, self.input_grads, self.wants_derivatives, strict=False)
         gradients = {
             self.weights[name].tensor: view.tensor for name, view in self.gradients.items()
@@ -231,12 +238,10 @@ class RunLayerContext:
             },
             wanted=gradients | {x.tensor: dx.tensor for x, dx, is_wanted in inputs if is_wanted},
         )
-        ends = (
-            n + 1
-            for n, op in enumerate(ops)
-            if any(v.tensor.role is Role.GRADIENT for v in op.writes)
-        )
-        end = max(ends, default=0)
+        end = 0
+        for position, op in enumerate(ops):
+            if any(view.tensor.role is Role.GRADIENT for view in op.writes):
+                end = position + 1
         return ops[:end], ops[end:]
 
 

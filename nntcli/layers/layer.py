@@ -27,7 +27,7 @@ class Layer(Keys):
 
     type: ClassVar[str]
     input_counts: ClassVar[range] = range(1, 2)
-    passes_derivative: ClassVar[bool] = True
+    passes_derivative: ClassVar[bool] = True  # if not, no trained layer may come before it
 
     def __init_subclass__(cls, names: str = "") -> None:
         super().__init_subclass__()
@@ -55,7 +55,10 @@ class Layer(Keys):
         return run.derived_backward[1]
 
     def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
-        """The axes along which an output value depends on inputs at other indices."""
+        """The axes along which an output value depends on inputs at other indices.
+
+        C is 1, H is 2 and W is 3. By default, a layer that mixes H cannot run incrementally.
+        """
         return 1, 2, 3
 
     def mixes_samples(self, trainable: bool) -> bool:

@@ -45,9 +45,11 @@ class Weight:
         return self.view.tensor.name
 
     def initialize(self) -> Op:
-        family, _, distribution = self.initializer.partition("_")
-        if not distribution:
-            return assign(self.view, float(family == "ones"))
+        if self.initializer == "ones":
+            return assign(self.view, 1.0)
+        if self.initializer in ("zeros", "none"):
+            return assign(self.view, 0.0)
+        family, distribution = self.initializer.split("_")
         fan_in, fan_out = _fans(self.view.shape)
         variance = {"lecun": 1 / fan_in, "he": 2 / fan_in, "xavier": 2 / (fan_in + fan_out)}[family]
         shape, order = self.view.shape, self.view.memory_order

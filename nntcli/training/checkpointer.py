@@ -24,7 +24,7 @@ from nntcli.weights.store import WeightStore, open_weights
 
 BEST_FILE_KEY = "best_file"
 MIN_BASE_SHARE = 0.25
-"""If the base would supply less of the weights, a file that stands alone is worth its size."""
+"""A save leaves frozen weights to its base only if they are this share of all weights or more."""
 
 
 class Targets(NamedTuple):
@@ -35,7 +35,7 @@ class Targets(NamedTuple):
 
 
 def targets_of(spec: ModelSpec, path: Path | None, best_path: Path | None) -> Targets:
-    """If the best epoch has no path of its own, it gets the usual one, where people will look."""
+    """Without a `best_path`, the best epoch is saved as `path`, and the last one beside it."""
     if path and spec.keeps_best and not best_path:
         return Targets(last=_last_beside(path), best=path)
     return Targets(path, best_path if "valid_set" in spec.scored_sets else None)
@@ -169,7 +169,7 @@ class Checkpointer:
         self._saved = progress
 
     def load_result(self, progress: Progress) -> Result:
-        """Loads it from its file, if it has one, so that it is just what `infer` will load."""
+        """Loads the final weights from their file, if any, so that scores agree with `infer`."""
         path, store = None, self._temporary_best
         if not store:
             path = self.best or (self.last if self._targets.last else None)

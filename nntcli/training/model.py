@@ -1,4 +1,4 @@
-"""A compiled model: its graph, its optimizer and its steps. It holds no memory."""
+"""A model's graph and optimizer, which give the ops of its steps. An `Instance` runs them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
@@ -61,8 +61,9 @@ class Model:
         self.startup_bytes = system.resident_bytes()
         self._for_other_labels: dict[frozenset[str], Model] = {}
         if self.mode is not Mode.INFER:
-            is_scored = self.mode is Mode.EVALUATE and spec.scored_sets
-            name = spec.scored_sets[-1] if is_scored else "train_set"
+            name = "train_set"
+            if self.mode is Mode.EVALUATE and spec.scored_sets:
+                name = spec.scored_sets[-1]
             self.graph = self._graph_for(self._expected_label_sizes(name))
 
     def for_set(self, name: str) -> "Model":
@@ -218,7 +219,8 @@ class Model:
         labels = self._label_ports
         if not labels or (self.mode is Mode.INFER and self.spec.model.loss != "none"):
             labels = self.output_ports
-        return Ports(inputs, labels, len(labels) > len(self.spec.model.label_layers) == 1)
+        shares_label = len(labels) > 1 and len(self.spec.model.label_layers) == 1
+        return Ports(inputs, labels, shares_label)
 
     @cached_property
     def _label_ports(self) -> list[Port]:
@@ -237,7 +239,10 @@ class Model:
         ]
 
     def _unread(self, loss: LayerNode) -> str:
-        """See `Port.unread`. The last layer, a loss layer or a listed label is a real output."""
+        """For an error message: names an output that is probably one only because nothing reads it.
+
+        It is empty for the last layer, a loss layer or a listed label, which are meant as outputs.
+        """
         section, spec = loss.section, self.spec
         is_written = section.type == loss.layer.type
         if is_written or spec.model.label_layers or section is spec.layers[-1]:

@@ -24,7 +24,7 @@ class Pass(NamedTuple):
         self, shuffled_by: tuple[int, int] | None = None, skipped: int = 0
     ) -> Iterator[BoundStep]:
         """Loads each batch, and yields the step that runs it."""
-        return map(self.by_size.__getitem__, self.loader.batches(shuffled_by, skipped))
+        return (self.by_size[size] for size in self.loader.batches(shuffled_by, skipped))
 
 
 class Session(Instance):
@@ -36,7 +36,10 @@ class Session(Instance):
         weights: WeightSource | None = None,
         others: Mapping[str, tuple[Model, Dataset]] | None = None,
     ) -> None:
-        """The first data set takes most of the time. `others` go through models of their own."""
+        """Put first the data set that takes the most time, since planning favours it.
+
+        Each of `others` is evaluated by a model of its own, such as a frozen front.
+        """
         passes = {name: (model, mode, dataset) for name, (mode, dataset) in data.items()}
         passes |= {name: (own, Mode.EVALUATE, each) for name, (own, each) in (others or {}).items()}
         self.datasets = {name: dataset for name, (_, dataset) in data.items()}
@@ -51,7 +54,10 @@ class Session(Instance):
         super().__init__(engine, list(jobs), weights)
 
     def prepare(self, name: str, progress: Callable[[str, float], None]) -> None:
-        """Call it for each set once the weights are there, and again if its samples change."""
+        """A hook for `FeatureSession`, which computes the set's cached features here.
+
+        Call it for each set once the weights are loaded, and again if its samples change.
+        """
 
     def _bind_all(self) -> None:
         self.passes: dict[str, Pass] = {}

@@ -57,8 +57,10 @@ class Trainer:
 
     @property
     def is_out_of_patience(self) -> bool:
-        epoch, best = self.progress.epoch, self.progress.best_epoch
-        return best > 0 and epoch - best >= (self._keys.patience or inf)
+        patience, best_epoch = self._keys.patience, self.progress.best_epoch
+        if not patience or not best_epoch:
+            return False
+        return self.progress.epoch - best_epoch >= patience
 
     @property
     def is_finished(self) -> bool:
@@ -133,7 +135,10 @@ class Trainer:
         self._record_steps(iteration, samples, loss_sum)
 
     def _retry_after_overflow(self, batch: BoundStep) -> None:
-        """A step that overflows has only halved the loss scale, but has overwritten its inputs."""
+        """Repeats a step that overflowed, and so halved the loss scale and changed no weight.
+
+        The batch is loaded again, because a step reuses the memory of its inputs.
+        """
         outcome = self._session.array(STEP_OUTCOME)
         while outcome.item() == StepOutcome.RETRY:
             self._session.passes["train_set"].loader.load(batch.size)
