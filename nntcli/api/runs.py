@@ -27,7 +27,7 @@ from nntcli.training.data_needs import paths_of
 from nntcli.training.features import FeatureSession
 from nntcli.training.metrics import Metrics, Requirement
 from nntcli.training.model import Model
-from nntcli.training.scoring import Score, score_with_progress
+from nntcli.training.scoring import Score, check_scored, score_with_progress
 from nntcli.training.session import Session
 from nntcli.training.start import Start, TrainOptions, check_sets
 from nntcli.training.trainer import Trainer
@@ -72,6 +72,7 @@ def start_training(
     with opening_data(model, paths_of(model, model.spec.data)):
         start = Start(model, options, listener.notice, stack)
         sets = start.open_data(listener, stack)
+        check_scored(model.ports, sets.by_name)
     reserve_data_memory(model, sets.preparation)
     metrics = Metrics(model, sets.preparation, list(sets.by_name))
     requirements = list(map(metrics.requirement, required))
@@ -117,6 +118,7 @@ def evaluate(
             requirements = list(map(metrics.requirement, required))
             names = list(dict.fromkeys([scored[-1], *(each.metric.set for each in requirements)]))
             sets = open_sets(model.spec, model.ports, names, saved, seed, listener, stack)
+            check_scored(model.ports, sets.by_name)
         reserve_data_memory(model, sets.preparation)
         engine = stack.enter_context(
             Engine(model.threads, listener.notice, progress=listener.progress)

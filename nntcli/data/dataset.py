@@ -72,6 +72,13 @@ class Dataset:
                 counts += sums
         return counts
 
+    def is_unscored(self, port: Port, label: int) -> bool:
+        """Whether one of the labels is UNSCORED throughout. It reads only up to a scored one."""
+        array = self.labels[label].array
+        if not (port.takes_integers and port.are_class_numbers(array.size)):
+            return False
+        return all((chunk == UNSCORED).all() for chunk in array.chunks_at(self.rows))
+
     def select(self, rows: Rows) -> "Dataset":
         """The data set with only those rows of its arrays."""
         if not isinstance(rows, range):

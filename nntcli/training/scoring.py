@@ -1,8 +1,9 @@
 """The loss and the metrics of a whole data set."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from nntcli.data.dataset import Dataset
 from nntcli.data.ports import Ports
 from nntcli.data.scaling import apply, inverse
 from nntcli.data.stored import FLOAT64, Cursor, in_chunks
@@ -38,6 +39,18 @@ def tallies_for(ports: Ports) -> dict[int, Errors | Classes]:
 
 def classes_among(tallies: dict[int, Errors | Classes]) -> Classes | None:
     return next((tally for tally in tallies.values() if isinstance(tally, Classes)), None)
+
+
+def check_scored(ports: Ports, sets: Mapping[str, Dataset]) -> None:
+    """Training needs some label with a scored position, and metrics need one in their own label."""
+    with_classes = [number for number, port in enumerate(ports.labels) if port.has_classes]
+    if not with_classes:
+        return
+    for name, dataset in sets.items():
+        numbers = range(len(ports.labels)) if name == "train_set" else with_classes[:1]
+        if all(dataset.is_unscored(ports.labels[number], number) for number in numbers):
+            cause = f"no position of {name} is scored, since all its labels are {UNSCORED}"
+            raise InputError(dataset.labels[with_classes[0]].array.name, cause)
 
 
 def score_with_progress(
@@ -86,16 +99,12 @@ def score(
             add(batch.outputs[number], batch.labels[number])
         done += batch.size
         after_batch(done / data.samples)
-    classes = classes_among(tallies)
-    if classes and not classes.rows:
-        cause = f"no position of {name} is scored, since all its labels are {UNSCORED}"
-        raise InputError(session.datasets[name].labels[0].array.name, cause)
     metrics = {
         metric: value
         for tally in tallies.values()
         for metric, value in zip(tally.names, tally.values(), strict=True)
     }
-    return Score(total / data.samples, data.samples, metrics, classes)
+    return Score(total / data.samples, data.samples, metrics, classes_among(tallies))
 
 
 def _adder(

@@ -144,6 +144,14 @@ def test_sets_may_have_labels_of_different_forms(tagged):
     assert epoch.valid.loss == pytest.approx(epoch.train_loss, rel=1e-5)
 
 
+def test_a_set_with_nothing_scored_is_refused_before_the_first_step(tagged):
+    network, x, y, _ = tagged
+    with pytest.raises(InputError, match="no position of train_set is scored"):
+        network.fit(x[:2], y[:2], should_stop=lambda: True)
+    with pytest.raises(InputError, match="no position of valid_set is scored"):
+        network.fit(x, y, validation=(x[:2], y[:2]), should_stop=lambda: True)
+
+
 def test_labels_that_cannot_be_scored_are_refused(tagged):
     network, x, y, _ = tagged
     with pytest.raises(InputError, match="no position of test_set is scored"):
