@@ -17,8 +17,9 @@ from nntcli.data.preparation import Preparation
 from nntcli.errors import InputError
 from nntcli.training.instance import Instance
 from nntcli.training.settings import Settings
-from nntcli.weights.checkpoint import Progress
+from nntcli.weights.checkpoint import Checkpoint, Progress
 from nntcli.weights.loading import WeightSource, find_own_weights
+from nntcli.weights.safetensors import BASE_FILE_KEY
 from nntcli.weights.saving import Base, relative_name, save_temporary, save_weights
 from nntcli.weights.store import WeightStore, open_weights
 
@@ -167,6 +168,9 @@ class Checkpointer:
             self._write(last, self.last, progress, notes)
             self.last = last
         self._saved = progress
+        if self.best and self._base and not self._base.store.is_still_at_path():
+            self._base = None
+            self._make_whole(self.best)
 
     def load_result(self, progress: Progress) -> Result:
         """Loads the final weights from their file, if any, so that scores agree with `infer`."""
@@ -185,15 +189,22 @@ class Checkpointer:
         self, path: Path, previous: Path | None, progress: Progress, notes: dict[str, str]
     ) -> None:
         """`previous` is where this run last wrote that kind of save. Other files are backed up."""
+        is_own = previous is not None and previous.resolve() == path.resolve()
+        save_weights(path, self._checkpoint(notes), progress, self._notice, not is_own, self._base)
+
+    def _make_whole(self, path: Path) -> None:
+        """Adds the frozen weights to an earlier save whose base is gone. The run still has them."""
+        store = open_weights(path)
+        if BASE_FILE_KEY in store.metadata:
+            current = self._checkpoint({})
+            whole = find_own_weights(store, current).reader(current)
+            save_weights(path, whole, store.progress, self._notice, with_backup=False)
+
+    def _checkpoint(self, notes: dict[str, str]) -> Checkpoint:
         if self._settings:
             notes = notes | {"settings": json.dumps(self._settings)}
-        checkpoint = replace(
-            self._instance.checkpoint(with_state=True),
-            preparation=self._preparation.to_json(),
-            notes=notes,
-        )
-        is_own = previous is not None and previous.resolve() == path.resolve()
-        save_weights(path, checkpoint, progress, self._notice, not is_own, self._base)
+        checkpoint = self._instance.checkpoint(with_state=True)
+        return replace(checkpoint, preparation=self._preparation.to_json(), notes=notes)
 
 
 def _worthwhile_base(instance: Instance, store: WeightStore) -> Base | None:

@@ -38,12 +38,21 @@ class WeightSource(NamedTuple):
         return [*self.store.paths, *(self.base.paths if self.base else ())]
 
     def reader(self, checkpoint: Checkpoint) -> Checkpoint:
-        """The checkpoint with weights that are read from their files, when they are needed."""
-        weights: dict[str, Values] = {
-            name: StoredValues(name, self.tensors[name], values.dtype)
-            for name, values in checkpoint.weights.items()
-        }
-        return replace(checkpoint, weights=weights)
+        """The checkpoint, with the tensors that were found read from their files when needed."""
+
+        def from_files(group: dict[str, Values]) -> dict[str, Values]:
+            return group | {
+                name: StoredValues(name, self.tensors[name], values.dtype)
+                for name, values in group.items()
+                if name in self.tensors
+            }
+
+        return replace(
+            checkpoint,
+            weights=from_files(checkpoint.weights),
+            moments=from_files(checkpoint.moments),
+            masters=from_files(checkpoint.masters),
+        )
 
 
 def find_weights(

@@ -105,10 +105,9 @@ def save_temporary(checkpoint: Checkpoint, progress: Progress) -> WeightStore:
 
 
 def _can_rely_on(base: WeightStore) -> bool:
-    """False if the base has been moved, replaced or changed since the run opened it."""
     if not base.shard_paths:  # nntcli never writes an index
         mark_as_base(base.path)  # first, so that a run which replaces it after the check keeps it
-    return base.path.exists() and all(file.is_still_at_path() for file in base.files)
+    return base.is_still_at_path()
 
 
 def _record_of(base: Base, path: Path) -> dict[str, str]:

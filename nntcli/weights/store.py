@@ -95,6 +95,10 @@ class WeightStore:
         names = [path, *(path / name for name in NAMES_IN_A_FOLDER)]
         return os.path.realpath(self.path) in map(os.path.realpath, names)
 
+    def is_still_at_path(self) -> bool:
+        """False if it has been moved, replaced or changed since it was opened."""
+        return self.path.exists() and all(file.is_still_at_path() for file in self.files)
+
     @property
     def shard_paths(self) -> list[Path]:
         return [file.path for file in self.files if file.path != self.path]

@@ -213,6 +213,23 @@ def test_a_run_whose_base_disappears_saves_whole_files(settings):
     np.testing.assert_equal(opened("tuned.safetensors"), weights)
 
 
+@pytest.mark.parametrize("settings", [[], ["model.fsu=true"]])
+def test_a_best_epoch_that_was_saved_before_its_base_disappeared_still_opens(settings):
+    # Training makes the loss on the opposite labels worse, so the first epoch stays the best.
+    data = np.load("data.npz")
+    np.savez("opposite.npz", x=data["x"], y=-100 * data["y"])
+    keys = *TUNING, *settings, "valid_set.path=opposite.npz", "model.patience=9"
+    train("usual.safetensors", *keys)
+    base = Path("base.safetensors")
+    weights = train("tuned.safetensors", *keys, on_epoch=lambda: base.unlink(missing_ok=True))
+    assert store.open_weights(Path("tuned.safetensors")).progress.epoch == 1
+    np.testing.assert_equal(opened("tuned.safetensors"), weights)
+    whole = load_file("tuned.safetensors")
+    np.testing.assert_equal(
+        {n: whole[n] for n in whole.keys() - FROZEN}, load_file("usual.safetensors")
+    )
+
+
 def test_a_run_stops_if_the_file_that_it_streams_from_is_written():
     def append_to_base():
         with Path("base.safetensors").open("ab") as file:
