@@ -24,6 +24,7 @@ from nntcli.exchange.model_files import yaml_text
 from nntcli.graph.lowering import Mode
 from nntcli.training.model import Model
 from nntcli.weights.atomic import check_suffix, check_writable, replacing
+from nntcli.weights.backups import restore_base_mark
 from nntcli.weights.checkpoint import Checkpoint, Progress
 from nntcli.weights.saving import save_weights
 from nntcli.weights.values import Arrays, ArrayValues
@@ -71,6 +72,7 @@ def import_onnx(
         {name: ArrayValues(array) for name, array in fitted.items()},
         preparation=preparation.to_json(),
     )
+    restore_base_mark(model.spec.save_path)
     save_weights(model.spec.save_path, checkpoint, Progress(), notice)
     with replacing(target) as file:
         file.write(text.encode())
