@@ -4,6 +4,7 @@ import struct
 from contextlib import ExitStack
 from itertools import count, repeat
 from pathlib import Path
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
@@ -165,19 +166,23 @@ def test_inputs_to_predict(read):
 @pytest.mark.parametrize("is_cached", [False, True])
 def test_the_next_batch_is_asked_for_while_samples_come_from_a_disk(folder, monkeypatch, is_cached):
     RECORDS.tofile("data.dat")
-    asked, blocks = [], repeat(0) if is_cached else count()
+    advice, blocks = SimpleQueue(), repeat(0) if is_cached else count()
     monkeypatch.setattr("nntcli.system.blocks_read", blocks.__next__)
-    monkeypatch.setattr("os.posix_fadvise", lambda file, *request: asked.append(request[:2]))
+    monkeypatch.setattr("os.posix_fadvise", lambda file, *request: advice.put(request[:2]))
     text = model_text(LAYERS, model={"loss": "cross", "batch_size": 10})
     model = build(text, f"train_set.path={folder}/data.dat")
     with ExitStack() as files, Engine(threads=1) as engine:
         dataset = open_dataset(model.spec.data["train_set"], model.ports, files)
         data = Session(model, engine, {"all": (Mode.EVALUATE, dataset)}).passes["all"]
         loaded = np.concatenate([batch.inputs[0].copy() for batch in data.batches((0, 1))])
-    rows = [int((sample == X).all((1, 2, 3)).argmax()) for sample in loaded]
+        rows = [int((sample == X).all((1, 2, 3)).argmax()) for sample in loaded]
+        ahead = [] if is_cached else rows[10:]
+        fields = [(116 * row + start, size) for row in ahead for start, size in ((0, 96), (96, 20))]
+        # Another thread gives the advice, and it drops what is left when the engine closes.
+        asked = [advice.get(timeout=60) for _ in fields]
     assert sorted(rows) == list(range(37))
-    fields = [(116 * row + start, size) for row in rows[10:] for start, size in ((0, 96), (96, 20))]
-    assert sorted(asked) == ([] if is_cached else sorted(fields))
+    assert sorted(asked) == sorted(fields)
+    assert advice.empty()
 
 
 @pytest.mark.parametrize("dtype", ["u1", "f4", "i8"])
