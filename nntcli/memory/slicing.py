@@ -52,7 +52,8 @@ def slice_weights(step: Step, matrices: Iterable[View], slice_values: int) -> Sl
 def cut_matrix(matrix: View, slice_values: int, cuts: Sequence[int] = ()) -> list[range]:
     """Into nearly equal parts along its `slicing_axis`, at the nearest of `cuts` that are close."""
     length = matrix.shape[slicing_axis(matrix)]
-    size = even_share(length, max(slice_values * length // matrix.size, 1), ALIGNMENT)
+    longest = max(slice_values * length // matrix.size // ALIGNMENT, 1) * ALIGNMENT
+    size = even_share(length, longest, ALIGNMENT)
     starts = [0]
     for start in range(size, length - ALIGNMENT + 1, size):
         close = cuts[bisect_left(cuts, start - size // 4) : bisect_left(cuts, start + size // 4)]

@@ -49,8 +49,9 @@ class Search:
         Weights are sliced only if nothing fits otherwise, and ever finer while that helps.
         """
         tried: list[Outcome] = []
-        for slice_values in self._slice_sizes(budget):
-            outcome = self._best_split(slice_values, budget, tried)
+        sizes = self._slice_sizes(budget)
+        for slice_values in sizes:
+            outcome = self._best_split(slice_values, budget, tried, slice_values != sizes[-1])
             if not outcome or outcome.peak <= budget:
                 break
             if outcome.peak > min(other.peak for other in tried):
@@ -62,22 +63,25 @@ class Search:
         """Those worth trying, largest first. If none can fit, that is the smallest."""
         if not self._matrices:
             return [0]
-        largest = max(self._matrices, key=lambda matrix: matrix.size)
         sizes = [0]
         for size in SLICE_VALUES:
             if 0 < sum(matrix.size // size for matrix in self._large_matrices(size)) <= MAX_SLICES:
                 sizes.append(size)
         room = budget - runtime_bytes(self._model, self._plain.run)
-        bytes_of = largest.tensor.dtype.bytes_of
-        fitting = [size for size in sizes if not budget or bytes_of(size or largest.size) < room]
+        fitting = [size for size in sizes if not budget or self._largest_slice_bytes(size) < room]
         return fitting or sizes[-1:]
 
-    def _best_split(self, slice_values: int, budget: int, tried: list[Outcome]) -> Outcome | None:
+    def _best_split(
+        self, slice_values: int, budget: int, tried: list[Outcome], has_finer_slices: bool
+    ) -> Outcome | None:
         """Halves the pieces of the batch while that helps. All outcomes are added to `tried`."""
-        job, rank = self._jobs[0], partial(self._rank, budget=budget)
         own: list[Outcome] = []
-        piece, may_split = job.batch, can_split(job.model.graph, job.mode)
-        while True:
+        rank = partial(self._rank, budget=budget)
+        pieces = self._piece_sizes()
+        if not budget and tried:  # only the size counts, so larger pieces need no second try
+            smallest = min(tried, key=rank).aim
+            pieces = [piece for piece in pieces if smallest and piece <= smallest.piece]
+        for piece in pieces:
             # Each piece and slice has ops of its own, and even trying them must fit the budget.
             limit = budget or min(outcome.peak for outcome in [self._plain.outcome, *tried])
             outcome = self._try(Aim(piece, 0, slice_values), budget, limit)
@@ -85,16 +89,34 @@ class Search:
                 break
             own.append(outcome)
             tried.append(outcome)
-            # The first split also has to store the gradients, so the second may still gain.
-            is_gaining = len(own) <= 2 or rank(own[-1]) < rank(own[-2])
-            # Each piece would read every slice again, which cannot be quicker.
-            is_quick = slice_values > 0 or own[0].slowdown <= 1 + SPLIT_HANDICAP
-            is_settled = outcome.peak <= budget and is_quick
-            is_smallest = piece == 1 or piece * MAX_PIECES <= job.batch
-            if is_settled or is_smallest or not (is_gaining and may_split):
+            if outcome.peak <= budget:
+                # With slices, each further piece would read all of them again.
+                if slice_values or own[0].slowdown <= 1 + SPLIT_HANDICAP:
+                    break
+            elif has_finer_slices and self._is_mostly_weights(outcome, slice_values):
                 break
-            piece = ceil_div(piece, 2)
+            # The first split also has to store the gradients, so the second may still gain.
+            is_first_split = piece == ceil_div(self._jobs[0].batch, 2)
+            if len(own) > 1 and rank(outcome) >= rank(own[-2]) and not is_first_split:
+                break
         return min(own, key=rank, default=None)
+
+    def _piece_sizes(self) -> list[int]:
+        job = self._jobs[0]
+        sizes = [job.batch]
+        if can_split(job.model.graph, job.mode):
+            while sizes[-1] > 1 and sizes[-1] * MAX_PIECES > job.batch:
+                sizes.append(ceil_div(sizes[-1], 2))
+        return sizes
+
+    def _is_mostly_weights(self, outcome: Outcome, slice_values: int) -> bool:
+        """If so, finer slices will help more than smaller pieces."""
+        tensor_bytes = outcome.peak - runtime_bytes(self._model, self._plain.run)
+        return 3 * self._largest_slice_bytes(slice_values) > tensor_bytes
+
+    def _largest_slice_bytes(self, slice_values: int) -> int:
+        largest = max(self._matrices, key=lambda matrix: matrix.size)
+        return largest.tensor.dtype.bytes_of(slice_values or largest.size)
 
     def _rank(self, outcome: Outcome, budget: int) -> tuple[int, float]:
         """Less is better: first the bytes over the budget, then the time."""
