@@ -33,11 +33,15 @@ class DType:
 
     def encode(self, numbers: NDArray[Any]) -> NDArray[Any]:
         """Converts numbers to the array that stores them in this type."""
+        if self is BFLOAT16:
+            return _round_to_upper_half(numbers.astype(np.float32))
         self._require_numpy_support()
         return numbers.astype(self.numpy, copy=False)
 
     def decode(self, stored: NDArray[Any]) -> NDArray[Any]:
         """Converts a stored array to numbers that NumPy can compute with."""
+        if self is BFLOAT16:  # the upper half of a float32
+            return (stored.astype(np.uint32) << 16).view(np.float32)
         self._require_numpy_support()
         return stored
 
@@ -52,6 +56,13 @@ class DType:
     def __reduce__(self) -> str:
         """Types are compared by identity, so a copy must be the same object."""
         return self.name.upper()
+
+
+def _round_to_upper_half(numbers: NDArray[np.float32]) -> NDArray[np.uint16]:
+    """To nearest, and at a tie to even. NaN stays NaN."""
+    bits = np.where(np.isnan(numbers), np.float32(np.nan), numbers).view(np.uint32)
+    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return rounded.astype(np.uint16)
 
 
 FLOAT32 = DType("float32", Kind.FLOAT, 4, "<f4", exact_integers=2**24)

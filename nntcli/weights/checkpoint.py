@@ -73,8 +73,8 @@ def write_tensor(write: Write, name: str, values: Values, dtype: DType) -> None:
     """Writes the values as `dtype`, in row-major order. NaN or infinity cancels the save."""
     for block in blocks_of(values.shape):
         with np.errstate(over="ignore"):
-            converted = np.ascontiguousarray(values.read(block), dtype.numpy)
-        if not np.isfinite(converted).all():
+            converted = np.ascontiguousarray(dtype.encode(values.read(block)))
+        if not np.isfinite(dtype.decode(converted)).all():
             cause = f"'{name}' holds NaN or infinity as {dtype}, so nothing was saved"
             raise RunError("", cause, "Training has diverged: try a lower learning rate.")
         write(converted.data)

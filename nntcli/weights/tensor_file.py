@@ -11,7 +11,7 @@ from zlib import crc32
 import numpy as np
 
 from nntcli.errors import InputError, RunError
-from nntcli.ops.dtypes import BFLOAT16, DType
+from nntcli.ops.dtypes import DType
 from nntcli.weights.values import Array, Block, Values
 
 CHECKSUM_CHUNK_BYTES = 2**18
@@ -88,15 +88,9 @@ class StoredValues(Values):
         if len(content) < size or file.is_modified():
             cause = "the file was changed while its weights were in use"
             raise RunError(file.path, cause, "Restore it, and run the command again.")
+        numbers = stored_dtype.decode(np.frombuffer(content, stored_dtype.numpy))
         with np.errstate(over="ignore"):
-            values = _decode(content, stored_dtype).astype(self.dtype.numpy, copy=False)
+            values = self.dtype.decode(self.dtype.encode(numbers))
         if not np.isfinite(values).all():
             raise InputError(file.path, f"'{self._name}' holds NaN or infinity as {self.dtype}")
         return values.reshape(block_shape)
-
-
-def _decode(content: bytes, dtype: DType) -> Array:
-    values = np.frombuffer(content, dtype.numpy)
-    if dtype is BFLOAT16:  # the upper half of a float32
-        return (values.astype(np.uint32) << 16).view(np.float32)
-    return values

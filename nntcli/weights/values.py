@@ -62,7 +62,7 @@ class Values:
         raise NotImplementedError
 
     def read_all(self) -> Array:
-        array = np.empty(self.shape, self.dtype.numpy)
+        array = self.dtype.decode(np.zeros(self.shape, self.dtype.numpy))
         for block in blocks_of(self.shape):
             array[block] = self.read(block)
         return array
