@@ -106,8 +106,8 @@ class Fitter:
 
     def _live(self, step: Step, absent: Iterable[Tensor]) -> BytesByOp:
         """If the `absent` tensors are in the arena from their first use to their last."""
-        in_arena = live_bytes(blocks_of(step, self.threads, in_place=True)[0])
-        live = np.array(in_arena + [0] * (len(step.ops) - len(in_arena)), np.int64)
+        blocks, _ = blocks_of(step, self.threads, in_place=True)
+        live = np.array(live_bytes(blocks, len(step.ops)), np.int64)
         for tensor in absent:
             if uses := step.flow.uses(tensor):
                 live[uses[0] : uses[-1] + 1] += aligned(tensor.bytes)

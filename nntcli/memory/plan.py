@@ -58,8 +58,7 @@ class MemoryPlan:
     @cached_property
     def live(self) -> list[int]:
         """The bytes that are in use at each op."""
-        live = live_bytes(list(self.blocks))
-        return live + [0] * (len(self.step.ops) - len(live))  # the last ops may use no arena
+        return live_bytes(list(self.blocks), len(self.step.ops))
 
     @property
     def peak(self) -> int:

@@ -73,9 +73,9 @@ def arena_size(offsets: Offsets) -> int:
     return max(offset + block.bytes for block, offset in offsets.items())
 
 
-def live_bytes(blocks: list[Block]) -> list[int]:
-    """The bytes that are in use at each op."""
-    changes = [0] * (max(block.last for block in blocks) + 2)
+def live_bytes(blocks: list[Block], op_count: int = 0) -> list[int]:
+    """The bytes that are in use at each op, of which the last may use no block."""
+    changes = [0] * (max(op_count, *(block.last + 1 for block in blocks)) + 1)
     for block in blocks:
         changes[block.first] += block.bytes
         changes[block.last + 1] -= block.bytes
