@@ -37,6 +37,8 @@ def blocks_of(shape: tuple[int, ...], most: int = CHUNK_VALUES) -> Iterator[Bloc
 
 def pieces_of(array: NDArray[Any], most: int = CHUNK_VALUES) -> Iterator[NDArray[Any]]:
     """Views of the array's blocks."""
+    if array.size <= most:  # as a batch of predictions usually is, where microseconds count
+        return iter([array])
     return (array[block] for block in blocks_of(array.shape, most))
 
 
