@@ -9,9 +9,10 @@ from nntcli.data.scaling import affines
 from nntcli.graph.lowering import Mode
 from nntcli.graph.node import LayerNode
 from nntcli.kernels.cache import KernelCache, chosen_target
+from nntcli.linker import kernels_of
 from nntcli.ops.movement import Transpose
 from nntcli.ops.swap import SwapIn, SwapOut
-from nntcli.training.instance import initializers_of, kernels_for
+from nntcli.training.instance import kernels_around_steps
 from nntcli.training.metrics import Metrics
 from nntcli.training.model import Model
 from nntcli.training.planning import Planning, usual_jobs
@@ -48,7 +49,7 @@ def kernels_of_any_run(model: Model) -> set[str]:
     keys = model.spec.model
     planning = Planning(usual_jobs(model, keys.batch_size))
     run = planning.choose().run
-    steps = [plan.step for plan in run.plans]
+    steps = list(run.steps)
     models = {model.mode: model}
     if model.mode is Mode.TRAIN:
         # A model that only predicts has no loss layers, so its last ops are other ones.
@@ -56,7 +57,8 @@ def kernels_of_any_run(model: Model) -> set[str]:
     # A last batch of another size may need other kernels; the extremes cover them.
     for mode, each in models.items():
         steps += [each.step(mode, batch) for batch in {1, keys.batch_size}]
-    names = kernels_for(steps, initializers_of(model, run))
+    names = kernels_of(op for step in steps for op in step.ops)
+    names |= kernels_around_steps(needs_initializers=True, has_swap_file=run.swap_file_bytes > 0)
     if keys.memory_budget or keys.fsu:
         # Python takes more or less memory elsewhere, so a run there may have to swap more.
         names |= {SwapIn.kernel, SwapOut.kernel, Transpose.kernel}

@@ -1,6 +1,6 @@
 """An Instance is a model that is ready to run: planned, compiled, loaded and given its memory."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from nntcli import system
 from nntcli.compiler import build_executable
@@ -9,15 +9,12 @@ from nntcli.engine import Engine
 from nntcli.errors import InputError, RunError
 from nntcli.executable.format import Executable, Location, Pool, PoolKind
 from nntcli.graph.lowering import Mode
-from nntcli.linker import kernels_of
 from nntcli.memory.manager import Manager, PoolLayout
-from nntcli.memory.plan import RunPlan
 from nntcli.memory.swap_file import open_swap_file
 from nntcli.ops.controls import BAD_INDEX, BAD_TRANSFER
 from nntcli.ops.gather import EXACT_HALF_INDICES, EXACT_INDICES
 from nntcli.ops.map import Map
 from nntcli.ops.op import Op
-from nntcli.ops.step import Step
 from nntcli.ops.swap import SwapIn, SwapOut
 from nntcli.ops.tensor import View
 from nntcli.runtime.loading import LoadedExecutable
@@ -227,18 +224,16 @@ class Instance:
                 run,
                 layout,
                 list(self.entry_points.values()),
-                initializers_of(self.model, run) if needs_initializers else {},
+                _initializers_of(self.model, layout.streamed) if needs_initializers else {},
                 self.model.lasting_views,
                 self._engine.kernel_cache,
                 with_profile=self._engine.is_timed,
             )
 
-        kernels = {*LOADER_KERNELS, *outcome.kernels}
-        if needs_initializers:
-            kernels.add(Map.kernel)
-        if needs_initializers and outcome.swap_file_bytes:
-            kernels |= {SwapIn.kernel, SwapOut.kernel}
-        self._engine.require_kernels(kernels)
+        has_swap_file = outcome.swap_file_bytes > 0
+        self._engine.require_kernels(
+            outcome.kernels | kernels_around_steps(needs_initializers, has_swap_file)
+        )
         # A plan within a budget may have thousands of ops, whose memory Python would keep.
         return system.run_in_child(build) if outcome.aim else build()
 
@@ -246,10 +241,9 @@ class Instance:
         """A subclass binds its steps here, so that their memory counts towards the budget."""
 
 
-def initializers_of(model: Model, run: RunPlan) -> dict[str, dict[str, Op]]:
+def _initializers_of(model: Model, streamed: Collection[str]) -> dict[str, dict[str, Op]]:
     """For each entry point, the op that sets each tensor. Streamed weights need none."""
-    streamed = {tensor for tensor, stream in run.absent.items() if stream}
-    weights = (weight for weight in model.graph.weights if weight.view.tensor not in streamed)
+    weights = (weight for weight in model.graph.weights if weight.name not in streamed)
     masters = model.optimizer.master_initializers
     return {
         INITIALIZE_WEIGHTS: {weight.name: weight.initialize() for weight in weights},
@@ -257,10 +251,14 @@ def initializers_of(model: Model, run: RunPlan) -> dict[str, dict[str, Op]]:
     }
 
 
-def kernels_for(steps: Iterable[Step], initializers: Mapping[str, Mapping[str, Op]]) -> set[str]:
-    ops = [op for step in steps for op in step.ops]
-    ops += [op for group in initializers.values() for op in group.values()]
-    return {*LOADER_KERNELS, *kernels_of(ops)}
+def kernels_around_steps(needs_initializers: bool, has_swap_file: bool) -> set[str]:
+    """Those that load the data and initialize the weights."""
+    kernels = set(LOADER_KERNELS)
+    if needs_initializers:
+        kernels.add(Map.kernel)
+        if has_swap_file:
+            kernels |= {SwapIn.kernel, SwapOut.kernel}
+    return kernels
 
 
 def _name_entry_points(jobs: Sequence[Job]) -> dict[Job, str]:
