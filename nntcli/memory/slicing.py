@@ -22,7 +22,7 @@ from nntcli.ops.step import Step
 from nntcli.ops.tensor import Role, Tensor, View, slicing_axis
 from nntcli.ops.update import ApplyGradient
 
-ALIGNMENT = 64
+SLICE_MULTIPLE = 64
 """Slices are about a multiple of this long, so that few of a product's panels are partial."""
 
 
@@ -39,7 +39,7 @@ class SlicedStep(NamedTuple):
 
 
 def slice_weights(step: Step, matrices: Iterable[View], slice_values: int) -> SlicedStep:
-    """Into slices of about that many values. One that an op cannot take in slices stays whole."""
+    """Cuts each matrix into slices of about that many values, unless some op needs it whole."""
     lasting: list[Slice] = []
     for matrix in matrices:
         slicer = Slicer(step, matrix, slice_values)
@@ -50,12 +50,15 @@ def slice_weights(step: Step, matrices: Iterable[View], slice_values: int) -> Sl
 
 
 def cut_matrix(matrix: View, slice_values: int, cuts: Sequence[int] = ()) -> list[range]:
-    """Into nearly equal parts along its `slicing_axis`, at the nearest of `cuts` that are close."""
+    """Returns nearly equal ranges of the matrix's `slicing_axis`.
+
+    A boundary moves to the nearest of the sorted `cuts`, if that is within a quarter of a slice.
+    """
     length = matrix.shape[slicing_axis(matrix)]
-    longest = max(slice_values * length // matrix.size // ALIGNMENT, 1) * ALIGNMENT
-    size = even_share(length, longest, ALIGNMENT)
+    longest = max(slice_values * length // matrix.size // SLICE_MULTIPLE, 1) * SLICE_MULTIPLE
+    size = even_share(length, longest, SLICE_MULTIPLE)
     starts = [0]
-    for start in range(size, length - ALIGNMENT + 1, size):
+    for start in range(size, length - SLICE_MULTIPLE + 1, size):
         close = cuts[bisect_left(cuts, start - size // 4) : bisect_left(cuts, start + size // 4)]
         starts.append(min(close, key=lambda cut: abs(cut - start), default=start))
     return [range(start, end) for start, end in pairwise([*starts, length])]
@@ -112,16 +115,16 @@ class Slicer:
         if any(self._axis_of(v) is None for v in op.views if v.tensor in self._tensors):
             return None
         by_slice: list[list[Op]] = [[] for _ in self.parts]
-        number = 0  # a piece that uses no slice stays with the piece before it
-        for piece in self._pieces(op):
-            sliced = [view for view in piece.views if view.tensor in self._tensors]
+        number = 0  # an op that uses no slice stays with the op before it
+        for new_op in self._ops_on_parts(op):
+            sliced = [view for view in new_op.views if view.tensor in self._tensors]
             if sliced:
                 number = self._number_of(sliced[0])
-            by_slice[number].append(piece.with_views(self._own_view).placed(op.site))
+            by_slice[number].append(new_op.with_views(self._own_view).placed(op.site))
         return by_slice if all(by_slice) else None
 
-    def _pieces(self, op: Op) -> Iterator[Op]:
-        """Ops that do the same work on slices of the whole tensors; none, if it has no such."""
+    def _ops_on_parts(self, op: Op) -> Iterator[Op]:
+        """Yields ops that do this op's work one part at a time, or none if it cannot be cut."""
         if isinstance(op, MatMul):
             if letter := self._letter_of(op):
                 yield from slice_product(op, letter, self.parts)
@@ -130,10 +133,10 @@ class Slicer:
         if len(axes) > 1 or (axis := axes.pop()) is None:
             return
         for part in self.parts:
-            if piece := self._piece(op, axis, part):
-                yield piece
+            if new_op := self._op_on_part(op, axis, part):
+                yield new_op
 
-    def _piece(self, op: Op, axis: int, part: range) -> Op | None:
+    def _op_on_part(self, op: Op, axis: int, part: range) -> Op | None:
         def slice_of(view: View) -> View:
             return view.slice(axis, part)
 
@@ -149,7 +152,7 @@ class Slicer:
         return None
 
     def _letter_of(self, op: MatMul) -> str | None:
-        """The one that names the sliced axis in all the product's sliced operands."""
+        """The einsum letter of the sliced axis, if all the sliced operands agree on it."""
         out_letters, a_letters, b_letters = op.letters
         operands = [(op.a, a_letters), (op.b, b_letters)]
         operands += [(view, out_letters) for view in op.epilogue.views]
@@ -221,4 +224,6 @@ def _tensors_of(views: Iterable[View]) -> set[Tensor]:
 
 
 def _slice_by_slice(group: list[list[list[Op]]]) -> list[Op]:
-    return [piece for same_slice in zip(*group, strict=True) for ops in same_slice for piece in ops]
+    return [
+        new_op for same_slice in zip(*group, strict=True) for ops in same_slice for new_op in ops
+    ]
