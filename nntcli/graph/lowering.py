@@ -108,7 +108,8 @@ class Lowering:
         self._values |= {c: view.slice(0, self._samples) for c, view in self._given.items()}
         for node, phase in self._graph.execution_order(self._mode is Mode.TRAIN):
             if phase is not Phase.APPLY_GRADIENT or self._samples.stop == self._batch:
-                yield from (op.placed(Site(node.name, phase)) for op in phases[phase](node))
+                for op in phases[phase](node):
+                    yield op.with_precision(node.precision).placed(Site(node.name, phase))
 
     def _forward(self, node: LayerNode) -> Iterable[Op]:
         training, samples = self._mode is Mode.TRAIN, self._samples

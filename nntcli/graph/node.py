@@ -65,6 +65,7 @@ class LayerNode:
     layout: Layout = PLAIN
     input_layout: Layout = PLAIN
     dtype: DType = FLOAT32  # of the outputs
+    precision: DType = FLOAT32  # that the factors of its products may be rounded to
     function: str = "none"  # the last activation function that was applied to the outputs
     position_axis: int | None = None  # in incremental inference, the outputs' axis of positions
     caches: dict[str, View] = field(default_factory=dict)

@@ -5,7 +5,7 @@ Queries, keys, values and their derivatives are dense [batch, positions, heads, 
 
 from typing import NamedTuple
 
-from nntcli.ops.op import Input, MaybeInput, Op, Output
+from nntcli.ops.op import Input, MaybeInput, Multiplying, Output
 
 MIN_QUERIES = 8
 """With fewer queries the scores are small, and matrix products with a softmax are quicker."""
@@ -28,7 +28,7 @@ class Scoring(NamedTuple):
     dropout_rate: float
 
 
-class Attention(Op):
+class Attention(Multiplying):
     """What the forward and the backward op have in common."""
 
     query: Input

@@ -9,27 +9,28 @@ Images that are written must be channels-last. Padding counts as zero.
 
 from math import prod
 
-from nntcli.ops.op import Input, MaybeInput, Op, Output
+from nntcli.ops.op import Input, MaybeInput, Multiplying, Output
 from nntcli.ops.tensor import View
 from nntcli.ops.window import Slide
 
 
-class Convolve(Op):
-    """y = each window of x times each filter of its group, plus bias[filters]."""
+class Convolve(Multiplying):
+    """y = each window of x times each filter of its group, times scale, plus bias."""
 
     y: Output
     x: Input
     filters: Input
-    bias: MaybeInput
+    bias: MaybeInput  # [filters]
     down: Slide
     across: Slide
+    scale: MaybeInput = None  # float32 [filters]
 
     @property
     def flops(self) -> int:
         return _flops(self.y, self.filters)
 
 
-class ConvolveDerivative(Op):
+class ConvolveDerivative(Multiplying):
     """The derivative with respect to x, which is also known as a transposed convolution."""
 
     dx: Output
@@ -43,7 +44,7 @@ class ConvolveDerivative(Op):
         return _flops(self.dy, self.filters)
 
 
-class ConvolveGradient(Op):
+class ConvolveGradient(Multiplying):
     """The gradient with respect to the filters, summed over the batch."""
 
     gradient: Output

@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nntcli.ops.dividing import ceil_div
+
 
 class Kind(Enum):
     FLOAT = auto()
     INTEGER = auto()
+    QUANTIZED = auto()  # small integers and their scales; only a packed weight has such a type
     VIRTUAL = auto()  # never stored: a kernel computes each value from its position
 
 
@@ -27,9 +30,7 @@ class DType:
     needs_loss_scale: bool = False  # its range is too narrow for small derivatives
 
     def bytes_of(self, values: int) -> int:
-        blocks, rest = divmod(values, self.block_values)
-        assert not rest, f"{values} values are not whole blocks of {self}"
-        return blocks * self.block_bytes
+        return ceil_div(values, self.block_values) * self.block_bytes
 
     def encode(self, numbers: NDArray[Any]) -> NDArray[Any]:
         """Converts numbers to the array that stores them in this type."""
@@ -70,6 +71,8 @@ FLOAT16 = DType("float16", Kind.FLOAT, 2, "<f2", exact_integers=2**11, needs_los
 BFLOAT16 = DType("bfloat16", Kind.FLOAT, 2, "<u2", exact_integers=2**8)  # NumPy sees its bits
 INT32 = DType("int32", Kind.INTEGER, 4, "<i4", exact_integers=2**31)
 INT64 = DType("int64", Kind.INTEGER, 8, "<i8", exact_integers=2**63)
+QINT8 = DType("qint8", Kind.QUANTIZED, 1)  # each output has a float32 scale, which is kept apart
+Q4_0 = DType("q4_0", Kind.QUANTIZED, 18, block_values=32)  # four bits each, and a float16 scale
 POSITION = DType("position", Kind.VIRTUAL, 0)  # the index along an axis
 NOISE = DType("noise", Kind.VIRTUAL, 0)  # uniform in [0, 1)
 

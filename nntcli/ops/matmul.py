@@ -11,12 +11,13 @@ from nntcli.ops.tensor import View
 
 
 class MatMul(Product, kernel="matmul"):
-    """a @ b + bias. Made by `matmul`."""
+    """(a @ b) * scale + bias. Made by `matmul`."""
 
     letters: tuple[str, ...]  # a letter for each axis of out, of a and of b
     a: Input
     b: Input
     bias: MaybeInput = None
+    scale: MaybeInput = None  # float32; it runs along the same axes as a bias
     initial: MaybeInput = None  # float32 sums to start from instead, with the output's strides
     tuning: Any = None  # the back end's notes on how to run it, which no other stage reads
 

@@ -10,7 +10,7 @@ from functools import cache, cached_property
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 from nntcli.ops.controls import CLOCK
-from nntcli.ops.dtypes import NOISE
+from nntcli.ops.dtypes import FLOAT32, NOISE, DType
 from nntcli.ops.machine_code import foreign_name
 from nntcli.ops.tensor import Role, Tensor, View
 
@@ -112,6 +112,10 @@ class Op:
         copy.__dict__.update(self.__dict__, site=site)
         return copy
 
+    def with_precision(self, precision: DType) -> Self:
+        """The op whose products may round their factors to that type; see `Multiplying`."""
+        return self
+
     def with_views(self, change: Callable[[View], View]) -> Self:
         names = self._fields_with("read", "write")
         return replace(self, **{name: _changed(getattr(self, name), change) for name in names})
@@ -165,6 +169,16 @@ def _changed(value: Any, change: Callable[[View], View]) -> Any:
     if value is None:
         return None
     return tuple(_changed(member, change) for member in value)
+
+
+class Multiplying(Op):
+    """An op that sums products. The sums are always float32."""
+
+    precision: DType = field(default=FLOAT32, kw_only=True)
+    """The engine may round both factors to this type, and does where that is quicker."""
+
+    def with_precision(self, precision: DType) -> Self:
+        return self if precision is self.precision else replace(self, precision=precision)
 
 
 class RowOp(Op):

@@ -5,12 +5,12 @@ from functools import cached_property
 from typing import Annotated, Self
 
 from nntcli.ops.map import Map
-from nntcli.ops.op import MaybeInput, MaybeUpdated, Op
+from nntcli.ops.op import MaybeInput, MaybeUpdated, Multiplying
 from nntcli.ops.tensor import Tensor, View
 from nntcli.ops.update import ApplyGradient
 
 
-class Product(Op):
+class Product(Multiplying):
     """The sums go through an epilogue, a formula that reads them as `PRODUCT`.
 
     All the epilogue's views have the same shape and strides. With `coefficients`, the sums are a

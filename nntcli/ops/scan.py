@@ -1,8 +1,10 @@
 """A recurrence: a few ops that run once for each time step."""
 
+from dataclasses import replace
 from functools import cached_property
-from typing import Annotated
+from typing import Annotated, Self
 
+from nntcli.ops.dtypes import DType
 from nntcli.ops.op import Op
 from nntcli.ops.tensor import View
 
@@ -39,6 +41,9 @@ class Scan(Op, kernel="run_serially"):
             views += [view for view in op.reads if view.tensor not in written]
             written |= {view.tensor for view in op.writes}
         return views
+
+    def with_precision(self, precision: DType) -> Self:
+        return replace(self, body=tuple(op.with_precision(precision) for op in self.body))
 
     @property
     def flops(self) -> int:
