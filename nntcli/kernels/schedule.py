@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from nntcli.ops.dividing import ceil_div, cut, even_share, round_up
-from nntcli.ops.dtypes import FLOAT32, Kind
+from nntcli.ops.dtypes import FLOAT32, DType, Kind
 from nntcli.ops.op import Op, RowOp
 
 WIDEST_VECTOR = 16
@@ -82,6 +82,11 @@ class Schedule(Generic[AnyOp]):
     def variants(self) -> set[str]:
         """All the kernels that running the op takes."""
         return {self.variant}
+
+    @property
+    def arithmetic(self) -> DType:
+        """The type in which the kernel multiplies, whatever types it loads and stores."""
+        return FLOAT32
 
     @property
     def seconds(self) -> float:
