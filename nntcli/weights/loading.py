@@ -100,10 +100,11 @@ def load(source: WeightSource, checkpoint: Checkpoint, streamed: Collection[str]
     for name, stored in source.tensors.items():
         target = targets[name]
         reader = StoredValues(name, stored, target.dtype)
-        for block in blocks_of(target.shape):
-            values = reader.read(block)
-            if name not in streamed:
-                target.write(block, values)
+        if name in streamed:
+            for block in blocks_of(target.shape):
+                reader.read(block)
+        else:
+            target.copy_from(reader)
 
 
 def checksum_of_weights(checkpoint: Checkpoint) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 
 from nntcli.errors import InputError, RunError
 from nntcli.ops.dtypes import DType
-from nntcli.weights.values import Array, Block, Values
+from nntcli.weights.values import Array, Block, Values, float_type, unfit_values
 
 CHECKSUM_CHUNK_BYTES = 2**18
 
@@ -73,7 +73,10 @@ class StoredTensor(NamedTuple):
 
 
 class StoredValues(Values):
-    """Reads a stored tensor as a model's type, and refuses values that are not finite in it."""
+    """Reads a stored tensor as a model's type, and refuses values that the type cannot hold.
+
+    For a quantized type it gives float32, which is yet to be quantized.
+    """
 
     def __init__(self, name: str, stored: StoredTensor, dtype: DType) -> None:
         super().__init__(stored.shape, dtype)
@@ -89,8 +92,9 @@ class StoredValues(Values):
             cause = "the file was changed while its weights were in use"
             raise RunError(file.path, cause, "Restore it, and run the command again.")
         numbers = stored_dtype.decode(np.frombuffer(content, stored_dtype.numpy))
+        dtype = float_type(self.dtype)
         with np.errstate(over="ignore"):
-            values = self.dtype.decode(self.dtype.encode(numbers))
-        if not np.isfinite(values).all():
-            raise InputError(file.path, f"'{self._name}' holds NaN or infinity as {self.dtype}")
+            values = dtype.decode(dtype.encode(numbers))
+        if unfit := unfit_values(values, self.dtype):
+            raise InputError(file.path, f"'{self._name}' holds {unfit}")
         return values.reshape(block_shape)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nntcli.ops.dtypes import BY_NAME, DType
+from nntcli.ops.dtypes import BY_NAME, FLOAT32, Q4_0, QINT8, DType, Kind
 
 Array = NDArray[np.floating]
 Arrays = dict[str, Array]
@@ -20,6 +20,24 @@ Block = tuple[slice, ...]
 """Slices of a tensor's leading axes, which select consecutive values in row-major order."""
 
 CHUNK_VALUES = 2**16
+
+# A quantized type holds magnitudes below these. Beyond them, a scale or a product would overflow.
+QUANTIZED_LIMITS = {QINT8: 3.4e38, Q4_0: 8 * 65520.0}
+
+
+def float_type(dtype: DType) -> DType:
+    """The type in which a tensor's numbers are read and written."""
+    return FLOAT32 if dtype.kind is Kind.QUANTIZED else dtype
+
+
+def unfit_values(numbers: Array, dtype: DType) -> str:
+    """For an error message, what the type cannot hold of numbers that have its `float_type`."""
+    if not np.isfinite(numbers).all():
+        return f"NaN or infinity as {dtype}"
+    limit = QUANTIZED_LIMITS.get(dtype)
+    if limit and (largest := float(np.abs(numbers).max())) >= limit:
+        return f"a value of magnitude {largest:g}, which is too large for {dtype}"
+    return ""
 
 
 def blocks_of(shape: tuple[int, ...], most: int = CHUNK_VALUES) -> Iterator[Block]:
@@ -63,8 +81,13 @@ class Values:
     def write(self, block: Block, values: Array) -> None:
         raise NotImplementedError
 
+    def copy_from(self, source: "Values") -> None:
+        for block in blocks_of(self.shape):
+            self.write(block, source.read(block))
+
     def read_all(self) -> Array:
-        array = self.dtype.decode(np.zeros(self.shape, self.dtype.numpy))
+        dtype = float_type(self.dtype)
+        array = dtype.decode(np.zeros(self.shape, dtype.numpy))
         for block in blocks_of(self.shape):
             array[block] = self.read(block)
         return array
