@@ -26,6 +26,18 @@ def chosen_ops(*ops):
     return [part for op in ops for part in schedule_of(op).expand()]
 
 
+def by_groups(formula, a, b):
+    return np.einsum(formula, a, b, optimize=True)
+
+
+def convolved(images, filters, geometry):
+    patches = reference.windows(images, *geometry)
+    grouped = patches.reshape(len(images), -1, filters.shape[1], *patches.shape[2:])
+    weights = filters.reshape(grouped.shape[1], -1, *filters.shape[1:])
+    sums = by_groups("bgcyxij,gfcij->bgfyx", grouped, weights)
+    return sums.reshape(len(images), -1, *sums.shape[3:])
+
+
 def check_phases(bench, image, filters, geometry, groups=1, layout=CHANNELS_LAST, dtype="float32"):
     """Checks y, dx and the gradient against NumPy, and returns the ops that were run.
 
@@ -47,14 +59,11 @@ def check_phases(bench, image, filters, geometry, groups=1, layout=CHANNELS_LAST
     )
     bench.run(*ops)
 
-    def by_groups(formula, a, b):
-        return np.einsum(formula, a, b, optimize=True)
-
     patches = reference.windows(x_values, *geometry)
     grouped = patches.reshape(image[0], groups, -1, *patches.shape[2:])
     derivatives = dy_values.reshape(image[0], groups, -1, *output[2:])
     weights = w_values.reshape(groups, -1, *taps[1:])
-    sums = by_groups("bgcyxij,gfcij->bgfyx", grouped, weights).reshape(output)
+    sums = convolved(x_values, w_values, geometry)
     shares = by_groups("bgfyx,gfcij->bgcyxij", derivatives, weights).reshape(patches.shape)
     tolerance = 5e-6 if WINOGRAD & set(map(type, ops)) else 2e-6
     bench.check(y, sums + bias_values[:, None, None], tolerance)
@@ -214,6 +223,31 @@ def test_depthwise_with_an_epilogue(bench, channels):
     bench.run(replace(op, epilogue=assign_all({y: maximum(0.5, PRODUCT + other)})))
     sums = np.einsum("bcyxij,cij->bcyx", reference.windows(x_values, *geometry), w_values[:, 0])
     bench.check(y, np.maximum(sums + values, 0.5))
+
+
+@pytest.mark.parametrize(
+    ("image", "filters", "groups", "method"),
+    [
+        ((3, 20, 13, 10), 40, 1, WinogradConvolve),
+        ((70, 600, 4, 4), 140, 1, WinogradConvolve),  # filters are transformed in parts
+        ((5, 112, 16, 19), 112, 7, WinogradConvolve),
+        ((2, 300, 9, 11), 300, 300, DepthwiseConvolve),  # tasks divide the filters
+        ((2, 48, 9, 11), 36, 12, DepthwiseConvolve),
+    ],
+)
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_each_filter_has_a_scale(bench, image, filters, groups, method, has_bias):
+    geometry = (3, 3), ONES, "same", ONES
+    x, x_values = bench.normal(*image, layout=CHANNELS_LAST)
+    w, w_values = bench.normal(filters, image[1] // groups, 3, 3, layout=FILTER_LAYOUT)
+    scale, scales = bench.normal(filters)
+    bias, biases = bench.normal(filters) if has_bias else (None, np.zeros(filters))
+    y = bench.empty(image[0], filters, *image[2:], layout=CHANNELS_LAST)
+    ops = chosen_ops(Convolve(y, x, w, bias, *slides(image, *geometry), scale))
+    assert products_in(ops) == {method}
+    bench.run(*ops)
+    sums = convolved(x_values, w_values, geometry)
+    bench.check(y, sums * scales[:, None, None] + biases[:, None, None], 5e-6)
 
 
 @pytest.mark.parametrize(("taps", "groups"), [(1, 1), (3, 1), (3, 2), (3, 64)])

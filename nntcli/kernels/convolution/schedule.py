@@ -39,9 +39,10 @@ class ConvolveSchedule(Schedule[Convolve], of=Convolve):
         groups = x.shape[1] // op.filters.shape[1]
         group, filters = _group(x, y, groups), op.filters.split(0, groups)
         if groups > 1 and is_narrow(group):
-            yield DepthwiseConvolve(assign(y, PRODUCT), x, group, down, across, filters, op.bias)
+            epilogue = assign(y, PRODUCT)
+            yield DepthwiseConvolve(epilogue, x, group, down, across, filters, op.bias, op.scale)
         elif geometry := choose_geometry(x, y, groups, down, across, _convolve_cost(group)):
-            yield from winograd_convolve(y, x, filters, op.bias, geometry)
+            yield from winograd_convolve(y, x, filters, geometry, op.bias, op.scale)
         else:
             for samples, padding, image in _padded(x, down.overhang, across.overhang, y):
                 yield from padding
@@ -100,7 +101,7 @@ class DerivativeSchedule(Schedule[ConvolveDerivative], of=ConvolveDerivative):
             ((_, flipped, down, across),) = parts
             cost = _convolve_cost(group)
             if geometry := choose_geometry(op.dy, op.dx, groups, down, across, cost):
-                yield from winograd_convolve(op.dx, op.dy, flipped, None, geometry)
+                yield from winograd_convolve(op.dx, op.dy, flipped, geometry)
                 return
         yield from self._products(parts, groups)
 
@@ -124,7 +125,7 @@ class DerivativeSchedule(Schedule[ConvolveDerivative], of=ConvolveDerivative):
             filters = copy
         for dx, taps, down, across in self._sub_convolutions(filters):
             epilogue = assign(dx, PRODUCT)
-            yield DepthwiseConvolve(epilogue, self.op.dy, group, down, across, taps, None)
+            yield DepthwiseConvolve(epilogue, self.op.dy, group, down, across, taps)
 
     def _products(self, parts: list[SubConvolution], groups: int) -> Iterator[Op]:
         """All the parts read one padded copy of dy."""

@@ -28,6 +28,7 @@ from nntcli.kernels.depthwise.tile import (
     fill_tile,
     load_tile,
     prefetch_tile,
+    scale_tile,
     store_tile,
 )
 from nntcli.kernels.language import Floats, Ints, helper, kernel
@@ -38,6 +39,7 @@ from nntcli.kernels.movement.kernel import copy_span, zero_span
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import list_multiples, pieces, share
 from nntcli.kernels.update.kernel import State
+from nntcli.kernels.vector import splat
 from nntcli.ops.window import Slide
 
 
@@ -52,17 +54,25 @@ def decode_task(task: int, tiling: Tiling) -> tuple[int, int, int, int, int]:
 
 @helper
 def convolve_segment(
-    out: Vectors, x: Floats, weights: Floats, bias: Floats, runs: LocatedRuns, filters: FilterVector
+    out: Vectors,
+    x: Floats,
+    weights: Floats,
+    bias: Floats,
+    scale: Floats,
+    runs: LocatedRuns,
+    filters: FilterVector,
 ) -> None:
-    """Computes one segment for one vector of filters, a tile at a time."""
-    pixel = 0
+    """Computes one segment for one vector of filters, a tile at a time. `scale` may be absent."""
+    pixel, first, lanes = 0, filters.first, filters.lanes
     while out.mask >> pixel:
         prefetch_inputs(runs, pixel, x, filters)
-        sums = fill_tile(load(bias + filters.first, filters.lanes))
+        sums = fill_tile(splat(0) if scale else load(bias + first, lanes))
         for number in range(runs.length):
             inputs, shuffle, taps = run_operands(runs, number, pixel, x, weights, filters)
-            sums = apply_taps(sums, inputs, taps, shuffle, filters.lanes)
-        store_tile(tile_at(out, pixel, filters), sums, filters.lanes)
+            sums = apply_taps(sums, inputs, taps, shuffle, lanes)
+        if scale:
+            sums = scale_tile(sums, load(scale + first, lanes), load(bias + first, lanes))
+        store_tile(tile_at(out, pixel, filters), sums, lanes)
         pixel += TILE_PIXELS
 
 
@@ -94,6 +104,7 @@ def depthwise_convolve(
     filters: Floats,
     filter_strides: Strides,
     bias: Floats,
+    scale: Floats,
     group: Group,
     down: Slide,
     across: Slide,
@@ -103,7 +114,7 @@ def depthwise_convolve(
     routine: Routine,
     operands: Ints,
 ) -> None:
-    """x convolved with the filters, plus bias[filters].
+    """x convolved with the filters, times scale[filters], plus bias[filters].
 
     The results go straight to `plain_out` if that is given, and otherwise through the epilogue.
     """
@@ -115,6 +126,7 @@ def depthwise_convolve(
     zero_span(task_bias, pitch)
     if bias:
         copy_span(task_bias, bias + left, width)
+    weights, task_scale = filters + left, scale + left if scale else scale
     for number in range(start, end):
         segment = segment_at(number, tiling, down, across)
         runs = locate_runs(space, tap_runs, group, segment, x_strides, filter_strides, down, across)
@@ -124,9 +136,9 @@ def depthwise_convolve(
         while done < width:
             vector = filter_vector(done, left, width, group)
             if vector.shuffle.is_needed:
-                convolve_segment(out, x, filters + left, task_bias, runs, vector)
+                convolve_segment(out, x, weights, task_bias, task_scale, runs, vector)
             else:
-                convolve_segment(out, x, filters + left, task_bias, runs, unshuffled(vector))
+                convolve_segment(out, x, weights, task_bias, task_scale, runs, unshuffled(vector))
             done += vector.lanes
         if not plain_out:
             corner = offset_in(out_strides, segment.sample, segment.row, segment.column)

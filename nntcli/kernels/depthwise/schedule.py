@@ -85,7 +85,8 @@ class Depthwise(Product):
 
 class DepthwiseConvolve(Depthwise, kernel="depthwise_convolve"):
     filters: Input  # [groups, filters, channels, H, W], with the first two consecutive in memory
-    bias: MaybeInput
+    bias: MaybeInput = None
+    scale: MaybeInput = None
 
 
 class DepthwiseGradient(Depthwise, kernel="depthwise_gradient"):

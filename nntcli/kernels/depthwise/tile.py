@@ -137,6 +137,15 @@ def fill_tile(build: Builder, value: Vector) -> PixelTile:
 
 
 @instruction
+def scale_tile(build: Builder, tile: PixelTile, scale: Vector, bias: Vector) -> PixelTile:
+    """Returns tile[pixel] * scale + bias."""
+    results = _variables(build, [bias] * TILE_PIXELS)
+    for result, sums in zip(results, cgutils.unpack_tuple(build, tile), strict=True):
+        multiply_add(build, result, sums, scale)
+    return _as_tile(build, results)
+
+
+@instruction
 def store_tile(build: Builder, target: Vectors, tile: PixelTile, lanes: int) -> None:
     for pixel, address in _each_existing(build, target, TILE_PIXELS):
         emit_store(build, address, build.extract_value(tile, pixel), lanes)

@@ -17,6 +17,7 @@ from nntcli.kernels.schedule import WIDEST_VECTOR
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import list_multiples, pieces, share
 from nntcli.kernels.update.kernel import State, prefetch_state
+from nntcli.kernels.vector import splat
 from nntcli.kernels.winograd.schedule import BLOCK, GRADIENT_TILES, Buffers, FilterStrides, Geometry
 from nntcli.kernels.winograd.tiles import (
     count_tiles,
@@ -50,13 +51,16 @@ def decode_groups(task: int, geometry: Geometry) -> tuple[int, int, int]:
 
 
 @helper
-def add_bias(results: Matrix, bias: Floats, rows: int, columns: int) -> None:
-    """results[rows, columns] += bias[columns]"""
+def scale_and_shift(
+    results: Matrix, scale: Floats, bias: Floats, first: int, rows: int, columns: int
+) -> None:
+    """results[rows, columns] = results * scale[first:] + bias[first:]. Either may be absent."""
     for j in range(0, columns, LANES):
-        values = load(bias + j, columns - j)
+        factors = load(scale + (first + j), columns - j) if scale else splat(1)
+        terms = load(bias + (first + j), columns - j) if bias else splat(0)
         for row in range(rows):
             at = results.start + (row * results.pitch + j)
-            store(at, load(at, LANES) + values, LANES)
+            store(at, load(at, LANES) * factors + terms, LANES)
 
 
 @kernel
@@ -69,6 +73,7 @@ def winograd_convolve(
     transformed: Floats,
     block_channels: int,
     bias: Floats,
+    scale: Floats,
     geometry: Geometry,
     columns: int,
     task_columns: int,
@@ -135,8 +140,8 @@ def winograd_convolve(
             pixels = Grid(results, across * pitch, pitch)
             points = points_at(corner, sum_stride, geometry)
             to_outputs(pixels, across, points, (0, n), (0, n), pitch, scratch)
-            if bias:
-                add_bias(Matrix(results, pitch), bias + first, down * across, width)
+            if scale or bias:
+                scale_and_shift(Matrix(results, pitch), scale, bias, first, down * across, width)
             for i in range(down):
                 for j in range(across):
                     pixel = (sample * geometry.out_height + y0 + i) * geometry.out_width + x0 + j

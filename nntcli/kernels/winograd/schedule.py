@@ -159,6 +159,7 @@ class WinogradConvolve(Product, kernel="winograd_convolve"):
     filters: MaybeInput
     transformed: MaybeInput
     bias: MaybeInput
+    scale: MaybeInput
     geometry: Geometry
 
     @property
@@ -177,12 +178,17 @@ class WinogradGradient(Product, kernel="winograd_gradient"):
 
 
 def winograd_convolve(
-    y: View, x: View, filters: View, bias: View | None, geometry: Geometry
+    y: View,
+    x: View,
+    filters: View,
+    geometry: Geometry,
+    bias: View | None = None,
+    scale: View | None = None,
 ) -> Iterator[Op]:
     """The ops of a whole convolution. `filters` are [groups, filters, channels, H, W]."""
     groups, count, channels = filters.shape[:3]
     if geometry.tiles <= FEW_TILES or groups > 1:
-        yield WinogradConvolve(assign(y, PRODUCT), x, filters, None, bias, geometry)
+        yield WinogradConvolve(assign(y, PRODUCT), x, filters, None, bias, scale, geometry)
         return
     max_filters = max(TRANSFORMED_FLOATS // (geometry.points * channels), BLOCK)
     for part in cut(count, even_share(count, max_filters, BLOCK)):
@@ -190,8 +196,8 @@ def winograd_convolve(
         transformed = new_tensor(f"{y.tensor.name}:filters{part.start}", shape, Role.WORKSPACE)
         yield TransformFilters(transformed, filters.slice(1, part), geometry)
         epilogue = assign(y.slice(1, part), PRODUCT)
-        part_bias = bias.slice(0, part) if bias else None
-        yield WinogradConvolve(epilogue, x, None, transformed, part_bias, geometry)
+        part_bias, part_scale = (each.slice(0, part) if each else None for each in (bias, scale))
+        yield WinogradConvolve(epilogue, x, None, transformed, part_bias, part_scale, geometry)
 
 
 class FilterStrides(NamedTuple):
