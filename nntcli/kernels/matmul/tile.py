@@ -1,5 +1,6 @@
 """The float32 register tile, and the transposition of a tile. Both are unrolled as LLVM IR."""
 
+from collections.abc import Callable
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -40,8 +41,61 @@ class Gathered(NamedTuple):
     depth: Ints
 
 
+class Registers(NamedTuple):
+    """One shape of tile, while its code is written."""
+
+    rows: list[Any]  # where each of its rows of a starts
+    totals: list[list[Any]]  # a variable for each vector of each row's sums; they start at zero
+
+
 def _row(build: Builder, matrix: Matrix, row: Any) -> Any:
     return build.gep(matrix.start, [build.mul(row, matrix.pitch)])
+
+
+def _vector_at(build: Builder, matrix: Matrix, row: Any, vector: int) -> Any:
+    floats = build.gep(_row(build, matrix, row), [I64(vector * LANES)])
+    return build.bitcast(floats, VECTOR.as_pointer())
+
+
+def emit_tiles(
+    build: Builder,
+    sums: Matrix,
+    initial: Matrix,
+    a: Gathered,
+    height: Any,
+    width: Any,
+    emit_sums: Callable[[Registers], None],
+) -> None:
+    """sums[height, width] = initial[height, width] + the totals that `emit_sums` computes.
+
+    There is code for each shape of tile, and a switch to choose one.
+    """
+
+    def smaller(number: Any, bound: int) -> Any:
+        return call_llvm(build, "llvm.smin.i64", I64, number, I64(bound))
+
+    def emit_tile(tile_rows: int, vectors: int) -> None:
+        last_row = smaller(build.sub(height, I64(1)), tile_rows - 1)
+        numbers = [*map(I64, range(tile_rows - 1)), last_row]
+        rows = [build.gep(a.values, [build.load(build.gep(a.rows, [n]))]) for n in numbers]
+        totals = [
+            [cgutils.alloca_once_value(build, VECTOR(None)) for _ in range(vectors)] for _ in rows
+        ]
+        emit_sums(Registers(rows, totals))
+        for row, vector in product(range(tile_rows), range(vectors)):
+            before = build.load(_vector_at(build, initial, I64(row), vector), align=4)
+            after = build.fadd(before, build.load(totals[row][vector]))
+            build.store(after, _vector_at(build, sums, I64(row), vector), align=4)
+
+    pairs = build.ashr(build.add(smaller(height, TILE_ROWS), I64(1)), I64(1))
+    after = build.append_basic_block()
+    shapes = build.switch(build.add(build.mul(pairs, I64(2 * PANEL)), width), after)
+    for tile_rows, vectors in product(range(2, TILE_ROWS + 1, 2), range(1, TILE_VECTORS + 1)):
+        build.position_at_end(build.append_basic_block())
+        shapes.add_case(I64(tile_rows * PANEL + vectors * LANES), build.block)
+        emit_tile(tile_rows, vectors)
+        build.branch(after)
+    build.position_at_end(after)
 
 
 @instruction
@@ -61,44 +115,19 @@ def multiply_tile(
     is odd, one more row is written below the last.
     """
 
-    def vector_at(matrix: Matrix, row: Any, vector: int) -> Any:
-        floats = build.gep(_row(build, matrix, row), [I64(vector * LANES)])
-        return build.bitcast(floats, VECTOR.as_pointer())
-
-    def smaller(number: Any, bound: int) -> Any:
-        return call_llvm(build, "llvm.smin.i64", I64, number, I64(bound))
-
-    def emit_tile(tile_rows: int, vectors: int) -> None:
-        last_row = smaller(build.sub(height, I64(1)), tile_rows - 1)
-        numbers = [*map(I64, range(tile_rows - 1)), last_row]
-        rows = [build.gep(a.values, [build.load(build.gep(a.rows, [n]))]) for n in numbers]
-        cells = [(row, vector) for row in range(tile_rows) for vector in range(vectors)]
-        totals = {cell: cgutils.alloca_once_value(build, VECTOR(None)) for cell in cells}
+    def emit_sums(tile: Registers) -> None:
         with cgutils.for_range(build, depth) as loop:
             offset = build.load(build.gep(a.depth, [loop.index]))
             right = [
-                build.load(vector_at(panel, loop.index, vector), align=4)
-                for vector in range(vectors)
+                build.load(_vector_at(build, panel, loop.index, vector), align=4)
+                for vector in range(len(tile.totals[0]))
             ]
-            for row in range(tile_rows):
-                left = emit_repeated(build, build.gep(rows[row], [offset]))
-                for vector in range(vectors):
-                    multiply_add(build, totals[row, vector], left, right[vector])
-        for (row, vector), total in totals.items():
-            before = build.load(vector_at(initial, I64(row), vector), align=4)
-            after = build.fadd(before, build.load(total))
-            build.store(after, vector_at(sums, I64(row), vector), align=4)
+            for row, totals in zip(tile.rows, tile.totals, strict=True):
+                left = emit_repeated(build, build.gep(row, [offset]))
+                for total, vector in zip(totals, right, strict=True):
+                    multiply_add(build, total, left, vector)
 
-    # There is a loop for each shape of tile, and a switch to choose one.
-    pairs = build.ashr(build.add(smaller(height, TILE_ROWS), I64(1)), I64(1))
-    after = build.append_basic_block()
-    shapes = build.switch(build.add(build.mul(pairs, I64(2 * PANEL)), width), after)
-    for tile_rows, vectors in product(range(2, TILE_ROWS + 1, 2), range(1, TILE_VECTORS + 1)):
-        build.position_at_end(build.append_basic_block())
-        shapes.add_case(I64(tile_rows * PANEL + vectors * LANES), build.block)
-        emit_tile(tile_rows, vectors)
-        build.branch(after)
-    build.position_at_end(after)
+    emit_tiles(build, sums, initial, a, height, width, emit_sums)
 
 
 @instruction
