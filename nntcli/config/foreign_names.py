@@ -291,6 +291,22 @@ SECTIONS = (
     Row("Sequential modules", "layers"),
 )
 
+DTYPES = (
+    Row("float32 float f32", "fp32"),
+    Row("float16 half f16", "fp16"),
+    Row("bfloat16 bfloat", "bf16"),
+    Row("int8 i8", "qint8"),
+    Row("int4 nf4", "q4_0"),
+)
+
+TENSOR_TYPES = (
+    Row("fp32 float32 float32-float32", "fp32-fp32"),
+    Row("fp16 float16 half float16-float16 mixed_float16 16-mixed", "fp16-fp16"),
+    Row("bf16 bfloat16 bfloat16-bfloat16 mixed_bfloat16 bf16-mixed", "bf16-bf16"),
+    Row("qint8 int8 int8-fp32 int8-int8 qint8-qint8 w8a8", "qint8-fp32"),
+    Row("q4_0 int4 int4-fp32 nf4", "q4_0-fp32"),
+)
+
 FOREIGN_NAMES: dict[str, tuple[Row, ...]] = {
     "layer type": LAYER_TYPES,
     "key": KEYS,
@@ -307,5 +323,6 @@ FOREIGN_NAMES: dict[str, tuple[Row, ...]] = {
     "pooling": (Row("avg mean", "average"), Row("global_avg", "global_average")),
     "mode": (Row("replicate", "edge"), Row("circular", "wrap"), Row("zeros", "constant")),
     "method": (Row("linear", "bilinear"), Row("bicubic cubic area trilinear lanczos3 lanczos5")),
-    "dtype": (Row("float16 half", "fp16"), Row("float32 float", "fp32")),
+    "dtype": DTYPES,
+    "type": TENSOR_TYPES,
 }

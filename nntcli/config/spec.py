@@ -24,6 +24,23 @@ from nntcli.config.values import (
 
 LossReduction = Literal["sample_mean", "token_mean"]
 
+TensorTypes = Literal[
+    "fp32-fp32",
+    "fp16-fp16",
+    "fp16-fp32",
+    "fp32-fp16",
+    "bf16-bf16",
+    "bf16-fp32",
+    "fp32-bf16",
+    "qint8-fp32",
+    "qint8-bf16",
+    "qint8-fp16",
+    "q4_0-fp32",
+    "q4_0-bf16",
+    "q4_0-fp16",
+]
+"""The weights' type, and then the activations'."""
+
 
 class ModelKeys(Keys):
     loss: Literal["mse", "cross", "kld", "none"] = "none"
@@ -47,7 +64,7 @@ class ModelKeys(Keys):
     input_layers: Connections = ()
     label_layers: Connections = ()
     clip_grad_by_norm: NonNegative = 0.0
-    model_tensor_type: Literal["fp32-fp32", "fp16-fp16", "fp16-fp32", "fp32-fp16"] = "fp32-fp32"
+    model_tensor_type: TensorTypes = "fp32-fp32"
     loss_scale: Positive = 65536.0
     memory_optimization: Flag = True
     memory_budget: ByteCount | None = None

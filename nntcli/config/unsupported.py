@@ -5,23 +5,15 @@ import re
 from nntcli.config.source import Section, normalized_name
 
 QUANTIZED = r".*(int|bcq|q\d).*"
-BFLOAT = r".*(bf16|bfloat).*"
-NO_BFLOAT = "nntcli does not compute in BF16"
-BFLOAT_FILES = "Weights that a file stores as BF16 can be loaded as either type."
+OTHER_QUANTIZED = r".*(qint(?!8)|uint|bcq|q(?!4_0)\d).*"
+OWN_QUANTIZED = "The quantized types are QINT8 and Q4_0"
 EXTERNAL = "Write its layers in an INI or YAML file, and name that as the backbone."
 
 # Each row has a key, a regular expression for its unsupported values, and a hint.
 UNSUPPORTED = (
-    (
-        "model_tensor_type",
-        QUANTIZED,
-        "Quantized types are not supported: use FP16-FP16 or FP32-FP32.",
-    ),
-    ("weight_dtype", QUANTIZED, "Quantized types are not supported: use FP16 or FP32."),
-    ("tensor_dtype", QUANTIZED, "Quantized types are not supported: use FP16 or FP32."),
-    ("model_tensor_type", BFLOAT, f"{NO_BFLOAT}: use FP16-FP16 or FP32-FP32. {BFLOAT_FILES}"),
-    ("weight_dtype", BFLOAT, f"{NO_BFLOAT}: use FP16 or FP32. {BFLOAT_FILES}"),
-    ("tensor_dtype", BFLOAT, f"{NO_BFLOAT}: use FP16 or FP32. {BFLOAT_FILES}"),
+    ("model_tensor_type", OTHER_QUANTIZED, f"{OWN_QUANTIZED}, as in QINT8-FP32."),
+    ("weight_dtype", OTHER_QUANTIZED, f"{OWN_QUANTIZED}."),
+    ("tensor_dtype", QUANTIZED, "Only a product's weights can be quantized: use BF16 or FP16."),
     ("hidden_state_activation", "softmax", "Use an element-wise function, such as tanh."),
     ("recurrent_activation", "softmax", "Use an element-wise function, such as sigmoid."),
     ("engine", "gpu|qnn", "Use `engine = cpu`, or remove the key."),

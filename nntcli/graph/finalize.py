@@ -10,11 +10,11 @@ from nntcli.config.spec import ModelKeys
 from nntcli.config.values import Shape
 from nntcli.graph.diagnosis import shape_hint
 from nntcli.graph.node import LayerNode
+from nntcli.graph.precision import LayerTypes, choose_types, output_dtype
 from nntcli.layers.context import InitLayerContext
 from nntcli.layers.layer import MANY, SUMMARY
 from nntcli.layers.loss import Labelled
-from nntcli.layers.weight import DTYPES, Weight
-from nntcli.ops.dtypes import FLOAT32, DType
+from nntcli.layers.weight import Weight
 from nntcli.ops.tensor import PLAIN, View
 
 MAX_VALUES = 2**31 - 1
@@ -41,6 +41,7 @@ def finalize(ordered: list[LayerNode], model: ModelKeys, sizing: Sizing) -> dict
             used_outputs[source] = max(used_outputs.get(source, 0), output + 1)
     done: dict[str, LayerNode] = {}
     weights: dict[str, dict[str, Weight]] = {}
+    types = choose_types(ordered, model)
     with Mistakes() as mistakes:
         for node in ordered:
             if any(source not in done for source, _ in node.inputs):
@@ -48,7 +49,7 @@ def finalize(ordered: list[LayerNode], model: ModelKeys, sizing: Sizing) -> dict
             sources = [done[source] for source, _ in node.inputs]
             try:
                 used = used_outputs.get(node.name, 0)
-                settled = _finalize(node, sources, used, weights, model, sizing)
+                settled = _finalize(node, sources, used, weights, model, types[node.name], sizing)
             except SectionError as error:
                 hint = shape_hint(node, error.key, done)
                 mistakes.add(node.section.error(error.key, error.problem, hint) if hint else error)
@@ -66,14 +67,10 @@ def _finalize(
     used_outputs: int,
     earlier_weights: Mapping[str, Mapping[str, Weight]],
     model: ModelKeys,
+    types: LayerTypes,
     sizing: Sizing,
 ) -> LayerNode:
     keys, shapes = node.keys, _input_shapes(node, sources, sizing)
-    weight_type, activation_type = model.model_tensor_type.split("-")
-    if keys.weight_dtype:
-        weight_type = keys.weight_dtype
-    elif not keys.packed:
-        weight_type = activation_type
     axes = [source.position_axis for source in sources] or [sizing.position_axes.get(node.name)]
     init = InitLayerContext(
         section=node.section,
@@ -84,8 +81,9 @@ def _finalize(
         batch_size=model.batch_size,
         trainable=keys.trainable,
         clip_norm=model.clip_grad_by_norm or keys.clip_grad_by_norm,
-        weight_dtype=DTYPES[weight_type],
-        activation_dtype=DTYPES[activation_type],
+        weight_type=types.weight,
+        weight_dtype=types.trained,
+        activation_dtype=types.activation,
         input_function=sources[0].function if sources else "none",
         position_axes=axes,
         capacity=sizing.capacity,
@@ -107,7 +105,9 @@ def _finalize(
         output_shapes=tuple(outputs),
         layout=init.layout,
         input_layout=init.input_layout or init.layout,
-        dtype=_output_dtype(init, sources),
+        dtype=output_dtype(init, sources),
+        weight_type=init.weight_type,
+        precision=types._replace(weight=init.weight_type).precision,
         function=init.function,
         position_axis=_position_axis(node, init),
         caches=init.caches,
@@ -116,16 +116,6 @@ def _finalize(
         settled=init.settled,
         needs_derivative=any(source.runs_backward for source in sources),
     )
-
-
-def _output_dtype(init: InitLayerContext, sources: list[LayerNode]) -> DType:
-    if init.dtype:
-        return init.dtype
-    if init.weights:
-        return init.activation_dtype
-    # Other layers take their narrowest input's type, so that indices and masks are not rounded.
-    dtypes = (source.dtype for source in sources)
-    return min(dtypes, key=lambda dtype: dtype.block_bytes, default=FLOAT32)
 
 
 def _position_axis(node: LayerNode, init: InitLayerContext) -> int | None:

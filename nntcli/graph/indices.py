@@ -5,6 +5,7 @@ another kind of layer, or is joined with real numbers, all of it stays float32.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 
 from nntcli.graph.node import LayerNode
@@ -48,6 +49,16 @@ def with_integer_indices(nodes: dict[str, LayerNode]) -> dict[str, LayerNode]:
             pending += [source.layer for source in nodes[name].inputs]
             pending += [reader.name for reader, _ in readers[name]]
     return nodes | {name: replace(nodes[name], dtype=INT32) for name in integers}
+
+
+def index_sources(ordered: Sequence[LayerNode]) -> set[str]:
+    """The names of all layers that the index of some lookup is computed from."""
+    names: set[str] = set()
+    for node in reversed(ordered):
+        for number, source in enumerate(node.inputs):
+            if node.name in names or _is_index(node, number):
+                names.add(source.layer)
+    return names
 
 
 def input_dtype(node: LayerNode, number: int) -> DType:

@@ -11,7 +11,7 @@ from nntcli.graph.updates import Update, Updates
 from nntcli.layers.context import ClassNumbers, RunLayerContext
 from nntcli.ops.controls import FIRST_POSITION, LOSS_SCALE
 from nntcli.ops.dividing import cut
-from nntcli.ops.dtypes import FLOAT32, INT32, DType
+from nntcli.ops.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DType
 from nntcli.ops.formula import value
 from nntcli.ops.map import assign
 from nntcli.ops.op import Op, Phase, Site
@@ -67,25 +67,31 @@ class Lowering:
         """With a `piece`, that many samples at a time go through the whole graph."""
         ends = self._ends()
         pieces = cut(self._batch, piece or self._batch)
-        outputs = [self._output(end, range(self._batch)) for end in ends]
-        copied = [
-            (end, whole)
-            for end, whole in zip(ends, outputs, strict=True)
-            if len(pieces) > 1 and end not in self._predictions
-        ]
+        copies = self._result_copies(ends, is_split=len(pieces) > 1)
         ops: list[Op] = []
         for samples in pieces:
             self._samples = samples
             ops += self._piece_ops()
-            for end, whole in copied:
+            for end, whole in copies.items():
                 copy = assign(whole.slice(0, self._samples), self._values[end])
                 ops.append(copy.placed(Site(end.layer, Phase.FORWARD)))
         return Step(
             self._updates.complete(ops) if self._mode is Mode.TRAIN else ops,
             inputs=[*self._given.values(), *(v for views in self._inputs.values() for v in views)],
             labels=list(self._labels.values()),
-            outputs=outputs if len(pieces) > 1 else [self._values[end] for end in ends],
+            outputs=[copies.get(e) or self._predictions.get(e) or self._values[e] for e in ends],
         )
+
+    def _result_copies(self, ends: list[Connection], is_split: bool) -> dict[Connection, View]:
+        """For the results that are gathered from pieces, or that NumPy has no type for."""
+        copies = {}
+        for end in (end for end in ends if end not in self._predictions):
+            whole = self._output(end, range(self._batch))
+            if whole.tensor.dtype is BFLOAT16:
+                copies[end] = whole.like(whole.tensor.name, Role.ACTIVATION, FLOAT32)
+            elif is_split:
+                copies[end] = whole
+        return copies
 
     def _ends(self) -> list[Connection]:
         """The layer outputs that the caller reads after the step."""
@@ -186,9 +192,10 @@ class Lowering:
         run.input_grads = _as_seen(
             node, [self._derivatives[connection] for connection in node.inputs]
         )
+        is_half = node.dtype is FLOAT16 and node.precision is FLOAT32
         for name, weight in node.trained_weights.items():
             # A vector's gradient is small, so float16 would save nothing.
-            dtype = node.dtype if len(weight.view.shape) > 1 else FLOAT32
+            dtype = FLOAT16 if is_half and len(weight.view.shape) > 1 else FLOAT32
             run.gradients[name] = weight.view.like(
                 f"{node.name}:{name}:gradient", Role.GRADIENT, dtype
             )

@@ -14,6 +14,7 @@ from nntcli.graph.finalize import Sizing, finalize
 from nntcli.graph.indices import with_integer_indices
 from nntcli.graph.node import LayerNode
 from nntcli.graph.order import topological_order
+from nntcli.graph.precision import with_float32_results
 from nntcli.graph.realizers import attach_loss, connect_previous, ends_of, realize
 from nntcli.layers.context import ClassWeights, TokenMean
 from nntcli.layers.loss import CrossSoftmax, Labelled, Loss
@@ -110,7 +111,7 @@ def compile_graph(
         written = attach_loss(written, spec.model)
     nodes = finalize(topological_order(written), spec.model, sizing or Sizing())
     check_shared_weights(nodes.values())
-    nodes = with_integer_indices(nodes)
+    nodes = with_float32_results(with_integer_indices(nodes))
 
     # Among outputs and labels, a loss takes the place of the layer that it was attached to.
     by_section = {end.section.name: nodes[end.name] for end in ends_of(written)}

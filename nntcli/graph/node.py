@@ -24,7 +24,7 @@ from nntcli.config.values import (
 from nntcli.layers.activation import ActivationLayer, ActivationName
 from nntcli.layers.layer import LAYER_TYPES, Layer
 from nntcli.layers.projection import ProjectingLayer, Projection
-from nntcli.layers.weight import Precision, Weight
+from nntcli.layers.weight import Weight, WeightType
 from nntcli.ops.dtypes import FLOAT32, DType
 from nntcli.ops.tensor import PLAIN, Layout, View
 from nntcli.wording import closest
@@ -43,7 +43,7 @@ class CommonKeys(Keys):
     weight_prefix: Text | None = None
     clip_grad_by_norm: NonNegative = 0.0
     packed: Flag = True
-    weight_dtype: Precision | None = None
+    weight_dtype: WeightType | None = None
     engine: Literal["cpu"] = "cpu"
 
 
@@ -65,6 +65,7 @@ class LayerNode:
     layout: Layout = PLAIN
     input_layout: Layout = PLAIN
     dtype: DType = FLOAT32  # of the outputs
+    weight_type: DType = FLOAT32  # as the model file names it; see graph/precision.py
     precision: DType = FLOAT32  # that the factors of its products may be rounded to
     function: str = "none"  # the last activation function that was applied to the outputs
     position_axis: int | None = None  # in incremental inference, the outputs' axis of positions

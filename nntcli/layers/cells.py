@@ -12,6 +12,7 @@ from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.dropout import dropout
 from nntcli.layers.layer import Ops
 from nntcli.layers.projection import ProjectingLayer, Projection
+from nntcli.layers.weight import Use
 from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.formula import Formula, Term, if_greater, total, value
 from nntcli.ops.map import assign, assign_all
@@ -63,8 +64,9 @@ class Recurrence(ProjectingLayer):
         init.layout, width = PLAIN, self.gate_count * self.unit
         if not self.follows_weight_dtype:
             init.weight_dtype = FLOAT32
-        self.request_projection(init, self.projections[f"{prefix}ih"], init.input.width, width)
-        self.request_projection(init, self.projections[f"{prefix}hh"], self.unit, width)
+        of_input, of_hidden = (self.projections[prefix + name] for name in ("ih", "hh"))
+        self.request_projection(init, of_input, init.input.width, width)
+        self.request_projection(init, of_hidden, self.unit, width, use=Use.FACTOR)
         biases = ("bias_h",) if self.integrate_bias else ("bias_ih", "bias_hh")
         for name in biases:
             self.request_bias(init, prefix + name, width, has_gradient=not self.lora_rank)

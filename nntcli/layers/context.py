@@ -8,9 +8,9 @@ from typing import NamedTuple
 from nntcli.config.source import Section
 from nntcli.config.values import Shape
 from nntcli.errors import InputError
-from nntcli.layers.weight import Initializer, Weight
+from nntcli.layers.weight import FROZEN_DTYPES, Initializer, Use, Weight
 from nntcli.ops.autodiff import differentiate
-from nntcli.ops.dtypes import FLOAT32, DType
+from nntcli.ops.dtypes import BFLOAT16, FLOAT32, DType
 from nntcli.ops.formula import Term
 from nntcli.ops.map import noise
 from nntcli.ops.op import Op
@@ -32,7 +32,8 @@ class InitLayerContext:
     batch_size: int
     trainable: bool
     clip_norm: float
-    weight_dtype: DType
+    weight_type: DType  # as the model file names it
+    weight_dtype: DType  # of the weights while they are trained
     activation_dtype: DType
     input_function: str  # the last activation function that was applied to the first input
     position_axes: list[int | None]  # of each input, in incremental inference
@@ -67,10 +68,13 @@ class InitLayerContext:
         decay: float | None = None,
         default_decay: float | None = None,
         has_gradient: bool = True,
+        use: Use = Use.EXACT,
     ) -> None:
         """Weights are requested in the order that a .bin file holds them."""
         full_name = f"{self.weight_scope}:{name}"
         dtype = dtype or self.weight_dtype
+        if dtype is BFLOAT16 or (use is Use.EXACT and self.weight_type in FROZEN_DTYPES):
+            dtype = FLOAT32
         view = self._lasting(new_tensor(full_name, shape, Role.WEIGHT, layout, dtype))
         is_trained = self.trainable and has_gradient
         self.weights[name] = Weight(
@@ -82,6 +86,7 @@ class InitLayerContext:
             default_decay,
             self.clip_norm,
             bin_dtype or dtype,
+            use,
         )
 
     def request_cache(self, name: str, shape: Sequence[int]) -> None:

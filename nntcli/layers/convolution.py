@@ -6,6 +6,7 @@ from nntcli.config.values import Count, Pair, Shape
 from nntcli.layers.context import InitLayerContext, RunLayerContext, along
 from nntcli.layers.layer import Ops
 from nntcli.layers.padding import Amounts, Padding, Padding1d, check_windows, slides
+from nntcli.layers.weight import Use
 from nntcli.layers.weighted import WeightedLayer
 from nntcli.ops.convolution import Convolve, ConvolveDerivative, ConvolveGradient
 from nntcli.ops.dtypes import FLOAT32
@@ -41,7 +42,8 @@ class Convolution(WeightedLayer):
             )
             raise init.error("groups", cause)
         shape = (self.filters, channels // self.groups, down.taps, across.taps)
-        self.request_weight(init, "filter", shape, FILTER_LAYOUT)
+        use = Use.PACKABLE if self.groups == 1 else Use.FACTOR
+        self.request_weight(init, "filter", shape, FILTER_LAYOUT, use=use)
         self.request_bias(init, "bias", self.filters)
         return Shape(self.filters, down.windows, across.windows)
 
@@ -133,7 +135,7 @@ class Conv2dTranspose(WeightedLayer, names="conv2dtranspose"):
         if min(down.pixels, across.pixels) < 1:
             raise init.error("padding", "the padding removes the whole output", "Pad less.")
         shape = (self.filters, init.input.channels, *self.kernel_size)
-        self.request_weight(init, "filter", shape, layout=(2, 3, 0, 1))
+        self.request_weight(init, "filter", shape, layout=(2, 3, 0, 1), use=Use.FACTOR)
         self.request_bias(init, "bias", self.filters)
         return Shape(self.filters, down.pixels, across.pixels)
 

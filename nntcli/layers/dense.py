@@ -6,7 +6,7 @@ from nntcli.config.values import Count, OneShape, Shape, Text
 from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.layer import Ops
 from nntcli.layers.projection import EMBEDDING_TABLE, ProjectingLayer, Projection
-from nntcli.layers.weight import DTYPES, Precision
+from nntcli.layers.weight import DTYPES, Precision, Use
 from nntcli.layers.weighted import WeightedLayer
 from nntcli.ops.gather import Gather
 from nntcli.ops.map import assign
@@ -58,7 +58,7 @@ class Embedding(WeightedLayer, names="embedding"):
     def finalize(self, init: InitLayerContext) -> Shape:
         init.layout, init.limits[0] = PLAIN, self.in_dim
         init.expect(0, "the input", 1, 1, None)
-        self.request_weight(init, EMBEDDING_TABLE, (self.in_dim, self.out_dim))
+        self.request_weight(init, EMBEDDING_TABLE, (self.in_dim, self.out_dim), use=Use.TABLE)
         return Shape(1, init.input.width, self.out_dim)
 
     def forward(self, run: RunLayerContext) -> Ops:
@@ -86,15 +86,16 @@ class WeightLayer(WeightedLayer, names="weight"):
     passes_derivative = False
 
     def finalize(self, init: InitLayerContext) -> Shape:
-        init.layout = PLAIN
+        init.layout, use = PLAIN, Use.EXACT
         if self.tensor_dtype:
-            init.weight_dtype = DTYPES[self.tensor_dtype]
+            init.weight_type = init.weight_dtype = DTYPES[self.tensor_dtype]
+            use = Use.FACTOR
         shape: tuple[int, ...] = (self.dim.width,)
         if self.dim.channels > 1:
             shape = (1, *self.dim)
         elif self.dim.height > 1:
             shape = (self.dim.height, self.dim.width)
-        self.request_weight(init, self.weight_name.lower(), shape)
+        self.request_weight(init, self.weight_name.lower(), shape, use=use)
         return self.dim
 
     def forward(self, run: RunLayerContext) -> Ops:

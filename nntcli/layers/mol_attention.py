@@ -6,6 +6,7 @@ from nntcli.config.values import Count, Shape
 from nntcli.layers.context import InitLayerContext, RunLayerContext, rows_of
 from nntcli.layers.layer import Ops
 from nntcli.layers.projection import Projection
+from nntcli.layers.weight import Use
 from nntcli.layers.weighted import WeightedLayer
 from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.formula import count, exp, if_greater, sigmoid, tanh
@@ -38,9 +39,9 @@ class MolAttention(WeightedLayer, names="mol_attention"):
         if len(init.inputs) == 4:
             init.limits[3] = inf
             init.expect(3, "the length", 1, 1, 1)
-        self.request_weight(init, "fc_w", (init.input.width, self.unit))
+        self.request_weight(init, "fc_w", (init.input.width, self.unit), use=Use.PACKABLE)
         self.request_weight(init, "fc_bias", (self.unit,), initializer=self.bias_initializer)
-        self.request_weight(init, "fc_proj_w", (self.unit, 3 * self.mol_k))
+        self.request_weight(init, "fc_proj_w", (self.unit, 3 * self.mol_k), use=Use.PACKABLE)
         context, state = init.inputs[1]._replace(height=1), init.inputs[2]
         return [context, state] if init.used_outputs > 1 else [context]
 

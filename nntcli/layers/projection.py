@@ -11,7 +11,7 @@ from nntcli.config.source import normalized_name
 from nntcli.config.values import Count, Positive
 from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.layer import Ops
-from nntcli.layers.weight import Weight
+from nntcli.layers.weight import Use, Weight
 from nntcli.layers.weighted import WeightedLayer
 from nntcli.ops.dtypes import DType
 from nntcli.ops.formula import value
@@ -108,20 +108,22 @@ class ProjectingLayer(WeightedLayer):
         inputs: int,
         outputs: int,
         bias_dtype: DType | None = None,
+        use: Use = Use.PACKABLE,
     ) -> None:
         has_gradient = not self.lora_rank
         if projection.tied_to:
             init.weights[projection.weight] = _table(init, projection.tied_to, inputs, outputs)
         else:
             shape = (inputs, outputs)
-            self.request_weight(init, projection.weight, shape, has_gradient=has_gradient)
+            self.request_weight(init, projection.weight, shape, has_gradient=has_gradient, use=use)
         if projection.bias:
             self.request_bias(init, projection.bias, outputs, bias_dtype, has_gradient)
         if adapter := projection.adapter:
             # A starts at zero, so a new adapter changes no result.
-            self.request_weight(init, adapter.a, (inputs, adapter.rank), initializer="zeros")
+            shape = (inputs, adapter.rank)
+            self.request_weight(init, adapter.a, shape, initializer="zeros", use=Use.FACTOR)
             shape = (adapter.rank, outputs)
-            self.request_weight(init, adapter.b, shape, initializer="lecun_normal")
+            self.request_weight(init, adapter.b, shape, initializer="lecun_normal", use=Use.FACTOR)
 
 
 def _table(init: InitLayerContext, embedding: str, inputs: int, outputs: int) -> Weight:

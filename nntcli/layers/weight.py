@@ -1,10 +1,11 @@
 """A weight of a layer, and the op that initializes it."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from math import pi, prod
 from typing import Literal
 
-from nntcli.ops.dtypes import FLOAT16, FLOAT32, DType
+from nntcli.ops.dtypes import BFLOAT16, FLOAT16, FLOAT32, Q4_0, QINT8, DType
 from nntcli.ops.formula import cos, log, sqrt, value
 from nntcli.ops.map import assign, noise
 from nntcli.ops.op import Op
@@ -23,8 +24,21 @@ Initializer = Literal[
 ]
 
 # The types that a model file can name. `model_tensor_type` in config/spec.py lists their pairs.
-Precision = Literal["fp32", "fp16"]
-DTYPES = {"fp32": FLOAT32, "fp16": FLOAT16}
+Precision = Literal["fp32", "fp16", "bf16"]
+WeightType = Literal[Precision, "qint8", "q4_0"]
+DTYPES = {"fp32": FLOAT32, "fp16": FLOAT16, "bf16": BFLOAT16, "qint8": QINT8, "q4_0": Q4_0}
+
+FROZEN_DTYPES = (BFLOAT16, QINT8, Q4_0)
+"""A weight is stored in one of these only if the run never changes it."""
+
+
+class Use(Enum):
+    """How a layer reads a weight. That decides which of the FROZEN_DTYPES it can have."""
+
+    EXACT = auto()  # none of them, as for a bias or a norm's statistics
+    FACTOR = auto()  # in any product, so only bfloat16
+    PACKABLE = auto()  # as a projection's matrix [inputs, outputs], or as ungrouped filters
+    TABLE = auto()  # by looking up rows of [entries, width]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +53,7 @@ class Weight:
     default_decay: float | None  # replaces AdamW's decay if `decay` is None; see `layer_decay`
     clip_norm: float
     bin_dtype: DType  # its type in NNTrainer's .bin files
+    use: Use
 
     @property
     def name(self) -> str:

@@ -6,7 +6,7 @@ from typing import Literal
 from nntcli.config.values import Flag, NonNegative
 from nntcli.layers.context import InitLayerContext
 from nntcli.layers.layer import Layer
-from nntcli.layers.weight import Initializer
+from nntcli.layers.weight import Initializer, Use
 from nntcli.ops.dtypes import DType
 from nntcli.ops.tensor import Layout
 
@@ -36,6 +36,7 @@ class WeightedLayer(Layer):
         layout: Layout | None = None,
         initializer: Initializer | None = None,
         has_gradient: bool = True,
+        use: Use = Use.EXACT,
     ) -> None:
         regularizer = (
             self.weight_regularizer_constant if self.weight_regularizer == "l2norm" else 0.0
@@ -53,6 +54,7 @@ class WeightedLayer(Layer):
             regularizer=regularizer,
             decay=self.weight_decay,
             has_gradient=has_gradient,
+            use=use,
         )
 
     def request_bias(

@@ -38,7 +38,7 @@ def test_output_shapes(shape, layer, expected):
     [
         ({"type": "tensor"}, "`type = tensor` cannot run here. For a constant or trained tensor"),
         ({"backbone": "net.tflite"}, "`backbone = net.tflite` cannot run here. Write its layers"),
-        (dense("a", 2, weight_dtype="QINT8"), "`weight_dtype = QINT8` cannot run here"),
+        (dense("a", 2, weight_dtype="QINT4"), "`weight_dtype = QINT4` cannot run here"),
         ({"type": "lstm", "unit": 2}, "the input is 3:4:5, but must be 1:H:W"),
         ({"type": "conv2d", "filters": 4, "kernel_size": 1, "groups": 2}, "'groups' must divide"),
         ({"type": "positional_encoding", "max_timestep": 3}, "the sequence has 4 positions"),
