@@ -31,9 +31,21 @@ FLUSH_TO_ZERO = {"x86_64": (7, 0x8040), "aarch64": (0, 1 << 24)}
 FloatEnvironment = ctypes.c_uint32 * 8
 
 CPU_FAMILIES = {
-    "x86_64": {"sse": "sse4_2", "avx2": "avx2 fma bmi2", "avx512": "avx512vl avx512bw avx512dq"},
-    "aarch64": {"neon": ""},
+    "x86_64": {
+        "sse": "sse4_2",
+        "avx2": "avx2 fma bmi2",
+        "avx2-vnni": "avx2 fma bmi2 avx_vnni",
+        "avx512": "avx512vl avx512bw avx512dq",
+        "avx512-vnni": "avx512vl avx512bw avx512dq avx512_vnni",
+        "avx512-bf16": "avx512vl avx512bw avx512dq avx512_vnni avx512_bf16",
+    },
+    "aarch64": {"neon": "", "neon-dot": "asimddp", "neon-i8mm": "asimddp i8mm bf16"},
 }
+"""The features that each family needs, as Linux names them."""
+
+# The entry and the bit of the auxiliary vector that tell of each optional feature of aarch64.
+AT_HWCAP, AT_HWCAP2 = 16, 26
+ARM_FEATURES = {"asimddp": (AT_HWCAP, 20), "i8mm": (AT_HWCAP2, 13), "bf16": (AT_HWCAP2, 14)}
 
 
 def machine() -> str:
@@ -99,7 +111,7 @@ class DenormalsFlushed:
 def cpu_description() -> str:
     """The CPU's model and features, which decide what code it can run and runs best."""
     _libc()
-    wanted = ("model name", "flags", "CPU implementer", "CPU part", "Features")
+    wanted = ("vendor_id", "model name", "flags", "CPU implementer", "CPU part", "Features")
     with (PROC / "cpuinfo").open() as lines:
         return "".join(sorted({line for line in lines if line.startswith(wanted)}))
 
@@ -117,8 +129,14 @@ def check_cpu() -> None:
 
 def cpu_families() -> list[str]:
     """The families of CPUs whose code this one can run."""
-    flags = set(cpu_description().split())
+    flags = _arm_features() if machine() == "aarch64" else set(cpu_description().split())
     return [name for name, needs in CPU_FAMILIES[machine()].items() if flags >= set(needs.split())]
+
+
+def _arm_features() -> set[str]:
+    """Not from /proc/cpuinfo, which under an emulator may describe the host."""
+    entry_of = _libc().getauxval
+    return {name for name, (entry, bit) in ARM_FEATURES.items() if entry_of(entry) >> bit & 1}
 
 
 def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup")) -> int:

@@ -2,12 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, get_type_hints
 
 import llvmlite.binding as llvm
 import numba
 from llvmlite import ir
 from numba import types
+from numba.core.codegen import JITCPUCodegen
 from numba.core.errors import TypingError
 from numba.core.registry import cpu_target
 
@@ -61,7 +63,8 @@ def compile_object(function: Callable[..., None], choices: list[str]) -> bytes:
     kinds |= {name: POINTERS[dtype] for name, dtype in _chosen_dtypes(function, choices).items()}
     dispatcher = numba.njit(types.void(*kinds.values()), no_cpython_wrapper=True, **OPTIONS)
     try:
-        (compiled,) = dispatcher(function).overloads.values()
+        with _without_host_code():
+            (compiled,) = dispatcher(function).overloads.values()
     except TypingError as error:
         if not choices:
             raise
@@ -83,6 +86,22 @@ def compile_object(function: Callable[..., None], choices: list[str]) -> bytes:
             helper.add_function_attribute("noinline" if is_subroutine else "alwaysinline")
     _optimize(module, machine)
     return bytes(machine.emit_object(module))
+
+
+@contextmanager
+def _without_host_code() -> Iterator[None]:
+    """Makes Numba stop at LLVM IR.
+
+    It would also translate each function for this CPU, which fails on another CPU's instructions.
+    """
+    originals = {name: getattr(JITCPUCodegen, name) for name in ("_add_module", "set_env")}
+    for name in originals:
+        setattr(JITCPUCodegen, name, lambda *args: None)
+    try:
+        yield
+    finally:
+        for name, method in originals.items():
+            setattr(JITCPUCodegen, name, method)
 
 
 def _chosen_dtypes(function: Callable[..., None], choices: list[str]) -> dict[str, DType]:

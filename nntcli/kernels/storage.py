@@ -7,10 +7,19 @@ from llvmlite import ir
 
 from nntcli.kernels.lanes import integers
 from nntcli.kernels.language import I16, INT_VECTOR, VECTOR, Builder, call_llvm
-from nntcli.kernels.target import CONVERTS_HALVES, LANES
+from nntcli.kernels.target import CONVERTS_BFLOATS, CONVERTS_HALVES, LANES
 from nntcli.ops.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DType
 
+
+class BFloatType(ir.Type):
+    """LLVM's bfloat16, for which llvmlite has no class."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
 HALF_VECTOR, HALF_BITS = ir.VectorType(ir.HalfType(), LANES), ir.VectorType(I16, LANES)
+BFLOAT_VECTOR = ir.VectorType(BFloatType(), LANES)
 
 DROPPED_BITS = 23 - 10  # of the mantissa, from float32 to float16
 REBIAS = (127 - 15) << 23  # the difference between their exponent biases, in float32's position
@@ -64,6 +73,9 @@ def _widen_bfloat16(build: Builder, bits: Any) -> Any:
 
 
 def _narrow_bfloat16(build: Builder, values: Any) -> Any:
+    """The instructions differ only in which NaN they give, and in flushing denormals to zero."""
+    if CONVERTS_BFLOATS:
+        return build.bitcast(build.fptrunc(values, BFLOAT_VECTOR), HALF_BITS)
     bits = build.bitcast(values, INT_VECTOR)
     is_odd = build.and_(build.lshr(bits, integers(16)), integers(1))
     rounded = build.add(build.add(bits, is_odd), integers(0x7FFF))

@@ -5,7 +5,7 @@ import os
 
 import llvmlite.binding as llvm
 
-from nntcli.executable.target import NATIVE, Target, native_target
+from nntcli.executable.target import NATIVE, Target, native_target, newest_family
 from nntcli.kernels.cache import TARGET_VARIABLE
 
 
@@ -14,7 +14,8 @@ def _target_for_llvm() -> Target:
     target = Target(*json.loads(given)) if given else native_target()
     if target.cpu != NATIVE:
         return target
-    features = llvm.get_host_cpu_features().flatten()
+    # On aarch64, LLVM infers the dot products from the core's name, which it may not know.
+    features = f"{llvm.get_host_cpu_features().flatten()},{newest_family().features}".rstrip(",")
     return target._replace(cpu=llvm.get_host_cpu_name(), features=features)
 
 
@@ -29,6 +30,9 @@ def _has(feature: str) -> bool:
 
 CONVERTS_HALVES = _has("f16c") or TARGET.architecture == "aarch64"
 """Whether there are instructions that convert between float16 and float32."""
+
+CONVERTS_BFLOATS = bool({"+avx512bf16", "+avxneconvert", "+bf16"} & {*TARGET.features.split(",")})
+"""Whether there is an instruction that rounds float32 to bfloat16."""
 
 PERMUTES = _has("avx2")
 """Whether one instruction can reorder a vector's lanes in an order that is not a constant."""

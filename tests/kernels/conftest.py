@@ -10,6 +10,7 @@ TARGETS = [
     *(
         pytest.param(family, marks=[pytest.mark.xdist_group(family), pytest.mark.slow])
         for family in system.cpu_families()
+        if "-" not in family  # the others only add dot products, which test_dot_tiles.py runs
     ),
 ]
 
