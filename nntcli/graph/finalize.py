@@ -12,6 +12,7 @@ from nntcli.graph.diagnosis import shape_hint
 from nntcli.graph.node import LayerNode
 from nntcli.graph.precision import LayerTypes, choose_types, output_dtype
 from nntcli.layers.context import InitLayerContext
+from nntcli.layers.dense import WeightLayer
 from nntcli.layers.layer import MANY, SUMMARY
 from nntcli.layers.loss import Labelled
 from nntcli.layers.weight import Weight
@@ -114,8 +115,15 @@ def _finalize(
         limits=init.limits,
         weights=init.weights,
         settled=init.settled,
+        depends_on_data=_depends_on_data(node, sources),
         needs_derivative=any(source.runs_backward for source in sources),
     )
+
+
+def _depends_on_data(node: LayerNode, sources: list[LayerNode]) -> bool:
+    if isinstance(node.layer, WeightLayer):
+        return False
+    return not sources or any(source.depends_on_data for source in sources)
 
 
 def _position_axis(node: LayerNode, init: InitLayerContext) -> int | None:

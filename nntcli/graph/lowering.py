@@ -154,7 +154,9 @@ class Lowering:
         yield from transpositions
         if self._mode is not Mode.INFER and samples.start == 0:
             for weight in self._graph.updates[node.name]:
-                if weight.regularizer:
+                if weight.squares:
+                    yield from add_to_loss(weight.squares, weight.regularizer / 2)
+                elif weight.regularizer:
                     yield from add_to_loss(weight.view, weight.regularizer / 2, squared=True)
         run.forward_ops = list(node.layer.forward(run))
         yield from run.forward_ops

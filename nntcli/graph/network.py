@@ -18,7 +18,7 @@ from nntcli.graph.precision import with_float32_results
 from nntcli.graph.realizers import attach_loss, connect_previous, ends_of, realize
 from nntcli.layers.context import ClassWeights, TokenMean
 from nntcli.layers.loss import CrossSoftmax, Labelled, Loss
-from nntcli.layers.weight import Weight
+from nntcli.layers.weight import FROZEN_DTYPES, Weight
 from nntcli.ops.op import Phase
 from nntcli.ops.tensor import Role, new_tensor
 from nntcli.wording import nearest
@@ -99,8 +99,10 @@ class NetworkGraph:
 
 
 def compile_graph(
-    spec: ModelSpec, with_loss: bool = True, sizing: Sizing | None = None
+    spec: ModelSpec, with_loss: bool = True, sizing: Sizing | None = None, may_train: bool = True
 ) -> NetworkGraph:
+    """Unless it `may_train` and has a loss, the graph is for a run that changes no weight."""
+    sizing = sizing or Sizing()
     listed_inputs = {connection.layer for connection in spec.model.input_layers}
     written = connect_previous(create_nodes(spec.layers, spec.model_section), listed_inputs)
     check_connected(written, spec.model)
@@ -109,9 +111,14 @@ def compile_graph(
     ends = ends_of(written)
     if with_loss and spec.model.loss != "none":
         written = attach_loss(written, spec.model)
-    nodes = finalize(topological_order(written), spec.model, sizing or Sizing())
+    nodes = finalize(topological_order(written), spec.model, sizing)
     check_shared_weights(nodes.values())
     nodes = with_float32_results(with_integer_indices(nodes))
+    if any(node.weight_type in FROZEN_DTYPES for node in nodes.values()):
+        from nntcli.graph.rounding import with_rounded_weights  # other runs need none of it
+
+        trains = may_train and any(isinstance(node.layer, Labelled) for node in nodes.values())
+        nodes = with_rounded_weights(nodes, trains, sizing.lasting)
 
     # Among outputs and labels, a loss takes the place of the layer that it was attached to.
     by_section = {end.section.name: nodes[end.name] for end in ends_of(written)}

@@ -73,6 +73,7 @@ class LayerNode:
     limits: dict[int, float] = field(default_factory=dict)
     weights: dict[str, Weight] = field(default_factory=dict)
     settled: dict[str, object] = field(default_factory=dict)  # defaults that depend on the input
+    depends_on_data: bool = True  # if not, its outputs are made from weights alone
     needs_derivative: bool = False  # whether a trained layer comes before it
 
     @property

@@ -14,6 +14,7 @@ from nntcli.graph.indices import index_sources
 from nntcli.graph.node import LayerNode
 from nntcli.layers.arithmetic import Cast
 from nntcli.layers.context import InitLayerContext
+from nntcli.layers.dense import WeightLayer
 from nntcli.layers.loss import Labelled
 from nntcli.layers.weight import DTYPES, FROZEN_DTYPES
 from nntcli.ops.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, Kind
@@ -47,9 +48,10 @@ def choose_types(ordered: Sequence[LayerNode], model: ModelKeys) -> dict[str, La
             weight = DTYPES[node.keys.weight_dtype]
         elif not node.keys.packed:
             weight = activation
-        if node.name in exact:
-            weight = FLOAT32 if weight in FROZEN_DTYPES else weight
-            activation = FLOAT32 if activation is BFLOAT16 else activation
+        if weight in FROZEN_DTYPES and node.name in exact:
+            weight = FLOAT32
+        if activation is BFLOAT16 and (node.name in exact or isinstance(node.layer, WeightLayer)):
+            activation = FLOAT32
         types[node.name] = LayerTypes(weight, activation)
     return types
 
@@ -62,8 +64,13 @@ def output_dtype(init: InitLayerContext, sources: list[LayerNode]) -> DType:
     dtypes = [source.dtype for source in sources]
     if BFLOAT16 in dtypes:
         # Joining a table's columns with an embedding, for example, must not round the columns.
-        values = {dtype for number, dtype in enumerate(dtypes) if number not in init.limits}
-        return BFLOAT16 if values == {BFLOAT16} else FLOAT32
+        # Indices, masks and constants are read as they are, and widen nothing.
+        others = (
+            source
+            for number, source in enumerate(sources)
+            if source.dtype is not BFLOAT16 and number not in init.limits
+        )
+        return FLOAT32 if any(source.depends_on_data for source in others) else BFLOAT16
     # Other layers take their narrowest input's type, so that indices and masks are not rounded.
     return min(dtypes, key=lambda dtype: dtype.block_bytes, default=FLOAT32)
 

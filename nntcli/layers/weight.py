@@ -54,10 +54,17 @@ class Weight:
     clip_norm: float
     bin_dtype: DType  # its type in NNTrainer's .bin files
     use: Use
+    stored: tuple[View, ...] = ()  # if `view` is packed, the tensors that hold its values
+    squares: View | None = None  # if it is packed and regularized: |weight|^2, set when loading
 
     @property
     def name(self) -> str:
         return self.view.tensor.name
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether the run holds it in one of the FROZEN_DTYPES. Its saves are still float32."""
+        return self.view.tensor.dtype in FROZEN_DTYPES
 
     def initialize(self) -> Op:
         if self.initializer == "ones":

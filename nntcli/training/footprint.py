@@ -37,6 +37,8 @@ COARSE_PAGES = 3  # that are only partly used, where there are such
 CALL_BYTES = 400
 TENSOR_BYTES = 2400  # to initialize, save and load a lasting one
 LATE_TENSOR_BYTES = 500  # the part of that which is taken only once the steps are ready
+PACKING_BYTES = 3 << 20  # the code that rounds and packs weights, and a slice on its way
+SCALE_BYTES = 16  # for each output of the weight that is being quantized
 THREAD_BYTES = 48 << 10
 CLASS_BYTES = 80  # its tallies in two sets, or its name
 JSON_VALUE_BYTES, JSON_LETTER_BYTES = 60, 5  # for all the copies while it is saved or read
@@ -88,11 +90,17 @@ def runtime_bytes(model: Model, run: RunPlan, copies: float = 1) -> int:
     if widths:  # a loss may output only the predicted class
         widths += [node.output_shapes[0].width for node in model.graph.losses]
     running = RUNNING_BYTES + THREAD_BYTES * model.threads + CLASS_BYTES * max(widths, default=0)
-    running += TENSOR_BYTES * len(run.lasting)
+    running += TENSOR_BYTES * len(run.lasting) + packing_bytes(model)
     running += COARSE_PAGES * system.coarse_page_bytes()
     if any(path.suffix != ".dat" for path in model.spec.data_paths):
         running += READER_BYTES
     return max(usual_startup_bytes(model), model.startup_bytes) + running + int(copies * programs)
+
+
+def packing_bytes(model: Model) -> int:
+    """What loading or initializing takes, if the run rounds some of its weights."""
+    sizes = [max(weight.view.shape) for weight in model.graph.weights if weight.is_rounded]
+    return PACKING_BYTES + SCALE_BYTES * max(sizes) if sizes else 0
 
 
 def _expected_steps(model: Model, run: RunPlan) -> list[Step]:

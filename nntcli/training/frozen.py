@@ -50,6 +50,5 @@ def expected_in_own_file(model: Model) -> dict[str, DType]:
         with suppress(InputError):
             source = find_weights(open_weights(keys.pretrained), model.outline(), fresh_layers)
             return dtypes_of(in_own_file(model, source))
-    dtypes = {weight.name: weight.view.tensor.dtype for weight in model.graph.weights}
-    frozen = frozen_weights(model)
-    return {name: dtypes[name] for name in frozen if not is_in_layers(name, fresh_layers)}
+    saved, frozen = model.outline().weights, frozen_weights(model)
+    return {name: saved[name].dtype for name in frozen if not is_in_layers(name, fresh_layers)}

@@ -1,6 +1,7 @@
 """An Instance is a model that is ready to run: planned, compiled, loaded and given its memory."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 
 from nntcli import system
 from nntcli.compiler import build_executable
@@ -9,9 +10,11 @@ from nntcli.engine import Engine
 from nntcli.errors import InputError, RunError
 from nntcli.executable.format import Executable, Location, Pool, PoolKind
 from nntcli.graph.lowering import Mode
+from nntcli.layers.weight import Weight
 from nntcli.memory.manager import Manager, PoolLayout
 from nntcli.memory.swap_file import open_swap_file
-from nntcli.ops.controls import BAD_INDEX, BAD_TRANSFER
+from nntcli.ops.controls import BAD_INDEX, BAD_TRANSFER, CLOCK
+from nntcli.ops.dtypes import BFLOAT16, FLOAT32
 from nntcli.ops.gather import EXACT_HALF_INDICES, EXACT_INDICES
 from nntcli.ops.map import Map
 from nntcli.ops.op import Op
@@ -37,6 +40,7 @@ INITIALIZE_WEIGHTS, INITIALIZE_MASTERS = "initialize weights", "initialize maste
 INEXACT_INDEX_HINTS = {
     EXACT_INDICES: "Indices are float32, which rounds larger ones. Use several smaller tables.",
     EXACT_HALF_INDICES: "If the table is larger, a float16 layer has rounded the index.",
+    BFLOAT16.exact_integers: "If the table is larger, a cast to BF16 has rounded the index.",
 }
 
 
@@ -100,7 +104,10 @@ class Instance:
         self.entry_points = _name_entry_points(jobs)
         self.frozen = in_own_file(self.model, weights)
         """The weights that the run never changes and that a file holds. This keeps it open."""
+        self._rounded = {w.name: w for w in self.model.graph.weights if w.is_rounded}
+        self._unrounded: dict[str, Values] = {}  # what each of those was made from
         engine.resources.callback(self.frozen.clear)
+        engine.resources.callback(self._unrounded.clear)
         engine.resources.callback(system.note_peak)
         needs_initializers = self.model.mode is Mode.TRAIN or not weights or bool(weights.fresh)
         while not self._set_up(jobs, needs_initializers):
@@ -117,27 +124,46 @@ class Instance:
         return BoundStep(self._load(), self.entry_points[job], job.batch, place_of, loader)
 
     def checkpoint(self, with_state: bool) -> Checkpoint:
-        """Its tensors can be read and written between steps."""
+        """To read between steps. Weights that the run has rounded have their float values."""
+        held = self.model.checkpoint(self.values_of, with_state)
+        return replace(held, weights=held.weights | self._unrounded)
 
-        def values_of(view: View) -> Values:
-            name = view.tensor.name
-            if name in self.manager.layout.streamed:
-                return StoredValues(name, self.frozen[name], view.tensor.dtype)
-            return ManagedValues(self.manager, view)
+    def values_of(self, view: View) -> Values:
+        """A weight or a part of the optimizer's state, as the run holds it."""
+        name = view.tensor.name
+        if name in self.manager.layout.streamed:
+            return StoredValues(name, self.frozen[name], view.tensor.dtype)
+        if name in self._rounded and self._rounded[name].stored:
+            from nntcli.training.rounded import PackedValues  # a float32 run needs none of it
 
-        return self.model.checkpoint(values_of, with_state)
+            return PackedValues(self.manager, self._rounded[name])
+        return ManagedValues(self.manager, view)
 
     def load_weights(self, weights: WeightSource) -> None:
-        load(weights, self.checkpoint(with_state=weights.has_state), self.manager.layout.streamed)
+        held = self.model.checkpoint(self.values_of, weights.has_state)
+        load(weights, held, self.manager.layout.streamed)
+        for name in self._rounded.keys() & weights.tensors.keys():
+            self._unrounded[name] = StoredValues(name, weights.tensors[name], FLOAT32)
 
     def initialize_weights(self, names: Collection[str] | None = None) -> None:
         """Gives the named weights, or all of them, their initial values."""
-        if names is None or names:
-            self._initialize(INITIALIZE_WEIGHTS, names)
+        if names is None:
+            self._initialize(INITIALIZE_WEIGHTS, None)
+        elif plain := [name for name in names if name not in self._rounded]:
+            self._initialize(INITIALIZE_WEIGHTS, plain)
+        for name, weight in self._rounded.items():
+            if names is None or name in names:
+                self._initialize_rounded(weight)
 
     def initialize_masters(self) -> None:
         """Copies float16 weights to the float32 masters that the optimizer updates."""
         self._initialize(INITIALIZE_MASTERS, None)
+
+    def _initialize_rounded(self, weight: Weight) -> None:
+        from nntcli.training.rounded import InitialValues
+
+        self._unrounded[weight.name] = InitialValues(self._engine, weight, self.array(CLOCK))
+        self.values_of(weight.view).copy_from(self._unrounded[weight.name])
 
     def _initialize(self, entry_point: str, names: Collection[str] | None) -> None:
         loaded = self._load()  # anew, so that the workspace is freed afterwards
@@ -162,7 +188,7 @@ class Instance:
         self._bind_all()
         system.release_free_memory()  # of compiling, before the first step touches the pools
         budget = self.model.spec.model.memory_budget
-        if budget and (peak := measured_peak(self.manager.layout)) > budget:
+        if budget and (peak := measured_peak(self.model, self.manager.layout)) > budget:
             add_to_runtime(self.model, peak - outcome.peak + NOISE_BYTES)
             return False
         if outcome.aim:
@@ -242,8 +268,8 @@ class Instance:
 
 
 def _initializers_of(model: Model, streamed: Collection[str]) -> dict[str, dict[str, Op]]:
-    """For each entry point, the op that sets each tensor. Streamed weights need none."""
-    weights = (weight for weight in model.graph.weights if weight.name not in streamed)
+    """For each entry point, the op that sets each tensor. Streamed or rounded ones have none."""
+    weights = (w for w in model.graph.weights if w.name not in streamed and not w.is_rounded)
     masters = model.optimizer.master_initializers
     return {
         INITIALIZE_WEIGHTS: {weight.name: weight.initialize() for weight in weights},

@@ -27,7 +27,7 @@ class ManagedValues(Values):
 
     def _read_stored(self, block: Block) -> Array:
         if self._is_swapped and self._view.is_row_major:
-            part = self._part(block)
+            part = part_of(self._view, block)
             values = np.empty(part.shape, self.dtype.numpy)
             self._manager.read_swapped(part, values)
             return values
@@ -38,18 +38,18 @@ class ManagedValues(Values):
 
     def _write_stored(self, block: Block, values: Array) -> None:
         if self._is_swapped and self._view.is_row_major:
-            self._manager.write_swapped(self._part(block), np.ascontiguousarray(values))
+            self._manager.write_swapped(part_of(self._view, block), np.ascontiguousarray(values))
             return
         self._window(self._view)[block] = values
         is_last = all(part.stop == size for part, size in zip(block, self.shape, strict=False))
         if self._is_swapped and is_last:
             self._manager.write_swapped(self._view, self._window(self._view.tensor.flat))
 
-    def _part(self, block: Block) -> View:
-        view = self._view
-        for axis, part in enumerate(block):
-            view = view.slice(axis, range(part.start, part.stop))
-        return view
-
     def _window(self, view: View) -> Array:
         return self._manager.array_between_steps(view)
+
+
+def part_of(view: View, block: Block) -> View:
+    for axis, part in enumerate(block):
+        view = view.slice(axis, range(part.start, part.stop))
+    return view

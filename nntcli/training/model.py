@@ -26,6 +26,7 @@ from nntcli.layers.dense import FullyConnected
 from nntcli.layers.loss import Labelled, MeanSquaredError
 from nntcli.layers.normalization import BatchNormalization
 from nntcli.layers.shapes import Reshaping
+from nntcli.layers.weight import FROZEN_DTYPES
 from nntcli.memory.plan import MemoryPlan, plan_memory
 from nntcli.ops.controls import CONTROLS
 from nntcli.ops.dtypes import FLOAT32, INT32
@@ -43,7 +44,8 @@ class Model:
     ) -> None:
         """Without a `mode`, a model that has a loss is for training, and others for inference."""
         self.spec, self.threads, self._sizing = spec, threads, sizing or Sizing()
-        self.graph = compile_graph(spec, mode is not Mode.INFER, self._sizing)
+        may_train = mode in (None, Mode.TRAIN)
+        self.graph = compile_graph(spec, mode is not Mode.INFER, self._sizing, may_train)
         self.mode = mode or (Mode.TRAIN if self.graph.losses else Mode.INFER)
         if self.mode is not Mode.INFER and not self.graph.losses:
             hint = "Add `loss = cross` for classes or `loss = mse` for numbers."
@@ -156,8 +158,9 @@ class Model:
 
     @property
     def lasting_views(self) -> list[View]:
-        optimizer = self.optimizer
-        views = [weight.view for weight in self.graph.weights]
+        optimizer, weights = self.optimizer, self.graph.weights
+        views = [view for weight in weights for view in weight.stored or [weight.view]]
+        views += [weight.squares for weight in weights if weight.squares]
         views += [cache for node in self.graph.nodes.values() for cache in node.caches.values()]
         views += [view for pair in self.graph.class_weights.values() for view in pair if view]
         views += [view for pair in self.graph.token_means.values() for view in pair]
@@ -192,8 +195,13 @@ class Model:
         return replace(checkpoint, optimizer=self.optimizer.name, moments=moments, masters=masters)
 
     def outline(self, with_state: bool = False) -> Checkpoint:
-        """A checkpoint that has the tensors' names, shapes and types, but no values."""
-        return self.checkpoint(lambda view: Values(view.shape, view.tensor.dtype), with_state)
+        """A checkpoint that has the tensors' names, shapes and saved types, but no values."""
+
+        def values_of(view: View) -> Values:
+            dtype = view.tensor.dtype
+            return Values(view.shape, FLOAT32 if dtype in FROZEN_DTYPES else dtype)
+
+        return self.checkpoint(values_of, with_state)
 
     @property
     def output_ports(self) -> list[Port]:

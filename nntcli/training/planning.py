@@ -18,6 +18,7 @@ from nntcli.training.footprint import (
     LATE_BYTES,
     LATE_TENSOR_BYTES,
     NOISE_BYTES,
+    packing_bytes,
     peak_bytes,
     search_bytes,
     uncertain_bytes,
@@ -140,9 +141,9 @@ class Planning:
         return Search(self.jobs, self.plain, dtypes)
 
 
-def measured_peak(layout: PoolLayout) -> int:
+def measured_peak(model: Model, layout: PoolLayout) -> int:
     """For when the steps are bound but no tensor is touched: Python's part is then known."""
-    late = LATE_BYTES + LATE_TENSOR_BYTES * len(layout.lasting)
+    late = LATE_BYTES + LATE_TENSOR_BYTES * len(layout.lasting) + packing_bytes(model)
     return system.resident_bytes() + late + layout.weights.size + layout.arena.size
 
 

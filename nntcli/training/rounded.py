@@ -1,0 +1,82 @@
+"""Fills the weights that a run holds in bfloat16 or in a quantized type.
+
+Their float values are never in memory whole. They come a slice at a time, from a file or from the
+weight's initializer, and a save reads them from there again.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nntcli.engine import Engine
+from nntcli.layers.weight import Weight
+from nntcli.memory.manager import Manager
+from nntcli.memory.pool import allocate_each
+from nntcli.ops.controls import CLOCK
+from nntcli.ops.dtypes import FLOAT32
+from nntcli.ops.tensor import Role, View, new_tensor
+from nntcli.training.lasting import part_of
+from nntcli.weights.packing import pack_weight, unpack_weight
+from nntcli.weights.values import Array, Block, Values, blocks_of
+
+
+class PackedValues(Values):
+    """A packed weight. Each of its chunks is in the weight pool or in the swap file."""
+
+    def __init__(self, manager: Manager, weight: Weight) -> None:
+        super().__init__(weight.view.shape, weight.view.tensor.dtype)
+        self._manager, self._weight = manager, weight
+
+    def read(self, block: Block) -> Array:
+        return unpack_weight(self._weight.view, block, self._read_part)
+
+    def copy_from(self, source: Values) -> None:
+        for part, contents in pack_weight(self._weight.view, source):
+            self._write_part(part, contents)
+        if squares := self._weight.squares:
+            blocks = map(source.read, blocks_of(self.shape))
+            total = sum(np.square(block, dtype=np.float64).sum() for block in blocks)
+            self._write_part(squares, np.array([total], np.float32))
+
+    def _read_part(self, part: View) -> NDArray[Any]:
+        if not self._manager.layout.is_in_swap_file(part.tensor):
+            return self._manager.weight_pool.array(part)
+        contents = np.empty(part.shape, part.tensor.dtype.numpy)
+        for place, values in _without_gaps(part, contents):
+            self._manager.read_swapped(place, values)
+        return contents
+
+    def _write_part(self, part: View, contents: NDArray[Any]) -> None:
+        if not self._manager.layout.is_in_swap_file(part.tensor):
+            self._manager.weight_pool.array(part)[...] = contents
+            return
+        for place, values in _without_gaps(part, np.ascontiguousarray(contents)):
+            self._manager.write_swapped(place, values)
+
+
+def _without_gaps(part: View, contents: NDArray[Any]) -> Iterator[tuple[View, NDArray[Any]]]:
+    """The part and its contents, whole if they are consecutive in the file, or else by rows."""
+    if part.is_row_major:
+        yield part, contents
+        return
+    for number, row in enumerate(contents):
+        yield part.slice(0, range(number, number + 1)), row
+
+
+class InitialValues(Values):
+    """What a weight's initializer gives in float32. Each block is computed when it is read."""
+
+    def __init__(self, engine: Engine, weight: Weight, clock: NDArray[Any]) -> None:
+        super().__init__(weight.view.shape, FLOAT32)
+        self._engine, self._initializer, self._clock = engine, weight.initialize(), clock.copy()
+
+    def read(self, block: Block) -> Array:
+        (whole,) = self._initializer.writes
+        out = new_tensor(whole.tensor.name, part_of(whole, block).shape, Role.WORKSPACE)
+        op = self._initializer.with_views(lambda v: out if v == whole else part_of(v, block))
+        memory = allocate_each([out.tensor, CLOCK.tensor])
+        memory.array(CLOCK)[:] = self._clock
+        self._engine.load_ops([op], memory).run()
+        return memory.array(out)
