@@ -55,7 +55,7 @@ class Bench:
         return new_tensor("tensor", shape, Role.ACTIVATION, layout, BY_NAME[dtype])
 
     def given(self, values, layout=None, dtype="float32"):
-        values = np.asarray(values, dtype)
+        values = BY_NAME[dtype].encode(np.array(values))
         view = self.empty(*values.shape, layout=layout, dtype=dtype)
         self._given[view] = values
         return view
@@ -66,7 +66,7 @@ class Bench:
     def normal(self, *shape, layout=None, dtype="float32"):
         """A view, and its values in float64."""
         view = self.given(self.random.standard_normal(shape), layout, dtype)
-        return view, self._given[view].astype(np.float64)
+        return view, view.tensor.dtype.decode(self._given[view]).astype(np.float64)
 
     def run(self, *ops):
         ops = [part for op in ops for part in expand(op)]
@@ -100,3 +100,7 @@ class Bench:
         scale = max(np.abs(expected).max(), 1e-30)
         assert view.shape == np.shape(expected)
         np.testing.assert_allclose(self[view], expected, rtol=0, atol=tolerance * scale)
+
+    def numbers(self, view):
+        """Its values in float64, whatever type stores them."""
+        return view.tensor.dtype.decode(self[view]).astype(np.float64)

@@ -25,6 +25,7 @@ from nntcli.kernels.language import Floats, Ints, helper, kernel
 from nntcli.kernels.map.operations import apply_operation
 from nntcli.kernels.map.routine import TYPE_CODES, Field, Routine, Word
 from nntcli.kernels.map.schedule import MAX_TILE_ROWS, Tiling
+from nntcli.kernels.movement.kernel import copy_span
 from nntcli.kernels.random import key_of, ramp, uniform
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import list_multiples, offset_of, pieces, share
@@ -76,7 +77,17 @@ def corner_of(operand: Ints, tile: Tile) -> int:
 
 
 @helper
+def is_dense(operand: Ints, tile: Tile) -> bool:
+    """Whether the tile's values are consecutive, both in the operand and in a slot."""
+    is_gapless = tile.height == 1 or tile.spacing * operand[ROW_STRIDE] == tile.pitch
+    return operand[COLUMN_STRIDE] == 1 and is_gapless and tile.width == tile.pitch
+
+
+@helper
 def read_tile(slot: Floats, source: Floats, operand: Ints, tile: Tile) -> None:
+    if is_dense(operand, tile):
+        copy_span(slot, source + tile.rows[0] * operand[ROW_STRIDE], tile.height * tile.pitch)
+        return
     stride = operand[COLUMN_STRIDE]
     for i in range(tile.height):
         row, target = source + tile.rows[i] * operand[ROW_STRIDE], slot + i * tile.pitch
@@ -100,6 +111,9 @@ def read_tile(slot: Floats, source: Floats, operand: Ints, tile: Tile) -> None:
 
 @helper
 def write_tile(target: Floats, slot: Floats, operand: Ints, tile: Tile) -> None:
+    if is_dense(operand, tile):
+        copy_span(target + tile.rows[0] * operand[ROW_STRIDE], slot, tile.height * tile.pitch)
+        return
     stride = operand[COLUMN_STRIDE]
     for i in range(tile.height):
         row, source = target + tile.rows[i] * operand[ROW_STRIDE], slot + i * tile.pitch
@@ -144,10 +158,8 @@ def drop_tile(
 @helper
 def is_like_slot(operand: Ints, tile: Tile) -> bool:
     """Whether the operand's tile is whole vectors of consecutive float32 values."""
-    has_dense_rows = operand[TYPE] == FLOAT32 and operand[COLUMN_STRIDE] == 1
-    is_gapless = tile.height == 1 or tile.spacing * operand[ROW_STRIDE] == tile.pitch
-    is_whole = tile.width == tile.pitch and tile.height * tile.pitch % LANES == 0
-    return has_dense_rows and is_gapless and is_whole
+    is_whole = tile.height * tile.pitch % LANES == 0
+    return operand[TYPE] == FLOAT32 and is_dense(operand, tile) and is_whole
 
 
 @helper

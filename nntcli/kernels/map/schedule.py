@@ -36,7 +36,7 @@ class MapSchedule(Schedule[Map], of=Map):
     def axes(self) -> list[Axis]:
         """Columns, rows, then planes. Each has the strides of the inputs, then of the outputs."""
         views = self.op.inputs + self.op.outputs
-        axes = merge(axes_of(*views), leader=len(self.op.inputs))
+        axes = self._axes_of_pairs or merge(axes_of(*views), leader=len(self.op.inputs))
         if len(axes) > 2 and axes[0].size * axes[1].size < MIN_TILE_FLOATS // 4:
             # The two fastest axes would make tiny tiles, so the longest axis gives the rows.
             longest = max(range(1, len(axes)), key=lambda n: axes[n].size)
@@ -79,8 +79,8 @@ class MapSchedule(Schedule[Map], of=Map):
     @property
     def operands(self) -> Table:
         columns, rows, *planes = self.axes
-        # Loading and storing float32 changes no bit, so that is how integers are copied exactly.
-        dtype = FLOAT32 if self.op.copies_integers else None
+        # Loading and storing float32 changes no bit, so that is how whole words are copied.
+        dtype = FLOAT32 if self.op.copies_integers or self._axes_of_pairs else None
         return Table(
             operand(view, walk(planes, n), rows.strides[n], columns.strides[n], dtype)
             for n, view in enumerate(self.op.inputs + self.op.outputs)
@@ -90,6 +90,22 @@ class MapSchedule(Schedule[Map], of=Map):
     def workspace_bytes(self) -> int:
         """A table of a tile's row numbers, and then the slots."""
         return 8 * MAX_TILE_ROWS + slot_bytes(self.routine, self.tiling.slot_floats)
+
+    @property
+    def _axes_of_pairs(self) -> list[Axis]:
+        """A copy of 16-bit values moves them two at a time if it can, and so converts nothing."""
+        (out, *_), inputs = self.op.outputs, self.op.inputs
+        dtype = out.tensor.dtype
+        if not (dtype.block_bytes == 2 and self.op.is_copy and inputs[0].tensor.dtype is dtype):
+            return []
+        axes = merge(axes_of(*inputs, out), leader=1)
+        if not axes or axes[0].strides != (1, 1) or axes[0].size % 2:
+            return []
+        columns, *others = axes
+        if any(stride % 2 for axis in others for stride in axis.strides):
+            return []
+        halved = [Axis(size, (source // 2, target // 2)) for size, (source, target) in others]
+        return [Axis(columns.size // 2, columns.strides), *halved]
 
     def _tile_floats(self) -> int:
         if self.op.outputs[0].size < 2 * TASK_FLOATS:

@@ -18,7 +18,7 @@ from nntcli.kernels.access import (
     value_at,
 )
 from nntcli.kernels.language import Floats, Vector, helper, kernel
-from nntcli.kernels.movement.kernel import zero_span
+from nntcli.kernels.movement.kernel import copy_span, zero_span
 from nntcli.kernels.reduction.kernel import ROW_BLOCK, accumulate
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import list_offsets, pieces, share
@@ -127,9 +127,41 @@ def pool(
                     store(argmax + at, best_tap + first_tap, lanes)
 
 
+@helper
+def gather_row(
+    out: Floats, row: int, dy: Floats, argmax: Floats, down: Slide, across: Slide, channels: int
+) -> None:
+    """out[across.pixels, channels] = that row of dx, counted through all the samples."""
+    overlaps = down.stride < down.taps or across.stride < across.taps
+    sample, image_row = divmod(row, down.pixels)
+    top, bottom = windows_over(down, image_row)
+    # Where the windows tile the row exactly, each pixel is stored once and needs no zeroing.
+    is_tiled = top < bottom and not overlaps and across.stride == across.taps
+    written = pixels_in(across, across.windows - 1)[1] * channels if is_tiled else 0
+    zero_span(out + written, across.pixels * channels - written)
+    for i in range(top, bottom):
+        first_row, end_row = pixels_in(down, i)
+        first_tap = tap_number(down, i, image_row) * across.taps
+        for j in range(across.windows):
+            at = ((sample * down.windows + i) * across.windows + j) * channels
+            left, right = pixels_in(across, j)
+            for c in range(0, channels, LANES):
+                lanes = channels - c
+                incoming, best_tap = load(dy + (at + c), lanes), splat(0)
+                if argmax:
+                    best_tap = load(argmax + (at + c), lanes)
+                else:
+                    incoming /= (end_row - first_row) * (right - left)
+                for column in range(left, right):
+                    is_maximum = equal(best_tap, first_tap + tap_number(across, j, column))
+                    part = where(is_maximum, incoming, 0) if argmax else incoming
+                    accumulate(out + (column * channels + c), part, lanes, not overlaps)
+
+
 @kernel
 def pool_derivative(
     task: int,
+    workspace: Floats,
     dx: Floats,
     dy: Floats,
     argmax: Floats,
@@ -138,34 +170,17 @@ def pool_derivative(
     channels: int,
     rows: int,
     task_rows: int,
+    sums_in_workspace: bool,
 ) -> None:
     """Each row of dx gathers from the windows that hold it, so no two tasks write one pixel."""
     start, end = share(task, task_rows, rows)
-    overlaps = down.stride < down.taps or across.stride < across.taps
+    pitch = across.pixels * channels
     for row in range(start, end):
-        sample, image_row = divmod(row, down.pixels)
-        out, (top, bottom) = dx + row * across.pixels * channels, windows_over(down, image_row)
-        # Where the windows tile the row exactly, each pixel is stored once and needs no zeroing.
-        is_tiled = top < bottom and not overlaps and across.stride == across.taps
-        written = pixels_in(across, across.windows - 1)[1] * channels if is_tiled else 0
-        zero_span(out + written, across.pixels * channels - written)
-        for i in range(top, bottom):
-            first_row, end_row = pixels_in(down, i)
-            first_tap = tap_number(down, i, image_row) * across.taps
-            for j in range(across.windows):
-                at = ((sample * down.windows + i) * across.windows + j) * channels
-                left, right = pixels_in(across, j)
-                for c in range(0, channels, LANES):
-                    lanes = channels - c
-                    incoming, best_tap = load(dy + (at + c), lanes), splat(0)
-                    if argmax:
-                        best_tap = load(argmax + (at + c), lanes)
-                    else:
-                        incoming /= (end_row - first_row) * (right - left)
-                    for column in range(left, right):
-                        is_maximum = equal(best_tap, first_tap + tap_number(across, j, column))
-                        part = where(is_maximum, incoming, 0) if argmax else incoming
-                        accumulate(out + (column * channels + c), part, lanes, not overlaps)
+        if sums_in_workspace:
+            gather_row(workspace, row, dy, argmax, down, across, channels)
+            copy_span(dx + row * pitch, workspace, pitch)
+        else:
+            gather_row(dx + row * pitch, row, dy, argmax, down, across, channels)
 
 
 @kernel

@@ -1,10 +1,12 @@
 """How pooling is divided into tasks, and whether its derivative is gathered or scattered."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from nntcli.kernels.schedule import TASK_FLOATS, WIDEST_VECTOR, AnyOp, Schedule
 from nntcli.ops.axes import Axis, Walk, walk
 from nntcli.ops.dividing import ceil_div, even_share
+from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.op import Op
 from nntcli.ops.pooling import GlobalMax, GlobalMaxDerivative, Pool, PoolDerivative
 from nntcli.ops.tensor import CHANNELS_LAST
@@ -25,10 +27,20 @@ class PoolScatter(PoolDerivative, kernel="pool_scatter"):
     """Each value of dy is added at its window's `argmax`, one value at a time."""
 
 
+def _overlaps(op: PoolDerivative) -> bool:
+    return op.down.stride < op.down.taps or op.across.stride < op.across.taps
+
+
+def _would_round_sums(op: PoolDerivative) -> bool:
+    """Whether adding each window's share to dx itself would round a sum that is not finished."""
+    return _overlaps(op) and op.dx.tensor.dtype is not FLOAT32
+
+
 class DerivativeSchedule(Schedule[PoolDerivative], of=PoolDerivative):
     def expand(self) -> Iterator[Op]:
         op = self.op
-        is_scattered = op.argmax is not None and self._scatter_cost < self._gather_cost
+        can_scatter = op.argmax is not None and not _would_round_sums(op)
+        is_scattered = can_scatter and self._scatter_cost < self._gather_cost
         method = PoolScatter if is_scattered else PoolGather
         yield method(op.dx, op.dy, op.argmax, op.down, op.across)
 
@@ -44,8 +56,9 @@ class DerivativeSchedule(Schedule[PoolDerivative], of=PoolDerivative):
         vectors, rest = divmod(self.op.dx.shape[1], WIDEST_VECTOR)
         tap_cost = VECTOR_COST * vectors
         if rest:
-            overlaps = down.stride < down.taps or across.stride < across.taps
-            tap_cost += OVERLAPPING_PARTIAL_VECTOR_COST if overlaps else PARTIAL_VECTOR_COST
+            tap_cost += (
+                OVERLAPPING_PARTIAL_VECTOR_COST if _overlaps(self.op) else PARTIAL_VECTOR_COST
+            )
         return down.taps * (TAP_ROW_COST + across.taps * tap_cost)
 
 
@@ -89,11 +102,22 @@ class PixelRowSchedule(ImageSchedule[AnyOp]):
 
 
 class PoolSchedule(PixelRowSchedule[Pool], of=Pool):
-    pass
+    @property
+    def variant(self) -> str:
+        """Without `argmax` it is the one that training uses too, which saves compiling another."""
+        op = self.op
+        return Schedule(replace(op, argmax=op.argmax or op.y)).variant
 
 
 class GatherSchedule(PixelRowSchedule[PoolGather], of=PoolGather):
-    pass
+    @property
+    def sums_in_workspace(self) -> bool:
+        return _would_round_sums(self.op)
+
+    @property
+    def workspace_bytes(self) -> int:
+        """One row of dx in float32."""
+        return 4 * self.op.across.pixels * self.channels if self.sums_in_workspace else 0
 
 
 class ScatterSchedule(ImageSchedule[PoolScatter], of=PoolScatter):
