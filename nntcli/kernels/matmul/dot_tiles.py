@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+from llvmlite import ir
 from numba.core import cgutils
 
 from nntcli.kernels.lanes import integers, multiply_add, repeat
@@ -22,10 +23,11 @@ from nntcli.kernels.language import (
     Floats,
     instruction,
 )
-from nntcli.kernels.matmul.dots import dot_bfloat16, dot_int8, start_int8
+from nntcli.kernels.matmul.dots import BFLOAT16_DOTS, INT8_DOT, Dot, Grid
 from nntcli.kernels.matmul.tile import Gathered, Matrix, Registers, emit_tiles
 from nntcli.kernels.storage import HALF_BITS, STORAGE
 from nntcli.kernels.target import LANES
+from nntcli.ops.dividing import cut, even_share
 from nntcli.ops.dtypes import FLOAT16
 from nntcli.ops.packing import PANEL_COLUMNS
 
@@ -35,6 +37,9 @@ values as an int32, and then the values, from -127 to 127, four in a word."""
 
 Q4_0_LINES = 4
 Q4_0_WORDS = Q4_0_LINES * PANEL_COLUMNS + PANEL_COLUMNS // 2  # of a block, with its scales
+
+AddLines = Callable[[Any, Grid], None]
+"""Multiplies neighbouring lines of a block of b. It takes the first one's number, and the lines."""
 
 
 class Panels(NamedTuple):
@@ -61,15 +66,20 @@ def multiply_bfloat16_tile(
     `a.depth` lists the offset of each pair of neighbouring bfloat16 values.
     """
 
-    def emit_sums(tile: Registers) -> None:
+    def emit_loop(tile: Registers, dot: Dot) -> None:
         with cgutils.for_range(build, lines) as line:
             offset = build.load(build.gep(a.depth, [line.index]))
             first = build.mul(line.index, I64(PANEL_COLUMNS))
-            right = [_load(build, at, INT_VECTOR) for at in _vectors(build, b, first, tile)]
+            right = _load_line(build, b, first, tile)
             for row, totals in zip(tile.rows, tile.totals, strict=True):
                 left = repeat(build, _load(build, build.gep(row, [offset]), I32))
                 for total, vector in zip(totals, right, strict=True):
-                    build.store(dot_bfloat16(build, build.load(total), left, vector), total)
+                    build.store(dot(build, build.load(total), left, vector), total)
+
+    def emit_sums(tile: Registers) -> None:
+        # In a single loop, b's words and their widened halves would not both fit in the registers.
+        for dot in BFLOAT16_DOTS:
+            emit_loop(tile, dot)
 
     emit_tiles(build, sums, initial, a, height, width, emit_sums)
 
@@ -92,11 +102,18 @@ def multiply_qint8_tile(
     b's columns are left to the caller.
     """
 
-    def emit_dots(tile: Registers, block: Any, add_line: Callable[[Any, list[Any]], None]) -> None:
-        with cgutils.for_range(build, lines) as line:
-            first = build.mul(build.add(build.mul(block, lines), line.index), I64(PANEL_COLUMNS))
-            right = [_load(build, at, INT_VECTOR) for at in _vectors(build, b, first, tile)]
-            add_line(line.index, right)
+    def emit_dots(tile: Registers, block: Any, add_lines: AddLines) -> None:
+        def emit_step(line: Any, count: int) -> None:
+            first = build.mul(build.add(build.mul(block, lines), line), I64(PANEL_COLUMNS))
+            starts = (build.add(first, I64(later * PANEL_COLUMNS)) for later in range(count))
+            add_lines(line, [_load_line(build, b, start, tile) for start in starts])
+
+        step = INT8_DOT.lines
+        with cgutils.for_range(build, build.udiv(lines, I64(step))) as loop:
+            emit_step(build.mul(loop.index, I64(step)), step)
+        if step == 2:
+            with build.if_then(build.trunc(lines, ir.IntType(1)), likely=False):
+                emit_step(build.sub(lines, I64(1)), 1)
 
     emit_sums = partial(_emit_blocks, build, a, blocks, emit_dots)
     emit_tiles(build, sums, initial, a, height, width, emit_sums)
@@ -115,20 +132,20 @@ def multiply_q4_0_tile(
 ) -> None:
     """Like `multiply_qint8_tile`, for blocks of 32 values. It applies b's scales."""
 
-    def emit_dots(
-        tile: Registers, block: Any, add_line: Callable[[Any, list[Any]], None]
-    ) -> list[Any]:
+    def emit_dots(tile: Registers, block: Any, add_lines: AddLines) -> list[Any]:
         start = build.mul(block, I64(Q4_0_WORDS))
         with cgutils.for_range(build, I64(Q4_0_LINES)) as line:
             first = build.add(start, build.mul(line.index, I64(PANEL_COLUMNS)))
-            words = [_load(build, at, INT_VECTOR) for at in _vectors(build, b, first, tile)]
+            words = _load_line(build, b, first, tile)
             # In the upper half of a byte, a value keeps its sign and is 16 times as large.
-            for half, shift in enumerate((4, 0)):
-                right = [
-                    build.and_(build.shl(vector, integers(shift)), integers(-0x0F0F0F10))
-                    for vector in words
-                ]
-                add_line(build.add(build.mul(line.index, I64(2)), I64(half)), right)
+            upper_halves = integers(-0x0F0F0F10)
+            unpacked = [
+                [build.and_(build.shl(vector, integers(shift)), upper_halves) for vector in words]
+                for shift in (4, 0)
+            ]
+            for part in cut(2, INT8_DOT.lines):
+                number = build.add(build.mul(line.index, I64(2)), I64(part.start))
+                add_lines(number, unpacked[part.start : part.stop])
         first = build.add(start, I64(Q4_0_LINES * PANEL_COLUMNS))
         halves = (_load(build, at, HALF_BITS) for at in _vectors(build, b, first, tile, I16))
         sixteenth = VECTOR([1 / 16] * LANES)
@@ -143,33 +160,59 @@ def _emit_blocks(
 ) -> None:
     """Each block is summed in integers, and then scaled and added to the float32 totals.
 
-    `emit_dots` calls `add_line` with each line of b's block, and may return the columns' scales.
+    `emit_dots` calls `add_lines` with the lines of b's block, and may return the columns' scales.
     """
-    dots = [[cgutils.alloca_once(build, INT_VECTOR) for _ in row] for row in tile.totals]
-    with cgutils.for_range(build, blocks) as block:
-        offset = build.load(build.gep(a.depth, [block.index]))
-        starts = [build.gep(row, [offset]) for row in tile.rows]
+    height = len(tile.rows)
+    for rows in cut(height, even_share(height, INT8_DOT.rows)):
+        part = Registers(tile.rows[rows.start : rows.stop], tile.totals[rows.start : rows.stop])
+        with cgutils.for_range(build, blocks) as block:
+            _emit_block(build, a, block.index, emit_dots, part)
+        _write(build, part.totals, INT8_DOT.arrange(build, _read(build, part.totals)))
 
-        def repeated(start: Any, word: Any, kind: Any) -> Any:
-            return repeat(build, _load(build, build.gep(start, [word]), kind))
 
-        def add_line(line: Any, right: list[Any]) -> None:
-            for start, row in zip(starts, dots, strict=True):
-                left = repeated(start, build.add(line, I64(VALUES)), I32)
-                for dot, vector in zip(row, right, strict=True):
-                    build.store(dot_int8(build, build.load(dot), left, vector), dot)
+def _emit_block(
+    build: Builder, a: Gathered, block: Any, emit_dots: Callable[..., Any], tile: Registers
+) -> None:
+    offset = build.load(build.gep(a.depth, [block]))
+    vectors = len(tile.totals[0])
 
-        for start, row in zip(starts, dots, strict=True):
-            for dot in row:
-                build.store(start_int8(repeated(start, I64(OFFSET), I32)), dot)
-        column_scales = emit_dots(tile, block.index, add_line)
-        for start, row, totals in zip(starts, dots, tile.totals, strict=True):
-            scale = repeated(start, I64(SCALE), FLOAT)
-            for vector, (dot, total) in enumerate(zip(row, totals, strict=True)):
-                term = build.sitofp(build.load(dot), VECTOR)
-                if column_scales:
-                    term = build.fmul(term, column_scales[vector])
-                multiply_add(build, total, term, scale)
+    def in_each_row(word: Any, kind: Any) -> list[Any]:
+        return [_load(build, build.gep(row, [build.add(offset, word)]), kind) for row in tile.rows]
+
+    def repeated(word: int, kind: Any) -> Grid:
+        return [[repeat(build, value)] * vectors for value in in_each_row(I64(word), kind)]
+
+    def add_lines(line: Any, right: Grid) -> None:
+        left = in_each_row(build.add(line, I64(VALUES)), ir.VectorType(I32, len(right)))
+        _write(build, dots, INT8_DOT.add_lines(build, _read(build, dots), left, right))
+
+    dots = [
+        [cgutils.alloca_once_value(build, INT8_DOT.start(offsets)) for offsets in row]
+        for row in repeated(OFFSET, I32)
+    ]
+    column_scales = emit_dots(tile, block, add_lines)
+    terms = [[build.sitofp(dot, VECTOR) for dot in row] for row in _read(build, dots)]
+    if column_scales:
+        arranged = INT8_DOT.arrange(build, [column_scales] * len(terms))
+        terms = [list(map(build.fmul, *rows)) for rows in zip(terms, arranged, strict=True)]
+    scales = INT8_DOT.arrange(build, repeated(SCALE, FLOAT))
+    for rows in zip(tile.totals, terms, scales, strict=True):
+        for total, term, scale in zip(*rows, strict=True):
+            multiply_add(build, total, term, scale)
+
+
+def _read(build: Builder, variables: Grid) -> Grid:
+    return [[build.load(variable) for variable in row] for row in variables]
+
+
+def _write(build: Builder, variables: Grid, values: Grid) -> None:
+    for rows in zip(variables, values, strict=True):
+        for variable, value in zip(*rows, strict=True):
+            build.store(value, variable)
+
+
+def _load_line(build: Builder, b: Panels, first: Any, tile: Registers) -> list[Any]:
+    return [_load(build, at, INT_VECTOR) for at in _vectors(build, b, first, tile)]
 
 
 def _vectors(
