@@ -12,6 +12,7 @@ from nntcli.kernels.language import (
     FLOAT,
     I32,
     I64,
+    INT_VECTOR,
     MASK,
     POINTERS,
     VECTOR,
@@ -60,6 +61,14 @@ def emit_load(build: Builder, source: Any, count: Any) -> Any:
     return _as_floats(build, source, _load_items(build, source, count))
 
 
+def emit_load_as(build: Builder, source: Any, count: Any, dtype: DType) -> Any:
+    """Like `emit_load`, but gives the bits that would store the values in that type."""
+    items = _load_items(build, source, count)
+    if dtype_at(source) is dtype:
+        return items
+    return STORAGE[dtype].narrow(build, _as_floats(build, source, items))
+
+
 def emit_masked_load(build: Builder, source: Any, count: Any) -> Any:
     """Like `emit_load`, for a count from 1 to LANES, but without a branch."""
     # The mask is made from bits, since LLVM would repeat a comparison in each block that uses it.
@@ -76,7 +85,10 @@ def _as_items(build: Builder, target: Any, value: Any) -> Any:
 
 
 def emit_store(build: Builder, target: Any, value: Any, count: Any) -> None:
-    items = _as_items(build, target, value)
+    _store_items(build, target, _as_items(build, target, value), count)
+
+
+def _store_items(build: Builder, target: Any, items: Any, count: Any) -> None:
     with build.if_else(build.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
         with whole:
             build.store(items, build.bitcast(target, items.type.as_pointer()), align=1)
@@ -138,6 +150,15 @@ def load_bytes(build: Builder, source: Floats, index: int, count: int) -> Vector
     return build.uitofp(_load_items(build, start, count), VECTOR)
 
 
+@instruction
+def store_bytes(build: Builder, target: Floats, index: int, value: Vector, count: int) -> None:
+    """Stores up to `count` whole numbers as signed bytes, starting `index` bytes past `target`."""
+    start = build.gep(build.bitcast(target, ir.IntType(8).as_pointer()), [index])
+    # Adding 1.5 * 2^23 leaves the integer in the lowest bits, and is defined for NaN too.
+    bits = build.bitcast(build.fadd(value, VECTOR([1.5 * 2**23] * LANES)), INT_VECTOR)
+    _store_items(build, start, build.trunc(bits, ir.VectorType(ir.IntType(8), LANES)), count)
+
+
 def emit_prefetch(build: Builder, floats: Any, will_write: bool) -> None:
     line, into_level_2, data = build.bitcast(floats, FLOAT.as_pointer()), I32(2), I32(1)
     call_llvm(
@@ -158,8 +179,8 @@ def prefetch_for_write(build: Builder, target: Floats) -> None:
 
 
 @instruction
-def address_of(build: Builder, floats: Floats) -> int:
-    return build.ptrtoint(floats, I64)
+def address_of(build: Builder, pointer: Indices) -> int:
+    return build.ptrtoint(pointer, I64)
 
 
 @instruction

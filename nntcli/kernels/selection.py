@@ -9,6 +9,7 @@ from nntcli.ops.map import Map
 from nntcli.ops.matmul import MatMul
 from nntcli.ops.movement import Transpose
 from nntcli.ops.op import Op
+from nntcli.ops.packing import packed_reads
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import Role, Tensor
 
@@ -22,6 +23,12 @@ def expand_ops(step: Step) -> Step:
 
 def expand(op: Op, updated_weights: Container[Tensor] = ()) -> Iterator[Op]:
     """The ops that the CPU runs in place of this one."""
+    if op.kernel and packed_reads(op):
+        from nntcli.kernels.packed.rewriting import rewrite
+
+        for part in rewrite(op):
+            yield from expand(part, updated_weights)
+        return
     if isinstance(op, MatMul):
         op = tuned_for_updates(op, updated_weights)
     for part in schedule_of(op).expand():

@@ -21,6 +21,7 @@ from typing import NamedTuple
 
 from nntcli.ops.dividing import ceil_div, cut, even_share
 from nntcli.ops.dtypes import BFLOAT16, INT32, Q4_0, QINT8, DType
+from nntcli.ops.op import Op
 from nntcli.ops.tensor import Role, Tensor, View, new_tensor
 
 PANEL_COLUMNS = 16
@@ -76,6 +77,11 @@ class PackedTensor(Tensor):
     def stored(self) -> list[View]:
         views = [chunk.words for chunk in self.chunks]
         return [*views, self.scales] if self.scales else views
+
+
+def packed_reads(op: Op) -> list[PackedTensor]:
+    tensors = (view.tensor for view in op.reads)
+    return list({tensor: None for tensor in tensors if isinstance(tensor, PackedTensor)})
 
 
 def pack(view: View, dtype: DType, is_table: bool = False) -> View:

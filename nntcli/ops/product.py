@@ -4,7 +4,8 @@ from dataclasses import KW_ONLY, replace
 from functools import cached_property
 from typing import Annotated, Self
 
-from nntcli.ops.map import Map
+from nntcli.ops.formula import Operation, in_order, substitute, value
+from nntcli.ops.map import Map, assign_all
 from nntcli.ops.op import MaybeInput, MaybeUpdated, Multiplying
 from nntcli.ops.tensor import Tensor, View
 from nntcli.ops.update import ApplyGradient
@@ -56,6 +57,14 @@ class Product(Multiplying):
         own = [view.tensor for view in self.epilogue.reads]
         every = [view.tensor for view in self.reads]
         return [t for t in self.epilogue.overwritable if own.count(t) == every.count(t)]
+
+    def epilogue_of(self, sums: View) -> Map:
+        """The epilogue as an op of its own, for sums that have been stored."""
+        formulas = self.epilogue.formulas
+        loads = {f: value(sums) for f in in_order(formulas) if f.operation is Operation.PRODUCT}
+        return assign_all(
+            dict(zip(self.epilogue.outputs, substitute(formulas, loads), strict=True))
+        )
 
     def with_update(self, update: ApplyGradient) -> Self:
         """The op that applies its sums as the update's gradient, instead of storing them."""

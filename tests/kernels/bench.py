@@ -29,7 +29,7 @@ EVERYWHERE = np.float32([*_MAGNITUDES, *-_MAGNITUDES, np.nan])
 
 def op_types(base=Op):
     """The product's ops: those of the language, and the CPU's own beside their schedules."""
-    for path in [*PACKAGE.glob("ops/[a-z]*.py"), *PACKAGE.glob("kernels/*/schedule.py")]:
+    for path in [*PACKAGE.glob("ops/[a-z]*.py"), *PACKAGE.glob("kernels/*/*schedule.py")]:
         importlib.import_module(".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts))
     return [kind for child in base.__subclasses__() for kind in (child, *op_types(child))]
 

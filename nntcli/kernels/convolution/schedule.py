@@ -10,8 +10,9 @@ windows, and i and j for taps.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
-from math import gcd
+from math import gcd, inf
 from typing import NamedTuple
 
 from nntcli.kernels.depthwise.schedule import DepthwiseConvolve, DepthwiseGradient, Group, is_narrow
@@ -20,13 +21,17 @@ from nntcli.kernels.schedule import WIDEST_VECTOR, Schedule, cached_groups
 from nntcli.kernels.winograd.schedule import WinogradGradient, choose_geometry, winograd_convolve
 from nntcli.ops.convolution import Convolve, ConvolveDerivative, ConvolveGradient
 from nntcli.ops.dividing import ceil_div
+from nntcli.ops.dtypes import BFLOAT16, QINT8, Kind
 from nntcli.ops.formula import PRODUCT
 from nntcli.ops.map import assign
 from nntcli.ops.matmul import matmul
 from nntcli.ops.movement import Pad
-from nntcli.ops.op import Op
+from nntcli.ops.op import Multiplying, Op
+from nntcli.ops.packing import packed_reads
 from nntcli.ops.tensor import CHANNELS_LAST, PLAIN, Role, View, new_tensor
 from nntcli.ops.window import Slide
+
+BFLOAT16_SPEED_UP = 2
 
 Margins = tuple[int, int]
 """The pixels of padding before and after an image, along one axis."""
@@ -38,17 +43,22 @@ class ConvolveSchedule(Schedule[Convolve], of=Convolve):
         x, y, down, across = op.x, op.y, op.down, op.across
         groups = x.shape[1] // op.filters.shape[1]
         group, filters = _group(x, y, groups), op.filters.split(0, groups)
+        cost = _convolve_cost(group) / _speed_up(op, op.filters)
         if groups > 1 and is_narrow(group):
             epilogue = assign(y, PRODUCT)
             yield DepthwiseConvolve(epilogue, x, group, down, across, filters, op.bias, op.scale)
-        elif geometry := choose_geometry(x, y, groups, down, across, _convolve_cost(group)):
-            yield from winograd_convolve(y, x, filters, geometry, op.bias, op.scale)
+        elif geometry := choose_geometry(x, y, groups, down, across, cost):
+            if packed_reads(op):
+                yield from _with_plain_filters(op)
+            else:
+                yield from winograd_convolve(y, x, filters, geometry, op.bias, op.scale)
         else:
             for samples, padding, image in _padded(x, down.overhang, across.overhang, y):
                 yield from padding
                 out = y.slice(0, samples).split(1, groups)
                 windows = _windows(image, down, across, groups)
-                yield matmul("bgfyx <- bgcyxij, gfcij", out, windows, filters, op.bias)
+                direct = matmul("bgfyx <- bgcyxij, gfcij", out, windows, filters, op.bias)
+                yield replace(direct, scale=op.scale, precision=op.precision)
 
 
 class GradientSchedule(Schedule[ConvolveGradient], of=ConvolveGradient):
@@ -57,9 +67,10 @@ class GradientSchedule(Schedule[ConvolveGradient], of=ConvolveGradient):
         gradient, x, dy, down, across = op.gradient, op.x, op.dy, op.down, op.across
         groups = x.shape[1] // gradient.shape[1]
         group = _group(x, dy, groups)
+        cost = _product_cost(group) / _speed_up(op, gradient)
         if groups > 1 and is_narrow(group):
             yield DepthwiseGradient(assign(gradient, PRODUCT), x, group, down, across, dy)
-        elif geometry := choose_geometry(x, dy, groups, down, across, _product_cost(group)):
+        elif geometry := choose_geometry(x, dy, groups, down, across, cost):
             yield WinogradGradient(assign(gradient, PRODUCT), x, dy, geometry)
         else:
             for samples, padding, image in _padded(x, down.overhang, across.overhang, gradient):
@@ -70,7 +81,7 @@ class GradientSchedule(Schedule[ConvolveGradient], of=ConvolveGradient):
                     _windows(image, down, across, groups),
                     dy.slice(0, samples).split(1, groups),
                     accumulate=samples.start > 0,
-                )
+                ).with_precision(op.precision)
 
 
 class SubConvolution(NamedTuple):
@@ -90,6 +101,9 @@ class DerivativeSchedule(Schedule[ConvolveDerivative], of=ConvolveDerivative):
 
     def expand(self) -> Iterator[Op]:
         op = self.op
+        if packed_reads(op) and op.filters.tensor.dtype is not QINT8:
+            yield from _with_plain_filters(op)
+            return
         groups = op.dx.shape[1] // op.filters.shape[1]
         group = _group(op.dy, op.dx, groups)
         filters = op.filters.split(0, groups).transpose(0, 2, 1, 3, 4)
@@ -99,7 +113,7 @@ class DerivativeSchedule(Schedule[ConvolveDerivative], of=ConvolveDerivative):
         parts = self._sub_convolutions(filters)
         if op.down.stride == op.across.stride == 1:
             ((_, flipped, down, across),) = parts
-            cost = _convolve_cost(group)
+            cost = _convolve_cost(group) / _speed_up(op, op.filters)
             if geometry := choose_geometry(op.dy, op.dx, groups, down, across, cost):
                 yield from winograd_convolve(op.dx, op.dy, flipped, geometry)
                 return
@@ -139,7 +153,21 @@ class DerivativeSchedule(Schedule[ConvolveDerivative], of=ConvolveDerivative):
                 unpadded = unpadded.slice(3, range(horizontal[0] - across.padding, image.shape[3]))
                 out = dx.slice(0, samples).split(1, groups)
                 windows = _windows(unpadded, down, across, groups)
-                yield matmul("bgcyx <- bgfyxij, gcfij", out, windows, taps)
+                direct = matmul("bgcyx <- bgfyxij, gcfij", out, windows, taps)
+                yield direct.with_precision(op.precision)
+
+
+def _with_plain_filters(op: Op) -> Iterator[Op]:
+    from nntcli.kernels.packed.rewriting import with_unpacked
+
+    return with_unpacked(op)
+
+
+def _speed_up(op: Multiplying, filters: View) -> float:
+    """Of a matrix product in the op's types, over one in float32."""
+    if filters.tensor.dtype.kind is Kind.QUANTIZED:
+        return inf  # Winograd's method has no integer form
+    return BFLOAT16_SPEED_UP if op.precision is BFLOAT16 else 1
 
 
 def _group(source: View, out: View, groups: int) -> Group:

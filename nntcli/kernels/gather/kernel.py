@@ -2,11 +2,24 @@
 
 from nntcli.kernels.access import index_at, load, store_one, value_at
 from nntcli.kernels.gather.schedule import Lookup
-from nntcli.kernels.language import Floats, Indices, Ints, kernel
+from nntcli.kernels.language import Floats, Indices, Ints, helper, kernel
 from nntcli.kernels.movement.kernel import copy_span, zero_span
 from nntcli.kernels.reduction.kernel import accumulate
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import pieces, share
+
+
+@helper
+def checked_entry(
+    index: Indices, i: int, lookup: Lookup, bad_index: Ints, first_sample: int, sample_count: int
+) -> int:
+    """index[i] - first_entry. An index outside the whole table is reported, and taken for 0."""
+    entry = index_at(index + i, lookup.index_limit)
+    if entry < 0:
+        pick, picks = i // lookup.index_width, lookup.planes * lookup.picks
+        entry, bad_index[0] = 0, lookup.index_limit
+        bad_index[1] = first_sample + pick * sample_count // picks
+    return entry - lookup.first_entry
 
 
 @kernel
@@ -21,10 +34,7 @@ def gather(
     lookup: Lookup,
     task_rows: int,
 ) -> None:
-    """out[plane, pick] = table[plane, index[plane, pick] - first_entry], if that is in the table.
-
-    An index that is outside the whole table is reported in `bad_index`, and taken for 0.
-    """
+    """out[plane, pick] = table[plane, index[plane, pick] - first_entry], if the table has that."""
     planes, entries, picks, width, index_width, limit, first_entry, plane_stride = lookup
     start, end = share(task, task_rows, planes * picks)
     for plane in range(start // picks, pieces(end, picks)):
@@ -38,11 +48,7 @@ def gather(
             first += 1
         column = 0
         for i in range(first * index_width, last * index_width):
-            entry = index_at(index + i, limit)
-            if entry < 0:
-                entry, bad_index[0] = 0, limit
-                bad_index[1] = first_sample + i // index_width * sample_count // (planes * picks)
-            entry -= first_entry
+            entry = checked_entry(index, i, lookup, bad_index, first_sample, sample_count)
             if 0 <= entry < entries:
                 if index_width < width:
                     copy_span(out + i * width, source + entry * width, width)

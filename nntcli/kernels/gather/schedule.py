@@ -26,9 +26,13 @@ class Lookup(NamedTuple):
 
 class LookupSchedule(Schedule[AnyLookup]):
     @property
+    def table_shape(self) -> tuple[int, ...]:
+        return self.op.table.shape
+
+    @property
     def lookup(self) -> Lookup:
         table, index = self.op.table, self.op.index
-        planes, entries, width = table.shape
+        planes, entries, width = self.table_shape
         _, picks, index_width = index.shape
         limit = min(self.op.entries or entries, index.tensor.dtype.exact_integers)
         first_entry, plane_stride = self.op.first_entry, table.strides[0]

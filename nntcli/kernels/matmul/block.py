@@ -1,12 +1,7 @@
-"""What the kernel hands to each of its strategies.
+"""What the float32 method hands to each of its strategies.
 
-A strategy has a function `multiply_NAME(b, sums, before, a, ...)`, which computes
-
-    sums[rows, b.columns] = before[rows, b.columns] + a[rows, b.depth] @ b
-
-`sums` and `before` may be the same matrix. They have room for `b.width` columns and for an even
-number of rows, and `a` lists its rows up to a multiple of TILE_ROWS. A strategy that reads a packed
-copy of b also has a function `pack_NAME(b)`, which is called once for all the rows of a task.
+A strategy has a function `multiply_NAME(b, sums, before, a, ...)`, as `task.py` describes it. One
+that reads a packed copy of b also has `pack_NAME(b)`, which serves all of a task's rows.
 """
 
 from typing import NamedTuple
@@ -26,4 +21,4 @@ class Block(NamedTuple):
     columns: int
     width: int  # the columns, rounded up to whole vectors
     packed: Floats  # room for depth * width floats
-    in_place: Matrix  # the same elements, for the strategies that do not pack them
+    in_place: Matrix  # the same elements, for the strategies that do not pack; float32 only

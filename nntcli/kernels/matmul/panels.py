@@ -1,63 +1,59 @@
 """The usual strategy: b is packed into panels, and a register tile of sums is swept along each.
 
-The tile can be exchanged. For another multiply instruction, write the two functions of a
-`RegisterTile`, and enter it in `TILES` for the types of b that it serves.
+The panels are float32 [depth, PANEL], one after another. The last may be narrower.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
-
-from numba import extending
-from numba.core.errors import TypingError
-
-from nntcli.kernels.language import OPTIONS, POINTERS, helper
+from nntcli.kernels.access import load, store
+from nntcli.kernels.language import helper
 from nntcli.kernels.matmul.block import Block
 from nntcli.kernels.matmul.matrices import multiply, shifted
-from nntcli.kernels.matmul.packing import pack_float32
-from nntcli.kernels.matmul.tile import PANEL, Gathered, Matrix
-from nntcli.ops.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
-
-
-class RegisterTile(NamedTuple):
-    """Two helpers, as `block.py` describes them. Only they know what `Block.packed` holds.
-
-    A tile's height divides TILE_ROWS, its width divides WIDEST_PANEL, and its sums are float32.
-    """
-
-    pack: Callable[[Block], None]
-    multiply: Callable[[Block, Matrix, Matrix, Gathered, int], None]
+from nntcli.kernels.matmul.tile import PANEL, Gathered, Matrix, transpose_tile
+from nntcli.kernels.target import LANES
 
 
 @helper
-def multiply_float32(b: Block, sums: Matrix, before: Matrix, a: Gathered, rows: int) -> None:
+def multiply_panels(b: Block, sums: Matrix, before: Matrix, a: Gathered, rows: int) -> None:
     for j in range(0, b.width, PANEL):
         width = min(PANEL, b.width - j)
         panel = Matrix(b.packed + j * b.depth, width)
         multiply(shifted(sums, 0, j), shifted(before, 0, j), a, panel, rows, width, b.depth)
 
 
-FLOAT32_TILE = RegisterTile(pack_float32, multiply_float32)
-"""It widens the other types as it packs them."""
-
-TILES = {FLOAT32: FLOAT32_TILE, FLOAT16: FLOAT32_TILE, BFLOAT16: FLOAT32_TILE}
-
-
-def _chosen_by_type(helpers: Mapping[DType, Callable[..., None]]) -> Callable[..., None]:
-    """One helper that becomes, as a kernel is compiled, the one for the type of its `Block`."""
-    by_pointer = {POINTERS[dtype]: function for dtype, function in helpers.items()}
-
-    def call(*args: Any) -> None:
-        raise TypeError(f"only a kernel can call {helpers}")
-
-    @extending.overload(call, jit_options=OPTIONS, strict=False)
-    def choose(*args: Any) -> Callable[..., None]:
-        pointer = args[0][Block._fields.index("values")]
-        if pointer not in by_pointer:
-            raise TypingError(f"no register tile reads a {pointer}")
-        return by_pointer[pointer]
-
-    return call
+@helper
+def pack_panels(b: Block) -> None:
+    if b.column_stride == 1:
+        copy_rows(b)
+    else:
+        transpose_columns(b)
 
 
-pack_panels = _chosen_by_type({dtype: tile.pack for dtype, tile in TILES.items()})
-multiply_panels = _chosen_by_type({dtype: tile.multiply for dtype, tile in TILES.items()})
+@helper
+def copy_rows(b: Block) -> None:
+    """For a b whose columns are consecutive."""
+    for k in range(b.depth):
+        source = b.values + b.offsets[k]
+        for first in range(0, b.width, PANEL):
+            width = min(PANEL, b.width - first)
+            target = b.packed + (first * b.depth + k * width)
+            for j in range(0, width, LANES):
+                store(target + j, load(source + (first + j), b.columns - first - j), LANES)
+
+
+@helper
+def transpose_columns(b: Block) -> None:
+    """For any other b. It is fastest where values are consecutive along the depth."""
+    for column in range(0, b.columns, LANES):
+        first = column // PANEL * PANEL
+        width = min(PANEL, b.width - first)
+        target = b.packed + (first * b.depth + column - first)
+        if b.columns - column < LANES:
+            for k in range(b.depth):
+                store(target + k * width, 0, LANES)
+        k = 0
+        while k < b.depth:
+            run = 1
+            while run < min(LANES, b.depth - k) and b.offsets[k + run] == b.offsets[k] + run:
+                run += 1
+            source = Matrix(b.values + (b.offsets[k] + column * b.column_stride), b.column_stride)
+            transpose_tile(Matrix(target + k * width, width), source, run, b.columns - column)
+            k += run

@@ -8,8 +8,8 @@ from nntcli.kernels.map.routine import Routine, assemble, operand, slot_bytes
 from nntcli.kernels.schedule import Schedule, schedule_of
 from nntcli.ops.axes import Axis, Table, Walk, walk
 from nntcli.ops.dtypes import FLOAT32
-from nntcli.ops.formula import PRODUCT, Operation, in_order, substitute, value
-from nntcli.ops.map import assign, assign_all
+from nntcli.ops.formula import PRODUCT
+from nntcli.ops.map import assign
 from nntcli.ops.op import Op
 from nntcli.ops.product import Product
 from nntcli.ops.reduction import Sum
@@ -73,6 +73,4 @@ class ProductSchedule(Schedule[AnyProduct], of=Product):
             return
         total = out.like(f"{out.tensor.name}:product", Role.WORKSPACE, FLOAT32)
         yield from schedule_of(Sum(total.reshape(-1), partials)).expand()
-        formulas = op.epilogue.formulas
-        loads = {f: value(total) for f in in_order(formulas) if f.operation is Operation.PRODUCT}
-        yield assign_all(dict(zip(op.epilogue.outputs, substitute(formulas, loads), strict=True)))
+        yield op.epilogue_of(total)

@@ -22,7 +22,7 @@ from nntcli.kernels.matmul.product import ProductSchedule
 from nntcli.kernels.schedule import CACHED_FLOATS, WIDEST_VECTOR, regions, schedule_of
 from nntcli.ops.axes import Axis, Walk, extent, merge, walk
 from nntcli.ops.dividing import ceil_div, round_up
-from nntcli.ops.dtypes import FLOAT32
+from nntcli.ops.dtypes import BFLOAT16, FLOAT32
 from nntcli.ops.map import assign
 from nntcli.ops.matmul import MatMul
 from nntcli.ops.op import Op
@@ -32,6 +32,9 @@ MAX_UNPACKED_ROWS = 32  # with more rows, packing b pays
 STRIP_FLOATS = 768
 
 OUT, A, B = range(3)
+
+Layouts = tuple[tuple[Sequence[int], Sequence[int]], ...]
+"""The shape and the strides of out, of a and of b."""
 
 
 class Summation(NamedTuple):
@@ -80,7 +83,7 @@ class Walks(NamedTuple):
 
 
 class Strategies(NamedTuple):
-    """What the kernel chooses each block's strategy by. `MatMulSchedule` describes each."""
+    """What the float32 method chooses each block's strategy by. `MatMulSchedule` describes each."""
 
     thin_run: int
     one_row_depth: int
@@ -90,6 +93,15 @@ class Strategies(NamedTuple):
     b_panel_stride: int
 
 
+class Division(NamedTuple):
+    """How tasks divide the product, besides its `Blocks`. `MatMulSchedule` describes each."""
+
+    inner_batch: int
+    task_planes: int
+    part_depth: int
+    strip_rows: int
+
+
 class Regions(NamedTuple):
     """Where each piece of a thread's workspace starts, in floats. The first four hold offsets."""
 
@@ -97,7 +109,9 @@ class Regions(NamedTuple):
     a_rows: int
     a_depth: int
     b_depth: int
-    bias: int
+    start: int
+    scale: int
+    shift: int
     packed: int
     sums: int
     slots: int
@@ -113,8 +127,11 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
 
     @cached_property
     def loops(self) -> Loops:
-        views = self.op.out, self.op.a, self.op.b
-        return _find_loops(self.op.letters, tuple((view.shape, view.strides) for view in views))
+        return _find_loops(self.op.letters, self.layouts)
+
+    @property
+    def layouts(self) -> Layouts:
+        return tuple((view.shape, view.strides) for view in (self.op.out, self.op.a, self.op.b))
 
     @cached_property
     def sizes(self) -> Sizes:
@@ -147,8 +164,9 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
 
     @property
     def bias_size(self) -> int:
-        """The bias repeats after this many values of the output."""
-        return self.op.bias.size if self.op.bias else 1
+        """The bias and the scale repeat after this many values of the output."""
+        vector = self.op.bias or self.op.scale
+        return vector.size if vector else 1
 
     @property
     def b_column_stride(self) -> int:
@@ -176,6 +194,10 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
         if self.tuning.summation:  # a slice is made from an op that is already expanded
             return iter([self.op])
         op = oriented(self.op)
+        if op.precision is BFLOAT16:
+            from nntcli.kernels.matmul.dot_schedule import in_bfloat16
+
+            op = in_bfloat16(op)
         return super().expand() if op is self.op else schedule_of(op).expand()
 
     # Blocks and tasks.
@@ -200,7 +222,10 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
             is_update=bool(self.op.weight),
             is_interleaved=self.inner_batch > 1,
         )
-        return choose_blocks(self.sizes, usage)
+        return self.blocks_for(self.sizes, usage)
+
+    def blocks_for(self, sizes: Sizes, usage: Usage) -> Blocks:
+        return choose_blocks(sizes, usage)
 
     @cached_property
     def inner_batch(self) -> int:
@@ -220,6 +245,14 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
         return planes_in_task(self.sizes, self.blocks)
 
     @property
+    def part_depth(self) -> int:
+        return ceil_div(self.sizes.depth, self.blocks.parts)
+
+    @property
+    def division(self) -> Division:
+        return Division(self.inner_batch, self.task_planes, self.part_depth, self.strip_rows)
+
+    @property
     def tasks(self) -> int:
         rows, columns, _, parts = self.blocks
         return ceil_div(count_blocks(self.sizes, rows, columns) * parts, self.task_planes)
@@ -236,16 +269,22 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
         offsets = (2 * rows, 2 * rows, 2 * depth, 2 * depth)  # an offset takes two floats
         sums = columns * (rows if depth < self.sizes.depth else self.strip_rows)
         slots = self.epilogue_floats(self.strip_rows * columns)
-        return Regions(*regions(*offsets, columns, depth * columns, sums, slots))
+        vectors = columns, columns, columns
+        return Regions(*regions(*offsets, *vectors, self.packed_floats, sums, slots))
+
+    @property
+    def packed_floats(self) -> int:
+        """The workspace that the method needs for itself."""
+        return self.blocks.depth * self.blocks.columns
 
     @property
     def workspace_bytes(self) -> int:
         return 4 * self.regions.end
 
-    # The strategy.
+    # The float32 method's strategy.
 
     @property
-    def strategies(self) -> Strategies:
+    def settings(self) -> Any:
         return Strategies(
             thin_run=self.thin_run,
             one_row_depth=self.one_row_depth,
@@ -318,12 +357,14 @@ def tuned_for_updates(op: MatMul, updated_weights: Container[Tensor]) -> MatMul:
 
 def oriented(op: MatMul) -> MatMul:
     """Vectors are loaded from b, so a and b change places if only a has the output's columns."""
+    if op.kernel != MatMul.kernel:  # its method is chosen already
+        return op
     out_letters, a_letters, b_letters = op.letters
     axes = zip(out_letters, op.out.shape, op.out.strides, strict=True)
     columns_are_in_a = any(
         size > 1 and stride == 1 and letter not in b_letters for letter, size, stride in axes
     )
-    if op.bias or not columns_are_in_a:
+    if op.bias or op.scale or not columns_are_in_a:
         return op
     schedule = MatMulSchedule(op)
     if schedule.sizes.batch == 1 and schedule.thin_run:  # b is one column, and vectors come from a
@@ -352,10 +393,7 @@ def with_packed_b(op: MatMul) -> tuple[list[Op], MatMul]:
 
 
 @lru_cache(maxsize=256)
-def _find_loops(
-    letters: tuple[str, ...], layouts: tuple[tuple[Sequence[int], Sequence[int]], ...]
-) -> Loops:
-    """From the letters, and the shape and strides, of out, a and b."""
+def _find_loops(letters: tuple[str, ...], layouts: Layouts) -> Loops:
     batch_of_b: list[Axis] = []
     batch_of_both: list[Axis] = []
     rows: list[Axis] = []

@@ -57,25 +57,29 @@ def _with_factors_sliced(op: MatMul, letter: str, part: range) -> MatMul:
 
 
 def _can_slice_bias(schedule: MatMulSchedule, letter: str) -> bool:
-    """A bias that runs along the letter must run along nothing else."""
+    """A bias or a scale that runs along the letter must run along nothing else."""
     op = schedule.op
-    if not op.bias or letter not in op.letters[2]:
+    vector = op.bias or op.scale
+    if not vector or letter not in op.letters[2]:
         return True
     size = op.out.shape[op.letters[0].index(letter)]
-    return schedule.sizes.batch == 1 and op.bias.size == size == max(op.bias.shape)
+    return schedule.sizes.batch == 1 and vector.size == size == max(vector.shape)
 
 
 def _output_slice(op: MatMul, letter: str, part: range, summation: Summation) -> MatMul:
     def like_out(view: View) -> View:
         return _slice(view, op.letters[0], letter, part)
 
-    bias = op.bias
-    if bias and letter in op.letters[2]:
-        bias = bias.slice(bias.shape.index(bias.size), part)
+    def like_columns(vector: View | None) -> View | None:
+        if vector and letter in op.letters[2]:
+            return vector.slice(vector.shape.index(vector.size), part)
+        return vector
+
     piece = replace(
         _with_factors_sliced(op, letter, part),
         epilogue=op.epilogue.with_views(like_out),
-        bias=bias,
+        bias=like_columns(op.bias),
+        scale=like_columns(op.scale),
         initial=like_out(op.initial) if op.initial else None,
         first_moment=like_out(op.first_moment) if op.first_moment else None,
         second_moment=like_out(op.second_moment) if op.second_moment else None,
@@ -100,8 +104,9 @@ def _depth_slices(schedule: MatMulSchedule, letter: str, parts: list[range]) -> 
             if len(shares) > 1:
                 copies, piece = _with_factors_copied(piece, letter, blocks, shares)
                 yield from copies
+            # The sums start from the bias, unless it must wait for the scale at their end.
             if blocks.start > chain.start:
-                piece = replace(piece, initial=sums, bias=None)
+                piece = replace(piece, initial=sums, bias=whole.bias if op.scale else None)
             if blocks.stop < chain.stop:
                 piece = _storing(piece, sums)
             one_row_depth = max(summation.one_row_depth - blocks.start, 0)
@@ -147,6 +152,8 @@ def _running_sums(out: View) -> View:
 
 
 def _storing(op: MatMul, sums: View) -> MatMul:
-    """The op without its epilogue or update."""
+    """The op without its scale, its epilogue or its update."""
+    if op.scale:
+        op = replace(op, scale=None, bias=None)
     epilogue = assign(sums, PRODUCT)
     return replace(op, epilogue=epilogue, coefficients=None, first_moment=None, second_moment=None)

@@ -16,6 +16,7 @@ from nntcli.kernels.matmul.schedule import (
 )
 from nntcli.kernels.schedule import Schedule, schedule_of
 from nntcli.ops.dividing import ceil_div, cut, round_up
+from nntcli.ops.dtypes import BFLOAT16, FLOAT32
 from nntcli.ops.matmul import MatMul
 from nntcli.ops.op import Op
 from nntcli.ops.scan import Scan, is_timed
@@ -62,11 +63,20 @@ class ScanSchedule(Schedule[Scan], of=Scan):
         for op in self.op.body:
             if isinstance(op, MatMul):
                 op = oriented(op)
-                if self._packs_weight(op):
+                if op.precision is BFLOAT16 and self._pairs_weight(op):
+                    from nntcli.kernels.packed.rewriting import with_paired_b
+
+                    packing, op = with_paired_b(op)
+                    yield packing
+                elif self._packs_weight(op):
                     copies, op = with_packed_b(op)
                     yield from copies
             body.append(op)
         yield replace(self.op, body=tuple(body))
+
+    def _pairs_weight(self, op: MatMul) -> bool:
+        types = {op.a.tensor.dtype, op.b.tensor.dtype}
+        return not is_timed(op.b) and types <= {FLOAT32, BFLOAT16} and self._packs_weight(op)
 
     def _packs_weight(self, op: MatMul) -> bool:
         if is_timed(op.b):

@@ -101,7 +101,7 @@ class Geometry(NamedTuple):
 
 
 def choose_geometry(
-    x: View, y: View, groups: int, down: Slide, across: Slide, direct_tap_cost: int
+    x: View, y: View, groups: int, down: Slide, across: Slide, direct_tap_cost: float
 ) -> Geometry | None:
     """The fastest tile size, or None if the method does not apply or would not be faster.
 

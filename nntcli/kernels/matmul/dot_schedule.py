@@ -1,0 +1,227 @@
+"""The products that run on dot-product instructions, and their schedules.
+
+They are cut into tasks and blocks like a float32 product that has as many words along its depth.
+"""
+
+from dataclasses import fields
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from nntcli.kernels.matmul.blocking import MAX_STREAMING_ROWS, Blocks, Sizes, Usage
+from nntcli.kernels.matmul.schedule import A, Layouts, MatMulSchedule
+from nntcli.kernels.schedule import WIDEST_VECTOR, regions
+from nntcli.ops.dividing import ceil_div, round_up
+from nntcli.ops.dtypes import BFLOAT16, FLOAT32, Q4_0, QINT8, DType
+from nntcli.ops.matmul import MatMul
+from nntcli.ops.packing import PANEL_COLUMNS, WORD_BYTES, Depth, block_words
+from nntcli.ops.tensor import View, dense_strides
+
+PAIRED_TYPES = (FLOAT32, BFLOAT16)
+"""What the bfloat16 method can read."""
+
+IN_PLACE, BY_ROWS, BY_DEPTH = range(3)
+"""A factor is read where it is, or packed from values that are consecutive across or along the
+depth."""
+
+GROUP_ROWS = 48
+"""Rows of a that are packed together: whole vectors, and whole strips of any product."""
+
+MIN_DEPTH = 16
+MIN_RUN_VECTORS = 12
+"""Packing a run of a's values pays if the tile then spends this many multiply-adds on it."""
+
+
+class Bfloat16MatMul(MatMul, kernel="matmul_bfloat16"):
+    """A product that rounds both factors to bfloat16."""
+
+
+class PanelMatMul(MatMul):
+    """`b` is the words of a chunk. Its letters are those of the depth, and then of the columns."""
+
+    depth: Depth = Depth(0, 0, 0)
+    b_dtype: DType = BFLOAT16
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.out.size * self.depth.size
+
+
+class Bfloat16PanelMatMul(PanelMatMul, kernel="matmul_bfloat16"):
+    """`a` is rounded to bfloat16."""
+
+
+class Int8MatMul(PanelMatMul, kernel="matmul_int8"):
+    """`a` is what `Quantize` wrote, and its last summed axis counts blocks."""
+
+
+def as_kind(op: MatMul, kind: type[MatMul], **changes: Any) -> MatMul:
+    """The same product as an op of another class."""
+    return kind(**{each.name: getattr(op, each.name) for each in fields(op)} | changes)
+
+
+def in_bfloat16(op: MatMul) -> MatMul:
+    """The product on the bfloat16 method, if that is quicker; otherwise the op itself."""
+    if op.kernel == MatMul.kernel and _gains_from_bfloat16(MatMulSchedule(op)):
+        return as_kind(op, Bfloat16MatMul)
+    return op
+
+
+def _gains_from_bfloat16(schedule: MatMulSchedule) -> bool:
+    """Whether packing the factors takes less time than the quicker instruction saves."""
+    op, sizes = schedule.op, schedule.sizes
+    if any(view.tensor.dtype not in PAIRED_TYPES for view in (op.a, op.b)):
+        return False
+    if schedule.thin_run or sizes.depth < MIN_DEPTH:
+        return False
+    if schedule.unpacked_b and sizes.rows <= MAX_STREAMING_ROWS:
+        return False
+    run = max(_runs_of_a(schedule))
+    return run * ceil_div(sizes.columns, WIDEST_VECTOR) >= MIN_RUN_VECTORS
+
+
+def _runs_of_a(schedule: MatMulSchedule) -> tuple[int, int]:
+    """How many of a's values are consecutive along its rows, and along the depth."""
+    rows, depth = (
+        axes[0].size if axes and axes[0].strides[A] == 1 else 1
+        for axes in (schedule.loops.rows, schedule.loops.depth)
+    )
+    return rows, depth
+
+
+class PairRegions(NamedTuple):
+    """Where each piece of the method's workspace starts, in floats."""
+
+    pair_offsets: int
+    row_offsets: int
+    column_offsets: int
+    group: int  # of a's rows. Before that, b's columns are rounded here
+    panels: int
+    end: int
+
+
+class Pairing(NamedTuple):
+    """How the bfloat16 method gets its factors into pairs. Strides count words."""
+
+    a_order: int
+    b_order: int
+    group_rows: int
+    row_pitch: int  # of rows that were packed along the depth
+    group_stride: int  # of the panels of a
+    panel_stride: int  # of the panels of b
+    b_column_stride: int  # in b's own values
+    regions: PairRegions
+
+
+class IntegerPanels(NamedTuple):
+    stride: int
+    block_words: int
+    is_q4_0: bool
+
+
+class DotSchedule(MatMulSchedule):
+    """None of the float32 strategies applies."""
+
+    thin_run = one_row_depth = 0
+    unpacked_b = None
+    is_streaming = False
+
+    @property
+    def variant(self) -> str:
+        """The kernel is told the factors' types when it runs."""
+        choices = super().variant.split(".")
+        return ".".join(choice for choice in choices if not choice.startswith(("a=", "b=")))
+
+    @property
+    def layouts(self) -> Layouts:
+        op = self.op
+        if not isinstance(op, PanelMatMul):
+            return super().layouts
+        out_letters, a_letters, b_letters = op.letters
+        sizes = dict(zip(out_letters + a_letters, op.out.shape + op.a.shape, strict=True))
+        shape = tuple(sizes[letter] for letter in b_letters)
+        of_b = shape, dense_strides(shape, range(len(shape)))
+        return (op.out.shape, op.out.strides), (op.a.shape, op.a.strides), of_b
+
+
+class Bfloat16Schedule(DotSchedule, of=Bfloat16MatMul):
+    flops_per_second = 2 * MatMulSchedule.flops_per_second
+    arithmetic = BFLOAT16
+
+    def blocks_for(self, sizes: Sizes, usage: Usage) -> Blocks:
+        blocks = super().blocks_for(sizes._replace(depth=ceil_div(sizes.depth, 2)), usage)
+        return blocks._replace(depth=2 * blocks.depth)
+
+    @property
+    def a(self) -> tuple[View, bool]:
+        return self.op.a, self.op.a.tensor.dtype is BFLOAT16
+
+    @property
+    def b(self) -> tuple[View, bool]:
+        return self.op.b, self.op.b.tensor.dtype is BFLOAT16
+
+    @property
+    def a_order(self) -> int:
+        along_rows, along_depth = _runs_of_a(self)
+        has_whole_pairs = along_depth % 2 == self.part_depth % 2 == 0
+        if has_whole_pairs and self.op.a.tensor.dtype is BFLOAT16:
+            return IN_PLACE
+        return BY_ROWS if along_rows > along_depth else BY_DEPTH
+
+    @property
+    def b_order(self) -> int:
+        return BY_ROWS if self.b_column_stride == 1 else BY_DEPTH
+
+    @cached_property
+    def settings(self) -> Pairing:
+        lines, columns = ceil_div(self.blocks.depth, 2), self.blocks.columns
+        # A spare line keeps neighbouring rows and panels in different sets of the cache.
+        row_pitch = round_up(lines, 2 * WIDEST_VECTOR) + WIDEST_VECTOR
+        stride = (lines + 1) * PANEL_COLUMNS
+        is_packed = self.b_order == IN_PLACE
+        sizes = (
+            2 * lines,  # an offset takes two floats
+            2 * GROUP_ROWS,
+            2 * columns,
+            GROUP_ROWS * row_pitch,
+            0 if is_packed else ceil_div(columns, PANEL_COLUMNS) * stride,
+        )
+        return Pairing(
+            a_order=self.a_order,
+            b_order=self.b_order,
+            group_rows=GROUP_ROWS if self.a_order == BY_ROWS else self.strip_rows,
+            row_pitch=row_pitch,
+            group_stride=stride,
+            panel_stride=self.op.b.strides[0] if is_packed else stride,
+            b_column_stride=self.b_column_stride,
+            regions=PairRegions(*regions(*sizes)),
+        )
+
+    @property
+    def packed_floats(self) -> int:
+        return self.settings.regions.end
+
+
+class Bfloat16PanelSchedule(Bfloat16Schedule, of=Bfloat16PanelMatMul):
+    b_order = IN_PLACE
+
+    @property
+    def part_depth(self) -> int:
+        return round_up(super().part_depth, 2)
+
+
+class Int8Schedule(DotSchedule, of=Int8MatMul):
+    op: Int8MatMul
+
+    flops_per_second = 4 * MatMulSchedule.flops_per_second
+    arithmetic = QINT8
+    packed_floats = 0
+
+    def blocks_for(self, sizes: Sizes, usage: Usage) -> Blocks:
+        lines = self.op.depth.block // WORD_BYTES
+        blocks = super().blocks_for(sizes._replace(depth=sizes.depth * lines), usage)
+        return blocks._replace(depth=ceil_div(blocks.depth, lines))
+
+    @property
+    def settings(self) -> IntegerPanels:
+        op = self.op
+        return IntegerPanels(op.b.strides[0], block_words(op.b_dtype, op.depth), op.b_dtype is Q4_0)

@@ -1,0 +1,260 @@
+"""Converts to and from panels, and quantizes activations; `schedule.py` has the shapes."""
+
+from typing import Any
+
+from llvmlite import ir
+
+from nntcli.kernels.access import (
+    address_of,
+    as_words,
+    floats_at,
+    load,
+    store,
+    store_bytes,
+    store_one,
+    value_at,
+)
+from nntcli.kernels.gather.kernel import checked_entry
+from nntcli.kernels.gather.schedule import Lookup
+from nntcli.kernels.lanes import integers, repeat
+from nntcli.kernels.language import (
+    I32,
+    INT_VECTOR,
+    VECTOR,
+    Builder,
+    Floats,
+    Indices,
+    Int32s,
+    Ints,
+    Vector,
+    helper,
+    instruction,
+    kernel,
+)
+from nntcli.kernels.map.kernel import float16_at, int32_at
+from nntcli.kernels.matmul.dot_tiles import OFFSET, SCALE, VALUES, Panels
+from nntcli.kernels.matmul.pairs import Runs, panels_from_columns, panels_from_rows
+from nntcli.kernels.matmul.tile import Gathered, Matrix
+from nntcli.kernels.movement.kernel import copy_span
+from nntcli.kernels.packed.schedule import PACKED_TYPES, Layout, Strided
+from nntcli.kernels.target import LANES
+from nntcli.kernels.tasks import list_multiples, list_offsets, pieces, share
+from nntcli.kernels.vector import absolute, largest_lane, maximum, nearest_integer, splat, sum_lanes
+from nntcli.ops import dtypes
+from nntcli.ops.packing import PANEL_COLUMNS, WORD_BYTES
+
+BFLOAT16, QINT8, Q4_0 = range(len(PACKED_TYPES))
+Q4_0_SCALES = dtypes.Q4_0.block_values // 8 * PANEL_COLUMNS  # where they start in a block, in words
+
+LARGEST_INT8 = 127
+SMALLEST_RANGE = 1e-30
+"""A block of smaller values is scaled as if it reached this, since the factor would overflow."""
+
+
+@helper
+def words_of(words: Int32s) -> Floats:
+    """Words are addressed as floats, so that vectors can move them."""
+    return floats_at(address_of(words))
+
+
+@kernel
+def quantize(
+    task: int,
+    workspace: Floats,
+    out: Int32s,
+    x: Floats,
+    factors: Floats,
+    x_rows: Ints,
+    rows: int,
+    task_rows: int,
+    run: int,
+    block: int,
+) -> None:
+    """out[rows, blocks, words] from x[rows, run] * factors[run]; `dot_tiles.py` has the words."""
+    start, end = share(task, task_rows, rows)
+    offsets, values = as_words(workspace + pieces(block, 16) * 16), workspace
+    list_offsets(offsets, x_rows, start, end - start)
+    words = VALUES + block // WORD_BYTES
+    target = words_of(out) + start * pieces(run, block) * words
+    for row in range(end - start):
+        for first in range(0, run, block):
+            count, largest = min(block, run - first), splat(SMALLEST_RANGE)
+            for j in range(0, block, LANES):
+                value = load(x + (offsets[row] + first + j), count - j)
+                if factors:
+                    value *= load(factors + (first + j), count - j)
+                store(values + j, value, LANES)
+                largest = maximum(absolute(value), largest)
+            round_block(target, values, block, largest_lane(largest))
+            target = target + words
+
+
+@helper
+def round_block(target: Floats, values: Floats, block: int, largest: float) -> None:
+    factor, total = LARGEST_INT8 / splat(largest), splat(0)
+    for j in range(0, block, LANES):
+        rounded = nearest_integer(load(values + j, LANES) * factor)
+        store_bytes(target + VALUES, j, rounded, block - j)
+        total += rounded
+    # Any NaN or infinity makes the total NaN, and through it the scale and so the results.
+    checked = splat(sum_lanes(total))
+    store(target + SCALE, splat(largest) * (1 / LARGEST_INT8) + 0 * checked, 1)
+    store(int32_at(address_of(target + OFFSET)), -128 * checked, 1)
+
+
+@instruction
+def signed_bits(build: Builder, words: Vector, first: int, count: int) -> Vector:
+    """The signed integer that `count` bits of each word hold, from bit `first` on."""
+    first, count = (repeat(build, build.trunc(number, I32)) for number in (first, count))
+    unused = build.sub(integers(32), count)
+    at_top = build.shl(build.bitcast(words, INT_VECTOR), build.sub(unused, first))
+    return build.sitofp(build.ashr(at_top, unused), VECTOR)
+
+
+@instruction
+def bfloat16_half(build: Builder, words: Vector, half: int) -> Vector:
+    """The bfloat16 in half 0 or 1 of each word."""
+    shift = repeat(build, build.mul(build.trunc(half, I32), I32(16)))
+    return build.bitcast(
+        build.shl(build.lshr(build.bitcast(words, INT_VECTOR), shift), integers(16)), VECTOR
+    )
+
+
+@helper
+def q4_0_bit(k: int) -> int:
+    """Where value k of a block starts in its word."""
+    return k % 4 * 8 + k // 4 % 2 * 4
+
+
+@helper
+def weights_at(block: Floats, column: int, k: int, type_code: int) -> Vector:
+    """Value k of a panel's block, in the columns from `column` on. A qint8 lacks its scale."""
+    if type_code == BFLOAT16:
+        return bfloat16_half(load(block + column, LANES), k)
+    if type_code == QINT8:
+        return signed_bits(load(block + (k // 4 * PANEL_COLUMNS + column), LANES), k % 4 * 8, 8)
+    scales = load(float16_at(address_of(block + Q4_0_SCALES)) + column, LANES)
+    words = load(block + (k // 8 * PANEL_COLUMNS + column), LANES)
+    return signed_bits(words, q4_0_bit(k), 4) * scales
+
+
+@kernel
+def unpack(
+    task: int,
+    out: Floats,
+    words: Int32s,
+    scales: Floats,
+    layout: Layout,
+    columns: int,
+    pitch: int,
+    task_blocks: int,
+) -> None:
+    """out[runs * run, columns] = the chunk's weights, for the task's blocks."""
+    run_blocks = pieces(layout.run, layout.block)
+    start, end = share(task, task_blocks, layout.runs * run_blocks)
+    for block in range(start, end):
+        run, first = block // run_blocks, block % run_blocks * layout.block
+        top, count = out + (run * layout.run + first) * pitch, min(layout.block, layout.run - first)
+        for j in range(0, columns, LANES):
+            source = words_of(words) + (
+                j // PANEL_COLUMNS * layout.stride + block * layout.block_words
+            )
+            scale = load(scales + j, columns - j) if scales else splat(1)
+            for k in range(count):
+                weights = weights_at(source, j % PANEL_COLUMNS, k, layout.type_code)
+                store(top + (k * pitch + j), weights * scale, columns - j)
+
+
+@kernel
+def gather_packed(
+    task: int,
+    workspace: Floats,
+    out: Floats,
+    table: Int32s,
+    scales: Floats,
+    index: Indices,
+    bad_index: Ints,
+    first_sample: int,
+    sample_count: int,
+    lookup: Lookup,
+    layout: Layout,
+    task_rows: int,
+) -> None:
+    """Like `gather`, for a quantized table, each of whose entries is a column of the chunk."""
+    start, end = share(task, task_rows, lookup.picks)
+    for pick in range(start, end):
+        entry = checked_entry(index, pick, lookup, bad_index, first_sample, sample_count)
+        if not 0 <= entry < lookup.entries:
+            continue
+        panel, column = divmod(entry, PANEL_COLUMNS)
+        for block in range(pieces(layout.run, layout.block)):
+            source = table + (panel * layout.stride + block * layout.block_words)
+            values = workspace + block * layout.block
+            if layout.type_code == QINT8:
+                read_column(values, source + column, layout.block, 8, scales[entry])
+            else:
+                scale = value_at(float16_at(address_of(source + Q4_0_SCALES)) + column)
+                read_column(values, source + column, layout.block, 4, scale)
+        copy_span(out + pick * lookup.width, workspace, lookup.width)
+
+
+@helper
+def read_column(out: Floats, words: Int32s, count: int, bits: int, scale: float) -> None:
+    """out[count] = scale * the first integers of a panel's column."""
+    in_word = 32 // bits
+    for line in range(count // in_word):
+        word = words[line * PANEL_COLUMNS]
+        for k in range(in_word):
+            first = 8 * k if bits == 8 else q4_0_bit(k)
+            number = word << (64 - bits - first) >> (64 - bits)
+            store_one(out + (line * in_word + k), splat(number) * scale)
+
+
+@instruction
+def transpose_bytes(build: Builder, out: Int32s, source: Int32s) -> None:
+    """Byte i of out[j] = byte j of source[i], for four words."""
+    square = ir.VectorType(ir.IntType(8), 16)
+    values: Any = build.load(build.bitcast(source, square.as_pointer()), align=4)
+    order = ir.VectorType(I32, 16)([byte % 4 * 4 + byte // 4 for byte in range(16)])
+    transposed = build.shuffle_vector(values, values, order)
+    build.store(transposed, build.bitcast(out, square.as_pointer()), align=4)
+
+
+@kernel
+def transpose_panels(
+    task: int, out: Int32s, words: Int32s, layout: Layout, out_layout: Layout, taps: Ints
+) -> None:
+    """Makes one panel of `out`, in squares of four values each way."""
+    run_lines = pieces(layout.run, layout.block) * layout.block // WORD_BYTES
+    out_run_lines = pieces(out_layout.run, out_layout.block) * out_layout.block // WORD_BYTES
+    for run in range(out_layout.runs):
+        for out_line in range(out_run_lines):
+            target = out + (
+                task * out_layout.stride + (run * out_run_lines + out_line) * PANEL_COLUMNS
+            )
+            panel, column = divmod(out_line * WORD_BYTES, PANEL_COLUMNS)
+            for out_column in range(0, PANEL_COLUMNS, WORD_BYTES):
+                line = (task * PANEL_COLUMNS + out_column) // WORD_BYTES
+                if line < run_lines and out_line * WORD_BYTES < out_layout.run:
+                    source = panel * layout.stride + (taps[run] * run_lines + line) * PANEL_COLUMNS
+                    transpose_bytes(target + out_column, words + (source + column))
+                else:
+                    store(words_of(target + out_column), 0, WORD_BYTES)
+
+
+@kernel
+def pack_pairs(
+    task: int, workspace: Floats, out: Int32s, matrix: Floats, sizes: Strided, panel_stride: int
+) -> None:
+    """One panel of `out`, from matrix[depth, columns]."""
+    depth, columns, row_stride, column_stride = sizes
+    left, right = share(task, PANEL_COLUMNS, columns)
+    panel, source = Panels(words_of(out) + task * panel_stride, 0, 0), matrix + left * column_stride
+    starts = list_multiples(workspace, PANEL_COLUMNS, column_stride)
+    rows = list_multiples(workspace + 2 * PANEL_COLUMNS, depth, row_stride)
+    if column_stride == 1:
+        panels_from_rows(panel, source, rows, depth, right - left)
+    else:
+        spare = Matrix(workspace + 2 * (PANEL_COLUMNS + depth), depth // 2 + LANES)
+        runs = Runs(depth if row_stride == 1 else 1, 0)
+        panels_from_columns(panel, Gathered(source, starts, rows), right - left, depth, runs, spare)

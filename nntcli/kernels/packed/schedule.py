@@ -1,0 +1,200 @@
+"""The ops that convert to and from panels, and their tasks. `ops/packing.py` has the format."""
+
+from typing import NamedTuple
+
+from nntcli.kernels.gather.schedule import GatherSchedule
+from nntcli.kernels.schedule import TASK_FLOATS, Schedule
+from nntcli.ops.axes import Table, Walk, axes_of, merge, walk
+from nntcli.ops.dividing import ceil_div, even_share
+from nntcli.ops.dtypes import BFLOAT16, INT32, Q4_0, QINT8, DType
+from nntcli.ops.gather import Gather
+from nntcli.ops.op import Input, MaybeInput, Op, Output
+from nntcli.ops.packing import WORD_BYTES, Depth, block_words
+from nntcli.ops.tensor import Role, View, new_tensor
+
+PACKED_TYPES = (BFLOAT16, QINT8, Q4_0)
+"""A kernel knows a type by its position here."""
+
+BLOCK_HEADER = 2
+"""The words before the values of a block of quantized activations; see `dot_tiles.py`."""
+
+
+class Layout(NamedTuple):
+    """A chunk, as a kernel needs to know it."""
+
+    type_code: int
+    runs: int
+    run: int
+    block: int
+    block_words: int
+    stride: int  # from one panel to the next
+
+
+def _layout(words: View, dtype: DType, depth: Depth) -> Layout:
+    return Layout(PACKED_TYPES.index(dtype), *depth, block_words(dtype, depth), words.strides[0])
+
+
+class Quantize(Op, kernel="quantize"):
+    """out[..., blocks, words] holds x[..., run] * factors[run], rounded to int8 in blocks."""
+
+    out: Output
+    x: Input
+    factors: MaybeInput
+    block: int
+
+
+def quantized(x: View, block: int, factors: View | None, name: str) -> Quantize:
+    *rows, run = x.shape
+    shape = *rows, ceil_div(run, block), BLOCK_HEADER + block // WORD_BYTES
+    return Quantize(new_tensor(name, shape, Role.WORKSPACE, dtype=INT32), x, factors, block)
+
+
+class QuantizeSchedule(Schedule[Quantize], of=Quantize):
+    @property
+    def run(self) -> int:
+        return self.op.x.shape[-1]
+
+    @property
+    def x_rows(self) -> Walk:
+        x, out = self.op.x, self.op.out
+        rows = (
+            View(view.tensor, x.shape[:-1], view.strides[: len(x.shape) - 1]) for view in (out, x)
+        )
+        return walk(merge(axes_of(*rows), 0), 1)
+
+    @property
+    def rows(self) -> int:
+        return self.op.x.size // self.run
+
+    @property
+    def task_rows(self) -> int:
+        return even_share(self.rows, max(TASK_FLOATS // self.run, 1))
+
+    @property
+    def tasks(self) -> int:
+        return ceil_div(self.rows, self.task_rows)
+
+    @property
+    def workspace_bytes(self) -> int:
+        return 8 * self.task_rows + 4 * self.op.block + 128
+
+
+class Unpack(Op, kernel="unpack"):
+    """out[depth, columns] = a chunk's weights. The columns of `out` are consecutive."""
+
+    out: Output
+    words: Input
+    scales: MaybeInput  # of the chunk's columns
+    dtype: DType
+    depth: Depth
+
+
+class UnpackSchedule(Schedule[Unpack], of=Unpack):
+    """A task takes some blocks of the depth, in all the columns."""
+
+    @property
+    def layout(self) -> Layout:
+        return _layout(self.op.words, self.op.dtype, self.op.depth)
+
+    @property
+    def columns(self) -> int:
+        return self.op.out.shape[1]
+
+    @property
+    def pitch(self) -> int:
+        return self.op.out.strides[0]
+
+    @property
+    def task_blocks(self) -> int:
+        depth = self.op.depth
+        return even_share(depth.blocks, max(4 * TASK_FLOATS // (depth.block * self.columns), 16))
+
+    @property
+    def tasks(self) -> int:
+        return ceil_div(self.op.depth.blocks, self.task_blocks)
+
+
+class GatherPacked(Gather, kernel="gather_packed"):
+    """A `Gather` of whole rows, whose `table` is the words of a chunk with that many `columns`."""
+
+    scales: MaybeInput = None
+    dtype: DType = QINT8
+    depth: Depth = Depth(0, 0, 0)
+    columns: int = 0
+
+
+class GatherPackedSchedule(GatherSchedule, of=GatherPacked):
+    op: GatherPacked
+
+    @property
+    def table_shape(self) -> tuple[int, ...]:
+        return 1, self.op.columns, self.op.depth.run
+
+    @property
+    def layout(self) -> Layout:
+        return _layout(self.op.table, self.op.dtype, self.op.depth)
+
+    @property
+    def workspace_bytes(self) -> int:
+        return 4 * self.op.depth.blocks * self.op.depth.block
+
+
+class TransposePanels(Op, kernel="transpose_panels"):
+    """Turns a qint8 chunk into that of the derivative's product, which sums over its columns.
+
+    Run t of `out` is made from the chunk's run number `taps[t]`.
+    """
+
+    out: Output
+    words: Input
+    depth: Depth
+    out_depth: Depth
+    taps: Table
+
+
+class TransposePanelsSchedule(Schedule[TransposePanels], of=TransposePanels):
+    @property
+    def layout(self) -> Layout:
+        return _layout(self.op.words, QINT8, self.op.depth)
+
+    @property
+    def out_layout(self) -> Layout:
+        return _layout(self.op.out, QINT8, self.op.out_depth)
+
+    @property
+    def tasks(self) -> int:
+        return self.op.out.shape[0]
+
+
+class PackPairs(Op, kernel="pack_pairs"):
+    """out = the bfloat16 panels of matrix[depth, columns], which is consecutive along one axis."""
+
+    out: Output
+    matrix: Input
+
+
+class Strided(NamedTuple):
+    depth: int
+    columns: int
+    row_stride: int
+    column_stride: int
+
+
+class PackPairsSchedule(Schedule[PackPairs], of=PackPairs):
+    """A task makes one panel."""
+
+    @property
+    def sizes(self) -> Strided:
+        return Strided(*self.op.matrix.shape, *self.op.matrix.strides)
+
+    @property
+    def panel_stride(self) -> int:
+        return self.op.out.strides[0]
+
+    @property
+    def tasks(self) -> int:
+        return self.op.out.shape[0]
+
+    @property
+    def workspace_bytes(self) -> int:
+        return 48 * (self.op.matrix.shape[0] + 64)
