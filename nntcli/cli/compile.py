@@ -50,12 +50,15 @@ def kernels_of_any_run(model: Model) -> set[str]:
     planning = Planning(usual_jobs(model, keys.batch_size))
     run = planning.choose().run
     steps = list(run.steps)
-    models = {model.mode: model}
+    models = [(model.mode, model)]
     if model.mode is Mode.TRAIN:
-        # A model that only predicts has no loss layers, so its last ops are other ones.
-        models |= {Mode.EVALUATE: model, Mode.INFER: Model(model.spec, Mode.INFER, model.threads)}
+        # A model that only predicts has no loss layers, so its last ops are other ones. Unlike
+        # validation, `eval` also packs the trained weights.
+        models.append((Mode.EVALUATE, model))
+        for mode in (Mode.EVALUATE, Mode.INFER):
+            models.append((mode, Model(model.spec, mode, model.threads)))
     # A last batch of another size may need other kernels; the extremes cover them.
-    for mode, each in models.items():
+    for mode, each in models:
         steps += [each.step(mode, batch) for batch in {1, keys.batch_size}]
     names = kernels_of(op for step in steps for op in step.ops)
     names |= kernels_around_steps(needs_initializers=True, has_swap_file=run.swap_file_bytes > 0)
