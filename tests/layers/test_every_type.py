@@ -6,6 +6,7 @@ import pytest
 from nntcli.graph.lowering import Mode
 from nntcli.layers.layer import LAYER_TYPES
 from nntcli.layers.loss import Labelled
+from nntcli.ops.dtypes import BFLOAT16
 from tests import reference
 from tests.harness import check_against_reference, dense, runner_for, source
 
@@ -116,7 +117,10 @@ INFERENCE_ONLY = {
 }
 
 
-@pytest.mark.parametrize("kind", sorted({each.type for each in LAYER_TYPES.values()}))
+KINDS = sorted({each.type for each in LAYER_TYPES.values()})
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_layer_agrees_with_the_reference(engine, monkeypatch, kind):
     before, keys = CASES[kind]
     layers = [*before, {"name": "tested", "type": kind, **keys}]
@@ -131,3 +135,38 @@ def test_a_layer_agrees_with_the_reference(engine, monkeypatch, kind):
     expected = reference.run_graph(graph, runner.weights, runner.inputs)[1]
     for got, values in zip(runner.step(Mode.INFER)[1], expected, strict=True):
         np.testing.assert_allclose(got, values.clip(min=-3.4e38), rtol=1e-4, atol=1e-5)
+
+
+def assert_within_roundings(got, expected, count, name=""):
+    """Each rounding to bfloat16 changes a value by at most 2^-8 of itself."""
+    error = np.linalg.norm(np.subtract(got, expected))
+    assert error <= count * 2**-8 * np.linalg.norm(expected), name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_layer_in_bfloat16_is_within_its_rounding_of_float32(engine, kind):
+    """The test above checks float32, and that shares the dropout masks and the like."""
+    before, keys = CASES[kind]
+    layers = [*before, {"name": "tested", "type": kind, **keys}]
+    is_loss = issubclass(LAYER_TYPES[kind], Labelled)
+    # A model's last layer outputs float32, so another one has to follow.
+    layers += [] if is_loss else [dense("head", 3)]
+    if is_loss and len(before) > 1:
+        layers.insert(-1, {"name": "rounded", "type": "cast", "tensor_dtype": "bf16"})
+    results = []
+    for types in ("FP32-FP32", "BF16-BF16"):
+        runner = runner_for(
+            engine, *layers, loss="none" if is_loss else "mse", model_tensor_type=types
+        )
+        for array in (*runner.inputs, *(runner.array(w.view) for w in runner.model.graph.weights)):
+            array[...] = BFLOAT16.decode(BFLOAT16.encode(array))
+        outputs, start = runner.step(Mode.INFER, poison=True)[1], runner.weights
+        loss = runner.step(poison=True)[0]
+        changes = [(values - start[name]).ravel() for name, values in runner.weights.items()]
+        results.append((np.concatenate(outputs, None, dtype=float), loss, np.concatenate(changes)))
+    (outputs, loss, changes), rounded = results
+    # A value is rounded before the layer, in it, and after it. So is its derivative.
+    assert_within_roundings(rounded[0], outputs, 3)
+    assert_within_roundings(rounded[1], loss, 6)
+    assert_within_roundings(rounded[2], changes, 6)

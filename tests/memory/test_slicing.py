@@ -53,7 +53,9 @@ def is_sliced(model, piece=BATCH):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(
-    "settings", sweep([[], ["optimizer.type=adamw"]], quick=1), ids=["sgd", "adamw"]
+    "settings",
+    sweep([[], ["optimizer.type=adamw"], ["model.model_tensor_type=bf16-bf16"]], quick=1),
+    ids=["sgd", "adamw", "bfloat16"],
 )
 def test_training_in_slices_changes_no_bit(squeezed, engine, monkeypatch, name, settings):
     monkeypatch.setattr(reduction, "SMALLEST_SLICE", SLICE_VALUES)
