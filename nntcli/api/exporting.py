@@ -1,7 +1,7 @@
 """Writes a model, its weights or both in the format that a file's name asks for."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from itertools import chain
@@ -21,8 +21,8 @@ from nntcli.graph.lowering import Mode
 from nntcli.training.model import Model
 from nntcli.weights.atomic import check_suffix, check_writable, replacing
 from nntcli.weights.backups import back_up, restore_base_mark
-from nntcli.weights.checkpoint import Checkpoint, Progress
-from nntcli.weights.loading import ADAPTERS_KEY, checksum_of_weights
+from nntcli.weights.checkpoint import Checkpoint, FileType, Progress
+from nntcli.weights.loading import ADAPTERS_KEY, WeightSource, checksum_of_weights
 from nntcli.weights.nntrainer_bin import companion_of, is_bin
 from nntcli.weights.saving import files_of, save_weights
 from nntcli.weights.store import WeightStore
@@ -53,8 +53,12 @@ def export(
     paths: Sequence[Path],
     lora: Lora,
     notice: Notice,
+    unrounded: bool = False,
 ) -> None:
-    """Exported weights never name a base. Only `lora="only"` leaves any of them out."""
+    """Exported weights never name a base. Only `lora="only"` leaves any of them out.
+
+    Unless `unrounded`, they get the model's bfloat16 or quantized types, after any merging.
+    """
     for path in paths:
         _check_format(path, lora)
     needs_weights = any(path.suffix.lower() in WEIGHT_SUFFIXES for path in paths)
@@ -73,15 +77,24 @@ def export(
         if merge:
             checkpoint = merge.weights(checkpoint.arrays())
         elif lora == "only":
-            checkpoint = _trained_part(model, checkpoint)
+            checkpoint = _trained_part(model, checkpoint, source)
     exported = merge.model if merge else model
     for path in paths:
         if path.suffix.lower() in MODEL_SUFFIXES:
             _export_model(exported.spec, path, notice)
         elif path.suffix.lower() == ".onnx":
-            _export_onnx(exported, checkpoint, preparation, path, notice)
+            _export_onnx(exported, checkpoint, preparation, path, unrounded, notice)
         else:
-            _export_weights(checkpoint, preparation, path, notice)
+            types = {} if unrounded or lora == "only" or is_bin(path) else _file_types(exported)
+            _export_weights(replace(checkpoint, file_types=types), preparation, path, notice)
+
+
+def _file_types(model: Model) -> dict[str, FileType]:
+    """Of the weights that the model keeps as bfloat16 or quantized when it predicts."""
+    from nntcli.weights.packing import input_axis
+
+    views = [weight.view for weight in model.graph.weights if weight.is_rounded]
+    return {view.tensor.name: FileType(view.tensor.dtype, input_axis(view)) for view in views}
 
 
 def _check_format(path: Path, lora: Lora) -> None:
@@ -119,14 +132,20 @@ def _write(path: Path, content: bytes, notice: Notice) -> None:
 
 
 def _export_onnx(
-    model: Model, weights: Checkpoint, preparation: Preparation, path: Path, notice: Notice
+    model: Model,
+    weights: Checkpoint,
+    preparation: Preparation,
+    path: Path,
+    unrounded: bool,
+    notice: Notice,
 ) -> None:
     """An ONNX file holds both the layers and the weights. Adapters are always merged into it."""
     from onnx import TensorProto
 
     merge = LoraMerge(model)
     text, arrays = portable_text(merge.model.spec), merge.weights(weights.arrays()).arrays()
-    exported = onnx_model(text, arrays, preparation, path)
+    types = {} if unrounded else _file_types(merge.model)
+    exported = onnx_model(text, arrays, types, preparation, path)
     _write(path, exported.SerializeToString(), notice)
     ports = *exported.graph.input, *exported.graph.output
     if doubles := [
@@ -142,6 +161,11 @@ def _export_weights(
     checkpoint = replace(weights, preparation=preparation.to_json())
     restore_base_mark(path)
     save_weights(path, checkpoint, Progress(), notice)
+    if types := sorted({kind.dtype.name for kind in weights.file_types.values()}):
+        notice(
+            f"{path} has weights rounded to {' and '.join(types)}. To train further, keep the "
+            "unrounded ones too: `export --unrounded` writes them."
+        )
     if is_bin(path) and checkpoint.preparation:
         notice(
             "A .bin has no room for scaling, class names or columns, so they are in "
@@ -158,7 +182,7 @@ def portable_text(spec: ModelSpec) -> str:
 
 
 def onnx_model(
-    text: str, weights: Arrays, preparation: Preparation, path: Path
+    text: str, weights: Arrays, types: Mapping[str, FileType], preparation: Preparation, path: Path
 ) -> "onnx.ModelProto":
     """`text` is the model as YAML. It also goes into the metadata, so an import loses nothing."""
     from nntcli.exchange.onnx.exporting.model import to_onnx
@@ -171,7 +195,7 @@ def onnx_model(
     }
     notes = {key: value for key, value in metadata.items() if value}
     affines = preparation.affines(model.ports), preparation.label_affines(model.output_ports)
-    return to_onnx(model.graph, weights, *affines, notes)
+    return to_onnx(model.graph, weights, types, *affines, notes)
 
 
 def _merge_adapters(model: Model, notice: Notice) -> LoraMerge:
@@ -185,7 +209,7 @@ def _merge_adapters(model: Model, notice: Notice) -> LoraMerge:
     return merge
 
 
-def _trained_part(model: Model, weights: Checkpoint) -> Checkpoint:
+def _trained_part(model: Model, weights: Checkpoint, source: WeightSource) -> Checkpoint:
     """What training changes: trained weights, and the statistics of layers that are not frozen."""
     names = {
         weight.name
@@ -194,5 +218,5 @@ def _trained_part(model: Model, weights: Checkpoint) -> Checkpoint:
         if weight.is_trained or (node.keys.trainable and not node.projections)
     }
     others = weights.without(names)
-    notes = {ADAPTERS_KEY: checksum_of_weights(others)}
+    notes = {ADAPTERS_KEY: checksum_of_weights(source.unrounded(others))}
     return replace(weights.without(others.weights), notes=notes)

@@ -26,6 +26,7 @@ from nntcli.training.model import Model
 from nntcli.weights.atomic import check_suffix, check_writable, replacing
 from nntcli.weights.backups import restore_base_mark
 from nntcli.weights.checkpoint import Checkpoint, Progress
+from nntcli.weights.safetensors import QUANTIZED_KEY
 from nntcli.weights.saving import save_weights
 from nntcli.weights.values import Arrays, ArrayValues
 
@@ -109,17 +110,19 @@ def _embedded_model(graph: "onnx.ModelProto", source: Path) -> Imported | None:
     It is used only if exporting it again gives the same graph, since the graph may have been
     edited.
     """
-    from onnx.numpy_helper import to_array
+    from nntcli.exchange.onnx.quantized import read_weights
 
     metadata = {entry.key: entry.value for entry in graph.metadata_props}
     if not (text := metadata.get("nntcli_model")) or re.search(r"(?i)backbone\W*:", text):
         return None
-    with suppress(InputError, KeyError):  # the file was edited after the export
+    with suppress(
+        InputError, KeyError, ValueError, IndexError
+    ):  # the file was edited after the export
         saved = metadata.get("nntcli_preparation")
         preparation = Preparation.from_json(saved, source) if saved else Preparation()
-        weights = {tensor.name: to_array(tensor) for tensor in graph.graph.initializer}
+        weights, types = read_weights(graph.graph, metadata.get(QUANTIZED_KEY, ""), source)
         text = portable_text(_as_exported(load_spec(source, text=text)))
-        regenerated = onnx_model(text, weights, preparation, source).graph
+        regenerated = onnx_model(text, weights, types, preparation, source).graph
         if all(
             getattr(regenerated, part) == getattr(graph.graph, part)
             for part in ("node", "initializer", "output")

@@ -174,9 +174,9 @@ class Network:
             checkpoint.weights[name] = ArrayValues(rounded)
         self._keep(checkpoint, self._preparation)
 
-    def export(self, path: FileName, lora: Lora = "keep") -> None:
-        """As the command does. This is also how to save the weights."""
-        export(self._model, self._weights, [Path(path)], lora, self._listener.notice)
+    def export(self, path: FileName, lora: Lora = "keep", unrounded: bool = False) -> None:
+        """As the command does. With `unrounded`, this also saves the weights without any loss."""
+        export(self._model, self._weights, [Path(path)], lora, self._listener.notice, unrounded)
 
     def close(self) -> None:
         self._stop_predicting()

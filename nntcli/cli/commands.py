@@ -326,6 +326,11 @@ def eval_command(request: Request, weights: Path | None, required: tuple[str, ..
     default="keep",
     help="Keep LoRA adapters separate, merge them (ONNX always does), or write only them.",
 )
+@click.option(
+    "--unrounded",
+    is_flag=True,
+    help="Keep the weights as training saved them, though the model is BF16 or quantized.",
+)
 def export_command(request: Request, **options: Any) -> None:
     """Write the model or its weights in another format."""
     from nntcli.cli.exchange import run_export

@@ -12,8 +12,10 @@ from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
 
 
-def run_export(request: Request, weights: Path | None, outputs: Sequence[Path], lora: Lora) -> None:
-    export(request.load_model(Mode.INFER), weights, outputs, lora, request.output.notice)
+def run_export(
+    request: Request, weights: Path | None, outputs: Sequence[Path], lora: Lora, unrounded: bool
+) -> None:
+    export(request.load_model(Mode.INFER), weights, outputs, lora, request.output.notice, unrounded)
     request.output.line(f"Wrote {', '.join(map(str, outputs))}.")
     request.output.finish(outputs=list(map(str, outputs)))
 

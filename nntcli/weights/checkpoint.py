@@ -41,6 +41,13 @@ class Progress(NamedTuple):
         return Progress(**{key: value for key, value in fields if not key.startswith("best_")})
 
 
+class FileType(NamedTuple):
+    """What a weight is rounded to as it is exported."""
+
+    dtype: DType
+    axis: int = 0  # of a quantized weight's inputs
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """The tensors that saving reads and loading writes, and the metadata that goes with them."""
@@ -50,6 +57,7 @@ class Checkpoint:
     moments: dict[str, Values] = field(default_factory=dict)  # in the order of their weights
     masters: dict[str, Values] = field(default_factory=dict)  # float32 copies of float16 weights
     bin_dtypes: dict[str, DType] = field(default_factory=dict)  # in a .bin, where not float32
+    file_types: dict[str, FileType] = field(default_factory=dict)  # in other files, where narrower
     preparation: str = ""  # of the data, as JSON
     notes: dict[str, str] = field(default_factory=dict)  # further metadata
 

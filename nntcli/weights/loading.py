@@ -54,6 +54,11 @@ class WeightSource(NamedTuple):
             masters=from_files(checkpoint.masters),
         )
 
+    def unrounded(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Like `reader`, but it gives the weights as float32, whatever the model's types are."""
+        weights = {name: Values(each.shape, FLOAT32) for name, each in checkpoint.weights.items()}
+        return self.reader(replace(checkpoint, weights=weights))
+
 
 def find_weights(
     store: WeightStore, checkpoint: Checkpoint, fresh_layers: Collection[str] | None = None
@@ -191,8 +196,9 @@ def _find_with_adapters(
         below = _find_by_name(pretrained, rest, allow_unused=True)
     own = _find_by_name(store, wanted.without(rest.weights), allow_unused=is_changed_model)
     # The checksum covers the weights of the layers that are now fresh, so it cannot match then.
-    expected = store.metadata[ADAPTERS_KEY]
-    if not is_changed_model and checksum_of_weights(below.reader(rest)) != expected:
+    # It is of rounded weights if the adapters were exported from a whole float16 save.
+    checksums = map(checksum_of_weights, (below.unrounded(rest), below.reader(rest)))
+    if not is_changed_model and store.metadata[ADAPTERS_KEY] not in checksums:
         cause = f"these adapters were trained on other weights than {pretrained.path}"
         raise InputError(store.path, cause, "Name those as `pretrained`.")
     tensors = own.tensors | {name: below.tensors[name] for name in rest.weights}

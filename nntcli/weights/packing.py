@@ -30,8 +30,9 @@ Q4_0_VALUE_WORDS = Q4_0.block_values // 8 * PANEL_COLUMNS  # a block's scales fo
 
 
 def input_axis(view: View) -> int:
-    """The `axis` of quantizing.py, for the view of a packed weight."""
-    return int(len(view.shape) == 4 or _packed(view).is_table)
+    """The `axis` of quantizing.py, for a weight's own view."""
+    is_table = isinstance(view.tensor, PackedTensor) and view.tensor.is_table
+    return int(len(view.shape) == 4 or is_table)
 
 
 def pack_weight(view: View, values: Values) -> Iterator[tuple[View, NDArray[Any]]]:

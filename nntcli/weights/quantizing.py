@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from nntcli.ops.dividing import ceil_div, round_up
 from nntcli.ops.dtypes import Q4_0, QINT8, DType
-from nntcli.weights.values import Array, Values, blocks_of
+from nntcli.weights.values import Array, Block, Values, blocks_of
 
 Integers = NDArray[np.int8]
 BLOCK = Q4_0.block_values
@@ -30,9 +30,8 @@ class Quantized(NamedTuple):
 
 
 def scales_shape(shape: tuple[int, ...], dtype: DType, axis: int) -> tuple[int, ...]:
-    if dtype is QINT8:
-        return tuple(size if n == 1 - axis else 1 for n, size in enumerate(shape))
-    return tuple(ceil_div(size, BLOCK) if n == axis else size for n, size in enumerate(shape))
+    whole = tuple(slice(0, size) for size in shape)
+    return tuple(part.stop for part in scales_block(whole, dtype, axis))
 
 
 def qint8_scales(values: Values, axis: int) -> Array:
@@ -71,12 +70,35 @@ def quantize_q4_0(numbers: Array, axis: int) -> Quantized:
     return Quantized(integers[tuple(map(slice, numbers.shape))], scales.squeeze(axis + 1))
 
 
-def dequantize(quantized: Quantized, dtype: DType, axis: int) -> Array:
+def dequantize(quantized: Quantized, dtype: DType, axis: int, start: int = 0) -> Array:
+    """`start` is where along `axis` a slice starts in its weight."""
     integers, scales = quantized
     scales = scales.astype(np.float32, copy=False)
     if dtype is Q4_0:
-        scales = scales.repeat(BLOCK, axis)[tuple(map(slice, integers.shape))]
+        scales = scales.take((start % BLOCK + np.arange(integers.shape[axis])) // BLOCK, axis)
     return integers * scales
+
+
+def scales_block(block: Block, dtype: DType, axis: int) -> Block:
+    """The block of a weight's scales that a block of the weight needs."""
+    if dtype is QINT8:
+        return tuple(part if n == 1 - axis else slice(0, 1) for n, part in enumerate(block))
+    return tuple(
+        slice(part.start // BLOCK, ceil_div(part.stop, BLOCK)) if n == axis else part
+        for n, part in enumerate(block)
+    )
+
+
+def to_nibbles(integers: Integers) -> NDArray[np.uint8]:
+    """In row-major order, two in a byte with the first in its lower half, as ONNX keeps int4."""
+    halves = padded(integers.ravel(), 0, 2).view(np.uint8)
+    pairs: NDArray[Any] = halves[::2] & 15 | halves[1::2] << 4
+    return pairs
+
+
+def from_nibbles(content: bytes) -> Integers:
+    pairs = np.frombuffer(content, np.int8)
+    return np.stack([pairs << 4 >> 4, pairs >> 4], axis=1).ravel()
 
 
 def padded(array: NDArray[Any], axis: int, multiple: int) -> NDArray[Any]:

@@ -10,13 +10,16 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from nntcli.errors import InputError
-from nntcli.ops.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from nntcli.weights.checkpoint import Checkpoint, Progress, Write, write_tensor
+from nntcli.ops.dtypes import BFLOAT16, FLOAT16, FLOAT32, Q4_0, QINT8, DType, Kind
+from nntcli.weights.checkpoint import Checkpoint, FileType, Progress, Write, write_tensor
 from nntcli.weights.tensor_file import StoredTensor, TensorFile
+from nntcli.weights.values import float_type
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 STATE_PREFIX = "optimizer:"
 DTYPES = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
+INTEGER_DTYPES = {"I8": QINT8, "U8": Q4_0}  # as bytes; see quantized_tensors.py
+QUANTIZED_KEY = "quantized"
 LENGTH_BYTES = 8  # the header's length comes first
 
 # The metadata of a file that takes some of its weights from a base.
@@ -26,6 +29,8 @@ BASE_WEIGHTS_KEY = "base_weights"  # JSON: the names of the weights that the bas
 
 MALFORMED = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
 """What parsing raises when JSON is not valid, or has another structure than expected."""
+
+Entries = dict[str, tuple[DType, tuple[int, ...]]]
 
 
 class Header(NamedTuple):
@@ -40,6 +45,17 @@ def write_safetensors(
 ) -> None:
     tensors = dict(checkpoint.weights)
     tensors |= {STATE_PREFIX + name: values for name, values in checkpoint.state.items()}
+    types = {name: FileType(float_type(values.dtype)) for name, values in tensors.items()}
+    types |= checkpoint.file_types
+    record = {
+        name: (types[name], values.shape)
+        for name, values in tensors.items()
+        if types[name].dtype.kind is Kind.QUANTIZED
+    }
+    if record:
+        from nntcli.weights import quantized_tensors as quantized
+
+        notes[QUANTIZED_KEY] = quantized.record_text(record)
     metadata = {
         "nntcli_format": _lowest_version(progress, notes),
         "optimizer": checkpoint.optimizer,
@@ -49,25 +65,44 @@ def write_safetensors(
         metadata["preparation"] = checkpoint.preparation
     metadata |= checkpoint.notes | notes
 
-    header: dict[str, Any] = {"__metadata__": {key: str(value) for key, value in metadata.items()}}
-    codes = {dtype: code for code, dtype in DTYPES.items()}
-    offset = 0
+    entries: Entries = {}
     for name, values in tensors.items():
-        header[name] = {
-            "dtype": codes[values.dtype],
-            "shape": values.shape,
-            "data_offsets": (offset, offset + values.bytes),
-        }
-        offset += values.bytes
+        if name in record:
+            entries[name], entries[name + quantized.SCALES_SUFFIX] = quantized.parts_of(
+                *record[name]
+            )
+        else:
+            entries[name] = types[name].dtype, values.shape
+    _write_header(write, metadata, entries)
+    for name, values in tensors.items():
+        if name in record:
+            scales = quantized.write_integers(write, name, values, types[name])
+            write(scales.tobytes())
+        else:
+            write_tensor(write, name.removeprefix(STATE_PREFIX), values, types[name].dtype)
+
+
+def _write_header(write: Write, metadata: dict[str, Any], entries: Entries) -> None:
+    header: dict[str, Any] = {"__metadata__": {key: str(value) for key, value in metadata.items()}}
+    codes = {dtype: code for code, dtype in (DTYPES | INTEGER_DTYPES).items()}
+    offset = 0
+    for name, (dtype, shape) in entries.items():
+        end = offset + _bytes_of(dtype, shape)
+        header[name] = {"dtype": codes[dtype], "shape": shape, "data_offsets": (offset, end)}
+        offset = end
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     write(len(text).to_bytes(LENGTH_BYTES, "little") + text)
-    for name, values in tensors.items():
-        write_tensor(write, name.removeprefix(STATE_PREFIX), values, values.dtype)
+
+
+def _bytes_of(dtype: DType, shape: tuple[int, ...]) -> int:
+    return prod(shape) if dtype.kind is Kind.QUANTIZED else dtype.bytes_of(prod(shape))
 
 
 def _lowest_version(progress: Progress, notes: dict[str, str]) -> int:
     """The oldest format that can hold the save, so that as many releases as possible open it."""
+    if QUANTIZED_KEY in notes:  # only an export, which has no base
+        return 4
     if BASE_FILE_KEY in notes:
         return 3
     return 2 if progress.samples else 1
@@ -79,6 +114,20 @@ def may_have_base(file: TensorFile) -> bool:
 
 
 def read_header(file: TensorFile) -> Header:
+    return _with_scales(_read_entries(file), file.path)
+
+
+def _with_scales(header: Header, path: Path) -> Header:
+    stored = (each for each in header.tensors.values() if isinstance(each, StoredTensor))
+    text = header.metadata.get(QUANTIZED_KEY, "") if "nntcli_format" in header.metadata else ""
+    if not (text or any(each.dtype.kind is Kind.QUANTIZED for each in stored)):
+        return header
+    from nntcli.weights.quantized_tensors import parse_record, with_scales
+
+    return header._replace(tensors=with_scales(header.tensors, parse_record(text, path), path))
+
+
+def _read_entries(file: TensorFile) -> Header:
     try:
         return _parse_header(file)
     except MALFORMED:
@@ -115,13 +164,13 @@ def _parse_entry(
         raise TypeError
     if not 0 <= start <= end <= file.size - data_start:
         raise ValueError
-    if code not in DTYPES:
+    if not (dtype := DTYPES.get(code) or INTEGER_DTYPES.get(code)):
         cause = f"'{name}' is stored as {code}, a type that nntcli does not read"
         return InputError(file.path, cause, f"Save the weights as one of {', '.join(DTYPES)}.")
-    if end - start != DTYPES[code].bytes_of(prod(shape)):
+    if end - start != _bytes_of(dtype, shape):
         cause = f"it is damaged: '{name}' has {end - start:,} bytes for {code} {shape}"
         return InputError(file.path, cause, "Copy the file again.")
-    return StoredTensor(file, data_start + start, DTYPES[code], shape)
+    return StoredTensor(file, data_start + start, dtype, shape)
 
 
 def read_shards(index: Path) -> tuple[list[TensorFile], Header]:
@@ -131,7 +180,7 @@ def read_shards(index: Path) -> tuple[list[TensorFile], Header]:
     """
     weight_map = _read_weight_map(index)
     shards = {name: _open_shard(index, name) for name in sorted(set(weight_map.values()))}
-    headers = {name: read_header(file) for name, file in shards.items()}
+    headers = {name: _read_entries(file) for name, file in shards.items()}
     tensors = {}
     for name, shard in weight_map.items():
         if name not in headers[shard].tensors:
@@ -139,7 +188,7 @@ def read_shards(index: Path) -> tuple[list[TensorFile], Header]:
             raise InputError(index, cause, "Copy the index and all its shards again.")
         tensors[name] = headers[shard].tensors[name]
     first = next(iter(headers.values()))
-    return list(shards.values()), first._replace(tensors=tensors)
+    return list(shards.values()), _with_scales(first._replace(tensors=tensors), index)
 
 
 def _read_weight_map(index: Path) -> dict[str, str]:

@@ -11,7 +11,8 @@ from zlib import crc32
 import numpy as np
 
 from nntcli.errors import InputError, RunError
-from nntcli.ops.dtypes import DType
+from nntcli.ops.dividing import ceil_div
+from nntcli.ops.dtypes import Q4_0, DType
 from nntcli.weights.values import Array, Block, Values, float_type, unfit_values
 
 CHECKSUM_CHUNK_BYTES = 2**18
@@ -70,6 +71,35 @@ class StoredTensor(NamedTuple):
     offset: int
     dtype: DType
     shape: tuple[int, ...]
+    scales: "StoredTensor | None" = None  # of a quantized weight
+    axis: int = 0  # of a quantized weight's inputs
+
+    def read(self, block: Block) -> Array:
+        """The block's numbers, dequantized if need be."""
+        start = sum(part.start * prod(self.shape[axis + 1 :]) for axis, part in enumerate(block))
+        shape = (*(part.stop - part.start for part in block), *self.shape[len(block) :])
+        if self.scales is None:
+            content = self._bytes(self.dtype.bytes_of(start), self.dtype.bytes_of(prod(shape)))
+            return self.dtype.decode(np.frombuffer(content, self.dtype.numpy)).reshape(shape)
+
+        from nntcli.weights import quantizing  # most runs never need it
+
+        if self.dtype is Q4_0:
+            content = self._bytes(start // 2, ceil_div(start % 2 + prod(shape), 2))
+            integers = quantizing.from_nibbles(content)[start % 2 :][: prod(shape)]
+        else:
+            integers = np.frombuffer(self._bytes(start, prod(shape)), np.int8)
+        scales = self.scales.read(quantizing.scales_block(block, self.dtype, self.axis))
+        first = block[self.axis].start if self.axis < len(block) else 0
+        quantized = quantizing.Quantized(integers.reshape(shape), scales)
+        return quantizing.dequantize(quantized, self.dtype, self.axis, first)
+
+    def _bytes(self, start: int, size: int) -> bytes:
+        content = self.file.read(self.offset + start, size)
+        if len(content) < size or self.file.is_modified():
+            cause = "the file was changed while its weights were in use"
+            raise RunError(self.file.path, cause, "Restore it, and run the command again.")
+        return content
 
 
 class StoredValues(Values):
@@ -83,18 +113,9 @@ class StoredValues(Values):
         self._name, self._stored = name, stored
 
     def read(self, block: Block) -> Array:
-        file, offset, stored_dtype, shape = self._stored
-        start = sum(part.start * prod(shape[axis + 1 :]) for axis, part in enumerate(block))
-        block_shape = (*(part.stop - part.start for part in block), *shape[len(block) :])
-        size = stored_dtype.bytes_of(prod(block_shape))
-        content = file.read(offset + stored_dtype.bytes_of(start), size)
-        if len(content) < size or file.is_modified():
-            cause = "the file was changed while its weights were in use"
-            raise RunError(file.path, cause, "Restore it, and run the command again.")
-        numbers = stored_dtype.decode(np.frombuffer(content, stored_dtype.numpy))
         dtype = float_type(self.dtype)
-        with np.errstate(over="ignore"):
-            values = dtype.decode(dtype.encode(numbers))
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = dtype.decode(dtype.encode(self._stored.read(block)))
         if unfit := unfit_values(values, self.dtype):
-            raise InputError(file.path, f"'{self._name}' holds {unfit}")
-        return values.reshape(block_shape)
+            raise InputError(self._stored.file.path, f"'{self._name}' holds {unfit}")
+        return values

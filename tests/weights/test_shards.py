@@ -39,7 +39,7 @@ def write_index(weight_map):
 def test_the_store_says_where_each_tensor_is(weights):
     store = open_weights(INDEX)
     for name, array in weights.items():
-        file, offset, dtype, shape = store.tensor(name)
+        file, offset, dtype, shape, *_ = store.tensor(name)
         assert (file.path.name, shape) == (SHARDS[name[0]], array.shape)
         assert dtype is (FLOAT16 if name == "a:weight" else FLOAT32)
         assert file.path.read_bytes()[offset : offset + array.nbytes] == array.tobytes()

@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-OPSET = 20
-IR_VERSION = 9
+
+class Versions(NamedTuple):
+    opset: int
+    ir: int
 
 
 class Builder:
@@ -17,6 +19,7 @@ class Builder:
         self.nodes: list[NodeProto] = []
         self.initializers: dict[str, TensorProto] = {}
         self.scope = ""
+        self.versions = Versions(opset=20, ir=9)
         self._counts = Counter[str]()
 
     def op(self, kind: str, *inputs: "Operand", **attributes: Any) -> "Value":

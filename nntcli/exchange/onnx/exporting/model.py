@@ -12,10 +12,15 @@ from nntcli.config.values import Connection, Shape
 from nntcli.data.scaling import Affine, inverse
 from nntcli.errors import InputError
 from nntcli.exchange.onnx.exporting import sequences  # noqa: F401 (it registers its layers)
-from nntcli.exchange.onnx.exporting.builder import IR_VERSION, OPSET, Builder, Value
+from nntcli.exchange.onnx.exporting.builder import Builder, Value
 from nntcli.exchange.onnx.exporting.layers import EXPORTERS, Call
+from nntcli.exchange.onnx.quantized import add_weight
 from nntcli.graph.network import NetworkGraph
 from nntcli.graph.node import LayerNode
+from nntcli.ops.dtypes import FLOAT32, Kind
+from nntcli.weights.checkpoint import FileType
+from nntcli.weights.quantized_tensors import Record, record_text
+from nntcli.weights.safetensors import QUANTIZED_KEY
 from nntcli.weights.values import Arrays
 
 MAX_FILE_BYTES = 2**31 - 2**24  # a protobuf holds 2 GiB, and the graph needs some of it
@@ -29,12 +34,18 @@ MAX_FLOAT32_FACTOR = 1e30
 def to_onnx(
     graph: NetworkGraph,
     weights: Arrays,
+    types: Mapping[str, FileType],
     affines: Sequence[Affine | None],
     label_affines: Sequence[Affine | None],
     metadata: Mapping[str, str],
 ) -> onnx.ModelProto:
-    """Each weight is an initializer with its own name and shape."""
-    _check(graph, weights)
+    """Each weight is an initializer with its own name and shape, in float32 unless quantized."""
+    record = {
+        name: (kind, weights[name].shape)
+        for name, kind in sorted(types.items())
+        if kind.dtype.kind is Kind.QUANTIZED
+    }
+    _check(graph, weights, record)
     builder, values = Builder(), dict[Connection, Value]()
     ports = [(n, k, shape) for n in graph.inputs for k, shape in enumerate(n.input_shapes)]
     inputs = [
@@ -47,9 +58,13 @@ def to_onnx(
         is_double = _needs_doubles(affine)
         x = _scaled(Value(builder, port.name), affine, shape, is_double)
         given[node].append(x.then("Cast", to=TensorProto.FLOAT) if is_double else x)
+    dequantized = {name: add_weight(builder, name, weights[name], types[name]) for name in record}
     for node in graph.nodes.values():
         builder.scope = node.name
-        own = {key: builder.value(weights[w.name], w.name) for key, w in node.weights.items()}
+        own = {
+            key: dequantized.get(w.name) or builder.value(weights[w.name], w.name)
+            for key, w in node.weights.items()
+        }
         sources = given.get(node) or [values[connection] for connection in node.inputs]
         results = _export_layer(node, sources, own, Value(builder, inputs[0].name))
         values |= {Connection(node.name, k): value for k, value in enumerate(results)}
@@ -66,20 +81,22 @@ def to_onnx(
         helper.make_graph(
             builder.nodes, "model", inputs, outputs, list(builder.initializers.values())
         ),
-        ir_version=IR_VERSION,
-        opset_imports=[helper.make_opsetid("", OPSET)],
+        ir_version=builder.versions.ir,
+        opset_imports=[helper.make_opsetid("", builder.versions.opset)],
         producer_name="nntcli",
         producer_version=__version__,
     )
-    helper.set_model_props(model, dict(metadata))
+    notes = {QUANTIZED_KEY: record_text(record)} if record else {}
+    helper.set_model_props(model, {**metadata, **notes})
     return model
 
 
-def _check(graph: NetworkGraph, weights: Arrays) -> None:
+def _check(graph: NetworkGraph, weights: Arrays, record: Record) -> None:
     if others := [node for node in graph.nodes.values() if node.layer.type not in EXPORTERS]:
         names = ", ".join(f"[{node.name}] ({node.layer.type})" for node in others)
         raise InputError(others[0].section.origin, f"ONNX has no form for {names}")
-    if 4 * sum(array.size for array in weights.values()) > MAX_FILE_BYTES:
+    dtypes = dict.fromkeys(weights, FLOAT32) | {n: kind.dtype for n, (kind, _) in record.items()}
+    if sum(dtypes[name].bytes_of(array.size) for name, array in weights.items()) > MAX_FILE_BYTES:
         raise InputError("", "the weights take more than the 2 GiB that an ONNX file can hold")
 
 
