@@ -1,6 +1,7 @@
 """Fixtures for all tests, and the set-up of a run of the whole suite."""
 
 import compileall
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,8 @@ from nntcli.kernels.cache import (
 )
 from tests.data.reader import Reader
 from tests.kernels.bench import ALL_KERNELS
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or else ONNX Runtime reports its use to its makers
 
 
 def is_whole_suite(config):
