@@ -17,6 +17,7 @@ from nntcli.training.model import Model
 
 NNTCLI = [sys.executable, "-m", "nntcli"]
 PEER = [sys.executable, Path(__file__).with_name("peer.py")]
+PEERS = "torch", "torch-nhwc", "torch-bf16", "torch-compile", "jax"
 EPOCHS = 4
 
 
@@ -54,27 +55,31 @@ def time_epochs(batches, *command):
     return 1e3 * median(epoch["seconds"] for epoch in report["epochs"][1:]) / batches, peak
 
 
-def time_nntcli(command, path, batches):
-    measure(*NNTCLI, "train", path, "--json")  # compiles the kernels, and saves weights for `infer`
+def time_nntcli(command, path, batches, kind):
+    options = path, "--json", f"--set=model.model_tensor_type={kind}"
+    measure(*NNTCLI, "train", *options)  # compiles the kernels, and saves weights for `infer`
     if command == "train":
-        return time_epochs(batches, *NNTCLI, "train", path, "--json", "--epochs", EPOCHS)
+        return time_epochs(batches, *NNTCLI, "train", *options, "--epochs", EPOCHS)
     files = (
         "--set",
         f"test_set.path={path.with_name('data.dat')}",
         "--output",
         path.with_name("out.npy"),
     )
-    runs = [measure(*NNTCLI, "infer", path, "--json", *files) for _ in range(EPOCHS)]
+    runs = [measure(*NNTCLI, "infer", *options, *files) for _ in range(EPOCHS)]
     return 1e3 * median(report["seconds"] for report, _ in runs[1:]) / batches, runs[-1][1]
 
 
 @click.command(help=__doc__ + " NAMES are models, or the sets `main` (the default) and `odd`.")
 @click.argument("names", nargs=-1)
-@click.option("--peers", default="torch,torch-nhwc,jax", help="Also: torch-compile.")
+@click.option("--peers", default="torch,torch-nhwc,jax", help=f"Some of: {', '.join(PEERS)}.")
+@click.option("--type", "kind", default="FP32-FP32", help="nntcli's model_tensor_type.")
 @click.option(
     "--infer", "infer_batch", type=int, help="Time inference at this batch, beside PyTorch."
 )
-def main(names, peers, infer_batch):
+def main(names, peers, kind, infer_batch):
+    if unknown := set(peers.split(",")) - set(PEERS):
+        raise click.BadParameter(f"there is no peer {min(unknown)}", param_hint="--peers")
     command, ratios = "infer" if infer_batch else "train", []
     peers = [peer for peer in peers.split(",") if not (infer_batch and peer == "jax")]
     print("| Model | nntcli, ms | Fastest peer, ms | Speed | nntcli, MiB | Leanest peer, MiB |")
@@ -84,7 +89,7 @@ def main(names, peers, infer_batch):
         with TemporaryDirectory() as folder:
             path = write_model(Path(folder), description, batches)
             theirs = {p: time_epochs(batches, *PEER, p, command, path, EPOCHS) for p in peers}
-            time, peak = time_nntcli(command, path, batches)
+            time, peak = time_nntcli(command, path, batches, kind)
         fastest, leanest = min(theirs, key=theirs.get), min(peak for _, peak in theirs.values())
         ratios.append(theirs[fastest][0] / time)
         figures = (

@@ -1,22 +1,22 @@
-"""Follow docs/fine-tuning.md on Fashion-MNIST, and compare picture folders with raw records.
-
-Usage: fine_tuning.py resnet18.onnx
-"""
+"""Follow docs/fine-tuning.md on Fashion-MNIST, and compare picture folders with raw records."""
 
 import re
-import sys
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
+import click
 import numpy as np
 from compare import NNTCLI, time_epochs
 from overheads import timed
 from PIL import Image
 
+from nntcli.config.load import load_spec
+
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "datasets" / "fashion-mnist"
 IMAGENET = "--scale=0.00392157", "--mean=0.485,0.456,0.406", "--std=0.229,0.224,0.225"
+PER_CLASS = 20  # pictures to train on
 
 
 def write_pictures(folder, part, per_class=None):
@@ -30,9 +30,9 @@ def write_pictures(folder, part, per_class=None):
     return x, y
 
 
-def tutorial_figures(scratch, network):
+def tutorial_figures(scratch, network, tensor_type):
     """Yields a description and a result for each training run of the tutorial."""
-    write_pictures(scratch / "pictures" / "train", "train", 20)
+    write_pictures(scratch / "pictures" / "train", "train", PER_CLASS)
     write_pictures(scratch / "pictures" / "test", "test")
     timed("import", network, "--output", scratch / "resnet18.yaml", *IMAGENET)
     page, model = (ROOT / "docs" / "fine-tuning.md").read_text(), scratch / "mine.yaml"
@@ -42,9 +42,25 @@ def tutorial_figures(scratch, network):
         *("--set=model.freeze_before=layer4.0.conv1", "--set=optimizer.learning_rate=1e-5"),
         "--memory-budget=160MiB",
     )
-    for what, options in (("A new head", ()), ("Then the last stage, in 160 MiB", deeper)):
+    quantized = f"--set=model.model_tensor_type={tensor_type}"
+    runs = {
+        "A new head": (),
+        "Then the last stage, in 160 MiB": deeper,
+        f"A new head, in {tensor_type}": (quantized, "--no-save"),
+    }
+    for what, options in runs.items():
         seconds, report, peak = timed("train", model, *options)
         yield what, f"{report['test']['accuracy']:.1%} in {seconds:.0f} s and {peak:.0f} MiB"
+    plain, fast = uncached_step(model), uncached_step(model, quantized)
+    yield "An uncached step in float32", f"{plain:.0f} ms"
+    yield f"An uncached step in {tensor_type}", f"{fast:.0f} ms, {plain / fast:.2f}x as fast"
+
+
+def uncached_step(model, *options):
+    """Milliseconds for a step that runs the frozen backbone too."""
+    uncached = "--set=model.cache_features=false", "--epochs=4", "--no-save", "--json"
+    batches = 10 * PER_CLASS // load_spec(model).model.batch_size
+    return time_epochs(batches, *NNTCLI, "train", model, *uncached, *options)[0]
 
 
 def folders_over_records(scratch):
@@ -69,10 +85,17 @@ def folders_over_records(scratch):
     return median(epoch("all") / epoch("all.dat") for _ in range(5))
 
 
-if __name__ == "__main__":
+@click.command(help=__doc__ + " NETWORK is the tutorial's resnet18.onnx.")
+@click.argument("network")
+@click.option("--type", "tensor_type", default="QINT8-BF16", help="Of the quantized runs.")
+def main(network, tensor_type):
     print("| What | Figure |\n|---|--:|")
     with TemporaryDirectory() as folder:
-        for what, figure in tutorial_figures(Path(folder), sys.argv[1]):
+        for what, figure in tutorial_figures(Path(folder), network, tensor_type):
             print(f"| {what} | {figure} |", flush=True)
         ratio = folders_over_records(Path(folder))
         print(f"| An epoch of a small MLP from cached pictures, over raw records | {ratio:.2f}x |")
+
+
+if __name__ == "__main__":
+    main()

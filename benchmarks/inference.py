@@ -1,4 +1,4 @@
-"""Time inference beside ONNX Runtime, which runs nntcli's export, and print Markdown tables."""
+"""Time inference beside ONNX Runtime and OpenVINO, which run nntcli's float32 export."""
 
 import os
 import sys
@@ -11,44 +11,51 @@ import click
 import numpy as np
 from compare import NNTCLI, measure, write_model
 from models import chosen, for_inference
-from onnx_peer import open_session
+from onnx_peers import open_session
 
 import nntcli
 
-PEER = [sys.executable, Path(__file__).with_name("onnx_peer.py")]
+PEER = [sys.executable, Path(__file__).with_name("onnx_peers.py")]
+PEERS = {"ONNX Runtime": "onnxruntime", "OpenVINO": "openvino"}
+TYPES = "FP32-FP32", "BF16-BF16", "QINT8-BF16"
 THREADS = len(os.sched_getaffinity(0))
-ROUNDS, BATCHES = 5, (1, 32)
 
 
-def exported(folder, name, batch):
-    """Writes the model, its weights and its ONNX file. Returns its path and number of batches."""
+def prepare(folder, name, batch):
+    """Writes the model, its data, and in float32 its weights and its ONNX file.
+
+    Returns the model's path and its number of batches.
+    """
     batches, description = for_inference(name, batch)
     path = write_model(folder, description, batches)
-    with nntcli.Network(path) as network:
-        network.export(path.with_suffix(".safetensors"))
-        network.export(path.with_suffix(".onnx"))
+    if not path.with_suffix(".onnx").exists():  # they serve every batch size
+        with nntcli.Network(path) as network:
+            network.export(path.with_suffix(".safetensors"))
+            network.export(path.with_suffix(".onnx"))
     return path, batches
 
 
-def time_commands(name, batch):
-    """For nntcli and for ONNX Runtime: milliseconds for a batch in the median run, and MiB."""
-    with TemporaryDirectory() as folder:
-        path, batches = exported(Path(folder), name, batch)
-        data, output = path.with_name("data.dat"), path.with_name("out.npy")
-        ours = *NNTCLI, "infer", path, "--json", f"--set=test_set.path={data}", "--output", output
-        theirs = *PEER, path.with_suffix(".onnx"), data, batch, batches, THREADS, output
-        measure(*ours)  # compiles the kernels
-        rounds = [(measure(*ours), measure(*theirs)) for _ in range(ROUNDS)]
-    return [
-        (1e3 * median(report["seconds"] for report, _ in runs) / batches, runs[-1][1])
-        for runs in zip(*rounds, strict=True)
-    ]
+def time_commands(folder, name, batch, types, rounds):
+    """For each peer and each of nntcli's types: ms for a batch in the median run, and MiB."""
+    path, batches = prepare(folder, name, batch)
+    data, output = path.with_name("data.dat"), path.with_name("out.npy")
+    ours = *NNTCLI, "infer", path, "--json", f"--set=test_set.path={data}", "--output", output
+    theirs = path.with_suffix(".onnx"), data, batch, batches, THREADS, output
+    commands = {title: (*PEER, peer, *theirs) for title, peer in PEERS.items()}
+    commands |= {kind: (*ours, f"--set=model.model_tensor_type={kind}") for kind in types}
+    runs = {title: [] for title in commands}
+    for _ in range(rounds):  # in turns, so that a busy moment does not fall on one alone
+        for title, command in commands.items():
+            runs[title].append(measure(*command))
+    # The first run may compile kernels. That adds to its peak, but is not timed.
+    times = {t: 1e3 * median(r["seconds"] for r, _ in own) / batches for t, own in runs.items()}
+    return times, {title: own[-1][1] for title, own in runs.items()}
 
 
 def time_calls():
     """Microseconds for one row of `mlp`, through each Python interface."""
     with TemporaryDirectory() as folder:
-        path, _ = exported(Path(folder), "mlp", 32)
+        path, _ = prepare(Path(folder), "mlp", 32)
         session = open_session(path.with_suffix(".onnx"), THREADS)
         (port,) = session.get_inputs()
         row = np.random.default_rng(0).random((1, *port.shape[1:]), np.float32)
@@ -60,18 +67,30 @@ def time_calls():
 
 @click.command(help=__doc__ + " NAMES are models, or the sets `main` (the default) and `odd`.")
 @click.argument("names", nargs=-1)
-def main(names):
-    ratios = []
-    print("| Model | Batch | nntcli, ms | ONNX Runtime, ms | Speed | nntcli, MiB | Its MiB |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+@click.option("--type", "types", multiple=True, default=TYPES, help="nntcli's; repeatable.")
+@click.option("--batch", "batches", multiple=True, default=(1, 32), help="Repeatable.")
+@click.option("--rounds", default=3, help="The runs of each command.")
+def main(names, types, batches, rounds):
+    ratios = {kind: [] for kind in types}
+    print("Times are in ms. In brackets are the speed over the faster peer's, and the peak.\n")
+    print(f"| Model | Batch | {' | '.join([*PEERS, *types])} |")
+    print(f"|---|--:|{'--:|' * (len(PEERS) + len(types))}")
     for name in chosen(names):
-        for batch in BATCHES:
-            (time, peak), (their_time, their_peak) = time_commands(name, batch)
-            ratios.append(their_time / time)
-            times = f"{time:.3g} | {their_time:.3g} | {ratios[-1]:.2f}x"
-            print(f"| {name} | {batch} | {times} | {peak:.0f} | {their_peak:.0f} |", flush=True)
-    print(f"\nGeometric mean {geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x")
-    print("\nOne row of `mlp`: `predict` {:.1f} µs, ONNX Runtime {:.1f} µs".format(*time_calls()))
+        with TemporaryDirectory() as folder:
+            for batch in batches:
+                times, peaks = time_commands(Path(folder), name, batch, types, rounds)
+                cells = [f"{times[peer]:.3g} ({peaks[peer]:.0f} MiB)" for peer in PEERS]
+                for kind in types:
+                    speed = min(times[peer] for peer in PEERS) / times[kind]
+                    ratios[kind].append(speed)
+                    cells.append(f"{times[kind]:.3g} ({speed:.2f}x, {peaks[kind]:.0f} MiB)")
+                print(f"| {name} | {batch} | {' | '.join(cells)} |", flush=True)
+    print()
+    for kind, own in ratios.items():
+        print(f"{kind}: geometric mean {geometric_mean(own):.2f}x, worst {min(own):.2f}x")
+    if "mlp" in chosen(names):
+        ours, theirs = time_calls()
+        print(f"\nOne row of `mlp`: `predict` {ours:.1f} µs, ONNX Runtime {theirs:.1f} µs")
 
 
 if __name__ == "__main__":

@@ -52,9 +52,15 @@ def torch_step(spec, graph, variant, training):
         result = run_graph(graph, functions, x.contiguous(memory_format=layout))
         return LOSSES[graph.losses[0].layer.type](result, y) if training else result
 
-    forward = torch.compile(forward) if variant == "torch-compile" else forward
+    if variant == "torch-compile":
+        forward = torch.compile(forward)
+    elif variant == "torch-bf16":
+        forward = torch.autocast("cpu", torch.bfloat16)(forward)
     if not training:
         modules.eval()
+        if variant == "torch-bf16":  # or else autocast would round the weights in every call
+            for weight in modules.parameters():
+                weight.data = weight.data.bfloat16() if weight.dim() > 1 else weight.data
         return torch.inference_mode()(lambda x, y: forward(torch.from_numpy(x), None))
     kind = torch.optim.SGD if isinstance(spec.optimizer, Sgd) else torch.optim.Adam
     optimizer = kind(
