@@ -78,6 +78,9 @@ class PackedTensor(Tensor):
         views = [chunk.words for chunk in self.chunks]
         return [*views, self.scales] if self.scales else views
 
+    def scales_of(self, chunk: Chunk) -> View | None:
+        return self.scales.slice(0, chunk.columns) if self.scales else None
+
 
 def packed_reads(op: Op) -> list[PackedTensor]:
     tensors = (view.tensor for view in op.reads)

@@ -6,10 +6,10 @@ from nntcli.kernels.gather.schedule import GatherSchedule
 from nntcli.kernels.schedule import TASK_FLOATS, Schedule
 from nntcli.ops.axes import Table, Walk, axes_of, merge, walk
 from nntcli.ops.dividing import ceil_div, even_share
-from nntcli.ops.dtypes import BFLOAT16, INT32, Q4_0, QINT8, DType
+from nntcli.ops.dtypes import BFLOAT16, FLOAT32, INT32, Q4_0, QINT8, DType
 from nntcli.ops.gather import Gather
-from nntcli.ops.op import Input, MaybeInput, Op, Output
-from nntcli.ops.packing import WORD_BYTES, Depth, block_words
+from nntcli.ops.op import Input, MaybeInput, Multiplying, Op, Output
+from nntcli.ops.packing import WORD_BYTES, Chunk, Depth, PackedTensor, block_words
 from nntcli.ops.tensor import Role, View, new_tensor
 
 PACKED_TYPES = (BFLOAT16, QINT8, Q4_0)
@@ -87,6 +87,16 @@ class Unpack(Op, kernel="unpack"):
     scales: MaybeInput  # of the chunk's columns
     dtype: DType
     depth: Depth
+
+
+def unpacked(out: View, weight: PackedTensor, chunk: Chunk) -> Unpack:
+    return Unpack(out, chunk.words, weight.scales_of(chunk), weight.dtype, chunk.depth)
+
+
+def plain_type(reader: Op, weight: PackedTensor) -> DType:
+    """The narrowest type for an unpacked copy that loses nothing for the op that reads it."""
+    is_rounded = isinstance(reader, Multiplying) and reader.precision is BFLOAT16
+    return BFLOAT16 if is_rounded or weight.dtype is BFLOAT16 else FLOAT32
 
 
 class UnpackSchedule(Schedule[Unpack], of=Unpack):

@@ -64,7 +64,7 @@ class ScanSchedule(Schedule[Scan], of=Scan):
             if isinstance(op, MatMul):
                 op = oriented(op)
                 if op.precision is BFLOAT16 and self._pairs_weight(op):
-                    from nntcli.kernels.packed.rewriting import with_paired_b
+                    from nntcli.kernels.packed.products import with_paired_b
 
                     packing, op = with_paired_b(op)
                     yield packing
