@@ -1,7 +1,7 @@
 """Kernels with little in them but what test_dot_tiles.py tests. Only the compiler imports this."""
 
 from nntcli.kernels.access import load, store
-from nntcli.kernels.language import Floats, Ints, kernel
+from nntcli.kernels.language import Floats, Ints, kernel, subroutine
 from nntcli.kernels.matmul.blocking import TILE_ROWS
 from nntcli.kernels.matmul.dot_tiles import (
     Panels,
@@ -32,12 +32,26 @@ def sweep(
         for j in range(0, width, PANEL):
             tile, columns = Matrix(sums + (i * width + j), width), min(PANEL, width - j)
             left, right = Gathered(a, rows + i, depth), Panels(b, stride, j)
-            if kind == 0:
-                multiply_bfloat16_tile(tile, tile, left, right, height - i, columns, blocks)
-            elif kind == 1:
-                multiply_qint8_tile(tile, tile, left, right, height - i, columns, blocks, lines)
-            else:
-                multiply_q4_0_tile(tile, tile, left, right, height - i, columns, blocks)
+            multiply(kind, tile, left, right, height - i, columns, blocks, lines)
+
+
+@subroutine
+def multiply(
+    kind: int,
+    sums: Matrix,
+    a: Gathered,
+    b: Panels,
+    height: int,
+    width: int,
+    blocks: int,
+    lines: int,
+) -> None:
+    if kind == 0:
+        multiply_bfloat16_tile(sums, sums, a, b, height, width, blocks)
+    elif kind == 1:
+        multiply_qint8_tile(sums, sums, a, b, height, width, blocks, lines)
+    else:
+        multiply_q4_0_tile(sums, sums, a, b, height, width, blocks)
 
 
 @kernel

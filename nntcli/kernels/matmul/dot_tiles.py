@@ -6,6 +6,7 @@ the float32 tile in `tile.py`.
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -23,7 +24,7 @@ from nntcli.kernels.language import (
     Floats,
     instruction,
 )
-from nntcli.kernels.matmul.dots import BFLOAT16_DOTS, INT8_DOT, Dot, Grid
+from nntcli.kernels.matmul.dots import INT8_DOT, Dot, Grid, bfloat16_dots
 from nntcli.kernels.matmul.tile import Gathered, Matrix, Registers, emit_tiles
 from nntcli.kernels.storage import HALF_BITS, STORAGE
 from nntcli.kernels.target import LANES
@@ -72,13 +73,13 @@ def multiply_bfloat16_tile(
             first = build.mul(line.index, I64(PANEL_COLUMNS))
             right = _load_line(build, b, first, tile)
             for row, totals in zip(tile.rows, tile.totals, strict=True):
-                left = repeat(build, _load(build, build.gep(row, [offset]), I32))
+                left = _load(build, build.gep(row, [offset]), I32)
                 for total, vector in zip(totals, right, strict=True):
-                    build.store(dot(build, build.load(total), left, vector), total)
+                    build.store(dot(build.load(total), left, vector), total)
 
     def emit_sums(tile: Registers) -> None:
         # In a single loop, b's words and their widened halves would not both fit in the registers.
-        for dot in BFLOAT16_DOTS:
+        for dot in bfloat16_dots(build):
             emit_loop(tile, dot)
 
     emit_tiles(build, sums, initial, a, height, width, emit_sums)
@@ -102,7 +103,7 @@ def multiply_qint8_tile(
     b's columns are left to the caller.
     """
 
-    def emit_dots(tile: Registers, block: Any, add_lines: AddLines) -> None:
+    def emit_dots(tile: Registers, b: Panels, block: Any, add_lines: AddLines) -> None:
         def emit_step(line: Any, count: int) -> None:
             first = build.mul(build.add(build.mul(block, lines), line), I64(PANEL_COLUMNS))
             starts = (build.add(first, I64(later * PANEL_COLUMNS)) for later in range(count))
@@ -115,7 +116,7 @@ def multiply_qint8_tile(
             with build.if_then(build.trunc(lines, ir.IntType(1)), likely=False):
                 emit_step(build.sub(lines, I64(1)), 1)
 
-    emit_sums = partial(_emit_blocks, build, a, blocks, emit_dots)
+    emit_sums = partial(_emit_blocks, build, a, b, blocks, emit_dots)
     emit_tiles(build, sums, initial, a, height, width, emit_sums)
 
 
@@ -132,41 +133,50 @@ def multiply_q4_0_tile(
 ) -> None:
     """Like `multiply_qint8_tile`, for blocks of 32 values. It applies b's scales."""
 
-    def emit_dots(tile: Registers, block: Any, add_lines: AddLines) -> list[Any]:
+    def emit_dots(tile: Registers, b: Panels, block: Any, add_lines: AddLines) -> list[Any]:
         start = build.mul(block, I64(Q4_0_WORDS))
-        with cgutils.for_range(build, I64(Q4_0_LINES)) as line:
-            first = build.add(start, build.mul(line.index, I64(PANEL_COLUMNS)))
-            words = _load_line(build, b, first, tile)
-            # In the upper half of a byte, a value keeps its sign and is 16 times as large.
-            upper_halves = integers(-0x0F0F0F10)
-            unpacked = [
-                [build.and_(build.shl(vector, integers(shift)), upper_halves) for vector in words]
-                for shift in (4, 0)
-            ]
-            for part in cut(2, INT8_DOT.lines):
-                number = build.add(build.mul(line.index, I64(2)), I64(part.start))
-                add_lines(number, unpacked[part.start : part.stop])
+        # Each line holds two lines of bytes. A loop unpacks only as many as one instruction takes,
+        # since the registers have no room for more.
+        for halves in cut(2, INT8_DOT.lines):
+            with cgutils.for_range(build, I64(Q4_0_LINES)) as line:
+                first = build.add(start, build.mul(line.index, I64(PANEL_COLUMNS)))
+                words = _load_line(build, b, first, tile)
+                unpacked = [[_as_bytes(build, each, half) for each in words] for half in halves]
+                add_lines(build.add(build.mul(line.index, I64(2)), I64(halves.start)), unpacked)
         first = build.add(start, I64(Q4_0_LINES * PANEL_COLUMNS))
-        halves = (_load(build, at, HALF_BITS) for at in _vectors(build, b, first, tile, I16))
+        scales = (_load(build, at, HALF_BITS) for at in _vectors(build, b, first, tile, I16))
         sixteenth = VECTOR([1 / 16] * LANES)
-        return [build.fmul(STORAGE[FLOAT16].widen(build, bits), sixteenth) for bits in halves]
+        return [build.fmul(STORAGE[FLOAT16].widen(build, bits), sixteenth) for bits in scales]
 
-    emit_sums = partial(_emit_blocks, build, a, blocks, emit_dots)
+    emit_sums = partial(_emit_blocks, build, a, b, blocks, emit_dots)
     emit_tiles(build, sums, initial, a, height, width, emit_sums)
 
 
+def _as_bytes(build: Builder, words: Any, half: int) -> Any:
+    """16 times the 4-bit value in the lower (0) or upper (1) half of each byte."""
+    return build.and_(build.shl(words, integers(4 - 4 * half)), integers(-0x0F0F0F10))
+
+
 def _emit_blocks(
-    build: Builder, a: Gathered, blocks: Any, emit_dots: Callable[..., Any], tile: Registers
+    build: Builder,
+    a: Gathered,
+    b: Panels,
+    blocks: Any,
+    emit_dots: Callable[..., Any],
+    tile: Registers,
 ) -> None:
     """Each block is summed in integers, and then scaled and added to the float32 totals.
 
     `emit_dots` calls `add_lines` with the lines of b's block, and may return the columns' scales.
     """
-    height = len(tile.rows)
-    for rows in cut(height, even_share(height, INT8_DOT.rows)):
-        part = Registers(tile.rows[rows.start : rows.stop], tile.totals[rows.start : rows.stop])
+    height, width = len(tile.rows), len(tile.totals[0])
+    strips = cut(height, even_share(height, INT8_DOT.rows))
+    for rows, vectors in product(strips, cut(width, INT8_DOT.vectors)):
+        totals = [[tile.totals[row][vector] for vector in vectors] for row in rows]
+        part = Registers([tile.rows[row] for row in rows], totals)
+        panels = b._replace(left=build.add(b.left, I64(vectors.start * LANES)))
         with cgutils.for_range(build, blocks) as block:
-            _emit_block(build, a, block.index, emit_dots, part)
+            _emit_block(build, a, block.index, partial(emit_dots, part, panels), part)
         _write(build, part.totals, INT8_DOT.arrange(build, _read(build, part.totals)))
 
 
@@ -190,7 +200,7 @@ def _emit_block(
         [cgutils.alloca_once_value(build, INT8_DOT.start(offsets)) for offsets in row]
         for row in repeated(OFFSET, I32)
     ]
-    column_scales = emit_dots(tile, block, add_lines)
+    column_scales = emit_dots(block, add_lines)
     terms = [[build.sitofp(dot, VECTOR) for dot in row] for row in _read(build, dots)]
     if column_scales:
         arranged = INT8_DOT.arrange(build, [column_scales] * len(terms))

@@ -4,18 +4,21 @@ Each takes two vectors of 32-bit words, multiplies the values that the words hol
 adds each word's products to that lane of the sums. The int8 sums are exact on every CPU.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 from llvmlite import ir
 
 from nntcli.executable.target import WIDENING
-from nntcli.kernels.lanes import SUFFIX, integers
-from nntcli.kernels.language import I16, I32, INT_VECTOR, VECTOR, Builder, call_llvm
+from nntcli.kernels.lanes import SUFFIX, integers, repeat
+from nntcli.kernels.language import FLOAT, I16, I32, INT_VECTOR, VECTOR, Builder, call_llvm
 from nntcli.kernels.matmul.blocking import TILE_ROWS
+from nntcli.kernels.matmul.tile import TILE_VECTORS
 from nntcli.kernels.storage import BFloatType
 from nntcli.kernels.target import LANES, PERMUTES, TARGET
+
+HAS_AVX2 = PERMUTES
 
 I8 = ir.IntType(8)
 BYTES, SHORTS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)
@@ -24,32 +27,55 @@ BFLOATS = ir.VectorType(BFloatType(), 2 * LANES)
 Grid = list[list[Any]]
 """A vector for each row and each LANES columns."""
 
-Dot = Callable[[Builder, Any, Any, Any], Any]
-"""Takes the sums and the two factors, and returns the new sums."""
+Dot = Callable[[Any, Any, Any], Any]
+"""Takes the sums, one word of a and a vector of b, and returns the new sums."""
 
-
-def _dot_bfloat16(intrinsic: str, build: Builder, sums: Any, a: Any, b: Any) -> Any:
-    factors = (build.bitcast(words, BFLOATS) for words in (a, b))
-    return call_llvm(build, intrinsic, VECTOR, sums, *factors)
-
-
-def _add_lower_halves(build: Builder, sums: Any, a: Any, b: Any) -> Any:
-    factors = (build.bitcast(build.shl(words, integers(16)), VECTOR) for words in (a, b))
-    return call_llvm(build, f"llvm.fmuladd.{SUFFIX}", VECTOR, *factors, sums)
-
-
-def _add_upper_halves(build: Builder, sums: Any, a: Any, b: Any) -> Any:
-    factors = (build.bitcast(build.and_(words, integers(-0x10000)), VECTOR) for words in (a, b))
-    return call_llvm(build, f"llvm.fmuladd.{SUFFIX}", VECTOR, *factors, sums)
-
-
-_BFLOAT16_DOTS: dict[str, list[Dot]] = {
-    "vdpbf16ps": [partial(_dot_bfloat16, "llvm.x86.avx512bf16.dpbf16ps.512")],
-    "bfdot": [partial(_dot_bfloat16, "llvm.aarch64.neon.bfdot.v4f32.v8bf16")],
-    WIDENING: [_add_lower_halves, _add_upper_halves],
+BFLOAT16_INTRINSICS = {
+    "vdpbf16ps": "llvm.x86.avx512bf16.dpbf16ps.512",
+    "bfdot": "llvm.aarch64.neon.bfdot.v4f32.v8bf16",
 }
-BFLOAT16_DOTS = _BFLOAT16_DOTS[TARGET.bfloat16]
-"""Together, they multiply both bfloat16 values of each word."""
+
+
+def bfloat16_dots(build: Builder) -> Iterator[Dot]:
+    """Together, they multiply both bfloat16 values of each word. Ask for each before its loop."""
+    if TARGET.bfloat16 != WIDENING:
+        yield partial(_dot_bfloat16, build)
+        return
+    # A bfloat16 is the upper half of a float32. The constants are opaque because LLVM would load
+    # half of a word and then shuffle it, although a whole word is repeated for free as it loads.
+    if HAS_AVX2:  # a shift would wait for the units that multiply, and a shuffle does not
+        # Each word takes two zero bytes and then its own first two. A byte's top bit asks for zero.
+        order = INT_VECTOR([0x0100_8080 + 0x0404_0000 * (lane % 4) for lane in range(LANES)])
+        yield partial(_dot_widened, build, partial(_shuffle_bytes, build, _opaque(build, order)))
+    else:
+        yield partial(_dot_widened, build, lambda words: build.shl(words, words.type(16)))
+    masks = {kind: _opaque(build, kind(-0x10000)) for kind in (I32, INT_VECTOR)}
+    yield partial(_dot_widened, build, lambda words: build.and_(words, masks[words.type]))
+
+
+def _dot_bfloat16(build: Builder, sums: Any, a: Any, b: Any) -> Any:
+    factors = (build.bitcast(words, BFLOATS) for words in (repeat(build, a), b))
+    return call_llvm(build, BFLOAT16_INTRINSICS[TARGET.bfloat16], VECTOR, sums, *factors)
+
+
+def _dot_widened(build: Builder, widen: Callable[[Any], Any], sums: Any, a: Any, b: Any) -> Any:
+    if TARGET.architecture == "aarch64":  # it can multiply by one lane, so a stays a scalar
+        left = repeat(build, _opaque(build, widen(a)))
+    else:
+        left = widen(repeat(build, a))
+    factors = (build.bitcast(words, VECTOR) for words in (left, widen(b)))
+    return call_llvm(build, f"llvm.fmuladd.{SUFFIX}", VECTOR, *factors, sums)
+
+
+def _shuffle_bytes(build: Builder, order: Any, words: Any) -> Any:
+    return _call_x86(build, PSHUFB, I8, build.bitcast(words, BYTES), build.bitcast(order, BYTES))
+
+
+def _opaque(build: Builder, words: Any) -> Any:
+    """The same words, of which LLVM's optimizer then knows nothing."""
+    kind, suffix = (FLOAT, "f32") if words.type == I32 else (VECTOR, SUFFIX)
+    fenced = call_llvm(build, f"llvm.arithmetic.fence.{suffix}", kind, build.bitcast(words, kind))
+    return build.bitcast(fenced, words.type)
 
 
 class Int8Dot:
@@ -57,8 +83,8 @@ class Int8Dot:
 
     lines = 1
     """How many lines of b, and words of a, it takes at a time."""
-    rows = TILE_ROWS
-    """How many rows' sums fit in the registers beside its other values."""
+    rows, vectors = TILE_ROWS, TILE_VECTORS
+    """The part of a tile whose sums fit in the registers, beside its other values."""
 
     def start(self, offsets: Any) -> Any:
         """What the sums start from. `offsets` is -128 times the sum of all of a."""
@@ -134,13 +160,14 @@ class Sdot(Int8Dot):
     rows = TILE_ROWS // 2
 
     def dot(self, build: Builder, sums: Any, a: Any, b: Any) -> Any:
-        return call_llvm(build, "llvm.aarch64.neon.sdot.v4i32.v16i8", INT_VECTOR, sums, a, b)
+        return call_llvm(build, "llvm.aarch64.neon.sdot.v4i32.v16i8", INT_VECTOR, sums, b, a)
 
 
 class Smmla(Int8Dot):
     """Multiplies two rows by two columns, of two words each. A vector holds the 2 x 2 sums."""
 
     lines = 2
+    vectors = TILE_VECTORS // 2
 
     def add_lines(self, build: Builder, sums: Grid, a: list[Any], b: Grid) -> Grid:
         if len(b) == 1:
@@ -184,6 +211,7 @@ INT8_DOT: Int8Dot = {
 }[TARGET.int8]
 
 # LLVM's names for x86 instructions, by the bits in a vector.
+PSHUFB = {256: "avx2.pshuf.b", 512: "avx512.pshuf.b.512"}
 PSIGNB = {128: "ssse3.psign.b.128", 256: "avx2.psign.b"}
 PMADDUBSW = {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}
 PMADDWD = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
@@ -193,7 +221,7 @@ def _call_x86(build: Builder, names: dict[int, str], item: Any, a: Any, b: Any) 
     """The result is a vector of `item`, as wide as the operands."""
     count = a.type.count
     bits = count * a.type.element.width
-    if bits == 128 or PERMUTES:  # which came with AVX2
+    if bits == 128 or HAS_AVX2:
         result = ir.VectorType(item, bits // item.width)
         return call_llvm(build, f"llvm.x86.{names[bits]}", result, a, b)
     # AVX alone has integer instructions only for half of a vector.
