@@ -64,8 +64,8 @@ class AttendDerivative(Attention, kernel="attend_derivative"):
     statistics: Input
     out_grad: Input
     query_grad: Output
-    key_grad: Output  # float32
-    value_grad: Output  # float32
+    key_grad: Output
+    value_grad: Output
     parts: int = 1
     """If more than one, `key_grad` and `value_grad` hold that many partial sums."""
 

@@ -12,7 +12,7 @@ from functools import singledispatch
 import numpy as np
 
 from nntcli.ops.attention import Attend, AttendDerivative
-from nntcli.ops.dtypes import FLOAT32
+from nntcli.ops.dtypes import FLOAT32, DType
 from nntcli.ops.formula import Formula, Operation, Term, derivatives, in_order, substitute, value
 from nntcli.ops.gather import Gather, Scatter
 from nntcli.ops.map import Map, assign, assign_all
@@ -107,9 +107,9 @@ class _Derivatives:
         """The new value of the view's derivative, with this term."""
         return value(term) + self.of(view) if self.must_add(view) else value(term)
 
-    def new_term(self, view: View) -> View:
+    def new_term(self, view: View, dtype: DType = FLOAT32) -> View:
         """A new tensor for a term of the view's derivative."""
-        return view.like(f"{view.tensor.name}_share", Role.DERIVATIVE, FLOAT32)
+        return view.like(f"{view.tensor.name}_share", Role.DERIVATIVE, dtype)
 
     def add(self, view: View, term: Term) -> Op:
         return assign(self.of(view), self.accumulated(view, term))
@@ -211,7 +211,7 @@ def _(op: Softmax, grads: _Derivatives) -> Iterator[Op]:
 @_backward.register
 def _(op: Attend, grads: _Derivatives) -> Iterator[Op]:
     inputs = op.query, op.key, op.value
-    dq, dk, dv = terms = [grads.new_term(view) for view in inputs]
+    dq, dk, dv = terms = [grads.new_term(view, view.tensor.dtype) for view in inputs]
     results = op.out, op.statistics, grads.of(op.out)
     yield AttendDerivative(*inputs, op.mask, op.noise, op.scoring, *results, dq, dk, dv)
     for view, term in zip(inputs, terms, strict=True):

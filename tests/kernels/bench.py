@@ -18,6 +18,7 @@ from nntcli.ops.tensor import Role, View, new_tensor
 
 PACKAGE = Path(nntcli.__file__).parent
 GUARD_BYTE = 0xFF  # NaN, so a read outside a tensor shows in the result too
+BFLOAT16_ROUNDING = 2**-8  # the largest relative error of rounding to 8 significant bits
 
 # Around one vector, one task and several tasks.
 FLAT_SIZES = [1, 3, 15, 16, 17, 16383, 16385, 50001]

@@ -2,30 +2,43 @@ import numpy as np
 import pytest
 
 from nntcli.ops.attention import Attend, AttendDerivative, Scoring
+from nntcli.ops.dtypes import BFLOAT16, FLOAT32
 from nntcli.ops.map import assign, noise
 from tests import reference
+from tests.kernels.bench import BFLOAT16_ROUNDING
 
 # Batch, heads, queries, keys, and the widths of keys and values: around a vector and a tile.
 SIZES = [(1, 1, 1, 1, 1, 1), (2, 3, 17, 5, 3, 20), (3, 3, 64, 72, 16, 16), (1, 2, 131, 150, 70, 9)]
 
 
-def check_attention(bench, sizes, mask=None, is_causal=False, rate=0.0):
+def check_attention(bench, sizes, mask=None, is_causal=False, rate=0.0, dtype=FLOAT32):
+    """`dtype` is both the storage and the precision."""
     batch, heads, queries, keys, key_width, value_width = sizes
     shape, scale = (batch, heads, queries, keys), key_width**-0.5
-    query, q = bench.normal(batch, queries, heads, key_width)
-    key, k = bench.normal(batch, keys, heads, key_width)
-    value, v = bench.normal(batch, keys, heads, value_width)
-    out_grad, dy = bench.normal(batch, queries, heads, value_width)
-    out, statistics = bench.empty(*dy.shape), bench.empty(batch, heads, 2, queries)
-    grads = [bench.empty(*each.shape) for each in (q, k, v)]
+    query, q = bench.normal(batch, queries, heads, key_width, dtype=dtype.name)
+    key, k = bench.normal(batch, keys, heads, key_width, dtype=dtype.name)
+    value, v = bench.normal(batch, keys, heads, value_width, dtype=dtype.name)
+    out_grad, dy = bench.normal(batch, queries, heads, value_width, dtype=dtype.name)
+    out, *grads = (bench.empty(*each.shape, dtype=dtype.name) for each in (dy, q, k, v))
+    statistics = bench.empty(batch, heads, 2, queries)
     draws, drawn = noise("dropout", shape), bench.empty(*shape)
     given = None if mask is None else bench.given(mask).broadcast(shape)
+    rounding = 0
+    if dtype is BFLOAT16:  # with a power of two, the scaled queries and the scores are exact
+        rounding, scale = BFLOAT16_ROUNDING, 0.25
     common = query, key, value, given, draws if rate else None, Scoring(scale, is_causal, rate)
     bench.run(
         assign(drawn, draws),
-        Attend(*common, out, statistics),
-        AttendDerivative(*common, out, statistics, out_grad, *grads),
+        Attend(*common, out, statistics, precision=dtype),
+        AttendDerivative(*common, out, statistics, out_grad, *grads, precision=dtype),
     )
+
+    def check_product(view, formula, a, b, least_scale=1):
+        """Each value of `a` may have been rounded, and so may the result."""
+        wanted = np.einsum(formula, a, b)
+        allowed = rounding * (np.einsum(formula, abs(a), abs(b)) * (1 + rounding) + abs(wanted))
+        allowed += 1e-5 * max(abs(wanted).max(), least_scale)
+        np.testing.assert_array_less(abs(bench.numbers(view) - wanted), allowed)
 
     scores = np.einsum("bqhd,bkhd->bhqk", q, k) * scale
     scores = scores if mask is None else np.float64(np.float32(scores + mask))
@@ -33,18 +46,13 @@ def check_attention(bench, sizes, mask=None, is_causal=False, rate=0.0):
     sees_any = np.isfinite(scores).any(-1, keepdims=True)
     weights = reference.softmax(np.where(sees_any, scores, 0)) * sees_any
     kept = (bench[drawn] >= np.float32(rate)) / (1 - rate)
-    bench.check(out, np.einsum("bhqk,bkhd->bqhd", weights * kept, v), 1e-5)
+    check_product(out, "bhqk,bkhd->bqhd", weights * kept, v, least_scale=1e-30)
     slopes = np.einsum("bqhd,bkhd->bhqk", dy, v) * kept
-    slopes = weights * (slopes - (weights * slopes).sum(-1, keepdims=True)) * scale
-    expected = (
-        np.einsum("bhqk,bkhd->bqhd", slopes, k),
-        np.einsum("bhqk,bqhd->bkhd", slopes, q),
-        np.einsum("bhqk,bqhd->bkhd", weights * kept, dy),
-    )
-    for grad, wanted in zip(grads, expected, strict=True):
-        np.testing.assert_allclose(
-            bench[grad], wanted, rtol=0, atol=1e-5 * max(abs(wanted).max(), 1)
-        )
+    deltas = np.einsum("bqhd,bqhd->bhq", dy, bench.numbers(out))  # of the output as it is stored
+    slopes = weights * (slopes - deltas[..., None]) * scale
+    check_product(grads[0], "bhqk,bkhd->bqhd", slopes, k)
+    check_product(grads[1], "bhqk,bqhd->bkhd", slopes, q)
+    check_product(grads[2], "bhqk,bqhd->bkhd", weights * kept, dy)
 
 
 @pytest.mark.parametrize("sizes", SIZES)
@@ -69,3 +77,16 @@ def test_a_mask_may_hide_whole_tiles_and_whole_rows(bench, shape):
 
 def test_a_row_of_huge_negative_scores_is_uniform_in_both_passes(bench):
     check_attention(bench, (1, 1, 9, 100, 4, 4), np.full((1, 1, 1, 100), np.float32(-1e12)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", [*SIZES, (8, 4, 130, 33, 33, 80)])
+@pytest.mark.parametrize("rate", [0.0, 0.3])
+def test_attention_in_bfloat16(bench, sizes, rate):
+    check_attention(bench, sizes, rate=rate, dtype=BFLOAT16)
+
+
+@pytest.mark.slow
+def test_masks_in_bfloat16(bench):
+    mask = np.float32(np.where(bench.random.random((2, 1, 1, 73)) < 0.3, -np.inf, 0))
+    check_attention(bench, (2, 1, 73, 73, 10, 12), mask, is_causal=True, dtype=BFLOAT16)

@@ -13,15 +13,16 @@ from nntcli.ops.reduction import Sum
 from nntcli.ops.rowwise import Standardize
 from nntcli.ops.tensor import CHANNELS_LAST
 from tests import reference
-from tests.kernels.bench import FLAT_SIZES
+from tests.kernels.bench import BFLOAT16_ROUNDING, FLAT_SIZES
 
 BF16 = {"dtype": "bfloat16"}
-ROUNDING = 2**-8  # the largest relative error of rounding to 8 significant bits
 
 
 def check_rounded_once(bench, view, exact):
     float32_error = 2e-6 * abs(exact).max()
-    np.testing.assert_allclose(bench.numbers(view), exact, rtol=ROUNDING, atol=float32_error)
+    np.testing.assert_allclose(
+        bench.numbers(view), exact, rtol=BFLOAT16_ROUNDING, atol=float32_error
+    )
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@
 """
 
 from nntcli.kernels.access import load, store
+from nntcli.kernels.attention.products import multiply
 from nntcli.kernels.attention.schedule import KEY_BLOCK, QUERY_BLOCK, MaskStrides, Regions
 from nntcli.kernels.attention.tiles import (
     Head,
@@ -20,7 +21,7 @@ from nntcli.kernels.attention.tiles import (
 )
 from nntcli.kernels.functions import divide_or_zero, exp
 from nntcli.kernels.language import Floats, Vector, helper, kernel
-from nntcli.kernels.matmul.matrices import multiply, shifted, transpose_matrix
+from nntcli.kernels.matmul.matrices import shifted, transpose_matrix
 from nntcli.kernels.matmul.tile import Gathered, Matrix
 from nntcli.kernels.movement.kernel import zero_span
 from nntcli.kernels.reduction.kernel import accumulate
@@ -88,10 +89,12 @@ def attend(
     dropout_noise: Noise,
     sizes: Sizes,
     regions: Regions,
+    precision: Floats,
 ) -> None:
     """Computes the outputs of one block of one head's queries, going through the keys in blocks."""
     plane, block = divmod(task, pieces(sizes.queries, QUERY_BLOCK))
-    work = prepare_work(workspace, regions, sizes, scoring)
+    work = prepare_work(workspace, regions, sizes, scoring, precision)
+    factors, zeros, totals = work.factors, work.zeros, work.totals
     head = head_of(plane, query, key, value, mask, mask_strides, statistics, dropout_noise, sizes)
     queries = span_of(block, QUERY_BLOCK, sizes.queries)
     width, end = sizes.value_width, visible_keys(work, queries)
@@ -105,14 +108,14 @@ def attend(
         compute_scores(work, head, queries, keys)
         update_softmax(work, head, queries, keys)
         values = Gathered(shifted(head.values, keys.first, 0).start, work.units, work.value_rows)
-        addend = work.totals if keys.first else work.zeros
-        multiply(work.totals, addend, values, work.scores, width, queries.size, keys.size)
+        addend = totals if keys.first else zeros
+        multiply(factors, totals, addend, values, work.scores, width, queries.size, keys.size)
 
     for j in range(0, queries.size, LANES):
         sums, lanes = head.sums + (queries.first + j), queries.size - j
-        scale_lanes(shifted(work.totals, 0, j), width, divide_or_zero(splat(1), load(sums, lanes)))
+        scale_lanes(shifted(totals, 0, j), width, divide_or_zero(splat(1), load(sums, lanes)))
     outputs = shifted(head_rows(out, plane, sizes.queries, width, sizes), queries.first, 0)
-    transpose_matrix(outputs, work.totals, queries.size, width)
+    transpose_matrix(outputs, totals, queries.size, width)
 
 
 @helper
@@ -195,11 +198,13 @@ def attend_derivative(
     dropout_noise: Noise,
     sizes: Sizes,
     regions: Regions,
+    precision: Floats,
     parts: int,
 ) -> None:
     """A score's derivative is weight * (value . out_grad - delta), with delta = out . out_grad."""
     part, plane = divmod(task, sizes.batch * sizes.heads)
-    work = prepare_work(workspace, regions, sizes, scoring)
+    work = prepare_work(workspace, regions, sizes, scoring, precision)
+    factors, zeros, totals = work.factors, work.zeros, work.totals
     head = head_of(plane, query, key, value, mask, mask_strides, statistics, dropout_noise, sizes)
     key_width, value_width = sizes.key_width, sizes.value_width
     key_grads = cleared_rows(key_grad, task, key_width, sizes)
@@ -222,8 +227,8 @@ def attend_derivative(
         out_grad_rows = padded_copy(out_grad_buffer, out_grads, queries, value_width, 1.0)
         transpose_queries(work.queries, query_rows, key_width, queries)
         transpose_queries(transposed_grads, out_grad_rows, value_width, queries)
-        transpose_queries(work.totals, shifted(outputs, queries.first, 0), value_width, queries)
-        compute_deltas(deltas, work.totals, transposed_grads, value_width, count)
+        transpose_queries(totals, shifted(outputs, queries.first, 0), value_width, queries)
+        compute_deltas(deltas, totals, transposed_grads, value_width, count)
 
         for key_block in range(pieces(end, KEY_BLOCK)):
             keys = span_of(key_block, KEY_BLOCK, end)
@@ -232,22 +237,24 @@ def attend_derivative(
                 shifted(head.values, keys.first, 0).start, work.value_rows, work.units
             )
             multiply(
-                score_grads, work.zeros, values, transposed_grads, keys.size, count, value_width
+                factors, score_grads, zeros, values, transposed_grads, keys.size, count, value_width
             )
             compute_score_grads(score_grads, deltas, work, head, queries, keys)
             transposed_keys = Gathered(
                 shifted(head.keys, keys.first, 0).start, work.units, work.key_rows
             )
-            addend = work.totals if keys.first else work.zeros
-            multiply(work.totals, addend, transposed_keys, score_grads, key_width, count, keys.size)
+            addend = totals if keys.first else zeros
+            multiply(
+                factors, totals, addend, transposed_keys, score_grads, key_width, count, keys.size
+            )
             for grads, tile, rows, width in (
                 (key_grads, score_grads, query_rows, key_width),
                 (value_grads, work.scores, out_grad_rows, value_width),
             ):
                 partial_grads = Matrix(workspace + regions.partial_grads, rows.pitch)
                 terms = Gathered(tile.start, work.score_rows, work.units)
-                multiply(partial_grads, work.zeros, terms, rows, keys.size, width, count)
+                multiply(factors, partial_grads, zeros, terms, rows, keys.size, width, count)
                 add_rows(grads, partial_grads, keys, width)
 
-        scale_all(work.totals, key_width, queries, scoring.scale)
-        transpose_matrix(shifted(query_grads, queries.first, 0), work.totals, count, key_width)
+        scale_all(totals, key_width, queries, scoring.scale)
+        transpose_matrix(shifted(query_grads, queries.first, 0), totals, count, key_width)

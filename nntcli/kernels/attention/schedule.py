@@ -11,6 +11,7 @@ from nntcli.kernels.schedule import WIDEST_VECTOR, Schedule, regions, schedule_o
 from nntcli.ops.attention import Attend, AttendDerivative, Attention
 from nntcli.ops.controls import CLOCK
 from nntcli.ops.dividing import ceil_div, round_up
+from nntcli.ops.dtypes import BFLOAT16, FLOAT32, DType
 from nntcli.ops.op import Op
 from nntcli.ops.reduction import Sum
 from nntcli.ops.tensor import Role, View, new_tensor
@@ -41,6 +42,9 @@ class Regions(NamedTuple):
     scores: int
     queries: int  # transposed
     totals: int  # the outputs, or the queries' derivatives; transposed
+    rounded_offsets: int  # this and the next two are empty unless factors are rounded
+    rounded_a: int
+    rounded_b: int
     # For the backward pass only.
     score_grads: int
     out_grads: int  # transposed
@@ -52,6 +56,18 @@ class Regions(NamedTuple):
 
 
 class AttentionSchedule(Schedule[AnyAttention]):
+    precision = None
+    """The kernel's parameter is a null pointer, whose type `variant` names."""
+
+    @property
+    def arithmetic(self) -> DType:
+        return BFLOAT16 if self.op.precision is BFLOAT16 else FLOAT32
+
+    @property
+    def variant(self) -> str:
+        rounds = self.arithmetic is BFLOAT16
+        return f"{super().variant}.precision={BFLOAT16}" if rounds else super().variant
+
     @property
     def mask_strides(self) -> MaskStrides:
         if self.op.mask is None:
@@ -77,7 +93,9 @@ class AttentionSchedule(Schedule[AnyAttention]):
         longest_row = max(width, QUERY_BLOCK)
         tables = [2 * words for words in (longest_row, KEY_BLOCK, KEY_BLOCK, KEY_BLOCK)]
         scores, block = KEY_BLOCK * QUERY_BLOCK, width * QUERY_BLOCK
-        forward = longest_row, scores, block, block
+        pairs = KEY_BLOCK * longest_row // 2  # of the largest factor
+        rounded = (2 * KEY_BLOCK, pairs, pairs) if self.arithmetic is BFLOAT16 else (0, 0, 0)
+        forward = longest_row, scores, block, block, *rounded
         backward = scores, block, block, block, KEY_BLOCK * width, QUERY_BLOCK
         return Regions(*regions(*tables, *forward, *backward))
 
@@ -109,7 +127,9 @@ class AttendDerivativeSchedule(AttentionSchedule[AttendDerivative], of=AttendDer
         """With few heads, several tasks share each one, and their results are summed afterwards."""
         op = self.op
         parts = min(ceil_div(WANTED_TASKS, self.tasks), self.query_blocks)
-        if parts == 1:
+        # Each block of queries adds to the keys' derivatives, and unfinished sums must be float32.
+        is_wide = op.key_grad.tensor.dtype is op.value_grad.tensor.dtype is FLOAT32
+        if parts == 1 and (is_wide or self.query_blocks == 1):
             yield op
             return
         keys, values = (

@@ -8,9 +8,10 @@ from math import inf
 from typing import NamedTuple
 
 from nntcli.kernels.access import load, store
+from nntcli.kernels.attention.products import Factors, multiply
 from nntcli.kernels.attention.schedule import KEY_BLOCK, QUERY_BLOCK, MaskStrides, Regions
 from nntcli.kernels.language import Floats, Ints, Vector, helper
-from nntcli.kernels.matmul.matrices import multiply, shifted, transpose_matrix
+from nntcli.kernels.matmul.matrices import shifted, transpose_matrix
 from nntcli.kernels.matmul.tile import Gathered, Matrix
 from nntcli.kernels.movement.kernel import zero_span
 from nntcli.kernels.random import key_of, ramp, uniform
@@ -62,16 +63,21 @@ class Work(NamedTuple):
     scores: Matrix
     queries: Matrix  # transposed and scaled
     totals: Matrix  # transposed
+    factors: Factors
 
 
 @helper
-def prepare_work(workspace: Floats, regions: Regions, sizes: Sizes, scoring: Scoring) -> Work:
+def prepare_work(
+    workspace: Floats, regions: Regions, sizes: Sizes, scoring: Scoring, precision: Floats
+) -> Work:
     longest = max(sizes.key_width, sizes.value_width, QUERY_BLOCK)
     zero_span(workspace + regions.zeros, regions.scores - regions.zeros)
+    units = list_multiples(workspace + regions.units, longest, 1)
+    rounded = workspace + regions.rounded_a, workspace + regions.rounded_b
     return Work(
         sizes,
         scoring,
-        list_multiples(workspace + regions.units, longest, 1),
+        units,
         list_multiples(workspace + regions.key_rows, KEY_BLOCK, sizes.heads * sizes.key_width),
         list_multiples(workspace + regions.value_rows, KEY_BLOCK, sizes.heads * sizes.value_width),
         list_multiples(workspace + regions.score_rows, KEY_BLOCK, QUERY_BLOCK),
@@ -79,6 +85,7 @@ def prepare_work(workspace: Floats, regions: Regions, sizes: Sizes, scoring: Sco
         Matrix(workspace + regions.scores, QUERY_BLOCK),
         Matrix(workspace + regions.queries, QUERY_BLOCK),
         Matrix(workspace + regions.totals, QUERY_BLOCK),
+        Factors(precision, units, workspace + regions.rounded_offsets, *rounded),
     )
 
 
@@ -138,7 +145,7 @@ def compute_scores(work: Work, head: Head, queries: Span, keys: Span) -> None:
         transpose_queries(scores, shifted(head.mask, queries.first, keys.first), keys.size, queries)
     rows = Gathered(shifted(head.keys, keys.first, 0).start, work.key_rows, work.units)
     addend = scores if head.has_mask else work.zeros
-    multiply(scores, addend, rows, work.queries, keys.size, queries.size, width)
+    multiply(work.factors, scores, addend, rows, work.queries, keys.size, queries.size, width)
     if work.scoring.is_causal:
         for i in range(max(-lead, 0), keys.size):
             for j in range(0, lead + i, LANES):
