@@ -18,6 +18,7 @@ from itertools import pairwise
 from nntcli.executable.format import Executable
 from nntcli.graph.lowering import Lowering, Mode
 from nntcli.graph.network import NetworkGraph
+from nntcli.graph.passes.folding import fold_normalizations
 from nntcli.graph.passes.fusion import fuse_into_products, inline_formulas
 from nntcli.graph.passes.logits import slice_logits
 from nntcli.graph.passes.postponing import postpone_gradients
@@ -38,6 +39,7 @@ from nntcli.ops.tensor import View
 PASSES = (
     make_views,
     drop_unused,
+    fold_normalizations,
     slice_logits,
     expand_ops,
     find_transpositions,

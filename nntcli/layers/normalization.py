@@ -7,9 +7,9 @@ from nntcli.layers.context import InitLayerContext, RunLayerContext, along
 from nntcli.layers.layer import Layer, Ops
 from nntcli.layers.weight import Initializer
 from nntcli.ops.dtypes import FLOAT32, DType
-from nntcli.ops.formula import Formula, sqrt, value
+from nntcli.ops.formula import Formula, value
 from nntcli.ops.map import assign, assign_all
-from nntcli.ops.normalization import ColumnCorrelations, ColumnMoments
+from nntcli.ops.normalization import ColumnCorrelations, ColumnMoments, Normalize, inverse_std
 from nntcli.ops.rowwise import Standardize, StandardizeDerivative
 from nntcli.ops.tensor import PLAIN, Layout, View
 
@@ -63,9 +63,9 @@ class LayerNormalization(Normalization, names="layer_normalization"):
         sizes = [size if axis in self.axis else 1 for axis, size in enumerate(shape)]
         gamma, beta = (run.weights[name].reshape(*sizes) for name in ("gamma", "beta"))
         normalized = run.tensor("normalized", shape, x.memory_order, dtype=run.dtype)
-        inverse_std = run.tensor("inverse_std", (x.size // gamma.size,))
+        inverse = run.tensor("inverse_std", (x.size // gamma.size,))
         yield Standardize(
-            normalized.reshape(-1, gamma.size), inverse_std, x.reshape(-1, gamma.size), self.epsilon
+            normalized.reshape(-1, gamma.size), inverse, x.reshape(-1, gamma.size), self.epsilon
         )
         yield assign(run.output, value(normalized) * gamma + beta)
 
@@ -118,17 +118,15 @@ class BatchNormalization(Normalization, names="batch_normalization"):
 
     def forward(self, run: RunLayerContext) -> Ops:
         mean, variance = _statistics(run)
-        scale = _vector(run, "scale")
         if _uses_batch(run):
             yield ColumnMoments(mean, variance, _matrix(run, run.input))
             moving = {run.weights["moving_mean"]: mean, run.weights["moving_variance"]: variance}
             yield assign_all(
                 {old: (value(new) - old) * (1 - self.momentum) + old for old, new in moving.items()}
             )
-        yield assign(scale, self._inverse_std(run) * run.weights["gamma"])
-        centred = value(run.input) - self._along_axis(run, mean)
-        beta = self._along_axis(run, run.weights["beta"])
-        yield assign(run.output, centred * self._along_axis(run, scale) + beta)
+        vectors = _vector(run, "scale"), mean, variance, run.weights["gamma"], run.weights["beta"]
+        scale, mean, variance, gamma, beta = (self._along_axis(run, each) for each in vectors)
+        yield Normalize(run.output, scale, run.input, mean, variance, gamma, beta, self.epsilon)
 
     def calc_gradient(self, run: RunLayerContext) -> Ops:
         dy, x = _matrix(run, run.output_grad), _matrix(run, run.input)
@@ -143,7 +141,7 @@ class BatchNormalization(Normalization, names="batch_normalization"):
         channel, slope = -scale * dgamma / (n * std), and intercept = -scale * dbeta / n.
         """
         scale, slope, intercept = (_vector(run, name) for name in ("scale", "slope", "intercept"))
-        direct = self._along_axis(run, scale) * run.output_grad
+        direct = value(self._along_axis(run, scale)) * run.output_grad
         if not _uses_batch(run):
             yield assign(run.input_grad, direct)
             return
@@ -168,11 +166,11 @@ class BatchNormalization(Normalization, names="batch_normalization"):
         return self.axis or (1 if channels > 1 else 3)
 
     def _inverse_std(self, run: RunLayerContext) -> Formula:
-        return 1 / sqrt(value(_statistics(run)[1]) + self.epsilon)
+        return inverse_std(_statistics(run)[1], self.epsilon)
 
-    def _along_axis(self, run: RunLayerContext, vector: View) -> Formula:
+    def _along_axis(self, run: RunLayerContext, vector: View) -> View:
         """The vector, ready to be broadcast over the input."""
-        return value(along(self._axis(run.input.shape[1]), vector))
+        return along(self._axis(run.input.shape[1]), vector)
 
 
 def _matrix(run: RunLayerContext, view: View) -> View:

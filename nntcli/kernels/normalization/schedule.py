@@ -1,4 +1,4 @@
-"""Sums over the rows of a matrix, in two steps.
+"""Normalization takes sums over the rows of a matrix in two steps, and applies them as a Map.
 
 Each task sums its own rows into one row of partial results, which a second op then combines.
 """
@@ -10,7 +10,7 @@ from nntcli.kernels.reduction.schedule import part_size
 from nntcli.kernels.schedule import WIDEST_VECTOR, RowSchedule, Schedule
 from nntcli.ops.dividing import ceil_div
 from nntcli.ops.map import assign
-from nntcli.ops.normalization import ColumnCorrelations, ColumnMoments
+from nntcli.ops.normalization import ColumnCorrelations, ColumnMoments, Normalize
 from nntcli.ops.op import Input, MaybeInput, Op, Output, RowOp
 from nntcli.ops.reduction import Sum
 from nntcli.ops.tensor import Role, View, new_tensor
@@ -75,6 +75,13 @@ class CorrelationsSchedule(Schedule[ColumnCorrelations], of=ColumnCorrelations):
         yield PartialCorrelations(products, totals, dy, x, mean)
         yield Sum(op.products, products.reshape(-1, columns))
         yield Sum(op.totals, totals.reshape(-1, columns))
+
+
+class NormalizeSchedule(Schedule[Normalize], of=Normalize):
+    def expand(self) -> Iterator[Op]:
+        op = self.op
+        yield assign(op.scale, op.scale_formula)
+        yield assign(op.y, op.applied_to(op.x, op.scale))
 
 
 def _new_partials(result: View, x: View) -> View:
