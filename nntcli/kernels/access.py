@@ -113,6 +113,12 @@ def store(build: Builder, target: Floats, value: Lanes, count: int) -> None:
 
 
 @instruction
+def copy(build: Builder, target: Floats, source: Floats, count: int) -> None:
+    """Copies up to `count` values of one vector. It converts them only if the types differ."""
+    _store_items(build, target, emit_load_as(build, source, count, dtype_at(target)), count)
+
+
+@instruction
 def load_one(build: Builder, source: Floats) -> Vector:
     """Loads one value into every lane."""
     return emit_repeated(build, source)

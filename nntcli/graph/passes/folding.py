@@ -28,7 +28,9 @@ def fold_normalizations(step: Step) -> Step:
             product = step.ops[source]
             if isinstance(product, Convolve | MatMul) and _channels(product) == norm.scale.size:
                 replacements |= {source: _folded(product, norm), position: []}
-    return step.with_ops([new for n, op in enumerate(step.ops) for new in replacements.get(n, [op])])
+    return step.with_ops(
+        [new for n, op in enumerate(step.ops) for new in replacements.get(n, [op])]
+    )
 
 
 def _can_take_output(norm: Normalize, position: int, flow: Flow) -> bool:

@@ -1,6 +1,6 @@
 """Copying, transposing and padding."""
 
-from nntcli.kernels.access import load, store
+from nntcli.kernels.access import copy, store
 from nntcli.kernels.language import Floats, Ints, helper, kernel
 from nntcli.kernels.matmul.matrices import shifted, transpose_matrix
 from nntcli.kernels.matmul.tile import Matrix
@@ -8,21 +8,15 @@ from nntcli.kernels.movement.schedule import Plane
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import offset_of, pieces, share
 
-UNROLLED = 4 * LANES
-"""The values that a copy takes in one iteration, without testing for its end."""
-
 
 @helper
 def copy_span(out: Floats, source: Floats, count: int) -> None:
     """out[count] = source[count], which may have another type."""
-    whole = max(count, 0) // UNROLLED * UNROLLED
-    for i in range(0, whole, UNROLLED):
-        store(out + i, load(source + i, LANES), LANES)
-        store(out + (i + LANES), load(source + (i + LANES), LANES), LANES)
-        store(out + (i + 2 * LANES), load(source + (i + 2 * LANES), LANES), LANES)
-        store(out + (i + 3 * LANES), load(source + (i + 3 * LANES), LANES), LANES)
-    for i in range(whole, count, LANES):
-        store(out + i, load(source + i, count - i), count - i)
+    whole = max(count, 0) // LANES * LANES
+    for i in range(0, whole, LANES):
+        copy(out + i, source + i, LANES)
+    if whole < count:
+        copy(out + whole, source + whole, count - whole)
 
 
 @helper
