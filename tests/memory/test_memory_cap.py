@@ -79,6 +79,25 @@ def test_inference_streams_its_weights(project, weights):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("types", ["BF16-BF16", "QINT8-FP32", "Q4_0-BF16"])
+def test_rounded_weights_stay_within_the_prediction(project, types):
+    """The first filters stay plain, the next layers are packed, and the last is trained."""
+    layers = [layer | {"trainable": False} for layer in LAYERS[:-1]]
+    text = model_text([*layers, LAYERS[-1]], train_set=DATA, test_set=DATA)
+    Path("model.yaml").write_text(text + f"\nmodel: {{loss: cross, model_tensor_type: {types}}}")
+    for command, mode in (("train", "train"), ("infer", "infer")):
+        results, least = set(), smallest(command)
+        for budget in (4 * least, least):
+            plan = report("plan", "--mode", mode, "--memory-budget", budget)
+            run = report(command, "--memory-budget", budget)
+            assert run["peak_rss_bytes"] <= plan["predicted_peak_bytes"] <= budget
+            assert bool(plan["measures"]["swap_file_bytes"]) == (budget == least)
+            if plan["measures"]["samples_at_once"] == plan["batch_size"]:
+                results.add((Path("model.safetensors").read_bytes(), str(run.get("predictions"))))
+        assert len(results) == 1
+
+
+@pytest.mark.slow
 def test_memory_grows_with_neither_epochs_nor_samples(folder):
     layers = [{"type": "fully_connected", "unit": 8, "input_shape": 4}]
     Path("model.yaml").write_text(model_text(layers, model={"loss": "mse", "batch_size": 1000}))
