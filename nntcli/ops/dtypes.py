@@ -60,10 +60,13 @@ class DType:
 
 
 def _round_to_upper_half(numbers: NDArray[np.float32]) -> NDArray[np.uint16]:
-    """To nearest, and at a tie to even. NaN stays NaN."""
-    bits = np.where(np.isnan(numbers), np.float32(np.nan), numbers).view(np.uint32)
-    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return rounded.astype(np.uint16)
+    """To nearest, and at a tie to even. NaN stays NaN. It overwrites `numbers`, to save memory."""
+    numbers[np.isnan(numbers)] = np.nan
+    bits = numbers.view(np.uint32)
+    bits += (bits >> 16).astype(np.uint8) & 1
+    bits += 0x7FFF
+    bits >>= 16
+    return bits.astype(np.uint16)
 
 
 FLOAT32 = DType("float32", Kind.FLOAT, 4, "<f4", exact_integers=2**24)

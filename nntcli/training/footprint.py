@@ -37,7 +37,8 @@ COARSE_PAGES = 3  # that are only partly used, where there are such
 CALL_BYTES = 400
 TENSOR_BYTES = 2400  # to initialize, save and load a lasting one
 LATE_TENSOR_BYTES = 500  # the part of that which is taken only once the steps are ready
-PACKING_BYTES = 3 << 20  # the code that rounds and packs weights, and a slice on its way
+PACKING_BYTES = 3 << 18  # the code that rounds and packs weights
+SLICE_VALUE_BYTES = 20  # for all the copies of the slice that is being packed
 SCALE_BYTES = 16  # for each output of the weight that is being quantized
 THREAD_BYTES = 48 << 10
 CLASS_BYTES = 80  # its tallies in two sets, or its name
@@ -99,8 +100,14 @@ def runtime_bytes(model: Model, run: RunPlan, copies: float = 1) -> int:
 
 def packing_bytes(model: Model) -> int:
     """What loading or initializing takes, if the run rounds some of its weights."""
-    sizes = [max(weight.view.shape) for weight in model.graph.weights if weight.is_rounded]
-    return PACKING_BYTES + SCALE_BYTES * max(sizes) if sizes else 0
+    views = [weight.view for weight in model.graph.weights if weight.is_rounded]
+    if not views:
+        return 0
+    from nntcli.weights.packing import largest_slice  # a float32 run needs none of it
+
+    return PACKING_BYTES + max(
+        SLICE_VALUE_BYTES * largest_slice(view) + SCALE_BYTES * max(view.shape) for view in views
+    )
 
 
 def _expected_steps(model: Model, run: RunPlan) -> list[Step]:

@@ -35,6 +35,12 @@ def input_axis(view: View) -> int:
     return int(len(view.shape) == 4 or is_table)
 
 
+def largest_slice(view: View) -> int:
+    """The most values that `pack_weight` reads at once. It takes filters and tables by panels."""
+    panel = PANEL_COLUMNS * prod(view.shape[1:]) if input_axis(view) else 0
+    return min(max(SLICE_VALUES, panel), view.size)
+
+
 def pack_weight(view: View, values: Values) -> Iterator[tuple[View, NDArray[Any]]]:
     """Yields parts of the weight's stored tensors, and their contents. They cover all of those."""
     tensor, axis = _packed(view), input_axis(view)
