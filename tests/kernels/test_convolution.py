@@ -212,6 +212,14 @@ def test_groups_in_float16(bench, groups):
     check_phases(bench, (3, 48, 11, 12), 48, geometry, groups, dtype="float16")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("groups", "method"), [(1, WinogradConvolve), (40, DepthwiseConvolve)])
+def test_stored_bfloat16_is_summed_in_float32(bench, groups, method):
+    geometry = (3, 3), ONES, "same", ONES
+    ops = check_phases(bench, (3, 40, 13, 10), 40, geometry, groups, dtype="bfloat16")
+    assert method in products_in(ops)
+
+
 @pytest.mark.parametrize("channels", [20, 32, 150])
 def test_depthwise_with_an_epilogue(bench, channels):
     image, geometry = (3, channels, 9, 75), ((5, 5), ONES, "same", (1, 2))

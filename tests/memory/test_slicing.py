@@ -25,10 +25,13 @@ from tests.memory.runs import (
 
 SLICE_VALUES = 2000
 EMBEDDING = {"name": "table", "type": "embedding", "in_dim": 700, "out_dim": 24}
+FOLDED = {"type": "batch_normalization", "trainable": False, "gamma_initializer": "he_normal"}
 MODELS = {
     "deep": [source(3000), dense("large", 20, activation="relu"), dense("last", 3)],
     "wide": [source(5), dense("first", 24), dense("large", 900, activation="tanh")],
     "square": [source(5), dense("first", 300), dense("large", 330), dense("last", 2)],
+    "deep and folded": [source(3000), dense("large", 20), FOLDED],
+    "wide and folded": [source(24), dense("large", 900), FOLDED],
     "shared": [source(300), dense("large", 300), dense("again", 300, shared_from="large")],
     "lookup": [source(7), EMBEDDING | {"name": "large"}, dense("last", 3)],
     "tied": [source(7), EMBEDDING | {"name": "large"}, dense("last", 700, tied_to="large")],
