@@ -2,9 +2,11 @@
 
 import pytest
 
+from nntcli import Network, compiler
 from nntcli.graph.lowering import Mode
+from nntcli.graph.passes.folding import fold_normalizations
 from nntcli.ops.product import Product
-from tests.harness import check_against_reference, dense, runner_for, source
+from tests.harness import check_against_reference, dense, model_text, runner_for, source
 
 IMAGE = source("20:9:8")
 NORM = {"name": "norm", "type": "batch_normalization"}
@@ -32,6 +34,7 @@ PRODUCTS = {
     "depthwise": [IMAGE, conv("product", 3, groups=20)],
     "wide groups": [IMAGE, conv("product", 1, groups=2, filters=40)],
     "dense": [source("1:2:7"), dense("product", 19)],
+    "wide dense": [source("1:2:70"), dense("product", 90)],
     "one unit": [source(7), dense("product", 1)],
     "dense with a split sum": [source(5000), dense("product", 5)],
 }
@@ -63,6 +66,30 @@ def test_a_residual_block_is_one_product_for_each_convolution(engine, shortcut):
     assert all(isinstance(op, Product) for op in ops)  # the first op transposes the input
     assert len(ops) == sum(layer["type"] == "conv2d" for layer in layers)
     check_against_reference(runner)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["matrix product", "winograd", "wide dense"])
+@pytest.mark.parametrize("types", ["BF16-FP32", "QINT8-FP32", "Q4_0-FP32"])
+def test_folding_changes_only_float32_rounding_with_packed_weights(
+    tmp_path, monkeypatch, random, name, types
+):
+    path = tmp_path / "model.yaml"
+    path.write_text(model_text([*PRODUCTS[name], NORM], model={"model_tensor_type": types}))
+    with Network(path) as network:
+        weights = {key: random.random(w.shape) + 0.1 for key, w in network.get_weights().items()}
+    x = random.normal(size=(3, *map(int, PRODUCTS[name][0]["input_shape"].split(":"))))
+
+    def predictions():
+        with Network(path) as network:
+            network.set_weights(weights)
+            return network.predict(x)
+
+    folded = predictions()
+    others = [each for each in compiler.PASSES if each is not fold_normalizations]
+    monkeypatch.setattr(compiler, "PASSES", others)
+    unfolded = predictions()
+    assert 0 < abs(folded - unfolded).max() < 2e-6 * abs(unfolded).max()
 
 
 UNFOLDED = {
