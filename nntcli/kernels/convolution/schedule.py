@@ -21,7 +21,7 @@ from nntcli.kernels.schedule import WIDEST_VECTOR, Schedule, cached_groups
 from nntcli.kernels.winograd.schedule import WinogradGradient, choose_geometry, winograd_convolve
 from nntcli.ops.convolution import Convolve, ConvolveDerivative, ConvolveGradient
 from nntcli.ops.dividing import ceil_div
-from nntcli.ops.dtypes import BFLOAT16, QINT8, Kind
+from nntcli.ops.dtypes import BFLOAT16, FLOAT32, QINT8, Kind
 from nntcli.ops.formula import PRODUCT
 from nntcli.ops.map import assign
 from nntcli.ops.matmul import matmul
@@ -32,6 +32,8 @@ from nntcli.ops.tensor import CHANNELS_LAST, PLAIN, Role, View, new_tensor
 from nntcli.ops.window import Slide
 
 BFLOAT16_SPEED_UP = 2
+MIN_ROUNDED_CHANNELS = 8
+"""With fewer, a product may well run in float32, which reads a float32 image fastest."""
 
 Margins = tuple[int, int]
 """The pixels of padding before and after an image, along one axis."""
@@ -53,7 +55,7 @@ class ConvolveSchedule(Schedule[Convolve], of=Convolve):
             else:
                 yield from winograd_convolve(y, x, filters, geometry, op.bias, op.scale)
         else:
-            for samples, padding, image in _padded(x, down.overhang, across.overhang, y):
+            for samples, padding, image in _padded(op, x, down.overhang, across.overhang):
                 yield from padding
                 out = y.slice(0, samples).split(1, groups)
                 windows = _windows(image, down, across, groups)
@@ -73,7 +75,7 @@ class GradientSchedule(Schedule[ConvolveGradient], of=ConvolveGradient):
         elif geometry := choose_geometry(x, dy, groups, down, across, cost):
             yield WinogradGradient(assign(gradient, PRODUCT), x, dy, geometry)
         else:
-            for samples, padding, image in _padded(x, down.overhang, across.overhang, gradient):
+            for samples, padding, image in _padded(op, x, down.overhang, across.overhang):
                 yield from padding
                 yield matmul(
                     "gfcij <- bgcyxij, bgfyx",
@@ -145,7 +147,7 @@ class DerivativeSchedule(Schedule[ConvolveDerivative], of=ConvolveDerivative):
         """All the parts read one padded copy of dy."""
         op = self.op
         vertical, horizontal = _derivative_margins(op.down), _derivative_margins(op.across)
-        for samples, padding, image in _padded(op.dy, vertical, horizontal, op.dx):
+        for samples, padding, image in _padded(op, op.dy, vertical, horizontal):
             yield from padding
             for dx, taps, down, across in parts:
                 # A part may need less padding than the copy has.
@@ -234,11 +236,11 @@ def _windows(padded: View, down: Slide, across: Slide, groups: int) -> View:
 
 
 def _padded(
-    images: View, vertical: Margins, horizontal: Margins, result: View
+    op: Multiplying, images: View, vertical: Margins, horizontal: Margins
 ) -> Iterator[tuple[range, list[Op], View]]:
     """Yields some samples, the ops that pad them, and their padded images.
 
-    A padded copy takes as many samples as stay in the cache. It is named after `result`.
+    A padded copy takes as many samples as stay in the cache.
     """
     batch, channels, height, width = images.shape
     if not any(vertical + horizontal):
@@ -247,10 +249,12 @@ def _padded(
     padded_height, padded_width = height + sum(vertical), width + sum(horizontal)
     # `Pad` sees planes of values. In a channels-last image, each pixel is `depth` values wide.
     layout, depth = (CHANNELS_LAST, channels) if images.has_layout(CHANNELS_LAST) else (PLAIN, 1)
-    for samples in cached_groups(batch, channels * padded_height * padded_width):
-        name = f"{result.tensor.name}:padded{samples.start}"
+    dtype = op.precision if depth >= MIN_ROUNDED_CHANNELS else FLOAT32
+    sample_floats = ceil_div(dtype.bytes_of(channels * padded_height * padded_width), 4)
+    for samples in cached_groups(batch, sample_floats):
+        name = f"{op.writes[0].tensor.name}:padded{samples.start}"
         shape = (len(samples), channels, padded_height, padded_width)
-        padded = new_tensor(name, shape, Role.WORKSPACE, layout)
+        padded = new_tensor(name, shape, Role.WORKSPACE, layout, dtype)
         out = padded.reshape(-1, padded_height, padded_width * depth)
         source = images.slice(0, samples).reshape(-1, height, width * depth)
         yield samples, [Pad(out, source, vertical[0], horizontal[0] * depth)], padded
