@@ -152,12 +152,14 @@ class _EntryLinker:
     def _profile(self, starts: list[int]) -> Iterator[OpRecord]:
         live = self._placed.live_bytes
         for index, op in enumerate(self._placed.step.ops):
+            schedule = schedule_of(op)
             yield OpRecord(
                 op.site.layer,
                 op.site.phase.value,
                 op.label,
                 op.flops,
-                schedule_of(op).tasks,
+                {dtype.name: flops for dtype, flops in schedule.executed_flops.items() if flops},
+                schedule.tasks,
                 live_bytes=live[index] if live else 0,
                 call_count=starts[index + 1] - starts[index],
             )

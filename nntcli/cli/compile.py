@@ -6,9 +6,12 @@ from nntcli.cli.output import Output
 from nntcli.cli.request import Request
 from nntcli.data.preparation import Preparation
 from nntcli.data.scaling import affines
+from nntcli.executable.target import NATIVE, WIDENING, Target
 from nntcli.graph.lowering import Mode
 from nntcli.graph.node import LayerNode
 from nntcli.kernels.cache import KernelCache, chosen_target
+from nntcli.kernels.peak.schedule import PEAKS
+from nntcli.kernels.schedule import schedule_of
 from nntcli.linker import kernels_of
 from nntcli.ops.movement import Transpose
 from nntcli.ops.swap import SwapIn, SwapOut
@@ -40,8 +43,24 @@ def run(request: Request, mode: str | None) -> None:
     if not output.as_json:
         _show(request, model, report)
     kernels = cache.get(names)
+    target = cache.target
+    output.line(_instructions_text(target))
     output.line(f"{len(kernels)} kernels are ready in {cache.folder}.")
-    output.finish(**report, kernels=list(kernels), cache=str(cache.folder))
+    output.finish(
+        **report,
+        target=target.name,
+        instructions={"bfloat16": target.bfloat16, "int8": target.int8},
+        kernels=list(kernels),
+        cache=str(cache.folder),
+    )
+
+
+def _instructions_text(target: Target) -> str:
+    cpu = "This CPU" if target.cpu == NATIVE else f"The family {target.name}"
+    bfloat16 = (
+        "by widening it to float32" if target.bfloat16 == WIDENING else f"with {target.bfloat16}"
+    )
+    return f"{cpu} multiplies int8 with {target.int8}, and bfloat16 {bfloat16}."
 
 
 def kernels_of_any_run(model: Model) -> set[str]:
@@ -61,6 +80,9 @@ def kernels_of_any_run(model: Model) -> set[str]:
     for mode, each in models:
         steps += [each.step(mode, batch) for batch in {1, keys.batch_size}]
     names = kernels_of(op for step in steps for op in step.ops)
+    # `--profile` measures the peak of each type that the steps multiply in.
+    for op in (op for step in steps for op in step.ops if op.flops):
+        names |= {PEAKS[dtype.name].kernel for dtype in schedule_of(op).executed_flops}
     names |= kernels_around_steps(needs_initializers=True, has_swap_file=run.swap_file_bytes > 0)
     if keys.memory_budget or keys.fsu:
         # Python takes more or less memory elsewhere, so a run there may have to swap more.

@@ -59,7 +59,7 @@ def run(
             output.progress("predicting", done / dataset.count)
         output.report["seconds"] = perf_counter() - start
         if engine.is_timed:
-            report_profile(output, session.passes["samples"], trace)
+            report_profile(output, engine, session.passes["samples"], trace)
     if outputs:
         output.line(f"Wrote {dataset.count:,} predictions to {', '.join(map(str, outputs))}.")
     output.finish(

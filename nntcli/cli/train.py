@@ -63,7 +63,7 @@ def run(
             kept = f"{saved} has the run {trainer.progress.position}; --resume goes on."
             raise Stopped(signals[0], kept if saved else "Nothing was saved.")
         if is_timed:
-            report_profile(output, session.passes["train_set"], trace)
+            report_profile(output, session.engine, session.passes["train_set"], trace)
         _report_result(output, session, trainer, requirements)
     output.finish()
 

@@ -72,7 +72,10 @@ class OpRecord(NamedTuple):
     layer: str
     phase: str
     label: str
-    flops: int
+    flops: int  # by the direct method
+    executed_flops: dict[
+        str, int
+    ]  # by the kernels' own method, for each type that they multiply in
     tasks: int
     live_bytes: int  # of the arena, while it runs
     call_count: int

@@ -23,6 +23,12 @@ class Target(NamedTuple):
         """Its family, as NNTCLI_CPU names it, or NATIVE."""
         return next((name for name, target in FAMILIES.items() if target == self), self.cpu)
 
+    def serves(self, other: "Target", variant: str) -> bool:
+        """Whether its build of that kernel multiplies with the instructions that `other` has."""
+        return ("int8" not in variant or self.int8 == other.int8) and (
+            "bfloat16" not in variant or self.bfloat16 == other.bfloat16
+        )
+
 
 NATIVE = "native"
 """Tuned for one model of CPU, with all of its instructions. Only that CPU builds and runs it."""

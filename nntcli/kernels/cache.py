@@ -51,10 +51,6 @@ def chosen_target() -> Target:
             hint = f"Unset it, or use one of: {', '.join(FAMILIES)}."
             raise InputError("NNTCLI_CPU", f"'{name}' is not a family of CPUs", hint)
         return FAMILIES[name]
-    # Every aarch64 CPU runs `neon` at its full vector width, so a cache that was built for the
-    # device elsewhere is used without being asked for. On x86-64 that could halve the speed.
-    if native.architecture == "aarch64" and os.access(folder_for(FAMILIES["neon"]), os.R_OK):
-        return FAMILIES["neon"]
     return native
 
 
@@ -87,24 +83,31 @@ class KernelCache:
         with suppress(OSError):
             folder.parent.mkdir(0o700, parents=True, exist_ok=True)
             folder.mkdir(0o755)
-        with suppress(OSError):
-            status = folder.stat()
-            is_own = status.st_uid in (0, os.geteuid())
-            if not is_own or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-                raise InputError(
-                    folder,
-                    "another user can write to this kernel cache, so its code is not safe to run",
-                    "Delete it, or set NNTCLI_CACHE_DIR to a folder of your own.",
-                )
+        _check_owner(folder)
         return folder
 
     def get(self, names: Iterable[str]) -> dict[str, MachineCode]:
         """Those that the cache lacks are compiled first."""
         wanted = sorted(set(names))
         self._known |= _read_all(self.folder, (name for name in wanted if name not in self._known))
+        if self.target.cpu == NATIVE and self.target.architecture == "aarch64":
+            self._borrow(wanted)
         if missing := [name for name in wanted if name not in self._known]:
             self._known |= self._build(self.folder, missing)
         return {name: self._known[name] for name in wanted}
+
+    def _borrow(self, names: list[str]) -> None:
+        """Takes missing kernels from the folders that were built elsewhere for this CPU's families.
+
+        All aarch64 CPUs have one vector width, so only a kernel with older dot products is slower.
+        On x86-64, any kernel might have half the speed.
+        """
+        for family in (FAMILIES[name] for name in reversed(system.cpu_families())):
+            missing = (name for name in names if name not in self._known)
+            usable = [name for name in missing if family.serves(self.target, name)]
+            if kernels := _read_all(folder_for(family), usable):
+                _check_owner(folder_for(family))
+                self._known |= kernels
 
     def _build(self, folder: Path, names: list[str]) -> dict[str, MachineCode]:
         if not os.access(folder, os.W_OK):
@@ -155,6 +158,18 @@ class KernelCache:
         self._progress("", 1)
         if child.returncode:
             raise _compiler_failure(folder, child.returncode, errors)
+
+
+def _check_owner(folder: Path) -> None:
+    with suppress(OSError):
+        status = folder.stat()
+        is_own = status.st_uid in (0, os.geteuid())
+        if not is_own or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            raise InputError(
+                folder,
+                "another user can write to this kernel cache, so its code is not safe to run",
+                "Delete it, or set NNTCLI_CACHE_DIR to a folder of your own.",
+            )
 
 
 def compiler_environment(target: Target) -> dict[str, str]:

@@ -5,7 +5,7 @@ from typing import Any
 from llvmlite import ir
 
 from nntcli.kernels.language import I32, INT_VECTOR, VECTOR, Builder, call_llvm
-from nntcli.kernels.target import LANES, PERMUTES
+from nntcli.kernels.target import HAS_AVX2, LANES
 
 SUFFIX = f"v{LANES}f32"
 LANE_NUMBERS = INT_VECTOR(list(range(LANES)))
@@ -34,7 +34,7 @@ def multiply_add(build: Builder, total: Any, a: Any, b: Any) -> None:
 def permute(build: Builder, values: Any, lanes: Any) -> Any:
     """Lane i gets `values[lanes[i] % LANES]`. Both are vectors of floats."""
     numbers = build.fptosi(lanes, INT_VECTOR)
-    if PERMUTES:  # left to itself, LLVM would go through memory
+    if HAS_AVX2:  # left to itself, LLVM would go through memory
         return call_llvm(build, PERMUTATIONS[LANES], VECTOR, values, numbers)
     numbers, permuted = build.and_(numbers, integers(LANES - 1)), VECTOR(ir.Undefined)
     for lane in map(I32, range(LANES)):

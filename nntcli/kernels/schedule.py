@@ -89,6 +89,11 @@ class Schedule(Generic[AnyOp]):
         return FLOAT32
 
     @property
+    def executed_flops(self) -> dict[DType, int]:
+        """What the kernels really compute in each type, which may be less than `Op.flops`."""
+        return {self.arithmetic: self.op.flops}
+
+    @property
     def seconds(self) -> float:
         """An estimate of the op's time, from its arithmetic and the memory that it touches."""
         touched = sum(

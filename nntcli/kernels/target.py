@@ -34,5 +34,4 @@ CONVERTS_HALVES = _has("f16c") or TARGET.architecture == "aarch64"
 CONVERTS_BFLOATS = bool({"+avx512bf16", "+avxneconvert", "+bf16"} & {*TARGET.features.split(",")})
 """Whether there is an instruction that rounds float32 to bfloat16."""
 
-PERMUTES = _has("avx2")
-"""Whether one instruction can reorder a vector's lanes in an order that is not a constant."""
+HAS_AVX2 = _has("avx2")

@@ -100,7 +100,7 @@ class Instance:
         self, engine: Engine, jobs: Sequence[Job], weights: WeightSource | None = None
     ) -> None:
         """Loads the `weights`. Those that they do not supply must then be initialized."""
-        self.model, self._engine = jobs[0].model, engine
+        self.model, self.engine = jobs[0].model, engine
         self.entry_points = _name_entry_points(jobs)
         self.frozen = in_own_file(self.model, weights)
         """The weights that the run never changes and that a file holds. This keeps it open."""
@@ -162,7 +162,7 @@ class Instance:
     def _initialize_rounded(self, weight: Weight) -> None:
         from nntcli.training.rounded import InitialValues
 
-        self._unrounded[weight.name] = InitialValues(self._engine, weight, self.array(CLOCK))
+        self._unrounded[weight.name] = InitialValues(self.engine, weight, self.array(CLOCK))
         self.values_of(weight.view).copy_from(self._unrounded[weight.name])
 
     def _initialize(self, entry_point: str, names: Collection[str] | None) -> None:
@@ -177,7 +177,7 @@ class Instance:
             raise loaded.file(descriptor).failure
 
     def _load(self) -> LoadedExecutable:
-        return self._engine.load(self.executable, self.manager.pools)
+        return self.engine.load(self.executable, self.manager.pools)
 
     def _set_up(self, jobs: Sequence[Job], needs_initializers: bool) -> bool:
         """Plans, compiles and binds the steps. Returns False if they then exceed the budget.
@@ -192,7 +192,7 @@ class Instance:
             add_to_runtime(self.model, peak - outcome.peak + NOISE_BYTES)
             return False
         if outcome.aim:
-            self._engine.waiting(
+            self.engine.waiting(
                 f"To stay within {size_text(outcome.peak)}, a step takes about "
                 f"{outcome.slowdown:.1f} times as long; `nntcli plan` shows why."
             )
@@ -231,9 +231,9 @@ class Instance:
         if not size:
             return None
         spec, folder = self.model.spec, self.model.spec.model.fsu_path
-        file = open_swap_file(size, folder, spec.path.parent, self._engine.resources)
+        file = open_swap_file(size, folder, spec.path.parent, self.engine.resources)
         if folder and system.is_in_memory(folder):
-            self._engine.waiting(f"{folder} is itself in memory, so swapping there frees none.")
+            self.engine.waiting(f"{folder} is itself in memory, so swapping there frees none.")
         return file
 
     def _compile(
@@ -252,12 +252,12 @@ class Instance:
                 list(self.entry_points.values()),
                 _initializers_of(self.model, layout.streamed) if needs_initializers else {},
                 self.model.lasting_views,
-                self._engine.kernel_cache,
-                with_profile=self._engine.is_timed,
+                self.engine.kernel_cache,
+                with_profile=self.engine.is_timed,
             )
 
         has_swap_file = outcome.swap_file_bytes > 0
-        self._engine.require_kernels(
+        self.engine.require_kernels(
             outcome.kernels | kernels_around_steps(needs_initializers, has_swap_file)
         )
         # A plan within a budget may have thousands of ops, whose memory Python would keep.

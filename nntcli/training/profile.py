@@ -1,6 +1,7 @@
 """Where the time of a pass went, from the timings that the executor took of each call."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -16,6 +17,12 @@ class Row(NamedTuple):
     phase: str
     seconds: float
     flops: int
+    executed_flops: Counter[str]  # see `OpRecord`
+
+    def peak_share(self, peaks: Mapping[str, float]) -> float:
+        """The time that its products would take at their types' peak rates, over the real time."""
+        executed = self.executed_flops.items()
+        return sum(flops / peaks[name] for name, flops in executed) / self.seconds
 
 
 def count_steps(data: Pass) -> int:
@@ -24,13 +31,19 @@ def count_steps(data: Pass) -> int:
 
 def profile_rows(data: Pass) -> list[Row]:
     """In execution order. A fused op counts for the layer where it runs."""
-    totals = {("(data)", "load"): (data.loader.seconds, 0)}
+    sites = {("(data)", "load"): [Row("", "", data.loader.seconds, 0, Counter())]}
     for step in data.by_size.values():
+        runs = step.program.runs
         for op, seconds in _timed_ops(step.program):
-            site, flops = (op.layer, op.phase), op.flops * step.program.runs
-            earlier_seconds, earlier_flops = totals.get(site, (0, 0))
-            totals[site] = earlier_seconds + seconds, earlier_flops + flops
-    return [Row(*site, *sums) for site, sums in totals.items()]
+            executed = Counter({name: runs * flops for name, flops in op.executed_flops.items()})
+            row = Row(op.layer, op.phase, seconds, runs * op.flops, executed)
+            sites.setdefault((op.layer, op.phase), []).append(row)
+    return [total_row(*site, rows) for site, rows in sites.items()]
+
+
+def total_row(layer: str, phase: str, rows: list[Row]) -> Row:
+    seconds, flops = sum(row.seconds for row in rows), sum(row.flops for row in rows)
+    return Row(layer, phase, seconds, flops, sum((row.executed_flops for row in rows), Counter()))
 
 
 def trace_events(data: Pass) -> Iterator[dict[str, Any]]:

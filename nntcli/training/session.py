@@ -62,6 +62,6 @@ class Session(Instance):
     def _bind_all(self) -> None:
         self.passes: dict[str, Pass] = {}
         for name, (dataset, batching, jobs) in self._data.items():
-            loader = Loader(self._engine, dataset, batching)
+            loader = Loader(self.engine, dataset, batching)
             steps = {job.batch: self.bind(job, loader.place_of, loader) for job in jobs}
             self.passes[name] = Pass(dataset.count, loader, steps)

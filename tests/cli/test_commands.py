@@ -273,13 +273,14 @@ def test_the_best_epoch_is_saved_too():
 def test_a_profile_and_its_trace(command):
     nntcli("train")
     assert "GFLOP/s" in nntcli(command, "--profile").stdout
-    rows = report(command, "--trace", "trace.json")["profile"]
+    result = report(command, "--trace", "trace.json")
+    rows, peak = result["profile"], result["peak_gflops"]["float32"]
+    for row in rows:
+        assert row["type"] == ("float32" if row["gflops"] else None)
+        assert row["peak_share"] == (pytest.approx(row["gflops"] / peak) if row["gflops"] else None)
     assert sum(row["share"] for row in rows) == pytest.approx(1)
-    rows = [row for row in rows if row["layer"] != "(all)"]
-    assert [(row["layer"], row["gflops"] is None) for row in rows[:2]] == [
-        ("(data)", True),
-        ("hidden", False),
-    ]
+    assert rows[0]["layer"] == "(data)"
+    assert next(row["layer"] for row in rows if row["gflops"]) == "hidden"
     events = json.loads(Path("trace.json").read_text())["traceEvents"]
     spans = [event for event in events if event["ph"] == "X"]
     assert [a["ts"] + a["dur"] for a in spans[:-1]] == pytest.approx([b["ts"] for b in spans[1:]])

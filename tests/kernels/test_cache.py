@@ -9,11 +9,20 @@ import pytest
 from nntcli import system
 from nntcli.cli.compile import kernels_of_any_run
 from nntcli.errors import InputError
+from nntcli.executable.format import MachineCode
 from nntcli.executable.target import FAMILIES, NATIVE
 from nntcli.graph.lowering import Mode
-from nntcli.kernels.cache import SOURCE_FOLDERS, KernelCache, chosen_target, folder_for
+from nntcli.kernels.cache import (
+    SOURCE_FOLDERS,
+    KernelCache,
+    chosen_target,
+    folder_for,
+    write_kernel,
+)
+from nntcli.kernels.matmul.dot_schedule import Bfloat16MatMul, Int8MatMul
 from nntcli.linker import kernels_of
 from nntcli.ops.machine_code import sources_digest
+from nntcli.ops.matmul import MatMul
 from tests.harness import EXAMPLE, build, dense, model_text, nntcli, report, source
 
 FOREIGN = "neon" if system.machine() == "x86_64" else "avx2"
@@ -91,17 +100,49 @@ def test_the_key_covers_every_package_that_the_compiler_loads(tmp_path):
     assert packages - {"errors", "system", "wording"} == set(SOURCE_FOLDERS)
 
 
-@pytest.mark.parametrize(
-    ("machine", "family", "chosen"), [("aarch64", "neon", "neon"), ("x86_64", "sse", NATIVE)]
-)
-def test_only_aarch64_takes_up_a_cache_built_elsewhere(
-    empty_cache, monkeypatch, machine, family, chosen
-):
-    monkeypatch.delenv("NNTCLI_CPU", raising=False)
-    monkeypatch.setattr(system, "machine", lambda: machine)
-    assert chosen_target().name == NATIVE
-    folder_for(FAMILIES[family]).mkdir()
-    assert chosen_target().name == chosen
+def fill_cache_for(family, names):
+    """Each kernel's code is the family's name."""
+    folder = folder_for(FAMILIES[family])
+    folder.mkdir(0o755)
+    for name in names:
+        write_kernel(folder, name, MachineCode(family.encode(), 0, {}))
+    return folder
+
+
+@pytest.fixture
+def sources_of(empty_cache, monkeypatch):
+    """Says which family's folder serves each kernel on a CPU that runs these families."""
+
+    def sources_of(names, *families):
+        monkeypatch.setattr(system, "cpu_families", lambda: list(families))
+        compiled = dict.fromkeys(names, MachineCode(b"compiled", 0, {}))
+        monkeypatch.setattr(KernelCache, "_build", lambda _, __, new: {n: compiled[n] for n in new})
+        kernels = KernelCache(FAMILIES[families[-1]]._replace(cpu=NATIVE)).get(names)
+        return [kernels[name].code.decode() for name in names]
+
+    return sources_of
+
+
+def test_aarch64_takes_kernels_built_elsewhere_unless_they_lack_its_dot_products(sources_of):
+    names = [MatMul.kernel, Bfloat16MatMul.kernel, Int8MatMul.kernel]
+    fill_cache_for("neon", names)
+    assert sources_of(names, "neon") == ["neon", "neon", "neon"]
+    assert sources_of(names, "neon", "neon-dot") == ["neon", "neon", "compiled"]
+    assert sources_of(names, "neon", "neon-dot", "neon-i8mm") == ["neon", "compiled", "compiled"]
+    fill_cache_for("neon-dot", names[1:])
+    assert sources_of(names, "neon", "neon-dot") == ["neon", "neon-dot", "neon-dot"]
+    assert sources_of(names, "neon") == ["neon", "neon", "neon"]
+
+
+def test_x86_takes_no_kernels_built_elsewhere(sources_of):
+    fill_cache_for("sse", ["shuffle"])
+    assert sources_of(["shuffle"], "sse") == ["compiled"]
+
+
+def test_a_folder_from_elsewhere_is_refused_if_others_can_write_it(sources_of):
+    fill_cache_for("neon", ["shuffle"]).chmod(0o777)
+    with pytest.raises(InputError, match="another user can write"):
+        sources_of(["shuffle"], "neon")
 
 
 @pytest.mark.parametrize("types", ["fp32-fp32", "fp16-fp16"])
@@ -122,6 +163,8 @@ def test_another_cpu_is_compiled_for_but_not_run(folder, random):
     environment = {"NNTCLI_CPU": FOREIGN, "NNTCLI_CACHE_DIR": "cache"}
     compiled = report("compile", **environment)
     assert Path(compiled["cache"]).name == folder_for(FAMILIES[FOREIGN]).name
+    int8 = {"neon": "smull", "avx2": "pmaddubsw"}[FOREIGN]
+    assert compiled["instructions"] == {"bfloat16": "float32", "int8": int8}
     assert sorted(path.stem for path in Path(compiled["cache"]).iterdir()) == compiled["kernels"]
     assert f"cannot run '{FOREIGN}'" in nntcli("train", status=2, **environment).stderr
     assert "not a family" in nntcli("compile", status=2, NNTCLI_CPU="pentium").stderr

@@ -253,6 +253,11 @@ COUNTERS = {
     "bfdot": lambda code: count_aarch64(code, (0xFFE0FC00, 0x6E40FC00), (0xFFC0F400, 0x4F40F000)),
     "bfcvtn": lambda code: count_aarch64(code, (0xBFFFFC00, 0x0EA16800)),
 }
+PRODUCTS_IN_A_LANE = {
+    **dict.fromkeys(("vdpbf16ps", "bfdot", "smull"), 2),
+    **dict.fromkeys(("pmaddubsw", "vpdpbusd", "sdot"), 4),
+    "smmla": 8,
+}
 
 
 def test_the_code_has_the_targets_instructions_and_no_others(tiles):
@@ -261,3 +266,17 @@ def test_the_code_has_the_targets_instructions_and_no_others(tiles):
     assert found == {tiles.target.int8, tiles.target.bfloat16} - {WIDENING}
     if rounding := {"vdpbf16ps": "vcvtneps2bf16", "bfdot": "bfcvtn"}.get(tiles.target.bfloat16):
         assert COUNTERS[rounding](tiles.convert.code)
+
+
+def test_a_peak_kernel_runs_every_instruction_that_it_counts(tiles):
+    """LLVM is apt to drop instructions whose results are alike, or to move them out of the loop."""
+    target = tiles.target
+    kernels = KernelCache(target).get(["peak_bfloat16", "peak_int8"])
+    for name, instruction in ("peak_bfloat16", target.bfloat16), ("peak_int8", target.int8):
+        if instruction == WIDENING:
+            continue
+        out = np.zeros(1, np.float32)
+        (flops,) = run_kernel(kernels[name], tiles.core, "flops_done", flops_done=out, rounds=1)
+        lanes = 4 if tiles.name == "avx" else target.lanes
+        count = COUNTERS[instruction](kernels[name].code)
+        assert flops == 2 * count * lanes * PRODUCTS_IN_A_LANE[instruction]

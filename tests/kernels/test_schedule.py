@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from nntcli.graph.lowering import Mode
 from nntcli.kernels.schedule import estimated_seconds, schedule_of
 from nntcli.ops.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from nntcli.ops.map import assign
@@ -10,7 +11,7 @@ from nntcli.ops.matmul import matmul
 from nntcli.ops.op import Input, Op, Output, RowOp
 from nntcli.ops.rowwise import Softmax
 from nntcli.ops.tensor import Role, new_tensor
-from tests.harness import ROOT
+from tests.harness import ROOT, build, model_text, source
 
 # Each op is looked up in a process of its own, in which no schedule has been imported yet.
 OPS_WHOSE_SCHEDULE_IS_MISSED = """
@@ -88,3 +89,29 @@ def test_an_estimate_grows_with_the_memory_touched_and_the_arithmetic():
     broadcast, copy, product = (estimated_seconds([op]) for op in ops)
     assert copy == pytest.approx(2 * broadcast, rel=0.05)
     assert product > 10 * copy
+
+
+def executed_and_counted(layers, kernel, *settings):
+    """The flops of a forward pass's one op with that kernel."""
+    model = build(model_text(layers), *settings, mode=Mode.INFER)
+    (op,) = (op for op in model.step(Mode.INFER, 8).ops if op.kernel == kernel)
+    return {dtype: n for dtype, n in schedule_of(op).executed_flops.items() if n}, op.flops
+
+
+def test_winograd_executes_36_multiplications_for_144():
+    conv = {"name": "c", "type": "conv2d", "filters": 64, "kernel_size": [3, 3], "padding": "same"}
+    executed, counted = executed_and_counted([source("64:32:32"), conv], "winograd_convolve")
+    assert (executed, counted) == ({FLOAT32: counted // 4}, 2 * 8 * 32 * 32 * 64 * 64 * 9)
+
+
+def test_a_recurrence_executes_its_bodys_type():
+    layers = [source("1:20:64"), {"name": "r", "type": "rnn", "unit": 128}]
+    executed, _ = executed_and_counted(layers, "run_serially", "model.model_tensor_type=BF16-BF16")
+    assert executed == {BFLOAT16: 2 * 20 * 8 * 128 * 128}
+
+
+def test_causal_attention_executes_three_of_four_blocks():
+    attention = {"name": "a", "type": "multi_head_attention", "input_layers": ["in"] * 3}
+    layers = [source("1:128:32"), attention | {"num_heads": 2, "causal_mask": True}]
+    executed, counted = executed_and_counted(layers, "attend")
+    assert executed == {FLOAT32: counted * 3 // 4}

@@ -6,7 +6,8 @@ from typing import Any
 
 from nntcli.cli.output import Output
 from nntcli.config.spec import ModelSpec
-from nntcli.training.profile import count_steps, profile_rows, trace_events
+from nntcli.engine import Engine
+from nntcli.training.profile import Row, count_steps, profile_rows, total_row, trace_events
 from nntcli.training.session import Pass
 from nntcli.weights.atomic import check_writable, replacing
 
@@ -16,30 +17,37 @@ def check_trace(path: Path | None, spec: ModelSpec, *other_files: Path) -> None:
         check_writable(path, [spec.save_path, *spec.read_paths, *other_files])
 
 
-def report_profile(output: Output, data: Pass, trace: Path | None) -> None:
+def report_profile(output: Output, engine: Engine, data: Pass, trace: Path | None) -> None:
+    from nntcli.training.peak import peak_rates
+
     if not (steps := count_steps(data)):
         return
     rows = profile_rows(data)
-    total = sum(row.seconds for row in rows)
-    report: list[dict[str, Any]] = [
-        {
+    whole = total_row("(step)", "", rows)
+    peaks = peak_rates(engine, whole.executed_flops)
+
+    def describe(row: Row) -> dict[str, Any]:
+        return {
             "layer": row.layer,
             "phase": row.phase,
             "seconds_per_step": row.seconds / steps,
-            "share": row.seconds / total,
+            "share": row.seconds / whole.seconds,
             "gflops": row.flops / row.seconds / 1e9 if row.flops else None,
+            "type": "+".join(name for name, _ in row.executed_flops.most_common()) or None,
+            "peak_share": row.peak_share(peaks) if row.flops else None,
         }
-        for row in rows
-    ]
-    output.report["profile"] = report
+
+    output.report["profile"] = report = list(map(describe, rows))
+    output.report["peak_gflops"] = peak_gflops = {name: peaks[name] / 1e9 for name in peaks}
     if trace:
         with replacing(trace) as file:
             file.write(json.dumps({"traceEvents": list(trace_events(data))}).encode())
     if not output.as_json:
-        gflops = sum(row.flops for row in rows) / total / 1e9
-        last_row = ("(step)", "", f"{1e3 * total / steps:.3f}", "", f"{gflops:.0f}")
-        header = ("Layer", "Phase", ">ms/step", ">Share", ">GFLOP/s")
-        output.table(header, [*map(_cells, report), last_row])
+        header = ("Layer", "Phase", ">ms/step", ">Share", ">GFLOP/s", ">Of peak", "Type")
+        output.table(header, [*map(_cells, report), _cells(describe(whole) | {"type": None})])
+        if peaks:
+            rates = ", ".join(f"{name} {rate:.0f}" for name, rate in peak_gflops.items())
+            output.line(f"Peak GFLOP/s of these threads: {rates}.")
 
 
 def _cells(row: dict[str, Any]) -> tuple[str, ...]:
@@ -49,4 +57,6 @@ def _cells(row: dict[str, Any]) -> tuple[str, ...]:
         f"{1e3 * row['seconds_per_step']:.3f}",
         f"{row['share']:.1%}",
         f"{row['gflops']:.0f}" if row["gflops"] else "",
+        f"{row['peak_share']:.0%}" if row["peak_share"] else "",
+        row["type"] or "",
     )

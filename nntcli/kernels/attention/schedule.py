@@ -10,7 +10,7 @@ from nntcli.kernels.matmul.blocking import TILE_ROWS, WANTED_TASKS, WIDEST_PANEL
 from nntcli.kernels.schedule import WIDEST_VECTOR, Schedule, regions, schedule_of
 from nntcli.ops.attention import Attend, AttendDerivative, Attention
 from nntcli.ops.controls import CLOCK
-from nntcli.ops.dividing import ceil_div, round_up
+from nntcli.ops.dividing import ceil_div, cut, round_up
 from nntcli.ops.dtypes import BFLOAT16, FLOAT32, DType
 from nntcli.ops.op import Op
 from nntcli.ops.reduction import Sum
@@ -62,6 +62,15 @@ class AttentionSchedule(Schedule[AnyAttention]):
     @property
     def arithmetic(self) -> DType:
         return BFLOAT16 if self.op.precision is BFLOAT16 else FLOAT32
+
+    @property
+    def executed_flops(self) -> dict[DType, int]:
+        """Under a causal mask, a block of queries skips the keys after its last one."""
+        queries, keys, flops = self.op.sizes.queries, self.op.sizes.keys, self.op.flops
+        if self.op.scoring.is_causal:
+            scores = sum(len(block) * block.stop for block in cut(queries, QUERY_BLOCK))
+            flops = flops * scores // (queries * keys)
+        return {self.arithmetic: flops}
 
     @property
     def variant(self) -> str:

@@ -2,6 +2,8 @@
 
 Each takes two vectors of 32-bit words, multiplies the values that the words hold one by one, and
 adds each word's products to that lane of the sums. The int8 sums are exact on every CPU.
+
+A kernel that uses one has "int8" or "bfloat16" in its variant's name; `Target.serves` needs that.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -16,9 +18,7 @@ from nntcli.kernels.language import FLOAT, I16, I32, INT_VECTOR, VECTOR, Builder
 from nntcli.kernels.matmul.blocking import TILE_ROWS
 from nntcli.kernels.matmul.tile import TILE_VECTORS
 from nntcli.kernels.storage import BFloatType
-from nntcli.kernels.target import LANES, PERMUTES, TARGET
-
-HAS_AVX2 = PERMUTES
+from nntcli.kernels.target import HAS_AVX2, LANES, TARGET
 
 I8 = ir.IntType(8)
 BYTES, SHORTS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)
@@ -39,7 +39,7 @@ BFLOAT16_INTRINSICS = {
 def bfloat16_dots(build: Builder) -> Iterator[Dot]:
     """Together, they multiply both bfloat16 values of each word. Ask for each before its loop."""
     if TARGET.bfloat16 != WIDENING:
-        yield partial(_dot_bfloat16, build)
+        yield lambda sums, a, b: dot_bfloat16(build, sums, repeat(build, a), b)
         return
     # A bfloat16 is the upper half of a float32. The constants are opaque because LLVM would load
     # half of a word and then shuffle it, although a whole word is repeated for free as it loads.
@@ -53,8 +53,9 @@ def bfloat16_dots(build: Builder) -> Iterator[Dot]:
     yield partial(_dot_widened, build, lambda words: build.and_(words, masks[words.type]))
 
 
-def _dot_bfloat16(build: Builder, sums: Any, a: Any, b: Any) -> Any:
-    factors = (build.bitcast(words, BFLOATS) for words in (repeat(build, a), b))
+def dot_bfloat16(build: Builder, sums: Any, a: Any, b: Any) -> Any:
+    """Only for a target that does not widen."""
+    factors = (build.bitcast(words, BFLOATS) for words in (a, b))
     return call_llvm(build, BFLOAT16_INTRINSICS[TARGET.bfloat16], VECTOR, sums, *factors)
 
 
@@ -81,6 +82,8 @@ def _opaque(build: Builder, words: Any) -> Any:
 class Int8Dot:
     """Multiplies signed bytes. Those of a are never -128."""
 
+    depth = 4
+    """How many products `dot` adds to each lane."""
     lines = 1
     """How many lines of b, and words of a, it takes at a time."""
     rows, vectors = TILE_ROWS, TILE_VECTORS
@@ -166,8 +169,12 @@ class Sdot(Int8Dot):
 class Smmla(Int8Dot):
     """Multiplies two rows by two columns, of two words each. A vector holds the 2 x 2 sums."""
 
+    depth = 8
     lines = 2
     vectors = TILE_VECTORS // 2
+
+    def dot(self, build: Builder, sums: Any, a: Any, b: Any) -> Any:
+        return call_llvm(build, "llvm.aarch64.neon.smmla.v4i32.v16i8", INT_VECTOR, sums, a, b)
 
     def add_lines(self, build: Builder, sums: Grid, a: list[Any], b: Grid) -> Grid:
         if len(b) == 1:
@@ -181,9 +188,7 @@ class Smmla(Int8Dot):
         ]
 
         def multiply(dot: Any, *factors: Any) -> Any:
-            left, right = (build.bitcast(words, BYTES) for words in factors)
-            intrinsic = "llvm.aarch64.neon.smmla.v4i32.v16i8"
-            return call_llvm(build, intrinsic, INT_VECTOR, dot, left, right)
+            return self.dot(build, dot, *(build.bitcast(words, BYTES) for words in factors))
 
         return [
             [

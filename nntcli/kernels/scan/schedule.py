@@ -3,6 +3,7 @@
 So no thread waits for another between time steps. The kernels are in `kernels/executor.py`.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -16,7 +17,7 @@ from nntcli.kernels.matmul.schedule import (
 )
 from nntcli.kernels.schedule import Schedule, schedule_of
 from nntcli.ops.dividing import ceil_div, cut, round_up
-from nntcli.ops.dtypes import BFLOAT16, FLOAT32
+from nntcli.ops.dtypes import BFLOAT16, FLOAT32, DType
 from nntcli.ops.matmul import MatMul
 from nntcli.ops.op import Op
 from nntcli.ops.scan import Scan, is_timed
@@ -47,6 +48,13 @@ class ScanSchedule(Schedule[Scan], of=Scan):
     @property
     def variants(self) -> set[str]:
         return {self.variant, ADVANCE, *(schedule_of(op).variant for op in self.op.body)}
+
+    @property
+    def executed_flops(self) -> dict[DType, int]:
+        totals: Counter[DType] = Counter()
+        for op in self.op.body:
+            totals.update(schedule_of(op).executed_flops)
+        return totals
 
     @cached_property
     def workspace_bytes(self) -> int:

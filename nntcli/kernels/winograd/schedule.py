@@ -14,6 +14,7 @@ from nntcli.kernels.matmul.blocking import TILE_ROWS, WANTED_TASKS, WIDEST_PANEL
 from nntcli.kernels.matmul.product import AnyProduct, ProductSchedule
 from nntcli.kernels.schedule import WIDEST_VECTOR, Schedule, regions
 from nntcli.ops.dividing import ceil_div, cut, even_share, round_up
+from nntcli.ops.dtypes import DType
 from nntcli.ops.formula import PRODUCT
 from nntcli.ops.map import assign
 from nntcli.ops.op import Input, MaybeInput, Op, Output
@@ -249,6 +250,13 @@ class TransformFiltersSchedule(Schedule[TransformFilters], of=TransformFilters):
 
 class WinogradSchedule(ProductSchedule[AnyProduct]):
     flops_per_second = 1000e9
+
+    @property
+    def executed_flops(self) -> dict[DType, int]:
+        """Those of the products. The transforms, and tiles that overhang, are overhead."""
+        geometry: Geometry = self.argument("geometry")
+        direct_products = (geometry.tile_size * geometry.taps) ** 2
+        return {self.arithmetic: self.op.flops * geometry.points // direct_products}
 
     @property
     def buffers(self) -> Buffers:
