@@ -39,7 +39,7 @@ class Gather(Op, kernel="gather"):
     @cached_property
     def reads(self) -> list[View]:
         """A later range keeps what the earlier ones have filled in."""
-        views = [self.table, self.index, self.bad_index]
+        views = self._views("read")
         return [*views, self.out] if self.first_entry else views
 
 

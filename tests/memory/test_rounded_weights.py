@@ -22,6 +22,7 @@ from tests.memory.runs import (
     predictions,
     trained,
     with_data,
+    write_data,
 )
 from tests.reference import run_graph
 
@@ -104,6 +105,24 @@ def test_swapping_packed_weights_changes_no_prediction(squeezed, floats, types):
     assert predictions(swapping).tobytes() == predictions(plain).tobytes()
     for name, values in held(plain).items():
         assert (held(swapping)[name] == values).all()
+
+
+@pytest.mark.parametrize("types", sweep(TYPES, quick=0))
+def test_swapping_a_tied_table_and_folded_filters_changes_no_bit(squeezed, engine, samples, types):
+    layers = [
+        source(17),
+        {"name": "table", "type": "embedding", "in_dim": 300, "out_dim": 18, **FROZEN},
+        dense("trained", 18),
+        {"type": "reshape", "target_shape": "17:3:6"},
+        {"type": "conv2d", "filters": 17, "kernel_size": 3, "padding": "same", **FROZEN},
+        {"type": "batch_normalization", "activation": "relu", **FROZEN},
+        {"type": "reshape", "target_shape": "1:17:18"},
+        dense("scores", 300, tied_to="table"),
+    ]
+    text = model_text(layers, model={"loss": "mse"})
+    write_data(with_data(text), engine)
+    model = with_data(text, f"model.model_tensor_type={types}")
+    assert_same_bits(*(trained(squeezed(model, SETS, share)) for share in (None, 0)))
 
 
 @pytest.mark.parametrize("types", sweep(TYPES, quick=1))
