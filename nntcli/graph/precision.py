@@ -15,7 +15,6 @@ from nntcli.graph.node import LayerNode
 from nntcli.layers.arithmetic import Cast
 from nntcli.layers.context import InitLayerContext
 from nntcli.layers.dense import WeightLayer
-from nntcli.layers.loss import Labelled
 from nntcli.layers.weight import DTYPES, FROZEN_DTYPES
 from nntcli.ops.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, Kind
 
@@ -78,7 +77,7 @@ def output_dtype(init: InitLayerContext, sources: list[LayerNode]) -> DType:
 def with_float32_results(nodes: dict[str, LayerNode]) -> dict[str, LayerNode]:
     """Widens the bfloat16 layers that make the model's outputs or its losses' inputs.
 
-    From each end that goes back to the first layer that has weights or several inputs.
+    It goes back from each end, up to and including a layer with weights or several inputs.
     """
     read = {source.layer for node in nodes.values() for source in node.inputs}
     widened = {}
@@ -86,7 +85,7 @@ def with_float32_results(nodes: dict[str, LayerNode]) -> dict[str, LayerNode]:
         while not isinstance(node.layer, Cast):
             if node.dtype is BFLOAT16:
                 widened[node.name] = replace(node, dtype=FLOAT32)
-            if len(node.inputs) != 1 or (node.weights and not isinstance(node.layer, Labelled)):
+            if len(node.inputs) != 1 or node.weights:
                 break
             node = nodes[node.inputs[0].layer]
     return nodes | widened
