@@ -169,8 +169,8 @@ def _emit_blocks(
 
     `emit_dots` calls `add_lines` with the lines of b's block, and may return the columns' scales.
     """
-    # The totals have no registers left. On an unaligned stack, each would span two cache lines.
-    build.function.attributes.alignstack = 4 * LANES
+    # Totals that find no register are on the stack, where they must not span two cache lines.
+    set.add(build.function.attributes, f"alignstack({4 * LANES})")
     height, width = len(tile.rows), len(tile.totals[0])
     strips = cut(height, even_share(height, INT8_DOT.rows))
     for rows, vectors in product(strips, cut(width, INT8_DOT.vectors)):

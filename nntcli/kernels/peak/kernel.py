@@ -36,7 +36,7 @@ def _emit_rounds(
     Where multiplying is an instruction of its own, the sums must be the other factor. Otherwise
     LLVM would move that instruction out of the loop.
     """
-    zero = repeat(build, build.bitcast(build.load(out), I32))  # but LLVM does not know that
+    zero = repeat(build, build.bitcast(build.load(out), I32))  # unknown to LLVM
     factor = build.bitcast(zero, kind)
     # LLVM would compute equal sums only once.
     starts = (build.bitcast(VECTOR(float(number + 1)), kind) for number in range(SUMS))
@@ -45,9 +45,8 @@ def _emit_rounds(
         for total in sums:
             build.store(dot(build.load(total), factor), total)
     # It would also drop sums that are never used. They add nothing, since `zero` masks them.
-    used = reduce(
-        build.and_, (build.bitcast(build.load(total), INT_VECTOR) for total in sums), zero
-    )
+    results = (build.bitcast(build.load(total), INT_VECTOR) for total in sums)
+    used = reduce(build.and_, results, zero)
     nothing = call_llvm(build, f"llvm.vector.reduce.or.v{LANES}i32", I32, used)
     flops = build.fmul(build.sitofp(rounds, FLOAT), FLOAT(2 * depth * LANES * SUMS))
     build.store(build.fadd(flops, build.sitofp(nothing, FLOAT)), out)
