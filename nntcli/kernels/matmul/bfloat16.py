@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from nntcli.kernels.access import address_of, as_words, floats_at
 from nntcli.kernels.language import Floats, Ints, helper, subroutine
-from nntcli.kernels.matmul.blocking import TILE_ROWS
-from nntcli.kernels.matmul.dot_schedule import BY_ROWS, GROUP_ROWS, IN_PLACE, Pairing
+from nntcli.kernels.matmul.blocking import GROUP_ROWS, TILE_ROWS
+from nntcli.kernels.matmul.dot_schedule import BY_ROWS, IN_PLACE, Pairing
 from nntcli.kernels.matmul.dot_tiles import Panels, multiply_bfloat16_tile
 from nntcli.kernels.matmul.kernel import product_kernel
 from nntcli.kernels.matmul.matrices import shifted

@@ -10,6 +10,9 @@ TILE_ROWS = 6
 WIDEST_PANEL = 64
 """The width of every CPU's register tile divides this, so blocks are the same on all CPUs."""
 
+GROUP_ROWS = 48
+"""Rows of a that are packed or prefetched together: whole vectors, and whole strips."""
+
 WANTED_TASKS = 8
 MIN_TASK_WORK = 300_000  # multiply-adds
 LOAD_COST = 4  # of one value of b from the level 2 cache, in multiply-adds
@@ -21,6 +24,13 @@ PACKED_FLOATS = 65536
 MAX_DEPTH = 512
 MAX_BLOCK_COLUMNS = 320
 MAX_UPDATED_COLUMNS = 2048
+
+# Each task fetches a large b from memory again, so tasks then have more rows and fewer columns.
+MANY_ROWS = 256
+TALL_SUM_FLOATS = 131072
+TALL_COLUMNS = 128  # twice as many if each task must pack a again
+SHALLOW_FLOATS = 16384
+"""With few rows, a large b goes in blocks of this size, so that the next one stays prefetched."""
 
 # Up to this many sums stay in the level 1 cache, together with a block of this depth.
 LEVEL_1_SUMS = 4096
@@ -62,6 +72,7 @@ class Usage(NamedTuple):
     reads_updated_rows: bool  # b is a trained weight, whose rows lie along the depth
     is_update: bool  # the output is a weight
     is_interleaved: bool  # the batch's matrices interleave their rows, as a convolution's groups do
+    packs_a: bool
 
 
 @lru_cache(maxsize=256)
@@ -82,9 +93,14 @@ def _cached_blocks(sizes: Sizes, usage: Usage, parts: int) -> Blocks:
     is_shallow = sizes.depth * min(sizes.columns, MAX_UPDATED_COLUMNS) <= PACKED_FLOATS
     keeps_whole_rows = usage.is_update and is_shallow
     max_columns = MAX_UPDATED_COLUMNS if keeps_whole_rows else MAX_BLOCK_COLUMNS
+    sum_floats, packed_floats = SUM_FLOATS, PACKED_FLOATS
+    if sizes.depth * sizes.columns > CACHED_FLOATS and sizes.rows > MANY_ROWS:
+        sum_floats, max_columns = TALL_SUM_FLOATS, TALL_COLUMNS * (2 if usage.packs_a else 1)
+    elif sizes.depth * sizes.columns > CACHED_FLOATS:
+        packed_floats = SHALLOW_FLOATS
     columns = even_share(sizes.columns, max_columns, WIDEST_PANEL)
     columns = min(columns, round_up(sizes.columns, WIDEST_VECTOR))
-    rows = even_share(sizes.rows, SUM_FLOATS // max(columns, WIDEST_PANEL), TILE_ROWS)
+    rows = even_share(sizes.rows, sum_floats // max(columns, WIDEST_PANEL), TILE_ROWS)
 
     wanted = _wanted_tasks(sizes) if usage.is_shared else 0
     # Each thread has half the samples of a large `a` in its cache, so the first cut is along those.
@@ -111,7 +127,7 @@ def _cached_blocks(sizes: Sizes, usage: Usage, parts: int) -> Blocks:
     if parts > first_parts and rows * columns <= LEVEL_1_SUMS:
         max_depth = LEVEL_1_DEPTH
     else:
-        max_depth = min(MAX_DEPTH, PACKED_FLOATS // columns)
+        max_depth = min(MAX_DEPTH, packed_floats // columns)
     depth = even_share(max(ceil_div(sizes.depth, parts), 1), max_depth, WIDEST_VECTOR)
     return Blocks(rows, columns, depth, parts)
 

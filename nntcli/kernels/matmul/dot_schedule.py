@@ -7,8 +7,8 @@ from dataclasses import fields
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from nntcli.kernels.matmul.blocking import MAX_STREAMING_ROWS, Blocks, Sizes, Usage
-from nntcli.kernels.matmul.schedule import A, Layouts, MatMulSchedule
+from nntcli.kernels.matmul.blocking import GROUP_ROWS, MAX_STREAMING_ROWS, Blocks, Sizes, Usage
+from nntcli.kernels.matmul.schedule import A, Distant, Layouts, MatMulSchedule
 from nntcli.kernels.schedule import WIDEST_VECTOR, regions
 from nntcli.ops.dividing import ceil_div, round_up
 from nntcli.ops.dtypes import BFLOAT16, FLOAT32, Q4_0, QINT8, DType
@@ -22,9 +22,6 @@ PAIRED_TYPES = (FLOAT32, BFLOAT16)
 IN_PLACE, BY_ROWS, BY_DEPTH = range(3)
 """A factor is read where it is, or packed from values that are consecutive across or along the
 depth."""
-
-GROUP_ROWS = 48
-"""Rows of a that are packed together: whole vectors, and whole strips of any product."""
 
 MIN_DEPTH = 16
 MIN_RUN_VECTORS = 12
@@ -160,11 +157,14 @@ class Bfloat16Schedule(DotSchedule, of=Bfloat16MatMul):
         return self.op.b, self.op.b.tensor.dtype is BFLOAT16
 
     @property
+    def packs_a(self) -> bool:
+        return self.op.a.tensor.dtype is not BFLOAT16 or _runs_of_a(self)[1] % 2 == 1
+
+    @property
     def a_order(self) -> int:
-        along_rows, along_depth = _runs_of_a(self)
-        has_whole_pairs = along_depth % 2 == self.part_depth % 2 == 0
-        if has_whole_pairs and self.op.a.tensor.dtype is BFLOAT16:
+        if not self.packs_a and self.part_depth % 2 == 0:
             return IN_PLACE
+        along_rows, along_depth = _runs_of_a(self)
         return BY_ROWS if along_rows > along_depth else BY_DEPTH
 
     @property
@@ -203,6 +203,7 @@ class Bfloat16Schedule(DotSchedule, of=Bfloat16MatMul):
 
 class Bfloat16PanelSchedule(Bfloat16Schedule, of=Bfloat16PanelMatMul):
     b_order = IN_PLACE
+    distant_b = Distant()  # panels are read in order
 
     @property
     def part_depth(self) -> int:
@@ -215,6 +216,8 @@ class Int8Schedule(DotSchedule, of=Int8MatMul):
     flops_per_second = 4 * MatMulSchedule.flops_per_second
     arithmetic = QINT8
     packed_floats = 0
+    packs_a = False
+    distant_a = distant_b = Distant()
 
     def blocks_for(self, sizes: Sizes, usage: Usage) -> Blocks:
         lines = self.op.depth.block // WORD_BYTES

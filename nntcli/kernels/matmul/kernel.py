@@ -13,7 +13,8 @@ from nntcli.kernels.map.kernel import Tile, listed_tile
 from nntcli.kernels.map.routine import Routine
 from nntcli.kernels.matmul.blocking import TILE_ROWS, Blocks, Sizes
 from nntcli.kernels.matmul.finishing import finish
-from nntcli.kernels.matmul.schedule import Division, Regions, Walks
+from nntcli.kernels.matmul.lookahead import prefetch_next_block, prefetch_next_rows
+from nntcli.kernels.matmul.schedule import Distant, Division, Regions, Walks
 from nntcli.kernels.matmul.task import DepthBlock, Scratch, Task
 from nntcli.kernels.matmul.tile import Matrix
 from nntcli.kernels.movement.kernel import copy_span, zero_span
@@ -55,6 +56,8 @@ def product_kernel(
         bias_size: int,
         initial: Floats,
         plain_out: Floats,
+        distant_a: Distant,
+        distant_b: Distant,
         distant_out: Floats,
         routine: Routine,
         operands: Ints,
@@ -93,6 +96,10 @@ def product_kernel(
                     if is_last:
                         prefetch_output(state, distant_out, strip, own)
                         sums, is_stored = place_results(plain_out, strip, own)
+                    if distant_a.start:
+                        prefetch_next_rows(distant_a, block, top, strip_rows)
+                    if distant_b.start:
+                        prefetch_next_block(distant_b, block, top, strip_rows)
                     multiply(prepared, sums, before, top, strip.rows)
                     if is_last and scale:
                         scale_sums(sums, strip.rows, own.width, scratch)

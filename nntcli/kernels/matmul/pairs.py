@@ -3,12 +3,13 @@
 The sources may have any float type. Words are addressed as floats, but only moved.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from llvmlite import ir
 
 from nntcli.kernels.access import address_of, emit_load_as, load, pointer_to, store, store_one
-from nntcli.kernels.lanes import integers
 from nntcli.kernels.language import (
-    INT_VECTOR,
+    I32,
     VECTOR,
     Builder,
     Floats,
@@ -38,12 +39,10 @@ class Runs(NamedTuple):
 @instruction
 def load_pairs(build: Builder, first: Floats, second: Floats, count: int, paired: int) -> Vector:
     """Words of first[count] and second[paired], as bfloat16. What is missing is zero."""
-
-    def bits(source: Any, lanes: Any) -> Any:
-        return build.zext(emit_load_as(build, source, lanes, BFLOAT16), INT_VECTOR)
-
-    words = build.or_(bits(first, count), build.shl(bits(second, paired), integers(16)))
-    return build.bitcast(words, VECTOR)
+    low = emit_load_as(build, first, count, BFLOAT16)
+    high = emit_load_as(build, second, paired, BFLOAT16)
+    in_turn = ir.VectorType(I32, 2 * LANES)([i // 2 + i % 2 * LANES for i in range(2 * LANES)])
+    return build.bitcast(build.shuffle_vector(low, high, in_turn), VECTOR)
 
 
 @helper

@@ -82,6 +82,14 @@ class Walks(NamedTuple):
     b_depth: Walk
 
 
+class Distant(NamedTuple):
+    """A factor that comes from memory, and so is worth prefetching. Its strides count bytes."""
+
+    start: Any = None
+    along: int = 0  # the depth
+    across: int = 0  # a's rows, or b's columns
+
+
 class Strategies(NamedTuple):
     """What the float32 method chooses each block's strategy by. `MatMulSchedule` describes each."""
 
@@ -180,6 +188,24 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
         return out if is_large and not self.op.weight else None
 
     @property
+    def distant_a(self) -> Distant:
+        return self._distant(self.op.a, A, self.loops.rows)
+
+    @property
+    def distant_b(self) -> Distant:
+        """The strategies that read b in place see to it themselves."""
+        return Distant() if self.unpacked_b else self._distant(self.op.b, B, [self.loops.columns])
+
+    def _distant(self, factor: View, number: int, across: list[Axis]) -> Distant:
+        batch, _, _, depth = self.loops
+        if factor.tensor.size <= CACHED_FLOATS or batch or len(across) != 1 or len(depth) != 1:
+            return Distant()
+        strides = depth[0].strides[number], across[0].strides[number]
+        if min(strides) != 1:
+            return Distant()
+        return Distant(factor, *map(factor.tensor.dtype.bytes_of, strides))
+
+    @property
     def summation(self) -> Summation:
         return self.tuning.summation or Summation(
             parts=self.blocks.parts,
@@ -221,8 +247,14 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
             reads_updated_rows=self.tuning.is_b_updated and self.b_column_stride == 1,
             is_update=bool(self.op.weight),
             is_interleaved=self.inner_batch > 1,
+            packs_a=self.packs_a,
         )
         return self.blocks_for(self.sizes, usage)
+
+    @property
+    def packs_a(self) -> bool:
+        """Whether a's rows cost a task more than reading them in order."""
+        return not self.loops.depth or self.loops.depth[0].strides[A] != 1
 
     def blocks_for(self, sizes: Sizes, usage: Usage) -> Blocks:
         return choose_blocks(sizes, usage)
