@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+Margins = tuple[int, int]
+"""The pixels of padding before and after an image, along one axis."""
+
 
 class Slide(NamedTuple):
     """How a window slides along one axis of an image. Each position gives one output pixel.
@@ -23,6 +26,6 @@ class Slide(NamedTuple):
         return (self.windows - 1) * self.stride + (self.taps - 1) * self.dilation + 1 - self.padding
 
     @property
-    def overhang(self) -> tuple[int, int]:
+    def overhang(self) -> Margins:
         """How far the windows reach before the image's first pixel, and past its last."""
         return self.padding, max(self.end - self.pixels, 0)

@@ -12,7 +12,7 @@ windows, and i and j for taps.
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
-from math import gcd, inf
+from math import gcd, inf, prod
 from typing import NamedTuple
 
 from nntcli.kernels.depthwise.schedule import DepthwiseConvolve, DepthwiseGradient, Group, is_narrow
@@ -21,22 +21,19 @@ from nntcli.kernels.schedule import WIDEST_VECTOR, Schedule, cached_groups
 from nntcli.kernels.winograd.schedule import WinogradGradient, choose_geometry, winograd_convolve
 from nntcli.ops.convolution import Convolve, ConvolveDerivative, ConvolveGradient
 from nntcli.ops.dividing import ceil_div
-from nntcli.ops.dtypes import BFLOAT16, FLOAT32, QINT8, Kind
+from nntcli.ops.dtypes import BFLOAT16, FLOAT32, QINT8, DType, Kind
 from nntcli.ops.formula import PRODUCT
 from nntcli.ops.map import assign
 from nntcli.ops.matmul import matmul
 from nntcli.ops.movement import Pad
 from nntcli.ops.op import Multiplying, Op
-from nntcli.ops.packing import packed_reads
-from nntcli.ops.tensor import CHANNELS_LAST, PLAIN, Role, View, new_tensor
-from nntcli.ops.window import Slide
+from nntcli.ops.packing import PackedTensor, packed_reads
+from nntcli.ops.tensor import CHANNELS_LAST, FILTER_LAYOUT, PLAIN, Role, View, new_tensor
+from nntcli.ops.window import Margins, Slide
 
 BFLOAT16_SPEED_UP = 2
 MIN_ROUNDED_CHANNELS = 8
 """With fewer, a product may well run in float32, which reads a float32 image fastest."""
-
-Margins = tuple[int, int]
-"""The pixels of padding before and after an image, along one axis."""
 
 
 class ConvolveSchedule(Schedule[Convolve], of=Convolve):
@@ -54,8 +51,10 @@ class ConvolveSchedule(Schedule[Convolve], of=Convolve):
                 yield from _with_plain_filters(op)
             else:
                 yield from winograd_convolve(y, x, filters, geometry, op.bias, op.scale)
+        elif _pairs_pixels(op) and across.taps % 2:
+            yield from _with_spare_taps(op)
         else:
-            for samples, padding, image in _padded(op, x, down.overhang, across.overhang):
+            for samples, padding, image in _forward_images(op):
                 yield from padding
                 out = y.slice(0, samples).split(1, groups)
                 windows = _windows(image, down, across, groups)
@@ -159,6 +158,37 @@ class DerivativeSchedule(Schedule[ConvolveDerivative], of=ConvolveDerivative):
                 yield direct.with_precision(op.precision)
 
 
+def _forward_images(op: Convolve) -> Iterator[tuple[range, list[Op], View]]:
+    """Like `_padded`, in the form that the product reads fastest."""
+    margins, weight = (op.down.overhang, op.across.overhang), op.filters.tensor
+    is_quantized = isinstance(weight, PackedTensor) and weight.dtype.kind is Kind.QUANTIZED
+    if not (is_quantized and any(map(any, margins)) and op.y.shape[1] > 1):
+        yield from _padded(op, op.x, *margins, BFLOAT16 if _pairs_pixels(op) else None)
+        return
+    from nntcli.kernels.packed.schedule import quantized_images
+
+    assert isinstance(weight, PackedTensor)
+    for samples in cached_groups(op.x.shape[0], ceil_div(prod(op.x.shape[1:]), 4)):
+        name = f"{op.y.tensor.name}:quantized{samples.start}"
+        yield samples, *quantized_images(op.x.slice(0, samples), margins, weight.depth.block, name)
+
+
+def _pairs_pixels(op: Convolve) -> bool:
+    """Whether bfloat16 pairs are best made of neighbouring pixels, as in an RGB picture."""
+    are_neighbours = op.x.strides[3] == op.across.dilation == 1 and op.across.taps > 1
+    return op.precision is BFLOAT16 and are_neighbours and not packed_reads(op)
+
+
+def _with_spare_taps(op: Convolve) -> Iterator[Op]:
+    """A column of zero taps makes the filters' width even, so that the image is read in place."""
+    *others, taps = op.filters.shape
+    name = f"{op.filters.tensor.name}:widened"
+    filters = new_tensor(name, (*others, taps + 1), Role.WORKSPACE, FILTER_LAYOUT)
+    yield assign(filters.slice(3, range(taps)), op.filters)
+    yield assign(filters.slice(3, range(taps, taps + 1)), 0)
+    yield replace(op, filters=filters, across=op.across._replace(taps=taps + 1))
+
+
 def _with_plain_filters(op: Op) -> Iterator[Op]:
     from nntcli.kernels.packed.rewriting import with_unpacked
 
@@ -236,20 +266,24 @@ def _windows(padded: View, down: Slide, across: Slide, groups: int) -> View:
 
 
 def _padded(
-    op: Multiplying, images: View, vertical: Margins, horizontal: Margins
+    op: Multiplying,
+    images: View,
+    vertical: Margins,
+    horizontal: Margins,
+    dtype: DType | None = None,
 ) -> Iterator[tuple[range, list[Op], View]]:
     """Yields some samples, the ops that pad them, and their padded images.
 
-    A padded copy takes as many samples as stay in the cache.
+    A padded copy takes as many samples as stay in the cache. A `dtype` asks for that type.
     """
     batch, channels, height, width = images.shape
-    if not any(vertical + horizontal):
+    if not any(vertical + horizontal) and dtype in (None, images.tensor.dtype):
         yield range(batch), [], images
         return
     padded_height, padded_width = height + sum(vertical), width + sum(horizontal)
     # `Pad` sees planes of values. In a channels-last image, each pixel is `depth` values wide.
     layout, depth = (CHANNELS_LAST, channels) if images.has_layout(CHANNELS_LAST) else (PLAIN, 1)
-    dtype = op.precision if depth >= MIN_ROUNDED_CHANNELS else FLOAT32
+    dtype = dtype or (op.precision if depth >= MIN_ROUNDED_CHANNELS else FLOAT32)
     sample_floats = ceil_div(dtype.bytes_of(channels * padded_height * padded_width), 4)
     for samples in cached_groups(batch, sample_floats):
         name = f"{op.writes[0].tensor.name}:padded{samples.start}"

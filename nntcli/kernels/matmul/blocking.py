@@ -124,6 +124,11 @@ def _cached_blocks(sizes: Sizes, usage: Usage, parts: int) -> Blocks:
         else:
             break
 
+    # With few tasks, an odd one would leave one of two threads idle for long.
+    row_blocks = ceil_div(sizes.rows, rows)
+    if wanted and row_blocks > 1 and tasks % 2 and tasks < 4 * WANTED_TASKS:
+        rows = round_up(ceil_div(sizes.rows, row_blocks + 1), TILE_ROWS)
+
     if parts > first_parts and rows * columns <= LEVEL_1_SUMS:
         max_depth = LEVEL_1_DEPTH
     else:

@@ -68,12 +68,19 @@ def _gains_from_bfloat16(schedule: MatMulSchedule) -> bool:
     op, sizes = schedule.op, schedule.sizes
     if any(view.tensor.dtype not in PAIRED_TYPES for view in (op.a, op.b)):
         return False
-    if schedule.thin_run or sizes.depth < MIN_DEPTH:
+    if schedule.thin_run:
         return False
     if schedule.unpacked_b and sizes.rows <= MAX_STREAMING_ROWS:
         return False
-    run = max(_runs_of_a(schedule))
-    return run * ceil_div(sizes.columns, WIDEST_VECTOR) >= MIN_RUN_VECTORS
+    if _has_pairs(schedule):
+        return True
+    run_vectors = max(_runs_of_a(schedule)) * ceil_div(sizes.columns, WIDEST_VECTOR)
+    return sizes.depth >= MIN_DEPTH and run_vectors >= MIN_RUN_VECTORS
+
+
+def _has_pairs(schedule: MatMulSchedule) -> bool:
+    """Whether a is stored as the tile reads it."""
+    return schedule.op.a.tensor.dtype is BFLOAT16 and _runs_of_a(schedule)[1] % 2 == 0
 
 
 def _runs_of_a(schedule: MatMulSchedule) -> tuple[int, int]:
@@ -158,7 +165,7 @@ class Bfloat16Schedule(DotSchedule, of=Bfloat16MatMul):
 
     @property
     def packs_a(self) -> bool:
-        return self.op.a.tensor.dtype is not BFLOAT16 or _runs_of_a(self)[1] % 2 == 1
+        return not _has_pairs(self)
 
     @property
     def a_order(self) -> int:

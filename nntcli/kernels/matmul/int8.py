@@ -36,19 +36,34 @@ def prepare(a: int, b: int, block: DepthBlock, layout: IntegerPanels) -> Prepare
     return Prepared(rows, panels, task.width, block.depth, layout)
 
 
-@subroutine
+@helper
 def multiply(prepared: Prepared, sums: Matrix, before: Matrix, top: int, rows: int) -> None:
     a, b, columns, blocks, layout = prepared
-    lines = layout.block_words // PANEL_COLUMNS
     for j in range(0, columns, PANEL):
         width, panels = min(PANEL, columns - j), Panels(b.start, b.stride, b.left + j)
         for i in range(0, rows, TILE_ROWS):
             out, initial = shifted(sums, i, j), shifted(before, i, j)
             strip = Gathered(a.values, a.rows + (top + i), a.depth)
-            if layout.is_q4_0:
-                multiply_q4_0_tile(out, initial, strip, panels, rows - i, width, blocks)
-            else:
-                multiply_qint8_tile(out, initial, strip, panels, rows - i, width, blocks, lines)
+            multiply_blocks(out, initial, strip, panels, rows - i, width, blocks, layout)
+
+
+@subroutine
+def multiply_blocks(
+    sums: Matrix,
+    initial: Matrix,
+    a: Gathered,
+    b: Panels,
+    height: int,
+    width: int,
+    blocks: int,
+    layout: IntegerPanels,
+) -> None:
+    """One tile. Inside a loop, LLVM would first work out the addresses of every shape of tile."""
+    if layout.is_q4_0:
+        multiply_q4_0_tile(sums, initial, a, b, height, width, blocks)
+    else:
+        lines = layout.block_words // PANEL_COLUMNS
+        multiply_qint8_tile(sums, initial, a, b, height, width, blocks, lines)
 
 
 matmul_int8 = product_kernel("matmul_int8", int, IntegerPanels, prepare, multiply)

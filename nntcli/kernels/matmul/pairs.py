@@ -55,12 +55,10 @@ def round_rows(out: Matrix, source: Gathered, rows: int, depth: int, runs: Runs)
     k, run = 0, min(runs.length - runs.skipped, depth)
     while k < depth:
         for i in range(rows):
-            target, row = (
-                halves + (i * pitch + k),
-                source.values + (source.rows[i] + source.depth[k]),
-            )
+            target = halves + (i * pitch + k)
+            values = source.values + (source.rows[i] + source.depth[k])
             for j in range(0, run, LANES):
-                store(target + j, load(row + j, run - j), LANES)
+                store(target + j, load(values + j, run - j), LANES)
         k += run
         run = min(runs.length, depth - k)
     if depth % 2:

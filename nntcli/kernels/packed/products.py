@@ -26,7 +26,7 @@ from nntcli.kernels.packed.schedule import (
     unpacked,
 )
 from nntcli.ops.axes import Table
-from nntcli.ops.dtypes import BFLOAT16, FLOAT32, QINT8
+from nntcli.ops.dtypes import BFLOAT16, FLOAT32, INT32, QINT8
 from nntcli.ops.formula import PRODUCT, value
 from nntcli.ops.map import assign
 from nntcli.ops.matmul import MatMul
@@ -75,7 +75,8 @@ def find_letters(op: MatMul, weight: PackedTensor) -> Letters | None:
     is_readable = weight.dtype is QINT8 if picks_taps else op.b.is_whole
     if not is_readable or column in a_letters or run in out_letters:
         return None
-    if op.out.strides[out_letters.index(column)] != 1 or op.a.strides[a_letters.index(run)] != 1:
+    has_runs = op.a.strides[a_letters.index(run)] == 1 or op.a.tensor.dtype is INT32
+    if not has_runs or op.out.strides[out_letters.index(column)] != 1:
         return None
     return Letters(taps, run, column, is_forward)
 
@@ -150,6 +151,8 @@ class ChunkProducts:
     def _in_integers(
         self, op: MatMul, panels: View, depth: Depth, factors: View | None = None
     ) -> Iterator[Op]:
+        if op.a.tensor.dtype is INT32:  # a convolution has quantized its images as it padded them
+            self._quantized[op.a] = op.a
         if op.a not in self._quantized:
             quantize, self._quantized[op.a] = _quantized(op, self._run_axis, depth.block, factors)
             yield quantize

@@ -4,13 +4,15 @@ from typing import NamedTuple
 
 from nntcli.kernels.gather.schedule import GatherSchedule
 from nntcli.kernels.schedule import TASK_FLOATS, Schedule
-from nntcli.ops.axes import Table, Walk, axes_of, merge, walk
+from nntcli.ops.axes import Axis, Table, Walk, merge, walk
 from nntcli.ops.dividing import ceil_div, even_share
 from nntcli.ops.dtypes import BFLOAT16, FLOAT32, INT32, Q4_0, QINT8, DType
 from nntcli.ops.gather import Gather
+from nntcli.ops.map import assign
 from nntcli.ops.op import Input, MaybeInput, Multiplying, Op, Output
 from nntcli.ops.packing import WORD_BYTES, Chunk, Depth, PackedTensor, block_words
 from nntcli.ops.tensor import Role, View, new_tensor
+from nntcli.ops.window import Margins
 
 PACKED_TYPES = (BFLOAT16, QINT8, Q4_0)
 """A kernel knows a type by its position here."""
@@ -45,8 +47,33 @@ class Quantize(Op, kernel="quantize"):
 
 def quantized(x: View, block: int, factors: View | None, name: str) -> Quantize:
     *rows, run = x.shape
-    shape = *rows, ceil_div(run, block), BLOCK_HEADER + block // WORD_BYTES
+    shape = *rows, *_block_shape(run, block)
     return Quantize(new_tensor(name, shape, Role.WORKSPACE, dtype=INT32), x, factors, block)
+
+
+def quantized_images(
+    images: View, margins: tuple[Margins, Margins], block: int, name: str
+) -> tuple[list[Op], View]:
+    """Ops that quantize and pad channels-last images, and the result with blocks for channels."""
+    batch, channels, height, width = images.shape
+    (top, bottom), (left, right) = margins
+    shape = batch, top + height + bottom, left + width + right, *_block_shape(channels, block)
+    padded = new_tensor(name, shape, Role.WORKSPACE, dtype=INT32)
+    rows = padded.slice(1, range(top, top + height))
+    borders = (
+        padded.slice(1, range(top)),
+        padded.slice(1, range(top + height, shape[1])),
+        rows.slice(2, range(left)),
+        rows.slice(2, range(left + width, shape[2])),
+    )
+    ops: list[Op] = [assign(border, 0) for border in borders if border.size]
+    inside = rows.slice(2, range(left, left + width))
+    ops.append(Quantize(inside, images.transpose(0, 2, 3, 1), None, block))
+    return ops, padded.slice(4, range(1)).transpose(0, 3, 1, 2)
+
+
+def _block_shape(run: int, block: int) -> tuple[int, int]:
+    return ceil_div(run, block), BLOCK_HEADER + block // WORD_BYTES
 
 
 class QuantizeSchedule(Schedule[Quantize], of=Quantize):
@@ -55,12 +82,12 @@ class QuantizeSchedule(Schedule[Quantize], of=Quantize):
         return self.op.x.shape[-1]
 
     @property
-    def x_rows(self) -> Walk:
-        x, out = self.op.x, self.op.out
-        rows = (
-            View(view.tensor, x.shape[:-1], view.strides[: len(x.shape) - 1]) for view in (out, x)
-        )
-        return walk(merge(axes_of(*rows), 0), 1)
+    def row_walks(self) -> tuple[Walk, Walk]:
+        """Of `out` and of x."""
+        *shape, _ = self.op.x.shape
+        strides = zip(self.op.out.strides, self.op.x.strides, strict=False)
+        axes = merge(map(Axis, shape, strides), 0)
+        return walk(axes, 0), walk(axes, 1)
 
     @property
     def rows(self) -> int:
@@ -76,7 +103,7 @@ class QuantizeSchedule(Schedule[Quantize], of=Quantize):
 
     @property
     def workspace_bytes(self) -> int:
-        return 8 * self.task_rows + 4 * self.op.block + 128
+        return 16 * self.task_rows  # for their offsets
 
 
 class Unpack(Op, kernel="unpack"):
