@@ -26,10 +26,6 @@ TMPFS_MAGIC, RAMFS_MAGIC = 0x01021994, 0x858458F6
 PROC = Path("/proc")
 USUALLY_COPIED = 0.2  # the share of its parent's pages that a child writes to, as measured
 
-# Which 32-bit word of C's fenv_t holds the bits that flush denormals to zero, and those bits.
-FLUSH_TO_ZERO = {"x86_64": (7, 0x8040), "aarch64": (0, 1 << 24)}
-FloatEnvironment = ctypes.c_uint32 * 8
-
 CPU_FAMILIES = {
     "x86_64": {
         "sse": "sse4_2",
@@ -54,7 +50,7 @@ def machine() -> str:
 
 @cache
 def _libc() -> ctypes.CDLL:
-    if sys.platform != "linux" or machine() not in FLUSH_TO_ZERO or sys.maxsize < 2**32:
+    if sys.platform != "linux" or machine() not in CPU_FAMILIES or sys.maxsize < 2**32:
         raise RunError("", "nntcli's kernels run only on 64-bit Linux, on x86-64 and aarch64")
     return ctypes.CDLL(None, use_errno=True)
 
@@ -88,24 +84,6 @@ def map_code(code: bytes) -> mmap.mmap:
         reason = os.strerror(ctypes.get_errno())
         raise RunError("", f"the system does not let nntcli run its compiled kernels: {reason}")
     return pages
-
-
-class DenormalsFlushed:
-    """While entered, the calling thread takes denormals as zero: they can be 100 times slower."""
-
-    def __init__(self) -> None:
-        self._set = _libc().fesetenv
-        self._usual, self._flushing = FloatEnvironment(), FloatEnvironment()
-        _libc().fegetenv(self._usual)
-        _libc().fegetenv(self._flushing)
-        word, bits = FLUSH_TO_ZERO[machine()]
-        self._flushing[word] |= bits
-
-    def __enter__(self) -> None:
-        self._set(self._flushing)
-
-    def __exit__(self, *error: object) -> None:
-        self._set(self._usual)
 
 
 def cpu_description() -> str:

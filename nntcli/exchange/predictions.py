@@ -76,9 +76,12 @@ def array_file(path: Path, shape: tuple[int, ...], dtype: str = "<f4") -> Iterat
     with replacing(path) as file:
         header = {"descr": dtype, "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
-        yield lambda batch, sources: file.writelines(
-            np.ascontiguousarray(piece, dtype).data for piece in pieces_of(batch)
-        )
+
+        def append(batch: NDArray[Any], sources: Sequence[SampleName]) -> None:
+            for piece in pieces_of(batch):
+                file.write(np.ascontiguousarray(piece, dtype).data)
+
+        yield append
 
 
 @contextmanager

@@ -12,7 +12,6 @@ from nntcli.kernels.language import (
     FLOAT,
     I32,
     I64,
-    INT_VECTOR,
     MASK,
     POINTERS,
     VECTOR,
@@ -156,13 +155,10 @@ def load_bytes(build: Builder, source: Floats, index: int, count: int) -> Vector
     return build.uitofp(_load_items(build, start, count), VECTOR)
 
 
-@instruction
-def store_bytes(build: Builder, target: Floats, index: int, value: Vector, count: int) -> None:
-    """Stores up to `count` whole numbers as signed bytes, starting `index` bytes past `target`."""
+def emit_store_bytes(build: Builder, target: Any, index: Any, words: Any, count: Any) -> None:
+    """Stores the lowest bytes of up to `count` words, starting `index` bytes past `target`."""
     start = build.gep(build.bitcast(target, ir.IntType(8).as_pointer()), [index])
-    # Adding 1.5 * 2^23 leaves the integer in the lowest bits, and is defined for NaN too.
-    bits = build.bitcast(build.fadd(value, VECTOR([1.5 * 2**23] * LANES)), INT_VECTOR)
-    _store_items(build, start, build.trunc(bits, ir.VectorType(ir.IntType(8), LANES)), count)
+    _store_items(build, start, build.trunc(words, ir.VectorType(ir.IntType(8), LANES)), count)
 
 
 def emit_prefetch(build: Builder, floats: Any, will_write: bool) -> None:
@@ -214,6 +210,12 @@ def as_words(build: Builder, floats: Floats) -> Ints:
 @instruction
 def as_int32s(build: Builder, floats: Floats) -> Int32s:
     return build.bitcast(floats, I32.as_pointer())
+
+
+@instruction
+def words_of(build: Builder, words: Int32s) -> Floats:
+    """Packed words are addressed as floats, so that vectors can move them."""
+    return build.bitcast(words, FLOAT.as_pointer())
 
 
 @instruction

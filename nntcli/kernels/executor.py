@@ -11,6 +11,7 @@ from llvmlite import ir
 
 from nntcli.executable.format import Call, Team
 from nntcli.kernels.access import address_of, words_at
+from nntcli.kernels.denormals import flush_denormals, set_float_control
 from nntcli.kernels.language import FLOAT, I64, Builder, Floats, Ints, helper, instruction, kernel
 from nntcli.kernels.system import nanoseconds, sleep_while, wake_all, yield_cpu
 
@@ -140,6 +141,7 @@ def run_calls(syscall: int, team: Ints, calls: int, count: int, elapsed: Ints) -
 
     If elapsed[count] is given, each call's nanoseconds are added to it.
     """
+    usual_control = flush_denormals()
     now = nanoseconds(syscall) if elapsed else 0
     for index in range(count):
         address = calls + 8 * CALL_WORDS * index
@@ -150,6 +152,7 @@ def run_calls(syscall: int, team: Ints, calls: int, count: int, elapsed: Ints) -
         if elapsed:
             before, now = now, nanoseconds(syscall)
             elapsed[index] += now - before
+    set_float_control(usual_control)
 
 
 @helper
@@ -184,7 +187,8 @@ def advance(moves: Ints, count: int, times: int) -> None:
 
 @kernel
 def run_worker(task: int, syscall: int, team: Ints) -> None:
-    """What worker number `task` does until `stop_workers` is called."""
+    """What worker number `task` does until `stop_workers` is called. Its thread ends with it."""
+    flush_denormals()
     while True:
         seen = atomic_load(team + POSTED)
         if atomic_load(team + STOPPING):

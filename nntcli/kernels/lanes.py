@@ -1,5 +1,6 @@
 """Small pieces of LLVM IR that the vector primitives share."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -41,3 +42,13 @@ def permute(build: Builder, values: Any, lanes: Any) -> Any:
         value = build.extract_element(values, build.extract_element(numbers, lane))
         permuted = build.insert_element(permuted, value, lane)
     return permuted
+
+
+def fold_lanes(build: Builder, x: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    """Combines all lanes into one number, pairwise."""
+    distance = LANES // 2
+    while distance:
+        partners = INT_VECTOR([lane ^ distance for lane in range(LANES)])
+        x = combine(x, build.shuffle_vector(x, x, partners))
+        distance //= 2
+    return build.extract_element(x, I32(0))

@@ -2,16 +2,14 @@
 
 import math
 import operator
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from llvmlite import ir
 from numba import extending, types
 
-from nntcli.kernels.lanes import SUFFIX, first_lanes, integers, repeat
+from nntcli.kernels.lanes import SUFFIX, first_lanes, fold_lanes, integers, repeat
 from nntcli.kernels.language import (
-    I32,
     I64,
     INT_VECTOR,
     NUMBA_TYPES,
@@ -126,16 +124,6 @@ def binary_exponent(build: Builder, x: Vector) -> Vector:
     return build.sitofp(build.sub(biased, integers(EXPONENT_BIAS)), VECTOR)
 
 
-def _fold_lanes(build: Builder, x: Any, combine: Callable[[Any, Any], Any]) -> Any:
-    """Combines all lanes into one number, pairwise."""
-    distance = LANES // 2
-    while distance:
-        partners = INT_VECTOR([lane ^ distance for lane in range(LANES)])
-        x = combine(x, build.shuffle_vector(x, x, partners))
-        distance //= 2
-    return build.extract_element(x, I32(0))
-
-
 @instruction
 def reverse(build: Builder, x: Vector) -> Vector:
     return build.shuffle_vector(x, x, INT_VECTOR(list(range(LANES))[::-1]))
@@ -143,12 +131,12 @@ def reverse(build: Builder, x: Vector) -> Vector:
 
 @instruction
 def sum_lanes(build: Builder, x: Vector) -> float:
-    return _fold_lanes(build, x, build.fadd)
+    return fold_lanes(build, x, build.fadd)
 
 
 @instruction
 def largest_lane(build: Builder, x: Vector) -> float:
-    return _fold_lanes(build, x, partial(_larger, build))
+    return fold_lanes(build, x, partial(_larger, build))
 
 
 @extending.lower_cast(types.Number, RegisterType)

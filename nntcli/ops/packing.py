@@ -33,7 +33,7 @@ CHUNK_MULTIPLE = 64
 
 # The most activations that share a scale when they meet a qint8 weight. Smaller blocks are more
 # exact and slower. Language models need them, because a few of their activations are huge.
-MATRIX_BLOCK, FILTER_BLOCK = 32, 128
+MATRIX_BLOCK, FILTER_BLOCK = 64, 128
 
 
 class Depth(NamedTuple):

@@ -41,7 +41,6 @@ class Runtime:
         self.threads, self.is_timed = threads, is_timed
         self.resources = ExitStack()
         """Files and threads that stay open for as long as programs can run."""
-        self._denormals_flushed = system.DenormalsFlushed()
         self._team = TensorPool(WORD_BYTES * (max(Team) + 1))
         self._code_pages: dict[bytes, mmap.mmap] = {}
         self._checked_targets: set[Target] = set()
@@ -85,8 +84,7 @@ class Runtime:
         function = KERNEL_TYPE(self.code_address(kernel) + kernel.entry)
 
         def call() -> None:
-            with self._denormals_flushed:
-                function(ctypes.addressof(arguments), task, None)
+            function(ctypes.addressof(arguments), task, None)
 
         return call
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from nntcli import system
+from nntcli.engine import Engine
 from nntcli.memory.pool import aligned
 from nntcli.ops.dividing import round_up
-from nntcli.runtime.loading import KERNEL_TYPE
 from tests.kernels.bench import GUARD_BYTE
 
 QEMU = "qemu-aarch64"
@@ -67,10 +67,14 @@ def run_kernel(kernel, core, output, **arguments):
 
 
 def _call(kernel, memory_at, size):
-    code, pages = system.map_code(kernel.code), mmap.mmap(-1, size)
+    """Through `run_calls`, which flushes denormals as it does in a step."""
+    pages = mmap.mmap(-1, size)
     pages[:] = before = memory_at(system.address_of(pages))
-    with system.DenormalsFlushed():
-        KERNEL_TYPE(system.address_of(code) + kernel.entry)(system.address_of(pages), 0, None)
+    with Engine(threads=1) as engine:
+        function = engine.code_address(kernel) + kernel.entry
+        call = np.array([function, system.address_of(pages), 1, 0, 0])
+        (run_calls,) = engine.kernel_cache.get(["run_calls"]).values()
+        engine.bind_kernel(run_calls, calls=call.ctypes.data, count=1, elapsed=0)()
     return before, pages[:]
 
 

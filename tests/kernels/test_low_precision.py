@@ -29,8 +29,8 @@ def in_blocks(values, axis, block, round_block):
 
 
 def int8_block(part):
-    largest = np.maximum(np.abs(part).max(-1, keepdims=True), np.float32(1e-30))
-    return np.rint(part.astype(np.float64) * (127 / largest)) * (largest / 127.0)
+    largest = np.maximum(np.abs(part).max(-1, keepdims=True), np.float32(2.0**-100))
+    return np.rint(part * (127 / largest)).astype(np.float64) * (largest / 127.0)
 
 
 def q4_0_block(part):

@@ -170,7 +170,9 @@ def _forward_images(op: Convolve) -> Iterator[tuple[range, list[Op], View]]:
     assert isinstance(weight, PackedTensor)
     for samples in cached_groups(op.x.shape[0], ceil_div(prod(op.x.shape[1:]), 4)):
         name = f"{op.y.tensor.name}:quantized{samples.start}"
-        yield samples, *quantized_images(op.x.slice(0, samples), margins, weight.depth.block, name)
+        quantize = quantized_images(op.x.slice(0, samples), margins, weight.depth.block, name)
+        # A block takes the place of a channel, and is known by its first word.
+        yield samples, [quantize], quantize.out.slice(4, range(1)).transpose(0, 3, 1, 2)
 
 
 def _pairs_pixels(op: Convolve) -> bool:

@@ -1,21 +1,16 @@
-"""Converts to and from panels, and quantizes activations; `schedule.py` has the shapes."""
+"""Converts weights to and from panels; `schedule.py` has the shapes."""
 
-from math import isnan
-from typing import Any, NamedTuple
+from typing import Any
 
 from llvmlite import ir
 
 from nntcli.kernels.access import (
     address_of,
-    as_int32s,
-    as_words,
-    floats_at,
     load,
-    load_one,
     store,
-    store_bytes,
     store_one,
     value_at,
+    words_of,
 )
 from nntcli.kernels.gather.kernel import checked_entry
 from nntcli.kernels.gather.schedule import Lookup
@@ -35,100 +30,19 @@ from nntcli.kernels.language import (
     kernel,
 )
 from nntcli.kernels.map.kernel import float16_at
-from nntcli.kernels.matmul.dot_tiles import OFFSET, SCALE, VALUES, Panels
+from nntcli.kernels.matmul.dot_tiles import Panels
 from nntcli.kernels.matmul.pairs import Runs, panels_from_columns, panels_from_rows
 from nntcli.kernels.matmul.tile import Gathered, Matrix
 from nntcli.kernels.movement.kernel import copy_span
 from nntcli.kernels.packed.schedule import PACKED_TYPES, Layout, Strided
 from nntcli.kernels.target import LANES
-from nntcli.kernels.tasks import list_multiples, list_offsets, pieces, share
-from nntcli.kernels.vector import absolute, largest_lane, maximum, nearest_integer, splat, sum_lanes
+from nntcli.kernels.tasks import list_multiples, pieces, share
+from nntcli.kernels.vector import splat
 from nntcli.ops import dtypes
 from nntcli.ops.packing import PANEL_COLUMNS, WORD_BYTES
 
 BFLOAT16, QINT8, Q4_0 = range(len(PACKED_TYPES))
 Q4_0_SCALES = dtypes.Q4_0.block_values // 8 * PANEL_COLUMNS  # where they start in a block, in words
-
-ROWS_AT_ONCE = 8
-LARGEST_INT8 = 127
-SMALLEST_RANGE = 1e-30
-"""A block of smaller values is scaled as if it reached this, since the factor would overflow."""
-
-
-@helper
-def words_of(words: Int32s) -> Floats:
-    """Words are addressed as floats, so that vectors can move them."""
-    return floats_at(address_of(words))
-
-
-class RowWalks(NamedTuple):
-    out: Ints
-    x: Ints
-
-
-@kernel
-def quantize(
-    task: int,
-    workspace: Floats,
-    out: Int32s,
-    x: Floats,
-    factors: Floats,
-    row_walks: RowWalks,
-    rows: int,
-    task_rows: int,
-    run: int,
-    block: int,
-) -> None:
-    """out[rows, blocks, words] from x[rows, run] * factors[run]; `dot_tiles.py` has the words."""
-    start, end = share(task, task_rows, rows)
-    out_rows, x_rows = as_words(workspace), as_words(workspace) + task_rows
-    list_offsets(out_rows, row_walks.out, start, end - start)
-    list_offsets(x_rows, row_walks.x, start, end - start)
-    words = VALUES + block // WORD_BYTES
-    # Each loop has a long chain of dependent steps. Apart, the CPU overlaps several blocks' chains.
-    for first in range(0, end - start, ROWS_AT_ONCE):
-        last = min(first + ROWS_AT_ONCE, end - start)
-        for row in range(first, last):
-            target = words_of(out) + out_rows[row]
-            for k in range(0, run, block):
-                find_scale(target, x + x_rows[row], factors, k, min(k + block, run))
-                target = target + words
-        for row in range(first, last):
-            target = words_of(out) + out_rows[row]
-            for k in range(0, run, block):
-                round_block(target, x + x_rows[row], factors, k, block, run)
-                target = target + words
-
-
-@helper
-def load_times(row: Floats, factors: Floats, k: int, end: int) -> Vector:
-    values = load(row + k, end - k)
-    return values * load(factors + k, end - k) if factors else values
-
-
-@helper
-def find_scale(block: Floats, row: Floats, factors: Floats, first: int, end: int) -> None:
-    largest = splat(SMALLEST_RANGE)
-    for k in range(first, end, LANES):
-        largest = maximum(absolute(load_times(row, factors, k, end)), largest)
-    store_one(block + SCALE, splat(largest_lane(largest)) * (1 / LARGEST_INT8))
-
-
-@helper
-def round_block(
-    block: Floats, row: Floats, factors: Floats, first: int, size: int, run: int
-) -> None:
-    """Fills in the values and their offset. The block has its scale already."""
-    factor, total, end = 1 / load_one(block + SCALE), splat(0), min(first + size, run)
-    for k in range(0, size, LANES):
-        rounded = nearest_integer(load_times(row, factors, first + k, end) * factor)
-        store_bytes(block + VALUES, k, rounded, size - k)
-        total += rounded
-    offset = sum_lanes(total)
-    if isnan(offset):  # after a NaN or an infinity, which must show in the results
-        block[SCALE], block[OFFSET] = offset, 0
-    else:
-        as_int32s(block)[OFFSET] = -128 * int(offset)
 
 
 @instruction

@@ -8,7 +8,6 @@ from nntcli.ops.axes import Axis, Table, Walk, merge, walk
 from nntcli.ops.dividing import ceil_div, even_share
 from nntcli.ops.dtypes import BFLOAT16, FLOAT32, INT32, Q4_0, QINT8, DType
 from nntcli.ops.gather import Gather
-from nntcli.ops.map import assign
 from nntcli.ops.op import Input, MaybeInput, Multiplying, Op, Output
 from nntcli.ops.packing import WORD_BYTES, Chunk, Depth, PackedTensor, block_words
 from nntcli.ops.tensor import Role, View, new_tensor
@@ -37,9 +36,13 @@ def _layout(words: View, dtype: DType, depth: Depth) -> Layout:
 
 
 class Quantize(Op, kernel="quantize"):
-    """out[..., blocks, words] holds x[..., run] * factors[run], rounded to int8 in blocks."""
+    """x[..., run] * factors[run], rounded to int8 in blocks, into `out` at the place of `inside`.
+
+    The rest of `out` is padding, and becomes zero.
+    """
 
     out: Output
+    inside: Output  # [..., blocks, words], in the order of its axes
     x: Input
     factors: MaybeInput
     block: int
@@ -47,29 +50,20 @@ class Quantize(Op, kernel="quantize"):
 
 def quantized(x: View, block: int, factors: View | None, name: str) -> Quantize:
     *rows, run = x.shape
-    shape = *rows, *_block_shape(run, block)
-    return Quantize(new_tensor(name, shape, Role.WORKSPACE, dtype=INT32), x, factors, block)
+    out = new_tensor(name, (*rows, *_block_shape(run, block)), Role.WORKSPACE, dtype=INT32)
+    return Quantize(out, out, x, factors, block)
 
 
 def quantized_images(
     images: View, margins: tuple[Margins, Margins], block: int, name: str
-) -> tuple[list[Op], View]:
-    """Ops that quantize and pad channels-last images, and the result with blocks for channels."""
+) -> Quantize:
+    """It pads them too. Its output is [batch, height, width, blocks, words]."""
     batch, channels, height, width = images.shape
     (top, bottom), (left, right) = margins
     shape = batch, top + height + bottom, left + width + right, *_block_shape(channels, block)
-    padded = new_tensor(name, shape, Role.WORKSPACE, dtype=INT32)
-    rows = padded.slice(1, range(top, top + height))
-    borders = (
-        padded.slice(1, range(top)),
-        padded.slice(1, range(top + height, shape[1])),
-        rows.slice(2, range(left)),
-        rows.slice(2, range(left + width, shape[2])),
-    )
-    ops: list[Op] = [assign(border, 0) for border in borders if border.size]
-    inside = rows.slice(2, range(left, left + width))
-    ops.append(Quantize(inside, images.transpose(0, 2, 3, 1), None, block))
-    return ops, padded.slice(4, range(1)).transpose(0, 3, 1, 2)
+    out = new_tensor(name, shape, Role.WORKSPACE, dtype=INT32)
+    inside = out.slice(1, range(top, top + height)).slice(2, range(left, left + width))
+    return Quantize(out, inside, images.transpose(0, 2, 3, 1), None, block)
 
 
 def _block_shape(run: int, block: int) -> tuple[int, int]:
@@ -77,17 +71,19 @@ def _block_shape(run: int, block: int) -> tuple[int, int]:
 
 
 class QuantizeSchedule(Schedule[Quantize], of=Quantize):
+    """A task takes some rows, and the padding after each."""
+
     @property
     def run(self) -> int:
         return self.op.x.shape[-1]
 
     @property
-    def row_walks(self) -> tuple[Walk, Walk]:
-        """Of `out` and of x."""
-        *shape, _ = self.op.x.shape
-        strides = zip(self.op.out.strides, self.op.x.strides, strict=False)
-        axes = merge(map(Axis, shape, strides), 0)
-        return walk(axes, 0), walk(axes, 1)
+    def placement(self) -> tuple[Walk, Walk, int, int]:
+        """The fields of the kernel's `Placement`."""
+        op = self.op
+        strides = zip(op.inside.strides, op.x.strides, strict=False)
+        axes = merge(map(Axis, op.x.shape[:-1], strides), 0)
+        return walk(axes, 1), walk(axes, 0), op.inside.offset, op.out.size
 
     @property
     def rows(self) -> int:
@@ -103,7 +99,7 @@ class QuantizeSchedule(Schedule[Quantize], of=Quantize):
 
     @property
     def workspace_bytes(self) -> int:
-        return 16 * self.task_rows  # for their offsets
+        return 16 * (self.task_rows + 1)  # for their offsets
 
 
 class Unpack(Op, kernel="unpack"):
