@@ -6,6 +6,7 @@ from nntcli.config.values import Count, Flag, Shape
 from nntcli.layers.cells import Gru, Lstm, Recurrence, Rnn, Transition
 from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.layer import SUMMARY, Ops
+from nntcli.ops.dtypes import BFLOAT16, FLOAT32
 from nntcli.ops.map import assign
 from nntcli.ops.scan import Scan, backwards
 from nntcli.ops.tensor import View
@@ -50,7 +51,10 @@ class Sequential(Recurrence):
         if prefix and self.reverse_reads_one_step:
             x = x.slice(0, range(x.shape[0])[-1:])
         steps = x.shape[0]
-        gates = run.tensor(f"{prefix}gates", (steps, run.batch, self.gate_count * self.unit))
+        # The gates are the largest tensor by far. Float16 could overflow, and the states are sums.
+        dtype = BFLOAT16 if run.dtype is BFLOAT16 else FLOAT32
+        width = self.gate_count * self.unit
+        gates = run.tensor(f"{prefix}gates", (steps, run.batch, width), dtype=dtype)
         yield from self.project_input(run, prefix, gates, x)
 
         # Step t reads row t of each state and writes row t + 1.

@@ -73,6 +73,7 @@ class Usage(NamedTuple):
     is_update: bool  # the output is a weight
     is_interleaved: bool  # the batch's matrices interleave their rows, as a convolution's groups do
     packs_a: bool
+    in_word: int  # how many values of the depth one instruction takes for each sum
 
 
 @lru_cache(maxsize=256)
@@ -94,15 +95,16 @@ def _cached_blocks(sizes: Sizes, usage: Usage, parts: int) -> Blocks:
     keeps_whole_rows = usage.is_update and is_shallow
     max_columns = MAX_UPDATED_COLUMNS if keeps_whole_rows else MAX_BLOCK_COLUMNS
     sum_floats, packed_floats = SUM_FLOATS, PACKED_FLOATS
-    if sizes.depth * sizes.columns > CACHED_FLOATS and sizes.rows > MANY_ROWS:
+    is_large = sizes.depth * sizes.columns > CACHED_FLOATS * usage.in_word
+    if is_large and sizes.rows > MANY_ROWS:
         sum_floats, max_columns = TALL_SUM_FLOATS, TALL_COLUMNS * (2 if usage.packs_a else 1)
-    elif sizes.depth * sizes.columns > CACHED_FLOATS:
+    elif is_large:
         packed_floats = SHALLOW_FLOATS
     columns = even_share(sizes.columns, max_columns, WIDEST_PANEL)
     columns = min(columns, round_up(sizes.columns, WIDEST_VECTOR))
     rows = even_share(sizes.rows, sum_floats // max(columns, WIDEST_PANEL), TILE_ROWS)
 
-    wanted = _wanted_tasks(sizes) if usage.is_shared else 0
+    wanted = _wanted_tasks(sizes, usage) if usage.is_shared else 0
     # Each thread has half the samples of a large `a` in its cache, so the first cut is along those.
     if wanted >= WANTED_TASKS:
         if usage.may_split and sizes.depth >= max(sizes.rows, DEEP * sizes.columns):
@@ -133,13 +135,15 @@ def _cached_blocks(sizes: Sizes, usage: Usage, parts: int) -> Blocks:
         max_depth = LEVEL_1_DEPTH
     else:
         max_depth = min(MAX_DEPTH, packed_floats // columns)
-    depth = even_share(max(ceil_div(sizes.depth, parts), 1), max_depth, WIDEST_VECTOR)
+    depth = even_share(
+        max(ceil_div(sizes.depth, parts), 1), max_depth * usage.in_word, WIDEST_VECTOR
+    )
     return Blocks(rows, columns, depth, parts)
 
 
-def _wanted_tasks(sizes: Sizes) -> int:
+def _wanted_tasks(sizes: Sizes, usage: Usage) -> int:
     width = round_up(sizes.columns, WIDEST_VECTOR)
-    work = sizes.batch * max(sizes.rows, LOAD_COST) * width * sizes.depth
+    work = sizes.batch * max(sizes.rows, LOAD_COST) * width * sizes.depth // usage.in_word
     return min(WANTED_TASKS, work // MIN_TASK_WORK)
 
 

@@ -152,8 +152,7 @@ class Bfloat16Schedule(DotSchedule, of=Bfloat16MatMul):
     arithmetic = BFLOAT16
 
     def blocks_for(self, sizes: Sizes, usage: Usage) -> Blocks:
-        blocks = super().blocks_for(sizes._replace(depth=ceil_div(sizes.depth, 2)), usage)
-        return blocks._replace(depth=2 * blocks.depth)
+        return super().blocks_for(sizes, usage._replace(in_word=2))
 
     @property
     def a(self) -> tuple[View, bool]:
@@ -227,9 +226,10 @@ class Int8Schedule(DotSchedule, of=Int8MatMul):
     distant_a = distant_b = Distant()
 
     def blocks_for(self, sizes: Sizes, usage: Usage) -> Blocks:
-        lines = self.op.depth.block // WORD_BYTES
-        blocks = super().blocks_for(sizes._replace(depth=sizes.depth * lines), usage)
-        return blocks._replace(depth=ceil_div(blocks.depth, lines))
+        block = self.op.depth.block
+        in_values = sizes._replace(depth=sizes.depth * block)
+        blocks = super().blocks_for(in_values, usage._replace(in_word=WORD_BYTES))
+        return blocks._replace(depth=ceil_div(blocks.depth, block))
 
     @property
     def settings(self) -> IntegerPanels:
