@@ -32,7 +32,7 @@ CHUNK_VALUES = 2**22
 CHUNK_MULTIPLE = 64
 
 # The most activations that share a scale when they meet a qint8 weight. Smaller blocks are more
-# exact and slower. Language models need them, because a few of their activations are huge.
+# exact and slower. Matrices get shorter ones, since a few of a language model's values are huge.
 MATRIX_BLOCK, FILTER_BLOCK = 64, 128
 
 
