@@ -31,7 +31,8 @@ from nntcli.ops.packing import PackedTensor, packed_reads
 from nntcli.ops.tensor import CHANNELS_LAST, FILTER_LAYOUT, PLAIN, Role, View, new_tensor
 from nntcli.ops.window import Margins, Slide
 
-BFLOAT16_SPEED_UP = 2
+BFLOAT16_SPEED_UP = 1.5
+"""Measured over whole convolutions; the instruction alone is twice as fast."""
 MIN_ROUNDED_CHANNELS = 8
 """With fewer, a product may well run in float32, which reads a float32 image fastest."""
 
