@@ -20,6 +20,7 @@ THIN_COST = 4  # of a vector along the depth, in vectors along the columns
 
 # A task's sums and its packed block of b share the level 2 cache.
 SUM_FLOATS = 65536
+SMALL_SUM_FLOATS = 16384  # where small tasks cost nothing, since they balance the threads better
 PACKED_FLOATS = 65536
 MAX_DEPTH = 512
 MAX_BLOCK_COLUMNS = 320
@@ -73,6 +74,7 @@ class Usage(NamedTuple):
     is_update: bool  # the output is a weight
     is_interleaved: bool  # the batch's matrices interleave their rows, as a convolution's groups do
     packs_a: bool
+    is_b_packed: bool  # already, so a task has no packing to spread over its rows
     in_word: int  # how many values of the depth one instruction takes for each sum
 
 
@@ -96,9 +98,11 @@ def _cached_blocks(sizes: Sizes, usage: Usage, parts: int) -> Blocks:
     max_columns = MAX_UPDATED_COLUMNS if keeps_whole_rows else MAX_BLOCK_COLUMNS
     sum_floats, packed_floats = SUM_FLOATS, PACKED_FLOATS
     is_large = sizes.depth * sizes.columns > CACHED_FLOATS * usage.in_word
-    if is_large and sizes.rows > MANY_ROWS:
+    if usage.is_b_packed and not is_large:
+        sum_floats = SMALL_SUM_FLOATS
+    elif is_large and sizes.rows > MANY_ROWS:
         sum_floats, max_columns = TALL_SUM_FLOATS, TALL_COLUMNS * (2 if usage.packs_a else 1)
-    elif is_large:
+    elif is_large and not usage.is_b_packed:
         packed_floats = SHALLOW_FLOATS
     columns = even_share(sizes.columns, max_columns, WIDEST_PANEL)
     columns = min(columns, round_up(sizes.columns, WIDEST_VECTOR))
@@ -106,7 +110,7 @@ def _cached_blocks(sizes: Sizes, usage: Usage, parts: int) -> Blocks:
 
     wanted = _wanted_tasks(sizes, usage) if usage.is_shared else 0
     # Each thread has half the samples of a large `a` in its cache, so the first cut is along those.
-    if wanted >= WANTED_TASKS:
+    if wanted >= WANTED_TASKS and not usage.is_b_packed:
         if usage.may_split and sizes.depth >= max(sizes.rows, DEEP * sizes.columns):
             parts = 2
         elif usage.is_interleaved:
@@ -115,7 +119,9 @@ def _cached_blocks(sizes: Sizes, usage: Usage, parts: int) -> Blocks:
     first_parts = parts
     min_split_depth = 4 * max(MAX_DEPTH, min(sizes.rows, sizes.columns))
     while (tasks := count_blocks(sizes, rows, columns) * parts) < wanted:
-        if usage.may_split and sizes.depth // parts >= min_split_depth:
+        if usage.is_b_packed and columns > WIDEST_PANEL and sizes.depth < DEEP * sizes.columns:
+            columns = round_up(columns // 2, WIDEST_PANEL)
+        elif usage.may_split and sizes.depth // parts >= min_split_depth:
             parts *= 2
         elif keeps_whole_rows and rows > 8 * TILE_ROWS:
             rows = round_up(ceil_div(rows, 2), TILE_ROWS)

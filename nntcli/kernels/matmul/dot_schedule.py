@@ -152,7 +152,9 @@ class Bfloat16Schedule(DotSchedule, of=Bfloat16MatMul):
     arithmetic = BFLOAT16
 
     def blocks_for(self, sizes: Sizes, usage: Usage) -> Blocks:
-        return super().blocks_for(sizes, usage._replace(in_word=2))
+        return super().blocks_for(
+            sizes, usage._replace(is_b_packed=self.b_order == IN_PLACE, in_word=2)
+        )
 
     @property
     def a(self) -> tuple[View, bool]:
@@ -228,7 +230,7 @@ class Int8Schedule(DotSchedule, of=Int8MatMul):
     def blocks_for(self, sizes: Sizes, usage: Usage) -> Blocks:
         block = self.op.depth.block
         in_values = sizes._replace(depth=sizes.depth * block)
-        blocks = super().blocks_for(in_values, usage._replace(in_word=WORD_BYTES))
+        blocks = super().blocks_for(in_values, usage._replace(is_b_packed=True, in_word=WORD_BYTES))
         return blocks._replace(depth=ceil_div(blocks.depth, block))
 
     @property

@@ -248,6 +248,7 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
             is_update=bool(self.op.weight),
             is_interleaved=self.inner_batch > 1,
             packs_a=self.packs_a,
+            is_b_packed=False,
             in_word=1,
         )
         return self.blocks_for(self.sizes, usage)
