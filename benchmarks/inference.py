@@ -48,8 +48,15 @@ def time_commands(folder, name, batch, types, rounds):
         for title, command in commands.items():
             runs[title].append(measure(*command))
     # The first run may compile kernels. That adds to its peak, but is not timed.
-    times = {t: 1e3 * median(r["seconds"] for r, _ in own) / batches for t, own in runs.items()}
+    times = {t: median(warm_time(r, batches) for r, _ in own) for t, own in runs.items()}
     return times, {title: own[-1][1] for title, own in runs.items()}
+
+
+def warm_time(report, batches):
+    """Milliseconds for a batch. The peers warm up first, so nntcli's first batch is left out."""
+    if first := report.get("first_batch_seconds"):
+        return 1e3 * (report["seconds"] - first) / (batches - 1)
+    return 1e3 * report["seconds"] / batches
 
 
 def time_calls():

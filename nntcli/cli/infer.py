@@ -55,6 +55,8 @@ def run(
             batch_sources = list(islice(sources, batch.size))
             for sink, predictions in zip(sinks, batch.outputs, strict=True):
                 sink(predictions, batch_sources)
+            if not done:  # it also waits for the system to supply the arena's pages
+                output.report["first_batch_seconds"] = perf_counter() - start
             done += batch.size
             output.progress("predicting", done / dataset.count)
         output.report["seconds"] = perf_counter() - start
