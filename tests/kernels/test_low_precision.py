@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
+from nntcli.kernels.scan.schedule import MANY_STEPS
 from nntcli.kernels.selection import expand
 from nntcli.ops import packing
 from nntcli.ops.convolution import Convolve, ConvolveDerivative, ConvolveGradient
 from nntcli.ops.dtypes import BFLOAT16, Q4_0, QINT8
 from nntcli.ops.gather import Gather
 from nntcli.ops.matmul import matmul
+from nntcli.ops.scan import Scan
 from nntcli.ops.tensor import CHANNELS_LAST, FILTER_LAYOUT, PLAIN
 from nntcli.ops.window import Slide
 from nntcli.weights.packing import pack_weight
@@ -124,6 +126,19 @@ def test_a_packed_matrix_serves_the_product_and_its_derivative(
             parts.append(in_blocks((errors * scales)[:, part], 1, block, int8_block))
         errors = np.hstack(parts) / scales
     check_rounded(bench, dx, errors @ values.T)
+
+
+@pytest.mark.parametrize("layout", [(0, 1), (1, 0)])
+@pytest.mark.parametrize("shape", [(5, 3, 7), (33, 37, 70), (4, 300, 129)])
+def test_a_recurrence_packs_its_weight_into_pairs_once(bench, shape, layout):
+    samples, depth, columns = shape
+    x, inputs = bench.normal(MANY_STEPS, samples, depth)
+    weight, values = bench.normal(depth, columns, layout=layout)
+    y = bench.empty(MANY_STEPS, samples, columns)
+    scan = Scan((matmul("tbu <- tbw, wu", y, x, weight),)).with_precision(BFLOAT16)
+    assert "pack_pairs" in kernels_of(scan)
+    bench.run(scan)
+    bench.check(y, bfloat16(inputs) @ bfloat16(values))
 
 
 @pytest.mark.parametrize("dtype", [QINT8, Q4_0], ids=str)

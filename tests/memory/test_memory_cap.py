@@ -75,7 +75,8 @@ def test_inference_streams_its_weights(project, weights):
         plain, least = report(*arguments), smallest(*arguments)
         tight = report(*arguments, "--memory-budget", least)
         assert tight.pop("peak_rss_bytes") <= least < plain.pop("peak_rss_bytes")
-        assert tight | {"seconds": 0} == plain | {"seconds": 0}
+        times = {"seconds": 0, "first_batch_seconds": 0}
+        assert tight | times == plain | times
 
 
 @pytest.mark.slow
