@@ -20,7 +20,7 @@ THIN_COST = 4  # of a vector along the depth, in vectors along the columns
 
 # A task's sums and its packed block of b share the level 2 cache.
 SUM_FLOATS = 65536
-SMALL_SUM_FLOATS = 16384  # where small tasks cost nothing, since they balance the threads better
+SMALL_SUM_FLOATS = 16384  # on a packed b, where small tasks cost nothing and balance the threads
 PACKED_FLOATS = 65536
 MAX_DEPTH = 512
 MAX_BLOCK_COLUMNS = 320
@@ -73,9 +73,17 @@ class Usage(NamedTuple):
     reads_updated_rows: bool  # b is a trained weight, whose rows lie along the depth
     is_update: bool  # the output is a weight
     is_interleaved: bool  # the batch's matrices interleave their rows, as a convolution's groups do
-    packs_a: bool
+    packs_a: bool  # each task does, so narrow tasks would pack it many times
     is_b_packed: bool  # already, so a task has no packing to spread over its rows
-    in_word: int  # how many values of the depth one instruction takes for each sum
+    word_values: int  # a factor's values in a 32-bit word, which one instruction takes at once
+
+
+class Limits(NamedTuple):
+    """The most that one task may have."""
+
+    columns: int
+    sum_floats: int
+    packed_floats: int  # in a block of b
 
 
 @lru_cache(maxsize=256)
@@ -92,64 +100,86 @@ def choose_blocks(sizes: Sizes, usage: Usage) -> Blocks:
 
 def _cached_blocks(sizes: Sizes, usage: Usage, parts: int) -> Blocks:
     """The largest blocks that fit the cache, halved until the threads have enough tasks."""
-    # A shallow update mostly moves its weight and moments, which go fastest in whole rows.
-    is_shallow = sizes.depth * min(sizes.columns, MAX_UPDATED_COLUMNS) <= PACKED_FLOATS
-    keeps_whole_rows = usage.is_update and is_shallow
-    max_columns = MAX_UPDATED_COLUMNS if keeps_whole_rows else MAX_BLOCK_COLUMNS
-    sum_floats, packed_floats = SUM_FLOATS, PACKED_FLOATS
-    is_large = sizes.depth * sizes.columns > CACHED_FLOATS * usage.in_word
-    if usage.is_b_packed and not is_large:
-        sum_floats = SMALL_SUM_FLOATS
-    elif is_large and sizes.rows > MANY_ROWS:
-        sum_floats, max_columns = TALL_SUM_FLOATS, TALL_COLUMNS * (2 if usage.packs_a else 1)
-    elif is_large and not usage.is_b_packed:
-        packed_floats = SHALLOW_FLOATS
-    columns = even_share(sizes.columns, max_columns, WIDEST_PANEL)
+    limits = _limits(sizes, usage)
+    columns = even_share(sizes.columns, limits.columns, WIDEST_PANEL)
     columns = min(columns, round_up(sizes.columns, WIDEST_VECTOR))
-    rows = even_share(sizes.rows, sum_floats // max(columns, WIDEST_PANEL), TILE_ROWS)
+    rows = even_share(sizes.rows, limits.sum_floats // max(columns, WIDEST_PANEL), TILE_ROWS)
+    largest = Blocks(rows, columns, sizes.depth, parts)
 
     wanted = _wanted_tasks(sizes, usage) if usage.is_shared else 0
-    # Each thread has half the samples of a large `a` in its cache, so the first cut is along those.
     if wanted >= WANTED_TASKS and not usage.is_b_packed:
-        if usage.may_split and sizes.depth >= max(sizes.rows, DEEP * sizes.columns):
-            parts = 2
-        elif usage.is_interleaved:
-            rows = min(rows, round_up(ceil_div(sizes.rows, 2), TILE_ROWS))
+        largest = _halved_by_samples(sizes, usage, largest)
+    blocks = largest
+    while count_tasks(sizes, blocks) < wanted and (smaller := _halved(sizes, usage, blocks)):
+        blocks = smaller
+    if wanted:
+        blocks = _evened(sizes, blocks)
 
-    first_parts = parts
-    min_split_depth = 4 * max(MAX_DEPTH, min(sizes.rows, sizes.columns))
-    while (tasks := count_blocks(sizes, rows, columns) * parts) < wanted:
-        if usage.is_b_packed and columns > WIDEST_PANEL and sizes.depth < DEEP * sizes.columns:
-            columns = round_up(columns // 2, WIDEST_PANEL)
-        elif usage.may_split and sizes.depth // parts >= min_split_depth:
-            parts *= 2
-        elif keeps_whole_rows and rows > 8 * TILE_ROWS:
-            rows = round_up(ceil_div(rows, 2), TILE_ROWS)
-        elif columns > WIDEST_PANEL and rows < 4 * columns:
-            columns = round_up(columns // 2, WIDEST_PANEL)
-        elif rows > 16 * TILE_ROWS or (tasks == 1 and rows > TILE_ROWS):
-            rows = round_up(rows // 2, TILE_ROWS)
-        else:
-            break
-
-    # With few tasks, an odd one would leave one of two threads idle for long.
-    row_blocks = ceil_div(sizes.rows, rows)
-    if wanted and row_blocks > 1 and tasks % 2 and tasks < 4 * WANTED_TASKS:
-        rows = round_up(ceil_div(sizes.rows, row_blocks + 1), TILE_ROWS)
-
-    if parts > first_parts and rows * columns <= LEVEL_1_SUMS:
-        max_depth = LEVEL_1_DEPTH
+    if blocks.parts > largest.parts and blocks.rows * blocks.columns <= LEVEL_1_SUMS:
+        max_words = LEVEL_1_DEPTH
     else:
-        max_depth = min(MAX_DEPTH, packed_floats // columns)
-    depth = even_share(
-        max(ceil_div(sizes.depth, parts), 1), max_depth * usage.in_word, WIDEST_VECTOR
-    )
-    return Blocks(rows, columns, depth, parts)
+        max_words = min(MAX_DEPTH, limits.packed_floats // blocks.columns)
+    part_depth = max(ceil_div(sizes.depth, blocks.parts), 1)
+    depth = even_share(part_depth, max_words * usage.word_values, WIDEST_VECTOR)
+    return blocks._replace(depth=depth)
+
+
+def _limits(sizes: Sizes, usage: Usage) -> Limits:
+    columns = MAX_UPDATED_COLUMNS if _keeps_whole_rows(sizes, usage) else MAX_BLOCK_COLUMNS
+    usual = Limits(columns, SUM_FLOATS, PACKED_FLOATS)
+    if sizes.depth * sizes.columns <= CACHED_FLOATS * usage.word_values:  # b stays in the cache
+        return usual._replace(sum_floats=SMALL_SUM_FLOATS) if usage.is_b_packed else usual
+    if sizes.rows > MANY_ROWS:
+        columns = 2 * TALL_COLUMNS if usage.packs_a else TALL_COLUMNS
+        return usual._replace(columns=columns, sum_floats=TALL_SUM_FLOATS)
+    return usual if usage.is_b_packed else usual._replace(packed_floats=SHALLOW_FLOATS)
+
+
+def _keeps_whole_rows(sizes: Sizes, usage: Usage) -> bool:
+    """A shallow update mostly moves its weight and moments, which go fastest in whole rows."""
+    is_shallow = sizes.depth * min(sizes.columns, MAX_UPDATED_COLUMNS) <= PACKED_FLOATS
+    return usage.is_update and is_shallow
+
+
+def _halved_by_samples(sizes: Sizes, usage: Usage, blocks: Blocks) -> Blocks:
+    """Each thread has half of a large a's samples in its cache, so the first cut is along those."""
+    if usage.may_split and sizes.depth >= max(sizes.rows, DEEP * sizes.columns):
+        return blocks._replace(parts=2)
+    if usage.is_interleaved:
+        return blocks._replace(rows=min(blocks.rows, round_up(ceil_div(sizes.rows, 2), TILE_ROWS)))
+    return blocks
+
+
+def _halved(sizes: Sizes, usage: Usage, blocks: Blocks) -> Blocks | None:
+    """Blocks of half the size, by the cut that costs least. None if no cut is worth its cost."""
+    rows, columns, _, parts = blocks
+    is_wide = columns > WIDEST_PANEL
+    narrower = blocks._replace(columns=round_up(columns // 2, WIDEST_PANEL))
+    min_split_depth = 4 * max(MAX_DEPTH, min(sizes.rows, sizes.columns))
+    if usage.is_b_packed and is_wide and sizes.depth < DEEP * sizes.columns:
+        return narrower
+    if usage.may_split and sizes.depth // parts >= min_split_depth:
+        return blocks._replace(parts=2 * parts)
+    if _keeps_whole_rows(sizes, usage) and rows > 8 * TILE_ROWS:
+        return blocks._replace(rows=round_up(ceil_div(rows, 2), TILE_ROWS))
+    if is_wide and rows < 4 * columns:
+        return narrower
+    if rows > 16 * TILE_ROWS or (count_tasks(sizes, blocks) == 1 and rows > TILE_ROWS):
+        return blocks._replace(rows=round_up(rows // 2, TILE_ROWS))
+    return None
+
+
+def _evened(sizes: Sizes, blocks: Blocks) -> Blocks:
+    """With few tasks, an odd one would leave one of two threads idle for long."""
+    tasks, row_blocks = count_tasks(sizes, blocks), ceil_div(sizes.rows, blocks.rows)
+    if row_blocks > 1 and tasks % 2 and tasks < 4 * WANTED_TASKS:
+        return blocks._replace(rows=round_up(ceil_div(sizes.rows, row_blocks + 1), TILE_ROWS))
+    return blocks
 
 
 def _wanted_tasks(sizes: Sizes, usage: Usage) -> int:
     width = round_up(sizes.columns, WIDEST_VECTOR)
-    work = sizes.batch * max(sizes.rows, LOAD_COST) * width * sizes.depth // usage.in_word
+    work = sizes.batch * max(sizes.rows, LOAD_COST) * width * sizes.depth // usage.word_values
     return min(WANTED_TASKS, work // MIN_TASK_WORK)
 
 
@@ -158,7 +188,7 @@ def _streaming_blocks(sizes: Sizes, usage: Usage, parts: int) -> Blocks:
     rows = round_up(sizes.rows, TILE_ROWS)
     max_columns = round_up(STREAMING_SUMS // round_up(sizes.rows, 2), WIDEST_PANEL)
     columns = even_share(sizes.columns, max_columns, WIDEST_PANEL)
-    while count_blocks(sizes, rows, columns) * parts < WANTED_TASKS:
+    while _count_blocks(sizes, rows, columns) * parts < WANTED_TASKS:
         if usage.may_split and sizes.depth // parts >= 2 * MAX_DEPTH:
             parts *= 2
         elif columns > MAX_BLOCK_COLUMNS:
@@ -171,8 +201,13 @@ def _streaming_blocks(sizes: Sizes, usage: Usage, parts: int) -> Blocks:
     return Blocks(rows, columns, depth, parts)
 
 
-def count_blocks(sizes: Sizes, block_rows: int, block_columns: int) -> int:
+def _count_blocks(sizes: Sizes, block_rows: int, block_columns: int) -> int:
     return sizes.batch * ceil_div(sizes.rows, block_rows) * ceil_div(sizes.columns, block_columns)
+
+
+def count_tasks(sizes: Sizes, blocks: Blocks) -> int:
+    """If each task takes one plane; see `planes_in_task`."""
+    return _count_blocks(sizes, blocks.rows, blocks.columns) * blocks.parts
 
 
 def planes_in_task(sizes: Sizes, blocks: Blocks) -> int:

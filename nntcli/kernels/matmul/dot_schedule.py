@@ -20,8 +20,8 @@ PAIRED_TYPES = (FLOAT32, BFLOAT16)
 """What the bfloat16 method can read."""
 
 IN_PLACE, BY_ROWS, BY_DEPTH = range(3)
-"""A factor is read where it is, or packed from values that are consecutive across or along the
-depth."""
+"""How the bfloat16 method gets a factor's pairs: as they are stored; by interleaving two vectors
+that each run across the depth; or by rounding values that are consecutive along the depth."""
 
 MIN_DEPTH = 16
 MIN_RUN_VECTORS = 12
@@ -108,7 +108,7 @@ class Pairing(NamedTuple):
 
     a_order: int
     b_order: int
-    group_rows: int
+    group_rows: int  # of a, which are packed together
     row_pitch: int  # of rows that were packed along the depth
     group_stride: int  # of the panels of a
     panel_stride: int  # of the panels of b
@@ -117,13 +117,15 @@ class Pairing(NamedTuple):
 
 
 class IntegerPanels(NamedTuple):
-    stride: int
+    """How the integer method reads b."""
+
+    stride: int  # in words, from one panel to the next
     block_words: int
     is_q4_0: bool
 
 
 class DotSchedule(MatMulSchedule):
-    """None of the float32 strategies applies."""
+    """What the bfloat16 and integer methods share. None of the float32 strategies applies."""
 
     thin_run = one_row_depth = 0
     unpacked_b = None
@@ -131,12 +133,13 @@ class DotSchedule(MatMulSchedule):
 
     @property
     def variant(self) -> str:
-        """The kernel is told the factors' types when it runs."""
+        """It leaves out the factors' types, which the kernel is told when it runs."""
         choices = super().variant.split(".")
         return ".".join(choice for choice in choices if not choice.startswith(("a=", "b=")))
 
     @property
     def layouts(self) -> Layouts:
+        """Panels have no strides, so a dense matrix of their shape stands in for them."""
         op = self.op
         if not isinstance(op, PanelMatMul):
             return super().layouts
@@ -152,12 +155,12 @@ class Bfloat16Schedule(DotSchedule, of=Bfloat16MatMul):
     arithmetic = BFLOAT16
 
     def blocks_for(self, sizes: Sizes, usage: Usage) -> Blocks:
-        return super().blocks_for(
-            sizes, usage._replace(is_b_packed=self.b_order == IN_PLACE, in_word=2)
-        )
+        in_pairs = usage._replace(is_b_packed=self.b_order == IN_PLACE, word_values=2)
+        return super().blocks_for(sizes, in_pairs)
 
     @property
     def a(self) -> tuple[View, bool]:
+        """The fields of the kernel's `Factor`."""
         return self.op.a, self.op.a.tensor.dtype is BFLOAT16
 
     @property
@@ -170,7 +173,7 @@ class Bfloat16Schedule(DotSchedule, of=Bfloat16MatMul):
 
     @property
     def a_order(self) -> int:
-        if not self.packs_a and self.part_depth % 2 == 0:
+        if not self.packs_a and self.part_depth % 2 == 0:  # no part starts in the middle of a pair
             return IN_PLACE
         along_rows, along_depth = _runs_of_a(self)
         return BY_ROWS if along_rows > along_depth else BY_DEPTH
@@ -228,9 +231,11 @@ class Int8Schedule(DotSchedule, of=Int8MatMul):
     distant_a = distant_b = Distant()
 
     def blocks_for(self, sizes: Sizes, usage: Usage) -> Blocks:
+        """The op counts its depth in quantized blocks, and `choose_blocks` in values."""
         block = self.op.depth.block
         in_values = sizes._replace(depth=sizes.depth * block)
-        blocks = super().blocks_for(in_values, usage._replace(is_b_packed=True, in_word=WORD_BYTES))
+        in_bytes = usage._replace(is_b_packed=True, word_values=WORD_BYTES)
+        blocks = super().blocks_for(in_values, in_bytes)
         return blocks._replace(depth=ceil_div(blocks.depth, block))
 
     @property

@@ -13,7 +13,7 @@ from nntcli.kernels.matmul.blocking import (
     Sizes,
     Usage,
     choose_blocks,
-    count_blocks,
+    count_tasks,
     is_thin,
     planes_in_task,
     waits_for_memory,
@@ -83,11 +83,11 @@ class Walks(NamedTuple):
 
 
 class Distant(NamedTuple):
-    """A factor that comes from memory, and so is worth prefetching. Its strides count bytes."""
+    """A factor that is too large to be cached, and so is worth prefetching."""
 
-    start: Any = None
-    along: int = 0  # the depth
-    across: int = 0  # a's rows, or b's columns
+    start: Any = None  # None for any other factor
+    along: int = 0  # its stride along the depth, in bytes
+    across: int = 0  # and from one of a's rows, or of b's columns, to the next
 
 
 class Strategies(NamedTuple):
@@ -193,10 +193,11 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
 
     @property
     def distant_b(self) -> Distant:
-        """The strategies that read b in place see to it themselves."""
+        """The strategies that read b in place prefetch it themselves."""
         return Distant() if self.unpacked_b else self._distant(self.op.b, B, [self.loops.columns])
 
     def _distant(self, factor: View, number: int, across: list[Axis]) -> Distant:
+        """Only a single matrix whose rows or columns are consecutive is prefetched."""
         batch, _, _, depth = self.loops
         if factor.tensor.size <= CACHED_FLOATS or batch or len(across) != 1 or len(depth) != 1:
             return Distant()
@@ -249,16 +250,17 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
             is_interleaved=self.inner_batch > 1,
             packs_a=self.packs_a,
             is_b_packed=False,
-            in_word=1,
+            word_values=1,
         )
         return self.blocks_for(self.sizes, usage)
 
     @property
     def packs_a(self) -> bool:
-        """Whether a's rows cost a task more than reading them in order."""
+        """Whether each task must pack a, or gather it with a stride, which costs about as much."""
         return not self.loops.depth or self.loops.depth[0].strides[A] != 1
 
     def blocks_for(self, sizes: Sizes, usage: Usage) -> Blocks:
+        """The other methods override this, to say how their factors are packed."""
         return choose_blocks(sizes, usage)
 
     @cached_property
@@ -288,8 +290,7 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
 
     @property
     def tasks(self) -> int:
-        rows, columns, _, parts = self.blocks
-        return ceil_div(count_blocks(self.sizes, rows, columns) * parts, self.task_planes)
+        return ceil_div(count_tasks(self.sizes, self.blocks), self.task_planes)
 
     @property
     def strip_rows(self) -> int:
@@ -319,6 +320,7 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
 
     @property
     def settings(self) -> Any:
+        """What the kernel passes to its method's `prepare`. Each method has its own type."""
         return Strategies(
             thin_run=self.thin_run,
             one_row_depth=self.one_row_depth,
