@@ -14,6 +14,10 @@ for each column, and a word holds neighbouring values of its column, the first i
 
 The depth is made of runs, such as the channels at each tap of a filter. Each run is padded with
 zeros to whole blocks, and the last panel is padded with zeros to 16 columns.
+
+Activations that meet a quantized weight are rounded to int8 in the same blocks. The words of such a
+block are a float32 scale, -128 times the sum of its values as an int32, and then the values, from
+-127 to 127.
 """
 
 from dataclasses import dataclass
@@ -27,9 +31,17 @@ from nntcli.ops.tensor import Role, Tensor, View, new_tensor
 PANEL_COLUMNS = 16
 WORD_BYTES = 4
 
+Q4_0_LINES = 4
+Q4_0_VALUE_WORDS = Q4_0_LINES * PANEL_COLUMNS  # of a block in a panel; its scales follow them
+Q4_0_WORDS = Q4_0_VALUE_WORDS + PANEL_COLUMNS // 2
+
+SCALE, OFFSET, VALUES = range(3)
+"""Where those words start in a block of quantized activations."""
+
 CHUNK_VALUES = 2**22
 """About the most values in a chunk. A memory budget needs only one chunk in memory at a time."""
-CHUNK_MULTIPLE = 64
+CHUNK_MULTIPLE = 64  # of columns, or of blocks
+TALL = 4  # with more rows than this for each column, a matrix is cut along its rows
 
 # The most activations that share a scale when they meet a qint8 weight. Smaller blocks are more
 # exact and slower. Matrices get shorter ones, since a few of a language model's values are huge.
@@ -92,23 +104,20 @@ def pack(view: View, dtype: DType, is_table: bool = False) -> View:
 
     `view` is a matrix [inputs, outputs], filters in FILTER_LAYOUT, or a table [entries, width].
     """
-    name, size = view.tensor.name, view.tensor.size
-    if len(view.shape) == 4:
+    name, size, is_filter = view.tensor.name, view.tensor.size, len(view.shape) == 4
+    if is_filter or is_table:
         columns, run = view.shape[:2]
     else:
-        run, columns = view.shape[::-1] if is_table else view.shape
-    longest_block = FILTER_BLOCK if len(view.shape) == 4 else MATRIX_BLOCK
+        run, columns = view.shape
+    longest_block = FILTER_BLOCK if is_filter else MATRIX_BLOCK
     depth = divide_depth(size // (run * columns), run, dtype, longest_block)
-    if len(view.shape) == 2 and not is_table and run > 4 * columns:
-        parts = [
-            (depth._replace(run=len(rows)), rows, range(columns))
-            for rows in _cut_evenly(run, columns, multiple=CHUNK_MULTIPLE * depth.block)
-        ]
+
+    if not (is_filter or is_table) and run > TALL * columns:
+        row_ranges = _cut_evenly(run, columns, CHUNK_MULTIPLE * depth.block)
+        parts = [(depth._replace(run=len(rows)), rows, range(columns)) for rows in row_ranges]
     else:
-        parts = [
-            (depth, range(depth.size), part)
-            for part in _cut_evenly(columns, depth.size, multiple=CHUNK_MULTIPLE)
-        ]
+        column_ranges = _cut_evenly(columns, depth.size, CHUNK_MULTIPLE)
+        parts = [(depth, range(depth.size), part) for part in column_ranges]
     chunks = []
     for number, (own_depth, rows, own_columns) in enumerate(parts):
         words = new_panels(f"{name}:chunk{number}", Role.WEIGHT, dtype, own_depth, len(own_columns))
@@ -146,4 +155,5 @@ def new_panels(name: str, role: Role, dtype: DType, depth: Depth, columns: int) 
 
 
 def _cut_evenly(length: int, breadth: int, multiple: int) -> list[range]:
+    """Cuts one axis of a matrix, whose other has `breadth` values, into the ranges of chunks."""
     return cut(length, even_share(length, max(CHUNK_VALUES // breadth, multiple), multiple))

@@ -10,15 +10,24 @@ from numpy.typing import NDArray
 
 from nntcli.ops.dividing import ceil_div, cut, even_share, round_up
 from nntcli.ops.dtypes import BFLOAT16, Q4_0, QINT8
-from nntcli.ops.packing import PANEL_COLUMNS, WORD_BYTES, PackedTensor, block_words
+from nntcli.ops.packing import (
+    PANEL_COLUMNS,
+    Q4_0_VALUE_WORDS,
+    Q4_0_WORDS,
+    WORD_BYTES,
+    PackedTensor,
+    block_words,
+)
 from nntcli.ops.tensor import FILTER_LAYOUT, View
 from nntcli.weights.quantizing import (
     Quantized,
     dequantize,
+    join_nibbles,
     padded,
     qint8_scales,
     quantize_q4_0,
     quantize_qint8,
+    split_nibbles,
 )
 from nntcli.weights.values import Array, Block, Values
 
@@ -26,7 +35,6 @@ Words = NDArray[np.int32]
 """[panels, words in a panel]"""
 
 SLICE_VALUES = 2**17
-Q4_0_VALUE_WORDS = Q4_0.block_values // 8 * PANEL_COLUMNS  # a block's scales follow them
 
 
 def input_axis(view: View) -> int:
@@ -81,9 +89,8 @@ def unpack_weight(view: View, block: Block, read: Callable[[View], NDArray[Any]]
         numbers: Array = BFLOAT16.decode(_from_matrix(matrix, shape, axis))
     elif tensor.scales:
         scales = read(tensor.scales.slice(0, spans[1 - axis]))
-        numbers = _from_matrix(
-            _split(words, np.int8) * padded(scales, 0, PANEL_COLUMNS), shape, axis
-        )
+        matrix = _split(words, np.int8) * padded(scales, 0, PANEL_COLUMNS)
+        numbers = _from_matrix(matrix, shape, axis)
     else:
         numbers = _from_matrix(dequantize(_split_q4_0(words), Q4_0, axis=0), shape, axis)
     within = (
@@ -128,6 +135,7 @@ def _read_slice(values: Values, first: range, second: range) -> Array:
 
 
 def _words_of(view: View, spans: Sequence[range]) -> tuple[range, range]:
+    """Like `_panels_and_words`, for a slice."""
     tensor, axis = _packed(view), input_axis(view)
     rows = range(tensor.depth.size) if axis else spans[0]
     return _panels_and_words(tensor, rows, spans[1 - axis])
@@ -184,16 +192,15 @@ def _join(matrix: NDArray[Any]) -> Words:
 
 def _split(words: Words, dtype: type[np.integer]) -> NDArray[Any]:
     """Undoes `_join`, giving [depth, columns]."""
-    values = words.view(dtype).reshape(
-        len(words), words.shape[1] // PANEL_COLUMNS, PANEL_COLUMNS, -1
-    )
-    return values.transpose(1, 3, 0, 2).reshape(-1, len(words) * PANEL_COLUMNS)
+    panels, lines = len(words), words.shape[1] // PANEL_COLUMNS
+    values = words.view(dtype).reshape(panels, lines, PANEL_COLUMNS, -1)
+    return values.transpose(1, 3, 0, 2).reshape(-1, panels * PANEL_COLUMNS)
 
 
 def _join_q4_0(integers: NDArray[np.int8], scales: Array) -> Words:
     columns = integers.shape[2]
-    halves = padded(integers, 1, Q4_0.block_values).reshape(-1, 2, 4, columns).view(np.uint8)
-    lines = _join(halves[:, 0] & 15 | halves[:, 1] * 16)
+    halves = padded(integers, 1, Q4_0.block_values).reshape(-1, 2, 4, columns)
+    lines = _join(join_nibbles(halves[:, 0], halves[:, 1]))
     scales = padded(scales.reshape(-1, columns), 1, PANEL_COLUMNS)
     scale_words = np.ascontiguousarray(scales).view(np.int32).reshape(len(scales), len(lines), -1)
     blocks = lines.reshape(len(lines), -1, Q4_0_VALUE_WORDS), scale_words.swapaxes(0, 1)
@@ -202,9 +209,9 @@ def _join_q4_0(integers: NDArray[np.int8], scales: Array) -> Words:
 
 def _split_q4_0(words: Words) -> Quantized:
     panels, columns = len(words), len(words) * PANEL_COLUMNS
-    blocks = words.reshape(panels, -1, Q4_0_VALUE_WORDS + PANEL_COLUMNS // 2)
+    blocks = words.reshape(panels, -1, Q4_0_WORDS)
     lines, scale_words = np.split(blocks, [Q4_0_VALUE_WORDS], axis=2)
     pairs = _split(lines.reshape(panels, -1), np.int8).reshape(-1, 4, columns)
-    integers = np.stack([pairs << 4 >> 4, pairs >> 4], axis=1)  # shifting right extends the sign
+    integers = split_nibbles(pairs)
     scales = scale_words.view(np.float16).swapaxes(0, 1)
     return Quantized(integers.reshape(-1, columns), scales.reshape(-1, columns))

@@ -91,14 +91,23 @@ def scales_block(block: Block, dtype: DType, axis: int) -> Block:
 
 def to_nibbles(integers: Integers) -> NDArray[np.uint8]:
     """In row-major order, two in a byte with the first in its lower half, as ONNX keeps int4."""
-    halves = padded(integers.ravel(), 0, 2).view(np.uint8)
-    pairs: NDArray[Any] = halves[::2] & 15 | halves[1::2] << 4
-    return pairs
+    values = padded(integers.ravel(), 0, 2)
+    return join_nibbles(values[::2], values[1::2])
 
 
 def from_nibbles(content: bytes) -> Integers:
-    pairs = np.frombuffer(content, np.int8)
-    return np.stack([pairs << 4 >> 4, pairs >> 4], axis=1).ravel()
+    return split_nibbles(np.frombuffer(content, np.int8)).ravel()
+
+
+def join_nibbles(lower: Integers, upper: Integers) -> NDArray[np.uint8]:
+    """Bytes whose halves are those 4-bit integers."""
+    pairs: NDArray[Any] = lower.view(np.uint8) & 15 | upper.view(np.uint8) * 16
+    return pairs
+
+
+def split_nibbles(pairs: Integers) -> Integers:
+    """The lower and the upper half of each byte, along a new axis 1."""
+    return np.stack([pairs << 4 >> 4, pairs >> 4], axis=1)  # shifting right extends the sign
 
 
 def padded(array: NDArray[Any], axis: int, multiple: int) -> NDArray[Any]:

@@ -1,7 +1,7 @@
 """The register tiles that multiply with dot-product instructions: bfloat16, qint8 and q4_0.
 
-They read b in panels, as `ops/packing.py` describes them. Their sizes and their sums are those of
-the float32 tile in `tile.py`.
+`ops/packing.py` describes b's panels, and the blocks of a quantized a. The tiles' sizes and their
+sums are those of the float32 tile in `tile.py`.
 """
 
 from collections.abc import Callable, Iterator
@@ -30,14 +30,15 @@ from nntcli.kernels.storage import HALF_BITS, STORAGE
 from nntcli.kernels.target import LANES
 from nntcli.ops.dividing import cut, even_share
 from nntcli.ops.dtypes import FLOAT16
-from nntcli.ops.packing import PANEL_COLUMNS
-
-SCALE, OFFSET, VALUES = range(3)
-"""The words of a block of quantized activations: a float32 scale, -128 times the sum of the
-values as an int32, and then the values, from -127 to 127, four in a word."""
-
-Q4_0_LINES = 4
-Q4_0_WORDS = Q4_0_LINES * PANEL_COLUMNS + PANEL_COLUMNS // 2  # of a block, with its scales
+from nntcli.ops.packing import (
+    OFFSET,
+    PANEL_COLUMNS,
+    Q4_0_LINES,
+    Q4_0_VALUE_WORDS,
+    Q4_0_WORDS,
+    SCALE,
+    VALUES,
+)
 
 AddLines = Callable[[Any, Grid], None]
 """Multiplies neighbouring lines of a block of b. It takes the first one's number, and the lines."""
@@ -143,9 +144,9 @@ def multiply_q4_0_tile(
                 words = _load_line(build, b, first, tile)
                 unpacked = [[_as_bytes(build, each, half) for each in words] for half in halves]
                 add_lines(build.add(build.mul(line.index, I64(2)), I64(halves.start)), unpacked)
-        first = build.add(start, I64(Q4_0_LINES * PANEL_COLUMNS))
+        first = build.add(start, I64(Q4_0_VALUE_WORDS))
         scales = (_load(build, at, HALF_BITS) for at in _vectors(build, b, first, tile, I16))
-        sixteenth = VECTOR([1 / 16] * LANES)
+        sixteenth = VECTOR([1 / 16] * LANES)  # see `_as_bytes`
         return [build.fmul(STORAGE[FLOAT16].widen(build, bits), sixteenth) for bits in scales]
 
     emit_sums = partial(_emit_blocks, build, a, b, blocks, emit_dots)
@@ -170,6 +171,7 @@ def _emit_blocks(
     `emit_dots` calls `add_lines` with the lines of b's block, and may return the columns' scales.
     """
     # Totals that find no register are on the stack, where they must not span two cache lines.
+    # llvmlite's own `add` refuses an attribute that has a value.
     set.add(build.function.attributes, f"alignstack({4 * LANES})")
     height, width = len(tile.rows), len(tile.totals[0])
     strips = cut(height, even_share(height, INT8_DOT.rows))

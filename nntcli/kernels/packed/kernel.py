@@ -38,11 +38,10 @@ from nntcli.kernels.packed.schedule import PACKED_TYPES, Layout, Strided
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import list_multiples, pieces, share
 from nntcli.kernels.vector import splat
-from nntcli.ops import dtypes
-from nntcli.ops.packing import PANEL_COLUMNS, WORD_BYTES
+from nntcli.ops.packing import PANEL_COLUMNS, Q4_0_VALUE_WORDS, WORD_BYTES
 
 BFLOAT16, QINT8, Q4_0 = range(len(PACKED_TYPES))
-Q4_0_SCALES = dtypes.Q4_0.block_values // 8 * PANEL_COLUMNS  # where they start in a block, in words
+"""The values of `Layout.type_code`."""
 
 
 @instruction
@@ -58,9 +57,8 @@ def signed_bits(build: Builder, words: Vector, first: int, count: int) -> Vector
 def bfloat16_half(build: Builder, words: Vector, half: int) -> Vector:
     """The bfloat16 in half 0 or 1 of each word."""
     shift = repeat(build, build.mul(build.trunc(half, I32), I32(16)))
-    return build.bitcast(
-        build.shl(build.lshr(build.bitcast(words, INT_VECTOR), shift), integers(16)), VECTOR
-    )
+    at_bottom = build.lshr(build.bitcast(words, INT_VECTOR), shift)
+    return build.bitcast(build.shl(at_bottom, integers(16)), VECTOR)
 
 
 @helper
@@ -76,7 +74,7 @@ def weights_at(block: Floats, column: int, k: int, type_code: int) -> Vector:
         return bfloat16_half(load(block + column, LANES), k)
     if type_code == QINT8:
         return signed_bits(load(block + (k // 4 * PANEL_COLUMNS + column), LANES), k % 4 * 8, 8)
-    scales = load(float16_at(address_of(block + Q4_0_SCALES)) + column, LANES)
+    scales = load(float16_at(address_of(block + Q4_0_VALUE_WORDS)) + column, LANES)
     words = load(block + (k // 8 * PANEL_COLUMNS + column), LANES)
     return signed_bits(words, q4_0_bit(k), 4) * scales
 
@@ -99,9 +97,8 @@ def unpack(
         run, first = block // run_blocks, block % run_blocks * layout.block
         top, count = out + (run * layout.run + first) * pitch, min(layout.block, layout.run - first)
         for j in range(0, columns, LANES):
-            source = words_of(words) + (
-                j // PANEL_COLUMNS * layout.stride + block * layout.block_words
-            )
+            panel = j // PANEL_COLUMNS
+            source = words_of(words) + (panel * layout.stride + block * layout.block_words)
             scale = load(scales + j, columns - j) if scales else splat(1)
             for k in range(count):
                 weights = weights_at(source, j % PANEL_COLUMNS, k, layout.type_code)
@@ -136,7 +133,7 @@ def gather_packed(
             if layout.type_code == QINT8:
                 read_column(values, source + column, layout.block, 8, scales[entry])
             else:
-                scale = value_at(float16_at(address_of(source + Q4_0_SCALES)) + column)
+                scale = value_at(float16_at(address_of(source + Q4_0_VALUE_WORDS)) + column)
                 read_column(values, source + column, layout.block, 4, scale)
         copy_span(out + pick * lookup.width, workspace, lookup.width)
 
@@ -149,7 +146,7 @@ def read_column(out: Floats, words: Int32s, count: int, bits: int, scale: float)
         word = words[line * PANEL_COLUMNS]
         for k in range(in_word):
             first = 8 * k if bits == 8 else q4_0_bit(k)
-            number = word << (64 - bits - first) >> (64 - bits)
+            number = word << (64 - bits - first) >> (64 - bits)  # which extends the sign
             store_one(out + (line * in_word + k), splat(number) * scale)
 
 
@@ -167,14 +164,13 @@ def transpose_bytes(build: Builder, out: Int32s, source: Int32s) -> None:
 def transpose_panels(
     task: int, out: Int32s, words: Int32s, layout: Layout, out_layout: Layout, taps: Ints
 ) -> None:
-    """Makes one panel of `out`, in squares of four values each way."""
+    """Makes one panel of `out`. Each 4 x 4 values are 4 words in both, which are transposed."""
     run_lines = pieces(layout.run, layout.block) * layout.block // WORD_BYTES
     out_run_lines = pieces(out_layout.run, out_layout.block) * out_layout.block // WORD_BYTES
     for run in range(out_layout.runs):
         for out_line in range(out_run_lines):
-            target = out + (
-                task * out_layout.stride + (run * out_run_lines + out_line) * PANEL_COLUMNS
-            )
+            lines_before = run * out_run_lines + out_line
+            target = out + (task * out_layout.stride + lines_before * PANEL_COLUMNS)
             panel, column = divmod(out_line * WORD_BYTES, PANEL_COLUMNS)
             for out_column in range(0, PANEL_COLUMNS, WORD_BYTES):
                 line = (task * PANEL_COLUMNS + out_column) // WORD_BYTES

@@ -1,4 +1,4 @@
-"""Rounds activations to int8, in short blocks with a scale each. `dot_tiles.py` has their words."""
+"""Rounds activations to int8, in short blocks with a scale each; see `ops/packing.py`."""
 
 from functools import reduce
 from typing import Any, NamedTuple
@@ -21,11 +21,10 @@ from nntcli.kernels.language import (
     instruction,
     kernel,
 )
-from nntcli.kernels.matmul.dot_tiles import OFFSET, SCALE, VALUES
 from nntcli.kernels.movement.kernel import zero_span
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import list_offsets, pieces, share
-from nntcli.ops.packing import FILTER_BLOCK, MATRIX_BLOCK, WORD_BYTES
+from nntcli.ops.packing import FILTER_BLOCK, MATRIX_BLOCK, OFFSET, SCALE, VALUES, WORD_BYTES
 
 LARGEST_INT8 = 127
 SMALLEST_RANGE = 0x0D80_0000
@@ -38,6 +37,8 @@ UNROLLED_BLOCKS = sorted({16, 32, MATRIX_BLOCK, FILTER_BLOCK})
 
 
 class Placement(NamedTuple):
+    """Where the rows are. The first two fields are `Walk`s."""
+
     x_rows: Ints
     out_rows: Ints
     out_start: int  # of the first row
@@ -119,10 +120,8 @@ def _emit_block(
     largest = build.bitcast(bits, FLOAT)
     build.store(build.fmul(largest, FLOAT(1 / LARGEST_INT8)), build.gep(out, [I64(SCALE)]))
 
-    factor, rounding = (
-        repeat(build, build.fdiv(FLOAT(LARGEST_INT8), largest)),
-        VECTOR([ROUNDING] * LANES),
-    )
+    factor = repeat(build, build.fdiv(FLOAT(LARGEST_INT8), largest))
+    rounding = VECTOR([ROUNDING] * LANES)
     numbers = []
     for at, vector in zip(starts, values, strict=True):
         rounded = build.fadd(build.fmul(vector, factor), rounding)

@@ -3,21 +3,26 @@
 from typing import NamedTuple
 
 from nntcli.kernels.gather.schedule import GatherSchedule
-from nntcli.kernels.schedule import TASK_FLOATS, Schedule
+from nntcli.kernels.schedule import TASK_FLOATS, WIDEST_VECTOR, Schedule
 from nntcli.ops.axes import Axis, Table, Walk, merge, walk
 from nntcli.ops.dividing import ceil_div, even_share
 from nntcli.ops.dtypes import BFLOAT16, FLOAT32, INT32, Q4_0, QINT8, DType
 from nntcli.ops.gather import Gather
 from nntcli.ops.op import Input, MaybeInput, Multiplying, Op, Output
-from nntcli.ops.packing import WORD_BYTES, Chunk, Depth, PackedTensor, block_words
+from nntcli.ops.packing import (
+    PANEL_COLUMNS,
+    VALUES,
+    WORD_BYTES,
+    Chunk,
+    Depth,
+    PackedTensor,
+    block_words,
+)
 from nntcli.ops.tensor import Role, View, new_tensor
 from nntcli.ops.window import Margins
 
 PACKED_TYPES = (BFLOAT16, QINT8, Q4_0)
 """A kernel knows a type by its position here."""
-
-BLOCK_HEADER = 2
-"""The words before the values of a block of quantized activations; see `dot_tiles.py`."""
 
 
 class Layout(NamedTuple):
@@ -49,6 +54,7 @@ class Quantize(Op, kernel="quantize"):
 
 
 def quantized(x: View, block: int, factors: View | None, name: str) -> Quantize:
+    """Quantizes x[..., run] into a new tensor [..., blocks, words]."""
     *rows, run = x.shape
     out = new_tensor(name, (*rows, *_block_shape(run, block)), Role.WORKSPACE, dtype=INT32)
     return Quantize(out, out, x, factors, block)
@@ -57,7 +63,7 @@ def quantized(x: View, block: int, factors: View | None, name: str) -> Quantize:
 def quantized_images(
     images: View, margins: tuple[Margins, Margins], block: int, name: str
 ) -> Quantize:
-    """It pads them too. Its output is [batch, height, width, blocks, words]."""
+    """Quantizes and pads the images, into [batch, height, width, blocks, words]."""
     batch, channels, height, width = images.shape
     (top, bottom), (left, right) = margins
     shape = batch, top + height + bottom, left + width + right, *_block_shape(channels, block)
@@ -67,7 +73,7 @@ def quantized_images(
 
 
 def _block_shape(run: int, block: int) -> tuple[int, int]:
-    return ceil_div(run, block), BLOCK_HEADER + block // WORD_BYTES
+    return ceil_div(run, block), VALUES + block // WORD_BYTES
 
 
 class QuantizeSchedule(Schedule[Quantize], of=Quantize):
@@ -99,7 +105,8 @@ class QuantizeSchedule(Schedule[Quantize], of=Quantize):
 
     @property
     def workspace_bytes(self) -> int:
-        return 16 * (self.task_rows + 1)  # for their offsets
+        """The rows' offsets in x and in `out`, and that of the row after them."""
+        return 2 * 8 * (self.task_rows + 1)
 
 
 class Unpack(Op, kernel="unpack"):
@@ -169,6 +176,7 @@ class GatherPackedSchedule(GatherSchedule, of=GatherPacked):
 
     @property
     def workspace_bytes(self) -> int:
+        """One entry in float32, with its padding."""
         return 4 * self.op.depth.blocks * self.op.depth.block
 
 
@@ -207,6 +215,8 @@ class PackPairs(Op, kernel="pack_pairs"):
 
 
 class Strided(NamedTuple):
+    """The shape and the strides of a matrix."""
+
     depth: int
     columns: int
     row_stride: int
@@ -230,4 +240,6 @@ class PackPairsSchedule(Schedule[PackPairs], of=PackPairs):
 
     @property
     def workspace_bytes(self) -> int:
-        return 48 * (self.op.matrix.shape[0] + 64)
+        """The offsets of the panel's columns and rows, and then its columns as bfloat16."""
+        depth = self.op.matrix.shape[0]
+        return 8 * (PANEL_COLUMNS + depth) + 4 * PANEL_COLUMNS * (depth // 2 + WIDEST_VECTOR)
