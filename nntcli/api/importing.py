@@ -115,9 +115,8 @@ def _embedded_model(graph: "onnx.ModelProto", source: Path) -> Imported | None:
     metadata = {entry.key: entry.value for entry in graph.metadata_props}
     if not (text := metadata.get("nntcli_model")) or re.search(r"(?i)backbone\W*:", text):
         return None
-    with suppress(
-        InputError, KeyError, ValueError, IndexError
-    ):  # the file was edited after the export
+    # These errors mean that the file was edited after the export.
+    with suppress(InputError, KeyError, ValueError, IndexError):
         saved = metadata.get("nntcli_preparation")
         preparation = Preparation.from_json(saved, source) if saved else Preparation()
         weights, types = read_weights(graph.graph, metadata.get(QUANTIZED_KEY, ""), source)

@@ -73,9 +73,7 @@ class OpRecord(NamedTuple):
     phase: str
     label: str
     flops: int  # by the direct method
-    executed_flops: dict[
-        str, int
-    ]  # by the kernels' own method, for each type that they multiply in
+    executed_flops: dict[str, int]  # by the kernels' own method, for each type of arithmetic
     tasks: int
     live_bytes: int  # of the arena, while it runs
     call_count: int

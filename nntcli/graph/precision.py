@@ -16,7 +16,7 @@ from nntcli.layers.arithmetic import Cast
 from nntcli.layers.context import InitLayerContext
 from nntcli.layers.dense import WeightLayer
 from nntcli.layers.weight import DTYPES, FROZEN_DTYPES
-from nntcli.ops.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, Kind
+from nntcli.ops.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 
 
 class LayerTypes(NamedTuple):
@@ -34,7 +34,7 @@ class LayerTypes(NamedTuple):
 
     @property
     def _float_weight(self) -> DType:
-        return self.activation if self.weight.kind is Kind.QUANTIZED else self.weight
+        return self.activation if self.weight.is_quantized else self.weight
 
 
 def choose_types(ordered: Sequence[LayerNode], model: ModelKeys) -> dict[str, LayerTypes]:

@@ -66,6 +66,10 @@ class Weight:
         """Whether the run holds it in one of the FROZEN_DTYPES. Its saves are still float32."""
         return self.view.tensor.dtype in FROZEN_DTYPES
 
+    @property
+    def is_packed(self) -> bool:
+        return bool(self.stored)
+
     def initialize(self) -> Op:
         if self.initializer == "ones":
             return assign(self.view, 1.0)

@@ -29,6 +29,10 @@ class DType:
     exact_integers: int = 0  # it holds every whole number from 0 to below this exactly
     needs_loss_scale: bool = False  # its range is too narrow for small derivatives
 
+    @property
+    def is_quantized(self) -> bool:
+        return self.kind is Kind.QUANTIZED
+
     def bytes_of(self, values: int) -> int:
         return ceil_div(values, self.block_values) * self.block_bytes
 
@@ -80,4 +84,4 @@ POSITION = DType("position", Kind.VIRTUAL, 0)  # the index along an axis
 NOISE = DType("noise", Kind.VIRTUAL, 0)  # uniform in [0, 1)
 
 BY_NAME = {dtype.name: dtype for dtype in (FLOAT32, FLOAT16, BFLOAT16, INT32, INT64)}
-"""The types that can be stored."""
+"""The types that a plain tensor can be stored in."""

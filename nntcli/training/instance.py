@@ -133,7 +133,7 @@ class Instance:
         name = view.tensor.name
         if name in self.manager.layout.streamed:
             return StoredValues(name, self.frozen[name], view.tensor.dtype)
-        if name in self._rounded and self._rounded[name].stored:
+        if name in self._rounded and self._rounded[name].is_packed:
             from nntcli.training.rounded import PackedValues  # a float32 run needs none of it
 
             return PackedValues(self.manager, self._rounded[name])

@@ -15,7 +15,7 @@ from nntcli.memory.plan import RunPlan
 from nntcli.memory.slicing import SlicedStep, slice_weights
 from nntcli.memory.swapping import Absent, Stream
 from nntcli.ops.dividing import ceil_div
-from nntcli.ops.dtypes import DType, Kind
+from nntcli.ops.dtypes import DType
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import SMALLEST_SLICE, Role, Tensor, View, new_tensor
 from nntcli.training.footprint import (
@@ -159,7 +159,7 @@ class Search:
 
     @cached_property
     def _matrices(self) -> list[View]:
-        views = (weight.view for weight in self._model.graph.weights if not weight.stored)
+        views = (weight.view for weight in self._model.graph.weights if not weight.is_packed)
         return [view for view in views if len(view.shape) == 2 and view.is_row_major]
 
     @cached_property
@@ -179,7 +179,7 @@ class Search:
         }
         for weight in self._model.graph.weights:
             dtype = self._in_own_file.get(weight.name)
-            if dtype and dtype.kind is not Kind.QUANTIZED and not weight.stored:
+            if dtype and not dtype.is_quantized and not weight.is_packed:
                 stored = new_tensor(weight.name, weight.view.shape, Role.SWAPPED, None, dtype)
                 movable[weight.view.tensor] = Stream(weight.view, stored)
         return movable

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from nntcli.errors import InputError
-from nntcli.ops.dtypes import BFLOAT16, FLOAT16, FLOAT32, Q4_0, QINT8, DType, Kind
+from nntcli.ops.dtypes import BFLOAT16, FLOAT16, FLOAT32, Q4_0, QINT8, DType
 from nntcli.weights.checkpoint import Checkpoint, FileType, Progress, Write, write_tensor
 from nntcli.weights.tensor_file import StoredTensor, TensorFile
 from nntcli.weights.values import float_type
@@ -50,7 +50,7 @@ def write_safetensors(
     record = {
         name: (types[name], values.shape)
         for name, values in tensors.items()
-        if types[name].dtype.kind is Kind.QUANTIZED
+        if types[name].dtype.is_quantized
     }
     if record:
         from nntcli.weights import quantized_tensors as quantized
@@ -68,9 +68,8 @@ def write_safetensors(
     entries: Entries = {}
     for name, values in tensors.items():
         if name in record:
-            entries[name], entries[name + quantized.SCALES_SUFFIX] = quantized.parts_of(
-                *record[name]
-            )
+            scales_name = name + quantized.SCALES_SUFFIX
+            entries[name], entries[scales_name] = quantized.parts_of(*record[name])
         else:
             entries[name] = types[name].dtype, values.shape
     _write_header(write, metadata, entries)
@@ -96,7 +95,8 @@ def _write_header(write: Write, metadata: dict[str, Any], entries: Entries) -> N
 
 
 def _bytes_of(dtype: DType, shape: tuple[int, ...]) -> int:
-    return prod(shape) if dtype.kind is Kind.QUANTIZED else dtype.bytes_of(prod(shape))
+    """A tensor of quantized integers has the shape of its bytes."""
+    return prod(shape) if dtype.is_quantized else dtype.bytes_of(prod(shape))
 
 
 def _lowest_version(progress: Progress, notes: dict[str, str]) -> int:
@@ -120,7 +120,7 @@ def read_header(file: TensorFile) -> Header:
 def _with_scales(header: Header, path: Path) -> Header:
     stored = (each for each in header.tensors.values() if isinstance(each, StoredTensor))
     text = header.metadata.get(QUANTIZED_KEY, "") if "nntcli_format" in header.metadata else ""
-    if not (text or any(each.dtype.kind is Kind.QUANTIZED for each in stored)):
+    if not (text or any(each.dtype.is_quantized for each in stored)):
         return header
     from nntcli.weights.quantized_tensors import parse_record, with_scales
 

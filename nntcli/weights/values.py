@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nntcli.ops.dtypes import BY_NAME, FLOAT32, Q4_0, QINT8, DType, Kind
+from nntcli.ops.dtypes import BY_NAME, FLOAT32, Q4_0, QINT8, DType
 
 Array = NDArray[np.floating]
 Arrays = dict[str, Array]
@@ -27,7 +27,7 @@ QUANTIZED_LIMITS = {QINT8: 3.4e38, Q4_0: 8 * 65520.0}
 
 def float_type(dtype: DType) -> DType:
     """The type in which a tensor's numbers are read and written."""
-    return FLOAT32 if dtype.kind is Kind.QUANTIZED else dtype
+    return FLOAT32 if dtype.is_quantized else dtype
 
 
 def unfit_values(numbers: Array, dtype: DType) -> str:

@@ -61,7 +61,7 @@ class AttentionSchedule(Schedule[AnyAttention]):
 
     @property
     def arithmetic(self) -> DType:
-        return BFLOAT16 if self.op.precision is BFLOAT16 else FLOAT32
+        return self.op.precision
 
     @property
     def executed_flops(self) -> dict[DType, int]:

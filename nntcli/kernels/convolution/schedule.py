@@ -5,6 +5,9 @@
 3. All others are a matrix product over the image's windows. The windows are a strided view, so
    there is no im2col buffer. Only padding takes a copy, of a few samples at a time.
 
+Winograd's method is float32, so it gets an unpacked copy of bfloat16 filters, and never takes
+quantized ones. A product on packed filters is rewritten afterwards, by `kernels/packed/`.
+
 The products' letters are b for the batch, g for groups, c for channels, f for filters, y and x for
 windows, and i and j for taps.
 """
@@ -21,13 +24,13 @@ from nntcli.kernels.schedule import WIDEST_VECTOR, Schedule, cached_groups
 from nntcli.kernels.winograd.schedule import WinogradGradient, choose_geometry, winograd_convolve
 from nntcli.ops.convolution import Convolve, ConvolveDerivative, ConvolveGradient
 from nntcli.ops.dividing import ceil_div
-from nntcli.ops.dtypes import BFLOAT16, FLOAT32, QINT8, DType, Kind
+from nntcli.ops.dtypes import BFLOAT16, FLOAT32, QINT8, DType
 from nntcli.ops.formula import PRODUCT
 from nntcli.ops.map import assign
 from nntcli.ops.matmul import matmul
 from nntcli.ops.movement import Pad
 from nntcli.ops.op import Multiplying, Op
-from nntcli.ops.packing import PackedTensor, packed_reads
+from nntcli.ops.packing import WORD_BYTES, PackedTensor, packed_reads
 from nntcli.ops.tensor import CHANNELS_LAST, FILTER_LAYOUT, PLAIN, Role, View, new_tensor
 from nntcli.ops.window import Margins, Slide
 
@@ -35,6 +38,9 @@ BFLOAT16_SPEED_UP = 1.5
 """Measured over whole convolutions; the instruction alone is twice as fast."""
 MIN_ROUNDED_CHANNELS = 8
 """With fewer, a product may well run in float32, which reads a float32 image fastest."""
+
+PaddedImages = Iterator[tuple[range, list[Op], View]]
+"""Yields some samples, the ops that pad them, and their padded images."""
 
 
 class ConvolveSchedule(Schedule[Convolve], of=Convolve):
@@ -55,12 +61,21 @@ class ConvolveSchedule(Schedule[Convolve], of=Convolve):
         elif _pairs_pixels(op) and across.taps % 2:
             yield from _with_spare_taps(op)
         else:
-            for samples, padding, image in _forward_images(op):
-                yield from padding
-                out = y.slice(0, samples).split(1, groups)
-                windows = _windows(image, down, across, groups)
-                direct = matmul("bgfyx <- bgcyxij, gfcij", out, windows, filters, op.bias)
-                yield replace(direct, scale=op.scale, precision=op.precision)
+            yield from self._products(filters, groups)
+
+    def _products(self, filters: View, groups: int) -> Iterator[Op]:
+        op = self.op
+        if _quantizes_as_it_pads(op):
+            images = _quantized(op)
+        else:
+            dtype = BFLOAT16 if _pairs_pixels(op) else None
+            images = _padded(op, op.x, op.down.overhang, op.across.overhang, dtype)
+        for samples, padding, image in images:
+            yield from padding
+            out = op.y.slice(0, samples).split(1, groups)
+            windows = _windows(image, op.down, op.across, groups)
+            direct = matmul("bgfyx <- bgcyxij, gfcij", out, windows, filters, op.bias)
+            yield replace(direct, scale=op.scale, precision=op.precision)
 
 
 class GradientSchedule(Schedule[ConvolveGradient], of=ConvolveGradient):
@@ -103,7 +118,7 @@ class DerivativeSchedule(Schedule[ConvolveDerivative], of=ConvolveDerivative):
 
     def expand(self) -> Iterator[Op]:
         op = self.op
-        if packed_reads(op) and op.filters.tensor.dtype is not QINT8:
+        if packed_reads(op) and op.filters.tensor.dtype is not QINT8:  # only it can be transposed
             yield from _with_plain_filters(op)
             return
         groups = op.dx.shape[1] // op.filters.shape[1]
@@ -159,17 +174,20 @@ class DerivativeSchedule(Schedule[ConvolveDerivative], of=ConvolveDerivative):
                 yield direct.with_precision(op.precision)
 
 
-def _forward_images(op: Convolve) -> Iterator[tuple[range, list[Op], View]]:
-    """Like `_padded`, in the form that the product reads fastest."""
-    margins, weight = (op.down.overhang, op.across.overhang), op.filters.tensor
-    is_quantized = isinstance(weight, PackedTensor) and weight.dtype.kind is Kind.QUANTIZED
-    if not (is_quantized and any(map(any, margins)) and op.y.shape[1] > 1):
-        yield from _padded(op, op.x, *margins, BFLOAT16 if _pairs_pixels(op) else None)
-        return
+def _quantizes_as_it_pads(op: Convolve) -> bool:
+    """Without padding, the product quantizes the images itself. A single filter is unpacked."""
+    is_padded = any(op.down.overhang + op.across.overhang)
+    return op.filters.tensor.dtype.is_quantized and is_padded and op.y.shape[1] > 1
+
+
+def _quantized(op: Convolve) -> PaddedImages:
+    """Like `_padded`, but each pixel's channels become blocks of int8."""
     from nntcli.kernels.packed.schedule import quantized_images
 
+    margins, weight = (op.down.overhang, op.across.overhang), op.filters.tensor
     assert isinstance(weight, PackedTensor)
-    for samples in cached_groups(op.x.shape[0], ceil_div(prod(op.x.shape[1:]), 4)):
+    sample_words = ceil_div(prod(op.x.shape[1:]), WORD_BYTES)
+    for samples in cached_groups(op.x.shape[0], sample_words):
         name = f"{op.y.tensor.name}:quantized{samples.start}"
         quantize = quantized_images(op.x.slice(0, samples), margins, weight.depth.block, name)
         # A block takes the place of a channel, and is known by its first word.
@@ -177,7 +195,10 @@ def _forward_images(op: Convolve) -> Iterator[tuple[range, list[Op], View]]:
 
 
 def _pairs_pixels(op: Convolve) -> bool:
-    """Whether bfloat16 pairs are best made of neighbouring pixels, as in an RGB picture."""
+    """Whether each bfloat16 pair is two neighbouring pixels of a row, rather than two channels.
+
+    That suits an image whose channels are separate planes, such as an RGB picture.
+    """
     are_neighbours = op.x.strides[3] == op.across.dilation == 1 and op.across.taps > 1
     return op.precision is BFLOAT16 and are_neighbours and not packed_reads(op)
 
@@ -193,15 +214,16 @@ def _with_spare_taps(op: Convolve) -> Iterator[Op]:
 
 
 def _with_plain_filters(op: Op) -> Iterator[Op]:
+    """Unpacks the filters first. Only a run with packed weights imports that code."""
     from nntcli.kernels.packed.rewriting import with_unpacked
 
     return with_unpacked(op)
 
 
 def _speed_up(op: Multiplying, filters: View) -> float:
-    """Of a matrix product in the op's types, over one in float32."""
-    if filters.tensor.dtype.kind is Kind.QUANTIZED:
-        return inf  # Winograd's method has no integer form
+    """How many times as fast as in float32 a matrix product is in the op's types."""
+    if filters.tensor.dtype.is_quantized:
+        return inf  # so that it always beats Winograd's method, which has no integer form
     return BFLOAT16_SPEED_UP if op.precision is BFLOAT16 else 1
 
 
@@ -274,10 +296,10 @@ def _padded(
     vertical: Margins,
     horizontal: Margins,
     dtype: DType | None = None,
-) -> Iterator[tuple[range, list[Op], View]]:
-    """Yields some samples, the ops that pad them, and their padded images.
+) -> PaddedImages:
+    """A padded copy takes as many samples as stay in the cache.
 
-    A padded copy takes as many samples as stay in the cache. A `dtype` asks for that type.
+    With a `dtype`, the images get that type even if they need no padding.
     """
     batch, channels, height, width = images.shape
     if not any(vertical + horizontal) and dtype in (None, images.tensor.dtype):

@@ -59,29 +59,38 @@ def find_letters(op: MatMul, weight: PackedTensor) -> Letters | None:
         return None
     if weight.dtype is BFLOAT16 and op.a.tensor.dtype not in PAIRED_TYPES:
         return None
-    row_stride, column_stride = (1, weight.depth.size) if weight.is_table else (weight.columns, 1)
-    down = across = None
-    for letter, size, stride in zip(b_letters, op.b.shape, op.b.strides, strict=True):
-        if size > 1 and (size, stride) == (weight.columns, column_stride):
-            across = letter
-        elif size > 1 and stride == row_stride:
-            down = letter
+    down, across = _matrix_letters(op, weight)
     if not (down and across):
         return None
     is_forward = across in out_letters
     run, column = (down, across) if is_forward else (across, down)
     taps = "".join(letter for letter in b_letters if letter not in (*out_letters, run))
-    picks_taps = taps and not is_forward  # only `TransposePanels` can, and in any order
+    # A convolution's derivative reads only some taps, flipped. `TransposePanels` can pick those.
+    picks_taps = taps and not is_forward
     is_readable = weight.dtype is QINT8 if picks_taps else op.b.is_whole
     if not is_readable or column in a_letters or run in out_letters:
         return None
-    has_runs = op.a.strides[a_letters.index(run)] == 1 or op.a.tensor.dtype is INT32
+    has_runs = op.a.strides[a_letters.index(run)] == 1 or _is_quantized(op.a)
     if not has_runs or op.out.strides[out_letters.index(column)] != 1:
         return None
     return Letters(taps, run, column, is_forward)
 
 
+def _matrix_letters(op: MatMul, weight: PackedTensor) -> tuple[str, str]:
+    """The letters of b that go down the packed matrix and across all of it, or else empty ones."""
+    row_stride, column_stride = (1, weight.depth.size) if weight.is_table else (weight.columns, 1)
+    down = across = ""
+    for letter, size, stride in zip(op.letters[2], op.b.shape, op.b.strides, strict=True):
+        if size > 1 and (size, stride) == (weight.columns, column_stride):
+            across = letter
+        elif size > 1 and stride == row_stride:
+            down = letter
+    return down, across
+
+
 class ChunkProducts:
+    """Makes the ops that replace one product on a packed weight."""
+
     def __init__(self, op: MatMul, weight: PackedTensor, letters: Letters) -> None:
         out_letters, a_letters, _ = op.letters
         self._op, self._weight, self._letters = op, weight, letters
@@ -103,9 +112,8 @@ class ChunkProducts:
             piece = replace(op, epilogue=assign(sums, PRODUCT))
             for chunk in chunks:
                 summed = chunk.rows if self._letters.is_forward else chunk.columns
-                yield from self._on_chunk(
-                    replace(piece, a=op.a.slice(self._run_axis, summed)), chunk
-                )
+                a = op.a.slice(self._run_axis, summed)
+                yield from self._on_chunk(replace(piece, a=a), chunk)
                 piece = replace(piece, epilogue=assign(sums, PRODUCT + sums), bias=None)
             yield op.epilogue_of(sums)
 
@@ -151,7 +159,8 @@ class ChunkProducts:
     def _in_integers(
         self, op: MatMul, panels: View, depth: Depth, factors: View | None = None
     ) -> Iterator[Op]:
-        if op.a.tensor.dtype is INT32:  # a convolution has quantized its images as it padded them
+        """The product on those panels. `factors` multiply a before it is quantized."""
+        if _is_quantized(op.a):
             self._quantized[op.a] = op.a
         if op.a not in self._quantized:
             quantize, self._quantized[op.a] = _quantized(op, self._run_axis, depth.block, factors)
@@ -168,20 +177,23 @@ class ChunkProducts:
         return Table((b.offset + sum(offsets)) // run_values for offsets in product(*steps))
 
 
+def _is_quantized(a: View) -> bool:
+    """Whether it is what `Quantize` wrote, as when a convolution quantizes and pads its images."""
+    return a.tensor.dtype is INT32
+
+
 def _quantized(op: MatMul, axis: int, block: int, factors: View | None) -> tuple[Quantize, View]:
-    """The op that quantizes a along that axis, and its result as a view with a's axes."""
+    """The op that quantizes a along that axis, and its result as a view with a's axes.
+
+    Along that axis, the view has the first word of each block.
+    """
     a, name = op.a, f"{op.out.tensor.name}:quantized"
-    run, others = a.shape[axis], [other for other in range(len(a.shape)) if other != axis]
-    pitch = gcd(*(a.strides[other] for other in others if a.shape[other] > 1))
-    lowest, highest = a.reach
-    pixels = (highest - lowest) // pitch + 1 if pitch >= run else a.size
-    if pixels < a.size // run:  # windows overlap, so the image under them is quantized instead
-        quantize = quantized(
-            View(a.tensor, (pixels, run), (pitch, 1), lowest), block, factors, name
-        )
-        words = quantize.out.strides[0]
-        strides = {other: a.strides[other] // pitch * words for other in others}
-        offset = (a.offset - lowest) // pitch * words
+    others = [other for other in range(len(a.shape)) if other != axis]
+    if image := _image_under(a, axis):
+        quantize = quantized(image, block, factors, name)
+        pitch, pixel_words = image.strides[0], quantize.out.strides[0]
+        strides = {other: a.strides[other] // pitch * pixel_words for other in others}
+        offset = (a.offset - image.offset) // pitch * pixel_words
     else:
         others.sort(key=lambda other: -a.strides[other])
         quantize = quantized(a.transpose(*others, axis), block, factors, name)
@@ -190,6 +202,22 @@ def _quantized(op: MatMul, axis: int, block: int, factors: View | None) -> tuple
     shape = *a.shape[:axis], blocks, *a.shape[axis + 1 :]
     in_order = tuple(stride for _, stride in sorted(strides.items()))
     return quantize, View(quantize.out.tensor, shape, in_order, offset)
+
+
+def _image_under(a: View, axis: int) -> View | None:
+    """If a is overlapping windows with their channels along `axis`: its [pixels, channels].
+
+    Quantizing that instead of a rounds each pixel only once.
+    """
+    channels = a.shape[axis]
+    steps = (a.strides[other] for other, size in enumerate(a.shape) if other != axis and size > 1)
+    pitch, (lowest, highest) = gcd(*steps), a.reach
+    if pitch < channels:
+        return None
+    pixels = (highest - lowest) // pitch + 1
+    if pixels * channels >= a.size:
+        return None
+    return View(a.tensor, (pixels, channels), (pitch, 1), lowest)
 
 
 def with_paired_b(op: MatMul) -> tuple[Op, MatMul]:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from nntcli.kernels.packed.products import ChunkProducts, find_letters
 from nntcli.kernels.packed.schedule import GatherPacked, plain_type, unpacked
-from nntcli.ops.dtypes import Kind
 from nntcli.ops.gather import Gather
 from nntcli.ops.map import assign
 from nntcli.ops.matmul import MatMul
@@ -18,7 +17,7 @@ from nntcli.ops.tensor import Role, Tensor, new_tensor
 
 def rewrite(op: Op) -> Iterator[Op]:
     weight, *others = packed_reads(op)
-    if isinstance(op, Gather) and weight.is_table and weight.dtype.kind is Kind.QUANTIZED:
+    if isinstance(op, Gather) and weight.is_table and weight.dtype.is_quantized:
         yield from _lookups(op, weight)
     elif isinstance(op, MatMul) and not op.b.size:  # for pixels that a strided filter never meets
         yield assign(op.out, 0)

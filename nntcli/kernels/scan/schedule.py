@@ -17,7 +17,7 @@ from nntcli.kernels.matmul.schedule import (
 )
 from nntcli.kernels.schedule import Schedule, schedule_of
 from nntcli.ops.dividing import ceil_div, cut, round_up
-from nntcli.ops.dtypes import BFLOAT16, FLOAT32, DType
+from nntcli.ops.dtypes import BFLOAT16, DType
 from nntcli.ops.matmul import MatMul
 from nntcli.ops.op import Op
 from nntcli.ops.scan import Scan, is_timed
@@ -71,7 +71,7 @@ class ScanSchedule(Schedule[Scan], of=Scan):
         for op in self.op.body:
             if isinstance(op, MatMul):
                 op = oriented(op)
-                if op.precision is BFLOAT16 and self._pairs_weight(op):
+                if self._pairs_weight(op):
                     from nntcli.kernels.packed.products import with_paired_b
 
                     packing, op = with_paired_b(op)
@@ -83,8 +83,13 @@ class ScanSchedule(Schedule[Scan], of=Scan):
         yield replace(self.op, body=tuple(body))
 
     def _pairs_weight(self, op: MatMul) -> bool:
-        types = {op.a.tensor.dtype, op.b.tensor.dtype}
-        return not is_timed(op.b) and types <= {FLOAT32, BFLOAT16} and self._packs_weight(op)
+        """Whether the weight is packed for the bfloat16 method, which cannot read float16."""
+        if op.precision is not BFLOAT16:
+            return False
+        from nntcli.kernels.matmul.dot_schedule import PAIRED_TYPES
+
+        can_read = op.a.tensor.dtype in PAIRED_TYPES and op.b.tensor.dtype in PAIRED_TYPES
+        return can_read and self._packs_weight(op)
 
     def _packs_weight(self, op: MatMul) -> bool:
         if is_timed(op.b):

@@ -17,7 +17,7 @@ from nntcli.exchange.onnx.exporting.layers import EXPORTERS, Call
 from nntcli.exchange.onnx.quantized import add_weight
 from nntcli.graph.network import NetworkGraph
 from nntcli.graph.node import LayerNode
-from nntcli.ops.dtypes import FLOAT32, Kind
+from nntcli.ops.dtypes import FLOAT32
 from nntcli.weights.checkpoint import FileType
 from nntcli.weights.quantized_tensors import Record, record_text
 from nntcli.weights.safetensors import QUANTIZED_KEY
@@ -43,7 +43,7 @@ def to_onnx(
     record = {
         name: (kind, weights[name].shape)
         for name, kind in sorted(types.items())
-        if kind.dtype.kind is Kind.QUANTIZED
+        if kind.dtype.is_quantized
     }
     _check(graph, weights, record)
     builder, values = Builder(), dict[Connection, Value]()
