@@ -107,8 +107,8 @@ def _finalize(
         layout=init.layout,
         input_layout=init.input_layout or init.layout,
         dtype=output_dtype(init, sources),
-        weight_type=init.weight_type,
-        precision=types._replace(weight=init.weight_type).precision,
+        weight_type=init.weight_type,  # the layer may have chosen its own
+        precision=LayerTypes(init.weight_type, types.activation).precision,
         function=init.function,
         position_axis=_position_axis(node, init),
         caches=init.caches,

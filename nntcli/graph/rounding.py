@@ -41,12 +41,14 @@ def with_rounded_weights(
 
 
 def _form_of(weight: Weight, node: LayerNode) -> Form | None:
+    """How the layer wants the weight if the run never changes it. None leaves it as it is."""
     dtype, shape = node.weight_type, weight.view.shape
     if dtype not in FROZEN_DTYPES or weight.use is Use.EXACT:
         return None
     if weight.use is Use.PACKABLE or (weight.use is Use.TABLE and dtype is not BFLOAT16):
         is_matrix = weight.use is Use.PACKABLE and len(shape) == 2
-        if shape[0 if is_matrix else 1] >= SHORTEST_PACKED_RUN:
+        run = shape[0] if is_matrix else shape[1]  # the inputs, the channels or the width
+        if run >= SHORTEST_PACKED_RUN:
             return Form(dtype, is_packed=True)
     return Form(BFLOAT16, is_packed=False) if node.precision is BFLOAT16 else None
 

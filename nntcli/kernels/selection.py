@@ -23,7 +23,7 @@ def expand_ops(step: Step) -> Step:
 
 def expand(op: Op, updated_weights: Container[Tensor] = ()) -> Iterator[Op]:
     """The ops that the CPU runs in place of this one."""
-    if op.kernel and packed_reads(op):
+    if op.kernel and packed_reads(op):  # an op without a kernel chooses its method first
         from nntcli.kernels.packed.rewriting import rewrite
 
         for part in rewrite(op):

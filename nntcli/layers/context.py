@@ -73,8 +73,9 @@ class InitLayerContext:
         """Weights are requested in the order that a .bin file holds them."""
         full_name = f"{self.weight_scope}:{name}"
         dtype = dtype or self.weight_dtype
-        if self.weight_type in FROZEN_DTYPES:
+        if self.weight_type in FROZEN_DTYPES:  # a .bin has none of those types
             bin_dtype = FLOAT32
+        # No weight starts as bfloat16: graph/rounding.py rounds those that the run never changes.
         if dtype is BFLOAT16 or (use is Use.EXACT and self.weight_type in FROZEN_DTYPES):
             dtype = FLOAT32
         view = self._lasting(new_tensor(full_name, shape, Role.WEIGHT, layout, dtype))

@@ -42,6 +42,7 @@ class Prepared(NamedTuple):
 
 @helper
 def prepare(a: Factor, b: Factor, block: DepthBlock, pairing: Pairing) -> Prepared:
+    """Packs the block of b, unless b is a packed weight."""
     scratch, walks, k, depth = block.scratch, block.walks, block.first_k, block.depth
     if not block.is_listed:
         list_offsets(scratch.a_depth, walks.a_depth, k, depth)
@@ -60,6 +61,7 @@ def prepare(a: Factor, b: Factor, block: DepthBlock, pairing: Pairing) -> Prepar
 
 @helper
 def multiply(prepared: Prepared, sums: Matrix, before: Matrix, top: int, rows: int) -> None:
+    """The first strip of each group of a's rows packs the whole group."""
     a, b, block, pairing = prepared
     packed, regions = block.scratch.packed, pairing.regions
     pairs = as_words(packed + regions.pair_offsets)
@@ -110,7 +112,8 @@ def list_pairs(block: DepthBlock, pairing: Pairing) -> None:
 @helper
 def runs_of(walk: Ints | Walk, first: int) -> Runs:
     """The runs of consecutive values along a `Walk`, from its element `first` on."""
-    length = max(walk[1], 1) if walk[2] == 1 else 1
+    size, stride = walk[1], walk[2]  # of its fastest axis
+    length = max(size, 1) if stride == 1 else 1
     return Runs(length, first % length)
 
 
@@ -118,17 +121,15 @@ def runs_of(walk: Ints | Walk, first: int) -> Runs:
 def pack_a(a: Floats, top: int, block: DepthBlock, pairing: Pairing) -> None:
     """Packs the group of the task's rows that starts at `top`."""
     scratch, depth = block.scratch, block.depth
-    rows, group = (
-        min(pairing.group_rows, block.task.rows - top),
-        scratch.packed + pairing.regions.group,
-    )
+    rows = min(pairing.group_rows, block.task.rows - top)
+    group = scratch.packed + pairing.regions.group
     source = Gathered(a + block.a_offset, scratch.a_rows + top, scratch.a_depth)
-    if pairing.a_order == BY_ROWS:
+    if pairing.a_order == BY_ROWS:  # as if a's rows were the columns of a b
         runs = runs_of(block.walks.a_rows, block.task.top + top)
         i = 0
         while i < rows:
             run = min(runs.length - (runs.skipped + i) % runs.length, rows - i)
-            if i % PANEL_COLUMNS:
+            if i % PANEL_COLUMNS:  # a run that starts inside a panel must end there
                 run = min(run, -i % PANEL_COLUMNS)
             panels = Panels(group, pairing.group_stride, i)
             panels_from_rows(panels, source.values + source.rows[i], source.depth, depth, run)
@@ -140,6 +141,7 @@ def pack_a(a: Floats, top: int, block: DepthBlock, pairing: Pairing) -> None:
 
 @helper
 def pack_b(panels: Panels, b: Floats, block: DepthBlock, pairing: Pairing) -> None:
+    """Packs the task's columns of the block."""
     task, scratch, stride = block.task, block.scratch, pairing.b_column_stride
     corner = b + (block.b_offset + task.left * stride)
     if pairing.b_order == BY_ROWS:
@@ -147,9 +149,8 @@ def pack_b(panels: Panels, b: Floats, block: DepthBlock, pairing: Pairing) -> No
     else:
         runs = runs_of(block.walks.b_depth, block.first_k)
         spare = Matrix(scratch.packed + pairing.regions.group, pairing.row_pitch)
-        starts = list_multiples(
-            scratch.packed + pairing.regions.column_offsets, task.columns, stride
-        )
+        room = scratch.packed + pairing.regions.column_offsets
+        starts = list_multiples(room, task.columns, stride)
         columns = Gathered(corner, starts, scratch.b_depth)
         panels_from_columns(panels, columns, task.columns, block.depth, runs, spare)
 

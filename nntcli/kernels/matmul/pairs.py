@@ -89,8 +89,7 @@ def panels_from_columns(
     """Panels from source[columns, depth]. `spare` has room for one panel's `round_rows`."""
     for first in range(0, columns, PANEL_COLUMNS):
         count = min(PANEL_COLUMNS, columns - first)
-        round_rows(
-            spare, Gathered(source.values, source.rows + first, source.depth), count, depth, runs
-        )
+        own_columns = Gathered(source.values, source.rows + first, source.depth)
+        round_rows(spare, own_columns, count, depth, runs)
         panel = Matrix(out.start + first // PANEL_COLUMNS * out.stride, PANEL_COLUMNS)
         transpose_matrix(panel, spare, pieces(depth, 2), count)

@@ -56,9 +56,8 @@ class DerivativeSchedule(Schedule[PoolDerivative], of=PoolDerivative):
         vectors, rest = divmod(self.op.dx.shape[1], WIDEST_VECTOR)
         tap_cost = VECTOR_COST * vectors
         if rest:
-            tap_cost += (
-                OVERLAPPING_PARTIAL_VECTOR_COST if _overlaps(self.op) else PARTIAL_VECTOR_COST
-            )
+            overlaps = _overlaps(self.op)
+            tap_cost += OVERLAPPING_PARTIAL_VECTOR_COST if overlaps else PARTIAL_VECTOR_COST
         return down.taps * (TAP_ROW_COST + across.taps * tap_cost)
 
 
