@@ -2,7 +2,9 @@ import ast
 import subprocess
 import sys
 
-from tests.harness import ROOT
+import pytest
+
+from tests.harness import ROOT, model_text, source
 
 STAGES = [
     "wording",
@@ -37,6 +39,14 @@ for module in pkgutil.walk_packages(nntcli.__path__, "nntcli."):
 print(sorted({"numba", "llvmlite"} & set(sys.modules)))
 """
 
+LOW_PRECISION_MODULES = {
+    "nntcli.graph.rounding",
+    "nntcli.kernels.matmul.dot_schedule",
+    "nntcli.kernels.packed",
+    "nntcli.weights.packing",
+    "nntcli.weights.quantizing",
+}
+
 
 def modules():
     for path in (ROOT / "nntcli").rglob("*.py"):
@@ -62,6 +72,24 @@ def test_imports_run_one_way():
 def test_only_the_kernels_load_numba():
     loaded = subprocess.check_output([sys.executable, "-c", IMPORT_ALL_BUT_KERNELS], text=True)
     assert loaded.strip() == "[]"
+
+
+@pytest.mark.parametrize(
+    ("types", "expected"), [("FP32-FP32", set()), ("QINT8-BF16", LOW_PRECISION_MODULES)]
+)
+def test_only_a_model_in_low_precision_imports_the_code_for_it(tmp_path, types, expected):
+    """Each module costs resident memory."""
+    layers = [
+        source("16:4:4"),
+        {"type": "conv2d", "filters": 16, "kernel_size": 3, "padding": "same", "trainable": False},
+        {"type": "reshape", "target_shape": "1:16:16"},
+        {"type": "lstm", "unit": 16},
+    ]
+    path = tmp_path / "model.yaml"
+    path.write_text(model_text(layers, model={"loss": "mse", "model_tensor_type": types}))
+    command = [sys.executable, "-X", "importtime", "-m", "nntcli", "plan", path]
+    imports = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    assert set(imports.split()) & {"numba", *LOW_PRECISION_MODULES} == expected
 
 
 def test_only_the_commands_print():
