@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from nntcli.data.ports import Port
 from nntcli.ops.loss import UNSCORED
-from nntcli.weights.values import CHUNK_VALUES, Array, pieces_of
+from nntcli.weights.values import BLOCK_VALUES, Array, pieces_of
 
 MAX_CONFUSION_CLASSES = 128
 PIECE_ROWS = 2**12
@@ -50,7 +50,7 @@ class Classes:
     def add(self, outputs: Array, labels: Array) -> None:
         """Both are class numbers, or both have a probability for each class."""
         width = labels.shape[-1]
-        for pair in _pieces(outputs, labels, max(width, min(CHUNK_VALUES, PIECE_ROWS * width))):
+        for pair in _pieces(outputs, labels, max(width, min(BLOCK_VALUES, PIECE_ROWS * width))):
             found, wanted = map(_class_numbers, pair)
             is_scored = wanted != UNSCORED
             found, wanted = found[is_scored], wanted[is_scored]
@@ -86,7 +86,7 @@ class Tags(Classes):
     _right_rows = 0
 
     def add(self, outputs: Array, labels: Array) -> None:
-        for pair in _pieces(outputs, labels, max(self.count, CHUNK_VALUES)):
+        for pair in _pieces(outputs, labels, max(self.count, BLOCK_VALUES)):
             found, wanted = (rows.reshape(-1, self.count) > 0.5 for rows in pair)
             self.actual += wanted.sum(0)
             self.predicted += found.sum(0)

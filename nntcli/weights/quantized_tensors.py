@@ -24,7 +24,7 @@ from nntcli.weights.quantizing import (
     to_nibbles,
 )
 from nntcli.weights.tensor_file import StoredTensor
-from nntcli.weights.values import CHUNK_VALUES, Array, Values, blocks_of, unfit_values
+from nntcli.weights.values import BLOCK_VALUES, Array, Values, blocks_of, unfit_values
 
 SCALES_SUFFIX = ":scales"
 SCALE_DTYPES = {QINT8: FLOAT32, Q4_0: FLOAT16}
@@ -83,7 +83,7 @@ def write_integers(write: Write, name: str, values: Values, kind: FileType) -> A
 
 def _q4_0_slices(values: Values, axis: int) -> Iterator[Quantized]:
     """Each has whole blocks, and whole bytes of integers."""
-    rows = round_up(ceil_div(CHUNK_VALUES, prod(values.shape[1:])), Q4_0.block_values)
+    rows = round_up(ceil_div(BLOCK_VALUES, prod(values.shape[1:])), Q4_0.block_values)
     for part in cut(values.shape[0], rows):
         yield quantize_q4_0(values.read((slice(part.start, part.stop),)), axis)
 

@@ -19,7 +19,7 @@ Arrays = dict[str, Array]
 Block = tuple[slice, ...]
 """Slices of a tensor's leading axes, which select consecutive values in row-major order."""
 
-CHUNK_VALUES = 2**16
+BLOCK_VALUES = 2**16
 
 # A quantized type holds magnitudes below these. Beyond them, a scale or a product would overflow.
 QUANTIZED_LIMITS = {QINT8: 3.4e38, Q4_0: 8 * 65520.0}
@@ -40,7 +40,7 @@ def unfit_values(numbers: Array, dtype: DType) -> str:
     return ""
 
 
-def blocks_of(shape: tuple[int, ...], most: int = CHUNK_VALUES) -> Iterator[Block]:
+def blocks_of(shape: tuple[int, ...], most: int = BLOCK_VALUES) -> Iterator[Block]:
     """Divides a tensor into blocks of at most `most` values, in row-major order.
 
     A block is a range of rows, or a part of one row if a row is larger than `most`.
@@ -53,7 +53,7 @@ def blocks_of(shape: tuple[int, ...], most: int = CHUNK_VALUES) -> Iterator[Bloc
             yield (*outer, slice(start, min(start + step, shape[axis])))
 
 
-def pieces_of(array: NDArray[Any], most: int = CHUNK_VALUES) -> Iterator[NDArray[Any]]:
+def pieces_of(array: NDArray[Any], most: int = BLOCK_VALUES) -> Iterator[NDArray[Any]]:
     """Views of the array's blocks."""
     if array.size <= most:  # as a batch of predictions usually is, where microseconds count
         return iter([array])
