@@ -49,7 +49,7 @@ def run(
         columns, cells = identifiers or ([], repeat(()))
         sinks = open_sinks(model, preparation, dataset.count, columns, outputs, output, stack)
         sources = zip(names or map(str, count(1)), cells, strict=False)
-        start, done = perf_counter(), 0
+        start, done, samples = perf_counter(), 0, dataset.count
         for batch in session.passes["samples"].batches():
             batch.run()
             batch_sources = list(islice(sources, batch.size))
@@ -58,7 +58,7 @@ def run(
             if not done:  # it also waits for the system to supply the arena's pages
                 output.report["first_batch_seconds"] = perf_counter() - start
             done += batch.size
-            output.progress("predicting", done / dataset.count)
+            output.progress("predicting", done / samples)
         output.report["seconds"] = perf_counter() - start
         if engine.is_timed:
             report_profile(output, engine, session.passes["samples"], trace)

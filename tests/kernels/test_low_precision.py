@@ -1,15 +1,20 @@
 """Products in bfloat16 and in integers, against float64 sums of factors with the same rounding."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from nntcli.kernels.scan.schedule import MANY_STEPS
+from nntcli.kernels.schedule import schedule_of
 from nntcli.kernels.selection import expand
 from nntcli.ops import packing
 from nntcli.ops.convolution import Convolve, ConvolveDerivative, ConvolveGradient
 from nntcli.ops.dtypes import BFLOAT16, Q4_0, QINT8
+from nntcli.ops.formula import PRODUCT, maximum
 from nntcli.ops.gather import Gather
+from nntcli.ops.map import assign, assign_all
 from nntcli.ops.matmul import matmul
 from nntcli.ops.scan import Scan
 from nntcli.ops.tensor import CHANNELS_LAST, FILTER_LAYOUT, PLAIN
@@ -97,6 +102,25 @@ def test_a_product_rounds_both_factors_to_bfloat16(bench, shape, a_layout, b_lay
     assert "matmul_bfloat16" in kernels_of(op)
     bench.run(op)
     bench.check(out, bfloat16(left) @ bfloat16(right) + shift)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("is_scaled", [False, True])
+@pytest.mark.parametrize("floor", [-np.inf, 0, 0.5])
+def test_an_addition_and_a_relu_give_the_interpreters_bits(bench, floor, is_scaled, dtype):
+    """A second output keeps the twin product from taking the shortcut."""
+    (a, _), (b, _), (scale, _) = bench.normal(41, 50), bench.normal(50, 37), bench.normal(37)
+    numbers = bench.random.standard_normal((41, 37))
+    numbers[3, 36] = np.nan
+    formula = maximum(floor, bench.given(numbers, dtype=dtype) + PRODUCT)
+    quick, slow, spare = (bench.empty(41, 37, dtype=dtype) for _ in range(3))
+    op = replace(matmul("ru <- rw, wu", quick, a, b, scale), scale=scale if is_scaled else None)
+    epilogues = assign(quick, formula), assign_all({slow: formula, spare: PRODUCT})
+    ops = [replace(op, epilogue=epilogue) for epilogue in epilogues]
+    assert [bool(schedule_of(each).shortcut[0]) for each in ops] == [True, False]
+    bench.run(*ops)
+    np.testing.assert_array_equal(bench[quick], bench[slow])
+    assert np.isnan(quick.tensor.dtype.decode(bench[quick])).sum() == 1
 
 
 @pytest.mark.parametrize("dtype", PACKED, ids=str)

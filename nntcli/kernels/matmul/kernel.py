@@ -5,7 +5,7 @@ being copied.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from nntcli.kernels.access import LINE_FLOATS, as_words, load, prefetch_for_write, store
 from nntcli.kernels.language import Floats, Ints, helper, kernel
@@ -15,21 +15,13 @@ from nntcli.kernels.matmul.blocking import TILE_ROWS, Blocks, Sizes
 from nntcli.kernels.matmul.finishing import finish
 from nntcli.kernels.matmul.lookahead import prefetch_next_block, prefetch_next_rows
 from nntcli.kernels.matmul.schedule import Distant, Division, Regions, Walks
-from nntcli.kernels.matmul.task import DepthBlock, Scratch, Task
+from nntcli.kernels.matmul.shortcut import Shortcut, take_shortcut
+from nntcli.kernels.matmul.task import DepthBlock, Scratch, Strip, Task
 from nntcli.kernels.matmul.tile import Matrix
 from nntcli.kernels.movement.kernel import copy_span, zero_span
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import list_offsets, offset_of, pieces, share
 from nntcli.kernels.update.kernel import State, prefetch_state
-
-
-class Strip(NamedTuple):
-    """A few of a task's rows, which are multiplied by a block of b together."""
-
-    rows: int
-    corner: int  # row i starts at corner + offsets[i] of the output
-    offsets: Ints
-    sums: Matrix  # in the workspace
 
 
 def product_kernel(
@@ -59,6 +51,7 @@ def product_kernel(
         distant_a: Distant,
         distant_b: Distant,
         distant_out: Floats,
+        shortcut: Shortcut,
         routine: Routine,
         operands: Ints,
         state: State,
@@ -101,9 +94,14 @@ def product_kernel(
                     if distant_b.start:
                         prefetch_next_block(distant_b, block, top, strip_rows)
                     multiply(prepared, sums, before, top, strip.rows)
-                    if is_last and scale:
+                    if not is_last:
+                        continue
+                    if shortcut.out and not is_stored:
+                        take_shortcut(shortcut, strip, own.columns, scratch, bool(scale))
+                        continue
+                    if scale:
                         scale_sums(sums, strip.rows, own.width, scratch)
-                    if is_last and not is_stored:
+                    if not is_stored:
                         tile, is_top = tile_of(strip, plane, own), top == 0
                         finish(
                             sums.start, tile, routine, operands, slots, slot_floats, is_top, state

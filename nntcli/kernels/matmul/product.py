@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import permutations
+from math import inf
 from typing import TypeVar
 
 from nntcli.kernels.map.routine import Routine, assemble, operand, slot_bytes
 from nntcli.kernels.schedule import Schedule, schedule_of
 from nntcli.ops.axes import Axis, Table, Walk, walk
-from nntcli.ops.dtypes import FLOAT32
-from nntcli.ops.formula import PRODUCT
+from nntcli.ops.dtypes import BFLOAT16, FLOAT32
+from nntcli.ops.formula import PRODUCT, Formula, Operation
 from nntcli.ops.map import assign
 from nntcli.ops.op import Op
 from nntcli.ops.product import Product
@@ -54,6 +56,27 @@ class ProductSchedule(Schedule[AnyProduct], of=Product):
         """The output, if sums may go there straight from their registers."""
         out = self.op.out
         return out if self.op.only_stores and out.tensor.dtype is FLOAT32 else None
+
+    @property
+    def shortcut(self) -> tuple[View | None, View | None, float, bool]:
+        """The fields of the kernel's `Shortcut`. Its output is None for any other epilogue."""
+        op, dtype = self.op, self.op.out.tensor.dtype
+        (formula, *others), floor, addend = op.epilogue.formulas, -inf, None
+        match formula:
+            case Formula(
+                operation=Operation.MAXIMUM,
+                operands=(Formula(operation=Operation.CONSTANT, leaf=float(bound)), inner),
+            ):
+                floor, formula = bound, inner
+        if formula.operation is Operation.ADD:
+            for sums, other in permutations(formula.operands):
+                view = other.leaf if other.operation is Operation.LOAD else None
+                if isinstance(view, View) and view.tensor.dtype is dtype:
+                    formula, addend = sums, view
+        is_simple = formula.operation is Operation.PRODUCT and not (others or op.weight)
+        if not is_simple or dtype not in (FLOAT32, BFLOAT16):
+            return None, None, 0.0, False
+        return op.out, addend, floor, dtype is BFLOAT16
 
     def epilogue_floats(self, results: int) -> int:
         """The workspace that the epilogue needs, to finish that many results at a time."""

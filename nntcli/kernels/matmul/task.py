@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from nntcli.kernels.language import Floats, Ints
 from nntcli.kernels.matmul.schedule import Walks
+from nntcli.kernels.matmul.tile import Matrix
 
 
 class Task(NamedTuple):
@@ -56,3 +57,12 @@ class DepthBlock(NamedTuple):
     is_listed: bool  # the scratch has this range's offsets already, from the task's last matrix
     walks: Walks
     scratch: Scratch
+
+
+class Strip(NamedTuple):
+    """A few of a task's rows, which are multiplied by a block of b together."""
+
+    rows: int
+    corner: int  # row i starts at corner + offsets[i] of the output
+    offsets: Ints
+    sums: Matrix  # in the workspace
