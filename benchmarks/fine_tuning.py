@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[1]
 DATA = ROOT / "datasets" / "fashion-mnist"
 IMAGENET = "--scale=0.00392157", "--mean=0.485,0.456,0.406", "--std=0.229,0.224,0.225"
 PER_CLASS = 20  # pictures to train on
+PAIRS = 7
 
 
 def write_pictures(folder, part, per_class=None):
@@ -51,9 +52,13 @@ def tutorial_figures(scratch, network, tensor_type):
     for what, options in runs.items():
         seconds, report, peak = timed("train", model, *options)
         yield what, f"{report['test']['accuracy']:.1%} in {seconds:.0f} s and {peak:.0f} MiB"
-    plain, fast = uncached_step(model), uncached_step(model, quantized)
+    # In turns, so that a busy moment does not fall on one type alone.
+    pairs = [(uncached_step(model), uncached_step(model, quantized)) for _ in range(PAIRS)]
+    plain, fast = map(median, zip(*pairs, strict=True))
+    ratios = sorted(slower / faster for slower, faster in pairs)
+    speed = f"{median(ratios):.2f}x as fast ({ratios[0]:.2f} to {ratios[-1]:.2f})"
     yield "An uncached step in float32", f"{plain:.0f} ms"
-    yield f"An uncached step in {tensor_type}", f"{fast:.0f} ms, {plain / fast:.2f}x as fast"
+    yield f"An uncached step in {tensor_type}", f"{fast:.0f} ms, {speed}"
 
 
 def uncached_step(model, *options):

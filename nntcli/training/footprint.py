@@ -166,6 +166,11 @@ def uncertain_bytes(model: Model) -> int:
     return NOISE_BYTES if model.startup_bytes > usual_startup_bytes(model) else 0
 
 
+def unopened_bytes(model: Model) -> int:
+    """How much more than this process a run holds when it plans, since its data is open by then."""
+    return max(usual_startup_bytes(model) + OPENED_BYTES - system.resident_bytes(), 0)
+
+
 def json_bytes(value: object) -> int:
     """What it takes to write the value as JSON, or to read it back. This takes none of that."""
     if is_dataclass(value):

@@ -22,6 +22,7 @@ from nntcli.training.footprint import (
     peak_bytes,
     search_bytes,
     uncertain_bytes,
+    unopened_bytes,
 )
 from nntcli.training.frozen import expected_in_own_file
 from nntcli.training.jobs import Aim, Choice, Job, Outcome, kernels_of_run
@@ -130,7 +131,8 @@ class Planning:
         # The search has to fit too. Where that is in doubt, it is tried with the budget itself.
         in_doubt = outcome.search_peak > DOUBTFUL_SHARE * least
         while in_doubt and least < without_search:
-            needed = round_up(self.best_within(least).search_peak + NOISE_BYTES, MIB)
+            search_peak = self.best_within(least).search_peak + unopened_bytes(self.model)
+            needed = round_up(search_peak + NOISE_BYTES, MIB)
             in_doubt, least = needed > least, max(needed, least)
         return min(least, without_search)
 
