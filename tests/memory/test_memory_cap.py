@@ -227,3 +227,17 @@ def test_the_picture_has_every_tensor_and_keeps_names_text(project):
     )
     assert picture.find("{*}text").text.startswith("<a>&?.yaml")
     nntcli("plan", name, "--output", "plan.png", status=2)
+
+
+@pytest.mark.slow
+def test_a_run_accepts_plans_smallest_budget_where_the_search_sets_it(folder):
+    """`plan` searches without data, so its process is smaller than the run's."""
+    layers = [
+        {"type": "input", "input_shape": 150528},
+        {"type": "fully_connected", "unit": 300},
+    ]
+    np.zeros((64, 150528 + 300), np.float32).tofile("data.dat")
+    text = model_text(layers, train_set={"path": "data.dat"}, optimizer={"type": "sgd"})
+    Path("model.yaml").write_text(text + "\nmodel: {loss: mse, batch_size: 64, epochs: 1}")
+    least = report("plan", "--show-memory")["smallest_budget_bytes"]
+    assert report("train", "--no-save", "--memory-budget", least)["peak_rss_bytes"] <= least
