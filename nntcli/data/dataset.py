@@ -23,10 +23,24 @@ class Column:
 
 
 @dataclass(frozen=True)
+class Texts:
+    """Token sequences of different lengths, end to end. Each record is one int32.
+
+    The data set's only input then holds two int64 for each sample: its first token's place here,
+    and its number of tokens.
+    """
+
+    tokens: StoredArray
+    targets: StoredArray | None = None
+    """For a language model, which has no other label: each token's successor, or UNSCORED."""
+
+
+@dataclass(frozen=True)
 class Dataset:
     inputs: list[Column]
     labels: list[Column]
     index: StoredArray | None = None  # the row numbers of its samples, if it has only some rows
+    texts: Texts | None = None
 
     def __post_init__(self) -> None:
         first, *others = (column.array for column in self.inputs + self.labels)
@@ -87,7 +101,7 @@ class Dataset:
         def take(columns: list[Column]) -> list[Column]:
             return [replace(column, array=column.array.take(rows)) for column in columns]
 
-        return Dataset(take(self.inputs), take(self.labels))
+        return replace(self, inputs=take(self.inputs), labels=take(self.labels))
 
     def scaled(self, scaling: Sequence[Affine | None]) -> "Dataset":
         return replace(self, inputs=list(map(Column, (c.array for c in self.inputs), scaling)))

@@ -41,6 +41,7 @@ class InitLayerContext:
     lasting: dict[str, View]  # the whole model's weights and caches, by name
     earlier_weights: Mapping[str, Mapping[str, Weight]]  # of the layers that run before it
     layout: Layout  # of all inputs, outputs and derivatives; at first, the first input's
+    slots: int = 0  # the most sequences in the inputs, if they are `Packed`; otherwise 0
     input_layout: Layout | None = None  # of the inputs and their derivatives, if it differs
     dtype: DType | None = None  # of the outputs; graph/finalize.py has the default
     function: str = "none"  # the activation function that the layer applies last
@@ -143,6 +144,15 @@ class ClassNumbers(NamedTuple):
     token_mean: TokenMean | None
 
 
+class Packed(NamedTuple):
+    """Several sequences lie end to end along H of one sample, and must not see each other."""
+
+    starts: View
+    """int32 [slots + 1]. Sequence n has the rows from starts[n] up to starts[n + 1], so an unused
+    slot has none. The rows from starts[slots] on belong to no sequence, but must stay finite."""
+    positions: View  # int32 [rows]: each row's position within its sequence; 0 for the spare rows
+
+
 @dataclass
 class RunLayerContext:
     """Views are B:C:H:W. A layer may emit ops whose results are not needed; those are dropped."""
@@ -164,6 +174,7 @@ class RunLayerContext:
     loss_weight: float  # for a distributed loss, the rows in a sample; otherwise 1
     loss_scale: Term  # a loss multiplies its derivative by it
     first_position: Term  # in incremental inference, where the inputs start in their sequence
+    packed: Packed | None = None  # if the inputs' rows are the positions of several sequences
     forward_ops: list[Op] = field(default_factory=list)
     input_grads: list[View] = field(default_factory=list)
     output_grads: list[View] = field(default_factory=list)
