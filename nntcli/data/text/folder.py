@@ -1,0 +1,92 @@
+"""The settings in a tokenizer's folder. Reading them needs neither tokenizers nor Jinja."""
+
+import json
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nntcli.errors import InputError
+
+VOCABULARY, TEMPLATE = "tokenizer.json", "chat_template.jinja"
+SETTINGS, SPECIAL_TOKENS = "tokenizer_config.json", "special_tokens_map.json"
+GENERATION, MODEL = "generation_config.json", "config.json"
+FILES = VOCABULARY, TEMPLATE, SETTINGS, SPECIAL_TOKENS, GENERATION, MODEL
+
+COPY_HINT = "Copy it again from the model's checkpoint."
+
+
+class TemplateSource(NamedTuple):
+    path: Path
+    text: str
+
+
+class TokenizerFolder:
+    """The folder that `model.tokenizer` names. Only tokenizer.json must be there."""
+
+    def __init__(self, path: Path) -> None:
+        if not (find_spec("tokenizers") and find_spec("jinja2")):
+            cause = "text needs the tokenizers and jinja2 packages, which are optional"
+            raise InputError(path, cause, "Install them: pip install 'nntcli[hub]'.")
+        if not (path / VOCABULARY).is_file():
+            raise InputError(path, f"the tokenizer's folder has no {VOCABULARY}", COPY_HINT)
+        self.path = path
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.path / name for name in FILES if (self.path / name).is_file()]
+
+    @cached_property
+    def special_tokens(self) -> dict[str, str]:
+        """The texts of the tokens that have a role, by names such as `eos_token`."""
+        tokens = {}
+        for file in (SPECIAL_TOKENS, SETTINGS):
+            for name, token in self._settings(file).items():
+                text = token.get("content") if isinstance(token, dict) else token
+                if name.endswith("_token") and isinstance(text, str):
+                    tokens[name] = text
+        return tokens
+
+    def token_numbers(self, key: str) -> list[int]:
+        """The tokens that the model's own settings give for a key such as `eos_token_id`."""
+        for file in (GENERATION, MODEL):
+            stated = self._settings(file).get(key)
+            numbers = stated if isinstance(stated, list) else [stated]
+            if numbers := [each for each in numbers if isinstance(each, int) and each >= 0]:
+                return numbers
+        return []
+
+    def template(self, name: str = "default") -> TemplateSource | None:
+        """The chat template. Of a list of named ones, it is that of this name, or the default."""
+        if (path := self.path / TEMPLATE).is_file():
+            return TemplateSource(path, _read(path))
+        path, text = self.path / SETTINGS, self._settings(SETTINGS).get("chat_template")
+        if not text:
+            return None
+        if isinstance(text, list):
+            named = {str(each.get("name")): each for each in text if isinstance(each, dict)}
+            text = named.get(name, named.get("default", {})).get("template")
+        if not isinstance(text, str):
+            hint = f"Put the one to use in {TEMPLATE}, in the same folder."
+            raise InputError(path, "'chat_template' has no default template", hint)
+        return TemplateSource(path, text)
+
+    def _settings(self, name: str) -> dict[str, Any]:
+        if not (path := self.path / name).is_file():
+            return {}
+        try:
+            settings = json.loads(_read(path))
+        except (ValueError, RecursionError) as error:
+            raise InputError(path, f"it is not valid JSON: {error}", COPY_HINT) from None
+        if not isinstance(settings, dict):
+            raise InputError(path, "it holds no JSON object", COPY_HINT)
+        return settings
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeError:
+        raise InputError(path, "it is not UTF-8 text", COPY_HINT) from None
+    except OSError as error:
+        raise InputError(path, f"cannot read it: {error.strerror}") from None
