@@ -11,6 +11,7 @@ from nntcli.config.values import Shape
 from nntcli.graph.diagnosis import shape_hint
 from nntcli.graph.node import LayerNode
 from nntcli.graph.precision import LayerTypes, choose_types, output_dtype
+from nntcli.graph.sequences import accept_packed
 from nntcli.layers.context import InitLayerContext
 from nntcli.layers.dense import WeightLayer
 from nntcli.layers.layer import MANY, SUMMARY
@@ -28,10 +29,11 @@ class Sizing:
 
     input_shapes: Mapping[str, Shape] = field(default_factory=dict)
     position_axes: Mapping[str, int] = field(default_factory=dict)
-    """For incremental inference: the inputs that are part of a sequence, and along which axis."""
-    capacity: int = 0  # the length of that whole sequence
+    """The inputs that are part of a sequence, or several sequences, and along which axis."""
+    capacity: int = 0  # for incremental inference, the length of the whole sequence
     lasting: dict[str, View] = field(default_factory=dict)
     """Compilations that are given the same dictionary have the same weights and caches."""
+    slots: int = 0  # if those inputs are `Packed`, the most sequences that they hold
 
 
 def finalize(ordered: list[LayerNode], model: ModelKeys, sizing: Sizing) -> dict[str, LayerNode]:
@@ -92,6 +94,7 @@ def _finalize(
         earlier_weights=earlier_weights,
         layout=sources[0].layout if sources else PLAIN,
     )
+    packed_axis = accept_packed(node, init, sizing.slots) if sizing.slots else None
     result = node.layer.finalize(init)
     outputs = [result] if isinstance(result, Shape) else result
     if keys.distribute:
@@ -110,7 +113,8 @@ def _finalize(
         weight_type=init.weight_type,  # the layer may have chosen its own
         precision=LayerTypes(init.weight_type, types.activation).precision,
         function=init.function,
-        position_axis=_position_axis(node, init),
+        position_axis=packed_axis if sizing.slots else _position_axis(node, init),
+        takes_packed=bool(init.slots),
         caches=init.caches,
         limits=init.limits,
         weights=init.weights,

@@ -8,7 +8,7 @@ from nntcli.graph.indices import input_dtype
 from nntcli.graph.network import NetworkGraph
 from nntcli.graph.node import LayerNode
 from nntcli.graph.updates import Update, Updates
-from nntcli.layers.context import ClassNumbers, RunLayerContext
+from nntcli.layers.context import ClassNumbers, Packed, RunLayerContext
 from nntcli.ops.controls import FIRST_POSITION, LOSS_SCALE
 from nntcli.ops.dividing import cut
 from nntcli.ops.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DType
@@ -41,6 +41,7 @@ class Lowering:
         self.runs: dict[str, RunLayerContext] = {}
         self._given = {
             outlet: self._placeholder(
+                outlet.layer,
                 f"{outlet}:features",
                 graph.shape_of(outlet),
                 INT32 if graph.nodes[outlet.layer].dtype is INT32 else FLOAT32,
@@ -52,6 +53,7 @@ class Lowering:
             for node in graph.inputs
             if not (graph.part.given and node.name in graph.part.skipped)
         }
+        self._packed = _packed_placeholders(graph) if graph.slots else None
         losses = graph.losses if mode is not Mode.INFER else ()
         self._labels = {node: self._label_placeholder(node) for node in losses}
         # With class numbers, a loss outputs the predicted class of each row, not its probabilities.
@@ -73,11 +75,14 @@ class Lowering:
             self._samples = samples
             ops += self._piece_ops()
             for end, whole in copies.items():
-                copy = assign(whole.slice(0, self._samples), self._values[end])
+                copy = assign(
+                    whole.slice(0, self._samples_of(end.layer, samples)), self._values[end]
+                )
                 ops.append(copy.placed(Site(end.layer, Phase.FORWARD)))
+        inputs = [view for views in self._inputs.values() for view in views]
         return Step(
             self._updates.complete(ops) if self._mode is Mode.TRAIN else ops,
-            inputs=[*self._given.values(), *(v for views in self._inputs.values() for v in views)],
+            inputs=[*self._given.values(), *inputs, *(self._packed or ())],
             labels=list(self._labels.values()),
             outputs=[copies.get(e) or self._predictions.get(e) or self._values[e] for e in ends],
         )
@@ -111,14 +116,17 @@ class Lowering:
             Phase.CALC_DERIVATIVE: self._calc_derivative,
             Phase.APPLY_GRADIENT: self._updates.apply_or_defer,
         }
-        self._values |= {c: view.slice(0, self._samples) for c, view in self._given.items()}
+        for outlet, view in self._given.items():
+            self._values[outlet] = view.slice(0, self._samples_of(outlet.layer, self._samples))
         for node, phase in self._graph.execution_order(self._mode is Mode.TRAIN):
             if phase is not Phase.APPLY_GRADIENT or self._samples.stop == self._batch:
                 for op in phases[phase](node):
                     yield op.with_precision(node.precision).placed(Site(node.name, phase))
 
     def _forward(self, node: LayerNode) -> Iterable[Op]:
-        training, samples = self._mode is Mode.TRAIN, self._samples
+        training, samples, whole_batch = self._mode is Mode.TRAIN, self._samples, self._batch
+        if self._graph.is_pooled(node.name) and not node.takes_packed:
+            samples, whole_batch = range(self._graph.slots), self._graph.slots
         stored = [view.slice(0, samples) for view in self._inputs.get(node, ())]
         stored += [self._values[connection] for connection in node.inputs]
         inputs, transpositions = _in_layout(stored, node.input_layout)
@@ -131,13 +139,13 @@ class Lowering:
         wants_derivatives = [False] * len(stored)
         if training and node.inputs:
             wants_derivatives = [self._graph.nodes[c.layer].runs_backward for c in node.inputs]
-        is_incremental = node.position_axis == 2 and not node.keys.distribute
+        is_incremental = node.position_axis == 2 and not (node.keys.distribute or self._packed)
         run = self.runs[node.name] = RunLayerContext(
             name=node.name,
             training=training,
             trainable=node.keys.trainable,
             samples=samples,
-            whole_batch=self._batch,
+            whole_batch=whole_batch,
             inputs=_as_seen(node, inputs),
             stored_inputs=_as_seen(node, inputs) if node.keys.distribute else stored,
             outputs=_as_seen(node, outputs),
@@ -150,6 +158,7 @@ class Lowering:
             loss_weight=outputs[0].shape[2] if node.keys.distribute else 1,  # each row is a loss
             loss_scale=value(LOSS_SCALE) if self._updates.scales_loss else 1,
             first_position=value(FIRST_POSITION) if is_incremental else 0,
+            packed=self._packed if node.takes_packed else None,
         )
         yield from transpositions
         if self._mode is not Mode.INFER and samples.start == 0:
@@ -202,7 +211,12 @@ class Lowering:
                 f"{node.name}:{name}:gradient", Role.GRADIENT, dtype
             )
 
+    def _samples_of(self, layer: str, samples: range) -> range:
+        """The samples in a layer's outputs, when the step's inputs have those."""
+        return range(self._graph.slots) if self._graph.is_pooled(layer) else samples
+
     def _output(self, outlet: Connection, samples: range) -> View:
+        samples = self._samples_of(outlet.layer, samples)
         if outlet in self._predictions:
             return self._predictions[outlet].slice(0, samples)
         node, name = self._graph.nodes[outlet.layer], f"{outlet.layer}:output{outlet.output or ''}"
@@ -211,18 +225,27 @@ class Lowering:
 
     def _input_placeholders(self, node: LayerNode) -> list[View]:
         return [
-            self._placeholder(f"{node.name}:input{n or ''}", shape, input_dtype(node, n))
+            self._placeholder(node.name, f"{node.name}:input{n or ''}", shape, input_dtype(node, n))
             for n, shape in enumerate(node.input_shapes)
         ]
 
     def _label_placeholder(self, node: LayerNode) -> View:
         name, shape = f"{node.name}:label", node.output_shapes[0]
         if node.name in self._graph.class_number_losses:
-            return self._placeholder(name, shape._replace(width=1), INT32)
-        return self._placeholder(name, shape, FLOAT32)
+            return self._placeholder(node.name, name, shape._replace(width=1), INT32)
+        return self._placeholder(node.name, name, shape, FLOAT32)
 
-    def _placeholder(self, name: str, shape: Shape, dtype: DType) -> View:
-        return new_tensor(name, (self._batch, *shape), Role.PLACEHOLDER, PLAIN, dtype)
+    def _placeholder(self, layer: str, name: str, shape: Shape, dtype: DType) -> View:
+        batch = len(self._samples_of(layer, range(self._batch)))
+        return new_tensor(name, (batch, *shape), Role.PLACEHOLDER, PLAIN, dtype)
+
+
+def _packed_placeholders(graph: NetworkGraph) -> Packed:
+    rows = graph.inputs[0].input_shapes[0].size
+    return Packed(
+        starts=new_tensor("sequence_starts", (graph.slots + 1,), Role.PLACEHOLDER, dtype=INT32),
+        positions=new_tensor("sequence_positions", (rows,), Role.PLACEHOLDER, dtype=INT32),
+    )
 
 
 def _as_seen(node: LayerNode, views: list[View]) -> list[View]:

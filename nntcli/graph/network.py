@@ -17,6 +17,7 @@ from nntcli.graph.order import topological_order
 from nntcli.graph.precision import with_float32_results
 from nntcli.graph.realizers import attach_loss, connect_previous, ends_of, realize
 from nntcli.layers.context import ClassWeights, TokenMean
+from nntcli.layers.layer import SUMMARY
 from nntcli.layers.loss import CrossSoftmax, Labelled, Loss
 from nntcli.layers.weight import FROZEN_DTYPES, Weight
 from nntcli.ops.op import Phase
@@ -43,6 +44,7 @@ class NetworkGraph:
     part: Part
     class_number_losses: frozenset[str] = frozenset()
     """The loss layers whose labels are int32 class numbers. That depends on the data."""
+    slots: int = 0  # the most sequences in a step, if they are `Packed`
 
     @cached_property
     def weights(self) -> list[Weight]:
@@ -74,6 +76,10 @@ class NetworkGraph:
 
     def shape_of(self, outlet: Connection) -> Shape:
         return self.nodes[outlet.layer].output_shapes[outlet.output]
+
+    def is_pooled(self, layer: str) -> bool:
+        """Whether its outputs have a sample for each slot."""
+        return bool(self.slots) and self.nodes[layer].position_axis == SUMMARY
 
     def execution_order(self, training: bool) -> Iterator[tuple[LayerNode, Phase]]:
         for node in self.nodes.values():
@@ -149,6 +155,7 @@ def compile_graph(
         class_weights,
         _token_means(losses),
         Part(),
+        slots=sizing.slots,
     )
 
 

@@ -68,7 +68,8 @@ class LayerNode:
     weight_type: DType = FLOAT32  # as the model file names it; see graph/precision.py
     precision: DType = FLOAT32  # that the factors of its products may be rounded to
     function: str = "none"  # the last activation function that was applied to the outputs
-    position_axis: int | None = None  # in incremental inference, the outputs' axis of positions
+    position_axis: int | None = None  # of the outputs, in incremental inference or if `Packed`
+    takes_packed: bool = False  # whether the layer sees its inputs as `Packed` sequences
     caches: dict[str, View] = field(default_factory=dict)
     limits: dict[int, float] = field(default_factory=dict)
     weights: dict[str, Weight] = field(default_factory=dict)

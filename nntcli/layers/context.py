@@ -36,7 +36,7 @@ class InitLayerContext:
     weight_dtype: DType  # of the weights while they are trained
     activation_dtype: DType
     input_function: str  # the last activation function that was applied to the first input
-    position_axes: list[int | None]  # of each input, in incremental inference
+    position_axes: list[int | None]  # of each input, in incremental inference or if `Packed`
     capacity: int  # in incremental inference, the positions that caches must hold; otherwise 0
     lasting: dict[str, View]  # the whole model's weights and caches, by name
     earlier_weights: Mapping[str, Mapping[str, Weight]]  # of the layers that run before it
@@ -112,6 +112,9 @@ class InitLayerContext:
 
     def cannot_increment(self, reason: str, hint: str = "") -> InputError:
         return self.error("type", f"cannot run a few positions at a time: {reason}", hint)
+
+    def cannot_pack(self, reason: str, hint: str = "") -> InputError:
+        return self.error("type", f"cannot take texts of different lengths: {reason}", hint)
 
     def _lasting(self, view: View) -> View:
         """Registers a weight or a cache. If its name is taken, the earlier one is shared."""

@@ -70,6 +70,9 @@ class Embedding(WeightedLayer, names="embedding"):
     def increment(self, init: InitLayerContext) -> int | None:
         return 2
 
+    def pack(self, init: InitLayerContext) -> int | None:
+        return 2
+
 
 class WeightLayer(WeightedLayer, names="weight"):
     """Outputs its one weight, of the shape `dim`, for every sample.

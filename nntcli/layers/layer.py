@@ -71,11 +71,25 @@ class Layer(Keys):
         Returns the axis along which the outputs have those positions, or SUMMARY. A layer that
         cannot run this way raises an error.
         """
+        if not self._works_row_by_row(init):
+            raise init.cannot_increment(f"{self.type} combines different positions")
+        return 2
+
+    def pack(self, init: InitLayerContext) -> int | None:
+        """Accept `Packed` sequences. It is called before `finalize`.
+
+        Returns the axis along which the outputs have their positions. A layer that pools them
+        returns SUMMARY, and its outputs have a sample for each slot. A layer that would let one
+        sequence see another raises an error.
+        """
+        if not self._works_row_by_row(init):
+            raise init.cannot_pack(f"{self.type} depends on the length or combines positions")
+        return 2
+
+    def _works_row_by_row(self, init: InitLayerContext) -> bool:
         # Each input must have its positions along H, or be one row that serves all positions.
         inputs_fit = all(
             axis == 2 or (not axis and shape.height == 1)
             for shape, axis in zip(init.inputs, init.position_axes, strict=True)
         )
-        if 2 in self.mixed_axes(init) or not inputs_fit:
-            raise init.cannot_increment(f"{self.type} combines different positions")
-        return 2
+        return inputs_fit and 2 not in self.mixed_axes(init)

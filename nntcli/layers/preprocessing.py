@@ -60,6 +60,11 @@ class InputLayer(Layer, names="input"):
             raise init.cannot_increment("it rescales whole samples")
         return init.position_axes[0]
 
+    def pack(self, init: InitLayerContext) -> int | None:
+        if self.normalization or self.standardization or self.fixed_shape:
+            raise init.cannot_pack("it rescales whole samples, or has a fixed shape")
+        return init.position_axes[0]
+
 
 class L2Norm(Layer, names="preprocess_l2norm"):
     """y = x / (|x| + epsilon), for each sample."""

@@ -30,6 +30,11 @@ class Identity(Layer, names="identity"):
             raise init.cannot_increment("only some of its inputs are the sequence")
         return init.position_axes[0]
 
+    def pack(self, init: InitLayerContext) -> int | None:
+        if len(set(init.position_axes)) > 1:
+            raise init.cannot_pack("only some of its inputs are the text")
+        return init.position_axes[0]
+
 
 class MultiOut(Identity, names="multiout output"):
     """Passes its input to several layers, as `name(0)`, `name(1)` and so on."""
