@@ -15,7 +15,7 @@ from nntcli.weights.checkpoint import Checkpoint
 from nntcli.weights.nntrainer_bin import UNSHARED_KEY
 from nntcli.weights.values import Array, Arrays, ArrayValues
 
-LORA_KEYS = ("lora_rank", "lora_alpha", "lora_targets")
+LORA_KEYS = ("lora_rank", "lora_alpha", "lora_targets", "lora_initializer")
 
 Adaptation = frozenset[tuple[str, str, float]]
 """For each weight that a layer adapts: its key in the layer, its full name and LoRA's scale."""
@@ -27,7 +27,13 @@ class LoraMerge:
         self.unshared = _new_scopes(adapted.graph.nodes)
         """The new `weight_prefix` of each layer whose weights are no longer shared as before."""
         layers = [self._without_adapters(section) for section in adapted.spec.layers]
-        self.model = Model(replace(adapted.spec, layers=layers), adapted.mode, adapted.threads)
+        spec = replace(
+            adapted.spec,
+            model=replace(adapted.spec.model, lora_rank=0, lora_alpha=None, lora_targets=()),
+            model_section=self._without_adapters(adapted.spec.model_section),
+            layers=layers,
+        )
+        self.model = Model(spec, adapted.mode, adapted.threads)
 
     def weights(self, adapted: Arrays) -> Checkpoint:
         """The merged model's weights, in its own order, which a .bin depends on."""

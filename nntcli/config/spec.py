@@ -61,6 +61,9 @@ class ModelKeys(Keys):
     tokenizer: Folder | None = None
     fresh: Connections = ()
     freeze_before: Text | None = None
+    lora_rank: Index = 0
+    lora_alpha: Positive | None = None
+    lora_targets: Connections = ()
     cache_features: Flag = False
     input_layers: Connections = ()
     label_layers: Connections = ()

@@ -28,6 +28,7 @@ NNTCLI_ONLY_SETTINGS = re.compile(
     r"groups = .*|tied_to = .*|label_smoothing = .*|\w*activation = (relu6|hard_\w+)"
     r"|loss_reduction = .*|type = (kld.*|log_softmax|rescale|clip|leaky_relu|pad|resize)"
     r"|(reverse_summary|ceil_mode|output_padding|step|fixed_shape) = .*|(start|end)_index = -.*"
+    r"|\w+_initializer = pytorch_uniform|learning_rate_factor = .*"
 )
 NNTCLI_ONLY_SETTINGS_BY_TYPE = {
     "multi_head_attention": "causal_mask = true",
@@ -119,7 +120,7 @@ def _split_special_section(name: str, values: Values) -> tuple[Values, Values]:
 
 def _nntrainer_lacks(layer_type: str, setting: str) -> bool:
     if setting.startswith("lora_"):
-        return layer_type != "fully_connected"
+        return layer_type != "fully_connected" or setting.startswith("lora_initializer")
     if setting == NNTCLI_ONLY_SETTINGS_BY_TYPE.get(layer_type):
         return True
     return bool(NNTCLI_ONLY_SETTINGS.fullmatch(setting))

@@ -112,6 +112,11 @@ def compile_graph(
     listed_inputs = {connection.layer for connection in spec.model.input_layers}
     written = connect_previous(create_nodes(spec.layers, spec.model_section), listed_inputs)
     check_connected(written, spec.model)
+    if spec.model.lora_rank:
+        from nntcli.graph.adapters import with_adapters  # other runs need none of it
+
+        topological_order(written)  # it follows the connections, so they must have no cycle
+        written = with_adapters(written, spec)
     written = realize(written)
     topological_order(written)  # report a cycle, and not the unread layers that it causes
     ends = ends_of(written)

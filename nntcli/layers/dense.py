@@ -17,6 +17,7 @@ class FullyConnected(ProjectingLayer, names="fully_connected"):
     """y = x @ weight + bias, along W: C:H:W becomes C:H:unit.
 
     With `lora_rank`, those are frozen, and y gains x @ loraA @ loraB * lora_alpha / lora_rank.
+    `lora_initializer` says which factor starts at zero: loraA as in NNTrainer, or loraB as in PEFT.
 
     `tied_to` names an embedding layer with `unit` rows, whose table, transposed, is then the
     weight. The table stays the embedding's: only that layer's keys say whether and how it is

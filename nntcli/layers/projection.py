@@ -5,13 +5,13 @@ adapters and about weights that are tied to an embedding.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from nntcli.config.source import normalized_name
 from nntcli.config.values import Count, Positive
 from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.layer import Ops
-from nntcli.layers.weight import Use, Weight
+from nntcli.layers.weight import Initializer, Use, Weight
 from nntcli.layers.weighted import WeightedLayer
 from nntcli.ops.dtypes import DType
 from nntcli.ops.formula import value
@@ -22,6 +22,12 @@ from nntcli.wording import nearest
 
 EMBEDDING_TABLE = "Embedding"
 """The name of an embedding layer's weight."""
+
+ADAPTER_INITIALIZERS: dict[str, tuple[Initializer, Initializer]] = {
+    "nntrainer": ("zeros", "lecun_normal"),
+    "peft": ("pytorch_uniform", "zeros"),
+}
+"""Of A and B. One of them starts at zero, so a new adapter changes no result."""
 
 
 class Adapter(NamedTuple):
@@ -90,6 +96,7 @@ class ProjectingLayer(WeightedLayer):
 
     lora_rank: Count | None = None
     lora_alpha: Positive | None = None
+    lora_initializer: Literal["nntrainer", "peft"] = "nntrainer"
 
     @property
     def projections(self) -> Mapping[str, Projection]:
@@ -119,11 +126,11 @@ class ProjectingLayer(WeightedLayer):
         if projection.bias:
             self.request_bias(init, projection.bias, outputs, bias_dtype, has_gradient)
         if adapter := projection.adapter:
-            # A starts at zero, so a new adapter changes no result.
+            of_a, of_b = ADAPTER_INITIALIZERS[self.lora_initializer]
             shape = (inputs, adapter.rank)
-            self.request_weight(init, adapter.a, shape, initializer="zeros", use=Use.FACTOR)
+            self.request_weight(init, adapter.a, shape, initializer=of_a, use=Use.FACTOR)
             shape = (adapter.rank, outputs)
-            self.request_weight(init, adapter.b, shape, initializer="lecun_normal", use=Use.FACTOR)
+            self.request_weight(init, adapter.b, shape, initializer=of_b, use=Use.FACTOR)
 
 
 def _table(init: InitLayerContext, embedding: str, inputs: int, outputs: int) -> Weight:

@@ -21,6 +21,7 @@ Initializer = Literal[
     "xavier_uniform",
     "he_normal",
     "he_uniform",
+    "pytorch_uniform",
 ]
 
 # The types that a model file can name. `model_tensor_type` in config/spec.py lists their pairs.
@@ -77,7 +78,12 @@ class Weight:
             return assign(self.view, 0.0)
         family, distribution = self.initializer.split("_")
         fan_in, fan_out = _fans(self.view.shape)
-        variance = {"lecun": 1 / fan_in, "he": 2 / fan_in, "xavier": 2 / (fan_in + fan_out)}[family]
+        variance = {
+            "lecun": 1 / fan_in,
+            "he": 2 / fan_in,
+            "xavier": 2 / (fan_in + fan_out),
+            "pytorch": 1 / (3 * fan_in),
+        }[family]
         shape, order = self.view.shape, self.view.memory_order
         uniform = value(noise(self.name, shape, order))
         if distribution == "uniform":

@@ -106,6 +106,7 @@ def test_a_deep_model_compiles():
         ("xavier_normal", 2 / (180 + 900), None),
         ("lecun_uniform", 1 / 180, (3 / 180) ** 0.5),
         ("he_uniform", 2 / 180, (6 / 180) ** 0.5),
+        ("pytorch_uniform", 1 / 540, (1 / 180) ** 0.5),
         ("xavier_uniform", 2 / (180 + 900), (6 / (180 + 900)) ** 0.5),
         ("ones", 1, 1),
         ("zeros", 0, 0),
