@@ -9,6 +9,7 @@ from typing import Any
 
 from nntcli.cli.output import Output
 from nntcli.config.backbone import BackboneKeys
+from nntcli.config.blocks import BlockKeys
 from nntcli.config.data_sets import DataKeys, Scaling
 from nntcli.config.keys import Key, Keys
 from nntcli.config.load import SAMPLING_KEYS
@@ -41,7 +42,10 @@ def model_schema() -> Schema:
     rates = {name: Exponential.declared()[name]._replace(default=None) for name in SCHEDULE_KEYS}
     data = _section(DataKeys.declared() | Scaling.declared() | sampling)
     layer = _typed_section(LAYER_TYPES, CommonKeys.declared(), "name") | {"required": ["type"]}
-    backbone = {"properties": _properties(BackboneKeys.declared())}
+    layers = {"$ref": "#/definitions/layers"}
+    backbone_keys = _properties(BackboneKeys.declared() | BlockKeys.declared())
+    backbone = {"properties": backbone_keys | {"layers": layers}}
+    is_backbone = {"anyOf": [{"required": ["backbone"]}, {"required": ["layers"]}]}
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "nntcli model",
@@ -54,10 +58,13 @@ def model_schema() -> Schema:
             # Nothing is required here, because the learning rate may be given in `optimizer`.
             "learning_rate_scheduler": _typed_section(SCHEDULES, {}, has_required=False),
             **dict.fromkeys(DATA_SECTIONS, data),
+            "layers": layers,
+        },
+        "definitions": {
             "layers": {
                 "type": "array",
-                "items": {"if": {"required": ["backbone"]}, "then": backbone, "else": layer},
-            },
+                "items": {"if": is_backbone, "then": backbone, "else": layer},
+            }
         },
     }
 

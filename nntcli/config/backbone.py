@@ -1,4 +1,4 @@
-"""Backbones: a section with a `backbone` key is replaced by the layers of the file it names."""
+"""Backbones: a section is replaced by the layers of the file that it names, or by its `layers`."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,6 +19,8 @@ MAX_NESTING_DEPTH = 16
 # A backbone section passes these keys on to its first and its last layer.
 FIRST_LAYER_KEYS = ("input_shape", "input_layers")
 LAST_LAYER_KEYS = ("activation", "flatten")
+# A backbone section passes these keys on to all of its layers.
+EVERY_LAYER_KEYS = ("trainable",)
 # NNTrainer documents these, and then ignores them.
 IGNORED_KEYS = (
     "type",
@@ -32,7 +34,7 @@ IGNORED_KEYS = (
 
 
 class BackboneKeys(Keys):
-    backbone: File
+    backbone: File | None = None
     trainable: Flag = True
     scope: Flag = False
 
@@ -44,7 +46,8 @@ class Splicer:
         self, top: Path, read: Callable[[Path], Document], notice: Notice, mistakes: Mistakes
     ) -> None:
         self._read, self._notice, self._mistakes = read, notice, mistakes
-        self._open_files = [top]  # from the model file down to the backbone being expanded
+        # The file of each level, from the model down to the backbone being expanded.
+        self._open_files = [top]
         self._clashes = count()
         self._failures = 0
         self._blocks: list[Section] = []
@@ -93,7 +96,7 @@ class Splicer:
         result: list[Section] = []
         names = {section.name for section in layers}
         for section in layers:
-            if "backbone" in section.entries:
+            if section.is_backbone:
                 try:
                     inner = self._layers_of(section, result[-1].name if result else None, names)
                 except InputError as error:
@@ -117,14 +120,13 @@ class Splicer:
         settings = [key for key in section.entries if "." in key]
         passed_on = (*settings, *FIRST_LAYER_KEYS, *LAST_LAYER_KEYS)
         others = (*passed_on, *BlockKeys.declared())
-        keys = BackboneKeys.parse(section, others, "backbone", inert=IGNORED_KEYS)
+        inert = IGNORED_KEYS if section.layers is None else ()
+        keys = BackboneKeys.parse(section, others, "backbone", inert=inert)
         for key in section.entries.keys() & IGNORED_KEYS:
             self._notice(f"{section.origin_of(key)}: a backbone ignores '{key}'.")
 
-        path = self._locate(section, keys.backbone)
-        written = [replace(s, entries=dict(s.entries)) for s in self._read(path).layers]
-        if not written:
-            raise section.error("backbone", f"{path} has no layers")
+        path, layers = self._written_layers(section, keys)
+        written = [replace(layer, entries=dict(layer.entries)) for layer in layers]
         for setting in settings:
             with self._mistakes.collecting():
                 _set_inner_key(section, setting, written)
@@ -138,7 +140,7 @@ class Splicer:
 
         self._set_trainable(section, inner)
         block_keys = BlockKeys.declared().keys() - {"input_layers"}
-        if keys.scope or section.entries.keys() & block_keys:
+        if keys.scope or section.layers or section.entries.keys() & block_keys:
             block = BlockKeys.parse(section, others=section.entries)
             self._blocks.append(section)
             inner = instantiate(
@@ -154,6 +156,23 @@ class Splicer:
             else:
                 inner[-1].entries[key] = section.entries[key]
         return inner
+
+    def _written_layers(self, section: Section, keys: BackboneKeys) -> tuple[Path, list[Section]]:
+        """Returns the file that has the backbone's layers, and the layers."""
+        if len(self._open_files) > MAX_NESTING_DEPTH:
+            cause = f"backbones may be nested at most {MAX_NESTING_DEPTH} deep"
+            raise section.error("backbone", cause)
+        if keys.backbone is None:
+            if not section.layers:
+                raise section.error("layers", "has no layers")
+            return self._open_files[-1], section.layers
+        if section.layers is not None:
+            cause = "has both 'backbone' and 'layers'"
+            raise section.error("backbone", cause, "Remove one of them.")
+        path = self._locate(section, keys.backbone)
+        if not (layers := self._read(path).layers):
+            raise section.error("backbone", f"{path} has no layers")
+        return path, layers
 
     def _set_trainable(self, section: Section, inner: list[Section]) -> None:
         default = section.dialect.defaults.get("backbone", {}).get("trainable")
@@ -179,16 +198,12 @@ class Splicer:
             raise section.error("backbone", f"the backbone {path} does not exist")
         if any(path.samefile(outer) for outer in self._open_files):
             raise section.error("backbone", f"{path} includes itself")
-        if len(self._open_files) > MAX_NESTING_DEPTH:
-            raise section.error(
-                "backbone", f"backbones may be nested at most {MAX_NESTING_DEPTH} deep"
-            )
         return path
 
 
 def is_whole(layers: list[Section]) -> bool:
     """Whether every backbone was expanded. If not, an unknown layer name may be inside one."""
-    return bool(layers) and not any("backbone" in layer.entries for layer in layers)
+    return bool(layers) and not any(layer.is_backbone for layer in layers)
 
 
 def unknown_layer_hint(name: str, layers: list[Section]) -> str:

@@ -1,7 +1,7 @@
 """Blocks: backbones whose layer names are prefixed with the section's name.
 
-A block can be used several times, can share weights with another block, and can be unrolled over
-time steps to build a recurrent network.
+A block can be used several times, can share weights with another block, can be repeated with new
+weights each time, and can be unrolled over time steps to build a recurrent network.
 """
 
 from collections import Counter
@@ -18,6 +18,7 @@ from nntcli.wording import nearest
 class BlockKeys(Keys):
     input_layers: Connections = ()
     shared_from: Text | None = None
+    repeat: Count | None = None
     unroll_for: Count | None = None
     input_is_sequence: Connections = ()
     recurrent_input: Connections = ()
@@ -38,10 +39,28 @@ def instantiate(
     outer: set[str],
     max_layers: int,
 ) -> list[Section]:
-    """Returns the block's layers. The last one is its output, and has the section's own name."""
-    if (keys.unroll_for or 1) * len(inner) > max_layers:
-        raise section.error("unroll_for", f"a model may have at most {max_layers:,} layers")
-    return list(_Block(section, keys, inner, previous, outer).layers())
+    """Returns the block's layers. The last one is its output, and has the section's own name.
+
+    `outer` has the names of the sections beside it. The names of its repeats are added to them.
+    """
+    if (keys.repeat or 1) * (keys.unroll_for or 1) * len(inner) > max_layers:
+        key = "repeat" if keys.repeat else "unroll_for"
+        raise section.error(key, f"a model may have at most {max_layers:,} layers")
+    if not keys.repeat:
+        return list(_Block(section, keys, inner, previous, outer).layers())
+    layers: list[Section] = []
+    for number in range(keys.repeat):
+        name = f"{section.name}{number}"
+        if name in outer:
+            cause = f"one of its repeats would be named '{name}', as another layer is"
+            raise section.error("repeat", cause, "Rename one of them.")
+        outer.add(name)
+        scope = keys.shared_from and f"{keys.shared_from}{number}"
+        copy = replace(section, name=name, unnumbered_name=section.name)
+        layers += _Block(copy, replace(keys, shared_from=scope), inner, previous, outer).layers()
+        # The next repeat reads this one, and the same further inputs.
+        keys = replace(keys, input_layers=(Connection(name), *keys.input_layers[1:]))
+    return [*layers, _new_layer(section, section.name, keys.input_layers[:1], type="identity")]
 
 
 def check_sharing(blocks: list[Section], mistakes: Mistakes) -> None:
@@ -117,8 +136,13 @@ class _Block:
         sequences = [port for port, _ in keys.input_is_sequence]
         for port in sequences:
             steps = keys.unroll_for or 1
-            yield self._new_layer(
-                f"{name}/{port}_steps", sources[port], type="split", axis=2, split_number=steps
+            yield _new_layer(
+                self._section,
+                f"{name}/{port}_steps",
+                sources[port],
+                type="split",
+                axis=2,
+                split_number=steps,
             )
         for port, _ in keys.recurrent_input:
             if port not in sources:
@@ -131,9 +155,9 @@ class _Block:
             pairs = zip(keys.recurrent_input, keys.recurrent_output, strict=True)
             sources |= {port: [self._scoped(output, step)] for (port, _), output in pairs}
         if keys.as_sequence:
-            yield self._new_layer(name, step_outputs, type="concat", axis=2)
+            yield _new_layer(self._section, name, step_outputs, type="concat", axis=2)
         else:
-            yield self._new_layer(name, step_outputs[-1:], type="identity")
+            yield _new_layer(self._section, name, step_outputs[-1:], type="identity")
 
     def _copy_layer(
         self, layer: Section, step: int, sources: Mapping[str, list[Connection]]
@@ -143,6 +167,7 @@ class _Block:
         copy = replace(
             layer,
             name=self._scoped(Connection(layer.name), step).layer,
+            unnumbered_name=self._unnumbered(layer.unnumbered_name or layer.name),
             entries=dict(layer.entries),
         )
         if given := sources.get(layer.name):
@@ -172,6 +197,9 @@ class _Block:
         suffix = f"/{step}" if self._keys.unroll_for else ""
         return source._replace(layer=f"{self._section.name}/{source.layer}{suffix}")
 
+    def _unnumbered(self, name: str) -> str:
+        return f"{self._section.unnumbered_name or self._section.name}/{name}"
+
     def _zero_state(self, port: str) -> Section:
         """Returns a constant layer of zeros: the initial state of a recurrent input."""
         if not (shapes := self._wiring[port].input_shape):
@@ -180,16 +208,23 @@ class _Block:
             )
             raise self._section.error("recurrent_input", f"'{port}' has no initial state", hint)
         name = f"{self._section.name}/{port}_start"
-        return self._new_layer(
-            name, (), type="weight", dim=shapes[0], weight_initializer="zeros", trainable=False
+        return _new_layer(
+            self._section,
+            name,
+            (),
+            type="weight",
+            dim=shapes[0],
+            weight_initializer="zeros",
+            trainable=False,
         )
 
-    def _new_layer(self, name: str, inputs: Iterable[Connection], **keys: object) -> Section:
-        texts = dict(keys)
-        if input_layers := _connections_text(inputs):
-            texts["input_layers"] = input_layers
-        entries = {key: Entry(str(text), self._section.origin) for key, text in texts.items()}
-        return replace(self._section, name=name, entries=entries)
+
+def _new_layer(block: Section, name: str, inputs: Iterable[Connection], **keys: object) -> Section:
+    texts = dict(keys)
+    if input_layers := _connections_text(inputs):
+        texts["input_layers"] = input_layers
+    entries = {key: Entry(str(text), block.origin) for key, text in texts.items()}
+    return replace(block, name=name, entries=entries, layers=None)
 
 
 def _connections_text(connections: Iterable[Connection]) -> str:

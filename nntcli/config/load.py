@@ -26,6 +26,7 @@ from nntcli.config.source import (
 )
 from nntcli.config.spec import ModelKeys, ModelSpec
 from nntcli.config.suggestions import suggest
+from nntcli.config.values import Connection
 from nntcli.errors import InputError
 
 SAMPLING_KEYS = ("validation_split", "split", "class_weight")
@@ -62,6 +63,7 @@ def load_spec(
             optimizer_keys, schedule = read_optimizer(model, optimizer, special, notice)
         with mistakes.collecting():
             model_keys = _model_keys(model, notice)
+            model_keys = replace(model_keys, fresh=_with_repeats(model_keys.fresh, layers))
         with mistakes.collecting():
             data = read_data_sets(special, notice)
         if is_whole(layers):
@@ -142,14 +144,26 @@ def _model_keys(model: Section, notice: Notice) -> ModelKeys:
     return keys
 
 
+def _with_repeats(names: tuple[Connection, ...], layers: list[Section]) -> tuple[Connection, ...]:
+    """Replaces the name of a repeated block, or of a layer in it, by those of all its repeats."""
+    result: list[str] = []
+    for name, _ in names:
+        repeats = [
+            layer.numbered(name) for layer in layers if is_within(layer.name, layer.numbered(name))
+        ]
+        result += repeats or [name]
+    return tuple(map(Connection, dict.fromkeys(result)))
+
+
 def _freeze_before(model: Section, layers: list[Section]) -> None:
     """Sets `trainable = false` on every layer before the one that `freeze_before` names."""
     entry = model.entries.get("freeze_before")
     name = normalized_name(entry.text) if entry else ""
     if not name:
         return
-    if not any(is_within(layer.name, name) for layer in layers):
+    before = list(takewhile(lambda layer: not is_within(layer.name, layer.numbered(name)), layers))
+    if len(before) == len(layers):
         hint = unknown_layer_hint(name, layers)
         raise model.error("freeze_before", f"there is no layer '{name}'", hint)
-    for layer in takewhile(lambda layer: not is_within(layer.name, name), layers):
+    for layer in before:
         layer.entries["trainable"] = Entry("false", model.origin_of("freeze_before"))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from nntcli.config.backbone import EVERY_LAYER_KEYS
 from nntcli.config.source import (
     SPECIAL_SECTIONS,
     Document,
@@ -36,23 +37,28 @@ def apply_overrides(document: Document, overrides: Iterable[Override]) -> list[O
 
     An override with an empty value removes the key.
     """
-    layers = {layer.name: layer for layer in document.layers}
     unmatched = []
     for override in overrides:
         name, key, entry = override
-        if name in layers:
-            section = layers[name]
-        elif name in SPECIAL_SECTIONS:
-            section = document.special.setdefault(
-                name, Section(name, entry.origin, document.dialect)
-            )
-        else:
+        sections = [layer for layer in document.layers if _is_meant(layer, name, key)]
+        if not sections and name in SPECIAL_SECTIONS:
+            empty = Section(name, entry.origin, document.dialect)
+            sections = [document.special.setdefault(name, empty)]
+        if not sections:
             unmatched.append(override)
-            continue
-        section.entries[key] = entry
-        if not entry.text:
-            del section.entries[key]
+        for section in sections:
+            section.entries[key] = entry
+            if not entry.text:
+                del section.entries[key]
     return unmatched
+
+
+def _is_meant(layer: Section, name: str, key: str) -> bool:
+    """Whether a setting of `name` is for the layer. `block/gate` means that of every repeat."""
+    name = layer.numbered(name)
+    if key in EVERY_LAYER_KEYS and layer.backbone and layer.name.startswith(f"{name}/"):
+        return True
+    return layer.name == name
 
 
 def inherit(section: Section, key: str, entry: Entry, notice: Notice) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -71,10 +72,29 @@ class Section:
     entries: dict[str, Entry] = field(default_factory=dict)
     backbone: "Section | None" = None  # the outermost backbone section that included this layer
     is_partial: bool = False  # whether a line could not be read, which may explain a missing key
+    layers: "list[Section] | None" = None  # of a block that is written in place
+    unnumbered_name: str = ""  # in a repeated block: `block/gate` for `block7/gate`
+
+    @property
+    def is_backbone(self) -> bool:
+        """Whether it stands for other layers: those of a file, or its own `layers`."""
+        return "backbone" in self.entries or self.layers is not None
 
     @property
     def type(self) -> str:
         return normalized_name(self.entries["type"].text) if "type" in self.entries else ""
+
+    def numbered(self, name: str) -> str:
+        """Adds the numbers of this layer's repeats to a name that leaves them out.
+
+        For the layer `block7/gate`, `block` becomes `block7`, and `block/up` becomes `block7/up`.
+        """
+        parts = name.split("/")
+        own = zip(self.unnumbered_name.split("/"), self.name.split("/"), strict=False)
+        for index, (unnumbered, numbered) in enumerate(islice(own, len(parts))):
+            if unnumbered and parts[index] == unnumbered:
+                parts[index] = numbered
+        return "/".join(parts)
 
     def origin_of(self, key: str) -> Origin:
         return self.entries[key].origin if key in self.entries else self.origin

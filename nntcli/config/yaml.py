@@ -128,6 +128,8 @@ class _Reader:
             if layer.name:
                 continue
             kind = layer.type if NAME.fullmatch(layer.type) else "layer"
+            if layer.layers is not None:
+                kind = "block"
             while f"{kind}{counts[kind]}" in named:
                 counts[kind] += 1
             layer.name = f"{kind}{counts[kind]}"
@@ -154,6 +156,9 @@ class _Reader:
                     hint = "Write `key: value`, with a space after the colon."
                 if not section.is_partial:  # the list's later items would repeat this error
                     refuse(place, f"'{key[:80]}' has no value", hint)
+            elif key == "layers" and not name:
+                section.layers = self._layers(value)
+                section.is_partial |= not isinstance(value, yaml.SequenceNode)
             elif (text := self._text(value)) is None:
                 cause = f"expected a value or a list of values for '{key[:80]}'"
                 refuse(place, cause, _nesting_hint(name, key))

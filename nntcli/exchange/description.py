@@ -18,6 +18,9 @@ from nntcli.graph.node import LayerNode, create_node
 from nntcli.layers.recurrent import LstmLayer
 
 Values = dict[str, Any]
+"""A section's keys. For YAML only, a block may have `layers`, by name, and a layer a COMMENT."""
+
+COMMENT = "#"
 
 
 class Description(NamedTuple):

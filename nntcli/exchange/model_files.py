@@ -10,8 +10,9 @@ from textwrap import wrap
 from nntcli.config.source import DATA_SECTIONS, Notice
 from nntcli.data.kinds import kind_of
 from nntcli.errors import InputError
-from nntcli.exchange.description import Description, Values
+from nntcli.exchange.description import COMMENT, Description, Values
 
+YAML_WIDTH = 100
 MAX_LINE_LENGTH = 1000  # NNTrainer cannot read longer lines
 
 # The keys that NNTrainer 0.6 has in the special sections.
@@ -54,17 +55,46 @@ def yaml_text(description: Description, folder: Path) -> str:
             "learning_rate"
         ]
     lines = [f"{name}: {yaml_mapping(values, folder)}" for name, values in special.items()]
-    lines.append("layers:")
-    for name, values in description.layers.items():
-        own = {key: value for key, value in values.items() if key != "standardization"}
-        if values.get("standardization"):
+    return "\n".join([*lines, *yaml_layers(description.layers, folder), ""])
+
+
+def yaml_layers(layers: dict[str, Values], folder: Path, indent: str = "") -> Iterator[str]:
+    """The lines of `layers:`, with those of a block nested in it."""
+    yield f"{indent}layers:"
+    for name, values in layers.items():
+        own: Values = {"name": name} | values
+        for line in wrap(own.pop(COMMENT, ""), YAML_WIDTH - len(indent) - 4):
+            yield f"{indent}  # {line}"
+        if own.pop("standardization", False):
             own["standardization"] = "nntrainer"
-        lines.append(f"  - {yaml_mapping({'name': name} | own, folder)}")
-    return "\n".join([*lines, ""])
+        if inner := own.pop("layers", None):
+            first, *others = _yaml_pairs(own, folder)
+            yield f"{indent}  - {first}"
+            yield from (f"{indent}    {pair}" for pair in others)
+            yield from yaml_layers(inner, folder, f"{indent}    ")
+        else:
+            yield from _in_braces(_yaml_pairs(own, folder), f"{indent}  - ")
+
+
+def _in_braces(pairs: list[str], start: str) -> list[str]:
+    """The lines of a mapping that follows `start`. They break only between pairs."""
+    lines = [f"{start}{{{pairs[0]}"]
+    for pair in pairs[1:]:
+        if len(f"{lines[-1]}, {pair},") <= YAML_WIDTH:
+            lines[-1] += f", {pair}"
+        else:
+            lines[-1] += ","
+            lines.append(f"{' ' * len(start)} {pair}")
+    lines[-1] += "}"
+    return lines
 
 
 def yaml_mapping(values: Values, folder: Path) -> str:
-    return f"{{{', '.join(f'{key}: {_yaml_value(v, folder)}' for key, v in values.items())}}}"
+    return f"{{{', '.join(_yaml_pairs(values, folder))}}}"
+
+
+def _yaml_pairs(values: Values, folder: Path) -> list[str]:
+    return [f"{key}: {_yaml_value(value, folder)}" for key, value in values.items()]
 
 
 def _yaml_value(value: object, folder: Path) -> str:

@@ -32,7 +32,7 @@ def create_nodes(sections: list[Section], model: Section) -> list[LayerNode]:
     faulty: set[object] = set()  # so that thousands of copies of a block are diagnosed once
     with Mistakes(model.origin.source) as mistakes:
         for section in sections:
-            is_unloaded_backbone = "backbone" in section.entries  # its error is already reported
+            is_unloaded_backbone = section.is_backbone  # its error is already reported
             if is_unloaded_backbone or (faulty and _as_written(section) in faulty):
                 continue
             try:
