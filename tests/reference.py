@@ -229,16 +229,41 @@ def attention(layer, query, value, key=None, **_):
     )
 
 
+def rms_normalized(x, gamma, epsilon):
+    return gamma * x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon)
+
+
+def rotated(layer, x):
+    """Each pair of columns is a complex number."""
+    rates = layer.rotary_base ** -np.linspace(0, 1, x.shape[3] // 2, endpoint=False)
+    if layer.rotary_scaling == "linear":
+        rates /= layer.rotary_factor
+    if layer.rotary_scaling == "llama3":
+        bounds = layer.rotary_low_frequency_factor, layer.rotary_high_frequency_factor
+        turns = layer.rotary_original_length * rates / (2 * np.pi)
+        rates *= np.interp(turns, bounds, (1 / layer.rotary_factor, 1))
+    real, imaginary = np.split(x, 2, 3)
+    turned = (real + 1j * imaginary) * np.exp(1j * np.outer(range(x.shape[2]), rates))
+    return np.concatenate([turned.real, turned.imag], 3)
+
+
 def multi_head_attention(layer, *inputs, weights, **_):
     def project(x, name):
         weight = adapted(layer, weights[f"{name}fc_weight"], weights, name or "output_")
         return x @ weight + weights.get(f"{name}fc_bias", 0)
 
-    query, key, value = (
-        np.concatenate(np.split(project(x, f"{name}_"), layer.num_heads, 3), 1)
-        for x, name in zip(inputs, ("query", "key", "value"), strict=False)
-    )
-    shares = attend(layer, query @ key.swapaxes(2, 3) / query.shape[3] ** 0.5 + sum(inputs[3:]))
+    def heads(x, name):
+        count = layer.num_heads if name == "query" else layer.num_key_value_heads or layer.num_heads
+        x = np.concatenate(np.split(project(x, f"{name}_"), count, 3), 1)
+        if layer.query_key_norm and name != "value":
+            x = rms_normalized(x, weights[f"{name}_gamma"], layer.epsilon)
+        if layer.rotary_base and name != "value":
+            x = rotated(layer, x)
+        return x.repeat(layer.num_heads // count, 1)
+
+    query, key, value = map(heads, inputs * 3, ("query", "key", "value"))
+    scale = layer.score_scale or query.shape[3] ** -0.5
+    shares = attend(layer, query @ key.swapaxes(2, 3) * scale + sum(inputs[3:]))
     y = project(np.concatenate(np.split(shares @ value, layer.num_heads, 1), 3), "")
     shares = shares.mean(1, keepdims=True) if layer.average_attention_weight else shares
     return [y] if layer.return_attention_weight == "none" else [y, shares]
@@ -247,6 +272,11 @@ def multi_head_attention(layer, *inputs, weights, **_):
 def positional_encoding(layer, x, **_):
     t, j = np.indices(x.shape[2:])
     return x + np.sin(t / 10000 ** (j // 2 * 2 / x.shape[3]) + j % 2 * np.pi / 2)
+
+
+def sequence_pooling(layer, x, **_):
+    rows = {"first": x[:, :, :1], "mean": x, "last": x[:, :, -1:]}[layer.pooling]
+    return rows.mean(2, keepdims=True)
 
 
 def pooling2d(layer, x, **_):
@@ -305,6 +335,11 @@ FORWARD = {
     "mol_attention": mol_attention,
     "gather": lambda layer, x, index, **_: np.take_along_axis(x, index.astype(int), layer.axis),
     "positional_encoding": positional_encoding,
+    "positional_embedding": lambda layer, x, weights, **_: x + weights["positions"][: x.shape[2]],
+    "sequence_pooling": sequence_pooling,
+    "rms_normalization": lambda layer, x, weights, **_: rms_normalized(
+        x, weights["gamma"], layer.epsilon
+    ),
     **dict.fromkeys(("rnn", "gru", "lstm"), recurrent),
     **dict.fromkeys(
         ("rnncell", "grucell", "lstmcell"),

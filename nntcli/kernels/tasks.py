@@ -1,7 +1,7 @@
 """How a task finds its share of an op."""
 
 from nntcli.kernels.access import as_words
-from nntcli.kernels.language import Floats, Ints, helper
+from nntcli.kernels.language import Floats, Int32s, Ints, helper
 from nntcli.ops.axes import Walk
 
 
@@ -16,6 +16,14 @@ def share(task: int, size: int, total: int) -> tuple[int, int]:
 def pieces(total: int, size: int) -> int:
     """How many pieces of `size` cover `total`."""
     return (total + size - 1) // size
+
+
+@helper
+def sequence_rows(starts: Int32s, sequence: int, length: int) -> tuple[int, int]:
+    """Start and end of a sequence's rows. Without `starts`, each sequence has `length` rows."""
+    if starts:
+        return starts[sequence], starts[sequence + 1]
+    return sequence * length, (sequence + 1) * length
 
 
 @helper

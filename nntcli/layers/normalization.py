@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from nntcli.config.values import AxisNumber, AxisNumbers, Fraction, NonNegative, Positive, Shape
-from nntcli.layers.context import InitLayerContext, RunLayerContext, along
+from nntcli.layers.context import InitLayerContext, RunLayerContext, along, rows_of
 from nntcli.layers.layer import Layer, Ops
 from nntcli.layers.weight import Initializer
 from nntcli.ops.dtypes import FLOAT32, DType
 from nntcli.ops.formula import Formula, value
 from nntcli.ops.map import assign, assign_all
 from nntcli.ops.normalization import ColumnCorrelations, ColumnMoments, Normalize, inverse_std
+from nntcli.ops.row_norm import NormalizeRows
 from nntcli.ops.rowwise import Standardize, StandardizeDerivative
 from nntcli.ops.tensor import PLAIN, Layout, View
 
@@ -83,6 +84,27 @@ class LayerNormalization(Normalization, names="layer_normalization"):
 
     def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
         return sorted(set(self.axis))
+
+
+class RmsNormalization(Layer, names="rms_normalization"):
+    """y = gamma * x / sqrt(the mean of x^2 + epsilon), along W."""
+
+    epsilon: Positive = 1e-6
+    gamma_initializer: Initializer = "ones"
+    weight_decay: NonNegative | None = None
+
+    def finalize(self, init: InitLayerContext) -> Shape:
+        init.layout = PLAIN
+        shape = (init.input.width,)
+        init.request_weight("gamma", shape, self.gamma_initializer, decay=self.weight_decay)
+        return init.input
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        y, x = rows_of(run.output), rows_of(run.input)
+        yield NormalizeRows(y, x, run.weights["gamma"], None, self.epsilon)
+
+    def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
+        return (3,)
 
 
 class BatchNormalization(Normalization, names="batch_normalization"):

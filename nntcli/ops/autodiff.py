@@ -19,8 +19,11 @@ from nntcli.ops.map import Map, assign, assign_all
 from nntcli.ops.matmul import MatMul, matmul
 from nntcli.ops.op import Op
 from nntcli.ops.reduction import Sum
+from nntcli.ops.rotary import Rotate
+from nntcli.ops.row_norm import NormalizeRows, NormalizeRowsDerivative
 from nntcli.ops.rowwise import Softmax, SoftmaxDerivative
 from nntcli.ops.scan import Scan, backwards, is_timed
+from nntcli.ops.sequence_pooling import PoolSequences, PoolSequencesDerivative
 from nntcli.ops.tensor import Role, Tensor, View
 
 
@@ -217,6 +220,35 @@ def _(op: Attend, grads: _Derivatives) -> Iterator[Op]:
     for view, term in zip(inputs, terms, strict=True):
         if grads.wants(view):
             yield grads.add(view, term)
+
+
+@_backward.register
+def _(op: Rotate, grads: _Derivatives) -> Iterator[Op]:
+    dx = grads.new_term(op.x, op.x.tensor.dtype)
+    yield Rotate(dx, grads.of(op.y), op.positions, op.frequencies, -op.direction)
+    yield grads.add(op.x, dx)
+
+
+@_backward.register
+def _(op: NormalizeRows, grads: _Derivatives) -> Iterator[Op]:
+    assert op.gamma, "only an input is normalized without gains"
+    dx = grads.new_term(op.x, op.x.tensor.dtype)
+    dgamma, dbeta = (
+        grads.new_term(view) if view and grads.wants(view) else None for view in (op.gamma, op.beta)
+    )
+    yield NormalizeRowsDerivative(
+        dx, dgamma, dbeta, grads.of(op.y), op.x, op.gamma, op.epsilon, op.centres
+    )
+    for view, term in ((op.gamma, dgamma), (op.beta, dbeta), (op.x, dx)):
+        if view and term and grads.wants(view):
+            yield grads.add(view, term)
+
+
+@_backward.register
+def _(op: PoolSequences, grads: _Derivatives) -> Iterator[Op]:
+    dx = grads.new_term(op.x, op.x.tensor.dtype)
+    yield PoolSequencesDerivative(dx, grads.of(op.y), op.starts, op.pooling)
+    yield grads.add(op.x, dx)
 
 
 @_backward.register

@@ -1,0 +1,1 @@
+"""Pools each sequence into one row."""
