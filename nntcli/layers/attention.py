@@ -44,6 +44,13 @@ class AttentionLayer(Layer):
             "it sees later positions", "Use `causal_mask = true`, and no mask."
         )
 
+    def pack(self, init: InitLayerContext) -> int | None:
+        if len(init.inputs) == 4:
+            raise init.cannot_pack("it has a mask", "Remove it: texts are not padded.")
+        if set(init.position_axes) != {2}:
+            raise init.cannot_pack("only some of its inputs are the text")
+        return 2
+
     def attend(
         self,
         run: RunLayerContext,
@@ -60,6 +67,12 @@ class AttentionLayer(Layer):
         """
         (query, key, values), masks = sequences, run.inputs[3:]
         shape = (run.batch, query.shape[2], query.shape[1], key.shape[1])
+        if run.packed:
+            own = [positions(shape[2:], axis) for axis in (0, 1)]
+            numbers = run.packed.positions
+            apart = abs(own[0] - numbers.reshape(-1, 1) - own[1] + numbers)
+            masks = [run.tensor("other_sequences", shape[2:])]
+            yield assign(masks[0], if_greater(apart, 0, -inf, 0))
         products, scores = run.tensor("products", shape), run.tensor("scores", shape)
         needs_weights = run.caches or run.outputs[1:] or any(run.wants_derivatives[3:])
         groups = key.shape[2]
@@ -71,9 +84,7 @@ class AttentionLayer(Layer):
             statistics = run.tensor("statistics", (*shape[:2], 2, shape[2]))
             yield Attend(query, key, values, mask, noise, scoring, out, statistics)
             return
-        yield matmul(
-            "bghqk <- bqghd, bkgd", products.split(1, groups), query.split(2, groups), key
-        )
+        yield matmul("bghqk <- bqghd, bkgd", products.split(1, groups), query.split(2, groups), key)
         score = total([value(products) * scale, *masks])
         if self.causal_mask:
             own_positions = positions(shape, 2) + run.first_position

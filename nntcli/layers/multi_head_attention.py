@@ -148,6 +148,11 @@ class MultiHeadAttention(
         )
         return self.request_caches(init, key_width, value_width)
 
+    def pack(self, init: InitLayerContext) -> int | None:
+        if self.return_attention_weight != "none":
+            raise init.cannot_pack("it returns its attention weights")
+        return super().pack(init)
+
     def _checked_inputs(self, init: InitLayerContext) -> list[Shape]:
         """The shapes of the query, the key and the value."""
         if len(init.inputs) == 1:

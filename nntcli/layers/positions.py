@@ -31,9 +31,7 @@ class PositionalLayer(Layer):
 
     def finalize(self, init: InitLayerContext) -> Shape:
         init.layout = PLAIN
-        length = init.input.height
-        if any(init.position_axes):
-            length = max(length, init.capacity)
+        length = max(init.input.height, init.capacity if any(init.position_axes) else 0)
         # Packed rows are many sequences. Each has at most the length that the model file states.
         if length > self.max_timestep and not init.slots:
             cause = (

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from nntcli.config.values import Shape
 from nntcli.layers.context import InitLayerContext, RunLayerContext, rows_of
-from nntcli.layers.layer import Layer, Ops
+from nntcli.layers.layer import SUMMARY, Layer, Ops
 from nntcli.ops.sequence_pooling import Pooling, PoolSequences
 from nntcli.ops.tensor import PLAIN
 
@@ -20,7 +20,7 @@ class SequencePooling(Layer, names="sequence_pooling"):
     def finalize(self, init: InitLayerContext) -> Shape:
         init.layout = PLAIN
         init.expect(0, "the sequence", 1, None, None)
-        return init.input._replace(height=init.slots or 1)
+        return init.input._replace(height=1)
 
     def forward(self, run: RunLayerContext) -> Ops:
         starts = run.packed.starts if run.packed else None
@@ -28,3 +28,6 @@ class SequencePooling(Layer, names="sequence_pooling"):
 
     def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
         return (2,)
+
+    def pack(self, init: InitLayerContext) -> int | None:
+        return SUMMARY
