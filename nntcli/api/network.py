@@ -89,7 +89,7 @@ class Network:
             initialize_fresh(instance, source, seed, notice)
             self._keep(instance.checkpoint(with_state=False), preparation or Preparation())
         # Later calls start from the weights that the network has then.
-        self._settings |= {"model.fresh": "", "model.pretrained": ""}
+        self._settings |= {"model.pretrained": ""}
 
     @property
     def classes(self) -> list[str]:

@@ -102,7 +102,7 @@ def _check_keys(model: Model) -> None:
 
 
 def _optimizer_keys(model: Model) -> dict[str, Any]:
-    return model.spec.schedule.values() | model.spec.optimizer.values()
+    return model.spec.schedule.unusual() | model.spec.optimizer.values()
 
 
 def _describe(node: LayerNode) -> dict[str, Any]:
@@ -162,6 +162,8 @@ def _notable_keys(node: LayerNode) -> dict[str, Any]:
     }
     if not node.keys.trainable:
         notable["trainable"] = False
+    elif node.weights and node.keys.learning_rate_factor is not None:
+        notable["learning_rate_factor"] = node.keys.learning_rate_factor
     return notable
 
 

@@ -9,7 +9,7 @@ from nntcli.config.blocks import BlockKeys, check_sharing, connect_input, instan
 from nntcli.config.keys import Keys
 from nntcli.config.mistakes import Mistakes
 from nntcli.config.source import Document, Entry, Notice, Origin, Section, normalized_name
-from nntcli.config.values import NAME, File, Flag
+from nntcli.config.values import NAME, File, Flag, NonNegative
 from nntcli.errors import MAX_REPORTED_MISTAKES, InputError
 from nntcli.wording import nearest
 
@@ -20,7 +20,7 @@ MAX_NESTING_DEPTH = 16
 FIRST_LAYER_KEYS = ("input_shape", "input_layers")
 LAST_LAYER_KEYS = ("activation", "flatten")
 # A backbone section passes these keys on to all of its layers.
-EVERY_LAYER_KEYS = ("trainable",)
+EVERY_LAYER_KEYS = ("trainable", "learning_rate_factor")
 # NNTrainer documents these, and then ignores them.
 IGNORED_KEYS = (
     "type",
@@ -36,6 +36,7 @@ IGNORED_KEYS = (
 class BackboneKeys(Keys):
     backbone: File | None = None
     trainable: Flag = True
+    learning_rate_factor: NonNegative | None = None
     scope: Flag = False
 
 
@@ -139,6 +140,9 @@ class Splicer:
             return inner
 
         self._set_trainable(section, inner)
+        if factor := section.entries.get("learning_rate_factor"):
+            for layer in inner:
+                layer.entries.setdefault("learning_rate_factor", factor)
         block_keys = BlockKeys.declared().keys() - {"input_layers"}
         if keys.scope or section.layers or section.entries.keys() & block_keys:
             block = BlockKeys.parse(section, others=section.entries)

@@ -197,16 +197,14 @@ KEYS = (
     Row("num_layers", note="Write one layer for each; all but the last need 'return_sequences'."),
     Row("batch_first", note="Remove it: the batch always comes first."),
     Row("data_format", note="Remove it: channels always come first."),
-    Row(
-        "lr_scale lr_mult lr_multiplier",
-        note="All layers have one learning rate. 'trainable' can freeze a layer.",
-    ),
+    Row("lr_scale lr_mult lr_multiplier", "learning_rate_factor"),
     # Keys of the other sections.
     Row("lr learning_rate", "learning_rate", section="optimizer"),
     Row("initial_learning_rate base_lr", "learning_rate"),
     Row("lr learning_rate initial_learning_rate max_lr", "max_learning_rate"),
     Row("eta_min min_lr end_learning_rate", "min_learning_rate"),
     Row("T_max T_0 total_iters", "decay_steps", note="It counts batches, not epochs."),
+    Row("num_warmup_steps", "warmup_steps"),
     Row("gamma", "decay_rate", only_in="learningratescheduler"),
     Row("milestones boundaries", "iteration", note="It counts batches, not epochs."),
     Row("values", "learning_rate", only_in="learningratescheduler"),
@@ -278,7 +276,7 @@ SCHEDULES = (
     Row(
         "CosineDecay CosineDecayRestarts CosineAnnealingLR CosineAnnealingWarmRestarts",
         "cosine",
-        note="It restarts every 'decay_steps' batches.",
+        note="It spans the run, or restarts every 'decay_steps' batches.",
     ),
 )
 

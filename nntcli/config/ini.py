@@ -16,6 +16,7 @@ from nntcli.config.source import (
     Section,
     normalized_name,
     read_text,
+    special_name,
 )
 from nntcli.errors import InputError
 
@@ -66,8 +67,8 @@ def read_ini(path: Path, notice: Notice, mistakes: Mistakes) -> Document:
             if section is None:
                 # NNTrainer skips these lines, so they can hold keys that it would refuse.
                 name, _, own_key = key.partition(".")
-                if name in SPECIAL_SECTIONS and own_key:
-                    preamble.append(Override(name, own_key, Entry(text, origin)))
+                if (special_section := special_name(name)) and own_key:
+                    preamble.append(Override(special_section, own_key, Entry(text, origin)))
                 else:
                     notice(f"{origin}: '{key}' comes before the first [section], and is ignored.")
                 continue

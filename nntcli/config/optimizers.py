@@ -7,10 +7,21 @@ from typing import Literal
 from nntcli.config.keys import Keys, choose
 from nntcli.config.overrides import inherit
 from nntcli.config.source import Entry, Notice, Section
-from nntcli.config.values import Count, Flag, Fraction, Indices, NonNegative, NonNegatives, Positive
+from nntcli.config.values import (
+    Count,
+    Flag,
+    Fraction,
+    Index,
+    Indices,
+    NonNegative,
+    NonNegatives,
+    Positive,
+)
 
-SCHEDULE_KEYS = ("learning_rate", "decay_rate", "decay_steps")
-OLD_OPTIMIZER_KEYS = (*SCHEDULE_KEYS, "beta1", "beta2", "epsilon")
+RATE_KEYS = ("learning_rate", "decay_rate", "decay_steps")
+SCHEDULE_KEYS = (*RATE_KEYS, "warmup_steps", "warmup_ratio")
+"""The keys of a schedule that may be in the optimizer's section."""
+OLD_OPTIMIZER_KEYS = (*RATE_KEYS, "beta1", "beta2", "epsilon")
 
 
 class Sgd(Keys):
@@ -29,9 +40,22 @@ class AdamW(Adam):
     weight_decay: NonNegative = 0.0
     layer_decay: Literal["replace", "add"] = "replace"
     """Whether a layer's own decay replaces `weight_decay` or is added to the gradient."""
+    decay_norms_and_biases: Flag = True
+    """Whether `weight_decay` also applies to the weights that have only one axis."""
 
 
-class Constant(Keys):
+class Schedule(Keys):
+    """The rate may first rise linearly, for a number of steps or for a share of the run."""
+
+    warmup_steps: Index = 0
+    warmup_ratio: Fraction = 0.0
+
+    @property
+    def needs_run_length(self) -> bool:
+        return bool(self.warmup_ratio)
+
+
+class Constant(Schedule):
     learning_rate: NonNegative
 
 
@@ -40,15 +64,19 @@ class Exponential(Constant):
     decay_steps: Count
 
 
-class Stepwise(Keys):
+class Stepwise(Schedule):
     learning_rate: NonNegatives
     iteration: Indices
 
 
-class Linear(Keys):
+class Linear(Schedule):
     max_learning_rate: NonNegative
     min_learning_rate: NonNegative
-    decay_steps: Count
+    decay_steps: Count | None = None  # by default, the rest of the run after the warm-up
+
+    @property
+    def needs_run_length(self) -> bool:
+        return super().needs_run_length or not self.decay_steps
 
 
 class Cosine(Linear):
@@ -103,7 +131,12 @@ def _schedule(
     if issubclass(kind, Constant):
         default_rate = "1e-4" if isinstance(optimizer_keys, Sgd) else "1e-3"
         section.entries.setdefault("learning_rate", Entry(default_rate, section.origin))
+    if issubclass(kind, Linear):
+        section.entries.setdefault("min_learning_rate", Entry("0", section.origin))
     keys = kind.parse(section, others=("type",))
+    if keys.warmup_steps and keys.warmup_ratio:
+        cause = "'warmup_steps' and 'warmup_ratio' both give the length of the warm-up"
+        raise section.error("warmup_steps", cause, "Set one of them to 0.")
     if isinstance(keys, Exponential) and keys.decay_rate > 1:
         cause = "a 'decay_rate' above 1 makes the learning rate grow without limit"
         raise section.error("decay_rate", cause, "Give a value of at most 1.")

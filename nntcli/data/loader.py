@@ -51,6 +51,10 @@ class Batching:
         full = [self.size] if self.samples > sum(self.last_sizes) else []
         return list(dict.fromkeys(full + self.last_sizes))
 
+    @property
+    def count(self) -> int:
+        return (self.samples - sum(self.last_sizes)) // self.size + len(self.last_sizes)
+
     def __iter__(self) -> Iterator[range]:
         start = self.samples - sum(self.last_sizes)
         for first in range(0, start, self.size):
@@ -117,6 +121,11 @@ class Loader:
         self._shuffle = engine.load_ops([Shuffle(picks, seeds, dataset.count)], self._memory)
         self._lookup = engine.load_ops(lookups, self._memory)
         self._readers: dict[int, list[Program]] = {}  # for each batch size, one for each piece
+
+    @property
+    def batch_count(self) -> int:
+        """Of one pass over the data set."""
+        return self._batching.count
 
     def feed(self, size: int, ports: Sequence[Port], pools: Mapping[Pool, LoadedPool]) -> None:
         """From now on, batches of that size are read into those inputs and labels of a step.

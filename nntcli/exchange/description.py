@@ -38,7 +38,7 @@ def describe(spec: ModelSpec) -> Description:
     special = {
         "model": _model(spec, graph),
         "optimizer": optimizer,
-        "learning_rate_scheduler": {"type": name_of(spec.schedule)} | spec.schedule.values(),
+        "learning_rate_scheduler": {"type": name_of(spec.schedule)} | spec.schedule.unusual(),
         **{
             name: _written(data.section, data.keys, data.scaling)
             for name, data in spec.data.items()

@@ -21,6 +21,8 @@ NNTRAINER_KEYS = {
         label_layers clip_grad_by_norm loss_scale memory_optimization fsu fsu_path fsu_lookahead
         model_tensor_type""",
     "optimizer": "type beta1 beta2 epsilon torch_ref weight_decay",
+    "learning_rate_scheduler": """type learning_rate decay_rate decay_steps iteration
+        max_learning_rate min_learning_rate""",
     **dict.fromkeys(DATA_SECTIONS, "type path buffer_size"),
 }
 
@@ -51,9 +53,8 @@ def yaml_text(description: Description, folder: Path) -> str:
     """Paths are written relative to `folder`, where the file will be."""
     special = {name: dict(values) for name, values in description.special.items()}
     if special.get("learning_rate_scheduler", {}).get("type") == "constant":
-        special["optimizer"]["learning_rate"] = special.pop("learning_rate_scheduler")[
-            "learning_rate"
-        ]
+        schedule = special.pop("learning_rate_scheduler")
+        special["optimizer"] |= {key: value for key, value in schedule.items() if key != "type"}
     lines = [f"{name}: {yaml_mapping(values, folder)}" for name, values in special.items()]
     return "\n".join([*lines, *yaml_layers(description.layers, folder), ""])
 
@@ -117,6 +118,9 @@ def ini_text(description: Description, folder: Path, notice: Notice) -> str:
         if known:
             header = name.replace("learning_rate_scheduler", "LearningRateScheduler")
             lines += ["", f"[{header}]", *_settings(known, folder)]
+    schedule = description.special.get("learning_rate_scheduler", {})
+    if "max_learning_rate" in schedule and "decay_steps" not in schedule:
+        notice(f"NNTrainer cannot run a {schedule['type']} schedule without 'decay_steps'.")
     if preamble:
         keys = ", ".join(text.partition(" ")[0] for text in preamble)
         notice(f"NNTrainer lacks these keys and will skip them: {keys}.")

@@ -84,6 +84,7 @@ def _finalize(
         batch_size=model.batch_size,
         trainable=keys.trainable,
         clip_norm=model.clip_grad_by_norm or keys.clip_grad_by_norm,
+        rate_factor=keys.learning_rate_factor,
         weight_type=types.weight,
         weight_dtype=types.trained,
         activation_dtype=types.activation,

@@ -38,6 +38,7 @@ class CommonKeys(Keys):
     activation: ActivationName = "none"
     flatten: Flag = False
     trainable: Flag = True
+    learning_rate_factor: NonNegative | None = None
     distribute: Flag = False
     shared_from: Text | None = None
     weight_prefix: Text | None = None

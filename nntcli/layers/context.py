@@ -32,6 +32,7 @@ class InitLayerContext:
     batch_size: int
     trainable: bool
     clip_norm: float
+    rate_factor: float | None
     weight_type: DType  # as the model file names it
     weight_dtype: DType  # of the weights while they are trained
     activation_dtype: DType
@@ -91,6 +92,7 @@ class InitLayerContext:
             self.clip_norm,
             bin_dtype or dtype,
             use,
+            self.rate_factor,
         )
 
     def request_cache(self, name: str, shape: Sequence[int]) -> None:

@@ -55,6 +55,7 @@ class Weight:
     clip_norm: float
     bin_dtype: DType  # its type in NNTrainer's .bin files
     use: Use
+    rate_factor: float | None = None  # the layer's `learning_rate_factor`, if it sets one
     stored: tuple[View, ...] = ()  # if `view` is packed, the tensors that hold its values
     squares: View | None = None  # if it is packed and regularized: |weight|^2, set when loading
 

@@ -17,9 +17,12 @@ LARGEST_LOSS_SCALE = 2.0**32
 
 
 class Curve(IntEnum):
-    """How the learning rate depends on the iteration t, which counts from 0 across epochs."""
+    """How the learning rate depends on the iteration, which counts from 0 across epochs.
 
-    STEPWISE = 0  # rates[the number of boundaries below t]
+    t is the iteration minus the steps of the warm-up, in which the rate rises to the curve's.
+    """
+
+    STEPWISE = 0  # rates[the number of boundaries below the iteration]
     EXPONENTIAL = 1  # rates[0] * decay_rate ^ (t / decay_steps)
     LINEAR = 2  # from rates[0] to rates[1] in decay_steps, and then rates[1]
     COSINE = 3  # from rates[0] to rates[1] along half a cosine wave, again every decay_steps
@@ -30,9 +33,11 @@ class RateSchedule(NamedTuple):
     rates: Float64Table
     boundaries: Table = Table()
     boundary_count: int = 0
-    decay_steps: int = 1
+    decay_steps: int = 1  # 0 is the rest of the run, after which the rate stays at rates[1]
     decay_rate: float64 = float64(1)
     decay_per_step: float64 = float64(1)  # decay_rate ^ (1 / decay_steps)
+    warmup_steps: int = 0
+    warmup_ratio: float64 = float64(0)  # of the run, instead of `warmup_steps`
 
 
 class Hyperparameters(NamedTuple):
@@ -48,7 +53,8 @@ class Hyperparameters(NamedTuple):
 class StartStep(Op, kernel="start_step"):
     """Clears the loss, and computes this iteration's learning rate and `Coefficients` in float64.
 
-    `coefficients` has a row for each of the decoupled `weight_decays`.
+    `coefficients` has a row for each group of weights, which has one of the decoupled
+    `weight_decays` and one of the `rate_factors`.
     """
 
     clock: Input
@@ -58,6 +64,8 @@ class StartStep(Op, kernel="start_step"):
     rate_schedule: RateSchedule
     hyperparameters: Hyperparameters
     weight_decays: Float64Table
+    rate_factors: Float64Table
+    run_steps: MaybeInput = None  # the length of the run, if the schedule depends on it
 
     @property
     def groups(self) -> int:

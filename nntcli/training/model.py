@@ -58,7 +58,7 @@ class Model:
         if self.mode is Mode.TRAIN and not any(learners):
             raise InputError(spec.path, "no layer has weights to train", "Are they all frozen?")
         trained = self.graph.weights if self.mode is Mode.TRAIN else ()
-        uses = (weight for node in self.graph.nodes.values() for weight in node.weights.values())
+        uses = [weight for node in self.graph.nodes.values() for weight in node.weights.values()]
         self.optimizer = Optimizer(spec.optimizer, spec.schedule, trained, uses)
         self.startup_bytes = system.resident_bytes()
         self._for_other_labels: dict[frozenset[str], Model] = {}
@@ -167,7 +167,7 @@ class Model:
         views += [
             *optimizer.moments,
             *optimizer.masters.values(),
-            optimizer.coefficients,
+            *optimizer.controls,
             *CONTROLS,
         ]
         return views

@@ -3,7 +3,7 @@
 SGD, Adam and AdamW share one update kernel. They differ in their moments and their coefficients.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from numpy import float64
@@ -24,7 +24,7 @@ from nntcli.layers.weight import Weight
 from nntcli.ops import controls
 from nntcli.ops.axes import Float64Table, Table
 from nntcli.ops.bookkeeping import Curve, FinishStep, Hyperparameters, RateSchedule, StartStep
-from nntcli.ops.dtypes import FLOAT32
+from nntcli.ops.dtypes import FLOAT32, INT64
 from nntcli.ops.map import assign
 from nntcli.ops.op import Op, Phase, Site
 from nntcli.ops.step import Step
@@ -37,25 +37,38 @@ class Decay(NamedTuple):
     decoupled: float  # weight -= decoupled * learning rate * weight, as in AdamW
 
 
-class Optimizer:
-    """Weights with the same decoupled decay form a group, which has one row of `coefficients`."""
+class Group(NamedTuple):
+    """Weights that agree in these have the same row of `Optimizer.coefficients`."""
 
+    decoupled_decay: float = 0.0
+    rate_factor: float = 1.0
+
+
+class Optimizer:
     def __init__(
         self,
         keys: OptimizerKeys,
         schedule: ScheduleKeys,
         weights: Iterable[Weight],
-        uses: Iterable[Weight],
+        uses: Sequence[Weight],
     ) -> None:
         """`uses` has a shared weight once for each of its layers, in execution order."""
         self._keys, self._schedule = keys, schedule
         self.name = name_of(keys)
         trained = [weight for weight in weights if weight.is_trained]
-        layer_decays = _layer_decays(uses)
+        layer_decays, rate_factors = _layer_decays(keys, uses), _rate_factors(uses)
         self._decays = {w.name: _decay(keys, w, layer_decays.get(w.name)) for w in trained}
-        self._groups = sorted({decay.decoupled for decay in self._decays.values()}) or [0.0]
+        self._group_of = {
+            name: Group(decay.decoupled, rate_factors.get(name, 1.0))
+            for name, decay in self._decays.items()
+        }
+        self._groups = sorted({*self._group_of.values()}) or [Group()]
         shape = (len(self._groups), len(Coefficients._fields))
         self.coefficients = new_tensor("coefficients", shape, Role.CONTROL)
+        self.run_steps: View | None = None
+        """If the schedule depends on the number of steps in the run, the trainer puts it here."""
+        if schedule.needs_run_length:
+            self.run_steps = new_tensor("run_steps", (1,), Role.CONTROL, dtype=INT64)
         names = _moment_names(keys)
         self._moments = {
             weight.name: [_state(weight, name) for name in names] for weight in trained
@@ -71,12 +84,16 @@ class Optimizer:
         return [moment for moments in self._moments.values() for moment in moments]
 
     @property
+    def controls(self) -> list[View]:
+        return [view for view in (self.coefficients, self.run_steps) if view]
+
+    @property
     def master_initializers(self) -> list[Op]:
         return [assign(master, weight) for weight, master in self.masters.items()]
 
     def apply_gradient(self, weight: Weight, gradient: View, factor: View | None) -> Iterable[Op]:
         master, decay = self.masters.get(weight.view), self._decays[weight.name]
-        group = self._groups.index(decay.decoupled)
+        group = self._groups.index(self._group_of[weight.name])
         coefficients = self.coefficients.slice(0, range(group, group + 1))
         coupled = weight.regularizer + decay.coupled
         moments = self._moments[weight.name]
@@ -97,7 +114,9 @@ class Optimizer:
             self.coefficients,
             _rate_schedule(self._schedule),
             _hyperparameters(self._keys),
-            Float64Table(map(float, self._groups)),
+            Float64Table(float(group.decoupled_decay) for group in self._groups),
+            Float64Table(float(group.rate_factor) for group in self._groups),
+            self.run_steps,
             site=Site(ALL_LAYERS, Phase.FORWARD),
         )
         scaling: tuple[View, ...] = ()
@@ -118,14 +137,27 @@ def _state(weight: Weight, name: str) -> View:
     return weight.view.like(f"{weight.name}:{name}", Role.OPTIMIZER_STATE, FLOAT32)
 
 
-def _layer_decays(uses: Iterable[Weight]) -> dict[str, float]:
+def _layer_decays(keys: OptimizerKeys, uses: Iterable[Weight]) -> dict[str, float]:
     """By weight, the first decay that any of the layers which use it gives."""
     decays: dict[str, float] = {}
     for use in uses:
-        decay = use.default_decay if use.decay is None else use.decay
+        decay = use.decay
+        if decay is None and not _is_exempt(keys, use):
+            decay = use.default_decay
         if decay is not None:
             decays.setdefault(use.name, decay)
     return decays
+
+
+def _is_exempt(keys: OptimizerKeys, weight: Weight) -> bool:
+    """Whether `decay_norms_and_biases` keeps the general decay from this weight."""
+    is_vector = len(weight.view.shape) == 1
+    return is_vector and isinstance(keys, AdamW) and not keys.decay_norms_and_biases
+
+
+def _rate_factors(uses: Sequence[Weight]) -> dict[str, float]:
+    """By weight, the first factor that any of the layers which use it gives."""
+    return {use.name: use.rate_factor for use in reversed(uses) if use.rate_factor is not None}
 
 
 def _decay(keys: OptimizerKeys, weight: Weight, layer_decay: float | None) -> Decay:
@@ -133,7 +165,8 @@ def _decay(keys: OptimizerKeys, weight: Weight, layer_decay: float | None) -> De
         return Decay(coupled=weight.decay or 0.0, decoupled=0.0)
     if layer_decay is not None and keys.layer_decay == "replace":
         return Decay(coupled=0.0, decoupled=layer_decay)
-    return Decay(coupled=weight.decay or 0.0, decoupled=keys.weight_decay)
+    decoupled = 0.0 if _is_exempt(keys, weight) else keys.weight_decay
+    return Decay(coupled=weight.decay or 0.0, decoupled=decoupled)
 
 
 def _hyperparameters(keys: OptimizerKeys) -> Hyperparameters:
@@ -149,6 +182,11 @@ def _hyperparameters(keys: OptimizerKeys) -> Hyperparameters:
 
 
 def _rate_schedule(keys: ScheduleKeys) -> RateSchedule:
+    steps, ratio = keys.warmup_steps, float64(keys.warmup_ratio)
+    return _curve(keys)._replace(warmup_steps=steps, warmup_ratio=ratio)
+
+
+def _curve(keys: ScheduleKeys) -> RateSchedule:
     match keys:
         case Stepwise():
             rates = Float64Table(keys.learning_rate)
@@ -164,6 +202,6 @@ def _rate_schedule(keys: ScheduleKeys) -> RateSchedule:
         case Linear():
             curve = Curve.COSINE if isinstance(keys, Cosine) else Curve.LINEAR
             rates = Float64Table([keys.max_learning_rate, keys.min_learning_rate])
-            return RateSchedule(curve, rates, decay_steps=keys.decay_steps)
+            return RateSchedule(curve, rates, decay_steps=keys.decay_steps or 0)
         case _:
             return RateSchedule(Curve.STEPWISE, Float64Table([keys.learning_rate]))

@@ -57,7 +57,9 @@ class Start:
         self._model, self.options, self._notice = model, options, notice
         self._targets = targets_of(model.spec, options.save_path, options.save_best_path)
         self._settings = model_settings(model.spec, options.seed, options.shuffle)
-        fresh_layers = fresh_layers_of(model, has_weights=options.weights is not None)
+        fresh_layers = []
+        if not isinstance(options.weights, WeightStore):  # a `Network` has already applied `fresh`
+            fresh_layers = fresh_layers_of(model, has_weights=options.weights is not None)
 
         self.resumed: SavedRun | None = None
         if path := self._lock_files(files):

@@ -51,6 +51,9 @@ class Trainer:
         if self._scales_loss:
             session.array(LOSS_SCALE)[0] = self.progress.loss_scale or self._keys.loss_scale
             session.array(STEPS_AT_SCALE)[0] = self.progress.steps_at_scale
+        if run_steps := session.model.optimizer.run_steps:
+            batches = session.passes["train_set"].loader.batch_count
+            session.array(run_steps)[0] = batches * self._keys.epochs
         self._log: EpochLog | None = None
         if log_path := start.options.log_path:
             self._log = EpochLog(log_path, self.progress.epoch, notice)

@@ -68,7 +68,7 @@ def test_every_translation_exists(what):
         (dense("a", 1, activation="rleu"), "Did you mean 'relu'?"),
         (dense("a", 1, weight_initializer="GlorotUniform"), "Use 'xavier_uniform'."),
         (dense("a", 1, bias=False), "Use 'disable_bias'. Its meaning is the opposite."),
-        (dense("a", 1, lr_scale=2), "one learning rate. 'trainable' can freeze a layer."),
+        (dense("a", 1, lr_scale=2), "'learning_rate_factor'."),
         ({"type": "fully_connected", "out_features": 1}, "Use 'unit'."),
         ({"type": "embedding", "in_dim": 2, "output_dim": 1}, "Use 'out_dim'."),
         (POOL | {"kernel_size": 2}, "Use 'pool_size'."),

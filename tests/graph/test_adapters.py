@@ -125,3 +125,18 @@ def test_adapters_start_as_in_peft_and_export(folder, random):
     adapted = predicted("model.yaml", "model.safetensors")
     np.testing.assert_allclose(predicted("merged.yaml", "merged.safetensors"), adapted, atol=1e-5)
     assert abs(predicted("merged.yaml", "base.safetensors") - adapted).max() > 1e-3
+
+
+def test_a_network_goes_on_training_its_fresh_layers(folder, random):
+    Path("model.yaml").write_text(TEXT)
+    with Network("model.yaml", settings={"model.lora_rank": 0}) as base:
+        base.export("base.safetensors")
+    settings = {"model.pretrained": "base.safetensors", "model.fresh": "head,b/down"}
+    with Network("model.yaml", settings=settings) as network:
+        network.set_weights({"head:bias": np.full(TOKENS, 5.0)})
+        before = network.get_weights()
+        network.fit(*random.integers(TOKENS, size=(2, 8, LENGTH)), epochs=2)
+        after = network.get_weights()
+    changed = {name for name in after if (after[name] != before[name]).any()}
+    assert {name.partition(":")[0] for name in changed if "lora" not in name} == {"head", "b/down"}
+    assert after["head:bias"] == pytest.approx(5, abs=0.1)

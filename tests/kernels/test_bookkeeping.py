@@ -25,18 +25,20 @@ from tests.harness import build, dense, model_text, source
 LONG_RUN = [0, 1, 2, 9, 99, 749, 750, 751, 12_345, 10**6, 3 * 10**9]
 
 
-def started(bench, optimizer, iteration):
+def started(bench, optimizer, iteration, run_steps=None):
     """The learning rate and the coefficients that a step starts with."""
     start, _ = optimizer.with_bookkeeping(Step([], [], [], []), scales_loss=False).ops
     assert isinstance(start, StartStep)
     bench.set(controls.CLOCK, [7, iteration])
+    if optimizer.run_steps:
+        bench.set(optimizer.run_steps, [run_steps])
     bench.run(start)
     assert bench[controls.LOSS] == 0
     return bench[controls.LEARNING_RATE][0], bench[optimizer.coefficients]
 
 
-def rates(bench, schedule, iterations):
-    return [started(bench, Optimizer(Sgd(), schedule, [], []), t)[0] for t in iterations]
+def rates(bench, schedule, iterations, run_steps=None):
+    return [started(bench, Optimizer(Sgd(), schedule, [], []), t, run_steps)[0] for t in iterations]
 
 
 @pytest.mark.parametrize(
@@ -50,6 +52,32 @@ def rates(bench, schedule, iterations):
 )
 def test_schedules(bench, schedule, expected):
     assert rates(bench, schedule, range(6)) == expected
+
+
+FROM_6_TO_2 = {"max_learning_rate": 6.0, "min_learning_rate": 2.0}
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        (Constant(learning_rate=6.0, warmup_steps=3), [2, 4, 6, 6, 6, 6, 6, 6]),
+        (Constant(learning_rate=6.0, warmup_ratio=0.3), [3, 6, 6, 6, 6, 6, 6, 6]),
+        (
+            Exponential(learning_rate=8.0, decay_rate=0.5, decay_steps=1, warmup_steps=4),
+            [2, 4, 6, 8, 8, 4, 2, 1],
+        ),
+        (
+            Stepwise(learning_rate=(4.0, 1.0), iteration=(3,), warmup_steps=2),
+            [2, 4, 4, 4, 1, 1, 1, 1],
+        ),
+        (Linear(**FROM_6_TO_2, warmup_ratio=0.3), [3, 6, 6, 5, 4, 3, 2, 2]),
+        (Linear(**FROM_6_TO_2, warmup_steps=2, decay_steps=2), [3, 6, 6, 4, 2, 2, 2, 2]),
+        (Linear(**FROM_6_TO_2, warmup_steps=6), [1, 2, 3, 4, 5, 6, 6, 2]),
+        (Cosine(**FROM_6_TO_2, warmup_steps=3), [2, 4, 6, 6, 5, 3, 2, 2]),
+    ],
+)
+def test_warming_up_and_spanning_a_run_of_six_steps(bench, schedule, expected):
+    assert rates(bench, schedule, range(8), run_steps=6) == expected
 
 
 @pytest.mark.parametrize("steps", [750, 10**9])

@@ -54,24 +54,35 @@ def sine(x: float) -> float:
 
 
 @helper
-def learning_rate_at(schedule: RateSchedule, iteration: int) -> float:
+def learning_rate_at(schedule: RateSchedule, iteration: int, run_steps: int) -> float:
+    warmup_steps = schedule.warmup_steps + int(schedule.warmup_ratio * run_steps + 0.5)
+    rate = curve_at(schedule, iteration, warmup_steps, run_steps)
+    if iteration < warmup_steps:
+        return rate * (iteration + 1) / warmup_steps
+    return rate
+
+
+@helper
+def curve_at(schedule: RateSchedule, iteration: int, warmup_steps: int, run_steps: int) -> float:
     rates = schedule.rates
     if schedule.curve == STEPWISE:
         passed = 0
         while passed < schedule.boundary_count and schedule.boundaries[passed] < iteration:
             passed += 1
         return rates[passed]
-    periods, steps = divmod(iteration, schedule.decay_steps)
+    decay_steps = schedule.decay_steps or max(run_steps - warmup_steps, 1)
+    periods, steps = divmod(max(iteration - warmup_steps, 0), decay_steps)
     if schedule.curve == EXPONENTIAL:
         # Whole periods are taken apart, so that rounding errors do not grow with the run.
         decay = power(schedule.decay_rate, periods) * power(schedule.decay_per_step, steps)
         return rates[0] * decay
-    remaining = 1 - steps / schedule.decay_steps
+    restarts = schedule.curve == COSINE and schedule.decay_steps > 0
+    if periods and not restarts:
+        return rates[1]
+    remaining = 1 - steps / decay_steps
     if schedule.curve == COSINE:
         root = sine(pi / 2 * remaining)  # (1 + cos(pi * t)) / 2 = sin(pi / 2 * (1 - t)) ^ 2
         remaining = root * root
-    elif periods:
-        remaining = 0.0
     return remaining * rates[0] + (1 - remaining) * rates[1]
 
 
@@ -104,15 +115,18 @@ def start_step(
     rate_schedule: RateSchedule,
     hyperparameters: Hyperparameters,
     weight_decays: Float64Table,
+    rate_factors: Float64Table,
+    run_steps: Ints,
     groups: int,
 ) -> None:
-    """coefficients: [groups, COEFFICIENT_COUNT]; weight_decays: [groups]"""
+    """coefficients: [groups, COEFFICIENT_COUNT]; weight_decays, rate_factors: [groups]"""
     iteration = clock[ITERATION]
-    rate = learning_rate_at(rate_schedule, iteration)
+    rate = learning_rate_at(rate_schedule, iteration, run_steps[0] if run_steps else 0)
     loss[0] = 0
     learning_rate[0] = rate
     for group in range(groups):
-        row = coefficients_at(hyperparameters, iteration, rate, weight_decays[group])
+        own_rate = rate * rate_factors[group]
+        row = coefficients_at(hyperparameters, iteration, own_rate, weight_decays[group])
         for column in range(COEFFICIENT_COUNT):
             coefficients[group * COEFFICIENT_COUNT + column] = row[column]
 
