@@ -4,11 +4,11 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from numpy.typing import ArrayLike
 
@@ -47,6 +47,9 @@ from nntcli.weights.store import WeightStore
 from nntcli.weights.values import Array, ArrayValues
 from nntcli.wording import nearest
 
+if TYPE_CHECKING:
+    from nntcli.api.generating import Generation, Generations
+
 FileName = str | os.PathLike[str]
 
 
@@ -71,6 +74,7 @@ class Network:
         self._path, self._settings = Path(path).absolute(), dict(settings or {})
         self._seed, self._threads, self._listener = seed, threads, Listener(notice)
         self._predictor: Predictor | None = None
+        self._generations: Generations | None = None
         self._predictor_process = os.getpid()
         self._running = ExitStack()
         weakref.finalize(self, self._running.close)
@@ -156,6 +160,28 @@ class Network:
         outputs = self._predictor.predict([*map(as_array, inputs)])
         return outputs[0] if len(outputs) == 1 else outputs
 
+    def generate(
+        self,
+        prompt: str | Iterable[int],
+        count: int,
+        *,
+        system: str | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+    ) -> "Generation":
+        """Continues a text or token numbers by up to `count` tokens, as `infer --generate` does."""
+        from nntcli.api.generating import Generations
+        from nntcli.training.sampling import Sampling
+
+        sampling, weights = Sampling(temperature, top_p, seed), self._weights
+        if not self._generations or self._predictor_process != os.getpid():
+            self._stop_predicting()
+            generations = Generations(self._model, weights, self._listener.notice)
+            self._running.callback(generations.close)
+            self._generations, self._predictor_process = generations, os.getpid()
+        return self._generations.start(prompt, system, count, sampling, owner=self)
+
     def get_weights(self) -> dict[str, Array]:
         """Copies, named and shaped as in a safetensors file."""
         return self._reader().arrays()
@@ -232,7 +258,7 @@ class Network:
         return Predictor(model, engine, weights, preparation)
 
     def _stop_predicting(self) -> None:
-        self._predictor = None
+        self._predictor = self._generations = None
         self._running.close()
 
 

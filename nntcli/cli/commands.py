@@ -140,7 +140,7 @@ def model_command(
             type=whole_number(0, 2**63 - 1),
             default=0,
             metavar="N",
-            help="Seed for initial weights, shuffling and dropout. Default: 0.",
+            help="Seed for initial weights, shuffling, dropout and sampling. Default: 0.",
         )
         @shared_option(
             "--threads",
@@ -229,11 +229,12 @@ def train_command(request: Request, **options: Any) -> None:
 
 @model_command(
     "infer",
-    RUN_OPTIONS,
+    (*RUN_OPTIONS, "--seed"),
     examples(
         "nntcli infer --input new.csv --output out.csv",
         "nntcli infer model.yaml --input photos/*.jpg",
-        "nntcli infer --prompt 2,7 --generate 8",
+        "nntcli infer --prompt 'Name a fruit.' --generate 60",
+        "nntcli infer --prompt 2,7 --generate 8 --top-p 0.9",
     ),
     InferCommand,
 )
@@ -257,28 +258,52 @@ def train_command(request: Request, **options: Any) -> None:
     "--layer", metavar="NAME", help="Output this layer, and skip those that it does not need."
 )
 @click.option(
-    "--generate", type=whole_number(1), metavar="N", help="Continue token sequences by N tokens."
+    "--generate", type=whole_number(1), metavar="N", help="Continue a prompt by up to N tokens."
 )
-@click.option("--prompt", metavar="TOKENS", help="The sequence to continue, such as 3,5,7.")
+@click.option(
+    "--prompt", metavar="TEXT", help="Text, or without a tokenizer token numbers such as 3,5,7."
+)
+@click.option("--system", metavar="TEXT", help="A system message to put before the prompt.")
+@click.option(
+    "--temperature",
+    type=float,
+    metavar="T",
+    help="Draw tokens from softmax(logits / T). Default: 0, the likeliest; 1 with --top-p.",
+)
+@click.option(
+    "--top-p",
+    type=float,
+    metavar="P",
+    help="Draw only among the likeliest tokens that hold P of the probability.",
+)
 @profile_options
 def infer_command(
     request: Request,
     layer: str | None,
     generate: int | None,
     prompt: str | None,
+    system: str | None,
+    temperature: float | None,
+    top_p: float | None,
     profile: bool,
     trace: Path | None,
     **files: Any,
 ) -> None:
-    """Predict, or continue sequences."""
-    if prompt and (not generate or files["inputs"]):
+    """Predict, or continue a prompt."""
+    if prompt is not None and (not generate or files["inputs"]):
         raise click.UsageError("--prompt needs --generate, and replaces --input.")
+    if system is not None and prompt is None:
+        raise click.UsageError("--system needs --prompt.")
+    if not generate and (temperature, top_p) != (None, None):
+        raise click.UsageError("--temperature and --top-p need --generate.")
     if generate and (layer or profile or trace):
         raise click.UsageError("--generate cannot be used with --layer, --profile or --trace.")
     if generate:
         from nntcli.cli.generate import run_generate
+        from nntcli.training.sampling import Sampling
 
-        run_generate(request, generate, prompt, **files)
+        sampling = Sampling(temperature, top_p, request.seed)
+        run_generate(request, generate, prompt, system, sampling, **files)
     else:
         from nntcli.cli.infer import run
 

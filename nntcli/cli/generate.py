@@ -1,4 +1,4 @@
-"""`nntcli infer --generate`: continues token sequences, one token at a time."""
+"""`nntcli infer --generate`: continues a text, or sequences of token numbers."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -6,9 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
+from nntcli.api.generating import Generation
+from nntcli.api.prompts import Prompt, open_tokenizer, text_prompt
 from nntcli.api.weights import saved_weights
 from nntcli.cli.display.json_report import Rows
 from nntcli.cli.infer import check_files
+from nntcli.cli.output import Output
 from nntcli.cli.request import Request
 from nntcli.config.values import integer, items
 from nntcli.data.arrays.source import open_input
@@ -22,42 +25,96 @@ from nntcli.errors import InputError
 from nntcli.exchange.predictions import array_file
 from nntcli.graph.lowering import Mode
 from nntcli.system import peak_resident_bytes
-from nntcli.training.incremental import Incremental, vocabulary_of
+from nntcli.training.generator import Generator, runs_for, vocabulary_of
 from nntcli.training.model import Model
+from nntcli.training.sampling import Sampling
 
 
 def run_generate(
     request: Request,
     count: int,
     prompt: str | None,
+    system: str | None,
+    sampling: Sampling,
     weights: Path | None,
     inputs: Sequence[Path],
     outputs: Sequence[Path],
 ) -> None:
     model, output = request.load_model(Mode.INFER), request.output
+    is_text = model.spec.model.tokenizer and not inputs
+    if not is_text and system is None:
+        _continue_sequences(model, count, prompt, sampling, weights, inputs, outputs, output)
+    elif prompt is None or outputs:
+        cause = "a model with a tokenizer continues the text of --prompt, and prints the result"
+        raise InputError("--generate", cause, "Give --prompt, and no --output.")
+    else:
+        tokenized = text_prompt(model, open_tokenizer(model), prompt, system, count)
+        _continue_text(model, tokenized, sampling, weights, output)
+
+
+def _continue_text(
+    model: Model, prompt: Prompt, sampling: Sampling, weights: Path | None, output: Output
+) -> None:
+    source, text = saved_weights(model, weights, output.notice), ""
+    with Engine(model.threads, output.notice, progress=output.progress) as engine:
+        runs = runs_for(len(prompt.tokens))
+        generator = Generator(model, engine, prompt.capacity, runs, [1], source)
+        generation = Generation(generator, prompt, sampling)
+        try:
+            for piece in generation:
+                output.line(piece, end="")
+                text += piece
+        finally:  # an error or an interruption also starts on a line of its own
+            output.line("")
+    if generation.stop_reason == "position_limit":
+        output.notice(f"Stopped at the model's limit of {prompt.capacity + 1:,} positions.")
+    output.finish(
+        text=text,
+        tokens=generation.tokens,
+        stop_reason=generation.stop_reason,
+        prompt_tokens=len(prompt.tokens),
+        prompt_seconds=generation.prompt_seconds,
+        generated_tokens=len(generation.tokens),
+        generation_seconds=generation.generation_seconds,
+        peak_rss_bytes=peak_resident_bytes(),
+    )
+
+
+def _continue_sequences(
+    model: Model,
+    count: int,
+    prompt: str | None,
+    sampling: Sampling,
+    weights: Path | None,
+    inputs: Sequence[Path],
+    outputs: Sequence[Path],
+    output: Output,
+) -> None:
     vocabulary = vocabulary_of(model)
     check_files(model, inputs, outputs, [".npy"])
     source = saved_weights(model, weights, output.notice)
     batch_size = model.spec.model.batch_size
     with ExitStack() as stack:
-        if prompt:
+        if prompt is not None:
             typed = _parse_prompt(prompt, vocabulary)
-            prompts: Iterable[np.ndarray] = [typed]
+            chunks: Iterable[tuple[int, np.ndarray]] = [(0, typed)]
             samples, length = typed.shape
         else:
             stored = _open_prompts(model, inputs, vocabulary, stack)
-            prompts = (chunk for _, chunk in stored.chunks(batch_size))
+            chunks = stored.chunks(batch_size)
             samples, length = stored.count, stored.size
         engine = stack.enter_context(Engine(model.threads, output.notice, progress=output.progress))
         batches = Batching(samples, batch_size).sizes
-        sequences = Incremental(model, engine, length + count - 1, {length, 1}, batches, source)
+        generator = Generator(model, engine, length + count - 1, runs_for(length), batches, source)
         files = [
             stack.enter_context(array_file(path, (samples, length + count), "<i8"))
             for path in outputs
         ]
         if output.as_json and not files:
             output.report["sequences"] = Rows()
-        for tokens in (sequences.generate(batch, count) for batch in prompts):
+        for first, prompts in chunks:
+            new_tokens = list(generator.generate(prompts, count, sampling, first))
+            tokens = np.hstack([prompts.astype(np.int64), np.transpose(new_tokens)])
             if files:
                 files[0](tokens, ())
             elif output.as_json:

@@ -34,6 +34,7 @@ class Sizing:
     lasting: dict[str, View] = field(default_factory=dict)
     """Compilations that are given the same dictionary have the same weights and caches."""
     slots: int = 0  # if those inputs are `Packed`, the most sequences that they hold
+    cached_samples: int = 0  # for incremental inference, the largest batch
 
 
 def finalize(ordered: list[LayerNode], model: ModelKeys, sizing: Sizing) -> dict[str, LayerNode]:
@@ -91,6 +92,7 @@ def _finalize(
         input_function=sources[0].function if sources else "none",
         position_axes=axes,
         capacity=sizing.capacity,
+        cached_samples=sizing.cached_samples,
         lasting=sizing.lasting,
         earlier_weights=earlier_weights,
         layout=sources[0].layout if sources else PLAIN,

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from math import inf
 
 from nntcli.config.values import Flag, Shape
+from nntcli.layers.cached_attention import attend_with_caches
 from nntcli.layers.context import InitLayerContext, RunLayerContext, rows_of
 from nntcli.layers.dropout import dropout
 from nntcli.layers.layer import Layer, Ops
 from nntcli.ops.attention import MIN_QUERIES, Attend, Scoring
-from nntcli.ops.formula import if_greater, maximum, minimum, total, value
-from nntcli.ops.gather import Gather
+from nntcli.ops.dtypes import FLOAT32, DType
+from nntcli.ops.formula import if_greater, total, value
 from nntcli.ops.map import assign, positions
 from nntcli.ops.matmul import matmul
 from nntcli.ops.rowwise import Softmax
@@ -28,7 +29,9 @@ class AttentionLayer(Layer):
         init.expect(keys, "the key", 1, init.input.height if self.causal_mask else None, None)
         init.expect(values, "the value", 1, init.inputs[keys].height, None)
 
-    def request_caches(self, init: InitLayerContext, key_width: int, value_width: int) -> int:
+    def request_caches(
+        self, init: InitLayerContext, key_width: int, value_width: int, dtype: DType = FLOAT32
+    ) -> int:
         """For incremental inference. Returns the output's position axis."""
         query_axis, *other_axes = init.position_axes
         other_axes = other_axes or [query_axis]  # one input is also the key and the value
@@ -37,8 +40,8 @@ class AttentionLayer(Layer):
             if not self.causal_mask:
                 return 2  # cross-attention to inputs that are given whole needs no cache
         elif self.causal_mask and set(init.position_axes) == {2}:
-            init.request_cache("key", (init.capacity, key_width))
-            init.request_cache("value", (init.capacity, value_width))
+            init.request_cache("key", (init.capacity, key_width), dtype)
+            init.request_cache("value", (init.capacity, value_width), dtype)
             return 2
         raise init.cannot_increment(
             "it sees later positions", "Use `causal_mask = true`, and no mask."
@@ -65,6 +68,9 @@ class AttentionLayer(Layer):
         The fused `Attend` op never stores the attention weights. If something else needs them, or
         there are few queries, separate ops store them as "weights" and "dropped".
         """
+        if run.caches:
+            yield from attend_with_caches(run, out, sequences, scale)
+            return
         (query, key, values), masks = sequences, run.inputs[3:]
         shape = (run.batch, query.shape[2], query.shape[1], key.shape[1])
         if run.packed:
@@ -74,7 +80,7 @@ class AttentionLayer(Layer):
             masks = [run.tensor("other_sequences", shape[2:])]
             yield assign(masks[0], if_greater(apart, 0, -inf, 0))
         products, scores = run.tensor("products", shape), run.tensor("scores", shape)
-        needs_weights = run.caches or run.outputs[1:] or any(run.wants_derivatives[3:])
+        needs_weights = run.outputs[1:] or any(run.wants_derivatives[3:])
         groups = key.shape[2]
         if query.shape[1] >= MIN_QUERIES and not needs_weights and groups == query.shape[2]:
             rate = dropout_rate if run.training else 0.0
@@ -87,30 +93,13 @@ class AttentionLayer(Layer):
         yield matmul("bghqk <- bqghd, bkgd", products.split(1, groups), query.split(2, groups), key)
         score = total([value(products) * scale, *masks])
         if self.causal_mask:
-            own_positions = positions(shape, 2) + run.first_position
-            score = if_greater(positions(shape, 3), own_positions, -inf, score)
+            score = if_greater(positions(shape, 3), positions(shape, 2), -inf, score)
         weights = run.tensor("weights", shape, dtype=run.dtype)
         dropped = run.tensor("dropped", shape, dtype=run.dtype)
         yield assign(scores, score)
         yield Softmax(rows_of(weights), rows_of(scores))
         yield assign(dropped, dropout(run, value(weights), dropout_rate, weights))
         yield matmul("bqghd <- bghqk, bkgd", out.split(2, groups), dropped.split(1, groups), values)
-
-
-def write_to_cache(run: RunLayerContext, name: str, rows: View) -> Ops:
-    """Writes rows[B, n, width] into that cache, if there is one, at the step's positions."""
-    if not (cache := run.caches.get(name)):
-        return
-    count, shape = rows.shape[1], (run.batch, cache.shape[1], 1)
-    place = positions(shape, 1) - run.first_position
-    if count > 1:
-        index = run.tensor(f"{name}_index", shape)
-        spread = run.tensor(f"{name}_spread", cache.shape)
-        yield assign(index, maximum(0, minimum(count - 1, place)))
-        yield Gather(spread, rows, index, run.samples)
-        rows = spread
-    # Earlier positions are kept, the step's own are written, and later ones are cleared.
-    yield assign(cache, if_greater(0, place, cache, if_greater(count, place, rows, 0)))
 
 
 class Attention(AttentionLayer, names="attention"):
@@ -130,9 +119,6 @@ class Attention(AttentionLayer, names="attention"):
 
     def forward(self, run: RunLayerContext) -> Ops:
         query, values, key = (run.inputs[number].transpose(0, 2, 3) for number in (0, 1, -1))
-        yield from write_to_cache(run, "key", key)
-        yield from write_to_cache(run, "value", values)
-        key, values = run.caches.get("key", key), run.caches.get("value", values)
         scale = query.shape[2] ** -0.5 if self.scaled_dot_product else 1
         out, *sequences = (
             view.split(2, 1) for view in (run.output.transpose(0, 2, 3), query, key, values)

@@ -39,6 +39,7 @@ class InitLayerContext:
     input_function: str  # the last activation function that was applied to the first input
     position_axes: list[int | None]  # of each input, in incremental inference or if `Packed`
     capacity: int  # in incremental inference, the positions that caches must hold; otherwise 0
+    cached_samples: int  # and the samples that they must hold
     lasting: dict[str, View]  # the whole model's weights and caches, by name
     earlier_weights: Mapping[str, Mapping[str, Weight]]  # of the layers that run before it
     layout: Layout  # of all inputs, outputs and derivatives; at first, the first input's
@@ -95,9 +96,12 @@ class InitLayerContext:
             self.rate_factor,
         )
 
-    def request_cache(self, name: str, shape: Sequence[int]) -> None:
+    def request_cache(self, name: str, shape: Sequence[int], dtype: DType = FLOAT32) -> None:
         """Memory for each sample that lasts between incremental steps. It starts as zeros."""
-        view = new_tensor(f"{self.name}:{name}_cache", (self.batch_size, *shape), Role.CACHE)
+        full_shape = (self.cached_samples, *shape)
+        # The sizes are in the name, so that one model can be compiled with caches of several.
+        full_name = f"{self.name}:{name}_cache{'x'.join(map(str, full_shape))}"
+        view = new_tensor(full_name, full_shape, Role.CACHE, dtype=dtype)
         self.caches[name] = self._lasting(view)
 
     def expect(self, number: int, what: str, *sizes: int | None) -> None:

@@ -5,7 +5,7 @@ from math import inf
 from typing import Annotated, Literal
 
 from nntcli.config.values import Count, Flag, Fraction, Kind, Positive, Shape, items, require
-from nntcli.layers.attention import AttentionLayer, write_to_cache
+from nntcli.layers.attention import AttentionLayer
 from nntcli.layers.context import InitLayerContext, RunLayerContext, rows_of
 from nntcli.layers.layer import Ops
 from nntcli.layers.positions import position_numbers
@@ -122,9 +122,7 @@ class MultiHeadAttention(
         sequences = []
         for name, x in zip(("query", "key", "value"), sources, strict=True):
             heads = yield from self._project(run, name, x, positions)
-            yield from write_to_cache(run, name, heads.reshape(*heads.shape[:2], -1))
-            cache = run.caches.get(name)
-            sequences.append(cache.split(2, heads.shape[2]) if cache else heads)
+            sequences.append(heads)
         query, _, values = sequences
         joined = run.tensor("joined", (*query.shape[:3], values.shape[3]), dtype=run.dtype)
         scale = self.scale(query.shape[3])
@@ -146,7 +144,7 @@ class MultiHeadAttention(
         key_width, value_width = (
             init.weights[f"{n}_fc_weight"].view.shape[1] for n in ("key", "value")
         )
-        return self.request_caches(init, key_width, value_width)
+        return self.request_caches(init, key_width, value_width, init.activation_dtype)
 
     def pack(self, init: InitLayerContext) -> int | None:
         if self.return_attention_weight != "none":

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from nntcli.data.loader import copy_into
 from nntcli.engine import Engine
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
+from nntcli.layers.attention import AttentionLayer
 from nntcli.ops.controls import FIRST_POSITION
 from nntcli.training.instance import Instance
 from nntcli.training.jobs import Job
@@ -29,29 +29,39 @@ class Incremental(Instance):
         lengths: Iterable[int],
         batches: Sequence[int],
         weights: WeightSource | None = None,
+        filling_lengths: Iterable[int] = (),
     ) -> None:
-        """For sequences of up to `capacity` positions, in runs of those lengths and batch sizes."""
+        """For sequences of up to `capacity` positions, in runs of those lengths and batch sizes.
+
+        Runs of the `filling_lengths` have no outputs, and compute only what the caches need.
+        """
         port = model.ports.inputs[0]
         takes_tokens = port.limits is not None
         self._axis = 3 if takes_tokens else 2
-        self._capacity = capacity
-        models = {
-            length: model.resized(
-                {port.layer: port.shape.with_axis(self._axis, length)},
-                {port.layer: self._axis},
-                capacity,
+        self.capacity = capacity
+
+        def resized(length: int) -> Model:
+            shape = port.shape.with_axis(self._axis, length)
+            return model.resized(
+                {port.layer: shape}, {port.layer: self._axis}, capacity, max(batches)
             )
-            for length in lengths
-        }
+
+        models = {length: resized(length) for length in sorted(lengths, reverse=True)}
+        models |= {length: resized(length).without_outputs() for length in filling_lengths}
         self._jobs = {
             (length, batch): Job(models[length], Mode.INFER, batch)
-            for length in sorted(models, reverse=True)
+            for length in models
             for batch in batches
         }
         super().__init__(engine, list(self._jobs.values()), weights)
         self._position = self.array(FIRST_POSITION)
-        caches = (view for node in self.model.graph.nodes.values() for view in node.caches.values())
-        self._caches = list(map(self.array, caches))
+        # Attention reads only the rows that it has written, so its caches need no clearing.
+        self._states = [
+            self.array(view)
+            for node in self.model.graph.nodes.values()
+            if not isinstance(node.layer, AttentionLayer)
+            for view in node.caches.values()
+        ]
         self._end = 0
 
     def _bind_all(self) -> None:
@@ -63,44 +73,15 @@ class Incremental(Instance):
         0 starts new sequences; otherwise `start` is where the last run ended.
         """
         batch, length = inputs[0].shape[0], inputs[0].shape[self._axis]
-        if start not in (0, self._end) or start + length > self._capacity:
+        if start not in (0, self._end) or start + length > self.capacity:
             cause = f"cannot run the positions {start} to {start + length} after {self._end}"
-            raise InputError("", cause, f"Go on from there, or from 0, up to {self._capacity}.")
+            raise InputError("", cause, f"Go on from there, or from 0, up to {self.capacity}.")
         if start == 0:
-            for cache in self._caches:
-                cache[...] = 0
+            for state in self._states:
+                state[...] = 0
         self._position[0], self._end = start, start + length
         step = self._steps[length, batch]
         for placeholder, values in zip(step.inputs, inputs, strict=True):
             copy_into(placeholder, values)
         step.run()
         return step.outputs
-
-    def generate(self, prompts: NDArray[Any], count: int) -> NDArray[np.int64]:
-        """Extends prompts[B, length] by `count` tokens, choosing the likeliest each time."""
-        batch, length = prompts.shape
-        tokens = np.zeros((batch, length + count), np.int64)
-        tokens[:, :length], start = prompts, 0
-        for end in range(length, length + count):
-            (scores,) = self.run(start, [tokens[:, None, None, start:end]])
-            tokens[:, end], start = scores[:, 0, -1].argmax(axis=-1), end
-        return tokens
-
-
-def vocabulary_of(model: Model) -> int:
-    """The number of tokens that the model knows. Refuses a model that cannot generate."""
-    port, *other_inputs = model.ports.inputs
-    output, *other_outputs = model.graph.outputs
-    channels, _, choices = model.graph.shape_of(output)
-    if (
-        other_inputs
-        or other_outputs
-        or port.limits is None
-        or channels > 1
-        or not choices <= port.limits.min() < np.inf
-    ):
-        cause = "to generate, a model needs one input of tokens, and one output that scores them"
-        raise InputError(
-            model.spec.path, cause, "Start it with an embedding, and end it with `in_dim` units."
-        )
-    return int(port.limits.min())

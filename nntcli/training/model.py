@@ -110,13 +110,24 @@ class Model:
         input_shapes: Mapping[str, Shape],
         position_axes: Mapping[str, int] | None = None,
         capacity: int = 0,
+        cached_samples: int = 0,
     ) -> "Model":
         """The model with the same weights, for inputs of other sizes; see `Sizing`."""
-        sizing = Sizing(input_shapes, position_axes or {}, capacity, self._sizing.lasting)
+        sizing = Sizing(
+            input_shapes,
+            position_axes or {},
+            capacity,
+            self._sizing.lasting,
+            cached_samples=cached_samples,
+        )
         return Model(self.spec, self.mode, self.threads, sizing)
 
     def ending_at(self, layer: str) -> "Model":
         return self._with_graph(self.graph.ending_at(layer))
+
+    def without_outputs(self) -> "Model":
+        """Its steps only fill the caches of incremental inference."""
+        return self._with_graph(replace(self.graph, outputs=[]))
 
     @cached_property
     def front_and_back(self) -> "tuple[Model, Model] | None":

@@ -56,6 +56,12 @@ class TokenizerFolder:
                 return numbers
         return []
 
+    @property
+    def position_limit(self) -> int | None:
+        """The most positions that the model was made for, if its settings say."""
+        limits = self.token_numbers("max_position_embeddings") or self.token_numbers("n_positions")
+        return limits[0] if limits else None
+
     def template(self, name: str = "default") -> TemplateSource | None:
         """The chat template. Of a list of named ones, it is that of this name, or the default."""
         if (path := self.path / TEMPLATE).is_file():

@@ -11,6 +11,9 @@ from nntcli.errors import InputError
 if TYPE_CHECKING:
     from nntcli.data.text.template import ChatTemplate, Message
 
+REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+"""What bytes that are no character decode to."""
+
 
 class Tokenizer:
     """Turns text into token numbers and back, as the folder's tokenizer.json says."""
@@ -56,9 +59,17 @@ class Tokenizer:
         """
         from tokenizers.decoders import DecodeStream
 
+        if self.decode(prompt).endswith(REPLACEMENT):  # the stream would take it as unfinished
+            prompt = ()
         stream = DecodeStream(list(prompt), skip_special_tokens=True)
         for token in tokens:
-            if text := stream.step(self._backend, token):
+            try:
+                text = stream.step(self._backend, token)
+            except Exception:
+                # With byte fallback, an invalid byte also spoils those that were yielded before it.
+                stream = DecodeStream(skip_special_tokens=True)
+                text = REPLACEMENT + (stream.step(self._backend, token) or "")
+            if text:
                 yield text
 
     @cached_property

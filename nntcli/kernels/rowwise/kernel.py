@@ -20,6 +20,17 @@ def largest(x: Floats, count: int, sign: int) -> float:
     return largest_lane(best)
 
 
+@helper
+def exponentiate(y: Floats, x: Floats, count: int, peak: float) -> Vector:
+    """y[count] = exp(x[count] - peak). Returns their sum, in every lane."""
+    total = splat(0)
+    for j in range(0, count, LANES):
+        weight = exp(load(x + j, count - j) - peak)
+        total += keep_first(weight, count - j, 0)
+        store(y + j, weight, count - j)
+    return splat(sum_lanes(total))
+
+
 @kernel
 def softmax(
     task: int, y: Floats, x: Floats, log_sums: Floats, rows: int, columns: int, task_rows: int
@@ -28,12 +39,8 @@ def softmax(
     start, end = share(task, task_rows, rows)
     for row in range(start, end):
         source, target = x + row * columns, y + row * columns
-        peak, total = largest(source, columns, 1), splat(0)
-        for j in range(0, columns, LANES):
-            weight = exp(load(source + j, columns - j) - peak)
-            total += keep_first(weight, columns - j, 0)
-            store(target + j, weight, columns - j)
-        total = splat(sum_lanes(total))
+        peak = largest(source, columns, 1)
+        total = exponentiate(target, source, columns, peak)
         if log_sums:
             store(log_sums + row, log(total) + peak, 1)
         scale = divide_or_zero(splat(1), total)
