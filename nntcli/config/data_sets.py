@@ -5,14 +5,27 @@ from typing import Annotated, Literal
 
 from nntcli.config.keys import Keys
 from nntcli.config.source import DATA_SECTIONS, Notice, Section
-from nntcli.config.values import Count, File, Flag, Index, Kind, Number, Numbers, Positives, require
+from nntcli.config.values import (
+    Count,
+    File,
+    Flag,
+    Index,
+    Kind,
+    Number,
+    Numbers,
+    Positives,
+    integer,
+    items,
+    require,
+)
 
 OLD_DATA_KEYS = {"traindata": "train_set", "validdata": "valid_set", "testdata": "test_set"}
 
 STANDARDIZING_KEYS = ("standardize", "standardize_labels")
+RESIZING_KEYS = ("resize", "resize_filter")
 SHARED_KEYS = (
     *("label", "columns", "ignore", "identifiers", "categories", "case_sensitive", "na"),
-    *("window", "horizon", *STANDARDIZING_KEYS),
+    *("window", "horizon", *STANDARDIZING_KEYS, *RESIZING_KEYS),
 )
 """These define the model's inputs and labels, so every set must agree with the training set."""
 
@@ -32,6 +45,15 @@ def _encoding(text: str) -> str:
     return text
 
 
+def _picture_size(text: str) -> tuple[int, ...]:
+    sizes = tuple(integer(item) for item in items(text.lower(), ",x"))
+    return require(sizes, len(sizes) <= 2)
+
+
+PictureSize = Annotated[
+    tuple[int, ...], Kind("the shorter side, or the height and the width", _picture_size)
+]
+ResizeFilter = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
 Names = Annotated[tuple[str, ...], Kind("names of columns, or their numbers from 1", _names)]
 Encoding = Annotated[str, Kind("an encoding such as utf-16 or cp1252", _encoding)]
 
@@ -70,6 +92,8 @@ class DataKeys(TableKeys):
     type: Literal["file", "table"] | None = None
     standardize: Flag = False
     standardize_labels: Flag = True  # whether `standardize` also applies to regression labels
+    resize: PictureSize = ()
+    resize_filter: ResizeFilter | None = None
     buffer_size: Count = 1  # NNTrainer's prefetching, which has no effect on results
 
 
@@ -106,7 +130,11 @@ def read_data_sets(special: dict[str, Section], notice: Notice) -> dict[str, Dat
 
 def _inherited_keys(training: Section, section: Section) -> DataKeys:
     """Parses a set's keys. Those that it does not give default to the training set's."""
-    inherited = training.entries.keys() & {*TableKeys.declared(), *STANDARDIZING_KEYS}
+    inherited = training.entries.keys() & {
+        *TableKeys.declared(),
+        *STANDARDIZING_KEYS,
+        *RESIZING_KEYS,
+    }
     entries = {key: training.entries[key] for key in inherited} | section.entries
     keys = DataKeys.parse(replace(section, entries=entries), others=Scaling.declared())
     trained = DataKeys.parse(training, others=Scaling.declared())

@@ -5,7 +5,7 @@ from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from pathlib import Path
 from typing import Literal
 
-from nntcli.config.data_sets import DataSpec, TableKeys
+from nntcli.config.data_sets import RESIZING_KEYS, DataSpec, TableKeys
 
 Kind = Literal["records", "archive", "array", "table", "pictures"]
 
@@ -53,6 +53,8 @@ def kind_of_set(spec: DataSpec) -> Kind:
     if kind != "table" and (keys := section.entries.keys() & TableKeys.declared()):
         hint = "Remove it; or if this is a table, add `type = table`."
         raise section.error(min(keys), f"'{min(keys)}' is for tables, and {path} is not one", hint)
+    if kind != "pictures" and (keys := section.entries.keys() & RESIZING_KEYS):
+        raise section.error(min(keys), f"'{min(keys)}' is for pictures, and {path} holds none")
     return kind
 
 

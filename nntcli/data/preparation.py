@@ -7,6 +7,7 @@ from typing import Literal
 
 from nntcli.config.values import LARGEST_INTEGER, require
 from nntcli.data.ports import Port, Ports
+from nntcli.data.resizing import Resizing
 from nntcli.data.scaling import Affine, Scale, scale_all
 from nntcli.data.typed_json import typed
 from nntcli.errors import InputError
@@ -82,6 +83,7 @@ class Preparation:
     """As `standardize` measured them, for each input."""
     label_statistics: dict[str, Scale] = field(default_factory=dict)
     """As `standardize` measured them for regression targets, by the name of their `Head`."""
+    resizing: Resizing | None = None
     table: Recipe | None = None
     split: Split | None = None
     held_out: str = ""

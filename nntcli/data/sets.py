@@ -15,6 +15,7 @@ from nntcli.data.listener import Listener
 from nntcli.data.opening import Identifiers, Opening
 from nntcli.data.ports import Ports
 from nntcli.data.preparation import Preparation, Split
+from nntcli.data.resizing import stated_resizing
 from nntcli.data.scaling import affines, stated_scale
 from nntcli.data.sources import open_files, open_set, source_of
 from nntcli.data.statistics import measure_labels
@@ -129,10 +130,10 @@ def usual_preparation(spec: ModelSpec, ports: Ports, listener: Listener) -> Prep
 
 
 def _stated_preparation(spec: ModelSpec, ports: Ports) -> Preparation:
-    """The preparation that the model file states by itself: the scale of its first set."""
+    """The preparation that the model file states by itself: the keys of its first set."""
     for data in spec.data.values():
         affines(data, ports)  # refuses, with its line, a scale that does not fit the inputs
-        return Preparation(scale=stated_scale(data))
+        return Preparation(scale=stated_scale(data), resizing=stated_resizing(data.keys))
     return Preparation()
 
 

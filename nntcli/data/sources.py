@@ -16,6 +16,7 @@ from nntcli.data.dataset import Column, Dataset
 from nntcli.data.kinds import Kind, kind_of, kind_of_set
 from nntcli.data.opening import Opened, Opening
 from nntcli.data.ports import Port, Ports
+from nntcli.data.resizing import stated_resizing
 from nntcli.errors import InputError
 
 
@@ -87,6 +88,8 @@ class PictureSource:
     has_names = True
 
     def open_set(self, spec: DataSpec, opening: Opening) -> Opened:
+        if resizing := stated_resizing(spec.keys):
+            opening = opening._replace(preparation=replace(opening.preparation, resizing=resizing))
         return _split_and_measure(self.open_paths(spec.keys.path, opening), spec, opening)
 
     def open_to_predict(self, file: InputFile, opening: Opening) -> Opened:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from nntcli.data.kinds import kind_of
 from nntcli.data.ports import Ports
+from nntcli.data.resizing import STRETCH, stated_resizing
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
 from nntcli.memory.allowance import Need
@@ -54,12 +55,17 @@ def decoding_needs(
     sources = [([path], True) for path in labelled if _is_pictures(path)]
     if paths := list(filter(_is_pictures, others)):
         sources.append((paths, False))
+    stated = (stated_resizing(data.keys) for data in model.spec.data.values())
+    resizing = next(filter(None, stated), STRETCH)
     needs = []
     for source, has_classes in sources:
         from nntcli.data.pictures.conversion import decoding_need
 
         with suppress(InputError):  # opening the data will say what is wrong
-            needs += [decoding_need(source, port.shape, has_classes) for port in model.ports.inputs]
+            needs += [
+                decoding_need(source, port.shape, has_classes, resizing)
+                for port in model.ports.inputs
+            ]
     return needs
 
 

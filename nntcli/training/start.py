@@ -208,7 +208,7 @@ def inherited_preparation(
 ) -> Preparation | None:
     """Weights expect their inputs to be prepared as they were in training.
 
-    With fresh layers the task is a new one, so only the inputs' scaling is inherited.
+    With fresh layers the task is a new one, so only the inputs' scaling and resizing are inherited.
     """
     if not (source and (saved := source.store.preparation)):
         return None
@@ -216,8 +216,8 @@ def inherited_preparation(
         return replace(saved, split=None, held_out="")
     training = model.spec.data.get("train_set")
     if saved.table or (training and (training.states_scaling or training.keys.standardize)):
-        return None
-    return Preparation(scale=saved.scale, statistics=saved.statistics)
+        return Preparation(resizing=saved.resizing) if saved.resizing else None
+    return Preparation(scale=saved.scale, statistics=saved.statistics, resizing=saved.resizing)
 
 
 def initialize_fresh(

@@ -27,6 +27,7 @@ from nntcli.data.pictures.folders import (
     survey,
 )
 from nntcli.data.ports import Port
+from nntcli.data.resizing import STRETCH, Resizing
 from nntcli.data.stored import FLOAT32, UINT8, StoredArray
 from nntcli.errors import InputError
 from nntcli.memory.allowance import Need, check_room
@@ -52,20 +53,23 @@ class Pictures(NamedTuple):
 class _Reader:
     """Decodes pictures in a child process, and refuses one that exceeds the memory budget."""
 
-    def __init__(self, shape: Shape, found: Survey) -> None:
+    def __init__(self, shape: Shape, found: Survey, resizing: Resizing) -> None:
         from nntcli.data.pictures import decoding as picture_files
 
         self._files, self._shape, self._largest_checked = picture_files, shape, 0
-        self._sorting_bytes = found.sorting_bytes
+        self._resizing, self._sorting_bytes = resizing, found.sorting_bytes
         system.return_freed_memory()
         # Measured once, so that the estimate does not depend on which pictures were read before.
         self._held = self._measure()
 
     def read(self, name: str) -> NDArray[Any]:
-        return self._files.read_pixels(name, self._shape, partial(self._check, name))
+        return self._files.read_pixels(
+            name, self._shape, partial(self._check, name), self._resizing
+        )
 
     def largest_need(self, names: Iterable[str]) -> Need:
-        size, name = max((self._files.needed_bytes(name, self._shape), name) for name in names)
+        needed_bytes = partial(self._files.needed_bytes, shape=self._shape, resizing=self._resizing)
+        size, name = max((needed_bytes(name), name) for name in names)
         held = max(self._held, self._measure() - PLUGIN_BYTES)  # several formats load more code
         return Need(name, self._files.DECODING, size, held)
 
@@ -85,6 +89,7 @@ def open_pictures(
     listener: Listener,
     files: ExitStack,
     labelled: bool = True,
+    resizing: Resizing = STRETCH,
 ) -> Pictures:
     """Opens the pictures through the cache. If `labelled`, each subfolder is a class.
 
@@ -94,6 +99,10 @@ def open_pictures(
     if shape.channels not in CHANNELS:
         cause = f"pictures have 1, 3 or 4 channels, but [{port.layer}] takes {shape}"
         raise InputError(where, cause, "Give it an input_shape such as 3:64:64.")
+    if not resizing.covers(shape):
+        size = "x".join(map(str, resizing.size))
+        cause = f"pictures that are resized to {size} are too small for [{port.layer}], {shape}"
+        raise InputError(where, cause, "Give train_set a larger 'resize'.")
     found = survey(source, labelled)
     if found.skipped:
         what = "pictures in a class's folder" if labelled else "pictures of a known format"
@@ -116,7 +125,7 @@ def open_pictures(
 
     def decode(file: IO[bytes]) -> tuple[str, str]:
         check_room(Need(where, "listing its files", found.sorting_bytes, system.resident_bytes()))
-        reader = _Reader(shape, found)
+        reader = _Reader(shape, found, resizing)
         dtype: np.dtype[Any] = UINT8
         if (digest := _write_records(file, records(reader), dtype)) is None:
             dtype = FLOAT32
@@ -129,7 +138,7 @@ def open_pictures(
         listener.progress("", 1)
         return str(digest), dtype.str
 
-    key = "pictures", found.stamp, shape, known
+    key = "pictures", found.stamp, shape, known, resizing
     file, (digest, dtype) = decoded(key, decode, files)
     size = shape.size * np.dtype(dtype).itemsize
     pixels = StoredArray(where, file, 0, size + 4, found.total, shape, np.dtype(dtype), digest)
@@ -152,8 +161,8 @@ def _write_records(
     return f"{checksum:08x}"
 
 
-def decoding_need(source: Source, shape: Shape, labelled: bool) -> Need:
+def decoding_need(source: Source, shape: Shape, labelled: bool, resizing: Resizing) -> Need:
     """Estimates the memory to decode the most demanding picture, from the headers alone."""
     found = survey(source, labelled)
     names = (name for name, _ in pictures_in(source, labelled, order=iter))
-    return system.run_in_child(lambda: _Reader(shape, found).largest_need(names))
+    return system.run_in_child(lambda: _Reader(shape, found, resizing).largest_need(names))

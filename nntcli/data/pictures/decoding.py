@@ -20,6 +20,7 @@ from nntcli import system
 from nntcli.config.values import Shape
 from nntcli.data.pictures.decoding_memory import buffer_bytes, pixel_bytes, resizing_bytes, tiff_tag
 from nntcli.data.pictures.strips import UPRIGHT_TRANSFORMS, Resizer, strips, upright_size
+from nntcli.data.resizing import STRETCH, Resizing
 from nntcli.errors import InputError
 from nntcli.memory.allowance import Need, check_room
 
@@ -53,7 +54,10 @@ Floats = NDArray[np.float32]
 
 
 def read_pixels(
-    path: str, shape: Shape, check: Callable[[int], None] = lambda size: None
+    path: str,
+    shape: Shape,
+    check: Callable[[int], None] = lambda size: None,
+    resizing: Resizing = STRETCH,
 ) -> NDArray[Any]:
     """Returns the picture as C:H:W: turned upright, composited on white, and resized.
 
@@ -61,25 +65,25 @@ def read_pixels(
     is called with the memory needed before anything is decoded.
     """
     with _opened(path) as picture:
-        check(_prepare(picture, shape))
+        check(_prepare(picture, shape, resizing))
         if _is_high_depth_grey(picture):
-            return _resize_floats(_high_depth_grey_strips, picture, shape)
+            return _resize_floats(_high_depth_grey_strips, picture, shape, resizing)
         if _is_16_bit_colour(picture):
-            return _resize_floats(_colour_strips_of_16_bits, picture, shape)
-        return _resize_bytes(picture, shape)
+            return _resize_floats(_colour_strips_of_16_bits, picture, shape, resizing)
+        return _resize_bytes(picture, shape, resizing)
 
 
-def needed_bytes(path: str, shape: Shape) -> int:
+def needed_bytes(path: str, shape: Shape, resizing: Resizing) -> int:
     """The memory that `read_pixels` takes, judged from the file's header."""
     with _opened(path) as picture:
-        return _prepare(picture, shape)
+        return _prepare(picture, shape, resizing)
 
 
 def describe(path: str) -> Shape:
     """Returns the picture's own shape when upright. One without colour has one channel."""
     with _opened(path) as picture:
         stored = picture.size
-        size = _prepare(picture, Shape(3, 32, 32))
+        size = _prepare(picture, Shape(3, 32, 32), STRETCH)
         check_room(Need(path, DECODING, size, system.resident_bytes()))
         width, height = upright_size(stored, _orientation(picture))
         has_colour = Image.getmodebase(picture.mode) != "L" and any(
@@ -105,13 +109,14 @@ def _opened(path: str) -> Iterator[ImageFile]:
         ) from None
 
 
-def _prepare(picture: ImageFile, shape: Shape) -> int:
+def _prepare(picture: ImageFile, shape: Shape, resizing: Resizing) -> int:
     """Lets a JPEG decode at a smaller size. Returns the memory that reading will then take."""
     buffers = buffer_bytes(picture)
-    picture.draft(None, (2 * max(shape.height, shape.width),) * 2)
-    if _is_16_bit_colour(picture):
-        return buffers + 2 * pixel_bytes(picture) + resizing_bytes(picture, shape, shape.channels)
-    return buffers + pixel_bytes(picture) + resizing_bytes(picture, shape, planes=1)
+    picture.draft(None, (2 * max(shape.height, shape.width, *resizing.size),) * 2)
+    copies, planes = (2, shape.channels) if _is_16_bit_colour(picture) else (1, 1)
+    return (
+        buffers + copies * pixel_bytes(picture) + resizing_bytes(picture, shape, resizing, planes)
+    )
 
 
 def _orientation(picture: ImageFile) -> int:
@@ -124,9 +129,9 @@ def _orientation(picture: ImageFile) -> int:
     return 1
 
 
-def _resize_bytes(picture: ImageFile, shape: Shape) -> NDArray[np.uint8]:
+def _resize_bytes(picture: ImageFile, shape: Shape, resizing: Resizing) -> NDArray[np.uint8]:
     orientation, mode = _orientation(picture), MODES[shape.channels]
-    resizer = Resizer(picture.size, orientation, shape)
+    resizer = Resizer(picture.size, orientation, shape, resizing)
     # Resize with premultiplied alpha, so that transparent pixels do not tint their neighbours.
     mixing_mode = "RGBa" if mode == "RGBA" and resizer.changes_size else mode
     for strip in strips(picture, resizer.orientation):
@@ -143,11 +148,14 @@ def _converted(strip: Image.Image, mode: str) -> Image.Image:
 
 
 def _resize_floats(
-    read: Callable[[ImageFile, int], Iterator[Floats]], picture: ImageFile, shape: Shape
+    read: Callable[[ImageFile, int], Iterator[Floats]],
+    picture: ImageFile,
+    shape: Shape,
+    resizing: Resizing,
 ) -> Floats:
     """Like `_resize_bytes`, for strips of grey, RGB or RGBA floats in C:H:W order."""
     orientation = _orientation(picture)
-    resizer = Resizer(picture.size, orientation, shape)
+    resizer = Resizer(picture.size, orientation, shape, resizing)
     for strip in read(picture, resizer.orientation):
         resizer.add([Image.fromarray(plane) for plane in _float_planes(strip, shape.channels)])
     planes = np.stack([np.asarray(result) for result in resizer.results()])

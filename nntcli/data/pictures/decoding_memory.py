@@ -9,6 +9,7 @@ from PIL.ImageFile import ImageFile
 
 from nntcli.config.values import Shape
 from nntcli.data.pictures.strips import STRIP_PIXELS, Resizer
+from nntcli.data.resizing import Resizing
 
 STRIP_BYTES_PER_PIXEL = 64  # for all the copies of a strip
 ROW_BYTES = 8  # Pillow keeps a pointer to each row
@@ -41,10 +42,12 @@ def buffer_bytes(picture: ImageFile) -> int:
     return size
 
 
-def resizing_bytes(picture: ImageFile, shape: Shape, planes: int) -> int:
+def resizing_bytes(picture: ImageFile, shape: Shape, resizing: Resizing, planes: int) -> int:
     """The memory for the strips, the picture between the two passes, and the result."""
     # Whether it is stored sideways may be known only once it is loaded.
-    sizes = [Resizer(picture.size, orientation, shape).halfway_size for orientation in (1, 5)]
+    sizes = [
+        Resizer(picture.size, orientation, shape, resizing).halfway_size for orientation in (1, 5)
+    ]
     halfway = max((4 * width + ROW_BYTES) * height for width, height in sizes)
     strip = min(max(STRIP_PIXELS, *picture.size), max(map(prod, [picture.size, *sizes])))
     result = 12 * shape.height * shape.width + 8 * shape.size

@@ -9,6 +9,7 @@ from nntcli.data.dataset import Column, Dataset
 from nntcli.data.opening import Opened, Opening
 from nntcli.data.pictures.conversion import open_pictures
 from nntcli.data.pictures.folders import Source, name_of, set_folders
+from nntcli.data.resizing import STRETCH
 from nntcli.errors import InputError
 
 
@@ -22,7 +23,10 @@ def open_picture_set(source: Source, opening: Opening) -> Opened:
     if has_classes and isinstance(source, Path):
         source = _folder_of_classes(source, opening)
         known = known or _numbered_classes(source, opening)
-    pictures = open_pictures(source, port, known, opening.listener, opening.files, has_classes)
+    resizing = preparation.resizing or STRETCH
+    pictures = open_pictures(
+        source, port, known, opening.listener, opening.files, has_classes, resizing
+    )
     labels = opening.ports.labels if opening.labelled else []
     for label in labels:
         if label.shape.size != label.shape.width:
