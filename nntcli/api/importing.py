@@ -1,5 +1,6 @@
-"""The work of `nntcli import`: converts an ONNX file to a YAML model and a weight file."""
+"""The work of `nntcli import`: converts a checkpoint or an ONNX file to YAML and weights."""
 
+import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -20,6 +21,7 @@ from nntcli.config.yaml import YAML
 from nntcli.data.preparation import Preparation
 from nntcli.data.scaling import affines, stated_scale
 from nntcli.errors import InputError
+from nntcli.exchange.description import Description
 from nntcli.exchange.model_files import yaml_text
 from nntcli.graph.lowering import Mode
 from nntcli.training.model import Model
@@ -40,24 +42,48 @@ class Imported(NamedTuple):
     preparation: Preparation
 
 
-def import_onnx(
-    source: Path,
-    target: Path,
-    scaling: Mapping[str, str],
-    input_shape: Shape | None,
-    notice: Notice,
+def is_onnx(source: str) -> bool:
+    """Any other source is a checkpoint's folder or its name on the hub."""
+    if os.path.isfile(source):  # noqa: PTH113 - it accepts a name of any length
+        return not source.lower().endswith((".json", ".safetensors", ".bin", ".gguf"))
+    return source.lower().endswith(".onnx") and not os.path.isdir(source)  # noqa: PTH112
+
+
+def import_checkpoint(
+    source: str, target: Path, scaling: Mapping[str, str], shape: Shape | None, notice: Notice
 ) -> Model:
     """Writes the model to `target`. `scaling` has those of --scale, --mean and --std given."""
+    from nntcli.exchange.hub.checkpoint import HubCheckpoint
+    from nntcli.exchange.hub.conversion import convert
+
+    _check_target(target, [])
+    checkpoint = HubCheckpoint(source)
+    converted = convert(checkpoint, shape, notice=notice)
+    description = Description({"model": converted.model_keys(target)}, converted.layers)
+    text = f"# {converted.summary}\n{yaml_text(description, target.parent)}"
+    model = Model(load_spec(target, text=text), Mode.INFER, threads=1)
+    preparation = Preparation(classes=checkpoint.classes)
+    if scaling:
+        preparation = _with_scaling(preparation, scaling, model)
+    _check_unused(target, text)
+    converted.save(model.spec.save_path, model.spec.model.tokenizer, preparation, notice)
+    with replacing(target) as file:
+        file.write(text.encode(errors="surrogateescape"))
+    return model
+
+
+def import_onnx(
+    source: Path, target: Path, scaling: Mapping[str, str], shape: Shape | None, notice: Notice
+) -> Model:
+    """Like `import_checkpoint`."""
     require_onnx(source)
     from nntcli.exchange.onnx.importing.model import from_onnx
     from nntcli.exchange.onnx.importing.reader import read_onnx
 
-    check_suffix(target, YAML_SUFFIXES, "to write")
-    for path in (target, target.with_suffix(".safetensors")):
-        check_writable(path, [source])
+    _check_target(target, [source])
     graph = read_onnx(source)
     if not (imported := _embedded_model(graph, source)):
-        description, weights = from_onnx(graph, source, input_shape, notice)
+        description, weights = from_onnx(graph, source, shape, notice)
         imported = Imported(yaml_text(description, target.parent), weights, Preparation())
     text, weights, preparation = imported
     try:
@@ -66,8 +92,7 @@ def import_onnx(
         raise InputError(source, f"nntcli cannot run this model: {error.cause}") from None
     if scaling:
         preparation = _with_scaling(preparation, scaling, model)
-    if target.exists() and target.read_bytes() != text.encode():
-        raise InputError(target, "another model has this name", "Remove it, or change --output.")
+    _check_unused(target, text)
     fitted = _reshaped_weights(weights, model, source)
     checkpoint = Checkpoint(
         {name: ArrayValues(array) for name, array in fitted.items()},
@@ -78,6 +103,17 @@ def import_onnx(
     with replacing(target) as file:
         file.write(text.encode())
     return model
+
+
+def _check_target(target: Path, inputs: list[Path]) -> None:
+    check_suffix(target, YAML_SUFFIXES, "to write")
+    for path in (target, target.with_suffix(".safetensors")):
+        check_writable(path, inputs)
+
+
+def _check_unused(target: Path, text: str) -> None:
+    if target.exists() and target.read_bytes() != text.encode(errors="surrogateescape"):
+        raise InputError(target, "another model has this name", "Remove it, or change --output.")
 
 
 def _reshaped_weights(weights: Arrays, model: Model, source: Path) -> Arrays:

@@ -366,22 +366,27 @@ def export_command(request: Request, **options: Any) -> None:
 @nntcli.command(
     "import",
     epilog=examples(
+        "nntcli import HuggingFaceTB/SmolLM2-135M-Instruct",
+        "nntcli import checkpoint/ --input-shape 1:1:128",
         "nntcli import net.onnx --output net.yaml",
         "nntcli import net.onnx --input-shape 3:224:224",
     ),
 )
-@click.argument("source", metavar="FILE.onnx", type=FILE)
+@click.argument("source", metavar="MODEL")
 @click.option("--output", "target", type=FILE, default="model.yaml", help="Default: model.yaml.")
 @click.option("--scale", metavar="X", help="Inputs become (x * scale - mean) / std.")
 @click.option("--mean", metavar="X,...", help="One value, or one for each channel.")
 @click.option("--std", metavar="X,...", help="One value, or one for each channel.")
 @click.option(
-    "--input-shape", metavar="C:H:W", help="The shape of a sample, if the file has dynamic sizes."
+    "--input-shape", metavar="C:H:W", help="The shape of a sample. For a text of T tokens, 1:1:T."
 )
 @json_option
 @click.pass_obj
 def import_command(output: Output, /, as_json: bool, **options: Any) -> None:
-    """Write an ONNX file as a YAML model, with its weights beside it."""
+    """Write a pretrained model as YAML, with its weights beside it.
+
+    MODEL is a name on the Hugging Face hub, a checkpoint's folder or an ONNX file.
+    """
     from nntcli.cli.exchange import run_import
 
     output.begin(as_json)

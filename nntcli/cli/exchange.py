@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nntcli.api.exporting import Lora, export
-from nntcli.api.importing import import_onnx
+from nntcli.api.importing import import_checkpoint, import_onnx, is_onnx
 from nntcli.cli.output import Output
 from nntcli.cli.request import Request
 from nntcli.config.values import shape
@@ -21,7 +21,7 @@ def run_export(
 
 
 def run_import(
-    output: Output, source: Path, target: Path, input_shape: str | None, **scaling: str | None
+    output: Output, source: str, target: Path, input_shape: str | None, **scaling: str | None
 ) -> None:
     try:
         sizes = shape(input_shape) if input_shape else None
@@ -29,7 +29,10 @@ def run_import(
         cause = f"'{input_shape}' is not a shape such as 3:224:224"
         raise InputError("--input-shape", cause) from None
     given = {key: text for key, text in scaling.items() if text is not None}
-    model = import_onnx(source, target, given, sizes, output.notice)
+    if is_onnx(source):
+        model = import_onnx(Path(source), target, given, sizes, output.notice)
+    else:
+        model = import_checkpoint(source, target, given, sizes, output.notice)
     layers, weights = len(model.spec.layers), model.spec.save_path
     count = sum(weight.view.size for weight in model.graph.weights)
     output.line(f"Wrote {layers} layers to {target}, and {count:,} weights to {weights}.")

@@ -58,6 +58,7 @@ class ModelKeys(Keys):
     patience: Count | None = None
     continue_train: Flag = False
     pretrained: File | None = None
+    origin: Text | None = None
     tokenizer: Folder | None = None
     fresh: Connections = ()
     freeze_before: Text | None = None

@@ -17,7 +17,7 @@ Settings = dict[str, str]
 TRAINING_SETS = ("train_set", "valid_set")
 DATA_KEYS = tuple(f"{name}'s samples" for name in TRAINING_SETS)
 FREE_KEYS = (
-    *("epochs", "patience", "continue_train", "save_every", "buffer_size"),
+    *("epochs", "patience", "continue_train", "save_every", "buffer_size", "origin"),
     *("memory_optimization", "memory_budget", "fsu", "fsu_lookahead"),
 )
 """These may change on resuming, as may paths. They only say how long and in how much memory."""

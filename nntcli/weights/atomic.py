@@ -67,6 +67,25 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     system.sync_folder(target.parent)
 
 
+@contextmanager
+def creating_folder(path: Path) -> Iterator[Path]:
+    """Yields a draft that becomes the folder at the end. The folder must not exist, or be empty."""
+    import shutil  # most runs never need it
+
+    draft = hidden_path(path, "part")
+    with _locked_beside(path, "lock"):
+        try:
+            shutil.rmtree(draft, ignore_errors=True)  # a killed process may have left it
+            draft.mkdir()
+            yield draft
+            draft.replace(path.resolve())
+        except OSError as error:
+            raise RunError(path, f"cannot write it: {error.strerror}") from None
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    system.sync_folder(draft.parent)
+
+
 class FileLock:
     """Keeps other runs from writing a file. It is released however the process ends.
 

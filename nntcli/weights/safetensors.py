@@ -178,7 +178,7 @@ def read_shards(index: Path) -> tuple[list[TensorFile], Header]:
 
     The shards are in the order of their names, and the metadata is that of the first.
     """
-    weight_map = _read_weight_map(index)
+    weight_map = read_weight_map(index)
     shards = {name: _open_shard(index, name) for name in sorted(set(weight_map.values()))}
     headers = {name: _read_entries(file) for name, file in shards.items()}
     tensors = {}
@@ -191,7 +191,7 @@ def read_shards(index: Path) -> tuple[list[TensorFile], Header]:
     return list(shards.values()), _with_scales(first._replace(tensors=tensors), index)
 
 
-def _read_weight_map(index: Path) -> dict[str, str]:
+def read_weight_map(index: Path) -> dict[str, str]:
     file = TensorFile(index)
     try:
         weight_map: dict[str, str] = json.loads(file.read(0, file.size))["weight_map"]

@@ -1,0 +1,1 @@
+"""Checkpoints in the format of Hugging Face Transformers, and their PEFT adapters."""
