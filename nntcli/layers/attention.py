@@ -73,23 +73,18 @@ class AttentionLayer(Layer):
             return
         (query, key, values), masks = sequences, run.inputs[3:]
         shape = (run.batch, query.shape[2], query.shape[1], key.shape[1])
-        if run.packed:
-            own = [positions(shape[2:], axis) for axis in (0, 1)]
-            numbers = run.packed.positions
-            apart = abs(own[0] - numbers.reshape(-1, 1) - own[1] + numbers)
-            masks = [run.tensor("other_sequences", shape[2:])]
-            yield assign(masks[0], if_greater(apart, 0, -inf, 0))
         products, scores = run.tensor("products", shape), run.tensor("scores", shape)
         needs_weights = run.outputs[1:] or any(run.wants_derivatives[3:])
-        groups = key.shape[2]
-        if query.shape[1] >= MIN_QUERIES and not needs_weights and groups == query.shape[2]:
+        if run.packed or (query.shape[1] >= MIN_QUERIES and not needs_weights):
             rate = dropout_rate if run.training else 0.0
             mask = masks[0].broadcast(shape) if masks else None
             noise = run.noise("mask", scores) if rate else None
             scoring = Scoring(float(scale), self.causal_mask, float(rate))
             statistics = run.tensor("statistics", (*shape[:2], 2, shape[2]))
-            yield Attend(query, key, values, mask, noise, scoring, out, statistics)
+            starts = run.packed.starts if run.packed else None
+            yield Attend(query, key, values, mask, noise, scoring, out, statistics, starts=starts)
             return
+        groups = key.shape[2]
         yield matmul("bghqk <- bqghd, bkgd", products.split(1, groups), query.split(2, groups), key)
         score = total([value(products) * scale, *masks])
         if self.causal_mask:

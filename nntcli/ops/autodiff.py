@@ -216,7 +216,8 @@ def _(op: Attend, grads: _Derivatives) -> Iterator[Op]:
     inputs = op.query, op.key, op.value
     dq, dk, dv = terms = [grads.new_term(view, view.tensor.dtype) for view in inputs]
     results = op.out, op.statistics, grads.of(op.out)
-    yield AttendDerivative(*inputs, op.mask, op.noise, op.scoring, *results, dq, dk, dv)
+    scoring = op.mask, op.noise, op.scoring
+    yield AttendDerivative(*inputs, *scoring, *results, dq, dk, dv, starts=op.starts)
     for view, term in zip(inputs, terms, strict=True):
         if grads.wants(view):
             yield grads.add(view, term)

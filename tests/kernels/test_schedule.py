@@ -110,8 +110,8 @@ def test_a_recurrence_executes_its_bodys_type():
     assert executed == {BFLOAT16: 2 * 20 * 8 * 128 * 128}
 
 
-def test_causal_attention_executes_three_of_four_blocks():
+def test_causal_attention_executes_ten_of_sixteen_half_blocks():
     attention = {"name": "a", "type": "multi_head_attention", "input_layers": ["in"] * 3}
     layers = [source("1:128:32"), attention | {"num_heads": 2, "causal_mask": True}]
     executed, counted = executed_and_counted(layers, "attend")
-    assert executed == {FLOAT32: counted * 3 // 4}
+    assert executed == {FLOAT32: counted * 10 // 16}

@@ -11,14 +11,15 @@ from nntcli.kernels.schedule import WIDEST_VECTOR, Schedule, regions, schedule_o
 from nntcli.ops.attention import Attend, AttendDerivative, Attention
 from nntcli.ops.controls import CLOCK
 from nntcli.ops.dividing import ceil_div, cut, round_up
-from nntcli.ops.dtypes import BFLOAT16, FLOAT32, DType
+from nntcli.ops.dtypes import BFLOAT16, DType
 from nntcli.ops.op import Op
 from nntcli.ops.reduction import Sum
 from nntcli.ops.tensor import Role, View, new_tensor
 
-# A tile of scores and a tile of their derivatives fit in the level 1 cache together.
 QUERY_BLOCK = WIDEST_PANEL
-KEY_BLOCK = 12 * TILE_ROWS
+KEY_BLOCK = 16 * TILE_ROWS
+HALF_BLOCK = QUERY_BLOCK // 2
+"""Under a causal mask, the first half of a block's queries skips the second half's keys."""
 
 AnyAttention = TypeVar("AnyAttention", bound=Attention)
 
@@ -32,26 +33,20 @@ class MaskStrides(NamedTuple):
 class Regions(NamedTuple):
     """Where each part of a thread's workspace starts, in floats."""
 
-    # Tables of offsets.
-    units: int
-    key_rows: int
-    value_rows: int
-    score_rows: int
-    # For both passes.
     zeros: int
-    scores: int
-    queries: int  # transposed
-    totals: int  # the outputs, or the queries' derivatives; transposed
-    rounded_offsets: int  # this and the next two are empty unless factors are rounded
-    rounded_a: int
-    rounded_b: int
+    terms: int
+    queries: int
+    room: int
+    totals: int  # one block's outputs, or its queries' derivatives
+    per_query: int
     # For the backward pass only.
     score_grads: int
-    out_grads: int  # transposed
-    query_rows: int
-    out_grad_rows: int
-    partial_grads: int  # what one block of queries adds to the keys' or the values' derivatives
-    deltas: int  # out . out_grad, for each query
+    score_grads_down: int
+    out_grads: int
+    query_lines: int
+    out_grad_lines: int
+    key_grads: int
+    value_grads: int
     end: int
 
 
@@ -65,11 +60,11 @@ class AttentionSchedule(Schedule[AnyAttention]):
 
     @property
     def executed_flops(self) -> dict[DType, int]:
-        """Under a causal mask, a block of queries skips the keys after its last one."""
-        queries, keys, flops = self.op.sizes.queries, self.op.sizes.keys, self.op.flops
+        """Under a causal mask, each half of a block skips the keys after its last query."""
+        flops = self.op.flops
         if self.op.scoring.is_causal:
-            scores = sum(len(block) * block.stop for block in cut(queries, QUERY_BLOCK))
-            flops = flops * scores // (queries * keys)
+            scores = sum(len(half) * half.stop for half in cut(self.mean_length, HALF_BLOCK))
+            flops = flops * scores // self.mean_length**2
         return {self.arithmetic: flops}
 
     @property
@@ -92,29 +87,39 @@ class AttentionSchedule(Schedule[AnyAttention]):
         return CLOCK, stream_of(noise), noise.offset
 
     @property
-    def query_blocks(self) -> int:
-        return ceil_div(self.op.sizes.queries, QUERY_BLOCK)
+    def sequences(self) -> int:
+        """The rows after the last packed sequence count as one more."""
+        sizes = self.op.sizes
+        return sizes.slots + 1 if sizes.slots else sizes.batch
+
+    @property
+    def mean_length(self) -> int:
+        return ceil_div(self.op.sizes.queries, self.op.sizes.slots or 1)
 
     @cached_property
     def regions(self) -> Regions:
         sizes = self.op.sizes
-        width = round_up(max(sizes.key_width, sizes.value_width), WIDEST_VECTOR)
+        key_width, value_width = (
+            round_up(width, WIDEST_VECTOR) for width in (sizes.key_width, sizes.value_width)
+        )
+        width, keys = max(key_width, value_width), round_up(sizes.keys, 2)
         longest_row = max(width, QUERY_BLOCK)
-        tables = [2 * words for words in (longest_row, KEY_BLOCK, KEY_BLOCK, KEY_BLOCK)]
-        scores, block = KEY_BLOCK * QUERY_BLOCK, width * QUERY_BLOCK
-        pairs = KEY_BLOCK * longest_row // 2  # of the largest factor
-        rounded = (2 * KEY_BLOCK, pairs, pairs) if self.arithmetic is BFLOAT16 else (0, 0, 0)
-        forward = longest_row, scores, block, block, *rounded
-        backward = scores, block, block, block, KEY_BLOCK * width, QUERY_BLOCK
-        return Regions(*regions(*tables, *forward, *backward))
+        tile, block = KEY_BLOCK * QUERY_BLOCK, width * QUERY_BLOCK
+        forward = longest_row, tile, block, KEY_BLOCK * longest_row, block, QUERY_BLOCK
+        backward = tile, tile // 2, block, block, block, keys * key_width, keys * value_width
+        return Regions(*regions(*forward, *backward))
 
 
 class AttendSchedule(AttentionSchedule[Attend], of=Attend):
-    """A task takes one block of one head's queries."""
+    """A task takes every `parts`-th block of one head's queries, which is usually one block."""
+
+    @property
+    def parts(self) -> int:
+        return ceil_div(self.mean_length, QUERY_BLOCK)
 
     @property
     def tasks(self) -> int:
-        return self.op.sizes.batch * self.op.sizes.heads * self.query_blocks
+        return self.sequences * self.op.sizes.heads * self.parts
 
     @property
     def workspace_bytes(self) -> int:
@@ -122,11 +127,11 @@ class AttendSchedule(AttentionSchedule[Attend], of=Attend):
 
 
 class AttendDerivativeSchedule(AttentionSchedule[AttendDerivative], of=AttendDerivative):
-    """A task takes every `parts`-th block of one head's queries."""
+    """A task sums the derivatives of one head's keys and values, so it takes all their queries."""
 
     @property
     def tasks(self) -> int:
-        return self.op.sizes.batch * self.op.sizes.heads * self.op.parts
+        return self.sequences * self.op.sizes.groups * self.op.parts
 
     @property
     def workspace_bytes(self) -> int:
@@ -134,11 +139,12 @@ class AttendDerivativeSchedule(AttentionSchedule[AttendDerivative], of=AttendDer
 
     def expand(self) -> Iterator[Op]:
         """With few heads, several tasks share each one, and their results are summed afterwards."""
-        op = self.op
-        parts = min(ceil_div(WANTED_TASKS, self.tasks), self.query_blocks)
-        # Each block of queries adds to the keys' derivatives, and unfinished sums must be float32.
-        is_wide = op.key_grad.tensor.dtype is op.value_grad.tensor.dtype is FLOAT32
-        if parts == 1 and (is_wide or self.query_blocks == 1):
+        op, sizes = self.op, self.op.sizes
+        # One packed sequence may be most of the work, so only some of the slots count.
+        sequences = ceil_div(sizes.slots, 4) or sizes.batch
+        blocks = ceil_div(sizes.queries, QUERY_BLOCK) * sizes.heads // sizes.groups
+        parts = min(ceil_div(WANTED_TASKS, sequences * sizes.groups), blocks)
+        if parts == 1:
             yield op
             return
         keys, values = (

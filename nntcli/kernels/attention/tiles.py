@@ -1,156 +1,145 @@
 """Computes one tile of attention scores, for the forward and the backward pass.
 
-A tile is [keys, queries], and vectors run along the queries. So the softmax needs no sum across
-lanes, and a narrow head leaves no lane idle. A transposed matrix is [width, queries].
+A tile is [keys, queries], and vectors run along the queries, so the softmax needs no sum across
+lanes. Tiles are counted from a sequence's own first row, so its results do not depend on where it
+lies. A tile holds "terms": without a mask, these are the scores before they are scaled.
 """
 
-from math import inf
+import math
 from typing import NamedTuple
 
+import numpy as np
+
 from nntcli.kernels.access import load, store
-from nntcli.kernels.attention.products import Factors, multiply
-from nntcli.kernels.attention.schedule import KEY_BLOCK, QUERY_BLOCK, MaskStrides, Regions
-from nntcli.kernels.language import Floats, Ints, Vector, helper
+from nntcli.kernels.attention.heads import Head, Span
+from nntcli.kernels.attention.products import by_rows, multiply, pack_across
+from nntcli.kernels.attention.schedule import HALF_BLOCK, KEY_BLOCK, QUERY_BLOCK, Regions
+from nntcli.kernels.language import Floats, Vector, helper, subroutine
 from nntcli.kernels.matmul.matrices import shifted, transpose_matrix
-from nntcli.kernels.matmul.tile import Gathered, Matrix
+from nntcli.kernels.matmul.tile import Matrix
 from nntcli.kernels.movement.kernel import zero_span
-from nntcli.kernels.random import key_of, ramp, uniform
+from nntcli.kernels.random import ramp, uniform
 from nntcli.kernels.target import LANES
-from nntcli.kernels.tasks import list_multiples
-from nntcli.kernels.vector import splat, where
+from nntcli.kernels.tasks import share
+from nntcli.kernels.vector import keep_first, maximum, nearest_integer, power_of_two, splat, where
 from nntcli.ops.attention import Scoring, Sizes
 
 
-class Noise(NamedTuple):
-    """What dropout's random numbers depend on."""
-
-    clock: Ints
-    stream: int
-    origin: int
-
-
-class Span(NamedTuple):
-    """A range of queries or of keys."""
-
-    first: int
-    size: int
+def _power_series() -> tuple[float, ...]:
+    """A polynomial that fits (2^r - 1) / r, for r within 1 / 2 of zero."""
+    fit = np.polynomial.Chebyshev.interpolate(
+        lambda r: np.expm1(r * math.log(2)) / r, 5, [-0.5, 0.5]
+    )
+    return tuple(map(float, fit.truncate(5).convert(kind=np.polynomial.Polynomial).coef))
 
 
-class Head(NamedTuple):
-    """One head of one sample. Its matrices have a row for each position."""
+POWER_SERIES = _power_series()
+LOG2_E = 1 / math.log(2)
 
-    queries: Matrix
-    keys: Matrix
-    values: Matrix
-    has_mask: bool
-    mask: Matrix
-    maxima: Floats  # each query's largest score
-    sums: Floats  # each query's sum of exp(score - the largest)
-    seed: int
-    noise_origin: int
+
+class Tile(NamedTuple):
+    keys: Span
+    queries: Span
+    skipped: int  # the block's queries before those, which see none of the keys
 
 
 class Work(NamedTuple):
-    """A task's sizes, and the buffers in its workspace."""
+    """A task's settings, and the buffers in its workspace."""
 
     sizes: Sizes
     scoring: Scoring
-    units: Ints  # 0, 1, 2 and so on: the offsets of a row's values
-    key_rows: Ints  # this and the next two: the offsets of a matrix's rows
-    value_rows: Ints
-    score_rows: Ints
+    precision: Floats  # null; only its type counts
+    first_position: int
     zeros: Matrix
-    scores: Matrix
-    queries: Matrix  # transposed and scaled
-    totals: Matrix  # transposed
-    factors: Factors
+    terms: Matrix
+    queries: Matrix  # one block, packed and transposed
+    room: Floats  # for one packed factor, or for a tile of the mask
 
 
 @helper
 def prepare_work(
-    workspace: Floats, regions: Regions, sizes: Sizes, scoring: Scoring, precision: Floats
+    workspace: Floats,
+    regions: Regions,
+    sizes: Sizes,
+    scoring: Scoring,
+    precision: Floats,
+    first_position: int,
 ) -> Work:
-    longest = max(sizes.key_width, sizes.value_width, QUERY_BLOCK)
-    zero_span(workspace + regions.zeros, regions.scores - regions.zeros)
-    units = list_multiples(workspace + regions.units, longest, 1)
-    rounded = workspace + regions.rounded_a, workspace + regions.rounded_b
+    zero_span(workspace + regions.zeros, regions.terms - regions.zeros)
     return Work(
         sizes,
         scoring,
-        units,
-        list_multiples(workspace + regions.key_rows, KEY_BLOCK, sizes.heads * sizes.key_width),
-        list_multiples(workspace + regions.value_rows, KEY_BLOCK, sizes.heads * sizes.value_width),
-        list_multiples(workspace + regions.score_rows, KEY_BLOCK, QUERY_BLOCK),
+        precision,
+        first_position,
         Matrix(workspace + regions.zeros, 0),
-        Matrix(workspace + regions.scores, QUERY_BLOCK),
+        Matrix(workspace + regions.terms, QUERY_BLOCK),
         Matrix(workspace + regions.queries, QUERY_BLOCK),
-        Matrix(workspace + regions.totals, QUERY_BLOCK),
-        Factors(precision, units, workspace + regions.rounded_offsets, *rounded),
+        workspace + regions.room,
     )
 
 
 @helper
-def head_rows(sequences: Floats, plane: int, length: int, width: int, sizes: Sizes) -> Matrix:
-    """One head of sequences[batch, length, heads, width]. `plane` is sample * heads + head."""
-    sample, head = divmod(plane, sizes.heads)
-    return Matrix(sequences + (sample * length * sizes.heads + head) * width, sizes.heads * width)
+def query_block(number: int, queries: int) -> Span:
+    start, end = share(number, QUERY_BLOCK, queries)
+    return Span(start, end - start)
 
 
 @helper
-def head_of(
-    plane: int,
-    query: Floats,
-    key: Floats,
-    value: Floats,
-    mask: Floats,
-    strides: MaskStrides,
-    statistics: Floats,
-    noise: Noise,
-    sizes: Sizes,
-) -> Head:
-    sample, head = divmod(plane, sizes.heads)
-    return Head(
-        head_rows(query, plane, sizes.queries, sizes.key_width, sizes),
-        head_rows(key, plane, sizes.keys, sizes.key_width, sizes),
-        head_rows(value, plane, sizes.keys, sizes.value_width, sizes),
-        bool(mask),
-        Matrix(mask + (sample * strides.sample + head * strides.head), strides.query),
-        statistics + 2 * plane * sizes.queries,
-        statistics + (2 * plane + 1) * sizes.queries,
-        key_of(noise.clock, noise.stream) if noise.clock else 0,
-        noise.origin + plane * sizes.queries * sizes.keys,
+def tile_from(key: int, block: Span, head: Head, work: Work) -> Tile:
+    """The block's tile that starts at that key. After the last one, it has no keys."""
+    if not work.scoring.is_causal:
+        return Tile(Span(key, min(KEY_BLOCK, head.key_count - key)), block, 0)
+    diagonal = work.first_position + block.first
+    end = min(diagonal + block.size, head.key_count)
+    middle = min(diagonal + HALF_BLOCK, end)
+    if key < middle:
+        return Tile(Span(key, min(KEY_BLOCK, middle - key)), block, 0)
+    later_half = Span(block.first + HALF_BLOCK, block.size - HALF_BLOCK)
+    return Tile(Span(key, end - key), later_half, HALF_BLOCK)
+
+
+@helper
+def compute_terms(work: Work, head: Head, tile: Tile) -> None:
+    """Fills work.terms, from work.queries. Keys go in pairs, so an odd one gets a partner."""
+    (keys, queries, skipped), terms, width = tile, work.terms, work.sizes.key_width
+    precision, own_queries = work.precision, shifted(work.queries, 0, skipped)
+    rows = pack_across(precision, work.room, shifted(head.keys, keys.first, 0), keys.size, width)
+    multiply(
+        precision, terms, work.zeros, by_rows(rows), own_queries, keys.size, queries.size, width
     )
-
-
-@helper
-def visible_keys(work: Work, queries: Span) -> int:
-    """How many keys the queries attend to."""
-    return queries.first + queries.size if work.scoring.is_causal else work.sizes.keys
-
-
-@helper
-def transpose_queries(transposed: Matrix, rows: Matrix, width: int, queries: Span) -> None:
-    """Transposes rows[queries, width], and leaves zeros in the spare lanes of the last vector."""
-    if queries.size % LANES:
-        for i in range(width):
-            store(shifted(transposed, i, queries.size // LANES * LANES).start, 0, LANES)
-    transpose_matrix(transposed, rows, width, queries.size)
-
-
-@helper
-def compute_scores(work: Work, head: Head, queries: Span, keys: Span) -> None:
-    """Fills work.scores, from work.queries."""
-    scores, width, lead = work.scores, work.sizes.key_width, keys.first - queries.first
     if head.has_mask:
-        transpose_queries(scores, shifted(head.mask, queries.first, keys.first), keys.size, queries)
-    rows = Gathered(shifted(head.keys, keys.first, 0).start, work.key_rows, work.units)
-    addend = scores if head.has_mask else work.zeros
-    multiply(work.factors, scores, addend, rows, work.queries, keys.size, queries.size, width)
+        add_mask(work, shifted(head.mask, queries.first, keys.first), tile)
     if work.scoring.is_causal:
+        lead = keys.first - queries.first - work.first_position
         for i in range(max(-lead, 0), keys.size):
             for j in range(0, lead + i, LANES):
-                at, is_later = shifted(scores, i, j).start, ramp(j, 1) < lead + i
-                store(at, where(is_later, -inf, load(at, LANES)), LANES)
+                at, is_later = shifted(terms, i, j).start, ramp(j, 1) < lead + i
+                store(at, where(is_later, -math.inf, load(at, LANES)), LANES)
+    if keys.size % 2:
+        for j in range(0, queries.size, LANES):
+            store(shifted(terms, keys.size, j).start, -math.inf, LANES)
+
+
+@subroutine
+def add_mask(work: Work, mask: Matrix, tile: Tile) -> None:
+    """Scales the terms, and adds mask[queries, keys]."""
+    transposed, count = Matrix(work.room, QUERY_BLOCK), tile.queries.size
+    transpose_matrix(transposed, mask, tile.keys.size, count)
+    for i in range(tile.keys.size):
+        for j in range(0, count, LANES):
+            at, addend = shifted(work.terms, i, j).start, shifted(transposed, i, j).start
+            score = load(at, LANES) * work.scoring.scale + load(addend, LANES)
+            store(at, keep_first(score, count - j, 0), LANES)
+
+
+@helper
+def weights_of(terms: Vector, largest: Vector, work: Work, head: Head) -> Vector:
+    """exp(score - the largest score). As a power of two that is at most 1, it takes few steps."""
+    scale = splat(LOG2_E) if head.has_mask else splat(LOG2_E) * work.scoring.scale
+    exponent = maximum(-127, (terms - largest) * scale)
+    whole = nearest_integer(exponent)
+    r, c = exponent - whole, POWER_SERIES
+    return power_of_two(whole) * (1 + r * (c[0] + r * (c[1] + r * (c[2] + r * (c[3] + r * c[4])))))
 
 
 @helper
@@ -161,3 +150,10 @@ def dropout_factors(work: Work, head: Head, query: int, key: int) -> Vector:
         return splat(1)
     draws = uniform(head.seed, head.noise_origin + query * keys + key, keys)
     return where(draws < rate, 0, 1 / (1 - splat(rate)))
+
+
+@helper
+def scale_row(out: Matrix, source: Matrix, row: int, width: int, factor: float) -> None:
+    target, values = shifted(out, row, 0).start, shifted(source, row, 0).start
+    for j in range(0, width, LANES):
+        store(target + j, load(values + j, LANES) * factor, width - j)
