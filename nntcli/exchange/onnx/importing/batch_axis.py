@@ -4,7 +4,7 @@ from math import prod
 
 import onnx
 
-from nntcli.exchange.onnx.importing.nodes import RECURRENT, RESHAPING, Node, Operand
+from nntcli.exchange.onnx.importing.nodes import RECURRENT, RESHAPING, Node, Operand, reduced_axes
 
 
 def time_first_inputs(graph: onnx.GraphProto) -> set[str]:
@@ -23,7 +23,22 @@ def time_first_inputs(graph: onnx.GraphProto) -> set[str]:
     return {name for name, axis in batch_axes.items() if axis == 1}
 
 
-def batch_axis_of(output: Operand, node: Node) -> int | None:
+def with_batch_axes(nodes: list[Node], inputs: list[Operand]) -> list[Node]:
+    """Returns the nodes with the batch axis of each operand set, from those of the inputs."""
+    axes = {port.name: port.batch_axis for port in inputs}
+
+    def located(operand: Operand) -> Operand:
+        return operand._replace(batch_axis=axes.get(operand.name))
+
+    result = []
+    for original in nodes:
+        node = original._replace(inputs=[each and located(each) for each in original.inputs])
+        axes |= {output.name: _batch_axis_of(output, node) for output in node.outputs}
+        result.append(node._replace(outputs=list(map(located, node.outputs))))
+    return result
+
+
+def _batch_axis_of(output: Operand, node: Node) -> int | None:
     """Returns the output's batch axis, or None if the node mixes or splits the batch."""
     variables = [operand for operand in node.given if operand.constant is None]
     if not variables or output.shape is None:
@@ -41,6 +56,8 @@ def batch_axis_of(output: Operand, node: Node) -> int | None:
 
 def _axis_after(x: Operand, axis: int, output: Operand, node: Node) -> int | None:
     """Returns the axis of the output that corresponds to `axis` of the input `x`."""
+    if node.kind == "rearrangement":
+        return 0 if axis == 0 else None
     if node.kind in RESHAPING:
         return _after_reshaping(x, axis, output)
     if node.kind == "Transpose":
@@ -66,12 +83,3 @@ def _after_reshaping(x: Operand, axis: int, output: Operand) -> int | None:
     if batch == 1 and not exact:  # with one sample, any axis of size 1 can be the batch
         exact = candidates
     return min(exact, key=lambda other: abs(other - axis), default=None)
-
-
-def reduced_axes(node: Node) -> list[int]:
-    """Returns the sorted axes of a Reduce operator. One that names none reduces all."""
-    rank, argument = node.given[0].rank, node.input(1)
-    axes = node.attributes.get("axes", ())
-    if argument and argument.constant is not None:
-        axes = argument.constant.ravel().tolist()
-    return sorted({axis % rank for axis in axes or range(rank)})

@@ -8,22 +8,31 @@ size.
 from collections.abc import Callable
 from functools import reduce
 from itertools import compress
+from math import prod
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from nntcli.exchange.onnx.importing.evaluation import evaluate, infer_outputs
-from nntcli.exchange.onnx.importing.nodes import Dependence, Node, Operand
+from nntcli.exchange.onnx.importing.evaluation import MAX_ARGUMENT_VALUES, evaluate, infer_outputs
+from nntcli.exchange.onnx.importing.nodes import Dependence, Node, Operand, reduced_axes
 
 DATA_MOVEMENT = (
     *("Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice"),
-    *("Squeeze", "Transpose", "Unsqueeze"),
+    *("Squeeze", "Transpose", "Unsqueeze", "GatherElements", "GatherND", "ScatterND"),
+    *("Tile", "Trilu"),
 )
 ELEMENTWISE = (
     *("Identity", "Cast", "CastLike", "Add", "Sub", "Mul", "Div", "Mod", "Neg", "Sqrt"),
-    *("Floor", "Ceil", "Min", "Max", "Equal", "Where"),
+    *("Floor", "Ceil", "Min", "Max", "Equal", "Where", "Abs", "Clip", "Pow", "Reciprocal"),
+    *("Exp", "Log", "Sin", "Cos", "Not", "And", "Or", "Xor"),
+    *("Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
 )
+COMBINING = (
+    *("MatMul", "Resize", "CumSum", "ArgMax"),
+    *("ReduceSum", "ReduceMean", "ReduceMin", "ReduceMax", "ReduceProd"),
+)
+"""These make each value from several positions of an input."""
 
 Aspect = Callable[[Operand], Dependence]
 """Picks an operand's dependence on the batch size, or that on the other sizes."""
@@ -52,21 +61,37 @@ def _values(proto: onnx.NodeProto, node: Node, aspect: Aspect) -> NDArray[np.boo
         start, end = node.attributes.get("start"), node.attributes.get("end")
         return np.array(aspect(given[0]).axes[start:end], bool)
     changing = [operand for operand in given if aspect(operand).values is not None]
-    if all(operand is node.shape_argument for operand in changing):
+    everything = np.broadcast_to(True, shape)
+    if node.kind in COMBINING and (changing or _combines_changing_axis(node, aspect)):
+        return everything
+    # The limit of a Range, like a shape, says only how many values there are.
+    extent = given[1] if node.kind == "Range" else node.shape_argument
+    if all(operand is extent for operand in changing):
         return None
+    if prod(shape) > MAX_ARGUMENT_VALUES:  # only shapes are worth following value by value
+        return everything
     if node.kind in ELEMENTWISE:
         masks = (changing_values(operand, aspect) for operand in changing)
         return np.broadcast_to(reduce(np.logical_or, masks), shape)
     moved = given if node.kind == "Concat" else given[:1]
-    if node.kind in DATA_MOVEMENT and {each.name for each in changing} <= {
-        each.name for each in moved
-    }:
+    are_moved = {each.name for each in changing} <= {each.name for each in moved}
+    if node.kind in DATA_MOVEMENT and node.kind != "ScatterND" and are_moved:
         # Running the operator on the masks moves them exactly as it moves the values.
         inputs = {operand.name: operand.constant for operand in given}
         inputs |= {operand.name: changing_values(operand, aspect) for operand in moved}
         if (mask := evaluate(proto, node.opset, inputs)) is not None:
             return mask
-    return np.ones(shape, bool)
+    return everything
+
+
+def _combines_changing_axis(node: Node, aspect: Aspect) -> bool:
+    """Whether the number of values that a COMBINING node makes each result from changes."""
+    changes = aspect(node.given[0]).axes
+    if node.kind.startswith("Reduce"):
+        return any(changes[axis] for axis in reduced_axes(node))
+    if node.kind == "MatMul":
+        return changes[-1]
+    return any(changes)
 
 
 def _axes(proto: onnx.NodeProto, node: Node, aspect: Aspect) -> list[tuple[bool, ...]]:

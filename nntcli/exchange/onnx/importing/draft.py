@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from nntcli.config.source import special_name
 from nntcli.config.values import Shape
 from nntcli.exchange.description import Values
 from nntcli.exchange.onnx.importing.forms import Form, require, sample_form
+from nntcli.exchange.onnx.importing.names import layer_name
 from nntcli.exchange.onnx.importing.nodes import Node, Operand
 from nntcli.weights.values import Arrays
 
@@ -55,10 +55,10 @@ class Draft:
         **keys: Any,
     ) -> str:
         """Adds a layer that is named after the node, and returns that name."""
-        name = self.add(_name_for(node, kind, bool(weights)), kind, inputs, **keys)
+        name = self.add(layer_name(node, kind, bool(weights)), kind, inputs, **keys)
         for key, array in (weights or {}).items():
             if array is not None:
-                self.weights[f"{name}:{key}"] = array.astype(np.float32)
+                self.weights[f"{name}:{key}"] = array.astype(np.float32, copy=False)
         return name
 
     def add_output_layer(
@@ -93,6 +93,14 @@ class Draft:
         for keys in self.layers.values():
             if keys["type"] == "input":
                 keys["fixed_shape"] = keys["input_shape"]
+
+    def layers_of_type(self, kind: str) -> list[str]:
+        return [name for name, keys in self.layers.items() if keys["type"] == kind]
+
+    def is_sequence(self, operand: Operand) -> bool:
+        """Whether it is a transformer's 1:T:D. Only `sequence_pooling` can pool packed texts."""
+        has_attention = bool(self.layers_of_type("multi_head_attention"))
+        return has_attention and operand.rank == 3 and operand.batch_axis == 0
 
     def is_used(self, operand: Operand) -> bool:
         return operand.name in self._uses
@@ -132,19 +140,3 @@ class Draft:
         if is_exclusive and "activation" not in self.layers[layer]:
             return self.layers[layer]
         return None
-
-
-def _name_for(node: Node, kind: str, has_weights: bool) -> str:
-    """Names a layer after its PyTorch module, if the names of its weights or its node show that."""
-    if has_weights:
-        for operand in node.given:
-            match = re.fullmatch(r"(.+)(\.weight|:\w+)", operand.name)
-            if match and "::" not in operand.name:
-                return match[1]
-    # A node is named like /layer1/layer1.0/conv1/Conv, where a module may repeat its parent's name.
-    *modules, _ = node.name.strip("/").split("/")
-    pairs = pairwise([*modules, ""])
-    path = [module for module, child in pairs if not child.startswith(f"{module}.")]
-    if not has_weights:
-        path.append(kind)
-    return ".".join(path) or kind

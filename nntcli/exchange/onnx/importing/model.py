@@ -10,6 +10,7 @@ from nntcli.config.source import Notice
 from nntcli.errors import InputError, InputErrors
 from nntcli.exchange.description import Description
 from nntcli.exchange.onnx.exporting.model import MAX_FLOAT32_OFFSET
+from nntcli.exchange.onnx.importing.batch_axis import with_batch_axes
 from nntcli.exchange.onnx.importing.draft import Draft
 from nntcli.exchange.onnx.importing.forms import UnmappableError, image_form, require, sample_form
 from nntcli.exchange.onnx.importing.nodes import RECURRENT, RESHAPING, Node, Operand
@@ -17,12 +18,16 @@ from nntcli.exchange.onnx.importing.operators import (  # noqa: F401 (they regis
     activations,
     arithmetic,
     images,
+    norms,
     recurrent,
     shapes,
+    transformers,
 )
 from nntcli.exchange.onnx.importing.operators.registry import IMPORTERS
+from nntcli.exchange.onnx.importing.patterns.rewriting import rewritten
 from nntcli.exchange.onnx.importing.pruning import pruned
 from nntcli.exchange.onnx.importing.reader import FLOATS, WIDE_INTEGERS, Reader
+from nntcli.exchange.onnx.importing.text_inputs import FIXED_INPUTS
 from nntcli.ops.gather import EXACT_INDICES
 from nntcli.weights.values import Arrays
 from nntcli.wording import listed
@@ -47,8 +52,9 @@ def from_onnx(
     model: onnx.ModelProto, path: Path, input_shape: tuple[int, ...] | None, notice: Notice
 ) -> tuple[Description, Arrays]:
     reader = Reader(model, path, input_shape)
-    nodes, output_names = list(reader.nodes()), [port.name for port in model.graph.output]
-    nodes = pruned(nodes, output_names)
+    output_names = [port.name for port in model.graph.output]
+    nodes = rewritten(list(reader.nodes()), output_names)
+    nodes = pruned(with_batch_axes(nodes, reader.inputs), output_names)
     draft = Draft([*(each.name for node in nodes for each in node.given), *output_names])
     inputs = [port for port in reader.inputs if draft.is_used(port)]
     for port in inputs:
@@ -67,7 +73,9 @@ def from_onnx(
         )
     if not output_names or not set(output_names) <= draft.sources.keys():
         raise InputError(path, "an output of the model depends on no input")
-    outputs = [reader.operands[name] for name in output_names]
+    results = {each.name: each for node in nodes for each in node.outputs}
+    outputs = [results.get(name) or reader.operands[name] for name in output_names]
+    _report_assumptions(reader, path, notice)
     _check_batch_is_first([*inputs, *outputs], nodes, path, notice)
     if wide := [node.name for node in nodes if _is_wide_arithmetic(node)]:
         notice(
@@ -77,6 +85,16 @@ def from_onnx(
     for output in outputs:
         _add_output(draft, output, is_one_of_several=len(outputs) > 1)
     return Description({}, draft.layers), draft.weights
+
+
+def _report_assumptions(reader: Reader, path: Path, notice: Notice) -> None:
+    facts = [f"'{each.name}' is {FIXED_INPUTS[each.name][1]}" for each in reader.fixed_inputs]
+    facts += [f"the padding token {token} does not occur" for token in reader.padding_tokens]
+    if facts:
+        notice(
+            f"The imported model takes only token numbers, without padding. "
+            f"It computes what {path} does when {' and '.join(facts)}."
+        )
 
 
 def _is_convolved(port: Operand, nodes: list[Node]) -> bool:

@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 RECURRENT = ("RNN", "GRU", "LSTM")
 RESHAPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
+SWAP_HEADS_AND_TIME = (0, 2, 1, 3)
+"""The transposition between [B, T, H, d] and [B, H, T, d]."""
+
 SHAPE_ARGUMENTS = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0, "Resize": 3}
 """For each of these operators, the index of the input that gives its output's shape."""
 
@@ -48,12 +51,13 @@ class Operand(NamedTuple):
 
 
 class Node(NamedTuple):
-    kind: str
+    kind: str  # an ONNX operator, or in lower case what a pattern has recognized
     name: str
     opset: int
     inputs: list[Operand | None]
     outputs: list[Operand]  # an omitted output has an empty name
     attributes: dict[str, Any]  # including the defaults of those that the file omits
+    module: str = ""  # the dotted name of its PyTorch module, if the file shows that
 
     @property
     def given(self) -> list[Operand]:
@@ -66,3 +70,12 @@ class Node(NamedTuple):
     @property
     def shape_argument(self) -> Operand | None:
         return self.input(SHAPE_ARGUMENTS[self.kind]) if self.kind in SHAPE_ARGUMENTS else None
+
+
+def reduced_axes(node: Node) -> list[int]:
+    """Returns the sorted axes of a Reduce operator. One that names none reduces all."""
+    rank, argument = node.given[0].rank, node.input(1)
+    axes = node.attributes.get("axes", ())
+    if argument and argument.constant is not None:
+        axes = argument.constant.ravel().tolist()
+    return sorted({axis % rank for axis in axes or range(rank)})

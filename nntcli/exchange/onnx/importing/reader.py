@@ -13,17 +13,19 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from nntcli.errors import InputError
-from nntcli.exchange.onnx.importing.batch_axis import batch_axis_of, time_first_inputs
-from nntcli.exchange.onnx.importing.dependence import DATA_MOVEMENT, ELEMENTWISE, propagate
-from nntcli.exchange.onnx.importing.evaluation import Sizes, declared_sizes, evaluate, infer_outputs
+from nntcli.exchange.onnx.importing.batch_axis import time_first_inputs
+from nntcli.exchange.onnx.importing.dependence import propagate
+from nntcli.exchange.onnx.importing.evaluation import Sizes, declared_sizes, infer_outputs
+from nntcli.exchange.onnx.importing.expansions import expanded
+from nntcli.exchange.onnx.importing.folding import Folder
+from nntcli.exchange.onnx.importing.names import module_of
 from nntcli.exchange.onnx.importing.nodes import Dependence, Node, Operand
+from nntcli.exchange.onnx.importing.text_inputs import fixed_input, fixed_ports, padding_tests
 
 PLACEHOLDER_BATCH_SIZE = 13
 """Used where the file's batch size is dynamic. `Operand.on_batch` tracks what depends on it."""
 
 STANDARD_DOMAINS = ("", "ai.onnx")
-FOLDABLE = ("Constant", "ConstantOfShape", "MatMul", *DATA_MOVEMENT, *ELEMENTWISE)
-MAX_FOLDED_VALUES = 2**28
 MAX_INPUT_VALUES = 2**31 - 1
 
 FLOATS = tuple(getattr(onnx.TensorProto, n) for n in ("FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16"))
@@ -57,21 +59,34 @@ class Reader:
             tensor.name: _constant(tensor.name, numpy_helper.to_array(tensor))
             for tensor in model.graph.initializer
         }
+        self._folder, self._padding_tests = Folder(), padding_tests(model.graph)
+        self.padding_tokens: set[int] = set()  # those that the graph was assumed not to be given
         ports = [port for port in model.graph.input if port.name not in self.operands]
-        time_first = time_first_inputs(model.graph)
+        if any(port.name.startswith("past_key_values") for port in ports):
+            cause = "it takes a cache of keys and values, which nntcli keeps by itself"
+            raise InputError(path, cause, "Export it with use_cache=False.")
+        fixed, time_first = fixed_ports(ports), time_first_inputs(model.graph)
+        ports = [port for port in ports if port not in fixed]
         self.inputs = [
             self._input(port, int(port.name in time_first), shape, is_only=len(ports) == 1)
             for port in ports
         ]
-        self.operands |= {port.name: port for port in self.inputs}
+        self.fixed_inputs = [fixed_input(port, self.inputs[0]) for port in fixed]
+        self.operands |= {port.name: port for port in (*self.inputs, *self.fixed_inputs)}
 
     def nodes(self) -> Iterator[Node]:
-        """Yields the nodes that remain after constant folding."""
+        """Yields all nodes. The output of one that could be folded has its `constant`."""
         for proto in self._graph.node:
-            node = self._read(proto)
+            yield from self._read_expanded(proto)
+
+    def _read_expanded(self, proto: onnx.NodeProto) -> Iterator[Node]:
+        node = self._read(proto)
+        if steps := expanded(proto, node):
+            for step in steps:
+                yield from self._read_expanded(step)
+        else:
             self.operands |= {output.name: output for output in node.outputs}
-            if node.outputs and node.outputs[0].constant is None:
-                yield node
+            yield node
 
     def _input(
         self,
@@ -132,6 +147,7 @@ class Reader:
             inputs=[self.operands[name] if name else None for name in proto.input],
             outputs=[Operand(name, None, onnx.TensorProto.UNDEFINED) for name in proto.output],
             attributes={},
+            module=module_of(proto),
         )
         if proto.domain not in STANDARD_DOMAINS:
             return node._replace(kind=f"{proto.domain}.{proto.op_type}")
@@ -145,14 +161,25 @@ class Reader:
                 dtype, sizes = inferred[name]
                 known = tuple(size for size in sizes if size is not None)
                 outputs[number] = Operand(name, known if known == sizes else None, dtype)
-        if (array := _fold(proto, node)) is not None:
+        array = self._folder.fold(proto, node)
+        if array is None and outputs[0].name in self._padding_tests:
+            array = self._no_padding(node)
+        if array is not None:
             outputs[0] = _constant(outputs[0].name, array)
         on_batch = propagate(proto, node, attrgetter("on_batch"))
         on_sizes = propagate(proto, node, attrgetter("on_sizes"))
         for number, output in enumerate(outputs):
-            output = output._replace(on_batch=on_batch[number], on_sizes=on_sizes[number])
-            outputs[number] = output._replace(batch_axis=batch_axis_of(output, node))
+            outputs[number] = output._replace(on_batch=on_batch[number], on_sizes=on_sizes[number])
         return node
+
+    def _no_padding(self, comparison: Node) -> NDArray[Any] | None:
+        """Returns the result of `tokens == padding`, or None if something else is compared."""
+        tokens, padding = comparison.given
+        is_text = tokens.dtype in WIDE_INTEGERS and [tokens.name] == [x.name for x in self.inputs]
+        if not is_text or padding.constant is None or padding.shape != ():
+            return None
+        self.padding_tokens.add(int(padding.constant))
+        return np.broadcast_to(False, tokens.sizes)
 
 
 def _constant(name: str, array: NDArray[Any]) -> Operand:
@@ -196,16 +223,3 @@ def _with_numpy_broadcasting(node: Node) -> Node:
         on_sizes=extended(second.on_sizes),
     )
     return node._replace(inputs=[first, second])
-
-
-def _fold(proto: onnx.NodeProto, node: Node) -> NDArray[Any] | None:
-    """Returns the node's output if it depends on no input's values, and otherwise None."""
-    if node.kind == "Shape" and (sizes := node.given[0].shape) is not None:
-        return np.array(sizes[node.attributes.get("start") : node.attributes.get("end")], np.int64)
-    if node.kind not in FOLDABLE or any(operand.constant is None for operand in node.given):
-        return None
-    shape = node.outputs[0].shape
-    if shape is None or prod(shape) > MAX_FOLDED_VALUES:
-        return None
-    array = evaluate(proto, node.opset, {operand.name: operand.constant for operand in node.given})
-    return array if array is not None and array.shape == shape else None

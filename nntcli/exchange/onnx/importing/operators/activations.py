@@ -44,6 +44,11 @@ def _function(draft: Draft, node: Node, x: Operand) -> None:
         raise UnmappableError(f"with {', '.join(values)}")
 
 
+@imports("activation")
+def _recognized_function(draft: Draft, node: Node, x: Operand) -> None:
+    _activate(draft, node, x, node.attributes["function"], draft.source(x).form)
+
+
 def _function_name(node: Node) -> str | None:
     """Returns the built-in activation that matches the node and its attributes, if any."""
 

@@ -1,4 +1,4 @@
-"""Converts matrix products, element-wise arithmetic, reductions and layer normalization."""
+"""Converts matrix products, element-wise arithmetic and reductions."""
 
 from typing import Any
 
@@ -6,37 +6,78 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nntcli.config.values import Shape
-from nntcli.exchange.onnx.importing.batch_axis import reduced_axes
 from nntcli.exchange.onnx.importing.draft import Draft
 from nntcli.exchange.onnx.importing.forms import ONE, Form, layer_axis, require, sample_form
-from nntcli.exchange.onnx.importing.nodes import Node, Operand
+from nntcli.exchange.onnx.importing.nodes import Node, Operand, reduced_axes
 from nntcli.exchange.onnx.importing.operators.registry import constant, imports, optional, short
+from nntcli.layers.projection import EMBEDDING_TABLE
 
 ARITHMETIC = {"Add": "add", "Sum": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide"}
 
 
 @imports("Gemm", "MatMul")
-def _dense(draft: Draft, node: Node, x: Operand) -> None:
+def _product(draft: Draft, node: Node, x: Operand) -> None:
+    require(x.batch_axis != x.rank - 1, "along the batch")
+    if node.kind == "MatMul" and node.given[1].constant is None:
+        _product_of_activations(draft, node, x, node.given[1])
+        return
+    weight, bias = dense_weights(node)
+    keys: dict[str, Any] = {"unit": weight.shape[1]}
+    if embedding := _embedding_with_table(draft, weight.T):
+        keys["tied_to"] = embedding
+    if bias is None:
+        keys["disable_bias"] = True
+    weights = {"weight": weight, "bias": bias}
+    draft.add_output_layer(node, "fully_connected", [draft.layer_of(x)], weights, None, **keys)
+
+
+def dense_weights(node: Node) -> tuple[NDArray[Any], NDArray[Any] | None]:
+    """Returns the weight of a Gemm or MatMul as [inputs, outputs], and its bias."""
     weight, bias, keys = constant(node, 1), optional(node, 2), node.attributes
     require(
         weight.ndim == 2 and not keys.get("transA"),
         "that is not a batch of rows times a constant matrix",
     )
-    require(x.batch_axis != x.rank - 1, "along the batch")
-    weight = (weight.T if keys.get("transB") else weight) * keys.get("alpha", 1)
-    unit = weight.shape[1]
-    layer_keys: dict[str, Any] = {"unit": unit}
+    if keys.get("transB"):
+        weight = weight.T
+    if keys.get("alpha", 1) != 1:
+        weight = weight * keys["alpha"]
     if bias is None:
-        layer_keys["disable_bias"] = True
-    else:
-        require(
-            bias.size in (1, unit) and bias.shape[:-1] in ((), (1,)), "with a bias for each row"
-        )
-        bias = np.broadcast_to(bias.ravel() * keys["beta"], unit)
-    weights = {"weight": weight, "bias": bias}
-    draft.add_output_layer(
-        node, "fully_connected", [draft.layer_of(x)], weights, None, **layer_keys
-    )
+        return weight, None
+    unit = weight.shape[1]
+    require(bias.size in (1, unit) and bias.shape[:-1] in ((), (1,)), "with a bias for each row")
+    return weight, np.broadcast_to(bias.ravel() * keys["beta"], unit)
+
+
+def _embedding_with_table(draft: Draft, table: NDArray[Any]) -> str | None:
+    """Finds tied weights by their values, since exporters write a transposed copy."""
+    for name in draft.layers_of_type("embedding"):
+        if np.array_equal(draft.weights[f"{name}:{EMBEDDING_TABLE}"], table):
+            return name
+    return None
+
+
+def _product_of_activations(draft: Draft, node: Node, left: Operand, right: Operand) -> None:
+    layers = [draft.layer_of(left), draft.layer_of(right)]
+    are_stacks = left.rank == right.rank > 2 and left.batch_axis == right.batch_axis == 0
+    require(are_stacks, "that is not a batch of matrices times another")
+    is_aligned = left.sizes[:-2] == node.outputs[0].sizes[:-2] and left.sizes[0] == right.sizes[0]
+    require(is_aligned, "that broadcasts its inputs")
+    draft.add_output_layer(node, "matmul", layers)
+
+
+@imports("Neg", "Sqrt", "Reciprocal", "Pow")
+def _elementary_function(draft: Draft, node: Node, x: Operand) -> None:
+    layer, form, _ = draft.source(x)
+    keys: dict[str, Any] = {}
+    if node.kind == "Pow":
+        exponent = constant(node, 1)
+        require(exponent.size == 1 and exponent.ndim <= x.rank, "with several exponents")
+        keys["exponent"] = short(exponent.item())
+    elif node.kind == "Reciprocal":
+        keys["exponent"] = -1
+    kind = {"Neg": "negative", "Sqrt": "sqrt"}.get(node.kind, "pow")
+    draft.add_output_layer(node, kind, [layer], None, form, **keys)
 
 
 @imports(*ARITHMETIC)
@@ -101,28 +142,10 @@ def _reduce(draft: Draft, node: Node, x: Operand) -> None:
     layer, kind = draft.layer_of(x), node.kind.lower().replace("reduce", "reduce_")
     if (kind, axes) == ("reduce_mean", [2, 3]):
         layer = draft.add_for(node, "pooling2d", [layer], pooling="global_average")
+    elif (kind, axes) == ("reduce_mean", [2]) and draft.is_sequence(x):
+        layer = draft.add_for(node, "sequence_pooling", [layer], pooling="mean")
     else:
         for axis in axes:
             layer = draft.add_for(node, kind, [layer], axis=axis)
     kept = (ONE if number in axes else axis for number, axis in enumerate(sample_form(x), 1))
     draft.set_source(node.outputs[0], layer, Form(*kept))
-
-
-@imports("LayerNormalization")
-def _layer_normalization(draft: Draft, node: Node, x: Operand) -> None:
-    first, beta = layer_axis(x, node.attributes["axis"]), optional(node, 2)
-    require((x.batch_axis or 0) < node.attributes["axis"] % x.rank, "along the batch")
-    sizes = sample_form(x).shape[first - 1 :]
-    vectors = {"gamma": constant(node, 1), "beta": np.zeros(()) if beta is None else beta}
-    for vector in vectors.values():
-        pairs = zip(reversed(vector.shape), reversed(sizes), strict=False)
-        fits = vector.ndim <= len(sizes) and all(own in (1, size) for own, size in pairs)
-        require(fits, "whose weights have other axes than those that it normalizes")
-    draft.add_output_layer(
-        node,
-        "layer_normalization",
-        [draft.layer_of(x)],
-        {name: np.broadcast_to(vector, sizes) for name, vector in vectors.items()},
-        axis=tuple(range(first, 4)),
-        epsilon=short(node.attributes["epsilon"]),
-    )

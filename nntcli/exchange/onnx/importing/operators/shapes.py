@@ -6,10 +6,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from nntcli.config.values import LARGEST_INTEGER
+from nntcli.config.values import LARGEST_INTEGER, Shape
 from nntcli.exchange.onnx.importing.draft import Draft
 from nntcli.exchange.onnx.importing.forms import (
     ONE,
+    Axis,
     Form,
     image_form,
     layer_axis,
@@ -71,6 +72,32 @@ def _transpose(draft: Draft, node: Node, x: Operand) -> None:
         return
     direction = (*range(1, 4 - len(moved)), *(layer_axis(x, axis) for axis in moved))
     draft.add_output_layer(node, "permute", [draft.layer_of(x)], direction=direction)
+
+
+@imports("rearrangement")
+def _rearrangement(draft: Draft, node: Node, x: Operand) -> None:
+    """`runs` give the order of a sample's values in the output. See `patterns/layouts.py`."""
+    require(x.batch_axis == 0, "that moves the batch axis")
+    runs = node.attributes["runs"]
+    moved = [run for run in runs if run.stride]
+    require(len(moved) <= 3, "that transposes more than 3 axes")
+    draft.fix_input_shapes()
+    layer, form, _ = draft.source(x)
+    stored = sorted(moved, key=lambda run: -run.stride)
+    if moved != stored:
+        layer = draft.layer_of(x, Form(*map(Axis, Shape.of([run.size for run in stored]))))
+        unused = 3 - len(moved)
+        direction = [*range(1, unused + 1), *(stored.index(run) + unused + 1 for run in moved)]
+        layer = draft.add_for(node, "permute", [layer], direction=direction)
+        form = Form(*map(Axis, Shape.of([run.size for run in moved])))
+    for number, run in enumerate(runs):
+        if not run.stride:  # a repeat joins copies along a new axis
+            before = prod(each.size for each in runs[:number])
+            after = prod(each.size for each in runs[number:] if each.stride)
+            layer = draft.add_for(node, "reshape", [layer], target_shape=Shape(before, 1, after))
+            layer = draft.add_for(node, "concat", [layer] * run.size, axis=2)
+            form = Form(Axis(before), Axis(run.size), Axis(after))
+    draft.set_source(node.outputs[0], layer, form, is_exclusive=False)
 
 
 @imports("Concat")
@@ -149,9 +176,18 @@ def _add_slices(draft: Draft, node: Node, x: Operand, cuts: dict[int, slice], fo
         is_sequence = before.get("return_sequences") and not before.get("bidirectional")
         if is_sequence and draft.foldable_keys(x) and (axis, keys) == (2, {"start_index": -1}):
             del before["return_sequences"]  # the layer then gives just its last step
+        elif axis == 2 and draft.is_sequence(x) and (pooling := _sequence_end(keys)):
+            layer = draft.add_for(node, "sequence_pooling", [layer], pooling=pooling)
         else:
             layer = draft.add_for(node, "slice", [layer], None, axis=axis, **keys)
     draft.set_source(node.outputs[0], layer, form)
+
+
+def _sequence_end(slice_keys: dict[str, Any]) -> str | None:
+    """Returns "first" or "last" if the slice keeps only that position."""
+    if slice_keys == {"start_index": 1, "end_index": 2}:
+        return "first"
+    return "last" if slice_keys == {"start_index": -1} else None
 
 
 def _slice_keys(draft: Draft, cut: slice, size: int, is_dynamic: bool) -> dict[str, Any]:

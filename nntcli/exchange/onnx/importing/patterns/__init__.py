@@ -1,0 +1,1 @@
+"""Recognizes the layers that exporters spell out as several operators."""
