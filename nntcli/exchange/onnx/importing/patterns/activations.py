@@ -46,7 +46,7 @@ def activation(graph: Graph, node: Node) -> list[Node]:
         if not function or offset is None or x.shape != output.shape:
             continue
         polynomial = _polynomial(graph, function.given[0], x, MAX_POLYNOMIAL_DEPTH)
-        coefficients = tuple(polynomial.coef.tolist())
+        coefficients = tuple(polynomial.coef.astype(float).tolist())
         found = Gating(outer_factor * x_factor * gate_factor, offset, function.kind, coefficients)
         for name, gating in GATINGS.items():
             if _agree(found, gating):
