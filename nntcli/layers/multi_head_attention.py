@@ -117,11 +117,10 @@ class MultiHeadAttention(
         return outputs
 
     def forward(self, run: RunLayerContext) -> Ops:
-        sources = run.inputs[:3] if len(run.inputs) > 1 else run.inputs * 3
         positions = (yield from position_numbers(run)) if self.rotary_base else None
         sequences = []
-        for name, x in zip(("query", "key", "value"), sources, strict=True):
-            heads = yield from self._project(run, name, x, positions)
+        for name, number in self.sources(len(run.inputs)).items():
+            heads = yield from self._project(run, name, run.inputs[number], positions)
             sequences.append(heads)
         query, _, values = sequences
         joined = run.tensor("joined", (*query.shape[:3], values.shape[3]), dtype=run.dtype)
@@ -133,6 +132,10 @@ class MultiHeadAttention(
             weights = run.kept("weights" if self.return_attention_weight == "before" else "dropped")
             yield Sum(sums, weights)
             yield assign(out, value(sums) * (out.size / weights.size))
+
+    def sources(self, inputs: int) -> dict[str, int]:
+        """Which of that many inputs is the query, the key and the value."""
+        return {name: n if inputs > 1 else 0 for n, name in enumerate(("query", "key", "value"))}
 
     def scale(self, key_width: int) -> float:
         """What the product of a query and a key is multiplied by."""
@@ -153,16 +156,14 @@ class MultiHeadAttention(
 
     def _checked_inputs(self, init: InitLayerContext) -> list[Shape]:
         """The shapes of the query, the key and the value."""
-        if len(init.inputs) == 1:
-            self.check_sequences(init, keys=0, values=0)
-            return init.inputs * 3
         if len(init.inputs) == 2:
             cause = f"has 2 inputs, but {self.type} takes 1, 3 or 4"
             hint = "List the query, key and value; a layer may be listed more than once."
             raise init.error("input_layers", cause, hint)
-        self.check_sequences(init, keys=1, values=2)
-        query, key, values, *masks = init.inputs
-        for mask in masks:
+        sources = self.sources(len(init.inputs))
+        self.check_sequences(init, keys=sources["key"], values=sources["value"])
+        query, key, values = (init.inputs[number] for number in sources.values())
+        for mask in init.inputs[3:]:
             init.limits[3] = inf
             heads = self.num_heads if mask.channels > 1 else 1
             init.expect(3, "the mask", heads, query.height if mask.height > 1 else 1, key.height)

@@ -11,7 +11,6 @@ from nntcli.ops.formula import Formula, value
 from nntcli.ops.map import assign, assign_all
 from nntcli.ops.normalization import ColumnCorrelations, ColumnMoments, Normalize, inverse_std
 from nntcli.ops.row_norm import NormalizeRows
-from nntcli.ops.rowwise import Standardize, StandardizeDerivative
 from nntcli.ops.tensor import PLAIN, Layout, View
 
 
@@ -60,27 +59,9 @@ class LayerNormalization(Normalization, names="layer_normalization"):
         return init.input
 
     def forward(self, run: RunLayerContext) -> Ops:
-        x, shape = run.input, run.input.shape
-        sizes = [size if axis in self.axis else 1 for axis, size in enumerate(shape)]
-        gamma, beta = (run.weights[name].reshape(*sizes) for name in ("gamma", "beta"))
-        normalized = run.tensor("normalized", shape, x.memory_order, dtype=run.dtype)
-        inverse = run.tensor("inverse_std", (x.size // gamma.size,))
-        yield Standardize(
-            normalized.reshape(-1, gamma.size), inverse, x.reshape(-1, gamma.size), self.epsilon
-        )
-        yield assign(run.output, value(normalized) * gamma + beta)
-
-    def calc_gradient(self, run: RunLayerContext) -> Ops:
-        dy, normalized = _matrix(run, run.output_grad), _matrix(run, run.kept("normalized"))
-        dgamma, dbeta = (run.gradients[name].reshape(-1) for name in ("gamma", "beta"))
-        yield ColumnCorrelations(dgamma, dbeta, dy, normalized)
-
-    def calc_derivative(self, run: RunLayerContext) -> Ops:
-        views = run.input_grad, run.output_grad, run.kept("normalized")
-        dx, dy, normalized = (_matrix(run, view) for view in views)
-        yield StandardizeDerivative(
-            dx, dy, normalized, run.kept("inverse_std"), run.weights["gamma"]
-        )
+        y, x = _matrix(run, run.output), _matrix(run, run.input)
+        gamma, beta = (run.weights[name].reshape(-1) for name in ("gamma", "beta"))
+        yield NormalizeRows(y, x, gamma, beta, self.epsilon, centres=True)
 
     def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
         return sorted(set(self.axis))

@@ -11,7 +11,8 @@ from nntcli.ops.formula import Formula, Term, floor, if_greater, minimum, sqrt, 
 from nntcli.ops.gather import Gather
 from nntcli.ops.map import assign, positions
 from nntcli.ops.reduction import Sum
-from nntcli.ops.rowwise import RescaleRows, Standardize
+from nntcli.ops.row_norm import NormalizeRows
+from nntcli.ops.rowwise import RescaleRows
 from nntcli.ops.tensor import PLAIN, View
 
 TINY = 1e-37  # keeps a constant sample from becoming NaN
@@ -51,7 +52,7 @@ class InputLayer(Layer, names="input"):
         result = value(samples)
         if self.standardization:
             unit = run.tensor("standardized", samples.shape)
-            yield Standardize(unit, run.tensor("inverse", (run.batch,)), samples, TINY)
+            yield NormalizeRows(unit, samples, None, None, TINY, centres=True)
             result = value(unit) * samples.shape[1] ** 0.5
         yield assign(run.output.reshape(*samples.shape), result)
 

@@ -32,29 +32,6 @@ class RescaleRows(RowOp, kernel="rescale_rows"):
     may_overwrite = ("x",)
 
 
-class Standardize(RowOp, kernel="standardize"):
-    """y = (x - mean) * inverse, where inverse[rows] = 1 / sqrt(variance + epsilon)"""
-
-    y: Output
-    inverse: Output
-    x: Input
-    epsilon: float
-
-    may_overwrite = ("x",)
-
-
-class StandardizeDerivative(RowOp, kernel="standardize_derivative"):
-    """The derivative of `Standardize`, whose output was then multiplied by `gains`."""
-
-    dx: Output
-    dy: Input
-    y: Input
-    inverse: Input
-    gains: Input  # [columns]
-
-    may_overwrite = ("dy", "y")
-
-
 class SquaredDistances(RowOp, kernel="squared_distances"):
     """out[rows, points] = the squared distance from each row of x to each point.
 

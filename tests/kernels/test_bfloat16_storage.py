@@ -10,7 +10,7 @@ from nntcli.ops.map import assign
 from nntcli.ops.normalization import ColumnCorrelations, ColumnMoments
 from nntcli.ops.pooling import Pool, PoolDerivative
 from nntcli.ops.reduction import Sum
-from nntcli.ops.rowwise import Standardize
+from nntcli.ops.row_norm import NormalizeRows
 from nntcli.ops.tensor import CHANNELS_LAST
 from tests import reference
 from tests.kernels.bench import BFLOAT16_ROUNDING, FLAT_SIZES
@@ -86,7 +86,7 @@ def test_sums_and_statistics_are_float32(bench):
         ColumnMoments(mean, variance, x),
         ColumnCorrelations(products, totals, dy, x, mean),
         Sum(sums, x),
-        Standardize(y, bench.empty(rows), x, 0.0),
+        NormalizeRows(y, x, None, None, 0.0, centres=True),
     )
     bench.check(variance, x_values.var(0))
     bench.check(products, (dy_values * (x_values - x_values.mean(0))).sum(0))

@@ -1,14 +1,7 @@
 import numpy as np
 import pytest
 
-from nntcli.ops.rowwise import (
-    RescaleRows,
-    Softmax,
-    SoftmaxDerivative,
-    SquaredDistances,
-    Standardize,
-    StandardizeDerivative,
-)
+from nntcli.ops.rowwise import RescaleRows, Softmax, SoftmaxDerivative, SquaredDistances
 from tests import reference
 from tests.kernels.bench import MATRIX_SIZES
 
@@ -35,24 +28,12 @@ def test_softmax_of_a_masked_row(bench):
 
 
 @pytest.mark.parametrize(("rows", "columns"), MATRIX_SIZES[1:])
-def test_rescale_and_standardize_with_a_constant_row(bench, rows, columns):
+def test_rescaling_with_a_constant_row(bench, rows, columns):
     values = np.float64(np.float32(bench.random.normal(3, 2, (rows, columns))))
     values[0] = 0.1
-    x, (dy, d), inverse = bench.given(values), bench.normal(rows, columns), bench.empty(rows)
-    ranged, unit, dx = (bench.empty(rows, columns) for _ in range(3))
-    gains, gain_values = bench.normal(columns)
-    d *= gain_values
-    bench.run(
-        RescaleRows(ranged, x),
-        Standardize(unit, inverse, x, 0.5),
-        StandardizeDerivative(dx, dy, unit, inverse, gains),
-    )
-    each = {"axis": 1, "keepdims": True}
+    ranged, each = bench.empty(rows, columns), {"axis": 1, "keepdims": True}
+    bench.run(RescaleRows(ranged, bench.given(values)))
     bench.check(ranged, (values - values.min(**each)) / np.maximum(np.ptp(values, **each), 1e-9))
-    scale = (values.var(**each) + 0.5) ** -0.5
-    y = (values - values.mean(**each)) * scale
-    bench.check(unit, y)
-    bench.check(dx, scale * (d - d.mean(**each) - y * (d * y).mean(**each)))
 
 
 @over_matrices

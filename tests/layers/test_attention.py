@@ -41,19 +41,17 @@ def test_sequences_of_several_tiles(engine, layers):
 
 
 LLAMA3 = {"rotary_scaling": "llama3", "rotary_factor": 8, "rotary_original_length": 16}
+HEAD_KEYS = [
+    {"num_key_value_heads": 2, "rotary_base": 100, "causal_mask": True, "disable_bias": True},
+    {"num_key_value_heads": 1, "rotary_base": 20, "projected_key_dim": 40, **LLAMA3},
+    {"rotary_base": 100, "rotary_scaling": "linear", "rotary_factor": 4, "score_scale": 0.1},
+    {"query_key_norm": True, "epsilon": 0.1, "rotary_base": 100, "disable_output_bias": True},
+    {"query_key_norm": True, "num_key_value_heads": 2, "lora_rank": 2},
+]
 
 
 @pytest.mark.parametrize("length", [5, 70])
-@pytest.mark.parametrize(
-    "keys",
-    [
-        {"num_key_value_heads": 2, "rotary_base": 100, "causal_mask": True, "disable_bias": True},
-        {"num_key_value_heads": 1, "rotary_base": 20, "projected_key_dim": 40, **LLAMA3},
-        {"rotary_base": 100, "rotary_scaling": "linear", "rotary_factor": 4, "score_scale": 0.1},
-        {"query_key_norm": True, "epsilon": 0.1, "rotary_base": 100, "disable_output_bias": True},
-        {"query_key_norm": True, "num_key_value_heads": 2, "lora_rank": 2},
-    ],
-)
+@pytest.mark.parametrize("keys", HEAD_KEYS)
 def test_self_attention_with_grouped_heads_norms_and_rotation(engine, keys, length):
     attend = {"type": "multi_head_attention", "num_heads": 4, **keys}
     check_against_reference(runner_for(engine, source(f"{length}:3"), dense("a", 16), attend))

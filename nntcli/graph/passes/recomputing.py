@@ -9,6 +9,7 @@ from nntcli.graph.passes.fusion import inline_formulas
 from nntcli.ops.flow import Gap
 from nntcli.ops.map import Map
 from nntcli.ops.op import Op, Phase, Site
+from nntcli.ops.row_norm import NormalizeRows
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import Role, Tensor
 
@@ -26,8 +27,9 @@ class Recomputation(NamedTuple):
 
 
 def recompute_formulas(step: Step) -> Step:
-    """Recomputes batch norms and activations whose input the backward pass keeps anyway."""
-    made = (view.tensor for op in step.ops if isinstance(op, Map) for view in op.outputs)
+    """Recomputes norms and activations whose input the backward pass keeps anyway."""
+    cheap = (op for op in step.ops if isinstance(op, Map | NormalizeRows))
+    made = (view.tensor for op in cheap for view in op.writes)
     large = [t for t in made if t.bytes >= MIN_BYTES and t.role is Role.ACTIVATION]
     chosen = [
         each

@@ -1,11 +1,11 @@
 """Kernels that treat each row alone. All views are [rows, columns]."""
 
-from nntcli.kernels.access import load, load_one, store, store_one
+from nntcli.kernels.access import load, store, store_one
 from nntcli.kernels.functions import divide_or_zero, exp, log
 from nntcli.kernels.language import Floats, Vector, helper, kernel
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import share
-from nntcli.kernels.vector import keep_first, largest_lane, maximum, splat, sqrt, sum_lanes
+from nntcli.kernels.vector import keep_first, largest_lane, maximum, splat, sum_lanes
 
 LOWEST = -3.4028234e38
 PARTIAL_SUM_TERMS = 64  # a long sum is added in parts of this many, to limit rounding error
@@ -74,64 +74,6 @@ def rescale_rows(task: int, y: Floats, x: Floats, rows: int, columns: int, task_
         extent = largest(x + first, columns, 1) - low
         for i in range(first, last, LANES):
             store(y + i, divide_or_zero(load(x + i, last - i) - low, extent), last - i)
-
-
-@kernel
-def standardize(
-    task: int,
-    y: Floats,
-    inverse: Floats,
-    x: Floats,
-    rows: int,
-    columns: int,
-    task_rows: int,
-    epsilon: float,
-) -> None:
-    """inverse[rows] = 1 / sqrt(the row's variance + epsilon); y = (x - its mean) * inverse"""
-    start, end = share(task, task_rows, rows)
-    for row in range(start, end):
-        first, last = row * columns, (row + 1) * columns
-        # Subtracting the first value beforehand makes the result of a constant row exactly zero.
-        origin, total, squares = load_one(x + first), splat(0), splat(0)
-        for i in range(first, last, LANES):
-            total += keep_first(load(x + i, last - i) - origin, last - i, 0)
-        mean = splat(sum_lanes(total)) / columns
-        for i in range(first, last, LANES):
-            distance = keep_first(load(x + i, last - i) - origin - mean, last - i, 0)
-            squares += distance * distance
-        scale = 1 / sqrt(splat(sum_lanes(squares)) / columns + epsilon)
-        store(inverse + row, scale, 1)
-        for i in range(first, last, LANES):
-            store(y + i, (load(x + i, last - i) - origin - mean) * scale, last - i)
-
-
-@kernel
-def standardize_derivative(
-    task: int,
-    dx: Floats,
-    dy: Floats,
-    y: Floats,
-    inverse: Floats,
-    gains: Floats,
-    rows: int,
-    columns: int,
-    task_rows: int,
-) -> None:
-    """dx = inverse[rows] * (d - the row's mean of d - y * its mean of y * d); d = dy * gains"""
-    start, end = share(task, task_rows, rows)
-    for row in range(start, end):
-        first, last = row * columns, (row + 1) * columns
-        total, products = splat(0), splat(0)
-        for i in range(first, last, LANES):
-            d = load(dy + i, last - i) * load(gains + (i - first), last - i)
-            total += d
-            products += d * load(y + i, last - i)
-        mean_d, mean_product = sum_lanes(total) / columns, sum_lanes(products) / columns
-        for i in range(first, last, LANES):
-            d = load(dy + i, last - i) * load(gains + (i - first), last - i)
-            store(
-                dx + i, (d - mean_d - mean_product * load(y + i, last - i)) * inverse[row], last - i
-            )
 
 
 @helper

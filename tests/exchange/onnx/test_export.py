@@ -13,6 +13,7 @@ from nntcli.layers.activation import FUNCTIONS
 from nntcli.layers.layer import LAYER_TYPES
 from tests.exchange.onnx.graphs import assert_close, imported, predict, run_onnx
 from tests.harness import ROOT, build, dense, model_text, nntcli, source
+from tests.layers.test_attention import HEAD_KEYS
 from tests.layers.test_every_type import CASES
 from tests.layers.test_images import IMAGE_LAYERS
 from tests.layers.test_recurrent import BIDIRECTIONAL_LAYERS
@@ -93,11 +94,23 @@ def test_random_models_go_there_and_back(random, seed):
         [source(4), {"type": "cast", "tensor_dtype": "fp16"}],
         *([source("2:5:7"), layer] for layer in IMAGE_LAYERS),
         *([source("5:3"), layer] for layer in BIDIRECTIONAL_LAYERS),
+        *(
+            [source("9:16"), {"type": "multi_head_attention", "num_heads": 4, **keys}]
+            for keys in HEAD_KEYS
+        ),
+        *([source("5:3"), {"type": "sequence_pooling", "pooling": p}] for p in ("first", "last")),
     ],
     ids=lambda layers: "-".join(map(str, layers[-1].values())),
 )
 def test_single_layers(random, layers):
     check_export(model_text(layers), random)
+
+
+def test_blocks_share_their_tables_of_angles_and_their_causal_mask(random):
+    attend = {"type": "multi_head_attention", "causal_mask": True, "rotary_base": 100}
+    check_export(model_text([source("11:4"), attend, attend, attend]), random)
+    tables = [each for each in onnx.load("model.onnx").graph.initializer if 11 in each.dims]
+    assert len(tables) == 3
 
 
 def test_indices_masks_and_lengths(random):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +45,11 @@ class Builder:
             array = np.asarray(operand, np.int64 if isinstance(operand, list) else dtype)
             self.initializers[name] = numpy_helper.from_array(array, name)
         return Value(self, name)
+
+    def shared(self, table: np.ndarray[Any, Any]) -> "Value":
+        """A float32 constant that is stored once, however many layers use it."""
+        checksum = sha256(f"{table.shape}".encode() + table.tobytes()).hexdigest()
+        return self.value(table, f"/shared/{checksum[:16]}")
 
     def _name(self, kind: str) -> str:
         name = f"/{self.scope}/{kind}"

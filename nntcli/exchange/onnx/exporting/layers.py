@@ -275,6 +275,16 @@ def _layer_normalization(call: Call) -> Value:
     return y.transpose(*map(order.index, range(4)))
 
 
+def rms_normalized(x: Value, gamma: Value, epsilon: float) -> Value:
+    """In the form that ONNX Runtime fuses into one operator."""
+    return x / (x.then("Pow", 2).then("ReduceMean", [-1]) + epsilon).then("Sqrt") * gamma
+
+
+@exports("rms_normalization")
+def _rms_normalization(call: Call) -> Value:
+    return rms_normalized(call.x, call.weights["gamma"], call.keys.epsilon)
+
+
 @exports("centroid_knn")
 def _centroids(call: Call) -> Value:
     differences = call.x.reshape(-1, 1, 1, 1, call.shapes[0].size) - call.weights["map"]

@@ -1,9 +1,6 @@
-"""Recurrent and attention layers as ONNX operators."""
+"""Recurrent layers as ONNX operators."""
 
 from collections.abc import Sequence
-from functools import reduce
-from math import inf
-from operator import add
 
 import numpy as np
 from onnx import TensorProto, helper
@@ -119,62 +116,3 @@ def _scanned(call: Call, prefix: str, x: Value, functions: list[str]) -> Value:
     direction = [int(bool(prefix))]
     scan = {"scan_input_directions": direction, "scan_output_directions": direction, "body": body}
     return builder.ops("Scan", count + 1, *[zeros] * count, x, num_scan_inputs=1, **scan)[-1]
-
-
-def _attention_weights(call: Call, scores: Value) -> Value:
-    if call.keys.causal_mask:
-        scores += np.triu(np.full((call.shapes[0].height,) * 2, -inf), 1)
-    return activate(scores, "softmax")
-
-
-@exports("attention")
-def _attention(call: Call) -> Value:
-    scores = call.x @ call.inputs[-1].transpose(0, 1, 3, 2)
-    scale = call.shapes[0].width ** -0.5 if call.keys.scaled_dot_product else 1
-    return _attention_weights(call, scores * scale) @ call.inputs[1]
-
-
-@exports("multi_head_attention")
-def _multi_head_attention(call: Call) -> list[Value]:
-    keys, length = call.keys, call.shapes[0].height
-    query, key, values = (
-        call.affine(x, f"{name}_fc_weight", f"{name}_fc_bias").reshape(
-            0, shape.height, keys.num_heads, -1
-        )
-        for name, x, shape in zip(("query", "key", "value"), call.inputs, call.shapes, strict=False)
-    )
-    products = query.transpose(0, 2, 1, 3) @ key.transpose(0, 2, 3, 1)
-    weights = _attention_weights(
-        call, reduce(add, call.inputs[3:], products * keys.projected_key_dim**-0.5)
-    )
-    if call.inputs[3:]:  # a query that sees no key attends to nothing
-        weights = weights.then("IsNaN").where(0, weights)
-    heads = (weights @ values.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3).reshape(0, 1, length, -1)
-    output = call.affine(heads, "fc_weight", "fc_bias")
-    if len(call.output_shapes) == 1:
-        return [output]
-    return [output, weights.then("ReduceMean", [1]) if keys.average_attention_weight else weights]
-
-
-@exports("mol_attention")
-def _mol_attention(call: Call) -> list[Value]:
-    query, values, state, *lengths = call.inputs
-    mixture = call.affine(query, "fc_w", "fc_bias").then("Tanh") @ call.weights["fc_proj_w"]
-    (step, width, share), rows = mixture.parts(3, 3), np.arange(call.shapes[1].height)[:, None]
-    centres, spread = step.then("Exp") + state, width.then("Exp") + 1e-8
-    upper, lower = (((centres - (rows + edge)) / spread).then("Sigmoid") for edge in (0.5, 1.5))
-    scores = ((upper - lower) * activate(share, "softmax")).then("ReduceSum", [3])
-    if lengths:
-        (length,) = lengths
-        # The bits of an integer, read as a float, are that many times 2^-149.
-        count = length.then("Less", 2.0**-126).where(length * 2.0**75 * 2.0**74, length)
-        scores = count.then("Greater", rows).where(scores, 0)
-    context = scores.transpose(0, 1, 3, 2) @ values
-    return [context, centres] if len(call.output_shapes) > 1 else [context]
-
-
-@exports("positional_encoding")
-def _positional_encoding(call: Call) -> Value:
-    (_, height, width), columns = call.shapes[0], np.arange(call.shapes[0].width)
-    angles = np.arange(height)[:, None] / 10000 ** (columns // 2 * 2 / width)
-    return call.x + np.where(columns % 2, np.cos(angles), np.sin(angles))
