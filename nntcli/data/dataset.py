@@ -1,7 +1,9 @@
 """A data set: one checked array for each input and each label of a model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 from zlib import crc32
 
 import numpy as np
@@ -35,6 +37,13 @@ class Texts:
     """For a language model, which has no other label: each token's successor, or UNSCORED."""
 
 
+class Text(NamedTuple):
+    row: int  # in the data set's arrays
+    start: int  # among the tokens
+    length: int
+    scored: int  # the tokens that have a target; all, if there are no targets
+
+
 @dataclass(frozen=True)
 class Dataset:
     inputs: list[Column]
@@ -66,11 +75,34 @@ class Dataset:
             if column.affine is not None:
                 with np.errstate(over="ignore"):
                     checksum = crc32(column.affine.astype(np.float32).tobytes(), checksum)
+        if self.texts:
+            for array in filter(None, (self.texts.tokens, self.texts.targets)):
+                checksum = crc32(array.checksum.encode(), checksum)
         return f"{self.count}:{checksum:08x}"
 
     @property
     def label_sizes(self) -> list[int]:
         return [column.array.size for column in self.labels]
+
+    @property
+    def has_targets(self) -> bool:
+        """Whether its labels are the `targets` of its texts."""
+        return bool(self.texts and self.texts.targets)
+
+    def text_at(self, row: int) -> Text:
+        assert self.texts
+        start, length = self.inputs[0].array.read(row)[0].tolist()
+        scored = length
+        if targets := self.texts.targets:
+            scored = int(np.count_nonzero(targets.read(start, length) != UNSCORED))
+        return Text(row, start, length, scored)
+
+    def each_text(self) -> Iterator[Text]:
+        return map(self.text_at, self.index.values() if self.index else range(self.count))
+
+    @cached_property
+    def scored_tokens(self) -> int:
+        return sum(text.scored for text in self.each_text())
 
     def class_counts(self, port: Port, label: int = 0) -> NDArray[np.float64]:
         """How often each class occurs in one of the labels. A soft label counts by its shares."""
@@ -88,6 +120,8 @@ class Dataset:
 
     def is_unscored(self, port: Port, label: int) -> bool:
         """Whether one of the labels is UNSCORED throughout. It reads only up to a scored one."""
+        if self.has_targets:
+            return not any(text.scored for text in self.each_text())
         array = self.labels[label].array
         if not (port.takes_integers and port.are_class_numbers(array.size)):
             return False

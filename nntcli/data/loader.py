@@ -4,28 +4,31 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 from math import prod
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nntcli import system
-from nntcli.data.dataset import Dataset
+from nntcli.data.dataset import Column, Dataset
 from nntcli.data.stored import FLOAT32, StoredArray
 from nntcli.engine import Engine
 from nntcli.errors import RunError
-from nntcli.executable.format import Pool, Port
+from nntcli.executable.format import EntryPoint, Pool, Port
 from nntcli.memory.pool import Memory, allocate_each
 from nntcli.ops.dividing import cut
 from nntcli.ops.dtypes import BY_NAME, INT64
 from nntcli.ops.op import Op
 from nntcli.ops.samples import Encoding, ReadSamples, Shuffle
 from nntcli.ops.tensor import Role, View, new_tensor
-from nntcli.runtime.loading import Program
+from nntcli.runtime.loading import LoadedExecutable, Program
 from nntcli.runtime.pools import FilePool, LoadedPool
 from nntcli.runtime.prefetcher import request
 
 LOADER_KERNELS = (ReadSamples.kernel, Shuffle.kernel)
+
+ShuffledBy = tuple[int, int] | None
+"""The seed and the epoch, or None for the order of the file."""
 
 
 @dataclass(frozen=True)
@@ -82,17 +85,82 @@ def _integers(name: str, *shape: int) -> View:
     return new_tensor(name, shape, Role.CONTROL, dtype=INT64)
 
 
-class Loader:
+class Loader(Protocol):
+    """Fills a step's inputs and labels with one batch after another."""
+
+    def feed(self, size: int, entry: EntryPoint, loaded: LoadedExecutable) -> None:
+        """Gives it the step that takes the batches of that size."""
+
+    def batches(self, shuffled_by: ShuffledBy = None, skipped: int = 0) -> Iterator[int]:
+        """Loads each batch after the `skipped` samples, and yields its number of samples."""
+
+    def batch_count(self, shuffled_by: ShuffledBy = None) -> int:
+        """The number of batches in a pass."""
+
+    def load(self, size: int, piece: int = 0) -> None:
+        """Reads the current batch, or one piece of it. A step that is redone needs it again."""
+
+    def place_of(self, sample: int) -> str:
+        """Where a sample of the current batch came from."""
+
+    @property
+    def seconds(self) -> float:
+        """The time spent on loading so far, if the engine is timed."""
+
+
+class FixedLoader:
+    """The `Loader` of samples that all have one shape."""
+
     def __init__(self, engine: Engine, dataset: Dataset, batching: Batching) -> None:
-        self._engine, self._batching = engine, batching
-        self._columns = dataset.inputs + dataset.labels
+        self._batching, self._first_input = batching, dataset.inputs[0].array
+        columns = dataset.inputs + dataset.labels
+        self._reader = SampleReader(engine, dataset, columns, max(batching.sizes))
+        self._programs: dict[int, list[Program]] = {}  # for each batch size, one for each piece
+
+    def feed(self, size: int, entry: EntryPoint, loaded: LoadedExecutable) -> None:
+        ports = entry.inputs + entry.labels
+        self._programs[size] = self._reader.programs(size, ports, loaded.pools)
+
+    def batches(self, shuffled_by: ShuffledBy = None, skipped: int = 0) -> Iterator[int]:
+        reader, blocks = self._reader, system.blocks_read() if shuffled_by else 0
+        waiting = (batch for batch in self._batching if batch.stop > skipped)
+        for batch, following in pairwise(chain(waiting, [range(0)])):
+            # Prefetch only if the last batch came from the disk. Linux does it for ordered reads.
+            if shuffled_by and following:
+                earlier_blocks, blocks = blocks, system.blocks_read()
+                if blocks > earlier_blocks:
+                    reader.read_ahead(reader.choose(following, shuffled_by))
+            self.load(len(reader.choose(batch, shuffled_by)))
+            yield len(batch)
+
+    def batch_count(self, shuffled_by: ShuffledBy = None) -> int:
+        return self._batching.count
+
+    def load(self, size: int, piece: int = 0) -> None:
+        self._reader.read(self._programs[size][piece])
+
+    def place_of(self, sample: int) -> str:
+        return self._first_input.place(self._reader.rows[sample])
+
+    @property
+    def seconds(self) -> float:
+        programs = chain(self._reader.choosing, *self._programs.values())
+        return sum(sum(program.seconds) for program in programs)
+
+
+class SampleReader:
+    """Reads up to `largest` samples of some of a data set's columns, from any of their `rows`."""
+
+    def __init__(
+        self, engine: Engine, dataset: Dataset, columns: list[Column], largest: int
+    ) -> None:
+        self._engine, self._columns = engine, columns
         self._watches = {column.array.watch for column in self._columns if column.array.watch}
         for watch in self._watches:
             watch.start()
 
         # A batch's `picks` count the data set's samples, and its `rows` those of the files. They
         # differ only if the data set has an index, from which the rows are then read.
-        largest = max(batching.sizes)
         picks, seeds = _integers("picks", largest), _integers("seeds", 2)
         self._failed_view = _integers("failed", 1)
         self._rows_view = _integers("rows", largest) if dataset.index else picks
@@ -116,21 +184,18 @@ class Loader:
         for number, view in self._affines.items():
             array(view).view(np.float64)[:] = self._columns[number].affine
         self._picks, self._seeds = array(picks), array(seeds)
-        self._failed, self._rows = array(self._failed_view), array(self._rows_view)
+        self._failed, self.rows = array(self._failed_view), array(self._rows_view)
         self._entries = array(entries).view(np.int64)[:, 0] if dataset.index else None
         self._shuffle = engine.load_ops([Shuffle(picks, seeds, dataset.count)], self._memory)
         self._lookup = engine.load_ops(lookups, self._memory)
-        self._readers: dict[int, list[Program]] = {}  # for each batch size, one for each piece
+        self.choosing = self._shuffle, self._lookup
 
-    @property
-    def batch_count(self) -> int:
-        """Of one pass over the data set."""
-        return self._batching.count
+    def programs(
+        self, size: int, ports: Sequence[Port], pools: Mapping[Pool, LoadedPool]
+    ) -> list[Program]:
+        """Programs that read a batch of that size into the ports, of which each column has one.
 
-    def feed(self, size: int, ports: Sequence[Port], pools: Mapping[Pool, LoadedPool]) -> None:
-        """From now on, batches of that size are read into those inputs and labels of a step.
-
-        Ports with fewer samples than the batch take it one piece at a time.
+        Ports with fewer samples than the batch take it in pieces, and each piece has a program.
         """
         memory, views = Memory({}), []
         for port in ports:
@@ -138,30 +203,13 @@ class Loader:
             view = new_tensor(port.name, shape, Role.PLACEHOLDER, dtype=BY_NAME[port.dtype])
             memory |= Memory.within(pools[port.location.pool], {view.tensor: port.location.offset})
             views.append(view)
-        self._readers[size] = []
+        programs = []
         for samples in cut(size, views[0].shape[0]):
             ops = list(self._read_ops(views, samples, size))
-            self._readers[size].append(self._engine.load_ops(ops, memory | self._memory))
+            programs.append(self._engine.load_ops(ops, memory | self._memory))
+        return programs
 
-    def batches(
-        self, shuffled_by: tuple[int, int] | None = None, skipped: int = 0
-    ) -> Iterator[int]:
-        """Loads each batch after the `skipped` samples, and yields its size.
-
-        `shuffled_by` is the seed and the epoch.
-        """
-        blocks = system.blocks_read() if shuffled_by else 0
-        waiting = (batch for batch in self._batching if batch.stop > skipped)
-        for batch, following in pairwise(chain(waiting, [range(0)])):
-            # Prefetch only if the last batch came from the disk. Linux does it for ordered reads.
-            if shuffled_by and following:
-                earlier_blocks, blocks = blocks, system.blocks_read()
-                if blocks > earlier_blocks:
-                    self._read_ahead(self._choose(following, shuffled_by))
-            self.load(len(self._choose(batch, shuffled_by)))
-            yield len(batch)
-
-    def _choose(self, batch: range, shuffled_by: tuple[int, int] | None) -> NDArray[np.int64]:
+    def choose(self, batch: range, shuffled_by: ShuffledBy) -> NDArray[np.int64]:
         """Works out which rows of the files make up that batch."""
         size = len(batch)
         self._picks[:size] = np.arange(batch.start, batch.stop)
@@ -170,35 +218,25 @@ class Loader:
             self._shuffle.run()
         if self._entries is not None:
             self._lookup.run()
-            self._rows[:] = self._entries
-        return self._rows[:size]
+            self.rows[:] = self._entries
+        return self.rows[:size]
 
-    def _read_ahead(self, rows: NDArray[np.int64]) -> None:
+    def read_ahead(self, rows: NDArray[np.int64]) -> None:
         """Asks for those rows, so that the disk reads them while the current step runs."""
         for array in (column.array for column in self._columns):
             starts = array.start + rows * array.record_bytes
             size = array.size * array.dtype.itemsize
             request(self._engine.prefetcher, array.file.fileno(), starts.tolist(), size)
 
-    def load(self, size: int, piece: int = 0) -> None:
-        """Reads the current batch, or one piece of it. A step that is redone needs it again."""
-        self._readers[size][piece].run()
+    def read(self, program: Program) -> None:
+        """Runs one of the `programs` on the current `rows`."""
+        program.run()
         for watch in self._watches:
             watch.check()
         if row := self._failed[0]:
             names = " or ".join(dict.fromkeys(column.array.name for column in self._columns))
             row = self._columns[0].array.source_rows[row - 1] + 1
             raise RunError(f"{names}, row {row}", "cannot be read", "Did the file change?")
-
-    @property
-    def seconds(self) -> float:
-        """The time spent on loading so far, if the engine is timed."""
-        programs = self._shuffle, self._lookup, *chain(*self._readers.values())
-        return sum(sum(program.seconds) for program in programs)
-
-    def place_of(self, sample: int) -> str:
-        """Where a sample of the current batch came from."""
-        return self._columns[0].array.place(self._rows[sample])
 
     def _read_ops(self, placeholders: list[View], samples: range, size: int) -> Iterator[Op]:
         """A placeholder that holds the whole batch is filled together with the first piece."""

@@ -30,6 +30,7 @@ class Port(NamedTuple):
     """The name of the layer or backbone, if it is an output only because no layer reads it."""
     takes_integers: bool = False
     """Whether the model gets it as int32: an input of indices, or a label's class numbers."""
+    is_per_token: bool = False  # whether it is a language model's label
 
     @property
     def unread_hint(self) -> str:

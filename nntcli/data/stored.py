@@ -109,13 +109,16 @@ class StoredArray:
             CHUNK_BYTES // max(self.record_bytes, self.size * self.dtype.itemsize), 1
         )
         for first in range(0, self.count, rows):
-            count = min(rows, self.count - first)
-            size = (count - 1) * self.record_bytes + self.size * self.dtype.itemsize
-            content = os.pread(self.file.fileno(), size, self.start + first * self.record_bytes)
-            if len(content) < size:
-                raise RunError(self.name, "the file became shorter while it was read")
-            strides = self.record_bytes, self.dtype.itemsize
-            yield first, np.ndarray((count, self.size), self.dtype, content, strides=strides)
+            yield first, self.read(first, min(rows, self.count - first))
+
+    def read(self, first: int, count: int = 1) -> NDArray[Any]:
+        """A few samples, as a matrix."""
+        size = (count - 1) * self.record_bytes + self.size * self.dtype.itemsize
+        content = os.pread(self.file.fileno(), size, self.start + first * self.record_bytes)
+        if len(content) < size:
+            raise RunError(self.name, "the file became shorter while it was read")
+        strides = self.record_bytes, self.dtype.itemsize
+        return np.ndarray((count, self.size), self.dtype, content, strides=strides)
 
     def chunks_at(self, rows: "Rows") -> Iterator[NDArray[Any]]:
         if isinstance(rows, range):

@@ -1,12 +1,14 @@
 """Lowering turns a NetworkGraph into the ops of one step, by asking each layer for its ops."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from enum import StrEnum, auto
 
 from nntcli.config.values import Connection, Shape
 from nntcli.graph.indices import input_dtype
 from nntcli.graph.network import NetworkGraph
 from nntcli.graph.node import LayerNode
+from nntcli.graph.sequences import weigh_slots
 from nntcli.graph.updates import Update, Updates
 from nntcli.layers.context import ClassNumbers, Packed, RunLayerContext
 from nntcli.ops.controls import FIRST_POSITION, LOSS_SCALE
@@ -15,6 +17,7 @@ from nntcli.ops.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DType
 from nntcli.ops.formula import value
 from nntcli.ops.map import assign
 from nntcli.ops.op import Op, Phase, Site
+from nntcli.ops.product import Product
 from nntcli.ops.reduction import add_to_loss
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import PLAIN, Layout, Role, View, new_tensor
@@ -79,6 +82,8 @@ class Lowering:
                     whole.slice(0, self._samples_of(end.layer, samples)), self._values[end]
                 )
                 ops.append(copy.placed(Site(end.layer, Phase.FORWARD)))
+        if self._packed and self._mode is Mode.INFER:  # so that a text's batch changes no bit
+            ops = [replace(op, may_split=False) if isinstance(op, Product) else op for op in ops]
         inputs = [view for views in self._inputs.values() for view in views]
         return Step(
             self._updates.complete(ops) if self._mode is Mode.TRAIN else ops,
@@ -161,6 +166,10 @@ class Lowering:
             packed=self._packed if node.takes_packed else None,
         )
         yield from transpositions
+        if label and self._packed and self._graph.is_pooled(node.name):
+            weights = run.tensor("slot_weights", (*label.shape[:3], 1))
+            run.slot_weights = _as_seen(node, [weights])[0]
+            yield from weigh_slots(weights, self._packed)
         if self._mode is not Mode.INFER and samples.start == 0:
             for weight in self._graph.updates[node.name]:
                 if weight.squares:

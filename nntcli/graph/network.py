@@ -44,6 +44,8 @@ class NetworkGraph:
     part: Part
     class_number_losses: frozenset[str] = frozenset()
     """The loss layers whose labels are int32 class numbers. That depends on the data."""
+    per_token_losses: frozenset[str] = frozenset()
+    """Those of a language model, which predicts a token at each position."""
     slots: int = 0  # the most sequences in a step, if they are `Packed`
 
     @cached_property
@@ -124,6 +126,8 @@ def compile_graph(
         written = attach_loss(written, spec.model)
     nodes = finalize(topological_order(written), spec.model, sizing)
     check_shared_weights(nodes.values())
+    per_token = _per_token_losses(nodes, spec)
+    nodes |= {name: _with_token_mean(nodes[name], spec) for name in per_token}
     nodes = with_float32_results(with_integer_indices(nodes))
     if any(node.weight_type in FROZEN_DTYPES for node in nodes.values()):
         from nntcli.graph.rounding import with_rounded_weights  # other runs need none of it
@@ -160,8 +164,24 @@ def compile_graph(
         class_weights,
         _token_means(losses),
         Part(),
+        per_token_losses=per_token,
         slots=sizing.slots,
     )
+
+
+def _per_token_losses(nodes: dict[str, LayerNode], spec: ModelSpec) -> frozenset[str]:
+    if not spec.model.tokenizer:
+        return frozenset()
+    losses = (node for node in nodes.values() if type(node.layer) is CrossSoftmax)
+    return frozenset(node.name for node in losses if node.output_shapes[0].height > 1)
+
+
+def _with_token_mean(loss: LayerNode, spec: ModelSpec) -> LayerNode:
+    """That is the default for a language model."""
+    assert isinstance(loss.layer, CrossSoftmax)
+    if "loss_reduction" in loss.section.entries or "loss_reduction" in spec.model_section.entries:
+        return loss
+    return replace(loss, layer=replace(loss.layer, loss_reduction="token_mean"))
 
 
 def _class_weights(spec: ModelSpec, node: LayerNode) -> dict[str, ClassWeights]:

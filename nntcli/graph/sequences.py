@@ -6,8 +6,12 @@ it, each slot is a sample, so the layers there need to know nothing of sequences
 
 from nntcli.graph.node import LayerNode
 from nntcli.layers.arithmetic import ElementWise
-from nntcli.layers.context import InitLayerContext
-from nntcli.layers.layer import SUMMARY
+from nntcli.layers.context import InitLayerContext, Packed
+from nntcli.layers.layer import SUMMARY, Ops
+from nntcli.ops.formula import if_greater, value
+from nntcli.ops.map import assign
+from nntcli.ops.reduction import Sum
+from nntcli.ops.tensor import Role, View, new_tensor
 
 
 def accept_packed(node: LayerNode, init: InitLayerContext, slots: int) -> int | None:
@@ -27,3 +31,14 @@ def accept_packed(node: LayerNode, init: InitLayerContext, slots: int) -> int | 
         return 2
     init.slots = slots
     return layer.pack(init)
+
+
+def weigh_slots(weights: View, packed: Packed) -> Ops:
+    """weights[slots, ...] turn a mean over all slots into the mean over those that have a text."""
+    slots, name = weights.shape[0], weights.tensor.name
+    is_used = new_tensor(f"{name}:is_used", (slots,), Role.ACTIVATION)
+    used = new_tensor(f"{name}:used", (1,), Role.ACTIVATION)
+    starts, ends = (packed.starts.slice(0, range(n, n + slots)) for n in (0, 1))
+    yield assign(is_used, if_greater(ends, starts, 1, 0))
+    yield Sum(used, is_used)
+    yield assign(weights, value(is_used.reshape(slots, 1, 1, 1)) * slots / used.reshape(1, 1, 1, 1))

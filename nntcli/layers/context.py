@@ -184,6 +184,8 @@ class RunLayerContext:
     loss_scale: Term  # a loss multiplies its derivative by it
     first_position: Term  # in incremental inference, where the inputs start in their sequence
     packed: Packed | None = None  # if the inputs' rows are the positions of several sequences
+    slot_weights: View | None = None
+    """For a loss after pooling, a factor for each row along W that leaves out the empty slots."""
     forward_ops: list[Op] = field(default_factory=list)
     input_grads: list[View] = field(default_factory=list)
     output_grads: list[View] = field(default_factory=list)

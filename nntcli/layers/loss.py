@@ -65,15 +65,21 @@ class Loss(Labelled):
                 shares = run.tensor("class_shares", run.input.shape)
                 yield assign(shares, value(run.label) * run.class_weights.present)
                 yield Sum(run.tensor("row_weights", (*shares.shape[:3], 1)), shares)
-            yield assign(costs, self.cost(run, self.label(run)) * _class_weight(run))
+            yield assign(costs, self.cost(run, self.label(run)) * _weight(run))
             yield from add_to_loss(costs, run.loss_weight * run.share / self.divisor(run))
 
     def calc_derivative(self, run: RunLayerContext) -> Ops:
         slope = self.slope(run, self.label(run)) * (run.loss_weight * run.share / self.divisor(run))
-        yield assign(run.input_grad, slope * _class_weight(run) * run.loss_scale)
+        yield assign(run.input_grad, slope * _weight(run) * run.loss_scale)
 
     def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
         return (3,)
+
+
+def _weight(run: RunLayerContext) -> Term:
+    if run.slot_weights:
+        return value(run.slot_weights) * _class_weight(run)
+    return _class_weight(run)
 
 
 def _class_weight(run: RunLayerContext) -> Term:
@@ -191,10 +197,17 @@ class CrossSoftmax(CrossEntropy, names="cross_softmax"):
             yield from _add_to_token_mean(run, losses, mean)
         else:
             factor, scale = run.loss_weight * run.share / self.divisor(run), None
-            if isinstance(run.loss_scale, Formula):
+            late_factor = run.loss_scale
+            if run.slot_weights:  # an empty slot is UNSCORED, and the others weigh as the first
+                slot_weight = value(run.slot_weights.reshape(-1).slice(0, range(1)))
+                late_factor = slot_weight * late_factor
+            if isinstance(late_factor, Formula):
                 scale = run.tensor("scale", (1,))
-                yield assign(scale, run.loss_scale)
+                yield assign(scale, late_factor)
             yield self._from_class_numbers(run, losses, factor, scale)
+            if run.slot_weights:
+                unweighted, losses = losses, run.tensor("weighted_losses", losses.shape)
+                yield assign(losses, slot_weight * unweighted)
             yield from add_to_loss(losses, factor)
 
     def calc_derivative(self, run: RunLayerContext) -> Ops:

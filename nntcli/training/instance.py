@@ -1,6 +1,7 @@
 """An Instance is a model that is ready to run: planned, compiled, loaded and given its memory."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 
 from nntcli import system
@@ -66,7 +67,7 @@ class BoundStep:
         self._bad_transfer = loaded.array(tensors[BAD_TRANSFER.tensor.name])
         self._pieces = list(entry.segments.values())
         if loader:
-            loader.feed(size, entry.inputs + entry.labels, loaded.pools)
+            loader.feed(size, entry, loaded)
         self.inputs: list[Array] = list(map(loaded.array, entry.inputs))
         self.labels: list[Array] = list(map(loaded.array, entry.labels))
         self.outputs: list[Array] = list(map(loaded.array, entry.outputs))
@@ -83,6 +84,14 @@ class BoundStep:
             hint = INEXACT_INDEX_HINTS.get(int(limit), "")
             self._bad_index[0] = 0
             raise InputError(self._place_of(self._bad_index[1]), cause, hint)
+
+    def with_texts(self, count: int) -> "BoundStep":
+        """The step as seen when that many slots are used: without the results of the others."""
+        step = copy(self)
+        step.size = count
+        step.labels = [label[:count] for label in self.labels]
+        step.outputs = [output[:count] for output in self.outputs]
+        return step
 
     def _run_pieces(self) -> None:
         """The first piece of the batch is already loaded."""

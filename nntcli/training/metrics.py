@@ -14,7 +14,7 @@ from nntcli.training.model import Model
 from nntcli.training.scoring import Score, classes_among, tallies_for
 from nntcli.wording import nearest
 
-LESS_IS_BETTER = ("loss", "mae", "rmse")
+LESS_IS_BETTER = ("loss", "perplexity", "mae", "rmse")
 OF_ONE_CLASS = ("precision", "recall")
 COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 
@@ -51,6 +51,8 @@ class Metrics:
         self._model, self._preparation, self._sets = model, preparation, sets
         tallies = tallies_for(model.ports)
         self._names = ["loss", *(name for tally in tallies.values() for name in tally.names)]
+        if model.has_perplexity:
+            self._names.insert(1, "perplexity")
         classes = classes_among(tallies)
         self._class_count = classes.count if classes else 0
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from nntcli import system
 from nntcli.compiler import lower
@@ -37,6 +38,9 @@ from nntcli.training.optimizer import Optimizer
 from nntcli.weights.checkpoint import Checkpoint
 from nntcli.weights.values import Values
 
+if TYPE_CHECKING:
+    from nntcli.data.text_batches import Capacity
+
 
 class Model:
     def __init__(
@@ -60,6 +64,8 @@ class Model:
         trained = self.graph.weights if self.mode is Mode.TRAIN else ()
         uses = [weight for node in self.graph.nodes.values() for weight in node.weights.values()]
         self.optimizer = Optimizer(spec.optimizer, spec.schedule, trained, uses)
+        self.capacity: Capacity | None = None
+        """What a step holds, if the model is one `for_texts`."""
         self.startup_bytes = system.resident_bytes()
         self._for_other_labels: dict[frozenset[str], Model] = {}
         if self.mode is not Mode.INFER:
@@ -122,6 +128,14 @@ class Model:
         )
         return Model(self.spec, self.mode, self.threads, sizing)
 
+    def for_texts(self, capacity: "Capacity") -> "Model":
+        """The model whose steps take one sample of `Packed` texts. Its `ports` stay the same."""
+        from nntcli.graph.text_graph import for_texts  # other runs need none of it
+
+        model = self._with_graph(for_texts(self.graph, self.spec, *capacity))
+        model.capacity = capacity
+        return model
+
     def ending_at(self, layer: str) -> "Model":
         return self._with_graph(self.graph.ending_at(layer))
 
@@ -150,6 +164,15 @@ class Model:
         """The batch norm layers that use a batch's statistics in training."""
         nodes = self.graph.nodes.values()
         return [n for n in nodes if isinstance(n.layer, BatchNormalization) and n.keys.trainable]
+
+    @property
+    def has_perplexity(self) -> bool:
+        """Whether its loss is a language model's mean cross entropy, with nothing added."""
+        graph = self.graph
+        if len(graph.losses) != 1 or not graph.per_token_losses.intersection(graph.token_means):
+            return False
+        is_regularized = any(weight.is_trained and weight.regularizer for weight in graph.weights)
+        return not (is_regularized or graph.losses[0].layer.values()["label_smoothing"])
 
     def step(self, mode: Mode, batch: int, piece: int = 0) -> Step:
         step = lower(self.graph, mode, batch, self.optimizer.apply_gradient, piece)
@@ -252,6 +275,7 @@ class Model:
                 head=self._head_of(Connection(node.name)),
                 unread=self._unread(node),
                 takes_integers=node.layer.takes_class_numbers,
+                is_per_token=node.name in self.graph.per_token_losses,
             )
             for node in self.graph.losses
             if isinstance(node.layer, Labelled)

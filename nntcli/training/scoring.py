@@ -1,6 +1,7 @@
 """The loss and the metrics of a whole data set."""
 
 from collections.abc import Callable, Mapping
+from math import exp
 from typing import NamedTuple
 
 from nntcli.data.dataset import Dataset
@@ -11,8 +12,10 @@ from nntcli.errors import InputError
 from nntcli.ops.controls import LOSS
 from nntcli.ops.loss import UNSCORED
 from nntcli.training.session import Session
-from nntcli.training.tallies import Classes, Errors, tally_for
+from nntcli.training.tallies import Classes, Errors, Tally, tally_for
 from nntcli.weights.values import Array
+
+LARGEST_EXPONENT = 700  # exp overflows soon after
 
 
 class Score(NamedTuple):
@@ -29,7 +32,7 @@ class Score(NamedTuple):
         return {"loss": self.loss, **self.metrics, "samples": self.samples}
 
 
-def tallies_for(ports: Ports) -> dict[int, Errors | Classes]:
+def tallies_for(ports: Ports) -> dict[int, Tally]:
     """By label number: a tally for the first label with classes, and for the first without."""
     firsts: dict[bool, int] = {}
     for number, port in enumerate(ports.labels):
@@ -37,7 +40,7 @@ def tallies_for(ports: Ports) -> dict[int, Errors | Classes]:
     return {number: tally_for(ports.labels[number]) for number in firsts.values()}
 
 
-def classes_among(tallies: dict[int, Errors | Classes]) -> Classes | None:
+def classes_among(tallies: dict[int, Tally]) -> Classes | None:
     return next((tally for tally in tallies.values() if isinstance(tally, Classes)), None)
 
 
@@ -49,6 +52,10 @@ def check_scored(ports: Ports, sets: Mapping[str, Dataset]) -> None:
     for name, dataset in sets.items():
         numbers = range(len(ports.labels)) if name == "train_set" else with_classes[:1]
         if all(dataset.is_unscored(ports.labels[number], number) for number in numbers):
+            if dataset.has_targets:
+                cause = f"no token of {name} is scored"
+                hint = "Are all its answers cut off? A longer `input_shape` keeps more of a text."
+                raise InputError(dataset.inputs[0].array.name, cause, hint)
             cause = f"no position of {name} is scored, since all its labels are {UNSCORED}"
             raise InputError(dataset.labels[with_classes[0]].array.name, cause)
 
@@ -68,11 +75,16 @@ def loss_reader(session: Session, name: str) -> Callable[[int], float]:
     model, dataset, loss = session.model, session.datasets[name], session.array(LOSS)
     token_means = []
     for number, (node, port) in enumerate(zip(model.graph.losses, model.ports.labels, strict=True)):
-        mean = model.graph.token_means.get(node.name)
-        if mean and port.takes_integers and port.are_class_numbers(dataset.label_sizes[number]):
-            scored = max(float(dataset.class_counts(port, number).sum()), 1)
-            batch_mean, count = map(session.array, mean)
-            token_means.append((batch_mean, count, dataset.count / scored))
+        if not (mean := model.graph.token_means.get(node.name)):
+            continue
+        if dataset.has_targets:
+            scored = dataset.scored_tokens
+        elif port.takes_integers and port.are_class_numbers(dataset.label_sizes[number]):
+            scored = int(dataset.class_counts(port, number).sum())
+        else:
+            continue
+        batch_mean, count = map(session.array, mean)
+        token_means.append((batch_mean, count, dataset.count / max(scored, 1)))
 
     def read(size: int) -> float:
         total = float(loss[0]) * size
@@ -104,21 +116,26 @@ def score(
         for tally in tallies.values()
         for metric, value in zip(tally.names, tally.values(), strict=True)
     }
-    return Score(total / data.samples, data.samples, metrics, classes_among(tallies))
+    mean_loss = total / data.samples
+    if session.model.has_perplexity:
+        metrics = {"perplexity": exp(min(mean_loss, LARGEST_EXPONENT)), **metrics}
+    return Score(mean_loss, data.samples, metrics, classes_among(tallies))
 
 
 def _adder(
-    session: Session, name: str, number: int, tally: Errors | Classes
+    session: Session, name: str, number: int, tally: Tally
 ) -> Callable[[Array, Array], None]:
     """Returns the function that adds a batch's outputs and labels to the tally.
 
     A step's labels are scaled and rounded to float32, which can hide errors, so a regression's
     labels may be read again from their file.
     """
+    if not isinstance(tally, Errors):
+        return tally.add
     dataset, port = session.datasets[name], session.model.ports.labels[number]
     array, to_units = dataset.labels[number].array, inverse(dataset.labels[number].affine)
     is_exact = array.dtype != FLOAT64 and to_units is None
-    if is_exact or isinstance(tally, Classes) or array.size != port.shape.size:
+    if is_exact or array.size != port.shape.size:
         return tally.add
     labels = Cursor(array.chunks_at(dataset.rows))
 

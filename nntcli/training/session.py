@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from nntcli.data.dataset import Dataset
-from nntcli.data.loader import Batching, Loader
+from nntcli.data.loader import Batching, FixedLoader, Loader, ShuffledBy
 from nntcli.engine import Engine
 from nntcli.graph.lowering import Mode
 from nntcli.training.instance import BoundStep, Instance
@@ -19,12 +19,11 @@ class Pass(NamedTuple):
     samples: int
     loader: Loader
     by_size: dict[int, BoundStep]
+    step_for: Callable[[int], BoundStep]  # a batch of that many samples
 
-    def batches(
-        self, shuffled_by: tuple[int, int] | None = None, skipped: int = 0
-    ) -> Iterator[BoundStep]:
+    def batches(self, shuffled_by: ShuffledBy = None, skipped: int = 0) -> Iterator[BoundStep]:
         """Loads each batch, and yields the step that runs it."""
-        return (self.by_size[size] for size in self.loader.batches(shuffled_by, skipped))
+        return map(self.step_for, self.loader.batches(shuffled_by, skipped))
 
 
 class Session(Instance):
@@ -43,12 +42,20 @@ class Session(Instance):
         passes = {name: (model, mode, dataset) for name, (mode, dataset) in data.items()}
         passes |= {name: (own, Mode.EVALUATE, each) for name, (own, each) in (others or {}).items()}
         self.datasets = {name: dataset for name, (_, dataset) in data.items()}
-        self._data: dict[str, tuple[Dataset, Batching, list[Job]]] = {}
+        passes = {
+            name: (own.for_labels(dataset.label_sizes), mode, dataset)
+            for name, (own, mode, dataset) in passes.items()
+        }
+        batch_size = model.spec.model.batch_size
+        of_texts = _text_jobs(passes, batch_size)
+        self._data: dict[str, tuple[Dataset, Batching | None, list[Job]]] = {}
         for name, (own, mode, dataset) in passes.items():
+            if name in of_texts:
+                self._data[name] = dataset, None, [of_texts[name]]
+                continue
             avoids_lone_sample = mode is Mode.TRAIN and bool(own.batch_norms)
-            batching = Batching(dataset.count, model.spec.model.batch_size, avoids_lone_sample)
-            fitted = own.for_labels(dataset.label_sizes)
-            own_jobs = [Job(fitted, mode, n, loads_pieces=name in data) for n in batching.sizes]
+            batching = Batching(dataset.count, batch_size, avoids_lone_sample)
+            own_jobs = [Job(own, mode, n, loads_pieces=name in data) for n in batching.sizes]
             self._data[name] = dataset, batching, own_jobs
         jobs = dict.fromkeys(job for *_, own in self._data.values() for job in own)
         super().__init__(engine, list(jobs), weights)
@@ -62,6 +69,32 @@ class Session(Instance):
     def _bind_all(self) -> None:
         self.passes: dict[str, Pass] = {}
         for name, (dataset, batching, jobs) in self._data.items():
-            loader = Loader(self.engine, dataset, batching)
-            steps = {job.batch: self.bind(job, loader.place_of, loader) for job in jobs}
-            self.passes[name] = Pass(dataset.count, loader, steps)
+            if batching:
+                loader = FixedLoader(self.engine, dataset, batching)
+                steps = {job.batch: self.bind(job, loader.place_of, loader) for job in jobs}
+                self.passes[name] = Pass(dataset.count, loader, steps, steps.__getitem__)
+            else:
+                self.passes[name] = self._text_pass(dataset, *jobs)
+
+    def _text_pass(self, dataset: Dataset, job: Job) -> Pass:
+        from nntcli.data.text_loader import TextLoader
+
+        assert job.model.capacity
+        loader = TextLoader(self.engine, dataset, job.model.capacity)
+        step = self.bind(job, loader.place_of, loader)
+        return Pass(dataset.count, loader, {step.size: step}, step.with_texts)
+
+
+def _text_jobs(passes: Mapping[str, tuple[Model, Mode, Dataset]], batch: int) -> dict[str, Job]:
+    """The job of each pass over texts."""
+    if not any(dataset.texts for *_, dataset in passes.values()):
+        return {}
+    from nntcli.data.text_batches import Lengths  # other runs need none of it
+    from nntcli.training.text_jobs import text_jobs
+
+    sets = {
+        name: (model, mode, Lengths.of(dataset))
+        for name, (model, mode, dataset) in passes.items()
+        if dataset.texts
+    }
+    return text_jobs(sets, batch)

@@ -15,6 +15,7 @@ PIECE_ROWS = 2**12
 DIGITS = 14  # means are rounded to this, so that one of exactly 0.9 meets a bound of 0.9
 
 Counts = NDArray[np.int64]
+Numbers = NDArray[np.intp]
 
 
 class Errors:
@@ -48,12 +49,7 @@ class Classes:
         """[actual, predicted]"""
 
     def add(self, outputs: Array, labels: Array) -> None:
-        """Both are class numbers, or both have a probability for each class."""
-        width = labels.shape[-1]
-        for pair in _pieces(outputs, labels, max(width, min(BLOCK_VALUES, PIECE_ROWS * width))):
-            found, wanted = map(_class_numbers, pair)
-            is_scored = wanted != UNSCORED
-            found, wanted = found[is_scored], wanted[is_scored]
+        for found, wanted in _scored_classes(outputs, labels):
             np.add.at(self.actual, wanted, 1)
             np.add.at(self.predicted, found, 1)
             np.add.at(self.right, wanted[found == wanted], 1)
@@ -107,14 +103,45 @@ class Tags(Classes):
         return sum(recalls) / len(recalls)
 
 
-def tally_for(port: Port) -> Errors | Classes:
+class Tokens:
+    """Counts the tokens that a language model predicts rightly. It keeps nothing for each class."""
+
+    names: tuple[str, ...] = ("accuracy",)
+
+    def __init__(self) -> None:
+        self._right = self._scored = 0
+
+    def add(self, outputs: Array, labels: Array) -> None:
+        for found, wanted in _scored_classes(outputs, labels):
+            self._right += int(np.count_nonzero(found == wanted))
+            self._scored += wanted.size
+
+    def values(self) -> tuple[float, ...]:
+        return (self._right / self._scored,)
+
+
+Tally = Errors | Classes | Tokens
+
+
+def tally_for(port: Port) -> Tally:
+    if port.is_per_token:
+        return Tokens()
     if not port.has_classes:
         return Errors()
     has_one_class = port.function == "softmax" or port.shape.width == 1
     return (Classes if has_one_class else Tags)(port.class_count)
 
 
-def _class_numbers(rows: Array) -> NDArray[np.intp]:
+def _scored_classes(outputs: Array, labels: Array) -> Iterator[tuple[Numbers, Numbers]]:
+    """The predicted and the actual ones. Both arrays have class numbers, or both probabilities."""
+    width = labels.shape[-1]
+    for pair in _pieces(outputs, labels, max(width, min(BLOCK_VALUES, PIECE_ROWS * width))):
+        found, wanted = map(_class_numbers, pair)
+        is_scored = wanted != UNSCORED
+        yield found[is_scored], wanted[is_scored]
+
+
+def _class_numbers(rows: Array) -> Numbers:
     if rows.dtype.kind == "i":
         return rows.astype(np.intp).ravel()
     if rows.shape[-1] == 1:  # a single sigmoid

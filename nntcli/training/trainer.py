@@ -7,6 +7,7 @@ from pathlib import Path
 from time import perf_counter
 
 from nntcli.config.source import Notice
+from nntcli.data.loader import ShuffledBy
 from nntcli.errors import RunError
 from nntcli.graph.updates import scales_loss
 from nntcli.ops.bookkeeping import StepOutcome
@@ -52,8 +53,9 @@ class Trainer:
             session.array(LOSS_SCALE)[0] = self.progress.loss_scale or self._keys.loss_scale
             session.array(STEPS_AT_SCALE)[0] = self.progress.steps_at_scale
         if run_steps := session.model.optimizer.run_steps:
-            batches = session.passes["train_set"].loader.batch_count
-            session.array(run_steps)[0] = batches * self._keys.epochs
+            orders = map(self._order_of, range(1, self._keys.epochs + 1))
+            loader = session.passes["train_set"].loader
+            session.array(run_steps)[0] = sum(map(loader.batch_count, orders))
         self._log: EpochLog | None = None
         if log_path := start.options.log_path:
             self._log = EpochLog(log_path, self.progress.epoch, notice)
@@ -120,9 +122,8 @@ class Trainer:
         epoch, iteration = self.progress.epoch + 1, self.progress.iteration
         samples, loss_sum = self.progress.samples, self.progress.loss_sum
         batch_loss = loss_reader(self._session, "train_set")
-        seed = self._options.seed
-        self._session.array(CLOCK)[:] = seed, iteration
-        for batch in data.batches((seed, epoch) if self._options.shuffle else None, samples):
+        self._session.array(CLOCK)[:] = self._options.seed, iteration
+        for batch in data.batches(self._order_of(epoch), samples):
             batch.run()
             if self._scales_loss:
                 self._retry_after_overflow(batch)
@@ -136,6 +137,9 @@ class Trainer:
                 self._record_steps(iteration, samples, loss_sum)
                 self._save_or_stop_if_due()
         self._record_steps(iteration, samples, loss_sum)
+
+    def _order_of(self, epoch: int) -> ShuffledBy:
+        return (self._options.seed, epoch) if self._options.shuffle else None
 
     def _retry_after_overflow(self, batch: BoundStep) -> None:
         """Repeats a step that overflowed, and so halved the loss scale and changed no weight.

@@ -59,7 +59,7 @@ def _cells(number: str, epoch: Epoch) -> dict[str, str]:
     if epoch.valid:
         cells["Valid loss"] = loss_text(epoch.valid.loss)
         for name, value in brief_metrics(epoch.valid).items():
-            title = name.capitalize() if name == "accuracy" else name.upper()
+            title = name.upper() if name in ("mae", "rmse") else name.capitalize()
             cells[title] = metric_text(name, value)
     cells["Time"] = f"{epoch.seconds:.1f} s"
     cells["Samples/s"] = speed_text(epoch.samples / epoch.seconds)

@@ -238,7 +238,7 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
 
     @property
     def wanted_parts(self) -> int:
-        return self._choose_blocks(may_split=self.op.out.is_dense).parts
+        return self._choose_blocks(may_split=self.op.may_split and self.op.out.is_dense).parts
 
     def _choose_blocks(self, may_split: bool) -> Blocks:
         usage = Usage(
