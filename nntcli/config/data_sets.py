@@ -89,7 +89,7 @@ class TableKeys(Keys):
 class DataKeys(TableKeys):
     path: File
     label_path: File | None = None
-    type: Literal["file", "table"] | None = None
+    type: Literal["file", "table", "text"] | None = None
     standardize: Flag = False
     standardize_labels: Flag = True  # whether `standardize` also applies to regression labels
     resize: PictureSize = ()

@@ -35,6 +35,8 @@ class Texts:
     tokens: StoredArray
     targets: StoredArray | None = None
     """For a language model, which has no other label: each token's successor, or UNSCORED."""
+    cut: int = 0  # the texts in the whole file that were too long for the model
+    left_out: int = 0  # those that had nothing to score
 
 
 class Text(NamedTuple):

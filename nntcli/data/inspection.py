@@ -16,13 +16,13 @@ from nntcli.config.values import Shape
 from nntcli.data.arrays.readers import array_names, names_in_archive, open_archive
 from nntcli.data.checks import check_values
 from nntcli.data.counts import MAX_NUMBERED_CLASSES, Trend, are_counts
-from nntcli.data.kinds import kind_of
+from nntcli.data.kinds import TEXTUAL_KINDS, kind_of
 from nntcli.data.listener import Listener
 from nntcli.data.pictures.folders import FOLDERS_HINT, sample_paths, set_folders, survey, unwrapped
 from nntcli.data.stored import StoredArray
 from nntcli.data.tables.parsing import MAX_CATEGORIES
 from nntcli.data.tables.starter.roles import table_task
-from nntcli.data.task import Target, Task, TaskKind
+from nntcli.data.task import FROM_HINT, Target, Task, TaskKind
 from nntcli.errors import InputError, KeyHint
 
 MAX_SIDE = 64
@@ -37,6 +37,8 @@ def find_task(keys: DataKeys, task_kind: TaskKind | None, listener: Listener) ->
         raise InputError(path, "there is no such file or folder")
     if kind == "table":
         return table_task(path, keys, task_kind, listener)
+    if kind in TEXTUAL_KINDS:
+        raise InputError(path, "this is text, which needs a pretrained model", FROM_HINT)
     if keys.label:
         raise InputError("--label", f"it names a table's column, and {path} is no table")
     if task_kind == "forecast" or (task_kind == "regression" and kind == "pictures"):

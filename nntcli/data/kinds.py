@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import Literal
 
 from nntcli.config.data_sets import RESIZING_KEYS, DataSpec, TableKeys
+from nntcli.data.ports import Ports
 
-Kind = Literal["records", "archive", "array", "table", "pictures"]
+Kind = Literal["records", "archive", "array", "table", "pictures", "json_lines", "text"]
+
+TEXTUAL_KINDS: tuple[Kind, ...] = "table", "json_lines", "text"
 
 UTF_16_MARKS = BOM_UTF16_LE, BOM_UTF16_BE
 
@@ -15,6 +18,8 @@ SUFFIXES: dict[str, Kind] = {
     **dict.fromkeys((".dat", ".raw", ".bin"), "records"),
     **dict.fromkeys((".npy", ".gz"), "array"),
     **dict.fromkeys((".csv", ".tsv", ".txt", ".data"), "table"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json_lines"),
+    ".md": "text",
     ".npz": "archive",
 }
 
@@ -25,6 +30,8 @@ def kind_of(path: Path, stated_type: str | None = None) -> Kind:
     kind = "array" if path.name.endswith("ubyte") else SUFFIXES.get(path.suffix.lower())
     if stated_type == "table":
         return "table"
+    if stated_type == "text":
+        return "text"
     # NNTrainer's files say `type = file` for all data, so a text file must still count as a table.
     if stated_type == "file" and (not kind or (kind == "table" and not _is_text(path))):
         return "records"
@@ -50,12 +57,29 @@ def kind_of_set(spec: DataSpec) -> Kind:
     kind = kind_of(path, spec.keys.type)
     if spec.keys.label_path and kind != "array":
         raise section.error("label_path", f"{path} holds its own labels", "Remove 'label_path'.")
-    if kind != "table" and (keys := section.entries.keys() & TableKeys.declared()):
+    if kind not in TEXTUAL_KINDS and (keys := section.entries.keys() & TableKeys.declared()):
         hint = "Remove it; or if this is a table, add `type = table`."
         raise section.error(min(keys), f"'{min(keys)}' is for tables, and {path} is not one", hint)
     if kind != "pictures" and (keys := section.entries.keys() & RESIZING_KEYS):
         raise section.error(min(keys), f"'{min(keys)}' is for pictures, and {path} holds none")
     return kind
+
+
+def text_kind_of(path: Path, stated_type: str | None, ports: Ports) -> Kind | None:
+    """The kind of text that a file holds for this model, or None if it is not to be tokenized.
+
+    For a model with a tokenizer, a .txt is plain text, and a table has a column of texts.
+    """
+    kind = kind_of(path, stated_type)
+    if kind != "table":
+        return kind if kind in TEXTUAL_KINDS else None
+    if not ports.tokenizer:
+        return None
+    if path.suffix.lower() == ".txt" and stated_type != "table":
+        return "text"
+    from nntcli.data.text.tables import holds_token_numbers
+
+    return None if holds_token_numbers(path, ports.inputs[0].shape.size) else "table"
 
 
 def _is_text(path: Path) -> bool:

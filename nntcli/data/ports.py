@@ -1,5 +1,6 @@
 """A model's inputs and labels, as the code that opens data sees them."""
 
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -70,6 +71,24 @@ class Ports(NamedTuple):
     inputs: list[Port]
     labels: list[Port]
     shares_label: bool = False  # a raw record has one label, which feeds every loss
+    tokenizer: Path | None = None  # its folder, if the model reads text
+
+    @property
+    def vocabulary(self) -> int:
+        """The tokens that the model has, or 0 unless its only input is token numbers."""
+        (port, *others), limits = self.inputs, self.inputs[0].limits
+        if others or limits is None or not (port.takes_integers and np.isfinite(limits).all()):
+            return 0
+        return int(limits.min())
+
+    @property
+    def predicts_tokens(self) -> bool:
+        """Whether it is a language model, which gives a score for every token at each position."""
+        if not (self.vocabulary and self.labels):
+            return False
+        output = self.labels[0]
+        is_by_position = output.shape.height == self.inputs[0].shape.size
+        return is_by_position and (output.takes_classes or output.shape.width >= self.vocabulary)
 
     @property
     def record_sizes(self) -> list[int]:

@@ -57,7 +57,7 @@ def open_sets(
         else:
             listener.notice("The weights record no split, so they may have seen these samples.")
     sets = {}
-    if trains or holds_out or (not saved and _depends_on_training_set(spec)):
+    if trains or holds_out or (not saved and _depends_on_training_set(spec, ports)):
         training = _training_set(spec)
         learnt = open_set(training, opening._replace(is_training=True, split=split))
         held_out = learnt.held_out.fingerprint if learnt.held_out and holds_out else ""
@@ -103,6 +103,10 @@ def open_inputs(
         dataset = _scaled(opened.kept, spec.data["test_set"], opening)
         return Inputs(dataset, opened.names, opened.preparation, opened.identifiers)
     parts = list(open_files(paths, spec, opening))
+    if (
+        first := parts[0]
+    ).kept.texts:  # they are the only input, and were checked as they were read
+        return Inputs(first.kept, first.names, opening.preparation, first.identifiers)
     arrays = [column.array for part in parts for column in part.kept.inputs]
     ports = resize(arrays) if resize else ports
     # A table's values were checked when it was decoded.
@@ -118,7 +122,7 @@ def open_inputs(
 
 def usual_preparation(spec: ModelSpec, ports: Ports, listener: Listener) -> Preparation:
     """The preparation for weights that were saved without one, from the model file and its data."""
-    if not _depends_on_training_set(spec):
+    if not _depends_on_training_set(spec, ports):
         return _stated_preparation(spec, ports)
     training, stated = spec.data["train_set"], _stated_preparation(spec, ports)
     has_head = any(port.head and port.head.may_standardize for port in ports.labels)
@@ -154,12 +158,12 @@ def _training_set(spec: ModelSpec) -> DataSpec:
     return spec.data["train_set"]
 
 
-def _depends_on_training_set(spec: ModelSpec) -> bool:
+def _depends_on_training_set(spec: ModelSpec, ports: Ports) -> bool:
     """Whether the training set has names or statistics that the other sets depend on."""
     if "train_set" not in spec.data:
         return False
     keys = spec.data["train_set"].keys
-    has_names = source_of(spec.data["train_set"]).has_names
+    has_names = source_of(keys.path, keys.type, ports).has_names
     return keys.standardize or (has_names and os.path.exists(keys.path))  # noqa: PTH110
 
 

@@ -1,6 +1,6 @@
 """The Source protocol, and the source for each kind of data.
 
-Tables and pictures are imported only when one is opened, since imports cost memory.
+Tables, pictures and text are imported only when one is opened, since imports cost memory.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from nntcli.config.data_sets import DataSpec, TableKeys
 from nntcli.config.spec import ModelSpec
 from nntcli.data.arrays.source import open_arrays, open_input, peek_label_size
 from nntcli.data.dataset import Column, Dataset
-from nntcli.data.kinds import Kind, kind_of, kind_of_set
+from nntcli.data.kinds import Kind, kind_of, kind_of_set, text_kind_of
 from nntcli.data.opening import Opened, Opening
 from nntcli.data.ports import Port, Ports
 from nntcli.data.resizing import stated_resizing
@@ -105,21 +105,44 @@ class PictureSource:
         return open_picture_set(paths, opening)
 
 
+class TextSource(TableSource):
+    """Texts to tokenize. Their labels, if they have any, are read as a table's are."""
+
+    def __init__(self, kind: Kind, has_names: bool = True) -> None:
+        self._kind, self.has_names = kind, has_names
+
+    def open_set(self, spec: DataSpec, opening: Opening) -> Opened:
+        from nntcli.data.text.source import open_texts
+
+        opened = open_texts(spec.keys.path, self._kind, spec.keys, opening)
+        return _split_and_measure(opened, spec, opening)._replace(identifiers=opened.identifiers)
+
+    def open_to_predict(self, file: InputFile, opening: Opening) -> Opened:
+        from nntcli.data.text.source import open_texts
+
+        return open_texts(file.path, self._kind, file.keys, opening)
+
+
 SOURCES: dict[Kind, Source] = {
     "records": ArraySource(),
     "archive": ArraySource(),
     "array": ArraySource(),
     "table": TableSource(),
     "pictures": PictureSource(),
+    "json_lines": TextSource("json_lines"),
+    "text": TextSource("text"),
 }
 
 
-def source_of(spec: DataSpec) -> Source:
-    return SOURCES[kind_of(spec.keys.path, spec.keys.type)]
+def source_of(path: Path, stated_type: str | None, ports: Ports) -> Source:
+    if kind := text_kind_of(path, stated_type, ports):
+        return TextSource(kind, has_names=not ports.predicts_tokens)
+    return SOURCES[kind_of(path, stated_type)]
 
 
 def open_set(spec: DataSpec, opening: Opening) -> Opened:
-    return SOURCES[kind_of_set(spec)].open_set(spec, opening)
+    kind_of_set(spec)  # refuses a missing file, and keys for another kind
+    return source_of(spec.keys.path, spec.keys.type, opening.ports).open_set(spec, opening)
 
 
 def open_files(paths: Sequence[Path], spec: ModelSpec, opening: Opening) -> Iterator[Opened]:
@@ -134,14 +157,15 @@ def open_files(paths: Sequence[Path], spec: ModelSpec, opening: Opening) -> Iter
         keys = keys_by_path.get(path.resolve())
         only_input = number if len(paths) > 1 else None
         file = InputFile(path, only_input, keys or usual_keys, is_data_set=bool(keys))
-        yield SOURCES[kind_of(path, keys.type if keys else None)].open_to_predict(file, opening)
+        source = source_of(path, keys.type if keys else None, opening.ports)
+        yield source.open_to_predict(file, opening)
 
 
 def expected_label_sizes(spec: DataSpec | None, labels: Sequence[Port]) -> list[int]:
     """See `Source.label_sizes`. Without data, a label with classes is taken for class numbers."""
     if spec:
         with suppress(InputError, OSError):  # opening the data will say what is wrong
-            return source_of(spec).label_sizes(spec, labels)
+            return SOURCES[kind_of(spec.keys.path, spec.keys.type)].label_sizes(spec, labels)
     return [port.compact_size for port in labels]
 
 
@@ -182,9 +206,11 @@ def _split_and_measure(opened: Opened, spec: DataSpec, opening: Opening) -> Open
     if opening.split:
         from nntcli.data.splits import divide
 
-        labels = whole.labels[0].array
+        labels = (whole.labels or whole.inputs)[0].array  # a language model's texts have none
         kept, held_out = divide(opening.split, range(whole.count), labels, ports.labels[0], files)
-    if _needs_statistics(spec, opening):
+    if _needs_statistics(spec, opening) and whole.texts:
+        preparation = replace(preparation, statistics=[None])  # tokens are never scaled
+    elif _needs_statistics(spec, opening):
         from nntcli.data.statistics import measure_array
 
         pairs = zip(whole.inputs, ports.inputs, strict=True)

@@ -9,12 +9,14 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from nntcli.data.kinds import kind_of
+from nntcli import system
+from nntcli.data.kinds import Kind, kind_of, text_kind_of
 from nntcli.data.ports import Ports
 from nntcli.data.resizing import STRETCH, stated_resizing
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
 from nntcli.memory.allowance import Need
+from nntcli.training.footprint import OPENED_BYTES, usual_startup_bytes
 from nntcli.training.model import Model
 
 # Measured upper bounds, for all copies made while the data is read and its preparation is saved.
@@ -26,6 +28,7 @@ CHARACTER_BYTES = 15  # for each character of a name, as JSON writes it
 FIRST_LINES, MAX_LINE_BYTES = 4, 2**22
 SAMPLES, SAMPLE_BYTES = 8, 2**13
 MAX_NAME_JSON_LENGTH = 1200  # 200 characters, each of which JSON may escape
+USUAL_CLASS_LENGTH = 60  # for texts, among which a sample of the file would not show the classes
 
 
 def paths_of(model: Model, sets: Iterable[str]) -> list[Path]:
@@ -37,13 +40,15 @@ def names_bytes(model: Model, paths: Iterable[Path]) -> int:
 
     They stay in memory during the run. The files share them, so the largest estimate counts.
     """
-    stated_types = {data.keys.path: data.keys.type for data in model.spec.data.values()}
     sizes = [0]
     for path in paths:
         with suppress(OSError, ValueError):  # opening the data will say what is wrong
             if path.is_dir():
                 sizes.append(_class_folders_bytes(path, model.ports))
-            elif path.is_file() and kind_of(path, stated_types.get(path)) == "table":
+            elif _text_kind(model, path):
+                classes = 0 if model.ports.predicts_tokens else _class_count(model.ports)
+                sizes.append(classes * (CATEGORY_BYTES + CHARACTER_BYTES * USUAL_CLASS_LENGTH))
+            elif path.is_file() and kind_of(path, _stated_type(model, path)) == "table":
                 sizes.append(_table_bytes(path, model.ports))
     return max(sizes)
 
@@ -51,13 +56,13 @@ def names_bytes(model: Model, paths: Iterable[Path]) -> int:
 def decoding_needs(
     model: Model, labelled: Sequence[Path], others: Sequence[Path] = ()
 ) -> list[Need]:
-    """Estimates the memory to decode each source's largest picture, from the headers."""
+    """Estimates the memory to tokenize each text, and to decode each source's largest picture."""
     sources = [([path], True) for path in labelled if _is_pictures(path)]
     if paths := list(filter(_is_pictures, others)):
         sources.append((paths, False))
     stated = (stated_resizing(data.keys) for data in model.spec.data.values())
     resizing = next(filter(None, stated), STRETCH)
-    needs = []
+    needs = _tokenizing_needs(model, [*labelled, *others])
     for source, has_classes in sources:
         from nntcli.data.pictures.conversion import decoding_need
 
@@ -73,6 +78,30 @@ def usual_decoding_needs(model: Model) -> list[Need]:
     """The `decoding_needs` of the sets that the model's mode reads. Inference has none yet."""
     sets = {Mode.TRAIN: list(model.spec.data), Mode.EVALUATE: model.spec.scored_sets}
     return decoding_needs(model, paths_of(model, sets.get(model.mode, [])))
+
+
+def _tokenizing_needs(model: Model, paths: Sequence[Path]) -> list[Need]:
+    if not (tokenizer := model.spec.model.tokenizer):
+        return []
+    from nntcli.data.text.memory import tokenizing_need
+
+    # The child process copies some of the pages that it shares with the run.
+    run_bytes = max(usual_startup_bytes(model), model.startup_bytes) + OPENED_BYTES
+    held, needs = int(run_bytes * (1 + system.USUALLY_COPIED)), []
+    for path in paths:
+        with suppress(OSError):  # opening the data will say what is wrong
+            if kind := _text_kind(model, path):
+                by_lines = not (kind == "text" and model.ports.predicts_tokens)
+                needs.append(tokenizing_need(path, tokenizer, by_lines, held))
+    return needs
+
+
+def _text_kind(model: Model, path: Path) -> Kind | None:
+    return text_kind_of(path, _stated_type(model, path), model.ports) if path.is_file() else None
+
+
+def _stated_type(model: Model, path: Path) -> str | None:
+    return {data.keys.path: data.keys.type for data in model.spec.data.values()}.get(path)
 
 
 def _is_pictures(path: Path) -> bool:

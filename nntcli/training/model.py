@@ -262,7 +262,7 @@ class Model:
         if not labels or (self.mode is Mode.INFER and self.spec.model.loss != "none"):
             labels = self.output_ports
         shares_label = len(labels) > 1 and len(self.spec.model.label_layers) == 1
-        return Ports(inputs, labels, shares_label)
+        return Ports(inputs, labels, shares_label, self.spec.model.tokenizer)
 
     @cached_property
     def _label_ports(self) -> list[Port]:

@@ -117,7 +117,7 @@ class Planning:
 
     @cached_property
     def smallest_budget(self) -> int:
-        """In whole MiB. It is enough to decode the model's pictures too."""
+        """In whole MiB. It is enough to decode the model's pictures or text too."""
         decoding = map(budget_for, usual_decoding_needs(self.model))
         return max([self.smallest_running_budget, *decoding])
 

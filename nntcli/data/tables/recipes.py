@@ -55,7 +55,7 @@ def follow_recipe(source: Source, recipe: Recipe, opening: Opening) -> Parsed:
     choice = match_columns(source, recipe, recipe.features, opening.labelled)
     if opening.is_training:
         _check_keys_agree(source, recipe, choice)
-    return _parse(source, choice, opening)
+    return parse_columns(source, choice, opening)
 
 
 def make_recipe(source: Source, opening: Opening) -> tuple[Recipe, Parsed]:
@@ -65,19 +65,25 @@ def make_recipe(source: Source, opening: Opening) -> tuple[Recipe, Parsed]:
     choice = choose_columns(source, has_labels)
     if opening.is_to_predict:
         choice = choice._replace(labels=[])
-    parsed = _parse(source, choice, opening)
+    features, labels, parsed = learn_features(source, choice, opening)
+    inputs = assign_inputs(features, ports, keys.window, source.path)
+    steps = keys.window, keys.hop or 1, keys.horizon
+    identifiers = [names[position] for position in stated_positions(source, "identifiers")]
+    return Recipe(names, inputs, labels, keys.missing or "refuse", *steps, identifiers), parsed
+
+
+def learn_features(
+    source: Source, choice: ChosenColumns, opening: Opening
+) -> tuple[list[Feature], list[Feature], Parsed]:
+    """Parses the columns, and returns the inputs and the labels with their categories."""
+    parsed = parse_columns(source, choice, opening)
     features = _features(
         source, parsed, {field.name for field in choice.labels}, opening.listener.notice
     )
     labels = [replace(features[field.name], is_index=True) for field in choice.labels]
     if labels and labels[0].categories and opening.preparation.classes:
         labels[0] = replace(labels[0], categories=opening.preparation.classes)
-    inputs = assign_inputs(
-        [features[f.name] for f in choice.inputs], ports, keys.window, source.path
-    )
-    steps = keys.window, keys.hop or 1, keys.horizon
-    identifiers = [names[position] for position in stated_positions(source, "identifiers")]
-    return Recipe(names, inputs, labels, keys.missing or "refuse", *steps, identifiers), parsed
+    return [features[field.name] for field in choice.inputs], labels, parsed
 
 
 def with_label_names(preparation: Preparation, labels: list[Feature], port: Port) -> Preparation:
@@ -91,7 +97,7 @@ def with_label_names(preparation: Preparation, labels: list[Feature], port: Port
     return replace(preparation, classes=names) if has_own_columns else preparation
 
 
-def _parse(source: Source, choice: ChosenColumns, opening: Opening) -> Parsed:
+def parse_columns(source: Source, choice: ChosenColumns, opening: Opening) -> Parsed:
     parsed = parse(source, choice.fields, opening.listener, opening.files)
     if bad := parsed.bad_numbers:
         column, first = min(bad.items(), key=lambda named: named[1].line)
@@ -143,5 +149,9 @@ def _check_keys_agree(source: Source, recipe: Recipe, matched: ChosenColumns) ->
     }
     for key, agrees in agreements.items():
         if not agrees:
-            cause = f"'{key}' is not as it was when the weights were trained"
-            raise InputError(source.path, cause, "Change it back, or train from scratch.")
+            raise changed_key(source, key)
+
+
+def changed_key(source: Source, key: str) -> InputError:
+    cause = f"'{key}' is not as it was when the weights were trained"
+    return InputError(source.path, cause, "Change it back, or train from scratch.")

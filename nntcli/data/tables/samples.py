@@ -51,7 +51,7 @@ def open_table(
         parsed = follow_recipe(source, recipe, opening)
     else:
         recipe, parsed = make_recipe(source, opening)
-    table = _Table(parsed, recipe, opening, keys).without_dropped_rows()
+    table = Table(parsed, recipe, opening, keys).without_dropped_rows()
     samples = table.samples(keys.hop or recipe.hop)
     labels, preparation = table.labels()
 
@@ -95,7 +95,7 @@ def _for_one_input(opening: Opening, only_input: int | None) -> Opening:
 
 
 @dataclass(frozen=True)
-class _Table:
+class Table:
     """A parsed table with its recipe. A sample is identified by the index of its first row."""
 
     parsed: Parsed
@@ -118,7 +118,7 @@ class _Table:
             return self.recipe.window + self.recipe.horizon
         return self.recipe.window
 
-    def without_dropped_rows(self) -> "_Table":
+    def without_dropped_rows(self) -> "Table":
         """Drops incomplete rows, except from rows to predict and from sequences."""
         if self.missing == "drop" and self.is_sequence:
             cause = "`missing = drop` would join rows that did not follow each other"
@@ -126,10 +126,10 @@ class _Table:
             raise InputError(self.parsed.values.name, cause, hint)
         if self.opening.is_to_predict or self.is_sequence or self.missing == "refuse":
             return self
-        needed = [label for label in self.recipe.labels if label.name in self.parsed.slots]
-        what = "a label"
+        needed, what = self.recipe.labels, "a label"
         if self.missing == "drop":
             needed, what = needed + self.recipe.features, "a value"
+        needed = [feature for feature in needed if feature.name in self.parsed.slots]
         notice, files = self.opening.listener.notice, self.opening.files
         return replace(self, parsed=drop_incomplete_rows(self.parsed, needed, what, notice, files))
 
@@ -189,7 +189,7 @@ class _Table:
             )
         return whole
 
-    def with_fills(self, samples: Rows) -> "_Table":
+    def with_fills(self, samples: Rows) -> "Table":
         rows, files = self._rows(samples), self.opening.files
         inputs = [with_fills(self.parsed, features, rows, files) for features in self.recipe.inputs]
         return replace(self, recipe=replace(self.recipe, inputs=inputs))

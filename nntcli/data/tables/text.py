@@ -4,6 +4,7 @@ import csv
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from io import TextIOWrapper
 from itertools import compress
@@ -22,31 +23,36 @@ Record = tuple[int, list[str]]
 """The line where a row starts, and its cells."""
 
 
+@contextmanager
+def open_text(path: Path, encoding: str | None, newline: str | None) -> Iterator[TextIOWrapper]:
+    """Undecodable bytes become surrogates, which are refused only if they are used."""
+    try:
+        with path.open("rb") as stream:
+            if not encoding:
+                encoding = "utf-16" if stream.peek().startswith(UTF_16_MARKS) else "utf-8-sig"
+            yield TextIOWrapper(stream, encoding, "surrogateescape", newline)
+    except OSError as error:
+        raise InputError(path, f"cannot read the file: {error.strerror}") from None
+    except UnicodeError:
+        raise InputError(path, f"it is not {encoding}", ENCODING_HINT) from None
+
+
 class Lines:
-    """A file's lines. Undecodable bytes become surrogates, which are refused only if used."""
+    """A file's lines, with their line breaks as they are."""
 
     def __init__(self, path: Path, encoding: str | None) -> None:
         self._path, self._encoding = path, encoding
         self.characters_read = 0
 
     def __iter__(self) -> Iterator[str]:
-        encoding = self._encoding
-        try:
-            with self._path.open("rb") as stream:
-                if not encoding:
-                    encoding = "utf-16" if stream.peek().startswith(UTF_16_MARKS) else "utf-8-sig"
-                file = TextIOWrapper(stream, encoding, "surrogateescape", newline="")
-                lines = iter(partial(file.readline, MAX_LINE_LENGTH + 1), "")
-                for number, line in enumerate(lines, 1):
-                    if len(line) > MAX_LINE_LENGTH:
-                        cause = f"a line may have at most {MAX_LINE_LENGTH:,} characters"
-                        raise InputError(table_place(self._path, number), cause)
-                    self.characters_read += len(line)
-                    yield line
-        except OSError as error:
-            raise InputError(self._path, f"cannot read the file: {error.strerror}") from None
-        except UnicodeError:
-            raise InputError(self._path, f"it is not {encoding}", ENCODING_HINT) from None
+        with open_text(self._path, self._encoding, newline="") as file:
+            lines = iter(partial(file.readline, MAX_LINE_LENGTH + 1), "")
+            for number, line in enumerate(lines, 1):
+                if len(line) > MAX_LINE_LENGTH:
+                    cause = f"a line may have at most {MAX_LINE_LENGTH:,} characters"
+                    raise InputError(table_place(self._path, number), cause)
+                self.characters_read += len(line)
+                yield line
 
 
 class Syntax(NamedTuple):

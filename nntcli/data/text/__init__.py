@@ -1,1 +1,6 @@
-"""Text: a model's tokenizer and chat template, and the files that they turn into tokens."""
+"""Turns text into a data set of tokens. `source.open_texts` is the entry point.
+
+`reading` and `tables` give a file's records, `samples` and `chats` say which parts of each are
+scored, `encoding` tokenizes those, and `store` keeps the result in the data cache. Only a child
+process loads the tokenizer.
+"""

@@ -1,10 +1,12 @@
 """The settings in a tokenizer's folder. Reading them needs neither tokenizers nor Jinja."""
 
 import json
-from functools import cached_property
+from collections.abc import Iterator
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
+from zlib import crc32
 
 from nntcli.errors import InputError
 
@@ -35,6 +37,15 @@ class TokenizerFolder:
     @property
     def files(self) -> list[Path]:
         return [self.path / name for name in FILES if (self.path / name).is_file()]
+
+    def digest(self) -> str:
+        """A checksum of the files' contents, so that copies of a folder share cached tokens."""
+        checksum = 0
+        for path in self.files:
+            checksum = crc32(path.name.encode(), checksum)
+            for chunk in chunks_of(path):
+                checksum = crc32(chunk, checksum)
+        return f"{checksum:08x}"
 
     @cached_property
     def special_tokens(self) -> dict[str, str]:
@@ -87,6 +98,11 @@ class TokenizerFolder:
         if not isinstance(settings, dict):
             raise InputError(path, "it holds no JSON object", COPY_HINT)
         return settings
+
+
+def chunks_of(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(partial(file.read, 2**16), b"")
 
 
 def _read(path: Path) -> str:

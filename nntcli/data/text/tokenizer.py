@@ -45,7 +45,60 @@ class Tokenizer:
         """The tokens that a completion follows. With a chat template, the user says the prompt."""
         if self.template:
             return self.encode_chat([{"role": "user", "content": prompt}])
-        return self.encode(prompt)
+        return self.opened(self.encode(prompt, special_tokens=False))
+
+    def opened(self, tokens: list[int]) -> list[int]:
+        """Puts the model's start token before a text, unless that brings its own."""
+        opening, _ = self.around
+        return tokens if tokens[: len(opening)] == opening else opening + tokens
+
+    def encode_continuations(self, pairs: Sequence[tuple[str, str]]) -> list[list[int]]:
+        """Encodes the second text of each pair, which goes on from the first, on several threads.
+
+        No special token is added, and no token spans both texts.
+        """
+        if not self._marks_start:
+            return self._encode_batch([text for _, text in pairs])
+        starts = self._encode_batch([before for before, _ in pairs])
+        wholes = self._encode_batch([before + text for before, text in pairs])
+        return [
+            whole[len(start) :] if whole[: len(start)] == start else self._encode_in_line(text)
+            for (_, text), start, whole in zip(pairs, starts, wholes, strict=True)
+        ]
+
+    def _encode_batch(self, texts: list[str]) -> list[list[int]]:
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+    def _encode_in_line(self, text: str) -> list[int]:
+        """Encodes a text after a line break, where it gets no mark of a start."""
+        start, whole = self.encode("\n", False), self.encode("\n" + text, False)
+        return whole[len(start) :] if whole[: len(start)] == start else self.encode(text, False)
+
+    @cached_property
+    def _marks_start(self) -> bool:
+        """Whether a space is put before every text, as SentencePiece does."""
+        return self.encode("a", False) != self._encode_in_line("a")
+
+    @cached_property
+    def around(self) -> tuple[list[int], list[int]]:
+        """The special tokens before and after a text, such as [CLS] and [SEP]."""
+        encoding = self._backend.encode("a")
+        own = [place for place, added in enumerate(encoding.special_tokens_mask) if not added]
+        if not own:  # the vocabulary lacks even that letter
+            return encoding.ids[:1], encoding.ids[1:]
+        return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
+
+    @property
+    def special_texts(self) -> list[str]:
+        added = self._backend.get_added_tokens_decoder().values()
+        return [token.content for token in added if token.special]
+
+    @property
+    def end_texts(self) -> list[str]:
+        """The texts of those end tokens that are no ordinary words."""
+        added = self._backend.get_added_tokens_decoder()
+        return [added[token].content for token in self.end_tokens if token in added]
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Leaves out the special tokens."""
@@ -82,7 +135,15 @@ class Tokenizer:
 
     @cached_property
     def template(self) -> "ChatTemplate | None":
-        if not (source := self.folder.template()):
+        return self._template("default")
+
+    @cached_property
+    def tool_template(self) -> "ChatTemplate | None":
+        """For chats that offer tools. Few models have a template of its own for those."""
+        return self._template("tool_use")
+
+    def _template(self, name: str) -> "ChatTemplate | None":
+        if not (source := self.folder.template(name)):
             return None
         from nntcli.data.text.template import ChatTemplate
 

@@ -44,12 +44,8 @@ def table_task(path: Path, keys: TableKeys, task_kind: TaskKind | None, listener
     wanted = {*labels, *(n for n in chosen or source.positions if n not in ignored)}
     table = _describe(source, sorted(wanted), labels, listener)
     columns = {column.position: column for column in table.columns}
-    target, numbers_are_names = find_target(source, table, [columns[n] for n in labels], task_kind)
-    if numbers_are_names:  # survey the label again as text, which is how training will read it
-        as_categories = replace(keys, categories=tuple(_names_for_key(source, labels)))
-        [label] = _describe(replace(source, keys=as_categories), labels, labels, listener).columns
-        columns[label.position] = label._replace(needs_categories_key=True)
-        target = Target(len(label.categories))
+    target, label_columns = _target_of(source, table, labels, task_kind, listener)
+    columns |= {column.position: column for column in label_columns}
 
     reasons = reasons_to_leave_out(source, table, labels)
     inputs = [columns[n] for n, reason in reasons.items() if not reason]
@@ -76,6 +72,38 @@ def table_task(path: Path, keys: TableKeys, task_kind: TaskKind | None, listener
     )
 
 
+def labels_task(
+    source: Source, labels: list[int], task_kind: TaskKind | None, listener: Listener
+) -> Task:
+    """Inspects only a table's labels, for a caller that knows the input itself."""
+    table = _describe(source, labels, labels, listener)
+    target, columns = _target_of(source, table, labels, task_kind, listener)
+    names = source.layout.names
+    roles = {names[n]: "left out" for n in source.positions}
+    roles |= {column.name: _label_role(column, target) for column in columns}
+    samples = table.rows - max(column.empty for column in columns)
+    found = _training_keys(source, [], columns, {}, window=1)
+    return Task(samples, Shape(1, 1, 1), target, {"train_set": found}, roles)
+
+
+def _target_of(
+    source: Source,
+    table: TableFacts,
+    labels: list[int],
+    task_kind: TaskKind | None,
+    listener: Listener,
+) -> tuple[Target, list[ColumnFacts]]:
+    """Returns the target, and the labels' columns as training will read them."""
+    by_position = {column.position: column for column in table.columns}
+    columns = [by_position[position] for position in labels]
+    target, numbers_are_names = find_target(source, table, columns, task_kind)
+    if not numbers_are_names:
+        return target, columns
+    as_categories = replace(source.keys, categories=tuple(names_for_key(source, labels)))
+    [label] = _describe(replace(source, keys=as_categories), labels, labels, listener).columns
+    return Target(len(label.categories)), [label._replace(needs_categories_key=True)]
+
+
 def _describe(
     source: Source, wanted: list[int], labels: list[int], listener: Listener
 ) -> TableFacts:
@@ -100,9 +128,9 @@ def _training_keys(
     }
     found = {
         "path": source.path,
-        "label": _names_for_key(source, [label.position for label in labels]),
+        "label": names_for_key(source, [label.position for label in labels]),
         **{
-            key: _names_for_key(source, stated_positions(source, key) + own)
+            key: names_for_key(source, stated_positions(source, key) + own)
             for key, own in lists.items()
         },
         "na": keys.na if any("na" in map(folded, each.categories) for each in used) else None,
@@ -114,7 +142,7 @@ def _training_keys(
     return {key: value for key, value in found.items() if value}
 
 
-def _names_for_key(source: Source, positions: Sequence[int]) -> list[str]:
+def names_for_key(source: Source, positions: Sequence[int]) -> list[str]:
     """Returns the columns' names. A name that a list cannot hold is replaced by its number."""
     names = {n: source.layout.names[n] for n in positions}
     for position, name in names.items():
