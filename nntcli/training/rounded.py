@@ -4,7 +4,8 @@ Their float values are never in memory whole. They come a slice at a time, from 
 weight's initializer, and a save reads them from there again.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from nntcli.memory.manager import Manager
 from nntcli.memory.pool import allocate_each
 from nntcli.ops.controls import CLOCK
 from nntcli.ops.dtypes import FLOAT32
-from nntcli.ops.tensor import Role, View, new_tensor
+from nntcli.ops.tensor import Role, Tensor, View, new_tensor
 from nntcli.training.lasting import part_of
 from nntcli.weights.packing import pack_weight, unpack_weight
 from nntcli.weights.values import Array, Block, Values, blocks_of
@@ -33,12 +34,13 @@ class PackedValues(Values):
         return unpack_weight(self._weight.view, block, self._read_part)
 
     def copy_from(self, source: Values) -> None:
-        for part, contents in pack_weight(self._weight.view, source):
-            self._write_part(part, contents)
+        parts = pack_weight(self._weight.view, source)
+        for tensor, own_parts in groupby(parts, key=lambda each: each[0].tensor):
+            self._fill(tensor, own_parts)
         if squares := self._weight.squares:
             blocks = map(source.read, blocks_of(self.shape))
             total = sum(np.square(block, dtype=np.float64).sum() for block in blocks)
-            self._write_part(squares, np.array([total], np.float32))
+            self._manager.weight_pool.array(squares)[:] = total
 
     def _read_part(self, part: View) -> NDArray[Any]:
         if not self._manager.layout.is_in_swap_file(part.tensor):
@@ -48,12 +50,12 @@ class PackedValues(Values):
             self._manager.read_swapped(place, values)
         return contents
 
-    def _write_part(self, part: View, contents: NDArray[Any]) -> None:
-        if not self._manager.layout.is_in_swap_file(part.tensor):
-            self._manager.weight_pool.array(part)[...] = contents
-            return
-        for place, values in _without_gaps(part, np.ascontiguousarray(contents)):
-            self._manager.write_swapped(place, values)
+    def _fill(self, tensor: Tensor, parts: Iterable[tuple[View, NDArray[Any]]]) -> None:
+        """One that is in the swap file is put together in the arena, and then written at once."""
+        for part, contents in parts:
+            self._manager.array_between_steps(part)[...] = contents
+        if self._manager.layout.is_in_swap_file(tensor):
+            self._manager.write_swapped(tensor.flat, self._manager.array_between_steps(tensor.flat))
 
 
 def _without_gaps(part: View, contents: NDArray[Any]) -> Iterator[tuple[View, NDArray[Any]]]:

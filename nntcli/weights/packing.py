@@ -16,7 +16,6 @@ from nntcli.ops.packing import (
     Q4_0_WORDS,
     WORD_BYTES,
     PackedTensor,
-    block_words,
 )
 from nntcli.ops.tensor import FILTER_LAYOUT, View
 from nntcli.weights.quantizing import (
@@ -50,23 +49,25 @@ def largest_slice(view: View) -> int:
 
 
 def pack_weight(view: View, values: Values) -> Iterator[tuple[View, NDArray[Any]]]:
-    """Yields parts of the weight's stored tensors, and their contents. They cover all of those."""
+    """Yields parts of the weight's stored tensors and their contents, one tensor after another."""
     tensor, axis = _packed(view), input_axis(view)
     if tensor.scales:
-        scales = qint8_scales(values, axis)
+        scales = qint8_scales(values, axis, SLICE_VALUES)
         yield tensor.scales, scales.ravel()
     for spans in _slices(view):
-        numbers = _read_slice(values, *spans)
+        numbers = values.read_part(*spans)
         if tensor.dtype is BFLOAT16:
             matrix = _as_matrix(BFLOAT16.encode(numbers), axis)
             words = _join(padded(matrix.reshape(1, -1, matrix.shape[2]), 1, tensor.depth.block))
         elif tensor.dtype is QINT8:
             own_scales = scales.take(spans[1 - axis], 1 - axis)
             matrix = _as_matrix(quantize_qint8(numbers, own_scales).integers, axis)
-            words = _join(padded(matrix, 1, tensor.depth.block))
+            words = _join(padded(matrix, 1, tensor.depth.block if axis else WORD_BYTES))
         else:
             words = _join_q4_0(*(_as_matrix(part, axis) for part in quantize_q4_0(numbers, axis)))
-        for part, place in _stored_parts(tensor, *_words_of(view, spans)):
+        panels, word_span = _words_of(view, spans)
+        words = padded(words, 1, len(word_span))  # the last block of a matrix may be partial
+        for part, place in _stored_parts(tensor, panels, word_span):
             yield part, words[place]
 
 
@@ -105,33 +106,35 @@ def _packed(view: View) -> PackedTensor:
     return view.tensor
 
 
-# A slice is given by its spans of the weight's first two axes. It fills whole blocks and panels.
+# A slice is given by its spans of the weight's first two axes. It fills whole words and panels.
 
 
 def _multiples(view: View) -> tuple[int, int]:
     """Where a slice may start. Only a matrix is cut along its inputs."""
     if input_axis(view):
         return PANEL_COLUMNS, view.shape[1]
-    return _packed(view).depth.block, PANEL_COLUMNS
+    tensor = _packed(view)
+    return WORD_BYTES if tensor.dtype is QINT8 else tensor.depth.block, PANEL_COLUMNS
 
 
 def _slices(view: View) -> Iterator[tuple[range, range]]:
-    first, second = _multiples(view)
-    height, width = view.shape[:2]
-    if not input_axis(view):
-        width = min(width, even_share(width, SLICE_VALUES // first, second))
-    step = max(SLICE_VALUES // (first * width * prod(view.shape[2:])), 1) * first
-    return product(cut(height, step), cut(view.shape[1], width))
+    """Those of one chunk after another. Each is as wide as it can be, so that reads are long."""
+    row_multiple, column_multiple = _multiples(view)
+    for chunk in _packed(view).chunks:
+        if input_axis(view):
+            rows, columns = chunk.columns, range(view.shape[1])
+            width = len(columns)
+        else:
+            rows, columns = chunk.rows, chunk.columns
+            most = SLICE_VALUES // row_multiple
+            width = min(len(columns), even_share(len(columns), most, column_multiple))
+        group_values = row_multiple * width * prod(view.shape[2:])
+        height = max(SLICE_VALUES // group_values, 1) * row_multiple
+        yield from product(_parts_of(rows, height), _parts_of(columns, width))
 
 
-def _read_slice(values: Values, first: range, second: range) -> Array:
-    if len(second) == values.shape[1]:
-        return values.read((slice(first.start, first.stop),))
-    numbers = np.empty((len(first), len(second)), np.float32)
-    for row in first:
-        part = slice(row, row + 1), slice(second.start, second.stop)
-        numbers[row - first.start] = values.read(part)[0]
-    return numbers
+def _parts_of(span: range, size: int) -> list[range]:
+    return [span[part.start : part.stop] for part in cut(len(span), size)]
 
 
 def _words_of(view: View, spans: Sequence[range]) -> tuple[range, range]:
@@ -143,11 +146,12 @@ def _words_of(view: View, spans: Sequence[range]) -> tuple[range, range]:
 
 def _panels_and_words(tensor: PackedTensor, rows: range, columns: range) -> tuple[range, range]:
     """Where a part of the matrix would be if the matrix were a single chunk."""
-    depth, words = tensor.depth, block_words(tensor.dtype, tensor.depth)
-    end = depth.blocks if rows.stop == depth.size else rows.stop // depth.block
+    depth = tensor.depth
+    padded_end = depth.blocks * depth.block if rows.stop == depth.size else rows.stop
+    start, end = (tensor.dtype.bytes_of(row) * PANEL_COLUMNS for row in (rows.start, padded_end))
     return (
         range(columns.start // PANEL_COLUMNS, ceil_div(columns.stop, PANEL_COLUMNS)),
-        range(rows.start // depth.block * words, end * words),
+        range(start // WORD_BYTES, end // WORD_BYTES),
     )
 
 

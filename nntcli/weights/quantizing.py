@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from nntcli.ops.dividing import ceil_div, round_up
 from nntcli.ops.dtypes import Q4_0, QINT8, DType
-from nntcli.weights.values import Array, Block, Values, blocks_of
+from nntcli.weights.values import BLOCK_VALUES, Array, Block, Values, blocks_of
 
 Integers = NDArray[np.int8]
 BLOCK = Q4_0.block_values
@@ -34,11 +34,11 @@ def scales_shape(shape: tuple[int, ...], dtype: DType, axis: int) -> tuple[int, 
     return tuple(part.stop for part in scales_block(whole, dtype, axis))
 
 
-def qint8_scales(values: Values, axis: int) -> Array:
+def qint8_scales(values: Values, axis: int, block_values: int = BLOCK_VALUES) -> Array:
     """Reads the whole weight, since each output's scale depends on all of its inputs."""
     largest = np.zeros(values.shape[1 - axis], np.float32)
     others = tuple(n for n in range(len(values.shape)) if n != 1 - axis)
-    for block in blocks_of(values.shape):
+    for block in blocks_of(values.shape, block_values):
         own = largest[(*block, slice(None))[1 - axis]]
         np.maximum(own, np.abs(values.read(block)).max(others), out=own)
     scales = _finite(largest / np.float32(127))

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from math import prod
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -94,9 +94,20 @@ class StoredTensor(NamedTuple):
         quantized = quantizing.Quantized(integers.reshape(shape), scales)
         return quantizing.dequantize(quantized, self.dtype, self.axis, first)
 
+    def read_columns(self, rows: range, columns: range) -> Array:
+        """Part of a matrix that is not quantized."""
+        start, pitch = self.dtype.bytes_of(columns.start), self.dtype.bytes_of(self.shape[1])
+        starts = range(start + pitch * rows.start, start + pitch * rows.stop, pitch)
+        stored = np.frombuffer(self._runs(starts, self.dtype.bytes_of(len(columns))), self.dtype.numpy)
+        return self.dtype.decode(stored).reshape(len(rows), len(columns))
+
     def read_bytes(self, start: int, size: int) -> bytes:
-        content = self.file.read(self.offset + start, size)
-        if len(content) < size or self.file.is_modified():
+        return self._runs([start], size)
+
+    def _runs(self, starts: Sequence[int], size: int) -> bytes:
+        """`size` bytes from each of the starts."""
+        content = b"".join(self.file.read(self.offset + start, size) for start in starts)
+        if len(content) < len(starts) * size or self.file.is_modified():
             cause = "the file was changed while its weights were in use"
             raise RunError(self.file.path, cause, "Restore it, and run the command again.")
         return content
@@ -113,9 +124,17 @@ class StoredValues(Values):
         self._name, self._stored = name, stored
 
     def read(self, block: Block) -> Array:
-        dtype = float_type(self.dtype)
-        with np.errstate(over="ignore", invalid="ignore"):
-            values = dtype.decode(dtype.encode(self._stored.read(block)))
+        return self._converted(self._stored.read(block))
+
+    def _read_columns(self, rows: range, columns: range) -> Array:
+        if self._stored.scales:
+            return super()._read_columns(rows, columns)
+        return self._converted(self._stored.read_columns(rows, columns))
+
+    def _converted(self, values: Array) -> Array:
+        if (dtype := float_type(self.dtype)) is not self._stored.dtype:
+            with np.errstate(over="ignore", invalid="ignore"):
+                values = dtype.decode(dtype.encode(values))
         if unfit := unfit_values(values, self.dtype):
             raise InputError(self._stored.file.path, f"'{self._name}' holds {unfit}")
         return values

@@ -5,7 +5,7 @@ Shapes and blocks are always in the order that files use, whatever layout the ke
 
 from collections.abc import Iterator
 from itertools import product
-from math import prod
+from math import isfinite, prod
 from typing import Any
 
 import numpy as np
@@ -32,12 +32,13 @@ def float_type(dtype: DType) -> DType:
 
 def unfit_values(numbers: Array, dtype: DType) -> str:
     """For an error message, what the type cannot hold of numbers that have its `float_type`."""
-    if not np.isfinite(numbers).all():
-        return f"NaN or infinity as {dtype}"
-    limit = QUANTIZED_LIMITS.get(dtype)
-    if limit and (largest := float(np.abs(numbers).max())) >= limit:
-        return f"a value of magnitude {largest:g}, which is too large for {dtype}"
-    return ""
+    if limit := QUANTIZED_LIMITS.get(dtype):
+        largest = max(float(numbers.max()), -float(numbers.min()))  # both are NaN if a value is
+        if largest < limit:
+            return ""
+        if isfinite(largest):
+            return f"a value of magnitude {largest:g}, which is too large for {dtype}"
+    return "" if np.isfinite(numbers).all() else f"NaN or infinity as {dtype}"
 
 
 def blocks_of(shape: tuple[int, ...], most: int = BLOCK_VALUES) -> Iterator[Block]:
@@ -77,6 +78,18 @@ class Values:
     def read(self, block: Block) -> Array:
         """The result may be a view of the tensor or of a buffer, so use it before the next call."""
         raise NotImplementedError
+
+    def read_part(self, rows: range, columns: range) -> Array:
+        """Those ranges of the first two axes. Only a matrix may leave out columns."""
+        if len(columns) == self.shape[1]:
+            return self.read((slice(rows.start, rows.stop),))
+        return self._read_columns(rows, columns)
+
+    def _read_columns(self, rows: range, columns: range) -> Array:
+        numbers = np.empty((len(rows), len(columns)), np.float32)
+        for index, row in enumerate(rows):
+            numbers[index] = self.read((slice(row, row + 1), slice(columns.start, columns.stop)))[0]
+        return numbers
 
     def write(self, block: Block, values: Array) -> None:
         raise NotImplementedError
