@@ -8,11 +8,16 @@ import struct
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from time import monotonic
 
+from nntcli import system
 from nntcli.executable.format import FILE_SPAN
 
 REQUEST = struct.Struct("qq")
 ADVICE_BYTES = 2**19  # Linux cuts longer advice short
+MAX_REQUESTS = 4096  # all that a pipe holds
+ACTIVE_SECONDS = 5.0  # for which requests are followed, once the process has read from a disk
+IDLE_SECONDS = 0.05  # otherwise they are dropped, this often
 
 
 @contextmanager
@@ -42,10 +47,23 @@ def request(pipe: int, descriptor: int, starts: Iterable[int], size: int) -> Non
 
 
 def _serve(pipe: int, ending: threading.Event) -> None:
+    """While all is in the page cache, waking up for each request would only hold up a worker."""
+    blocks, needed_until = system.blocks_read(), 0.0
     while not ending.is_set():
-        for place, size in REQUEST.iter_unpack(os.read(pipe, 256 * REQUEST.size)):
-            descriptor, start = divmod(place, FILE_SPAN)
-            with suppress(OSError):  # it is only advice
-                for done in range(0, size, ADVICE_BYTES):
-                    length = min(ADVICE_BYTES, size - done)
-                    os.posix_fadvise(descriptor, start + done, length, os.POSIX_FADV_WILLNEED)
+        requests = os.read(pipe, MAX_REQUESTS * REQUEST.size)
+        earlier_blocks, blocks = blocks, system.blocks_read()
+        if blocks > earlier_blocks:
+            needed_until = monotonic() + ACTIVE_SECONDS
+        if monotonic() > needed_until:
+            ending.wait(IDLE_SECONDS)
+            continue
+        for place, size in REQUEST.iter_unpack(requests):
+            _advise(place, size)
+
+
+def _advise(place: int, size: int) -> None:
+    descriptor, start = divmod(place, FILE_SPAN)
+    with suppress(OSError):  # it is only advice
+        for done in range(0, size, ADVICE_BYTES):
+            length = min(ADVICE_BYTES, size - done)
+            os.posix_fadvise(descriptor, start + done, length, os.POSIX_FADV_WILLNEED)
