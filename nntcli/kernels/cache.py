@@ -89,12 +89,17 @@ class KernelCache:
     def get(self, names: Iterable[str]) -> dict[str, MachineCode]:
         """Those that the cache lacks are compiled first."""
         wanted = sorted(set(names))
+        if missing := self.missing(wanted):
+            self._known |= self._build(self.folder, missing)
+        return {name: self._known[name] for name in wanted}
+
+    def missing(self, names: Iterable[str]) -> list[str]:
+        """Those that would have to be compiled."""
+        wanted = sorted(set(names))
         self._known |= _read_all(self.folder, (name for name in wanted if name not in self._known))
         if self.target.cpu == NATIVE and self.target.architecture == "aarch64":
             self._borrow(wanted)
-        if missing := [name for name in wanted if name not in self._known]:
-            self._known |= self._build(self.folder, missing)
-        return {name: self._known[name] for name in wanted}
+        return [name for name in wanted if name not in self._known]
 
     def _borrow(self, names: list[str]) -> None:
         """Takes missing kernels from the folders that were built elsewhere for this CPU's families.

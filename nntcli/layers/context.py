@@ -94,6 +94,7 @@ class InitLayerContext:
             bin_dtype or dtype,
             use,
             self.rate_factor,
+            has_gradient,
         )
 
     def request_cache(self, name: str, shape: Sequence[int], dtype: DType = FLOAT32) -> None:

@@ -56,6 +56,7 @@ class Weight:
     bin_dtype: DType  # its type in NNTrainer's .bin files
     use: Use
     rate_factor: float | None = None  # the layer's `learning_rate_factor`, if it sets one
+    has_gradient: bool = True  # if not, the layer may write it, as batch norm does its statistics
     stored: tuple[View, ...] = ()  # if `view` is packed, the tensors that hold its values
     squares: View | None = None  # if it is packed and regularized: |weight|^2, set when loading
 

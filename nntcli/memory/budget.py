@@ -5,6 +5,7 @@ Recomputing, slicing and swapping do the same arithmetic in the same order, so t
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -27,8 +28,12 @@ from nntcli.ops.flow import Gap
 from nntcli.ops.step import NextPiece, Step
 from nntcli.ops.tensor import Tensor
 
-MIN_BYTES = 2**15
+MIN_BYTES = 2**13
 """The ops that would move a smaller tensor take a good part of what they save."""
+USUAL_GAPS = 1 / 32
+"""The share of the room that the first attempt leaves for gaps in the arena."""
+HOPEFUL_ATTEMPTS = 2
+"""After that many plans that were too large, it is time to see whether any can fit."""
 RECOMPUTING_ROUNDS = 3
 """Each round can reach further back than the one before."""
 
@@ -45,16 +50,20 @@ class Fitter:
     def find_room(
         self, steps: Sequence[SlicedStep], excess_of: Callable[[RunPlan], int], room: int
     ) -> tuple[int, RunPlan]:
-        """The most room, up to `room`, whose plan has no excess; or 0, and the smallest plan."""
-        least_change = room // 512 + 1
-        smallest = self.fit(steps, 0)
-        while room > 0 and excess_of(smallest) <= 0:
+        """Nearly the most room, up to `room`, with no excess; or 0, and the smallest plan."""
+        least_change, least_room = room // 512 + 1, _largest_op_bytes(steps)
+        room -= int(room * USUAL_GAPS)
+        for attempt in count():
+            if room <= least_room:
+                break
+            if attempt == HOPEFUL_ATTEMPTS and excess_of(self.fit(steps, 0)) > 0:
+                break
             run = self.fit(steps, room)
             if (excess := excess_of(run)) <= 0:
                 return room, run
-            room -= max(excess, least_change)  # gaps in the arena took that much
-            least_change *= 2
-        return 0, smallest
+            del run  # the search has to stay within the budget too
+            room -= max(excess, least_change << attempt)
+        return 0, self.fit(steps, 0)
 
     def fit(self, steps: Sequence[SlicedStep], room: int) -> RunPlan:
         """The first step matters most, so it decides which lasting tensors stay in a file."""
@@ -112,6 +121,12 @@ class Fitter:
             if uses := step.flow.uses(tensor):
                 live[uses[0] : uses[-1] + 1] += aligned(tensor.bytes)
         return live
+
+
+def _largest_op_bytes(steps: Sequence[SlicedStep]) -> int:
+    """No plan is smaller, since an op needs all that it reads at once."""
+    ops = (op for each in steps for op in each.step.ops)
+    return max((total_bytes({view.tensor for view in op.reads}) for op in ops), default=0)
 
 
 def _worthwhile(tensors: Iterable[Tensor]) -> list[Tensor]:

@@ -22,9 +22,8 @@ STARTUP_BYTES = 36 << 20  # Python and the libraries
 YAML_BYTES = 3 << 18
 RICH_BYTES = 9 << 18  # on a terminal
 LAYER_BYTES = 8 << 10
-RUNNING_BYTES = (
-    11 << 18
-)  # kernels and their schedules, and buffers for checking data and for saving
+WEIGHT_BYTES = 3 << 10  # with its entry in the header of a weight file
+RUNNING_BYTES = 11 << 18  # kernels, their schedules, and buffers for checking data and saving
 LATE_BYTES = 1 << 20  # the part of that which is taken only once the steps are ready
 READER_BYTES = 1 << 20  # the libraries for data other than raw records
 OPENED_BYTES = READER_BYTES + (1 << 20)  # the part of both that is taken once the data is open
@@ -33,6 +32,8 @@ LINKED_OP_BYTES = 2000  # the part of that which is its call in the executable
 TRANSFER_BYTES = 400  # the same for a SwapIn or SwapOut
 RECEIVING_BYTES = 1 << 20  # to receive an executable, with its kernels, from a child process
 SEARCH_OP_BYTES = 6 << 10  # while a plan within a budget is searched for
+CHILD_BYTES = 13 << 19  # the pages that a searching child copies, and the code that it imports
+CHILD_PLAIN_OP_BYTES, CHILD_FITTED_OP_BYTES, CHILD_TRANSFER_BYTES = 2300, 7 << 10, 2 << 10
 COARSE_PAGES = 3  # that are only partly used, where there are such
 CALL_BYTES = 400
 TENSOR_BYTES = 2400  # to initialize, save and load a lasting one
@@ -43,6 +44,8 @@ SCALE_BYTES = 16  # for each output of the weight that is being quantized
 THREAD_BYTES = 48 << 10
 CLASS_BYTES = 80  # its tallies in two sets, or its name
 JSON_VALUE_BYTES, JSON_LETTER_BYTES = 60, 5  # for all the copies while it is saved or read
+
+MANY_LAYERS = 128
 
 NOISE_BYTES = 1 << 20
 """How much a measurement may differ from one run to the next."""
@@ -72,15 +75,27 @@ class Footprint(NamedTuple):
     data_buffers: int = 0
 
 
-def peak_bytes(model: Model, plain: RunPlan, fitted: RunPlan | None = None) -> int:
-    """Of a run with the `plain` plan, or with one that was `fitted` to a budget.
+def has_many_layers(model: Model) -> bool:
+    """If so, its ops take much of a budget, and a run within one leaves them all to a child."""
+    return len(model.graph.nodes) >= MANY_LAYERS
 
-    A child process makes and links a fitted plan, so the run holds only the calls of its ops.
-    """
-    run, size = fitted or plain, runtime_bytes(model, plain)
-    if fitted:
-        size += RECEIVING_BYTES + _calls_bytes(model, fitted) - _calls_bytes(model, plain)
-    return size + total_bytes(run.resident) + run.arena_bytes
+
+def plain_peak_bytes(model: Model, plain: RunPlan) -> int:
+    """Of a run that makes and links its plan itself."""
+    return runtime_bytes(model, plain) + total_bytes(plain.resident) + plain.arena_bytes
+
+
+def fitted_peak_bytes(model: Model, fitted: RunPlan, fixed_bytes: int) -> int:
+    """Of a run whose plan a child fits to a budget and links. See `fixed_runtime_bytes`."""
+    tensors = total_bytes(fitted.resident) + fitted.arena_bytes
+    return fixed_bytes + calls_bytes(model, fitted) + tensors
+
+
+def fixed_runtime_bytes(model: Model, plain: RunPlan) -> int:
+    """What such a run holds besides the tensors and the calls, whichever plan it gets."""
+    if has_many_layers(model):
+        return runtime_bytes(model, plain, copies=0) + RECEIVING_BYTES
+    return runtime_bytes(model, plain) - calls_bytes(model, plain) + RECEIVING_BYTES
 
 
 def runtime_bytes(model: Model, run: RunPlan, copies: float = 1) -> int:
@@ -95,7 +110,7 @@ def runtime_bytes(model: Model, run: RunPlan, copies: float = 1) -> int:
     running += COARSE_PAGES * system.coarse_page_bytes()
     if any(path.suffix != ".dat" for path in model.spec.data_paths):
         running += READER_BYTES
-    return max(usual_startup_bytes(model), model.startup_bytes) + running + int(copies * programs)
+    return startup_bytes(model) + running + int(copies * programs)
 
 
 def packing_bytes(model: Model) -> int:
@@ -116,6 +131,8 @@ def _expected_steps(model: Model, run: RunPlan) -> list[Step]:
     training = [step for step in run.steps if not step.outputs][:1]
     scoring = [step for step in run.steps if step.outputs]
     longest = sorted(scoring, key=lambda step: -len(step.ops))[:1]
+    if model.spec.model.batch_size == 1:
+        return run.steps
     sets = len(model.spec.scored_sets) if training else 1
     if training and model.spec.model.cache_features:
         sets += 1
@@ -123,12 +140,18 @@ def _expected_steps(model: Model, run: RunPlan) -> list[Step]:
     return training * training_sizes + longest * max(1 + sets, len(scoring))
 
 
-def _calls_bytes(model: Model, run: RunPlan) -> int:
+def calls_bytes(model: Model, run: RunPlan) -> int:
     ops = (op for step in _expected_steps(model, run) for op in step.ops)
     return sum(
         TRANSFER_BYTES if isinstance(op, Transfer) else _program_bytes(op, LINKED_OP_BYTES)
         for op in ops
     )
+
+
+def likely_calls_bytes(model: Model, plain: RunPlan, pieces: int) -> int:
+    """A guess for a plan that is yet to be fitted: a transfer for each op of each piece."""
+    ops = sum(len(step.ops) for step in _expected_steps(model, plain))
+    return pieces * (calls_bytes(model, plain) + TRANSFER_BYTES * ops)
 
 
 def _program_bytes(op: Op, each_op: int) -> int:
@@ -140,6 +163,12 @@ def _program_bytes(op: Op, each_op: int) -> int:
     return calls * (each_op * (1 + tasks) + unrolled)
 
 
+def startup_bytes(model: Model) -> int:
+    """The usual size, so that all commands predict alike, unless the measured is clearly more."""
+    usual = usual_startup_bytes(model)
+    return model.startup_bytes if model.startup_bytes > usual + NOISE_BYTES else usual
+
+
 def usual_startup_bytes(model: Model) -> int:
     """Unlike the measured size, this is the same in every run. Another Python may need more."""
     libraries = STARTUP_BYTES
@@ -147,23 +176,32 @@ def usual_startup_bytes(model: Model) -> int:
         libraries += YAML_BYTES
     if "rich" in sys.modules:
         libraries += RICH_BYTES
-    return libraries + LAYER_BYTES * len(model.graph.nodes)
+    graph = model.graph
+    return libraries + LAYER_BYTES * len(graph.nodes) + WEIGHT_BYTES * len(graph.weights)
 
 
 def search_bytes(model: Model, steps: list[Step]) -> int:
     """The least that is resident during the search for a plan within a budget."""
     ops = sum(len(step.ops) for step in steps)
-    return max(usual_startup_bytes(model), model.startup_bytes) + (OP_BYTES + SEARCH_OP_BYTES) * ops
+    return startup_bytes(model) + (OP_BYTES + SEARCH_OP_BYTES) * ops
+
+
+def search_peak_bytes(model: Model, plain: RunPlan, fitted: RunPlan) -> int:
+    """The most that a run and its child hold together while that plan is fitted and linked."""
+    transfers = sum(isinstance(op, Transfer) for step in fitted.steps for op in step.ops)
+    plain_ops, fitted_ops = (sum(len(step.ops) for step in run.steps) for run in (plain, fitted))
+    size = CHILD_BYTES + CHILD_PLAIN_OP_BYTES * plain_ops + CHILD_TRANSFER_BYTES * transfers
+    return startup_bytes(model) + size + CHILD_FITTED_OP_BYTES * (fitted_ops - transfers)
 
 
 def add_to_runtime(model: Model, size: int) -> None:
     """Makes the model's later plans allow for memory that was not predicted."""
-    model.startup_bytes = max(usual_startup_bytes(model), model.startup_bytes) + size
+    model.startup_bytes = startup_bytes(model) + size
 
 
 def uncertain_bytes(model: Model) -> int:
     """If a measurement went into the prediction, how much the next run's may differ."""
-    return NOISE_BYTES if model.startup_bytes > usual_startup_bytes(model) else 0
+    return NOISE_BYTES if startup_bytes(model) > usual_startup_bytes(model) else 0
 
 
 def unopened_bytes(model: Model) -> int:

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
+from nntcli.graph.node import LayerNode
 from nntcli.ops.dtypes import DType
 from nntcli.training.model import Model
 from nntcli.weights.loading import WeightSource, find_weights, is_in_layers
@@ -17,12 +18,17 @@ def frozen_weights(model: Model) -> list[str]:
     if model.mode is not Mode.TRAIN:
         return [weight.name for weight in weights]
     untrained = [weight for weight in weights if not weight.is_trained]
-    if not untrained:
-        return []
-    # A weight without a gradient may still be written, as batch norm's statistics are.
+    if not any(map(_may_keep_statistics, model.graph.nodes.values())):
+        return [weight.name for weight in untrained]
     step = model.step(Mode.TRAIN, model.spec.model.batch_size)
     written = {view.tensor for op in step.ops for view in op.writes}
     return [weight.name for weight in untrained if weight.view.tensor not in written]
+
+
+def _may_keep_statistics(node: LayerNode) -> bool:
+    """A weight without a gradient may still be written, unless it is only frozen for an adapter."""
+    is_adapted = any(projection.adapter for projection in node.projections)
+    return not (is_adapted or all(weight.has_gradient for weight in node.weights.values()))
 
 
 def in_own_file(model: Model, source: WeightSource | None) -> dict[str, StoredTensor]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import partial
 
 from nntcli import system
 from nntcli.compiler import build_executable
@@ -37,6 +38,8 @@ from nntcli.wording import size_text
 
 INITIALIZE_WEIGHTS, INITIALIZE_MASTERS = "initialize weights", "initialize masters"
 """Entry points. Each has a segment for every tensor that it sets, under that tensor's name."""
+
+Compiled = tuple[PoolLayout, Executable]
 
 INEXACT_INDEX_HINTS = {
     EXACT_INDICES: "Indices are float32, which rounds larger ones. Use several smaller tables.",
@@ -210,13 +213,26 @@ class Instance:
     def _load_executable(self, jobs: Sequence[Job], needs_initializers: bool) -> Outcome:
         """Plans and compiles the steps, and allocates their pools. No op outlives this call."""
         planning = Planning(jobs, dtypes_of(self.frozen))
-        outcome = planning.decide()
-        planning.check_available(outcome.peak)
         files, in_weight_files = self._weight_files()
+        compile_plan = partial(self._compile, planning, in_weight_files, needs_initializers)
+
+        def kernels_for(outcome: Outcome) -> set[str]:
+            has_swap_file = outcome.swap_file_bytes > 0
+            return outcome.kernels | kernels_around_steps(needs_initializers, has_swap_file)
+
+        def compile_if_cached(outcome: Outcome) -> tuple[Outcome, Compiled | None]:
+            """Building kernels takes long, so whatever can still be refused comes before that."""
+            is_cached = not self.engine.kernel_cache.missing(kernels_for(outcome))
+            return outcome, compile_plan(outcome) if is_cached else None
+
+        outcome, compiled = planning.decide(compile_if_cached)
+        planning.check_available(outcome.peak)
         swap_file = self._open_swap_file(outcome.swap_file_bytes)
-        layout, self.executable = self._compile(
-            planning, outcome, in_weight_files, needs_initializers
-        )
+        if not compiled:
+            self.engine.require_kernels(kernels_for(outcome))
+            finish = partial(compile_plan, outcome)
+            compiled = planning.in_child(finish) if outcome.aim else finish()
+        layout, self.executable = compiled
         if swap_file:
             files[layout.swap_file] = swap_file
         self.manager = Manager(layout, self.model.lasting_tensors, files)
@@ -248,29 +264,21 @@ class Instance:
     def _compile(
         self,
         planning: Planning,
-        outcome: Outcome,
         in_weight_files: Mapping[str, Location],
         needs_initializers: bool,
-    ) -> tuple[PoolLayout, Executable]:
-        def build() -> tuple[PoolLayout, Executable]:
-            run = planning.plan_for(outcome)
-            layout = PoolLayout(run, in_weight_files)
-            return layout, build_executable(
-                run,
-                layout,
-                list(self.entry_points.values()),
-                _initializers_of(self.model, layout.streamed) if needs_initializers else {},
-                self.model.lasting_views,
-                self.engine.kernel_cache,
-                with_profile=self.engine.is_timed,
-            )
-
-        has_swap_file = outcome.swap_file_bytes > 0
-        self.engine.require_kernels(
-            outcome.kernels | kernels_around_steps(needs_initializers, has_swap_file)
+        outcome: Outcome,
+    ) -> Compiled:
+        run = planning.plan_for(outcome)
+        layout = PoolLayout(run, in_weight_files)
+        return layout, build_executable(
+            run,
+            layout,
+            list(self.entry_points.values()),
+            _initializers_of(self.model, layout.streamed) if needs_initializers else {},
+            self.model.lasting_views,
+            self.engine.kernel_cache,
+            with_profile=self.engine.is_timed,
         )
-        # A plan within a budget may have thousands of ops, whose memory Python would keep.
-        return system.run_in_child(build) if outcome.aim else build()
 
     def _bind_all(self) -> None:
         """A subclass binds its steps here, so that their memory counts towards the budget."""

@@ -33,7 +33,8 @@ class Outcome(NamedTuple):
     swap_file_bytes: int = 0
     slowdown: float = 1.0
     aim: Aim | None = None  # none for the plain plan
-    search_peak: int = 0  # what was resident while it was searched for
+    search_peak: int = 0  # what is predicted to be resident while it is searched for and linked
+    measured_search_peak: int = 0  # it counts only where the prediction is too low
 
 
 class Choice(NamedTuple):

@@ -1,9 +1,9 @@
 """Plans all the steps of a run together, within its budget."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from nntcli import system
 from nntcli.errors import InputError
@@ -18,8 +18,9 @@ from nntcli.training.footprint import (
     LATE_BYTES,
     LATE_TENSOR_BYTES,
     NOISE_BYTES,
+    has_many_layers,
     packing_bytes,
-    peak_bytes,
+    plain_peak_bytes,
     search_bytes,
     uncertain_bytes,
     unopened_bytes,
@@ -31,6 +32,8 @@ from nntcli.wording import size_text
 
 if TYPE_CHECKING:
     from nntcli.training.search import Search
+
+T = TypeVar("T")
 
 MIB = 2**20
 DOUBTFUL_SHARE = 0.8
@@ -64,23 +67,39 @@ class Planning:
         return self.jobs[0].model
 
     def choose(self) -> Choice:
-        outcome = self.decide()
+        outcome = self.decide(lambda outcome: outcome)
         return Choice(self.plan_for(outcome), outcome)
 
-    def decide(self) -> Outcome:
-        """As the model's keys ask. A budget that cannot be met is refused."""
+    def decide(self, use: Callable[[Outcome], T]) -> T:
+        """Finds the plan that the model's keys ask for, and refuses a budget that cannot be met.
+
+        `use` is called in the process that has the plan, which may be a child.
+        """
         keys, batch = self.model.spec.model, self.jobs[0].batch
         budget = keys.memory_budget
         if not budget and keys.fsu:
-            return system.run_in_child(lambda: self.aiming_at(Aim(batch, 0)).outcome)
+            return self.in_child(lambda: use(self.aiming_at(Aim(batch, 0)).outcome))
         if not budget:
-            return self.plain.outcome
+            return use(self.plain.outcome)
+
+        def use_if_it_fits() -> list[T]:
+            outcome = self._best_within(budget)
+            peaks = outcome.peak, outcome.search_peak, outcome.measured_search_peak
+            return [use(outcome)] if max(peaks) <= budget else []
+
         # Reading the model and its data may already have taken more than running it will.
         if (taken := system.peak_resident_bytes()) <= budget:
-            outcome = self.best_within(budget)
-            if max(outcome.peak, outcome.search_peak) <= budget:
-                return outcome
+            if not has_many_layers(self.model) and self.plain.outcome.peak <= budget:
+                return use(self.plain.outcome)
+            if results := self.in_child(use_if_it_fits):
+                return results[0]
         raise unmet(self.model, max(self.smallest_budget, taken + NOISE_BYTES))
+
+    def in_child(self, work: Callable[[], T]) -> T:
+        """For work on plans, since Python would keep the memory of their ops."""
+        if not has_many_layers(self.model):
+            _ = self.plain  # made here, so that the children need not each make it
+        return system.run_in_child(work)
 
     def plan_for(self, outcome: Outcome) -> RunPlan:
         return self.aiming_at(outcome.aim).run if outcome.aim else self.plain.run
@@ -100,20 +119,23 @@ class Planning:
     def plain(self) -> Choice:
         plans = [job.model.plan(job.mode, job.batch) for job in self.jobs]
         run = RunPlan(plans, self.model.lasting_tensors)
-        return Choice(run, Outcome(peak_bytes(self.model, run), kernels_of_run(run)))
+        return Choice(run, Outcome(plain_peak_bytes(self.model, run), kernels_of_run(run)))
 
     def aiming_at(self, aim: Aim) -> Choice:
-        return self._search().aiming_at(aim)
+        return self._search.aiming_at(aim)
 
     def best_within(self, budget: int) -> Outcome:
         """The quickest that fits, or else the smallest."""
-        if self.plain.outcome.peak <= budget:
-            return self.plain.outcome
+        return self.in_child(lambda: self._best_within(budget))
+
+    def _best_within(self, budget: int) -> Outcome:
+        plain = self.plain.outcome
         # With very many ops, the search itself would take more than is allowed, or than it saves.
-        if search_bytes(self.model, self.plain.run.steps) > (budget or self.plain.outcome.peak):
-            return self.plain.outcome
-        # Python would keep the memory of the plans that lose.
-        return system.run_in_child(lambda: self._search().best_within(budget))
+        is_too_large = search_bytes(self.model, self.plain.run.steps) > (budget or plain.peak)
+        outcome = (
+            plain if plain.peak <= budget or is_too_large else self._search.best_within(budget)
+        )
+        return outcome._replace(measured_search_peak=system.peak_resident_bytes())
 
     @cached_property
     def smallest_budget(self) -> int:
@@ -123,19 +145,25 @@ class Planning:
 
     @cached_property
     def smallest_running_budget(self) -> int:
-        margin = uncertain_bytes(self.model)
-        without_search = round_up(self.plain.outcome.peak + margin, MIB)
-        outcome = self.best_within(0)
-        searching = search_bytes(self.model, self.plain.run.steps)
+        outcome, searching, without_search = self.in_child(self._search_for_smallest)
+        margin, unopened = uncertain_bytes(self.model), unopened_bytes(self.model)
+        without_search = round_up(without_search + margin, MIB)
         least = round_up(max(outcome.peak, searching) + margin, MIB)
         # The search has to fit too. Where that is in doubt, it is tried with the budget itself.
         in_doubt = outcome.search_peak > DOUBTFUL_SHARE * least
         while in_doubt and least < without_search:
-            search_peak = self.best_within(least).search_peak + unopened_bytes(self.model)
-            needed = round_up(search_peak + NOISE_BYTES, MIB)
+            tried = self.best_within(least)
+            measured = tried.measured_search_peak + unopened + NOISE_BYTES
+            needed = round_up(max(tried.search_peak + margin, measured), MIB)
             in_doubt, least = needed > least, max(needed, least)
         return min(least, without_search)
 
+    def _search_for_smallest(self) -> tuple[Outcome, int, int]:
+        """Also returns the least that any search takes, and the budget that needs none."""
+        searching = search_bytes(self.model, self.plain.run.steps)
+        return self._best_within(0), searching, self.plain.outcome.peak
+
+    @cached_property
     def _search(self) -> "Search":
         from nntcli.training.search import Search  # a run without a budget needs none of it
 

@@ -6,7 +6,6 @@ For each of those, `memory.budget.Fitter` decides what to recompute and what to 
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 
-from nntcli import system
 from nntcli.graph.lowering import can_split
 from nntcli.graph.passes.piecewise_inputs import load_in_pieces
 from nntcli.kernels.schedule import estimated_seconds
@@ -19,9 +18,13 @@ from nntcli.ops.dtypes import DType
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import SMALLEST_SLICE, Role, Tensor, View, new_tensor
 from nntcli.training.footprint import (
-    peak_bytes,
+    calls_bytes,
+    fitted_peak_bytes,
+    fixed_runtime_bytes,
+    likely_calls_bytes,
     runtime_bytes,
     search_bytes,
+    search_peak_bytes,
 )
 from nntcli.training.jobs import Aim, Choice, Job, Outcome, kernels_of_run
 
@@ -38,9 +41,15 @@ class Search:
         self, jobs: Sequence[Job], plain: Choice, in_own_file: Mapping[str, DType]
     ) -> None:
         self._jobs, self._plain, self._in_own_file = jobs, plain, in_own_file
-        self._model = jobs[0].model
+        self._model, self._batch = jobs[0].model, jobs[0].batch
+        self._fixed_bytes = fixed_runtime_bytes(self._model, plain.run)
+        self._usual_runtime_bytes = self._fixed_bytes + calls_bytes(self._model, plain.run)
+        self._latest: Choice | None = None  # it is often the one that is wanted in the end
 
     def aiming_at(self, aim: Aim) -> Choice:
+        if self._latest and self._latest.outcome.aim == aim:
+            return self._latest
+        self._latest = None
         return self._judged(self._fitter.fit(self._steps(aim), aim.room), aim)
 
     def best_within(self, budget: int) -> Outcome:
@@ -48,16 +57,17 @@ class Search:
 
         Weights are sliced only if nothing fits otherwise, and ever finer while that helps.
         """
+        rank = partial(self._rank, budget=budget)
         tried: list[Outcome] = []
         sizes = self._slice_sizes(budget)
         for slice_values in sizes:
-            outcome = self._best_split(slice_values, budget, tried, slice_values != sizes[-1])
-            if not outcome or outcome.peak <= budget:
+            splits = self._try_splits(slice_values, budget, tried, slice_values != sizes[-1])
+            tried += splits
+            peak = min((outcome.peak for outcome in splits), default=0)
+            if peak <= budget or peak > min(outcome.peak for outcome in tried):
                 break
-            if outcome.peak > min(other.peak for other in tried):
-                break
-        best = min([self._plain.outcome, *tried], key=partial(self._rank, budget=budget))
-        return best._replace(search_peak=system.peak_resident_bytes())
+        best = min([self._plain.outcome, *tried], key=rank)
+        return best._replace(search_peak=max((each.search_peak for each in tried), default=0))
 
     def _slice_sizes(self, budget: int) -> list[int]:
         """Those worth trying, largest first. If none can fit, that is the smallest."""
@@ -67,87 +77,103 @@ class Search:
         for size in SLICE_VALUES:
             if 0 < sum(matrix.size // size for matrix in self._large_matrices(size)) <= MAX_SLICES:
                 sizes.append(size)
-        room = budget - runtime_bytes(self._model, self._plain.run)
+        room = budget - self._usual_runtime_bytes
         fitting = [size for size in sizes if not budget or self._largest_slice_bytes(size) < room]
         return fitting or sizes[-1:]
 
-    def _best_split(
-        self, slice_values: int, budget: int, tried: list[Outcome], has_finer_slices: bool
-    ) -> Outcome | None:
-        """Halves the pieces of the batch while that helps. All outcomes are added to `tried`."""
-        own: list[Outcome] = []
-        rank = partial(self._rank, budget=budget)
-        pieces = self._piece_sizes()
-        if not budget and tried:  # only the size counts, so larger pieces need no second try
-            smallest = min(tried, key=rank).aim
-            pieces = [piece for piece in pieces if smallest and piece <= smallest.piece]
-        for piece in pieces:
+    def _try_splits(
+        self, slice_values: int, budget: int, earlier: list[Outcome], has_finer_slices: bool
+    ) -> list[Outcome]:
+        """Halves the pieces of the batch while that helps. `earlier` had larger slices."""
+        outcomes: list[Outcome] = []
+        for piece in self._piece_sizes(budget, earlier):
             # Each piece and slice has ops of its own, and even trying them must fit the budget.
-            limit = budget or min(outcome.peak for outcome in [self._plain.outcome, *tried])
-            outcome = self._try(Aim(piece, 0, slice_values), budget, limit)
-            if outcome is None:
+            limit = budget or min(each.peak for each in [self._plain.outcome, *earlier, *outcomes])
+            if not (outcome := self._try(Aim(piece, 0, slice_values), budget, limit)):
                 break
-            own.append(outcome)
-            tried.append(outcome)
+            outcomes.append(outcome)
             if outcome.peak <= budget:
                 # With slices, each further piece would read all of them again.
-                if slice_values or own[0].slowdown <= 1 + SPLIT_HANDICAP:
-                    break
-            elif has_finer_slices and self._is_mostly_weights(outcome, slice_values):
+                is_done = bool(slice_values) or outcomes[0].slowdown <= 1 + SPLIT_HANDICAP
+            else:
+                is_done = has_finer_slices and self._is_mostly_weights(outcome, slice_values)
+            if is_done or self._has_stopped_improving(outcomes, budget):
                 break
-            # The first split also has to store the gradients, so the second may still gain.
-            is_first_split = piece == ceil_div(self._jobs[0].batch, 2)
-            if len(own) > 1 and rank(outcome) >= rank(own[-2]) and not is_first_split:
-                break
-        return min(own, key=rank, default=None)
+        return outcomes
 
-    def _piece_sizes(self) -> list[int]:
-        job = self._jobs[0]
-        sizes = [job.batch]
+    def _piece_sizes(self, budget: int, earlier: list[Outcome]) -> list[int]:
+        job, sizes = self._jobs[0], [self._batch]
         if can_split(job.model.graph, job.mode):
             while sizes[-1] > 1 and sizes[-1] * MAX_PIECES > job.batch:
                 sizes.append(ceil_div(sizes[-1], 2))
-        return sizes
+        if budget or not earlier:
+            return sizes
+        # Only the size counts, so pieces that were too large before need no second try.
+        smallest = min(earlier, key=partial(self._rank, budget=0))
+        return [size for size in sizes if size <= self._piece_of(smallest)]
+
+    def _has_stopped_improving(self, outcomes: list[Outcome], budget: int) -> bool:
+        """The first split also has to store the gradients, so the second may still gain."""
+        if len(outcomes) < 2 or self._piece_of(outcomes[-1]) == ceil_div(self._batch, 2):
+            return False
+        return self._rank(outcomes[-1], budget) >= self._rank(outcomes[-2], budget)
 
     def _is_mostly_weights(self, outcome: Outcome, slice_values: int) -> bool:
         """If so, finer slices will help more than smaller pieces."""
-        tensor_bytes = outcome.peak - runtime_bytes(self._model, self._plain.run)
+        tensor_bytes = outcome.peak - self._usual_runtime_bytes
         return 3 * self._largest_slice_bytes(slice_values) > tensor_bytes
 
     def _largest_slice_bytes(self, slice_values: int) -> int:
         largest = max(self._matrices, key=lambda matrix: matrix.size)
         return largest.tensor.dtype.bytes_of(slice_values or largest.size)
 
+    def _piece_of(self, outcome: Outcome) -> int:
+        return outcome.aim.piece if outcome.aim else self._batch
+
     def _rank(self, outcome: Outcome, budget: int) -> tuple[int, float]:
         """Less is better: first the bytes over the budget, then the time."""
         slowdown = outcome.slowdown
-        if outcome.aim and outcome.aim.piece < self._jobs[0].batch:
+        if self._piece_of(outcome) < self._batch:
             slowdown *= 1 + SPLIT_HANDICAP
         return max(outcome.peak - budget, 0), slowdown
 
     def _try(self, aim: Aim, budget: int, limit: int) -> Outcome | None:
         """With the most room that the budget leaves. None, if trying would exceed `limit`."""
-        model, plain = self._model, self._plain.run
-        pieces = ceil_div(self._jobs[0].batch, aim.piece)
-        if pieces > 1 and runtime_bytes(model, plain, pieces / 2) > limit:
+        model, pieces = self._model, ceil_div(self._batch, aim.piece)
+        if pieces > 1 and runtime_bytes(model, self._plain.run, pieces / 2) > limit:
             return None
+        self._latest = None
         steps = self._steps(aim)
         if aim.slice_values and search_bytes(model, [each.step for each in steps]) > limit:
             return None
 
         def excess_of(run: RunPlan) -> int:
-            return peak_bytes(model, plain, run) - budget
+            return fitted_peak_bytes(model, run, self._fixed_bytes) - budget
 
-        room, run = self._fitter.find_room(steps, excess_of, budget - runtime_bytes(model, plain))
-        return self._judged(run, aim._replace(room=room)).outcome
+        run = self._plain.run
+        room = budget - self._fixed_bytes - likely_calls_bytes(model, run, pieces)
+        room, run = self._fitter.find_room(steps, excess_of, room)
+        self._latest = self._judged(run, aim._replace(room=room))
+        return self._latest.outcome
 
     def _judged(self, run: RunPlan, aim: Aim) -> Choice:
-        time, usual = (estimated_seconds(each.plans[0].step.ops) for each in (run, self._plain.run))
-        peak, slowdown = peak_bytes(self._model, self._plain.run, run), time / usual if usual else 1
-        return Choice(run, Outcome(peak, kernels_of_run(run), run.swap_file_bytes, slowdown, aim))
+        seconds = estimated_seconds(run.plans[0].step.ops)
+        outcome = Outcome(
+            peak=fitted_peak_bytes(self._model, run, self._fixed_bytes),
+            kernels=kernels_of_run(run),
+            swap_file_bytes=run.swap_file_bytes,
+            slowdown=seconds / self._usual_seconds if self._usual_seconds else 1,
+            aim=aim,
+            search_peak=search_peak_bytes(self._model, self._plain.run, run),
+        )
+        return Choice(run, outcome)
+
+    @cached_property
+    def _usual_seconds(self) -> float:
+        return estimated_seconds(self._plain.run.plans[0].step.ops)
 
     def _steps(self, aim: Aim) -> list[SlicedStep]:
-        if aim.piece == self._jobs[0].batch:
+        if aim.piece == self._batch:
             steps = self._plain.run.steps
         else:
             steps = [_split_step(job, aim.piece) for job in self._jobs]

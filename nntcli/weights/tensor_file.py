@@ -98,7 +98,9 @@ class StoredTensor(NamedTuple):
         """Part of a matrix that is not quantized."""
         start, pitch = self.dtype.bytes_of(columns.start), self.dtype.bytes_of(self.shape[1])
         starts = range(start + pitch * rows.start, start + pitch * rows.stop, pitch)
-        stored = np.frombuffer(self._runs(starts, self.dtype.bytes_of(len(columns))), self.dtype.numpy)
+        stored = np.frombuffer(
+            self._runs(starts, self.dtype.bytes_of(len(columns))), self.dtype.numpy
+        )
         return self.dtype.decode(stored).reshape(len(rows), len(columns))
 
     def read_bytes(self, start: int, size: int) -> bytes:

@@ -23,11 +23,11 @@ def squeezed(folder, engine, monkeypatch, tiny_tensors_count):
     """Makes sessions that aim at a share of the plain plan's memory; at all of it, with none."""
 
     def make(model, sets, share=None, piece=BATCH, weights=None, slice_values=0):
-        def decide(planning):
+        def decide(planning, use):
             run = planning.plain.run
             room = (share or 0) * (total_bytes(run.lasting) + run.arena_bytes - scratch(run))
             aim = Aim(piece, int(room + scratch(run)) if share else 0, slice_values)
-            return (planning.plain if share is None else planning.aiming_at(aim)).outcome
+            return use((planning.plain if share is None else planning.aiming_at(aim)).outcome)
 
         monkeypatch.setattr(Planning, "decide", decide)
         spec = model.spec.data["train_set"]
