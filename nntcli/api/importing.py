@@ -63,6 +63,9 @@ def import_checkpoint(
     text = f"# {converted.summary}\n{yaml_text(description, target.parent)}"
     model = Model(load_spec(target, text=text), Mode.INFER, threads=1)
     preparation = Preparation(classes=checkpoint.classes)
+    if preprocessor := checkpoint.preprocessor:
+        resizing = preprocessor.resizing_for(model.ports.inputs[0].shape)
+        preparation = replace(preparation, resizing=resizing, picture_scale=preprocessor.scale)
     if scaling:
         preparation = _with_scaling(preparation, scaling, model)
     _check_unused(target, text)
@@ -76,26 +79,13 @@ def import_onnx(
     source: Path, target: Path, scaling: Mapping[str, str], shape: Shape | None, notice: Notice
 ) -> Model:
     """Like `import_checkpoint`."""
-    require_onnx(source)
-    from nntcli.exchange.onnx.importing.model import from_onnx
-    from nntcli.exchange.onnx.importing.reader import read_onnx
-
     _check_target(target, [source])
-    graph = read_onnx(source)
-    if not (imported := _embedded_model(graph, source)):
-        description, weights = from_onnx(graph, source, shape, notice)
-        imported = Imported(yaml_text(description, target.parent), weights, Preparation())
-    text, weights, preparation = imported
-    try:
-        model = Model(load_spec(target, text=text), Mode.INFER, threads=1)
-    except InputError as error:  # drop its line number, since that file is never written
-        raise InputError(source, f"nntcli cannot run this model: {error.cause}") from None
+    model, (text, weights, preparation) = load_onnx(source, target, shape, notice)
     if scaling:
         preparation = _with_scaling(preparation, scaling, model)
     _check_unused(target, text)
-    fitted = _reshaped_weights(weights, model, source)
     checkpoint = Checkpoint(
-        {name: ArrayValues(array) for name, array in fitted.items()},
+        {name: ArrayValues(array) for name, array in weights.items()},
         preparation=preparation.to_json(),
     )
     restore_base_mark(model.spec.save_path)
@@ -103,6 +93,25 @@ def import_onnx(
     with replacing(target) as file:
         file.write(text.encode())
     return model
+
+
+def load_onnx(
+    source: Path, target: Path, shape: Shape | None, notice: Notice
+) -> tuple[Model, Imported]:
+    """Converts the file, as if to `target`, but writes nothing."""
+    require_onnx(source)
+    from nntcli.exchange.onnx.importing.model import from_onnx
+    from nntcli.exchange.onnx.importing.reader import read_onnx
+
+    graph = read_onnx(source)
+    if not (imported := _embedded_model(graph, source)):
+        description, weights = from_onnx(graph, source, shape, notice)
+        imported = Imported(yaml_text(description, target.parent), weights, Preparation())
+    try:
+        model = Model(load_spec(target, text=imported.text), Mode.INFER, threads=1)
+    except InputError as error:  # drop its line number, since that file is never written
+        raise InputError(source, f"nntcli cannot run this model: {error.cause}") from None
+    return model, imported._replace(weights=_reshaped_weights(imported.weights, model, source))
 
 
 def _check_target(target: Path, inputs: list[Path]) -> None:

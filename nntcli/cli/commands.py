@@ -399,9 +399,19 @@ def import_command(output: Output, /, as_json: bool, **options: Any) -> None:
         "nntcli init sales.csv --label price",
         "nntcli init wine.csv --task regression",
         "nntcli init photos/ --output photos.yaml",
+        "nntcli init chats.jsonl --from HuggingFaceTB/SmolLM2-135M-Instruct",
     ),
 )
 @click.argument("data", type=FILE)
+@click.option(
+    "--from",
+    "source",
+    metavar="MODEL",
+    help="Fine-tune this: a name on the Hugging Face hub, a checkpoint's folder or an ONNX file.",
+)
+@click.option(
+    "--input-shape", metavar="C:H:W", help="With --from, the shape of a sample; 1:1:T for T tokens."
+)
 @click.option("--label", metavar="COLUMN", help="A table's column to predict. Default: the last.")
 @click.option(
     "--task",
@@ -419,20 +429,12 @@ def import_command(output: Output, /, as_json: bool, **options: Any) -> None:
 @click.option("--output", "target", type=FILE, default="model.yaml", help="Default: model.yaml.")
 @json_option
 @click.pass_obj
-def init_command(
-    output: Output,
-    data: Path,
-    label: str | None,
-    task: str | None,
-    settings: tuple[str, ...],
-    target: Path,
-    as_json: bool,
-) -> None:
-    """Write a starter model for a table, pictures or an .npz file."""
+def init_command(output: Output, /, as_json: bool, **options: Any) -> None:
+    """Write a starter model for a table, pictures, text or an .npz file."""
     from nntcli.cli.init import run
 
     output.begin(as_json)
-    run(output, data, label, task, settings, target)
+    run(output, **options)
 
 
 @nntcli.command("schema", epilog=examples("nntcli schema > nntcli.schema.json"))

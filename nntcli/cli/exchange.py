@@ -7,7 +7,7 @@ from nntcli.api.exporting import Lora, export
 from nntcli.api.importing import import_checkpoint, import_onnx, is_onnx
 from nntcli.cli.output import Output
 from nntcli.cli.request import Request
-from nntcli.config.values import shape
+from nntcli.config.values import Shape, shape
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
 
@@ -23,11 +23,7 @@ def run_export(
 def run_import(
     output: Output, source: str, target: Path, input_shape: str | None, **scaling: str | None
 ) -> None:
-    try:
-        sizes = shape(input_shape) if input_shape else None
-    except ValueError:
-        cause = f"'{input_shape}' is not a shape such as 3:224:224"
-        raise InputError("--input-shape", cause) from None
+    sizes = parse_input_shape(input_shape)
     given = {key: text for key, text in scaling.items() if text is not None}
     if is_onnx(source):
         model = import_onnx(Path(source), target, given, sizes, output.notice)
@@ -37,3 +33,10 @@ def run_import(
     count = sum(weight.view.size for weight in model.graph.weights)
     output.line(f"Wrote {layers} layers to {target}, and {count:,} weights to {weights}.")
     output.finish(model=str(target), weights=str(weights), layers=layers, parameters=count)
+
+
+def parse_input_shape(text: str | None) -> Shape | None:
+    try:
+        return shape(text) if text else None
+    except ValueError:
+        raise InputError("--input-shape", f"'{text}' is not a shape such as 3:224:224") from None

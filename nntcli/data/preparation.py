@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Literal
 
 from nntcli.config.values import LARGEST_INTEGER, require
@@ -83,11 +83,25 @@ class Preparation:
     """As `standardize` measured them, for each input."""
     label_statistics: dict[str, Scale] = field(default_factory=dict)
     """As `standardize` measured them for regression targets, by the name of their `Head`."""
+    picture_scale: Scale | None = None
+    """Without a `scale`, that of picture files. Arrays are then taken to be scaled already."""
     resizing: Resizing | None = None
     table: Recipe | None = None
     split: Split | None = None
     held_out: str = ""
     """The fingerprint of the samples that the split drew."""
+
+    def for_pictures(self) -> "Preparation":
+        return replace(self, scale=self.scale or self.picture_scale, picture_scale=None)
+
+    def of_inputs(self) -> "Preparation":
+        """The part that still applies to a model that gets a new head."""
+        return Preparation(
+            scale=self.scale,
+            statistics=self.statistics,
+            picture_scale=self.picture_scale,
+            resizing=self.resizing,
+        )
 
     def affines(self, ports: Ports) -> list[Affine | None]:
         if not self.statistics:

@@ -11,6 +11,7 @@ from nntcli.config.data_sets import DataSpec
 from nntcli.config.spec import ModelSpec
 from nntcli.data.checks import fit_input
 from nntcli.data.dataset import Column, Dataset
+from nntcli.data.kinds import kind_of
 from nntcli.data.listener import Listener
 from nntcli.data.opening import Identifiers, Opening
 from nntcli.data.ports import Ports
@@ -100,13 +101,17 @@ def open_inputs(
     opening = Opening(ports, preparation, listener, files, labelled=False)
     if not paths:
         opened = open_set(spec.data["test_set"], opening)
-        dataset = _scaled(opened.kept, spec.data["test_set"], opening)
+        dataset = _scaled(
+            opened.kept, spec.data["test_set"], opening._replace(preparation=opened.preparation)
+        )
         return Inputs(dataset, opened.names, opened.preparation, opened.identifiers)
     parts = list(open_files(paths, spec, opening))
     if (
         first := parts[0]
     ).kept.texts:  # they are the only input, and were checked as they were read
         return Inputs(first.kept, first.names, opening.preparation, first.identifiers)
+    if any(kind_of(path) == "pictures" for path in paths):
+        opening = opening._replace(preparation=preparation.for_pictures())
     arrays = [column.array for part in parts for column in part.kept.inputs]
     ports = resize(arrays) if resize else ports
     # A table's values were checked when it was decoded.

@@ -7,7 +7,7 @@ from pathlib import Path
 from nntcli.config.data_sets import Scaling
 from nntcli.data.task import Task
 from nntcli.exchange.description import Values
-from nntcli.exchange.model_files import yaml_mapping
+from nntcli.exchange.model_files import yaml_layers, yaml_mapping
 
 TARGET_STEP_COUNT = 8000
 MIN_PICTURE_SIDE = 8
@@ -27,22 +27,62 @@ KEY_NOTES = {
     "validation_split": "the fraction of the samples that is held out for validation",
     "split": "hold out the last rows, so that no window is on both sides",
     "patience": "stop after this many epochs without improvement, and keep the best",
+    "origin": "where the pretrained model came from",
+    "pretrained": "its weights; keep this file, since a run saves only what it changes",
+    "fresh": "the layers that are not loaded from it",
+    "lora_rank": "train an adapter of this rank beside each projection, and freeze the rest",
+    "lora_alpha": "an adapter's output is multiplied by lora_alpha / lora_rank",
+    "freeze_before": "name an earlier layer to train more, at a much lower learning rate",
+    "cache_features": "the frozen layers run only once",
+    "model_tensor_type": "of weights and activations; chosen for this CPU, but runs on any",
+    "warmup_ratio": "the rate rises for this share of the run, and then falls to 0",
+    "resize": "pictures are resized to this, and then cropped from the centre",
+    "scale": "pixels become (x * scale - mean) / std",
 }
 
 
 def starter_text(task: Task, overrides: Mapping[str, Values], folder: Path) -> str:
     """Returns the model's text. `overrides` replace its keys, and an empty one removes a key."""
     lines = ["# A first model. `nntcli train` trains it, and `nntcli infer --input FILE` predicts."]
-    for name, values in _sections(task, overrides).items():
-        lines += ["", f"{name}:"]
-        for key, value in values.items():
-            note = f"  # {KEY_NOTES[key]}" if key in KEY_NOTES else ""
-            lines.append(f"  {yaml_mapping({key: value}, folder)[1:-1]}{note}")
+    lines += _commented(_sections(task, overrides), folder)
     layers = (
         f"  # {each}" if isinstance(each, str) else f"  - {yaml_mapping(each, folder)}"
         for each in _layers(task)
     )
     return "\n".join([*lines, "", "layers:", *layers, ""])
+
+
+def fine_tuning_text(
+    sections: Mapping[str, Values],
+    layers: dict[str, Values],
+    overrides: Mapping[str, Values],
+    folder: Path,
+) -> str:
+    """Like `starter_text`. Keys of `model` that are empty or 0 are left out."""
+    model = {key: value for key, value in sections["model"].items() if value}
+    if "valid_set" in overrides:
+        model.pop("validation_split", None)
+    lines = ["# A pretrained model, ready for `nntcli train` to fine-tune."]
+    lines += _commented(_overridden({**sections, "model": model}, overrides), folder)
+    return "\n".join([*lines, "", *yaml_layers(layers, folder), ""])
+
+
+def _commented(sections: Mapping[str, Values], folder: Path) -> Iterator[str]:
+    for name, values in sections.items():
+        yield from ("", f"{name}:")
+        for key, value in values.items():
+            note = f"  # {KEY_NOTES[key]}" if key in KEY_NOTES else ""
+            yield f"  {yaml_mapping({key: value}, folder)[1:-1]}{note}"
+
+
+def _overridden(
+    sections: Mapping[str, Values], overrides: Mapping[str, Values]
+) -> dict[str, Values]:
+    result = dict(sections)
+    for name, keys in overrides.items():
+        merged = result.get(name, {}) | keys
+        result[name] = {key: value for key, value in merged.items() if value != ""}
+    return result
 
 
 def _sections(task: Task, overrides: Mapping[str, Values]) -> dict[str, Values]:
@@ -76,10 +116,7 @@ def _sections(task: Task, overrides: Mapping[str, Values]) -> dict[str, Values]:
     }
     if not Scaling.declared().keys() & overrides.get("train_set", {}):
         sections["train_set"]["standardize"] = True
-    for name, keys in overrides.items():
-        merged = sections.get(name, {}) | keys
-        sections[name] = {key: value for key, value in merged.items() if value != ""}
-    return sections
+    return _overridden(sections, overrides)
 
 
 def _layers(task: Task) -> Iterator[Values | str]:

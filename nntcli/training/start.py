@@ -219,7 +219,7 @@ def inherited_preparation(
     training = model.spec.data.get("train_set")
     if saved.table or (training and (training.states_scaling or training.keys.standardize)):
         return Preparation(resizing=saved.resizing) if saved.resizing else None
-    return Preparation(scale=saved.scale, statistics=saved.statistics, resizing=saved.resizing)
+    return saved.of_inputs()
 
 
 def initialize_fresh(

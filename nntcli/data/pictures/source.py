@@ -14,7 +14,7 @@ from nntcli.errors import InputError
 
 
 def open_picture_set(source: Source, opening: Opening) -> Opened:
-    (port, *others), preparation = opening.ports.inputs, opening.preparation
+    (port, *others), preparation = opening.ports.inputs, opening.preparation.for_pictures()
     if others:
         cause = f"the model has {1 + len(others)} inputs, and pictures feed only one"
         raise InputError(name_of(source), cause, "Use an .npz with an array named after each.")

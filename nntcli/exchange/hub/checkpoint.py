@@ -18,6 +18,7 @@ from nntcli.exchange.hub.files import (
     SENTENCE_MODULES,
     Files,
 )
+from nntcli.exchange.hub.preprocessor import Preprocessor, read_preprocessor
 from nntcli.exchange.hub.settings import Settings
 from nntcli.exchange.hub.tensors import Columns, are_equal, part_of, rows_of
 from nntcli.weights.store import WeightStore
@@ -50,10 +51,13 @@ class HubCheckpoint:
     def default_shape(self) -> Shape:
         if length := self.family.max_length:
             return Shape(1, 1, min(length, DEFAULT_LENGTH))
-        size = self.config.pair("image_size")
-        if path := self.files.find(PREPROCESSOR_CONFIG):
-            size = _picture_size(Settings.read(path)) or size
-        return Shape(self.config.count("num_channels"), *size)
+        size = self.preprocessor.size if self.preprocessor else None
+        return Shape(self.config.count("num_channels"), *(size or self.config.pair("image_size")))
+
+    @cached_property
+    def preprocessor(self) -> Preprocessor | None:
+        path = None if self.family.max_length else self.files.find(PREPROCESSOR_CONFIG)
+        return read_preprocessor(path) if path else None
 
     @property
     def tokenizer_files(self) -> list[Path]:
@@ -155,13 +159,3 @@ def _are_equal(first: StoredTensor | InputError, second: StoredTensor | InputErr
     if isinstance(first, InputError) or isinstance(second, InputError):
         return False
     return len(first.shape) == len(second.shape) == 2 and are_equal(Columns(first), Columns(second))
-
-
-def _picture_size(preprocessor: Settings) -> tuple[int, int] | None:
-    """The size of the pictures that it makes, if that is fixed."""
-    is_cropped = preprocessor.get("crop_size") and preprocessor.get("do_center_crop") is not False
-    key = "crop_size" if is_cropped else "size"
-    if isinstance(preprocessor.get(key), int | list):
-        return preprocessor.pair(key)
-    size = preprocessor.section(key)
-    return (size.count("height"), size.count("width")) if size.get("height") else None

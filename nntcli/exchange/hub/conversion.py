@@ -69,15 +69,27 @@ class Converted:
     ) -> None:
         """Writes the weights and the tokenizer's folder. Earlier weights are kept as a backup."""
         check_writable(weights, self.checkpoint.store.paths)
-        if tokenizer and _holds_copies(tokenizer, self.checkpoint.tokenizer_files):
-            tokenizer = None
-        restore_base_mark(weights)
-        contents = Checkpoint(self.weights, preparation=preparation.to_json())
-        save_weights(weights, contents, Progress(), notice)
-        if tokenizer:
-            with creating_folder(tokenizer) as draft:
-                for path in self.checkpoint.tokenizer_files:
-                    shutil.copyfile(path, draft / path.name)
+        files = self.checkpoint.tokenizer_files
+        save_converted(self.weights, weights, files, tokenizer, preparation, notice)
+
+
+def save_converted(
+    weights: Mapping[str, Values],
+    path: Path,
+    tokenizer_files: Sequence[Path],
+    tokenizer: Path | None,
+    preparation: Preparation,
+    notice: Notice,
+) -> None:
+    if tokenizer and _holds_copies(tokenizer, tokenizer_files):
+        tokenizer = None
+    restore_base_mark(path)
+    contents = Checkpoint(dict(weights), preparation=preparation.to_json())
+    save_weights(path, contents, Progress(), notice)
+    if tokenizer:
+        with creating_folder(tokenizer) as draft:
+            for file in tokenizer_files:
+                shutil.copyfile(file, draft / file.name)
 
 
 def convert(
