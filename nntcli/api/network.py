@@ -8,16 +8,32 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from numpy.typing import ArrayLike
 
 from nntcli.api.exporting import Lora, export
 from nntcli.api.predictor import Predictor
-from nntcli.api.records import Batches, RecordFormat, Samples, as_array, with_records, write_records
+from nntcli.api.records import (
+    Batches,
+    RecordFormat,
+    Samples,
+    are_texts,
+    as_array,
+    own_data_set,
+    with_own_sets,
+    write_records,
+)
 from nntcli.api.report import plan_report
-from nntcli.api.runs import evaluate, load_model, predicting_preparation, start_training
+from nntcli.api.runs import (
+    evaluate,
+    expect_texts,
+    load_model,
+    predicting_preparation,
+    start_training,
+)
 from nntcli.api.weights import check_meaning
+from nntcli.config.data_sets import DataSpec
 from nntcli.config.overrides import parse_override
 from nntcli.config.source import Notice
 from nntcli.data.arrays.source import open_dataset
@@ -49,7 +65,9 @@ from nntcli.wording import nearest
 
 if TYPE_CHECKING:
     from nntcli.api.generating import Generation, Generations
+    from nntcli.api.texts import TextPredictor
 
+AnyPredictor = TypeVar("AnyPredictor", Predictor, "TextPredictor")
 FileName = str | os.PathLike[str]
 
 
@@ -73,7 +91,7 @@ class Network:
         """Without `weights`, it starts as `train` would. `settings` are those of `--set`."""
         self._path, self._settings = Path(path).absolute(), dict(settings or {})
         self._seed, self._threads, self._listener = seed, threads, Listener(notice)
-        self._predictor: Predictor | None = None
+        self._predictor: Instance | None = None
         self._generations: Generations | None = None
         self._predictor_process = os.getpid()
         self._running = ExitStack()
@@ -103,6 +121,7 @@ class Network:
     def plan(self, mode: str | None = None) -> dict[str, Any]:
         """The figures of `plan --show-memory --json`, for "train" or "infer"."""
         model = self._load_model(mode)
+        expect_texts(model, self._seed, self._listener)
         frozen = in_own_file(model, find_weights(self._weights, model.outline()))
         planning = Planning(usual_jobs(model, model.spec.model.batch_size), dtypes_of(frozen))
         return plan_report(planning, planning.choose(), with_limits=True)
@@ -112,7 +131,7 @@ class Network:
         x: Samples | Batches | Callable[[], Batches] | None = None,
         y: Samples | None = None,
         *,
-        validation: tuple[Samples, Samples] | None = None,
+        validation: tuple[Samples, Samples | None] | Samples | None = None,
         epochs: int | None = None,
         on_epoch: Callable[[Epoch], object] = lambda epoch: None,
         should_stop: Callable[[], object] = lambda: False,
@@ -122,7 +141,9 @@ class Network:
         A function is asked for new batches in each epoch. `should_stop` is asked after each step.
         """
         self._stop_predicting()
-        given: Any = x if y is None else [(x, y)]
+        given: Any = x if y is None and not are_texts(x) else [(x, y)]
+        if are_texts(validation):  # a language model's need no labels
+            validation = validation, None
         data = {
             "train_set": given() if callable(given) else given,
             "valid_set": None if validation is None else [validation],
@@ -151,13 +172,14 @@ class Network:
             scores = evaluate(model, self._weights, self._seed, self._listener).scores
         return next(iter(scores.values()))
 
-    def predict(self, *inputs: ArrayLike) -> Any:
+    def predict(self, *inputs: Samples) -> Any:
         """An array N:C:H:W, or a list of them if the model has several outputs."""
-        # An inherited predictor has lost its threads, and would write to the parent's swap file.
-        if not self._predictor or self._predictor_process != os.getpid():
-            self._stop_predicting()
-            self._predictor, self._predictor_process = self._new_predictor(), os.getpid()
-        outputs = self._predictor.predict([*map(as_array, inputs)])
+        if len(inputs) == 1 and are_texts(inputs[0]):
+            from nntcli.api.texts import TextPredictor
+
+            outputs = self._predictor_of(TextPredictor).predict(inputs[0])
+        else:
+            outputs = self._predictor_of(Predictor).predict([*map(as_array, inputs)])
         return outputs[0] if len(outputs) == 1 else outputs
 
     def generate(
@@ -226,10 +248,20 @@ class Network:
         model = self._load_model(mode, {"model.epochs": epochs} if epochs is not None else None)
         if not (given := {name: batches for name, batches in data.items() if batches is not None}):
             return model
-        paths = {name: folder / f"{name}.dat" for name in given}
-        formats = {name: write_records(paths[name], given[name], model.ports) for name in given}
-        model.spec = with_records(model.spec, paths, formats)
+        sets = {name: self._write_set(model, name, given[name], folder) for name in given}
+        model.spec = with_own_sets(model.spec, sets)
         return model
+
+    def _write_set(self, model: Model, name: str, batches: Any, folder: Path) -> DataSpec:
+        match batches:
+            case [(texts, labels)] if are_texts(texts):
+                from nntcli.api.texts import write_texts
+
+                data = own_data_set(model.spec, name, folder / f"{name}.jsonl")
+                return write_texts(data, texts, labels, self._preparation)
+        data = own_data_set(model.spec, name, folder / f"{name}.dat")
+        dtype, sizes = write_records(data.keys.path, batches, model.ports)
+        return replace(data, own_dtype=dtype, own_sizes=sizes)
 
     @property
     def _weights(self) -> WeightStore:
@@ -250,12 +282,18 @@ class Network:
         self._store = save_temporary(checkpoint, Progress())
         self._preparation = preparation
 
-    def _new_predictor(self) -> Predictor:
+    def _predictor_of(self, kind: type[AnyPredictor]) -> AnyPredictor:
+        # An inherited predictor has lost its threads, and would write to the parent's swap file.
+        if isinstance(self._predictor, kind) and self._predictor_process == os.getpid():
+            return self._predictor
+        self._stop_predicting()
         model, notice = self._model, self._listener.notice
         weights = find_weights(self._weights, model.outline())
         preparation = predicting_preparation(model, weights, notice)
         engine = self._running.enter_context(Engine(model.threads, notice))
-        return Predictor(model, engine, weights, preparation)
+        self._predictor = predictor = kind(model, engine, weights, preparation)
+        self._predictor_process = os.getpid()
+        return predictor
 
     def _stop_predicting(self) -> None:
         self._predictor = self._generations = None

@@ -1,10 +1,10 @@
 """Writes arrays as raw records, so that they are checked and read like any data set."""
 
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -19,10 +19,19 @@ from nntcli.data.stored import CHUNK_BYTES, float_type_for
 from nntcli.errors import InputError
 from nntcli.ops.gather import EXACT_INDICES
 
-Samples = ArrayLike | tuple[ArrayLike, ...]
-"""An array, or a tuple with one array for each input or label."""
+Samples = ArrayLike | tuple[ArrayLike, ...] | Collection[str | Mapping[str, Any]]
+"""An array, a tuple with one array for each input or label, or texts."""
 
 Batches = Iterable[tuple[Samples, Samples]]
+
+
+def are_texts(samples: object) -> TypeGuard[Collection[Any]]:
+    """Whether they are strings, or records such as a JSON Lines file has."""
+    if isinstance(samples, np.ndarray):  # first, since each call of `predict` asks
+        return samples.ndim == 1 and samples.size > 0 and isinstance(samples[0], str | Mapping)
+    if not isinstance(samples, Collection) or isinstance(samples, str | Mapping):
+        return False
+    return getattr(samples, "ndim", 1) == 1 and isinstance(next(iter(samples), 0), str | Mapping)
 
 
 def as_arrays(samples: Samples) -> list[NDArray[Any]]:
@@ -111,20 +120,20 @@ def _with_size(field: NDArray[Any], size: int, port: Port) -> NDArray[Any]:
     raise InputError("", cause, "Give them in one form.")
 
 
-def with_records(
-    spec: ModelSpec, paths: Mapping[str, Path], formats: Mapping[str, RecordFormat]
-) -> ModelSpec:
-    """The records replace the model file's data sets, and are scaled as its training set is."""
-    data = {} if "train_set" in paths else dict(spec.data)
-    for name, path in paths.items():
-        blank = Section(name, Origin(name), spec.model_section.dialect)
-        like = spec.data.get("train_set") or DataSpec(DataKeys(path=path), blank, Scaling(), blank)
-        keys = DataKeys(path=path, **{key: getattr(like.keys, key) for key in STANDARDIZING_KEYS})
-        stated = {
-            key: entry for key, entry in like.section.entries.items() if key in Scaling.declared()
-        }
-        section = replace(blank, entries=stated if name == "train_set" else {})
-        dtype, sizes = formats[name]
-        data[name] = replace(like, keys=keys, section=section, own_dtype=dtype, own_sizes=sizes)
-    share = 0.0 if "valid_set" in paths else spec.model.validation_split
-    return replace(spec, data=data, model=replace(spec.model, validation_split=share))
+def own_data_set(spec: ModelSpec, name: str, path: Path) -> DataSpec:
+    """A set in a file that the program's samples go to. It is scaled as the training set is."""
+    blank = Section(name, Origin(name), spec.model_section.dialect)
+    like = spec.data.get("train_set") or DataSpec(DataKeys(path=path), blank, Scaling(), blank)
+    keys = DataKeys(path=path, **{key: getattr(like.keys, key) for key in STANDARDIZING_KEYS})
+    stated = {
+        key: entry for key, entry in like.section.entries.items() if key in Scaling.declared()
+    }
+    section = replace(blank, entries=stated if name == "train_set" else {})
+    return replace(like, keys=keys, section=section)
+
+
+def with_own_sets(spec: ModelSpec, sets: Mapping[str, DataSpec]) -> ModelSpec:
+    """A training set replaces all of the model file's sets, and another only its namesake."""
+    kept = {} if "train_set" in sets else spec.data
+    share = 0.0 if "valid_set" in sets else spec.model.validation_split
+    return replace(spec, data={**kept, **sets}, model=replace(spec.model, validation_split=share))

@@ -33,10 +33,13 @@ def plan_report(planning: Planning, choice: Choice, with_limits: bool) -> dict[s
         "no_reuse_bytes": sum(block.bytes * len(block.tensors) for block in usual.blocks),
         "usual_arena_bytes": usual.arena_bytes,
         "measures": measures_of(choice.run)._asdict()
-        | {"samples_at_once": aim.piece if aim else batch}
+        | {"samples_at_once": aim.piece if aim and not model.capacity else batch}
         | {"slice_values": aim.slice_values if aim else 0},
         "expected_slowdown": choice.outcome.slowdown,
     }
+    if model.capacity:  # a batch of texts is one sample, which cannot be split
+        report["batch_tokens"] = model.capacity.tokens
+        model = model.for_one_text or model
     if with_limits:
         report["smallest_budget_bytes"] = planning.smallest_budget
         report["largest_batch"] = largest_batch(model, budget or available)
@@ -55,7 +58,7 @@ def largest_batch(model: Model, limit: int, swapping: Aim | None = None) -> int:
         planning = Planning(usual_jobs(model, batch))
         size = planning.plain.outcome.peak
         if swapping:
-            aim = Aim(batch, 0, swapping.slice_values)
+            aim = Aim(planning.jobs[0].batch, 0, swapping.slice_values)
             size = min(size, planning.aiming_at(aim).outcome.peak)
         return size + uncertain_bytes(model)
 

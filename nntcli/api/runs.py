@@ -149,6 +149,15 @@ def open_samples(
     return model, inputs
 
 
+def expect_texts(model: Model, seed: int, listener: Listener) -> None:
+    """If the model's data is text, makes its `usual_jobs` those that a run on that data has."""
+    if model.spec.model.tokenizer:
+        from nntcli.training.text_jobs import measure_texts  # other runs need none of it
+
+        model.text_lengths = measure_texts(model, seed, listener)
+        reserve_data_memory(model, Preparation())
+
+
 def predicting_preparation(model: Model, weights: WeightSource, notice: Notice) -> Preparation:
     """For weights that have none saved, the training set is read, within the budget."""
     if not (preparation := saved_preparation(weights)):

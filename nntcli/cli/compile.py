@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from nntcli.api.runs import expect_texts
 from nntcli.cli.output import Output
 from nntcli.cli.request import Request
 from nntcli.data.preparation import Preparation
@@ -26,6 +27,7 @@ from nntcli.wording import value_text
 def run(request: Request, mode: str | None) -> None:
     model, output = request.load_model(mode), request.output
     cache = KernelCache(chosen_target(), output.notice, output.progress)
+    expect_texts(model, request.seed, request.listener)
     names = kernels_of_any_run(model)
     _check_keys(model)
     weights = model.graph.weights
@@ -79,6 +81,11 @@ def kernels_of_any_run(model: Model) -> set[str]:
     # A last batch of another size may need other kernels; the extremes cover them.
     for mode, each in models:
         steps += [each.step(mode, batch) for batch in {1, keys.batch_size}]
+    for _, each in models:
+        if model.text_lengths and each is not model:
+            each.text_lengths = model.text_lengths
+            jobs = usual_jobs(each, keys.batch_size)
+            steps += [job.model.step(job.mode, job.batch) for job in jobs]
     names = kernels_of(op for step in steps for op in step.ops)
     # `--profile` measures the peak of each type that the steps multiply in.
     for op in (op for step in steps for op in step.ops if op.flops):

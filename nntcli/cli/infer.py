@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import count, islice, repeat
 from pathlib import Path
 from time import perf_counter
@@ -11,15 +12,18 @@ from nntcli.api.weights import saved_weights
 from nntcli.cli.reports.predictions import open_sinks
 from nntcli.cli.reports.profile import check_trace, report_profile
 from nntcli.cli.request import Request
+from nntcli.data.dataset import Dataset
+from nntcli.data.ports import Port
 from nntcli.data.preparation import Preparation
 from nntcli.data.sources import check_count, check_input_count
 from nntcli.engine import Engine
-from nntcli.exchange.predictions import SUFFIXES
+from nntcli.exchange.predictions import SUFFIXES, SampleName, Sink
 from nntcli.graph.lowering import Mode
 from nntcli.system import peak_resident_bytes
 from nntcli.training.model import Model
 from nntcli.training.session import Session
 from nntcli.weights.atomic import check_suffix, check_writable
+from nntcli.weights.values import Array
 
 
 def run(
@@ -41,13 +45,20 @@ def run(
         )
         if layer:
             model, preparation = model.ending_at(layer), Preparation()
+        elif dataset.texts and model.ports.predicts_tokens:
+            model = model.at_last_token()
         is_timed = profile or bool(trace)
         engine = stack.enter_context(
             Engine(model.threads, output.notice, is_timed, output.progress)
         )
         session = Session(model, engine, {"samples": (Mode.INFER, dataset)}, source)
         columns, cells = identifiers or ([], repeat(()))
-        sinks = open_sinks(model, preparation, dataset.count, columns, outputs, output, stack)
+        ports = _ports_of(session.model, dataset)
+        sinks = open_sinks(
+            session.model, ports, preparation, dataset.count, columns, outputs, output, stack
+        )
+        if dataset.texts:
+            sinks = list(map(partial(_by_text, session), ports, sinks))
         sources = zip(names or map(str, count(1)), cells, strict=False)
         start, done, samples = perf_counter(), 0, dataset.count
         for batch in session.passes["samples"].batches():
@@ -67,6 +78,30 @@ def run(
     output.finish(
         samples=dataset.count, outputs=list(map(str, outputs)), peak_rss_bytes=peak_resident_bytes()
     )
+
+
+def _ports_of(model: Model, dataset: Dataset) -> list[Port]:
+    if not dataset.texts:
+        return model.output_ports
+    from nntcli.training.text_outputs import text_ports
+
+    return text_ports(model, longest=max(text.length for text in dataset.each_text()))
+
+
+def _by_text(session: Session, port: Port, sink: Sink) -> Sink:
+    """Wraps a sink so that it receives each text's own part of a step's output."""
+    from nntcli.data.text_loader import TextLoader
+    from nntcli.training.text_outputs import by_text
+
+    loader = session.passes["samples"].loader
+    assert isinstance(loader, TextLoader)
+
+    def take_apart(output: Array, sources: Sequence[SampleName]) -> None:
+        parts = by_text(session.model, port, output, [text.length for text in loader.batch])
+        for part, source in zip(parts, sources, strict=True):
+            sink(part[None], [source])
+
+    return take_apart
 
 
 def check_files(

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nntcli.api.report import plan_report
+from nntcli.api.runs import expect_texts
 from nntcli.cli.display.styles import text_of
 from nntcli.cli.output import Output
 from nntcli.cli.reports.memory_view import measures_text, show_memory, verdict
@@ -20,6 +21,7 @@ def run(request: Request, mode: str | None, shows_memory: bool, picture: Path | 
     if picture:
         check_suffix(picture, [".svg"], "to draw")
         check_writable(picture)
+    expect_texts(model, request.seed, request.listener)
     planning = Planning(usual_jobs(model, model.spec.model.batch_size))
     choice = planning.choose()
     report, plan = plan_report(planning, choice, shows_memory), choice.run.plans[0]

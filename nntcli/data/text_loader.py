@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ from nntcli.executable.format import EntryPoint
 from nntcli.ops.loss import UNSCORED
 from nntcli.runtime.loading import LoadedExecutable, Program
 
-Integers = NDArray[np.int32]
+Integers = NDArray[Any]
 
 
 class TextInputs(NamedTuple):
@@ -33,7 +33,7 @@ class TextInputs(NamedTuple):
         _put(self.positions, np.concatenate([np.arange(len(text)) for text in texts]), 0)
 
 
-def _put(place: Integers, values: NDArray[np.integer], padding: int) -> None:
+def _put(place: Integers, values: Integers, padding: int) -> None:
     place[: len(values)] = values
     place[len(values) :] = padding
 

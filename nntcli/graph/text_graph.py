@@ -8,10 +8,13 @@ from nntcli.errors import InputError
 from nntcli.graph.finalize import Sizing, finalize
 from nntcli.graph.network import NetworkGraph
 from nntcli.graph.node import CommonKeys, LayerNode
+from nntcli.layers.activation import ActivationLayer
 from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.dense import FullyConnected
-from nntcli.layers.layer import Layer, Ops
+from nntcli.layers.layer import SUMMARY, Layer, Ops
+from nntcli.layers.loss import Labelled
 from nntcli.layers.preprocessing import InputLayer
+from nntcli.layers.sequence_pooling import SequencePooling
 from nntcli.ops.dtypes import INT32
 from nntcli.ops.gather import Gather
 from nntcli.ops.tensor import PLAIN
@@ -50,26 +53,27 @@ def for_texts(
         raise InputError(spec.path, "the model's inputs cannot take a text", hint)
     ordered, inputs = list(graph.nodes.values()), [first]
     if scored < tokens and (head := language_head(graph)):
-        numbers, *picking = _picking_rows(head, graph.nodes[head.inputs[0].layer], scored)
-        place = ordered.index(head)
-        ordered[place : place + 1] = numbers, *picking
+        keys = CommonKeys(input_shape=(Shape(1, 1, scored),))
+        name = f"{head.name}/scored_rows"
+        numbers = LayerNode(name, InputLayer(), head.section, (), keys, dtype=INT32)
+        ordered = [numbers, *_with_layer_before(head, PickRows(), graph, Connection(name))]
         inputs.append(numbers)
     sizing = Sizing({first.name: Shape(1, 1, tokens)}, {first.name: 3}, slots=slots)
-    resized = finalize(ordered, spec.model, sizing)
-    nodes = {
-        old.name: replace(resized[old.name], weights=old.weights, dtype=old.dtype)
-        for old in ordered
-    }
-    result = replace(
-        graph,
-        nodes=nodes,
-        inputs=[nodes[node.name] for node in inputs],
-        losses=[nodes[node.name] for node in graph.losses],
-        slots=slots,
-    )
+    result = _finalized(replace(graph, inputs=inputs), ordered, spec, sizing)
     _check_ends(result, spec)
     of_tokens = {node.name for node in result.losses if not result.is_pooled(node.name)}
     return replace(result, class_number_losses=graph.class_number_losses | of_tokens)
+
+
+def at_last_token(graph: NetworkGraph, spec: ModelSpec) -> NetworkGraph:
+    """Only the last row goes through the dense layer at the end of a language model, if any."""
+    head = graph.nodes[graph.outputs[0].layer]
+    while isinstance(head.layer, ActivationLayer | Labelled):
+        head = graph.nodes[head.inputs[0].layer]
+    if not isinstance(head.layer, FullyConnected):
+        return graph
+    ordered = _with_layer_before(head, SequencePooling(pooling="last"), graph)
+    return _finalized(graph, ordered, spec, Sizing())
 
 
 def language_head(graph: NetworkGraph) -> LayerNode | None:
@@ -80,14 +84,35 @@ def language_head(graph: NetworkGraph) -> LayerNode | None:
     return head if isinstance(head.layer, FullyConnected) and head.inputs else None
 
 
-def _picking_rows(head: LayerNode, source: LayerNode, count: int) -> list[LayerNode]:
-    """The input of row numbers, the layer that picks those rows, and the head that reads them."""
-    keys = CommonKeys(input_shape=(Shape(1, 1, count),))
-    numbers = LayerNode(f"{head.name}/row_numbers", InputLayer(), head.section, (), keys)
-    sources = head.inputs[0], Connection(numbers.name)
-    rows = LayerNode(f"{head.name}/scored_rows", PickRows(), head.section, sources)
-    head = replace(head, inputs=(Connection(rows.name),))
-    return [replace(numbers, dtype=INT32), replace(rows, dtype=source.dtype), head]
+def _with_layer_before(
+    head: LayerNode, layer: Layer, graph: NetworkGraph, *other_inputs: Connection
+) -> list[LayerNode]:
+    """The graph's nodes, with one for that layer between the head and its input."""
+    name, (source,) = f"{head.name}/{layer.type}", head.inputs
+    dtype = graph.nodes[source.layer].dtype
+    node = LayerNode(name, layer, head.section, (source, *other_inputs), dtype=dtype)
+    ordered = list(graph.nodes.values())
+    place = ordered.index(head)
+    ordered[place : place + 1] = node, replace(head, inputs=(Connection(name),))
+    return ordered
+
+
+def _finalized(
+    graph: NetworkGraph, ordered: list[LayerNode], spec: ModelSpec, sizing: Sizing
+) -> NetworkGraph:
+    """The graph of those nodes, with their new shapes. They keep their weights and types."""
+    resized = finalize(ordered, spec.model, sizing)
+    nodes = {
+        old.name: replace(resized[old.name], weights=old.weights, dtype=old.dtype)
+        for old in ordered
+    }
+    return replace(
+        graph,
+        nodes=nodes,
+        inputs=[nodes[node.name] for node in graph.inputs],
+        losses=[nodes[node.name] for node in graph.losses],
+        slots=sizing.slots,
+    )
 
 
 def _check_ends(graph: NetworkGraph, spec: ModelSpec) -> None:
@@ -101,6 +126,9 @@ def _check_ends(graph: NetworkGraph, spec: ModelSpec) -> None:
         if node.name in graph.class_weights:
             cause = "'class_weight' needs a label for each text, and not for each token"
             raise spec.model_section.error("class_weight", cause, "Remove it.")
+    for node in (graph.nodes[end.layer] for end in graph.outputs):
+        if node.position_axis not in (2, SUMMARY):
+            raise node.section.error("", "has no result for each text or for each of its tokens")
     if not all(graph.is_pooled(end.layer) for end in graph.part.ends):
         cause = "on texts, 'cache_features' needs all layers up to the pooling to be frozen"
         hint = "Set `freeze_before` to a later layer and use no dropout before it, or remove it."

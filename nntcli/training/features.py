@@ -27,6 +27,10 @@ class FeatureSession(Session):
     ) -> None:
         assert model.front_and_back
         front, back = model.front_and_back
+        if any(dataset.texts for _, dataset in data.values()):
+            from nntcli.data.text_batches import Capacity
+
+            front.for_texts(Capacity(1, 1, 1))  # refuses early if the features are not pooled
         # The back's placeholders are what is stored: features, inputs that skip the front, labels.
         steps = {
             name: back.for_labels(dataset.label_sizes).step(Mode.EVALUATE, 1)

@@ -104,7 +104,8 @@ def runtime_bytes(model: Model, run: RunPlan, copies: float = 1) -> int:
     programs = sum(_program_bytes(op, OP_BYTES) for step in steps for op in step.ops)
     widths = [view.shape[3] for step in steps for view in step.outputs]
     if widths:  # a loss may output only the predicted class
-        widths += [node.output_shapes[0].width for node in model.graph.losses]
+        tallied = (n for n in model.graph.losses if n.name not in model.graph.per_token_losses)
+        widths += [node.output_shapes[0].width for node in tallied]
     running = RUNNING_BYTES + THREAD_BYTES * model.threads + CLASS_BYTES * max(widths, default=0)
     running += TENSOR_BYTES * len(run.lasting) + packing_bytes(model)
     running += COARSE_PAGES * system.coarse_page_bytes()
@@ -128,6 +129,8 @@ def packing_bytes(model: Model) -> int:
 def _expected_steps(model: Model, run: RunPlan) -> list[Step]:
     """Each data set may end in a smaller batch, with a step of its own. `plan` has no data to
     tell, so the steps of full batches are counted again in their place."""
+    if model.graph.slots:  # all batches of texts have one size
+        return run.steps
     training = [step for step in run.steps if not step.outputs][:1]
     scoring = [step for step in run.steps if step.outputs]
     longest = sorted(scoring, key=lambda step: -len(step.ops))[:1]

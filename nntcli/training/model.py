@@ -39,7 +39,7 @@ from nntcli.weights.checkpoint import Checkpoint
 from nntcli.weights.values import Values
 
 if TYPE_CHECKING:
-    from nntcli.data.text_batches import Capacity
+    from nntcli.data.text_batches import Capacity, Lengths
 
 
 class Model:
@@ -66,6 +66,9 @@ class Model:
         self.optimizer = Optimizer(spec.optimizer, spec.schedule, trained, uses)
         self.capacity: Capacity | None = None
         """What a step holds, if the model is one `for_texts`."""
+        self.for_one_text: Model | None = None  # the model that it was then made from
+        self.text_lengths: dict[str, Lengths] = {}
+        """By data set, for planning without a session. It is empty unless all sets are text."""
         self.startup_bytes = system.resident_bytes()
         self._for_other_labels: dict[frozenset[str], Model] = {}
         if self.mode is not Mode.INFER:
@@ -133,8 +136,14 @@ class Model:
         from nntcli.graph.text_graph import for_texts  # other runs need none of it
 
         model = self._with_graph(for_texts(self.graph, self.spec, *capacity))
-        model.capacity = capacity
+        model.capacity, model.for_one_text = capacity, self
         return model
+
+    def at_last_token(self) -> "Model":
+        """The language model that predicts only the token after a text."""
+        from nntcli.graph.text_graph import at_last_token
+
+        return self._with_graph(at_last_token(self.graph, self.spec))
 
     def ending_at(self, layer: str) -> "Model":
         return self._with_graph(self.graph.ending_at(layer))

@@ -48,6 +48,11 @@ def usual_jobs(model: Model, batch: int) -> list[Job]:
         # Sets need steps of their own only if their labels have different forms.
         scoring = dict.fromkeys(map(main.for_set, model.spec.scored_sets))
         jobs += [Job(each, Mode.EVALUATE, batch, loads_pieces=True) for each in scoring]
+    if model.text_lengths:
+        from nntcli.training.text_jobs import usual_text_jobs  # other runs need none of it
+
+        of_texts = usual_text_jobs(model, batch)
+        return jobs + of_texts if front else of_texts
     if front:
         jobs.append(Job(front, Mode.EVALUATE, batch))
     return jobs
@@ -183,8 +188,9 @@ def budget_for(need: Need) -> int:
 
 
 def unmet(model: Model, least: int) -> InputError:
+    advice = " Texts need less with a smaller batch or `input_shape`." if model.capacity else ""
     return InputError(
         model.spec.model_section.origin_of("memory_budget"),
         f"a memory budget of {size_text(model.spec.model.memory_budget or 0)} cannot be met",
-        f"The smallest that can is {ceil_div(least, MIB)}MiB.",
+        f"The smallest that can is {ceil_div(least, MIB)}MiB.{advice}",
     )

@@ -57,6 +57,8 @@ def measures_text(output: Output, report: Report) -> Iterator[str]:
     arena, apart = report["usual_arena_bytes"], report["no_reuse_bytes"]
     saving = f"{size_text(apart)} to {size_text(arena)}, {1 - arena / apart:.0%} less"
     yield f"Reuse takes the arena from {saving}."
+    if tokens := report.get("batch_tokens"):
+        yield f"A batch has as many whole texts as fit in {tokens:,} tokens."
     if (piece := measures["samples_at_once"]) < report["batch_size"]:
         yield f"The batch is split into pieces of {piece}."
     if values := measures["slice_values"]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from nntcli.cli.display.json_report import Rows
 from nntcli.cli.output import Output
 from nntcli.config.values import Shape
+from nntcli.data.ports import Port
 from nntcli.data.preparation import Preparation
 from nntcli.data.scaling import Affine, apply, inverse
 from nntcli.data.stored import in_chunks
@@ -24,6 +25,7 @@ DIGITS = 6
 
 def open_sinks(
     model: Model,
+    ports: Sequence[Port],
     preparation: Preparation,
     samples: int,
     identifiers: Sequence[str],
@@ -31,11 +33,10 @@ def open_sinks(
     output: Output,
     stack: ExitStack,
 ) -> list[Sink]:
-    """Returns a sink for each output of the model.
+    """Returns a sink for each of the `ports`, which are the outputs of the model.
 
     `identifiers` names the table columns that are repeated beside each prediction.
     """
-    ports = model.output_ports
     sinks, values, labels = [], [], []
     for number, affine in enumerate(preparation.label_affines(ports)):
         node, shape = model.graph.nodes[ports[number].layer], ports[number].shape
