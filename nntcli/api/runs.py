@@ -10,6 +10,7 @@ from nntcli.config.load import load_spec
 from nntcli.config.overrides import Override
 from nntcli.config.source import Notice
 from nntcli.config.values import Shape
+from nntcli.data.dataset import Dataset
 from nntcli.data.listener import Listener
 from nntcli.data.ports import Ports
 from nntcli.data.preparation import Preparation
@@ -97,6 +98,7 @@ class Evaluation(NamedTuple):
     weights: Path | None
     preparation: Preparation
     requirements: list[Requirement]
+    sets: dict[str, Dataset]  # their files are closed
 
 
 def evaluate(
@@ -126,7 +128,8 @@ def evaluate(
         data = {name: (Mode.EVALUATE, sets.by_name[name]) for name in names}
         session = Session(model, engine, data, source)
         scores = {name: score_with_progress(session, name, listener.progress) for name in names}
-    return Evaluation(scores, source.store.path if source else None, sets.preparation, requirements)
+    path = source.store.path if source else None
+    return Evaluation(scores, path, sets.preparation, requirements, sets.by_name)
 
 
 def open_samples(

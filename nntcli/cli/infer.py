@@ -11,6 +11,7 @@ from nntcli.api.runs import open_samples
 from nntcli.api.weights import saved_weights
 from nntcli.cli.reports.predictions import open_sinks
 from nntcli.cli.reports.profile import check_trace, report_profile
+from nntcli.cli.reports.scores import report_texts
 from nntcli.cli.request import Request
 from nntcli.data.dataset import Dataset
 from nntcli.data.ports import Port
@@ -52,6 +53,7 @@ def run(
             Engine(model.threads, output.notice, is_timed, output.progress)
         )
         session = Session(model, engine, {"samples": (Mode.INFER, dataset)}, source)
+        report_texts(output, session.datasets)
         columns, cells = identifiers or ([], repeat(()))
         ports = _ports_of(session.model, dataset)
         sinks = open_sinks(

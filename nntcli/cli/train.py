@@ -10,7 +10,7 @@ from nntcli.cli.output import Output
 from nntcli.cli.reports.loss_curve import LossCurve, coloured
 from nntcli.cli.reports.profile import check_trace, report_profile
 from nntcli.cli.reports.progress import RunProgress
-from nntcli.cli.reports.scores import enforce, score_fields
+from nntcli.cli.reports.scores import enforce, report_texts, score_fields
 from nntcli.cli.request import Request
 from nntcli.cli.signals import Stopped, signals_noted
 from nntcli.graph.lowering import Mode
@@ -55,6 +55,7 @@ def run(
         session, trainer, _, requirements = start_training(
             model, options, request.listener, stack, lambda: bool(signals), required, is_timed
         )
+        report_texts(output, session.datasets)
         with signals_noted(signals):
             _train(output, session, trainer)
         saved = trainer.checkpointer.last if options.save_path else None

@@ -77,9 +77,6 @@ class Dataset:
             if column.affine is not None:
                 with np.errstate(over="ignore"):
                     checksum = crc32(column.affine.astype(np.float32).tobytes(), checksum)
-        if self.texts:
-            for array in filter(None, (self.texts.tokens, self.texts.targets)):
-                checksum = crc32(array.checksum.encode(), checksum)
         return f"{self.count}:{checksum:08x}"
 
     @property

@@ -86,6 +86,7 @@ def test_a_language_model_has_a_perplexity_and_predicts_the_next_token(samples):
     assert test.keys() == {"loss", "perplexity", "accuracy", "samples"}
     scored = report("eval", "--require", "perplexity<1", status=3)
     assert scored["perplexity"] == pytest.approx(np.exp(test["loss"]), rel=1e-5)
+    assert scored["texts"] == {"test_set": {"cut": 0, "left_out": 0}}
     assert "classes" not in scored and scored["samples"] == 40
 
     run("infer", "--input", "chats.jsonl", "--output", "next.npy")
@@ -97,7 +98,9 @@ def test_a_language_model_has_a_perplexity_and_predicts_the_next_token(samples):
         assert generation.tokens == [predicted[3].argmax()]
 
 
-@pytest.mark.parametrize(("end", "data"), [(CLASSIFIER, "texts.csv"), (LANGUAGE_HEAD, "chats.jsonl")])
+@pytest.mark.parametrize(
+    ("end", "data"), [(CLASSIFIER, "texts.csv"), (LANGUAGE_HEAD, "chats.jsonl")]
+)
 def test_stopping_within_epochs_changes_no_bit(samples, end, data):
     write_model([{"type": "dropout", "dropout_rate": 0.1}, *end], data, epochs=2)
     schedule = "}\nlearningratescheduler: {type: linear, max_learning_rate: 0.03}"
@@ -136,7 +139,7 @@ def test_a_network_trains_on_lists_of_strings(samples):
         assert [network.classes[number] for number in best] == ["low", "high"]
         with pytest.raises(nntcli.InputError, match="40 texts, but not as many labels"):
             network.fit(texts, labels[1:])
-        with pytest.raises(nntcli.InputError, match="line 2.*no text"):
+        with pytest.raises(nntcli.InputError, match=r"line 2.*no text"):
             network.predict(["a", None])
 
     write_model([POOLING, dense("head", 1)], loss="mse", epochs=8)

@@ -1,6 +1,6 @@
 """Reports scores as text or JSON, and checks them against `--require`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from heapq import nlargest, nsmallest
 from itertools import permutations
 from math import isnan
@@ -8,6 +8,7 @@ from math import isnan
 from nntcli.cli.display.json_report import Rows
 from nntcli.cli.display.styles import BAD, FAINT, GOOD, STRONG, Line, Styled
 from nntcli.cli.output import Output
+from nntcli.data.dataset import Dataset
 from nntcli.errors import UnmetError
 from nntcli.training.metrics import Metric, Requirement
 from nntcli.training.scoring import Score
@@ -49,6 +50,14 @@ def score_fields(score: Score, is_brief: bool = False) -> list[Line]:
         else:
             fields.append([f"{name.removesuffix('_accuracy')} ", Styled(text, STRONG)])
     return fields
+
+
+def report_texts(output: Output, sets: Mapping[str, Dataset]) -> None:
+    """For --json, how many texts of each set's file were cut or left out. Notices say so too."""
+    for name, dataset in sets.items():
+        if texts := dataset.texts:
+            counts = {"cut": texts.cut, "left_out": texts.left_out}
+            output.report.setdefault("texts", {})[name] = counts
 
 
 def report_classes(output: Output, classes: Classes, name_of: ClassNamer) -> None:
