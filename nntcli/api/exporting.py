@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
@@ -19,7 +21,7 @@ from nntcli.exchange.description import Description, describe
 from nntcli.exchange.model_files import ini_text, yaml_text
 from nntcli.graph.lowering import Mode
 from nntcli.training.model import Model
-from nntcli.weights.atomic import check_suffix, check_writable, replacing
+from nntcli.weights.atomic import check_suffix, check_writable, creating_folder, draft_of, replacing
 from nntcli.weights.backups import back_up, restore_base_mark
 from nntcli.weights.checkpoint import Checkpoint, FileType, Progress
 from nntcli.weights.loading import ADAPTERS_KEY, WeightSource, checksum_of_weights
@@ -33,8 +35,13 @@ if TYPE_CHECKING:
     import onnx
 
 Lora = Literal["keep", "merge", "only"]
+Format = Literal["peft"]
+"""A format that an output's name does not tell."""
 
-MODEL_SUFFIXES, WEIGHT_SUFFIXES = (".ini", *YAML_SUFFIXES), (".onnx", ".safetensors", ".bin")
+MODEL_SUFFIXES, WEIGHT_SUFFIXES = (
+    (".ini", *YAML_SUFFIXES),
+    (".onnx", ".gguf", ".safetensors", ".bin"),
+)
 PORTABLE_KEYS = (
     "loss",
     "label_smoothing",
@@ -54,11 +61,16 @@ def export(
     lora: Lora,
     notice: Notice,
     unrounded: bool = False,
+    format: Format | None = None,
 ) -> None:
     """Exported weights never name a base. Only `lora="only"` leaves any of them out.
 
     Unless `unrounded`, they get the model's bfloat16 or quantized types, after any merging.
     """
+    if format:
+        _check_peft_options(paths, lora, format)
+        _export_peft(model, weights, paths[0], notice)
+        return
     for path in paths:
         _check_format(path, lora)
     needs_weights = any(path.suffix.lower() in WEIGHT_SUFFIXES for path in paths)
@@ -84,6 +96,8 @@ def export(
             _export_model(exported.spec, path, notice)
         elif path.suffix.lower() == ".onnx":
             _export_onnx(exported, checkpoint, preparation, path, unrounded, notice)
+        elif path.suffix.lower() == ".gguf":
+            _export_gguf(exported, checkpoint, path, unrounded, notice)
         else:
             types = {} if unrounded or lora == "only" or is_bin(path) else _file_types(exported)
             _export_weights(replace(checkpoint, file_types=types), preparation, path, notice)
@@ -104,6 +118,24 @@ def _check_format(path: Path, lora: Lora) -> None:
     check_suffix(path, suffixes, "to write")
     if path.suffix.lower() == ".onnx":
         require_onnx(path)
+    if path.suffix.lower() == ".gguf" and not find_spec("gguf"):
+        hint = "Install it: pip install 'nntcli[hub]'."
+        raise InputError(path, "GGUF files need the gguf package, which is optional", hint)
+
+
+def _check_peft_options(paths: Sequence[Path], lora: Lora, format: Format) -> None:
+    if format not in get_args(Format):
+        raise InputError("format", f"'{format}' is not one of: {', '.join(get_args(Format))}")
+    if lora == "merge":
+        raise InputError(
+            "--lora", "PEFT's files hold adapters that are not merged", "Leave it out."
+        )
+    if len(paths) > 1:
+        raise InputError("--output", "--format peft writes one folder", "Name only that.")
+    if paths[0].exists() and not paths[0].is_dir():
+        raise InputError(paths[0], "this is not a folder", "Choose another name.")
+    if not paths[0].exists():
+        check_writable(paths[0])
 
 
 def require_onnx(path: Path) -> None:
@@ -153,6 +185,38 @@ def _export_onnx(
     ]:
         names = ", ".join(doubles)
         notice(f"{path}: float32 would round their values away, so these are float64: {names}.")
+
+
+def _export_gguf(
+    model: Model, weights: Checkpoint, path: Path, unrounded: bool, notice: Notice
+) -> None:
+    """Adapters are merged, one weight at a time."""
+    from nntcli.exchange.gguf.model import GgufModel
+
+    merge = LoraMerge(model)
+    exported = GgufModel(merge.model, unrounded, path, notice)
+    with replacing(path):
+        exported.write(draft_of(path), partial(merge.weight, adapted=weights))
+        if path.exists():
+            back_up(path, notice)
+
+
+def _export_peft(
+    model: Model, weights: Path | WeightStore | None, folder: Path, notice: Notice
+) -> None:
+    from nntcli.exchange.hub.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+    from nntcli.exchange.hub.peft.saving import check_has_adapters, to_peft
+
+    check_has_adapters(model, folder)
+    source = saved_weights(model, weights, notice)
+    assert source
+    preparation = preparation_of(model, source, notice)
+    files = to_peft(model, source.reader(model.outline()), preparation, folder, notice)
+    with nullcontext(folder) if folder.exists() else creating_folder(folder) as draft:
+        for name in (ADAPTER_WEIGHTS, ADAPTER_CONFIG):
+            check_writable(draft / name, [*model.spec.read_paths, *source.paths])
+        save_weights(draft / ADAPTER_WEIGHTS, files.weights, Progress(), notice)
+        _write(draft / ADAPTER_CONFIG, files.config, notice)
 
 
 def _export_weights(

@@ -49,10 +49,18 @@ def is_onnx(source: str) -> bool:
     return source.lower().endswith(".onnx") and not os.path.isdir(source)  # noqa: PTH112
 
 
-def import_checkpoint(
+def import_model(
     source: str, target: Path, scaling: Mapping[str, str], shape: Shape | None, notice: Notice
 ) -> Model:
     """Writes the model to `target`. `scaling` has those of --scale, --mean and --std given."""
+    if is_onnx(source):
+        return import_onnx(Path(source), target, scaling, shape, notice)
+    return import_checkpoint(source, target, scaling, shape, notice)
+
+
+def import_checkpoint(
+    source: str, target: Path, scaling: Mapping[str, str], shape: Shape | None, notice: Notice
+) -> Model:
     from nntcli.exchange.hub.checkpoint import HubCheckpoint
     from nntcli.exchange.hub.conversion import convert
 
@@ -62,10 +70,7 @@ def import_checkpoint(
     description = Description({"model": converted.model_keys(target)}, converted.layers)
     text = f"# {converted.summary}\n{yaml_text(description, target.parent)}"
     model = Model(load_spec(target, text=text), Mode.INFER, threads=1)
-    preparation = Preparation(classes=checkpoint.classes)
-    if preprocessor := checkpoint.preprocessor:
-        resizing = preprocessor.resizing_for(model.ports.inputs[0].shape)
-        preparation = replace(preparation, resizing=resizing, picture_scale=preprocessor.scale)
+    preparation = checkpoint.preparation(model.ports.inputs[0].shape)
     if scaling:
         preparation = _with_scaling(preparation, scaling, model)
     _check_unused(target, text)
@@ -78,7 +83,6 @@ def import_checkpoint(
 def import_onnx(
     source: Path, target: Path, scaling: Mapping[str, str], shape: Shape | None, notice: Notice
 ) -> Model:
-    """Like `import_checkpoint`."""
     _check_target(target, [source])
     model, (text, weights, preparation) = load_onnx(source, target, shape, notice)
     if scaling:

@@ -48,6 +48,14 @@ class LoraMerge:
         )
         return replace(merged, notes={UNSHARED_KEY: "true"}) if self.unshared else merged
 
+    def weight(self, layer: str, key: str, adapted: Checkpoint) -> Array:
+        """One weight of the merged model. Only what it is made of is read."""
+        node = self._adapted.graph.nodes[layer]
+        adapters = [p.adapter for p in node.projections if p.weight == key and p.adapter]
+        keys = [key, *(factor for adapter in adapters for factor in (adapter.a, adapter.b))]
+        names = (node.weights[each].name for each in keys)
+        return _merged_weight(node, key, {name: adapted.weights[name].read_all() for name in names})
+
     def _without_adapters(self, section: Section) -> Section:
         entries = {key: entry for key, entry in section.entries.items() if key not in LORA_KEYS}
         if scope := self.unshared.get(section.name):

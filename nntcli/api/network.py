@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from numpy.typing import ArrayLike
 
-from nntcli.api.exporting import Lora, export
+from nntcli.api.exporting import Format, Lora, export
 from nntcli.api.predictor import Predictor
 from nntcli.api.records import (
     Batches,
@@ -32,10 +32,11 @@ from nntcli.api.runs import (
     predicting_preparation,
     start_training,
 )
-from nntcli.api.weights import check_meaning
+from nntcli.api.weights import check_meaning, with_adapter_opened
 from nntcli.config.data_sets import DataSpec
 from nntcli.config.overrides import parse_override
 from nntcli.config.source import Notice
+from nntcli.config.values import Shape
 from nntcli.data.arrays.source import open_dataset
 from nntcli.data.listener import Listener
 from nntcli.data.preparation import Preparation
@@ -100,7 +101,10 @@ class Network:
         self._model = model = self._load_model(Mode.INFER)
 
         fresh_layers = fresh_layers_of(model, has_weights=bool(weights))
-        source = first_weights(model, Path(weights) if weights else None, fresh_layers)
+        given = (
+            with_adapter_opened(Path(weights), model, notice, is_new_run=True) if weights else None
+        )
+        source = first_weights(model, given, fresh_layers)
         if source and not fresh_layers:
             check_meaning(model, source.store)
             preparation = source.store.preparation
@@ -112,6 +116,22 @@ class Network:
             self._keep(instance.checkpoint(with_state=False), preparation or Preparation())
         # Later calls start from the weights that the network has then.
         self._settings |= {"model.pretrained": ""}
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: FileName,
+        path: FileName = "model.yaml",
+        input_shape: Sequence[int] | None = None,
+        **options: Any,
+    ) -> Self:
+        """Writes the model file as `import` does, and opens it. `options` are the constructor's."""
+        from nntcli.api.importing import import_model
+
+        shape = Shape.of(input_shape) if input_shape else None
+        notice = options.get("notice", lambda message: None)
+        model = import_model(os.fspath(source), Path(path), {}, shape, notice)
+        return cls(path, model.spec.save_path, **options)
 
     @property
     def classes(self) -> list[str]:
@@ -222,9 +242,16 @@ class Network:
             checkpoint.weights[name] = ArrayValues(rounded)
         self._keep(checkpoint, self._preparation)
 
-    def export(self, path: FileName, lora: Lora = "keep", unrounded: bool = False) -> None:
+    def export(
+        self,
+        path: FileName,
+        lora: Lora = "keep",
+        unrounded: bool = False,
+        format: Format | None = None,
+    ) -> None:
         """As the command does. With `unrounded`, this also saves the weights without any loss."""
-        export(self._model, self._weights, [Path(path)], lora, self._listener.notice, unrounded)
+        notice = self._listener.notice
+        export(self._model, self._weights, [Path(path)], lora, notice, unrounded, format)
 
     def close(self) -> None:
         self._stop_predicting()

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from nntcli.api.weights import preparation_of, saved_preparation, saved_weights
+from nntcli.api.weights import preparation_of, saved_preparation, saved_weights, with_adapter_opened
 from nntcli.config.load import load_spec
 from nntcli.config.overrides import Override
 from nntcli.config.source import Notice
@@ -70,6 +70,8 @@ def start_training(
 ) -> Training:
     """Does all that comes before the first step. See training/start.py."""
     check_sets(model.spec, listener.notice)
+    weights = with_adapter_opened(options.weights, model, listener.notice, is_new_run=True)
+    options = options._replace(weights=weights)
     with opening_data(model, paths_of(model, model.spec.data)):
         start = Start(model, options, listener.notice, stack)
         sets = start.open_data(listener, stack)

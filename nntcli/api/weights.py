@@ -1,5 +1,6 @@
 """Opens a model's trained weights, to evaluate, predict or export."""
 
+import os
 from pathlib import Path
 
 from nntcli.config.source import Notice
@@ -19,7 +20,7 @@ def saved_weights(
     model: Model, given: Path | WeightStore | None, notice: Notice
 ) -> WeightSource | None:
     """The given weights, or else those that training saved. None if the model has no weights."""
-    spec = model.spec
+    spec, given = model.spec, with_adapter_opened(given, model, notice)
     if isinstance(given, WeightStore):
         store = given
     elif given:
@@ -33,6 +34,17 @@ def saved_weights(
         raise InputError(spec.save_path, "there are no trained weights", hint)
     check_meaning(model, store)
     return find_weights(store, model.outline())
+
+
+def with_adapter_opened(
+    given: Path | WeightStore | None, model: Model, notice: Notice, is_new_run: bool = False
+) -> Path | WeightStore | None:
+    """Converts the folder of a PEFT adapter. Any other weights are returned as they are."""
+    if not (isinstance(given, Path) and os.path.isfile(given / "adapter_config.json")):  # noqa: PTH113
+        return given
+    from nntcli.exchange.hub.peft.loading import open_adapter
+
+    return open_adapter(given, model, is_new_run, notice)
 
 
 def check_meaning(model: Model, store: WeightStore) -> None:

@@ -334,6 +334,8 @@ def eval_command(request: Request, weights: Path | None, required: tuple[str, ..
     examples(
         "nntcli export model.yaml --output model.onnx",
         "nntcli export --lora merge --output merged.bin",
+        "nntcli export --output adapter --format peft",
+        "nntcli export --output model.gguf",
     ),
 )
 @weights_option
@@ -343,13 +345,18 @@ def eval_command(request: Request, weights: Path | None, required: tuple[str, ..
     type=FILE,
     multiple=True,
     required=True,
-    help="An .onnx, .safetensors, .bin, .ini or .yaml file; repeatable.",
+    help="An .onnx, .gguf, .safetensors, .bin, .ini or .yaml file; repeatable.",
+)
+@click.option(
+    "--format",
+    type=click.Choice(["peft"]),
+    help="Write the adapters into a folder, as PEFT loads them. Default: by the output's name.",
 )
 @click.option(
     "--lora",
     type=click.Choice(["keep", "merge", "only"]),
     default="keep",
-    help="Keep LoRA adapters separate, merge them (ONNX always does), or write only them.",
+    help="Keep LoRA adapters separate, merge them (as ONNX and GGUF do), or write only them.",
 )
 @click.option(
     "--unrounded",

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from nntcli.api.exporting import Lora, export
-from nntcli.api.importing import import_checkpoint, import_onnx, is_onnx
+from nntcli.api.exporting import Format, Lora, export
+from nntcli.api.importing import import_model
 from nntcli.cli.output import Output
 from nntcli.cli.request import Request
 from nntcli.config.values import Shape, shape
@@ -13,9 +13,15 @@ from nntcli.graph.lowering import Mode
 
 
 def run_export(
-    request: Request, weights: Path | None, outputs: Sequence[Path], lora: Lora, unrounded: bool
+    request: Request,
+    weights: Path | None,
+    outputs: Sequence[Path],
+    lora: Lora,
+    unrounded: bool,
+    format: Format | None,
 ) -> None:
-    export(request.load_model(Mode.INFER), weights, outputs, lora, request.output.notice, unrounded)
+    model = request.load_model(Mode.INFER)
+    export(model, weights, outputs, lora, request.output.notice, unrounded, format)
     request.output.line(f"Wrote {', '.join(map(str, outputs))}.")
     request.output.finish(outputs=list(map(str, outputs)))
 
@@ -25,10 +31,7 @@ def run_import(
 ) -> None:
     sizes = parse_input_shape(input_shape)
     given = {key: text for key, text in scaling.items() if text is not None}
-    if is_onnx(source):
-        model = import_onnx(Path(source), target, given, sizes, output.notice)
-    else:
-        model = import_checkpoint(source, target, given, sizes, output.notice)
+    model = import_model(source, target, given, sizes, output.notice)
     layers, weights = len(model.spec.layers), model.spec.save_path
     count = sum(weight.view.size for weight in model.graph.weights)
     output.line(f"Wrote {layers} layers to {target}, and {count:,} weights to {weights}.")

@@ -169,6 +169,11 @@ class Model:
         return model
 
     @property
+    def has_adapters(self) -> bool:
+        nodes = self.graph.nodes.values()
+        return any(projection.adapter for node in nodes for projection in node.projections)
+
+    @property
     def batch_norms(self) -> list[LayerNode]:
         """The batch norm layers that use a batch's statistics in training."""
         nodes = self.graph.nodes.values()

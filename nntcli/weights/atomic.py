@@ -9,6 +9,8 @@ from typing import IO
 from nntcli import system
 from nntcli.errors import InputError, RunError
 
+DRAFT_ENDING = "part"
+
 
 def check_suffix(path: Path, suffixes: Sequence[str], what: str) -> None:
     if path.suffix.lower() not in suffixes:
@@ -54,7 +56,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     """
     target = path.resolve()
     try:
-        with _locked_beside(path, "part") as (draft, file):
+        with _locked_beside(path, DRAFT_ENDING) as (draft, file):
             file.truncate()
             with suppress(OSError):  # there is no old file, or FAT has no permissions to keep
                 draft.chmod(target.stat().st_mode)
@@ -72,7 +74,7 @@ def creating_folder(path: Path) -> Iterator[Path]:
     """Yields a draft that becomes the folder at the end. The folder must not exist, or be empty."""
     import shutil  # most runs never need it
 
-    draft = hidden_path(path, "part")
+    draft = draft_of(path)
     with _locked_beside(path, "lock"):
         try:
             shutil.rmtree(draft, ignore_errors=True)  # a killed process may have left it
@@ -116,6 +118,11 @@ class FileLock:
     def _identity(self) -> bytes:
         status = self._path.stat()
         return f"{status.st_ino:32}{status.st_mtime_ns:32}".encode()
+
+
+def draft_of(path: Path) -> Path:
+    """The name of the draft that `replacing` yields, for a library that opens files itself."""
+    return hidden_path(path, DRAFT_ENDING)
 
 
 def hidden_path(path: Path, ending: str) -> Path:

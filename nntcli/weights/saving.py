@@ -2,10 +2,10 @@
 
 import json
 import os
-from collections.abc import Collection
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 from zlib import crc32
 
 from nntcli.config.source import Notice
@@ -88,20 +88,29 @@ def save_weights(
 
 
 def save_temporary(checkpoint: Checkpoint, progress: Progress) -> WeightStore:
-    """Saves to a file without a name, which the system frees however the process ends."""
+    with temporary_file() as handle:
+        write_safetensors(handle.write, checkpoint, progress)
+    file = TensorFile(Path("<temporary weights>"), handle)
+    return WeightStore(file.path, [file], read_header(file))
+
+
+@contextmanager
+def temporary_file() -> Iterator[IO[bytes]]:
+    """A file without a name, which the system frees however the process ends.
+
+    It stays open after the block that writes it, unless that fails.
+    """
     import tempfile  # most runs never need it
 
     try:
         with ExitStack() as on_failure:
             handle = on_failure.enter_context(tempfile.TemporaryFile(prefix="nntcli-"))
-            write_safetensors(handle.write, checkpoint, progress)
+            yield handle
             handle.flush()
             on_failure.pop_all()
     except OSError as error:
         cause = f"cannot keep the weights in a temporary file: {error.strerror}"
         raise RunError("", cause, "Set TMPDIR to a folder with room.") from None
-    file = TensorFile(Path("<temporary weights>"), handle)
-    return WeightStore(file.path, [file], read_header(file))
 
 
 def _can_rely_on(base: WeightStore) -> bool:

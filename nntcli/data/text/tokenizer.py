@@ -1,9 +1,10 @@
 """A model's tokenizer. It takes tens of MiB, so a training run loads it only in a child."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nntcli.data.text.folder import COPY_HINT, VOCABULARY, TokenizerFolder
 from nntcli.errors import InputError
@@ -99,6 +100,11 @@ class Tokenizer:
         """The texts of those end tokens that are no ordinary words."""
         added = self._backend.get_added_tokens_decoder()
         return [added[token].content for token in self.end_tokens if token in added]
+
+    def description(self) -> dict[str, Any]:
+        """The content of tokenizer.json in today's form, with every default stated."""
+        content: dict[str, Any] = json.loads(self._backend.to_str())
+        return content
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Leaves out the special tokens."""

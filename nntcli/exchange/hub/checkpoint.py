@@ -1,44 +1,46 @@
 """An open checkpoint: its family, its task, and its tensors under the family's names."""
 
-import re
-from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
 from nntcli.config.values import Shape
+from nntcli.data.preparation import Preparation
 from nntcli.data.text.folder import FILES as TOKENIZER_FILES
 from nntcli.data.text.folder import VOCABULARY
 from nntcli.errors import InputError
 from nntcli.exchange.hub.families import FAMILIES
-from nntcli.exchange.hub.families.family import Family, Task
+from nntcli.exchange.hub.families.family import Task, Tensors
 from nntcli.exchange.hub.files import (
+    ADAPTER_CONFIG,
     CONFIG,
     POOLING_CONFIG,
     PREPROCESSOR_CONFIG,
     SENTENCE_MODULES,
     Files,
 )
+from nntcli.exchange.hub.mapping import HEAD, sources_of, tensors_of
+from nntcli.exchange.hub.peft.adapter import LowRank, PeftAdapter
 from nntcli.exchange.hub.preprocessor import Preprocessor, read_preprocessor
 from nntcli.exchange.hub.settings import Settings
-from nntcli.exchange.hub.tensors import Columns, are_equal, part_of, rows_of
+from nntcli.exchange.hub.tensors import Columns, are_equal
 from nntcli.weights.store import WeightStore
 from nntcli.weights.tensor_file import StoredTensor
 
 DEFAULT_LENGTH = 512
 
-Tensors = dict[str, StoredTensor | InputError]
-"""One that cannot be read has the error that says why, to be raised if it is needed."""
-
 
 class HubCheckpoint:
     """The weights are downloaded only when they are needed, after the settings are checked."""
 
-    def __init__(self, source: str) -> None:
-        """`source` is a folder, or a name on the hub."""
-        self.files = Files(source)
+    def __init__(self, source: str, adapter: PeftAdapter | None = None) -> None:
+        """`source` is a folder or a name on the hub. If it is an adapter, its base is opened."""
+        self.files, self.adapter = Files(source), adapter
+        if not adapter and self.files.find(ADAPTER_CONFIG):
+            self.adapter = PeftAdapter(self.files)
+            self.files = Files(self.adapter.base)
         if not (path := self.files.find(CONFIG)):
             hint = "Name a checkpoint of Transformers, as save_pretrained writes it."
-            raise InputError(source, f"it has no {CONFIG}", hint)
+            raise InputError(self.files.source, f"it has no {CONFIG}", hint)
         config = Settings.read(path)
         self.family = config.choice("model_type", FAMILIES)(config)
         self.config = self.family.config
@@ -46,6 +48,13 @@ class HubCheckpoint:
         self.architecture = str(names[0]) if isinstance(names, list) and names else ""
         self.task: Task = self.family.architectures.get(self.architecture, "features")
         """`features` also if its head is of a kind that nntcli lacks."""
+        self.replaced: Tensors = {}
+        """The tensors that the adapter holds whole."""
+        self.updates: dict[str, LowRank] = {}
+        if self.adapter:
+            self.task = self.adapter.task(self.family) or self.task
+            self.replaced = self.adapter.whole_tensors(self.family)
+            self.updates = self.adapter.updates(self.family)
 
     @property
     def default_shape(self) -> Shape:
@@ -62,13 +71,35 @@ class HubCheckpoint:
     @property
     def tokenizer_files(self) -> list[Path]:
         """Empty if it has no tokenizer that nntcli reads."""
-        if not (self.family.max_length and self.files.find(VOCABULARY)):
+        files = {name: self.files.find(name) for name in TOKENIZER_FILES}
+        if self.adapter and self.adapter.files.find(VOCABULARY):  # it may have another template
+            files |= {name: self.adapter.files.find(name) or files[name] for name in files}
+        if not (self.family.max_length and files[VOCABULARY]):
             return []
-        return list(filter(None, map(self.files.find, TOKENIZER_FILES)))
+        return list(filter(None, files.values()))
 
     @property
     def label_count(self) -> int:
+        if self.adapter and (outputs := self.stored_outputs(self.task)):
+            return outputs
         return len(self.config.section("id2label").values) or self.config.count("num_labels", 2)
+
+    def stored_outputs(self, task: Task) -> int | None:
+        """Those of its classifier for that task, if it has one."""
+        if not task.endswith("classification"):
+            return None
+        (name,) = tensors_of(sources_of(list(self.family.head(task, 1, False)))[f"{HEAD}:weight"])
+        shape = self.tensor(name).shape if name in self.tensors else ()
+        return shape[0] if shape else None
+
+    def preparation(self, shape: Shape) -> Preparation:
+        """What it expects of inputs of that shape, and what its outputs mean."""
+        if self.adapter and (saved := self.adapter.store.preparation):
+            return saved
+        if not (preprocessor := self.preprocessor):
+            return Preparation(self.classes)
+        resizing = preprocessor.resizing_for(shape)
+        return Preparation(self.classes, resizing=resizing, picture_scale=preprocessor.scale)
 
     @property
     def classes(self) -> list[str]:
@@ -76,6 +107,8 @@ class HubCheckpoint:
         labels = self.config.section("id2label").values
         is_regression = self.config.get("problem_type") == "regression" or len(labels) == 1
         if self.task not in ("classification", "token_classification") or is_regression:
+            return []
+        if any(map(self.family.is_in_head, self.replaced)):  # the names are of the base's head
             return []
         if labels.keys() != set(map(str, range(len(labels)))):
             raise self.config.invalid("id2label", "a name for each class number from 0")
@@ -100,10 +133,22 @@ class HubCheckpoint:
 
     @cached_property
     def tensors(self) -> Tensors:
-        tensors = renamed(self.store.own_tensors, self.family)
-        if self.config.flag("tie_word_embeddings"):
-            _drop_tied_copy(tensors, self.family)
+        family, tensors = self.family, self.family.renamed(self.store.own_tensors)
+        embedding, head = f"{family.embedding_module}.weight", f"{family.language_module}.weight"
+        if not self.config.flag("tie_word_embeddings") or not {embedding, head} & tensors.keys():
+            return tensors | self.replaced
+        # A tied table may be stored under either name or both. Two that differ stay untied.
+        table = tensors.get(embedding) or tensors[head]
+        tensors = {embedding: table, head: table} | tensors | self.replaced
+        if _are_equal(tensors[embedding], tensors[head]):
+            del tensors[head]
+            self.replaced.pop(head, None)
         return tensors
+
+    def untie(self) -> None:
+        """Gives the language head its own copy of the embedding's table."""
+        table = self.tensor(f"{self.family.embedding_module}.weight")
+        self.tensors.setdefault(f"{self.family.language_module}.weight", table)
 
     @property
     def is_tied(self) -> bool:
@@ -120,42 +165,9 @@ class HubCheckpoint:
         return found
 
 
-def renamed(stored: Mapping[str, StoredTensor | InputError], family: Family) -> Tensors:
-    """If a tensor is there under an old name and under today's, today's counts."""
-    tensors: Tensors = {}
-    for stored_name, tensor in stored.items():
-        name = written = stored_name.removeprefix(f"{family.prefix}.")
-        for pattern, replacement in family.old_names.items():
-            name = re.sub(pattern, replacement, name)
-        if name == written or name not in tensors:
-            tensors |= _unfused(name, tensor, family)
-    return tensors
-
-
-def _unfused(name: str, tensor: StoredTensor | InputError, family: Family) -> Tensors:
-    for fused, modules in family.fused.items():
-        is_fused = name.endswith((f".{fused}.weight", f".{fused}.bias"))
-        if is_fused and isinstance(tensor, StoredTensor) and tensor.shape:
-            parts = (part_of(tensor.shape[0], n, len(modules)) for n in range(len(modules)))
-            names = (name.replace(fused, module) for module in modules)
-            return {new: rows_of(tensor, rows) for new, rows in zip(names, parts, strict=True)}
-    return {name: tensor}
-
-
-def _drop_tied_copy(tensors: Tensors, family: Family) -> None:
-    """A tied table may be stored under either name, or both.
-
-    As in Transformers, two that differ stay untied.
-    """
-    embedding, head = f"{family.embedding_module}.weight", f"{family.language_module}.weight"
-    if head not in tensors:
-        return
-    first, second = tensors.setdefault(embedding, tensors[head]), tensors[head]
-    if first is second or _are_equal(first, second):
-        del tensors[head]
-
-
 def _are_equal(first: StoredTensor | InputError, second: StoredTensor | InputError) -> bool:
+    if first is second:
+        return True
     if isinstance(first, InputError) or isinstance(second, InputError):
         return False
     return len(first.shape) == len(second.shape) == 2 and are_equal(Columns(first), Columns(second))

@@ -1,9 +1,8 @@
 """Turns a checkpoint into a model's layers and weights."""
 
-import re
 import shutil
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from filecmp import cmp as have_same_contents
 from pathlib import Path
 
@@ -15,10 +14,8 @@ from nntcli.errors import InputError
 from nntcli.exchange import description
 from nntcli.exchange.hub.checkpoint import HubCheckpoint
 from nntcli.exchange.hub.families.family import Family, Task
-from nntcli.exchange.hub.files import CONFIG
 from nntcli.exchange.hub.mapping import (
     HEAD,
-    Computed,
     Part,
     Parts,
     Source,
@@ -28,14 +25,20 @@ from nntcli.exchange.hub.mapping import (
     pooling,
     sources_of,
 )
-from nntcli.exchange.hub.tensors import Columns, Finite, Transposed, as_float32, part_of
+from nntcli.exchange.hub.peft.adapter import LowRank, Updated
+from nntcli.exchange.hub.weights import (
+    adapter_updates,
+    lacking_layers,
+    left_out_tensors,
+    weight_values,
+)
 from nntcli.exchange.model_files import yaml_layers
 from nntcli.graph.network import NetworkGraph, compile_graph
 from nntcli.weights.atomic import check_writable, creating_folder
 from nntcli.weights.backups import restore_base_mark
 from nntcli.weights.checkpoint import Checkpoint, Progress
 from nntcli.weights.saving import save_weights
-from nntcli.weights.values import ArrayValues, Values
+from nntcli.weights.values import Values
 from nntcli.wording import listed
 
 MAX_LISTED = 5
@@ -47,9 +50,11 @@ class Converted:
     task: Task
     layers: dict[str, description.Values]
     graph: NetworkGraph
-    sources: Mapping[str, Source]  # by the name of the weight
+    sources: Mapping[str, Source]  # by LAYER:WEIGHT
     weights: dict[str, Values]  # they are read from the checkpoint only when asked for
+    updates: dict[str, LowRank]  # a PEFT adapter's, by LAYER:WEIGHT, which `weights` do not include
     fresh: list[str]  # the layers that have no `weights`
+    left_out: list[str]  # the tensors of heads that it does not use
 
     @property
     def summary(self) -> str:
@@ -104,26 +109,43 @@ def convert(
 
     With `new_outputs`, it gets a new head that gives so many values for each sample.
     """
-    family, shape = checkpoint.family, shape or checkpoint.default_shape
-    body = list(input_and_body(family, shape))
-    task = task or ("classification" if new_outputs else checkpoint.task)
-    head = list(_head(checkpoint, task, new_outputs))
-    layers, sources = described(body + head), sources_of(body + head)
+    family = checkpoint.family
+    body = list(input_and_body(family, shape or checkpoint.default_shape))
+    if f"{family.language_module}.weight" in checkpoint.updates:
+        checkpoint.untie()
+    if new_outputs:
+        task, head = "classification", list(_new_head(checkpoint, new_outputs))
+        fresh = list(dict.fromkeys([*lacking_layers(checkpoint, head), HEAD]))
+    else:
+        task, fresh = task or checkpoint.task, []
+        head = list(family.head(task, checkpoint.label_count, checkpoint.is_tied))
+    converted = assemble(checkpoint, task, [*body, *head], fresh)
+    if converted.left_out and task == "features":
+        notice(
+            f"The head of this {checkpoint.architecture or 'model'} is left out "
+            f"({listed(converted.left_out, MAX_LISTED)}). The output is its last hidden states."
+        )
+    merged = {
+        name: Updated(converted.weights[name], update)
+        for name, update in converted.updates.items()
+        if name in converted.weights
+    }
+    return replace(converted, weights=converted.weights | merged, updates={})
+
+
+def assemble(
+    checkpoint: HubCheckpoint, task: Task, parts: Sequence[Part], fresh: list[str]
+) -> Converted:
+    layers, sources = described(parts), sources_of(parts)
     graph = compile_layers(layers, checkpoint.config.where)
-    fresh = _fresh_layers(checkpoint, head) if new_outputs else []
-    sources = {weight.name: sources[weight.name] for weight in graph.weights}
     weights = {
-        weight.name: _values(checkpoint, sources[weight.name], weight.view.shape)
+        weight.name: weight_values(checkpoint, sources[weight.name], weight.view.shape)
         for weight in graph.weights
         if weight.name.partition(":")[0] not in fresh
     }
-    left_out = _left_out(checkpoint, [sources[name] for name in weights])
-    if left_out and task == "features":
-        notice(
-            f"The head of this {checkpoint.architecture or 'model'} is left out "
-            f"({listed(left_out, MAX_LISTED)}). The output is its last hidden states."
-        )
-    return Converted(checkpoint, task, layers, graph, sources, weights, fresh)
+    left_out = left_out_tensors(checkpoint, [sources[name] for name in weights])
+    updates = adapter_updates(checkpoint, graph, sources)
+    return Converted(checkpoint, task, layers, graph, sources, weights, updates, fresh, left_out)
 
 
 def input_and_body(family: Family, shape: Shape) -> Parts:
@@ -157,72 +179,12 @@ def _check_shape(family: Family, shape: Shape) -> None:
         raise InputError("", f"the input's shape is {shape}, but this model takes {expected}")
 
 
-def _head(checkpoint: HubCheckpoint, task: Task, new_outputs: int | None) -> Parts:
-    family, outputs = checkpoint.family, new_outputs or checkpoint.label_count
-    if task == "classification" and new_outputs and (kind := checkpoint.sentence_pooling):
+def _new_head(checkpoint: HubCheckpoint, outputs: int) -> Parts:
+    if kind := checkpoint.sentence_pooling:
         yield pooling(kind)
         yield dense(HEAD, "classifier", outputs)
-    elif task == "classification":
-        yield from family.classifier(outputs)
-    elif task == "token_classification":
-        yield from family.token_classifier(outputs)
-    elif task == "causal_lm" and not family.is_causal:
-        cause = "this is not a language model that predicts the next token"
-        raise InputError(checkpoint.files.source, cause, "Choose a Llama, a Qwen or a GPT-2.")
-    elif task != "features":
-        yield from family.language_head(checkpoint.is_tied)
-
-
-def _fresh_layers(checkpoint: HubCheckpoint, head: Sequence[Part]) -> list[str]:
-    """The last layer of a new head, and those before it that the checkpoint lacks."""
-    lacking = (
-        name.partition(":")[0]
-        for name, source in sources_of(head).items()
-        if not _tensors_of(source) <= checkpoint.tensors.keys()
-    )
-    return list(dict.fromkeys([*lacking, HEAD]))
-
-
-def _values(checkpoint: HubCheckpoint, source: Source, shape: tuple[int, ...]) -> Values:
-    if isinstance(source, Computed):
-        for name, expected in source.tensors.items():
-            _check_size(checkpoint, name, expected)
-        arrays = (as_float32(checkpoint.tensor(name)) for name in source.tensors)
-        computed = ArrayValues(source.function(*arrays).reshape(shape))
-        return Finite(computed, "' or '".join(source.tensors), checkpoint.store.path)
-    expected = shape[::-1] if source.is_transposed else (*shape[:-1], shape[-1] * source.parts)
-    _check_size(checkpoint, source.tensor, expected)
-    stored = checkpoint.tensor(source.tensor)._replace(shape=expected)
-    values: Values
-    if source.is_transposed:
-        values = Transposed(stored)
     else:
-        values = Columns(stored, part_of(expected[-1], source.part, source.parts))
-    return Finite(values, source.tensor, stored.file.path)
-
-
-def _check_size(checkpoint: HubCheckpoint, name: str, expected: tuple[int, ...]) -> None:
-    """Axes of size 1 do not count."""
-    stored = checkpoint.tensor(name)
-    if [size for size in stored.shape if size != 1] != [size for size in expected if size != 1]:
-        cause = f"'{name}' has the shape {stored.shape}, but {CONFIG} calls for {expected}"
-        raise InputError(stored.file.path, cause)
-
-
-def _tensors_of(source: Source) -> set[str]:
-    return set(source.tensors) if isinstance(source, Computed) else {source.tensor}
-
-
-def _left_out(checkpoint: HubCheckpoint, sources: Collection[Source]) -> list[str]:
-    """The tensors of heads that are not needed. Any other tensor without a place is refused."""
-    family, used = checkpoint.family, set().union(*map(_tensors_of, sources))
-    unused = [name for name in checkpoint.tensors if name not in used]
-    of_heads = [name for name in unused if family.is_in_head(name)]
-    unknown = [name for name in unused if name not in of_heads]
-    if unknown := [name for name in unknown if not re.fullmatch(family.unused, name)]:
-        cause = f"the model that {CONFIG} describes has no place for {listed(unknown, MAX_LISTED)}"
-        raise InputError(checkpoint.store.path, cause, "Without that, its results may be wrong.")
-    return of_heads
+        yield from checkpoint.family.classifier(outputs)
 
 
 def _holds_copies(folder: Path, files: Sequence[Path]) -> bool:

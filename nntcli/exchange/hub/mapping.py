@@ -126,6 +126,10 @@ def pooling(kind: str, name: str = "pool") -> MappedLayer:
     return layer(name, "sequence_pooling", pooling=kind)
 
 
+def tensors_of(source: Source) -> set[str]:
+    return set(source.tensors) if isinstance(source, Computed) else {source.tensor}
+
+
 def sources_of(parts: Sequence[Part], scope: str = "", module: str = "") -> dict[str, Source]:
     """The source of each weight, by its full name."""
     sources: dict[str, Source] = {}

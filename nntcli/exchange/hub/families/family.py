@@ -1,14 +1,21 @@
 """What a family of architectures must say about itself, and what all of them have in common."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 from nntcli.config.values import Shape
+from nntcli.errors import InputError
 from nntcli.exchange.hub.mapping import EMBEDDING, HEAD, MappedLayer, Parts, dense
 from nntcli.exchange.hub.settings import Settings
+from nntcli.exchange.hub.tensors import part_of, rows_of
+from nntcli.weights.tensor_file import StoredTensor
 
 Task = Literal["features", "causal_lm", "masked_lm", "classification", "token_classification"]
 """What a model outputs. `features` are the last hidden states of a model without a head."""
+
+Tensors = dict[str, StoredTensor | InputError]
+"""One that cannot be read has the error that says why, to be raised if it is needed."""
 
 ACTIVATIONS = {
     **dict.fromkeys(("silu", "swish"), "swish"),
@@ -67,11 +74,23 @@ class Family:
         """The layers between an input of that shape and the last hidden states."""
         raise NotImplementedError
 
+    def head(self, task: Task, outputs: int, is_tied: bool) -> Parts:
+        """The layers after the body. Only a classifier reads `outputs`."""
+        if task == "classification":
+            yield from self.classifier(outputs)
+        elif task == "token_classification":
+            yield from self.token_classifier(outputs)
+        elif task == "causal_lm" and not self.is_causal:
+            cause = "this is not a language model that predicts the next token"
+            raise InputError(self.config.where, cause, "Choose a Llama, a Qwen or a GPT-2.")
+        elif task != "features":
+            yield from self.language_head(is_tied)
+
     def classifier(self, outputs: int) -> Parts:
         raise NotImplementedError
 
     def token_classifier(self, outputs: int) -> Parts:
-        raise NotImplementedError
+        raise InputError(self.config.where, "this model cannot classify tokens")
 
     def language_head(self, is_tied: bool) -> Parts:
         yield self.vocabulary_layer(is_tied, disable_bias=True)
@@ -82,6 +101,32 @@ class Family:
 
     def is_in_head(self, name: str) -> bool:
         return name.partition(".")[0] in self.head_modules
+
+    def current_name(self, stored_name: str) -> str:
+        name = stored_name.removeprefix(f"{self.prefix}.")
+        for pattern, replacement in self.old_names.items():
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    def renamed(self, stored: Tensors) -> Tensors:
+        """If a tensor is there under an old name and under today's, today's counts."""
+        tensors: Tensors = {}
+        for stored_name, tensor in stored.items():
+            name = self.current_name(stored_name)
+            if name not in tensors or stored_name.endswith(name):
+                tensors |= self._unfused(name, tensor)
+        return tensors
+
+    def _unfused(self, name: str, tensor: StoredTensor | InputError) -> Tensors:
+        for fused, modules in self.fused.items():
+            is_fused = name.endswith((f".{fused}.weight", f".{fused}.bias"))
+            if is_fused and isinstance(tensor, StoredTensor) and tensor.shape:
+                height, count = tensor.shape[0], len(modules)
+                return {
+                    name.replace(fused, module): rows_of(tensor, part_of(height, number, count))
+                    for number, module in enumerate(modules)
+                }
+        return {name: tensor}
 
     def activation(self, key: str) -> str:
         return self.config.choice(key, ACTIVATIONS)

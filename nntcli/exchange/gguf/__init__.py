@@ -1,0 +1,1 @@
+"""Language models in the GGUF format, as llama.cpp loads them."""

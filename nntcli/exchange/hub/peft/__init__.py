@@ -1,0 +1,1 @@
+"""LoRA adapters in the format of the PEFT library."""
