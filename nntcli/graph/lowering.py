@@ -83,7 +83,10 @@ class Lowering:
                 )
                 ops.append(copy.placed(Site(end.layer, Phase.FORWARD)))
         if self._packed and self._mode is Mode.INFER:  # so that a text's batch changes no bit
-            ops = [replace(op, may_split=False) if isinstance(op, Product) else op for op in ops]
+            ops = [
+                replace(op, is_batch_invariant=True) if isinstance(op, Product) else op
+                for op in ops
+            ]
         inputs = [view for views in self._inputs.values() for view in views]
         return Step(
             self._updates.complete(ops) if self._mode is Mode.TRAIN else ops,

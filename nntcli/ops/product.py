@@ -21,7 +21,7 @@ class Product(Multiplying):
     epilogue: Annotated[Map, "read", "write"]
 
     _: KW_ONLY
-    may_split: bool = True  # if not, the order of a sum does not depend on the number of rows
+    is_batch_invariant: bool = False  # the order of a sum must not depend on the number of rows
     is_split: bool = False  # the sum is cut into parts, and each writes its own copy of the output
     coefficients: MaybeInput = None
     decay: float = 0.0

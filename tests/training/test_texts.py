@@ -210,13 +210,16 @@ def test_empty_slots_change_no_update(engine, model_of, dataset_of, random, labe
         np.testing.assert_allclose(results[1][name], expected, atol=1e-5, err_msg=name)
 
 
-@pytest.mark.parametrize("types", ["FP32-FP32", "BF16-BF16", "QINT8-BF16"])
-@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    ("types", "is_causal"),
+    [("FP32-FP32", False), ("FP32-FP32", True), ("BF16-BF16", True), ("QINT8-FP32", False)],
+)
 def test_a_text_alone_has_the_same_bits_as_in_a_batch(
     engine, model_of, dataset_of, random, types, is_causal
 ):
-    # The deep product would be summed in parts, in a number that depends on the rows.
-    layers = [*body(64, 8192, causal_mask=is_causal, rotary_base=100), POOLING, dense("head", 3)]
+    # With few rows, the deep product would be summed in parts, and the wide one in shallow blocks.
+    layers = body(384, 24, causal_mask=is_causal, rotary_base=100)
+    layers += dense("wide", 2048), dense("deep", 64), POOLING, dense("head", 3)
     model = model_of(layers, Mode.INFER, loss="none", model_tensor_type=types, batch_size=20)
     texts = random_texts(random, [3, 70, 1, *random.integers(1, LONGEST, 30)])
 

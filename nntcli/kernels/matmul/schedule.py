@@ -30,6 +30,7 @@ from nntcli.ops.tensor import Role, Tensor, View, new_tensor
 
 MAX_UNPACKED_ROWS = 32  # with more rows, packing b pays
 STRIP_FLOATS = 768
+USUAL_BATCH_ROWS = 512
 
 OUT, A, B = range(3)
 
@@ -238,7 +239,8 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
 
     @property
     def wanted_parts(self) -> int:
-        return self._choose_blocks(may_split=self.op.may_split and self.op.out.is_dense).parts
+        may_split = self.op.out.is_dense and not self.op.is_batch_invariant
+        return self._choose_blocks(may_split=may_split).parts
 
     def _choose_blocks(self, may_split: bool) -> Blocks:
         usage = Usage(
@@ -252,7 +254,12 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
             is_b_packed=False,
             word_values=1,
         )
-        return self.blocks_for(self.sizes, usage)
+        blocks = self.blocks_for(self.sizes, usage)
+        if not self.op.is_batch_invariant:
+            return blocks
+        # Each block's sum is rounded by itself, so all batches take the depth of one usual size.
+        usual = self.blocks_for(self.sizes._replace(rows=USUAL_BATCH_ROWS), usage)
+        return blocks._replace(depth=usual.depth)
 
     @property
     def packs_a(self) -> bool:
