@@ -2,7 +2,7 @@
 
 import json
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "[CLS]", "[SEP]"]
 END_OF_TEXT, START_OF_TURN, END_OF_TURN, CLS, SEP = range(len(SPECIAL_TOKENS))
@@ -44,3 +44,20 @@ def write_tokenizer(folder, template=CHAT_TEMPLATE, around=None):
 def write_encoder_tokenizer(folder):
     """As BERT's: a text stands between CLS and SEP, and there is no chat template."""
     return write_tokenizer(folder, template=None, around="[CLS] $A [SEP]")
+
+
+def write_sentencepiece(folder):
+    """As Llama 2's: it puts a space before each text, and spells what it lacks in bytes."""
+    merges = [("▁", "t"), ("▁t", "h"), ("▁th", "e"), ("▁", "▁")]
+    spelt = [f"<0x{byte:02X}>" for byte in range(256)]
+    names = [SPECIAL_TOKENS[END_OF_TEXT], *spelt, *"▁the", *map("".join, merges)]
+    vocabulary = {name: number for number, name in enumerate(names)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+    tokenizer.add_special_tokens(names[:1])
+    marking = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    tokenizer.normalizer = normalizers.Sequence(marking)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    write_tokenizer(folder, template=None)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder

@@ -16,7 +16,7 @@ from nntcli.config.values import Shape
 from nntcli.data.arrays.readers import array_names, names_in_archive, open_archive
 from nntcli.data.checks import check_values
 from nntcli.data.counts import MAX_NUMBERED_CLASSES, Trend, are_counts
-from nntcli.data.kinds import TEXTUAL_KINDS, kind_of
+from nntcli.data.kinds import TEXTUAL_KINDS, is_plain_text, kind_of
 from nntcli.data.listener import Listener
 from nntcli.data.pictures.folders import FOLDERS_HINT, sample_paths, set_folders, survey, unwrapped
 from nntcli.data.stored import StoredArray
@@ -36,7 +36,7 @@ def find_task(keys: DataKeys, task_kind: TaskKind | None, listener: Listener) ->
     if not path.exists():
         raise InputError(path, "there is no such file or folder")
     if kind == "table":
-        return table_task(path, keys, task_kind, listener)
+        return _table_task(keys, task_kind, listener)
     if kind in TEXTUAL_KINDS:
         raise InputError(path, "this is text, which needs a pretrained model", FROM_HINT)
     if keys.label:
@@ -55,6 +55,16 @@ def find_task(keys: DataKeys, task_kind: TaskKind | None, listener: Listener) ->
         ("type", "table"),
     )
     raise InputError(path, "this file does not tell its inputs from its labels", key_hint)
+
+
+def _table_task(keys: DataKeys, task_kind: TaskKind | None, listener: Listener) -> Task:
+    try:
+        return table_task(keys.path, keys, task_kind, listener)
+    except InputError as error:
+        if FROM_HINT in error.hint or not is_plain_text(keys.path, keys.type):
+            raise
+        hint = error.key_hint.as_options("train_set") if error.key_hint else error.hint
+        raise InputError(error.where, error.cause, f"{hint} {FROM_HINT}".lstrip()) from None
 
 
 def _picture_task(path: Path) -> Task:

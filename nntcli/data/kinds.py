@@ -65,6 +65,12 @@ def kind_of_set(spec: DataSpec) -> Kind:
     return kind
 
 
+def is_plain_text(path: Path, stated_type: str | None) -> bool:
+    """Whether a model with a tokenizer takes the file for plain text."""
+    is_txt = path.suffix.lower() == ".txt" and stated_type != "table"
+    return is_txt or kind_of(path, stated_type) == "text"
+
+
 def text_kind_of(path: Path, stated_type: str | None, ports: Ports) -> Kind | None:
     """The kind of text that a file holds for this model, or None if it is not to be tokenized.
 
@@ -75,7 +81,7 @@ def text_kind_of(path: Path, stated_type: str | None, ports: Ports) -> Kind | No
         return kind if kind in TEXTUAL_KINDS else None
     if not ports.tokenizer:
         return None
-    if path.suffix.lower() == ".txt" and stated_type != "table":
+    if is_plain_text(path, stated_type):
         return "text"
     from nntcli.data.text.tables import holds_token_numbers
 

@@ -77,11 +77,15 @@ def encode_pieces(blocks: Iterable[str], tokenizer: Tokenizer, length: int) -> I
         tokens += chain.from_iterable(_encode(batch, tokenizer))
         if not batch[0].before:
             tokens = tokenizer.opened(tokens)
-        while len(tokens) > length + 1:
-            yield Encoded(0, tokens[:length], tokens[1 : length + 1])
-            del tokens[:length]
+        done = (len(tokens) - 1) // length * length
+        yield from _pieces(tokens[: done + 1], length)
+        del tokens[:done]
     if tokens and tokens[-1:] != tokenizer.end_tokens[:1]:
         tokens += tokenizer.end_tokens[:1]
+    yield from _pieces(tokens, length)
+
+
+def _pieces(tokens: list[int], length: int) -> Iterator[Encoded]:
     for start in range(0, len(tokens) - 1, length):
         targets = tokens[start + 1 : start + length + 1]
         yield Encoded(0, tokens[start : start + len(targets)], targets)

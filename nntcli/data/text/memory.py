@@ -8,11 +8,11 @@ from nntcli.data.text.folder import VOCABULARY, chunks_of
 from nntcli.memory.allowance import Need
 
 # Measured upper bounds, with tokenizers 0.23 on x86-64.
-LIBRARY_BYTES = 14 << 20  # tokenizers, and Jinja
-BATCH_BYTES = 16 << 20  # a batch of texts, and the threads' caches of words
-FILE_COPIES = 2  # of tokenizer.json
-STRING_BYTES = 250  # for each token in the vocabulary, and each in a merge
-UNIGRAM_STRING_BYTES = 1200  # such a model keeps a tree with a node for each byte of a token
+LIBRARY_BYTES = 12 << 20  # tokenizers, and Jinja
+BATCH_BYTES = 14 << 20  # a batch of texts, and the threads' caches of words
+STRING_BYTES = 230  # for each token in the vocabulary, and each in a merge
+LIST_BYTES = 400  # for a merge that is written as a pair, or a token with its score
+UNIGRAM_STRING_BYTES = 850  # such a model keeps a tree with a node for each byte of a token
 LINE_COPIES = 24  # as it is read, parsed and rendered; one emoji makes each character four bytes
 
 
@@ -30,12 +30,13 @@ def reading_need(path: Path) -> Need:
 
 
 def _loading_bytes(vocabulary: Path) -> int:
-    quotes, is_unigram = 0, False
+    """The file is read whole, and parsed into several copies of each of its strings."""
+    quotes, lists, is_unigram = 0, 0, False
     for chunk in chunks_of(vocabulary):
-        quotes += chunk.count(b'"')
+        quotes, lists = quotes + chunk.count(b'"'), lists + chunk.count(b"[")
         is_unigram |= bool(re.search(rb'"vocab":\s*\[', chunk))
     string_bytes = UNIGRAM_STRING_BYTES if is_unigram else STRING_BYTES
-    return FILE_COPIES * vocabulary.stat().st_size + string_bytes * quotes // 2
+    return vocabulary.stat().st_size + string_bytes * quotes // 2 + LIST_BYTES * lists
 
 
 def _longest_line(path: Path) -> int:

@@ -27,6 +27,7 @@ from nntcli.data.text.tables import (
     language_field,
     open_text_table,
     records_of,
+    stated_field,
 )
 from nntcli.data.text.tokenizer import Tokenizer
 from nntcli.errors import InputError
@@ -59,8 +60,15 @@ def _job(path: Path, kind: Kind, keys: TableKeys, ports: Ports) -> Job:
     if not ports.vocabulary:
         hint = "Give the model one input of shape 1:1:T, which only an embedding reads."
         raise InputError(path, "this is text, but the model does not take token numbers", hint)
-    length, reading = ports.inputs[0].shape.size, (kind, keys.encoding)
-    return Job(path, ports.tokenizer, length, ports.vocabulary, False, True, reading)
+    return Job(
+        path,
+        ports.tokenizer,
+        length=ports.inputs[0].shape.size,
+        vocabulary=ports.vocabulary,
+        has_targets=False,
+        by_lines=True,
+        reading=(kind, keys.encoding),
+    )
 
 
 def _open_for_language_model(job: Job, kind: Kind, keys: TableKeys, opening: Opening) -> Opened:
@@ -81,7 +89,7 @@ def _open_for_language_model(job: Job, kind: Kind, keys: TableKeys, opening: Ope
         stored = tokenize(job._replace(by_lines=False), pieces, listener.notice, opening.files)
         return _opened(stored, [], opening)._replace(names=None)
     if kind == "json_lines":
-        records, field = json_records(path, keys.encoding, listener), next(iter(keys.columns), None)
+        records, field = json_records(path, keys.encoding, listener), stated_field(path, keys)
         job = job._replace(reading=(job.reading, field))
     else:
         source = open_text_table(path, kind, keys, listener, opening.files)
@@ -117,7 +125,8 @@ def _open_columns(job: Job, source: Source, opening: Opening) -> Opened:
     records = records_of(source, listener)
     if columns.lines:
         records = _on_lines(records, columns.lines)
-    job = job._replace(reading=(source.key, field, columns.lines and columns.lines.exact_checksum))
+    kept_lines = columns.lines.exact_checksum if columns.lines else None
+    job = job._replace(reading=(source.key, field, kept_lines))
     stored = _tokenize_whole(job, records, field, opening)
     opened = _opened(stored, columns.labels, opening._replace(preparation=columns.preparation))
     if not opening.is_to_predict:

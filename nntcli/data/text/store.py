@@ -33,15 +33,15 @@ SPAN_BYTES = 3 * INT64.itemsize
 
 
 class Job(NamedTuple):
-    """All that the tokens depend on, but for the contents of the file and of the tokenizer."""
+    """A file to tokenize for a model."""
 
     path: Path
     tokenizer: Path
     length: int  # the most tokens in a text
     vocabulary: int  # the tokens that the model has
     has_targets: bool
-    by_lines: bool
-    reading: object  # how the file is read
+    by_lines: bool  # whether each line is read whole
+    reading: object  # all else that decides how the file is read, for the cache's key
 
 
 class Stored(NamedTuple):
@@ -85,8 +85,8 @@ def tokenize(
             raise InputError(job.path, "the file changed while it was read", "Try again.")
         return asdict(tally)
 
-    contents = TokenizerFolder(job.tokenizer).digest()
-    file, notes = decoded(("text", version, contents, job[2:]), write, files)
+    model = TokenizerFolder(job.tokenizer).digest(), job.length, job.vocabulary, job.has_targets
+    file, notes = decoded(("text", version, job.reading, model), write, files)
     tally = _Tally(**notes)
     _report(tally, job, notice)
     return _stored(file, tally, job)

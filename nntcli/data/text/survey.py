@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from nntcli import system
 from nntcli.config.data_sets import DataKeys
 from nntcli.data.arrays.readers import require_file
-from nntcli.data.kinds import kind_of
+from nntcli.data.kinds import is_plain_text, kind_of
 from nntcli.data.listener import Listener
 from nntcli.data.tables.source import Source
 from nntcli.data.tables.starter.roles import labels_task, names_for_key
@@ -24,6 +24,7 @@ from nntcli.data.text.tables import (
     language_field,
     open_text_table,
     records_of,
+    stated_field,
     text_candidates,
     text_position,
 )
@@ -60,13 +61,11 @@ def survey_text(
         raise InputError("--task", f"{keys.path} has no labels for a forecast", "Leave it out.")
     kind, survey = kind_of(keys.path, keys.type), _Survey(keys, tokenizer, max_length, listener)
     wants_labels = bool(keys.label or task_kind or not is_causal)
-    if kind == "table" and keys.path.suffix.lower() == ".txt" and not keys.type:
-        kind = "table" if wants_labels else "text"
-    if kind == "text" and not wants_labels:
+    if is_plain_text(keys.path, keys.type) and not wants_labels:
         return system.run_in_child(survey.plain)
     if kind == "json_lines" and not (wants_labels or _has_label_key(keys)):
         return survey.language(
-            json_records(keys.path, keys.encoding, listener), _stated_field(keys)
+            json_records(keys.path, keys.encoding, listener), stated_field(keys.path, keys)
         )
     with ExitStack() as files:
         source = open_text_table(keys.path, kind, keys, listener, files)
@@ -155,10 +154,6 @@ class _Survey:
         if not lengths:
             raise InputError(self._path, "the file holds no text")
         return count, sorted(lengths), names
-
-
-def _stated_field(keys: DataKeys) -> str | None:
-    return keys.columns[0] if keys.columns else None
 
 
 def _has_label_key(keys: DataKeys) -> bool:

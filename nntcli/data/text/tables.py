@@ -104,13 +104,18 @@ def records_of(source: Source, listener: Listener) -> Iterator[Record]:
             yield Record(source.path, line, dict(zip(names, cells, strict=True)), len(content))
 
 
+def stated_field(path: Path, keys: TableKeys) -> str | None:
+    """The column or key of the text, if `columns` names it."""
+    if len(keys.columns) > 1:
+        cause = "'columns' lists several, but a model with a tokenizer reads one text"
+        raise InputError(path, cause, "Name one, or join them in the file.")
+    return keys.columns[0] if keys.columns else None
+
+
 def text_candidates(source: Source) -> list[int]:
     """The columns that may be the text: that in `columns`, that named text, or all with words."""
-    if stated := stated_positions(source, "columns"):
-        if len(stated) > 1:
-            cause = "'columns' lists several, but a model with a tokenizer reads one text"
-            raise InputError(source.path, cause, "Name one, or join them in the file.")
-        return stated
+    if stated_field(source.path, source.keys):
+        return stated_positions(source, "columns")
     free = _free_positions(source)
     named = [position for position in source.find("text") if position in free]
     return named or [position for position in free if not source.layout.is_numeric[position]]

@@ -12,6 +12,9 @@ from nntcli.errors import InputError
 if TYPE_CHECKING:
     from nntcli.data.text.template import ChatTemplate, Message
 
+CACHED_WORDS = 500
+"""For each thread. Without spaces a word is a whole clause, and the usual 10,000 take 25 MiB."""
+
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 """What bytes that are no character decode to."""
 
@@ -29,6 +32,8 @@ class Tokenizer:
             raise InputError(path / VOCABULARY, f"cannot read it: {error}", COPY_HINT) from None
         self._backend.no_padding()
         self._backend.no_truncation()
+        if hasattr(self._backend.model, "_resize_cache"):  # WordPiece has no cache
+            self._backend.model._resize_cache(CACHED_WORDS)
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         """`special_tokens` adds those that the model expects around a text, such as [CLS]."""
@@ -78,8 +83,9 @@ class Tokenizer:
 
     @cached_property
     def _marks_start(self) -> bool:
-        """Whether a space is put before every text, as SentencePiece does."""
-        return self.encode("a", False) != self._encode_in_line("a")
+        """Whether a text's start counts as a space, as it does for SentencePiece."""
+        alone = self.encode("a", False)
+        return alone != self._encode_in_line("a") or alone == self.encode(" a", False)
 
     @cached_property
     def around(self) -> tuple[list[int], list[int]]:
