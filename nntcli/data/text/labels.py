@@ -41,7 +41,7 @@ def _make_recipe(source: Source, text: int, opening: Opening) -> tuple[Recipe, P
     layout, labels, parsed = source.layout, list[Feature](), None
     if not opening.is_to_predict:
         if not (positions := label_positions(source, text)):
-            cause = "the texts have no label, which the model needs"
+            cause = f"the texts have no label: '{layout.names[text]}' is the only column to use"
             hint = KeyHint("Add a column or a key for it, and name that in {}.", "label")
             raise InputError(source.path, cause, hint)
         named = stated_positions(source, "categories")

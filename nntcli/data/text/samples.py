@@ -46,11 +46,13 @@ class LanguageSamples:
             return self._completion(record)
         if "text" in record.fields:
             return self._plain(record, [Part(record.text("text"), is_scored=True)])
+        if "completion" in present:
+            raise record.error("there is a 'completion', but no 'prompt'", "Add one.")
         hint = (
             "Give it 'messages', or 'prompt' and 'completion', or 'text'; "
             "or name the key of its text in the data set's 'columns'."
         )
-        raise record.error(f"the line has no text, only: {listed(record.fields, 10)}", hint)
+        raise record.error(f"the line has no text, only: {listed(sorted(present), 10)}", hint)
 
     def _completion(self, record: Record) -> Sample:
         if self._tokenizer.template or isinstance(record.fields["prompt"], list):

@@ -34,7 +34,9 @@ def _model(length, vocabulary, last_layers, loss, sections):
         {"name": "embed", "type": "embedding", "in_dim": vocabulary, "out_dim": 4},
         *last_layers,
     ]
-    return model_text(layers, model={"loss": loss, "batch_size": 2, "tokenizer": "tokenizer"}, **sections)
+    return model_text(
+        layers, model={"loss": loss, "batch_size": 2, "tokenizer": "tokenizer"}, **sections
+    )
 
 
 def json_lines(*records):
