@@ -33,7 +33,7 @@ class Generator(Incremental):
         capacity: int,
         prompt_runs: Iterable[int],
         batches: Sequence[int],
-        weights: WeightSource | None,
+        weights: WeightSource | None = None,
     ) -> None:
         """It reads a prompt of any length, in runs of the lengths `prompt_runs` and of 1."""
         self._prompt_runs = sorted({n for n in prompt_runs if 1 < n <= capacity}, reverse=True)
