@@ -25,7 +25,7 @@ def write_model(folder, description, batches):
     """Writes the model file, and random training data beside it. Returns the model's path."""
     path, random = folder / "model.yaml", np.random.default_rng(0)
     path.write_text(json.dumps(description | {"train_set": {"path": "data.dat"}}))
-    (x,), (y,), _ = Model(load_spec(path), None, 1).ports
+    (x,), (y,), *_ = Model(load_spec(path), None, 1).ports
     with (folder / "data.dat").open("wb") as file:
         for _ in range(batches * description["model"]["batch_size"]):
             values = random.random(x.shape.size, np.float32)

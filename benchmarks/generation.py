@@ -66,7 +66,7 @@ def serving(programs, gguf):
 
 
 def check_tokens(programs, model, gguf):
-    """Each side applies its own chat template and tokenizer, and then takes the likeliest tokens."""
+    """Each side applies its own chat template and tokenizer, and takes the likeliest tokens."""
     with serving(programs, gguf) as post, nntcli.Network(model) as network:
         for question in QUESTIONS:
             ours = network.generate(question, CHECKED_TOKENS)
@@ -101,7 +101,7 @@ def time_llama(programs, gguf, read, generated):
 
 @click.command(help=__doc__)
 @click.argument("programs", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--model", "name", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A chat model.")
+@click.option("--model", "name", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A hub name.")
 @click.option("--type", "kind", default="QINT8-FP32", help="nntcli's model_tensor_type.")
 @click.option("--generate", "count", default=128, help="The tokens to time after each prompt.")
 @click.option("--rounds", default=3, help="The runs of each command.")

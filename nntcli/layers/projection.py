@@ -13,6 +13,7 @@ from nntcli.layers.context import InitLayerContext, RunLayerContext
 from nntcli.layers.layer import Ops
 from nntcli.layers.weight import Initializer, Use, Weight
 from nntcli.layers.weighted import WeightedLayer
+from nntcli.ops.adapter import MAX_ADAPTED_ROWS, ApplyAdapter
 from nntcli.ops.dtypes import DType
 from nntcli.ops.formula import value
 from nntcli.ops.map import assign
@@ -58,7 +59,11 @@ class Projection(NamedTuple):
         """Takes `x` and `y` as matrices with the weight's sizes, so both must have no gaps."""
         inputs, outputs = self._matrix(run).shape
         bias = run.weights.get(self.bias)
-        return self.multiply(run, y.reshape(-1, outputs), x.reshape(-1, inputs), bias)
+        y, x = y.reshape(-1, outputs), x.reshape(-1, inputs)
+        is_generating = run.first_position != 0 and x.shape[0] <= MAX_ADAPTED_ROWS
+        if self.adapter and is_generating:
+            return self._multiply_few_rows(run, y, x, bias, self.adapter)
+        return self.multiply(run, y, x, bias)
 
     def multiply(
         self,
@@ -84,6 +89,15 @@ class Projection(NamedTuple):
             yield matmul(formula, low, x, a)
             yield assign(scaled, value(low) * adapter.scale)
             yield matmul(formula, y, scaled, b, accumulate=True)
+
+    def _multiply_few_rows(
+        self, run: RunLayerContext, y: View, x: View, bias: View | None, adapter: Adapter
+    ) -> Ops:
+        """The adapter comes first, so that the product can add its term in the epilogue."""
+        term, sums = (run.tensor(adapter.prefix + name, y.shape) for name in ("term", "sums"))
+        yield ApplyAdapter(term, x, run.weights[adapter.a], run.weights[adapter.b], adapter.scale)
+        yield matmul("ru <- rw, wu", sums, x, self._matrix(run), bias)
+        yield assign(y, value(sums) + term)
 
     def _matrix(self, run: RunLayerContext) -> View:
         """The weight as [inputs, outputs]."""
@@ -127,8 +141,9 @@ class ProjectingLayer(WeightedLayer):
             self.request_bias(init, projection.bias, outputs, bias_dtype, has_gradient)
         if adapter := projection.adapter:
             of_a, of_b = ADAPTER_INITIALIZERS[self.lora_initializer]
-            shape = (inputs, adapter.rank)
-            self.request_weight(init, adapter.a, shape, initializer=of_a, use=Use.FACTOR)
+            # In memory, both have their long axis last, so that their products fill whole vectors.
+            shape, layout = (inputs, adapter.rank), (1, 0)
+            self.request_weight(init, adapter.a, shape, layout, initializer=of_a, use=Use.FACTOR)
             shape = (adapter.rank, outputs)
             self.request_weight(init, adapter.b, shape, initializer=of_b, use=Use.FACTOR)
 

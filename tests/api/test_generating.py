@@ -150,3 +150,26 @@ def test_invalid_bytes_do_not_end_the_stream(folder):
     decode = Tokenizer(folder).decode_stream
     assert list(decode([ord("\n"), 0xE2, 256, 256])) == ["\n", "\ufffda", "a"]
     assert list(decode([256], prompt=[256, *"\ufffd".encode()])) == ["a"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
+def test_greedy_tokens_are_those_of_transformers(folder, family):
+    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
+    settings = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    if family != "gpt2":
+        settings |= {"num_key_value_heads": 2, "intermediate_size": 48}
+    tokens = {"vocab_size": VOCABULARY_SIZE, "bos_token_id": None, "eos_token_id": END_OF_TURN}
+    config = transformers.AutoConfig.for_model(family, initializer_range=0.3, **settings, **tokens)
+    torch.manual_seed(0)
+    peer = transformers.AutoModelForCausalLM.from_config(config).eval()
+    peer.save_pretrained(checkpoint := write_tokenizer(folder / "checkpoint"))
+    nntcli("import", checkpoint, "--output", "model.yaml")
+
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(checkpoint)
+    chat = [{"role": "user", "content": "Grüße from the other side"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    (whole,) = peer.generate(**prompt, max_new_tokens=30, do_sample=False).tolist()
+    expected = whole[prompt["input_ids"].shape[1] :]
+    assert len(set(expected)) > 5
+    assert report("infer", "--prompt", chat[0]["content"], "--generate", 30)["tokens"] == expected

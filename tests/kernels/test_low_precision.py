@@ -125,7 +125,9 @@ def test_an_addition_and_a_relu_give_the_interpreters_bits(bench, floor, is_scal
 
 @pytest.mark.parametrize("dtype", PACKED, ids=str)
 @pytest.mark.parametrize("is_table", [False, True])
-@pytest.mark.parametrize("shape", [(1, 16, 2), (7, 75, 333), (70, 4999, 19), (131, 200, 70)])
+@pytest.mark.parametrize(
+    "shape", [(1, 16, 2), (2, 1100, 333), (7, 75, 333), (70, 4999, 19), (131, 200, 70)]
+)
 def test_a_packed_matrix_serves_the_product_and_its_derivative(
     bench, random, small_chunks, shape, is_table, dtype
 ):

@@ -23,6 +23,7 @@ SIZES = [
     (2, 2100, 300),  # and streamed, but for its last rows, which vectors would overhang
     (7, 61, 9001),
     (1, 1102, 500),
+    (1, 530, 1101),  # by columns, if b is transposed
     (40, 37, 4),  # thin
     (1001, 1300, 3),
     (101, 20, 32),  # straight from the registers to the output, but for the odd last strip

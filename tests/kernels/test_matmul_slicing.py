@@ -26,6 +26,7 @@ PRODUCTS = {
     "streaming": (2, 2100, 300, ROW_MAJOR),
     "one row": (1, 1100, 512, ROW_MAJOR),
     "one row in parts, with a packed end": (1, 4102, 130, ROW_MAJOR),
+    "one row by columns": (1, 530, 1101, COLUMN_MAJOR),
     "thin": (131, 1300, 3, ROW_MAJOR),
     "thin only when sliced": (131, 200, 67, ROW_MAJOR),
 }
@@ -86,6 +87,7 @@ def test_the_products_take_every_strategy(bench):
         a, b = bench.empty(rows, depth), bench.empty(depth, columns, layout=layout)
         product, *_ = schedule_of(matmul("rc <- rd, dc", bench.empty(rows, columns), a, b)).expand()
         summations.append((schedule_of(product).summation, depth))
+    assert any(summation.is_by_columns for summation, _ in summations)
     assert any(summation.thin_run for summation, _ in summations)
     assert any(summation.one_row_depth == depth for summation, depth in summations)
     assert any(0 < s.one_row_depth < depth and s.parts > 1 for s, depth in summations)

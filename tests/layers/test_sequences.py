@@ -146,7 +146,7 @@ def test_the_other_examples_learn(name, epochs, accuracy):
 def test_other_sizes_are_planned_anew_with_the_same_weights(folder, random, shape, other, layer):
     text = model_text([source(shape), layer], model={"loss": "mse"}, train_set={"path": "data.npz"})
     Path("model.yaml").write_text(text)
-    (x_port,), (y_port,), _ = build(text).ports
+    (x_port,), (y_port,), *_ = build(text).ports
     x = random.normal(size=(5, *other))
     small = x.reshape(5, -1, *other[-2:])[:, :, : x_port.shape[1], : x_port.shape[2]]
     np.savez("data", x=small, y=np.zeros((5, *y_port.shape)))

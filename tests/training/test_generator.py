@@ -12,6 +12,7 @@ from nntcli.training.instance import Instance
 from nntcli.training.jobs import Job
 from nntcli.training.sampling import Sampling
 from nntcli.training.start import initialize_fresh
+from nntcli.weights.values import ArrayValues
 from tests.harness import build, dense, model_text, source
 from tests.marks import slow
 
@@ -19,9 +20,11 @@ LENGTH, VOCABULARY = 90, 50
 EMBEDDING = {"name": "e", "type": "embedding", "in_dim": VOCABULARY, "out_dim": 32}
 ATTENTION = {"type": "multi_head_attention", "num_heads": 4, "causal_mask": True}
 ROTARY = ATTENTION | {"num_key_value_heads": 2, "rotary_base": 100, "query_key_norm": True}
+ADAPTER = {"lora_rank": 3, "lora_alpha": 5}
 MIXERS = {
     "rotary": [ROTARY, ROTARY],
     "learned": [{"type": "positional_embedding", "max_timestep": LENGTH}, ATTENTION, ATTENTION],
+    "adapted": [ROTARY | ADAPTER, dense("up", 200, **ADAPTER), dense("down", 32, **ADAPTER)],
     "recurrent": [{"type": "gru", "unit": 32, "return_sequences": True}],
     "none": [],
 }
@@ -33,10 +36,18 @@ def model_of(mixer, types="FP32-FP32"):
     return build(model_text(layers), f"model.model_tensor_type={types}", mode=Mode.INFER)
 
 
+def initialize(instance):
+    initialize_fresh(instance, None, 0, print)
+    for weight in instance.model.graph.weights:
+        if weight.name.endswith("loraA"):  # it starts at zero
+            values = np.random.default_rng(0).normal(0, 0.1, weight.view.shape)
+            instance.values_of(weight.view).copy_from(ArrayValues(np.float32(values)))
+
+
 def uncached_scores(model, engine, tokens):
     job = Job(model, Mode.INFER, len(tokens))
     instance = Instance(engine, [job])
-    initialize_fresh(instance, None, 0, print)
+    initialize(instance)
     step = instance.bind(job)
     step.inputs[0][:, 0, 0] = tokens
     step.run()
@@ -48,13 +59,15 @@ def uncached_scores(model, engine, tokens):
     [
         ("rotary", "FP32-FP32", 1e-5),
         ("learned", "FP32-FP32", 1e-5),
+        ("adapted", "FP32-FP32", 1e-5),
         # A difference in the last bit may round an activation the other way, by 2^-8 or 2^-11.
         slow("rotary", "QINT8-FP32", 2**-8),
         slow("rotary", "Q4_0-FP32", 2**-8),
         slow("rotary", "FP16-FP16", 2**-10),
         # Few queries attend in float32, and many round their factors to bfloat16.
         slow("rotary", "BF16-BF16", 2**-6),
-        slow("learned", "QINT8-BF16", 2**-6),
+        # Each path then rounds to int8 in its own way, and is 2% from float32.
+        slow("adapted", "QINT8-BF16", 2**0.5 * 0.02),
     ],
 )
 def test_cached_scores_are_those_of_the_whole_sequence(engine, random, mixer, types, tolerance):
@@ -62,7 +75,7 @@ def test_cached_scores_are_those_of_the_whole_sequence(engine, random, mixer, ty
     expected = uncached_scores(model, engine, tokens)
     cuts = [0, 9, 10, 13, 88, 89, 90]
     run = Incremental(model, engine, LENGTH, set(np.diff(cuts).tolist()), [2])
-    initialize_fresh(run, None, 0, print)
+    initialize(run)
     for start, end in pairwise(cuts):
         (scores,) = run.run(start, [tokens[:, None, None, start:end]])
         wanted = expected[:, start:end]
@@ -73,7 +86,7 @@ def test_cached_scores_are_those_of_the_whole_sequence(engine, random, mixer, ty
 def test_each_token_is_the_likeliest_after_those_before_it(engine, random, mixer):
     model = model_of(mixer)
     generator = Generator(model, engine, LENGTH, [32, 4], [2])
-    initialize_fresh(generator, None, 0, print)
+    initialize(generator)
     for length in (75, 1, 2):  # each over the caches of the one before
         prompts = random.integers(VOCABULARY, size=(2, length))
         new = np.transpose(list(generator.generate(prompts, LENGTH - length, Sampling())))

@@ -1,13 +1,13 @@
 """Appends to a cache, and attends to it. Neither touches a row after the step's own positions."""
 
-from nntcli.kernels.access import LINE_FLOATS, load, load_one, prefetch, store
+from nntcli.kernels.access import load, load_one, store
 from nntcli.kernels.cached_attention.schedule import CacheSizes
 from nntcli.kernels.language import Floats, Vector, helper, kernel
 from nntcli.kernels.movement.kernel import copy_span
-from nntcli.kernels.rowwise.kernel import exponentiate, largest
+from nntcli.kernels.rowwise.kernel import dot, exponentiate, largest, prefetch_span
 from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import share
-from nntcli.kernels.vector import splat, sum_lanes
+from nntcli.kernels.vector import splat
 
 ROWS_AHEAD = 16
 """The weights push the caches out to memory between two tokens, so rows are prefetched."""
@@ -55,8 +55,8 @@ def attend_to_cache(
     key_pitch, value_pitch = cached_heads * key_width, cached_heads * value_width
 
     for i in range(count):
-        prefetch_row(keys + (i + ROWS_AHEAD) * key_pitch, key_width)
-        prefetch_row(values + i * value_pitch, value_width)
+        prefetch_span(keys + (i + ROWS_AHEAD) * key_pitch, key_width)
+        prefetch_span(values + i * value_pitch, value_width)
         workspace[i] = scale * dot(query + task * key_width, keys + i * key_pitch, key_width)
     total = exponentiate(workspace, workspace, count, largest(workspace, count, 1))
     for j in range(0, value_width, 4 * LANES):
@@ -64,20 +64,6 @@ def attend_to_cache(
         sums = weighted_rows(workspace, values + j, value_pitch, count, lanes)
         for vector in range(4):
             store(target + vector * LANES, sums[vector] / total, lanes - vector * LANES)
-
-
-@helper
-def prefetch_row(row: Floats, width: int) -> None:
-    for j in range(0, width, LINE_FLOATS):
-        prefetch(row + j)
-
-
-@helper
-def dot(a: Floats, b: Floats, width: int) -> float:
-    products = splat(0)
-    for j in range(0, width, LANES):
-        products += load(a + j, width - j) * load(b + j, width - j)
-    return sum_lanes(products)
 
 
 @helper

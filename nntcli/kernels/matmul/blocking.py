@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from nntcli.kernels.schedule import CACHED_FLOATS, WIDEST_VECTOR
 from nntcli.ops.dividing import ceil_div, even_share, round_up
+from nntcli.ops.packing import PANEL_COLUMNS
 
 TILE_ROWS = 6
 WIDEST_PANEL = 64
@@ -46,6 +47,11 @@ MAX_STREAMING_ROWS = 18
 STREAMING_SUMS = 8192
 STREAMING_DEPTH = 8
 ONE_ROW_FLOATS = 32768  # in a block of b
+
+# With up to this many rows, a packed b is read one panel at a time, in the order of its memory.
+STREAMED_ROWS = 2
+MAX_STREAMED_COLUMNS = 1024  # so that a task's workspace stays small
+STREAMED_TASK_BYTES = 2**17
 
 
 class Sizes(NamedTuple):
@@ -199,6 +205,13 @@ def _streaming_blocks(sizes: Sizes, usage: Usage, parts: int) -> Blocks:
     if sizes.rows == 1:  # its strategy reads b in the same order at any depth; more saves overhead
         depth = round_up(ONE_ROW_FLOATS // columns, STREAMING_DEPTH)
     return Blocks(rows, columns, depth, parts)
+
+
+def streamed_blocks(sizes: Sizes, b_bytes: int) -> Blocks:
+    """Each task is one run of b's memory. Few and long ones keep the prefetcher ahead."""
+    tasks = round_up(min(ceil_div(b_bytes, STREAMED_TASK_BYTES), WANTED_TASKS), 2)
+    columns = round_up(ceil_div(sizes.columns, tasks), PANEL_COLUMNS)
+    return Blocks(TILE_ROWS, min(columns, MAX_STREAMED_COLUMNS), sizes.depth, 1)
 
 
 def _count_blocks(sizes: Sizes, block_rows: int, block_columns: int) -> int:

@@ -7,7 +7,15 @@ from dataclasses import fields
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from nntcli.kernels.matmul.blocking import GROUP_ROWS, MAX_STREAMING_ROWS, Blocks, Sizes, Usage
+from nntcli.kernels.matmul.blocking import (
+    GROUP_ROWS,
+    MAX_STREAMING_ROWS,
+    STREAMED_ROWS,
+    Blocks,
+    Sizes,
+    Usage,
+    streamed_blocks,
+)
 from nntcli.kernels.matmul.schedule import A, Distant, Layouts, MatMulSchedule
 from nntcli.kernels.schedule import WIDEST_VECTOR, regions
 from nntcli.ops.dividing import ceil_div, round_up
@@ -68,7 +76,7 @@ def _gains_from_bfloat16(schedule: MatMulSchedule) -> bool:
     op, sizes = schedule.op, schedule.sizes
     if any(view.tensor.dtype not in PAIRED_TYPES for view in (op.a, op.b)):
         return False
-    if schedule.thin_run:
+    if schedule.thin_run or schedule.is_by_columns:
         return False
     if schedule.unpacked_b and sizes.rows <= MAX_STREAMING_ROWS:
         return False
@@ -122,6 +130,7 @@ class IntegerPanels(NamedTuple):
     stride: int  # in words, from one panel to the next
     block_words: int
     is_q4_0: bool
+    is_streamed: bool  # one panel at a time
 
 
 class DotSchedule(MatMulSchedule):
@@ -129,7 +138,12 @@ class DotSchedule(MatMulSchedule):
 
     thin_run = one_row_depth = 0
     unpacked_b = None
-    is_streaming = False
+    is_streaming = is_by_columns = False
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether the product only waits for a packed weight to come from memory."""
+        return isinstance(self.op, PanelMatMul) and self.sizes.rows <= STREAMED_ROWS
 
     @property
     def variant(self) -> str:
@@ -156,7 +170,10 @@ class Bfloat16Schedule(DotSchedule, of=Bfloat16MatMul):
 
     def blocks_for(self, sizes: Sizes, usage: Usage) -> Blocks:
         in_pairs = usage._replace(is_b_packed=self.b_order == IN_PLACE, word_values=2)
-        return super().blocks_for(sizes, in_pairs)
+        blocks = super().blocks_for(sizes, in_pairs)
+        if self.is_streamed:
+            return streamed_blocks(sizes, self.op.b.tensor.bytes)._replace(depth=blocks.depth)
+        return blocks
 
     @property
     def a(self) -> tuple[View, bool]:
@@ -232,6 +249,8 @@ class Int8Schedule(DotSchedule, of=Int8MatMul):
 
     def blocks_for(self, sizes: Sizes, usage: Usage) -> Blocks:
         """The op counts its depth in quantized blocks, and `choose_blocks` in values."""
+        if self.is_streamed:
+            return streamed_blocks(sizes, self.op.b.tensor.bytes)
         block = self.op.depth.block
         in_values = sizes._replace(depth=sizes.depth * block)
         in_bytes = usage._replace(is_b_packed=True, word_values=WORD_BYTES)
@@ -241,4 +260,6 @@ class Int8Schedule(DotSchedule, of=Int8MatMul):
     @property
     def settings(self) -> IntegerPanels:
         op = self.op
-        return IntegerPanels(op.b.strides[0], block_words(op.b_dtype, op.depth), op.b_dtype is Q4_0)
+        return IntegerPanels(
+            op.b.strides[0], block_words(op.b_dtype, op.depth), op.b_dtype is Q4_0, self.is_streamed
+        )

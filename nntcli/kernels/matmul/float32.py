@@ -1,4 +1,4 @@
-"""The float32 method. It widens narrower types, and gives each block to one of four strategies."""
+"""The float32 method. It widens narrower types, and gives each block to one of five strategies."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from nntcli.kernels.access import address_of, floats_at
 from nntcli.kernels.language import Floats, helper
 from nntcli.kernels.matmul.block import Block
 from nntcli.kernels.matmul.kernel import product_kernel
-from nntcli.kernels.matmul.one_row import ROWS_AT_ONCE, multiply_one_row
+from nntcli.kernels.matmul.one_row import ROWS_AT_ONCE, multiply_by_columns, multiply_one_row
 from nntcli.kernels.matmul.panels import multiply_panels, pack_panels
 from nntcli.kernels.matmul.schedule import Strategies
 from nntcli.kernels.matmul.streaming import column_offset, multiply_in_place
@@ -15,7 +15,7 @@ from nntcli.kernels.matmul.thin import multiply_thin, pack_thin
 from nntcli.kernels.matmul.tile import Gathered, Matrix
 from nntcli.kernels.tasks import list_offsets
 
-PANELS, IN_PLACE, ONE_ROW, THIN = range(4)
+PANELS, IN_PLACE, ONE_ROW, BY_COLUMNS, THIN = range(5)
 
 
 class Prepared(NamedTuple):
@@ -51,6 +51,8 @@ def multiply(prepared: Prepared, sums: Matrix, before: Matrix, top: int, rows: i
         multiply_in_place(b, sums, before, a, rows, strategies, top == 0)
     elif strategy == ONE_ROW:
         multiply_one_row(b, sums, before, a)
+    elif strategy == BY_COLUMNS:
+        multiply_by_columns(b, sums, before, a)
     else:
         multiply_thin(b, sums, before, a, rows, strategies.thin_run)
 
@@ -71,6 +73,8 @@ def choose_strategy(strategies: Strategies, b: Block) -> int:
     end = b.first_k + b.depth
     if strategies.thin_run:
         return THIN
+    if strategies.is_by_columns:
+        return BY_COLUMNS
     if b.depth > 0 and end <= strategies.one_row_depth and b.depth % ROWS_AT_ONCE == 0:
         return ONE_ROW
     return IN_PLACE if end <= strategies.unpacked_depth else PANELS

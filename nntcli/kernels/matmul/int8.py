@@ -39,8 +39,9 @@ def prepare(a: int, b: int, block: DepthBlock, layout: IntegerPanels) -> Prepare
 @helper
 def multiply(prepared: Prepared, sums: Matrix, before: Matrix, top: int, rows: int) -> None:
     a, b, columns, blocks, layout = prepared
-    for j in range(0, columns, PANEL):
-        width, panels = min(PANEL, columns - j), Panels(b.start, b.stride, b.left + j)
+    step = PANEL_COLUMNS if layout.is_streamed else PANEL
+    for j in range(0, columns, step):
+        width, panels = min(step, columns - j), Panels(b.start, b.stride, b.left + j)
         for i in range(0, rows, TILE_ROWS):
             out, initial = shifted(sums, i, j), shifted(before, i, j)
             strip = Gathered(a.values, a.rows + (top + i), a.depth)

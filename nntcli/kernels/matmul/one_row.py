@@ -1,15 +1,18 @@
-"""The strategy for one row of a and a b that comes from memory.
+"""The strategies for one row of a and a b that comes from memory.
 
-It reads a few rows of b from end to end, which the CPU's own prefetcher follows best.
+Both read b in the order that it is stored, which the CPU's own prefetcher follows best: a few rows
+from end to end, or one column after another if b is transposed.
 """
 
 from nntcli.kernels.access import load, load_one, store
 from nntcli.kernels.language import Floats, Vector, helper
 from nntcli.kernels.matmul.block import Block
 from nntcli.kernels.matmul.tile import Gathered, Matrix
+from nntcli.kernels.rowwise.kernel import dot, prefetch_span
 from nntcli.kernels.target import LANES
 
 ROWS_AT_ONCE = 4  # of b
+COLUMNS_AHEAD = 4
 
 Factors = tuple[Vector, Vector, Vector, Vector]
 
@@ -34,6 +37,16 @@ def multiply_one_row(b: Block, sums: Matrix, before: Matrix, a: Gathered) -> Non
             terms = weighted_rows(factors, top + whole, pitch, b.columns - whole)
             store(sums.start + whole, load(so_far + whole, LANES) + terms, LANES)
         so_far = sums.start
+
+
+@helper
+def multiply_by_columns(b: Block, sums: Matrix, before: Matrix, a: Gathered) -> None:
+    """A dot product for each column. Both factors are consecutive along the depth."""
+    row = a.values + (a.rows[0] + a.depth[0])
+    for j in range(b.columns):
+        column = b.values + (j * b.column_stride + b.first_k)
+        prefetch_span(column + COLUMNS_AHEAD * b.column_stride, b.depth)
+        sums.start[j] = before.start[j] + dot(row, column, b.depth)
 
 
 @helper

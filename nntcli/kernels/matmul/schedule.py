@@ -16,6 +16,7 @@ from nntcli.kernels.matmul.blocking import (
     count_tasks,
     is_thin,
     planes_in_task,
+    streamed_blocks,
     waits_for_memory,
 )
 from nntcli.kernels.matmul.product import ProductSchedule
@@ -47,6 +48,7 @@ class Summation(NamedTuple):
     thin_run: int
     one_row_depth: int
     is_streaming: bool
+    is_by_columns: bool
 
 
 class Tuning(NamedTuple):
@@ -98,6 +100,7 @@ class Strategies(NamedTuple):
     one_row_depth: int
     unpacked_depth: int
     is_streaming: bool
+    is_by_columns: bool
     b_column_stride: int
     b_panel_stride: int
 
@@ -195,7 +198,9 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
     @property
     def distant_b(self) -> Distant:
         """The strategies that read b in place prefetch it themselves."""
-        return Distant() if self.unpacked_b else self._distant(self.op.b, B, [self.loops.columns])
+        if self.unpacked_b or self.is_by_columns:
+            return Distant()
+        return self._distant(self.op.b, B, [self.loops.columns])
 
     def _distant(self, factor: View, number: int, across: list[Axis]) -> Distant:
         """Only a single matrix whose rows or columns are consecutive is prefetched."""
@@ -216,6 +221,7 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
             thin_run=self.thin_run,
             one_row_depth=self.one_row_depth,
             is_streaming=self.is_streaming,
+            is_by_columns=self.is_by_columns,
         )
 
     def expand(self) -> Iterator[Op]:
@@ -268,6 +274,8 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
 
     def blocks_for(self, sizes: Sizes, usage: Usage) -> Blocks:
         """The other methods override this, to say how their factors are packed."""
+        if self.is_by_columns:
+            return streamed_blocks(sizes, self.op.b.tensor.dtype.bytes_of(self.op.b.size))
         return choose_blocks(sizes, usage)
 
     @cached_property
@@ -317,7 +325,7 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
     @property
     def packed_floats(self) -> int:
         """The workspace that the method needs for itself."""
-        return self.blocks.depth * self.blocks.columns
+        return 0 if self.is_by_columns else self.blocks.depth * self.blocks.columns
 
     @property
     def workspace_bytes(self) -> int:
@@ -333,6 +341,7 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
             one_row_depth=self.one_row_depth,
             unpacked_depth=self.unpacked_depth,
             is_streaming=self.is_streaming,
+            is_by_columns=self.is_by_columns,
             b_column_stride=self.b_column_stride,
             b_panel_stride=self.tuning.b_panel_stride,
         )
@@ -379,6 +388,17 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
             return self.tuning.summation.is_streaming
         is_plain = bool(self.unpacked_b) and self.tuning.b_panel_stride == WIDEST_PANEL
         return is_plain and self.tuning.is_shared and waits_for_memory(self.sizes)
+
+    @property
+    def is_by_columns(self) -> bool:
+        """Whether one row meets a large transposed b, as a token meets a tied embedding's table."""
+        if self.tuning.summation:
+            return self.tuning.summation.is_by_columns
+        (batch, rows, columns, depth), summed = self.sizes, self.loops.depth
+        if batch * rows > 1 or columns < depth or self.tuning.is_b_updated:
+            return False
+        is_consecutive = len(summed) == 1 and summed[0].strides[A] == summed[0].strides[B] == 1
+        return is_consecutive and waits_for_memory(self.sizes)
 
     @property
     def one_row_depth(self) -> int:

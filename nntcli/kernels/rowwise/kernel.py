@@ -1,6 +1,6 @@
 """Kernels that treat each row alone. All views are [rows, columns]."""
 
-from nntcli.kernels.access import load, store, store_one
+from nntcli.kernels.access import LINE_FLOATS, load, prefetch, store, store_one
 from nntcli.kernels.functions import divide_or_zero, exp, log
 from nntcli.kernels.language import Floats, Vector, helper, kernel
 from nntcli.kernels.target import LANES
@@ -18,6 +18,21 @@ def largest(x: Floats, count: int, sign: int) -> float:
     for j in range(0, count, LANES):
         best = maximum(keep_first(sign * load(x + j, count - j), count - j, LOWEST), best)
     return largest_lane(best)
+
+
+@helper
+def prefetch_span(x: Floats, count: int) -> None:
+    for j in range(0, count, LINE_FLOATS):
+        prefetch(x + j)
+
+
+@helper
+def dot(a: Floats, b: Floats, count: int) -> float:
+    """a[count] . b[count]"""
+    products = splat(0)
+    for j in range(0, count, LANES):
+        products += load(a + j, count - j) * load(b + j, count - j)
+    return sum_lanes(products)
 
 
 @helper

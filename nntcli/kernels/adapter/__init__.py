@@ -1,0 +1,1 @@
+"""LoRA on a few rows."""
