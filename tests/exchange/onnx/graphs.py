@@ -7,8 +7,10 @@ import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-from nntcli import Network
+from nntcli import InputError, Network
 from nntcli.api.importing import import_onnx
+from nntcli.config.load import load_spec
+from nntcli.config.values import Shape
 
 
 def run_onnx(path, *inputs):
@@ -65,3 +67,26 @@ def write_graph(path, shape, steps, opset=17, kind=TensorProto.FLOAT):
     )
     model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", opset)])
     onnx.save(onnx.shape_inference.infer_shapes(model, data_prop=True), path)
+
+
+def step(kind, *inputs, **attributes):
+    """Applied to the last result."""
+    return kind, [None, *inputs], attributes
+
+
+def layer_types():
+    return [section.type for section in load_spec(Path("back.yaml")).layers]
+
+
+def predict_at_another_size(x):
+    """As `infer` does. None if that size is refused."""
+    text = Path("back.yaml").read_text()
+    old = load_spec(Path("back.yaml")).layers[0].entries["input_shape"].text
+    new = text.replace(f"input_shape: {old}", f"input_shape: {Shape.of(x.shape[1:])}")
+    Path("other.yaml").write_text(new)
+    try:
+        with Network("other.yaml", "back.safetensors", threads=1) as network:
+            return [network.predict(x)]
+    except InputError as error:
+        assert "is right only for" in error.cause
+        return None

@@ -10,20 +10,22 @@ from onnx import TensorProto, helper, numpy_helper
 from nntcli import InputError, Network
 from nntcli.api.importing import import_onnx
 from nntcli.config.load import load_spec
-from nntcli.config.values import Shape
 from nntcli.exchange.onnx.importing.reader import PLACEHOLDER_BATCH_SIZE
-from tests.exchange.onnx.graphs import assert_close, imported, run_onnx, write_graph
+from tests.exchange.onnx.graphs import (
+    assert_close,
+    imported,
+    layer_types,
+    predict_at_another_size,
+    run_onnx,
+    step,
+    write_graph,
+)
 from tests.harness import model_text, nntcli, source
 
 pytestmark = pytest.mark.usefixtures("folder")
 
 END = 2**63 - 1
 WINDOW = {"kernel_shape": [3, 3], "strides": [2, 2]}
-
-
-def step(kind, *inputs, **attributes):
-    """Applied to the last result."""
-    return kind, [None, *inputs], attributes
 
 
 def size_of_input(axis):
@@ -33,24 +35,6 @@ def size_of_input(axis):
 def resize(scale=None, sizes=None, coordinates="half_pixel", **attributes):
     target = [np.array([1, 1, *scale])] if scale else ["", sizes]
     return step("Resize", "", *target, coordinate_transformation_mode=coordinates, **attributes)
-
-
-def layer_types():
-    return [section.type for section in load_spec(Path("back.yaml")).layers]
-
-
-def predict_at_another_size(x):
-    """As `infer` does. None if that size is refused."""
-    text = Path("back.yaml").read_text()
-    old = load_spec(Path("back.yaml")).layers[0].entries["input_shape"].text
-    new = text.replace(f"input_shape: {old}", f"input_shape: {Shape.of(x.shape[1:])}")
-    Path("other.yaml").write_text(new)
-    try:
-        with Network("other.yaml", "back.safetensors", threads=1) as network:
-            return [network.predict(x)]
-    except InputError as error:
-        assert "is right only for" in error.cause
-        return None
 
 
 def check_image_graph(random, steps, opset):

@@ -80,4 +80,4 @@ def test_each_case_is_right_or_refused():
     print({result: len(each) for result, each in names.items()})
     assert names["wrong"] == []
     # No case of these has a batch axis and a form that a layer has.
-    assert set(IMPORTERS) - shown <= {"Gather", "Mish", "Sum"}
+    assert set(filter(onnx.defs.has, IMPORTERS)) - shown <= {"Gather", "Mish", "Sum"}

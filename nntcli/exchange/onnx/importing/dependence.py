@@ -23,7 +23,7 @@ DATA_MOVEMENT = (
     *("Tile", "Trilu"),
 )
 ELEMENTWISE = (
-    *("Identity", "Cast", "CastLike", "Add", "Sub", "Mul", "Div", "Mod", "Neg", "Sqrt"),
+    *("Identity", "Cast", "Add", "Sub", "Mul", "Div", "Mod", "Neg", "Sqrt"),
     *("Floor", "Ceil", "Min", "Max", "Equal", "Where", "Abs", "Clip", "Pow", "Reciprocal"),
     *("Exp", "Log", "Sin", "Cos", "Not", "And", "Or", "Xor"),
     *("Less", "LessOrEqual", "Greater", "GreaterOrEqual"),

@@ -1,4 +1,4 @@
-"""Rewrites Attention and RotaryEmbedding as the simpler operators that older opsets use.
+"""Rewrites Attention, RotaryEmbedding and CastLike as the simpler operators of older opsets.
 
 Both spellings then take one path. A use that is not covered here is left as it is, and refused.
 """
@@ -48,13 +48,15 @@ class Steps:
 
 def expanded(proto: onnx.NodeProto, node: Node) -> list[onnx.NodeProto]:
     """Returns the nodes that replace this one, or none if it stays."""
-    expand = {"Attention": _attention, "RotaryEmbedding": _rotary_embedding}.get(node.kind)
-    if not expand or any(operand.shape is None for operand in node.given):
-        return []
-    if node.given[0].dtype != onnx.TensorProto.FLOAT or any(proto.output[1:]):
+    if any(operand.shape is None for operand in node.given) or any(proto.output[1:]):
         return []
     steps = Steps(proto)
-    expand(steps, node)
+    if node.kind == "CastLike":
+        steps.add("Cast", node.given[0].name, to=node.given[1].dtype, **node.attributes)
+    elif node.kind == "Attention" and node.given[0].dtype == onnx.TensorProto.FLOAT:
+        _attention(steps, node)
+    elif node.kind == "RotaryEmbedding":
+        _rotary_embedding(steps, node)
     return steps.finished() if steps.nodes else []
 
 

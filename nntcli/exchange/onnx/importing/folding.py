@@ -64,7 +64,7 @@ def _computed(proto: onnx.NodeProto, node: Node, shape: tuple[int, ...]) -> NDAr
     if node.kind == "Expand":
         return np.broadcast_to(inputs[node.given[0].name], shape)
     computed_shape = shape
-    if node.kind in ELEMENTWISE and node.kind != "CastLike":
+    if node.kind in ELEMENTWISE:
         inputs = {name: unbroadcast(array) for name, array in inputs.items()}
         computed_shape = np.broadcast_shapes(*(array.shape for array in inputs.values()))
     if prod(computed_shape) > max([MAX_COMPUTED_VALUES, *(each.size for each in inputs.values())]):

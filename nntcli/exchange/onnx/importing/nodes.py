@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from onnx import helper
 
 RECURRENT = ("RNN", "GRU", "LSTM")
 RESHAPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -48,6 +49,11 @@ class Operand(NamedTuple):
     @property
     def rank(self) -> int:
         return len(self.sizes)
+
+
+def constant_operand(name: str, array: NDArray[Any]) -> Operand:
+    dtype, fixed = helper.np_dtype_to_tensor_dtype(array.dtype), Dependence((False,) * array.ndim)
+    return Operand(name, array.shape, dtype, array, on_batch=fixed, on_sizes=fixed)
 
 
 class Node(NamedTuple):

@@ -19,7 +19,7 @@ from nntcli.exchange.onnx.importing.evaluation import Sizes, declared_sizes, inf
 from nntcli.exchange.onnx.importing.expansions import expanded
 from nntcli.exchange.onnx.importing.folding import Folder
 from nntcli.exchange.onnx.importing.names import module_of
-from nntcli.exchange.onnx.importing.nodes import Dependence, Node, Operand
+from nntcli.exchange.onnx.importing.nodes import Dependence, Node, Operand, constant_operand
 from nntcli.exchange.onnx.importing.text_inputs import fixed_input, fixed_ports, padding_tests
 
 PLACEHOLDER_BATCH_SIZE = 13
@@ -56,7 +56,7 @@ class Reader:
         if model.graph.sparse_initializer:
             raise InputError(path, "its weights are sparse", "Export it with dense ones.")
         self.operands = {
-            tensor.name: _constant(tensor.name, numpy_helper.to_array(tensor))
+            tensor.name: constant_operand(tensor.name, numpy_helper.to_array(tensor))
             for tensor in model.graph.initializer
         }
         self._folder, self._padding_tests = Folder(), padding_tests(model.graph)
@@ -165,7 +165,7 @@ class Reader:
         if array is None and outputs[0].name in self._padding_tests:
             array = self._no_padding(node)
         if array is not None:
-            outputs[0] = _constant(outputs[0].name, array)
+            outputs[0] = constant_operand(outputs[0].name, array)
         on_batch = propagate(proto, node, attrgetter("on_batch"))
         on_sizes = propagate(proto, node, attrgetter("on_sizes"))
         for number, output in enumerate(outputs):
@@ -180,11 +180,6 @@ class Reader:
             return None
         self.padding_tokens.add(int(padding.constant))
         return np.broadcast_to(False, tokens.sizes)
-
-
-def _constant(name: str, array: NDArray[Any]) -> Operand:
-    dtype, fixed = helper.np_dtype_to_tensor_dtype(array.dtype), Dependence((False,) * array.ndim)
-    return Operand(name, array.shape, dtype, array, on_batch=fixed, on_sizes=fixed)
 
 
 def _attributes(proto: onnx.NodeProto, opset: int) -> dict[str, Any]:

@@ -45,6 +45,18 @@ class Graph:
         assert node
         return node
 
+    def folded_nodes(self, constant: Operand) -> list[Node]:
+        """Returns the nodes that a constant was computed by, from shapes and other constants."""
+        found: dict[str, Node] = {}
+        pending = [constant]
+        while pending:
+            operand = pending.pop()
+            node = self._producers.get(operand.name)
+            if node and operand.constant is not None and operand.name not in found:
+                found[operand.name] = node
+                pending += node.given
+        return list(found.values())
+
     def with_constant(self, operand: Operand, kind: str) -> tuple[Operand, Operand | None]:
         """Splits `x + constant` or `x * constant` into the two. Anything else gives itself."""
         if node := self.find(operand, kind):
@@ -96,6 +108,7 @@ def fused(
 
 
 def _changes_nothing(node: Node) -> bool:
-    if node.kind in ("Cast", "CastLike"):
+    if node.kind == "Cast":
         return node.given[0].dtype == node.outputs[0].dtype
-    return node.kind == "Identity"
+    # An empty cache of keys leaves a Concat of only the new ones.
+    return node.kind == "Identity" or (node.kind == "Concat" and len(node.given) == 1)

@@ -22,10 +22,12 @@ def unmasked(graph: Graph, scores: Operand) -> tuple[Operand, NDArray[np.bool_]]
     if addend:
         mask = _values(addend)
         is_visible = mask == 0
+        expect(not _has_wider_window(graph, addend))
         expect((is_visible | (mask <= HIDING_SCORE)).all())
     elif choice:
         condition, inner, filling = choice.given
         is_visible = _values(condition)
+        expect(not _has_wider_window(graph, condition))
         if inner.constant is not None:
             inner, filling, is_visible = filling, inner, ~is_visible
         expect(inner.shape == scores.shape and (_values(filling) <= HIDING_SCORE).all())
@@ -33,6 +35,19 @@ def unmasked(graph: Graph, scores: Operand) -> tuple[Operand, NDArray[np.bool_]]
         return scores, np.ones((), bool)
     inner, was_visible = unmasked(graph, inner)
     return inner, is_visible & was_visible
+
+
+def _has_wider_window(graph: Graph, mask: Operand) -> bool:
+    """Whether the mask compares the positions of queries and keys, but to no effect at this length.
+
+    A sliding window that is wider than the text does that, and would hide keys of a longer one.
+    """
+    for node in graph.folded_nodes(mask):
+        if node.kind in ("Less", "LessOrEqual", "Greater", "GreaterOrEqual"):
+            result = _values(node.outputs[0])
+            if sum(size > 1 for size in result.shape[-2:]) == 2 and result.all() == result.any():
+                return True
+    return False
 
 
 def unguarded(graph: Graph, weights: Operand) -> Operand:

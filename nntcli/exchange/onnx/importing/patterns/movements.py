@@ -7,8 +7,8 @@ from nntcli.exchange.onnx.importing.operators.registry import argument, constant
 from nntcli.exchange.onnx.importing.patterns.graph import Graph, expect, fused
 from nntcli.exchange.onnx.importing.patterns.layouts import Layout
 
-REARRANGING = (*RESHAPING, "Transpose", "Expand")
-MOVING = (*REARRANGING, "Slice", "Split", "Gather")
+REARRANGING = (*RESHAPING, "Transpose", "Expand", "Slice")
+MOVING = (*REARRANGING, "Split", "Gather")
 MAX_RANK = 4  # of a layer's output
 
 

@@ -16,7 +16,7 @@ from nntcli.exchange.onnx.importing.patterns.masks import masked_softmax
 from nntcli.exchange.onnx.importing.patterns.movements import rearrangement
 from nntcli.exchange.onnx.importing.patterns.norms import normalization
 from nntcli.exchange.onnx.importing.patterns.projections import product_of_joined_rows
-from nntcli.exchange.onnx.importing.patterns.texts import learned_positions, masked_mean
+from nntcli.exchange.onnx.importing.patterns.texts import last_token, learned_positions, masked_mean
 
 Pattern = Callable[[Graph, Node], list[Node]]
 
@@ -25,6 +25,7 @@ PATTERNS: dict[Pattern, tuple[str, ...]] = {
     normalization: ("Add", "Mul", "Div"),
     activation: ("Mul", "Div"),
     learned_positions: ("Add",),
+    last_token: ("Gather", "GatherND"),
     masked_mean: ("Div",),
     masked_softmax: ("Where", "Softmax"),
     product_of_joined_rows: ("Reshape",),

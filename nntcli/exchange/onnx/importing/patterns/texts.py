@@ -5,7 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nntcli.exchange.onnx.importing.nodes import Node, Operand, reduced_axes
+from nntcli.exchange.onnx.importing.nodes import (
+    RESHAPING,
+    Node,
+    Operand,
+    constant_operand,
+    reduced_axes,
+)
 from nntcli.exchange.onnx.importing.patterns.graph import Graph, expect, fused
 
 
@@ -48,6 +54,25 @@ def _table(graph: Graph, addend: Operand, output: Operand) -> NDArray[Any]:
         return rows[:1]
     expect(np.array_equal(table[start : start + len(rows)], rows))
     return table[start:]
+
+
+def last_token(graph: Graph, node: Node) -> list[Node]:
+    """x[range(B), each text's last position], with x as it is or flattened to [B * T, D]."""
+    (x, index), output = node.given, node.outputs[0]
+    if node.kind == "Gather":
+        x = graph.match(x, *RESHAPING).given[0]
+    expect(x.rank == 3 and index.constant is not None)
+    expect(index.on_sizes.values is not None or not x.on_sizes.axes[1])  # it is last at any length
+    batch, length, width = x.sizes
+    if node.kind == "Gather":
+        expect(node.attributes["axis"] == 0 and node.given[0].shape == (batch * length, width))
+        last = np.arange(batch) * length + length - 1
+    else:
+        expect(not node.attributes.get("batch_dims"))
+        last = np.array([[sample, length - 1] for sample in range(batch)])
+    expect(np.array_equal(np.asarray(index.constant), last))
+    end = constant_operand(f"{output.name}#index", np.array(-1))
+    return [fused("Gather", node, [x, end], output, axis=1)]
 
 
 def masked_mean(graph: Graph, node: Node) -> list[Node]:
