@@ -149,13 +149,26 @@ def test_a_notice_says_what_was_assumed(random):
     write_encoder(random, "n")
     import_onnx(Path("net.onnx"), Path("back.yaml"), {}, SHAPE, (notices := []).append)
     (notice,) = notices
-    assert "'token_type_ids' is zeros and the padding token 1 does not occur" in notice
+    assert "'token_type_ids' is all zeros and the padding token 1 does not occur" in notice
 
 
 def test_what_only_resembles_gelu_is_refused(random):
     write_encoder(random, "n", gelu_divisor=1.415)
     with pytest.raises(InputError, match="no layer can run Erf: v"):
         imported("net.onnx", shape=SHAPE)
+
+
+def test_the_mask_is_known_by_its_name(random):
+    Decoder().write(random)
+    text = onnx.printer.to_text(onnx.load("net.onnx"))
+    x = texts(random)
+    onnx.save(
+        onnx.parser.parse_model(text.replace("attention_mask", '"attention_mask.1"')), "a.onnx"
+    )
+    assert_close(imported("a.onnx", x, shape=SHAPE), expected(x))
+    onnx.save(onnx.parser.parse_model(text.replace("attention_mask", "other")), "b.onnx")
+    with pytest.raises(InputError, match="inputs that are named attention_mask"):
+        imported("b.onnx", shape=SHAPE)
 
 
 def test_a_cache_of_keys_is_refused(random):

@@ -15,8 +15,9 @@ Sizes = tuple[int | None, ...]
 
 MAX_ARGUMENT_VALUES = 1024  # larger constants are weights, on which no shape depends
 
-CEIL_MODE_OPSET = 22
-"""Before this opset, shape inference counts a window that starts in padding, unlike runtimes."""
+INFERENCE_OPSETS = {"MaxPool": 22, "AveragePool": 22, "LessOrEqual": 16, "GreaterOrEqual": 16}
+"""The first opset whose shape inference is right. Before it, pooling counts a window that starts
+in padding, unlike runtimes, and the comparisons have no inference."""
 
 
 def infer_outputs(
@@ -41,8 +42,7 @@ def infer_outputs(
         elif array is not None and array.size <= MAX_ARGUMENT_VALUES:
             data[operand.name] = numpy_helper.from_array(array)
         types[operand.name] = helper.make_tensor_type_proto(operand.dtype, sizes)
-    if node.op_type in ("MaxPool", "AveragePool"):
-        opset = max(opset, CEIL_MODE_OPSET)
+    opset = max(opset, INFERENCE_OPSETS.get(node.op_type, 0))
     schema, imports = onnx.defs.get_schema(node.op_type, opset), [helper.make_opsetid("", opset)]
     try:
         results = shape_inference.infer_node_outputs(schema, node, types, data, None, imports)

@@ -13,7 +13,14 @@ from nntcli.exchange.onnx.exporting.model import MAX_FLOAT32_OFFSET
 from nntcli.exchange.onnx.importing.batch_axis import with_batch_axes
 from nntcli.exchange.onnx.importing.draft import Draft
 from nntcli.exchange.onnx.importing.forms import UnmappableError, image_form, require, sample_form
-from nntcli.exchange.onnx.importing.nodes import RECURRENT, RESHAPING, Node, Operand
+from nntcli.exchange.onnx.importing.nodes import (
+    FLOATS,
+    RECURRENT,
+    RESHAPING,
+    WIDE_INTEGERS,
+    Node,
+    Operand,
+)
 from nntcli.exchange.onnx.importing.operators import (  # noqa: F401 (they register converters)
     activations,
     arithmetic,
@@ -26,8 +33,8 @@ from nntcli.exchange.onnx.importing.operators import (  # noqa: F401 (they regis
 from nntcli.exchange.onnx.importing.operators.registry import IMPORTERS
 from nntcli.exchange.onnx.importing.patterns.rewriting import rewritten
 from nntcli.exchange.onnx.importing.pruning import pruned
-from nntcli.exchange.onnx.importing.reader import FLOATS, WIDE_INTEGERS, Reader
-from nntcli.exchange.onnx.importing.text_inputs import FIXED_INPUTS
+from nntcli.exchange.onnx.importing.reader import Reader
+from nntcli.exchange.onnx.importing.text_inputs import NAMING_HINT
 from nntcli.ops.gather import EXACT_INDICES
 from nntcli.weights.values import Arrays
 from nntcli.wording import listed
@@ -65,17 +72,16 @@ def from_onnx(
         if problem := _convert(draft, node):
             unmapped.setdefault(problem, []).append(node.name)
     if unmapped:
-        raise InputErrors(
-            [
-                InputError(path, f"no layer can run {problem}: {listed(names, MAX_NAMED_NODES)}")
-                for problem, names in unmapped.items()
-            ]
-        )
+        raise _refusal(path, unmapped, inputs)
     if not output_names or not set(output_names) <= draft.sources.keys():
         raise InputError(path, "an output of the model depends on no input")
     results = {each.name: each for node in nodes for each in node.outputs}
     outputs = [results.get(name) or reader.operands[name] for name in output_names]
-    _report_assumptions(reader, path, notice)
+    if reader.assumptions:
+        notice(
+            "The imported model takes only token numbers, without padding. "
+            f"It computes what {path} does when {' and '.join(reader.assumptions)}."
+        )
     _check_batch_is_first([*inputs, *outputs], nodes, path, notice)
     if wide := [node.name for node in nodes if _is_wide_arithmetic(node)]:
         notice(
@@ -87,14 +93,15 @@ def from_onnx(
     return Description({}, draft.layers), draft.weights
 
 
-def _report_assumptions(reader: Reader, path: Path, notice: Notice) -> None:
-    facts = [f"'{each.name}' is {FIXED_INPUTS[each.name][1]}" for each in reader.fixed_inputs]
-    facts += [f"the padding token {token} does not occur" for token in reader.padding_tokens]
-    if facts:
-        notice(
-            f"The imported model takes only token numbers, without padding. "
-            f"It computes what {path} does when {' and '.join(facts)}."
-        )
+def _refusal(path: Path, unmapped: dict[str, list[str]], inputs: list[Operand]) -> InputErrors:
+    """`unmapped` has the names of the nodes with each problem."""
+    *causes, last = (
+        f"no layer can run {problem}: {listed(names, MAX_NAMED_NODES)}"
+        for problem, names in unmapped.items()
+    )
+    may_have_mask = len(inputs) > 1 and all(port.dtype in WIDE_INTEGERS for port in inputs)
+    errors = [InputError(path, cause) for cause in causes]
+    return InputErrors([*errors, InputError(path, last, NAMING_HINT if may_have_mask else "")])
 
 
 def _is_convolved(port: Operand, nodes: list[Node]) -> bool:

@@ -4,7 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import helper
+from onnx import TensorProto, helper
+
+FLOATS = tuple(getattr(TensorProto, n) for n in ("FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16"))
+WIDE_INTEGERS = (TensorProto.INT32, TensorProto.INT64)
+NARROW_INTEGERS = tuple(getattr(TensorProto, n) for n in ("UINT8", "INT8", "UINT16", "INT16"))
 
 RECURRENT = ("RNN", "GRU", "LSTM")
 RESHAPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")

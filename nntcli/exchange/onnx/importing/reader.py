@@ -19,7 +19,15 @@ from nntcli.exchange.onnx.importing.evaluation import Sizes, declared_sizes, inf
 from nntcli.exchange.onnx.importing.expansions import expanded
 from nntcli.exchange.onnx.importing.folding import Folder
 from nntcli.exchange.onnx.importing.names import module_of
-from nntcli.exchange.onnx.importing.nodes import Dependence, Node, Operand, constant_operand
+from nntcli.exchange.onnx.importing.nodes import (
+    FLOATS,
+    NARROW_INTEGERS,
+    WIDE_INTEGERS,
+    Dependence,
+    Node,
+    Operand,
+    constant_operand,
+)
 from nntcli.exchange.onnx.importing.text_inputs import fixed_input, fixed_ports, padding_tests
 
 PLACEHOLDER_BATCH_SIZE = 13
@@ -27,10 +35,6 @@ PLACEHOLDER_BATCH_SIZE = 13
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 MAX_INPUT_VALUES = 2**31 - 1
-
-FLOATS = tuple(getattr(onnx.TensorProto, n) for n in ("FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16"))
-WIDE_INTEGERS = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
-NARROW_INTEGERS = tuple(getattr(onnx.TensorProto, n) for n in ("UINT8", "INT8", "UINT16", "INT16"))
 
 
 def read_onnx(path: Path) -> onnx.ModelProto:
@@ -60,19 +64,23 @@ class Reader:
             for tensor in model.graph.initializer
         }
         self._folder, self._padding_tests = Folder(), padding_tests(model.graph)
-        self.padding_tokens: set[int] = set()  # those that the graph was assumed not to be given
         ports = [port for port in model.graph.input if port.name not in self.operands]
         if any(port.name.startswith("past_key_values") for port in ports):
             cause = "it takes a cache of keys and values, which nntcli keeps by itself"
             raise InputError(path, cause, "Export it with use_cache=False.")
         fixed, time_first = fixed_ports(ports), time_first_inputs(model.graph)
-        ports = [port for port in ports if port not in fixed]
+        is_only = len(ports) - len(fixed) == 1
         self.inputs = [
-            self._input(port, int(port.name in time_first), shape, is_only=len(ports) == 1)
+            self._input(port, int(port.name in time_first), shape, is_only)
             for port in ports
+            if port.name not in fixed
         ]
-        self.fixed_inputs = [fixed_input(port, self.inputs[0]) for port in fixed]
-        self.operands |= {port.name: port for port in (*self.inputs, *self.fixed_inputs)}
+        self.operands |= {port.name: port for port in self.inputs}
+        self.assumptions: list[str] = []  # about a text model's inputs, in words
+        for port in ports:
+            if values := fixed.get(port.name):
+                self.operands[port.name] = fixed_input(port, values, self.inputs[0])
+                self.assumptions.append(f"'{port.name}' is {values.in_words}")
 
     def nodes(self) -> Iterator[Node]:
         """Yields all nodes. The output of one that could be folded has its `constant`."""
@@ -178,7 +186,9 @@ class Reader:
         is_text = tokens.dtype in WIDE_INTEGERS and [tokens.name] == [x.name for x in self.inputs]
         if not is_text or padding.constant is None or padding.shape != ():
             return None
-        self.padding_tokens.add(int(padding.constant))
+        assumption = f"the padding token {padding.constant} does not occur"
+        if assumption not in self.assumptions:
+            self.assumptions.append(assumption)
         return np.broadcast_to(False, tokens.sizes)
 
 

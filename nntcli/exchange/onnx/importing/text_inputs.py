@@ -1,7 +1,7 @@
 """A text model gets only token numbers, without padding. That fixes its other inputs."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -9,35 +9,44 @@ from numpy.typing import NDArray
 from onnx import helper
 
 from nntcli.exchange.onnx.importing.evaluation import declared_sizes
-from nntcli.exchange.onnx.importing.nodes import Operand
+from nntcli.exchange.onnx.importing.nodes import WIDE_INTEGERS, Operand
 
-FIXED_INPUTS: dict[str, tuple[Callable[[int], NDArray[Any]], str]] = {
-    "attention_mask": (np.ones, "ones"),
-    "token_type_ids": (np.zeros, "zeros"),
-    "position_ids": (np.arange, "0, 1, 2, ..."),
+
+class FixedValues(NamedTuple):
+    make_row: Callable[[int], NDArray[Any]]  # from the length of a text
+    in_words: str
+
+
+FIXED_INPUTS = {
+    "attention_mask": FixedValues(np.ones, "all ones"),
+    "token_type_ids": FixedValues(np.zeros, "all zeros"),
+    "position_ids": FixedValues(np.arange, "0, 1, 2 and so on"),
 }
-"""By Transformers' name for an input: what makes its values for one text, and those in words."""
+"""By the names that Transformers gives these inputs."""
+
+NAMING_HINT = f"Beside the tokens, export only inputs that are named {' or '.join(FIXED_INPUTS)}."
 
 
-def fixed_ports(ports: Sequence[onnx.ValueInfoProto]) -> list[onnx.ValueInfoProto]:
+def _fixed_values_for(name: str) -> FixedValues | None:
+    """The TorchScript exporter may add a number to an input's name, as in `attention_mask.1`."""
+    return FIXED_INPUTS.get(name.partition(".")[0])
+
+
+def fixed_ports(ports: Sequence[onnx.ValueInfoProto]) -> dict[str, FixedValues]:
     """Returns the inputs that get fixed values, if the only other one can be token numbers."""
-    fixed = [port for port in ports if port.name in FIXED_INPUTS]
-    others = [port for port in ports if port.name not in FIXED_INPUTS]
-    if len(others) != 1 or any(len(declared_sizes(port.type)) != 2 for port in ports):
-        return []
-    is_integer = others[0].type.tensor_type.elem_type in (
-        onnx.TensorProto.INT32,
-        onnx.TensorProto.INT64,
-    )
-    return fixed if is_integer else []
+    fixed = {port.name: values for port in ports if (values := _fixed_values_for(port.name))}
+    others = [port.type.tensor_type.elem_type for port in ports if port.name not in fixed]
+    has_tokens = len(others) == 1 and others[0] in WIDE_INTEGERS
+    are_rows = all(len(declared_sizes(port.type)) == 2 for port in ports)
+    return fixed if has_tokens and are_rows else {}
 
 
-def fixed_input(port: onnx.ValueInfoProto, tokens: Operand) -> Operand:
+def fixed_input(port: onnx.ValueInfoProto, values: FixedValues, tokens: Operand) -> Operand:
     """Returns a constant whose shape is that of the tokens, and changes with theirs."""
-    dtype, (make_row, _) = port.type.tensor_type.elem_type, FIXED_INPUTS[port.name]
-    row = make_row(tokens.sizes[1]).astype(helper.tensor_dtype_to_np_dtype(dtype))
-    values = np.broadcast_to(row, tokens.sizes)
-    return tokens._replace(name=port.name, dtype=dtype, constant=values, batch_axis=None)
+    dtype = port.type.tensor_type.elem_type
+    row = values.make_row(tokens.sizes[1]).astype(helper.tensor_dtype_to_np_dtype(dtype))
+    array = np.broadcast_to(row, tokens.sizes)
+    return tokens._replace(name=port.name, dtype=dtype, constant=array, batch_axis=None)
 
 
 def padding_tests(graph: onnx.GraphProto) -> set[str]:

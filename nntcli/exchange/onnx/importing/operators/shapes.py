@@ -18,10 +18,9 @@ from nntcli.exchange.onnx.importing.forms import (
     sample_axes,
     sample_form,
 )
-from nntcli.exchange.onnx.importing.nodes import RESHAPING, Node, Operand
+from nntcli.exchange.onnx.importing.nodes import FLOATS, RESHAPING, WIDE_INTEGERS, Node, Operand
 from nntcli.exchange.onnx.importing.operators.arithmetic import operand_layer
 from nntcli.exchange.onnx.importing.operators.registry import argument, constant, imports, short
-from nntcli.exchange.onnx.importing.reader import FLOATS, WIDE_INTEGERS
 from nntcli.layers.borders import AXIS_KEYS
 
 IN_TRAINING_MODE = "in training mode (export after model.eval())"

@@ -109,7 +109,7 @@ def _score_keys(query: Heads, key: Heads, scale: float, key_width: int) -> Value
     scale *= query.scale * key.scale
     expect(scale > 0)
     if not are_close(scale, key_width**-0.5):
-        keys["score_scale"] = short(scale)
+        keys["score_scale"] = float(f"{scale:.7g}")  # without the rounding errors of its factors
     return keys
 
 
