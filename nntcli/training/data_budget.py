@@ -8,7 +8,7 @@ from nntcli import system
 from nntcli.data.preparation import Preparation
 from nntcli.errors import InputError
 from nntcli.memory.allowance import Need, OverBudgetError, allowing, check_room
-from nntcli.training.data_needs import decoding_needs, names_bytes
+from nntcli.training.data_needs import decoding_needs, names_bytes, text_kind
 from nntcli.training.footprint import NOISE_BYTES, OPENED_BYTES, json_bytes, usual_startup_bytes
 from nntcli.training.model import Model
 from nntcli.training.planning import Planning, budget_for, unmet, usual_jobs
@@ -48,7 +48,8 @@ def opening_data(
     except OverBudgetError as error:
         decoding = decoding_needs(model, labelled, others)
         needs = [error.need, *(need._replace(held=need.held + names) for need in decoding)]
-        raise _refusal(model, max(needs, key=budget_for)) from None
+        refusal = _text_refusal if any(text_kind(model, path) for path in paths) else _refusal
+        raise refusal(model, max(needs, key=budget_for)) from None
 
 
 def reserve_data_memory(model: Model, preparation: Preparation) -> None:
@@ -56,6 +57,13 @@ def reserve_data_memory(model: Model, preparation: Preparation) -> None:
     size = system.resident_bytes() - OPENED_BYTES + json_bytes(preparation)
     for each in (model, *(model.front_and_back or ())):
         each.startup_bytes = max(each.startup_bytes, size)
+
+
+def _text_refusal(model: Model, need: Need) -> InputError:
+    """The steps depend on the texts' lengths, which are not known before they are tokenized."""
+    error = unmet(model, max(budget_for(need), system.peak_resident_bytes() + NOISE_BYTES))
+    hint = f"{error.hint} The steps may need more, which `nntcli plan --show-memory` tells."
+    return InputError(need.where, f"{need}, so {error.cause}", hint)
 
 
 def _refusal(model: Model, need: Need) -> InputError:

@@ -45,7 +45,7 @@ def names_bytes(model: Model, paths: Iterable[Path]) -> int:
         with suppress(OSError, ValueError):  # opening the data will say what is wrong
             if path.is_dir():
                 sizes.append(_class_folders_bytes(path, model.ports))
-            elif _text_kind(model, path):
+            elif text_kind(model, path):
                 classes = 0 if model.ports.predicts_tokens else _class_count(model.ports)
                 sizes.append(classes * (CATEGORY_BYTES + CHARACTER_BYTES * USUAL_CLASS_LENGTH))
             elif path.is_file() and kind_of(path, _stated_type(model, path)) == "table":
@@ -90,13 +90,14 @@ def _tokenizing_needs(model: Model, paths: Sequence[Path]) -> list[Need]:
     held, needs = int(run_bytes * (1 + system.USUALLY_COPIED)), []
     for path in paths:
         with suppress(OSError):  # opening the data will say what is wrong
-            if kind := _text_kind(model, path):
+            if kind := text_kind(model, path):
                 by_lines = not (kind == "text" and model.ports.predicts_tokens)
                 needs.append(tokenizing_need(path, tokenizer, by_lines, held))
     return needs
 
 
-def _text_kind(model: Model, path: Path) -> Kind | None:
+def text_kind(model: Model, path: Path) -> Kind | None:
+    """The kind of text in the file, if the model will tokenize it."""
     return text_kind_of(path, _stated_type(model, path), model.ports) if path.is_file() else None
 
 
