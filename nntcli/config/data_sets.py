@@ -54,6 +54,7 @@ PictureSize = Annotated[
     tuple[int, ...], Kind("the shorter side, or the height and the width", _picture_size)
 ]
 ResizeFilter = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
+Delimiter = Literal["comma", "semicolon", "tab", "space", "pipe"]
 Names = Annotated[tuple[str, ...], Kind("names of columns, or their numbers from 1", _names)]
 Encoding = Annotated[str, Kind("an encoding such as utf-16 or cp1252", _encoding)]
 
@@ -80,7 +81,7 @@ class TableKeys(Keys):
     hop: Count | None = None
     horizon: Index = 0
     header: Flag | None = None
-    delimiter: Literal["comma", "semicolon", "tab", "space", "pipe"] | None = None
+    delimiter: Delimiter | None = None
     decimal: Literal["point", "comma"] | None = None
     quotes: Flag | None = None
     encoding: Encoding | None = None

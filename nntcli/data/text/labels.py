@@ -11,7 +11,7 @@ from nntcli.data.tables.parsing import Field, Parsed
 from nntcli.data.tables.recipes import changed_key, learn_features, parse_columns
 from nntcli.data.tables.samples import Table
 from nntcli.data.tables.source import Source
-from nntcli.data.text.tables import label_positions, text_position
+from nntcli.data.text.columns import label_positions, text_position
 from nntcli.errors import InputError, KeyHint
 
 

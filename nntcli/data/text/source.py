@@ -17,18 +17,13 @@ from nntcli.data.stored import StoredArray
 from nntcli.data.tables.columns import had_header
 from nntcli.data.tables.identifiers import open_identifiers
 from nntcli.data.tables.source import Source
+from nntcli.data.text.columns import language_field, stated_field
 from nntcli.data.text.encoding import Encoded, encode_pieces, encode_samples
 from nntcli.data.text.labels import open_columns
 from nntcli.data.text.reading import Record, json_records, line_records, text_blocks
 from nntcli.data.text.samples import LanguageSamples, whole_texts
 from nntcli.data.text.store import Job, Stored, tokenize
-from nntcli.data.text.tables import (
-    first_lines,
-    language_field,
-    open_text_table,
-    records_of,
-    stated_field,
-)
+from nntcli.data.text.tables import first_lines, open_text_table, records_of
 from nntcli.data.text.tokenizer import Tokenizer
 from nntcli.errors import InputError
 

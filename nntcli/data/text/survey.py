@@ -15,19 +15,18 @@ from nntcli.data.listener import Listener
 from nntcli.data.tables.source import Source
 from nntcli.data.tables.starter.roles import labels_task, names_for_key
 from nntcli.data.task import Target, TaskKind
-from nntcli.data.text.encoding import encode_samples
-from nntcli.data.text.reading import Record, json_records, text_blocks
-from nntcli.data.text.samples import LanguageSamples, whole_texts
-from nntcli.data.text.store import load_tokenizer
-from nntcli.data.text.tables import (
+from nntcli.data.text.columns import (
     label_positions,
     language_field,
-    open_text_table,
-    records_of,
     stated_field,
     text_candidates,
     text_position,
 )
+from nntcli.data.text.encoding import encode_samples
+from nntcli.data.text.reading import Record, json_records, text_blocks
+from nntcli.data.text.samples import LanguageSamples, whole_texts
+from nntcli.data.text.store import load_tokenizer
+from nntcli.data.text.tables import open_text_table, records_of
 from nntcli.errors import InputError
 
 SAMPLED_BYTES = 2**22  # of a larger file, only about this much is tokenized
@@ -64,9 +63,8 @@ def survey_text(
     if is_plain_text(keys.path, keys.type) and not wants_labels:
         return system.run_in_child(survey.plain)
     if kind == "json_lines" and not (wants_labels or _has_label_key(keys)):
-        return survey.language(
-            json_records(keys.path, keys.encoding, listener), stated_field(keys.path, keys)
-        )
+        records = json_records(keys.path, keys.encoding, listener)
+        return survey.language(records, stated_field(keys.path, keys))
     with ExitStack() as files:
         source = open_text_table(keys.path, kind, keys, listener, files)
     if wants_labels or _has_labels(source):
@@ -107,16 +105,12 @@ class _Survey:
         if not (labels := label_positions(source, text)):
             hint = "Add a column or a key with each text's label, and name it with --label."
             raise InputError(self._path, "the texts have no label, which this model needs", hint)
-        task, field = (
-            labels_task(source, labels, task_kind, self._listener),
-            source.layout.names[text],
-        )
-        records = records_of(source, self._listener)
+        task = labels_task(source, labels, task_kind, self._listener)
+        records, field = records_of(source, self._listener), source.layout.names[text]
         _, lengths, _ = system.run_in_child(lambda: self._measure(records, field, True))
         keys = task.sets["train_set"] | {"columns": names_for_key(source, [text])}
-        return TextSurvey(
-            task.samples, lengths, task.target, keys, task.roles | {field: "input: text"}
-        )
+        roles = task.roles | {field: "input: text"}
+        return TextSurvey(task.samples, lengths, task.target, keys, roles)
 
     def _text_position(self, source: Source) -> int:
         """Of several columns of words, the text is the one with the most."""

@@ -1,8 +1,9 @@
-"""Opens a table, or JSON Lines of texts with labels, and finds its text and its labels.
+"""Opens a table of texts, or JSON Lines of texts with labels as one.
 
 Labels, classes and identifiers are then read by the code for any other table.
 """
 
+import csv
 import json
 import re
 from collections.abc import Iterator
@@ -12,23 +13,30 @@ from itertools import islice
 from pathlib import Path
 from typing import IO
 
-from nntcli.config.data_sets import TableKeys
+from nntcli.config.data_sets import Delimiter, TableKeys
 from nntcli.data.cache import decoded, stamp
 from nntcli.data.kinds import Kind
 from nntcli.data.listener import Listener
 from nntcli.data.stored import table_place
 from nntcli.data.tables.cells import ENCODING_HINT, holds_numbers, is_decoded, is_numeral
-from nntcli.data.tables.columns import ignored_positions, stated_positions
-from nntcli.data.tables.identifiers import is_identifier_name
 from nntcli.data.tables.layout import HEAD_ROWS, Layout
 from nntcli.data.tables.source import BLOCK_CHARACTERS, Block, Source
-from nntcli.data.tables.text import DELIMITERS, open_text
+from nntcli.data.tables.text import DELIMITERS, MAX_LINE_LENGTH, open_text
+from nntcli.data.text.columns import label_positions
 from nntcli.data.text.reading import Record, json_records
-from nntcli.errors import InputError, KeyHint
-from nntcli.wording import listed
+from nntcli.errors import InputError
 
 MAX_PEEKED_CHARACTERS = 2**16
 MAX_JSON_COLUMNS = 100
+TEXT_DELIMITERS: tuple[Delimiter, ...] = "tab", "comma", "semicolon", "pipe"
+
+
+class TextTable(Source):
+    """A table whose cells may be whole documents."""
+
+    def blocks(self, listener: Listener) -> Iterator[Block]:
+        csv.field_size_limit(MAX_LINE_LENGTH)  # only child processes read the rows
+        return super().blocks(listener)
 
 
 class JsonLines(Source):
@@ -66,12 +74,12 @@ def open_text_table(
         return JsonLines.open(path, keys, listener, files)
     # Sentences are full of spaces and commas, so only the first line's delimiters count.
     first = "".join(first_lines(path, keys.encoding, 1))
-    marks = [name for name in ("tab", "comma", "semicolon", "pipe") if DELIMITERS[name] in first]
+    marks = [name for name in TEXT_DELIMITERS if DELIMITERS[name] in first]
     if not keys.delimiter and len(marks) < 2:
-        keys = replace(keys, delimiter=marks[0] if marks else "tab")  # type: ignore[arg-type]
+        keys = replace(keys, delimiter=marks[0] if marks else "tab")
     if keys.quotes is None and marks and "tab" not in marks:
         keys = replace(keys, quotes=True)  # or else a text's second line could pass for a row
-    return Source.open(path, keys, listener, files)
+    return TextTable.open(path, keys, listener, files)
 
 
 def first_lines(path: Path, encoding: str | None, count: int) -> list[str]:
@@ -102,62 +110,6 @@ def records_of(source: Source, listener: Listener) -> Iterator[Record]:
                 where = table_place(source.path, line)
                 raise InputError(where, "this is not UTF-8 text", ENCODING_HINT)
             yield Record(source.path, line, dict(zip(names, cells, strict=True)), len(content))
-
-
-def stated_field(path: Path, keys: TableKeys) -> str | None:
-    """The column or key of the text, if `columns` names it."""
-    if len(keys.columns) > 1:
-        cause = "'columns' lists several, but a model with a tokenizer reads one text"
-        raise InputError(path, cause, "Name one, or join them in the file.")
-    return keys.columns[0] if keys.columns else None
-
-
-def text_candidates(source: Source) -> list[int]:
-    """The columns that may be the text: that in `columns`, that named text, or all with words."""
-    if stated_field(source.path, source.keys):
-        return stated_positions(source, "columns")
-    free = _free_positions(source)
-    named = [position for position in source.find("text") if position in free]
-    return named or [position for position in free if not source.layout.is_numeric[position]]
-
-
-def text_position(source: Source, has_labels: bool) -> int:
-    candidates = text_candidates(source)
-    if has_labels and len(candidates) > 1 and not source.keys.label:
-        labels = label_positions(source, text=None)
-        candidates = [position for position in candidates if position not in labels]
-    if len(candidates) != 1:
-        names = listed((source.layout.names[position] for position in source.positions), 10)
-        cause = f"cannot tell which of its columns ({names}) holds the text"
-        raise InputError(source.path, cause, KeyHint("Name it in {}.", "columns"))
-    return candidates[0]
-
-
-def language_field(source: Source) -> str | None:
-    """The column of a table that a language model learns, unless it has prompts."""
-    if "prompt" in source.layout.names and not source.keys.columns:
-        return None
-    return source.layout.names[text_position(source, has_labels=False)]
-
-
-def label_positions(source: Source, text: int | None) -> list[int]:
-    """The columns in `label`, or else the one named label, or else the last that is free."""
-    if stated := stated_positions(source, "label"):
-        if text in stated:
-            cause = "the same column is both the text and the label"
-            raise InputError(source.path, cause, KeyHint("Change {} or {}.", "label", "columns"))
-        return stated
-    free = [position for position in _free_positions(source) if position != text]
-    return [position for position in source.find("label") if position in free] or free[-1:]
-
-
-def _free_positions(source: Source) -> list[int]:
-    """The columns that no key gives a role, and that are no identifiers."""
-    taken, names = (
-        {*ignored_positions(source), *stated_positions(source, "label")},
-        source.layout.names,
-    )
-    return [n for n in source.positions if n not in taken and not is_identifier_name(names[n])]
 
 
 def _json_layout(path: Path, encoding: str | None) -> Layout:

@@ -96,6 +96,11 @@ def test_a_cut_text_keeps_its_closing_token(opener):
     assert "cut 1 of 2 text(s) to 6 tokens, the first on line 3" in opener.notices[0]
 
 
+def test_a_cell_may_be_a_long_document(opener):
+    table = 'label,story\nx,"' + "ab, cd " * 30_000 + '"\ny,b\n'
+    assert opener.train("t.csv", table, classifier(length=4)).texts == framed("ab", "b")
+
+
 def test_an_empty_text_has_a_token(opener):
     write_tokenizer(opener.tokenizer, template=None)
     found = opener.train("t.csv", "text,label\n,x\nb,y\n", classifier())
