@@ -16,13 +16,11 @@ from nntcli.api.exporting import Format, Lora, export
 from nntcli.api.predictor import Predictor
 from nntcli.api.records import (
     Batches,
-    RecordFormat,
     Samples,
-    are_texts,
     as_array,
-    own_data_set,
+    replace_train_set,
     with_own_sets,
-    write_records,
+    write_set,
 )
 from nntcli.api.report import plan_report
 from nntcli.api.runs import (
@@ -32,12 +30,11 @@ from nntcli.api.runs import (
     predicting_preparation,
     start_training,
 )
+from nntcli.api.text_records import are_texts
 from nntcli.api.weights import check_meaning, with_adapter_opened
-from nntcli.config.data_sets import DataSpec
 from nntcli.config.overrides import parse_override
 from nntcli.config.source import Notice
 from nntcli.config.values import Shape
-from nntcli.data.arrays.source import open_dataset
 from nntcli.data.listener import Listener
 from nntcli.data.preparation import Preparation
 from nntcli.engine import Engine
@@ -66,7 +63,7 @@ from nntcli.wording import nearest
 
 if TYPE_CHECKING:
     from nntcli.api.generating import Generation, Generations
-    from nntcli.api.texts import TextPredictor
+    from nntcli.api.text_predictor import TextPredictor
 
 AnyPredictor = TypeVar("AnyPredictor", Predictor, "TextPredictor")
 FileName = str | os.PathLike[str]
@@ -177,7 +174,7 @@ class Network:
                 history.append(epoch)
                 on_epoch(epoch)
                 if callable(given) and not run.trainer.is_finished:
-                    _replace_train_set(model, given())
+                    replace_train_set(model, given())
                     run.session.prepare("train_set", self._listener.progress)
             run.trainer.load_result()
             self._keep(run.session.checkpoint(with_state=False), run.preparation)
@@ -194,10 +191,11 @@ class Network:
 
     def predict(self, *inputs: Samples) -> Any:
         """An array N:C:H:W, or a list of them if the model has several outputs."""
-        if len(inputs) == 1 and are_texts(inputs[0]):
-            from nntcli.api.texts import TextPredictor
+        if len(inputs) == 1 and (isinstance(inputs[0], str) or are_texts(inputs[0])):
+            from nntcli.api.text_predictor import TextPredictor
 
-            outputs = self._predictor_of(TextPredictor).predict(inputs[0])
+            texts = [inputs[0]] if isinstance(inputs[0], str) else inputs[0]
+            outputs = self._predictor_of(TextPredictor).predict(texts)
         else:
             outputs = self._predictor_of(Predictor).predict([*map(as_array, inputs)])
         return outputs[0] if len(outputs) == 1 else outputs
@@ -275,20 +273,11 @@ class Network:
         model = self._load_model(mode, {"model.epochs": epochs} if epochs is not None else None)
         if not (given := {name: batches for name, batches in data.items() if batches is not None}):
             return model
-        sets = {name: self._write_set(model, name, given[name], folder) for name in given}
+        sets = {
+            name: write_set(model, name, given[name], folder, self._preparation) for name in given
+        }
         model.spec = with_own_sets(model.spec, sets)
         return model
-
-    def _write_set(self, model: Model, name: str, batches: Any, folder: Path) -> DataSpec:
-        match batches:
-            case [(texts, labels)] if are_texts(texts):
-                from nntcli.api.texts import write_texts
-
-                data = own_data_set(model.spec, name, folder / f"{name}.jsonl")
-                return write_texts(data, texts, labels, self._preparation)
-        data = own_data_set(model.spec, name, folder / f"{name}.dat")
-        dtype, sizes = write_records(data.keys.path, batches, model.ports)
-        return replace(data, own_dtype=dtype, own_sizes=sizes)
 
     @property
     def _weights(self) -> WeightStore:
@@ -341,15 +330,3 @@ def _scratch_folder() -> Iterator[Path]:
     finally:
         if os.getpid() == owner:
             shutil.rmtree(folder, ignore_errors=True)
-
-
-def _replace_train_set(model: Model, batches: Batches) -> None:
-    data = model.spec.data["train_set"]
-    before = data.keys.path.stat().st_size
-    assert data.own_dtype
-    form = RecordFormat(data.own_dtype, data.own_sizes)
-    write_records(data.keys.path, batches, model.ports, form)
-    if data.keys.path.stat().st_size != before:
-        raise InputError("", "each epoch must have as many samples as the first")
-    with ExitStack() as files:
-        open_dataset(data, model.ports, files)  # checks the new samples

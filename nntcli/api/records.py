@@ -2,36 +2,32 @@
 
 import reprlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nntcli.api.predictor import check_samples, with_channels_first
+from nntcli.api.text_records import are_texts, write_texts
 from nntcli.config.data_sets import STANDARDIZING_KEYS, DataKeys, DataSpec, Scaling
 from nntcli.config.source import Origin, Section
 from nntcli.config.spec import ModelSpec
+from nntcli.data.arrays.source import open_dataset
 from nntcli.data.checks import class_number_problem, is_not_a_class
 from nntcli.data.ports import Port, Ports
+from nntcli.data.preparation import Preparation
 from nntcli.data.stored import CHUNK_BYTES, float_type_for
 from nntcli.errors import InputError
 from nntcli.ops.gather import EXACT_INDICES
+from nntcli.training.model import Model
 
 Samples = ArrayLike | tuple[ArrayLike, ...] | Collection[str | Mapping[str, Any]]
 """An array, a tuple with one array for each input or label, or texts."""
 
 Batches = Iterable[tuple[Samples, Samples]]
-
-
-def are_texts(samples: object) -> TypeGuard[Collection[Any]]:
-    """Whether they are strings, or records such as a JSON Lines file has."""
-    if isinstance(samples, np.ndarray):  # first, since each call of `predict` asks
-        return samples.ndim == 1 and samples.size > 0 and isinstance(samples[0], str | Mapping)
-    if not isinstance(samples, Collection) or isinstance(samples, str | Mapping):
-        return False
-    return getattr(samples, "ndim", 1) == 1 and isinstance(next(iter(samples), 0), str | Mapping)
 
 
 def as_arrays(samples: Samples) -> list[NDArray[Any]]:
@@ -120,7 +116,31 @@ def _with_size(field: NDArray[Any], size: int, port: Port) -> NDArray[Any]:
     raise InputError("", cause, "Give them in one form.")
 
 
-def own_data_set(spec: ModelSpec, name: str, path: Path) -> DataSpec:
+def write_set(model: Model, name: str, batches: Any, folder: Path, known: Preparation) -> DataSpec:
+    """Writes a data set to a file in that folder: its texts, or else its batches of arrays."""
+    match batches:
+        case [(texts, labels)] if are_texts(texts):
+            data = _own_data_set(model.spec, name, folder / f"{name}.jsonl")
+            return write_texts(data, texts, labels, known)
+    data = _own_data_set(model.spec, name, folder / f"{name}.dat")
+    dtype, sizes = write_records(data.keys.path, batches, model.ports)
+    return replace(data, own_dtype=dtype, own_sizes=sizes)
+
+
+def replace_train_set(model: Model, batches: Batches) -> None:
+    data = model.spec.data["train_set"]
+    before = data.keys.path.stat().st_size
+    if not data.own_dtype:
+        raise InputError("", "a function can give only arrays", "Give the texts as one list.")
+    form = RecordFormat(data.own_dtype, data.own_sizes)
+    write_records(data.keys.path, batches, model.ports, form)
+    if data.keys.path.stat().st_size != before:
+        raise InputError("", "each epoch must have as many samples as the first")
+    with ExitStack() as files:
+        open_dataset(data, model.ports, files)  # checks the new samples
+
+
+def _own_data_set(spec: ModelSpec, name: str, path: Path) -> DataSpec:
     """A set in a file that the program's samples go to. It is scaled as the training set is."""
     blank = Section(name, Origin(name), spec.model_section.dialect)
     like = spec.data.get("train_set") or DataSpec(DataKeys(path=path), blank, Scaling(), blank)

@@ -160,6 +160,7 @@ def expect_texts(model: Model, seed: int, listener: Listener) -> None:
         from nntcli.training.text_jobs import measure_texts  # other runs need none of it
 
         model.text_lengths = measure_texts(model, seed, listener)
+    if model.text_lengths:
         reserve_data_memory(model, Preparation())
 
 

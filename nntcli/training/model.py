@@ -9,32 +9,27 @@ from typing import TYPE_CHECKING
 from nntcli import system
 from nntcli.compiler import lower
 from nntcli.config.spec import ModelSpec
-from nntcli.config.values import Connection, Shape
-from nntcli.data.ports import Head, Port, Ports
+from nntcli.config.values import Shape
+from nntcli.data.ports import Port, Ports
 from nntcli.data.sources import expected_label_sizes
 from nntcli.errors import InputError
 from nntcli.graph.features import cut_at_features
 from nntcli.graph.finalize import Sizing
-from nntcli.graph.indices import input_dtype
-from nntcli.graph.limits import input_limits
 from nntcli.graph.lowering import Mode
 from nntcli.graph.network import NetworkGraph, compile_graph
 from nntcli.graph.node import LayerNode
 from nntcli.graph.updates import scales_loss
 from nntcli.layers.centroid import CentroidKnn
-from nntcli.layers.convolution import Conv2dTranspose, Convolution
-from nntcli.layers.dense import FullyConnected
-from nntcli.layers.loss import Labelled, MeanSquaredError
 from nntcli.layers.normalization import BatchNormalization
-from nntcli.layers.shapes import Reshaping
 from nntcli.layers.weight import FROZEN_DTYPES
 from nntcli.memory.plan import MemoryPlan, plan_memory
 from nntcli.ops.controls import CONTROLS
-from nntcli.ops.dtypes import FLOAT32, INT32
+from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.op import Op
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import Tensor, View
 from nntcli.training.optimizer import Optimizer
+from nntcli.training.ports import input_ports, label_ports, output_ports
 from nntcli.weights.checkpoint import Checkpoint
 from nntcli.weights.values import Values
 
@@ -253,75 +248,17 @@ class Model:
 
     @property
     def output_ports(self) -> list[Port]:
-        graph = self.graph
-        return [
-            Port(end.layer, graph.shape_of(end), head=self._head_of(end)) for end in graph.outputs
-        ]
+        return output_ports(self.graph, self.spec)
 
     @cached_property
     def ports(self) -> Ports:
         """Without a loss, a data file's labels are taken to be shaped like the outputs."""
-        graph = self.graph
-        places = [(node, n) for node in graph.inputs for n in range(len(node.input_shapes))]
-        inputs = [
-            Port(
-                node.name,
-                node.input_shapes[number],
-                limits,
-                takes_integers=input_dtype(node, number) is INT32,
-            )
-            for (node, number), limits in zip(places, input_limits(graph), strict=True)
-        ]
         labels = self._label_ports
         if not labels or (self.mode is Mode.INFER and self.spec.model.loss != "none"):
             labels = self.output_ports
         shares_label = len(labels) > 1 and len(self.spec.model.label_layers) == 1
-        return Ports(inputs, labels, shares_label, self.spec.model.tokenizer)
+        return Ports(input_ports(self.graph), labels, shares_label, self.spec.model.tokenizer)
 
     @cached_property
     def _label_ports(self) -> list[Port]:
-        return [
-            Port(
-                node.section.name,
-                node.output_shapes[0],
-                function=node.function,
-                is_probability=node.layer.labels_are_probabilities,
-                head=self._head_of(Connection(node.name)),
-                unread=self._unread(node),
-                takes_integers=node.layer.takes_class_numbers,
-                is_per_token=node.name in self.graph.per_token_losses,
-            )
-            for node in self.graph.losses
-            if isinstance(node.layer, Labelled)
-        ]
-
-    def _unread(self, loss: LayerNode) -> str:
-        """For an error message: names an output that is probably one only because nothing reads it.
-
-        It is empty for the last layer, a loss layer or a listed label, which are meant as outputs.
-        """
-        section, spec = loss.section, self.spec
-        is_written = section.type == loss.layer.type
-        if is_written or spec.model.label_layers or section is spec.layers[-1]:
-            return ""
-        if len(self.graph.losses) == 1:
-            return ""
-        name = f"[{section.name}]"
-        return f"the backbone that ends in {name}" if section.backbone else name
-
-    def _head_of(self, end: Connection) -> Head | None:
-        """Finds the `Head` of an output, going back through layers that change no value."""
-        node = self.graph.nodes[end.layer]
-        is_squared_error = self.spec.model.loss == "mse"
-        if isinstance(node.layer, Labelled):
-            is_squared_error = isinstance(node.layer, MeanSquaredError)
-        while (
-            isinstance(node.layer, Labelled | Reshaping) and node.inputs and node.function == "none"
-        ):
-            node = self.graph.nodes[node.inputs[0].layer]
-        may_standardize = is_squared_error and bool(node.trained_weights)
-        if isinstance(node.layer, FullyConnected):
-            return Head(node.name, "column", may_standardize)
-        if isinstance(node.layer, Convolution | Conv2dTranspose):
-            return Head(node.name, "channel", may_standardize)
-        return None
+        return label_ports(self.graph, self.spec)

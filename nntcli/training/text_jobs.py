@@ -38,13 +38,14 @@ def text_jobs(sets: Mapping[str, tuple[Model, Mode, Lengths]], batch_size: int) 
 
 def usual_text_jobs(model: Model, batch_size: int) -> list[Job]:
     """Those of a run on sets that have the model's `text_lengths`."""
+    if model.mode is Mode.INFER:
+        *_, lengths = model.text_lengths.values()
+        predicting = model.at_last_token() if model.ports.predicts_tokens else model
+        return list(text_jobs({"samples": (predicting, Mode.INFER, lengths)}, batch_size).values())
     sets = {}
     for number, (name, lengths) in enumerate(model.text_lengths.items()):
         if model.front_and_back:
             sets[name] = model.front_and_back[0].for_set(name), Mode.EVALUATE, lengths
-        elif model.mode is Mode.INFER:
-            predicting = model.at_last_token() if model.ports.predicts_tokens else model
-            sets = {name: (predicting, Mode.INFER, lengths)}
         else:
             sets[name] = model.for_set(name), Mode.EVALUATE if number else model.mode, lengths
     return list(dict.fromkeys(text_jobs(sets, batch_size).values()))

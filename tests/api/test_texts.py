@@ -64,10 +64,16 @@ def test_a_classifier_is_planned_trained_and_predicts_in_the_order_of_the_file(s
     with nntcli.Network("model.yaml", "model.safetensors") as network:
         together = network.predict(texts)
         for number in (0, 7, 39):
-            np.testing.assert_array_equal(network.predict([texts[number]])[0], together[number])
+            np.testing.assert_array_equal(network.predict(texts[number])[0], together[number])
         column = f"probability_{network.classes[0]}"
         np.testing.assert_array_equal(together[:, 0, 0, 0], np.float32([r[column] for r in rows]))
         assert network.evaluate(texts[:5], labels[:5]).fields()["accuracy"] == 1
+
+
+def test_without_its_data_a_model_is_planned_and_compiled_for_the_longest_texts(samples):
+    write_model(LANGUAGE_HEAD, "missing.jsonl")
+    assert report("plan")["batch_tokens"] == 4 * 160
+    assert "attend_derivative" in " ".join(report("compile")["kernels"])
 
 
 def test_outputs_for_each_token_are_padded_with_zeros(samples):

@@ -1,14 +1,12 @@
-"""Texts that a Python program gives: strings, or records as a JSON Lines file has them."""
+"""Inference on the texts that a Python program gives."""
 
-import json
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nntcli.config.data_sets import DataSpec
+from nntcli.api.text_records import as_records, text_field
 from nntcli.data.dataset import Text
 from nntcli.data.preparation import Preparation
 from nntcli.data.scaling import apply, inverse
@@ -42,9 +40,9 @@ class TextPredictor(Instance):
     def __init__(
         self, model: Model, engine: Engine, weights: WeightSource, preparation: Preparation
     ) -> None:
-        self._tokenizer = Tokenizer(tokenizer_of(model))
+        self._tokenizer = Tokenizer(_tokenizer_of(model))
         reserve_data_memory(model, preparation)
-        self._field = _text_field(preparation)
+        self._field = text_field(preparation)
         self._is_language_model = model.ports.predicts_tokens
         if self._is_language_model:
             model = model.at_last_token()
@@ -74,15 +72,13 @@ class TextPredictor(Instance):
             TextInputs(*map(np.ravel, step.inputs)).fill([tokens[text.row] for text in batch])
             step.run()
             for result, output, port in zip(results, step.outputs, ports, strict=True):
-                for text, own in zip(
-                    batch, by_text(self.model, port, output, lengths), strict=True
-                ):
-                    result[text.row] = own
+                for row, own in enumerate(by_text(self.model, port, output, lengths), batch[0].row):
+                    result[row] = own
         pairs = zip(results, self._to_units, strict=True)
         return [result if affine is None else apply(affine, result) for result, affine in pairs]
 
     def _tokenized(self, given: Iterable[Any]) -> Iterator[Array]:
-        tokenizer, rows = self._tokenizer, enumerate(_records(given, self._field), 1)
+        tokenizer, rows = self._tokenizer, enumerate(as_records(given, self._field), 1)
         records = (Record(Path("texts"), number, fields, 0) for number, fields in rows)
         samples = whole_texts(records, self._field, tokenizer)
         if self._is_language_model:
@@ -105,51 +101,8 @@ def _capacities(longest: int) -> list[Capacity]:
     return [predicting_capacity(size, size // TOKENS_PER_SLOT) for size in reversed(sizes)]
 
 
-def tokenizer_of(model: Model) -> Path:
+def _tokenizer_of(model: Model) -> Path:
     if not (model.ports.tokenizer and model.ports.vocabulary):
         hint = "A text model has a 'tokenizer', and one input of token numbers."
         raise InputError(model.spec.path, "texts were given, but the model takes numbers", hint)
     return model.ports.tokenizer
-
-
-def write_texts(
-    data: DataSpec, texts: Collection[Any], labels: Any, known: Preparation
-) -> DataSpec:
-    """Writes the set's file as JSON Lines. Returns the set with the names of its columns."""
-    name, field = data.section.name, _text_field(known)
-    records = _records(texts, field)
-    label_names: Sequence[str] = [label.name for label in known.table.labels] if known.table else []
-    if labels is not None:
-        rows = np.asarray(labels, object)
-        if not rows.ndim or len(rows) != len(texts):
-            raise InputError(name, f"there are {len(texts):,} texts, but not as many labels")
-        rows = rows.reshape(len(texts), -1)
-        label_names = label_names or _new_label_names(rows.shape[1])
-        if rows.shape[1] != len(label_names):
-            cause = f"a label has {rows.shape[1]} values, but training had {len(label_names)}"
-            raise InputError(name, cause)
-        pairs = zip(records, rows, strict=True)
-        records = ({**record, **dict(zip(label_names, row, strict=True))} for record, row in pairs)
-    with data.keys.path.open("w") as file:
-        file.writelines(f"{json.dumps(record, default=_plain)}\n" for record in records)
-    if labels is None:
-        return data
-    return replace(data, keys=replace(data.keys, columns=(field,), label=tuple(label_names)))
-
-
-def _records(texts: Iterable[Any], field: str) -> Iterator[Mapping[str, Any]]:
-    return (text if isinstance(text, Mapping) else {field: text} for text in texts)
-
-
-def _text_field(known: Preparation) -> str:
-    return known.table.features[0].name if known.table else "text"
-
-
-def _new_label_names(count: int) -> Sequence[str]:
-    return ["label"] if count == 1 else [f"label_{number}" for number in range(count)]
-
-
-def _plain(value: object) -> object:
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    raise InputError("", f"a text or a label cannot be a {type(value).__name__}")
