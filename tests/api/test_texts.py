@@ -10,6 +10,7 @@ import pytest
 
 import nntcli
 from nntcli.api.runs import load_model, start_training
+from nntcli.config.overrides import parse_override
 from nntcli.data.listener import Listener
 from nntcli.graph.lowering import Mode
 from nntcli.training.start import TrainOptions
@@ -107,15 +108,15 @@ def test_a_language_model_has_a_perplexity_and_predicts_the_next_token(samples):
 @pytest.mark.parametrize(
     ("end", "data"), [(CLASSIFIER, "texts.csv"), (LANGUAGE_HEAD, "chats.jsonl")]
 )
-def test_stopping_within_epochs_changes_no_bit(samples, end, data):
+def test_neither_stopping_within_epochs_nor_swapping_changes_a_bit(samples, end, data):
     write_model([{"type": "dropout", "dropout_rate": 0.1}, *end], data, epochs=2)
     schedule = "}\nlearningratescheduler: {type: linear, max_learning_rate: 0.03}"
     text = Path("model.yaml").read_text()
     Path("model.yaml").write_text(text.replace(', "learning_rate": 0.03}', schedule))
 
-    def train(path, most_steps):
+    def train(path, most_steps, *settings):
         steps = []
-        model = load_model(Path("model.yaml"), [], Mode.TRAIN, 2, print)
+        model = load_model(Path("model.yaml"), map(parse_override, settings), Mode.TRAIN, 2, print)
         options = TrainOptions(save_path=Path(path), resume_from=Path(path))
         with ExitStack() as stack:
             session, trainer, *_ = start_training(
@@ -127,7 +128,7 @@ def test_stopping_within_epochs_changes_no_bit(samples, end, data):
             assert session.array(model.optimizer.run_steps) == trainer.progress.iteration
             return trainer.progress, session.checkpoint(with_state=False).arrays()
 
-    progress, weights = train("whole.safetensors", 1000)
+    progress, weights = train("whole.safetensors", 1000, "model.fsu=true")
     while not (result := train("parts.safetensors", 7)):
         continue
     assert result[0] == progress

@@ -179,6 +179,8 @@ def test_a_label_for_each_text_takes_the_mean_over_texts(
     activation, keys, labels, cost = HEADS[case]
     after_pooling = [
         dense("wide", 6, flatten=True),
+        {"name": "gain", "type": "weight", "dim": "1:1:6"},
+        {"type": "multiply", "input_layers": ["wide", "gain"]},
         {"type": "layer_normalization", "axis": 3},
         dense("head", 3, activation=activation),
     ]
