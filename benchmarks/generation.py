@@ -67,7 +67,8 @@ def serving(programs, gguf):
 
 def check_tokens(programs, model, gguf):
     """Each side applies its own chat template and tokenizer, and takes the likeliest tokens."""
-    with serving(programs, gguf) as post, nntcli.Network(model) as network:
+    weights = model.with_suffix(".safetensors")
+    with serving(programs, gguf) as post, nntcli.Network(model, weights) as network:
         for question in QUESTIONS:
             ours = network.generate(question, CHECKED_TOKENS)
             text = "".join(ours)
