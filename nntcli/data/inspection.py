@@ -1,5 +1,6 @@
 """Finds out for `init` what to learn from a table, a folder of pictures or an .npz file."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -16,19 +17,27 @@ from nntcli.config.values import Shape
 from nntcli.data.arrays.readers import array_names, names_in_archive, open_archive
 from nntcli.data.checks import check_values
 from nntcli.data.counts import MAX_NUMBERED_CLASSES, Trend, are_counts
-from nntcli.data.kinds import TEXTUAL_KINDS, is_plain_text, kind_of
+from nntcli.data.kinds import TEXTUAL_KINDS, kind_of
 from nntcli.data.listener import Listener
 from nntcli.data.pictures.folders import FOLDERS_HINT, sample_paths, set_folders, survey, unwrapped
 from nntcli.data.stored import StoredArray
 from nntcli.data.tables.parsing import MAX_CATEGORIES
 from nntcli.data.tables.starter.roles import table_task
-from nntcli.data.task import FROM_HINT, Target, Task, TaskKind
+from nntcli.data.task import Target, Task, TaskKind
 from nntcli.errors import InputError, KeyHint
 
 MAX_SIDE = 64
 MAX_CHANNELS = 4  # of a picture
 SAMPLED_PICTURES = 20
 SAMPLED_VALUES = 2**20
+SAMPLED_LINES = 20
+THREE_WORDS = re.compile(r"\b[^\W\d]+ [^\W\d]+ [^\W\d]+\b")
+
+FROM_HINT = (
+    "To learn from text, name a model to start from, such as --from "
+    "HuggingFaceTB/SmolLM2-135M-Instruct to write text, or --from "
+    "sentence-transformers/all-MiniLM-L6-v2 to classify it."
+)
 
 
 def find_task(keys: DataKeys, task_kind: TaskKind | None, listener: Listener) -> Task:
@@ -61,10 +70,18 @@ def _table_task(keys: DataKeys, task_kind: TaskKind | None, listener: Listener) 
     try:
         return table_task(keys.path, keys, task_kind, listener)
     except InputError as error:
-        if FROM_HINT in error.hint or not is_plain_text(keys.path, keys.type):
+        if not (keys.path.is_file() and _holds_sentences(keys)):
             raise
         hint = error.key_hint.as_options("train_set") if error.key_hint else error.hint
         raise InputError(error.where, error.cause, f"{hint} {FROM_HINT}".lstrip()) from None
+
+
+def _holds_sentences(keys: DataKeys) -> bool:
+    """Whether most of the file's first lines have three words in a row."""
+    from nntcli.data.text.tables import first_lines
+
+    lines = first_lines(keys.path, keys.encoding, SAMPLED_LINES)
+    return 2 * sum(bool(THREE_WORDS.search(line)) for line in lines) > len(lines)
 
 
 def _picture_task(path: Path) -> Task:

@@ -6,12 +6,6 @@ from nntcli.config.values import Shape
 
 TaskKind = Literal["classification", "regression", "forecast"]
 
-FROM_HINT = (
-    "To learn from text, name a model to start from, such as --from "
-    "HuggingFaceTB/SmolLM2-135M-Instruct to write text, or --from "
-    "sentence-transformers/all-MiniLM-L6-v2 to classify it."
-)
-
 
 class Target(NamedTuple):
     size: int  # the number of classes, or of values to predict

@@ -12,7 +12,6 @@ from nntcli.data.tables.identifiers import is_identifier_name
 from nntcli.data.tables.parsing import MAX_CATEGORIES, BadNumbers
 from nntcli.data.tables.source import Source
 from nntcli.data.tables.starter.survey import ColumnFacts, TableFacts, is_rare
-from nntcli.data.task import FROM_HINT
 from nntcli.errors import InputError, KeyHint
 from nntcli.wording import listed
 
@@ -75,13 +74,11 @@ def _why_left_out(source: Source, column: ColumnFacts, table: TableFacts) -> str
     return "mostly empty" if column.empty > rows / 2 else ""
 
 
-def no_input_error(source: Source, table: TableFacts, reasons: dict[int, str]) -> InputError:
+def no_input_error(source: Source, reasons: dict[int, str]) -> InputError:
     left_out = [f"'{source.layout.names[n]}' is {reason}" for n, reason in reasons.items()]
     cause = "no column is left to predict from"
     if left_out:
         cause += f" (left out: {listed(left_out, 5, '; ')})"
-    if any(_holds_sentences(column) for column in table.columns if column.position in reasons):
-        return InputError(source.path, cause, FROM_HINT)
     template = "To predict the label from its own past, use --task forecast. Or list inputs in {}."
     hint = KeyHint(template, "columns")
     return InputError(source.path, cause, hint)
@@ -102,11 +99,6 @@ def warn_of_leaks(
         listener.notice(
             f"{source.path}: left out {listed(leaks, 5)}, which could give the label away."
         )
-
-
-def _holds_sentences(column: ColumnFacts) -> bool:
-    spaces = sum(text.count(" ") for text in column.categories)
-    return not column.is_date and spaces > len(column.categories)
 
 
 def _are_mostly_amounts(bad: BadNumbers, rows: int) -> bool:

@@ -51,7 +51,7 @@ def table_task(path: Path, keys: TableKeys, task_kind: TaskKind | None, listener
     inputs = [columns[n] for n, reason in reasons.items() if not reason]
     inputs += [columns[n] for n in labels if keys.horizon and (n in chosen or not chosen)]
     if not inputs:
-        raise no_input_error(source, table, reasons)
+        raise no_input_error(source, reasons)
     warn_of_leaks(source, table, reasons, listener)
     roles = {n: f"left out: {reasons.get(n, 'as the keys say')}" for n in source.positions}
     roles |= {column.position: _input_role(column) for column in inputs}
