@@ -7,14 +7,14 @@ being copied.
 from collections.abc import Callable
 from typing import Any
 
-from nntcli.kernels.access import LINE_FLOATS, as_words, load, prefetch_for_write, store
+from nntcli.kernels.access import as_words, floats_at, load, prefetch_for_write, store
 from nntcli.kernels.language import Floats, Ints, helper, kernel
 from nntcli.kernels.map.kernel import Tile, listed_tile
 from nntcli.kernels.map.routine import Routine
 from nntcli.kernels.matmul.blocking import TILE_ROWS, Blocks, Sizes
 from nntcli.kernels.matmul.finishing import finish
-from nntcli.kernels.matmul.lookahead import prefetch_next_block, prefetch_next_rows
-from nntcli.kernels.matmul.schedule import Distant, Division, Regions, Walks
+from nntcli.kernels.matmul.lookahead import LINE_BYTES, prefetch_next_block, prefetch_next_rows
+from nntcli.kernels.matmul.schedule import Distant, DistantViews, Division, Regions, Walks
 from nntcli.kernels.matmul.shortcut import Shortcut, take_shortcut
 from nntcli.kernels.matmul.task import DepthBlock, Scratch, Strip, Task
 from nntcli.kernels.matmul.tile import Matrix
@@ -50,7 +50,7 @@ def product_kernel(
         plain_out: Floats,
         distant_a: Distant,
         distant_b: Distant,
-        distant_out: Floats,
+        distant_views: DistantViews,
         shortcut: Shortcut,
         routine: Routine,
         operands: Ints,
@@ -87,7 +87,7 @@ def product_kernel(
                     before = start_sums(strip, own, initial, scratch) if is_first else strip.sums
                     sums, is_stored = strip.sums, False
                     if is_last:
-                        prefetch_output(state, distant_out, strip, own)
+                        prefetch_output(state, distant_views, strip, own)
                         sums, is_stored = place_results(plain_out, strip, own)
                     if distant_a.start:
                         prefetch_next_rows(distant_a, block, top, strip_rows)
@@ -197,15 +197,20 @@ def start_sums(strip: Strip, task: Task, initial: Floats, scratch: Scratch) -> M
 
 
 @helper
-def prefetch_output(state: State, distant_out: Floats, strip: Strip, task: Task) -> None:
+def prefetch_output(state: State, distant_views: DistantViews, strip: Strip, task: Task) -> None:
     """Prefetches what finishing will touch, so that it arrives while the strip is summed."""
     if state.weight:
         for row in range(strip.rows):
             prefetch_state(state, strip.corner + strip.offsets[row], task.columns)
-    elif distant_out:
+    for number in range(distant_views.size):
+        address, value_bytes = (
+            distant_views.entries[2 * number],
+            distant_views.entries[2 * number + 1],
+        )
         for row in range(strip.rows):
-            for j in range(0, task.columns, LINE_FLOATS):
-                prefetch_for_write(distant_out + (strip.corner + strip.offsets[row] + j))
+            start = address + (strip.corner + strip.offsets[row]) * value_bytes
+            for line in range(start, start + task.columns * value_bytes, LINE_BYTES):
+                prefetch_for_write(floats_at(line))
 
 
 @helper

@@ -21,7 +21,7 @@ from nntcli.kernels.matmul.blocking import (
 )
 from nntcli.kernels.matmul.product import ProductSchedule
 from nntcli.kernels.schedule import CACHED_FLOATS, WIDEST_VECTOR, regions, schedule_of
-from nntcli.ops.axes import Axis, Walk, extent, merge, walk
+from nntcli.ops.axes import Axis, Table, Walk, extent, merge, walk
 from nntcli.ops.dividing import ceil_div, round_up
 from nntcli.ops.dtypes import BFLOAT16, FLOAT32
 from nntcli.ops.map import assign
@@ -91,6 +91,13 @@ class Distant(NamedTuple):
     start: Any = None  # None for any other factor
     along: int = 0  # its stride along the depth, in bytes
     across: int = 0  # and from one of a's rows, or of b's columns, to the next
+
+
+class DistantViews(NamedTuple):
+    """The epilogue's views that are too large to be cached, and so are worth prefetching."""
+
+    entries: Table  # each one's address, and the bytes of a value
+    size: int
 
 
 class Strategies(NamedTuple):
@@ -185,11 +192,15 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
         return self.loops.columns.strides[B]
 
     @property
-    def distant_out(self) -> View | None:
-        """The output, if it is too large to be cached and so is worth prefetching."""
-        out = self.op.out
-        is_large = out.tensor.size > CACHED_FLOATS and out.tensor.dtype is FLOAT32
-        return out if is_large and not self.op.weight else None
+    def distant_views(self) -> DistantViews:
+        epilogue = self.op.epilogue
+        views = () if self.op.weight else dict.fromkeys(epilogue.outputs + epilogue.inputs)
+        large = [
+            (view, view.tensor.dtype.bytes_of(1))
+            for view in views
+            if view.tensor.size > CACHED_FLOATS and view.tensor.role is not Role.VIRTUAL
+        ]
+        return DistantViews(Table(large), len(large))
 
     @property
     def distant_a(self) -> Distant:
