@@ -23,7 +23,7 @@ from nntcli.graph.passes.fusion import fuse_into_products, inline_formulas
 from nntcli.graph.passes.logits import slice_logits
 from nntcli.graph.passes.postponing import postpone_gradients
 from nntcli.graph.passes.recomputing import recompute_formulas
-from nntcli.graph.passes.views import drop_unused, make_views
+from nntcli.graph.passes.views import drop_unused, make_views, share_results
 from nntcli.graph.updates import Update
 from nntcli.kernels.cache import KernelCache
 from nntcli.kernels.selection import expand_ops, find_transpositions
@@ -42,6 +42,7 @@ PASSES = (
     fold_normalizations,
     slice_logits,
     expand_ops,
+    share_results,
     find_transpositions,
     inline_formulas,
     recompute_formulas,

@@ -1,7 +1,6 @@
 """Activation layers."""
 
 from collections.abc import Callable, Sequence
-from math import pi
 from typing import Literal
 
 from nntcli.config.values import Number, Shape
@@ -24,6 +23,7 @@ from nntcli.ops.formula import (
     softplus,
     swish,
     tanh,
+    tanh_gelu,
     value,
 )
 from nntcli.ops.map import assign
@@ -45,7 +45,7 @@ FUNCTIONS: dict[str, Callable[[Formula], Formula]] = {
     "tanh": tanh,
     "swish": swish,
     "gelu": gelu,
-    "tanh_gelu": lambda x: x * sigmoid((x * x * 0.044715 + 1) * x * (8 / pi) ** 0.5),
+    "tanh_gelu": tanh_gelu,
     "sigmoid_gelu": lambda x: x * sigmoid(x * 1.702),
     "softplus": softplus,
     "elu": lambda x: elu(x, 1),

@@ -85,6 +85,9 @@ class Operation(IntEnum):
     TANH = Definition(1, lambda y, d, x: [d * (1 - y * y)], is_expensive=True)
     SWISH = Definition(1, lambda y, d, x: [Operation.SWISH_DERIVATIVE.of(d, x)], is_expensive=True)
     GELU = Definition(1, lambda y, d, x: [Operation.GELU_DERIVATIVE.of(d, x)], is_expensive=True)
+    TANH_GELU = Definition(
+        1, lambda y, d, x: [Operation.TANH_GELU_DERIVATIVE.of(d, x)], is_expensive=True
+    )
     DROP = Definition(4, lambda y, d, x, *mask: [Operation.DROP.of(d, *mask)])
 
     # The rest appear only after differentiation. Each does the work of several operations at once.
@@ -93,6 +96,7 @@ class Operation(IntEnum):
     ELU_DERIVATIVE = Definition(4)  # (d, y, alpha * scale, scale)
     SWISH_DERIVATIVE = Definition(2, is_expensive=True)  # (d, x)
     GELU_DERIVATIVE = Definition(2, is_expensive=True)  # (d, x)
+    TANH_GELU_DERIVATIVE = Definition(2, is_expensive=True)  # (d, x)
     MULTIPLY_ADD = Definition(3)  # a * b + c
     NEGATED_MULTIPLY_ADD = Definition(3)  # c - a * b
 
@@ -219,6 +223,7 @@ softplus = Operation.SOFTPLUS.of  # ln(1 + exp(x))
 swish = Operation.SWISH.of  # x * sigmoid(x)
 hard_swish = Operation.HARD_SWISH.of  # x * clamp(x / 6 + 1 / 2, 1)
 gelu = Operation.GELU.of  # x * the normal distribution function at x
+tanh_gelu = Operation.TANH_GELU.of  # x * sigmoid(sqrt(8 / pi) * (x + 0.044715 * x^3))
 count = Operation.COUNT.of  # reads a count that is a float, or the bits of an integer
 
 PRODUCT = Formula(Operation.PRODUCT)

@@ -52,6 +52,8 @@ class Op:
 
     The kernel must not read an element of one after it has written that element of the output.
     """
+    is_shareable: ClassVar[bool] = False
+    """Whether an equal op on the same inputs may use this one's result. It writes one tensor."""
 
     site: Site = field(default=Site("", Phase.FORWARD), kw_only=True)
 

@@ -39,6 +39,10 @@ def gelu(x):
     return x * math.erfc(-x / 2**0.5) / 2
 
 
+def tanh_gelu(x):
+    return x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
+
+
 EXPECTED = {
     "ADD": np.add,
     "SUBTRACT": np.subtract,
@@ -64,12 +68,14 @@ EXPECTED = {
     "TANH": np.tanh,
     "SWISH": swish,
     "GELU": gelu,
+    "TANH_GELU": tanh_gelu,
     "DROP": lambda x, draws, rate, gain: np.where(draws < rate, 0, x * gain),
     "CLAMP_DERIVATIVE": lambda d, y, slope, top: np.where((y > 0) & (y < top), d * slope, 0),
     "HARD_SWISH_DERIVATIVE": lambda d, x: d * derivative_of(hard_swish, x),
     "ELU_DERIVATIVE": lambda d, y, alpha, scale: d * np.where(y > 0, scale, y + alpha),
     "SWISH_DERIVATIVE": lambda d, x: d * derivative_of(swish, x),
     "GELU_DERIVATIVE": lambda d, x: d * derivative_of(gelu, x),
+    "TANH_GELU_DERIVATIVE": lambda d, x: d * derivative_of(tanh_gelu, x),
     "MULTIPLY_ADD": lambda a, b, c: a * b + c,
     "NEGATED_MULTIPLY_ADD": lambda a, b, c: c - a * b,
 }

@@ -1,12 +1,14 @@
-"""Removes copies that a view can replace, and ops whose results nothing reads."""
+"""Removes copies that a view can replace, ops that repeat others, and those that are not needed."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from nntcli.ops.controls import BAD_INDEX
 from nntcli.ops.map import Map
 from nntcli.ops.op import Op
 from nntcli.ops.step import Step
-from nntcli.ops.tensor import Tensor, View
+from nntcli.ops.tensor import Role, Tensor, View
+
+ANY_RESULT = Tensor("result", 0, Role.VIRTUAL)
 
 
 def make_views(step: Step) -> Step:
@@ -40,6 +42,29 @@ def make_views(step: Step) -> Step:
                 continue
         ops.append(op)
     return replace(step, ops=ops, outputs=[resolve(view) for view in step.outputs])
+
+
+def share_results(step: Step) -> Step:
+    """So an input is quantized only once for the query, the key and the value, for example."""
+    firsts: dict[tuple[object, ...], int] = {}
+    shared: dict[Tensor, Tensor] = {}
+    ops = []
+    for position, op in enumerate(step.ops):
+        if op.is_shareable:
+            work = _work_of(op)
+            first = firsts.get(work)
+            if first is not None and step.flow.stay_unchanged(op.reads, first, position):
+                shared[op.writes[0].tensor] = step.ops[first].writes[0].tensor
+                continue
+            firsts[work] = position
+        ops.append(op.with_tensors(shared) if shared else op)
+    return step.with_ops(ops)
+
+
+def _work_of(op: Op) -> tuple[object, ...]:
+    """It is equal for ops that differ only in their site, and in the tensor that they write."""
+    unnamed = op.with_tensors({op.writes[0].tensor: ANY_RESULT})
+    return type(op), *(getattr(unnamed, each.name) for each in fields(op) if each.name != "site")
 
 
 def drop_unused(step: Step) -> Step:

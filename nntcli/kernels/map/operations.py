@@ -1,5 +1,6 @@
 """The vector function of each `Operation`, and the dispatch that is generated from them."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +25,9 @@ from nntcli.kernels.target import LANES
 from nntcli.kernels.vector import as_count, floor, maximum, minimum, sqrt, where
 from nntcli.ops.formula import Operation
 
+GELU_LINEAR = (8 / math.pi) ** 0.5
+GELU_CUBIC = 0.044715 * GELU_LINEAR
+
 
 @helper
 def _swish_derivative(d: Vector, x: Vector) -> Vector:
@@ -35,6 +39,18 @@ def _swish_derivative(d: Vector, x: Vector) -> Vector:
 def _gelu_derivative(d: Vector, x: Vector) -> Vector:
     distribution, density = functions.normal(x)
     return d * (distribution + x * density)
+
+
+@helper
+def _tanh_gelu_gate(x: Vector) -> Vector:
+    return functions.sigmoid(x * (GELU_LINEAR + GELU_CUBIC * (x * x)))
+
+
+@helper
+def _tanh_gelu_derivative(d: Vector, x: Vector) -> Vector:
+    gate = _tanh_gelu_gate(x)
+    bell = x * (gate - gate * gate)  # it is zero long before a power of x overflows
+    return d * (gate + bell * GELU_LINEAR + bell * x * x * (3 * GELU_CUBIC))
 
 
 VECTOR_FUNCTIONS: dict[Operation, Callable[..., Vector]] = {
@@ -66,6 +82,7 @@ VECTOR_FUNCTIONS: dict[Operation, Callable[..., Vector]] = {
     Operation.TANH: functions.tanh,
     Operation.SWISH: helper(lambda x: x * functions.sigmoid(x)),
     Operation.GELU: helper(lambda x: x * functions.normal(x)[0]),
+    Operation.TANH_GELU: helper(lambda x: x * _tanh_gelu_gate(x)),
     Operation.CLAMP_DERIVATIVE: helper(
         lambda d, y, slope, top: d * where(minimum(y, top - y) > 0, slope, 0)
     ),
@@ -75,6 +92,7 @@ VECTOR_FUNCTIONS: dict[Operation, Callable[..., Vector]] = {
     Operation.ELU_DERIVATIVE: helper(lambda d, y, alpha, scale: d * where(y > 0, scale, y + alpha)),
     Operation.SWISH_DERIVATIVE: _swish_derivative,
     Operation.GELU_DERIVATIVE: _gelu_derivative,
+    Operation.TANH_GELU_DERIVATIVE: _tanh_gelu_derivative,
     Operation.MULTIPLY_ADD: helper(lambda a, b, c: a * b + c),
     Operation.NEGATED_MULTIPLY_ADD: helper(lambda a, b, c: c - a * b),
 }

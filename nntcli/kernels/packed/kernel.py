@@ -7,6 +7,7 @@ from llvmlite import ir
 from nntcli.kernels.access import (
     address_of,
     load,
+    prefetch,
     store,
     store_one,
     value_at,
@@ -42,6 +43,9 @@ from nntcli.ops.packing import PANEL_COLUMNS, Q4_0_VALUE_WORDS, WORD_BYTES
 
 BFLOAT16, QINT8, Q4_0 = range(len(PACKED_TYPES))
 """The values of `Layout.type_code`."""
+
+SQUARE_LINES = PANEL_COLUMNS // WORD_BYTES  # that many lines of a qint8 panel are 16 x 16 values
+PANELS_AHEAD = 8  # how far to prefetch; the CPU does not follow so long a stride by itself
 
 
 @instruction
@@ -167,18 +171,33 @@ def transpose_panels(
     """Makes one panel of `out`. Each 4 x 4 values are 4 words in both, which are transposed."""
     run_lines = pieces(layout.run, layout.block) * layout.block // WORD_BYTES
     out_run_lines = pieces(out_layout.run, out_layout.block) * out_layout.block // WORD_BYTES
+    first_line = task * SQUARE_LINES
     for run in range(out_layout.runs):
-        for out_line in range(out_run_lines):
-            lines_before = run * out_run_lines + out_line
-            target = out + (task * out_layout.stride + lines_before * PANEL_COLUMNS)
-            panel, column = divmod(out_line * WORD_BYTES, PANEL_COLUMNS)
-            for out_column in range(0, PANEL_COLUMNS, WORD_BYTES):
-                line = (task * PANEL_COLUMNS + out_column) // WORD_BYTES
-                if line < run_lines and out_line * WORD_BYTES < out_layout.run:
-                    source = panel * layout.stride + (taps[run] * run_lines + line) * PANEL_COLUMNS
-                    transpose_bytes(target + out_column, words + (source + column))
-                else:
-                    store(words_of(target + out_column), 0, WORD_BYTES)
+        source = words + (taps[run] * run_lines + first_line) * PANEL_COLUMNS
+        target = out + (task * out_layout.stride + run * out_run_lines * PANEL_COLUMNS)
+        for out_line in range(0, out_run_lines, SQUARE_LINES):
+            square = source + out_line // SQUARE_LINES * layout.stride
+            for line in range(SQUARE_LINES):
+                prefetch(words_of(square) + (PANELS_AHEAD * layout.stride + line * PANEL_COLUMNS))
+            out_square = target + out_line * PANEL_COLUMNS
+            lines = run_lines - first_line
+            filled = pieces(out_layout.run, WORD_BYTES) - out_line
+            if min(lines, filled) >= SQUARE_LINES:  # a quicker copy of the code, with no branches
+                transpose_square(out_square, square, SQUARE_LINES, SQUARE_LINES, SQUARE_LINES)
+            else:
+                transpose_square(out_square, square, lines, filled, out_run_lines - out_line)
+
+
+@helper
+def transpose_square(out: Int32s, source: Int32s, lines: int, filled: int, out_lines: int) -> None:
+    """Up to 16 x 16 values. `source` has `lines`; `out` has `out_lines`, zero after `filled`."""
+    for out_line in range(min(out_lines, SQUARE_LINES)):
+        for line in range(SQUARE_LINES):
+            target = out + (out_line * PANEL_COLUMNS + line * WORD_BYTES)
+            if line < lines and out_line < filled:
+                transpose_bytes(target, source + (line * PANEL_COLUMNS + out_line * WORD_BYTES))
+            else:
+                store(words_of(target), 0, WORD_BYTES)
 
 
 @kernel

@@ -52,6 +52,8 @@ class Quantize(Op, kernel="quantize"):
     factors: MaybeInput
     block: int
 
+    is_shareable = True
+
 
 def quantized(x: View, block: int, factors: View | None, name: str) -> Quantize:
     """Quantizes x[..., run] into a new tensor [..., blocks, words]."""
