@@ -28,16 +28,21 @@ class Recomputation(NamedTuple):
 
 def recompute_formulas(step: Step) -> Step:
     """Recomputes norms and activations whose input the backward pass keeps anyway."""
-    cheap = (op for op in step.ops if isinstance(op, Map | NormalizeRows))
-    made = (view.tensor for op in cheap for view in op.writes)
+    # Dropping a gate's activation joins it to the gated product, which can then be dropped too.
+    while chosen := compatible(_cheap_recomputations(step)):
+        # Where only a formula reads the new tensor, it need not be stored at all.
+        step = inline_formulas(recompute(step, chosen))
+    return step
+
+
+def _cheap_recomputations(step: Step) -> Iterator[Recomputation]:
+    """Those of one pass over memory, for tensors that would wait for the backward pass."""
+    made = (v.tensor for op in step.ops if isinstance(op, Map | NormalizeRows) for v in op.writes)
     large = [t for t in made if t.bytes >= MIN_BYTES and t.role is Role.ACTIVATION]
-    chosen = [
-        each
-        for each in find_recomputations(step, dict.fromkeys(large), most_ops=1)
-        if step.ops[each.gap.before].site.phase is not Phase.FORWARD
-    ]
-    # Where only a formula reads the new tensor, it need not be stored at all.
-    return inline_formulas(recompute(step, compatible(chosen))) if chosen else step
+    for each in find_recomputations(step, dict.fromkeys(large), most_ops=1):
+        earlier, later = (step.ops[n].site.phase for n in (each.gap.after, each.gap.before))
+        if earlier is Phase.FORWARD and later is not Phase.FORWARD:
+            yield each
 
 
 def find_recomputations(
