@@ -17,7 +17,7 @@ from tests.harness import build, check_against_reference, dense, model_text, run
 LAYERS = [
     source("9:32"),
     dense("start", 32),
-    {"name": "attention", "type": "multi_head_attention", "num_heads": 2},
+    {"name": "attention", "type": "multi_head_attention", "num_heads": 2, "disable_bias": True},
     {"name": "norm", "type": "rms_normalization"},
     dense("gate", 48, activation="swish"),
     dense("up", 48, "norm"),
