@@ -11,6 +11,7 @@ from nntcli import __version__
 from nntcli.cli.output import Output
 from nntcli.cli.request import Request
 
+USUAL_GENERATED_TOKENS = 256
 FILE = click.Path(path_type=Path)
 
 Function = Callable[..., None]
@@ -258,7 +259,7 @@ def train_command(request: Request, **options: Any) -> None:
     "--layer", metavar="NAME", help="Output this layer, and skip those that it does not need."
 )
 @click.option(
-    "--generate", type=whole_number(1), metavar="N", help="Continue a prompt by up to N tokens."
+    "--generate", type=whole_number(1), metavar="N", help=f"Continue a prompt by up to N tokens. With --prompt, the default is {USUAL_GENERATED_TOKENS}."
 )
 @click.option(
     "--prompt", metavar="TEXT", help="Text, or without a tokenizer token numbers such as 3,5,7."
@@ -290,8 +291,10 @@ def infer_command(
     **files: Any,
 ) -> None:
     """Predict, or continue a prompt."""
-    if prompt is not None and (not generate or files["inputs"]):
-        raise click.UsageError("--prompt needs --generate, and replaces --input.")
+    if prompt is not None:
+        if files["inputs"]:
+            raise click.UsageError("--prompt replaces --input.")
+        generate = generate or USUAL_GENERATED_TOKENS
     if system is not None and prompt is None:
         raise click.UsageError("--system needs --prompt.")
     if not generate and (temperature, top_p) != (None, None):

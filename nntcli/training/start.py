@@ -29,12 +29,12 @@ from nntcli.training.settings import DATA_KEYS, check_same, data_settings, model
 from nntcli.weights.atomic import FileLock, check_writable
 from nntcli.weights.backups import restore_base_mark
 from nntcli.weights.checkpoint import Progress
-from nntcli.weights.loading import WeightSource, find_weights
+from nntcli.weights.loading import ADAPTER_SUFFIXES, WeightSource, find_weights
 from nntcli.weights.saving import check_target
 from nntcli.weights.store import WeightStore, open_weights
 from nntcli.wording import listed, nearest
 
-MAX_LISTED = 8
+MAX_LISTED, MAX_LOADED = 8, 3
 
 
 class TrainOptions(NamedTuple):
@@ -230,8 +230,11 @@ def initialize_fresh(
     instance.initialize_weights(source.fresh if source else None)
     if source and (source.fresh or source.unused):
         loaded = [w.name for w in instance.model.graph.weights if w.name in source.tensors]
-        notice(f"Loaded from {source.store.path}: {_listed(loaded)}.")
-        notice(f"Started fresh: {_listed(source.fresh)}. Not loaded: {_listed(source.unused)}.")
+        fresh = [name for name in source.fresh if not name.endswith(ADAPTER_SUFFIXES)]
+        if adapters := (len(source.fresh) - len(fresh)) // len(ADAPTER_SUFFIXES):
+            fresh.insert(0, f"{adapters:,} adapter(s)")
+        notice(f"Loaded from {source.store.path}: {listed(loaded, MAX_LOADED) or 'nothing'}.")
+        notice(f"Started fresh: {_listed(fresh)}. Not loaded: {_listed(source.unused)}.")
 
 
 def _listed(weights: Iterable[str]) -> str:
