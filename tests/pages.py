@@ -21,7 +21,9 @@ def steps_of(page):
             yield "python", block
         else:
             text = block.replace("\\\n", "") if kind == "sh" else "".join(lines) or block
-            for command in re.findall(r"(?m)^(?:\./run | +- run: )?((?:nntcli|eval) .*)", text):
+            for command in re.findall(
+                r"(?m)^(?:\./run | +- run: )?((?:nntcli|eval) .*|python make_\w+\.py)", text
+            ):
                 yield "command", command
 
 
@@ -40,4 +42,4 @@ def follow(page):
         elif kind == "python":
             shell(f"{python} -c {shlex.quote(step)}")
         else:
-            shell(f'nntcli() {{ {python} -m nntcli "$@"; }}; {step}')
+            shell(f'python() {{ {python} "$@"; }}; nntcli() {{ python -m nntcli "$@"; }}; {step}')

@@ -27,7 +27,17 @@ def language_model(folder):
 
 
 def encoder(folder):
-    write_checkpoint(*bert(), folder)
+    config, tensors = bert()
+    # With larger matrices, every text would end up with the same states.
+    write_checkpoint(
+        config,
+        {
+            name: each / 3 if each.ndim == 2 else each
+            for name, each in tensors.items()
+            if "position_ids" not in name
+        },
+        folder,
+    )
     write_encoder_tokenizer(Path(folder))
 
 

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from nntcli import Network
+from tests import pretrained_models
 from tests.harness import ROOT
 from tests.marks import slow
 from tests.pages import PAGES, follow, steps_of
@@ -42,12 +43,24 @@ def picture_folders(path):
         photo(path / part / f"kind {kind}" / "a.png", 25 * kind)
 
 
+def questions(path):
+    pretrained_models.labelled_texts(path, label="category")
+
+
 WHAT_READERS_HAVE = {
+    # A folder takes the place of the hub's model of that name.
+    "chat-model.md": {"HuggingFaceTB/SmolLM2-135M-Instruct": pretrained_models.language_model},
+    "text-classifier.md": {
+        "sentence-transformers/all-MiniLM-L6-v2": pretrained_models.encoder,
+        "train.csv": questions,
+        "test.csv": questions,
+    },
     "ci.md": {"model.yaml": penguin_model},
     "fine-tuning.md": {
         "resnet18.onnx": small_network,
         "pictures": picture_folders,
         "photo.jpg": photo,
+        "facebook/dinov2-small": pretrained_models.vision_model,
     },
 }
 
@@ -78,5 +91,6 @@ def test_what_a_page_shows_can_be_run(folder, page):
     shutil.copytree(ROOT / "configs", "configs", ignore=shutil.ignore_patterns("*.safetensors"))
     Path("datasets").symlink_to(ROOT / "datasets")
     for name, make in WHAT_READERS_HAVE.get(page.name, {}).items():
+        Path(name).parent.mkdir(exist_ok=True)
         make(Path(name))
     follow(page)

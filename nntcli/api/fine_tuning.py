@@ -4,13 +4,15 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from math import ceil, log2
 from pathlib import Path
 from typing import NamedTuple
 
+from nntcli import system
 from nntcli.api.pretrained import IMAGENET_SCALE, Base, Pretrained, open_pretrained
 from nntcli.api.starting import Request, Started, as_values, check_trainable, hints_as_options
-from nntcli.config.data_sets import Scaling
+from nntcli.config.data_sets import DataKeys, Scaling
 from nntcli.config.overrides import Override
 from nntcli.config.source import Entry, Origin, Section
 from nntcli.config.spec import ModelKeys
@@ -20,7 +22,7 @@ from nntcli.data.inspection import find_task
 from nntcli.data.kinds import TEXTUAL_KINDS, kind_of
 from nntcli.data.listener import Listener
 from nntcli.data.resizing import STRETCH
-from nntcli.data.task import Target, Task
+from nntcli.data.task import FROM_HINT, Target, Task
 from nntcli.data.text.folder import VOCABULARY
 from nntcli.errors import InputError
 from nntcli.exchange.description import Values
@@ -32,7 +34,7 @@ from nntcli.weights.atomic import check_writable, replacing
 SHORTEST_INPUT, USUAL_LONGEST_INPUT, LONGEST_INPUT = 128, 1024, 8192
 PIECE_LENGTH = 512  # of plain text
 
-TEXT_MODELS = "HuggingFaceTB/SmolLM2-135M-Instruct or sentence-transformers/all-MiniLM-L6-v2"
+CHAT_MODEL, PICTURE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "facebook/dinov2-small"
 
 
 class Files(NamedTuple):
@@ -87,14 +89,18 @@ def _text_lesson(
 
     keys = request.keys
     if kind_of(keys.path, keys.type) not in TEXTUAL_KINDS:
-        hint = (
-            "Give JSON Lines, a table or a .txt. For pictures, start from a model such as "
-            "facebook/dinov2-small."
-        )
+        hint = f"Give JSON Lines, a table or a .txt. For pictures, try --from {PICTURE_MODEL}."
         raise InputError(keys.path, f"{source} takes text, and this is no file of text", hint)
     if not pretrained.tokenizer_files:
         hint = "Save its tokenizer beside it, with save_pretrained in Transformers."
         raise InputError(source, f"it has no {VOCABULARY}", hint)
+    if (
+        not pretrained.is_causal
+        and not keys.label
+        and system.run_in_child(partial(_has_answers, keys))
+    ):
+        cause = f"it has answers to write, but {source} is an encoder, which can only label a text"
+        raise InputError(keys.path, cause, f"Start from a language model, such as {CHAT_MODEL}.")
     limit = pretrained.shape.width if has_length else min(pretrained.shape.width, LONGEST_INPUT)
     tokenizer = pretrained.tokenizer_files[0].parent
     found = survey_text(keys, tokenizer, request.task_kind, pretrained.is_causal, limit, listener)
@@ -112,6 +118,16 @@ def _text_lesson(
     shape, sets = Shape(1, 1, length), {"train_set": data_keys}
     task = Task(samples, shape, found.target or Target(0), sets, found.roles)
     return Lesson(task, min(mean_length, length), is_language=not found.target)
+
+
+def _has_answers(keys: DataKeys) -> bool:
+    """Whether the file holds chats or completions."""
+    from nntcli.data.text.reading import json_records
+
+    if kind_of(keys.path, keys.type) != "json_lines":
+        return False
+    first = next(json_records(keys.path, keys.encoding, Listener()), None)
+    return bool(first and first.fields.keys() & {"messages", "completion"})
 
 
 def _input_length(lengths: Sequence[int], is_plain: bool) -> int:
@@ -133,7 +149,7 @@ def _other_lesson(
     keys, shape = request.keys, pretrained.shape
     kind = kind_of(keys.path, keys.type)
     if kind in TEXTUAL_KINDS and (kind != "table" or shape.channels > 1 or shape.height > 1):
-        hint = f"Give a folder of pictures for each class. For text, start from {TEXT_MODELS}."
+        hint = f"Give a folder of pictures for each class. {FROM_HINT}"
         raise InputError(keys.path, f"{source} takes {shape}, and no text or table", hint)
     task = find_task(keys, request.task_kind, listener)._replace(shape=shape)
     if kind == "pictures" and not pretrained.scales_inputs:

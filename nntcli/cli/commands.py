@@ -259,7 +259,10 @@ def train_command(request: Request, **options: Any) -> None:
     "--layer", metavar="NAME", help="Output this layer, and skip those that it does not need."
 )
 @click.option(
-    "--generate", type=whole_number(1), metavar="N", help=f"Continue a prompt by up to N tokens. With --prompt, the default is {USUAL_GENERATED_TOKENS}."
+    "--generate",
+    type=whole_number(1),
+    metavar="N",
+    help=f"Continue a prompt by up to N tokens. Default with --prompt: {USUAL_GENERATED_TOKENS}.",
 )
 @click.option(
     "--prompt", metavar="TEXT", help="Text, or without a tokenizer token numbers such as 3,5,7."

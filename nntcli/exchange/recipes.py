@@ -20,7 +20,7 @@ LARGEST_FULLY_TUNED = 25_000_000
 RATE_TIMES_WIDTH = {"lora": 0.5, "full": 0.04}
 """Wider models need lower rates. These give the usual 5e-5 for BERT, and 2e-4 for LoRA at 2,048."""
 HEAD_RATE = 2e-3
-"""For layers that start from random weights."""
+"""For fresh layers."""
 HIGHEST_RATE = {"lora": 1e-3, "full": 3e-4, "head": HEAD_RATE}
 
 QUICK_AT_INT8 = ("vpdpbusd", "sdot", "smmla")
@@ -28,7 +28,9 @@ VALIDATED_SAMPLES = 500
 MIN_SAMPLES_TO_SPLIT = 50
 
 
-FRESH_COMMENT = "Fresh layers start from random weights. FP32 keeps them exact in eval and infer."
+FRESH_COMMENT = (
+    "Fresh layers learn faster than the others. FP32 keeps them exact in eval and infer."
+)
 EMBEDDING_COMMENT = "Frozen, since it is large and a step would change few of its rows."
 
 
@@ -138,6 +140,8 @@ class Recipe(NamedTuple):
             layers[name]["weight_dtype"] = "FP32"
         if self.fresh:
             layers[self.fresh[0]][COMMENT] = FRESH_COMMENT
+            # A random head would send large and meaningless derivatives into the pretrained layers.
+            layers[self.fresh[-1]]["weight_initializer"] = "zeros"
         if self.method == "full" and not self.lesson.is_language:
             for keys in layers.values():
                 if keys.get("type") == "embedding":

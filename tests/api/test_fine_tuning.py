@@ -24,6 +24,8 @@ from tests.harness import dense, model_text, nntcli, report, source, write_colum
 from tests.marks import slow
 
 FLOAT32 = "model.model_tensor_type=FP32-FP32"
+FROM_SCRATCH = "optimizer.learning_rate=0.003"
+"""The tiny models' weights are random, so they have much to learn."""
 
 
 @pytest.fixture(autouse=True)
@@ -101,7 +103,7 @@ def test_a_chat_model_learns_and_answers():
 
 @pytest.mark.parametrize("model", ["bert", "llama"])
 def test_a_classifier_of_texts_learns(model):
-    task = init("texts.csv", model, FLOAT32, "test_set.path=texts.csv").task
+    task = init("texts.csv", model, FLOAT32, FROM_SCRATCH, "test_set.path=texts.csv").task
     assert (task.samples, task.target.size) == (60, 3)
     with Network("model.yaml") as network:
         network.fit()
@@ -113,8 +115,8 @@ def test_a_number_is_predicted_in_its_own_units():
     prices = [1000.5 + 300 * (n % 3) for n in range(60)]
     texts = [f"a {tiny.ANIMALS[n % 3]} for sale" for n in range(60)]
     write_columns("prices.csv", {"text": texts, "price": prices})
-    init("prices.csv", "bert", FLOAT32, "test_set.path=prices.csv")
-    assert report("train", "--epochs=30")["test"]["mae"] < 100
+    init("prices.csv", "bert", FLOAT32, FROM_SCRATCH, "test_set.path=prices.csv")
+    assert report("train")["test"]["mae"] < 50
 
 
 def test_the_length_follows_the_texts():
@@ -220,7 +222,7 @@ def test_an_onnx_network_learns_with_the_preprocessor_beside_it():
 @pytest.mark.parametrize(
     ("data", "model", "settings", "message"),
     [
-        ("chats.jsonl", "bert", [], "chats, which only a language model"),
+        ("chats.jsonl", "bert", [], "bert is an encoder"),
         ("pictures", "llama", [], "llama takes text"),
         ("chats.jsonl", "vit", [], "vit takes 3:8:8, and no text"),
         ("texts.csv", "vit", [], "vit takes 3:8:8, and no text"),
