@@ -22,7 +22,7 @@ from nntcli.data.inspection import find_task
 from nntcli.data.kinds import TEXTUAL_KINDS, kind_of
 from nntcli.data.listener import Listener
 from nntcli.data.resizing import STRETCH
-from nntcli.data.task import FROM_HINT, Target, Task
+from nntcli.data.task import Target, Task
 from nntcli.data.text.folder import VOCABULARY
 from nntcli.errors import InputError
 from nntcli.exchange.description import Values
@@ -149,7 +149,7 @@ def _other_lesson(
     keys, shape = request.keys, pretrained.shape
     kind = kind_of(keys.path, keys.type)
     if kind in TEXTUAL_KINDS and (kind != "table" or shape.channels > 1 or shape.height > 1):
-        hint = f"Give a folder of pictures for each class. {FROM_HINT}"
+        hint = f"Give a folder of pictures for each class. For text, try --from {CHAT_MODEL}."
         raise InputError(keys.path, f"{source} takes {shape}, and no text or table", hint)
     task = find_task(keys, request.task_kind, listener)._replace(shape=shape)
     if kind == "pictures" and not pretrained.scales_inputs:
