@@ -32,8 +32,6 @@ MIN_BYTES = 2**13
 """The ops that would move a smaller tensor take a good part of what they save."""
 USUAL_GAPS = 1 / 32
 """The share of the room that the first attempt leaves for gaps in the arena."""
-HOPEFUL_ATTEMPTS = 2
-"""After that many plans that were too large, it is time to see whether any can fit."""
 RECOMPUTING_ROUNDS = 3
 """Each round can reach further back than the one before."""
 
@@ -56,12 +54,14 @@ class Fitter:
         for attempt in count():
             if room <= least_room:
                 break
-            if attempt == HOPEFUL_ATTEMPTS and excess_of(self.fit(steps, 0)) > 0:
-                break
             run = self.fit(steps, room)
             if (excess := excess_of(run)) <= 0:
                 return room, run
             del run  # the search has to stay within the budget too
+            if attempt == 0:  # before trying again, see whether any plan can fit
+                if excess_of(run := self.fit(steps, 0)) > 0:
+                    return 0, run
+                del run
             room -= max(excess, least_change << attempt)
         return 0, self.fit(steps, 0)
 
@@ -84,6 +84,8 @@ class Fitter:
         """What to recompute, and which of `lasting` to keep in a file. All measures compete."""
         step, slices = sliced.step, [each.view.tensor for each in sliced.slices]
         movable = _worthwhile(tensor for tensor in lasting if tensor in self.movable)
+        if room <= 0:  # everything has to go, and recomputing would make the plan no smaller
+            return step, {tensor: self.movable[tensor] for tensor in movable}
         room -= total_bytes(lasting)
         for rounds_left in reversed(range(RECOMPUTING_ROUNDS + 1)):
             swaps: list[Saving[Any]] = [
@@ -110,7 +112,11 @@ class Fitter:
         return Stream(part.view, stored.slice(part.axis, part.indices))
 
     def _swapped(self, step: Step, absent: Absent, room: int) -> Step:
-        gaps = cover(self._live(step, absent) - room, list(_gap_savings(step, absent)))
+        savings = list(_gap_savings(step, absent))
+        if room > 0:
+            gaps = cover(self._live(step, absent) - room, savings)
+        else:
+            gaps = [saving.measure for saving in savings]
         return look_ahead(swap(step, gaps, absent), self.lookahead)
 
     def _live(self, step: Step, absent: Iterable[Tensor]) -> BytesByOp:

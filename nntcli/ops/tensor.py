@@ -141,6 +141,8 @@ class View(NamedTuple):
     @property
     def unrepeated(self) -> "View":
         """Undoes `broadcast`."""
+        if all(self.strides):
+            return self
         sizes = zip(self.shape, self.strides, strict=True)
         return self._replace(shape=tuple(size if stride else 1 for size, stride in sizes))
 
