@@ -15,7 +15,7 @@ from nntcli.kernels.peak.schedule import PEAKS
 from nntcli.kernels.schedule import schedule_of
 from nntcli.linker import kernels_of
 from nntcli.ops.movement import Transpose
-from nntcli.ops.swap import SwapIn, SwapOut
+from nntcli.ops.swap import SwapIn, SwapInRows, SwapOut
 from nntcli.training.instance import kernels_around_steps
 from nntcli.training.metrics import Metrics
 from nntcli.training.model import Model
@@ -93,7 +93,7 @@ def kernels_of_any_run(model: Model) -> set[str]:
     names |= kernels_around_steps(needs_initializers=True, has_swap_file=run.swap_file_bytes > 0)
     if keys.memory_budget or keys.fsu:
         # Python takes more or less memory elsewhere, so a run there may have to swap more.
-        names |= {SwapIn.kernel, SwapOut.kernel, Transpose.kernel}
+        names |= {SwapIn.kernel, SwapInRows.kernel, SwapOut.kernel, Transpose.kernel}
     return names
 
 

@@ -23,7 +23,7 @@ from nntcli.memory.plan import RunPlan, blocks_of, plan_memory
 from nntcli.memory.planner import live_bytes
 from nntcli.memory.pool import aligned, total_bytes
 from nntcli.memory.slicing import Slice, SlicedStep
-from nntcli.memory.swapping import Absent, Stream, look_ahead, swap
+from nntcli.memory.swapping import Absent, Stream, look_ahead, seconds_to_read, swap
 from nntcli.ops.flow import Gap
 from nntcli.ops.step import NextPiece, Step
 from nntcli.ops.tensor import Tensor
@@ -155,7 +155,9 @@ def _lasting_savings(step: Step, tensors: Iterable[Tensor]) -> Iterator[Saving[T
     for tensor in tensors:
         uses, inner = step.flow.uses(tensor), step.flow.gaps(tensor)
         outer = [Gap(tensor, -1, min(uses, default=end)), Gap(tensor, max(uses, default=end), end)]
-        cost = (1 + len(inner)) * read_seconds(tensor.bytes)
+        firsts = [*uses[:1], *(gap.before for gap in inner)]  # of each stay in the arena
+        cost = sum(seconds_to_read(tensor, step.ops[position]) for position in firsts)
+        cost = cost or read_seconds(tensor.bytes)  # even an unused one has to be loaded
         if step.flow.writers[tensor]:
             cost += write_seconds(tensor.bytes)
         yield Saving(tensor, aligned(tensor.bytes), list(map(_positions, inner + outer)), cost)

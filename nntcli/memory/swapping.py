@@ -9,15 +9,18 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from nntcli.kernels.schedule import WIDEST_VECTOR
+from nntcli.kernels.schedule import WIDEST_VECTOR, schedule_of
 from nntcli.kernels.selection import as_transposition
+from nntcli.kernels.swap.schedule import read_seconds
 from nntcli.memory.pool import ALIGNMENT
 from nntcli.ops.dividing import cut, even_share
+from nntcli.ops.dtypes import INT32
 from nntcli.ops.flow import Gap
+from nntcli.ops.gather import Gather
 from nntcli.ops.map import Map, assign
 from nntcli.ops.op import Op, Phase, Site
 from nntcli.ops.step import Step
-from nntcli.ops.swap import SwapIn, SwapOut
+from nntcli.ops.swap import SwapIn, SwapInRows, SwapOut
 from nntcli.ops.tensor import Role, Tensor, View
 
 STAGED_VALUES = 2**18
@@ -55,7 +58,12 @@ def swap(step: Step, gaps: Iterable[Gap], absent: Absent) -> Step:
         for stay in stays:
             if is_absent or stay is not stays[0]:
                 view = view._replace(tensor=replace(tensor, original=tensor))
-                reads[stay[0]] += _read(view, stored)
+                rows = _read_rows(step.ops[stay[0]], view, stored) if len(stay) == 1 else None
+                # The index has to be in the arena before the rows are read.
+                if rows and rows.index.tensor not in returns:
+                    reads[stay[0]].append(rows)
+                else:
+                    reads[stay[0]] += _read(view, stored)
                 for position in stay:
                     copies[position][tensor] = view.tensor
             changes = writers.intersection(stay)
@@ -73,9 +81,15 @@ def swap(step: Step, gaps: Iterable[Gap], absent: Absent) -> Step:
     return step.with_ops(ops)
 
 
+def seconds_to_read(tensor: Tensor, reader: Op) -> float:
+    """For bringing a tensor into the arena for that op alone."""
+    rows = _read_rows(reader, tensor.flat, tensor.flat)
+    return schedule_of(rows).seconds if rows else read_seconds(tensor.bytes)
+
+
 def look_ahead(step: Step, distance: int) -> Step:
     """Each read asks for the one that comes `distance` later, in this step or the next."""
-    reads = [(position, op) for position, op in enumerate(step.ops) if isinstance(op, SwapIn)]
+    reads = [(position, op) for position, op in enumerate(step.ops) if type(op) is SwapIn]
     distance = min(distance, len(reads) - 1)
     if distance <= 0:
         return step
@@ -136,6 +150,27 @@ def _stays(uses: list[int], starts: Collection[int]) -> list[list[int]]:
             stays.append([])
         stays[-1].append(position)
     return stays
+
+
+def _read_rows(op: Op, view: View, stored: View) -> SwapInRows | None:
+    """For a lookup in the view's tensor: the op that reads only its rows, if that is quicker."""
+    if not (isinstance(op, Gather) and op.table.tensor in (view.tensor, view.tensor.original)):
+        return None
+    planes, _, index_width = op.index.shape
+    picks_rows = planes == index_width == 1 and op.index.tensor.dtype is INT32
+    is_plain_copy = view.tensor.dtype is stored.tensor.dtype and view.is_row_major
+    if not (picks_rows and is_plain_copy and stored.is_row_major and op.table.is_whole):
+        return None
+    rows, row_entries = op.table_rows
+    read = SwapInRows(
+        view.reshape(rows, -1),
+        stored.reshape(rows, -1),
+        index=op.index,
+        first_entry=op.first_entry,
+        row_entries=row_entries,
+        entries=op.entries or rows * row_entries,
+    )
+    return read if schedule_of(read).seconds < read_seconds(view.tensor.bytes) else None
 
 
 def _read(view: View, stored: View) -> Iterator[Op]:

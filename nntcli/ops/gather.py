@@ -42,6 +42,11 @@ class Gather(Op, kernel="gather"):
         views = self._views("read")
         return [*views, self.out] if self.first_entry else views
 
+    @property
+    def table_rows(self) -> tuple[int, int]:
+        """The number of rows in which a plane is stored, and the entries that each holds."""
+        return self.table.shape[1], 1
+
 
 class Scatter(Op, kernel="scatter"):
     """table[plane, entry] = the sum of values[plane, pick] where index[plane, pick] is entry

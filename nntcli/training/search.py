@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from nntcli.graph.lowering import can_split
 from nntcli.graph.passes.piecewise_inputs import load_in_pieces
 from nntcli.kernels.schedule import estimated_seconds
+from nntcli.layers.weight import Use
 from nntcli.memory.budget import Fitter
 from nntcli.memory.plan import RunPlan
 from nntcli.memory.slicing import SlicedStep, slice_weights
@@ -197,7 +198,8 @@ class Search:
     def _movable(self) -> Absent:
         """Weights that the run does not change stay in their own file, and others may swap.
 
-        Kernels can neither pack nor dequantize what they read, so such weights swap too.
+        Kernels can neither pack nor dequantize what they read, so such weights swap too. So does
+        a table that has to be converted, since a lookup then reads only its own rows.
         """
         roles = Role.WEIGHT, Role.OPTIMIZER_STATE
         movable: dict[Tensor, Stream | None] = {
@@ -205,6 +207,8 @@ class Search:
         }
         for weight in self._model.graph.weights:
             dtype = self._in_own_file.get(weight.name)
+            if weight.use is Use.TABLE and dtype is not weight.view.tensor.dtype:
+                continue
             if dtype and not dtype.is_quantized and not weight.is_packed:
                 stored = new_tensor(weight.name, weight.view.shape, Role.SWAPPED, None, dtype)
                 movable[weight.view.tensor] = Stream(weight.view, stored)

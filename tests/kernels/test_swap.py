@@ -6,8 +6,8 @@ import pytest
 from nntcli.kernels.swap.schedule import TASK_BYTES
 from nntcli.memory.pool import Memory, allocate_each
 from nntcli.ops.controls import BAD_TRANSFER
-from nntcli.ops.dtypes import FLOAT16
-from nntcli.ops.swap import SwapIn, SwapOut
+from nntcli.ops.dtypes import FLOAT16, INT32
+from nntcli.ops.swap import SwapIn, SwapInRows, SwapOut
 from nntcli.ops.tensor import Role, new_tensor
 from nntcli.runtime.pools import FilePool
 
@@ -43,3 +43,26 @@ def test_some_columns_of_a_matrix_in_a_file_are_written_and_read(bench, rows, co
         bench.engine.load_ops([SwapOut(place, there), SwapIn(back, place)], memory).run()
         assert file.read() == expected.tobytes()
         assert (memory.array(back) == expected[:, columns]).all()
+
+
+@pytest.mark.parametrize(("row_entries", "picked"), [(1, [0, 4, 5]), (4, [0, 1, 2])])
+def test_only_the_rows_that_an_index_picks_are_read(bench, row_entries, picked):
+    out, place = (new_tensor("table", (6, 5), role) for role in (Role.WORKSPACE, Role.SWAPPED))
+    index = new_tensor("index", (7,), Role.PLACEHOLDER, dtype=INT32)
+    table = np.float32(bench.random.normal(size=out.shape))
+    op = SwapInRows(out, place, index=index, first_entry=10, row_entries=row_entries, entries=99)
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.write(table.tobytes())
+        memory = allocate_each(view.tensor for view in (out, index, BAD_TRANSFER))
+        memory |= Memory.within(FilePool(file, None), {place.tensor: 0})
+        memory.array(index)[:] = 15, 10, 9, -3, 14, 19, 34
+        program = bench.engine.load_ops([op], memory)
+        program.run()
+        expected = np.zeros_like(table)
+        expected[picked] = table[picked]
+        assert (memory.array(out) == expected).all()
+        assert not memory.array(BAD_TRANSFER)[0]
+
+        file.truncate(8)
+        program.run()
+        assert memory.array(BAD_TRANSFER)[0] == file.fileno()

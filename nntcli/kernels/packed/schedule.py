@@ -164,6 +164,10 @@ class GatherPacked(Gather, kernel="gather_packed"):
     depth: Depth = Depth(0, 0, 0)
     columns: int = 0
 
+    @property
+    def table_rows(self) -> tuple[int, int]:
+        return self.table.shape[0], PANEL_COLUMNS
+
 
 class GatherPackedSchedule(GatherSchedule, of=GatherPacked):
     op: GatherPacked

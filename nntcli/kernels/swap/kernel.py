@@ -1,7 +1,7 @@
 """Swapping. `place` is an address in a file, as `FILE_SPAN` describes; sizes are in bytes."""
 
 from nntcli.executable.format import FILE_SPAN
-from nntcli.kernels.language import Ints, helper, kernel
+from nntcli.kernels.language import Int32s, Ints, helper, kernel
 from nntcli.kernels.swap.schedule import TASK_BYTES, Runs
 from nntcli.kernels.system import PREAD, PWRITE, WRITE, file_call, transfer
 from nntcli.kernels.tasks import share
@@ -41,6 +41,30 @@ def swap_in(
         file_call(syscall, WRITE, prefetcher, request, REQUEST_BYTES, 0)
     start, end = share(task, TASK_BYTES, runs.number * runs.size)
     transfer_runs(syscall, PREAD, out, place, runs, start, end, failed)
+
+
+@kernel
+def swap_in_rows(
+    syscall: int,
+    out: int,
+    place: int,
+    index: Int32s,
+    picks: int,
+    first_entry: int,
+    row_entries: int,
+    rows: int,
+    row_bytes: int,
+    failed: Ints,
+) -> None:
+    """out[row] = place[row], for each row that holds one of the entries index[picks]."""
+    descriptor, position = divmod(place, FILE_SPAN)
+    for pick in range(picks):
+        entry = index[pick] - first_entry
+        if 0 <= entry < rows * row_entries:
+            start = entry // row_entries * row_bytes
+            if not transfer(syscall, PREAD, descriptor, out + start, row_bytes, position + start):
+                failed[0] = descriptor
+                return
 
 
 @kernel

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from nntcli.kernels.schedule import Schedule
 from nntcli.ops.axes import Table, axes_of, merge
 from nntcli.ops.dividing import ceil_div
-from nntcli.ops.swap import SwapIn, SwapOut, bytes_of
+from nntcli.ops.swap import SwapIn, SwapInRows, SwapOut, bytes_of
 from nntcli.ops.tensor import View
 
 TASK_BYTES = 2**19
@@ -64,6 +64,26 @@ class SwapInSchedule(Schedule[SwapIn], of=SwapIn):
     @property
     def seconds(self) -> float:
         return read_seconds(self.op.size) + (self.runs.number - 1) * SYSTEM_CALL_SECONDS
+
+
+class SwapInRowsSchedule(Schedule[SwapInRows], of=SwapInRows):
+    """One task, since an index may pick a row twice."""
+
+    @property
+    def variant(self) -> str:
+        return self.op.kernel
+
+    @property
+    def picks(self) -> int:
+        return self.op.index.size
+
+    @property
+    def rows(self) -> int:
+        return self.op.out.shape[0]
+
+    @property
+    def seconds(self) -> float:
+        return read_seconds(self.op.size) + self.op.likely_rows * SYSTEM_CALL_SECONDS
 
 
 class SwapOutSchedule(Schedule[SwapOut], of=SwapOut):
