@@ -137,6 +137,7 @@ KEYS = (
         note="Name the layer of the backbone that it is for, as in 'fc.unit'.",
         only_in="backbone",
     ),
+    Row("repeat", note="Only a block can be repeated: write `{repeat: N, layers: [...]}`."),
     Row("negative_slope alpha", "slope"),
     Row("negative_slope", note="Use a leaky_relu layer, with 'slope'."),
     Row("min_val min_value x_min clip_value_min", "min", only_in="clip"),

@@ -62,8 +62,7 @@ def load_spec(
         with mistakes.collecting():
             optimizer_keys, schedule = read_optimizer(model, optimizer, special, notice)
         with mistakes.collecting():
-            model_keys = _model_keys(model, notice)
-            model_keys = replace(model_keys, fresh=_with_repeats(model_keys.fresh, layers))
+            model_keys = _with_numbered_names(_model_keys(model, notice), layers)
         with mistakes.collecting():
             data = read_data_sets(special, notice)
         if is_whole(layers):
@@ -144,15 +143,20 @@ def _model_keys(model: Section, notice: Notice) -> ModelKeys:
     return keys
 
 
-def _with_repeats(names: tuple[Connection, ...], layers: list[Section]) -> tuple[Connection, ...]:
-    """Replaces the name of a repeated block, or of a layer in it, by those of all its repeats."""
-    result: list[str] = []
-    for name, _ in names:
-        repeats = [
-            layer.numbered(name) for layer in layers if is_within(layer.name, layer.numbered(name))
-        ]
-        result += repeats or [name]
-    return tuple(map(Connection, dict.fromkeys(result)))
+def _with_numbered_names(keys: ModelKeys, layers: list[Section]) -> ModelKeys:
+    """Names the repeats themselves, so that the keys also hold once the blocks are written out."""
+    owners = [layer for layer in layers if layer.type != "identity"]  # not a block's own output
+    fresh = (Connection(each) for name, _ in keys.fresh for each in _repeats_of(name, owners))
+    first_trained = keys.freeze_before
+    if first_trained:
+        first_trained = _repeats_of(normalized_name(first_trained), layers)[0]
+    return replace(keys, fresh=tuple(fresh), freeze_before=first_trained)
+
+
+def _repeats_of(name: str, layers: list[Section]) -> list[str]:
+    """For `block/gate`, those are `block0/gate`, `block1/gate` and so on. Other names stay."""
+    repeats = (each.numbered(name) for each in layers if is_within(each.name, each.numbered(name)))
+    return list(dict.fromkeys(repeats)) or [name]
 
 
 def _freeze_before(model: Section, layers: list[Section]) -> None:

@@ -11,6 +11,7 @@ from nntcli.config.optimizers import name_of
 from nntcli.config.source import Section
 from nntcli.config.spec import ModelSpec
 from nntcli.config.values import Connection
+from nntcli.graph.adapters import numbered_targets
 from nntcli.graph.checks import sharing_with_nobody
 from nntcli.graph.decay import layer_decay_in_force
 from nntcli.graph.network import NetworkGraph, compile_graph
@@ -57,6 +58,8 @@ def describe(spec: ModelSpec) -> Description:
 
 def _model(spec: ModelSpec, graph: NetworkGraph) -> Values:
     values = _written(spec.model_section, spec.model) | {"batch_size": spec.model.batch_size}
+    if targets := numbered_targets(graph.nodes.values(), spec):
+        values["lora_targets"] = tuple(map(Connection, targets))
     if len(graph.inputs) > 1:
         values["input_layers"] = tuple(Connection(node.name) for node in graph.inputs)
     if len(graph.losses) > 1 and len(spec.model.label_layers) != 1:

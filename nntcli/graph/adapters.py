@@ -5,6 +5,7 @@ Layers that are `fresh`, or that state `trainable: true`, are trained in full. A
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 
 from nntcli.config.source import is_within
@@ -72,9 +73,9 @@ def _heads(nodes: list[LayerNode]) -> set[str]:
 def _named_targets(candidates: list[LayerNode], spec: ModelSpec) -> dict[str, tuple[str, ...]]:
     """For each layer that `lora_targets` names, the projections that it names."""
     targets: dict[str, tuple[str, ...]] = {}
-    paths = [(node.name, *pair) for node in candidates for pair in _paths(node).items()]
+    paths = [(node, *pair) for node in candidates for pair in _paths(node).items()]
     for name, _ in spec.model.lora_targets:
-        matches = [(layer, projection) for layer, projection, path in paths if _matches(path, name)]
+        matches = [(node.name, each) for node, each, path in paths if _matches(node, path, name)]
         if not matches:
             known = dict.fromkeys(_endings(path)[-1] for _, _, path in paths)
             cause = f"'{name}' names no projection of a layer that is neither fresh nor frozen"
@@ -82,6 +83,19 @@ def _named_targets(candidates: list[LayerNode], spec: ModelSpec) -> dict[str, tu
         for layer, projection in matches:
             targets[layer] = (*targets.get(layer, ()), projection)
     return targets
+
+
+def numbered_targets(nodes: Iterable[LayerNode], spec: ModelSpec) -> list[str]:
+    """`lora_targets` for a model whose repeats are written out, where `block/gate` names none."""
+    targets = [
+        node.section.numbered(name)
+        for node in nodes
+        if isinstance(node.layer, ProjectingLayer)
+        for projection, path in _paths(node).items()
+        for name, _ in spec.model.lora_targets
+        if node.layer.projections[projection].adapter and _matches(node, path, name)
+    ]
+    return list(dict.fromkeys(targets))
 
 
 def _paths(node: LayerNode) -> dict[str, str]:
@@ -97,8 +111,9 @@ def _endings(path: str) -> list[str]:
     return [path, *(path[separator.end() :] for separator in re.finditer("[/.]", path))]
 
 
-def _matches(path: str, name: str) -> bool:
-    return any(is_within(ending, name) for ending in _endings(path))
+def _matches(node: LayerNode, path: str, name: str) -> bool:
+    is_named_whole = is_within(path, node.section.numbered(name))
+    return is_named_whole or any(is_within(ending, name) for ending in _endings(path))
 
 
 def _adapted(node: LayerNode, projections: tuple[str, ...], spec: ModelSpec) -> LayerNode:

@@ -28,6 +28,8 @@ def test_the_examples_and_random_models_are_valid(validator):
         ("layers: [{type: fully_connected}]", "'unit' is a required"),
         ("layers: [{type: dense}]", "'dense' is not one of"),
         ("layers: [{type: flatten, activation: rellu}]", "'rellu' is not one of"),
+        ("layers: [{repeat: 2, layers: [{type: dense}]}]", "'dense' is not one of"),
+        ("layers: [{repeat: many, layers: [{type: flatten}]}]", "'many' does not match"),
         ("layers: []\nmodel: {epochs: many}", "'many' does not match"),
         ("layers: []\noptimizer: {type: sgd, beta1: 0.9}", "'beta1' was unexpected"),
         ("layers: []\ntrain_set: {scale: 2}", "'path' is a required"),
