@@ -121,7 +121,7 @@ class Runner:
         memory, step = self.manager.memory_of(plan), plan.step
         self.array(LOSS)[0] = 0
         for view, values in zip(step.placeholders, self.inputs + self.labels, strict=False):
-            if view.shape[3] < values.shape[-1]:
+            if view.shape[-1] < values.shape[-1]:
                 numbers = np.where(values.any(-1), values.argmax(-1), UNSCORED)
                 memory.array(view)[..., 0] = numbers
             else:
@@ -173,14 +173,19 @@ def check_against_reference(runner, directions=2):
         np.testing.assert_allclose(got, expected, atol=1e-4 * max(1, abs(expected).max()))
 
     assert runner.step(poison=True)[0] == pytest.approx(reference()[0], rel=1e-4)
+    check_gradients(runner, before, lambda changed: reference(changed)[0], directions)
+
+
+def check_gradients(runner, before, loss_with, directions=2):
+    """The change of each weight in one step, against finite differences of the loss."""
     random, after, step = np.random.default_rng(0), runner.weights, 1e-7
-    for weight in graph.weights:
+    for weight in runner.model.graph.weights:
         name, gradient = weight.name, before[weight.name] - after[weight.name]
         if not weight.is_trained:
             assert "moving" in name or not gradient.any()
             continue
         for direction in random.normal(size=(directions, *gradient.shape)):
-            up, down = (reference({name: before[name] + h * direction})[0] for h in (step, -step))
+            up, down = (loss_with({name: before[name] + h * direction}) for h in (step, -step))
             allowed = 2e-4 * np.linalg.norm(gradient) + 2e-6 * gradient.size**0.5
             assert np.sum(gradient * direction) == pytest.approx(
                 (up - down) / (2 * step), abs=allowed

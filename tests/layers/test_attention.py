@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
+from nntcli.layers.rotary import RotatingLayer
 from tests.harness import (
     build,
     check_against_reference,
@@ -55,6 +57,49 @@ HEAD_KEYS = [
 def test_self_attention_with_grouped_heads_norms_and_rotation(engine, keys, length):
     attend = {"type": "multi_head_attention", "num_heads": 4, **keys}
     check_against_reference(runner_for(engine, source(f"{length}:3"), dense("a", 16), attend))
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"input_layers": "in,in"}, "takes 1, 3 or 4"),
+        ({"num_key_value_heads": 3}, "does not divide 'num_heads'"),
+        ({"rotary_base": 10, "projected_key_dim": 3}, "a head's key is 3 wide"),
+        ({"rotary_scaling": "linear"}, "needs 'rotary_base'"),
+        ({"rotary_base": 10, "rotary_factor": 2}, "'rotary_factor' has no effect"),
+        ({"rotary_base": 10, **LLAMA3, "rotary_low_frequency_factor": 4}, "must be below"),
+    ],
+)
+def test_keys_that_do_not_fit_together_are_refused(keys, cause):
+    with pytest.raises(InputError, match=cause):
+        build(model_text([source("5:8"), {"type": "multi_head_attention", "num_heads": 4, **keys}]))
+
+
+def test_a_sequence_longer_than_its_learned_positions_is_refused():
+    with pytest.raises(InputError, match="has 5 positions, and 'max_timestep' is 4"):
+        build(model_text([source("5:8"), {"type": "positional_embedding", "max_timestep": 4}]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("base", "width"), [(1e4, 64), (1e5, 64), (5e5, 128), (1e6, 80)])
+@pytest.mark.parametrize("scaling", ["none", "linear", "llama3"])
+def test_rotary_frequencies_are_those_of_transformers(base, width, scaling):
+    llama = pytest.importorskip("transformers.models.llama.modeling_llama")
+    theirs = {"rope_type": scaling.replace("none", "default"), "rope_theta": base}
+    factor = 1.0
+    if scaling != "none":
+        factor = theirs["factor"] = 6.0
+    if scaling == "llama3":
+        theirs |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+        theirs["original_max_position_embeddings"] = 8192
+    config = llama.LlamaConfig(
+        head_dim=width, max_position_embeddings=2**17, rope_parameters=theirs
+    )
+    expected = llama.LlamaRotaryEmbedding(config).inv_freq.numpy()
+    layer = RotatingLayer(rotary_base=base, rotary_scaling=scaling, rotary_factor=factor)
+    got = np.float32(layer.frequencies(width))
+    print(np.flatnonzero(got != expected), abs(got - expected).max())
+    np.testing.assert_array_max_ulp(got, expected, 2)
 
 
 @pytest.mark.parametrize(

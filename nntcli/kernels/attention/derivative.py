@@ -19,9 +19,9 @@ from nntcli.kernels.attention.products import (
     by_columns,
     by_rows,
     holds_pairs,
+    left_factor,
     lines_of,
     multiply,
-    pack_across,
     pack_down,
     pack_transposed,
     store_across,
@@ -138,9 +138,9 @@ def add_tile(
     (first_key, key_count), count = tile.keys, tile.queries.size
 
     compute_terms(work, head, tile)
-    rows = pack_across(precision, room, shifted(head.values, first_key, 0), key_count, value_width)
+    rows = left_factor(precision, room, shifted(head.values, first_key, 0), key_count, value_width)
     columns = shifted(grads.outputs, 0, tile.skipped)
-    multiply(precision, grads.scores, zeros, by_rows(rows), columns, key_count, count, value_width)
+    multiply(precision, grads.scores, zeros, rows, columns, key_count, count, value_width)
     compute_score_grads(grads, work, head, tile)
 
     for totals, left, right, width in (

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from nntcli.executable.target import WIDENING
-from nntcli.kernels.access import address_of, load, store, store_one
+from nntcli.kernels.access import address_of, floats_at, load, store, store_one
 from nntcli.kernels.lanes import multiply_add, repeat
 from nntcli.kernels.language import (
     I32,
@@ -42,7 +42,7 @@ from nntcli.kernels.storage import STORAGE
 from nntcli.kernels.target import LANES, TARGET
 from nntcli.kernels.tasks import pieces
 from nntcli.kernels.vector import splat
-from nntcli.ops.dtypes import BFLOAT16
+from nntcli.ops.dtypes import BFLOAT16, FLOAT32
 
 
 class Strided(NamedTuple):
@@ -61,6 +61,12 @@ def _rounds(precision: Any) -> bool:
 @instruction
 def holds_pairs(build: Builder, precision: Floats) -> bool:
     return ir.IntType(1)(_rounds(precision))
+
+
+@instruction
+def has_word_type(build: Builder, precision: Floats, source: Floats) -> bool:
+    """Whether the source is stored in the type that words hold."""
+    return ir.IntType(1)(dtype_at(source) is (BFLOAT16 if _rounds(precision) else FLOAT32))
 
 
 @helper
@@ -96,7 +102,7 @@ def multiply_tile(
                 for number in range(len(tile.totals[0]))
             ]
             for row, totals in zip(tile.rows, tile.totals, strict=True):
-                word = build.load(build.gep(row, [build.mul(line.index, a.line_step)]))
+                word = build.load(build.gep(row, [build.mul(line.index, a.line_step)]), align=2)
                 left = repeat(build, word)
                 for total, vector in zip(totals, right, strict=True):
                     if _rounds(precision):
@@ -190,6 +196,14 @@ def pack_across(precision: Floats, room: Floats, source: Matrix, rows: int, widt
         else:
             copy_span(target, values, width)
     return words
+
+
+@helper
+def left_factor(precision: Floats, room: Floats, source: Matrix, rows: int, width: int) -> Strided:
+    """source[rows, width], to be summed along the width. Whole words are read where they lie."""
+    if has_word_type(precision, source.start) and not (holds_pairs(precision) and width % 2):
+        return Strided(floats_at(address_of(source.start)), lines_of(precision, source.pitch), 1)
+    return by_rows(pack_across(precision, room, source, rows, width))
 
 
 @subroutine

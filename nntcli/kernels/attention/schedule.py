@@ -140,7 +140,7 @@ class AttendDerivativeSchedule(AttentionSchedule[AttendDerivative], of=AttendDer
     def expand(self) -> Iterator[Op]:
         """With few heads, several tasks share each one, and their results are summed afterwards."""
         op, sizes = self.op, self.op.sizes
-        # One packed sequence may be most of the work, so only some of the slots count.
+        # Most slots of a packed batch are usually empty.
         sequences = ceil_div(sizes.slots, 4) or sizes.batch
         blocks = ceil_div(sizes.queries, QUERY_BLOCK) * sizes.heads // sizes.groups
         parts = min(ceil_div(WANTED_TASKS, sequences * sizes.groups), blocks)

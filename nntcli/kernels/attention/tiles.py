@@ -12,7 +12,7 @@ import numpy as np
 
 from nntcli.kernels.access import load, store
 from nntcli.kernels.attention.heads import Head, Span
-from nntcli.kernels.attention.products import by_rows, multiply, pack_across
+from nntcli.kernels.attention.products import left_factor, multiply
 from nntcli.kernels.attention.schedule import HALF_BLOCK, KEY_BLOCK, QUERY_BLOCK, Regions
 from nntcli.kernels.language import Floats, Vector, helper, subroutine
 from nntcli.kernels.matmul.matrices import shifted, transpose_matrix
@@ -103,10 +103,8 @@ def compute_terms(work: Work, head: Head, tile: Tile) -> None:
     """Fills work.terms, from work.queries. Keys go in pairs, so an odd one gets a partner."""
     (keys, queries, skipped), terms, width = tile, work.terms, work.sizes.key_width
     precision, own_queries = work.precision, shifted(work.queries, 0, skipped)
-    rows = pack_across(precision, work.room, shifted(head.keys, keys.first, 0), keys.size, width)
-    multiply(
-        precision, terms, work.zeros, by_rows(rows), own_queries, keys.size, queries.size, width
-    )
+    rows = left_factor(precision, work.room, shifted(head.keys, keys.first, 0), keys.size, width)
+    multiply(precision, terms, work.zeros, rows, own_queries, keys.size, queries.size, width)
     if head.has_mask:
         add_mask(work, shifted(head.mask, queries.first, keys.first), tile)
     if work.scoring.is_causal:
