@@ -108,7 +108,11 @@ class MultiHeadAttention(
         if self.query_key_norm:
             for name in ("query_gamma", "key_gamma"):
                 init.request_weight(
-                    name, (key_dim,), "ones", decay=self.bias_decay, has_gradient=not self.lora_rank
+                    name,
+                    (key_dim,),
+                    "ones",
+                    decay=self.weight_decay,
+                    has_gradient=not self.lora_rank,
                 )
         outputs = [query._replace(width=width)]
         if self.return_attention_weight != "none":

@@ -98,7 +98,6 @@ def test_rotary_frequencies_are_those_of_transformers(base, width, scaling):
     expected = llama.LlamaRotaryEmbedding(config).inv_freq.numpy()
     layer = RotatingLayer(rotary_base=base, rotary_scaling=scaling, rotary_factor=factor)
     got = np.float32(layer.frequencies(width))
-    print(np.flatnonzero(got != expected), abs(got - expected).max())
     np.testing.assert_array_max_ulp(got, expected, 2)
 
 

@@ -3,11 +3,9 @@
 import numpy as np
 import pytest
 
-from nntcli.config.values import Shape
+from nntcli.data.text_batches import Capacity
 from nntcli.errors import InputError
-from nntcli.graph.finalize import Sizing
 from nntcli.graph.lowering import Mode
-from nntcli.training.model import Model
 from tests.harness import (
     PLAIN_SGD,
     Runner,
@@ -20,6 +18,7 @@ from tests.harness import (
 from tests.reference import run_graph
 
 LENGTHS, SLOTS, ROWS = (3, 70, 1, 9), 6, 90
+CAPACITY = Capacity(tokens=ROWS, slots=SLOTS, scored=ROWS)
 ATTENTION = {"type": "multi_head_attention", "num_heads": 4}
 ROTARY = {"num_key_value_heads": 2, "rotary_base": 50, "query_key_norm": True}
 
@@ -29,11 +28,6 @@ def classifier(length, layers, pooling="mean"):
     head = {"type": "sequence_pooling", "pooling": pooling}, dense("head", 2)
     layers = [source(length), embedding, *layers, *head]
     return build(model_text(layers, model={"loss": "mse", "batch_size": 1}, optimizer=PLAIN_SGD))
-
-
-def packed(model):
-    sizing = Sizing({"in": Shape(1, 1, ROWS)}, {"in": 3}, slots=SLOTS)
-    return Model(model.spec, Mode.TRAIN, model.threads, sizing)
 
 
 @pytest.mark.parametrize(
@@ -46,11 +40,12 @@ def packed(model):
     ],
 )
 def test_packed_sequences_predict_and_train_as_they_do_alone(engine, random, layers, pooling):
-    runner = Runner(packed(classifier(max(LENGTHS), layers, pooling)), engine, batch=1)
+    runner = Runner(classifier(max(LENGTHS), layers, pooling).for_texts(CAPACITY), engine, batch=1)
     starts = np.cumsum([0, *LENGTHS])
-    tokens, labels = runner.inputs[0], random.normal(size=(SLOTS, 1, 1, 2))
+    tokens, labels = random.integers(11, size=(1, 1, 1, ROWS)), random.normal(size=(SLOTS, 1, 1, 2))
     positions = np.concatenate([range(length) for length in LENGTHS])
-    runner.inputs += [
+    runner.inputs = [
+        tokens,
         np.pad(starts, (0, SLOTS - len(LENGTHS)), "edge"),
         np.pad(positions, (0, ROWS - len(positions))),
     ]
@@ -88,4 +83,4 @@ def test_packed_sequences_predict_and_train_as_they_do_alone(engine, random, lay
 def test_attention_that_cannot_keep_sequences_apart_is_refused(layers, reason):
     model = classifier(9, layers)
     with pytest.raises(InputError, match=reason):
-        packed(model)
+        model.for_texts(CAPACITY)
