@@ -79,16 +79,16 @@ class StoredTensor(NamedTuple):
         start = sum(part.start * prod(self.shape[axis + 1 :]) for axis, part in enumerate(block))
         shape = (*(part.stop - part.start for part in block), *self.shape[len(block) :])
         if self.scales is None:
-            content = self.read_bytes(self.dtype.bytes_of(start), self.dtype.bytes_of(prod(shape)))
+            content = self._bytes(self.dtype.bytes_of(start), self.dtype.bytes_of(prod(shape)))
             return self.dtype.decode(np.frombuffer(content, self.dtype.numpy)).reshape(shape)
 
         from nntcli.weights import quantizing  # most runs never need it
 
         if self.dtype is Q4_0:
-            content = self.read_bytes(start // 2, ceil_div(start % 2 + prod(shape), 2))
+            content = self._bytes(start // 2, ceil_div(start % 2 + prod(shape), 2))
             integers = quantizing.from_nibbles(content)[start % 2 :][: prod(shape)]
         else:
-            integers = np.frombuffer(self.read_bytes(start, prod(shape)), np.int8)
+            integers = np.frombuffer(self._bytes(start, prod(shape)), np.int8)
         scales = self.scales.read(quantizing.scales_block(block, self.dtype, self.axis))
         first = block[self.axis].start if self.axis < len(block) else 0
         quantized = quantizing.Quantized(integers.reshape(shape), scales)
@@ -103,7 +103,7 @@ class StoredTensor(NamedTuple):
         )
         return self.dtype.decode(stored).reshape(len(rows), len(columns))
 
-    def read_bytes(self, start: int, size: int) -> bytes:
+    def _bytes(self, start: int, size: int) -> bytes:
         return self._runs([start], size)
 
     def _runs(self, starts: Sequence[int], size: int) -> bytes:

@@ -23,7 +23,7 @@ from nntcli.exchange.hub.peft.adapter import LowRank, PeftAdapter
 from nntcli.exchange.hub.preprocessor import Preprocessor, read_preprocessor
 from nntcli.exchange.hub.settings import Settings
 from nntcli.exchange.hub.tensors import Columns, are_equal
-from nntcli.weights.store import WeightStore
+from nntcli.weights.store import NAMES_IN_A_FOLDER, WeightStore
 from nntcli.weights.tensor_file import StoredTensor
 
 DEFAULT_LENGTH = 512
@@ -37,7 +37,8 @@ class HubCheckpoint:
         self.files, self.adapter = Files(source), adapter
         if not adapter and self.files.find(ADAPTER_CONFIG):
             self.adapter = PeftAdapter(self.files)
-            self.files = Files(self.adapter.base)
+            if not any(map(self.files.find, NAMES_IN_A_FOLDER)):  # or else its base is beside it
+                self.files = Files(self.adapter.base)
         if not (path := self.files.find(CONFIG)):
             hint = "Name a checkpoint of Transformers, as save_pretrained writes it."
             raise InputError(self.files.source, f"it has no {CONFIG}", hint)

@@ -136,8 +136,9 @@ def convert(
 def assemble(
     checkpoint: HubCheckpoint, task: Task, parts: Sequence[Part], fresh: list[str]
 ) -> Converted:
-    layers, sources = described(parts), sources_of(parts)
+    layers = described(parts)
     graph = compile_layers(layers, checkpoint.config.where)
+    sources = sources_of(parts)
     weights = {
         weight.name: weight_values(checkpoint, sources[weight.name], weight.view.shape)
         for weight in graph.weights

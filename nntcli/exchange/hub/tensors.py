@@ -1,15 +1,16 @@
 """Rearranges a checkpoint's tensors as they are read, a block at a time."""
 
 from math import isqrt, prod
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nntcli.errors import InputError
+from nntcli.errors import InputError, RunError
 from nntcli.weights.tensor_file import StoredTensor
 from nntcli.weights.values import Array, Block, Values, blocks_of, unfit_values
 
-BAND_BYTES = 2**24
+BAND_BYTES, WINDOW_BYTES = 2**24, 2**22
 CUBIC_COEFFICIENT = -0.75  # PyTorch's
 
 
@@ -56,10 +57,17 @@ class Transposed(Values):
         rows = self._rows = range(needed.start, min(needed.start + count, height))
         self._band = np.empty(0)  # so that two bands are never held at once
         self._band = np.empty((width, len(rows)), self.dtype.numpy)
-        content, size = self._band.data.cast("B"), self.dtype.bytes_of(len(rows))
-        for column in range(width):
-            start = self.dtype.bytes_of(column * height + rows.start)
-            content[column * size : (column + 1) * size] = self._stored.read_bytes(start, size)
+        step = max(WINDOW_BYTES // self.dtype.bytes_of(height), 1)
+        for start in range(0, width, step):
+            window = rows_of(self._stored, range(start, min(start + step, width)))
+            self._band[start : start + step] = _mapped(window)[:, rows.start : rows.stop]
+
+
+def _mapped(stored: StoredTensor) -> NDArray[Any]:
+    """Through a mapping, a strip of a matrix is read without a system call for each row."""
+    if stored.file.is_modified():
+        raise RunError(stored.file.path, "the file was changed while it was being read")
+    return np.memmap(stored.file.handle, stored.dtype.numpy, "r", stored.offset, stored.shape)
 
 
 class Finite(Values):

@@ -85,6 +85,18 @@ def bert():
     return config, _random(shapes) | {"bert.embeddings.position_ids": np.arange(POSITIONS)[None]}
 
 
+def pretend_to_train(network, whole=()):
+    """Changes the adapters, and the weights whose names start with one of `whole`."""
+    random = np.random.default_rng(1)
+    network.set_weights(
+        {
+            name: weight + 0.2 * random.normal(size=weight.shape).astype(np.float32)
+            for name, weight in network.get_weights().items()
+            if "lora" in name or name.startswith(whole)
+        }
+    )
+
+
 def _linear(tensors, module, x):
     return x @ tensors[f"{module}.weight"].T + tensors.get(f"{module}.bias", 0)
 

@@ -10,6 +10,7 @@ from nntcli.exchange.hub.checkpoint import HubCheckpoint
 from nntcli.exchange.hub.conversion import convert
 from nntcli.exchange.model_files import yaml_text
 from tests.exchange.hub import peers
+from tests.exchange.hub.checkpoints import pretend_to_train
 
 pytestmark = [
     pytest.mark.slow,
@@ -24,18 +25,6 @@ TIED = {"tie_word_embeddings": True}
 
 def peft():
     return pytest.importorskip("peft")
-
-
-def pretend_to_train(network, whole=()):
-    """Changes the adapters, and the weights whose names start with one of `whole`."""
-    random = np.random.default_rng(1)
-    network.set_weights(
-        {
-            name: weight + 0.2 * random.normal(size=weight.shape).astype(np.float32)
-            for name, weight in network.get_weights().items()
-            if "lora" in name or name.startswith(whole)
-        }
-    )
 
 
 def assert_peft_agrees(network, base, x):
