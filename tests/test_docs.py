@@ -55,6 +55,7 @@ WHAT_READERS_HAVE = {
         "train.csv": questions,
         "test.csv": questions,
     },
+    "pretrained.md": {"checkpoint": pretrained_models.language_model},
     "ci.md": {"model.yaml": penguin_model},
     "fine-tuning.md": {
         "resnet18.onnx": small_network,

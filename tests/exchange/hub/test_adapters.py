@@ -151,13 +151,14 @@ def test_the_commands_export_an_adapter_and_train_it_further():
     Path("texts.jsonl").write_text("".join(lines))
     nntcli("init", "texts.jsonl", "--from", "checkpoint", "--set", "model.lora_rank=2")
     scored = "--set", "test_set.path=texts.jsonl"
-    loss = report("train", "--epochs", 1, *scored)["test"]["loss"]
+    nntcli("train", "--epochs", 1)
+    loss = report("eval", *scored)["loss"]
     nntcli("export", "--output", "adapter", "--format", "peft")
     assert report("eval", "--weights", "adapter", *scored)["loss"] == pytest.approx(loss, rel=1e-5)
-    assert report("train", "--weights", "adapter", "--epochs", 2, *scored)["test"]["loss"] < loss
+    nntcli("train", "--weights", "adapter", "--epochs", 3)
     assert all("lora" in name for name in load_file("model.safetensors"))
     shutil.rmtree("adapter")
-    nntcli("eval", *scored)
+    assert report("eval", *scored)["loss"] < loss
 
 
 @pytest.mark.slow
