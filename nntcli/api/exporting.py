@@ -127,9 +127,7 @@ def _check_peft_options(paths: Sequence[Path], lora: Lora, format: Format) -> No
     if format not in get_args(Format):
         raise InputError("format", f"'{format}' is not one of: {', '.join(get_args(Format))}")
     if lora == "merge":
-        raise InputError(
-            "--lora", "PEFT's files hold adapters that are not merged", "Leave it out."
-        )
+        raise InputError("--lora", "PEFT's adapters are not merged", "Leave it out.")
     if len(paths) > 1:
         raise InputError("--output", "--format peft writes one folder", "Name only that.")
     if paths[0].exists() and not paths[0].is_dir():

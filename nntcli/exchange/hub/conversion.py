@@ -10,6 +10,8 @@ from nntcli.config.load import load_spec
 from nntcli.config.source import Notice
 from nntcli.config.values import Shape
 from nntcli.data.preparation import Preparation
+from nntcli.data.text.folder import SETTINGS as TOKENIZER_SETTINGS
+from nntcli.data.text.folder import VOCABULARY
 from nntcli.errors import InputError
 from nntcli.exchange import description
 from nntcli.exchange.hub.checkpoint import HubCheckpoint
@@ -124,6 +126,11 @@ def convert(
         notice(
             f"The head of this {checkpoint.architecture or 'model'} is left out "
             f"({listed(converted.left_out, MAX_LISTED)}). The output is its last hidden states."
+        )
+    if checkpoint.files.find(TOKENIZER_SETTINGS) and not checkpoint.files.find(VOCABULARY):
+        notice(
+            f"Its tokenizer has no {VOCABULARY}, so the model takes only token numbers. "
+            "Transformers writes that file with the tokenizer's save_pretrained."
         )
     merged = {
         name: Updated(converted.weights[name], update)

@@ -83,7 +83,10 @@ class Settings:
         for name, option in options.items():
             if name == self.get(key):
                 return option
-        raise self.unsupported(key, f"It supports {', '.join(map(str, options))}.")
+        names = ", ".join(map(str, options))
+        if self.get(key) is None:
+            raise self.invalid(key, f"one of {names}")
+        raise self.unsupported(key, f"It supports {names}.")
 
     def require(self, key: str, *supported: object, hint: str = "") -> None:
         """Refuses any other value than those, null, or an empty object or list."""

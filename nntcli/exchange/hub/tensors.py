@@ -67,7 +67,8 @@ def _mapped(stored: StoredTensor) -> NDArray[Any]:
     """Through a mapping, a strip of a matrix is read without a system call for each row."""
     if stored.file.is_modified():
         raise RunError(stored.file.path, "the file was changed while it was being read")
-    return np.memmap(stored.file.handle, stored.dtype.numpy, "r", stored.offset, stored.shape)
+    dtype = np.dtype(stored.dtype.numpy)
+    return np.memmap(stored.file.handle, dtype, "r", stored.offset, stored.shape)
 
 
 class Finite(Values):

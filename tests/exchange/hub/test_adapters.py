@@ -83,6 +83,20 @@ def test_an_adapter_is_imported_or_loaded_into_any_rank(random, settings, scale)
         assert any("merged into their weights" in notice for notice in notices) == (rank == 3)
 
 
+@pytest.mark.parametrize("rank", [0, 2])
+def test_an_adapter_applies_to_the_pretrained_weights(random, rank):
+    config, tensors = llama()
+    write_checkpoint(config, tensors)
+    tensors = {name: 0.9 * tensor for name, tensor in tensors.items()}
+    write_checkpoint(config, tensors, "tuned")
+    Network.from_pretrained("tuned", "tuned.yaml", TOKENS.shape)
+    tensors[f"{QUERY}.weight"] += 1.5 * write_adapter(random)
+    settings = {"origin": "checkpoint", "pretrained": "tuned.safetensors", "lora_rank": rank}
+    settings = {f"model.{key}": value for key, value in settings.items()}
+    network = Network("tuned.yaml", "adapter", settings=settings)
+    assert_predicts(network, llama_logits(tensors, TOKENS[0]))
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
