@@ -1,7 +1,10 @@
 """An open checkpoint: its family, its task, and its tensors under the family's names."""
 
+import shutil
+import weakref
 from functools import cached_property
 from pathlib import Path
+from tempfile import mkdtemp
 
 from nntcli.config.values import Shape
 from nntcli.data.preparation import Preparation
@@ -23,6 +26,7 @@ from nntcli.exchange.hub.peft.adapter import LowRank, PeftAdapter
 from nntcli.exchange.hub.preprocessor import Preprocessor, read_preprocessor
 from nntcli.exchange.hub.settings import Settings
 from nntcli.exchange.hub.tensors import Columns, are_equal
+from nntcli.exchange.hub.wordpiece import write_wordpiece
 from nntcli.weights.store import NAMES_IN_A_FOLDER, WeightStore
 from nntcli.weights.tensor_file import StoredTensor
 
@@ -69,15 +73,23 @@ class HubCheckpoint:
         path = None if self.family.max_length else self.files.find(PREPROCESSOR_CONFIG)
         return read_preprocessor(path) if path else None
 
-    @property
+    @cached_property
     def tokenizer_files(self) -> list[Path]:
         """Empty if it has no tokenizer that nntcli reads."""
+        if not self.family.max_length:
+            return []
         files = {name: self.files.find(name) for name in TOKENIZER_FILES}
         if self.adapter and self.adapter.files.find(VOCABULARY):  # it may have another template
             files |= {name: self.adapter.files.find(name) or files[name] for name in files}
-        if not (self.family.max_length and files[VOCABULARY]):
+        if files[VOCABULARY]:
+            return list(filter(None, files.values()))
+        folder = Path(mkdtemp(prefix="nntcli-"))
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        if not write_wordpiece(self.files, self.config, folder / VOCABULARY):
             return []
-        return list(filter(None, files.values()))
+        for path in filter(None, files.values()):
+            shutil.copyfile(path, folder / path.name)
+        return [folder / name for name in TOKENIZER_FILES if (folder / name).exists()]
 
     @property
     def label_count(self) -> int:

@@ -127,7 +127,7 @@ def convert(
             f"The head of this {checkpoint.architecture or 'model'} is left out "
             f"({listed(converted.left_out, MAX_LISTED)}). The output is its last hidden states."
         )
-    if checkpoint.files.find(TOKENIZER_SETTINGS) and not checkpoint.files.find(VOCABULARY):
+    if checkpoint.files.find(TOKENIZER_SETTINGS) and not checkpoint.tokenizer_files:
         notice(
             f"Its tokenizer has no {VOCABULARY}, so the model takes only token numbers. "
             "Transformers writes that file with the tokenizer's save_pretrained."

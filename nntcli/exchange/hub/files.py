@@ -44,11 +44,15 @@ class Files:
         path = self.folder / name
         return path if path.is_file() else None
 
+    def download(self, *names: str) -> None:
+        """Makes `find` see those of the files that the hub has."""
+        if self.is_on_hub:
+            _download(self.source, names, self.folder.name)
+
     def fetch(self, *names: str) -> Path:
         """The first of those weight files that the checkpoint has."""
         for name in names:
-            if self.is_on_hub:
-                _download(self.source, [name], self.folder.name)
+            self.download(name)
             if path := self.find(name):
                 return path
         hint = (
@@ -59,9 +63,8 @@ class Files:
 
     def weights(self) -> WeightStore:
         path = self.fetch(*NAMES_IN_A_FOLDER)
-        if self.is_on_hub and path.suffix == ".json":
-            shards = set(read_weight_map(path).values())
-            _download(self.source, sorted(shards), self.folder.name)
+        if path.suffix == ".json":
+            self.download(*set(read_weight_map(path).values()))
         return open_weights(path)
 
 

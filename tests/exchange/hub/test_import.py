@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 from nntcli import InputError, Network
 from nntcli.api.importing import import_model
 from nntcli.config.values import Shape
+from nntcli.data.text.tokenizer import Tokenizer
 from nntcli.exchange.hub import tensors as rearranging
 from nntcli.weights.store import open_weights
 from nntcli.weights.values import blocks_of
@@ -115,6 +116,30 @@ def test_a_head_that_nntcli_lacks_is_left_out_with_a_notice():
     write_checkpoint(config | {"architectures": ["BertForMultipleChoice"]}, tensors)
     (notice,) = import_it()
     assert "BertForMultipleChoice is left out (classifier.bias, classifier.weight)" in notice
+
+
+def test_a_tokenizer_is_made_from_a_list_of_words():
+    write_checkpoint(*bert())
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "rain", "##s", "Rain"]
+    Path("checkpoint/vocab.txt").write_text("\n".join(words))
+    Path("checkpoint/tokenizer_config.json").write_text('{"do_lower_case": false}')
+    assert import_it() == []
+    assert Tokenizer(Path("model.tokenizer")).encode("Rains rain x") == [2, 7, 6, 5, 1, 3]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tokenizer_class": "BertJapaneseTokenizer"},
+        {"added_tokens_decoder": {"9": {"content": "@"}}},
+    ],
+)
+def test_another_tokenizer_without_its_json_gets_a_notice(settings):
+    write_checkpoint(*bert())
+    Path("checkpoint/vocab.txt").write_text("[UNK]\n[CLS]\n[SEP]")
+    Path("checkpoint/tokenizer_config.json").write_text(json.dumps(settings))
+    (notice,) = import_it()
+    assert "takes only token numbers" in notice and not Path("model.tokenizer").exists()
 
 
 def test_masks_that_are_stored_as_tensors_are_left_out():
