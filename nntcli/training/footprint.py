@@ -32,8 +32,8 @@ LINKED_OP_BYTES = 2000  # the part of that which is its call in the executable
 TRANSFER_BYTES = 400  # the same for a SwapIn or SwapOut
 RECEIVING_BYTES = 1 << 20  # to receive an executable, with its kernels, from a child process
 SEARCH_OP_BYTES = 6 << 10  # while a plan within a budget is searched for
-CHILD_BYTES = 13 << 19  # the pages that a searching child copies, and the code that it imports
-CHILD_PLAIN_OP_BYTES, CHILD_FITTED_OP_BYTES, CHILD_TRANSFER_BYTES = 2300, 7 << 10, 2 << 10
+CHILD_BYTES = 9 << 20  # the pages that a searching child copies, and the code that it imports
+CHILD_PLAIN_OP_BYTES, CHILD_FITTED_OP_BYTES, CHILD_TRANSFER_BYTES = 1300, 8 << 10, 2 << 10
 COARSE_PAGES = 3  # that are only partly used, where there are such
 CALL_BYTES = 400
 TENSOR_BYTES = 2400  # to initialize, save and load a lasting one
@@ -45,7 +45,9 @@ THREAD_BYTES = 48 << 10
 CLASS_BYTES = 80  # its tallies in two sets, or its name
 JSON_VALUE_BYTES, JSON_LETTER_BYTES = 60, 5  # for all the copies while it is saved or read
 
-MANY_LAYERS = 128
+LARGE_MODEL_LAYERS = 128
+LARGE_MODEL_BYTES = 32 << 20
+"""Of weights. A child takes less than that, so it fits wherever the plan without a budget does."""
 
 NOISE_BYTES = 1 << 20
 """How much a measurement may differ from one run to the next."""
@@ -75,9 +77,10 @@ class Footprint(NamedTuple):
     data_buffers: int = 0
 
 
-def has_many_layers(model: Model) -> bool:
+def is_large(model: Model) -> bool:
     """If so, its ops take much of a budget, and a run within one leaves them all to a child."""
-    return len(model.graph.nodes) >= MANY_LAYERS
+    size = total_bytes(weight.view.tensor for weight in model.graph.weights)
+    return len(model.graph.nodes) >= LARGE_MODEL_LAYERS and size >= LARGE_MODEL_BYTES
 
 
 def plain_peak_bytes(model: Model, plain: RunPlan) -> int:
@@ -93,7 +96,7 @@ def fitted_peak_bytes(model: Model, fitted: RunPlan, fixed_bytes: int) -> int:
 
 def fixed_runtime_bytes(model: Model, plain: RunPlan) -> int:
     """What such a run holds besides the tensors and the calls, whichever plan it gets."""
-    if has_many_layers(model):
+    if is_large(model):
         return runtime_bytes(model, plain, copies=0) + RECEIVING_BYTES
     return runtime_bytes(model, plain) - calls_bytes(model, plain) + RECEIVING_BYTES
 
@@ -129,13 +132,11 @@ def packing_bytes(model: Model) -> int:
 def _expected_steps(model: Model, run: RunPlan) -> list[Step]:
     """Each data set may end in a smaller batch, with a step of its own. `plan` has no data to
     tell, so the steps of full batches are counted again in their place."""
-    if model.graph.slots:  # all batches of texts have one size
+    if model.graph.slots or model.spec.model.batch_size == 1:  # all batches have one size
         return run.steps
     training = [step for step in run.steps if not step.outputs][:1]
     scoring = [step for step in run.steps if step.outputs]
     longest = sorted(scoring, key=lambda step: -len(step.ops))[:1]
-    if model.spec.model.batch_size == 1:
-        return run.steps
     sets = len(model.spec.scored_sets) if training else 1
     if training and model.spec.model.cache_features:
         sets += 1

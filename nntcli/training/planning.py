@@ -18,7 +18,7 @@ from nntcli.training.footprint import (
     LATE_BYTES,
     LATE_TENSOR_BYTES,
     NOISE_BYTES,
-    has_many_layers,
+    is_large,
     packing_bytes,
     plain_peak_bytes,
     search_bytes,
@@ -38,6 +38,7 @@ T = TypeVar("T")
 MIB = 2**20
 DOUBTFUL_SHARE = 0.8
 """If the search took more than this share of the smallest budget, it is tried with that budget."""
+SMALL_SHORTFALL = 3 * MIB
 
 
 def usual_jobs(model: Model, batch: int) -> list[Job]:
@@ -89,12 +90,13 @@ class Planning:
 
         def use_if_it_fits() -> list[T]:
             outcome = self._best_within(budget)
+            system.release_free_memory()
             peaks = outcome.peak, outcome.search_peak, outcome.measured_search_peak
             return [use(outcome)] if max(peaks) <= budget else []
 
         # Reading the model and its data may already have taken more than running it will.
         if (taken := system.peak_resident_bytes()) <= budget:
-            if not has_many_layers(self.model) and self.plain.outcome.peak <= budget:
+            if not is_large(self.model) and self.plain.outcome.peak <= budget:
                 return use(self.plain.outcome)
             if results := self.in_child(use_if_it_fits):
                 return results[0]
@@ -102,7 +104,7 @@ class Planning:
 
     def in_child(self, work: Callable[[], T]) -> T:
         """For work on plans, since Python would keep the memory of their ops."""
-        if not has_many_layers(self.model):
+        if not is_large(self.model):
             _ = self.plain  # made here, so that the children need not each make it
         return system.run_in_child(work)
 
@@ -134,12 +136,11 @@ class Planning:
         return self.in_child(lambda: self._best_within(budget))
 
     def _best_within(self, budget: int) -> Outcome:
-        plain = self.plain.outcome
+        outcome = self.plain.outcome
         # With very many ops, the search itself would take more than is allowed, or than it saves.
-        is_too_large = search_bytes(self.model, self.plain.run.steps) > (budget or plain.peak)
-        outcome = (
-            plain if plain.peak <= budget or is_too_large else self._search.best_within(budget)
-        )
+        is_too_large = search_bytes(self.model, self.plain.run.steps) > (budget or outcome.peak)
+        if outcome.peak > budget and not is_too_large:
+            outcome = self._search.best_within(budget)
         return outcome._replace(measured_search_peak=system.peak_resident_bytes())
 
     @cached_property
@@ -151,17 +152,25 @@ class Planning:
     @cached_property
     def smallest_running_budget(self) -> int:
         outcome, searching, without_search = self.in_child(self._search_for_smallest)
-        margin, unopened = uncertain_bytes(self.model), unopened_bytes(self.model)
+        margin = uncertain_bytes(self.model)
         without_search = round_up(without_search + margin, MIB)
         least = round_up(max(outcome.peak, searching) + margin, MIB)
         # The search has to fit too. Where that is in doubt, it is tried with the budget itself.
         in_doubt = outcome.search_peak > DOUBTFUL_SHARE * least
         while in_doubt and least < without_search:
-            tried = self.best_within(least)
-            measured = tried.measured_search_peak + unopened + NOISE_BYTES
-            needed = round_up(max(tried.search_peak + margin, measured), MIB)
-            in_doubt, least = needed > least, max(needed, least)
+            shortfall = round_up(self._needed_to_search(least) - least, MIB)
+            in_doubt = shortfall > 0
+            if in_doubt:  # a little more room may end the search sooner, so that it needs less
+                least += shortfall if shortfall > SMALL_SHORTFALL else MIB
         return min(least, without_search)
+
+    def _needed_to_search(self, budget: int) -> int:
+        """The prediction is the same in every command, so a measurement counts only if larger."""
+        outcome = self.best_within(budget)
+        predicted = outcome.search_peak + uncertain_bytes(self.model)
+        if outcome.measured_search_peak <= predicted:
+            return predicted
+        return outcome.measured_search_peak + unopened_bytes(self.model) + NOISE_BYTES
 
     def _search_for_smallest(self) -> tuple[Outcome, int, int]:
         """Also returns the least that any search takes, and the budget that needs none."""

@@ -17,6 +17,8 @@ from nntcli import system
 from nntcli.api.report import plan_report
 from nntcli.errors import InputError
 from nntcli.memory.swap_file import _usual_folders
+from nntcli.training.instance import Instance
+from nntcli.training.model import Model
 from nntcli.training.planning import Planning, usual_jobs
 from tests.harness import build, model_text, nntcli, report
 from tests.marks import sweep
@@ -96,6 +98,34 @@ def test_rounded_weights_stay_within_the_prediction(project, types):
             if plan["measures"]["samples_at_once"] == plan["batch_size"]:
                 results.add((Path("model.safetensors").read_bytes(), str(run.get("predictions"))))
         assert len(results) == 1
+
+
+@pytest.fixture
+def deep_project(folder, random):
+    """A large model, in the sense of `is_large`."""
+    layers = [{"type": "fully_connected", "unit": 384, "activation": "relu"}]
+    layers = [{"type": "input", "input_shape": "1:8:384"}, {"repeat": 60, "layers": layers}]
+    keys = {"loss": "mse", "batch_size": 1, "lora_rank": 8}
+    Path("model.yaml").write_text(model_text(layers, model=keys, train_set=DATA))
+    x, y = random.random((2, 3, 1, 8, 384), np.float32)
+    np.savez("data.npz", x=x, y=y)
+
+
+def test_under_a_budget_only_a_child_makes_a_large_models_ops(deep_project, engine, monkeypatch):
+    lowered, step = [], Model.step
+    monkeypatch.setattr(Model, "step", lambda *given: lowered.append(given) or step(*given))
+    model = build(Path("model.yaml").read_text(), "model.memory_budget=8GiB")
+    assert Instance(engine, usual_jobs(model, 1)).executable.entry_points["train 1"].call_count
+    assert not lowered
+
+
+@pytest.mark.slow
+def test_a_large_model_stays_within_the_smallest_budget(deep_project):
+    usual = report("train", "--save", "usual.safetensors")["peak_rss_bytes"]
+    least = report("plan", "--show-memory")["smallest_budget_bytes"]
+    assert least == smallest("plan") == smallest("train") < 0.8 * usual
+    assert report("train", "--memory-budget", least)["peak_rss_bytes"] <= least
+    assert Path("model.safetensors").read_bytes() == Path("usual.safetensors").read_bytes()
 
 
 @pytest.mark.slow
