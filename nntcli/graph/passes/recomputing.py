@@ -13,7 +13,7 @@ from nntcli.ops.row_norm import NormalizeRows
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import Role, Tensor
 
-MIN_BYTES = 2**20
+MIN_BYTES = 2**19
 """By default, a smaller tensor is not worth a second pass."""
 MAX_OPS = 64
 SMALL = 16
