@@ -87,10 +87,11 @@ def compute_deltas(
 ) -> None:
     """deltas[count] = the sum along each row of outputs * out_grads, both [count, width]"""
     for i in range(count):
-        delta = splat(0)
-        for j in range(0, width, LANES):
-            output, derivative = shifted(outputs, i, j).start, shifted(out_grads, i, j).start
-            delta += load(output, width - j) * load(derivative, width - j)
+        output, derivative = shifted(outputs, i, 0).start, shifted(out_grads, i, 0).start
+        # If the sum started from zero, LLVM could call memset for a width of 0.
+        delta = load(output, width) * load(derivative, width)
+        for j in range(LANES, width, LANES):
+            delta += load(output + j, width - j) * load(derivative + j, width - j)
         deltas[i] = sum_lanes(delta)
 
 
