@@ -9,7 +9,6 @@ from nntcli.api.importing import is_onnx, load_onnx
 from nntcli.config.source import Notice
 from nntcli.config.values import Shape
 from nntcli.data.preparation import Preparation
-from nntcli.data.scaling import Scale
 from nntcli.data.text.folder import FILES as TOKENIZER_FILES
 from nntcli.data.text.folder import VOCABULARY
 from nntcli.errors import InputError
@@ -19,11 +18,9 @@ from nntcli.exchange.hub.checkpoint import HubCheckpoint
 from nntcli.exchange.hub.conversion import compile_layers, convert, save_converted
 from nntcli.exchange.hub.files import PREPROCESSOR_CONFIG
 from nntcli.exchange.hub.preprocessor import Preprocessor, read_preprocessor
+from nntcli.exchange.recipes import is_causal
 from nntcli.graph.network import NetworkGraph
-from nntcli.layers.multi_head_attention import MultiHeadAttention
 from nntcli.weights.values import ArrayValues
-
-IMAGENET_SCALE = Scale(1 / 255, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 
 
 class Base(NamedTuple):
@@ -37,6 +34,8 @@ class Base(NamedTuple):
 
 
 class Pretrained(Protocol):
+    name: str
+    """As the user gave it."""
     shape: Shape
     """Of a sample. For text, it is the longest that the model takes."""
     takes_text: bool
@@ -62,6 +61,7 @@ class TransformersCheckpoint:
     scales_inputs = False
 
     def __init__(self, source: str, shape: Shape | None, notice: Notice) -> None:
+        self.name = source
         self._checkpoint = checkpoint = HubCheckpoint(source)
         self._notice, length = notice, checkpoint.family.max_length
         self.takes_text, self.is_causal = bool(length), checkpoint.family.is_causal
@@ -86,7 +86,7 @@ class OnnxFile:
     """Its tokenizer and its preprocessor may be beside it, or beside its folder `onnx`."""
 
     def __init__(self, path: Path, shape: Shape | None, notice: Notice) -> None:
-        self._path, self._notice = path, notice
+        self.name, self._path, self._notice = str(path), path, notice
         self._folder = path.absolute().parent
         if self._folder.name == "onnx":
             self._folder = self._folder.parent
@@ -96,8 +96,7 @@ class OnnxFile:
             hint = "Use `nntcli import`, and add the keys for training to the model that it writes."
             raise InputError(path, f"it has {1 + len(others)} inputs, and init feeds one", hint)
         self.shape, self.takes_text = port.shape, port.takes_integers
-        layers = (node.layer for node in graph.nodes.values())
-        self.is_causal = any(isinstance(n, MultiHeadAttention) and n.causal_mask for n in layers)
+        self.is_causal = is_causal(graph)
         self.tokenizer_files = []
         if self.takes_text and (self._folder / VOCABULARY).is_file():
             files = (self._folder / name for name in TOKENIZER_FILES)
@@ -128,6 +127,9 @@ class OnnxFile:
             for weight in graph.weights
             if weight.name.partition(":")[0] not in fresh
         }
+        if not weights:
+            hint = "Leave out --from."
+            raise InputError(self._path, "it has no weights to keep before its last layer", hint)
 
         def save(path: Path, tokenizer: Path | None) -> None:
             files = self.tokenizer_files

@@ -19,3 +19,5 @@ class Task(NamedTuple):
     sets: dict[str, dict[str, Any]]  # the keys of each data set
     roles: dict[str, str]  # how each column, folder or array is used
     is_sequence: bool = False  # a sample is a window of a table's rows
+    mean_length: float = 0  # of a text, in tokens; 0 for other data
+    predicts_tokens: bool = False  # the labels are the texts' own next tokens

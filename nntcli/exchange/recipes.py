@@ -27,14 +27,13 @@ QUICK_AT_INT8 = ("vpdpbusd", "sdot", "smmla")
 VALIDATED_SAMPLES = 500
 MIN_SAMPLES_TO_SPLIT = 50
 
-
 FRESH_COMMENT = (
     "Fresh layers learn faster than the others. FP32 keeps them exact in eval and infer."
 )
 EMBEDDING_COMMENT = "Frozen, since it is large and a step would change few of its rows."
 
 
-class Pace(NamedTuple):
+class RunSize(NamedTuple):
     """The epochs are as many as give `steps`, within their range."""
 
     batch_sizes: tuple[int, int]
@@ -42,57 +41,20 @@ class Pace(NamedTuple):
     epochs: tuple[int, int]
 
 
-LANGUAGE_PACE = Pace(batch_sizes=(1, 16), steps=200, epochs=(1, 3))
-TEXT_PACE = Pace(batch_sizes=(4, 32), steps=600, epochs=(3, 10))
-PICTURE_PACE = Pace(batch_sizes=(4, 8), steps=200, epochs=(2, 10))
-HEAD_PACE = Pace(batch_sizes=(4, 16), steps=2000, epochs=(10, 100))
+LANGUAGE_RUN = RunSize(batch_sizes=(1, 16), steps=200, epochs=(1, 3))
+TEXT_RUN = RunSize(batch_sizes=(2, 32), steps=600, epochs=(3, 10))
+PICTURE_RUN = RunSize(batch_sizes=(4, 8), steps=200, epochs=(2, 10))
+HEAD_RUN = RunSize(batch_sizes=(4, 16), steps=2000, epochs=(10, 100))
 LANGUAGE_TOKENS, CLASSIFIER_TOKENS = 512, 2048
 """The most that a batch should have."""
 
 
-class Lesson(NamedTuple):
-    """What there is to learn."""
-
-    task: Task
-    mean_length: float = 0  # of a text, in tokens; 0 for other data
-    is_language: bool = False  # whether the labels are the texts' own next tokens
-
-
 class Recipe(NamedTuple):
     method: Method
-    lesson: Lesson
+    task: Task
     fresh: list[str]
     learning_rate: float
     tensor_types: str
-
-    @classmethod
-    def choose(
-        cls,
-        graph: NetworkGraph,
-        fresh: list[str],
-        lesson: Lesson,
-        lora_rank: int | None,
-        cpu: Target,
-    ) -> "Recipe":
-        """`lora_rank` is the user's choice, if there is one."""
-        attention = [
-            node for node in graph.nodes.values() if isinstance(node.layer, MultiHeadAttention)
-        ]
-        method: Method
-        if lora_rank:
-            method = "lora"
-        elif not attention:
-            method = "head"
-        elif lora_rank == 0 or (lesson.mean_length and _is_small_encoder(graph)):
-            method = "full"
-        else:
-            method = "lora"
-        rate = HIGHEST_RATE[method]
-        if attention:
-            rate = min(
-                _one_digit(RATE_TIMES_WIDTH[method] / attention[0].input_shapes[0].width), rate
-            )
-        return cls(method, lesson, fresh, rate, _quickest_types(method, cpu))
 
     @property
     def summary(self) -> str:
@@ -102,7 +64,7 @@ class Recipe(NamedTuple):
 
     def sections(self) -> dict[str, Values]:
         """All but the layers, and the keys that name the pretrained model's files."""
-        task = self.lesson.task
+        task = self.task
         model: Values = {"fresh": self.fresh}
         if self.method == "lora":
             model |= {"lora_rank": LORA_RANK, "lora_alpha": 2 * LORA_RANK}
@@ -132,50 +94,79 @@ class Recipe(NamedTuple):
     def layers(self, pretrained: dict[str, Values]) -> dict[str, Values]:
         """The model's layers, with the keys that the recipe adds."""
         layers = {name: dict(keys) for name, keys in pretrained.items()}
-        if self.lesson.task.target.has_classes:
+        if self.task.target.has_classes:
             layers[list(layers)[-1]]["activation"] = "softmax"
         factor = round(HEAD_RATE / self.learning_rate)
         for name in self.fresh:
-            layers[name] |= {"learning_rate_factor": factor} if factor > 1 else {}
+            if factor > 1:
+                layers[name]["learning_rate_factor"] = factor
             layers[name]["weight_dtype"] = "FP32"
         if self.fresh:
             layers[self.fresh[0]][COMMENT] = FRESH_COMMENT
             # A random head would send large and meaningless derivatives into the pretrained layers.
             layers[self.fresh[-1]]["weight_initializer"] = "zeros"
-        if self.method == "full" and not self.lesson.is_language:
+        if self.method == "full" and not self.task.predicts_tokens:
             for keys in layers.values():
                 if keys.get("type") == "embedding":
                     keys |= {"trainable": False, COMMENT: EMBEDDING_COMMENT}
         return layers
 
     def _batch_and_epochs(self) -> tuple[int, int]:
-        task, mean_length, is_language = self.lesson
-        if is_language:
-            pace, batch = LANGUAGE_PACE, LANGUAGE_TOKENS / mean_length
-        elif mean_length:
-            pace, batch = TEXT_PACE, CLASSIFIER_TOKENS / mean_length
+        task = self.task
+        if task.predicts_tokens:
+            run, batch = LANGUAGE_RUN, LANGUAGE_TOKENS / task.mean_length
+        elif task.mean_length:
+            run, batch = TEXT_RUN, CLASSIFIER_TOKENS / task.mean_length
         else:
-            pace, batch = (HEAD_PACE if self.method == "head" else PICTURE_PACE), inf
+            run, batch = (HEAD_RUN if self.method == "head" else PICTURE_RUN), inf
         # A small set gets smaller batches, so that an epoch has some ten steps.
-        size = _clamped(1 << int(log2(max(min(batch, task.samples / 10), 1))), pace.batch_sizes)
-        return size, _clamped(ceil(pace.steps * size / task.samples), pace.epochs)
+        size = _clamped(1 << int(log2(max(min(batch, task.samples / 10), 1))), run.batch_sizes)
+        return size, _clamped(ceil(run.steps * size / task.samples), run.epochs)
 
     def _validation_split(self) -> float:
         """Enough to show overfitting. A small set has no samples to spare."""
-        task = self.lesson.task
-        if "valid_set" in task.sets or task.samples < max(
-            MIN_SAMPLES_TO_SPLIT, 10 * task.target.size
-        ):
+        task = self.task
+        fewest = max(MIN_SAMPLES_TO_SPLIT, 10 * task.target.size)
+        if "valid_set" in task.sets or task.samples < fewest:
             return 0.0
-        most = 0.05 if self.lesson.is_language else 0.1
+        most = 0.05 if self.task.predicts_tokens else 0.1
         return _one_digit(min(VALIDATED_SAMPLES / task.samples, most))
 
 
-def _is_small_encoder(graph: NetworkGraph) -> bool:
-    layers = [node.layer for node in graph.nodes.values()]
-    is_causal = any(isinstance(layer, MultiHeadAttention) and layer.causal_mask for layer in layers)
+def choose_recipe(
+    graph: NetworkGraph, fresh: list[str], task: Task, lora_rank: int | None, cpu: Target
+) -> Recipe:
+    """`lora_rank` is the user's choice, if there is one."""
+    width = _attention_width(graph)
+    method: Method
+    if lora_rank:
+        method = "lora"
+    elif not width and fresh:
+        method = "head"
+    elif lora_rank == 0 or _is_small_text_encoder(graph, task):
+        method = "full"
+    else:
+        method = "lora"
+    rate = HIGHEST_RATE[method]
+    if width:
+        rate = min(_one_digit(RATE_TIMES_WIDTH[method] / width), rate)
+    return Recipe(method, task, fresh, rate, _quickest_types(method, cpu))
+
+
+def _attention_width(graph: NetworkGraph) -> int:
+    """0 if it has no attention."""
+    nodes = (node for node in graph.nodes.values() if isinstance(node.layer, MultiHeadAttention))
+    return max((node.input_shapes[0].width for node in nodes), default=0)
+
+
+def is_causal(graph: NetworkGraph) -> bool:
+    layers = (node.layer for node in graph.nodes.values())
+    return any(isinstance(layer, MultiHeadAttention) and layer.causal_mask for layer in layers)
+
+
+def _is_small_text_encoder(graph: NetworkGraph, task: Task) -> bool:
     size = sum(weight.view.size for weight in graph.weights if weight.use is not Use.TABLE)
-    return not is_causal and size <= LARGEST_FULLY_TUNED
+    return task.mean_length > 0 and not is_causal(graph) and size <= LARGEST_FULLY_TUNED
 
 
 def _quickest_types(method: Method, cpu: Target) -> str:

@@ -211,6 +211,12 @@ def test_an_onnx_network_gets_a_new_head(end, features, is_foreign):
     assert load_file("model.base.safetensors").keys() == others
 
 
+def test_an_onnx_network_that_is_only_a_head_is_refused():
+    write_onnx([source("3:8:8"), {"type": "flatten"}, dense("fc", 9)])
+    with pytest.raises(InputError, match="no weights to keep"):
+        init("pictures", "net.onnx")
+
+
 def test_an_onnx_network_learns_with_the_preprocessor_beside_it():
     write_onnx([*STEM, POOL, dense("fc", 9)])
     Path("preprocessor_config.json").write_text(json.dumps(tiny.PREPROCESSOR))
