@@ -202,7 +202,7 @@ def test_help_has_examples_that_parse(name):
     [
         ("train", "--epochs --seed --threads --batch-size --memory-budget"),
         ("eval", "--threads --batch-size --memory-budget"),
-        ("infer", "--threads --batch-size --memory-budget"),
+        ("infer", "--seed --threads --batch-size --memory-budget"),
         ("plan", "--threads --batch-size --memory-budget"),
         ("compile", "--batch-size --memory-budget"),
         ("export", ""),
