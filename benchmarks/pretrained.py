@@ -53,6 +53,8 @@ def training_command(folder, job):
     command = [*NNTCLI, "train", path, "--json", "--no-save"]
     if job.task != "pictures":
         command.append(f"--set=tokens.input_shape=1:1:{job.length}")
+    if not job.lora_rank:  # the starter would leave the table frozen, but the peer trains it
+        command.append("--set=embed.trainable=true")
     measure(*command, "--epochs", 1)  # compiles the kernels
     return [*command, "--epochs", STEPS]
 
