@@ -76,7 +76,7 @@ def size_text(size: float) -> str:
     return f"{size:,.2f} GiB"
 
 
-def listed(names: Iterable[str], limit: int, separator: str = ", ") -> str:
+def listed(names: Iterable[str], limit: int = 5, separator: str = ", ") -> str:
     """Joins the first `limit` names and counts the rest, as in "a, b and 3 more"."""
     all_names = list(names)
     shown = separator.join(all_names[:limit])

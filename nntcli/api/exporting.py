@@ -38,10 +38,8 @@ Lora = Literal["keep", "merge", "only"]
 Format = Literal["peft"]
 """A format that an output's name does not tell."""
 
-MODEL_SUFFIXES, WEIGHT_SUFFIXES = (
-    (".ini", *YAML_SUFFIXES),
-    (".onnx", ".gguf", ".safetensors", ".bin"),
-)
+MODEL_SUFFIXES = (".ini", *YAML_SUFFIXES)
+WEIGHT_SUFFIXES = (".onnx", ".gguf", ".safetensors", ".bin")
 PORTABLE_KEYS = (
     "loss",
     "label_smoothing",

@@ -62,9 +62,8 @@ class Generation:
     def _generate(self, generator: Generator, prompt: Prompt, sampling: Sampling) -> Iterator[int]:
         end_tokens = prompt.tokenizer.end_tokens if prompt.tokenizer else []
         start = perf_counter()
-        for (token,) in generator.generate(
-            np.array([prompt.tokens]), prompt.most_new_tokens, sampling
-        ):
+        batch = np.array([prompt.tokens])
+        for (token,) in generator.generate(batch, prompt.most_new_tokens, sampling):
             if self.tokens:
                 self.generation_seconds += perf_counter() - start
             else:
@@ -75,7 +74,7 @@ class Generation:
                 return
             yield token
             start = perf_counter()
-        self.stop_reason = prompt.bound
+        self.stop_reason = prompt.limited_by
 
 
 class Generations:

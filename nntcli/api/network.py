@@ -98,9 +98,8 @@ class Network:
         self._model = model = self._load_model(Mode.INFER)
 
         fresh_layers = fresh_layers_of(model, has_weights=bool(weights))
-        given = (
-            with_adapter_opened(Path(weights), model, notice, is_new_run=True) if weights else None
-        )
+        weights_path = Path(weights) if weights else None
+        given = with_adapter_opened(weights_path, model, notice, is_new_run=True)
         source = first_weights(model, given, fresh_layers)
         if source and not fresh_layers:
             check_meaning(model, source.store)
@@ -159,7 +158,7 @@ class Network:
         """
         self._stop_predicting()
         given: Any = x if y is None and not are_texts(x) else [(x, y)]
-        if are_texts(validation):  # a language model's need no labels
+        if are_texts(validation):  # the texts of a language model need no labels
             validation = validation, None
         data = {
             "train_set": given() if callable(given) else given,

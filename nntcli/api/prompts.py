@@ -19,7 +19,7 @@ class Prompt(NamedTuple):
 
     tokens: list[int]
     most_new_tokens: int
-    bound: StopReason = "count"  # what sets that number
+    limited_by: StopReason = "count"  # what sets that number
     tokenizer: "Tokenizer | None" = None  # if it was text
 
     @property
@@ -58,7 +58,7 @@ def text_prompt(
     if len(tokens) >= limit:
         cause = f"the prompt has {len(tokens):,} tokens, and the model only {limit:,} positions"
         raise InputError("", cause, "Shorten it, so that there is room for an answer.")
-    return prompt._replace(most_new_tokens=limit - len(tokens), bound="position_limit")
+    return prompt._replace(most_new_tokens=limit - len(tokens), limited_by="position_limit")
 
 
 def token_prompt(model: Model, tokens: Iterable[int], count: int) -> Prompt:

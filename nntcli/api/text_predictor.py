@@ -32,6 +32,7 @@ GROWTH = 4
 """Each step of a predictor takes this many times the tokens of the one before."""
 
 TOKENS_PER_SLOT = 4
+"""A step has room for one text for every so many of its tokens."""
 
 
 class TextPredictor(Instance):

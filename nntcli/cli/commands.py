@@ -11,7 +11,7 @@ from nntcli import __version__
 from nntcli.cli.output import Output
 from nntcli.cli.request import Request
 
-USUAL_GENERATED_TOKENS = 256
+DEFAULT_NEW_TOKENS = 256
 FILE = click.Path(path_type=Path)
 
 Function = Callable[..., None]
@@ -262,7 +262,7 @@ def train_command(request: Request, **options: Any) -> None:
     "--generate",
     type=whole_number(1),
     metavar="N",
-    help=f"Continue a prompt by up to N tokens. Default with --prompt: {USUAL_GENERATED_TOKENS}.",
+    help=f"Continue a prompt by up to N tokens. Default with --prompt: {DEFAULT_NEW_TOKENS}.",
 )
 @click.option(
     "--prompt", metavar="TEXT", help="Text, or without a tokenizer token numbers such as 3,5,7."
@@ -297,11 +297,11 @@ def infer_command(
     if prompt is not None:
         if files["inputs"]:
             raise click.UsageError("--prompt replaces --input.")
-        generate = generate or USUAL_GENERATED_TOKENS
+        generate = generate or DEFAULT_NEW_TOKENS
     if system is not None and prompt is None:
         raise click.UsageError("--system needs --prompt.")
     if not generate and (temperature, top_p) != (None, None):
-        raise click.UsageError("--temperature and --top-p need --generate.")
+        raise click.UsageError("--temperature and --top-p need --prompt or --generate.")
     if generate and (layer or profile or trace):
         raise click.UsageError("--generate cannot be used with --layer, --profile or --trace.")
     if generate:

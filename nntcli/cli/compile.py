@@ -81,8 +81,7 @@ def kernels_of_any_run(model: Model) -> set[str]:
     # A last batch of another size may need other kernels; the extremes cover them.
     for mode, each in models:
         steps += [each.step(mode, batch) for batch in {1, keys.batch_size}]
-    for _, each in models:
-        if model.text_lengths and each is not model:
+        if model.text_lengths and each is not model:  # the planning above covers `model`
             each.text_lengths = model.text_lengths
             jobs = usual_jobs(each, keys.batch_size)
             steps += [job.model.step(job.mode, job.batch) for job in jobs]

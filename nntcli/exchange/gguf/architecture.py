@@ -61,10 +61,8 @@ class Architecture:
         """As config.json would have it, but only with settings that llama.cpp can honour."""
         attention = self.attention
         rope: dict[str, Any] = {"rope_theta": self.rotary_base}
-        if attention.rotary_scaling == "linear" or (attention.rotary_scaling, self.name) == (
-            "llama3",
-            "llama",
-        ):
+        supported = ("linear", "llama3") if self.name == "llama" else ("linear",)
+        if attention.rotary_scaling in supported:
             rope |= {
                 "rope_type": attention.rotary_scaling,
                 "factor": attention.rotary_factor,

@@ -70,7 +70,7 @@ class Tensor(NamedTuple):
 
 
 class GgufModel:
-    """Making one refuses whatever cannot be exported. The model must have no adapters."""
+    """The constructor refuses whatever cannot be exported. The model must have no adapters."""
 
     def __init__(self, model: Model, unrounded: bool, path: Path, notice: Notice) -> None:
         self._graph, self._unrounded, self._path = model.graph, unrounded, path
@@ -164,7 +164,7 @@ class GgufModel:
     def _arranged(self, layer: str, key: str, read: Read) -> Array:
         array = read(layer, key) if key == EMBEDDING_TABLE else read(layer, key).T
         if self._architecture.name == "llama" and key.startswith(("query_fc", "key_fc")):
-            # Its llama turns neighbouring columns of a head, where we turn j and j + width / 2.
+            # llama.cpp rotates neighbouring columns of a head, and nntcli j and j + width / 2.
             halves = array.reshape(-1, 2, self._architecture.head_width // 2, *array.shape[1:])
             return halves.swapaxes(1, 2).reshape(array.shape)
         return array

@@ -41,7 +41,7 @@ class HubCheckpoint:
         self.files, self.adapter = Files(source), adapter
         if not adapter and self.files.find(ADAPTER_CONFIG):
             self.adapter = PeftAdapter(self.files)
-            if not any(map(self.files.find, NAMES_IN_A_FOLDER)):  # or else its base is beside it
+            if not any(map(self.files.find, NAMES_IN_A_FOLDER)):  # its base is not beside it
                 self.files = Files(self.adapter.base)
         if not (path := self.files.find(CONFIG)):
             hint = "Name a checkpoint of Transformers, as save_pretrained writes it."
@@ -52,7 +52,7 @@ class HubCheckpoint:
         names = config.get("architectures")
         self.architecture = str(names[0]) if isinstance(names, list) and names else ""
         self.task: Task = self.family.architectures.get(self.architecture, "features")
-        """`features` also if its head is of a kind that nntcli lacks."""
+        """It is also `features` if the head is of a kind that nntcli lacks."""
         self.replaced: Tensors = {}
         """The tensors that the adapter holds whole."""
         self.updates: dict[str, LowRank] = {}
@@ -98,7 +98,7 @@ class HubCheckpoint:
         return len(self.config.section("id2label").values) or self.config.count("num_labels", 2)
 
     def stored_outputs(self, task: Task) -> int | None:
-        """Those of its classifier for that task, if it has one."""
+        """The number of outputs of its classifier for that task, if it has one."""
         if not task.endswith("classification"):
             return None
         (name,) = tensors_of(sources_of(list(self.family.head(task, 1, False)))[f"{HEAD}:weight"])

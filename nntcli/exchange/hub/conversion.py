@@ -30,7 +30,7 @@ from nntcli.exchange.hub.mapping import (
 from nntcli.exchange.hub.peft.adapter import LowRank, Updated
 from nntcli.exchange.hub.weights import (
     adapter_updates,
-    lacking_layers,
+    layers_without_weights,
     left_out_tensors,
     weight_values,
 )
@@ -42,8 +42,6 @@ from nntcli.weights.checkpoint import Checkpoint, Progress
 from nntcli.weights.saving import save_weights
 from nntcli.weights.values import Values
 from nntcli.wording import listed
-
-MAX_LISTED = 5
 
 
 @dataclass(frozen=True)
@@ -117,7 +115,7 @@ def convert(
         checkpoint.untie()
     if new_outputs:
         task, head = "classification", list(_new_head(checkpoint, new_outputs))
-        fresh = list(dict.fromkeys([*lacking_layers(checkpoint, head), HEAD]))
+        fresh = list(dict.fromkeys([*layers_without_weights(checkpoint, head), HEAD]))
     else:
         task, fresh = task or checkpoint.task, []
         head = list(family.head(task, checkpoint.label_count, checkpoint.is_tied))
@@ -125,7 +123,7 @@ def convert(
     if converted.left_out and task == "features":
         notice(
             f"The head of this {checkpoint.architecture or 'model'} is left out "
-            f"({listed(converted.left_out, MAX_LISTED)}). The output is its last hidden states."
+            f"({listed(converted.left_out)}). The output is its last hidden states."
         )
     if checkpoint.files.find(TOKENIZER_SETTINGS) and not checkpoint.tokenizer_files:
         notice(

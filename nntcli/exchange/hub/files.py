@@ -15,10 +15,8 @@ from nntcli.weights.store import NAMES_IN_A_FOLDER, WeightStore, open_weights
 
 CONFIG = "config.json"
 PREPROCESSOR_CONFIG = "preprocessor_config.json"
-SENTENCE_MODULES, POOLING_CONFIG = (
-    "modules.json",
-    "1_Pooling/config.json",
-)  # of sentence-transformers
+# These two are of sentence-transformers.
+SENTENCE_MODULES, POOLING_CONFIG = "modules.json", "1_Pooling/config.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 SETTINGS_FILES = CONFIG, PREPROCESSOR_CONFIG, SENTENCE_MODULES, POOLING_CONFIG, ADAPTER_CONFIG
 

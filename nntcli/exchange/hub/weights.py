@@ -13,8 +13,6 @@ from nntcli.graph.network import NetworkGraph
 from nntcli.weights.values import ArrayValues, Values
 from nntcli.wording import listed
 
-MAX_LISTED = 5
-
 
 def weight_values(checkpoint: HubCheckpoint, source: Source, shape: tuple[int, ...]) -> Values:
     if isinstance(source, Computed):
@@ -42,13 +40,13 @@ def _check_shape(checkpoint: HubCheckpoint, name: str, expected: tuple[int, ...]
         raise InputError(stored.file.path, cause)
 
 
-def lacking_layers(checkpoint: HubCheckpoint, head: Sequence[Part]) -> list[str]:
+def layers_without_weights(checkpoint: HubCheckpoint, head: Sequence[Part]) -> list[str]:
     """The layers whose matrices the checkpoint does not have. A tied layer needs none."""
-    tied = {f"{checkpoint.family.language_module}.weight"}
+    available = {*checkpoint.tensors, f"{checkpoint.family.language_module}.weight"}
     return [
         name.removesuffix(":weight")
         for name, source in sources_of(head).items()
-        if name.endswith(":weight") and not tensors_of(source) - tied <= checkpoint.tensors.keys()
+        if name.endswith(":weight") and not tensors_of(source) <= available
     ]
 
 
@@ -76,9 +74,8 @@ def adapter_updates(
                 shape = node.weights[projection.weight].view.shape
                 inputs, outputs = shape[::-1] if projection.tied_to else shape
                 if (len(update.a), update.b.shape[1]) != (inputs, outputs * source.parts):
-                    cause = (
-                        f"its update of '{source.tensor}' does not fit {checkpoint.files.source}"
-                    )
+                    base = checkpoint.files.source
+                    cause = f"its update of '{source.tensor}' does not fit {base}"
                     raise InputError(checkpoint.adapter.store.path, cause, "Is it another model's?")
                 updates[name] = update.part(source.part, source.parts)
                 used.add(source.tensor)
@@ -91,5 +88,5 @@ def _refuse_unplaced(
 ) -> None:
     if unplaced := sorted(n for n in names if not re.fullmatch(checkpoint.family.unused, n)):
         owner = checkpoint.adapter if is_adapter and checkpoint.adapter else checkpoint
-        cause = f"the model has no place for its {listed(unplaced, MAX_LISTED)}"
+        cause = f"the model has no place for its {listed(unplaced)}"
         raise InputError(owner.store.path, cause, "Leaving that out could give wrong results.")

@@ -81,12 +81,10 @@ class Bert(Family):
 
     def body(self, shape: Shape) -> Parts:
         config, first = self.config, self.first_position
+        type_count = config.count("type_vocab_size")
         tables = {
             "embeddings.position_embeddings.weight": (first + self.max_length, self.width),
-            "embeddings.token_type_embeddings.weight": (
-                config.count("type_vocab_size"),
-                self.width,
-            ),
+            "embeddings.token_type_embeddings.weight": (type_count, self.width),
         }
         summed = Computed(lambda places, token_types: places[first:] + token_types[0], tables)
         yield embedding(self.embedding_module, config.count("vocab_size"), self.width)

@@ -86,10 +86,8 @@ class Gpt2(Family):
     def block(self, score_scale: float | None) -> Parts:
         config = self.config
         width, epsilon = config.count("n_embd"), config.positive("layer_norm_epsilon")
-        inner, activation = (
-            config.count("n_inner", 4 * width),
-            self.activation("activation_function"),
-        )
+        inner = config.count("n_inner", 4 * width)
+        activation = self.activation("activation_function")
         yield layer("x", "input")
         yield layer_norm("attention_norm", "ln_1", epsilon)
         yield attention(

@@ -115,7 +115,7 @@ class Llama(Family):
         for settings in (config, rope):
             settings.require("partial_rotary_factor", 1)
         rope.require("full_attention")  # settings for each type of layer
-        keys: Values = {"rotary_base": _stating("rope_theta", rope, config).positive("rope_theta")}
+        keys: Values = {"rotary_base": _place_of("rope_theta", rope, config).positive("rope_theta")}
         type_key = "rope_type" if "rope_type" in rope.values else "type"
         rope.require(type_key, "default", "linear", "llama3", hint="It has linear and llama3.")
         if rope.get(type_key) in ("linear", "llama3"):
@@ -124,7 +124,9 @@ class Llama(Family):
             key = "original_max_position_embeddings"
             keys["rotary_low_frequency_factor"] = rope.positive("low_freq_factor")
             keys["rotary_high_frequency_factor"] = rope.positive("high_freq_factor")
-            keys["rotary_original_length"] = _stating(key, config, rope).count(key, self.max_length)
+            keys["rotary_original_length"] = _place_of(key, config, rope).count(
+                key, self.max_length
+            )
         return keys
 
 
@@ -164,6 +166,6 @@ class Qwen3(Qwen2):
         return norm | Llama.attention_keys(self)
 
 
-def _stating(key: str, preferred: Settings, other: Settings) -> Settings:
-    """Which of two places that a setting may be in counts."""
+def _place_of(key: str, preferred: Settings, other: Settings) -> Settings:
+    """A setting that may be in two places is read from `preferred`, if it is there."""
     return preferred if key in preferred.values else other

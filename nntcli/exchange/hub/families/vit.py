@@ -86,9 +86,8 @@ class Vit(Family):
         yield layer("tokens", "concat", axis=2, input_layers=["class_token", "patches"])
         yield positions(self.position_source(grid), 1 + grid[0] * grid[1])
         yield from dropout("embed_dropout", self.dropout_rate)
-        yield Block(
-            self.blocks_module, range(config.count("num_hidden_layers")), list(self.block())
-        )
+        numbers = range(config.count("num_hidden_layers"))
+        yield Block(self.blocks_module, numbers, list(self.block()))
         yield layer_norm("norm", "layernorm", self.epsilon)
 
     def position_source(self, grid: tuple[int, int]) -> Source:

@@ -40,6 +40,8 @@ KNOWN_SETTINGS = (
 )
 """Any other setting must be off, since it selects a variant of LoRA such as DoRA."""
 
+PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
+
 
 class LowRank(NamedTuple):
     """An update a @ b of a matrix [inputs, outputs]. `b` includes the scale."""
@@ -66,9 +68,8 @@ class Updated(Values):
 
     def read(self, block: Block) -> Array:
         rows, columns = (*block, slice(None))[:2]
-        updated: Array = (
-            self._matrix.read(block) + self._update.a[rows] @ self._update.b[:, columns]
-        )
+        a, b = self._update
+        updated: Array = self._matrix.read(block) + a[rows] @ b[:, columns]
         return updated
 
 
@@ -81,9 +82,7 @@ class PeftAdapter:
             if key not in KNOWN_SETTINGS:
                 settings.require(key, False, hint="It reads plain LoRA and rsLoRA.")
         hint = "It changes the base's weights too. Have PEFT convert it to plain LoRA."
-        settings.require(
-            "init_lora_weights", True, False, "gaussian", "eva", "orthogonal", hint=hint
-        )
+        settings.require("init_lora_weights", *PLAIN_INITIALIZATIONS, hint=hint)
         settings.require("revision", "main", hint="Merge the adapter in PEFT, and import that.")
         self.settings = settings
         self.store = open_weights(files.fetch(ADAPTER_WEIGHTS))
@@ -113,13 +112,13 @@ class PeftAdapter:
 
     def updates(self, family: Family) -> dict[str, LowRank]:
         """By the name of the tensor that each is added to."""
-        stored = {
-            name.removesuffix(A_SUFFIX).removesuffix(B_SUFFIX): None
+        adapted = {
+            name.removesuffix(A_SUFFIX).removesuffix(B_SUFFIX)
             for name in self.store.own_tensors
             if name.endswith((A_SUFFIX, B_SUFFIX))
         }
         updates = {}
-        for name in stored:
+        for name in sorted(adapted):
             module = name.removeprefix(NAME_PREFIX)
             a, b = self._factor(name + A_SUFFIX), self._factor(name + B_SUFFIX)
             if a.shape[0] != b.shape[1]:
@@ -141,19 +140,15 @@ class PeftAdapter:
         return stored
 
     def _scale(self, module: str, rank: int) -> float:
+        return self._alpha(module) / (sqrt(rank) if self.settings.flag("use_rslora") else rank)
+
+    def _alpha(self, module: str) -> float:
         """As in PEFT, the first pattern that matches the end of the module's name counts."""
-        alpha, patterns = (
-            self.settings.positive("lora_alpha"),
-            self.settings.section("alpha_pattern"),
-        )
+        settings, patterns = self.settings, self.settings.section("alpha_pattern")
         for pattern in patterns.values:
             try:
-                is_match = re.fullmatch(rf"(.*\.)?({pattern})", module)
+                if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                    return patterns.positive(pattern)
             except re.error:
-                raise self.settings.invalid(
-                    "alpha_pattern", "keyed by regular expressions"
-                ) from None
-            if is_match:
-                alpha = patterns.positive(pattern)
-                break
-        return alpha / (sqrt(rank) if self.settings.flag("use_rslora") else rank)
+                raise settings.invalid("alpha_pattern", "keyed by regular expressions") from None
+        return settings.positive("lora_alpha")

@@ -37,6 +37,7 @@ def open_adapter(folder: Path, model: Model, is_new_run: bool, notice: Notice) -
     in_base = {name: base.tensor(name) for name in base.weight_names} if base else {}
 
     def write() -> tuple[list[str], int]:
+        """Returns the names of the weights that stay in the base, and the number of merges."""
         origin = convert_origin(model.spec, model.graph, PeftAdapter(Files(str(folder))))
         whole = _whole_weights(origin, model)
         needed = {weight.name for weight in model.graph.weights}
@@ -89,7 +90,7 @@ def _whole_weights(origin: Converted, model: Model) -> set[str]:
 def _updated_weights(
     origin: Converted, model: Model, weights: Mapping[str, Values], is_new_run: bool
 ) -> tuple[dict[str, Values], int]:
-    """The model's adapters and the matrices with an update merged in; and how many those are."""
+    """Returns the weights that the updates change, and how many updates had to be merged."""
     changed: dict[str, Values] = {}
     merged = 0
     updates = dict(origin.updates)

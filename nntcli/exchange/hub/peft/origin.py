@@ -9,7 +9,7 @@ from nntcli.exchange.hub.conversion import Converted, assemble, input_and_body
 from nntcli.exchange.hub.families.family import Family, Task
 from nntcli.exchange.hub.mapping import EMBEDDING, HEAD
 from nntcli.exchange.hub.peft.adapter import PeftAdapter
-from nntcli.exchange.hub.weights import lacking_layers
+from nntcli.exchange.hub.weights import layers_without_weights
 from nntcli.graph.network import NetworkGraph
 
 
@@ -22,7 +22,7 @@ def convert_origin(
     body = list(input_and_body(family, graph.inputs[0].input_shapes[0]))
     outputs = graph.shape_of(graph.outputs[0]).width
     head = list(family.head(task, outputs, checkpoint.is_tied))
-    fresh = lacking_layers(checkpoint, head)
+    fresh = layers_without_weights(checkpoint, head)
     if task.endswith("classification") and checkpoint.stored_outputs(task) != outputs:
         fresh.append(HEAD)
     return assemble(checkpoint, task, [*body, *head], fresh)

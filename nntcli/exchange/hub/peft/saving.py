@@ -25,7 +25,6 @@ from nntcli.weights.checkpoint import Checkpoint
 from nntcli.weights.values import Array, ArrayValues, Values, blocks_of
 from nntcli.wording import listed
 
-MAX_LISTED = 5
 OTHER_FORMATS = "Export it as .safetensors, .onnx or .gguf instead."
 
 
@@ -34,8 +33,8 @@ class PeftFiles(NamedTuple):
     weights: Checkpoint
 
 
-class Member(NamedTuple):
-    """One of a layer's weights, as a tensor of one of Transformers' modules or a part of it."""
+class ModuleWeight(NamedTuple):
+    """A layer's weight that is a tensor of one of Transformers' modules, or a part of one."""
 
     node: LayerNode
     key: str
@@ -88,7 +87,7 @@ def to_peft(
         cause = f"every adapted weight differs from that of {model.spec.model.origin}"
         raise InputError(path, cause, OTHER_FORMATS)
     if in_body := [name for name in saved if not origin.checkpoint.family.is_in_head(name)]:
-        notice(f"{path} holds these modules whole, as they changed: {listed(in_body, MAX_LISTED)}.")
+        notice(f"{path} holds these modules whole, as they changed: {listed(in_body)}.")
     config = json.dumps(_config(origin, loras, saved, list(modules)), indent=2) + "\n"
     values: dict[str, Values] = {NAME_PREFIX + n: ArrayValues(t) for n, t in tensors.items()}
     contents = Checkpoint(values, preparation=preparation.to_json(), notes={"format": "pt"})
@@ -99,10 +98,8 @@ def _in_label_units(
     model: Model, weights: Checkpoint, preparation: Preparation, path: Path
 ) -> Checkpoint:
     """PEFT does not undo the standardizing of labels, so the head must."""
-    head, affine = (
-        model.graph.nodes[HEAD],
-        inverse(preparation.label_affines(model.output_ports)[0]),
-    )
+    head = model.graph.nodes[HEAD]
+    affine = inverse(preparation.label_affines(model.output_ports)[0])
     if affine is None or "bias" not in head.weights:
         cause = "it learnt standardized labels, and its head has no bias that could undo that"
         raise InputError(path, cause, "Train it with `standardize_labels = false`.")
@@ -117,14 +114,14 @@ def _in_label_units(
 
 def _modules(
     model: Model, origin: Converted, weights: Checkpoint, path: Path
-) -> dict[str, list[Member]]:
+) -> dict[str, list[ModuleWeight]]:
     """By their full names in the model that Transformers builds for the task."""
     modules = defaultdict(list)
     for expected in origin.graph.nodes.values():
         for key, weight in expected.weights.items():
             source = origin.sources[f"{expected.name}:{key}"]
             if isinstance(source, Copied) and source.tensor.endswith((".weight", ".bias")):
-                member = Member(model.graph.nodes[expected.name], key, source)
+                member = ModuleWeight(model.graph.nodes[expected.name], key, source)
                 modules[_full_name(source.module, origin)].append(member)
             elif _has_changed(weight.name, origin, weights):
                 cause = f"'{weight.name}' has changed, and PEFT has no module to save it in"
@@ -138,7 +135,7 @@ def _full_name(module: str, origin: Converted) -> str:
     return module if is_bare else f"{family.prefix}.{module}"
 
 
-def _must_be_saved(members: Sequence[Member], origin: Converted, weights: Checkpoint) -> bool:
+def _must_be_saved(members: Sequence[ModuleWeight], origin: Converted, weights: Checkpoint) -> bool:
     """PEFT expects all of a classifier's head, whether or not it has changed."""
     is_in_head = origin.checkpoint.family.is_in_head(members[0].source.module)
     if is_in_head and origin.task.endswith("classification"):
@@ -158,7 +155,9 @@ def _has_changed(name: str, origin: Converted, weights: Checkpoint) -> bool:
     )
 
 
-def _whole_tensors(module: str, members: Sequence[Member], weights: Checkpoint) -> dict[str, Array]:
+def _whole_tensors(
+    module: str, members: Sequence[ModuleWeight], weights: Checkpoint
+) -> dict[str, Array]:
     """With any adapters merged, since PEFT cannot both save a module and adapt it."""
     parts = defaultdict(list)
     for member in members:
@@ -173,7 +172,7 @@ def _whole_tensors(module: str, members: Sequence[Member], weights: Checkpoint) 
     return {name: np.concatenate(arrays, axis=-1) for name, arrays in parts.items()}
 
 
-def _lora(matrices: Sequence[Member], weights: Checkpoint) -> Lora:
+def _lora(matrices: Sequence[ModuleWeight], weights: Checkpoint) -> Lora:
     """The adapters of fused projections become one: the A are stacked, and B is block-diagonal."""
     downs, ups, scale = [], [], 1.0
     for matrix in matrices:

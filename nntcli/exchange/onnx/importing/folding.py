@@ -18,7 +18,7 @@ MAX_COMPUTED_VALUES = 2**28  # unless an input is as large
 MAX_BROADCAST_VALUES = 2**31
 
 
-class Folder:
+class ConstantFolder:
     """An attention mask has batch x length x length values, and each layer may compute it again.
 
     So repeated values are held as broadcast views, and large results are shared.

@@ -17,7 +17,7 @@ from nntcli.exchange.onnx.importing.batch_axis import time_first_inputs
 from nntcli.exchange.onnx.importing.dependence import propagate
 from nntcli.exchange.onnx.importing.evaluation import Sizes, declared_sizes, infer_outputs
 from nntcli.exchange.onnx.importing.expansions import expanded
-from nntcli.exchange.onnx.importing.folding import Folder
+from nntcli.exchange.onnx.importing.folding import ConstantFolder
 from nntcli.exchange.onnx.importing.names import module_of
 from nntcli.exchange.onnx.importing.nodes import (
     FLOATS,
@@ -63,7 +63,7 @@ class Reader:
             tensor.name: constant_operand(tensor.name, numpy_helper.to_array(tensor))
             for tensor in model.graph.initializer
         }
-        self._folder, self._padding_tests = Folder(), padding_tests(model.graph)
+        self._folder, self._padding_tests = ConstantFolder(), padding_tests(model.graph)
         ports = [port for port in model.graph.input if port.name not in self.operands]
         if any(port.name.startswith("past_key_values") for port in ports):
             cause = "it takes a cache of keys and values, which nntcli keeps by itself"

@@ -101,10 +101,10 @@ def are_close(first: Any, second: Any) -> bool:
 
 
 def fused(
-    kind: str, model: Node, inputs: list[Operand | None], output: Operand, **attributes: Any
+    kind: str, replaced: Node, inputs: list[Operand | None], output: Operand, **attributes: Any
 ) -> Node:
-    """Returns a node that takes its name from `model`, one of the nodes that it replaces."""
-    return model._replace(kind=kind, inputs=inputs, outputs=[output], attributes=attributes)
+    """Returns a node that takes its name from one of those that it replaces."""
+    return replaced._replace(kind=kind, inputs=inputs, outputs=[output], attributes=attributes)
 
 
 def _changes_nothing(node: Node) -> bool:

@@ -16,7 +16,7 @@ LOWEST_SCORE = np.finfo(np.float32).min
 
 
 def unmasked(graph: Graph, scores: Operand) -> tuple[Operand, NDArray[np.bool_]]:
-    """Returns the scores before the constant masks that only hide keys, and which stay visible."""
+    """Goes back through constant masks. Returns the scores, and the keys that stay visible."""
     inner, addend = graph.with_constant(scores, "Add")
     choice = graph.find(scores, "Where")
     if addend:

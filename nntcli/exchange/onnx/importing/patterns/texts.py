@@ -46,9 +46,8 @@ def _table(graph: Graph, addend: Operand, output: Operand) -> NDArray[Any]:
         expect(addend.on_batch.values is None and addend.on_sizes.values is None)
         return rows[:1] if (rows == rows[0]).all() else rows
     table, index = (np.asarray(each.constant) for each in lookup.given)
-    expect(
-        table.shape[1:] == rows.shape[1:] and lookup.attributes["axis"] == 0 and index.min() >= 0
-    )
+    expect(table.shape[1:] == rows.shape[1:] and lookup.attributes["axis"] == 0)
+    expect(index.min() >= 0)
     start = index.flat[0]
     if (index == start).all():
         return rows[:1]
