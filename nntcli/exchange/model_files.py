@@ -32,9 +32,13 @@ NNTCLI_ONLY_SETTINGS = re.compile(
     r"|loss_reduction = .*|type = (kld.*|log_softmax|rescale|clip|leaky_relu|pad|resize)"
     r"|(reverse_summary|ceil_mode|output_padding|step|fixed_shape) = .*|(start|end)_index = -.*"
     r"|\w+_initializer = pytorch_uniform|learning_rate_factor = .*"
+    r"|type = (rms_normalization|positional_embedding|sequence_pooling)"
 )
 NNTCLI_ONLY_SETTINGS_BY_TYPE = {
-    "multi_head_attention": "causal_mask = true",
+    "multi_head_attention": (
+        r"causal_mask = true|input_layers = [^,]*|(rotary_\w+|num_key_value_heads|score_scale"
+        r"|disable_output_bias|query_key_norm|epsilon) = .*"
+    ),
     "gru": "bidirectional = true",
     "rnn": "bidirectional = true",
 }
@@ -155,7 +159,7 @@ def _split_special_section(name: str, values: Values) -> tuple[Values, Values]:
 def _nntrainer_lacks(layer_type: str, setting: str) -> bool:
     if setting.startswith("lora_"):
         return layer_type != "fully_connected" or setting.startswith("lora_initializer")
-    if setting == NNTCLI_ONLY_SETTINGS_BY_TYPE.get(layer_type):
+    if re.fullmatch(NNTCLI_ONLY_SETTINGS_BY_TYPE.get(layer_type, ""), setting):
         return True
     return bool(NNTCLI_ONLY_SETTINGS.fullmatch(setting))
 

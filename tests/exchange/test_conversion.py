@@ -140,6 +140,23 @@ def test_an_ini_has_nntrainers_spelling_and_says_what_it_cannot_run(folder):
     ]
 
 
+def test_an_ini_says_that_nntrainer_lacks_the_layers_of_a_transformer(folder):
+    Path("model.yaml").write_text(
+        """
+        layers:
+        - {name: n, type: rms_normalization, input_shape: 1x3x4}
+        - {name: a, type: multi_head_attention, input_layers: n, num_heads: 2, rotary_base: 100}
+        - {name: b, type: multi_head_attention, input_layers: [a, a, a], num_heads: 2}
+        """
+    )
+    converted(Path("model.yaml"), ".ini", notices := [])
+    assert notices == [
+        "NNTrainer cannot run [n], which has `type = rms_normalization`.",
+        "NNTrainer cannot run [a], which has `input_layers = n`.",
+        "NNTrainer cannot run [a], which has `rotary_base = 100`.",
+    ]
+
+
 def test_a_bidirectional_summary_keeps_its_meaning(folder):
     keys = "type = lstm", "unit = 2", "bidirectional = true", "input_shape = 1:3:2"
     Path("a.ini").write_text("\n".join(["[Model]", "[l]", *keys]))
