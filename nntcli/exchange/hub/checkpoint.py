@@ -41,7 +41,8 @@ class HubCheckpoint:
         self.files, self.adapter = Files(source), adapter
         if not adapter and self.files.find(ADAPTER_CONFIG):
             self.adapter = PeftAdapter(self.files)
-            if not any(map(self.files.find, NAMES_IN_A_FOLDER)):  # its base is not beside it
+            has_base = self.files.find(CONFIG) and any(map(self.files.find, NAMES_IN_A_FOLDER))
+            if not has_base:
                 self.files = Files(self.adapter.base)
         if not (path := self.files.find(CONFIG)):
             hint = "Name a checkpoint of Transformers, as save_pretrained writes it."
@@ -143,6 +144,11 @@ class HubCheckpoint:
     @cached_property
     def store(self) -> WeightStore:
         return self.files.weights()
+
+    @property
+    def weight_paths(self) -> list[Path]:
+        """Its weight files, and the names under which a new file would be read in their place."""
+        return [*self.store.paths, *(self.files.folder / name for name in NAMES_IN_A_FOLDER)]
 
     @cached_property
     def tensors(self) -> Tensors:

@@ -73,7 +73,7 @@ class Converted:
         self, weights: Path, tokenizer: Path | None, preparation: Preparation, notice: Notice
     ) -> None:
         """Writes the weights and the tokenizer's folder. Earlier weights are kept as a backup."""
-        check_writable(weights, self.checkpoint.store.paths)
+        check_writable(weights, self.checkpoint.weight_paths)
         files = self.checkpoint.tokenizer_files
         save_converted(self.weights, weights, files, tokenizer, preparation, notice)
 

@@ -87,6 +87,9 @@ def test_shards_keep_their_type():
     Path("checkpoint/model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     assert_close(network().predict(TOKENS), llama_logits(halves, TOKENS[0]))
     assert {tensor.dtype.name for tensor in load_file("model.safetensors").values()} == {"float16"}
+    # A model.safetensors in that folder would hide the shards.
+    with pytest.raises(InputError, match="would replace another file"):
+        import_model("checkpoint", Path("checkpoint/model.yaml"), {}, None, print)
 
 
 def test_an_imported_model_exports_to_every_format():
