@@ -9,13 +9,13 @@ from functools import cached_property, partial
 from nntcli.graph.lowering import can_split
 from nntcli.graph.passes.piecewise_inputs import load_in_pieces
 from nntcli.kernels.schedule import estimated_seconds
-from nntcli.layers.weight import Use
 from nntcli.memory.budget import Fitter
 from nntcli.memory.plan import RunPlan
 from nntcli.memory.slicing import SlicedStep, slice_weights
 from nntcli.memory.swapping import Absent, Stream
 from nntcli.ops.dividing import ceil_div
 from nntcli.ops.dtypes import DType
+from nntcli.ops.gather import Gather
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import SMALLEST_SLICE, Role, Tensor, View, new_tensor
 from nntcli.training.footprint import (
@@ -151,8 +151,7 @@ class Search:
         def excess_of(run: RunPlan) -> int:
             return fitted_peak_bytes(model, run, self._fixed_bytes) - budget
 
-        run = self._plain.run
-        room = budget - self._fixed_bytes - likely_calls_bytes(model, run, pieces)
+        room = budget - self._fixed_bytes - likely_calls_bytes(model, self._plain.run, pieces)
         room, run = self._fitter.find_room(steps, excess_of, room)
         self._latest = self._judged(run, aim._replace(room=room))
         return self._latest.outcome
@@ -207,12 +206,19 @@ class Search:
         }
         for weight in self._model.graph.weights:
             dtype = self._in_own_file.get(weight.name)
-            if weight.use is Use.TABLE and dtype is not weight.view.tensor.dtype:
+            if dtype is not weight.view.tensor.dtype and self._is_only_looked_up(
+                weight.view.tensor
+            ):
                 continue
             if dtype and not dtype.is_quantized and not weight.is_packed:
                 stored = new_tensor(weight.name, weight.view.shape, Role.SWAPPED, None, dtype)
                 movable[weight.view.tensor] = Stream(weight.view, stored)
         return movable
+
+    def _is_only_looked_up(self, tensor: Tensor) -> bool:
+        step = self._plain.run.steps[0]
+        readers = [step.ops[position] for position in step.flow.readers[tensor]]
+        return bool(readers) and all(isinstance(op, Gather) for op in readers)
 
 
 def _split_step(job: Job, piece: int) -> Step:

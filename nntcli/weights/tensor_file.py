@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -126,16 +126,17 @@ class StoredValues(Values):
         self._name, self._stored = name, stored
 
     def read(self, block: Block) -> Array:
-        return self._converted(self._stored.read(block))
+        return self._checked(lambda: self._stored.read(block))
 
     def _read_columns(self, rows: range, columns: range) -> Array:
         if self._stored.scales:
             return super()._read_columns(rows, columns)
-        return self._converted(self._stored.read_columns(rows, columns))
+        return self._checked(lambda: self._stored.read_columns(rows, columns))
 
-    def _converted(self, values: Array) -> Array:
-        if (dtype := float_type(self.dtype)) is not self._stored.dtype:
-            with np.errstate(over="ignore", invalid="ignore"):
+    def _checked(self, read: Callable[[], Array]) -> Array:
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = read()
+            if (dtype := float_type(self.dtype)) is not self._stored.dtype:
                 values = dtype.decode(dtype.encode(values))
         if unfit := unfit_values(values, self.dtype):
             raise InputError(self._stored.file.path, f"'{self._name}' holds {unfit}")
