@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 
@@ -90,6 +91,19 @@ def test_only_a_model_in_low_precision_imports_the_code_for_it(tmp_path, types, 
     command = [sys.executable, "-X", "importtime", "-m", "nntcli", "plan", path]
     imports = subprocess.run(command, check=True, capture_output=True, text=True).stderr
     assert set(imports.split()) & {"numba", *LOW_PRECISION_MODULES} == expected
+
+
+def test_a_run_on_records_imports_nothing_for_text_or_temporary_files(tmp_path):
+    """Each module costs resident memory."""
+    (tmp_path / "zeros.dat").write_bytes(bytes(4 * 3 * 4))
+    layers = [source(2), {"type": "fully_connected", "unit": 1}]
+    path = tmp_path / "model.yaml"
+    path.write_text(model_text(layers, model={"loss": "mse"}, train_set={"path": "zeros.dat"}))
+    command = [sys.executable, "-X", "importtime", "-m", "nntcli", "train", path, "--no-save"]
+    for _ in range(2):  # the first run may have to build kernels
+        imports = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    unwanted = re.compile(r"nntcli\S*\.(text|hub|adapters)|tempfile|shutil")
+    assert not list(filter(unwanted.match, imports.split()))
 
 
 def test_only_the_commands_print():

@@ -6,7 +6,6 @@ a CRC-32 of its name and all of that. One that fails the check is decoded again.
 
 import json
 import os
-import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from importlib.util import source_hash
@@ -65,6 +64,8 @@ def decoded(key: object, decode: Decode, files: ExitStack) -> Decoded:
 
 
 def _build(path: Path, decode: Decode, limit: int, files: ExitStack) -> IO[bytes]:
+    import tempfile  # most runs never need it
+
     with suppress(OSError):
         path.parent.parent.mkdir(0o700, parents=True, exist_ok=True)
         path.parent.mkdir(0o700)

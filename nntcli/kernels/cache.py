@@ -16,8 +16,6 @@ from functools import cache, cached_property
 from pathlib import Path
 from zlib import crc32
 
-import platformdirs
-
 from nntcli import system
 from nntcli.errors import InputError, RunError
 from nntcli.executable.format import MachineCode
@@ -38,9 +36,12 @@ Progress = Callable[[str, float], None]
 
 
 def cache_root() -> Path:
-    return Path(
-        os.environ.get("NNTCLI_CACHE_DIR") or platformdirs.user_cache_dir("nntcli")
-    ).absolute()
+    if stated := os.environ.get("NNTCLI_CACHE_DIR"):
+        return Path(stated).absolute()
+    caches = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    if not caches.is_absolute():  # the XDG specification says to ignore such a value
+        caches = Path(os.path.expanduser("~/.cache"))  # noqa: PTH111 (pathlib's needs a home)
+    return caches.absolute() / "nntcli"
 
 
 def chosen_target() -> Target:

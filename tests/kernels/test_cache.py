@@ -15,6 +15,7 @@ from nntcli.graph.lowering import Mode
 from nntcli.kernels.cache import (
     SOURCE_FOLDERS,
     KernelCache,
+    cache_root,
     chosen_target,
     folder_for,
     write_kernel,
@@ -38,6 +39,17 @@ print(*sys.modules)
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("NNTCLI_CACHE_DIR", str(tmp_path / "cache"))
     return KernelCache(chosen_target()).folder
+
+
+@pytest.mark.parametrize(
+    ("caches", "expected"),
+    [("/caches", "/caches"), ("", "/home/a/.cache"), ("b", "/home/a/.cache")],
+)
+def test_the_cache_is_where_xdg_says(monkeypatch, caches, expected):
+    monkeypatch.delenv("NNTCLI_CACHE_DIR", raising=False)
+    monkeypatch.setenv("HOME", "/home/a")
+    monkeypatch.setenv("XDG_CACHE_HOME", caches)
+    assert str(cache_root()) == f"{expected}/nntcli"
 
 
 def load_one():

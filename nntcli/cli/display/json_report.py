@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from io import StringIO
 from math import isfinite
-from typing import Any
+from typing import IO, Any
 
 BUFFER_CHARACTERS = 2**16
 
@@ -15,24 +16,30 @@ class Rows:
     """
 
     def __init__(self, *members: "Rows") -> None:
-        from tempfile import SpooledTemporaryFile
-
         self._members = members
-        self._file = SpooledTemporaryFile(BUFFER_CHARACTERS, "w+")  # noqa: SIM115
+        self._file: IO[str] = StringIO()
 
     def append(self, row: object) -> None:
         if self._file.tell():
-            self._file.write(", ")
-        self._file.write(json.dumps(_without_nan(row)))
+            self._write(", ")
+        self._write(json.dumps(_without_nan(row)))
 
     def append_in_pieces(self, pieces: Iterable[list[Any]]) -> None:
         """Appends one list, which is given as consecutive pieces."""
-        self._file.write(", [" if self._file.tell() else "[")
+        self._write(", [" if self._file.tell() else "[")
         for number, piece in enumerate(pieces):
             if number:
-                self._file.write(", ")
-            self._file.write(json.dumps(_without_nan(piece))[1:-1])
-        self._file.write("]")
+                self._write(", ")
+            self._write(json.dumps(_without_nan(piece))[1:-1])
+        self._write("]")
+
+    def _write(self, text: str) -> None:
+        self._file.write(text)
+        if isinstance(self._file, StringIO) and self._file.tell() > BUFFER_CHARACTERS:
+            import tempfile  # it takes half a MiB, and most reports are short
+
+            content, self._file = self._file.getvalue(), tempfile.TemporaryFile("w+")  # noqa: SIM115
+            self._file.write(content)
 
     def pieces(self) -> Iterator[str]:
         """Yields the list's JSON text. It closes the file, so it can be called only once."""
