@@ -124,7 +124,9 @@ class MultiHeadAttention(
         positions = (yield from position_numbers(run)) if self.rotary_base else None
         sequences = []
         for name, number in self.sources(len(run.inputs)).items():
-            heads = yield from self._project(run, name, run.inputs[number], positions)
+            # In incremental cross-attention the keys are given whole, and so start at position 0.
+            own = positions if name == "query" or run.caches or run.packed else None
+            heads = yield from self._project(run, name, run.inputs[number], own)
             sequences.append(heads)
         query, _, values = sequences
         joined = run.tensor("joined", (*query.shape[:3], values.shape[3]), dtype=run.dtype)

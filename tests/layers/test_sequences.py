@@ -28,6 +28,7 @@ TRANSFORMER = [
     {"type": "layer_normalization", "axis": 3},
     dense("out", 11, activation="softmax"),
 ]
+CROSS_ATTENTION = SELF_ATTENTION | {"input_layers": "in,memory,memory"}
 SEQUENCE_MODELS = [
     [source("9:4"), {"type": "positional_encoding", "max_timestep": 9, "distribute": True}],
     TRANSFORMER,
@@ -41,7 +42,8 @@ SEQUENCE_MODELS = [
         dense("q", 4),
         {"type": "attention", "input_layers": "q,in", "causal_mask": True},
     ],
-    [source("9:4"), source("3:6", "memory"), SELF_ATTENTION | {"input_layers": "in,memory,memory"}],
+    [source("9:4"), source("3:6", "memory"), CROSS_ATTENTION],
+    [source("9:4"), source("3:6", "memory"), CROSS_ATTENTION | {"rotary_base": 10}],
     [
         *EMBEDDED,
         *({"type": kind, "unit": 5, "return_sequences": True} for kind in ("lstm", "gru", "rnn")),
