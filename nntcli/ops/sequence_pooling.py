@@ -11,7 +11,10 @@ Pooling = Literal["first", "mean", "last"]
 
 
 class PoolSequences(Op, kernel="pool_sequences"):
-    """An empty sequence gives zeros."""
+    """An empty sequence gives the first row of x, and passes no derivative back.
+
+    Zeros would not do: a later layer may divide by them, and no loss weight cancels a NaN.
+    """
 
     y: Output
     x: Input

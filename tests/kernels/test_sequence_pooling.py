@@ -16,5 +16,5 @@ def test_pooling_and_its_derivative(bench, pooling, starts):
         own = shares[n, bounds[n] : bounds[n + 1]]
         chosen = {"first": own[:1], "mean": own, "last": own[-1:]}[pooling]
         chosen[:] = 1 / max(len(chosen), 1)
-    bench.check(y, shares @ values)
+    bench.check(y, np.where(shares.any(1, keepdims=True), shares @ values, values[0]))
     bench.check(dx, shares.T @ incoming)

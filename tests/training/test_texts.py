@@ -198,9 +198,21 @@ def test_a_label_for_each_text_takes_the_mean_over_texts(
     check_step(engine, model, training, whole, losses_of, lambda s: balance_classes(s, training))
 
 
-@pytest.mark.parametrize("labels", [CLASSES, ONE_HOT])
-def test_empty_slots_change_no_update(engine, model_of, dataset_of, random, labels, monkeypatch):
-    model = model_of([*body(), POOLING, dense("head", 3, activation="softmax")])
+UNIT_LENGTH = [  # it is not finite for a row of zeros
+    {"name": "squares", "type": "pow", "exponent": 2},
+    {"name": "total", "type": "reduce_sum", "axis": 3},
+    {"name": "length", "type": "sqrt"},
+    {"type": "divide", "input_layers": ["pool", "length"]},
+]
+
+
+@pytest.mark.parametrize(
+    ("labels", "after_pooling"), [(CLASSES, []), (ONE_HOT, []), (CLASSES, UNIT_LENGTH)]
+)
+def test_empty_slots_change_no_update(
+    engine, model_of, dataset_of, random, labels, after_pooling, monkeypatch
+):
+    model = model_of([*body(), POOLING, *after_pooling, dense("head", 3, activation="softmax")])
     data = {"train_set": (Mode.TRAIN, dataset_of(random_texts(random, LENGTHS), labels))}
     results = []
     for capacity in (Capacity(49, 7, 49), Capacity(64, 12, 64)):

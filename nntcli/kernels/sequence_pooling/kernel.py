@@ -23,15 +23,15 @@ def averaged_rows(start: int, end: int, pooled: Pooled) -> tuple[int, int]:
 
 @kernel
 def pool_sequences(task: int, y: Floats, x: Floats, starts: Int32s, pooled: Pooled) -> None:
-    """y[task] = the mean of that sequence's chosen rows"""
+    """y[task] = the mean of that sequence's chosen rows, or x[0] if it has none"""
     width = pooled.width
     start, end = sequence_rows(starts, task, pooled.rows // pooled.sequences)
-    first, last = averaged_rows(start, end, pooled)
+    first, last = averaged_rows(start, end, pooled) if start < end else (0, 1)
     for j in range(0, width, LANES):
         total = splat(0)
         for row in range(first, last):
             total += load(x + (row * width + j), width - j)
-        store(y + (task * width + j), total / max(last - first, 1), width - j)
+        store(y + (task * width + j), total / (last - first), width - j)
 
 
 @kernel
