@@ -18,7 +18,7 @@ from nntcli.errors import InputError
 from nntcli.exchange.recipes import choose_recipe
 from nntcli.exchange.starter import fine_tuning_text
 from nntcli.kernels.cache import chosen_target
-from nntcli.weights.atomic import check_writable, replacing
+from nntcli.weights.atomic import check_writable, replace_text
 
 
 class Files(NamedTuple):
@@ -76,8 +76,7 @@ def _write(files: Files, text: str, base: Base) -> None:
     new = [path for path in files if path and not os.path.lexists(path)]
     try:
         base.save(files.weights, files.tokenizer)
-        with replacing(files.model) as file:
-            file.write(text.encode(errors="surrogateescape"))
+        replace_text(files.model, text)
     except BaseException:
         for path in new:
             if path.is_dir():

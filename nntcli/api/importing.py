@@ -21,15 +21,13 @@ from nntcli.config.yaml import YAML
 from nntcli.data.preparation import Preparation
 from nntcli.data.scaling import affines, stated_scale
 from nntcli.errors import InputError
+from nntcli.exchange.converted import save_converted
 from nntcli.exchange.description import Description
 from nntcli.exchange.model_files import yaml_text
 from nntcli.graph.lowering import Mode
 from nntcli.training.model import Model
-from nntcli.weights.atomic import check_suffix, check_writable, replacing
-from nntcli.weights.backups import restore_base_mark
-from nntcli.weights.checkpoint import Checkpoint, Progress
+from nntcli.weights.atomic import check_suffix, check_writable, replace_text
 from nntcli.weights.safetensors import QUANTIZED_KEY
-from nntcli.weights.saving import save_weights
 from nntcli.weights.values import Arrays, ArrayValues
 
 if TYPE_CHECKING:
@@ -75,8 +73,7 @@ def import_checkpoint(
         preparation = _with_scaling(preparation, scaling, model)
     _check_unused(target, text)
     converted.save(model.spec.save_path, model.spec.model.tokenizer, preparation, notice)
-    with replacing(target) as file:
-        file.write(text.encode(errors="surrogateescape"))
+    replace_text(target, text)
     return model
 
 
@@ -88,14 +85,9 @@ def import_onnx(
     if scaling:
         preparation = _with_scaling(preparation, scaling, model)
     _check_unused(target, text)
-    checkpoint = Checkpoint(
-        {name: ArrayValues(array) for name, array in weights.items()},
-        preparation=preparation.to_json(),
-    )
-    restore_base_mark(model.spec.save_path)
-    save_weights(model.spec.save_path, checkpoint, Progress(), notice)
-    with replacing(target) as file:
-        file.write(text.encode())
+    values = {name: ArrayValues(array) for name, array in weights.items()}
+    save_converted(model.spec.save_path, values, preparation, notice)
+    replace_text(target, text)
     return model
 
 

@@ -9,13 +9,13 @@ from nntcli.api.importing import is_onnx, load_onnx
 from nntcli.config.source import Notice
 from nntcli.config.values import Shape
 from nntcli.data.preparation import Preparation
-from nntcli.data.text.folder import FILES as TOKENIZER_FILES
-from nntcli.data.text.folder import VOCABULARY
+from nntcli.data.text.folder import VOCABULARY, TokenizerFolder
 from nntcli.errors import InputError
+from nntcli.exchange.converted import compile_layers, save_converted
 from nntcli.exchange.description import Values, describe
 from nntcli.exchange.heads import with_new_head
 from nntcli.exchange.hub.checkpoint import HubCheckpoint
-from nntcli.exchange.hub.conversion import compile_layers, convert, save_converted
+from nntcli.exchange.hub.conversion import convert
 from nntcli.exchange.hub.files import PREPROCESSOR_CONFIG
 from nntcli.exchange.hub.preprocessor import Preprocessor, read_preprocessor
 from nntcli.exchange.recipes import is_causal
@@ -99,8 +99,7 @@ class OnnxFile:
         self.is_causal = is_causal(graph)
         self.tokenizer_files = []
         if self.takes_text and (self._folder / VOCABULARY).is_file():
-            files = (self._folder / name for name in TOKENIZER_FILES)
-            self.tokenizer_files = [file for file in files if file.is_file()]
+            self.tokenizer_files = TokenizerFolder(self._folder).files
         self._preparation = self._imported.preparation.of_inputs()
         self.scales_inputs = bool(
             self._preparation.for_pictures().scale or self._preparation.statistics
@@ -133,7 +132,7 @@ class OnnxFile:
 
         def save(path: Path, tokenizer: Path | None) -> None:
             files = self.tokenizer_files
-            save_converted(weights, path, files, tokenizer, self._preparation, self._notice)
+            save_converted(path, weights, self._preparation, self._notice, tokenizer, files)
 
         return Base(layers, graph, fresh, {}, save)
 

@@ -31,7 +31,7 @@ from nntcli.training.metrics import Metrics
 from nntcli.training.model import Model
 from nntcli.training.scoring import check_scored
 from nntcli.training.start import check_sets
-from nntcli.weights.atomic import check_suffix, check_writable, replacing
+from nntcli.weights.atomic import check_suffix, check_writable, replace_text
 
 SECTIONS = ("model", "optimizer", "learningratescheduler", *DATA_SECTIONS)
 
@@ -82,8 +82,7 @@ def write_starter(request: Request, listener: Listener) -> Started:
         overrides = request.beyond(task)
         text = starter_text(task, as_values(overrides), request.target.parent)
         check_trainable(text, overrides, request.target, listener)
-    with replacing(request.target) as file:
-        file.write(text.encode(errors="surrogateescape"))
+    replace_text(request.target, text)
     return Started(task)
 
 

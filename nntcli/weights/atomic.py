@@ -69,6 +69,12 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     system.sync_folder(target.parent)
 
 
+def replace_text(path: Path, text: str) -> None:
+    """Names of files in the text keep their bytes, even if those are not UTF-8."""
+    with replacing(path) as file:
+        file.write(text.encode(errors="surrogateescape"))
+
+
 @contextmanager
 def creating_folder(path: Path) -> Iterator[Path]:
     """Yields a draft that becomes the folder at the end. The folder must not exist, or be empty."""

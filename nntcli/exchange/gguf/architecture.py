@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 
 from nntcli.errors import InputError
 from nntcli.exchange.comparison import first_difference
-from nntcli.exchange.hub.conversion import compile_layers, input_and_body
+from nntcli.exchange.converted import compile_layers
+from nntcli.exchange.hub.conversion import input_and_body
 from nntcli.exchange.hub.families import FAMILIES
 from nntcli.exchange.hub.mapping import BLOCK, EMBEDDING, HEAD, described
 from nntcli.exchange.hub.settings import Settings

@@ -1,12 +1,9 @@
 """Turns a checkpoint into a model's layers and weights."""
 
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from filecmp import cmp as have_same_contents
 from pathlib import Path
 
-from nntcli.config.load import load_spec
 from nntcli.config.source import Notice
 from nntcli.config.values import Shape
 from nntcli.data.preparation import Preparation
@@ -14,6 +11,7 @@ from nntcli.data.text.folder import SETTINGS as TOKENIZER_SETTINGS
 from nntcli.data.text.folder import VOCABULARY
 from nntcli.errors import InputError
 from nntcli.exchange import description
+from nntcli.exchange.converted import compile_layers, save_converted
 from nntcli.exchange.hub.checkpoint import HubCheckpoint
 from nntcli.exchange.hub.families.family import Family, Task
 from nntcli.exchange.hub.mapping import (
@@ -34,12 +32,8 @@ from nntcli.exchange.hub.weights import (
     left_out_tensors,
     weight_values,
 )
-from nntcli.exchange.model_files import yaml_layers
-from nntcli.graph.network import NetworkGraph, compile_graph
-from nntcli.weights.atomic import check_writable, creating_folder
-from nntcli.weights.backups import restore_base_mark
-from nntcli.weights.checkpoint import Checkpoint, Progress
-from nntcli.weights.saving import save_weights
+from nntcli.graph.network import NetworkGraph
+from nntcli.weights.atomic import check_writable
 from nntcli.weights.values import Values
 from nntcli.wording import listed
 
@@ -72,29 +66,9 @@ class Converted:
     def save(
         self, weights: Path, tokenizer: Path | None, preparation: Preparation, notice: Notice
     ) -> None:
-        """Writes the weights and the tokenizer's folder. Earlier weights are kept as a backup."""
         check_writable(weights, self.checkpoint.weight_paths)
         files = self.checkpoint.tokenizer_files
-        save_converted(self.weights, weights, files, tokenizer, preparation, notice)
-
-
-def save_converted(
-    weights: Mapping[str, Values],
-    path: Path,
-    tokenizer_files: Sequence[Path],
-    tokenizer: Path | None,
-    preparation: Preparation,
-    notice: Notice,
-) -> None:
-    if tokenizer and _holds_copies(tokenizer, tokenizer_files):
-        tokenizer = None
-    restore_base_mark(path)
-    contents = Checkpoint(dict(weights), preparation=preparation.to_json())
-    save_weights(path, contents, Progress(), notice)
-    if tokenizer:
-        with creating_folder(tokenizer) as draft:
-            for file in tokenizer_files:
-                shutil.copyfile(file, draft / file.name)
+        save_converted(weights, self.weights, preparation, notice, tokenizer, files)
 
 
 def convert(
@@ -163,14 +137,6 @@ def input_and_body(family: Family, shape: Shape) -> Parts:
     yield from family.body(shape)
 
 
-def compile_layers(layers: dict[str, description.Values], where: object) -> NetworkGraph:
-    text = "\n".join(yaml_layers(layers, Path()))
-    try:
-        return compile_graph(load_spec(Path("model.yaml"), text=text), False, may_train=False)
-    except InputError as error:  # drop its line number, since that file is never written
-        raise InputError(where, f"nntcli cannot run this model: {error.cause}") from None
-
-
 def _check_shape(family: Family, shape: Shape) -> None:
     if length := family.max_length:
         is_valid = shape.size == shape.width <= length
@@ -191,17 +157,3 @@ def _new_head(checkpoint: HubCheckpoint, outputs: int) -> Parts:
         yield dense(HEAD, "classifier", outputs)
     else:
         yield from checkpoint.family.classifier(outputs)
-
-
-def _holds_copies(folder: Path, files: Sequence[Path]) -> bool:
-    """False if it does not exist. Refuses it if it holds anything else."""
-    if not (folder.exists() or folder.is_symlink()):
-        return False
-    names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
-    if names != {path.name for path in files} or not all(
-        have_same_contents(path, folder / path.name, shallow=False) for path in files
-    ):
-        raise InputError(
-            folder, "it is not this model's tokenizer", "Remove it, or change --output."
-        )
-    return True
