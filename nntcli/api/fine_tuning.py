@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nntcli.api.pretrained import Base, open_pretrained
 from nntcli.api.pretrained_tasks import other_task, text_task
-from nntcli.api.starting import Request, Started, as_values, check_trainable, hints_as_options
+from nntcli.api.starting import InitRequest, Starter, as_values, check_trainable, hints_as_options
 from nntcli.config.overrides import Override
 from nntcli.config.source import Entry, Origin, Section
 from nntcli.config.spec import ModelKeys
@@ -21,15 +21,15 @@ from nntcli.kernels.cache import chosen_target
 from nntcli.weights.atomic import check_writable, replace_text
 
 
-class Files(NamedTuple):
+class OutputFiles(NamedTuple):
     model: Path
     weights: Path
     tokenizer: Path | None
 
 
 def write_fine_tuner(
-    request: Request, source: str, shape: Shape | None, listener: Listener
-) -> Started:
+    request: InitRequest, source: str, shape: Shape | None, listener: Listener
+) -> Starter:
     """`source` is a name on the hub, a checkpoint's folder or an ONNX file."""
     with hints_as_options():
         if not os.path.exists(request.keys.path):  # noqa: PTH110 - before anything is downloaded
@@ -41,7 +41,7 @@ def write_fine_tuner(
             task = other_task(request, pretrained, listener)
         target = request.target
         tokenizer = target.with_suffix(".tokenizer") if pretrained.takes_text else None
-        files = Files(target, target.with_suffix(".base.safetensors"), tokenizer)
+        files = OutputFiles(target, target.with_suffix(".base.safetensors"), tokenizer)
         check_writable(files.weights, [request.keys.path, Path(source)])
         base = pretrained.with_head(task.shape, None if task.predicts_tokens else task.target.size)
 
@@ -59,19 +59,19 @@ def write_fine_tuner(
     _write(files, text, base)
     remarks = [f"It trains {recipe.summary}."]
     if texts := sets.by_name["train_set"].texts:
-        cut = f"{texts.cut:,} of these are longer, and are cut" if texts.cut else "none is cut"
+        cut = f"{texts.cut:,} text(s) are cut to that" if texts.cut else "none is cut"
         remarks.append(f"A text may have {task.shape.width:,} tokens: {cut}.")
-    return Started(task, remarks, [path for path in files[1:] if path], texts.cut if texts else 0)
+    return Starter(task, remarks, [path for path in files[1:] if path], texts.cut if texts else 0)
 
 
-def _stated_rank(request: Request) -> int | None:
+def _stated_rank(request: InitRequest) -> int | None:
     if not (entry := request.entries("model").get("lora_rank")):
         return None
     section = Section("model", entry.origin, YAML, {"lora_rank": entry} if entry.text else {})
     return ModelKeys.parse(section).lora_rank
 
 
-def _write(files: Files, text: str, base: Base) -> None:
+def _write(files: OutputFiles, text: str, base: Base) -> None:
     """Writes all of the files, or none."""
     new = [path for path in files if path and not os.path.lexists(path)]
     try:

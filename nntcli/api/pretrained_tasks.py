@@ -5,7 +5,7 @@ from math import ceil, log2
 
 from nntcli import system
 from nntcli.api.pretrained import Pretrained
-from nntcli.api.starting import Request
+from nntcli.api.starting import InitRequest
 from nntcli.config.data_sets import DataKeys
 from nntcli.config.values import Shape
 from nntcli.data.inspection import find_task
@@ -26,7 +26,9 @@ IMAGENET_SCALE = Scale(1 / 255, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 CHAT_MODEL, PICTURE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "facebook/dinov2-small"
 
 
-def text_task(request: Request, model: Pretrained, has_length: bool, listener: Listener) -> Task:
+def text_task(
+    request: InitRequest, model: Pretrained, has_length: bool, listener: Listener
+) -> Task:
     """If `has_length`, the user has chosen the model's shape."""
     keys = request.keys
     _check_text(keys, model)
@@ -82,7 +84,7 @@ def _input_length(lengths: Sequence[int], is_plain: bool) -> int:
     return 1 << ceil(log2(wanted))
 
 
-def other_task(request: Request, model: Pretrained, listener: Listener) -> Task:
+def other_task(request: InitRequest, model: Pretrained, listener: Listener) -> Task:
     """For pictures; or for arrays or a table, whose samples must be just what the model takes."""
     keys, shape = request.keys, model.shape
     kind = kind_of(keys.path, keys.type)
@@ -95,7 +97,7 @@ def other_task(request: Request, model: Pretrained, listener: Listener) -> Task:
     return task
 
 
-def _picture_keys(request: Request, model: Pretrained, listener: Listener) -> Values:
+def _picture_keys(request: InitRequest, model: Pretrained, listener: Listener) -> Values:
     """The keys that resize and scale pictures as the model expects, but for those in `request`."""
     stated, preprocessor = request.entries("train_set"), model.preprocessor
     keys: Values = {}

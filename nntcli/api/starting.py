@@ -36,8 +36,8 @@ from nntcli.weights.atomic import check_suffix, check_writable, replace_text
 SECTIONS = ("model", "optimizer", "learningratescheduler", *DATA_SECTIONS)
 
 
-class Request(NamedTuple):
-    """What `init` was told."""
+class InitRequest(NamedTuple):
+    """The options of `init`."""
 
     keys: DataKeys  # of the training set
     task_kind: TaskKind | None
@@ -52,7 +52,7 @@ class Request(NamedTuple):
         task_kind: TaskKind | None,
         overrides: Sequence[Override],
         target: Path,
-    ) -> "Request":
+    ) -> "InitRequest":
         check_suffix(target, YAML_SUFFIXES, "to write")
         if target.exists() or target.is_symlink():
             raise InputError(target, "this file exists", "Choose another name with --output.")
@@ -69,21 +69,23 @@ class Request(NamedTuple):
         return [each for each in self.overrides if (each.section, each.key) not in taken]
 
 
-class Started(NamedTuple):
+class Starter(NamedTuple):
+    """What `init` has written."""
+
     task: Task
     remarks: Sequence[str] = ()  # sentences on what was chosen
     files: Sequence[Path] = ()  # that were written beside the model
     cut: int = 0  # the texts that are too long for it
 
 
-def write_starter(request: Request, listener: Listener) -> Started:
+def write_starter(request: InitRequest, listener: Listener) -> Starter:
     with hints_as_options():
         task = find_task(request.keys, request.task_kind, listener)
         overrides = request.beyond(task)
         text = starter_text(task, as_values(overrides), request.target.parent)
         check_trainable(text, overrides, request.target, listener)
     replace_text(request.target, text)
-    return Started(task)
+    return Starter(task)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 from nntcli import InputError, Network, RunError
 from nntcli.api import fine_tuning
 from nntcli.api.fine_tuning import write_fine_tuner
-from nntcli.api.starting import Request
+from nntcli.api.starting import InitRequest
 from nntcli.config.load import load_spec
 from nntcli.config.overrides import parse_override
 from nntcli.config.values import Shape
@@ -40,7 +40,7 @@ def project(folder):
 
 def init(data, model, *settings, label=None, shape=None, notice=lambda message: None):
     overrides = list(map(parse_override, settings))
-    request = Request.checked(Path(data), label, None, overrides, Path("model.yaml"))
+    request = InitRequest.checked(Path(data), label, None, overrides, Path("model.yaml"))
     return write_fine_tuner(request, model, shape, Listener(notice))
 
 
@@ -253,11 +253,11 @@ def test_a_checkpoint_without_a_tokenizer_is_refused():
 
 
 def test_a_failure_while_writing_leaves_nothing_behind(monkeypatch):
-    def fail(path):
+    def fail(path, text):
         assert Path("model.base.safetensors").exists() and Path("model.tokenizer").exists()
         raise RunError(path, "the disk is full")
 
-    monkeypatch.setattr(fine_tuning, "replacing", fail)
+    monkeypatch.setattr(fine_tuning, "replace_text", fail)
     before = set(Path().iterdir())
     with pytest.raises(RunError):
         init("chats.jsonl", "llama")

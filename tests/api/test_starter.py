@@ -8,7 +8,7 @@ import pytest
 import yaml
 from PIL import Image
 
-from nntcli.api.starting import Request, write_starter
+from nntcli.api.starting import InitRequest, write_starter
 from nntcli.config.overrides import parse_override
 from nntcli.data.listener import Listener
 from nntcli.data.task import Target
@@ -25,7 +25,7 @@ def init(data="t.csv", *settings, label=None, job=None, notices=None):
     Path("model.yaml").unlink(missing_ok=True)
     listener = Listener(notices.append) if notices is not None else Listener()
     overrides = list(map(parse_override, settings))
-    request = Request.checked(Path(data), label, job, overrides, Path("model.yaml"))
+    request = InitRequest.checked(Path(data), label, job, overrides, Path("model.yaml"))
     return write_starter(request, listener).task
 
 

@@ -19,7 +19,7 @@ from nntcli.exchange.hub.files import (
     POOLING_CONFIG,
     PREPROCESSOR_CONFIG,
     SENTENCE_MODULES,
-    Files,
+    CheckpointFiles,
 )
 from nntcli.exchange.hub.mapping import HEAD, sources_of, tensors_of
 from nntcli.exchange.hub.peft.adapter import LowRank, PeftAdapter
@@ -38,12 +38,12 @@ class HubCheckpoint:
 
     def __init__(self, source: str, adapter: PeftAdapter | None = None) -> None:
         """`source` is a folder or a name on the hub. If it is an adapter, its base is opened."""
-        self.files, self.adapter = Files(source), adapter
+        self.files, self.adapter = CheckpointFiles(source), adapter
         if not adapter and self.files.find(ADAPTER_CONFIG):
             self.adapter = PeftAdapter(self.files)
             has_base = self.files.find(CONFIG) and any(map(self.files.find, NAMES_IN_A_FOLDER))
             if not has_base:
-                self.files = Files(self.adapter.base)
+                self.files = CheckpointFiles(self.adapter.base)
         if not (path := self.files.find(CONFIG)):
             hint = "Name a checkpoint of Transformers, as save_pretrained writes it."
             raise InputError(self.files.source, f"it has no {CONFIG}", hint)

@@ -23,7 +23,7 @@ SETTINGS_FILES = CONFIG, PREPROCESSOR_CONFIG, SENTENCE_MODULES, POOLING_CONFIG, 
 HUB_NAME = re.compile(r"(\w[-.\w]*/)?\w[-.\w]*", re.ASCII)
 
 
-class Files:
+class CheckpointFiles:
     """The small files are fetched at once. The weights wait until they are asked for."""
 
     def __init__(self, source: str) -> None:

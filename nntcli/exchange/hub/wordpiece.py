@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nntcli.data.text.folder import COPY_HINT, SETTINGS
 from nntcli.errors import InputError
-from nntcli.exchange.hub.files import Files
+from nntcli.exchange.hub.files import CheckpointFiles
 from nntcli.exchange.hub.settings import Settings
 
 WORDS, ADDED_TOKENS = "vocab.txt", "added_tokens.json"
@@ -16,7 +16,7 @@ SPECIAL_TOKENS = {
 DEFAULTS = {"do_lower_case": True, "tokenize_chinese_chars": True, "do_basic_tokenize": True}
 
 
-def write_wordpiece(files: Files, config: Settings, target: Path) -> bool:
+def write_wordpiece(files: CheckpointFiles, config: Settings, target: Path) -> bool:
     """Returns False unless the checkpoint has BERT's own tokenizer, without any change."""
     if config.get("model_type") not in ("bert", "distilbert") or not find_spec("tokenizers"):
         return False
@@ -40,7 +40,7 @@ def write_wordpiece(files: Files, config: Settings, target: Path) -> bool:
     return True
 
 
-def _is_plain(files: Files, settings: Settings, config: Settings) -> bool:
+def _is_plain(files: CheckpointFiles, settings: Settings, config: Settings) -> bool:
     kind = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or CLASSES[0])
     path, decoder = files.find(ADDED_TOKENS), settings.section("added_tokens_decoder")
     added = [*(Settings.read(path).values if path else ())]

@@ -9,7 +9,7 @@ import numpy as np
 
 from nntcli.errors import InputError
 from nntcli.exchange.hub.families.family import Family, Task, Tensors
-from nntcli.exchange.hub.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Files
+from nntcli.exchange.hub.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CheckpointFiles
 from nntcli.exchange.hub.settings import Settings
 from nntcli.exchange.hub.tensors import as_float32, part_of
 from nntcli.ops.dtypes import FLOAT32
@@ -74,7 +74,7 @@ class Updated(Values):
 
 
 class PeftAdapter:
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: CheckpointFiles) -> None:
         self.files = files
         settings = Settings.read(files.folder / ADAPTER_CONFIG).with_defaults({"lora_alpha": 8})
         settings.choice("peft_type", {"LORA": None})

@@ -11,7 +11,7 @@ from nntcli.data.preparation import Preparation
 from nntcli.errors import InputError
 from nntcli.exchange.comparison import first_difference
 from nntcli.exchange.hub.conversion import Converted
-from nntcli.exchange.hub.files import Files
+from nntcli.exchange.hub.files import CheckpointFiles
 from nntcli.exchange.hub.mapping import tensors_of
 from nntcli.exchange.hub.peft.adapter import LowRank, PeftAdapter, Updated
 from nntcli.exchange.hub.peft.origin import convert_origin
@@ -38,7 +38,7 @@ def open_adapter(folder: Path, model: Model, is_new_run: bool, notice: Notice) -
 
     def write() -> tuple[list[str], int]:
         """Returns the names of the weights that stay in the base, and the number of merges."""
-        origin = convert_origin(model.spec, model.graph, PeftAdapter(Files(str(folder))))
+        origin = convert_origin(model.spec, model.graph, PeftAdapter(CheckpointFiles(str(folder))))
         whole = _whole_weights(origin, model)
         needed = {weight.name for weight in model.graph.weights}
         weights = {name: values for name, values in origin.weights.items() if name in needed}
