@@ -49,7 +49,7 @@ def write_fine_tuner(
         recipe = choose_recipe(base.graph, base.fresh, task, _stated_rank(request), chosen_target())
         sections = recipe.sections()
         named = {"pretrained": files.weights, "tokenizer": files.tokenizer}
-        sections["model"] = base.model_keys | named | sections["model"]
+        sections["model"] = base.model_keys(target) | named | sections["model"]
         layers = recipe.layers(base.layers)
         text = fine_tuning_text(sections, layers, as_values(overrides), target.parent)
         if pretrained.tokenizer_files:  # its copy is not written yet

@@ -29,7 +29,7 @@ class Base(NamedTuple):
     layers: dict[str, Values]
     graph: NetworkGraph
     fresh: list[str]
-    model_keys: Values
+    model_keys: Callable[[Path], Values]  # for a model file at that path
     save: Callable[[Path, Path | None], None]  # takes the weight file and the tokenizer's folder
 
 
@@ -78,8 +78,7 @@ class TransformersCheckpoint:
         else:
             converted = convert(self._checkpoint, shape, task="causal_lm")
         save = partial(converted.save, preparation=Preparation(), notice=self._notice)
-        keys = {"origin": self._checkpoint.files.origin}
-        return Base(converted.layers, converted.graph, converted.fresh, keys, save)
+        return Base(converted.layers, converted.graph, converted.fresh, converted.model_keys, save)
 
 
 class OnnxFile:
@@ -134,7 +133,7 @@ class OnnxFile:
             files = self.tokenizer_files
             save_converted(path, weights, self._preparation, self._notice, tokenizer, files)
 
-        return Base(layers, graph, fresh, {}, save)
+        return Base(layers, graph, fresh, lambda model_file: {}, save)
 
     def _check_predicts_tokens(self) -> None:
         if not self._model.ports.predicts_tokens:

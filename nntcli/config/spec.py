@@ -1,5 +1,6 @@
 """ModelSpec: a parsed model file. The layers' own keys stay as text until the graph is built."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -115,6 +116,14 @@ class ModelSpec:
         if self.model.pretrained:
             paths.append(self.model.pretrained)
         return paths
+
+    @property
+    def origin(self) -> str | None:
+        """The model's `origin`, as a name that finds it from any folder."""
+        if not self.model.origin:
+            return None
+        folder = self.model_section.origin_of("origin").folder / self.model.origin
+        return str(folder.resolve()) if os.path.isdir(folder) else self.model.origin  # noqa: PTH112
 
     @property
     def save_path(self) -> Path:

@@ -58,6 +58,8 @@ def describe(spec: ModelSpec) -> Description:
 
 def _model(spec: ModelSpec, graph: NetworkGraph) -> Values:
     values = _written(spec.model_section, spec.model) | {"batch_size": spec.model.batch_size}
+    if spec.origin:
+        values["origin"] = spec.origin
     if targets := numbered_targets(graph.nodes.values(), spec):
         values["lora_targets"] = tuple(map(Connection, targets))
     if len(graph.inputs) > 1:

@@ -58,7 +58,7 @@ class Converted:
         return f"A model of the type {self.checkpoint.config.get('model_type')}{limit}."
 
     def model_keys(self, model_file: Path) -> description.Values:
-        keys: description.Values = {"origin": self.checkpoint.files.origin}
+        keys: description.Values = {"origin": self.checkpoint.files.origin_for(model_file)}
         if self.checkpoint.tokenizer_files:
             keys["tokenizer"] = model_file.with_suffix(".tokenizer")
         return keys

@@ -38,6 +38,13 @@ class CheckpointFiles:
         self.origin = source if self.is_on_hub else str(self.folder.resolve())
         """A name that finds it again from any folder."""
 
+    def origin_for(self, model_file: Path) -> str:
+        """A checkpoint inside the model's folder gets a relative path, so the two move together."""
+        project, origin = model_file.parent.resolve(), Path(self.origin)
+        is_inside = origin.is_relative_to(project)
+        # Without the dot, a folder that has gone would be looked for on the hub.
+        return f"./{origin.relative_to(project)}" if is_inside else self.origin
+
     def find(self, name: str) -> Path | None:
         path = self.folder / name
         return path if path.is_file() else None

@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from nntcli import InputError, Network
+from nntcli.config.load import load_spec
 from tests.exchange.hub.checkpoints import (
     CLASSES,
     WIDTH,
@@ -189,3 +190,14 @@ def test_the_head_of_a_regressor_is_exported_in_the_units_of_its_labels():
     trained = Network("model.yaml", "model.safetensors").predict(["the rain"])
     merged = Network.from_pretrained("adapter", "merged.yaml").predict(["the rain"])
     np.testing.assert_allclose(merged, trained, rtol=1e-5)
+
+
+def test_a_project_finds_its_checkpoint_after_a_move():
+    Path("before").mkdir()
+    write_checkpoint(*llama(), "before/checkpoint")
+    nntcli("import", "before/checkpoint", "--output=before/model.yaml")
+    Path("before").rename("after")
+    network = Network("after/model.yaml", "after/model.safetensors")
+    network.export("copy.yaml")
+    for model in ("after/model.yaml", "copy.yaml"):
+        assert Path(load_spec(Path(model)).origin) == Path("after/checkpoint").resolve()

@@ -1,7 +1,5 @@
 """Converts a model's `origin` again. That tells which of Transformers' modules each weight is."""
 
-import os
-
 from nntcli.config.spec import ModelSpec
 from nntcli.errors import InputError
 from nntcli.exchange.hub.checkpoint import HubCheckpoint
@@ -29,13 +27,12 @@ def convert_origin(
 
 
 def _open_origin(spec: ModelSpec, adapter: PeftAdapter | None) -> HubCheckpoint:
-    if not (origin := spec.model.origin):
+    if not (origin := spec.origin):
         cause = "PEFT adapters belong to a checkpoint of Transformers, and this model names none"
         hint = "If it was imported from one, name that: --set model.origin=MODEL."
         raise InputError(spec.path, cause, hint)
-    beside = spec.model_section.origin_of("origin").folder / origin
     try:
-        return HubCheckpoint(str(beside) if os.path.isdir(beside) else origin, adapter)  # noqa: PTH112
+        return HubCheckpoint(origin, adapter)
     except InputError as error:
         cause = f"cannot open its 'origin', {error.where}: {error.cause}"
         hint = f"{error.hint} If it has moved, use --set model.origin=MODEL."
