@@ -15,7 +15,7 @@ from nntcli.config.values import Shape
 from nntcli.config.yaml import YAML
 from nntcli.data.listener import Listener
 from nntcli.errors import InputError
-from nntcli.exchange.recipes import choose_recipe
+from nntcli.exchange.recipes import LORA_RANK, choose_recipe
 from nntcli.exchange.starter import fine_tuning_text
 from nntcli.kernels.cache import chosen_target
 from nntcli.weights.atomic import check_writable, replace_text
@@ -31,6 +31,9 @@ def write_fine_tuner(
     request: InitRequest, source: str, shape: Shape | None, listener: Listener
 ) -> Starter:
     """`source` is a name on the hub, a checkpoint's folder or an ONNX file."""
+    for key in ("pretrained", "tokenizer"):
+        if entry := request.entries("model").get(key):
+            raise InputError(entry.origin, f"--from sets '{key}'", "Remove this option.")
     with hints_as_options():
         if not os.path.exists(request.keys.path):  # noqa: PTH110 - before anything is downloaded
             raise InputError(request.keys.path, "there is no such file or folder")
@@ -65,8 +68,10 @@ def write_fine_tuner(
 
 
 def _stated_rank(request: InitRequest) -> int | None:
-    if not (entry := request.entries("model").get("lora_rank")):
-        return None
+    """Any other key of LoRA asks for it too, with the usual rank."""
+    entries = request.entries("model")
+    if not (entry := entries.get("lora_rank")):
+        return LORA_RANK if entries.keys() & {"lora_alpha", "lora_targets"} else None
     section = Section("model", entry.origin, YAML, {"lora_rank": entry} if entry.text else {})
     return ModelKeys.parse(section).lora_rank
 

@@ -59,11 +59,17 @@ def fine_tuning_text(
     folder: Path,
 ) -> str:
     """Like `starter_text`. Keys of `model` that are empty or 0 are left out."""
-    model = {key: value for key, value in sections["model"].items() if value}
+    own = {name: dict(values) for name, values in sections.items()}
+    own["model"] = {key: value for key, value in own["model"].items() if value}
+    # Some overrides rule out keys of the recipe.
     if "valid_set" in overrides:
-        model.pop("validation_split", None)
+        own["model"].pop("validation_split", None)
+    if "warmup_steps" in overrides.get("learning_rate_scheduler", {}):
+        del own["learning_rate_scheduler"]["warmup_ratio"]
+    if overrides.get("optimizer", {}).get("type", "adamw").lower() != "adamw":
+        own["optimizer"] = {"learning_rate": own["optimizer"]["learning_rate"]}
     lines = ["# A pretrained model, ready for `nntcli train` to fine-tune."]
-    lines += _commented(_overridden({**sections, "model": model}, overrides), folder)
+    lines += _commented(_overridden(own, overrides), folder)
     return "\n".join([*lines, "", *yaml_layers(layers, folder), ""])
 
 

@@ -14,6 +14,7 @@ from nntcli.api import fine_tuning
 from nntcli.api.fine_tuning import write_fine_tuner
 from nntcli.api.starting import InitRequest
 from nntcli.config.load import load_spec
+from nntcli.config.optimizers import Sgd
 from nntcli.config.overrides import parse_override
 from nntcli.config.values import Shape
 from nntcli.data.listener import Listener
@@ -72,6 +73,7 @@ def test_the_types_follow_the_cpu_and_the_method(monkeypatch, family, under_lora
     for model, settings, types, rank in [
         ("bert", [], in_full, 0),
         ("bert", ["model.lora_rank=4"], under_lora, 4),
+        ("bert", ["model.lora_targets=query"], under_lora, 8),
         ("llama", [], under_lora, 8),
         ("llama", ["model.lora_rank=0"], in_full, 0),
     ]:
@@ -80,6 +82,13 @@ def test_the_types_follow_the_cpu_and_the_method(monkeypatch, family, under_lora
         assert (keys.model_tensor_type, keys.lora_rank) == (types, rank)
         Path("model.yaml").unlink()
         shutil.rmtree("model.tokenizer")
+
+
+def test_another_optimizer_or_warm_up_replaces_the_recipes():
+    init("chats.jsonl", "llama", "optimizer.type=sgd", "learning_rate_scheduler.warmup_steps=5")
+    spec = written()[0]
+    assert isinstance(spec.optimizer, Sgd)
+    assert (spec.schedule.warmup_steps, spec.schedule.warmup_ratio) == (5, 0)
 
 
 def test_a_trained_head_is_never_rounded(monkeypatch):
@@ -236,6 +245,7 @@ def test_an_onnx_network_learns_with_the_preprocessor_beside_it():
         ("chats.jsonl", "./absent", [], "no such folder"),
         ("chats.jsonl", "llama", ["model.lora_targets=nothing"], "names no projection"),
         ("chats.jsonl", "llama", ["model.lora_rank=many"], "not a valid lora_rank"),
+        ("chats.jsonl", "llama", ["model.tokenizer=other"], "--from sets 'tokenizer'"),
         ("chats.jsonl", "llama", ["test_set.path=absent.jsonl"], "no file"),
     ],
 )
