@@ -68,7 +68,6 @@ def adapters(block, attention=ATTENTION, layers=("up", "down")):
             {"a/up:lora", "b/up:lora", "embed:Embedding"},
         ),
     ],
-    ids=str,
 )
 def test_what_is_trained(settings, expected):
     assert trained(*settings) == expected
