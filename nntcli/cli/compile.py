@@ -1,5 +1,6 @@
 """nntcli compile"""
 
+from contextlib import suppress
 from typing import Any
 
 from nntcli.api.runs import expect_texts
@@ -7,6 +8,7 @@ from nntcli.cli.output import Output
 from nntcli.cli.request import Request
 from nntcli.data.preparation import Preparation
 from nntcli.data.scaling import affines
+from nntcli.errors import InputError
 from nntcli.executable.target import NATIVE, WIDENING, Target
 from nntcli.graph.lowering import Mode
 from nntcli.graph.node import LayerNode
@@ -16,6 +18,7 @@ from nntcli.kernels.schedule import schedule_of
 from nntcli.linker import kernels_of
 from nntcli.ops.movement import Transpose
 from nntcli.ops.swap import SwapIn, SwapInRows, SwapOut
+from nntcli.training.generator import extreme_models
 from nntcli.training.instance import kernels_around_steps
 from nntcli.training.metrics import Metrics
 from nntcli.training.model import Model
@@ -66,7 +69,7 @@ def _instructions_text(target: Target) -> str:
 
 
 def kernels_of_any_run(model: Model) -> set[str]:
-    """For training, scoring and predicting, whatever the data and the machine's memory."""
+    """For training, scoring, predicting and generating, whatever the data and the memory."""
     keys = model.spec.model
     planning = Planning(usual_jobs(model, keys.batch_size))
     run = planning.choose().run
@@ -85,6 +88,10 @@ def kernels_of_any_run(model: Model) -> set[str]:
             each.text_lengths = model.text_lengths
             jobs = usual_jobs(each, keys.batch_size)
             steps += [job.model.step(job.mode, job.batch) for job in jobs]
+    if model.ports.predicts_tokens:
+        with suppress(InputError):  # one that looks at later positions cannot generate
+            predictor = Model(model.spec, Mode.INFER, model.threads)
+            steps += [each.step(Mode.INFER, 1) for each in extreme_models(predictor)]
     names = kernels_of(op for step in steps for op in step.ops)
     # `--profile` measures the peak of each type that the steps multiply in.
     for op in (op for step in steps for op in step.ops if op.flops):

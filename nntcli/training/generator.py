@@ -10,7 +10,7 @@ from nntcli.engine import Engine
 from nntcli.errors import InputError
 from nntcli.layers.positions import PositionalLayer
 from nntcli.ops.dividing import ceil_div, round_up
-from nntcli.training.incremental import Incremental
+from nntcli.training.incremental import Incremental, incremental_models
 from nntcli.training.model import Model
 from nntcli.training.sampling import Sampling
 from nntcli.weights.loading import WeightSource
@@ -80,6 +80,12 @@ def runs_for(prompt_length: int) -> list[int]:
     """The `prompt_runs` that read prompts of just that length most quickly."""
     tokens = prompt_length - 1
     return [tokens // ceil_div(tokens, LONGEST_RUN)] if tokens else []
+
+
+def extreme_models(model: Model) -> list[Model]:
+    """Those for a token, and for the shortest and the longest run of a prompt."""
+    capacity = min(position_limit(model) or LONGEST_RUN, LONGEST_RUN)
+    return list(incremental_models(model, capacity, [1], {2, capacity}, 1).values())
 
 
 def position_limit(model: Model) -> int | None:

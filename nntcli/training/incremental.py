@@ -35,19 +35,8 @@ class Incremental(Instance):
 
         Runs of the `filling_lengths` have no outputs, and compute only what the caches need.
         """
-        port = model.ports.inputs[0]
-        takes_tokens = port.limits is not None
-        self._axis = 3 if takes_tokens else 2
-        self.capacity = capacity
-
-        def resized(length: int) -> Model:
-            shape = port.shape.with_axis(self._axis, length)
-            return model.resized(
-                {port.layer: shape}, {port.layer: self._axis}, capacity, max(batches)
-            )
-
-        models = {length: resized(length) for length in sorted(lengths, reverse=True)}
-        models |= {length: resized(length).without_outputs() for length in filling_lengths}
+        self._axis, self.capacity = _sequence_axis(model), capacity
+        models = incremental_models(model, capacity, lengths, filling_lengths, max(batches))
         self._jobs = {
             (length, batch): Job(models[length], Mode.INFER, batch)
             for length in models
@@ -85,3 +74,22 @@ class Incremental(Instance):
             copy_into(placeholder, values)
         step.run()
         return step.outputs
+
+
+def incremental_models(
+    model: Model, capacity: int, lengths: Iterable[int], filling_lengths: Iterable[int], batch: int
+) -> dict[int, Model]:
+    """The model that `Incremental` runs for each length."""
+    port, axis = model.ports.inputs[0], _sequence_axis(model)
+
+    def resized(length: int) -> Model:
+        shape = port.shape.with_axis(axis, length)
+        return model.resized({port.layer: shape}, {port.layer: axis}, capacity, batch)
+
+    models = {length: resized(length) for length in sorted(lengths, reverse=True)}
+    return models | {length: resized(length).without_outputs() for length in filling_lengths}
+
+
+def _sequence_axis(model: Model) -> int:
+    takes_tokens = model.ports.inputs[0].limits is not None
+    return 3 if takes_tokens else 2

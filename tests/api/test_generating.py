@@ -11,6 +11,7 @@ from tokenizers import decoders, models
 from nntcli import InputError, Network
 from nntcli.api import generating
 from nntcli.data.text.tokenizer import Tokenizer
+from nntcli.kernels.cache import KernelCache
 from tests.harness import dense, model_text, nntcli, report, source
 from tests.tiny_tokenizer import CHAT_TEMPLATE, END_OF_TURN, VOCABULARY_SIZE, write_tokenizer
 
@@ -173,3 +174,19 @@ def test_greedy_tokens_are_those_of_transformers(folder, family):
     expected = whole[prompt["input_ids"].shape[1] :]
     assert len(set(expected)) > 5
     assert report("infer", "--prompt", chat[0]["content"], "--generate", 30)["tokens"] == expected
+
+
+@pytest.mark.parametrize("types", ["FP32-FP32", "QINT8-BF16"])
+def test_compile_builds_the_kernels_of_any_prompt(babbler, monkeypatch, types):
+    settings = {"model.model_tensor_type": types}
+    compiled = report("compile", f"--set=model.model_tensor_type={types}")["kernels"]
+    needed, get = set(), KernelCache.get
+
+    def note_and_get(cache, names):
+        needed.update(names := list(names))
+        return get(cache, names)
+
+    monkeypatch.setattr(KernelCache, "get", note_and_get)
+    with Network("model.yaml", "model.safetensors", settings=settings) as network:
+        list(network.generate("z" * 100, 2))
+    assert needed and needed <= set(compiled)
