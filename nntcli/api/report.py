@@ -33,12 +33,12 @@ def plan_report(planning: Planning, choice: Choice, with_limits: bool) -> dict[s
         "no_reuse_bytes": sum(block.bytes * len(block.tensors) for block in usual.blocks),
         "usual_arena_bytes": usual.arena_bytes,
         "measures": measures_of(choice.run)._asdict()
-        | {"samples_at_once": aim.piece if aim and not model.capacity else batch}
+        | {"samples_at_once": aim.piece if aim and not model.text_capacity else batch}
         | {"slice_values": aim.slice_values if aim else 0},
         "expected_slowdown": choice.outcome.slowdown,
     }
-    if model.capacity:  # a batch of texts is one sample, which cannot be split
-        report["batch_tokens"] = model.capacity.tokens
+    if model.text_capacity:  # a batch of texts is one sample, which cannot be split
+        report["batch_tokens"] = model.text_capacity.tokens
         model = model.for_one_text or model
     if with_limits:
         report["smallest_budget_bytes"] = planning.smallest_budget

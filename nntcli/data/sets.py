@@ -101,14 +101,12 @@ def open_inputs(
     opening = Opening(ports, preparation, listener, files, labelled=False)
     if not paths:
         opened = open_set(spec.data["test_set"], opening)
-        dataset = _scaled(
-            opened.kept, spec.data["test_set"], opening._replace(preparation=opened.preparation)
-        )
+        opening = opening._replace(preparation=opened.preparation)
+        dataset = _scaled(opened.kept, spec.data["test_set"], opening)
         return Inputs(dataset, opened.names, opened.preparation, opened.identifiers)
     parts = list(open_files(paths, spec, opening))
-    if (
-        first := parts[0]
-    ).kept.texts:  # they are the only input, and were checked as they were read
+    first = parts[0]
+    if first.kept.texts:  # they are the only input, and were checked as they were read
         return Inputs(first.kept, first.names, opening.preparation, first.identifiers)
     if any(kind_of(path) == "pictures" for path in paths):
         opening = opening._replace(preparation=preparation.for_pictures())

@@ -41,7 +41,7 @@ def measure_array(array: StoredArray, rows: Rows, port: Port, files: ExitStack) 
 def measure_labels(dataset: Dataset, ports: Sequence[Port], files: ExitStack) -> dict[str, Scale]:
     """Measures each unit of each head that may be trained on standardized labels."""
     scales = {}
-    for column, port in zip(dataset.labels, ports, strict=False):
+    for column, port in zip(dataset.labels, ports, strict=False):  # a language model has none
         if not (port.head and port.head.may_standardize):
             continue
         channels, _, width = port.shape

@@ -38,6 +38,10 @@ class Capacity(NamedTuple):
         """Whether each of those texts fits by itself."""
         return lengths.longest <= self.tokens and lengths.most_scored <= self.scored
 
+    def union(self, other: "Capacity") -> "Capacity":
+        """The least that has room for a batch of either."""
+        return Capacity(*map(max, self, other))
+
 
 @dataclass
 class Lengths:

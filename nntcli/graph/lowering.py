@@ -78,15 +78,10 @@ class Lowering:
             self._samples = samples
             ops += self._piece_ops()
             for end, whole in copies.items():
-                copy = assign(
-                    whole.slice(0, self._samples_of(end.layer, samples)), self._values[end]
-                )
-                ops.append(copy.placed(Site(end.layer, Phase.FORWARD)))
-        if self._packed and self._mode is Mode.INFER:  # so that a text's batch changes no bit
-            ops = [
-                replace(op, is_batch_invariant=True) if isinstance(op, Product) else op
-                for op in ops
-            ]
+                part = whole.slice(0, self._samples_of(end.layer, samples))
+                ops.append(assign(part, self._values[end]).placed(Site(end.layer, Phase.FORWARD)))
+        if self._packed and self._mode is Mode.INFER:
+            ops = list(map(_batch_invariant, ops))
         inputs = [view for views in self._inputs.values() for view in views]
         return Step(
             self._updates.complete(ops) if self._mode is Mode.TRAIN else ops,
@@ -250,6 +245,11 @@ class Lowering:
     def _placeholder(self, layer: str, name: str, shape: Shape, dtype: DType) -> View:
         batch = len(self._samples_of(layer, range(self._batch)))
         return new_tensor(name, (batch, *shape), Role.PLACEHOLDER, PLAIN, dtype)
+
+
+def _batch_invariant(op: Op) -> Op:
+    """So that a text's prediction has the same bits in any batch."""
+    return replace(op, is_batch_invariant=True) if isinstance(op, Product) else op
 
 
 def _packed_placeholders(graph: NetworkGraph) -> Packed:

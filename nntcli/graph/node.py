@@ -93,6 +93,10 @@ class LayerNode:
         return self.layer.projections.values() if isinstance(self.layer, ProjectingLayer) else ()
 
     @property
+    def has_adapters(self) -> bool:
+        return any(projection.adapter for projection in self.projections)
+
+    @property
     def trained_weights(self) -> dict[str, Weight]:
         return {name: weight for name, weight in self.weights.items() if weight.is_trained}
 

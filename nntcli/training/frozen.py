@@ -27,8 +27,7 @@ def frozen_weights(model: Model) -> list[str]:
 
 def _may_keep_statistics(node: LayerNode) -> bool:
     """A weight without a gradient may still be written, unless it is only frozen for an adapter."""
-    is_adapted = any(projection.adapter for projection in node.projections)
-    return not (is_adapted or all(weight.has_gradient for weight in node.weights.values()))
+    return not (node.has_adapters or all(weight.has_gradient for weight in node.weights.values()))
 
 
 def in_own_file(model: Model, source: WeightSource | None) -> dict[str, StoredTensor]:

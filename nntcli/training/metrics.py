@@ -11,7 +11,7 @@ from nntcli.config.values import number
 from nntcli.data.preparation import Preparation
 from nntcli.errors import InputError
 from nntcli.training.model import Model
-from nntcli.training.scoring import Score, classes_among, tallies_for
+from nntcli.training.scoring import Score, classes_among, has_perplexity, tallies_for
 from nntcli.wording import nearest
 
 LESS_IS_BETTER = ("loss", "perplexity", "mae", "rmse")
@@ -51,7 +51,7 @@ class Metrics:
         self._model, self._preparation, self._sets = model, preparation, sets
         tallies = tallies_for(model.ports)
         self._names = ["loss", *(name for tally in tallies.values() for name in tally.names)]
-        if model.has_perplexity:
+        if has_perplexity(model.graph):
             self._names.insert(1, "perplexity")
         classes = classes_among(tallies)
         self._class_count = classes.count if classes else 0

@@ -59,7 +59,7 @@ class Model:
         trained = self.graph.weights if self.mode is Mode.TRAIN else ()
         uses = [weight for node in self.graph.nodes.values() for weight in node.weights.values()]
         self.optimizer = Optimizer(spec.optimizer, spec.schedule, trained, uses)
-        self.capacity: Capacity | None = None
+        self.text_capacity: Capacity | None = None
         """What a step holds, if the model is one `for_texts`."""
         self.for_one_text: Model | None = None  # the model that it was then made from
         self.text_lengths: dict[str, Lengths] = {}
@@ -131,7 +131,7 @@ class Model:
         from nntcli.graph.text_graph import for_texts  # other runs need none of it
 
         model = self._with_graph(for_texts(self.graph, self.spec, *capacity))
-        model.capacity, model.for_one_text = capacity, self
+        model.text_capacity, model.for_one_text = capacity, self
         return model
 
     def at_last_token(self) -> "Model":
@@ -165,23 +165,13 @@ class Model:
 
     @property
     def has_adapters(self) -> bool:
-        nodes = self.graph.nodes.values()
-        return any(projection.adapter for node in nodes for projection in node.projections)
+        return any(node.has_adapters for node in self.graph.nodes.values())
 
     @property
     def batch_norms(self) -> list[LayerNode]:
         """The batch norm layers that use a batch's statistics in training."""
         nodes = self.graph.nodes.values()
         return [n for n in nodes if isinstance(n.layer, BatchNormalization) and n.keys.trainable]
-
-    @property
-    def has_perplexity(self) -> bool:
-        """Whether its loss is a language model's mean cross entropy, with nothing added."""
-        graph = self.graph
-        if len(graph.losses) != 1 or not graph.per_token_losses.intersection(graph.token_means):
-            return False
-        is_regularized = any(weight.is_trained and weight.regularizer for weight in graph.weights)
-        return not (is_regularized or graph.losses[0].layer.values()["label_smoothing"])
 
     def step(self, mode: Mode, batch: int, piece: int = 0) -> Step:
         step = lower(self.graph, mode, batch, self.optimizer.apply_gradient, piece)

@@ -9,6 +9,7 @@ from nntcli.data.ports import Ports
 from nntcli.data.scaling import apply, inverse
 from nntcli.data.stored import FLOAT64, Cursor, in_chunks
 from nntcli.errors import InputError
+from nntcli.graph.network import NetworkGraph
 from nntcli.ops.controls import LOSS
 from nntcli.ops.loss import UNSCORED
 from nntcli.training.session import Session
@@ -42,6 +43,14 @@ def tallies_for(ports: Ports) -> dict[int, Tally]:
 
 def classes_among(tallies: dict[int, Tally]) -> Classes | None:
     return next((tally for tally in tallies.values() if isinstance(tally, Classes)), None)
+
+
+def has_perplexity(graph: NetworkGraph) -> bool:
+    """Whether its loss is a language model's mean cross entropy, with nothing added."""
+    if len(graph.losses) != 1 or not graph.per_token_losses.intersection(graph.token_means):
+        return False
+    is_regularized = any(weight.is_trained and weight.regularizer for weight in graph.weights)
+    return not (is_regularized or graph.losses[0].layer.values()["label_smoothing"])
 
 
 def check_scored(ports: Ports, sets: Mapping[str, Dataset]) -> None:
@@ -117,7 +126,7 @@ def score(
         for metric, value in zip(tally.names, tally.values(), strict=True)
     }
     mean_loss = total / data.samples
-    if session.model.has_perplexity:
+    if has_perplexity(session.model.graph):
         metrics = {"perplexity": exp(min(mean_loss, LARGEST_EXPONENT)), **metrics}
     return Score(mean_loss, data.samples, metrics, classes_among(tallies))
 

@@ -39,13 +39,13 @@ class Session(Instance):
 
         Each of `others` is evaluated by a model of its own, such as a frozen front.
         """
-        passes = {name: (model, mode, dataset) for name, (mode, dataset) in data.items()}
-        passes |= {name: (own, Mode.EVALUATE, each) for name, (own, each) in (others or {}).items()}
         self.datasets = {name: dataset for name, (_, dataset) in data.items()}
         passes = {
-            name: (own.for_labels(dataset.label_sizes), mode, dataset)
-            for name, (own, mode, dataset) in passes.items()
+            name: (model.for_labels(dataset.label_sizes), mode, dataset)
+            for name, (mode, dataset) in data.items()
         }
+        for name, (own, dataset) in (others or {}).items():
+            passes[name] = own.for_labels(dataset.label_sizes), Mode.EVALUATE, dataset
         batch_size = model.spec.model.batch_size
         of_texts = _text_jobs(passes, batch_size)
         self._data: dict[str, tuple[Dataset, Batching | None, list[Job]]] = {}
@@ -79,8 +79,8 @@ class Session(Instance):
     def _text_pass(self, dataset: Dataset, job: Job) -> Pass:
         from nntcli.data.text_loader import TextLoader
 
-        assert job.model.capacity
-        loader = TextLoader(self.engine, dataset, job.model.capacity)
+        assert job.model.text_capacity
+        loader = TextLoader(self.engine, dataset, job.model.text_capacity)
         step = self.bind(job, loader.place_of, loader)
         return Pass(dataset.count, loader, {step.size: step}, step.with_texts)
 

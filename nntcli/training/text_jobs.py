@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import cache, reduce
 
 from nntcli.config.values import LARGEST_INTEGER
 from nntcli.data.kinds import text_kind_of
@@ -22,18 +23,20 @@ FEWEST_PREDICTED_ROWS = MAX_UNPACKED_ROWS + 1
 
 def text_jobs(sets: Mapping[str, tuple[Model, Mode, Lengths]], batch_size: int) -> dict[str, Job]:
     """One step trains, and one scores all other sets."""
-    wanted = {name: _capacity(*each, batch_size) for name, each in sets.items()}
-    scored = [name for name, (_, mode, _) in sets.items() if mode is not Mode.TRAIN]
+    capacities = {name: _capacity(*each, batch_size) for name, each in sets.items()}
+    scored = {name: lengths for name, (_, mode, lengths) in sets.items() if mode is not Mode.TRAIN}
     if scored:
-        shared = Capacity(*map(max, zip(*(wanted[name] for name in scored), strict=True)))
+        shared = reduce(Capacity.union, (capacities[name] for name in scored))
         # With the capacity of training, scoring needs no graph of its own.
-        first = next(iter(wanted.values()))
-        if first.tokens >= shared.tokens // 2 and all(first.holds(sets[n][2]) for n in scored):
+        first = next(iter(capacities.values()))
+        if first.tokens >= shared.tokens // 2 and all(map(first.holds, scored.values())):
             shared = first
-        wanted |= dict.fromkeys(scored, shared)
-    pairs = {name: (model, wanted[name]) for name, (model, _, _) in sets.items()}
-    models = {pair: pair[0].for_texts(pair[1]) for pair in set(pairs.values())}
-    return {name: Job(models[pairs[name]], mode, 1) for name, (_, mode, _) in sets.items()}
+        capacities |= dict.fromkeys(scored, shared)
+    for_texts = cache(Model.for_texts)  # jobs are equal only if they have the same model
+    return {
+        name: Job(for_texts(model, capacities[name]), mode, 1)
+        for name, (model, mode, _) in sets.items()
+    }
 
 
 def usual_text_jobs(model: Model, batch_size: int) -> list[Job]:

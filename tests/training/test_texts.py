@@ -137,7 +137,7 @@ def test_a_language_model_takes_the_mean_over_scored_tokens(
     whole = dataset_of(texts, targets=targets)
     model = model_of(LANGUAGE_MODEL)
     session = check_step(engine, model, whole.select(range(2, 7)), whole, losses_of)
-    tokens, _, scored = session.model.capacity
+    tokens, _, scored = session.model.text_capacity
     assert (tokens, scored) == (43, 14 if unscored_share else 43)
     assert session.passes["test_set"].loader.batch_count() == 2
     result = score(session, "test_set")
@@ -244,7 +244,7 @@ def test_a_text_alone_has_the_same_bits_as_in_a_batch(
         for batch in session.passes["samples"].batches():
             batch.run()
             outputs += list(batch.outputs[0].copy())
-        return outputs, session.model.capacity.tokens
+        return outputs, session.model.text_capacity.tokens
 
     together, _ = predict(texts)
     assert len(together) == len(texts)

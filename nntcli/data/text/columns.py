@@ -22,9 +22,8 @@ def text_candidates(source: Source) -> list[int]:
     """The columns that may be the text: that in `columns`, that named text, or all with words."""
     if stated_field(source.path, source.keys):
         return stated_positions(source, "columns")
-    free = [
-        position for position in _free_positions(source) if position not in source.find("label")
-    ]
+    labels = source.find("label")
+    free = [position for position in _free_positions(source) if position not in labels]
     named = [position for position in source.find("text") if position in free]
     return named or [position for position in free if not source.layout.is_numeric[position]]
 

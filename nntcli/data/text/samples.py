@@ -89,9 +89,8 @@ class LanguageSamples:
         if template not in self._finders:
             from nntcli.data.text.chats import AnswerFinder
 
-            texts = self._tokenizer.special_texts
-            ends = self._tokenizer.end_texts
-            self._finders[template] = AnswerFinder(template, texts, ends)
+            special, ends = self._tokenizer.special_texts, self._tokenizer.end_texts
+            self._finders[template] = AnswerFinder(template, special, ends)
         scored = [
             turn
             for turn, message in enumerate(messages)

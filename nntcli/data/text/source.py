@@ -22,7 +22,7 @@ from nntcli.data.text.encoding import Encoded, encode_pieces, encode_samples
 from nntcli.data.text.labels import open_columns
 from nntcli.data.text.reading import Record, json_records, line_records, text_blocks
 from nntcli.data.text.samples import LanguageSamples, whole_texts
-from nntcli.data.text.store import Job, Stored, tokenize
+from nntcli.data.text.store import Tokenizing, Stored, tokenize
 from nntcli.data.text.tables import first_lines, open_text_table, records_of
 from nntcli.data.text.tokenizer import Tokenizer
 from nntcli.errors import InputError
@@ -34,7 +34,7 @@ def open_texts(path: Path, kind: Kind, keys: TableKeys, opening: Opening) -> Ope
     if keys.window > 1 or keys.horizon:
         raise InputError(path, "'window' and 'horizon' do not apply to text", "Remove them.")
     try:
-        job = _job(path, kind, keys, opening.ports)
+        job = _tokenizing(path, kind, keys, opening.ports)
         if opening.ports.predicts_tokens:
             return _open_for_language_model(job, kind, keys, opening)
         if kind == "text" and opening.is_to_predict and not _is_table(path, keys, opening):
@@ -45,7 +45,7 @@ def open_texts(path: Path, kind: Kind, keys: TableKeys, opening: Opening) -> Ope
         raise InputError(error.filename, f"cannot read the file: {error.strerror}") from None
 
 
-def _job(path: Path, kind: Kind, keys: TableKeys, ports: Ports) -> Job:
+def _tokenizing(path: Path, kind: Kind, keys: TableKeys, ports: Ports) -> Tokenizing:
     if not ports.tokenizer:
         hint = (
             "Start from a pretrained model with `nntcli init DATA --from MODEL`, "
@@ -55,7 +55,7 @@ def _job(path: Path, kind: Kind, keys: TableKeys, ports: Ports) -> Job:
     if not ports.vocabulary:
         hint = "Give the model one input of shape 1:1:T, which only an embedding reads."
         raise InputError(path, "this is text, but the model does not take token numbers", hint)
-    return Job(
+    return Tokenizing(
         path,
         ports.tokenizer,
         length=ports.inputs[0].shape.size,
@@ -66,7 +66,7 @@ def _job(path: Path, kind: Kind, keys: TableKeys, ports: Ports) -> Job:
     )
 
 
-def _open_for_language_model(job: Job, kind: Kind, keys: TableKeys, opening: Opening) -> Opened:
+def _open_for_language_model(job: Tokenizing, kind: Kind, keys: TableKeys, opening: Opening) -> Opened:
     path, listener, (port, *others) = job.path, opening.listener, opening.ports.labels
     if opening.labelled and keys.label:
         cause = f"it has a 'label', but [{port.layer}] predicts the next token"
@@ -113,7 +113,7 @@ def _open_source(path: Path, kind: Kind, keys: TableKeys, opening: Opening) -> S
     return source.with_empty_rows() if opening.is_to_predict else source
 
 
-def _open_columns(job: Job, source: Source, opening: Opening) -> Opened:
+def _open_columns(job: Tokenizing, source: Source, opening: Opening) -> Opened:
     """Opens a text for each row, with its labels or else its identifiers."""
     columns = open_columns(source, opening)
     field, listener = source.layout.names[columns.text], opening.listener
@@ -138,7 +138,7 @@ def _on_lines(records: Iterator[Record], lines: StoredArray) -> Iterator[Record]
         yield from islice((record for record in records if record.line == line), 1)
 
 
-def _tokenize_whole(job: Job, records: Iterable[Record], field: str, opening: Opening) -> Stored:
+def _tokenize_whole(job: Tokenizing, records: Iterable[Record], field: str, opening: Opening) -> Stored:
     def encode(tokenizer: Tokenizer) -> Iterator[Encoded]:
         return encode_samples(whole_texts(records, field, tokenizer), tokenizer, job.length)
 

@@ -32,7 +32,7 @@ MAX_THREADS = 4  # each takes memory, and Python cannot feed more
 SPAN_BYTES = 3 * INT64.itemsize
 
 
-class Job(NamedTuple):
+class Tokenizing(NamedTuple):
     """A file to tokenize for a model."""
 
     path: Path
@@ -73,7 +73,7 @@ def load_tokenizer(path: Path, folder: Path, by_lines: bool) -> Tokenizer:
 
 
 def tokenize(
-    job: Job, encode: Callable[[Tokenizer], Iterable[Encoded]], notice: Notice, files: ExitStack
+    job: Tokenizing, encode: Callable[[Tokenizer], Iterable[Encoded]], notice: Notice, files: ExitStack
 ) -> Stored:
     version = stamp([job.path])
 
@@ -93,7 +93,7 @@ def tokenize(
 
 
 def _usable(
-    samples: Iterable[Encoded], job: Job, tokenizer: Tokenizer, tally: _Tally
+    samples: Iterable[Encoded], job: Tokenizing, tokenizer: Tokenizer, tally: _Tally
 ) -> Iterator[Encoded]:
     """Counts the samples that were cut, and leaves out those with nothing to score."""
     for sample in samples:
@@ -112,7 +112,7 @@ def _usable(
         yield sample
 
 
-def _check_tokens(sample: Encoded, job: Job) -> None:
+def _check_tokens(sample: Encoded, job: Tokenizing) -> None:
     where = table_place(job.path, sample.line) if sample.line else job.path
     if not sample.tokens:
         raise InputError(where, "the text is empty", "Fill it in, or remove the line.")
@@ -122,7 +122,7 @@ def _check_tokens(sample: Encoded, job: Job) -> None:
         raise InputError(where, cause, hint)
 
 
-def _write(file: IO[bytes], samples: Iterable[Encoded], job: Job, tally: _Tally) -> None:
+def _write(file: IO[bytes], samples: Iterable[Encoded], job: Tokenizing, tally: _Tally) -> None:
     with tempfile.TemporaryFile() as targets, tempfile.TemporaryFile() as spans:
         for sample in samples:
             file.write(numbers := array("i", sample.tokens))
@@ -138,7 +138,7 @@ def _write(file: IO[bytes], samples: Iterable[Encoded], job: Job, tally: _Tally)
             shutil.copyfileobj(section, file)
 
 
-def _report(tally: _Tally, job: Job, notice: Notice) -> None:
+def _report(tally: _Tally, job: Tokenizing, notice: Notice) -> None:
     longer = "A longer 'input_shape' keeps more."
     if not tally.texts and not tally.left_out:
         raise InputError(job.path, "the file holds no text")
@@ -160,7 +160,7 @@ def _report(tally: _Tally, job: Job, notice: Notice) -> None:
         )
 
 
-def _stored(file: IO[bytes], tally: _Tally, job: Job) -> Stored:
+def _stored(file: IO[bytes], tally: _Tally, job: Tokenizing) -> Stored:
     """Every array has the checksum of all, so the data set's fingerprint covers its tokens."""
     name, digest = str(job.path), f"{tally.checksum:08x}"
     tokens = StoredArray(name, file, 0, INT32.itemsize, tally.tokens, (), INT32, digest)
