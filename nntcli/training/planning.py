@@ -197,7 +197,9 @@ def budget_for(need: Need) -> int:
 
 
 def unmet(model: Model, least: int) -> InputError:
-    advice = " Texts need less with a smaller batch or `input_shape`." if model.text_capacity else ""
+    advice = (
+        " Texts need less with a smaller batch or `input_shape`." if model.text_capacity else ""
+    )
     return InputError(
         model.spec.model_section.origin_of("memory_budget"),
         f"a memory budget of {size_text(model.spec.model.memory_budget or 0)} cannot be met",

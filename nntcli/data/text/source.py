@@ -22,7 +22,7 @@ from nntcli.data.text.encoding import Encoded, encode_pieces, encode_samples
 from nntcli.data.text.labels import open_columns
 from nntcli.data.text.reading import Record, json_records, line_records, text_blocks
 from nntcli.data.text.samples import LanguageSamples, whole_texts
-from nntcli.data.text.store import Tokenizing, Stored, tokenize
+from nntcli.data.text.store import Stored, Tokenizing, tokenize
 from nntcli.data.text.tables import first_lines, open_text_table, records_of
 from nntcli.data.text.tokenizer import Tokenizer
 from nntcli.errors import InputError
@@ -66,7 +66,9 @@ def _tokenizing(path: Path, kind: Kind, keys: TableKeys, ports: Ports) -> Tokeni
     )
 
 
-def _open_for_language_model(job: Tokenizing, kind: Kind, keys: TableKeys, opening: Opening) -> Opened:
+def _open_for_language_model(
+    job: Tokenizing, kind: Kind, keys: TableKeys, opening: Opening
+) -> Opened:
     path, listener, (port, *others) = job.path, opening.listener, opening.ports.labels
     if opening.labelled and keys.label:
         cause = f"it has a 'label', but [{port.layer}] predicts the next token"
@@ -138,7 +140,9 @@ def _on_lines(records: Iterator[Record], lines: StoredArray) -> Iterator[Record]
         yield from islice((record for record in records if record.line == line), 1)
 
 
-def _tokenize_whole(job: Tokenizing, records: Iterable[Record], field: str, opening: Opening) -> Stored:
+def _tokenize_whole(
+    job: Tokenizing, records: Iterable[Record], field: str, opening: Opening
+) -> Stored:
     def encode(tokenizer: Tokenizer) -> Iterator[Encoded]:
         return encode_samples(whole_texts(records, field, tokenizer), tokenizer, job.length)
 

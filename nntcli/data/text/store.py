@@ -73,7 +73,10 @@ def load_tokenizer(path: Path, folder: Path, by_lines: bool) -> Tokenizer:
 
 
 def tokenize(
-    job: Tokenizing, encode: Callable[[Tokenizer], Iterable[Encoded]], notice: Notice, files: ExitStack
+    job: Tokenizing,
+    encode: Callable[[Tokenizer], Iterable[Encoded]],
+    notice: Notice,
+    files: ExitStack,
 ) -> Stored:
     version = stamp([job.path])
 

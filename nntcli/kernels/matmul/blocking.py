@@ -49,9 +49,9 @@ STREAMING_DEPTH = 8
 ONE_ROW_FLOATS = 32768  # in a block of b
 
 # With up to this many rows, a packed b is read one panel at a time, in the order of its memory.
-STREAMED_ROWS = 2
-MAX_STREAMED_COLUMNS = 1024  # so that a task's workspace stays small
-STREAMED_TASK_BYTES = 2**17
+MAX_BY_PANELS_ROWS = 2
+MAX_SEQUENTIAL_COLUMNS = 1024  # so that a task's workspace stays small
+SEQUENTIAL_TASK_BYTES = 2**17
 
 
 class Sizes(NamedTuple):
@@ -207,11 +207,11 @@ def _streaming_blocks(sizes: Sizes, usage: Usage, parts: int) -> Blocks:
     return Blocks(rows, columns, depth, parts)
 
 
-def streamed_blocks(sizes: Sizes, b_bytes: int) -> Blocks:
+def sequential_blocks(sizes: Sizes, b_bytes: int) -> Blocks:
     """Each task is one run of b's memory. Few and long ones keep the prefetcher ahead."""
-    tasks = round_up(min(ceil_div(b_bytes, STREAMED_TASK_BYTES), WANTED_TASKS), 2)
+    tasks = round_up(min(ceil_div(b_bytes, SEQUENTIAL_TASK_BYTES), WANTED_TASKS), 2)
     columns = round_up(ceil_div(sizes.columns, tasks), PANEL_COLUMNS)
-    return Blocks(TILE_ROWS, min(columns, MAX_STREAMED_COLUMNS), sizes.depth, 1)
+    return Blocks(TILE_ROWS, min(columns, MAX_SEQUENTIAL_COLUMNS), sizes.depth, 1)
 
 
 def _count_blocks(sizes: Sizes, block_rows: int, block_columns: int) -> int:

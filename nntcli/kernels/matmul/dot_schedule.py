@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from nntcli.kernels.matmul.blocking import (
     GROUP_ROWS,
+    MAX_BY_PANELS_ROWS,
     MAX_STREAMING_ROWS,
-    STREAMED_ROWS,
     Blocks,
     Sizes,
     Usage,
-    streamed_blocks,
+    sequential_blocks,
 )
 from nntcli.kernels.matmul.schedule import A, Distant, Layouts, MatMulSchedule
 from nntcli.kernels.schedule import WIDEST_VECTOR, regions
@@ -130,7 +130,7 @@ class IntegerPanels(NamedTuple):
     stride: int  # in words, from one panel to the next
     block_words: int
     is_q4_0: bool
-    is_streamed: bool  # one panel at a time
+    is_by_panels: bool
 
 
 class DotSchedule(MatMulSchedule):
@@ -141,9 +141,9 @@ class DotSchedule(MatMulSchedule):
     is_streaming = is_by_columns = False
 
     @property
-    def is_streamed(self) -> bool:
-        """Whether the product only waits for a packed weight to come from memory."""
-        return isinstance(self.op, PanelMatMul) and self.sizes.rows <= STREAMED_ROWS
+    def is_by_panels(self) -> bool:
+        """Whether so few rows only wait for a packed weight, and so read it a panel at a time."""
+        return isinstance(self.op, PanelMatMul) and self.sizes.rows <= MAX_BY_PANELS_ROWS
 
     @property
     def variant(self) -> str:
@@ -171,8 +171,8 @@ class Bfloat16Schedule(DotSchedule, of=Bfloat16MatMul):
     def blocks_for(self, sizes: Sizes, usage: Usage) -> Blocks:
         in_pairs = usage._replace(is_b_packed=self.b_order == IN_PLACE, word_values=2)
         blocks = super().blocks_for(sizes, in_pairs)
-        if self.is_streamed:
-            return streamed_blocks(sizes, self.op.b.tensor.bytes)._replace(depth=blocks.depth)
+        if self.is_by_panels:
+            return sequential_blocks(sizes, self.op.b.tensor.bytes)._replace(depth=blocks.depth)
         return blocks
 
     @property
@@ -249,8 +249,8 @@ class Int8Schedule(DotSchedule, of=Int8MatMul):
 
     def blocks_for(self, sizes: Sizes, usage: Usage) -> Blocks:
         """The op counts its depth in quantized blocks, and `choose_blocks` in values."""
-        if self.is_streamed:
-            return streamed_blocks(sizes, self.op.b.tensor.bytes)
+        if self.is_by_panels:
+            return sequential_blocks(sizes, self.op.b.tensor.bytes)
         block = self.op.depth.block
         in_values = sizes._replace(depth=sizes.depth * block)
         in_bytes = usage._replace(is_b_packed=True, word_values=WORD_BYTES)
@@ -261,5 +261,8 @@ class Int8Schedule(DotSchedule, of=Int8MatMul):
     def settings(self) -> IntegerPanels:
         op = self.op
         return IntegerPanels(
-            op.b.strides[0], block_words(op.b_dtype, op.depth), op.b_dtype is Q4_0, self.is_streamed
+            op.b.strides[0],
+            block_words(op.b_dtype, op.depth),
+            op.b_dtype is Q4_0,
+            self.is_by_panels,
         )

@@ -25,7 +25,7 @@ from nntcli.kernels.language import (
     Floats,
     instruction,
 )
-from nntcli.kernels.matmul.blocking import STREAMED_ROWS
+from nntcli.kernels.matmul.blocking import MAX_BY_PANELS_ROWS
 from nntcli.kernels.matmul.dots import INT8_DOT, Dot, Grid, bfloat16_dots
 from nntcli.kernels.matmul.tile import Gathered, Matrix, Registers, emit_tiles
 from nntcli.kernels.storage import HALF_BITS, STORAGE
@@ -42,7 +42,7 @@ from nntcli.ops.packing import (
     VALUES,
 )
 
-STREAMED_WORDS_AHEAD = 1536
+PREFETCH_WORDS_AHEAD = 1536
 
 AddLines = Callable[[Any, Grid], None]
 """Multiplies neighbouring lines of a block of b. It takes the first one's number, and the lines."""
@@ -232,8 +232,8 @@ def _write(build: Builder, variables: Grid, values: Grid) -> None:
 def _load_line(build: Builder, b: Panels, first: Any, tile: Registers) -> list[Any]:
     vectors = list(_vectors(build, b, first, tile))
     # A product of so few rows goes through the panels one by one, and waits for their memory.
-    if len(tile.rows) <= STREAMED_ROWS and len(vectors) * LANES == PANEL_COLUMNS:
-        emit_prefetch(build, build.gep(vectors[0], [I64(STREAMED_WORDS_AHEAD)]), will_write=False)
+    if len(tile.rows) <= MAX_BY_PANELS_ROWS and len(vectors) * LANES == PANEL_COLUMNS:
+        emit_prefetch(build, build.gep(vectors[0], [I64(PREFETCH_WORDS_AHEAD)]), will_write=False)
     return [_load(build, at, INT_VECTOR) for at in vectors]
 
 

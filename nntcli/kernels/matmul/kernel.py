@@ -203,10 +203,8 @@ def prefetch_output(state: State, distant_views: DistantViews, strip: Strip, tas
         for row in range(strip.rows):
             prefetch_state(state, strip.corner + strip.offsets[row], task.columns)
     for number in range(distant_views.size):
-        address, value_bytes = (
-            distant_views.entries[2 * number],
-            distant_views.entries[2 * number + 1],
-        )
+        address = distant_views.entries[2 * number]
+        value_bytes = distant_views.entries[2 * number + 1]
         for row in range(strip.rows):
             start = address + (strip.corner + strip.offsets[row]) * value_bytes
             for line in range(start, start + task.columns * value_bytes, LINE_BYTES):

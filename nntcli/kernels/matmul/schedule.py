@@ -16,7 +16,7 @@ from nntcli.kernels.matmul.blocking import (
     count_tasks,
     is_thin,
     planes_in_task,
-    streamed_blocks,
+    sequential_blocks,
     waits_for_memory,
 )
 from nntcli.kernels.matmul.product import ProductSchedule
@@ -286,7 +286,7 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
     def blocks_for(self, sizes: Sizes, usage: Usage) -> Blocks:
         """The other methods override this, to say how their factors are packed."""
         if self.is_by_columns:
-            return streamed_blocks(sizes, self.op.b.tensor.dtype.bytes_of(self.op.b.size))
+            return sequential_blocks(sizes, self.op.b.tensor.dtype.bytes_of(self.op.b.size))
         return choose_blocks(sizes, usage)
 
     @cached_property
