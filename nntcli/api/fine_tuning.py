@@ -50,6 +50,8 @@ def write_fine_tuner(
 
         overrides = request.beyond(task)
         recipe = choose_recipe(base.graph, base.fresh, task, _stated_rank(request), chosen_target())
+        if types := request.entries("model").get("model_tensor_type"):
+            recipe = recipe._replace(tensor_types=types.text or "FP32-FP32")
         sections = recipe.sections()
         named = {"pretrained": files.weights, "tokenizer": files.tokenizer}
         sections["model"] = base.model_keys(target) | named | sections["model"]

@@ -16,6 +16,7 @@ from nntcli.cli.request import Request
 from nntcli.config.values import integer, items
 from nntcli.data.arrays.source import open_input
 from nntcli.data.checks import check_values
+from nntcli.data.kinds import text_kind_of
 from nntcli.data.listener import Listener
 from nntcli.data.loader import Batching
 from nntcli.data.sets import open_inputs
@@ -41,12 +42,14 @@ def run_generate(
     outputs: Sequence[Path],
 ) -> None:
     model, output = request.load_model(Mode.INFER), request.output
-    is_text = model.spec.model.tokenizer and not inputs
+    has_numbers = inputs and not text_kind_of(inputs[0], None, model.ports)
+    is_text = model.spec.model.tokenizer and not has_numbers
     if not is_text and system is None:
         _continue_sequences(model, count, prompt, sampling, weights, inputs, outputs, output)
     elif prompt is None or outputs:
         cause = "a model with a tokenizer continues the text of --prompt, and prints the result"
-        raise InputError("--generate", cause, "Give --prompt, and no --output.")
+        hint = "Give --prompt, and no --input or --output. For many texts, use Python's `generate`."
+        raise InputError("--generate", cause, hint)
     else:
         tokenized = text_prompt(model, open_tokenizer(model), prompt, system, count)
         _continue_text(model, tokenized, sampling, weights, output)

@@ -133,6 +133,8 @@ def _find_by_name(store: WeightStore, checkpoint: Checkpoint, allow_unused: bool
             hint = _fresh_hint(name)
             if unused:
                 hint = f"{nearest(name, unused)} {hint}"
+            elif name.endswith(ADAPTER_SUFFIXES):
+                hint = "To use weights that have no adapters, set 'lora_rank' to 0."
             raise InputError(store.path, f"it has no weight '{name}'", hint)
     if unused and not allow_unused:
         cause = f"the model has no place for its {listed(unused, 5)}"

@@ -21,8 +21,10 @@ from nntcli.data.listener import Listener
 from nntcli.executable.target import FAMILIES
 from nntcli.graph.network import compile_graph
 from tests import pretrained_models as tiny
+from tests.exchange.hub.checkpoints import llama, write_checkpoint
 from tests.harness import dense, model_text, nntcli, report, source, write_columns
 from tests.marks import slow
+from tests.tiny_tokenizer import write_tokenizer
 
 FLOAT32 = "model.model_tensor_type=FP32-FP32"
 FROM_SCRATCH = "optimizer.learning_rate=0.003"
@@ -281,3 +283,24 @@ def test_eval_agrees_with_training_in_this_cpus_types(data, model):
     trained = report("train", "--memory-budget=128MiB")["test"]
     assert trained["accuracy"] > 0.9
     assert report("eval")["loss"] == pytest.approx(trained["loss"], rel=0.01)
+
+
+def test_init_names_the_types_that_it_was_given():
+    starter = init("chats.jsonl", "llama", "model.model_tensor_type=Q4_0-FP32")
+    assert starter.remarks[0] == "It trains LoRA adapters, in Q4_0-FP32."
+
+
+def test_the_base_alone_is_refused_with_the_way_to_use_it():
+    init("chats.jsonl", "llama")
+    options = "infer", "--weights=model.base.safetensors", "--prompt=Hi", "--generate=1"
+    assert "set 'lora_rank' to 0" in nntcli(*options, status=2).stderr
+    nntcli(*options, "--set=model.lora_rank=0")
+
+
+def test_a_decoder_without_a_head_cannot_learn_chats():
+    config, tensors = llama()
+    del tensors["lm_head.weight"]
+    write_checkpoint(config | {"architectures": ["LlamaModel"]}, tensors, "body")
+    write_tokenizer(Path("body"))
+    with pytest.raises(InputError, match="no head that predicts tokens"):
+        init("chats.jsonl", "body")

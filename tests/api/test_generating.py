@@ -190,3 +190,9 @@ def test_compile_builds_the_kernels_of_any_prompt(babbler, monkeypatch, types):
     with Network("model.yaml", "model.safetensors", settings=settings) as network:
         list(network.generate("z" * 100, 2))
     assert needed and needed <= set(compiled)
+
+
+def test_a_file_of_texts_is_not_taken_for_token_numbers(babbler):
+    Path("prompts.jsonl").write_text('{"prompt": "Hi"}')
+    refusal = nntcli("infer", "--input=prompts.jsonl", "--generate=3", status=2).stderr
+    assert "Give --prompt, and no --input" in refusal

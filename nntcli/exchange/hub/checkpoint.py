@@ -178,6 +178,8 @@ class HubCheckpoint:
         found = self.tensors.get(name)
         if found is None:
             cause = f"it has no tensor '{name}', which its {CONFIG} calls for"
+            if self.task == "features" and self.family.is_in_head(name):
+                cause = f"it has no head that predicts tokens: the tensor '{name}' is missing"
             raise InputError(self.store.path, cause)
         if isinstance(found, InputError):
             raise found
