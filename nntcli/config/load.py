@@ -95,7 +95,8 @@ def _document(
     document = document._replace(layers=layers)
     for name, _, entry in apply_overrides(document, for_backbones):
         if is_whole(layers):
-            known = [*SUGGESTED_SECTIONS, *(layer.name for layer in layers)]
+            names = (each for layer in layers for each in (layer.name, layer.unnumbered_name))
+            known = [*SUGGESTED_SECTIONS, *dict.fromkeys(filter(None, names))]
             hint = suggest("section", name, known, document.dialect).hint
             mistakes.add(InputError(entry.origin, f"the model has no section '{name}'", hint))
     return document

@@ -87,6 +87,11 @@ def test_a_name_without_a_number_means_every_repeat(setting, frozen):
     assert weights(spec, is_trained=False) == {f"stage{name}" for name in frozen.split()}
 
 
+def test_the_hint_for_a_misspelt_name_means_every_repeat_too():
+    with pytest.raises(InputError, match="Did you mean 'block/up'"):
+        spec_of(BLOCK, settings=["block.up.unit=3"])
+
+
 def test_one_repeat_is_not_taken_for_another():
     spec = spec_of(BLOCK, settings=["block1.trainable=false", "model.fresh=block1,head"])
     assert weights(spec, is_trained=False) == {"block1/up"}
