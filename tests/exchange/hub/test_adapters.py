@@ -8,6 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from nntcli import InputError, Network
 from nntcli.config.load import load_spec
+from tests import pretrained_models as tiny
 from tests.exchange.hub.checkpoints import (
     CLASSES,
     WIDTH,
@@ -201,3 +202,18 @@ def test_a_project_finds_its_checkpoint_after_a_move():
     network.export("copy.yaml")
     for model in ("after/model.yaml", "copy.yaml"):
         assert Path(load_spec(Path(model)).origin) == Path("after/checkpoint").resolve()
+
+
+def test_a_sentence_encoder_is_exported_without_its_head():
+    tiny.encoder("checkpoint")
+    Path("checkpoint/modules.json").write_text("[]")
+    tiny.labelled_texts("texts.csv")
+    settings = "--set=model.lora_rank=2", "--set=model.model_tensor_type=FP32-FP32"
+    nntcli("init", "texts.csv", "--from=checkpoint", *settings)
+    nntcli("train", "--epochs=1")
+    assert "lacks [head]" in nntcli("export", "--format=peft", "--output=adapter").stderr
+    assert "FEATURE_EXTRACTION" in Path("adapter/adapter_config.json").read_text()
+    np.save("tokens.npy", TOKENS)
+    nntcli("infer", "--input=tokens.npy", "--layer=block", "--output=states.npy")
+    nntcli("import", "adapter", "--input-shape=1:1:9", "--output=encoder.yaml")
+    assert_predicts(Network("encoder.yaml", "encoder.safetensors"), np.load("states.npy"))

@@ -2,8 +2,9 @@
 
 from nntcli.config.spec import ModelSpec
 from nntcli.errors import InputError
+from nntcli.exchange.comparison import first_difference
 from nntcli.exchange.hub.checkpoint import HubCheckpoint
-from nntcli.exchange.hub.conversion import Converted, assemble, input_and_body
+from nntcli.exchange.hub.conversion import Converted, assemble, convert, input_and_body
 from nntcli.exchange.hub.families.family import Family, Task
 from nntcli.exchange.hub.mapping import EMBEDDING, HEAD
 from nntcli.exchange.hub.peft.adapter import PeftAdapter
@@ -24,6 +25,16 @@ def convert_origin(
     if task.endswith("classification") and checkpoint.stored_outputs(task) != outputs:
         fresh.append(HEAD)
     return assemble(checkpoint, task, [*body, *head], fresh)
+
+
+def sentence_encoder_of(graph: NetworkGraph, checkpoint: HubCheckpoint) -> Converted | None:
+    """The checkpoint without a head, if the graph is its sentence embedding under a new head."""
+    if not checkpoint.sentence_pooling:
+        return None
+    shape, outputs = graph.inputs[0].input_shapes[0], graph.shape_of(graph.outputs[0]).width
+    if first_difference(graph, convert(checkpoint, shape, new_outputs=outputs).graph):
+        return None
+    return convert(checkpoint, shape, task="features")
 
 
 def _open_origin(spec: ModelSpec, adapter: PeftAdapter | None) -> HubCheckpoint:

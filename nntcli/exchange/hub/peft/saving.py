@@ -17,7 +17,7 @@ from nntcli.exchange.comparison import first_difference
 from nntcli.exchange.hub.conversion import Converted
 from nntcli.exchange.hub.mapping import HEAD, Copied
 from nntcli.exchange.hub.peft.adapter import A_SUFFIX, B_SUFFIX, NAME_PREFIX, TASKS
-from nntcli.exchange.hub.peft.origin import convert_origin
+from nntcli.exchange.hub.peft.origin import convert_origin, sentence_encoder_of
 from nntcli.graph.node import LayerNode
 from nntcli.layers.projection import Adapter
 from nntcli.training.model import Model
@@ -68,8 +68,14 @@ def to_peft(
     """A module whose own weights differ from the origin's goes into `modules_to_save`."""
     origin = convert_origin(model.spec, model.graph)
     if difference := first_difference(model.graph, origin.graph):
-        cause = f"Transformers would build another model from {model.spec.model.origin}"
-        raise InputError(path, f"{cause}: {difference}", OTHER_FORMATS)
+        if not (body := sentence_encoder_of(model.graph, origin.checkpoint)):
+            cause = f"Transformers would build another model from {model.spec.model.origin}"
+            raise InputError(path, f"{cause}: {difference}", OTHER_FORMATS)
+        origin, preparation = body, Preparation()
+        notice(
+            f"{path} is for AutoModel and lacks [{HEAD}], since no classifier of Transformers "
+            "pools as this model does. An export as .safetensors or .onnx has all of it."
+        )
     if preparation.label_statistics:
         weights = _in_label_units(model, weights, preparation, path)
         preparation = replace(preparation, label_statistics={})
