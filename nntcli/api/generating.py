@@ -9,7 +9,15 @@ from weakref import WeakSet
 
 import numpy as np
 
-from nntcli.api.prompts import Prompt, StopReason, open_tokenizer, text_prompt, token_prompt
+from nntcli.api.prompts import (
+    Chat,
+    Prompt,
+    StopReason,
+    is_text,
+    open_tokenizer,
+    text_prompt,
+    token_prompt,
+)
 from nntcli.config.source import Notice
 from nntcli.engine import Engine
 from nntcli.errors import InputError
@@ -88,14 +96,14 @@ class Generations:
 
     def start(
         self,
-        given: str | Iterable[int],
+        given: str | Chat | Iterable[int],
         system: str | None,
         count: int,
         sampling: Sampling,
         owner: object,
     ) -> Generation:
         """It takes the caches from any generation that is unfinished."""
-        if isinstance(given, str):
+        if is_text(given):
             prompt = text_prompt(self._model, self._tokenizer, given, system, count)
         elif system is None:
             prompt = token_prompt(self._model, given, count)

@@ -63,6 +63,7 @@ from nntcli.wording import nearest
 
 if TYPE_CHECKING:
     from nntcli.api.generating import Generation, Generations
+    from nntcli.api.prompts import Chat
     from nntcli.api.text_predictor import TextPredictor
 
 AnyPredictor = TypeVar("AnyPredictor", Predictor, "TextPredictor")
@@ -201,7 +202,7 @@ class Network:
 
     def generate(
         self,
-        prompt: str | Iterable[int],
+        prompt: "str | Chat | Iterable[int]",
         count: int,
         *,
         system: str | None = None,
@@ -209,7 +210,7 @@ class Network:
         top_p: float | None = None,
         seed: int = 0,
     ) -> "Generation":
-        """Continues a text or token numbers by up to `count` tokens, as `infer --generate` does."""
+        """Continues a text, a chat or token numbers by up to `count` tokens."""
         from nntcli.api.generating import Generations
         from nntcli.training.sampling import Sampling
 

@@ -1,8 +1,8 @@
 """Turns a text or token numbers into a prompt that the model can continue."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeGuard
 
 from nntcli.errors import InputError
 from nntcli.training.generator import position_limit, vocabulary_of
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from nntcli.data.text.tokenizer import Tokenizer
 
 StopReason = Literal["end_token", "count", "position_limit"]
+Chat = Sequence[Mapping[str, Any]]
+"""Messages, each with its `role` and `content`."""
 
 
 class Prompt(NamedTuple):
@@ -28,6 +30,13 @@ class Prompt(NamedTuple):
         return len(self.tokens) + self.most_new_tokens - 1
 
 
+def is_text(given: object) -> TypeGuard[str | Chat]:
+    """Whether a prompt is a text or a chat, and not token numbers."""
+    if isinstance(given, list | tuple) and given:
+        return all(isinstance(message, Mapping) for message in given)
+    return isinstance(given, str)
+
+
 def open_tokenizer(model: Model) -> "Tokenizer":
     if not (folder := model.spec.model.tokenizer):
         hint = "Give token numbers, or name its tokenizer's folder with the key `tokenizer`."
@@ -38,17 +47,23 @@ def open_tokenizer(model: Model) -> "Tokenizer":
 
 
 def text_prompt(
-    model: Model, tokenizer: "Tokenizer", text: str, system: str | None, count: int
+    model: Model, tokenizer: "Tokenizer", given: str | Chat, system: str | None, count: int
 ) -> Prompt:
     """The prompt and its continuation together stay within the model's limit of positions."""
+    if not model.ports.predicts_tokens:
+        hint = "Give its texts in a file with --input, or to `predict` in Python."
+        raise InputError(model.spec.path, "this is no language model, so it writes no text", hint)
+    turns: list[Mapping[str, Any]]
+    turns = [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
+    if system is not None:
+        turns.insert(0, {"role": "system", "content": system})
     try:
-        f"{system}{text}".encode()
+        "".join(str(value) for turn in turns for value in turn.values()).encode()
     except UnicodeError:
         raise InputError("", "the prompt is not valid UTF-8 text") from None
-    if system is None:
-        tokens = tokenizer.encode_prompt(text)
+    if isinstance(given, str) and system is None:
+        tokens = tokenizer.encode_prompt(given)
     else:
-        turns = [{"role": "system", "content": system}, {"role": "user", "content": text}]
         tokens = tokenizer.encode_chat(turns)
     prompt = token_prompt(model, tokens, count)._replace(tokenizer=tokenizer)
     # The model file decides where it has a table of positions, since a user may have changed that.
@@ -61,7 +76,7 @@ def text_prompt(
     return prompt._replace(most_new_tokens=limit - len(tokens), limited_by="position_limit")
 
 
-def token_prompt(model: Model, tokens: Iterable[int], count: int) -> Prompt:
+def token_prompt(model: Model, tokens: Iterable[Any], count: int) -> Prompt:
     vocabulary, tokens = vocabulary_of(model), list(tokens)
     if not (isinstance(count, Integral) and count > 0):
         raise InputError("", f"the number of tokens to generate is {count}, but must be 1 or more")

@@ -12,6 +12,7 @@ from nntcli import InputError, Network
 from nntcli.api import generating
 from nntcli.data.text.tokenizer import Tokenizer
 from nntcli.kernels.cache import KernelCache
+from tests.data.text.opener import chat
 from tests.harness import dense, model_text, nntcli, report, source
 from tests.tiny_tokenizer import CHAT_TEMPLATE, END_OF_TURN, VOCABULARY_SIZE, write_tokenizer
 
@@ -196,3 +197,16 @@ def test_a_file_of_texts_is_not_taken_for_token_numbers(babbler):
     Path("prompts.jsonl").write_text('{"prompt": "Hi"}')
     refusal = nntcli("infer", "--input=prompts.jsonl", "--generate=3", status=2).stderr
     assert "Give --prompt, and no --input" in refusal
+
+
+def test_a_chat_goes_on(reciter):
+    network, tokenizer = reciter
+    generation = network.generate(chat("a", "b", "c")["messages"], 50, system="s")
+    assert "".join(generation) == ANSWER
+    read = tokenizer.decode(generation.prompt_tokens)
+    assert read == "system\ns\nuser\na\nassistant\nb\nuser\nc\nassistant\n"
+
+
+def test_a_classifier_is_given_no_prompt(folder):
+    write_model([EMBEDDING, {"type": "sequence_pooling", "pooling": "mean"}, dense("head", 3)])
+    assert "with --input" in nntcli("infer", "--prompt=Hi", status=2).stderr

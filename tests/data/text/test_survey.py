@@ -84,3 +84,9 @@ def test_an_encoder_needs_labels(opener):
 def test_without_a_pretrained_model_the_hint_names_one(opener, name, content):
     with pytest.raises(InputError, match="--from"):
         find_task(DataKeys(path=opener.write(name, content)), None, Listener())
+
+
+def test_a_table_of_answers_is_told_the_names_that_it_needs(opener):
+    rows = "".join(f"what is number {n},it comes after {n - 1}\n" for n in range(100))
+    with pytest.raises(InputError, match="named prompt and completion"):
+        survey(opener, "t.csv", "question,answer\n" + rows)

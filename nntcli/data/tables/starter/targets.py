@@ -58,7 +58,10 @@ def _check_label(source: Source, table: TableFacts, label: ColumnFacts) -> None:
         )
     if is_unsuitable or label.is_date or label.is_constant:
         cause = f"the column '{label.name}' holds neither classes nor numbers to predict"
-        raise InputError(source.path, cause, "Name the one to predict with --label.")
+        advice = "Name the one to predict with --label."
+        if is_unsuitable and label.categories:
+            advice += " A language model learns answers from columns named prompt and completion."
+        raise InputError(source.path, cause, advice)
 
 
 def _are_classes(label: ColumnFacts, table: TableFacts) -> bool:
