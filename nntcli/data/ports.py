@@ -72,6 +72,7 @@ class Ports(NamedTuple):
     labels: list[Port]
     shares_label: bool = False  # a raw record has one label, which feeds every loss
     tokenizer: Path | None = None  # its folder, if the model reads text
+    tokenizer_threads: int = 1
 
     @property
     def vocabulary(self) -> int:

@@ -247,7 +247,8 @@ class Model:
         if not labels or (self.mode is Mode.INFER and self.spec.model.loss != "none"):
             labels = self.output_ports
         shares_label = len(labels) > 1 and len(self.spec.model.label_layers) == 1
-        return Ports(input_ports(self.graph), labels, shares_label, self.spec.model.tokenizer)
+        inputs, tokenizer = input_ports(self.graph), self.spec.model.tokenizer
+        return Ports(inputs, labels, shares_label, tokenizer, self.threads)
 
     @cached_property
     def _label_ports(self) -> list[Port]:

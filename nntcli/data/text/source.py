@@ -63,6 +63,7 @@ def _tokenizing(path: Path, kind: Kind, keys: TableKeys, ports: Ports) -> Tokeni
         has_targets=False,
         by_lines=True,
         reading=(kind, keys.encoding),
+        threads=ports.tokenizer_threads,
     )
 
 

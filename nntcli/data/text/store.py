@@ -42,6 +42,7 @@ class Tokenizing(NamedTuple):
     has_targets: bool
     by_lines: bool  # whether each line is read whole
     reading: object  # all else that decides how the file is read, for the cache's key
+    threads: int
 
 
 class Stored(NamedTuple):
@@ -61,10 +62,12 @@ class _Tally:
     first_left_out: int = 0
 
 
-def load_tokenizer(path: Path, folder: Path, by_lines: bool) -> Tokenizer:
+def load_tokenizer(
+    path: Path, folder: Path, by_lines: bool, threads: int = MAX_THREADS
+) -> Tokenizer:
     """For a child process that is to tokenize the file at `path`."""
     check_room(tokenizing_need(path, folder, by_lines, system.resident_bytes()))
-    os.environ["RAYON_NUM_THREADS"] = str(min(system.usable_cpus(), MAX_THREADS))
+    os.environ["RAYON_NUM_THREADS"] = str(min(threads, system.usable_cpus(), MAX_THREADS))
     system.return_freed_memory()
     tokenizer = Tokenizer(folder)
     system.note_peak()
@@ -81,7 +84,7 @@ def tokenize(
     version = stamp([job.path])
 
     def write(file: IO[bytes]) -> dict[str, int]:
-        tokenizer = load_tokenizer(job.path, job.tokenizer, job.by_lines)
+        tokenizer = load_tokenizer(job.path, job.tokenizer, job.by_lines, job.threads)
         tally = _Tally()
         _write(file, _usable(encode(tokenizer), job, tokenizer, tally), job, tally)
         if stamp([job.path]) != version:

@@ -1,5 +1,6 @@
 """A language model's files other than chats, and what all files of text have in common."""
 
+import os
 import shutil
 
 import numpy as np
@@ -189,3 +190,13 @@ def test_files_and_models_that_do_not_fit(opener):
     write_tokenizer(opener.tokenizer)
     refuses("'role' is 'assistant'", "t.jsonl", json_lines(chat("a", "b", roles=["human", "bot"])))
     refuses("in its first 4 tokens", "t.jsonl", json_lines(chat("a", "b")), language_model(4))
+
+
+def test_tokenizing_keeps_to_the_threads_of_the_run(opener, monkeypatch):
+    def refuse(folder):
+        raise InputError("", f"{os.environ['RAYON_NUM_THREADS']} threads")
+
+    monkeypatch.setattr(store, "Tokenizer", refuse)
+    monkeypatch.setattr(store.system, "usable_cpus", lambda: 8)
+    with pytest.raises(InputError, match="3 threads"):  # as many as `build` gives a model
+        opener.train("t.txt", "bcd")
