@@ -51,7 +51,7 @@ def _labelled(number: str, epoch: Epoch) -> Fields:
         loss, *metrics = score_fields(epoch.valid, is_brief=True)
         fields += [["valid ", *loss], *metrics]
     speed = epoch.samples / epoch.seconds
-    return [*fields, [f"{epoch.seconds:.1f} s"], [f"{speed:,.0f} samples/s"]]
+    return [*fields, [f"{epoch.seconds:.1f} s"], [f"{speed_text(speed)} samples/s"]]
 
 
 def _cells(number: str, epoch: Epoch) -> dict[str, str]:
