@@ -59,7 +59,8 @@ def largest_batch(model: Model, limit: int, swapping: Aim | None = None) -> int:
         size = planning.plain.outcome.peak
         if swapping:
             aim = Aim(planning.jobs[0].batch, 0, swapping.slice_values)
-            size = min(size, planning.aiming_at(aim).outcome.peak)
+            outcome = planning.aiming_at(aim).outcome
+            size = min(size, max(outcome.peak, outcome.search_peak))
         return size + uncertain_bytes(model)
 
     peaks = {batch: peak(batch) for batch in {1, max(model.spec.model.batch_size, 2)}}

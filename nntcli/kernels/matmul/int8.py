@@ -39,7 +39,7 @@ def prepare(a: int, b: int, block: DepthBlock, layout: IntegerPanels) -> Prepare
 @helper
 def multiply(prepared: Prepared, sums: Matrix, before: Matrix, top: int, rows: int) -> None:
     a, b, columns, blocks, layout = prepared
-    step = PANEL_COLUMNS if layout.is_by_panels else PANEL
+    step = min(PANEL, PANEL_COLUMNS) if layout.is_by_panels else PANEL
     for j in range(0, columns, step):
         width, panels = min(step, columns - j), Panels(b.start, b.stride, b.left + j)
         for i in range(0, rows, TILE_ROWS):
