@@ -115,8 +115,12 @@ def evaluate(
         raise InputError(model.spec.path, "there is no test or validation set", hint)
     paths = paths_of(model, [name if name in model.spec.data else "train_set" for name in scored])
     with ExitStack() as stack:
-        source = saved_weights(model, weights, listener.notice)
-        with opening_data(model, paths + _preparation_sources(model, source)):
+        with ExitStack() as opening:
+            # The budget comes first, since the weights' header holds the data's names too.
+            opening.enter_context(opening_data(model, paths))
+            source = saved_weights(model, weights, listener.notice)
+            if further_paths := _preparation_sources(model, source):
+                opening.enter_context(opening_data(model, paths + further_paths))
             saved = saved_preparation(source)
             metrics = Metrics(model, saved or Preparation(), scored)
             requirements = list(map(metrics.requirement, required))

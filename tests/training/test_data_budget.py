@@ -188,8 +188,8 @@ def test_a_prediction_that_is_too_low_is_corrected(folder, random):
     program = """
 from nntcli.cli.main import main
 from nntcli.engine import Engine
-load, held = Engine.require_kernels, {}
-Engine.require_kernels = lambda *args: (load(*args), held or held.update(a=b"x" * (6 << 20)))
+load, held = Engine.load, {}
+Engine.load = lambda *args: (held or held.update(a=b"x" * (6 << 20)), load(*args))[1]
 main()
 """
     layers = [source(500), *(dense(name, 500) for name in "abcdefghijklmnopqrst")]
