@@ -1,5 +1,7 @@
 """Failures that are reported as a message and an exit status, never as a traceback."""
 
+from importlib.util import find_spec
+
 MAX_REPORTED_MISTAKES = 30
 
 
@@ -80,3 +82,10 @@ class UnmetError(NntcliError):
 
     exit_status = 3
     status = "unmet"
+
+
+def require_packages(where: object, purpose: str, *packages: str) -> None:
+    """Refuses work that needs optional packages which are not installed. It imports none."""
+    if missing := [name for name in packages if not find_spec(name)]:
+        cause = f"{purpose} needs {' and '.join(missing)}, which nntcli does not install by default"
+        raise InputError(where, cause, f"Run: pip install {' '.join(missing)}")

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
@@ -16,7 +15,7 @@ from nntcli.config.load import load_spec
 from nntcli.config.source import MAX_FILE_BYTES, YAML_SUFFIXES, Notice
 from nntcli.config.spec import ModelSpec
 from nntcli.data.preparation import Preparation
-from nntcli.errors import InputError
+from nntcli.errors import InputError, require_packages
 from nntcli.exchange.description import Description, describe
 from nntcli.exchange.model_files import ini_text, yaml_text
 from nntcli.graph.lowering import Mode
@@ -113,12 +112,14 @@ def _check_format(path: Path, lora: Lora) -> None:
     if lora not in get_args(Lora):
         raise InputError("lora", f"'{lora}' is not one of: {', '.join(get_args(Lora))}")
     suffixes = (".safetensors",) if lora == "only" else (*WEIGHT_SUFFIXES, *MODEL_SUFFIXES)
+    if not path.suffix:
+        hint = f"End it in one of {', '.join(suffixes)}, or add --format peft for a folder."
+        raise InputError(path, "the name does not say which format to write", hint)
     check_suffix(path, suffixes, "to write")
     if path.suffix.lower() == ".onnx":
         require_onnx(path)
-    if path.suffix.lower() == ".gguf" and not find_spec("gguf"):
-        hint = "Install it: pip install 'nntcli[hub]'."
-        raise InputError(path, "GGUF files need the gguf package, which is optional", hint)
+    if path.suffix.lower() == ".gguf":
+        require_packages(path, "a GGUF file", "gguf")
 
 
 def _check_peft_options(paths: Sequence[Path], lora: Lora, format: Format) -> None:
@@ -135,9 +136,7 @@ def _check_peft_options(paths: Sequence[Path], lora: Lora, format: Format) -> No
 
 
 def require_onnx(path: Path) -> None:
-    if not find_spec("onnx"):
-        hint = "Install it: pip install onnx."
-        raise InputError(path, "ONNX files need the onnx package, which is optional", hint)
+    require_packages(path, "an ONNX file", "onnx")
 
 
 def _export_model(spec: ModelSpec, path: Path, notice: Notice) -> None:

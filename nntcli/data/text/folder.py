@@ -3,12 +3,11 @@
 import json
 from collections.abc import Iterator
 from functools import cached_property, partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 from zlib import crc32
 
-from nntcli.errors import InputError
+from nntcli.errors import InputError, require_packages
 
 VOCABULARY, TEMPLATE = "tokenizer.json", "chat_template.jinja"
 SETTINGS, SPECIAL_TOKENS = "tokenizer_config.json", "special_tokens_map.json"
@@ -27,9 +26,7 @@ class TokenizerFolder:
     """The folder that `model.tokenizer` names. Only tokenizer.json must be there."""
 
     def __init__(self, path: Path) -> None:
-        if not (find_spec("tokenizers") and find_spec("jinja2")):
-            cause = "text needs the tokenizers and jinja2 packages, which are optional"
-            raise InputError(path, cause, "Install them: pip install 'nntcli[hub]'.")
+        require_packages(path, "text", "tokenizers", "jinja2")
         if not (path / VOCABULARY).is_file():
             raise InputError(path, f"the tokenizer's folder has no {VOCABULARY}", COPY_HINT)
         self.path = path

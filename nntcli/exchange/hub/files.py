@@ -5,11 +5,10 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 
 from nntcli.data.text.folder import FILES as TOKENIZER_FILES
-from nntcli.errors import InputError, NntcliError, RunError
+from nntcli.errors import InputError, NntcliError, RunError, require_packages
 from nntcli.weights.safetensors import read_weight_map
 from nntcli.weights.store import NAMES_IN_A_FOLDER, WeightStore, open_weights
 
@@ -79,9 +78,7 @@ def _check_hub_name(source: str) -> None:
     if not HUB_NAME.fullmatch(source):
         hint = "Give a checkpoint's folder, or a name on the hub such as OWNER/MODEL."
         raise InputError(source, "there is no such folder", hint)
-    if not find_spec("huggingface_hub"):
-        cause = "there is no such folder, and the hub needs packages that are optional"
-        raise InputError(source, cause, "Install them: pip install 'nntcli[hub]'.")
+    require_packages(source, "there is no such folder, and the hub", "huggingface_hub")
 
 
 def _download(name: str, files: Sequence[str], commit: str | None = None) -> Path:

@@ -3,7 +3,6 @@ from datetime import datetime
 
 import pytest
 
-from nntcli.data.text import folder as folder_module
 from nntcli.data.text.tokenizer import Tokenizer
 from nntcli.errors import InputError
 from tests.data.text.opener import chat, json_lines
@@ -92,8 +91,8 @@ def test_a_damaged_file_is_named(folder, name):
 
 
 def test_a_missing_package_is_named(folder, monkeypatch):
-    monkeypatch.setattr(folder_module, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"nntcli\[hub\]"):
+    monkeypatch.setattr("nntcli.errors.find_spec", lambda name: None)
+    with pytest.raises(InputError, match="pip install tokenizers jinja2"):
         Tokenizer(write_tokenizer(folder))
 
 
