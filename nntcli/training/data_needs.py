@@ -19,9 +19,9 @@ from nntcli.memory.allowance import Need
 from nntcli.training.footprint import OPENED_BYTES, usual_startup_bytes
 from nntcli.training.model import Model
 
-# Measured upper bounds, for all copies made while the data is read and its preparation is saved.
+# Measured upper bounds, for all copies made while the data and its preparation are read or saved.
 COLUMN_BYTES = 700
-FEATURE_BYTES = 1250  # in addition, for a column that the model uses
+FEATURE_BYTES = 1450  # in addition, for a column that the model uses
 CATEGORY_BYTES = 1100  # for a category or a class
 CHARACTER_BYTES = 15  # for each character of a name, as JSON writes it
 
