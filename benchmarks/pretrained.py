@@ -98,8 +98,10 @@ def budget(name, memory_budget):
         within = [*command, "--memory-budget", memory_budget]
         measure(*within)  # compiles the kernels that swap
         (plain, plain_peak), (time, peak) = time_epochs(1, *command), time_epochs(1, *within)
-    print(f"Without a budget: {plain:.0f} ms in {plain_peak:.0f} MiB")
-    print(f"With one: {time:.0f} ms in {peak:.0f} MiB, {time / plain:.2f}x the time")
+    print("| Job | Step, ms | Peak, MiB | With the budget, ms | Peak, MiB | Time |")
+    print("|---|--:|--:|--:|--:|--:|")
+    figures = " | ".join(f"{each:.0f}" for each in (plain, plain_peak, time, peak))
+    print(f"| {name} | {figures} | {time / plain:.2f}x |")
 
 
 @main.command()

@@ -64,7 +64,10 @@ def test_the_tutorial_with_the_real_network(folder, resnet18):
     assert (folder / "mine.onnx").stat().st_size > 40e6
 
 
-@pytest.mark.parametrize("command", commands("benchmarks/run"))
+@pytest.mark.parametrize(
+    "command",  # a last word in capitals stands for the reader's own file or folder
+    [each for each in commands("benchmarks/run") if not re.search(" [A-Z]+$", each)],
+)
 def test_benchmarks_print_their_tables(checkout, resnet18, command):
     """With `-s`, these are the figures of docs/performance.md."""
     print(f"\n{command}\n\n{(table := checkout(command))}")
