@@ -10,12 +10,12 @@ from nntcli.api.text_records import as_records, text_field
 from nntcli.data.dataset import Text
 from nntcli.data.preparation import Preparation
 from nntcli.data.scaling import apply, inverse
+from nntcli.data.text.batches import Capacity, in_order
 from nntcli.data.text.encoding import encode_samples
+from nntcli.data.text.loader import TextInputs
 from nntcli.data.text.reading import Record
 from nntcli.data.text.samples import LanguageSamples, whole_texts
 from nntcli.data.text.tokenizer import Tokenizer
-from nntcli.data.text_batches import Capacity, in_order
-from nntcli.data.text_loader import TextInputs
 from nntcli.engine import Engine
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode

@@ -92,7 +92,7 @@ def _ports_of(model: Model, dataset: Dataset) -> list[Port]:
 
 def _by_text(session: Session, port: Port, sink: Sink) -> Sink:
     """Wraps a sink so that it receives each text's own part of a step's output."""
-    from nntcli.data.text_loader import TextLoader
+    from nntcli.data.text.loader import TextLoader
     from nntcli.training.text_outputs import by_text
 
     loader = session.passes["samples"].loader

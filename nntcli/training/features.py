@@ -28,7 +28,7 @@ class FeatureSession(Session):
         assert model.front_and_back
         front, back = model.front_and_back
         if any(dataset.texts for _, dataset in data.values()):
-            from nntcli.data.text_batches import Capacity
+            from nntcli.data.text.batches import Capacity
 
             front.for_texts(Capacity(1, 1, 1))  # refuses early if the features are not pooled
         # The back's placeholders are what is stored: features, inputs that skip the front, labels.

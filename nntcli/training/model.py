@@ -34,7 +34,7 @@ from nntcli.weights.checkpoint import Checkpoint
 from nntcli.weights.values import Values
 
 if TYPE_CHECKING:
-    from nntcli.data.text_batches import Capacity, Lengths
+    from nntcli.data.text.batches import Capacity, Lengths
 
 
 class Model:

@@ -77,7 +77,7 @@ class Session(Instance):
                 self.passes[name] = self._text_pass(dataset, *jobs)
 
     def _text_pass(self, dataset: Dataset, job: Job) -> Pass:
-        from nntcli.data.text_loader import TextLoader
+        from nntcli.data.text.loader import TextLoader
 
         assert job.model.text_capacity
         loader = TextLoader(self.engine, dataset, job.model.text_capacity)
@@ -89,7 +89,7 @@ def _text_jobs(passes: Mapping[str, tuple[Model, Mode, Dataset]], batch: int) ->
     """The job of each pass over texts."""
     if not any(dataset.texts for *_, dataset in passes.values()):
         return {}
-    from nntcli.data.text_batches import Lengths  # other runs need none of it
+    from nntcli.data.text.batches import Lengths  # other runs need none of it
     from nntcli.training.text_jobs import text_jobs
 
     sets = {

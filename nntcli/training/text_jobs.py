@@ -9,7 +9,7 @@ from nntcli.data.kinds import text_kind_of
 from nntcli.data.listener import Listener
 from nntcli.data.preparation import Preparation
 from nntcli.data.sets import open_inputs, open_sets
-from nntcli.data.text_batches import Capacity, Lengths
+from nntcli.data.text.batches import Capacity, Lengths
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
 from nntcli.graph.text_graph import language_head

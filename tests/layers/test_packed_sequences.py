@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nntcli.data.text_batches import Capacity
+from nntcli.data.text.batches import Capacity
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
 from tests.harness import (

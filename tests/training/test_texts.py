@@ -10,7 +10,7 @@ import pytest
 from nntcli.config.values import Connection, Shape
 from nntcli.data.dataset import Column, Dataset, Texts
 from nntcli.data.stored import StoredArray, spool
-from nntcli.data.text_batches import Capacity, Lengths
+from nntcli.data.text.batches import Capacity, Lengths
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
 from nntcli.ops.loss import UNSCORED

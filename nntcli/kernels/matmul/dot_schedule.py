@@ -16,7 +16,9 @@ from nntcli.kernels.matmul.blocking import (
     Usage,
     sequential_blocks,
 )
-from nntcli.kernels.matmul.schedule import A, Distant, Layouts, MatMulSchedule
+from nntcli.kernels.matmul.loops import A, Layouts
+from nntcli.kernels.matmul.parameters import Distant
+from nntcli.kernels.matmul.schedule import MatMulSchedule
 from nntcli.kernels.schedule import WIDEST_VECTOR, regions
 from nntcli.ops.dividing import ceil_div, round_up
 from nntcli.ops.dtypes import BFLOAT16, FLOAT32, Q4_0, QINT8, DType

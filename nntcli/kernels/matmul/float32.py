@@ -8,7 +8,7 @@ from nntcli.kernels.matmul.block import Block
 from nntcli.kernels.matmul.kernel import product_kernel
 from nntcli.kernels.matmul.one_row import ROWS_AT_ONCE, multiply_by_columns, multiply_one_row
 from nntcli.kernels.matmul.panels import multiply_panels, pack_panels
-from nntcli.kernels.matmul.schedule import Strategies
+from nntcli.kernels.matmul.parameters import Strategies
 from nntcli.kernels.matmul.streaming import column_offset, multiply_in_place
 from nntcli.kernels.matmul.task import DepthBlock
 from nntcli.kernels.matmul.thin import multiply_thin, pack_thin

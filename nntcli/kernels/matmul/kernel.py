@@ -14,7 +14,7 @@ from nntcli.kernels.map.routine import Routine
 from nntcli.kernels.matmul.blocking import TILE_ROWS, Blocks, Sizes
 from nntcli.kernels.matmul.finishing import finish
 from nntcli.kernels.matmul.lookahead import LINE_BYTES, prefetch_next_block, prefetch_next_rows
-from nntcli.kernels.matmul.schedule import Distant, DistantViews, Division, Regions, Walks
+from nntcli.kernels.matmul.parameters import Distant, DistantViews, Division, Regions, Walks
 from nntcli.kernels.matmul.shortcut import Shortcut, take_shortcut
 from nntcli.kernels.matmul.task import DepthBlock, Scratch, Strip, Task
 from nntcli.kernels.matmul.tile import Matrix

@@ -6,7 +6,7 @@ Without it, packing would wait for memory, and memory would be idle while the ti
 from nntcli.kernels.access import LINE_FLOATS, address_of, floats_at, prefetch
 from nntcli.kernels.language import helper
 from nntcli.kernels.matmul.blocking import GROUP_ROWS
-from nntcli.kernels.matmul.schedule import Distant
+from nntcli.kernels.matmul.parameters import Distant
 from nntcli.kernels.matmul.task import DepthBlock
 from nntcli.kernels.tasks import pieces, share
 

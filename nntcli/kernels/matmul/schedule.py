@@ -1,8 +1,8 @@
 """How the CPU runs a matrix product: its loops, its blocks, and which strategy multiplies them."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -19,9 +19,18 @@ from nntcli.kernels.matmul.blocking import (
     sequential_blocks,
     waits_for_memory,
 )
+from nntcli.kernels.matmul.loops import OUT, A, B, Layouts, Loops, find_loops
+from nntcli.kernels.matmul.parameters import (
+    Distant,
+    DistantViews,
+    Division,
+    Regions,
+    Strategies,
+    Walks,
+)
 from nntcli.kernels.matmul.product import ProductSchedule
 from nntcli.kernels.schedule import CACHED_FLOATS, WIDEST_VECTOR, regions, schedule_of
-from nntcli.ops.axes import Axis, Table, Walk, extent, merge, walk
+from nntcli.ops.axes import Axis, Table, Walk, extent, walk
 from nntcli.ops.dividing import ceil_div, round_up
 from nntcli.ops.dtypes import BFLOAT16, FLOAT32
 from nntcli.ops.map import assign
@@ -32,11 +41,6 @@ from nntcli.ops.tensor import Role, Tensor, View, new_tensor
 MAX_UNPACKED_ROWS = 32  # with more rows, packing b pays
 STRIP_FLOATS = 768
 USUAL_BATCH_ROWS = 512
-
-OUT, A, B = range(3)
-
-Layouts = tuple[tuple[Sequence[int], Sequence[int]], ...]
-"""The shape and the strides of out, of a and of b."""
 
 
 class Summation(NamedTuple):
@@ -64,79 +68,6 @@ class Tuning(NamedTuple):
 DEFAULT_TUNING = Tuning()
 
 
-class Loops(NamedTuple):
-    """A product's axes, grouped by the kernel's loop that walks them, each group fastest first."""
-
-    batch: list[Axis]
-    rows: list[Axis]  # of out and a alone
-    columns: Axis  # consecutive in out, and so the direction of the vectors
-    depth: list[Axis]  # of a and b alone; summed over
-
-
-class Walks(NamedTuple):
-    """How each view's offset follows from the index of a loop."""
-
-    out_batch: Walk
-    a_batch: Walk
-    b_batch: Walk
-    out_rows: Walk
-    a_rows: Walk
-    a_depth: Walk
-    b_depth: Walk
-
-
-class Distant(NamedTuple):
-    """A factor that is too large to be cached, and so is worth prefetching."""
-
-    start: Any = None  # None for any other factor
-    along: int = 0  # its stride along the depth, in bytes
-    across: int = 0  # and from one of a's rows, or of b's columns, to the next
-
-
-class DistantViews(NamedTuple):
-    """The epilogue's views that are too large to be cached, and so are worth prefetching."""
-
-    entries: Table  # each one's address, and the bytes of a value
-    size: int
-
-
-class Strategies(NamedTuple):
-    """What the float32 method chooses each block's strategy by. `MatMulSchedule` describes each."""
-
-    thin_run: int
-    one_row_depth: int
-    unpacked_depth: int
-    is_streaming: bool
-    is_by_columns: bool
-    b_column_stride: int
-    b_panel_stride: int
-
-
-class Division(NamedTuple):
-    """How tasks divide the product, besides its `Blocks`. `MatMulSchedule` describes each."""
-
-    inner_batch: int
-    task_planes: int
-    part_depth: int
-    strip_rows: int
-
-
-class Regions(NamedTuple):
-    """Where each piece of a thread's workspace starts, in floats. The first four hold offsets."""
-
-    out_rows: int
-    a_rows: int
-    a_depth: int
-    b_depth: int
-    start: int
-    scale: int
-    shift: int
-    packed: int
-    sums: int
-    slots: int
-    end: int
-
-
 class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
     """Any einsum is run as a[batch, rows, depth] @ b[batch, depth, columns]."""
 
@@ -146,7 +77,7 @@ class MatMulSchedule(ProductSchedule[MatMul], of=MatMul):
 
     @cached_property
     def loops(self) -> Loops:
-        return _find_loops(self.op.letters, self.layouts)
+        return find_loops(self.op.letters, self.layouts)
 
     @property
     def layouts(self) -> Layouts:
@@ -464,32 +395,3 @@ def with_packed_b(op: MatMul) -> tuple[list[Op], MatMul]:
         copies.append(assign(last, b.slice(1, range(columns - rest, columns)).split(1, 1)))
     matrix = View(panels.tensor, b.shape, (pitch, 1)).transpose(*order)
     return copies, tuned(replace(op, b=matrix), b_panel_stride=panels.strides[1])
-
-
-@lru_cache(maxsize=256)
-def _find_loops(letters: tuple[str, ...], layouts: Layouts) -> Loops:
-    batch_of_b: list[Axis] = []
-    batch_of_both: list[Axis] = []
-    rows: list[Axis] = []
-    depth: list[Axis] = []
-    for letter in dict.fromkeys("".join(letters)):
-        sizes, strides = set(), [0, 0, 0]
-        for view, (shape, own_strides) in enumerate(layouts):
-            if letter in letters[view]:
-                axis = letters[view].index(letter)
-                sizes.add(shape[axis])
-                strides[view] = own_strides[axis]
-        (size,) = sizes
-        in_out, in_a, in_b = (letter in word for word in letters)
-        if in_out and in_b:
-            (batch_of_both if in_a else batch_of_b).append(Axis(size, tuple(strides)))
-        elif in_out and in_a:
-            rows.append(Axis(size, tuple(strides)))
-        elif in_a and in_b:
-            depth.append(Axis(size, tuple(strides)))
-    batch = merge(batch_of_b + batch_of_both, OUT)
-    if batch and batch[0].strides[OUT] == 1 and batch[0].strides[A] == 0:
-        columns = batch.pop(0)
-    else:
-        columns = Axis(1, (1, 0, 1))
-    return Loops(batch, merge(rows, OUT), columns, merge(depth, A))

@@ -5,7 +5,7 @@ from nntcli.kernels.language import helper
 from nntcli.kernels.matmul.block import Block
 from nntcli.kernels.matmul.blocking import WIDEST_PANEL
 from nntcli.kernels.matmul.matrices import multiply, shifted
-from nntcli.kernels.matmul.schedule import Strategies
+from nntcli.kernels.matmul.parameters import Strategies
 from nntcli.kernels.matmul.tile import PANEL, Gathered, Matrix
 
 

@@ -13,7 +13,7 @@ number of rows.
 from typing import NamedTuple
 
 from nntcli.kernels.language import Floats, Ints
-from nntcli.kernels.matmul.schedule import Walks
+from nntcli.kernels.matmul.parameters import Walks
 from nntcli.kernels.matmul.tile import Matrix
 
 

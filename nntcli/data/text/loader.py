@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from nntcli.data.dataset import Dataset, Text
 from nntcli.data.loader import SampleReader, ShuffledBy
 from nntcli.data.stored import StoredArray
-from nntcli.data.text_batches import Capacity, filled, in_order
+from nntcli.data.text.batches import Capacity, filled, in_order
 from nntcli.engine import Engine
 from nntcli.executable.format import EntryPoint
 from nntcli.ops.loss import UNSCORED

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from nntcli.data.dataset import Text
-from nntcli.data.text_batches import LOOK_AHEAD, Lengths, filled, in_order
+from nntcli.data.text.batches import LOOK_AHEAD, Lengths, filled, in_order
 
 DISTRIBUTIONS = {
     "similar": lambda random, count: random.integers(60, 120, count),
