@@ -84,8 +84,12 @@ class UnmetError(NntcliError):
     status = "unmet"
 
 
-def require_packages(where: object, purpose: str, *packages: str) -> None:
+def require_packages(where: object, purpose: str, extra: str, *packages: str) -> None:
     """Refuses work that needs optional packages which are not installed. It imports none."""
     if missing := [name for name in packages if not find_spec(name)]:
         cause = f"{purpose} needs {' and '.join(missing)}, which nntcli does not install by default"
-        raise InputError(where, cause, f"Run: pip install {' '.join(missing)}")
+        raise InputError(where, cause, installing_hint(extra))
+
+
+def installing_hint(extra: str) -> str:
+    return f"Run `pip install '.[{extra}]'` in nntcli's folder."

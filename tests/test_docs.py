@@ -49,6 +49,10 @@ def questions(path):
 
 WHAT_READERS_HAVE = {
     # A folder takes the place of the hub's model of that name.
+    "README.md": {
+        "HuggingFaceTB/SmolLM2-135M-Instruct": pretrained_models.language_model,
+        "chats.jsonl": pretrained_models.chats,
+    },
     "chat-model.md": {"HuggingFaceTB/SmolLM2-135M-Instruct": pretrained_models.language_model},
     "text-classifier.md": {
         "sentence-transformers/all-MiniLM-L6-v2": pretrained_models.encoder,

@@ -119,7 +119,7 @@ def _check_format(path: Path, lora: Lora) -> None:
     if path.suffix.lower() == ".onnx":
         require_onnx(path)
     if path.suffix.lower() == ".gguf":
-        require_packages(path, "a GGUF file", "gguf")
+        require_packages(path, "a GGUF file", "hub", "gguf")
 
 
 def _check_peft_options(paths: Sequence[Path], lora: Lora, format: Format) -> None:
@@ -136,7 +136,7 @@ def _check_peft_options(paths: Sequence[Path], lora: Lora, format: Format) -> No
 
 
 def require_onnx(path: Path) -> None:
-    require_packages(path, "an ONNX file", "onnx")
+    require_packages(path, "an ONNX file", "onnx", "onnx")
 
 
 def _export_model(spec: ModelSpec, path: Path, notice: Notice) -> None:

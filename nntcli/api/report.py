@@ -4,7 +4,7 @@ from typing import Any
 
 from nntcli import system
 from nntcli.kernels.cache import COMPILER_BYTES
-from nntcli.training.footprint import itemize, measures_of, uncertain_bytes
+from nntcli.training.footprint import NOISE_BYTES, itemize, measures_of, startup_bytes
 from nntcli.training.jobs import Aim, Choice
 from nntcli.training.model import Model
 from nntcli.training.planning import Planning, usual_jobs
@@ -53,6 +53,8 @@ def largest_batch(model: Model, limit: int, swapping: Aim | None = None) -> int:
 
     Memory is nearly linear in the batch, so interpolation finds it in a few plans.
     """
+    # The next run measures its start anew, and may find more than this one's plans allow for.
+    margin = max(model.startup_bytes + NOISE_BYTES - startup_bytes(model), 0)
 
     def peak(batch: int) -> int:
         planning = Planning(usual_jobs(model, batch))
@@ -61,7 +63,7 @@ def largest_batch(model: Model, limit: int, swapping: Aim | None = None) -> int:
             aim = Aim(planning.jobs[0].batch, 0, swapping.slice_values)
             outcome = planning.aiming_at(aim).outcome
             size = min(size, max(outcome.peak, outcome.search_peak))
-        return size + uncertain_bytes(model)
+        return size + margin
 
     peaks = {batch: peak(batch) for batch in {1, max(model.spec.model.batch_size, 2)}}
     while peaks[1] <= limit:

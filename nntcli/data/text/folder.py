@@ -26,7 +26,7 @@ class TokenizerFolder:
     """The folder that `model.tokenizer` names. Only tokenizer.json must be there."""
 
     def __init__(self, path: Path) -> None:
-        require_packages(path, "text", "tokenizers", "jinja2")
+        require_packages(path, "text", "hub", "tokenizers", "jinja2")
         if not (path / VOCABULARY).is_file():
             raise InputError(path, f"the tokenizer's folder has no {VOCABULARY}", COPY_HINT)
         self.path = path

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nntcli.data.text.folder import COPY_HINT, VOCABULARY, TokenizerFolder
-from nntcli.errors import InputError
+from nntcli.errors import InputError, installing_hint
 
 if TYPE_CHECKING:
     from nntcli.data.text.template import ChatTemplate, Message
@@ -19,6 +19,14 @@ REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 """What bytes that are no character decode to."""
 
 
+def check_library(where: object) -> None:
+    from tokenizers import __version__
+
+    if not __version__.startswith("0."):
+        cause = f"text needs the tokenizers package in a version below 1, not {__version__}"
+        raise InputError(where, cause, installing_hint("hub"))
+
+
 class Tokenizer:
     """Turns text into token numbers and back, as the folder's tokenizer.json says."""
 
@@ -26,6 +34,7 @@ class Tokenizer:
         self.folder = TokenizerFolder(path)  # it refuses if the packages are missing
         import tokenizers
 
+        check_library(path)
         try:
             self._backend = tokenizers.Tokenizer.from_file(str(path / VOCABULARY))
         except Exception as error:  # the library raises nothing more specific

@@ -78,7 +78,7 @@ def _check_hub_name(source: str) -> None:
     if not HUB_NAME.fullmatch(source):
         hint = "Give a checkpoint's folder, or a name on the hub such as OWNER/MODEL."
         raise InputError(source, "there is no such folder", hint)
-    require_packages(source, "there is no such folder, and the hub", "huggingface_hub")
+    require_packages(source, "there is no such folder, and the hub", "hub", "huggingface_hub")
 
 
 def _download(name: str, files: Sequence[str], commit: str | None = None) -> Path:

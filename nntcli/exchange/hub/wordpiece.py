@@ -4,6 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from nntcli.data.text.folder import COPY_HINT, SETTINGS
+from nntcli.data.text.tokenizer import check_library
 from nntcli.errors import InputError
 from nntcli.exchange.hub.files import CheckpointFiles
 from nntcli.exchange.hub.settings import Settings
@@ -26,6 +27,7 @@ def write_wordpiece(files: CheckpointFiles, config: Settings, target: Path) -> b
     words = files.find(WORDS)
     if not (words and _is_plain(files, settings, config)):
         return False
+    check_library(words)
     from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
 
     strips = None if settings.get("strip_accents") is None else settings.flag("strip_accents")

@@ -92,7 +92,13 @@ def test_a_damaged_file_is_named(folder, name):
 
 def test_a_missing_package_is_named(folder, monkeypatch):
     monkeypatch.setattr("nntcli.errors.find_spec", lambda name: None)
-    with pytest.raises(InputError, match="pip install tokenizers jinja2"):
+    with pytest.raises(InputError, match=r"needs tokenizers and jinja2.*\[hub\]"):
+        Tokenizer(write_tokenizer(folder))
+
+
+def test_a_library_with_another_interface_is_refused(folder, monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    with pytest.raises(InputError, match=r"not 1\.0\.1.*\[hub\]"):
         Tokenizer(write_tokenizer(folder))
 
 
