@@ -16,6 +16,7 @@ from functools import cache
 from pathlib import Path
 from typing import IO, TypeVar
 
+from nntcli.cpu_features import ARM_FEATURES
 from nntcli.errors import InputError, RunError
 
 T = TypeVar("T")
@@ -38,10 +39,6 @@ CPU_FAMILIES = {
     "aarch64": {"neon": "", "neon-dot": "asimddp", "neon-i8mm": "asimddp i8mm bf16"},
 }
 """The features that each family needs, as Linux names them."""
-
-# The entry and the bit of the auxiliary vector that tell of each optional feature of aarch64.
-AT_HWCAP, AT_HWCAP2 = 16, 26
-ARM_FEATURES = {"asimddp": (AT_HWCAP, 20), "i8mm": (AT_HWCAP2, 13), "bf16": (AT_HWCAP2, 14)}
 
 
 def machine() -> str:
@@ -107,13 +104,14 @@ def check_cpu() -> None:
 
 def cpu_families() -> list[str]:
     """The families of CPUs whose code this one can run."""
-    flags = _arm_features() if machine() == "aarch64" else set(cpu_description().split())
+    flags = arm_features() if machine() == "aarch64" else set(cpu_description().split())
     return [name for name, needs in CPU_FAMILIES[machine()].items() if flags >= set(needs.split())]
 
 
-def _arm_features() -> set[str]:
-    """Not from /proc/cpuinfo, which under an emulator may describe the host."""
+def arm_features() -> set[str]:
+    """This CPU's. Not from /proc/cpuinfo, which under an emulator may describe the host."""
     entry_of = _libc().getauxval
+    entry_of.restype = ctypes.c_ulong
     return {name for name, (entry, bit) in ARM_FEATURES.items() if entry_of(entry) >> bit & 1}
 
 

@@ -10,6 +10,7 @@ from tests.harness import ROOT, model_text, source
 STAGES = [
     "wording",
     "errors",
+    "cpu_features",
     "system",
     "executable",
     "runtime",

@@ -1,6 +1,7 @@
 """From a kernel's Python source to an object file with one C entry point."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, get_type_hints
@@ -73,8 +74,8 @@ def compile_object(function: Callable[..., None], choices: list[str]) -> bytes:
         raise UnsupportedTypeError(f"{cause}. {hint}") from error
 
     machine = _target_machine()
-    module = llvm.parse_assembly(compiled.library.get_llvm_str())
-    module.link_in(llvm.parse_assembly(str(_entry_module(compiled.fndesc, kinds))))
+    module = _parse_with_attributes(compiled.library.get_llvm_str())
+    module.link_in(_parse_with_attributes(str(_entry_module(compiled.fndesc, kinds))))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     for symbol in (*module.functions, *module.global_variables):
         if symbol.name != ENTRY_NAME and not symbol.is_declaration:
@@ -86,6 +87,16 @@ def compile_object(function: Callable[..., None], choices: list[str]) -> bytes:
             helper.add_function_attribute("noinline" if is_subroutine else "alwaysinline")
     _optimize(module, machine)
     return bytes(machine.emit_object(module))
+
+
+def _parse_with_attributes(text: str) -> Any:
+    """Edits the text of each function, as llvmlite cannot add such attributes to a parsed one."""
+    # Otherwise LLVM turns loops into calls of memset and memcpy, or splits 512-bit vectors.
+    attributes = '"no-builtins" "prefer-vector-width"="512" nounwind'
+    if TARGET.tune:
+        attributes += f' "tune-cpu"="{TARGET.tune}"'
+    signature = r"(?m)^define .*\)( \w*unnamed_addr)?"
+    return llvm.parse_assembly(re.sub(signature, rf"\g<0> {attributes}", text))
 
 
 @contextmanager
@@ -140,9 +151,6 @@ def _entry_module(description: Any, kinds: dict[str, Any]) -> Any:
     context = cpu_target.target_context
     module = context.create_module(ENTRY_NAME)
     entry = ir.Function(module, ENTRY, ENTRY_NAME)
-    # Otherwise LLVM turns loops into calls of memset and memcpy, or splits 512-bit vectors.
-    for attribute in ('"no-builtins"', '"prefer-vector-width"="512"', "nounwind"):
-        set.add(entry.attributes, attribute)
     build = ir.IRBuilder(entry.append_basic_block())
     address, *passed = entry.args
     given = dict(zip(FROM_EXECUTOR, passed, strict=True))

@@ -19,7 +19,7 @@ from zlib import crc32
 from nntcli import system
 from nntcli.errors import InputError, RunError
 from nntcli.executable.format import MachineCode
-from nntcli.executable.target import FAMILIES, NATIVE, Target, native_target
+from nntcli.executable.target import FAMILIES, NATIVE, Target, target_named
 from nntcli.ops.machine_code import digest, sources_digest
 
 PACKAGE = Path(__file__).parents[1]
@@ -45,14 +45,9 @@ def cache_root() -> Path:
 
 
 def chosen_target() -> Target:
-    """The family that NNTCLI_CPU names, or else this machine's own CPU."""
-    native = native_target()
-    if name := os.environ.get("NNTCLI_CPU"):
-        if name not in FAMILIES:
-            hint = f"Unset it, or use one of: {', '.join(FAMILIES)}."
-            raise InputError("NNTCLI_CPU", f"'{name}' is not a family of CPUs", hint)
-        return FAMILIES[name]
-    return native
+    """The one that NNTCLI_CPU names, or else this machine's own CPU."""
+    system.check_cpu()
+    return target_named(os.environ.get("NNTCLI_CPU") or NATIVE, "NNTCLI_CPU")
 
 
 def folder_for(target: Target) -> Path:

@@ -14,7 +14,7 @@ def target_of(tmp_path, monkeypatch):
         (tmp_path / "cpuinfo").write_text(cpuinfo)
         monkeypatch.setattr(system, "PROC", tmp_path)
         monkeypatch.setattr(system, "machine", lambda: machine)
-        monkeypatch.setattr(system, "_arm_features", lambda: set(arm_features.split()))
+        monkeypatch.setattr(system, "arm_features", lambda: set(arm_features.split()))
         return native_target()
 
     return target_of

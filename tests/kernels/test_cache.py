@@ -179,4 +179,4 @@ def test_another_cpu_is_compiled_for_but_not_run(folder, random):
     assert compiled["instructions"] == {"bfloat16": "float32", "int8": int8}
     assert sorted(path.stem for path in Path(compiled["cache"]).iterdir()) == compiled["kernels"]
     assert f"cannot run '{FOREIGN}'" in nntcli("train", status=2, **environment).stderr
-    assert "not a family" in nntcli("compile", status=2, NNTCLI_CPU="pentium").stderr
+    assert "is not a known CPU" in nntcli("compile", status=2, NNTCLI_CPU="pentium").stderr
