@@ -18,9 +18,14 @@ zeros to whole blocks, and the last panel is padded with zeros to 16 columns.
 Activations that meet a quantized weight are rounded to int8 in the same blocks. The words of such a
 block are a float32 scale, -128 times the sum of its values as an int32, and then the values, from
 -127 to 127.
+
+Weight files of format 5 hold chunks as they are, so the layout of a weight's words is a file
+format, and must not change. The sizes of chunks and of qint8's blocks may: a file records its own.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import NamedTuple
 
 from nntcli.ops.dividing import ceil_div, cut, even_share
@@ -104,27 +109,38 @@ def pack(view: View, dtype: DType, is_table: bool = False) -> View:
 
     `view` is a matrix [inputs, outputs], filters in FILTER_LAYOUT, or a table [entries, width].
     """
-    name, size, is_filter = view.tensor.name, view.tensor.size, len(view.shape) == 4
-    if is_filter or is_table:
-        columns, run = view.shape[:2]
-    else:
-        run, columns = view.shape
-    longest_block = FILTER_BLOCK if is_filter else MATRIX_BLOCK
-    depth = divide_depth(size // (run * columns), run, dtype, longest_block)
-
+    is_filter = len(view.shape) == 4
+    runs, run, columns = matrix_sizes(view.shape, is_table)
+    depth = divide_depth(runs, run, dtype, FILTER_BLOCK if is_filter else MATRIX_BLOCK)
     if not (is_filter or is_table) and run > TALL * columns:
         row_ranges = _cut_evenly(run, columns, CHUNK_MULTIPLE * depth.block)
-        parts = [(depth._replace(run=len(rows)), rows, range(columns)) for rows in row_ranges]
+        parts = [(rows, range(columns)) for rows in row_ranges]
     else:
         column_ranges = _cut_evenly(columns, depth.size, CHUNK_MULTIPLE)
-        parts = [(depth, range(depth.size), part) for part in column_ranges]
+        parts = [(range(depth.size), part) for part in column_ranges]
+    return view._replace(tensor=new_packed_tensor(view.tensor.name, dtype, is_table, depth, parts))
+
+
+def matrix_sizes(shape: tuple[int, ...], is_table: bool) -> tuple[int, int, int]:
+    """The runs, the values in a run, and the columns, of a weight that has this shape in a file."""
+    if len(shape) == 4 or is_table:
+        return prod(shape[2:]), shape[1], shape[0]
+    return 1, shape[0], shape[1]
+
+
+def new_packed_tensor(
+    name: str, dtype: DType, is_table: bool, depth: Depth, parts: Sequence[tuple[range, range]]
+) -> PackedTensor:
+    """`parts` are the rows and the columns of each chunk, in order."""
+    columns = parts[-1][1].stop
     chunks = []
-    for number, (own_depth, rows, own_columns) in enumerate(parts):
+    for number, (rows, own_columns) in enumerate(parts):
+        own_depth = depth._replace(run=len(rows) // depth.runs)
         words = new_panels(f"{name}:chunk{number}", Role.WEIGHT, dtype, own_depth, len(own_columns))
         chunks.append(Chunk(words, own_depth, rows, own_columns))
-    tensor = PackedTensor(
+    return PackedTensor(
         name,
-        size,
+        depth.size * columns,
         Role.WEIGHT,
         dtype,
         depth=depth,
@@ -133,7 +149,6 @@ def pack(view: View, dtype: DType, is_table: bool = False) -> View:
         chunks=tuple(chunks),
         scales=new_tensor(f"{name}:scales", (columns,), Role.WEIGHT) if dtype is QINT8 else None,
     )
-    return view._replace(tensor=tensor)
 
 
 def divide_depth(runs: int, run: int, dtype: DType, longest_block: int) -> Depth:

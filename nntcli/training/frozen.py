@@ -38,7 +38,8 @@ def in_own_file(model: Model, source: WeightSource | None) -> dict[str, StoredTe
 
 
 def dtypes_of(tensors: Mapping[str, StoredTensor]) -> dict[str, DType]:
-    return {name: stored.dtype for name, stored in tensors.items()}
+    """It leaves out packed weights, which a run cannot stream from their file."""
+    return {name: stored.dtype for name, stored in tensors.items() if not stored.packed}
 
 
 def expected_in_own_file(model: Model) -> dict[str, DType]:

@@ -20,7 +20,7 @@ from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.tensor import Role, Tensor, View, new_tensor
 from nntcli.training.lasting import part_of
 from nntcli.weights.packing import pack_weight, unpack_weight
-from nntcli.weights.values import Array, Block, Values, blocks_of
+from nntcli.weights.values import Array, Block, Values
 
 
 class PackedValues(Values):
@@ -38,9 +38,7 @@ class PackedValues(Values):
         for tensor, own_parts in groupby(parts, key=lambda each: each[0].tensor):
             self._fill(tensor, own_parts)
         if squares := self._weight.squares:
-            blocks = map(source.read, blocks_of(self.shape))
-            total = sum(np.square(block, dtype=np.float64).sum() for block in blocks)
-            self._manager.weight_pool.array(squares)[:] = total
+            self._manager.weight_pool.array(squares)[:] = source.sum_of_squares()
 
     def _read_part(self, part: View) -> NDArray[Any]:
         if not self._manager.layout.is_in_swap_file(part.tensor):

@@ -1,6 +1,6 @@
 """What a save holds, whatever its format."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from math import inf
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ import numpy as np
 
 from nntcli.errors import RunError
 from nntcli.ops.dtypes import DType
+from nntcli.ops.tensor import View
 from nntcli.weights.values import Arrays, Values, blocks_of
 
 Write = Callable[[Any], object]
@@ -41,11 +42,18 @@ class Progress(NamedTuple):
         return Progress(**{key: value for key, value in fields if not key.startswith("best_")})
 
 
-class FileType(NamedTuple):
+@dataclass(frozen=True)
+class FileType:
     """What a weight is rounded to as it is exported."""
 
     dtype: DType
     axis: int = 0  # of a quantized weight's inputs
+    packed: View | None = None  # the weight, if the file holds it packed; see packed_tensors.py
+    squares: View | None = None  # of a packed weight, if the file holds their sum too
+
+    def __iter__(self) -> Iterator[Any]:
+        """The type and the axis, which the functions of quantizing.py take together."""
+        return iter((self.dtype, self.axis))
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ def largest_slice(view: View) -> int:
 
 def pack_weight(view: View, values: Values) -> Iterator[tuple[View, NDArray[Any]]]:
     """Yields parts of the weight's stored tensors and their contents, one tensor after another."""
-    tensor, axis = _packed(view), input_axis(view)
+    tensor, axis = packed_of(view), input_axis(view)
     if tensor.scales:
         scales = qint8_scales(values, axis, SLICE_VALUES)
         yield tensor.scales, scales.ravel()
@@ -73,7 +73,7 @@ def pack_weight(view: View, values: Values) -> Iterator[tuple[View, NDArray[Any]
 
 def unpack_weight(view: View, block: Block, read: Callable[[View], NDArray[Any]]) -> Array:
     """A block of the weight, as float32. `read` gives the contents of a part of a stored tensor."""
-    tensor, axis = _packed(view), input_axis(view)
+    tensor, axis = packed_of(view), input_axis(view)
     block = (*block, *(slice(0, size) for size in view.shape[len(block) : 2]))
     spans = [
         range(part.start - part.start % multiple, min(round_up(part.stop, multiple), size))
@@ -101,7 +101,7 @@ def unpack_weight(view: View, block: Block, read: Callable[[View], NDArray[Any]]
     return numbers[(*within, *block[2:])]
 
 
-def _packed(view: View) -> PackedTensor:
+def packed_of(view: View) -> PackedTensor:
     assert isinstance(view.tensor, PackedTensor)
     return view.tensor
 
@@ -113,14 +113,14 @@ def _multiples(view: View) -> tuple[int, int]:
     """Where a slice may start. Only a matrix is cut along its inputs."""
     if input_axis(view):
         return PANEL_COLUMNS, view.shape[1]
-    tensor = _packed(view)
+    tensor = packed_of(view)
     return WORD_BYTES if tensor.dtype is QINT8 else tensor.depth.block, PANEL_COLUMNS
 
 
 def _slices(view: View) -> Iterator[tuple[range, range]]:
     """Those of one chunk after another. Each is as wide as it can be, so that reads are long."""
     row_multiple, column_multiple = _multiples(view)
-    for chunk in _packed(view).chunks:
+    for chunk in packed_of(view).chunks:
         if input_axis(view):
             rows, columns = chunk.columns, range(view.shape[1])
             width = len(columns)
@@ -139,7 +139,7 @@ def _parts_of(span: range, size: int) -> list[range]:
 
 def _words_of(view: View, spans: Sequence[range]) -> tuple[range, range]:
     """Like `_panels_and_words`, for a slice."""
-    tensor, axis = _packed(view), input_axis(view)
+    tensor, axis = packed_of(view), input_axis(view)
     rows = range(tensor.depth.size) if axis else spans[0]
     return _panels_and_words(tensor, rows, spans[1 - axis])
 

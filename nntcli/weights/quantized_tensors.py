@@ -36,8 +36,8 @@ Record = dict[str, tuple[FileType, Shape]]
 
 def record_text(record: Record) -> str:
     entries = {
-        name: {"type": dtype.name, "axis": axis, "shape": shape}
-        for name, ((dtype, axis), shape) in record.items()
+        name: {"type": kind.dtype.name, "axis": kind.axis, "shape": shape}
+        for name, (kind, shape) in record.items()
     }
     return json.dumps(entries, separators=(",", ":"))
 
@@ -60,14 +60,19 @@ def parse_record(text: str, path: Path) -> Record:
 def parts_of(kind: FileType, shape: Shape) -> list[tuple[DType, Shape]]:
     """The types and shapes of the two tensors in a file: the integers, and the scales."""
     integers = (ceil_div(prod(shape), 2),) if kind.dtype is Q4_0 else shape
-    return [(kind.dtype, integers), (SCALE_DTYPES[kind.dtype], scales_shape(shape, *kind))]
+    scales = scales_shape(shape, kind.dtype, kind.axis)
+    return [(kind.dtype, integers), (SCALE_DTYPES[kind.dtype], scales)]
+
+
+def check_quantizable(name: str, values: Values, dtype: DType) -> None:
+    for block in blocks_of(values.shape):
+        if unfit := unfit_values(values.read(block), dtype):
+            raise InputError("", f"'{name}' holds {unfit}", "Give its layer `weight_dtype: FP32`.")
 
 
 def write_integers(write: Write, name: str, values: Values, kind: FileType) -> Array:
     """Quantizes the weight a slice at a time. Returns its scales."""
-    for block in blocks_of(values.shape):
-        if unfit := unfit_values(values.read(block), kind.dtype):
-            raise InputError("", f"'{name}' holds {unfit}", "Give its layer `weight_dtype: FP32`.")
+    check_quantizable(name, values, kind.dtype)
     if kind.dtype is QINT8:
         scales = qint8_scales(values, kind.axis)
         each_value = np.broadcast_to(scales, values.shape)
@@ -96,7 +101,7 @@ def with_scales(
     for name, (kind, shape) in record.items():
         names = name, name + SCALES_SUFFIX
         found = [joined.pop(each, None) for each in names]
-        if faults := list(filter(None, map(_fault, names, found, parts_of(kind, shape)))):
+        if faults := list(filter(None, map(fault_of, names, found, parts_of(kind, shape)))):
             cause = f"it is damaged: '{name}' is {kind.dtype}, but {faults[0]}"
             joined[name] = InputError(path, cause, "Export it again.")
         else:
@@ -105,14 +110,17 @@ def with_scales(
             assert isinstance(scales, StoredTensor)
             joined[name] = integers._replace(shape=shape, scales=scales, axis=kind.axis)
     for name, stored in joined.items():
-        if isinstance(stored, StoredTensor) and stored.dtype in SCALE_DTYPES and not stored.scales:
+        if isinstance(stored, StoredTensor) and stored.dtype in SCALE_DTYPES and stored.is_plain:
             cause = f"'{name}' holds integers, but the metadata does not say how they are quantized"
             hint = "Use the floating-point weights. nntcli reads only its own quantized files."
             joined[name] = InputError(path, cause, hint)
     return joined
 
 
-def _fault(name: str, found: StoredTensor | InputError | None, needed: tuple[DType, Shape]) -> str:
+def fault_of(
+    name: str, found: StoredTensor | InputError | None, needed: tuple[DType, Shape]
+) -> str:
+    """For an error message, how a tensor differs from the type and shape that it should have."""
     if found is None:
         return f"the tensor '{name}' is missing"
     if isinstance(found, InputError):

@@ -5,22 +5,30 @@ The safetensors library holds a whole file in memory while it saves. This module
 
 import json
 import os
+import re
 from math import prod
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
+from zlib import adler32
 
 from nntcli.errors import InputError
-from nntcli.ops.dtypes import BFLOAT16, FLOAT16, FLOAT32, Q4_0, QINT8, DType
+from nntcli.ops.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, Q4_0, QINT8, DType
 from nntcli.weights.checkpoint import Checkpoint, FileType, Progress, Write, write_tensor
-from nntcli.weights.tensor_file import StoredTensor, TensorFile
-from nntcli.weights.values import float_type
+from nntcli.weights.tensor_file import CHECKSUM_CHUNK_BYTES, StoredTensor, TensorFile
+from nntcli.weights.values import Values, float_type
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 STATE_PREFIX = "optimizer:"
 DTYPES = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
 INTEGER_DTYPES = {"I8": QINT8, "U8": Q4_0}  # as bytes; see quantized_tensors.py
+WORD_DTYPES = {"I32": INT32}  # see packed_tensors.py
 QUANTIZED_KEY = "quantized"
+PACKED_KEY = "packed"
 LENGTH_BYTES = 8  # the header's length comes first
+
+CHECKSUM_KEY = "adler32"  # of all the file's bytes but its own digits
+CHECKSUM_VERSION = 5  # the first format that has one
+NUMBER_DIGITS = 20  # of a number that is filled in after the header is laid out; any uint64 fits
 
 # The metadata of a file that takes some of its weights from a base.
 BASE_FILE_KEY = "base_file"  # the base's path, from this file's folder
@@ -40,50 +48,129 @@ class Header(NamedTuple):
     """A tensor that cannot be read has the error that says why, to be raised if it is needed."""
 
 
+class Item(NamedTuple):
+    """A weight or a tensor of the optimizer. A quantized or packed one takes several entries."""
+
+    name: str
+    values: Values
+    kind: FileType
+
+
 def write_safetensors(
     write: Write, checkpoint: Checkpoint, progress: Progress, **notes: str
 ) -> None:
-    tensors = dict(checkpoint.weights)
-    tensors |= {STATE_PREFIX + name: values for name, values in checkpoint.state.items()}
-    types = {name: FileType(float_type(values.dtype)) for name, values in tensors.items()}
-    types |= checkpoint.file_types
-    record = {
-        name: (types[name], values.shape)
-        for name, values in tensors.items()
-        if types[name].dtype.is_quantized
-    }
-    if record:
-        from nntcli.weights import quantized_tensors as quantized
+    write(header_of(checkpoint, progress, False, **notes))
+    for item in _items_of(checkpoint, is_aligned=False):
+        _write_item(write, item)
 
-        notes[QUANTIZED_KEY] = quantized.record_text(record)
-    metadata = {
-        "nntcli_format": _lowest_version(progress, notes),
-        "optimizer": checkpoint.optimizer,
-        **progress._asdict(),
-    }
+
+def write_with_checksum(file: IO[bytes], checkpoint: Checkpoint, progress: Progress) -> None:
+    """Writes format 5 into an empty file."""
+    header = header_of(checkpoint, progress, with_checksum=True)
+    digits = _checksum_digits(header)
+    assert digits
+    checksum = adler32(header[: digits.start] + header[digits.stop :])
+
+    def write_and_sum(content: Any) -> None:
+        nonlocal checksum
+        checksum = adler32(content, checksum)
+        file.write(content)
+
+    file.write(header)
+    for item in _items_of(checkpoint, is_aligned=True):
+        _write_item(write_and_sum, item)
+    file.seek(digits.start)
+    file.write(b"%0*d" % (NUMBER_DIGITS, checksum))
+
+
+def header_of(
+    checkpoint: Checkpoint, progress: Progress, with_checksum: bool = False, **notes: str
+) -> bytes:
+    """The bytes before the first tensor, with zeros as the checksum. It reads no values.
+
+    `notes` are further metadata, and replace keys of the same name.
+    """
+    items = _items_of(checkpoint, is_aligned=with_checksum)
+    notes |= _records_of(items)
+    # Only format 5 has packed weights, and it could not align the scales of other quantized ones.
+    assert (QUANTIZED_KEY if with_checksum else PACKED_KEY) not in notes
+    metadata: dict[str, Any] = {"nntcli_format": _lowest_version(progress, notes)}
+    if with_checksum:
+        metadata = {"nntcli_format": CHECKSUM_VERSION, CHECKSUM_KEY: "0" * NUMBER_DIGITS}
+    metadata |= {"optimizer": checkpoint.optimizer, **progress._asdict()}
     if checkpoint.preparation:
         metadata["preparation"] = checkpoint.preparation
     metadata |= checkpoint.notes | notes
-
     entries: Entries = {}
-    for name, values in tensors.items():
-        if name in record:
-            scales_name = name + quantized.SCALES_SUFFIX
-            entries[name], entries[scales_name] = quantized.parts_of(*record[name])
-        else:
-            entries[name] = types[name].dtype, values.shape
-    _write_header(write, metadata, entries)
-    for name, values in tensors.items():
-        if name in record:
-            scales = quantized.write_integers(write, name, values, types[name])
-            write(scales.tobytes())
-        else:
-            write_tensor(write, name.removeprefix(STATE_PREFIX), values, types[name].dtype)
+    for item in items:
+        entries |= _entries_of(item)
+    return _encode_header(metadata, entries)
 
 
-def _write_header(write: Write, metadata: dict[str, Any], entries: Entries) -> None:
+def _items_of(checkpoint: Checkpoint, is_aligned: bool) -> list[Item]:
+    """In the order of the file. It may have no gaps, so narrow types come last to align all."""
+    tensors = dict(checkpoint.weights)
+    tensors |= {STATE_PREFIX + name: values for name, values in checkpoint.state.items()}
+    items = [
+        Item(name, values, checkpoint.file_types.get(name, FileType(float_type(values.dtype))))
+        for name, values in tensors.items()
+    ]
+    if is_aligned:
+        items.sort(key=lambda item: -(INT32 if item.kind.packed else item.kind.dtype).block_bytes)
+    return items
+
+
+def _records_of(items: list[Item]) -> dict[str, str]:
+    """The metadata that describes quantized and packed weights."""
+    records = {}
+    quantized = {
+        name: (kind, values.shape)
+        for name, values, kind in items
+        if kind.dtype.is_quantized and not kind.packed
+    }
+    if quantized:
+        from nntcli.weights import quantized_tensors
+
+        records[QUANTIZED_KEY] = quantized_tensors.record_text(quantized)
+    if packed := [item.kind.packed for item in items if item.kind.packed]:
+        from nntcli.weights import packed_tensors
+
+        records[PACKED_KEY] = packed_tensors.record_text(packed)
+    return records
+
+
+def _entries_of(item: Item) -> Entries:
+    name, values, kind = item
+    if kind.packed:
+        from nntcli.weights.packed_tensors import views_in_file
+
+        views = views_in_file(kind.packed, kind.squares)
+        return {view.tensor.name: (view.tensor.dtype, view.shape) for view in views}
+    if kind.dtype.is_quantized:
+        from nntcli.weights.quantized_tensors import SCALES_SUFFIX, parts_of
+
+        return dict(zip((name, name + SCALES_SUFFIX), parts_of(kind, values.shape), strict=True))
+    return {name: (kind.dtype, values.shape)}
+
+
+def _write_item(write: Write, item: Item) -> None:
+    name, values, kind = item
+    if kind.packed:
+        from nntcli.weights.packed_tensors import write_packed
+
+        write_packed(write, values, kind.packed, kind.squares)
+    elif kind.dtype.is_quantized:
+        from nntcli.weights.quantized_tensors import write_integers
+
+        scales = write_integers(write, name, values, kind)
+        write(scales.tobytes())
+    else:
+        write_tensor(write, name.removeprefix(STATE_PREFIX), values, kind.dtype)
+
+
+def _encode_header(metadata: dict[str, Any], entries: Entries) -> bytes:
     header: dict[str, Any] = {"__metadata__": {key: str(value) for key, value in metadata.items()}}
-    codes = {dtype: code for code, dtype in (DTYPES | INTEGER_DTYPES).items()}
+    codes = {dtype: code for code, dtype in (DTYPES | INTEGER_DTYPES | WORD_DTYPES).items()}
     offset = 0
     for name, (dtype, shape) in entries.items():
         end = offset + _bytes_of(dtype, shape)
@@ -91,7 +178,13 @@ def _write_header(write: Write, metadata: dict[str, Any], entries: Entries) -> N
         offset = end
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    write(len(text).to_bytes(LENGTH_BYTES, "little") + text)
+    return len(text).to_bytes(LENGTH_BYTES, "little") + text
+
+
+def _checksum_digits(header: bytes) -> range | None:
+    """Where the checksum is among a file's first bytes."""
+    found = re.search(rb'"%s":"(\d{%d})"' % (CHECKSUM_KEY.encode(), NUMBER_DIGITS), header)
+    return range(*found.span(1)) if found else None
 
 
 def _bytes_of(dtype: DType, shape: tuple[int, ...]) -> int:
@@ -114,7 +207,20 @@ def may_have_base(file: TensorFile) -> bool:
 
 
 def read_header(file: TensorFile) -> Header:
-    return _with_scales(_read_entries(file), file.path)
+    return _with_scales(_with_packed(_read_entries(file), file.path), file.path)
+
+
+def _with_packed(header: Header, path: Path) -> Header:
+    if not _has_packed_weights(header.metadata):
+        return header
+    from nntcli.weights.packed_tensors import parse_record, with_packed
+
+    views = parse_record(header.metadata[PACKED_KEY], path)
+    return header._replace(tensors=with_packed(header.tensors, views, path))
+
+
+def _has_packed_weights(metadata: dict[str, str]) -> bool:
+    return PACKED_KEY in metadata and "nntcli_format" in metadata
 
 
 def _with_scales(header: Header, path: Path) -> Header:
@@ -150,21 +256,38 @@ def _parse_header(file: TensorFile) -> Header:
     if (version := int(metadata.get("nntcli_format", 1))) > FORMAT_VERSION:
         cause = f"it has format {version}, and this nntcli reads up to {FORMAT_VERSION}"
         raise InputError(file.path, cause, "Upgrade nntcli.")
+    # If the version itself is damaged, the checksum still shows it.
+    if version >= CHECKSUM_VERSION or len(metadata.get(CHECKSUM_KEY, "")) == NUMBER_DIGITS:
+        _verify_checksum(file, data_start)
     defaults = Progress._field_defaults.items()
     progress = Progress(*(type(default)(metadata.get(key, default)) for key, default in defaults))
-    tensors = {name: _parse_entry(file, data_start, name, entry) for name, entry in entries.items()}
+    dtypes = DTYPES | INTEGER_DTYPES | (WORD_DTYPES if _has_packed_weights(metadata) else {})
+    tensors = {
+        name: _parse_entry(file, data_start, dtypes, name, entry) for name, entry in entries.items()
+    }
     return Header(metadata, progress, tensors)
 
 
+def _verify_checksum(file: TensorFile, data_start: int) -> None:
+    header, hint = file.read(0, data_start), "Copy the file again."
+    if not (digits := _checksum_digits(header)):
+        raise InputError(file.path, "it is damaged: its checksum is missing", hint)
+    checksum = adler32(header[: digits.start])
+    for offset in range(digits.stop, file.size, CHECKSUM_CHUNK_BYTES):
+        checksum = adler32(file.read(offset, CHECKSUM_CHUNK_BYTES), checksum)
+    if checksum != int(header[digits.start : digits.stop]):
+        raise InputError(file.path, "it is damaged: its bytes do not match its checksum", hint)
+
+
 def _parse_entry(
-    file: TensorFile, data_start: int, name: str, entry: dict[str, Any]
+    file: TensorFile, data_start: int, dtypes: dict[str, DType], name: str, entry: dict[str, Any]
 ) -> StoredTensor | InputError:
     code, shape, (start, end) = str(entry["dtype"]), tuple(entry["shape"]), entry["data_offsets"]
     if not all(type(number) is int for number in (*shape, start, end)):
         raise TypeError
     if not 0 <= start <= end <= file.size - data_start:
         raise ValueError
-    if not (dtype := DTYPES.get(code) or INTEGER_DTYPES.get(code)):
+    if not (dtype := dtypes.get(code)):
         cause = f"'{name}' is stored as {code}, a type that nntcli does not read"
         return InputError(file.path, cause, f"Save the weights as one of {', '.join(DTYPES)}.")
     if end - start != _bytes_of(dtype, shape):
@@ -188,7 +311,8 @@ def read_shards(index: Path) -> tuple[list[TensorFile], Header]:
             raise InputError(index, cause, "Copy the index and all its shards again.")
         tensors[name] = headers[shard].tensors[name]
     first = next(iter(headers.values()))
-    return list(shards.values()), _with_scales(first._replace(tensors=tensors), index)
+    header = _with_packed(first._replace(tensors=tensors), index)
+    return list(shards.values()), _with_scales(header, index)
 
 
 def read_weight_map(index: Path) -> dict[str, str]:

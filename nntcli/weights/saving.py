@@ -26,6 +26,7 @@ from nntcli.weights.safetensors import (
     BASE_WEIGHTS_KEY,
     read_header,
     write_safetensors,
+    write_with_checksum,
 )
 from nntcli.weights.store import WeightStore
 from nntcli.weights.tensor_file import TensorFile, checksum_of
@@ -66,11 +67,14 @@ def save_weights(
     notice: Notice,
     with_backup: bool = True,
     base: Base | None = None,
+    with_checksum: bool = False,
 ) -> None:
-    """Replaces the file atomically. A .bin is always whole, and so ignores `base`."""
+    """Replaces the file atomically. A .bin and a file with a checksum are whole, despite `base`."""
     with replacing(path) as file:
         if is_bin(path):
             checksum = _write_bin_with_checksum(file.write, checkpoint, progress)
+        elif with_checksum:
+            write_with_checksum(file, checkpoint, progress)
         elif base and _can_rely_on(base.store):
             record = _record_of(base, path)
             write_safetensors(file.write, checkpoint.without(base.names), progress, **record)

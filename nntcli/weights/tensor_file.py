@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, Protocol
 from zlib import crc32
 
 import numpy as np
@@ -64,8 +64,18 @@ def checksum_of(files: Iterable[TensorFile]) -> str:
     return f"{checksum:08x}"
 
 
+class Unpacker(Protocol):
+    """Reads a packed weight from its tensors in a file. See packed_tensors.py."""
+
+    squares: "StoredTensor | None"
+
+    def read(self, block: Block) -> Array: ...
+
+    def read_columns(self, rows: range, columns: range) -> Array: ...
+
+
 class StoredTensor(NamedTuple):
-    """A tensor in a file, in row-major order."""
+    """A tensor in a file, in row-major order unless it is `packed`."""
 
     file: TensorFile
     offset: int
@@ -73,9 +83,17 @@ class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
     scales: "StoredTensor | None" = None  # of a quantized weight
     axis: int = 0  # of a quantized weight's inputs
+    packed: Unpacker | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the bytes at `offset` are all that there is to it."""
+        return not (self.scales or self.packed)
 
     def read(self, block: Block) -> Array:
         """The block's numbers, dequantized if need be."""
+        if self.packed:
+            return self.packed.read(block)
         start = sum(part.start * prod(self.shape[axis + 1 :]) for axis, part in enumerate(block))
         shape = (*(part.stop - part.start for part in block), *self.shape[len(block) :])
         if self.scales is None:
@@ -95,7 +113,9 @@ class StoredTensor(NamedTuple):
         return quantizing.dequantize(quantized, self.dtype, self.axis, first)
 
     def read_columns(self, rows: range, columns: range) -> Array:
-        """Part of a matrix that is not quantized."""
+        """Part of a matrix that has no `scales`."""
+        if self.packed:
+            return self.packed.read_columns(rows, columns)
         start, pitch = self.dtype.bytes_of(columns.start), self.dtype.bytes_of(self.shape[1])
         starts = range(start + pitch * rows.start, start + pitch * rows.stop, pitch)
         stored = np.frombuffer(
@@ -132,6 +152,12 @@ class StoredValues(Values):
         if self._stored.scales:
             return super()._read_columns(rows, columns)
         return self._checked(lambda: self._stored.read_columns(rows, columns))
+
+    def sum_of_squares(self) -> float:
+        """A packed weight's file may have that of the values from which it was rounded."""
+        if self._stored.packed and (squares := self._stored.packed.squares):
+            return float(StoredValues(self._name, squares, squares.dtype).read_all()[0])
+        return super().sum_of_squares()
 
     def _checked(self, read: Callable[[], Array]) -> Array:
         with np.errstate(over="ignore", invalid="ignore"):

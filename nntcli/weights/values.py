@@ -98,6 +98,10 @@ class Values:
         for block in blocks_of(self.shape):
             self.write(block, source.read(block))
 
+    def sum_of_squares(self) -> float:
+        blocks = map(self.read, blocks_of(self.shape))
+        return float(sum(np.square(block, dtype=np.float64).sum() for block in blocks))
+
     def read_all(self) -> Array:
         dtype = float_type(self.dtype)
         array = dtype.decode(np.zeros(self.shape, dtype.numpy))
