@@ -77,7 +77,7 @@ _CORES_BY_FAMILY = {
     "avx512-bf16": "znver4 znver5",
     "neon": "cortex-a35 cortex-a53 cortex-a57 cortex-a72 cortex-a73 carmel",
     "neon-dot": "cortex-a55 cortex-a75 cortex-a76 cortex-a77 cortex-a78 cortex-a78ae cortex-x1 "
-    "neoverse-n1 apple-m1 apple-m2 apple-m3 apple-m4 oryon-1",
+    "neoverse-n1 apple-m1 apple-m2 apple-m3 apple-m4",
     "neon-i8mm": "cortex-a510 cortex-a520 cortex-a710 cortex-a715 cortex-a720 cortex-a725 "
     "cortex-x2 cortex-x3 cortex-x4 cortex-x925 "
     "neoverse-n2 neoverse-n3 neoverse-v1 neoverse-v2 neoverse-v3 ampere1",
