@@ -26,13 +26,14 @@ from nntcli.ops.packing import (
 )
 from nntcli.ops.tensor import Role, View, new_tensor
 from nntcli.weights.checkpoint import FileType, Write, write_tensor
-from nntcli.weights.packing import SLICE_VALUES, input_axis, pack_weight, packed_of, unpack_weight
+from nntcli.weights.packing import input_axis, pack_weight, packed_of, unpack_weight
 from nntcli.weights.quantized_tensors import check_quantizable, fault_of
 from nntcli.weights.tensor_file import StoredTensor
-from nntcli.weights.values import Array, Block, Values
+from nntcli.weights.values import BLOCK_VALUES, Array, Block, Values
 
 PACKED_DTYPES = {dtype.name: dtype for dtype in (BFLOAT16, QINT8, Q4_0)}
 SQUARES_SUFFIX = ":squares"
+BAND_VALUES = 2**19  # about the most that reading a wide matrix holds unpacked
 
 
 def packed_file_type(view: View, squares: View | None = None) -> FileType:
@@ -188,59 +189,47 @@ class PackedReader:
     rows is unpacked at a time.
     """
 
-    BAND_ROWS = 64  # at least, unless that takes more values than the next
-    LARGEST_BAND = 2**20
-
     def __init__(self, view: View, parts: Mapping[str, StoredTensor]) -> None:
         self._view, self._parts = view, parts
         self.squares = parts.get(view.tensor.name + SQUARES_SUFFIX)
-        self._free_band()
+        self._band: Array = np.empty(0)
+        self._rows = range(0)  # of the band
 
     def read(self, block: Block) -> Array:
-        if input_axis(self._view):  # each row of a table or of filters lies in one panel
-            return unpack_weight(self._view, block, self._read_part)
-        every_column = range(self._view.shape[1])
-        rows, columns = (*block, slice(0, len(every_column)))[:2]
-        return self._from_band(rows, columns, every_column)
-
-    def read_columns(self, rows: range, columns: range) -> Array:
-        block = slice(rows.start, rows.stop), slice(columns.start, columns.stop)
-        if input_axis(self._view):
-            return self.read(block)
-        return self._from_band(*block, columns)
-
-    def _from_band(self, rows: slice, columns: slice, band_columns: range) -> Array:
-        is_held = rows.start in self._rows and rows.stop <= self._rows.stop
-        if not (is_held and band_columns == self._columns):
-            self._unpack_band(rows, band_columns)
-        top, left = self._rows.start, self._columns.start
-        numbers = self._band[
-            rows.start - top : rows.stop - top, columns.start - left : columns.stop - left
-        ]
+        rows, columns = (*block, slice(0, self._view.shape[1]))[:2]
+        # A row of a table or of filters lies in one panel, so it needs no band.
+        if input_axis(self._view) or rows.stop - rows.start >= self._band_height:
+            return self._unpack(block)
+        if rows.start not in self._rows or rows.stop > self._rows.stop:
+            self._unpack_band(rows)
+        numbers = self._band[rows.start - self._rows.start : rows.stop - self._rows.start, columns]
         if (rows.stop, columns.stop) == self._view.shape:
             self._free_band()
         return numbers
 
-    def _unpack_band(self, needed: slice, columns: range) -> None:
+    def read_columns(self, rows: range, columns: range) -> Array:
+        return self._unpack((slice(rows.start, rows.stop), slice(columns.start, columns.stop)))
+
+    @property
+    def _band_height(self) -> int:
+        """A power of two, as the number of rows that share a word or a block of q4_0 is."""
+        most = min(max(BAND_VALUES // self._view.shape[1], 1), Q4_0.block_values)
+        return 1 << (most.bit_length() - 1)
+
+    def _unpack_band(self, needed: slice) -> None:
         self._free_band()  # so that two are never held at once
-        height = 1
-        while height < self.BAND_ROWS and 2 * height * len(columns) <= self.LARGEST_BAND:
-            height *= 2
-        rows = slice(needed.start, needed.stop)
-        if needed.stop - needed.start < height:
-            rows = slice(needed.start, min(round_up(needed.stop, height), self._view.shape[0]))
-        band = np.empty((rows.stop - rows.start, len(columns)), np.float32)
-        width = round_up(SLICE_VALUES // max(len(band), self.BAND_ROWS) + 1, PANEL_COLUMNS)
-        for part in cut(len(columns), width):
-            own = slice(columns.start + part.start, columns.start + part.stop)
-            band[:, part.start : part.stop] = unpack_weight(
-                self._view, (rows, own), self._read_part
-            )
-        self._band, self._rows, self._columns = band, range(rows.start, rows.stop), columns
+        height, width = self._view.shape
+        rows = range(needed.start, min(round_up(needed.stop, self._band_height), height))
+        band = np.empty((len(rows), width), np.float32)
+        for part in cut(width, BLOCK_VALUES // Q4_0.block_values):
+            band[:, part.start : part.stop] = self.read_columns(rows, part)
+        self._band, self._rows = band, rows
 
     def _free_band(self) -> None:
-        self._band: Array = np.empty(0, np.float32)
-        self._rows = self._columns = range(0)
+        self._band, self._rows = np.empty(0), range(0)
+
+    def _unpack(self, block: Block) -> Array:
+        return unpack_weight(self._view, block, self._read_part)
 
     def _read_part(self, part: View) -> NDArray[Any]:
         stored = self._parts[part.tensor.name]
