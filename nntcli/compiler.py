@@ -75,8 +75,9 @@ def build_executable(
     entry_points = {}
     for name, plan in zip(step_names, run.plans, strict=True):
         live_bytes = plan.live if with_profile else []
+        workspace = plan.workspace if plan.workspace.size else None
         entry_points[name] = PlacedStep(
-            plan.step, layout.of_step(plan), plan.workspace, _segments_of(plan.step), live_bytes
+            plan.step, layout.of_step(plan), workspace, _segments_of(plan.step), live_bytes
         )
     for name, ops in initializers.items():
         entry_points[name] = _place_initializers(ops, layout)

@@ -67,7 +67,7 @@ def link(
     kernels = cache.get(kernels_of(op for placed in steps.values() for op in placed.step.ops))
     pools: dict[Pool, int] = {}  # numbered in the order of their first use
     entry_points = {
-        name: _EntryLinker(name, placed, kernels, pools).link(threads, with_profile)
+        name: _EntryLinker(placed, kernels, pools).link(with_profile)
         for name, placed in steps.items()
     }
     named = {port.name: port for port in tensors}
@@ -104,15 +104,14 @@ class _EntryLinker:
 
     def __init__(
         self,
-        name: str,
         placed: PlacedStep,
         kernels: Mapping[str, MachineCode],
         pools: dict[Pool, int],
     ) -> None:
-        self._name, self._placed, self._kernels, self._pools = name, placed, kernels, pools
+        self._placed, self._kernels, self._pools = placed, kernels, pools
         self._words, self._relocations = bytearray(), bytearray()
 
-    def link(self, threads: int, with_profile: bool) -> EntryPoint:
+    def link(self, with_profile: bool) -> EntryPoint:
         step, locations = self._placed.step, self._placed.locations
         calls: list[KernelCall] = []
         starts = [0]  # each op's first call, and then the end
@@ -120,7 +119,7 @@ class _EntryLinker:
             calls += self._calls_of(op)
             starts.append(len(calls))
             forget_schedule(op)  # its tables are in the words now
-        workspace = self._workspace(threads)
+        workspace = self._workspace()
         for call in calls:
             self._write((call, workspace))
         return EntryPoint(
@@ -137,7 +136,7 @@ class _EntryLinker:
             profile=list(self._profile(starts)) if with_profile else [],
         )
 
-    def _workspace(self, threads: int) -> tuple[Location | None, int]:
+    def _workspace(self) -> tuple[Location | None, int]:
         """Where the first thread's is, and the bytes from one thread's to the next."""
         if view := self._placed.workspace:
             stride = view.tensor.dtype.bytes_of(view.strides[0])
@@ -146,8 +145,7 @@ class _EntryLinker:
         stride = aligned(max(needs, default=0))
         if not stride:
             return None, 0
-        pool = Pool(f"workspace of {self._name}", PoolKind.MEMORY, threads * stride)
-        return Location(pool, 0), stride
+        return Location(Pool("workspace", PoolKind.WORKSPACE, stride), 0), stride
 
     def _profile(self, starts: list[int]) -> Iterator[OpRecord]:
         live = self._placed.live_bytes

@@ -52,8 +52,8 @@ def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None, use_errno=True)
 
 
-def syscall_address() -> int:
-    return ctypes.cast(_libc().syscall, ctypes.c_void_p).value or 0
+def c_function_address(name: str) -> int:
+    return ctypes.cast(_libc()[name], ctypes.c_void_p).value or 0
 
 
 def allocate(size: int) -> mmap.mmap:

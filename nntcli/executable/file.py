@@ -31,7 +31,7 @@ from nntcli.executable.format import (
 from nntcli.executable.target import Target
 
 MAGIC = b"nntcli\0x"
-VERSION = 2  # raise it with any change to this layout or to executable/format.py
+VERSION = 3  # raise it with any change to this layout or to executable/format.py
 HEADER = struct.Struct("<8sII")
 INDEX_LENGTH = struct.Struct("<Q")
 

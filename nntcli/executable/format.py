@@ -18,20 +18,34 @@ FILE_SPAN = 2**46
 
 class PoolKind(StrEnum):
     MEMORY = auto()  # zeroed at first
+    WORKSPACE = auto()  # its size is that of each thread's part
+    ARGUMENT = auto()  # an array of the caller's, which may be another one in each run
     FILE = auto()  # opened by whoever loads the executable
     CODE = auto()  # the kernel of the same name
     WORDS = auto()  # the entry point's own words
     SERVICE = auto()  # one of the SERVICES
 
 
-SERVICES = ("syscall", "team", "prefetcher")
-"""Kernel parameters that the runtime supplies: C's `syscall` function, the `Team`, and the
-descriptor of a pipe that takes requests to read ahead."""
+SERVICES = ("syscall", "libc", "team", "prefetcher")
+"""Kernel parameters that the runtime supplies: C's `syscall` function, the addresses of the
+C_FUNCTIONS, the `Team`, and the descriptor of a pipe that takes requests to read ahead."""
+
+C_FUNCTIONS = (
+    *("syscall", "__errno_location", "getauxval", "getpid", "getrlimit", "getrusage"),
+    *("mmap", "munmap", "madvise", "memcmp", "memcpy", "snprintf", "strrchr"),
+    *("open", "close", "read", "lseek", "pipe2", "fcntl", "flock", "fchmod", "fsync", "ftruncate"),
+    *("mkostemp", "posix_fadvise", "posix_fallocate", "realpath", "rename", "unlink"),
+    *("pthread_attr_init", "pthread_attr_setstacksize", "pthread_attr_destroy"),
+    *("pthread_create", "pthread_join", "pthread_sigmask", "sigfillset", "sched_getaffinity"),
+)
+"""All that machine code needs from outside. Both glibc and musl have them."""
 
 FLOAT_PARAMETER, WORD_PARAMETER = "float", "word"
 
-EXECUTOR_KERNELS = ("run_calls", "run_worker", "stop_workers")
-"""The kernels that run the others. Every executable has them."""
+WORKER_KERNELS = ("start_workers", "run_worker", "stop_workers")
+PREFETCHER_KERNELS = ("start_prefetcher", "run_prefetcher", "stop_prefetcher")
+EXECUTOR_KERNELS = ("relocate", "run_calls", *WORKER_KERNELS, *PREFETCHER_KERNELS)
+"""The kernels that load and run the others. Every executable has them."""
 
 
 class Pool(NamedTuple):
@@ -120,3 +134,20 @@ class Team(IntEnum):
     POSTED = 16  # an event: there is a new call
     FINISHED = 32  # an event: the call is done
     STOPPING = 48  # not 0 once the workers are to return
+    NUMBERED = 49  # how many workers have taken a number
+    WORKERS = 50  # how many were started
+    PROCESS = 51  # the one that started them
+    ARGUMENTS = 52  # the two of `run_worker`
+    HANDLES = 54  # a pthread_t for each worker
+
+
+class Prefetcher(IntEnum):
+    """The words of the thread that reads ahead."""
+
+    READER = 0  # the two ends of its pipe
+    WRITER = 1
+    STOPPING = 2
+    PROCESS = 3  # the one that started it, or 0 if it has not started
+    HANDLE = 4
+    ARGUMENTS = 5  # the two of `run_prefetcher`
+    END = 7

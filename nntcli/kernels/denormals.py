@@ -7,8 +7,8 @@ from nntcli.kernels.language import I32, I64, Builder, call_llvm, helper, instru
 from nntcli.kernels.target import TARGET
 
 IS_X86 = TARGET.architecture == "x86_64"
-FLUSH_TO_ZERO = 0x8040 if IS_X86 else 1 << 24
-"""The bits of MXCSR, or of FPCR."""
+FLUSH_TO_ZERO = 0x9FC0 if IS_X86 else 1 << 24
+"""MXCSR, or FPCR. It also rounds to nearest and traps nothing, whatever the host program chose."""
 
 
 @instruction
@@ -33,5 +33,5 @@ def set_float_control(build: Builder, bits: int) -> None:
 def flush_denormals() -> int:
     """Returns the control bits that the thread had."""
     usual = float_control()
-    set_float_control(usual | FLUSH_TO_ZERO)
+    set_float_control(FLUSH_TO_ZERO)
     return usual

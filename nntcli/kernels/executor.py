@@ -13,11 +13,13 @@ from nntcli.executable.format import Call, Team
 from nntcli.kernels.access import address_of, words_at
 from nntcli.kernels.denormals import flush_denormals, set_float_control
 from nntcli.kernels.language import FLOAT, I64, Builder, Floats, Ints, helper, instruction, kernel
+from nntcli.kernels.libc import getpid, pthread_join, start_thread, syscall_of
 from nntcli.kernels.system import nanoseconds, sleep_while, wake_all, yield_cpu
 
 FUNCTION, ARGUMENTS, TASKS, WORKSPACE, WORKSPACE_STRIDE = map(int, Call)
 CALL_WORDS = len(Call)
-UNTAKEN, CURRENT, UNFINISHED, POSTED, FINISHED, STOPPING = map(int, Team)
+UNTAKEN, CURRENT, UNFINISHED, POSTED, FINISHED, STOPPING, *_ = map(int, Team)
+*_, NUMBERED, WORKERS, PROCESS, WORKER_ARGUMENTS, HANDLES = map(int, Team)
 
 ENTRY = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64, FLOAT.as_pointer()])
 """Every kernel's C signature: (arguments, task, workspace)."""
@@ -82,7 +84,7 @@ def wait_for_event(syscall: int, event: Ints, seen: int) -> None:
         polls += 1
         if polls > SPINS + YIELDS:
             fetch_add(event + 1, 1)
-            sleep_while(syscall, event, seen)
+            sleep_while(syscall, event, seen, 0)
             fetch_add(event + 1, -1)
         elif polls > SPINS:
             yield_cpu(syscall)
@@ -135,15 +137,31 @@ def run_in_parallel(syscall: int, team: Ints, address: int) -> None:
     wait_for_event(syscall, team + FINISHED, seen)
 
 
+@helper
+def has_fault(faults: Ints) -> bool:
+    while faults[0]:
+        if words_at(faults[0])[0]:
+            return True
+        faults = faults + 1
+    return False
+
+
 @kernel
-def run_calls(syscall: int, team: Ints, calls: int, count: int, elapsed: Ints) -> None:
+@helper
+def run_calls(
+    syscall: int, team: Ints, calls: int, count: int, faults: Ints, elapsed: Ints
+) -> None:
     """Runs the `count` calls at address `calls` in order.
 
+    `faults` lists addresses of words, and ends with 0. No call starts once one of them is set, so
+    a step that meets a bad index does not update any weight.
     If elapsed[count] is given, each call's nanoseconds are added to it.
     """
     usual_control = flush_denormals()
     now = nanoseconds(syscall) if elapsed else 0
     for index in range(count):
+        if faults and has_fault(faults):
+            break
         address = calls + 8 * CALL_WORDS * index
         if words_at(address)[TASKS] == 1:
             run_task(words_at(address), 0, 0)
@@ -186,18 +204,37 @@ def advance(moves: Ints, count: int, times: int) -> None:
 
 
 @kernel
-def run_worker(task: int, syscall: int, team: Ints) -> None:
-    """What worker number `task` does until `stop_workers` is called. Its thread ends with it."""
+@helper
+def start_workers(libc: Ints, team: Ints, routine: int, count: int) -> None:
+    """Starts `count` threads, or as many as the system allows. `routine` is `run_worker`."""
+    arguments = team + WORKER_ARGUMENTS
+    arguments[0], arguments[1] = syscall_of(libc), address_of(team)
+    team[PROCESS] = getpid(libc)
+    while team[WORKERS] < count:
+        if not start_thread(libc, team + (HANDLES + team[WORKERS]), routine, arguments):
+            return
+        team[WORKERS] += 1
+
+
+@kernel
+def run_worker(syscall: int, team: Ints) -> None:
+    """What a worker does until `stop_workers` is called. The calling thread is number 0."""
+    thread = fetch_add(team + NUMBERED, 1) + 1
     flush_denormals()
     while True:
         seen = atomic_load(team + POSTED)
         if atomic_load(team + STOPPING):
             return
-        run_tasks(syscall, team, task)
+        run_tasks(syscall, team, thread)
         wait_for_event(syscall, team + POSTED, seen)
 
 
 @kernel
-def stop_workers(syscall: int, team: Ints) -> None:
+@helper
+def stop_workers(libc: Ints, team: Ints) -> None:
     atomic_store(team + STOPPING, 1)
-    signal_event(syscall, team + POSTED)
+    signal_event(syscall_of(libc), team + POSTED)
+    if team[PROCESS] == getpid(libc):  # a fork has none of the workers
+        for worker in range(team[WORKERS]):
+            pthread_join(libc, team[HANDLES + worker], 0)
+    team[WORKERS] = 0

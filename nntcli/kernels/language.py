@@ -189,7 +189,14 @@ def instruction(emit: Callable[Concatenate[Builder, P], R], result: Any = None) 
     Its annotations give the types that callers see. A Numba type as `result` overrides the last.
     """
     declared = inspect.signature(emit)
-    parameters = [parameter.annotation for parameter in declared.parameters.values()][1:]
+    _, *parameters = declared.parameters.values()
+
+    def annotations_of(args: Any) -> list[Any]:
+        annotations = [parameter.annotation for parameter in parameters]
+        if parameters and parameters[-1].kind is inspect.Parameter.VAR_POSITIONAL:
+            variadic = annotations.pop()
+            annotations += [variadic] * (len(args) - len(annotations))
+        return annotations
 
     def primitive(*args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"{emit.__name__} can be called only from a kernel")
@@ -198,7 +205,7 @@ def instruction(emit: Callable[Concatenate[Builder, P], R], result: Any = None) 
         key = primitive
 
         def generic(self, args: Any, kwargs: Any) -> Any:
-            pairs = zip(parameters, args, strict=True)
+            pairs = zip(annotations_of(args), args, strict=True)
             kinds = (arg if _keeps_type(p, arg) else NUMBA_TYPES[p] for p, arg in pairs)
             return (result or NUMBA_TYPES[declared.return_annotation])(*kinds)
 
@@ -206,7 +213,7 @@ def instruction(emit: Callable[Concatenate[Builder, P], R], result: Any = None) 
     def lower(context: Any, build: Builder, _: Any, args: Any) -> Any:
         values = (
             kind(*cgutils.unpack_tuple(build, arg)) if is_record(kind) else arg
-            for kind, arg in zip(parameters, args, strict=True)
+            for kind, arg in zip(annotations_of(args), args, strict=True)
         )
         value = emit(build, *values)  # type: ignore[call-arg]
         return context.get_dummy_value() if value is None else value

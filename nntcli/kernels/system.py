@@ -1,4 +1,4 @@
-"""Linux system calls. Kernels link to no library, so they are given `syscall`'s address."""
+"""The Linux system calls that a step makes. Kernels are given the address of C's `syscall`."""
 
 from typing import Any
 
@@ -42,9 +42,12 @@ def transfer(syscall: int, number: int, descriptor: int, address: int, size: int
 
 
 @instruction
-def sleep_while(build: Builder, syscall: int, word: Ints, value: int) -> None:
-    """Sleeps until woken, unless the word's low 32 bits already differ from `value`'s."""
-    _call(build, syscall, I64(FUTEX), word, I64(FUTEX_WAIT_PRIVATE), value, I64(0))
+def sleep_while(build: Builder, syscall: int, word: Ints, value: int, timeout: int) -> None:
+    """Sleeps until woken, unless the word's low 32 bits already differ from `value`'s.
+
+    `timeout` is the address of a timespec, or 0 for none.
+    """
+    _call(build, syscall, I64(FUTEX), word, I64(FUTEX_WAIT_PRIVATE), value, timeout)
 
 
 @instruction

@@ -1,9 +1,12 @@
-"""Gives an executable addresses, and runs its entry points on a team of threads."""
+"""Gives an executable addresses, and runs its entry points on a team of threads.
+
+This is Python's host for the EXECUTOR_KERNELS, which do the work. `kernels/embedded/` is C's.
+"""
 
 import ctypes
 import mmap
-import threading
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, Self
@@ -14,7 +17,10 @@ from numpy.typing import NDArray
 from nntcli import system
 from nntcli.errors import InputError, RunError
 from nntcli.executable.format import (
+    C_FUNCTIONS,
+    PREFETCHER_KERNELS,
     WORD_BYTES,
+    WORKER_KERNELS,
     Call,
     EntryPoint,
     Executable,
@@ -22,11 +28,11 @@ from nntcli.executable.format import (
     Pool,
     PoolKind,
     Port,
+    Prefetcher,
     Team,
 )
 from nntcli.executable.target import Target, check_runnable
 from nntcli.runtime.pools import FilePool, LoadedPool, TensorPool
-from nntcli.runtime.prefetcher import prefetcher
 
 KERNEL_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 
@@ -41,16 +47,21 @@ class Runtime:
         self.threads, self.is_timed = threads, is_timed
         self.resources = ExitStack()
         """Files and threads that stay open for as long as programs can run."""
-        self._team = TensorPool(WORD_BYTES * (max(Team) + 1))
+        self._team = TensorPool(WORD_BYTES * (Team.HANDLES + threads))
+        self._libc = np.array(list(map(system.c_function_address, C_FUNCTIONS)), np.int64)
         self._code_pages: dict[bytes, mmap.mmap] = {}
         self._checked_targets: set[Target] = set()
-        self._workers: list[threading.Thread] = []
-        self._stop_workers: Callable[[], None] = lambda: None
+        self._kernels: Mapping[str, MachineCode] = {}
+        self._stop_workers: Callable[[], object] | None = None
 
     @cached_property
     def prefetcher(self) -> int:
         """The pipe to the prefetcher's thread, which starts on first use."""
-        return self.resources.enter_context(prefetcher())
+        words = TensorPool(WORD_BYTES * Prefetcher.END)
+        self.resources.callback(self._start_threads(PREFETCHER_KERNELS, words, state=words.address))
+        if not words.words[Prefetcher.PROCESS]:
+            raise RunError("", "the system allows no thread or pipe for reading ahead")
+        return int(words.words[Prefetcher.WRITER])
 
     def load(
         self, executable: Executable, pools: Mapping[Pool, LoadedPool] | None = None
@@ -62,7 +73,8 @@ class Runtime:
         if self.threads > executable.threads:
             cause = f"it was built for at most {executable.threads} threads, not {self.threads}"
             raise InputError("the executable", cause)
-        self._start_workers(executable.kernels)
+        self._kernels = executable.kernels
+        self._start_workers()
         return LoadedExecutable(self, executable, pools or {})
 
     def code_address(self, kernel: MachineCode) -> int:
@@ -73,9 +85,11 @@ class Runtime:
     def service(self, name: str) -> int:
         if name == "prefetcher":
             return self.prefetcher
-        return {"syscall": system.syscall_address(), "team": self._team.address}[name]
+        if name == "syscall":
+            return int(self._libc[C_FUNCTIONS.index(name)])
+        return {"libc": self._libc.ctypes.data, "team": self._team.address}[name]
 
-    def bind_kernel(self, kernel: MachineCode, task: int = 0, **given: int) -> Callable[[], None]:
+    def bind_kernel(self, kernel: MachineCode, **given: int) -> Callable[[], None]:
         """A function that calls the kernel. Parameters that are not `given` are services."""
         values = [
             given[name] if name in given else self.service(name) for name in kernel.parameters
@@ -84,33 +98,40 @@ class Runtime:
         function = KERNEL_TYPE(self.code_address(kernel) + kernel.entry)
 
         def call() -> None:
-            function(ctypes.addressof(arguments), task, None)
+            function(ctypes.addressof(arguments), 0, None)
 
         return call
 
-    def _start_workers(self, kernels: Mapping[str, MachineCode]) -> None:
-        """The calling thread is number 0, so there is one worker fewer than there are threads."""
-        for number in range(len(self._workers) + 1, self.threads):
-            self._stop_workers = self.bind_kernel(kernels["stop_workers"])
-            work = self.bind_kernel(kernels["run_worker"], task=number)
-            worker = threading.Thread(target=work, daemon=True)
-            try:
-                worker.start()
-            except RuntimeError:
-                cause = f"the system allows only {number} threads"
-                raise RunError("", cause, "Ask for fewer with --threads.") from None
-            self._workers.append(worker)
+    def _start_workers(self) -> None:
+        """The calling thread works too, so there is one worker fewer than there are threads."""
+        count = self.threads - 1
+        if count and not self._stop_workers:
+            self._stop_workers = self._start_threads(WORKER_KERNELS, self._team, count=count)
+        if (started := self._team.words[Team.WORKERS]) < count:
+            cause = f"the system allows only {started + 1} threads"
+            raise RunError("", cause, "Ask for fewer with --threads.")
+
+    def _start_threads(
+        self, kernels: Iterable[str], words: TensorPool, **given: int
+    ) -> Callable[[], object]:
+        """Returns the function that stops them. `words` are those that they share."""
+        start, run, stop = (self._kernels[name] for name in kernels)
+        self.bind_kernel(start, routine=self.code_address(run) + run.entry, **given)()
+        # Even if nobody closes the runtime, what the threads use is freed only after they stop.
+        used = words, self._libc, self._code_pages
+        return weakref.finalize(self, _call_holding, self.bind_kernel(stop, **given), used)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._stop_workers()
-        while self._workers:
-            worker = self._workers.pop()
-            if worker is not threading.current_thread():  # a finalizer may run on any thread
-                worker.join()
+        if self._stop_workers:
+            self._stop_workers()
         self.resources.close()
+
+
+def _call_holding(function: Callable[[], None], held: object) -> None:
+    function()
 
 
 class LoadedExecutable:
@@ -123,19 +144,31 @@ class LoadedExecutable:
         for pool in executable.pools:
             if pool in self.pools:
                 continue
-            if pool.kind is PoolKind.FILE:
+            if pool.kind in (PoolKind.FILE, PoolKind.ARGUMENT):
                 raise InputError("the executable", f"its {pool.name} was not given")
             if pool.kind is PoolKind.MEMORY:
                 self.pools[pool] = TensorPool(pool.size)
+            if pool.kind is PoolKind.WORKSPACE:
+                self.pools[pool] = TensorPool(runtime.threads * pool.size)
 
-    def program(self, name: str) -> "Program":
-        """The entry point of that name, ready to run."""
+    def program(self, name: str, faults: Iterable[Port] = ()) -> "Program":
+        """The entry point of that name, ready to run. It stops once one of `faults` is not 0."""
         entry = self.executable.entry_points[name]
-        words = np.frombuffer(entry.words, np.int64).copy()
+        source, relocations = (
+            np.frombuffer(entry.words, np.int64),
+            np.frombuffer(entry.relocations, np.int64),
+        )
+        words = source.copy()
         bases = np.array([self._base(pool, words) for pool in self.executable.pools], np.int64)
-        pointers, pools = np.frombuffer(entry.relocations, np.int32).reshape(-1, 2).T
-        words[pointers] += bases[pools]
-        return Program(self, entry, words)
+        self.runtime.bind_kernel(
+            self.executable.kernels["relocate"],
+            words=words.ctypes.data,
+            source=source.ctypes.data,
+            relocations=relocations.ctypes.data,
+            count=len(relocations),
+            bases=bases.ctypes.data,
+        )()
+        return Program(self, entry, words, [self.array(port).ctypes.data for port in faults])
 
     def array(self, port: Port) -> NDArray[Any]:
         """A NumPy array that shares the memory of a port which is not in a file."""
@@ -161,11 +194,16 @@ class Program:
     """An entry point whose words have been relocated, so that it can be run again and again."""
 
     def __init__(
-        self, loaded: LoadedExecutable, entry: EntryPoint, words: NDArray[np.int64]
+        self,
+        loaded: LoadedExecutable,
+        entry: EntryPoint,
+        words: NDArray[np.int64],
+        faults: list[int],
     ) -> None:
         self.entry, self.runs = entry, 0
         self._loaded = loaded  # which keeps the memory that the words point at
         self._calls = words[len(words) - len(Call) * entry.call_count :].reshape(-1, len(Call))
+        self._faults = np.array([*faults, 0], np.int64)
         self._nanoseconds = np.zeros(entry.call_count, np.int64)
         self._run_all = self._bind(range(entry.call_count))
         self._run_segment: dict[range, Callable[[], None]] = {}
@@ -193,5 +231,6 @@ class Program:
             self._loaded.executable.kernels["run_calls"],
             calls=self._calls[calls.start :].ctypes.data,
             count=len(calls),
+            faults=self._faults.ctypes.data,
             elapsed=self._nanoseconds[calls.start :].ctypes.data if runtime.is_timed else 0,
         )

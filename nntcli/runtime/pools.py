@@ -18,6 +18,10 @@ class TensorPool:
         self.pages = system.allocate(size)
         self.address = system.address_of(self.pages)
 
+    @property
+    def words(self) -> NDArray[np.int64]:
+        return np.frombuffer(self.pages, np.int64)
+
     def array(
         self, offset: int, storage: str, shape: tuple[int, ...], strides: tuple[int, ...]
     ) -> NDArray[Any]:

@@ -64,10 +64,10 @@ class BoundStep:
         Without a `loader`, the caller fills the inputs and labels of all `size` samples.
         """
         self._loaded, self.size, self._place_of, self._loader = loaded, size, place_of, loader
-        self.program = loaded.program(entry_point)
-        entry, tensors = self.program.entry, loaded.executable.tensors
-        self._bad_index = loaded.array(tensors[BAD_INDEX.tensor.name])
-        self._bad_transfer = loaded.array(tensors[BAD_TRANSFER.tensor.name])
+        faults = [loaded.executable.tensors[view.tensor.name] for view in (BAD_INDEX, BAD_TRANSFER)]
+        self.program = loaded.program(entry_point, faults)
+        self._bad_index, self._bad_transfer = map(loaded.array, faults)
+        entry = self.program.entry
         self._pieces = list(entry.segments.values())
         if loader:
             loader.feed(size, entry, loaded)

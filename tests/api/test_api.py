@@ -2,7 +2,6 @@ import gc
 import os
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -178,16 +177,20 @@ def test_cached_features_follow_each_epochs_samples(samples):
     assert losses(True) == pytest.approx(losses(False))
 
 
+def thread_count():
+    return len(list(Path("/proc/self/task").iterdir()))
+
+
 def test_several_inputs_and_outputs_and_names(folder):
     data = np.load(ROOT / "datasets" / "toy" / "turning_train.npz")
-    threads = threading.active_count()
+    threads = thread_count()
     with nntcli.Network(ROOT / "configs" / "two_heads.yaml") as network:
         x = data["point"], data["angle"]
         network.fit(x, (data["place"], data["quadrant"]), epochs=10)
         place, quadrant = network.predict(*x)
     assert abs(place.reshape(-1, 2) - data["place"]).mean() < 0.2
     assert (quadrant.argmax(axis=3).ravel() == data["quadrant"]).mean() > 0.9
-    assert threading.active_count() == threads
+    assert thread_count() == threads
 
     config = ROOT / "configs" / "penguins.yaml"
     harness.nntcli("train", config, "--save", "p.safetensors")
@@ -200,7 +203,7 @@ def test_several_inputs_and_outputs_and_names(folder):
 
 def test_a_dropped_network_frees_its_threads_and_files(samples):
     def resources():
-        return threading.active_count(), len(os.listdir("/proc/self/fd"))  # noqa: PTH208
+        return thread_count(), len(os.listdir("/proc/self/fd"))  # noqa: PTH208
 
     gc.collect()
     before = resources()

@@ -74,7 +74,7 @@ def _call(kernel, memory_at, size):
         function = engine.code_address(kernel) + kernel.entry
         call = np.array([function, system.address_of(pages), 1, 0, 0])
         (run_calls,) = engine.kernel_cache.get(["run_calls"]).values()
-        engine.bind_kernel(run_calls, calls=call.ctypes.data, count=1, elapsed=0)()
+        engine.bind_kernel(run_calls, calls=call.ctypes.data, count=1, faults=0, elapsed=0)()
     return before, pages[:]
 
 

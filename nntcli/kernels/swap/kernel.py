@@ -2,11 +2,10 @@
 
 from nntcli.executable.format import FILE_SPAN
 from nntcli.kernels.language import Int32s, Ints, helper, kernel
+from nntcli.kernels.prefetcher import REQUEST_BYTES
 from nntcli.kernels.swap.schedule import TASK_BYTES, Runs
 from nntcli.kernels.system import PREAD, PWRITE, WRITE, file_call, transfer
 from nntcli.kernels.tasks import share
-
-REQUEST_BYTES = 16
 
 
 @helper
