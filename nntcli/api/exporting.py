@@ -7,25 +7,28 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 from nntcli.api.merging import LoraMerge
 from nntcli.api.weights import preparation_of, saved_weights
 from nntcli.config.load import load_spec
 from nntcli.config.source import MAX_FILE_BYTES, YAML_SUFFIXES, Notice
 from nntcli.config.spec import ModelSpec
+from nntcli.data.listener import Listener
 from nntcli.data.preparation import Preparation
 from nntcli.errors import InputError, require_packages
 from nntcli.exchange.description import Description, describe
 from nntcli.exchange.model_files import ini_text, yaml_text
+from nntcli.executable.target import target_named
 from nntcli.graph.lowering import Mode
+from nntcli.kernels.cache import chosen_target
 from nntcli.training.model import Model
 from nntcli.weights.atomic import check_suffix, check_writable, creating_folder, draft_of, replacing
-from nntcli.weights.backups import back_up, restore_base_mark
+from nntcli.weights.backups import back_up, replace_with_backup, restore_base_mark
 from nntcli.weights.checkpoint import Checkpoint, FileType, Progress
 from nntcli.weights.loading import ADAPTERS_KEY, WeightSource, checksum_of_weights
 from nntcli.weights.nntrainer_bin import companion_of, is_bin
-from nntcli.weights.saving import files_of, save_weights
+from nntcli.weights.saving import files_of, save_temporary, save_weights
 from nntcli.weights.store import WeightStore
 from nntcli.weights.values import Arrays
 from nntcli.wording import listed, size_text
@@ -51,19 +54,30 @@ PORTABLE_KEYS = (
 MAX_LISTED = 8
 
 
+class ObjectOptions(NamedTuple):
+    """For an object file. By default it is for this CPU, and trains if the model has a loss."""
+
+    target: str | None = None
+    mode: str | None = None
+    seed: int = 0
+
+
 def export(
     model: Model,
     weights: Path | WeightStore | None,
     paths: Sequence[Path],
     lora: Lora,
-    notice: Notice,
+    listener: Listener,
     unrounded: bool = False,
     format: Format | None = None,
+    for_object: ObjectOptions = ObjectOptions(),  # noqa: B008 - it cannot change
 ) -> None:
     """Exported weights never name a base. Only `lora="only"` leaves any of them out.
 
     Unless `unrounded`, they get the model's bfloat16 or quantized types, after any merging.
     """
+    notice, objects = listener.notice, [path for path in paths if _is_object(path)]
+    _check_object_options(objects, for_object, unrounded)
     if format:
         _check_peft_options(paths, lora, format)
         _export_peft(model, weights, paths[0], notice)
@@ -71,9 +85,11 @@ def export(
     for path in paths:
         _check_format(path, lora)
     needs_weights = any(path.suffix.lower() in WEIGHT_SUFFIXES for path in paths)
+    needs_weights |= bool(objects) and lora == "merge"
     source = saved_weights(model, weights, notice) if needs_weights else None
     taken = [*model.spec.read_paths, *(source.paths if source else ())]
-    for path in chain.from_iterable(map(files_of, paths)):
+    outputs = chain.from_iterable(map(output_files, paths))
+    for path in chain.from_iterable(map(files_of, outputs)):
         check_writable(path, taken)
         taken.append(path)
 
@@ -91,6 +107,14 @@ def export(
     for path in paths:
         if path.suffix.lower() in MODEL_SUFFIXES:
             _export_model(exported.spec, path, notice)
+        elif _is_object(path) and merge:
+            merged = save_temporary(
+                replace(checkpoint, preparation=preparation.to_json()), Progress()
+            )
+            options = for_object._replace(mode=for_object.mode or Mode.INFER)
+            _export_object(exported, merged, path, options, listener)
+        elif _is_object(path):
+            _export_object(model, weights, path, for_object, listener)
         elif path.suffix.lower() == ".onnx":
             _export_onnx(exported, checkpoint, preparation, path, unrounded, notice)
         elif path.suffix.lower() == ".gguf":
@@ -98,6 +122,42 @@ def export(
         else:
             types = {} if unrounded or lora == "only" or is_bin(path) else _file_types(exported)
             _export_weights(replace(checkpoint, file_types=types), preparation, path, notice)
+
+
+def output_files(path: Path) -> list[Path]:
+    """An object comes with its header and its weights."""
+    if _is_object(path):
+        return [path, path.with_suffix(".h"), path.with_suffix(".safetensors")]
+    return [path]
+
+
+def _is_object(path: Path) -> bool:
+    return path.suffix.lower() == ".o"
+
+
+def _check_object_options(objects: Sequence[Path], options: ObjectOptions, unrounded: bool) -> None:
+    if not objects and (options.target or options.mode):
+        option = "--target" if options.target else "--mode"
+        raise InputError(option, "it is only for an object file", "Add --output net.o.")
+    if objects and unrounded:
+        hint = "For other types, use --set model.model_tensor_type=FP32-FP32."
+        raise InputError("--unrounded", "an object's weights have the types of its model", hint)
+    if options.mode not in (None, Mode.TRAIN, Mode.INFER):
+        raise InputError("mode", f"'{options.mode}' is not one of: train, infer")
+
+
+def _export_object(
+    model: Model,
+    weights: Path | WeightStore | None,
+    path: Path,
+    options: ObjectOptions,
+    listener: Listener,
+) -> None:
+    from nntcli.api.c_objects import export_object
+
+    target = target_named(options.target, "--target") if options.target else chosen_target()
+    in_its_mode = Model(model.spec, Mode(options.mode) if options.mode else None, model.threads)
+    export_object(in_its_mode, weights, output_files(path), target, options.seed, listener)
 
 
 def _file_types(model: Model) -> dict[str, FileType]:
@@ -111,7 +171,7 @@ def _file_types(model: Model) -> dict[str, FileType]:
 def _check_format(path: Path, lora: Lora) -> None:
     if lora not in get_args(Lora):
         raise InputError("lora", f"'{lora}' is not one of: {', '.join(get_args(Lora))}")
-    suffixes = (".safetensors",) if lora == "only" else (*WEIGHT_SUFFIXES, *MODEL_SUFFIXES)
+    suffixes = (".safetensors",) if lora == "only" else (*WEIGHT_SUFFIXES, *MODEL_SUFFIXES, ".o")
     if not path.suffix:
         hint = f"End it in one of {', '.join(suffixes)}, or add --format peft for a folder."
         raise InputError(path, "the name does not say which format to write", hint)
@@ -148,14 +208,7 @@ def _export_model(spec: ModelSpec, path: Path, notice: Notice) -> None:
     if len(text) > MAX_FILE_BYTES:
         cause = f"written out, the model is over the {size_text(MAX_FILE_BYTES)} that nntcli reads"
         raise InputError(path, cause, "Keep its own file, or give its layers shorter names.")
-    _write(path, text.encode(errors="surrogateescape"), notice)
-
-
-def _write(path: Path, content: bytes, notice: Notice) -> None:
-    with replacing(path) as file:
-        file.write(content)
-        if path.exists() and path.read_bytes() != content:
-            back_up(path, notice)
+    replace_with_backup(path, text.encode(errors="surrogateescape"), notice)
 
 
 def _export_onnx(
@@ -173,7 +226,7 @@ def _export_onnx(
     text, arrays = portable_text(merge.model.spec), merge.weights(weights.arrays()).arrays()
     types = {} if unrounded else _file_types(merge.model)
     exported = onnx_model(text, arrays, types, preparation, path)
-    _write(path, exported.SerializeToString(), notice)
+    replace_with_backup(path, exported.SerializeToString(), notice)
     ports = *exported.graph.input, *exported.graph.output
     if doubles := [
         port.name for port in ports if port.type.tensor_type.elem_type == TensorProto.DOUBLE
@@ -211,7 +264,7 @@ def _export_peft(
         for name in (ADAPTER_WEIGHTS, ADAPTER_CONFIG):
             check_writable(draft / name, [*model.spec.read_paths, *source.paths])
         save_weights(draft / ADAPTER_WEIGHTS, files.weights, Progress(), notice)
-        _write(draft / ADAPTER_CONFIG, files.config, notice)
+        replace_with_backup(draft / ADAPTER_CONFIG, files.config, notice)
 
 
 def _export_weights(

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from numpy.typing import ArrayLike
 
-from nntcli.api.exporting import Format, Lora, export
+from nntcli.api.exporting import Format, Lora, ObjectOptions, export
 from nntcli.api.predictor import Predictor
 from nntcli.api.records import (
     Batches,
@@ -246,10 +246,14 @@ class Network:
         lora: Lora = "keep",
         unrounded: bool = False,
         format: Format | None = None,
+        target: str | None = None,
+        mode: str | None = None,
     ) -> None:
         """As the command does. With `unrounded`, this also saves the weights without any loss."""
-        notice = self._listener.notice
-        export(self._model, self._weights, [Path(path)], lora, notice, unrounded, format)
+        paths, for_object = [Path(path)], ObjectOptions(target, mode, self._seed)
+        export(
+            self._model, self._weights, paths, lora, self._listener, unrounded, format, for_object
+        )
 
     def close(self) -> None:
         self._stop_predicting()

@@ -17,21 +17,17 @@ from nntcli.engine import Engine
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
 from nntcli.training.instance import BoundStep, Instance
-from nntcli.training.jobs import Job
+from nntcli.training.jobs import Job, predicting_sizes
 from nntcli.training.model import Model
 from nntcli.weights.loading import WeightSource
 from nntcli.weights.values import Array
-
-SMALL_BATCHES = (16, 4, 1)
-"""Any number of samples is run as batches of the model's own size and of these sizes."""
 
 
 class Predictor(Instance):
     def __init__(
         self, model: Model, engine: Engine, weights: WeightSource, preparation: Preparation
     ) -> None:
-        batch = model.spec.model.batch_size
-        sizes = [batch, *(size for size in SMALL_BATCHES if size < batch)]
+        sizes = predicting_sizes(model)
         self._jobs = [Job(model, Mode.INFER, size) for size in sizes]
         self._ports, self._affines = model.ports.inputs, preparation.affines(model.ports)
         to_units = enumerate(map(inverse, preparation.label_affines(model.output_ports)))

@@ -336,12 +336,13 @@ def eval_command(request: Request, weights: Path | None, required: tuple[str, ..
 
 @model_command(
     "export",
-    (),
+    (*RUN_OPTIONS, "--seed"),
     examples(
         "nntcli export model.yaml --output model.onnx",
         "nntcli export --lora merge --output merged.bin",
         "nntcli export --output adapter --format peft",
         "nntcli export --output model.gguf",
+        "nntcli export --output net.o --target cortex-a72",
     ),
 )
 @weights_option
@@ -351,7 +352,7 @@ def eval_command(request: Request, weights: Path | None, required: tuple[str, ..
     type=FILE,
     multiple=True,
     required=True,
-    help="An .onnx, .gguf, .safetensors, .bin, .ini or .yaml file; repeatable.",
+    help="An .onnx, .gguf, .o, .safetensors, .bin, .ini or .yaml file; repeatable.",
 )
 @click.option(
     "--format",
@@ -368,6 +369,16 @@ def eval_command(request: Request, weights: Path | None, required: tuple[str, ..
     "--unrounded",
     is_flag=True,
     help="Keep the weights as training saved them, though the model is BF16 or quantized.",
+)
+@click.option(
+    "--target",
+    metavar="CPU",
+    help="For an .o file: a core such as cortex-a72, or a family of CPUs. Default: this machine's.",
+)
+@click.option(
+    "--mode",
+    type=click.Choice(["train", "infer"]),
+    help="For an .o file: whether it can train too. Default: train, if the model has a loss.",
 )
 def export_command(request: Request, **options: Any) -> None:
     """Write the model or its weights in another format."""

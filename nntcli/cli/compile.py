@@ -61,7 +61,7 @@ def run(request: Request, mode: str | None) -> None:
 
 
 def _instructions_text(target: Target) -> str:
-    cpu = "This CPU" if target.cpu == NATIVE else f"The family {target.name}"
+    cpu = "This CPU" if target.cpu == NATIVE else f"The family {target.family}"
     bfloat16 = (
         "by widening it to float32" if target.bfloat16 == WIDENING else f"with {target.bfloat16}"
     )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from nntcli.api.exporting import Format, Lora, export
+from nntcli.api.exporting import Format, Lora, ObjectOptions, export, output_files
 from nntcli.api.importing import import_model
 from nntcli.cli.output import Output
 from nntcli.cli.request import Request
@@ -19,11 +19,15 @@ def run_export(
     lora: Lora,
     unrounded: bool,
     format: Format | None,
+    target: str | None,
+    mode: str | None,
 ) -> None:
     model = request.load_model(Mode.INFER)
-    export(model, weights, outputs, lora, request.output.notice, unrounded, format)
-    request.output.line(f"Wrote {', '.join(map(str, outputs))}.")
-    request.output.finish(outputs=list(map(str, outputs)))
+    for_object = ObjectOptions(target, mode, request.seed)
+    export(model, weights, outputs, lora, request.listener, unrounded, format, for_object)
+    names = [str(file) for path in outputs for file in output_files(path)]
+    request.output.line(f"Wrote {', '.join(names)}.")
+    request.output.finish(outputs=names)
 
 
 def run_import(

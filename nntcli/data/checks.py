@@ -20,6 +20,8 @@ FLATTEN_HINT = (
     "put a `flatten` layer before the first dense one."
 )
 
+LARGEST_PROBABILITY = 1.001  # a label may have been rounded
+
 
 def fit_input(array: StoredArray, port: Port) -> StoredArray:
     if not fits(array.shape, port.shape):
@@ -142,7 +144,7 @@ def _check_probabilities(array: StoredArray, port: Port) -> None:
     hint = "Give it a unit for each class; raw records hold one-hot labels. Other numbers need mse."
     if array.lines:
         hint = "Other numbers need mse. If they name classes, list the column in 'categories'."
-    _refuse_any(array, lambda y: (y < 0) | (y > 1.001), cause, hint)
+    _refuse_any(array, lambda y: (y < 0) | (y > LARGEST_PROBABILITY), cause, hint)
     if port.function != "softmax":
         return
     for first, chunk in array.chunks():

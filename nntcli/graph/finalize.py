@@ -35,6 +35,7 @@ class Sizing:
     """Compilations that are given the same dictionary have the same weights and caches."""
     slots: int = 0  # if those inputs are `Packed`, the most sequences that they hold
     cached_samples: int = 0  # for incremental inference, the largest batch
+    unrounded: frozenset[str] = frozenset()  # weights that another compilation trains
 
 
 def finalize(ordered: list[LayerNode], model: ModelKeys, sizing: Sizing) -> dict[str, LayerNode]:

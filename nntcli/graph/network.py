@@ -133,7 +133,7 @@ def compile_graph(
         from nntcli.graph.rounding import with_rounded_weights  # other runs need none of it
 
         trains = may_train and any(isinstance(node.layer, Labelled) for node in nodes.values())
-        nodes = with_rounded_weights(nodes, trains, sizing.lasting)
+        nodes = with_rounded_weights(nodes, trains, sizing)
 
     # Among outputs and labels, a loss takes the place of the layer that it was attached to.
     by_section = {end.section.name: nodes[end.name] for end in ends_of(written)}

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
+from nntcli.graph.finalize import Sizing
 from nntcli.graph.node import LayerNode
 from nntcli.layers.weight import FROZEN_DTYPES, Use, Weight
 from nntcli.ops.dtypes import BFLOAT16, DType
@@ -20,7 +21,7 @@ class Form(NamedTuple):
 
 
 def with_rounded_weights(
-    nodes: dict[str, LayerNode], trains: bool, lasting: dict[str, View]
+    nodes: dict[str, LayerNode], trains: bool, sizing: Sizing
 ) -> dict[str, LayerNode]:
     """A shared weight is rounded only if all of its layers ask for the same form."""
     owners: dict[Weight, LayerNode] = {}  # a tied layer leaves the choice to its embedding
@@ -29,11 +30,12 @@ def with_rounded_weights(
             owners.setdefault(weight, node)
     forms: dict[str, set[Form | None]] = defaultdict(set)
     for weight, node in owners.items():
-        forms[weight.name].add(None if trains and weight.is_trained else _form_of(weight, node))
+        may_change = (trains and weight.is_trained) or weight.name in sizing.unrounded
+        forms[weight.name].add(None if may_change else _form_of(weight, node))
     rounded = {}
     for weight in owners:
         form, *others = forms[weight.name]
-        rounded[weight] = _rounded(weight, form, lasting) if form and not others else weight
+        rounded[weight] = _rounded(weight, form, sizing.lasting) if form and not others else weight
     return {
         name: replace(node, weights={key: rounded[weight] for key, weight in node.weights.items()})
         for name, node in nodes.items()

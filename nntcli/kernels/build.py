@@ -30,6 +30,7 @@ from nntcli.kernels.language import (
     Ints,
     is_record,
 )
+from nntcli.kernels.machine import target_machine
 from nntcli.kernels.storage import STORAGE
 from nntcli.kernels.target import TARGET
 from nntcli.ops.axes import Table, Walk
@@ -73,7 +74,7 @@ def compile_object(function: Callable[..., None], choices: list[str]) -> bytes:
         hint = "Only float32 can be indexed; other types need `load` and `store`."
         raise UnsupportedTypeError(f"{cause}. {hint}") from error
 
-    machine = _target_machine()
+    machine = target_machine(TARGET)
     module = _parse_with_attributes(compiled.library.get_llvm_str())
     module.link_in(_parse_with_attributes(str(_entry_module(compiled.fndesc, kinds))))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -172,15 +173,6 @@ def _unpack(build: Builder, kind: Any, words: Iterator[Any]) -> Any:
         double = build.bitcast(next(words), ir.DoubleType())
         return double if kind == types.float64 else build.fptrunc(double, FLOAT)
     return build.trunc(next(words), context.get_value_type(kind))
-
-
-def _target_machine() -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    target = llvm.Target.from_triple(f"{TARGET.architecture}-unknown-linux-gnu")
-    return target.create_target_machine(
-        cpu=TARGET.cpu, features=TARGET.features, opt=3, reloc="pic", codemodel="small"
-    )
 
 
 def _optimize(module: Any, machine: Any) -> None:

@@ -72,6 +72,9 @@ class KernelCache:
         self.target, self._waiting, self._progress = target, waiting, progress
         self._known: dict[str, MachineCode] = {}
 
+    def for_target(self, target: Target) -> "KernelCache":
+        return KernelCache(target, self._waiting, self._progress)
+
     @cached_property
     def folder(self) -> Path:
         """It is made if that is possible; a read-only cache still serves what it has."""

@@ -15,7 +15,7 @@ from nntcli.kernels.language import I32, I64, Builder, Int32s, Ints, helper, ins
 
 O_RDONLY, O_RDWR, O_CREAT, O_NONBLOCK, O_CLOEXEC = 0, 2, 0o100, 0o4000, 0o2000000
 SIG_SETMASK = 2
-SYSCALL, GETAUXVAL = C_FUNCTIONS.index("syscall"), C_FUNCTIONS.index("getauxval")
+SYSCALL = C_FUNCTIONS.index("syscall")
 STACK_BYTES = 2**20  # musl's default is smaller, and glibc's may get a huge page
 BYTE = ir.IntType(8)
 

@@ -73,6 +73,11 @@ class Weight:
     def is_packed(self) -> bool:
         return bool(self.stored)
 
+    @property
+    def views(self) -> tuple[View, ...]:
+        """Those whose tensors hold its values."""
+        return self.stored or (self.view,)
+
     def initialize(self) -> Op:
         if self.initializer == "ones":
             return assign(self.view, 1.0)

@@ -89,17 +89,41 @@ def plain_peak_bytes(model: Model, plain: RunPlan) -> int:
     return runtime_bytes(model, plain) + total_bytes(plain.resident) + plain.arena_bytes
 
 
-def fitted_peak_bytes(model: Model, fitted: RunPlan, fixed_bytes: int) -> int:
-    """Of a run whose plan a child fits to a budget and links. See `fixed_runtime_bytes`."""
-    tensors = total_bytes(fitted.resident) + fitted.arena_bytes
-    return fixed_bytes + calls_bytes(model, fitted) + tensors
+class PythonHost:
+    """The `Host` of a run whose plan a child fits to a budget and links."""
 
+    def __init__(self, model: Model, plain: RunPlan) -> None:
+        self._model, self._plain = model, plain
+        self.lasting, self.workspaces = model.lasting_tensors, model.threads
+        # What such a run holds besides the tensors and the calls, whichever plan it gets.
+        if is_large(model):
+            self._fixed_bytes = runtime_bytes(model, plain, copies=0) + RECEIVING_BYTES
+        else:
+            without_calls = runtime_bytes(model, plain) - calls_bytes(model, plain)
+            self._fixed_bytes = without_calls + RECEIVING_BYTES
 
-def fixed_runtime_bytes(model: Model, plain: RunPlan) -> int:
-    """What such a run holds besides the tensors and the calls, whichever plan it gets."""
-    if is_large(model):
-        return runtime_bytes(model, plain, copies=0) + RECEIVING_BYTES
-    return runtime_bytes(model, plain) - calls_bytes(model, plain) + RECEIVING_BYTES
+    def peak_bytes(self, run: RunPlan) -> int:
+        tensors = total_bytes(run.resident) + run.arena_bytes
+        return self._fixed_bytes + calls_bytes(self._model, run) + tensors
+
+    def likely_runtime_bytes(self, pieces: int = 0) -> int:
+        """The guess is a transfer for each op of each piece."""
+        calls = calls_bytes(self._model, self._plain)
+        ops = sum(len(step.ops) for step in _expected_steps(self._model, self._plain))
+        return self._fixed_bytes + (pieces * (calls + TRANSFER_BYTES * ops) if pieces else calls)
+
+    def may_split(self, pieces: int, limit: int) -> bool:
+        return runtime_bytes(self._model, self._plain, pieces / 2) <= limit
+
+    def may_fit(self, steps: list[Step], limit: int) -> bool:
+        return search_bytes(self._model, steps) <= limit
+
+    def search_peak_bytes(self, run: RunPlan) -> int:
+        """The most that the run and its child hold together."""
+        transfers = sum(isinstance(op, Transfer) for step in run.steps for op in step.ops)
+        plain_ops, ops = (sum(len(step.ops) for step in each.steps) for each in (self._plain, run))
+        size = CHILD_BYTES + CHILD_PLAIN_OP_BYTES * plain_ops + CHILD_TRANSFER_BYTES * transfers
+        return startup_bytes(self._model) + size + CHILD_FITTED_OP_BYTES * (ops - transfers)
 
 
 def runtime_bytes(model: Model, run: RunPlan, copies: float = 1) -> int:
@@ -153,12 +177,6 @@ def calls_bytes(model: Model, run: RunPlan) -> int:
     )
 
 
-def likely_calls_bytes(model: Model, plain: RunPlan, pieces: int) -> int:
-    """A guess for a plan that is yet to be fitted: a transfer for each op of each piece."""
-    ops = sum(len(step.ops) for step in _expected_steps(model, plain))
-    return pieces * (calls_bytes(model, plain) + TRANSFER_BYTES * ops)
-
-
 def _program_bytes(op: Op, each_op: int) -> int:
     """A Scan has calls of its own for each task. With one task, it has them for each time step."""
     if not isinstance(op, Scan):
@@ -189,14 +207,6 @@ def search_bytes(model: Model, steps: list[Step]) -> int:
     """The least that is resident during the search for a plan within a budget."""
     ops = sum(len(step.ops) for step in steps)
     return startup_bytes(model) + (OP_BYTES + SEARCH_OP_BYTES) * ops
-
-
-def search_peak_bytes(model: Model, plain: RunPlan, fitted: RunPlan) -> int:
-    """The most that a run and its child hold together while that plan is fitted and linked."""
-    transfers = sum(isinstance(op, Transfer) for step in fitted.steps for op in step.ops)
-    plain_ops, fitted_ops = (sum(len(step.ops) for step in run.steps) for run in (plain, fitted))
-    size = CHILD_BYTES + CHILD_PLAIN_OP_BYTES * plain_ops + CHILD_TRANSFER_BYTES * transfers
-    return startup_bytes(model) + size + CHILD_FITTED_OP_BYTES * (fitted_ops - transfers)
 
 
 def add_to_runtime(model: Model, size: int) -> None:

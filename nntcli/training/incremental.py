@@ -11,6 +11,7 @@ from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
 from nntcli.layers.attention import AttentionLayer
 from nntcli.ops.controls import FIRST_POSITION
+from nntcli.ops.tensor import View
 from nntcli.training.instance import Instance
 from nntcli.training.jobs import Job
 from nntcli.training.model import Model
@@ -35,7 +36,7 @@ class Incremental(Instance):
 
         Runs of the `filling_lengths` have no outputs, and compute only what the caches need.
         """
-        self._axis, self.capacity = _sequence_axis(model), capacity
+        self._axis, self.capacity = sequence_axis(model), capacity
         models = incremental_models(model, capacity, lengths, filling_lengths, max(batches))
         self._jobs = {
             (length, batch): Job(models[length], Mode.INFER, batch)
@@ -44,13 +45,7 @@ class Incremental(Instance):
         }
         super().__init__(engine, list(self._jobs.values()), weights)
         self._position = self.array(FIRST_POSITION)
-        # Attention reads only the rows that it has written, so its caches need no clearing.
-        self._states = [
-            self.array(view)
-            for node in self.model.graph.nodes.values()
-            if not isinstance(node.layer, AttentionLayer)
-            for view in node.caches.values()
-        ]
+        self._states = list(map(self.array, states_of(self.model)))
         self._end = 0
 
     def _bind_all(self) -> None:
@@ -80,7 +75,7 @@ def incremental_models(
     model: Model, capacity: int, lengths: Iterable[int], filling_lengths: Iterable[int], batch: int
 ) -> dict[int, Model]:
     """The model that `Incremental` runs for each length."""
-    port, axis = model.ports.inputs[0], _sequence_axis(model)
+    port, axis = model.ports.inputs[0], sequence_axis(model)
 
     def resized(length: int) -> Model:
         shape = port.shape.with_axis(axis, length)
@@ -90,6 +85,12 @@ def incremental_models(
     return models | {length: resized(length).without_outputs() for length in filling_lengths}
 
 
-def _sequence_axis(model: Model) -> int:
+def states_of(model: Model) -> list[View]:
+    """The caches that a new sequence must clear. Attention reads only rows that it has written."""
+    nodes = (n for n in model.graph.nodes.values() if not isinstance(n.layer, AttentionLayer))
+    return [view for node in nodes for view in node.caches.values()]
+
+
+def sequence_axis(model: Model) -> int:
     takes_tokens = model.ports.inputs[0].limits is not None
     return 3 if takes_tokens else 2

@@ -274,7 +274,7 @@ class Instance:
             run,
             layout,
             list(self.entry_points.values()),
-            _initializers_of(self.model, layout.streamed) if needs_initializers else {},
+            initializers_of(self.model, layout.streamed) if needs_initializers else {},
             self.model.lasting_views,
             self.engine.kernel_cache,
             with_profile=self.engine.is_timed,
@@ -284,7 +284,7 @@ class Instance:
         """A subclass binds its steps here, so that their memory counts towards the budget."""
 
 
-def _initializers_of(model: Model, streamed: Collection[str]) -> dict[str, dict[str, Op]]:
+def initializers_of(model: Model, streamed: Collection[str]) -> dict[str, dict[str, Op]]:
     """For each entry point, the op that sets each tensor. Streamed or rounded ones have none."""
     weights = (w for w in model.graph.weights if w.name not in streamed and not w.is_rounded)
     masters = model.optimizer.master_initializers

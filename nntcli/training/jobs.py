@@ -1,11 +1,16 @@
 """What planning is asked for, and what it answers."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from nntcli.graph.lowering import Mode
+from nntcli.graph.passes.piecewise_inputs import load_in_pieces
 from nntcli.linker import kernels_of
 from nntcli.memory.plan import RunPlan
+from nntcli.ops.step import Step
 from nntcli.training.model import Model
+
+SMALL_BATCHES = (16, 4, 1)
 
 
 class Job(NamedTuple):
@@ -15,6 +20,14 @@ class Job(NamedTuple):
     mode: Mode
     batch: int
     loads_pieces: bool = False  # whether its caller can load a split batch one piece at a time
+    last_pass: Callable[[Step], Step] | None = None
+
+    def step(self, piece: int = 0) -> Step:
+        """With a `piece`, that many samples at a time go through the whole graph."""
+        step = self.model.step(self.mode, self.batch, piece)
+        if piece and self.loads_pieces:
+            step = load_in_pieces(step, piece)
+        return self.last_pass(step) if self.last_pass else step
 
 
 class Aim(NamedTuple):
@@ -40,6 +53,12 @@ class Outcome(NamedTuple):
 class Choice(NamedTuple):
     run: RunPlan
     outcome: Outcome
+
+
+def predicting_sizes(model: Model) -> list[int]:
+    """Any number of samples is run as batches of these sizes, largest first."""
+    batch = model.spec.model.batch_size
+    return [batch, *(size for size in SMALL_BATCHES if size < batch)]
 
 
 def kernels_of_run(run: RunPlan) -> set[str]:

@@ -117,14 +117,23 @@ class Model:
         cached_samples: int = 0,
     ) -> "Model":
         """The model with the same weights, for inputs of other sizes; see `Sizing`."""
-        sizing = Sizing(
-            input_shapes,
-            position_axes or {},
-            capacity,
-            self._sizing.lasting,
+        sizing = replace(
+            self._sizing,
+            input_shapes=input_shapes,
+            position_axes=position_axes or {},
+            capacity=capacity,
             cached_samples=cached_samples,
         )
         return Model(self.spec, self.mode, self.threads, sizing)
+
+    def for_predicting(self) -> "Model":
+        """The model without its losses, which predicts with this one's very tensors."""
+        if self.mode is Mode.INFER:
+            return self
+        unrounded = frozenset(weight.name for weight in self.graph.weights if not weight.is_rounded)
+        return Model(
+            self.spec, Mode.INFER, self.threads, replace(self._sizing, unrounded=unrounded)
+        )
 
     def for_texts(self, capacity: "Capacity") -> "Model":
         """The model whose steps take one sample of `Packed` texts. Its `ports` stay the same."""
@@ -192,7 +201,7 @@ class Model:
     @property
     def lasting_views(self) -> list[View]:
         optimizer, weights = self.optimizer, self.graph.weights
-        views = [view for weight in weights for view in weight.stored or [weight.view]]
+        views = [view for weight in weights for view in weight.views]
         views += [weight.squares for weight in weights if weight.squares]
         views += [cache for node in self.graph.nodes.values() for cache in node.caches.values()]
         views += [view for pair in self.graph.class_weights.values() for view in pair if view]

@@ -18,6 +18,7 @@ from nntcli.training.footprint import (
     LATE_BYTES,
     LATE_TENSOR_BYTES,
     NOISE_BYTES,
+    PythonHost,
     is_large,
     packing_bytes,
     plain_peak_bytes,
@@ -182,7 +183,7 @@ class Planning:
         from nntcli.training.search import Search  # a run without a budget needs none of it
 
         dtypes = expected_in_own_file(self.model) if self.in_own_file is None else self.in_own_file
-        return Search(self.jobs, self.plain, dtypes)
+        return Search(self.jobs, self.plain, dtypes, PythonHost(self.model, self.plain.run))
 
 
 def measured_peak(model: Model, layout: PoolLayout) -> int:

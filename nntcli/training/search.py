@@ -5,9 +5,9 @@ For each of those, `memory.budget.Fitter` decides what to recompute and what to 
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
+from typing import Protocol
 
 from nntcli.graph.lowering import can_split
-from nntcli.graph.passes.piecewise_inputs import load_in_pieces
 from nntcli.kernels.schedule import estimated_seconds
 from nntcli.memory.budget import Fitter
 from nntcli.memory.plan import RunPlan
@@ -18,15 +18,6 @@ from nntcli.ops.dtypes import DType
 from nntcli.ops.gather import Gather
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import SMALLEST_SLICE, Role, Tensor, View, new_tensor
-from nntcli.training.footprint import (
-    calls_bytes,
-    fitted_peak_bytes,
-    fixed_runtime_bytes,
-    likely_calls_bytes,
-    runtime_bytes,
-    search_bytes,
-    search_peak_bytes,
-)
 from nntcli.training.jobs import Aim, Choice, Job, Outcome, kernels_of_run
 
 MAX_PIECES = 64
@@ -37,14 +28,35 @@ SLICE_VALUES = [SMALLEST_SLICE * factor for factor in (16, 8, 4, 2, 1)]
 MAX_SLICES = 1024  # of all weights together, which bounds the time that planning takes
 
 
+class Host(Protocol):
+    """The process that is to run a plan: Python, or a C program. Sizes are resident bytes."""
+
+    lasting: list[Tensor]
+    workspaces: int  # that a plan puts in the arena
+
+    def peak_bytes(self, run: RunPlan) -> int: ...
+
+    def likely_runtime_bytes(self, pieces: int = 0) -> int:
+        """All but the tensors, for a plan with that many pieces or else for the plain one."""
+
+    def may_split(self, pieces: int, limit: int) -> bool:
+        """Whether the search itself stays within the limit if it tries that."""
+
+    def may_fit(self, steps: list[Step], limit: int) -> bool:
+        """The same, once it has the steps."""
+
+    def search_peak_bytes(self, run: RunPlan) -> int:
+        """What finding the plan takes, if that counts towards the budget."""
+
+
 class Search:
     def __init__(
-        self, jobs: Sequence[Job], plain: Choice, in_own_file: Mapping[str, DType]
+        self, jobs: Sequence[Job], plain: Choice, in_own_file: Mapping[str, DType], host: Host
     ) -> None:
+        """`in_own_file` has the types of the tensors that the steps can read from a weight file."""
         self._jobs, self._plain, self._in_own_file = jobs, plain, in_own_file
-        self._model, self._batch = jobs[0].model, jobs[0].batch
-        self._fixed_bytes = fixed_runtime_bytes(self._model, plain.run)
-        self._usual_runtime_bytes = self._fixed_bytes + calls_bytes(self._model, plain.run)
+        self._model, self._batch, self._host = jobs[0].model, jobs[0].batch, host
+        self._usual_runtime_bytes = host.likely_runtime_bytes()
         self._latest: Choice | None = None  # it is often the one that is wanted in the end
 
     def aiming_at(self, aim: Aim) -> Choice:
@@ -140,18 +152,18 @@ class Search:
 
     def _try(self, aim: Aim, budget: int, limit: int) -> Outcome | None:
         """With the most room that the budget leaves. None, if trying would exceed `limit`."""
-        model, pieces = self._model, ceil_div(self._batch, aim.piece)
-        if pieces > 1 and runtime_bytes(model, self._plain.run, pieces / 2) > limit:
+        host, pieces = self._host, ceil_div(self._batch, aim.piece)
+        if pieces > 1 and not host.may_split(pieces, limit):
             return None
         self._latest = None
         steps = self._steps(aim)
-        if aim.slice_values and search_bytes(model, [each.step for each in steps]) > limit:
+        if aim.slice_values and not host.may_fit([each.step for each in steps], limit):
             return None
 
         def excess_of(run: RunPlan) -> int:
-            return fitted_peak_bytes(model, run, self._fixed_bytes) - budget
+            return host.peak_bytes(run) - budget
 
-        room = budget - self._fixed_bytes - likely_calls_bytes(model, self._plain.run, pieces)
+        room = budget - host.likely_runtime_bytes(pieces)
         room, run = self._fitter.find_room(steps, excess_of, room)
         self._latest = self._judged(run, aim._replace(room=room))
         return self._latest.outcome
@@ -159,12 +171,12 @@ class Search:
     def _judged(self, run: RunPlan, aim: Aim) -> Choice:
         seconds = estimated_seconds(run.plans[0].step.ops)
         outcome = Outcome(
-            peak=fitted_peak_bytes(self._model, run, self._fixed_bytes),
+            peak=self._host.peak_bytes(run),
             kernels=kernels_of_run(run),
             swap_file_bytes=run.swap_file_bytes,
             slowdown=seconds / self._usual_seconds if self._usual_seconds else 1,
             aim=aim,
-            search_peak=search_peak_bytes(self._model, self._plain.run, run),
+            search_peak=self._host.search_peak_bytes(run),
         )
         return Choice(run, outcome)
 
@@ -176,7 +188,7 @@ class Search:
         if aim.piece == self._batch:
             steps = self._plain.run.steps
         else:
-            steps = [_split_step(job, aim.piece) for job in self._jobs]
+            steps = [job.step(aim.piece) for job in self._jobs]
         large = self._large_matrices(aim.slice_values)
         return [slice_weights(step, large, aim.slice_values) for step in steps]
 
@@ -190,37 +202,30 @@ class Search:
 
     @cached_property
     def _fitter(self) -> Fitter:
-        model, lookahead = self._model, self._model.spec.model.fsu_lookahead
-        return Fitter(model.lasting_tensors, self._movable, model.threads, lookahead)
+        lookahead = self._model.spec.model.fsu_lookahead
+        return Fitter(self._host.lasting, self._movable, self._host.workspaces, lookahead)
 
     @property
     def _movable(self) -> Absent:
         """Weights that the run does not change stay in their own file, and others may swap.
 
-        Kernels can neither pack nor dequantize what they read, so such weights swap too. So does
-        a table that has to be converted, since a lookup then reads only its own rows.
+        Kernels can neither pack nor dequantize what they read, so weights that need that swap too.
+        So does a table that has to be converted, since a lookup then reads only its own rows.
         """
         roles = Role.WEIGHT, Role.OPTIMIZER_STATE
         movable: dict[Tensor, Stream | None] = {
-            tensor: None for tensor in self._model.lasting_tensors if tensor.role in roles
+            tensor: None for tensor in self._host.lasting if tensor.role in roles
         }
-        for weight in self._model.graph.weights:
-            dtype = self._in_own_file.get(weight.name)
-            if dtype is not weight.view.tensor.dtype and self._is_only_looked_up(
-                weight.view.tensor
-            ):
+        for view in (view for weight in self._model.graph.weights for view in weight.views):
+            tensor, dtype = view.tensor, self._in_own_file.get(view.tensor.name)
+            if not dtype or dtype.is_quantized:
                 continue
-            if dtype and not dtype.is_quantized and not weight.is_packed:
-                stored = new_tensor(weight.name, weight.view.shape, Role.SWAPPED, None, dtype)
-                movable[weight.view.tensor] = Stream(weight.view, stored)
+            if dtype is tensor.dtype or not self._is_only_looked_up(tensor):
+                stored = new_tensor(tensor.name, view.shape, Role.SWAPPED, None, dtype)
+                movable[tensor] = Stream(view, stored)
         return movable
 
     def _is_only_looked_up(self, tensor: Tensor) -> bool:
         step = self._plain.run.steps[0]
         readers = [step.ops[position] for position in step.flow.readers[tensor]]
         return bool(readers) and all(isinstance(op, Gather) for op in readers)
-
-
-def _split_step(job: Job, piece: int) -> Step:
-    step = job.model.step(job.mode, job.batch, piece)
-    return load_in_pieces(step, piece) if job.loads_pieces else step

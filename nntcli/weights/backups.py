@@ -34,6 +34,14 @@ def back_up(path: Path, notice: Notice, *companions: Companion) -> None:
     notice(f"The earlier {path} is kept as {backups[0]}.")
 
 
+def replace_with_backup(path: Path, content: bytes, notice: Notice) -> None:
+    """An old file with the same content needs none."""
+    with replacing(path) as file:
+        file.write(content)
+        if path.exists() and path.read_bytes() != content:
+            back_up(path, notice)
+
+
 def _rotate(
     path: Path, backups: list[Path], companions: Sequence[Companion], notice: Notice
 ) -> None:

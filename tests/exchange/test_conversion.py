@@ -8,6 +8,7 @@ import pytest
 
 from nntcli.api.exporting import export
 from nntcli.config.load import load_spec
+from nntcli.data.listener import Listener
 from nntcli.graph.lowering import Mode
 from nntcli.training.model import Model
 from nntcli.training.settings import model_settings
@@ -49,7 +50,9 @@ def converted(path, suffix, notices=None):
     target = Path("out", f"{len(list(Path().glob('out/*')))}{suffix}")
     target.parent.mkdir(exist_ok=True)
     model = Model(load_spec(path), Mode.INFER, 1)
-    export(model, None, [target], "keep", (notices if notices is not None else []).append)
+    export(
+        model, None, [target], "keep", Listener() if notices is None else Listener(notices.append)
+    )
     return target
 
 

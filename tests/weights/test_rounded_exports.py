@@ -13,6 +13,7 @@ from nntcli import Network
 from nntcli.api.exporting import export
 from nntcli.api.importing import import_onnx
 from nntcli.api.weights import saved_weights
+from nntcli.data.listener import Listener
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
 from nntcli.ops.dtypes import BFLOAT16, FLOAT32
@@ -47,7 +48,7 @@ def model_of(kind, *settings):
 
 
 def exported(kind, path=SMALL, weights=FLOATS, lora="keep", **options):
-    export(model_of(kind), weights, [Path(path)], lora, print, **options)
+    export(model_of(kind), weights, [Path(path)], lora, Listener(), **options)
     return Path(path)
 
 
@@ -189,7 +190,7 @@ def test_quantized_onnx_is_small_runs_and_imports(floats, kind, tolerance):
     import_onnx(small, Path("back.yaml"), {}, None, print)
     np.testing.assert_equal(load_file("back.safetensors"), as_documented(SMALL)[0])
     back = build(Path("back.yaml").read_text(), mode=Mode.INFER)
-    export(back, Path("back.safetensors"), [Path("plain.onnx")], "keep", print)
+    export(back, Path("back.safetensors"), [Path("plain.onnx")], "keep", Listener())
     (got,), (expected,) = run_onnx(small, TOKENS), run_onnx("plain.onnx", TOKENS)
     np.testing.assert_allclose(got, expected, atol=tolerance * abs(expected).max())
 

@@ -1,0 +1,169 @@
+"""Exports a model for C programs: NAME.o, NAME.h and NAME.safetensors."""
+
+import re
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nntcli.api.weights import check_meaning, saved_weights, with_adapter_opened
+from nntcli.data.dataset import Dataset
+from nntcli.data.listener import Listener
+from nntcli.data.loader import Batching
+from nntcli.data.preparation import Preparation
+from nntcli.data.sets import open_sets, usual_preparation
+from nntcli.engine import Engine
+from nntcli.errors import InputError
+from nntcli.exchange.c.building import build
+from nntcli.exchange.c.steps import ExportedSteps
+from nntcli.executable.target import Target
+from nntcli.graph.lowering import Mode
+from nntcli.graph.updates import scales_loss
+from nntcli.kernels.cache import KernelCache
+from nntcli.ops.controls import CLOCK, LOSS_SCALE
+from nntcli.ops.tensor import View
+from nntcli.training.balancing import class_weights
+from nntcli.training.model import Model
+from nntcli.training.rounded import InitialValues
+from nntcli.training.start import first_weights, fresh_layers_of, inherited_preparation
+from nntcli.weights.atomic import check_writable
+from nntcli.weights.backups import replace_with_backup, restore_base_mark
+from nntcli.weights.checkpoint import Checkpoint, Progress
+from nntcli.weights.loading import WeightSource
+from nntcli.weights.packed_tensors import packed_file_type
+from nntcli.weights.saving import save_weights
+from nntcli.weights.store import WeightStore
+from nntcli.wording import listed, size_text
+
+MAX_LISTED = 5
+KEYWORDS = (
+    "auto bool break case catch char class const continue default delete do double else enum "
+    "export extern false float for goto if inline int long main namespace new operator private "
+    "public register return short signed sizeof static struct switch template this true try "
+    "typedef union unsigned using virtual void volatile while"
+)
+"""Of C and C++, as far as a file might be called so."""
+
+
+class Start(NamedTuple):
+    """What an exported model begins with."""
+
+    weights: WeightSource | None
+    preparation: Preparation
+    constants: dict[View, NDArray[Any]]
+
+
+def export_object(
+    model: Model,
+    weights: Path | WeightStore | None,
+    paths: Sequence[Path],
+    target: Target,
+    seed: int,
+    listener: Listener,
+) -> None:
+    """`paths` are those of the three files. The object can train if the model's mode is TRAIN."""
+    path, header_path, weights_path = paths
+    prefix = _prefix_of(path)
+    start = _start(model, weights, seed, listener)
+    taken = [*model.spec.read_paths, *(start.weights.paths if start.weights else ())]
+    for file in paths:
+        check_writable(file, taken)
+
+    steps, notice = ExportedSteps(model, start.preparation), listener.notice
+    kernels = KernelCache(target, notice, listener.progress)
+    saved = _as_in_file(model.outline(with_state=steps.trains), model, start.preparation)
+    built = build(prefix, steps, saved, start.constants, kernels)
+    with Engine(model.threads, notice, progress=listener.progress) as engine:
+        first = _as_in_file(_first_values(model, start, engine), model, start.preparation)
+        restore_base_mark(weights_path)
+        save_weights(weights_path, first, Progress(), notice, with_checksum=True)
+    replace_with_backup(header_path, built.header.encode(), notice)
+    replace_with_backup(path, built.object_file, notice)
+    cost = f", and a step about {built.slowdown:.1f} times as long" if built.slowdown > 1.05 else ""
+    notice(
+        f"{prefix}_open takes {size_text(built.memory_bytes)} with {model.threads} thread(s){cost}."
+    )
+
+
+def _prefix_of(path: Path) -> str:
+    prefix = re.sub(r"[-. ]", "_", path.stem)
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", prefix) or prefix in KEYWORDS.split():
+        cause = f"the C functions are named after the file, and '{prefix}' cannot be a name in C"
+        raise InputError(path, cause, "Use letters, digits and underscores, as in net.o.")
+    return prefix
+
+
+def _start(
+    model: Model, weights: Path | WeightStore | None, seed: int, listener: Listener
+) -> Start:
+    """Training on the device is a new run. It starts as `train --weights` would."""
+    spec, notice, constants = model.spec, listener.notice, {CLOCK: np.array([seed, 0])}
+    fresh_layers: list[str] = []
+    if model.mode is not Mode.TRAIN or (weights is None and spec.save_path.exists()):
+        source = saved_weights(model, weights, notice)
+    else:
+        weights = with_adapter_opened(weights, model, notice, is_new_run=True)
+        if not isinstance(weights, WeightStore):  # a `Network` has already applied `fresh`
+            fresh_layers = fresh_layers_of(model, has_weights=weights is not None)
+        if source := first_weights(model, weights, fresh_layers):
+            check_meaning(model, source.store)
+        if not source or source.fresh:
+            names = listed(source.fresh, MAX_LISTED) if source else "all weights"
+            notice(f"These are untrained, and start as a new run would: {names}.")
+    saved = source.store.preparation if source else None
+    if fresh_layers:
+        saved = inherited_preparation(model, source, fresh_layers)
+
+    if model.mode is Mode.TRAIN and scales_loss(model.graph):
+        constants[LOSS_SCALE] = np.array([spec.model.loss_scale])
+    needs_samples = model.mode is Mode.TRAIN and _check_training_set(model)
+    if needs_samples or (fresh_layers and "train_set" in spec.data):
+        with ExitStack() as files:
+            sets = open_sets(spec, model.ports, ["train_set"], saved, seed, listener, files)
+            constants |= _constants_from(model, sets.by_name["train_set"])
+        saved = sets.preparation if fresh_layers or not saved else saved
+    predictor = model.for_predicting()
+    return Start(source, saved or usual_preparation(spec, predictor.ports, listener), constants)
+
+
+def _check_training_set(model: Model) -> bool:
+    """Whether the steps depend on the training set. If so, the model must name one."""
+    if model.graph.class_weights:
+        need, instead = "`class_weight` needs the counts of its classes", "remove that key"
+    elif model.optimizer.run_steps:
+        need = "the learning rate's schedule needs the length of the run"
+        instead = "give the schedule `decay_steps` and `warmup_steps`"
+    else:
+        return False
+    if "train_set" not in model.spec.data:
+        hint = f"Add a train_set like the device's data, or {instead}."
+        raise InputError(model.spec.path, f"there is no training set, but {need}", hint)
+    return True
+
+
+def _constants_from(model: Model, dataset: Dataset) -> dict[View, NDArray[Any]]:
+    constants: dict[View, NDArray[Any]] = dict(class_weights(model, dataset))
+    if run_steps := model.optimizer.run_steps:
+        keys = model.spec.model
+        batches = Batching(dataset.count, keys.batch_size, bool(model.batch_norms)).count
+        constants[run_steps] = np.array([keys.epochs * batches])
+    return constants
+
+
+def _first_values(model: Model, start: Start, engine: Engine) -> Checkpoint:
+    found = start.weights.unrounded(model.outline()).weights if start.weights else {}
+    fresh = start.weights.fresh if start.weights else None
+    for weight in model.graph.weights:
+        if fresh is None or weight.name in fresh:
+            found[weight.name] = InitialValues(engine, weight, start.constants[CLOCK])
+    return Checkpoint(found)
+
+
+def _as_in_file(checkpoint: Checkpoint, model: Model, preparation: Preparation) -> Checkpoint:
+    """The device neither rounds nor packs, so the file has each weight as the steps read it."""
+    types = {weight.name: packed_file_type(weight.view) for weight in model.graph.weights}
+    return replace(checkpoint, file_types=types, preparation=preparation.to_json())

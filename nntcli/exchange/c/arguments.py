@@ -1,0 +1,157 @@
+"""The last pass over an exported step: it takes its batch from the caller's arrays by itself.
+
+Each array is a tensor outside the arena, whose pool gets another address in each call.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from nntcli.data.checks import LARGEST_PROBABILITY
+from nntcli.data.ports import Port
+from nntcli.data.scaling import Affine
+from nntcli.executable.format import Pool, PoolKind
+from nntcli.executable.status import Status
+from nntcli.ops.arguments import PADDING, CheckValues, CopySamples, PackTexts
+from nntcli.ops.axes import Table
+from nntcli.ops.controls import LOSS
+from nntcli.ops.dividing import cut
+from nntcli.ops.dtypes import FLOAT32
+from nntcli.ops.loss import UNSCORED
+from nntcli.ops.map import assign
+from nntcli.ops.op import Op, Phase
+from nntcli.ops.step import NextPiece, Step
+from nntcli.ops.tensor import Role, Tensor, View, new_tensor
+
+
+class Argument(NamedTuple):
+    """One of the caller's arrays of floats."""
+
+    kind: Literal["input", "label", "output"]
+    number: int
+    port: Port
+    affine: Affine | None = None  # applied on the way in, or for an output on the way out
+    has_class_numbers: bool = False  # one for each row of a label
+    is_padded: bool = False  # a text that may end early
+
+    @property
+    def size(self) -> int:
+        """The values in a sample."""
+        return self.port.compact_size if self.has_class_numbers else self.port.shape.size
+
+    @property
+    def pool(self) -> Pool:
+        return Pool(f"{self.kind} argument {self.number}", PoolKind.ARGUMENT)
+
+    def view(self, samples: int) -> View:
+        return new_tensor(self.pool.name, (samples, self.size), Role.CONTROL)
+
+
+@dataclass(frozen=True, eq=False)
+class TakeArguments:
+    samples: int
+    inputs: Sequence[Argument]
+    labels: Sequence[Argument] = ()  # one for each of the step's, so a shared one is repeated
+    outputs: Sequence[Argument] = ()
+    backups: Sequence[tuple[View, View]] = ()  # statistics that a step changes, and their copies
+
+    def __call__(self, step: Step) -> Step:
+        arguments = [*self.inputs, *self.labels]
+        arrays = {each.pool: each.view(self.samples) for each in arguments}
+        ops: list[Op] = [assign(copy, view) for view, copy in self.backups]
+        ops += [_check(arrays[each.pool], each) for each in arguments]
+        sources = [(each, arrays[each.pool]) for each in arguments]
+        copies = _packing(step, sources) if self.inputs[0].is_padded else _copying(step, sources)
+        ops += next(copies)
+        for op in _with_loss_check(step.ops) if self.labels else step.ops:
+            ops += next(copies) if isinstance(op, NextPiece) else [op]
+        return Step(self._with_outputs(ops, step), [], [], [])
+
+    def _with_outputs(self, ops: list[Op], step: Step) -> list[Op]:
+        """A result is computed in the caller's array if it can be, since logits can be huge."""
+        moved: dict[Tensor, Tensor] = {}
+        tensors = [view.tensor for view in step.outputs + step.placeholders]
+        for argument, whole in zip(self.outputs, step.outputs, strict=True):
+            array = argument.view(self.samples)
+            shape = (self.samples, *argument.port.shape)
+            view = whole.slice(0, range(shape[0])).slice(2, range(shape[2]))  # texts have spares
+            is_alike = view.is_whole and view.is_row_major and view.tensor.dtype is FLOAT32
+            if is_alike and tensors.count(view.tensor) == 1 and not view.tensor.outlives_step:
+                moved[view.tensor] = array.tensor
+            else:
+                ops.append(assign(array.reshape(*shape), view))
+            if argument.affine is not None:
+                ops.append(CopySamples(array, array, _table_of(argument.affine)))
+        return [op.with_tensors(moved) for op in ops]
+
+
+Source = tuple[Argument, View]
+
+
+def _copying(step: Step, sources: Sequence[Source]) -> Iterator[list[Op]]:
+    """For each piece of the batch, the ops that fill the placeholders."""
+    batch = sources[0][1].shape[0]
+    for piece in cut(batch, step.inputs[0].shape[0]):
+        ops: list[Op] = []
+        for placeholder, (argument, array) in zip(step.placeholders, sources, strict=True):
+            is_whole = placeholder.shape[0] == batch
+            if piece.start == 0 or not is_whole:
+                samples = array if is_whole else array.slice(0, piece)
+                ops.append(_copy(placeholder, samples, argument))
+        yield ops
+
+
+def _packing(step: Step, sources: Sequence[Source]) -> Iterator[list[Op]]:
+    """The same for `Packed` texts, which are never split."""
+    (_, texts), *labels = sources
+    tokens, starts, positions = step.inputs
+    packing = PackTexts(tokens, starts, positions, texts)
+    ops: list[Op] = []
+    for placeholder, (argument, array) in zip(step.labels, labels, strict=True):
+        if argument.port.is_per_token:
+            ops.append(replace(packing, targets=placeholder, labels=array))
+        else:
+            ops.append(_copy(placeholder, array, argument))
+    yield [packing, *ops]
+
+
+def _copy(placeholder: View, samples: View, argument: Argument) -> Op:
+    out = placeholder.slice(0, range(samples.shape[0])).reshape(*samples.shape)
+    return CopySamples(out, samples, _table_of(argument.affine))
+
+
+def _table_of(affine: Affine | None) -> Table:
+    return Table(() if affine is None else affine.ravel().tolist())
+
+
+def _check(array: View, argument: Argument) -> Op:
+    port = argument.port
+    if argument.has_class_numbers:
+        return CheckValues(array, 0, _largest_below(port.shape.width), UNSCORED)
+    if argument.kind == "label" and port.is_probability:
+        return CheckValues(array, 0, LARGEST_PROBABILITY)
+    if argument.kind == "input" and port.takes_integers and port.limits is not None:
+        # This makes sure that int32 holds them. Each lookup checks against its own table.
+        highest = _largest_below(np.nan_to_num(port.limits, nan=2**31).clip(max=2**31).max())
+        return CheckValues(array, 0, highest, PADDING if argument.is_padded else 0)
+    return CheckValues(array)
+
+
+def _largest_below(limit: float) -> float:
+    return float(np.nextafter(np.float32(limit), np.float32(0)))
+
+
+def _with_loss_check(ops: list[Op]) -> list[Op]:
+    """Finite inputs may still overflow, so the loss is checked before the first update."""
+    first = next(position for position, op in enumerate(ops) if _may_update(op))
+    return [*ops[:first], CheckValues(LOSS, if_not_finite=Status.DIVERGED), *ops[first:]]
+
+
+def _may_update(op: Op) -> bool:
+    """An update may have been fused into the product that makes its gradient."""
+    if op.site.phase is Phase.FORWARD:
+        return False
+    writes_weight = any(view.tensor.role is Role.WEIGHT for view in op.writes)
+    return writes_weight or op.site.phase is Phase.APPLY_GRADIENT

@@ -1,0 +1,62 @@
+"""The stages from a model's steps to its object file and header."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from nntcli.exchange.c.header import Header
+from nntcli.exchange.c.image import ImageWriter
+from nntcli.exchange.c.interface import functions_of
+from nntcli.exchange.c.object_file import join_kernels, object_file
+from nntcli.exchange.c.planning import ObjectPlanning, program_bytes
+from nntcli.exchange.c.steps import ExportedSteps
+from nntcli.executable.format import PoolKind
+from nntcli.executable.target import baseline_of
+from nntcli.kernels.cache import KernelCache
+from nntcli.ops.tensor import View
+from nntcli.training.planning import unmet
+from nntcli.weights.checkpoint import Checkpoint
+
+THREAD_KERNELS = ("run_worker", "run_prefetcher")
+"""The other EXECUTOR_KERNELS are inlined into the C functions."""
+
+
+class Built(NamedTuple):
+    object_file: bytes
+    header: str
+    memory_bytes: int  # that `net_open` takes, with the model's number of threads
+    slowdown: float  # of the first step, because of the budget
+
+
+def build(
+    prefix: str,
+    steps: ExportedSteps,
+    saved: Checkpoint,
+    constants: Mapping[View, NDArray[Any]],
+    kernels: KernelCache,
+) -> Built:
+    """`saved` outlines what `net_save` writes. `constants` are the controls' first values."""
+    model, planning, functions = steps.model, ObjectPlanning(steps), functions_of(steps)
+    budget, baseline = model.spec.model.memory_budget, baseline_of(kernels.target)
+    while True:
+        run, outcome = planning.choose()
+        if budget and outcome.peak > budget:
+            raise unmet(model, outcome.peak)
+        linked = planning.link(run, kernels)
+        called = [pool.name for pool in linked.executable.pools if pool.kind is PoolKind.CODE]
+        interface = kernels.for_target(baseline).get(function.name for function in functions)
+        code = join_kernels(kernels.get([*called, *THREAD_KERNELS]) | interface, baseline)
+        image = ImageWriter(steps, linked, code.offsets).write(saved, constants)
+        layout = image.record.layout
+        memory_bytes = layout.workspaces + model.threads * layout.workspace_bytes
+        peak = program_bytes(steps) + len(code.content) + len(image.content) + memory_bytes
+        if not budget or peak <= budget:
+            break
+        planning.other_bytes += peak - outcome.peak
+
+    run_steps = model.optimizer.run_steps
+    schedule_steps = int(constants[run_steps][0]) if run_steps else 0
+    header = Header(prefix, steps, image.record, kernels.target).text(functions, schedule_steps)
+    content = object_file(prefix, functions, code, image, baseline)
+    return Built(content, header, memory_bytes, outcome.slowdown)

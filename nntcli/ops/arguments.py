@@ -1,0 +1,49 @@
+"""Ops on the arrays that a C program passes to an exported model. They all hold float32."""
+
+from math import inf
+
+from nntcli.executable.status import Status
+from nntcli.ops.axes import Table
+from nntcli.ops.dtypes import INT64
+from nntcli.ops.op import Input, MaybeInput, MaybeOutput, Op, Output, RowOp, Updated
+from nntcli.ops.tensor import Role, new_tensor
+
+BAD_VALUE = new_tensor("bad_value", (1,), Role.CONTROL, dtype=INT64)
+"""Set to a `Status` if a check has failed. The rest of the step is then left out."""
+
+PADDING = -1
+"""What follows the last token of a text."""
+
+
+class CheckValues(Op, kernel="check_values"):
+    """Each value must be finite, and either from `lowest` to `highest` or equal to `exception`."""
+
+    values: Input
+    lowest: float = -inf  # the range must include 0
+    highest: float = inf
+    exception: float = 0.0
+    if_not_finite: int = Status.NOT_FINITE
+    fault: Updated = BAD_VALUE
+
+
+class CopySamples(RowOp, kernel="copy_samples"):
+    """out[rows, columns] = source, scaled or made int32 as `ReadSamples` does it."""
+
+    out: Output
+    source: Input
+    affine: Table = Table()  # [2, channels]: each channel's float64 factor, then its offset
+
+
+class PackTexts(Op, kernel="pack_texts"):
+    """Puts texts[count, length] end to end, each up to its first PADDING, as `Packed` describes.
+
+    `targets` gets the same positions of `labels`. An empty text is a fault.
+    """
+
+    tokens: Output
+    starts: Output
+    positions: Output
+    texts: Input
+    targets: MaybeOutput = None
+    labels: MaybeInput = None
+    fault: Updated = BAD_VALUE
