@@ -4,6 +4,9 @@
        train RECORDS STEPS        reads raw records in order, and starts again at their end
        predict RECORDS SAMPLES TO reads records of inputs alone, and writes records of outputs
        save PATH
+       continue INPUTS START COUNT TO   reads those positions of a sequence, and appends the output
+       generate COUNT             continues it with the likeliest tokens
+       peak                       reports the most memory that has been resident
 
    Each prints a line of JSON. The program's exit status is that of the call that failed. */
 #define _POSIX_C_SOURCE 200809L
@@ -100,6 +103,51 @@ static void train(const char *records, int steps) {
 }
 #endif
 
+#ifdef NET_MAX_POSITIONS
+static float scores[NET_POSITION_OUTPUT_SIZE];
+static int next_position;
+
+static void read_positions(const char *inputs, int start, int count, const char *to) {
+    const size_t size = sizeof(float) * NET_POSITION_INPUT_SIZE;
+    float *input = malloc(size * count);
+    FILE *file = fopen(inputs, "rb"), *results = fopen(to, "ab");
+    require(input && file && results && !fseek(file, size * start, SEEK_SET), inputs);
+    require(fread(input, size, count, file) == (size_t)count, "the sequence is cut short");
+    double begin = now();
+    check(net_continue(model, start, count, input, scores));
+    printf("{\"continue_seconds\": %.9f}\n", now() - begin);
+    next_position = start + count;
+    fwrite(scores, sizeof scores, 1, results);
+    free(input);
+    fclose(file);
+    require(fclose(results) == 0, to);
+}
+
+static void generate(int count) {
+    while (count--) {
+        double start = now();
+        int best = 0;
+        for (int i = 1; i < NET_POSITION_OUTPUT_SIZE; i++)
+            if (scores[i] > scores[best]) best = i;
+        float token[NET_POSITION_INPUT_SIZE] = {best};
+        check(net_continue(model, next_position++, 1, token, scores));
+        printf("{\"token\": %d, \"token_seconds\": %.9f}\n", best, now() - start);
+    }
+}
+#endif
+
+/* getrusage would also count the process that this one was forked from. */
+static void report_peak(void) {
+    char line[256];
+    long kibibytes;
+    FILE *file = fopen("/proc/self/status", "r");
+    require(file != NULL, "status");
+    while (fgets(line, sizeof line, file))
+        if (sscanf(line, "VmHWM: %ld", &kibibytes) == 1)
+            printf("{\"peak_bytes\": %ld}\n", 1024 * kibibytes);
+    fclose(file);
+}
+
 int main(int count, char **words) {
     for (char **word = words + 1; word < words + count;) {
         double start = now();
@@ -120,6 +168,17 @@ int main(int count, char **words) {
             printf("{\"save_seconds\": %.9f}\n", now() - start);
             word += 2;
 #endif
+#ifdef NET_MAX_POSITIONS
+        } else if (!strcmp(*word, "continue")) {
+            read_positions(word[1], atoi(word[2]), atoi(word[3]), word[4]);
+            word += 5;
+        } else if (!strcmp(*word, "generate")) {
+            generate(atoi(word[1]));
+            word += 2;
+#endif
+        } else if (!strcmp(*word, "peak")) {
+            report_peak();
+            word += 1;
         } else {
             fprintf(stderr, "unknown command: %s\n", *word);
             return 100;
