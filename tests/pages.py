@@ -9,6 +9,7 @@ from pathlib import Path
 from tests.harness import ROOT
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("datasets/*.md")]
+COMMANDS = r"(?:nntcli|eval|cc) .*|python make_\w+\.py|.* \| \./app"
 
 
 def steps_of(page):
@@ -19,11 +20,9 @@ def steps_of(page):
             yield "file", (named[1], block)
         elif kind == "python" and "import nntcli" in block:
             yield "python", block
-        else:
+        elif kind != "text":
             text = block.replace("\\\n", "") if kind == "sh" else "".join(lines) or block
-            for command in re.findall(
-                r"(?m)^(?:\./run | +- run: )?((?:nntcli|eval) .*|python make_\w+\.py)", text
-            ):
+            for command in re.findall(rf"(?m)^(?:\./run | +- run: )?({COMMANDS})", text):
                 yield "command", command
 
 

@@ -93,7 +93,8 @@ def test_links_lead_somewhere():
 
 @pytest.mark.parametrize("page", PAGES_TO_RUN, ids=lambda page: page.name)
 def test_what_a_page_shows_can_be_run(folder, page):
-    shutil.copytree(ROOT / "configs", "configs", ignore=shutil.ignore_patterns("*.safetensors"))
+    for name in "configs", "examples":
+        shutil.copytree(ROOT / name, name, ignore=shutil.ignore_patterns("*.safetensors"))
     Path("datasets").symlink_to(ROOT / "datasets")
     for name, make in WHAT_READERS_HAVE.get(page.name, {}).items():
         Path(name).parent.mkdir(exist_ok=True)
