@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.harness import ROOT
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("datasets/*.md")]
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("datasets/*.md")]
 COMMANDS = r"(?:nntcli|eval|cc) .*|python make_\w+\.py|.* \| \./app"
 
 

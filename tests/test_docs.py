@@ -53,15 +53,17 @@ WHAT_READERS_HAVE = {
         "HuggingFaceTB/SmolLM2-135M-Instruct": pretrained_models.language_model,
         "chats.jsonl": pretrained_models.chats,
     },
-    "chat-model.md": {"HuggingFaceTB/SmolLM2-135M-Instruct": pretrained_models.language_model},
-    "text-classifier.md": {
+    "docs/tutorials/chat.md": {
+        "HuggingFaceTB/SmolLM2-135M-Instruct": pretrained_models.language_model
+    },
+    "docs/tutorials/text.md": {
         "sentence-transformers/all-MiniLM-L6-v2": pretrained_models.encoder,
         "train.csv": questions,
         "test.csv": questions,
     },
-    "pretrained.md": {"checkpoint": pretrained_models.language_model},
-    "ci.md": {"model.yaml": penguin_model},
-    "fine-tuning.md": {
+    "docs/pretrained.md": {"checkpoint": pretrained_models.language_model},
+    "docs/ci.md": {"model.yaml": penguin_model},
+    "docs/fine-tuning.md": {
         "resnet18.onnx": small_network,
         "pictures": picture_folders,
         "photo.jpg": photo,
@@ -74,6 +76,10 @@ QUICK_PAGES = "python.md", "data.md"
 PAGES_TO_RUN = [
     page if page.name in QUICK_PAGES else slow(page) for page in PAGES if any(steps_of(page))
 ]
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def test_the_layer_reference_is_current():
@@ -91,12 +97,12 @@ def test_links_lead_somewhere():
                 assert anchor in [text.lower().replace(" ", "-") for text in headings], page
 
 
-@pytest.mark.parametrize("page", PAGES_TO_RUN, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES_TO_RUN, ids=name_of)
 def test_what_a_page_shows_can_be_run(folder, page):
     for name in "configs", "examples":
         shutil.copytree(ROOT / name, name, ignore=shutil.ignore_patterns("*.safetensors"))
     Path("datasets").symlink_to(ROOT / "datasets")
-    for name, make in WHAT_READERS_HAVE.get(page.name, {}).items():
+    for name, make in WHAT_READERS_HAVE.get(name_of(page), {}).items():
         Path(name).parent.mkdir(exist_ok=True)
         make(Path(name))
     follow(page)
