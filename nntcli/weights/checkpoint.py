@@ -1,6 +1,6 @@
 """What a save holds, whatever its format."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from math import inf
 from typing import Any, NamedTuple
@@ -49,11 +49,6 @@ class FileType:
     dtype: DType
     axis: int = 0  # of a quantized weight's inputs
     packed: View | None = None  # the weight, if the file holds it packed; see packed_tensors.py
-    squares: View | None = None  # of a packed weight, if the file holds their sum too
-
-    def __iter__(self) -> Iterator[Any]:
-        """The type and the axis, which the functions of quantizing.py take together."""
-        return iter((self.dtype, self.axis))
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from nntcli.errors import InputError
 from nntcli.ops.dividing import cut, round_up
-from nntcli.ops.dtypes import BFLOAT16, FLOAT32, INT32, Q4_0, QINT8
+from nntcli.ops.dtypes import BFLOAT16, INT32, Q4_0, QINT8
 from nntcli.ops.packing import (
     PANEL_COLUMNS,
     WORD_BYTES,
@@ -32,25 +32,24 @@ from nntcli.weights.tensor_file import StoredTensor
 from nntcli.weights.values import BLOCK_VALUES, Array, Block, Values
 
 PACKED_DTYPES = {dtype.name: dtype for dtype in (BFLOAT16, QINT8, Q4_0)}
-SQUARES_SUFFIX = ":squares"
 BAND_VALUES = 2**19  # about the most that reading a wide matrix holds unpacked
 
 
-def packed_file_type(view: View, squares: View | None = None) -> FileType:
+def packed_file_type(view: View) -> FileType:
     """Asks for a weight as a run keeps it: packed if it is, and else as a plain tensor."""
     if not isinstance(view.tensor, PackedTensor):
         return FileType(view.tensor.dtype)
-    return FileType(view.tensor.dtype, input_axis(view), view, squares)
+    return FileType(view.tensor.dtype, input_axis(view), view)
 
 
-def views_in_file(view: View, squares: View | None) -> list[View]:
+def views_in_file(view: View) -> list[View]:
     """A packed weight's tensors, in the order that `write_packed` writes them."""
     tensor = packed_of(view)
     chunks = [chunk.words for chunk in tensor.chunks]
-    return [each for each in (tensor.scales, *chunks, squares) if each]
+    return [each for each in (tensor.scales, *chunks) if each]
 
 
-def write_packed(write: Write, values: Values, view: View, squares: View | None) -> None:
+def write_packed(write: Write, values: Values, view: View) -> None:
     """Packs the weight a slice at a time, and holds one chunk in memory."""
     name, dtype = view.tensor.name, view.tensor.dtype
     if dtype.is_quantized:
@@ -63,8 +62,6 @@ def write_packed(write: Write, values: Values, view: View, squares: View | None)
         for part, contents in parts:
             array[_block_of(part, array.shape)] = contents
         write(array.data)
-    if squares:
-        write(FLOAT32.encode(np.array([values.sum_of_squares()])).data)
 
 
 def _block_of(part: View, shape: tuple[int, ...]) -> Block:
@@ -168,11 +165,8 @@ def _take_packed(
 
     if name in tensors:
         raise damaged("a tensor has that name too")
-    squares = None
-    if name + SQUARES_SUFFIX in tensors:
-        squares = new_tensor(name + SQUARES_SUFFIX, (1,), Role.CONTROL)
     parts = {}
-    for part in views_in_file(view, squares):
+    for part in views_in_file(view):
         found = tensors.pop(part.tensor.name, None)
         if fault := fault_of(part.tensor.name, found, (part.tensor.dtype, part.shape)):
             raise damaged(fault)
@@ -191,7 +185,6 @@ class PackedReader:
 
     def __init__(self, view: View, parts: Mapping[str, StoredTensor]) -> None:
         self._view, self._parts = view, parts
-        self.squares = parts.get(view.tensor.name + SQUARES_SUFFIX)
         self._band: Array = np.empty(0)
         self._rows = range(0)  # of the band
 

@@ -144,7 +144,7 @@ def _entries_of(item: Item) -> Entries:
     if kind.packed:
         from nntcli.weights.packed_tensors import views_in_file
 
-        views = views_in_file(kind.packed, kind.squares)
+        views = views_in_file(kind.packed)
         return {view.tensor.name: (view.tensor.dtype, view.shape) for view in views}
     if kind.dtype.is_quantized:
         from nntcli.weights.quantized_tensors import SCALES_SUFFIX, parts_of
@@ -158,7 +158,7 @@ def _write_item(write: Write, item: Item) -> None:
     if kind.packed:
         from nntcli.weights.packed_tensors import write_packed
 
-        write_packed(write, values, kind.packed, kind.squares)
+        write_packed(write, values, kind.packed)
     elif kind.dtype.is_quantized:
         from nntcli.weights.quantized_tensors import write_integers
 

@@ -67,8 +67,6 @@ def checksum_of(files: Iterable[TensorFile]) -> str:
 class Unpacker(Protocol):
     """Reads a packed weight from its tensors in a file. See packed_tensors.py."""
 
-    squares: "StoredTensor | None"
-
     def read(self, block: Block) -> Array: ...
 
     def read_columns(self, rows: range, columns: range) -> Array: ...
@@ -152,12 +150,6 @@ class StoredValues(Values):
         if self._stored.scales:
             return super()._read_columns(rows, columns)
         return self._checked(lambda: self._stored.read_columns(rows, columns))
-
-    def sum_of_squares(self) -> float:
-        """A packed weight's file may have that of the values from which it was rounded."""
-        if self._stored.packed and (squares := self._stored.packed.squares):
-            return float(StoredValues(self._name, squares, squares.dtype).read_all()[0])
-        return super().sum_of_squares()
 
     def _checked(self, read: Callable[[], Array]) -> Array:
         with np.errstate(over="ignore", invalid="ignore"):

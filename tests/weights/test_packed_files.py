@@ -39,10 +39,9 @@ DTYPES = [BFLOAT16, QINT8, Q4_0]
 SHAPES = {"wide": (70, 150), "tall": (4200, 5), "filter": (70, 19, 2, 3), "table": (150, 37)}
 
 
-def file_type(name, shape, dtype, has_squares=False):
+def file_type(name, shape, dtype):
     view = packing.pack(new_tensor(name, shape, Role.WEIGHT), dtype, name.startswith("table"))
-    squares = new_tensor(f"{name}:squares", (1,), Role.CONTROL) if has_squares else None
-    return packed_file_type(view, squares)
+    return packed_file_type(view)
 
 
 def save(checkpoint, path=FILE):
@@ -80,13 +79,12 @@ def test_a_packed_weight_comes_back_whatever_the_constants_become(random, monkey
     with monkeypatch.context() as patch:
         for constant, size in {"CHUNK_VALUES": 99, "MATRIX_BLOCK": 24, "FILTER_BLOCK": 8}.items():
             patch.setattr(packing, constant, size)
-        kind = file_type(name, array.shape, dtype, has_squares=True)
+        kind = file_type(name, array.shape, dtype)
     assert len(kind.packed.tensor.chunks) > 1
     content = save(Checkpoint(in_memory({name: array}), file_types={name: kind}))
     assert content == with_right_checksum(content)
 
     tensors, store, expected = load_file(FILE), open_weights(FILE), rounded(array, kind)
-    assert tensors.pop(f"{name}:squares") == np.float32((np.float64(array) ** 2).sum())
     shapes = {view.tensor.name: view.shape for view in kind.packed.tensor.stored}
     assert {key: each.shape for key, each in tensors.items()} == shapes
     assert store.weight_names == [name]
@@ -134,7 +132,7 @@ def sample():
         "filter8": (pattern((3, 17, 2, 1), -127, 1, 1), QINT8),
         "table": (pattern((3, 33), -8, 0.125, 1), Q4_0),
     }
-    types = {name: file_type(name, a.shape, t, name == "wide") for name, (a, t) in packed.items()}
+    types = {name: file_type(name, a.shape, t) for name, (a, t) in packed.items()}
     weights = {"half": np.float16([1, 2, 3]), "bias": np.float32([5, 6])}
     weights |= {name: array for name, (array, _) in packed.items()}
     moments = {"bias:m": np.float32([7, 8]), "bias:v": np.float32([9, 10])}
@@ -224,7 +222,7 @@ def save_as_a_run_keeps(kind, random):
     weights = model_of(kind).graph.weights
     arrays = {each.name: np.float32(random.normal(0, 0.3, each.view.shape)) for each in weights}
     save_file(arrays, FLOATS)
-    types = {weight.name: packed_file_type(weight.view, weight.squares) for weight in weights}
+    types = {weight.name: packed_file_type(weight.view) for weight in weights}
     assert any(each.packed for each in types.values())
     save(Checkpoint(in_memory(arrays), file_types=types))
 

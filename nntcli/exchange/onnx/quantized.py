@@ -43,6 +43,7 @@ def read_weights(graph: GraphProto, record: str, path: Path) -> tuple[Arrays, di
         content = tensors.pop(name).raw_data
         integers = from_nibbles(content) if kind.dtype is Q4_0 else np.frombuffer(content, np.int8)
         scales = numpy_helper.to_array(tensors.pop(name + SCALES_SUFFIX))
-        weights[name] = dequantize(Quantized(integers[: prod(shape)].reshape(shape), scales), *kind)
+        quantized = Quantized(integers[: prod(shape)].reshape(shape), scales)
+        weights[name] = dequantize(quantized, kind.dtype, kind.axis)
         types[name] = kind
     return weights | {name: numpy_helper.to_array(each) for name, each in tensors.items()}, types
