@@ -16,7 +16,7 @@ from nntcli.config.yaml import YAML
 from nntcli.data.listener import Listener
 from nntcli.errors import InputError
 from nntcli.exchange.recipes import LORA_RANK, choose_recipe
-from nntcli.exchange.starter import fine_tuning_text
+from nntcli.exchange.starters.text import fine_tuning_text
 from nntcli.kernels.cache import chosen_target
 from nntcli.weights.atomic import check_writable, replace_text
 

@@ -25,7 +25,8 @@ from nntcli.data.sets import Sets, open_sets
 from nntcli.data.task import Task, TaskKind
 from nntcli.errors import InputError
 from nntcli.exchange.description import Values
-from nntcli.exchange.starter import starter_text
+from nntcli.exchange.starters.choice import design_for
+from nntcli.exchange.starters.text import starter_text
 from nntcli.graph.lowering import Mode
 from nntcli.training.metrics import Metrics
 from nntcli.training.model import Model
@@ -82,10 +83,11 @@ def write_starter(request: InitRequest, listener: Listener) -> Starter:
     with hints_as_options():
         task = find_task(request.keys, request.task_kind, listener)
         overrides = request.beyond(task)
-        text = starter_text(task, as_values(overrides), request.target.parent)
+        design = design_for(task, as_values(overrides))
+        text = starter_text(design, as_values(overrides), request.target.parent)
         check_trainable(text, overrides, request.target, listener)
     replace_text(request.target, text)
-    return Starter(task)
+    return Starter(task, design.remarks)
 
 
 @contextmanager

@@ -1,16 +1,11 @@
 """Writes the commented YAML text of a starter model, for `nntcli init`."""
 
 from collections.abc import Iterator, Mapping
-from math import log2
 from pathlib import Path
 
-from nntcli.config.data_sets import Scaling
-from nntcli.data.task import Task
 from nntcli.exchange.description import Values
 from nntcli.exchange.model_files import yaml_layers, yaml_mapping
-
-TARGET_STEP_COUNT = 8000
-MIN_PICTURE_SIDE = 8
+from nntcli.exchange.starters.design import Design, Overrides
 
 KEY_NOTES = {
     "path": "relative to this file's folder",
@@ -41,13 +36,13 @@ KEY_NOTES = {
 }
 
 
-def starter_text(task: Task, overrides: Mapping[str, Values], folder: Path) -> str:
+def starter_text(design: Design, overrides: Overrides, folder: Path) -> str:
     """Returns the model's text. `overrides` replace its keys, and an empty one removes a key."""
     lines = ["# A first model. `nntcli train` trains it, and `nntcli infer --input FILE` predicts."]
-    lines += _commented(_sections(task, overrides), folder)
+    lines += _commented(_overridden(design.sections, overrides), folder)
     layers = (
         f"  # {each}" if isinstance(each, str) else f"  - {yaml_mapping(each, folder)}"
-        for each in _layers(task)
+        for each in design.layers
     )
     return "\n".join([*lines, "", "layers:", *layers, ""])
 
@@ -55,7 +50,7 @@ def starter_text(task: Task, overrides: Mapping[str, Values], folder: Path) -> s
 def fine_tuning_text(
     sections: Mapping[str, Values],
     layers: dict[str, Values],
-    overrides: Mapping[str, Values],
+    overrides: Overrides,
     folder: Path,
 ) -> str:
     """Like `starter_text`. Keys of `model` that are empty or 0 are left out."""
@@ -81,74 +76,9 @@ def _commented(sections: Mapping[str, Values], folder: Path) -> Iterator[str]:
             yield f"  {yaml_mapping({key: value}, folder)[1:-1]}{note}"
 
 
-def _overridden(
-    sections: Mapping[str, Values], overrides: Mapping[str, Values]
-) -> dict[str, Values]:
+def _overridden(sections: Mapping[str, Values], overrides: Overrides) -> dict[str, Values]:
     result = dict(sections)
     for name, keys in overrides.items():
         merged = result.get(name, {}) | keys
         result[name] = {key: value for key, value in merged.items() if value != ""}
     return result
-
-
-def _sections(task: Task, overrides: Mapping[str, Values]) -> dict[str, Values]:
-    if task.samples < 100:
-        batch = 8
-    elif task.samples < 100_000:
-        batch = 32
-    else:
-        batch = 256
-    epochs = min(max(TARGET_STEP_COUNT * batch // task.samples, 5), 300)
-    loss = "cross" if task.target.has_classes else "mse"
-    model: Values = {"loss": loss, "batch_size": batch, "epochs": epochs}
-    has_valid_set = "valid_set" in {*task.sets, *overrides}
-    # Each class keeps a sample to train on, and the held-out rows must hold a whole window.
-    min_samples = max(task.target.size + 1, 3) if task.target.has_classes else 3
-    if task.is_sequence:
-        min_samples = max(
-            min_samples, 5 * (task.shape.height + task.sets["train_set"].get("horizon", 0))
-        )
-    if not has_valid_set and task.samples >= min_samples:
-        model["validation_split"] = 0.2 if task.samples < 20_000 else 0.1
-        if task.is_sequence:
-            model["split"] = "tail"
-    split = overrides.get("model", {}).get("validation_split", model.get("validation_split"))
-    if has_valid_set or split:
-        model["patience"] = max(epochs // 5, 3)
-    sections: dict[str, Values] = {
-        "model": model,
-        "optimizer": {"type": "adam", "learning_rate": 0.001},
-        **{name: dict(keys) for name, keys in task.sets.items()},
-    }
-    if not Scaling.declared().keys() & overrides.get("train_set", {}):
-        sections["train_set"]["standardize"] = True
-    return _overridden(sections, overrides)
-
-
-def _layers(task: Task) -> Iterator[Values | str]:
-    """Yields each layer's keys, and strings that become comments between the layers."""
-    shape, target = task.shape, task.target
-    yield "Shapes are channels:height:width. A column of text takes a value for each category."
-    yield {"name": "input", "type": "input", "input_shape": shape}
-    is_picture = min(shape.height, shape.width) >= MIN_PICTURE_SIDE and not task.is_sequence
-    if is_picture:
-        yield "Each pooling layer halves the height and the width."
-        for stage in range(min(int(log2(min(shape[1:]) / 3)), 4)):
-            filters, window = 16 << stage, {"kernel_size": (3, 3), "padding": "same"}
-            yield {"type": "conv2d", "filters": filters, **window, "activation": "relu"}
-            yield {"type": "pooling2d", "pooling": "max", "pool_size": (2, 2)}
-    if shape.size > shape.width:
-        yield {"type": "flatten"}
-    yield "More units can learn more, and need more samples."
-    hidden_units = (128,) if is_picture else (64, 32)
-    for unit in hidden_units:
-        yield {"type": "fully_connected", "unit": unit, "activation": "relu"}
-    if is_picture:
-        yield {"type": "dropout", "dropout_rate": 0.25}
-    last = {"name": "output", "type": "fully_connected", "unit": target.size}
-    if target.has_classes:
-        yield "One unit for each class."
-        yield last | {"activation": "softmax"}
-    else:
-        yield "It learns the standardized label. Predictions and errors are in the label's units."
-        yield last

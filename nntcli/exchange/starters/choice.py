@@ -1,0 +1,16 @@
+"""Chooses the starter for a task."""
+
+from nntcli.data.task import Task
+from nntcli.exchange.starters.dense import dense_design
+from nntcli.exchange.starters.design import Design, Overrides
+from nntcli.exchange.starters.pictures import MIN_PICTURE_SIDE, picture_design
+
+
+def design_for(task: Task, overrides: Overrides) -> Design:
+    if task.is_sequence:
+        return dense_design(task, overrides)
+
+    if min(task.shape.height, task.shape.width) >= MIN_PICTURE_SIDE:
+        return picture_design(task, overrides)
+
+    return dense_design(task, overrides)

@@ -1,0 +1,76 @@
+"""What a starter model consists of, and the choices that all kinds of data share."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from nntcli.config.data_sets import Scaling
+from nntcli.data.task import Task
+from nntcli.exchange.description import Values
+
+TARGET_STEP_COUNT = 8000
+
+Overrides = Mapping[str, Values]
+"""The user's own keys, by section."""
+
+
+class Design(NamedTuple):
+    sections: dict[str, Values]
+    layers: Sequence[Values | str]  # a string becomes a comment between the layers
+    remarks: Sequence[str] = ()  # advice that `init` prints
+
+
+def usual_sections(task: Task, overrides: Overrides) -> dict[str, Values]:
+    """Adam at a constant rate, with early stopping."""
+    if task.samples < 100:
+        batch = 8
+    elif task.samples < 100_000:
+        batch = 32
+    else:
+        batch = 256
+    epochs = min(max(TARGET_STEP_COUNT * batch // task.samples, 5), 300)
+    model = model_section(task, overrides, batch, epochs)
+    if is_validated(model, task, overrides):
+        model["patience"] = max(epochs // 5, 3)
+    optimizer = {"type": "adam", "learning_rate": 0.001}
+    return {"model": model, "optimizer": optimizer, **data_sections(task, overrides)}
+
+
+def model_section(task: Task, overrides: Overrides, batch: int, epochs: int) -> Values:
+    """It holds out a validation set, unless there is one or the samples are too few."""
+    loss = "cross" if task.target.has_classes else "mse"
+    model: Values = {"loss": loss, "batch_size": batch, "epochs": epochs}
+    # Each class keeps a sample to train on, and the held-out rows must hold a whole window.
+    min_samples = max(task.target.size + 1, 3) if task.target.has_classes else 3
+    if task.is_sequence:
+        span = task.shape.height + task.sets["train_set"].get("horizon", 0)
+        min_samples = max(min_samples, 5 * span)
+    if "valid_set" not in {*task.sets, *overrides} and task.samples >= min_samples:
+        model["validation_split"] = 0.2 if task.samples < 20_000 else 0.1
+        if task.is_sequence:
+            model["split"] = "tail"
+    return model
+
+
+def is_validated(model: Values, task: Task, overrides: Overrides) -> bool:
+    split = overrides.get("model", {}).get("validation_split", model.get("validation_split"))
+    return bool(split) or "valid_set" in {*task.sets, *overrides}
+
+
+def data_sections(task: Task, overrides: Overrides) -> dict[str, Values]:
+    """The training set is standardized, unless the user states a scaling."""
+    sections = {name: dict(keys) for name, keys in task.sets.items()}
+    if not Scaling.declared().keys() & overrides.get("train_set", {}):
+        sections["train_set"]["standardize"] = True
+    return sections
+
+
+def input_layer(task: Task) -> Values:
+    return {"name": "input", "type": "input", "input_shape": task.shape}
+
+
+def output_layers(task: Task) -> list[Values | str]:
+    last = {"name": "output", "type": "fully_connected", "unit": task.target.size}
+    if task.target.has_classes:
+        return ["One unit for each class.", last | {"activation": "softmax"}]
+    comment = "It learns the standardized label. Predictions and errors are in the label's units."
+    return [comment, last]
