@@ -12,7 +12,7 @@ from numba.core import cgutils
 
 from nntcli.executable.target import WIDENING
 from nntcli.kernels.access import address_of, floats_at, load, store, store_one
-from nntcli.kernels.lanes import multiply_add, repeat
+from nntcli.kernels.lanes import multiply_add
 from nntcli.kernels.language import (
     I32,
     I64,
@@ -26,7 +26,7 @@ from nntcli.kernels.language import (
     subroutine,
 )
 from nntcli.kernels.matmul.blocking import TILE_ROWS
-from nntcli.kernels.matmul.dots import dot_bfloat16
+from nntcli.kernels.matmul.dots import dot_bfloat16, repeat_factor
 from nntcli.kernels.matmul.matrices import shifted
 from nntcli.kernels.matmul.pairs import bfloat16_at, load_pairs
 from nntcli.kernels.matmul.tile import (
@@ -103,7 +103,7 @@ def multiply_tile(
             ]
             for row, totals in zip(tile.rows, tile.totals, strict=True):
                 word = build.load(build.gep(row, [build.mul(line.index, a.line_step)]), align=2)
-                left = repeat(build, word)
+                left = repeat_factor(build, word)
                 for total, vector in zip(totals, right, strict=True):
                     if _rounds(precision):
                         build.store(dot_bfloat16(build, build.load(total), left, vector), total)

@@ -20,8 +20,9 @@ from nntcli.kernels.language import (
     call_llvm,
     helper,
     instruction,
+    subroutine,
 )
-from nntcli.kernels.target import LANES
+from nntcli.kernels.target import LANES, TARGET
 from nntcli.kernels.vector import as_count, floor, maximum, minimum, sqrt, where
 from nntcli.ops.formula import Operation
 
@@ -108,7 +109,7 @@ NOT_FUNCTIONS = {
 
 
 @instruction
-def apply_operation(
+def _apply_inline(
     build: Builder, opcode: int, out: Floats, a: Floats, b: Floats, c: Floats, d: Floats, count: int
 ) -> None:
     """out[count] = the operation of a[count], b[count] and so on, in whole vectors.
@@ -128,6 +129,18 @@ def apply_operation(
     call_llvm(build, "llvm.trap", ir.VoidType())
     build.unreachable()
     build.position_at_end(done)
+
+
+@subroutine
+def _apply_by_call(
+    opcode: int, out: Floats, a: Floats, b: Floats, c: Floats, d: Floats, count: int
+) -> None:
+    _apply_inline(opcode, out, a, b, c, d, count)
+
+
+# On aarch64 a constant takes three instructions. If these loops lay inside the interpreter's own,
+# LLVM would repeat those in each iteration.
+apply_operation = _apply_by_call if TARGET.architecture == "aarch64" else _apply_inline
 
 
 def _emit_loop(

@@ -20,6 +20,8 @@ from nntcli.kernels.matmul.tile import TILE_VECTORS
 from nntcli.kernels.storage import BFloatType
 from nntcli.kernels.target import HAS_AVX2, LANES, TARGET
 
+IS_NEON = TARGET.architecture == "aarch64"
+
 I8 = ir.IntType(8)
 BYTES, SHORTS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)
 BFLOATS = ir.VectorType(BFloatType(), 2 * LANES)
@@ -39,7 +41,7 @@ BFLOAT16_INTRINSICS = {
 def bfloat16_dots(build: Builder) -> Iterator[Dot]:
     """Together, they multiply both bfloat16 values of each word. Ask for each before its loop."""
     if TARGET.bfloat16 != WIDENING:
-        yield lambda sums, a, b: dot_bfloat16(build, sums, repeat(build, a), b)
+        yield lambda sums, a, b: dot_bfloat16(build, sums, repeat_factor(build, a), b)
         return
     # A bfloat16 is the upper half of a float32. The constants are opaque because LLVM would load
     # half of a word and then shuffle it, although a whole word is repeated for free as it loads.
@@ -53,17 +55,33 @@ def bfloat16_dots(build: Builder) -> Iterator[Dot]:
     yield partial(_dot_widened, build, lambda words: build.and_(words, masks[words.type]))
 
 
+def repeat_factor(build: Builder, word: Any) -> Any:
+    """A word in every lane, for instructions that multiply by it.
+
+    NEON can multiply by one lane. LLVM would instead repeat the word as it loads it, which takes a
+    turn on the units that multiply.
+    """
+    if not IS_NEON:
+        return repeat(build, word)
+    first_lane = build.insert_element(VECTOR(ir.Undefined), build.bitcast(word, FLOAT), I32(0))
+    # The fence hides the load. LLVM finds bfdot's form for one lane only if it has this type.
+    pairs = build.bitcast(first_lane, BFLOATS)
+    fenced = call_llvm(build, "llvm.arithmetic.fence.v8bf16", BFLOATS, pairs)
+    repeated = _pick(build, build.bitcast(fenced, VECTOR), [0] * LANES)
+    return build.bitcast(repeated, ir.VectorType(word.type, LANES))
+
+
 def dot_bfloat16(build: Builder, sums: Any, a: Any, b: Any) -> Any:
     """Only for a target that does not widen."""
+    if IS_NEON:  # only its second factor can be one lane
+        a, b = b, a
     factors = (build.bitcast(words, BFLOATS) for words in (a, b))
     return call_llvm(build, BFLOAT16_INTRINSICS[TARGET.bfloat16], VECTOR, sums, *factors)
 
 
 def _dot_widened(build: Builder, widen: Callable[[Any], Any], sums: Any, a: Any, b: Any) -> Any:
-    if TARGET.architecture == "aarch64":  # it can multiply by one lane, so a stays a scalar
-        left = repeat(build, _opaque(build, widen(a)))
-    else:
-        left = widen(repeat(build, a))
+    # NEON can multiply by one lane, so there a stays a scalar.
+    left = repeat(build, _opaque(build, widen(a))) if IS_NEON else widen(repeat(build, a))
     factors = (build.bitcast(words, VECTOR) for words in (left, widen(b)))
     return call_llvm(build, f"llvm.fmuladd.{SUFFIX}", VECTOR, *factors, sums)
 
@@ -150,6 +168,8 @@ class Smull(Int8Dot):
 
     def dot(self, build: Builder, sums: Any, a: Any, b: Any) -> Any:
         neon = "llvm.aarch64.neon"
+        # If LLVM knew that a's halves are equal, it would move b's upper half down to meet one.
+        a = build.bitcast(_opaque(build, build.bitcast(a, INT_VECTOR)), BYTES)
         halves = ([_pick(build, each, range(at, at + 8)) for each in (a, b)] for at in (0, 8))
         products = [call_llvm(build, f"{neon}.smull.v8i16", SHORTS, *half) for half in halves]
         pairs = call_llvm(build, f"{neon}.addp.v8i16", SHORTS, *products)
