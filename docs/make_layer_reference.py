@@ -1,13 +1,14 @@
 """Write layers.md from the layers' own declarations: python docs/make_layer_reference.py"""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import MISSING
 from itertools import groupby
 from pathlib import Path
 
 from nntcli.config.ini import INI
-from nntcli.config.keys import Key
+from nntcli.config.keys import Keys
+from nntcli.config.meanings import meanings
 from nntcli.layers.layer import LAYER_TYPES, MANY, Layer
 from nntcli.layers.weighted import WeightedLayer
 from nntcli.wording import value_text
@@ -33,14 +34,18 @@ def default_cell(default: object) -> str:
     return f"`{value_text(default)}`"
 
 
-def table(keys: dict[str, Key], kind: str = "*") -> Iterable[str]:
-    if keys:
-        yield from ("| Key | Value | Default |", "|---|---|---|")
-        for name, key in keys.items():
-            in_ini = INI.defaults.get(kind, {}).get(name)
-            default = default_cell(key.default) + (f"; in INI `{in_ini}`" if in_ini else "")
-            yield f"| `{name}` | {key.kind.description} | {default} |"
-        yield ""
+def table(keys: type[Keys], section: str = "*", without: Collection[str] = ()) -> Iterable[str]:
+    """A row for each key. `section` selects the defaults that differ in INI files."""
+    shown = {name: key for name, key in keys.declared().items() if name not in without}
+    if not shown:
+        return
+    yield from ("| Key | Meaning | Value | Default |", "|---|---|---|---|")
+    for name, key in shown.items():
+        default = default_cell(key.default)
+        if in_ini := INI.defaults.get(section, {}).get(name):
+            default += f"; in INI `{in_ini}`"
+        yield f"| `{name}` | {meanings(keys)[name]} | {key.kind.description} | {default} |"
+    yield ""
 
 
 def prose(kind: type) -> str:
@@ -59,7 +64,7 @@ def entry(kind: type[Layer]) -> Iterable[str]:
     ]
     yield from (f"### {kind.type}\n", prose(kind), " ".join(filter(None, facts)) + "\n")
     shared = WeightedLayer.declared() if is_weighted else {}
-    yield from table({n: key for n, key in kind.declared().items() if n not in shared}, kind.type)
+    yield from table(kind, kind.type, without=shared)
 
 
 def page() -> str:
@@ -68,7 +73,7 @@ def page() -> str:
         INTRODUCTION,
         "## Weight keys\n",
         prose(WeightedLayer),
-        *table(WeightedLayer.declared()),
+        *table(WeightedLayer),
     ]
     for module, family in groupby(kinds, key=lambda kind: kind.__module__.rpartition(".")[2]):
         lines += [f"## {module.replace('_', ' ').capitalize()}\n"]

@@ -13,6 +13,7 @@ from nntcli.config.blocks import BlockKeys
 from nntcli.config.data_sets import DataKeys, Scaling
 from nntcli.config.keys import Key, Keys
 from nntcli.config.load import SAMPLING_KEYS
+from nntcli.config.meanings import meanings
 from nntcli.config.optimizers import OPTIMIZERS, SCHEDULE_KEYS, SCHEDULES, Exponential
 from nntcli.config.source import DATA_SECTIONS
 from nntcli.config.spec import ModelKeys
@@ -38,12 +39,12 @@ def run(output: Output) -> None:
 
 
 def model_schema() -> Schema:
-    sampling = {name: ModelKeys.declared()[name] for name in SAMPLING_KEYS}
-    rates = {name: Exponential.declared()[name]._replace(default=None) for name in SCHEDULE_KEYS}
-    data = _section(DataKeys.declared() | Scaling.declared() | sampling)
-    layer = _typed_section(LAYER_TYPES, CommonKeys.declared(), "name") | {"required": ["type"]}
+    sampling = _properties(ModelKeys, only=SAMPLING_KEYS)
+    data = _section(DataKeys, _properties(Scaling) | sampling)
+    name = {"name": TYPES[str] | {"description": "The name by which other layers refer to it."}}
+    layer = _typed_section(LAYER_TYPES, name | _properties(CommonKeys)) | {"required": ["type"]}
     layers = {"$ref": "#/definitions/layers"}
-    backbone_keys = _properties(BackboneKeys.declared() | BlockKeys.declared())
+    backbone_keys = _properties(BackboneKeys) | _properties(BlockKeys)
     backbone = {"properties": backbone_keys | {"layers": layers}}
     is_backbone = {"anyOf": [{"required": ["backbone"]}, {"required": ["layers"]}]}
     return {
@@ -53,8 +54,8 @@ def model_schema() -> Schema:
         "required": ["layers"],
         "additionalProperties": False,
         "properties": {
-            "model": _section(ModelKeys.declared()),
-            "optimizer": _typed_section(OPTIMIZERS, rates),
+            "model": _section(ModelKeys, {}),
+            "optimizer": _typed_section(OPTIMIZERS, _properties(Exponential, only=SCHEDULE_KEYS)),
             # Nothing is required here, because the learning rate may be given in `optimizer`.
             "learning_rate_scheduler": _typed_section(SCHEDULES, {}, has_required=False),
             **dict.fromkeys(DATA_SECTIONS, data),
@@ -70,37 +71,35 @@ def model_schema() -> Schema:
 
 
 def _typed_section(
-    kinds: Mapping[str, type[Keys]],
-    shared: dict[str, Key],
-    *text_keys: str,
-    has_required: bool = True,
+    kinds: Mapping[str, type[Keys]], common: Schema, has_required: bool = True
 ) -> Schema:
-    """The schema of a section whose `type` decides which other keys it may have."""
-    common = dict.fromkeys(text_keys, TYPES[str]) | _properties(shared)
+    """The schema of a section whose `type` decides which keys it may have besides the `common`."""
     cases = []
     for name, kind in kinds.items():
         description = inspect.cleandoc(kind.__doc__ or "") if name in LAYER_TYPES else name
         condition = {"properties": {"type": {"const": name}}, "required": ["type"]}
-        section = _section(kind.declared(), ["type", *common], has_required)
+        section = _section(kind, dict.fromkeys(["type", *common], True), has_required)
         cases.append({"if": condition, "then": section | {"description": description}})
     return {"type": "object", "properties": {"type": {"enum": [*kinds]}} | common, "allOf": cases}
 
 
-def _section(keys: dict[str, Key], others: Iterable[str] = (), has_required: bool = True) -> Schema:
+def _section(kind: type[Keys], other_properties: Schema, has_required: bool = True) -> Schema:
+    required = [name for name, key in kind.declared().items() if key.default is MISSING]
     return {
         "type": "object",
-        "properties": dict.fromkeys(others, True) | _properties(keys),
-        "required": [name for name, key in keys.items() if key.default is MISSING and has_required],
+        "properties": other_properties | _properties(kind),
+        "required": required if has_required else [],
         "additionalProperties": False,
     }
 
 
-def _properties(keys: dict[str, Key]) -> Schema:
-    return {name: _property(key) for name, key in keys.items()}
+def _properties(kind: type[Keys], only: Iterable[str] = ()) -> Schema:
+    keys, texts = kind.declared(), meanings(kind)
+    return {name: _property(keys[name], texts[name]) for name in only or keys}
 
 
-def _property(key: Key) -> Schema:
-    schema: Schema = {"description": key.kind.description}
+def _property(key: Key, meaning: str) -> Schema:
+    schema: Schema = {"description": f"{meaning}\n\nValue: {key.kind.description}."}
     if key.choices:
         schema["enum"] = list(dict.fromkeys([*key.choices, *map(str.upper, key.choices)]))
     else:

@@ -35,9 +35,13 @@ IGNORED_KEYS = (
 
 class BackboneKeys(Keys):
     backbone: File | None = None
+    """Another model file, whose layers take the place of this section."""
     trainable: Flag = True
+    """If given, it is set on all of the backbone's layers."""
     learning_rate_factor: NonNegative | None = None
+    """It is set on those of the backbone's layers that have none."""
     scope: Flag = False
+    """Whether the backbone is a block, whose layers are named `SECTION/LAYER`."""
 
 
 class Splicer:

@@ -17,13 +17,22 @@ from nntcli.wording import nearest
 
 class BlockKeys(Keys):
     input_layers: Connections = ()
+    """What feeds the block's `input` layers, in order, or else its first layer."""
     shared_from: Text | None = None
+    """Use the weights of the block with this name, or of others that give the same value."""
     repeat: Count | None = None
+    """Make this many blocks in a row, each with weights of its own."""
     unroll_for: Count | None = None
+    """Run the block for this many time steps, with one set of weights."""
     input_is_sequence: Connections = ()
+    """The inputs of the block that get one row, along H, at each time step."""
     recurrent_input: Connections = ()
+    """The inputs of the block that carry a state from one time step to the next. One that
+    `input_layers` does not reach starts as zeros of its `input_shape`."""
     recurrent_output: Connections = ()
+    """The outputs that feed `recurrent_input` at the next time step, in the same order."""
     as_sequence: Flag = False
+    """Whether to output every time step, along H, and not only the last."""
 
 
 class _Wiring(Keys):

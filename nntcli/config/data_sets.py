@@ -63,39 +63,70 @@ class Scaling(Keys):
     """x becomes (x * scale - mean) / std."""
 
     scale: Number = 1.0
+    """What input values are multiplied by first, such as 0.00392157 to divide by 255."""
     mean: Numbers = (0.0,)
+    """What is subtracted after `scale`: one value, or one for each channel."""
     std: Positives = (1.0,)
+    """What the result is then divided by: one value, or one for each channel."""
 
 
 class TableKeys(Keys):
     label: Names = ()
+    """The columns to predict; by default, the last."""
     columns: Names = ()
+    """The input columns, in this order; by default, all that have no other role."""
     ignore: Names = ()
+    """Columns to leave out."""
     identifiers: Names = ()
+    """Columns to leave out of the inputs, and to repeat beside the predictions."""
     categories: Names = ()
+    """Columns whose numbers are names, such as postcodes or classes from 1."""
     case_sensitive: Flag = False
+    """Whether spellings that differ only in letter case are different categories."""
     na: Literal["name", "inputs", "missing"] | None = None
+    """What `NA` is in a column of text: a name, a name only in the inputs, or missing."""
     bad_numbers: Literal["refuse", "missing"] = "refuse"
+    """Whether a word in a column of numbers is refused, or taken as a missing value."""
     missing: Literal["refuse", "median", "drop"] | None = None
+    """What to do about missing values: refuse them, fill in the median or the commonest category,
+    or drop the row. By default they are refused only in the training set."""
     window: Count = 1
+    """The number of consecutive rows that make one sample."""
     hop: Count | None = None
+    """The number of rows from the start of one window to that of the next; by default 1."""
     horizon: Index = 0
+    """Take the label from this many rows later, to forecast it."""
     header: Flag | None = None
+    """Whether the first row names the columns. By default this is detected."""
     delimiter: Delimiter | None = None
+    """What separates the cells; `space` is any run of blanks. By default it is detected."""
     decimal: Literal["point", "comma"] | None = None
+    """The decimal mark. By default it is detected."""
     quotes: Flag | None = None
+    """Whether a quote always encloses a cell (true) or is always plain text (false)."""
     encoding: Encoding | None = None
+    """The file's encoding; by default UTF-8, or UTF-16 if it starts with that mark."""
 
 
 class DataKeys(TableKeys):
     path: File
+    """The file or folder that holds the samples."""
     label_path: File | None = None
+    """The file that holds the labels, for samples in an `.npy` or IDX file."""
     type: Literal["file", "table", "text"] | None = None
+    """The kind of data, if the file's name does not tell: raw records (`file`), a table, or plain
+    text."""
     standardize: Flag = False
-    standardize_labels: Flag = True  # whether `standardize` also applies to regression labels
+    """Whether to scale the data to a mean of 0 and a standard deviation of 1, as measured on the
+    training samples."""
+    standardize_labels: Flag = True
+    """Whether `standardize` also applies to the numbers to predict."""
     resize: PictureSize = ()
+    """Resize pictures to this and crop their centre, instead of stretching them."""
     resize_filter: ResizeFilter | None = None
-    buffer_size: Count = 1  # NNTrainer's prefetching, which has no effect on results
+    """How pixels are interpolated when a picture is resized; by default `bilinear`."""
+    buffer_size: Count = 1
+    """It has no effect, and is accepted because NNTrainer's files have it."""
 
 
 @dataclass(frozen=True)

@@ -26,20 +26,28 @@ OLD_OPTIMIZER_KEYS = (*RATE_KEYS, "beta1", "beta2", "epsilon")
 
 class Sgd(Keys):
     momentum: Fraction = 0.0
+    """The share of the previous step's direction that is added to the gradient."""
 
 
 class Adam(Keys):
     beta1: Fraction = 0.9
+    """How much of the running mean of the gradient is kept at each step."""
     beta2: Fraction = 0.999
+    """How much of the running mean of the squared gradient is kept at each step."""
     epsilon: Positive = 1e-7
+    """A small number that is added to the divisor, so that it is never 0."""
     torch_ref: Flag = False
+    """Whether to add `epsilon` after the bias correction, as PyTorch does, and not before it, as
+    TensorFlow does."""
 
 
 class AdamW(Adam):
     epsilon: Positive = 1e-8
     weight_decay: NonNegative = 0.0
+    """Each step shrinks every trained weight by this share, times the learning rate."""
     layer_decay: Literal["replace", "add"] = "replace"
-    """Whether a layer's own decay replaces `weight_decay` or is added to the gradient."""
+    """Whether a layer's own decay replaces `weight_decay`, or is added to the gradient while
+    `weight_decay` applies too."""
     decay_norms_and_biases: Flag = True
     """Whether `weight_decay` also applies to the weights that have only one axis."""
 
@@ -48,7 +56,9 @@ class Schedule(Keys):
     """The rate may first rise linearly, for a number of steps or for a share of the run."""
 
     warmup_steps: Index = 0
+    """The number of batches over which the learning rate first rises from near 0."""
     warmup_ratio: Fraction = 0.0
+    """The length of the warm-up as a share of the whole run, instead of `warmup_steps`."""
 
     @property
     def needs_run_length(self) -> bool:
@@ -57,22 +67,31 @@ class Schedule(Keys):
 
 class Constant(Schedule):
     learning_rate: NonNegative
+    """The size of the optimizer's steps, before any decay."""
 
 
 class Exponential(Constant):
     decay_rate: Positive
+    """What the learning rate is multiplied by over every `decay_steps` batches."""
     decay_steps: Count
+    """The number of batches over which the rate is multiplied by `decay_rate`."""
 
 
 class Stepwise(Schedule):
     learning_rate: NonNegatives
+    """The learning rates, in the order in which they are used."""
     iteration: Indices
+    """The last batch, counted from 0, at which each rate but the final one is used."""
 
 
 class Linear(Schedule):
     max_learning_rate: NonNegative
+    """The rate at which the decay starts; by default, the optimizer's `learning_rate`."""
     min_learning_rate: NonNegative
-    decay_steps: Count | None = None  # by default, the rest of the run after the warm-up
+    """The rate at which the decay ends; by default 0."""
+    decay_steps: Count | None = None
+    """The number of batches that the decay takes; by default, the rest of the run after the
+    warm-up. If it is given, `cosine` restarts after that many."""
 
     @property
     def needs_run_length(self) -> bool:

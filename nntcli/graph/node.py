@@ -34,18 +34,36 @@ class CommonKeys(Keys):
     """The keys that every layer takes."""
 
     input_layers: Connections = ()
+    """The layers that this one reads; by default, the one before it. `name(1)` is the second output
+    of `name`."""
     input_shape: Shapes = ()
+    """The shape of one sample. Without `input_layers`, it makes the layer an input of the model."""
     activation: ActivationName = "none"
+    """A function that is applied to the layer's output."""
     flatten: Flag = False
+    """Whether to flatten the output to 1:1:N, after any activation."""
     trainable: Flag = True
+    """If false, training changes neither the layer's weights nor its statistics."""
     learning_rate_factor: NonNegative | None = None
+    """Multiplies the learning rate of the layer's weights, and so AdamW's decay too. A shared
+    weight takes the first factor that its layers state."""
     distribute: Flag = False
+    """Whether to treat each row of a 1:H:W input as a sample of its own. A loss after such a layer
+    is summed over the rows."""
     shared_from: Text | None = None
+    """Use the weights of the layer with this name, or of other layers that give the same value.
+    Their gradients are summed, and they are updated once."""
     weight_prefix: Text | None = None
+    """Name the layer's weights `VALUE:...`, whether or not another layer uses them."""
     clip_grad_by_norm: NonNegative = 0.0
+    """The largest norm that the gradients of all layers with this key may have together. Larger
+    ones are scaled down. 0 turns that off."""
     packed: Flag = True
+    """If false, the layer's weights have the type of the activations."""
     weight_dtype: WeightType | None = None
+    """The type of the layer's weights; by default, the one in `model_tensor_type`."""
     engine: Literal["cpu"] = "cpu"
+    """What the layer runs on. It exists for NNTrainer's files, and only `cpu` is accepted."""
 
 
 # NNTrainer's files may have these keys. They affect no result, so they are accepted and ignored.

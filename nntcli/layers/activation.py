@@ -58,9 +58,14 @@ FUNCTIONS: dict[str, Callable[[Formula], Formula]] = {
 
 
 class ActivationLayer(Layer, names="activation"):
-    """Applies a function to each value; softmax works along W. `leaky_relu` has the slope 0.01."""
+    """Applies an activation function. It does the same as any layer's `activation` key.
+
+    `softmax` turns each row along W into probabilities, and the others work on each value by
+    itself. `leaky_relu` has the slope 0.01.
+    """
 
     activation: ActivationName
+    """The function to apply."""
 
     def finalize(self, init: InitLayerContext) -> Shape:
         init.function = init.input_function if self.activation == "none" else self.activation
@@ -79,19 +84,25 @@ class ActivationLayer(Layer, names="activation"):
 
 
 class LeakyRelu(ElementWise, names="leaky_relu"):
-    """y = x where x is positive, and otherwise x * slope."""
+    """A ReLU that lets part of each negative value through.
+
+    y = x where x is positive, and otherwise x * slope.
+    """
 
     slope: Number = 0.01
+    """What negative values are multiplied by."""
 
     def formula(self, run: RunLayerContext, *inputs: Formula) -> Formula:
         return leak(inputs[0], self.slope)
 
 
 class Clip(ElementWise, names="clip"):
-    """y = x, limited to the range from `min` to `max`. A bound that is left out does not apply."""
+    """Limits each value to the range from `min` to `max`."""
 
     min: Number | None = None
+    """The lowest output; by default there is none."""
     max: Number | None = None
+    """The highest output; by default there is none."""
 
     def finalize(self, init: InitLayerContext) -> Shape:
         if self.min is not None and self.max is not None and self.min > self.max:
@@ -104,7 +115,10 @@ class Clip(ElementWise, names="clip"):
 
 
 class LogSoftmax(Layer, names="log_softmax"):
-    """y = ln(softmax(x)) along W, exact also where the softmax underflows."""
+    """Turns each row along W into the logarithms of probabilities.
+
+    y = ln(softmax(x)), which is exact also where the softmax underflows.
+    """
 
     def finalize(self, init: InitLayerContext) -> Shape:
         prepare_softmax(init)

@@ -37,9 +37,8 @@ class ElementWise(Layer):
         return ()
 
 
-def _define(name: str, inputs: int, function: Callable[..., Formula], text: str) -> None:
+def _define(name: str, inputs: int, function: Callable[..., Formula], doc: str) -> None:
     """Registers an elementwise layer type that has no keys."""
-    doc = f"y = {text}."
     if inputs > 1:
         doc += " An input is repeated along its axes of size 1."
     members = {
@@ -51,38 +50,44 @@ def _define(name: str, inputs: int, function: Callable[..., Formula], text: str)
     type(name, (ElementWise,), members, names=name)
 
 
-_define("add", 2, Formula.__add__, "a + b")
-_define("subtract", 2, Formula.__sub__, "a - b")
-_define("multiply", 2, Formula.__mul__, "a * b")
-_define("divide", 2, Formula.__truediv__, "a / b")
-_define("negative", 1, Formula.__neg__, "-x")
-_define("sqrt", 1, sqrt, "sqrt(x)")
-_define("sin", 1, sin, "sin(x)")
-_define("cos", 1, cos, "cos(x)")
-_define("tan", 1, tan, "tan(x)")
+_define("add", 2, Formula.__add__, "Adds two inputs: y = a + b.")
+_define("subtract", 2, Formula.__sub__, "Subtracts the second input: y = a - b.")
+_define("multiply", 2, Formula.__mul__, "Multiplies two inputs, value by value: y = a * b.")
+_define("divide", 2, Formula.__truediv__, "Divides by the second input, value by value: y = a / b.")
+_define("negative", 1, Formula.__neg__, "Changes the sign of each value.")
+_define("sqrt", 1, sqrt, "Takes the square root of each value.")
+_define("sin", 1, sin, "Takes the sine of each value, in radians.")
+_define("cos", 1, cos, "Takes the cosine of each value, in radians.")
+_define("tan", 1, tan, "Takes the tangent of each value, in radians.")
 
 
 class Power(ElementWise, names="pow"):
-    """y = x ^ exponent."""
+    """Raises each value to a power: y = x ^ exponent."""
 
     exponent: Number = 1.0
+    """The power that each value is raised to."""
 
     def formula(self, run: RunLayerContext, *inputs: Formula) -> Formula:
         return inputs[0] ** self.exponent
 
 
 class Rescale(ElementWise, names="rescale"):
-    """y = x * scale + offset. As a last layer, it lets the others work with values near 1."""
+    """Scales and shifts each value by constants: y = x * scale + offset.
+
+    As a last layer, it lets the others work with values near 1.
+    """
 
     scale: Number = 1.0
+    """What each value is multiplied by."""
     offset: Number = 0.0
+    """What is then added to it."""
 
     def formula(self, run: RunLayerContext, *inputs: Formula) -> Formula:
         return inputs[0] * self.scale + self.offset
 
 
 class Addition(ElementWise, names="addition"):
-    """The sum of any number of inputs of one shape."""
+    """Adds any number of inputs of one shape, as in a residual connection."""
 
     input_counts = range(1, MANY)
 
@@ -97,9 +102,10 @@ class Addition(ElementWise, names="addition"):
 
 
 class Cast(ElementWise, names="cast"):
-    """Stores its input in another type."""
+    """Stores its input in another number type."""
 
     tensor_dtype: Precision = "fp32"
+    """The type of the output."""
 
     def finalize(self, init: InitLayerContext) -> Shape:
         init.dtype, init.function = DTYPES[self.tensor_dtype], init.input_function
@@ -110,7 +116,10 @@ class Cast(ElementWise, names="cast"):
 
 
 class MatrixProduct(Layer, names="matmul"):
-    """C:M:K times C:K:N gives C:M:N. A second input of one channel is used for every channel."""
+    """Multiplies two inputs as matrices, channel by channel.
+
+    C:M:K times C:K:N gives C:M:N. A second input of one channel is used for every channel.
+    """
 
     input_counts = range(2, 3)
 
@@ -130,9 +139,10 @@ class MatrixProduct(Layer, names="matmul"):
 
 
 class ReduceSum(Layer, names="reduce_sum"):
-    """The sum along `axis`, whose size becomes 1."""
+    """Sums the values along one axis, whose size becomes 1."""
 
     axis: AxisNumber
+    """The axis whose values are combined."""
 
     def finalize(self, init: InitLayerContext) -> Shape:
         return init.input.with_axis(self.axis, 1)
@@ -145,7 +155,7 @@ class ReduceSum(Layer, names="reduce_sum"):
 
 
 class ReduceMean(ReduceSum, names="reduce_mean"):
-    """The mean along `axis`, whose size becomes 1."""
+    """Averages the values along one axis, whose size becomes 1."""
 
     def forward(self, run: RunLayerContext) -> Ops:
         return average(run)

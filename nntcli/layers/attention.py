@@ -21,6 +21,7 @@ class AttentionLayer(Layer):
     """What `attention` and `multi_head_attention` have in common."""
 
     causal_mask: Flag = False
+    """Whether each position sees only itself and the positions before it."""
 
     def check_sequences(self, init: InitLayerContext, keys: int, values: int) -> None:
         """`keys` and `values` are the indices of those two among the inputs."""
@@ -98,12 +99,14 @@ class AttentionLayer(Layer):
 
 
 class Attention(AttentionLayer, names="attention"):
-    """y = softmax(query @ key.T) @ value, from the inputs query, value and, if it differs, key.
+    """Dot-product attention, without weights of its own.
 
-    `scaled_dot_product` divides the scores by sqrt(D). `causal_mask` hides later positions.
+    The inputs are the query, the value and, if it differs from the value, the key. Each is a
+    sequence 1:T:D. y = softmax(query @ key.T) @ value.
     """
 
     scaled_dot_product: Flag = False
+    """Whether the scores are divided by the square root of the query's width."""
 
     input_counts = range(2, 4)
 

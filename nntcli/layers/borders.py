@@ -21,17 +21,19 @@ class Segment(NamedTuple):
 
 
 class Pad(Layer, names="pad"):
-    """Adds values before and after each axis: `height = 1,2` adds one row above and two below.
-
-    The border holds `value` (`constant`), the mirror image without the edge (`reflect`), copies of
-    the edge (`edge`), or the values at the other end (`wrap`).
-    """
+    """Adds a border: `height = 1,2` adds one row above and two below."""
 
     channels: Amounts = (0, 0)
+    """The number of channels to add before and after."""
     height: Amounts = (0, 0)
+    """The number of rows to add above and below."""
     width: Amounts = (0, 0)
+    """The number of columns to add at the left and at the right."""
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant"
+    """What the border holds: `value` (`constant`), the mirror image without the edge (`reflect`),
+    copies of the edge (`edge`), or the values at the other end (`wrap`)."""
     value: Number = 0.0
+    """The value of a `constant` border."""
 
     @property
     def amounts(self) -> tuple[Pairs, Pairs, Pairs]:

@@ -33,9 +33,13 @@ class Recurrence(ProjectingLayer):
     """The base of cells and of layers over sequences. A subclass gives `next_states` or `step`."""
 
     unit: Count
+    """The width of the hidden state h."""
     hidden_state_activation: FunctionName = "tanh"
+    """The function that takes the place of tanh in the layer's formula."""
     integrate_bias: Flag = False
+    """Whether there is one bias, and not one for the input and one for h."""
     dropout_rate: Fraction = 0.0
+    """In training, the probability that a value of h is zeroed at each step."""
 
     gate_count: ClassVar[int]
     state_names: ClassVar[tuple[str, ...]] = ("hidden",)
@@ -114,6 +118,7 @@ class Rnn(Recurrence):
 
 class Gated(Recurrence):
     recurrent_activation: FunctionName = "sigmoid"
+    """The function of the gates."""
 
     def gate(self, x: Term) -> Formula:
         return FUNCTIONS[self.recurrent_activation](value(x))
@@ -132,6 +137,8 @@ class Lstm(Gated):
 
 class Gru(Gated):
     reset_after: Flag = True
+    """Whether the reset gate r is applied after h is multiplied by its matrix, as in PyTorch, and
+    not before."""
 
     gate_count = 3
 
@@ -176,35 +183,40 @@ class Cell(Recurrence):
 
 
 class RnnCell(Cell, Rnn, names="rnncell"):
-    """One step of `rnn`: from x and h, the next h."""
+    """Takes one time step of `rnn`. It reads x and the state h, and outputs the next h."""
 
     input_counts = range(2, 3)
 
 
 class GruCell(Cell, Gru, names="grucell"):
-    """One step of `gru`: from x and h, the next h."""
+    """Takes one time step of `gru`. It reads x and the state h, and outputs the next h."""
 
     input_counts = range(2, 3)
 
 
 class LstmCell(Cell, Lstm, names="lstmcell"):
-    """One step of `lstm`: from x, h and c, the next h and c."""
+    """Takes one time step of `lstm`. From x and the states h and c, it outputs the next h and c."""
 
     input_counts = range(3, 4)
 
 
 class ZoneoutLstmCell(LstmCell, names="zoneout_lstmcell"):
-    """An `lstmcell` in which, in training, each value of h and c stays as it was with its rate.
+    """An `lstmcell` that is regularized by keeping random values of its states as they were.
 
-    Otherwise old and new are mixed by the rate. With `test`, two more weights hold the masks for
-    each of `max_timestep` steps and each sample of a batch, and 1 takes the new value.
+    Outside training, the old and the new states are mixed by the rates instead.
     """
 
     hidden_state_zoneout_rate: Probability = 0.0
+    """In training, the probability that a value of h stays as it was."""
     cell_state_zoneout_rate: Probability = 0.0
+    """In training, the probability that a value of c stays as it was."""
     max_timestep: Count = 1
+    """With `test`, the number of time steps that the masks cover."""
     timestep: Index = 0
+    """With `test`, the time step of this cell, counted from 0."""
     test: Flag = False
+    """Whether two more weights hold the masks, for each time step and each sample of a batch. A 1
+    in a mask takes the new value."""
 
     follows_weight_dtype = False
 

@@ -17,13 +17,15 @@ LOWEST = -3.4e38
 
 
 class CentroidKnn(Labelled, names="centroid_knn"):
-    """Keeps the running mean of each class's samples. Training updates it, even if frozen.
+    """Classifies a sample by the nearest class mean, which needs only a few samples to learn.
 
-    It adds no loss. The output is minus the distance to each class's mean, or -3.4e38 for a
-    class not yet seen.
+    Training updates the running mean of each class's samples, even if the layer is frozen. It adds
+    no loss. The output is minus the distance to each class's mean, or -3.4e38 for a class not yet
+    seen.
     """
 
     num_class: Count
+    """The number of classes."""
 
     passes_derivative = False
 

@@ -23,7 +23,10 @@ MAX_PHASES = 2**14  # a transposed convolution takes one op for each pixel of it
 
 class Convolution(WeightedLayer):
     filters: Count
+    """The number of output channels."""
     groups: Count = 1
+    """Divides the channels and the filters into this many sets, and each set of filters sees only
+    its own channels. As many groups as channels make it depthwise."""
 
     def slides(self, image: Sequence[int]) -> tuple[Slide, Slide]:
         """How the filters slide down and across an input of that shape."""
@@ -68,31 +71,41 @@ class Convolution(WeightedLayer):
 
 
 class Conv2d(Convolution, names="conv2d"):
-    """Cross-correlation with zero padding: C:H:W becomes filters:H':W'.
+    """Slides learned filters over a picture: C:H:W becomes filters:H':W'.
 
-    Each of `groups` equal sets of filters sees its own set of channels; `groups` = C is depthwise.
+    As in Keras and PyTorch, this convolution is a cross-correlation with zero padding.
     """
 
     kernel_size: Pair
+    """The height and width of a filter."""
     stride: Pair = (1, 1)
+    """How far the filter moves at each step, down and across."""
     dilation: Pair = (1, 1)
+    """The distance between the pixels that a filter reads, down and across."""
     padding: Padding = "valid"
+    """The zeros around the input. `valid` adds none, and `same` adds enough to keep the size at a
+    stride of 1."""
 
     def slides(self, image: Sequence[int]) -> tuple[Slide, Slide]:
         return slides(image, self.kernel_size, self.stride, self.padding, self.dilation)
 
 
 class Conv1d(Convolution, names="conv1d"):
-    """A convolution along W: C:1:W becomes filters:1:W'.
+    """Slides learned filters along a signal, on the axis W: C:1:W becomes filters:1:W'.
 
-    `causal` pads as much as `same`, but only at the start. NNTrainer's files always hold this
-    layer's bias, so `disable_bias` keeps a bias of zeros that is not trained.
+    NNTrainer's files always hold this layer's bias, so `disable_bias` keeps a bias of zeros that is
+    not trained.
     """
 
     kernel_size: Count
+    """The length of a filter."""
     stride: Count = 1
+    """How far the filter moves at each step."""
     dilation: Count = 1
+    """The distance between the positions that a filter reads."""
     padding: Padding1d = "valid"
+    """The zeros at the ends. `valid` adds none, `same` adds enough to keep the length at a stride
+    of 1, and `causal` adds as many, but all at the start."""
 
     def finalize(self, init: InitLayerContext) -> Shape:
         init.expect(0, "the input", None, 1, None)
@@ -108,18 +121,24 @@ class Conv1d(Convolution, names="conv1d"):
 
 
 class Conv2dTranspose(WeightedLayer, names="conv2dtranspose"):
-    """Spreads each pixel over a window, as the derivative of a convolution does.
+    """Enlarges a picture with learned filters, as in a decoder.
 
-    A size n becomes (n - 1) * stride + (kernel_size - 1) * dilation + 1, less the padding.
-    `output_padding` adds rows at the bottom and columns at the right.
+    It spreads each pixel over a window, as the derivative of a convolution does. A size n becomes
+    (n - 1) * stride + (kernel_size - 1) * dilation + 1, less the padding.
     """
 
     filters: Count
+    """The number of output channels."""
     kernel_size: Pair
+    """The height and width of the window that each pixel is spread over."""
     stride: Pair = (1, 1)
+    """The distance between the windows of neighbouring pixels, down and across."""
     dilation: Pair = (1, 1)
+    """The distance between the pixels of a window, down and across."""
     padding: Padding = "valid"
+    """What is removed from the edges of the output. `valid` removes nothing."""
     output_padding: Amounts = (0, 0)
+    """The rows to add at the bottom, and the columns to add at the right."""
 
     def finalize(self, init: InitLayerContext) -> Shape:
         init.layout, init.weight_dtype = CHANNELS_LAST, FLOAT32  # as in NNTrainer's files

@@ -14,18 +14,19 @@ from nntcli.ops.tensor import PLAIN
 
 
 class FullyConnected(ProjectingLayer, names="fully_connected"):
-    """y = x @ weight + bias, along W: C:H:W becomes C:H:unit.
+    """A dense layer, in which every output is a weighted sum of all values of its row.
 
-    With `lora_rank`, those are frozen, and y gains x @ loraA @ loraB * lora_alpha / lora_rank.
-    `lora_initializer` says which factor starts at zero: loraA as in NNTrainer, or loraB as in PEFT.
+    y = x @ weight + bias, along W, so C:H:W becomes C:H:unit. With `lora_rank`, y gains x @ loraA @
+    loraB * lora_alpha / lora_rank.
 
-    `tied_to` names an embedding layer with `unit` rows, whose table, transposed, is then the
-    weight. The table stays the embedding's: only that layer's keys say whether and how it is
-    trained, and its gradient is the sum over both layers.
+    With `tied_to`, the table stays the embedding's: only that layer's keys say whether and how it
+    is trained, and its gradient is the sum over both layers.
     """
 
     unit: Count
+    """The number of outputs in each row."""
     tied_to: Text | None = None
+    """An embedding layer with `unit` rows, whose table, transposed, is the weight."""
 
     @property
     def projections(self) -> Mapping[str, Projection]:
@@ -46,13 +47,15 @@ class FullyConnected(ProjectingLayer, names="fully_connected"):
 
 
 class Embedding(WeightedLayer, names="embedding"):
-    """Looks up a row of `out_dim` values for each index: 1:1:L becomes 1:L:out_dim.
+    """Looks up a learned vector for each index, such as a token's number.
 
-    Indices count from 0, are below `in_dim`, and lose any fraction.
+    1:1:L becomes 1:L:out_dim. Indices count from 0, are below `in_dim`, and lose any fraction.
     """
 
     in_dim: Count
+    """The number of different indices, such as the size of the vocabulary."""
     out_dim: Count
+    """The number of values for each index."""
 
     passes_derivative = False
 
@@ -76,15 +79,18 @@ class Embedding(WeightedLayer, names="embedding"):
 
 
 class WeightLayer(WeightedLayer, names="weight"):
-    """Outputs its one weight, of the shape `dim`, for every sample.
+    """Outputs a weight of its own for every sample, such as a learned token or a constant.
 
-    It needs no input. NNTrainer requires an `input_shape`; with one, data files have a field
-    for that input, which is ignored.
+    It needs no input. NNTrainer requires an `input_shape`; with one, data files have a field for
+    that input, which is ignored.
     """
 
     dim: OneShape
+    """The shape of the weight."""
     weight_name: Text = "weight"
+    """The weight's name in files, after that of the layer."""
     tensor_dtype: Precision | None = None
+    """The type in which the weight is stored."""
 
     input_counts = range(2)
     passes_derivative = False

@@ -20,9 +20,10 @@ def dropout(
 
 
 class Dropout(ElementWise, names="dropout"):
-    """In training, zeroes each value with probability `dropout_rate` and scales up the rest."""
+    """Zeroes random values in training, against overfitting, and scales up the rest to match."""
 
     dropout_rate: Fraction
+    """The probability that a value is zeroed."""
 
     def formula(self, run: RunLayerContext, *inputs: Formula) -> Formula:
         return dropout(run, inputs[0], self.dropout_rate, run.output)

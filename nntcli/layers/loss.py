@@ -92,7 +92,7 @@ def _class_weight(run: RunLayerContext) -> Term:
 
 
 class MeanSquaredError(Loss, names="mse"):
-    """The mean of (x - label)^2 over all values."""
+    """The loss for predicting numbers: the mean of (x - label)^2 over all values."""
 
     labels_are_probabilities = False
 
@@ -104,7 +104,7 @@ class MeanSquaredError(Loss, names="mse"):
 
 
 class ConstantDerivative(Loss, names="constant_derivative"):
-    """For tests: the loss is 1, and so is the derivative of every value."""
+    """A loss for tests. It is 1, and so is the derivative of every value."""
 
     labels_are_probabilities = False
 
@@ -119,6 +119,7 @@ class ConstantDerivative(Loss, names="constant_derivative"):
 
 class CrossEntropy(Loss):
     label_smoothing: Fraction = 0.0
+    """How far labels are moved towards equal probabilities for all classes."""
 
     function: ClassVar[str]
 
@@ -136,9 +137,9 @@ class CrossEntropy(Loss):
 
 
 class CrossSigmoid(CrossEntropy, names="cross_sigmoid"):
-    """Outputs sigmoid(x). The loss is the mean binary cross entropy over all values.
+    """The loss for answers of yes or no, with one output for each question.
 
-    `label_smoothing` moves labels that far towards one half.
+    It outputs sigmoid(x). The loss is the mean binary cross entropy over all values.
     """
 
     function = "sigmoid"
@@ -151,14 +152,14 @@ class CrossSigmoid(CrossEntropy, names="cross_sigmoid"):
 
 
 class CrossSoftmax(CrossEntropy, names="cross_softmax"):
-    """Outputs p = softmax(x) along W. A sample's loss is the sum of -label * ln(p).
+    """The loss for choosing one of several classes.
 
-    `label_smoothing` moves labels that far towards the uniform distribution. A row whose class
-    number is -100 is not scored. With `loss_reduction = token_mean`, a batch's loss is the mean
-    over its scored rows instead of the mean over its samples.
+    It outputs p = softmax(x) along W. A sample's loss is the sum of -label * ln(p). A row whose
+    class number is -100 is not scored.
     """
 
     loss_reduction: LossReduction = "sample_mean"
+    """Whether a batch's summed loss is divided by its samples or by its scored rows."""
 
     function = "softmax"
 
@@ -248,7 +249,10 @@ def _add_to_token_mean(run: RunLayerContext, losses: View, mean: TokenMean) -> O
 
 
 class Divergence(Loss, names="kld"):
-    """For an input of probabilities p, a sample's loss is the sum of label * ln(label / p)."""
+    """The Kullback-Leibler divergence, a loss for labels that are probabilities.
+
+    The input p must be probabilities too. A sample's loss is the sum of label * ln(label / p).
+    """
 
     def cost(self, run: RunLayerContext, label: Formula) -> Formula:
         return label * (log(label + FLOOR) - log(value(run.output) + FLOOR))
@@ -261,7 +265,10 @@ class Divergence(Loss, names="kld"):
 
 
 class SoftmaxDivergence(CrossSoftmax, names="kld_softmax"):
-    """`kld` of softmax(x), which it outputs. With `loss = kld`, it replaces a last softmax."""
+    """The loss `kld` for an input of logits. It outputs softmax(x).
+
+    With `loss = kld`, it replaces a last softmax.
+    """
 
     def cost(self, run: RunLayerContext, label: Formula) -> Formula:
         return super().cost(run, label) + label * log(label + FLOOR)

@@ -18,16 +18,19 @@ from nntcli.ops.tensor import PLAIN
 
 
 class MolAttention(WeightedLayer, names="mol_attention"):
-    """From the inputs query 1:1:D, value 1:T:E, state 1:1:mol_k and an optional length 1:1:1.
+    """Attention that only moves forwards through a sequence, as in speech synthesis.
 
-    For each of `mol_k` logistic distributions, the query gives a step that moves its centre on
-    from the state, a width, and its weight in the mixture. Output 0 is the sum of the values,
+    The inputs are the query 1:1:D, the value 1:T:E, the state 1:1:mol_k and an optional length
+    1:1:1. For each of `mol_k` logistic distributions, the query gives a step that moves its centre
+    on from the state, a width, and its weight in the mixture. Output 0 is the sum of the values,
     weighted by the mixture, up to the length. The length may be a float or the bits of an integer.
     Output 1, if another layer reads it, is the new state.
     """
 
     unit: Count
+    """The width of the hidden layer that computes the mixture from the query."""
     mol_k: Count
+    """The number of logistic distributions in the mixture."""
 
     input_counts = range(3, 5)
 

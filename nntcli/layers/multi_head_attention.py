@@ -37,40 +37,45 @@ ProjectionNames = Annotated[
 class MultiHeadAttention(
     RotatingLayer, AttentionLayer, ProjectingLayer, names="multi_head_attention"
 ):
-    """From one input, which attends to itself, or from query, key, value and an optional mask.
+    """The attention layer of a transformer, with its four learned projections.
 
-    The mask is added to the scores. It is heads:Tq:Tk, where C or H may be 1 for all, and may hold
-    -infinity; a query that sees no key attends to nothing. `causal_mask` hides later positions.
-    By default a head's key and value are D / `num_heads` wide, the output is D wide, and
-    `score_scale` is 1 / sqrt(the key's width). `return_attention_weight` adds a second output: the
-    weights from before or after dropout, by default averaged over the heads.
+    It takes one sequence 1:T:D, which attends to itself, or a query, a key, a value and an optional
+    mask. The mask is added to the scores. It is heads:Tq:Tk, where C or H may be 1 for all, and may
+    hold -infinity; a query that sees no key attends to nothing.
 
-    With fewer `num_key_value_heads`, each serves a group of neighbouring query heads.
-    `query_key_norm` applies an RMS norm with `epsilon` to each head's query and key.
-
-    `rotary_base` then turns columns j and j + d / 2 of a query or key that is d wide by the angle
-    position / base^(2j / d). The `rotary_scaling` `linear` divides all angles by `rotary_factor`.
-    `llama3` divides those that make fewer than `rotary_low_frequency_factor` turns within
-    `rotary_original_length` positions, keeps those that make more than
-    `rotary_high_frequency_factor`, and blends the two in between.
-
-    `lora_rank` freezes all of the layer's weights and biases, and gives each projection in
-    `lora_targets` an adapter, as in `fully_connected`.
+    After any `query_key_norm`, `rotary_base` turns columns j and j + d / 2 of a query or key that
+    is d wide by the angle position / base^(2j / d). The `rotary_scaling` `linear` divides all
+    angles by `rotary_factor`. `llama3` divides the slow ones, keeps the fast ones, and blends the
+    two in between.
     """
 
     num_heads: Count = 1
+    """The number of query heads."""
     num_key_value_heads: Count | None = None
+    """The number of key and value heads; by default `num_heads`. If there are fewer, each serves a
+    group of neighbouring query heads."""
     projected_key_dim: Count | None = None
+    """The width of a head's query and key; by default D / `num_heads`."""
     projected_value_dim: Count | None = None
+    """The width of a head's value; by default that of its key."""
     output_shape: Count | None = None
+    """The width of the output; by default D."""
     disable_output_bias: Flag = False
+    """Whether to leave out the bias of the output projection alone."""
     score_scale: Positive | None = None
+    """What the scores are multiplied by; by default 1 / sqrt(`projected_key_dim`)."""
     query_key_norm: Flag = False
+    """Whether an RMS norm is applied to each head's query and key."""
     epsilon: Positive = 1e-6
+    """The epsilon of `query_key_norm`."""
     dropout_rate: Fraction = 0.0
+    """In training, the probability that an attention weight is zeroed."""
     return_attention_weight: Literal["none", "before", "after"] = "none"
+    """Add a second output with the attention weights, from before or after dropout."""
     average_attention_weight: Flag = True
+    """Whether that second output is the mean over the heads."""
     lora_targets: ProjectionNames = tuple(PROJECTION_PREFIXES)
+    """The projections that get an adapter if there is a `lora_rank`."""
 
     input_counts = range(1, 5)
 

@@ -16,10 +16,15 @@ from nntcli.ops.tensor import PLAIN, Layout, View
 
 class Normalization(Layer):
     epsilon: Positive = 0.001
+    """A small number that is added to the variance, so that it is never 0."""
     gamma_initializer: Initializer = "ones"
+    """How the factor gamma is filled before training."""
     beta_initializer: Initializer = "zeros"
+    """How the offset beta is filled before training."""
     weight_decay: NonNegative | None = None
+    """The decay of gamma, which works as among the weight keys."""
     bias_decay: NonNegative | None = None
+    """The decay of beta, which works as among the weight keys."""
 
     def request_affine(
         self, init: InitLayerContext, shape: Sequence[int], dtype: DType | None = None
@@ -45,12 +50,14 @@ def _with_last(axes: Sequence[int]) -> Layout:
 
 
 class LayerNormalization(Normalization, names="layer_normalization"):
-    """y = gamma * (x - mean) / sqrt(variance + epsilon) + beta, over each sample's listed axes.
+    """Brings each sample to a mean of 0 and a variance of 1, then scales and shifts it.
 
-    gamma and beta have the sizes of those axes. For decay, gamma is a weight and beta a bias.
+    y = gamma * (x - mean) / sqrt(variance + epsilon) + beta, over the listed axes. gamma and beta
+    are learned, and have the sizes of those axes.
     """
 
     axis: AxisNumbers
+    """The axes over which the mean and the variance are taken; for a sequence, usually 3."""
 
     def finalize(self, init: InitLayerContext) -> Shape:
         axes = self.mixed_axes(init)
@@ -68,11 +75,17 @@ class LayerNormalization(Normalization, names="layer_normalization"):
 
 
 class RmsNormalization(Layer, names="rms_normalization"):
-    """y = gamma * x / sqrt(the mean of x^2 + epsilon), along W."""
+    """Scales each row to a root mean square of 1, and then by the learned gamma.
+
+    y = gamma * x / sqrt(the mean of x^2 + epsilon), along W.
+    """
 
     epsilon: Positive = 1e-6
+    """A small number that is added to the mean square, so that it is never 0."""
     gamma_initializer: Initializer = "ones"
+    """How the factor gamma is filled before training."""
     weight_decay: NonNegative | None = None
+    """The decay of gamma, which works as among the weight keys."""
 
     def finalize(self, init: InitLayerContext) -> Shape:
         init.layout = PLAIN
@@ -89,17 +102,23 @@ class RmsNormalization(Layer, names="rms_normalization"):
 
 
 class BatchNormalization(Normalization, names="batch_normalization"):
-    """y = gamma * (x - mean) / sqrt(variance + epsilon) + beta, for each position along `axis`.
+    """Brings each channel to a mean of 0 and a variance of 1 over the batch, to ease training.
 
-    `axis` is C if there are several channels, and otherwise W. Training uses the batch's mean and
-    biased variance, and sets moving = momentum * moving + (1 - momentum) * the batch's. Inference,
-    a frozen layer and a batch with one value for each position use the moving ones.
+    y = gamma * (x - mean) / sqrt(variance + epsilon) + beta, where gamma and beta are learned.
+    Training uses the batch's mean and biased variance, and sets moving = momentum * moving + (1 -
+    momentum) * the batch's. Inference, a frozen layer and a batch with one value for each position
+    use the moving ones.
     """
 
     axis: AxisNumber | None = None
+    """The axis that has a mean and a variance for each of its positions; by default C if there are
+    several channels, and otherwise W."""
     momentum: Fraction = 0.9
+    """How much of the moving mean and variance is kept at each step."""
     moving_mean_initializer: Initializer = "zeros"
+    """How the moving mean is filled before training."""
     moving_variance_initializer: Initializer = "ones"
+    """How the moving variance is filled before training."""
 
     def finalize(self, init: InitLayerContext) -> Shape:
         axis = init.settled["axis"] = self._axis(init.input.channels)

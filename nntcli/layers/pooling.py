@@ -16,17 +16,23 @@ from nntcli.ops.window import Slide
 
 
 class Pooling2d(Layer, names="pooling2d"):
-    """The maximum or average of each window, ignoring padding. The global kinds give C:1:1.
+    """Shrinks a picture by taking the maximum or the average of each window.
 
-    `max` sends the derivative to the first maximum, `global_max` splits it among ties.
-    `ceil_mode` keeps a last window that hangs over the edge, if it starts inside the input.
+    Padding counts in neither. The global kinds give C:1:1. `max` sends the derivative to the first
+    maximum, and `global_max` splits it among ties.
     """
 
     pooling: Literal["max", "average", "global_max", "global_average"]
+    """What is taken from each window. The global kinds take the whole of each channel."""
     pool_size: Pair | None = None
+    """The height and width of a window. `max` and `average` need it."""
     stride: Pair | None = None
+    """How far the window moves at each step, down and across; by default `pool_size`."""
     padding: Padding = "valid"
+    """How far windows may reach over the edges. `valid` keeps them inside, and `same` keeps the
+    size at a stride of 1."""
     ceil_mode: Flag = False
+    """Whether to keep a last window that hangs over the edge, if it starts in the input."""
 
     def finalize(self, init: InitLayerContext) -> Shape:
         init.layout = CHANNELS_LAST

@@ -28,6 +28,7 @@ def position_numbers(run: RunLayerContext) -> Generator[Op, None, View | None]:
 
 class PositionalLayer(Layer):
     max_timestep: Count
+    """The most rows that a sequence may have."""
 
     def finalize(self, init: InitLayerContext) -> Shape:
         init.layout = PLAIN
@@ -47,9 +48,10 @@ class PositionalLayer(Layer):
 
 
 class PositionalEncoding(PositionalLayer, names="positional_encoding"):
-    """Adds the sine of t / 10000^(2 * floor(j / 2) / W) at row t and column j.
+    """Tells a transformer where each row of a sequence is, by adding fixed waves.
 
-    Odd columns get the cosine. A sequence may have up to `max_timestep` rows.
+    At row t and column j it adds the sine of t / 10000^(2 * floor(j / 2) / W). Odd columns get the
+    cosine.
     """
 
     def forward(self, run: RunLayerContext) -> Ops:
@@ -63,7 +65,10 @@ class PositionalEncoding(PositionalLayer, names="positional_encoding"):
 
 
 class PositionalEmbedding(PositionalLayer, WeightedLayer, names="positional_embedding"):
-    """Adds row t of the weight `positions`, which is [max_timestep, W], at row t."""
+    """Tells a transformer where each row of a sequence is, by adding a learned vector.
+
+    At row t it adds row t of the weight `positions`, which is [max_timestep, W].
+    """
 
     def finalize(self, init: InitLayerContext) -> Shape:
         self.request_weight(init, "positions", (self.max_timestep, init.input.width))

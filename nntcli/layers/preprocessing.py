@@ -20,19 +20,19 @@ FLIP_AXES = {"horizontal": (3,), "vertical": (2,), "horizontal_and_vertical": (3
 
 
 class InputLayer(Layer, names="input"):
-    """`normalization` maps each sample's range onto 0 .. 1. `standardization` then centres it and,
-    as in NNTrainer, gives its N values the length N.
-
-    `fixed_shape` refuses inputs of any other shape. `import` sets it where the keys of later layers
-    were worked out for that one.
-    """
+    """Where samples enter the model. Its `input_shape` gives the shape of one."""
 
     normalization: Flag = False
+    """Whether to map each sample's own range of values onto 0 to 1."""
     standardization: Annotated[
         bool,
         Kind("true or false; in YAML, nntrainer", lambda t: t.lower() == "nntrainer" or flag(t)),
     ] = False
+    """Whether to then centre each sample and, as NNTrainer does, scale its N values to the length
+    N. For the usual scaling, give the data set `standardize` instead."""
     fixed_shape: OneShape | None = None
+    """Refuse inputs of any other shape. `import` sets it where the keys of later layers were worked
+    out for this one."""
 
     passes_derivative = False
 
@@ -68,9 +68,10 @@ class InputLayer(Layer, names="input"):
 
 
 class L2Norm(Layer, names="preprocess_l2norm"):
-    """y = x / (|x| + epsilon), for each sample."""
+    """Scales each sample to a length of about 1: y = x / (its length + epsilon)."""
 
     epsilon: NonNegative = 0.001
+    """A small number that is added to the length, so that it is never 0."""
 
     def forward(self, run: RunLayerContext) -> Ops:
         squares, scale = (run.tensor(name, (run.batch, 1, 1, 1)) for name in ("squares", "scale"))
@@ -80,11 +81,12 @@ class L2Norm(Layer, names="preprocess_l2norm"):
 
 
 class Flip(Layer, names="preprocess_flip"):
-    """In training, mirrors each sample along each allowed axis, with probability one half."""
+    """Augments training pictures by mirroring each, with probability one half in each direction."""
 
     flip_direction: Literal["horizontal", "vertical", "horizontal_and_vertical"] = (
         "horizontal_and_vertical"
     )
+    """The directions in which a picture may be mirrored."""
 
     def forward(self, run: RunLayerContext) -> Ops:
         axes = FLIP_AXES[self.flip_direction]
@@ -104,10 +106,13 @@ def _flipped(run: RunLayerContext, x: View, axes: Sequence[int]) -> Term:
 
 
 class Translate(Layer, names="preprocess_translate"):
-    """In training, shifts each sample by whole pixels, up to `random_translate` of its width and of
-    its height. The border is mirrored."""
+    """Augments training pictures by shifting each by a random number of whole pixels.
+
+    The border is mirrored.
+    """
 
     random_translate: Number = 0.0
+    """The largest shift, as a share of the width and of the height."""
 
     def finalize(self, init: InitLayerContext) -> Shape:
         init.layout = PLAIN

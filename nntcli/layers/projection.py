@@ -109,8 +109,11 @@ class ProjectingLayer(WeightedLayer):
     """A layer whose matrices are projections. `lora_rank` freezes all weights but the adapters."""
 
     lora_rank: Count | None = None
+    """Freeze the layer's weights, and train LoRA adapters of this rank instead."""
     lora_alpha: Positive | None = None
+    """Adapters' outputs are multiplied by `lora_alpha` / `lora_rank`, or by 1 without it."""
     lora_initializer: Literal["nntrainer", "peft"] = "nntrainer"
+    """Which factor of an adapter starts at zero: A (`nntrainer`) or B (`peft`)."""
 
     @property
     def projections(self) -> Mapping[str, Projection]:

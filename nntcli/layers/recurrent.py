@@ -16,7 +16,9 @@ class Sequential(Recurrence):
     """Runs a recurrence over a whole sequence, in one direction or in both."""
 
     return_sequences: Flag = False
+    """Whether to output h at every step, and not only at the last."""
     bidirectional: Flag = False
+    """Whether a second pass reads the sequence backwards, which doubles the width."""
 
     def prefixes(self) -> tuple[str, ...]:
         return ("", "reverse_") if self.bidirectional else ("",)
@@ -80,34 +82,36 @@ class Sequential(Recurrence):
 
 
 class RnnLayer(Sequential, Rnn, names="rnn"):
-    """h' = tanh(x @ weight_ih + h @ weight_hh + bias), from h = 0.
+    """A simple recurrent layer, which reads a sequence row by row and keeps a state h.
 
-    1:T:F becomes the last h, 1:1:unit, or with `return_sequences` all of them, 1:T:unit. There
-    are two biases, or with `integrate_bias` one. Dropout masks h at each step.
+    h' = tanh(x @ weight_ih + h @ weight_hh + bias), from h = 0. A sequence 1:T:F becomes the last
+    h, 1:1:unit, or with `return_sequences` all of them, 1:T:unit.
 
-    `bidirectional` adds a reverse pass beside it along W. Sequences are aligned by position.
-    Without `return_sequences`, each half is the h of a pass that has read the whole sequence.
-
-    `lora_rank` freezes the weights and biases, and adapts both matrices as in `fully_connected`.
+    `bidirectional` puts the reverse pass beside it along W, aligned by position. Without
+    `return_sequences`, each half is the h of a pass that has read the whole sequence. `lora_rank`
+    adapts both matrices.
     """
 
 
 class GruLayer(Sequential, Gru, names="gru"):
-    """Like `rnn`, with the gates z, r and g: h' = z * h + (1 - z) * g.
+    """A gated recurrent unit, which remembers for longer than `rnn` and has the same shapes.
 
-    With `reset_after`, r multiplies h's part of g after the product; otherwise it multiplies h.
+    From the update gate z, the reset gate r and the candidate g, h' = z * h + (1 - z) * g.
     """
 
 
 class LstmLayer(Sequential, Lstm, names="lstm"):
-    """Like `rnn`, with the gates i, f, g and o: c' = f * c + i * g, and h' = o * tanh(c').
+    """A long short-term memory, which remembers for longer than `rnn` and has the same shapes.
 
-    With `reverse_summary = last_step`, as in NNTrainer, the reverse pass of a bidirectional layer
-    without `return_sequences` reads only the last input. `max_timestep` has no effect.
+    It keeps a second state c. From the gates i, f and o and the candidate g, c' = f * c + i * g,
+    and h' = o * tanh(c').
     """
 
     reverse_summary: Literal["whole_sequence", "last_step"] = "whole_sequence"
+    """What the reverse pass reads if the layer is bidirectional and has no `return_sequences`: the
+    whole sequence, or only its last step, as in NNTrainer."""
     max_timestep: Count | None = None
+    """It has no effect, and is accepted because NNTrainer's files have it."""
 
     @property
     def reverse_reads_one_step(self) -> bool:

@@ -30,18 +30,23 @@ Scales = Annotated[tuple[float, float], Kind("one or two numbers above 0, such a
 
 
 class Resize(Layer, names="resize"):
-    """Gives H and W the `size`, or multiplies them by `scale` and rounds down, as ONNX does.
+    """Resizes a picture to any height and width, as ONNX's operator does.
 
     Output position i reads the input at (i + 0.5) / scale - 0.5 with `half_pixel`, at i / scale
     with `asymmetric`, and at i * (old - 1) / (new - 1) with `align_corners`. `pytorch_half_pixel`
-    is `half_pixel`, but a single output reads position 0. `nearest` applies `rounding` to that.
+    is `half_pixel`, but a single output reads position 0.
     """
 
     method: Literal["nearest", "bilinear"]
+    """Whether to take the nearest pixel, or to interpolate between the four nearest."""
     size: Pair | None = None
+    """The new height and width. Give either this or `scale`."""
     scale: Scales | None = None
+    """What the height and the width are multiplied by. The results are rounded down."""
     coordinates: Coordinates = "half_pixel"
+    """The rule for where in the input each output pixel lies."""
     rounding: Rounding = "round_prefer_floor"
+    """How `nearest` rounds that position to a pixel."""
 
     def finalize(self, init: InitLayerContext) -> Shape:
         init.layout = CHANNELS_LAST

@@ -27,11 +27,17 @@ class RotatingLayer(Layer):
     """A layer that may turn its queries and keys by angles that grow with their positions."""
 
     rotary_base: Positive | None = None
+    """Turns on rotary position embedding, with this base, such as 10000."""
     rotary_scaling: Literal["none", "linear", "llama3"] = "none"
+    """How the rotary angles are slowed down for long sequences."""
     rotary_factor: Positive = 1.0
+    """What `rotary_scaling` divides the angles by."""
     rotary_low_frequency_factor: Positive = 1.0
+    """`llama3` divides the angles that make fewer turns than this."""
     rotary_high_frequency_factor: Positive = 4.0
+    """`llama3` keeps the angles that make more turns than this."""
     rotary_original_length: Count = 8192
+    """The number of positions over which `llama3` counts the turns."""
 
     def check_rotation(self, init: InitLayerContext, width: int) -> None:
         """`width` is that of one head's query."""

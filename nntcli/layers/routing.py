@@ -14,7 +14,7 @@ MAX_OUTPUTS = 10_000
 
 
 class Identity(Layer, names="identity"):
-    """Output n is input n."""
+    """Passes its inputs on unchanged: output n is input n."""
 
     input_counts = range(1, MANY)
 
@@ -52,10 +52,12 @@ class MultiOut(Identity, names="multiout output"):
 
 
 class Split(Layer, names="split"):
-    """Cuts `axis` into `split_number` equal outputs; by default, one for each position."""
+    """Cuts its input into equal parts, which are read as `name(0)`, `name(1)` and so on."""
 
     axis: AxisNumber
+    """The axis to cut."""
     split_number: Count | None = None
+    """The number of parts; by default, one for each position along the axis."""
 
     def finalize(self, init: InitLayerContext) -> list[Shape]:
         size = init.input[self.axis - 1]
@@ -80,10 +82,11 @@ def _concat_axis(text: str) -> int | str:
 
 
 class Concat(Layer, names="concat"):
-    """Joins inputs along `axis`. `features` means C if the first input has several channels and
-    otherwise W; `nntrainer` means the opposite."""
+    """Joins its inputs end to end along one axis. Their other sizes must be the same."""
 
     axis: Annotated[int | str, Kind("1, 2, 3, features or nntrainer", _concat_axis)] = "features"
+    """The axis to join along. `features` is C if the first input has several channels, and
+    otherwise W. `nntrainer` is the opposite."""
 
     input_counts = range(1, MANY)
 

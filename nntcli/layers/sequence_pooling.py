@@ -10,12 +10,13 @@ from nntcli.ops.tensor import PLAIN
 
 
 class SequencePooling(Layer, names="sequence_pooling"):
-    """Turns 1:T:D into 1:1:D: the first row, the mean of the rows, or the last row.
+    """Sums up a sequence in one row, such as for a classifier: 1:T:D becomes 1:1:D.
 
     On text data, only the rows of a text's own tokens count.
     """
 
     pooling: Pooling
+    """Whether to take the first row, the mean of the rows, or the last row."""
 
     def finalize(self, init: InitLayerContext) -> Shape:
         init.layout = PLAIN

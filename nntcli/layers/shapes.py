@@ -40,11 +40,14 @@ class Reshaping(Layer):
 
 
 class Flatten(Reshaping, names="flatten"):
-    """Joins the axes from `start_dimension` to `end_dimension` into the last of them."""
+    """Joins several axes into one. By default, C:H:W becomes one row of all the values."""
 
     start_dimension: AxisNumber = 1
+    """The first of the axes to join."""
     end_dimension: AxisNumber = 3
-    target_shape: Text | None = None  # NNTrainer writes this key but ignores it
+    """The last of the axes to join, which then holds all of their values."""
+    target_shape: Text | None = None
+    """It has no effect, and is accepted because NNTrainer's files have it."""
 
     def output_shape(self, init: InitLayerContext) -> Shape:
         start, end, sizes = self.start_dimension - 1, self.end_dimension, init.input
@@ -62,9 +65,10 @@ def _target_shape(text: str) -> Shape:
 
 
 class Reshape(Reshaping, names="reshape"):
-    """Gives the values another shape. One size may be -1, for whatever is left."""
+    """Gives the values another shape, and keeps their order."""
 
     target_shape: Annotated[Shape, Kind("a shape such as 3:8:8 or 1:-1:8", _target_shape)]
+    """The new shape. One size may be -1, for whatever is left."""
 
     def output_shape(self, init: InitLayerContext) -> Shape:
         rest = init.input.size // abs(self.target_shape.size)
@@ -76,9 +80,10 @@ class Reshape(Reshaping, names="reshape"):
 
 
 class Permute(Layer, names="permute"):
-    """Output axis k is the input's axis `direction`[k]."""
+    """Reorders the axes: output axis k is the input's axis `direction`[k]."""
 
     direction: AxisNumbers
+    """The input's axes in their new order: 1,3,2 exchanges H and W."""
 
     def finalize(self, init: InitLayerContext) -> Shape:
         if sorted(self.direction) != [1, 2, 3]:
@@ -102,16 +107,16 @@ NonZero = Annotated[int, Kind("a whole number other than 0", _nonzero)]
 
 
 class Slice(Layer, names="slice"):
-    """Keeps positions along `axis` from `start_index` to before `end_index`, or to the end.
-
-    The first position is 1, and the last is also -1. Every `step`-th of them is kept; a negative
-    `step` goes through them backwards.
-    """
+    """Keeps a range of positions along one axis."""
 
     axis: AxisNumber
+    """The axis to cut."""
     start_index: NonZero
+    """The first position to keep. Positions count from 1, and the last is also -1."""
     end_index: NonZero | None = None
+    """The position to stop before; by default, all are kept to the end."""
     step: NonZero = 1
+    """Keep every so many of those positions. A negative step goes through them backwards."""
 
     def finalize(self, init: InitLayerContext) -> Shape:
         size = init.input[self.axis - 1]
@@ -143,9 +148,13 @@ class Slice(Layer, names="slice"):
 
 
 class ChannelShuffle(WeightedLayer, names="channel_shuffle"):
-    """Interleaves the channels of `split_number` equal groups. It has no weights."""
+    """Interleaves groups of channels, to mix them after a grouped convolution.
+
+    It has no weights.
+    """
 
     split_number: Count
+    """The number of equal groups of channels."""
 
     def finalize(self, init: InitLayerContext) -> Shape:
         if init.input.channels % self.split_number:
@@ -163,6 +172,7 @@ class GatherLayer(Layer, names="gather"):
     """Picks from the first input along `axis`, by the second's indices, as `torch.gather` does."""
 
     axis: AxisNumber
+    """The axis whose positions the indices name."""
 
     input_counts = range(2, 3)
 

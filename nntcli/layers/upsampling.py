@@ -14,10 +14,12 @@ MAX_FACTOR = 1024  # the number of ops grows with the factor
 
 
 class Upsample2d(Layer, names="upsample2d"):
-    """Makes H and W `kernel_size` times as large. `bilinear` aligns centres, not corners."""
+    """Enlarges a picture by whole factors. `bilinear` aligns centres, not corners."""
 
     upsample: Literal["nearest", "bilinear"]
+    """Whether to repeat each pixel, or to interpolate between pixels."""
     kernel_size: Pair
+    """What the height and the width are multiplied by."""
 
     def finalize(self, init: InitLayerContext) -> Shape:
         if (factor := max(self.kernel_size)) > MAX_FACTOR:

@@ -12,21 +12,28 @@ from nntcli.ops.tensor import Layout
 
 
 class WeightedLayer(Layer):
-    """Matrices and filters take the `weight_` keys, and biases the `bias_` keys.
+    """These keys say how a layer's weights start, and how they are kept small.
 
-    `l2norm` adds constant / 2 * |weight|^2 to the loss. A decay adds decay * weight to the
-    gradient, after clipping, and nothing to the loss. With the optimizer `adamw` it instead
-    replaces that optimizer's `weight_decay`, even if it is 0; see `layer_decay` there. The
-    layer's `weight_decay` then applies to its biases too, unless it has a `bias_decay`.
+    A decay adds decay * weight to the gradient, after clipping, and nothing to the loss. With the
+    optimizer `adamw` it instead replaces that optimizer's `weight_decay`, even if it is 0; see
+    `layer_decay` there. The layer's `weight_decay` then applies to its biases too, unless it has a
+    `bias_decay`.
     """
 
     weight_initializer: Initializer = "xavier_uniform"
+    """How the layer's matrices or filters are filled before training."""
     bias_initializer: Initializer = "zeros"
+    """How the biases are filled before training."""
     weight_regularizer: Literal["none", "l2norm"] = "none"
+    """`l2norm` adds constant / 2 times the sum of the squared weights to the loss."""
     weight_regularizer_constant: NonNegative | None = None
+    """The constant of `l2norm`, which needs it."""
     weight_decay: NonNegative | None = None
+    """The decay of the layer's matrices or filters."""
     bias_decay: NonNegative | None = None
+    """The decay of its biases."""
     disable_bias: Flag = False
+    """Whether to leave out the biases."""
 
     def request_weight(
         self,
