@@ -23,6 +23,7 @@ class Status(IntEnum):
     SWAP_FAILED = auto()
     BAD_POSITION = auto()
     BUSY = auto()
+    FORKED = auto()
 
 
 MESSAGES = {
@@ -50,4 +51,5 @@ MESSAGES = {
     "close the model, and open its last save",
     Status.BAD_POSITION: "the position is neither 0 nor the sequence's end, or there is no room",
     Status.BUSY: "another thread is using this model, or another program is saving this file",
+    Status.FORKED: "the model's swap file belongs to the parent process; open it after the fork",
 }

@@ -14,7 +14,7 @@ from nntcli.kernels.access import address_of
 from nntcli.kernels.language import I32, I64, Builder, Int32s, Ints, helper, instruction
 
 O_RDONLY, O_RDWR, O_CREAT, O_NONBLOCK, O_CLOEXEC = 0, 2, 0o100, 0o4000, 0o2000000
-SIG_SETMASK = 2
+SIG_SETMASK, F_DUPFD_CLOEXEC = 2, 1030
 SYSCALL = C_FUNCTIONS.index("syscall")
 STACK_BYTES = 2**20  # musl's default is smaller, and glibc's may get a huge page
 BYTE = ir.IntType(8)
@@ -99,15 +99,36 @@ def errno(libc: Ints) -> int:
 
 
 @helper
-def start_thread(libc: Ints, handle: Ints, routine: int, arguments: Ints) -> bool:
-    """Runs a kernel that takes no task or workspace. Signals go to the host's own threads."""
-    attributes = address_of(c_structure())
-    all_signals, usual_signals = address_of(c_structure()), address_of(c_structure())
-    pthread_attr_init(libc, attributes)
-    pthread_attr_setstacksize(libc, attributes, STACK_BYTES)
+def beyond_standard_streams(libc: Ints, file: int) -> int:
+    """A daemon may have closed those. Its output would then go to this file."""
+    if not 0 <= file < 3:
+        return file
+    moved = fcntl(libc, file, F_DUPFD_CLOEXEC, 3)
+    close(libc, file)
+    return moved
+
+
+@helper
+def block_signals(libc: Ints, usual_signals: int) -> None:
+    """Writes this thread's mask so far at that address, for `restore_signals`."""
+    all_signals = address_of(c_structure())
     sigfillset(libc, all_signals)
     pthread_sigmask(libc, SIG_SETMASK, all_signals, usual_signals)
-    error = pthread_create(libc, address_of(handle), attributes, routine, address_of(arguments))
+
+
+@helper
+def restore_signals(libc: Ints, usual_signals: int) -> None:
     pthread_sigmask(libc, SIG_SETMASK, usual_signals, 0)
+
+
+@helper
+def start_thread(libc: Ints, handle: Ints, routine: int, arguments: Ints) -> bool:
+    """Runs a kernel that takes no task or workspace. Signals go to the host's own threads."""
+    attributes, usual_signals = address_of(c_structure()), address_of(c_structure())
+    pthread_attr_init(libc, attributes)
+    pthread_attr_setstacksize(libc, attributes, STACK_BYTES)
+    block_signals(libc, usual_signals)
+    error = pthread_create(libc, address_of(handle), attributes, routine, address_of(arguments))
+    restore_signals(libc, usual_signals)
     pthread_attr_destroy(libc, attributes)
     return error == 0

@@ -12,6 +12,7 @@ from nntcli.kernels.language import Ints, helper, kernel
 from nntcli.kernels.libc import (
     O_CLOEXEC,
     O_NONBLOCK,
+    beyond_standard_streams,
     c_structure,
     close,
     fcntl,
@@ -48,10 +49,12 @@ def start_prefetcher(libc: Ints, state: Ints, routine: int) -> None:
     ends = address_of(c_structure())
     if pipe2(libc, ends, O_CLOEXEC):
         return
-    state[READER], state[WRITER] = int32s_at(ends)[0], int32s_at(ends)[1]
+    state[READER] = beyond_standard_streams(libc, int32s_at(ends)[0])
+    state[WRITER] = beyond_standard_streams(libc, int32s_at(ends)[1])
     fcntl(libc, state[WRITER], F_SETFL, O_NONBLOCK)  # if the disk falls behind, requests are lost
     state[ARGUMENTS], state[ARGUMENTS + 1] = address_of(libc), address_of(state)
-    if start_thread(libc, state + HANDLE, routine, state + ARGUMENTS):
+    has_pipe = state[READER] >= 0 and state[WRITER] >= 0
+    if has_pipe and start_thread(libc, state + HANDLE, routine, state + ARGUMENTS):
         state[PROCESS] = getpid(libc)
     else:
         close(libc, state[READER])

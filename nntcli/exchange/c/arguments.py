@@ -65,7 +65,8 @@ class TakeArguments:
         sources = [(each, arrays[each.pool]) for each in arguments]
         copies = _packing(step, sources) if self.inputs[0].is_padded else _copying(step, sources)
         ops += next(copies)
-        for op in _with_loss_check(step.ops) if self.labels else step.ops:
+        results = [LOSS, *(view for view, _ in self.backups)]
+        for op in _with_checks(step.ops, results) if self.labels else step.ops:
             ops += next(copies) if isinstance(op, NextPiece) else [op]
         return Step(self._with_outputs(ops, step), [], [], [])
 
@@ -143,10 +144,11 @@ def _largest_below(limit: float) -> float:
     return float(np.nextafter(np.float32(limit), np.float32(0)))
 
 
-def _with_loss_check(ops: list[Op]) -> list[Op]:
-    """Finite inputs may still overflow, so the loss is checked before the first update."""
+def _with_checks(ops: list[Op], results: Sequence[View]) -> list[Op]:
+    """Finite inputs may still overflow, so those results are checked before the first update."""
     first = next(position for position, op in enumerate(ops) if _may_update(op))
-    return [*ops[:first], CheckValues(LOSS, if_not_finite=Status.DIVERGED), *ops[first:]]
+    checks = [CheckValues(view, if_not_finite=Status.DIVERGED) for view in results]
+    return [*ops[:first], *checks, *ops[first:]]
 
 
 def _may_update(op: Op) -> bool:

@@ -44,12 +44,12 @@ def object_file(
     libc = ", ".join(f"ptr @{name}" for name in C_FUNCTIONS)
     # A function's prologue is the one place where LLVM puts given bytes among its code.
     lines = [
-        f"define internal void @{prefix}.kernels() naked nounwind",
+        f"define internal void @{prefix}_kernels() naked nounwind",
         f"  align {ALIGNMENTS[baseline.architecture]} prologue {_bytes(code.content)}",
         "  { unreachable }",
-        f"@{prefix}.image = internal constant {_bytes(image.content)}, align 64",
+        f"@{prefix}_image = internal constant {_bytes(image.content)}, align 64",
         *(f"declare void @{name}()" for name in C_FUNCTIONS),
-        f"@{prefix}.libc = internal constant [{len(C_FUNCTIONS)} x ptr] [{libc}]",
+        f"@{prefix}_libc = internal constant [{len(C_FUNCTIONS)} x ptr] [{libc}]",
         *(line for function in functions for line in _wrapper(prefix, function, code, image)),
         *_error_function(prefix),
     ]
@@ -65,9 +65,9 @@ def _wrapper(prefix: str, function: Function, code: Code, image: WrittenImage) -
     types = {key: "i32" if kind == "int " else "ptr" for key, kind in function.parameters.items()}
     parameters = ", ".join(f"{kind} %{key}" for key, kind in types.items())
     supplied = {
-        "libc": f"@{prefix}.libc",
-        "image": f"getelementptr (i8, ptr @{prefix}.image, i64 {image.start})",
-        "code": f"@{prefix}.kernels",
+        "libc": f"@{prefix}_libc",
+        "image": f"getelementptr (i8, ptr @{prefix}_image, i64 {image.start})",
+        "code": f"@{prefix}_kernels",
     }
     yield f"define {'i32' if function.returns_status else 'void'} @{name}({parameters}) nounwind {{"
     yield "  %status = alloca i64"
@@ -80,7 +80,7 @@ def _wrapper(prefix: str, function: Function, code: Code, image: WrittenImage) -
         yield f"  %{key}.word = getelementptr i64, ptr %words, i64 {index}"
         yield f"  store {value}, ptr %{key}.word"
     entry = code.offsets[function.name] + kernel.entry
-    yield f"  %entry = getelementptr i8, ptr @{prefix}.kernels, i64 {entry}"
+    yield f"  %entry = getelementptr i8, ptr @{prefix}_kernels, i64 {entry}"
     yield "  call void %entry(ptr %words, i64 0, ptr null)"
     yield "  %result = load i32, ptr %status"
     yield "  ret i32 %result\n}" if function.returns_status else "  ret void\n}"
@@ -91,10 +91,10 @@ def _error_function(prefix: str) -> Iterator[str]:
     texts = [*(MESSAGES[status] for status in Status), UNKNOWN_STATUS]
     width = max(map(len, texts)) + 1
     table = b"".join(text.encode().ljust(width, b"\0") for text in texts)
-    yield f"@{prefix}.messages = internal constant {_bytes(table)}"
+    yield f"@{prefix}_messages = internal constant {_bytes(table)}"
     yield f"define ptr @{prefix}_error(i32 %status) nounwind {{"
     yield f"  %row = call i32 @llvm.umin.i32(i32 %status, i32 {len(Status)})"
-    yield f"  %text = getelementptr [{width} x i8], ptr @{prefix}.messages, i32 %row"
+    yield f"  %text = getelementptr [{width} x i8], ptr @{prefix}_messages, i32 %row"
     yield "  ret ptr %text\n}"
 
 

@@ -20,7 +20,7 @@ O_NOFOLLOW, FSTATAT, ST_MODE = {
     "aarch64": (0o100000, 79, 4),
 }[TARGET.architecture]
 PROT_READ_WRITE, MAP_PRIVATE_ANONYMOUS, MAP_FAILED = 3, 0x22, -1
-AT_FDCWD, AT_EMPTY_PATH, F_DUPFD_CLOEXEC, LOCK_EX_NB, RLIMIT_FSIZE = -100, 0x1000, 1030, 6, 1
+AT_FDCWD, AT_EMPTY_PATH, LOCK_EX_NB, RLIMIT_FSIZE = -100, 0x1000, 6, 1
 S_IFMT, S_IFREG, PERMISSIONS, OWNER_WRITES = 0o170000, 0o100000, 0o777, 0o200
 EWOULDBLOCK, NO_ROOM_ERRORS = 11, (27, 28, 122)  # EFBIG, ENOSPC and EDQUOT
 PATH_BYTES = 4096
@@ -78,19 +78,9 @@ def checksum_of(net: Ints, file: int, size: int, left_out: Span) -> int:
 
 
 @helper
-def beyond_standard_streams(libc: Ints, file: int) -> int:
-    """A daemon may have closed those. Its output would then go to this file."""
-    if not 0 <= file < 3:
-        return file
-    moved = c.fcntl(libc, file, F_DUPFD_CLOEXEC, 3)
-    c.close(libc, file)
-    return moved
-
-
-@helper
 def open_to_read(libc: Ints, path: int) -> int:
     file = c.open_file(libc, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)  # or a pipe would wait
-    file = beyond_standard_streams(libc, file)
+    file = c.beyond_standard_streams(libc, file)
     return file if file >= 0 else -Status.CANNOT_READ.value
 
 
@@ -114,6 +104,18 @@ def write_folder_of(libc: Ints, path: int, folder: int) -> None:
     c.snprintf(libc, folder, PATH_BYTES, folder_format(), folder_length(libc, path), path)
 
 
+@helper
+def reserve(libc: Ints, file: int, size: int) -> bool:
+    """Not every file system can reserve room, so only a lack of it counts as a failure."""
+    if c.ftruncate(libc, file, size):
+        return False
+    usual_signals = address_of(c.c_structure())
+    c.block_signals(libc, usual_signals)  # in a tmpfs, a signal would cancel the reservation
+    error = c.posix_fallocate(libc, file, 0, size)
+    c.restore_signals(libc, usual_signals)
+    return error not in NO_ROOM_ERRORS
+
+
 @subroutine
 def open_swap_file(libc: Ints, folder: int, size: int) -> int:
     """It is zeroed. It loses its name at once, so it is gone however the process ends."""
@@ -123,10 +125,10 @@ def open_swap_file(libc: Ints, folder: int, size: int) -> int:
     if file < 0:
         return -Status.NO_SWAP_FILE.value
     c.unlink(libc, path)
-    file = beyond_standard_streams(libc, file)
-    # Not every file system can reserve the room, so only a lack of it counts.
-    has_room = is_within_size_limit(libc, size) and c.ftruncate(libc, file, size) == 0
-    if has_room and c.posix_fallocate(libc, file, 0, size) not in NO_ROOM_ERRORS:
+    file = c.beyond_standard_streams(libc, file)
+    if file < 0:
+        return -Status.NO_SWAP_FILE.value
+    if is_within_size_limit(libc, size) and reserve(libc, file, size):
         return file
     c.close(libc, file)
     return -Status.DISK_FULL.value
@@ -169,7 +171,7 @@ def open_draft(libc: Ints, target: int, draft: int, size: int) -> int:
     if not is_within_size_limit(libc, size):
         return -Status.DISK_FULL.value
     file = c.open_file(libc, draft, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0o666)
-    file = beyond_standard_streams(libc, file)
+    file = c.beyond_standard_streams(libc, file)
     if file < 0:
         return -write_failure(libc)
     # Whoever had the lock may have renamed the draft since it was opened.

@@ -33,6 +33,7 @@ from nntcli.kernels.libc import c_string, munmap, stack_words
 LENGTH_BYTES = 8  # the header's length comes first
 KEY_COUNT = len(Key)
 FIRST_CHECKED_FORMAT = 5  # from this one on, a file must have a checksum
+INFINITY_BITS = 0x7F800000  # of a float32
 SPARE_HEADER_BYTES = 2**20  # for metadata that the model's own saves do not have
 
 METADATA, DTYPE, SHAPE, OFFSETS = "__metadata__", "dtype", "shape", "data_offsets"
@@ -103,6 +104,8 @@ def parse(parser: Parser) -> Contents:
         return refusal(Status.OTHER_MODEL)
     if not allows(parser, Key.PREPARATION):
         return refusal(Status.OTHER_PREPARATION)
+    if number_of(parser, Key.LOSS_SCALE_BITS) >= INFINITY_BITS:  # halving it would never end
+        return refusal(Status.DAMAGED_FILE)
     has_optimizer = note_of(parser, Key.OPTIMIZER).length > 0 and allows(parser, Key.OPTIMIZER)
     return Contents(
         Status.OK.value,

@@ -47,6 +47,9 @@ def new_instance(libc: Ints, image: int, code: int, threads: int) -> Ints:
     net = words_at(files.allocate(libc, size))
     if net:
         c.madvise(libc, address_of(net), size, MADV_HUGEPAGE)
+        # Linux gives a page only when it is first written, which must not wait for a later step.
+        for offset in range(0, size, PAGE_BYTES):
+            c.set_byte(address_of(net) + offset, 0)
         net[State.LIBC.value], net[State.IMAGE.value] = address_of(libc), image
         net[State.CODE.value], net[State.SIZE.value] = code, size
         net[State.WEIGHT_FILE.value] = net[State.SWAP_FILE.value] = -1
@@ -70,9 +73,6 @@ def start_instance(net: Ints, path: int, threads: int) -> int:
         swap_file = net[State.SWAP_FILE.value] = open_swap_file(net, path)
         if swap_file < 0:
             return -swap_file
-    # Linux gives a page only when it is first written, which must not wait for a later step.
-    for offset in range(image.layout.words, net[State.SIZE.value], PAGE_BYTES):
-        c.set_byte(address_of(net) + offset, 0)
     status = load_tensors(net, contents.has_state)
     if status:
         return status

@@ -4,7 +4,7 @@ Each gets the C function's parameters by their names, and puts its result in sta
 compiled for the oldest CPU of an architecture, so that they can refuse it.
 """
 
-from nntcli.executable.format import C_FUNCTIONS
+from nntcli.executable.format import C_FUNCTIONS, Team
 from nntcli.executable.image import State
 from nntcli.executable.status import Status
 from nntcli.kernels import libc as c
@@ -60,13 +60,28 @@ def enter(net: Ints, status: Ints) -> bool:
     """Whether the instance can be used. If so, it is this thread's until it calls `leave`."""
     if not net:
         status[0] = Status.BAD_ARGUMENT.value
-    elif words_in(net, image_of(net).controls.bad_transfer)[0]:
-        status[0] = Status.SWAP_FAILED.value
     elif not compare_exchange(net + State.IS_BUSY.value, 0, 1):
         status[0] = Status.BUSY.value
     else:
-        return True
-    return False
+        status[0] = check_files(net)
+        if status[0]:
+            leave(net)
+    return status[0] == Status.OK
+
+
+@helper
+def check_files(net: Ints) -> int:
+    """Whether the files that the steps use are still fit for that."""
+    libc, image = libc_of(net), image_of(net)
+    if words_in(net, image.controls.bad_transfer)[0]:
+        return Status.SWAP_FAILED.value
+    if not image.swap_file_bytes:
+        return Status.OK.value
+    if net[State.TEAM.value + Team.PROCESS.value] != c.getpid(libc):
+        return Status.FORKED.value  # it would write over its parent's weights
+    if not files.is_within_size_limit(libc, image.swap_file_bytes):
+        return Status.DISK_FULL.value
+    return Status.OK.value
 
 
 @helper
@@ -119,6 +134,19 @@ def train(net: Ints, inputs: Ints, labels: Ints) -> int:
     net[State.NEXT_POSITION.value] = 0
     bind_arrays(net, image.inputs, inputs, 0)
     bind_arrays(net, image.labels, labels, 0)
+    loss_scale = floats_at(address_of(net) + image.controls.loss_scale)
+    steps_at_scale = words_in(net, image.controls.steps_at_scale)
+    before = loss_scale[0], steps_at_scale[0]
+    status = run_step(net)
+    if status:
+        loss_scale[0], steps_at_scale[0] = before
+    return status
+
+
+@helper
+def run_step(net: Ints) -> int:
+    """A step whose float16 derivatives overflow is tried again, with a smaller loss scale."""
+    image = image_of(net)
     outcome = words_in(net, image.controls.step_outcome)
     while True:
         status = run_entry(net, image.train)

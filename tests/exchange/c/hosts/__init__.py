@@ -1,0 +1,1 @@
+"""An exported object must never harm the program that it is linked into, nor lose weights."""
