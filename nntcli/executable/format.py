@@ -11,6 +11,7 @@ from typing import NamedTuple
 from nntcli.executable.target import Target
 
 WORD_BYTES = 8
+CODE_ALIGNMENT = 64  # a kernel runs at any multiple of this, which suits its constants
 
 FILE_SPAN = 2**46
 """The base address of a file is its descriptor times this. Kernels divide to get both back."""
@@ -71,7 +72,7 @@ class Port(NamedTuple):
 
 
 class MachineCode(NamedTuple):
-    """A compiled kernel. It runs at any page boundary, and refers to nothing outside itself."""
+    """A compiled kernel. It refers to nothing outside itself."""
 
     code: bytes
     entry: int  # the offset of `void entry(int64_t *arguments, int64_t task, float *workspace)`

@@ -68,3 +68,14 @@ def test_an_activation_makes_its_constants_before_its_loop():
     activations = [loop for loop in loops if count_aarch64(loop, FMUL)]
     assert len(activations) >= 10
     assert not count_aarch64(b"".join(activations), MOVK)
+
+
+@pytest.mark.parametrize("name", ["matmul", "depthwise_convolve"])
+def test_no_multiply_add_directly_follows_a_load_or_store(name):
+    """That is erratum 835769 of Cortex-A53."""
+    kernel = built_for_a72(name)
+    words = np.frombuffer(kernel.code, np.uint32, len(kernel.code) // 4)
+    accesses_memory = words & 0x0A000000 == 0x08000000
+    multiplies_and_adds = (words & 0xFF400000 == 0x9B000000) & (words >> 10 & 31 != 31)
+    assert multiplies_and_adds.any()
+    assert not (accesses_memory[:-1] & multiplies_and_adds[1:]).any()

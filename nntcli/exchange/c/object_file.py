@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 from nntcli.exchange.c.image import WrittenImage
 from nntcli.exchange.c.interface import Function
-from nntcli.executable.format import C_FUNCTIONS, MachineCode
+from nntcli.executable.format import C_FUNCTIONS, CODE_ALIGNMENT, MachineCode
 from nntcli.executable.status import MESSAGES, Status
 from nntcli.executable.target import Target
 
-ALIGNMENTS = {"x86_64": 64, "aarch64": 4096}  # aarch64 code finds its constants by their page
 UNKNOWN_STATUS = "there is no such status"
 
 
@@ -25,10 +24,10 @@ class Code(NamedTuple):
     content: bytes
 
 
-def join_kernels(kernels: Mapping[str, MachineCode], target: Target) -> Code:
+def join_kernels(kernels: Mapping[str, MachineCode]) -> Code:
     offsets, content = {}, bytearray()
     for name, kernel in kernels.items():
-        content += bytes(-len(content) % ALIGNMENTS[target.architecture])
+        content += bytes(-len(content) % CODE_ALIGNMENT)
         offsets[name] = len(content)
         content += kernel.code
     return Code(kernels, offsets, bytes(content))
@@ -45,7 +44,7 @@ def object_file(
     # A function's prologue is the one place where LLVM puts given bytes among its code.
     lines = [
         f"define internal void @{prefix}_kernels() naked nounwind",
-        f"  align {ALIGNMENTS[baseline.architecture]} prologue {_bytes(code.content)}",
+        f"  align {CODE_ALIGNMENT} prologue {_bytes(code.content)}",
         "  { unreachable }",
         f"@{prefix}_image = internal constant {_bytes(image.content)}, align 64",
         *(f"declare void @{name}()" for name in C_FUNCTIONS),
