@@ -185,10 +185,10 @@ class Search:
         return estimated_seconds(self._plain.run.plans[0].step.ops)
 
     def _steps(self, aim: Aim) -> list[SlicedStep]:
-        if aim.piece == self._batch:
-            steps = self._plain.run.steps
-        else:
-            steps = [job.step(aim.piece) for job in self._jobs]
+        steps = [
+            job.step(aim.piece) if aim.piece < min(job.batch, self._batch) else whole
+            for job, whole in zip(self._jobs, self._plain.run.steps, strict=True)
+        ]
         large = self._large_matrices(aim.slice_values)
         return [slice_weights(step, large, aim.slice_values) for step in steps]
 

@@ -19,6 +19,7 @@ from nntcli.ops.axes import Table
 from nntcli.ops.controls import LOSS
 from nntcli.ops.dividing import cut
 from nntcli.ops.dtypes import FLOAT32
+from nntcli.ops.formula import if_greater
 from nntcli.ops.loss import UNSCORED
 from nntcli.ops.map import assign
 from nntcli.ops.op import Op, Phase
@@ -34,7 +35,7 @@ class Argument(NamedTuple):
     port: Port
     affine: Affine | None = None  # applied on the way in, or for an output on the way out
     has_class_numbers: bool = False  # one for each row of a label
-    is_padded: bool = False  # a text that may end early
+    is_padded: bool = False  # a text that may end early, or an output for each of its tokens
 
     @property
     def size(self) -> int:
@@ -63,14 +64,18 @@ class TakeArguments:
         ops: list[Op] = [assign(copy, view) for view, copy in self.backups]
         ops += [_check(arrays[each.pool], each) for each in arguments]
         sources = [(each, arrays[each.pool]) for each in arguments]
-        copies = _packing(step, sources) if self.inputs[0].is_padded else _copying(step, sources)
+        is_packed = len(step.inputs) > len(self.inputs)  # it also takes `Packed`'s arrays
+        if self.inputs[0].is_padded and not is_packed:
+            filling, sources = _without_padding(sources)
+            ops += filling
+        copies = _packing(step, sources) if is_packed else _copying(step, sources)
         ops += next(copies)
         results = [LOSS, *(view for view, _ in self.backups)]
         for op in _with_checks(step.ops, results) if self.labels else step.ops:
             ops += next(copies) if isinstance(op, NextPiece) else [op]
-        return Step(self._with_outputs(ops, step), [], [], [])
+        return Step(self._with_outputs(ops, step, arrays[self.inputs[0].pool]), [], [], [])
 
-    def _with_outputs(self, ops: list[Op], step: Step) -> list[Op]:
+    def _with_outputs(self, ops: list[Op], step: Step, texts: View) -> list[Op]:
         """A result is computed in the caller's array if it can be, since logits can be huge."""
         moved: dict[Tensor, Tensor] = {}
         tensors = [view.tensor for view in step.outputs + step.placeholders]
@@ -85,10 +90,28 @@ class TakeArguments:
                 ops.append(assign(array.reshape(*shape), view))
             if argument.affine is not None:
                 ops.append(CopySamples(array, array, _table_of(argument.affine)))
+            if argument.is_padded:
+                rows = array.reshape(*shape)
+                tokens = texts.reshape(self.samples, 1, -1, 1)
+                ops.append(assign(rows, if_greater(0, tokens, 0, rows)))
         return [op.with_tensors(moved) for op in ops]
 
 
 Source = tuple[Argument, View]
+
+
+def _without_padding(sources: Sequence[Source]) -> tuple[list[Op], list[Source]]:
+    """The ops that make each PADDING a token that is not scored, and the arrays that they fill."""
+    texts = sources[0][1]
+    ops: list[Op] = []
+    filled = []
+    for argument, array in sources:
+        if argument.is_padded or argument.has_class_numbers:
+            filling = 0 if argument.is_padded else UNSCORED
+            given, array = array, array.like(f"{array.tensor.name}:filled", Role.ACTIVATION)
+            ops.append(assign(array, if_greater(0, texts, filling, given)))
+        filled.append((argument, array))
+    return ops, filled
 
 
 def _copying(step: Step, sources: Sequence[Source]) -> Iterator[list[Op]]:

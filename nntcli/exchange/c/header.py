@@ -94,6 +94,8 @@ class Header:
             return f"a class number for each position, or {UNSCORED} where nothing is scored."
         if argument.kind == "label" and port.has_classes:
             return "a probability for each class: 1 for a sample's own, and 0 for the others."
+        if argument.kind == "output" and argument.is_padded:
+            return "a row for each token, and zeros after the text's end."
         if argument.kind != "input":
             return "in the labels' own units." if is_scaled else "as the last layer gives them."
         if argument.is_padded:

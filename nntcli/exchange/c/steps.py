@@ -22,6 +22,7 @@ from nntcli.training.instance import INITIALIZE_MASTERS, initializers_of
 from nntcli.training.jobs import Job, predicting_sizes
 from nntcli.training.model import Model
 from nntcli.training.text_jobs import predicting_capacity
+from nntcli.training.text_outputs import text_ports
 
 TRAIN, UNDO, START_SEQUENCE = "train", "undo", "start a sequence"
 """Names of entry points."""
@@ -36,10 +37,9 @@ class ExportedSteps:
         """The names of the weights that no step changes."""
         self.max_positions = _sequence_length(predictor)
         self._sequence_models = _sequence_models(predictor, self.max_positions)
-        # Padding changes nothing that comes before it in a model that can continue a sequence.
-        takes_text = bool(model.spec.model.tokenizer and model.ports.vocabulary)
-        self.packs_texts = takes_text and not self._sequence_models
-        self.inputs, self.outputs = self._inputs_of(predictor), self._outputs_of(predictor)
+        self._text_predictor = _text_predictor(predictor, bool(self._sequence_models))
+        self.inputs = self._inputs_of(predictor, is_padded=bool(self._text_predictor))
+        self.outputs = self._outputs_of(self._text_predictor or predictor)
         self._loss_labels = self._labels_of_losses() if self.trains else []
         self.labels = list({label.pool: label for label in self._loss_labels}.values())
 
@@ -51,10 +51,8 @@ class ExportedSteps:
 
     @cached_property
     def predictions(self) -> dict[str, Job]:
-        model = self._predictor
+        model = self._text_predictor or self._predictor
         sizes = [1] if model.spec.model.tokenizer else predicting_sizes(model)  # a text is a batch
-        if self.packs_texts:
-            model = model.for_texts(predicting_capacity(self.inputs[0].size, 1))
         passes = {n: TakeArguments(n, self.inputs, outputs=self.outputs) for n in sizes}
         return {f"predict {n}": Job(model, Mode.INFER, n, True, passes[n]) for n in sizes}
 
@@ -109,23 +107,33 @@ class ExportedSteps:
         batch = self.model.spec.model.batch_size
         model = self.model.for_labels([label.size for label in self._loss_labels])
         last_pass = TakeArguments(batch, self.inputs, self._loss_labels, backups=self._backups)
-        if not self.packs_texts:
+        # Padding changes nothing before it in a model that can continue a sequence. So its texts
+        # need no packing, and a budget may split their batch.
+        if not self._text_predictor or self._sequence_models:
             return Job(model, Mode.TRAIN, batch, True, last_pass)
         tokens = batch * self.inputs[0].size
         packed = model.for_texts(Capacity(tokens, batch, tokens))
         return Job(packed, Mode.TRAIN, 1, last_pass=last_pass)
 
-    def _inputs_of(self, model: Model) -> list[Argument]:
+    def _inputs_of(self, model: Model, is_padded: bool = False) -> list[Argument]:
         pairs = zip(model.ports.inputs, self.preparation.affines(model.ports), strict=True)
         return [
-            Argument("input", number, port, affine, is_padded=self.packs_texts)
+            Argument("input", number, port, affine, is_padded=is_padded)
             for number, (port, affine) in enumerate(pairs)
         ]
 
     def _outputs_of(self, model: Model) -> list[Argument]:
         ports = model.output_ports
         pairs = zip(ports, map(inverse, self.preparation.label_affines(ports)), strict=True)
-        return [Argument("output", number, *pair) for number, pair in enumerate(pairs)]
+        outputs = [Argument("output", number, *pair) for number, pair in enumerate(pairs)]
+        if not model.text_capacity:
+            return outputs
+        # For a short text, the step has more rows than the caller.
+        ports = text_ports(model, longest=self.inputs[0].size)
+        return [
+            output._replace(port=port, is_padded=not model.graph.is_pooled(port.layer))
+            for output, port in zip(outputs, ports, strict=True)
+        ]
 
     def _labels_of_losses(self) -> list[Argument]:
         """They are one-hot, as in a raw record, unless that would take a row for each token."""
@@ -135,11 +143,24 @@ class ExportedSteps:
         for number, (port, size, affine) in enumerate(
             zip(ports.labels, sizes, affines, strict=True)
         ):
-            is_compact = self.packs_texts or port.are_class_numbers(size)
+            is_compact = bool(self._text_predictor) or port.are_class_numbers(size)
             has_class_numbers = port.is_per_token and port.takes_integers and is_compact
             own_number = 0 if ports.shares_label else number
             labels.append(Argument("label", own_number, port, affine, has_class_numbers))
         return labels
+
+
+def _text_predictor(model: Model, continues: bool) -> Model | None:
+    """For one text that may end early. A language model scores only the token after it.
+
+    A model whose layers cannot take such a text is exported like any other on token numbers.
+    """
+    if model.spec.model.tokenizer and model.ports.vocabulary:
+        with suppress(InputError):
+            if continues and model.ports.predicts_tokens:
+                model = model.at_last_token()
+            return model.for_texts(predicting_capacity(model.ports.inputs[0].shape.size, 1))
+    return None
 
 
 def _sequence_length(model: Model) -> int:
