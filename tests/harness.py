@@ -107,8 +107,8 @@ class Runner:
         for values, port in zip(self.inputs, model.ports.inputs, strict=True):
             if port.limits is not None and np.isfinite(port.limits).all():
                 values[...] = random.integers(port.limits.min(), size=values.shape)
-        for view, master in model.optimizer.masters.items():
-            self.array(master)[...] = self.array(view)
+        for copy, view in model.optimizer.copies.items():
+            self.array(copy)[...] = self.array(view)
         self.array(LOSS_SCALE)[0] = 1
 
     @property

@@ -24,12 +24,18 @@ SCHEDULE_KEYS = (*RATE_KEYS, "warmup_steps", "warmup_ratio")
 OLD_OPTIMIZER_KEYS = (*RATE_KEYS, "beta1", "beta2", "epsilon")
 
 
-class Sgd(Keys):
+class Averaging(Keys):
+    average_decay: Fraction = 0.0
+    """Above 0, the model is scored and saved with a moving average of its weights, which keeps this
+    share of itself at each step. 0.99 averages over about the last 100 steps."""
+
+
+class Sgd(Averaging):
     momentum: Fraction = 0.0
     """The share of the previous step's direction that is added to the gradient."""
 
 
-class Adam(Keys):
+class Adam(Averaging):
     beta1: Fraction = 0.9
     """How much of the running mean of the gradient is kept at each step."""
     beta2: Fraction = 0.999

@@ -11,6 +11,7 @@ from nntcli.graph.node import LayerNode
 from nntcli.graph.sequences import weigh_slots
 from nntcli.graph.updates import Update, Updates
 from nntcli.layers.context import ClassNumbers, Packed, RunLayerContext
+from nntcli.layers.weight import Weight
 from nntcli.ops.controls import FIRST_POSITION, LOSS_SCALE
 from nntcli.ops.dividing import cut
 from nntcli.ops.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DType
@@ -152,7 +153,7 @@ class Lowering:
             inputs=_as_seen(node, inputs),
             stored_inputs=_as_seen(node, inputs) if node.keys.distribute else stored,
             outputs=_as_seen(node, outputs),
-            weights={name: weight.view for name, weight in node.weights.items()},
+            weights={name: self._view_of(weight) for name, weight in node.weights.items()},
             caches={name: view.slice(0, samples) for name, view in node.caches.items()},
             wants_derivatives=wants_derivatives,
             label=_as_seen(node, [label.slice(0, samples)])[0] if label else None,
@@ -173,7 +174,8 @@ class Lowering:
                 if weight.squares:
                     yield from add_to_loss(weight.squares, weight.regularizer / 2)
                 elif weight.regularizer:
-                    yield from add_to_loss(weight.view, weight.regularizer / 2, squared=True)
+                    view = self._view_of(weight)
+                    yield from add_to_loss(view, weight.regularizer / 2, squared=True)
         run.forward_ops = list(node.layer.forward(run))
         yield from run.forward_ops
 
@@ -217,6 +219,9 @@ class Lowering:
             run.gradients[name] = weight.view.like(
                 f"{node.name}:{name}:gradient", Role.GRADIENT, dtype
             )
+
+    def _view_of(self, weight: Weight) -> View:
+        return self._graph.in_training(weight) if self._mode is Mode.TRAIN else weight.view
 
     def _samples_of(self, layer: str, samples: range) -> range:
         """The samples in a layer's outputs, when the step's inputs have those."""

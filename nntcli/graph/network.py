@@ -1,7 +1,7 @@
 """The compiled graph: finalized nodes in execution order, and its inputs, labels and outputs."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from nntcli.layers.layer import SUMMARY
 from nntcli.layers.loss import CrossSoftmax, Labelled, Loss
 from nntcli.layers.weight import FROZEN_DTYPES, Weight
 from nntcli.ops.op import Phase
-from nntcli.ops.tensor import Role, new_tensor
+from nntcli.ops.tensor import Role, View, new_tensor
 from nntcli.wording import nearest
 
 
@@ -47,6 +47,8 @@ class NetworkGraph:
     per_token_losses: frozenset[str] = frozenset()
     """Those of a language model, which predicts a token at each position."""
     slots: int = 0  # the most sequences in a step, if they are `Packed`
+    raw_weights: Mapping[str, View] = field(default_factory=dict)
+    """By name, what training uses in place of each weight that holds a moving average."""
 
     @cached_property
     def weights(self) -> list[Weight]:
@@ -75,6 +77,10 @@ class NetworkGraph:
             name: [waiting.pop(own.name) for own in node.weights.values() if own.name in waiting]
             for name, node in self.nodes.items()
         }
+
+    def in_training(self, weight: Weight) -> View:
+        """The values that a training step reads."""
+        return self.raw_weights.get(weight.name, weight.view)
 
     def shape_of(self, outlet: Connection) -> Shape:
         return self.nodes[outlet.layer].output_shapes[outlet.output]

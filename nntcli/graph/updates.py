@@ -72,9 +72,8 @@ class Updates:
         return [
             *_at(ALL_LAYERS, Phase.FORWARD, saving),
             *ops,
-            *_at(ALL_LAYERS, Phase.CALC_GRADIENT, self._compute_factors(factors)),
+            *_at(ALL_LAYERS, Phase.CALC_GRADIENT, [*self._compute_factors(factors), *restoring]),
             *updates,
-            *_at(ALL_LAYERS, Phase.APPLY_GRADIENT, restoring),
         ]
 
     def _compute_factors(self, factors: dict[float, View]) -> Iterable[Op]:
@@ -100,24 +99,24 @@ class Updates:
             if limit > NORM_FLOOR:
                 factor *= minimum(1, limit / (sqrt(clipped) * unscale + NORM_FLOOR))
             if self.scales_loss:
-                factor = _if_norm_is_finite(factor, -1)
+                factor = if_norm_is_finite(factor, -1)
             yield assign(out, factor)
 
     def _statistics_guards(self, ops: list[Op]) -> tuple[list[Op], list[Op]]:
         """Ops that back up batch norm's statistics and the like, and restore them on overflow."""
         written = {view.tensor for op in ops for view in op.writes}
         copies = {
-            weight.view: weight.view.like(f"{weight.name}:before", Role.WORKSPACE)
-            for weight in self._graph.weights
-            if weight.view.tensor in written
+            view: view.like(f"{view.tensor.name}:before", Role.WORKSPACE)
+            for view in map(self._graph.in_training, self._graph.weights)
+            if view.tensor in written
         }
         return (
             [assign(copy, view) for view, copy in copies.items()],
-            [assign(view, _if_norm_is_finite(view, copy)) for view, copy in copies.items()],
+            [assign(view, if_norm_is_finite(view, copy)) for view, copy in copies.items()],
         )
 
 
-def _if_norm_is_finite(then: Term, otherwise: Term) -> Formula:
+def if_norm_is_finite(then: Term, otherwise: Term) -> Formula:
     return if_greater(inf, GRADIENT_NORM, then, otherwise)  # NaN also fails this comparison
 
 

@@ -1,6 +1,6 @@
 """Cuts large weight matrices into slices, so that no op needs a whole one in memory.
 
-A weight's gradient, moments and master copy are cut with it. Each slice becomes a tensor of its
+A weight's gradient, moments and copies are cut with it. Each slice becomes a tensor of its
 own, and each op that used the weight becomes one op for each slice. Every sum keeps its order, so
 the results have the same bits.
 """
@@ -96,7 +96,8 @@ class Slicer:
 
     def _cheap_cuts(self) -> list[int]:
         """Where the first product that sums along the slices can be cut without extra copies."""
-        for position in self._step.flow.uses(self._matrix.tensor):
+        uses = {position for tensor in self._tensors for position in self._step.flow.uses(tensor)}
+        for position in sorted(uses):
             op = self._step.ops[position]
             if isinstance(op, MatMul) and self._letter_of(op) not in (None, *op.letters[0]):
                 return block_starts(op)

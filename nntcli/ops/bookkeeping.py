@@ -48,6 +48,7 @@ class Hyperparameters(NamedTuple):
     beta2: float64 = float64(0)
     epsilon: float64 = float64(0)
     adds_epsilon_last: bool = False  # after correcting the second moment's bias, as PyTorch does
+    average_decay: float64 = float64(0)
 
 
 class StartStep(Op, kernel="start_step"):

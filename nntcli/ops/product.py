@@ -27,6 +27,7 @@ class Product(Multiplying):
     decay: float = 0.0
     first_moment: MaybeUpdated = None  # with the weight's shape and strides
     second_moment: MaybeUpdated = None
+    average: MaybeUpdated = None
 
     @property
     def out(self) -> View:
@@ -82,4 +83,5 @@ class Product(Multiplying):
             decay=update.decay,
             first_moment=like_out(first) if first else None,
             second_moment=like_out(second) if second else None,
+            average=like_out(update.average) if update.average else None,
         )

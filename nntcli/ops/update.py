@@ -12,6 +12,7 @@ class Coefficients(NamedTuple):
     first  = first_keep * first + first_gain * g
     second = second_keep * second + second_gain * g * g
     weight = weight - shrink * weight - rate * (g, or first, or first / (sqrt(second) + epsilon))
+    average = average + average_gain * (weight - average)
     """
 
     rate: float
@@ -21,6 +22,7 @@ class Coefficients(NamedTuple):
     second_keep: float = 0.0
     second_gain: float = 0.0
     epsilon: float = 0.0
+    average_gain: float = 0.0
 
 
 class ApplyGradient(Op, kernel="apply_gradient"):
@@ -31,3 +33,4 @@ class ApplyGradient(Op, kernel="apply_gradient"):
     first_moment: MaybeUpdated = None
     second_moment: MaybeUpdated = None
     factor: MaybeInput = None  # one value, by default 1; a negative one cancels the update
+    average: MaybeUpdated = None

@@ -168,7 +168,7 @@ class Instance:
                 self._initialize_rounded(weight)
 
     def initialize_masters(self) -> None:
-        """Copies float16 weights to the float32 masters that the optimizer updates."""
+        """Copies the weights to the optimizer's masters, and to its raw weights if it averages."""
         self._initialize(INITIALIZE_MASTERS, None)
 
     def _initialize_rounded(self, weight: Weight) -> None:

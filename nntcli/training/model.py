@@ -56,9 +56,9 @@ class Model:
         )
         if self.mode is Mode.TRAIN and not any(learners):
             raise InputError(spec.path, "no layer has weights to train", "Are they all frozen?")
-        trained = self.graph.weights if self.mode is Mode.TRAIN else ()
-        uses = [weight for node in self.graph.nodes.values() for weight in node.weights.values()]
-        self.optimizer = Optimizer(spec.optimizer, spec.schedule, trained, uses)
+        self.optimizer = self._make_optimizer()
+        if self.optimizer.raw_weights:
+            self.graph = replace(self.graph, raw_weights=self.optimizer.raw_weights)
         self.text_capacity: Capacity | None = None
         """What a step holds, if the model is one `for_texts`."""
         self.for_one_text: Model | None = None  # the model that it was then made from
@@ -71,6 +71,15 @@ class Model:
             if self.mode is Mode.EVALUATE and spec.scored_sets:
                 name = spec.scored_sets[-1]
             self.graph = self._graph_for(self._expected_label_sizes(name))
+
+    def _make_optimizer(self) -> Optimizer:
+        keys, schedule = self.spec.optimizer, self.spec.schedule
+        uses = [weight for node in self.graph.nodes.values() for weight in node.weights.values()]
+        if self.mode is not Mode.TRAIN:
+            return Optimizer(keys, schedule, (), uses)
+        of_norms = (weight for node in self.batch_norms for weight in node.weights.values())
+        statistics = [weight for weight in of_norms if not weight.has_gradient]
+        return Optimizer(keys, schedule, self.graph.weights, uses, statistics)
 
     def for_set(self, name: str) -> "Model":
         """Like `for_labels`, for a data set of the model file that has not been opened."""
@@ -208,7 +217,7 @@ class Model:
         views += [view for pair in self.graph.token_means.values() for view in pair]
         views += [
             *optimizer.moments,
-            *optimizer.masters.values(),
+            *optimizer.copies,
             *optimizer.controls,
             *CONTROLS,
         ]
@@ -232,7 +241,7 @@ class Model:
             return checkpoint
         moments, masters = (
             {view.tensor.name: values_of(view) for view in views}
-            for views in (self.optimizer.moments, self.optimizer.masters.values())
+            for views in (self.optimizer.moments, self.optimizer.copies)
         )
         return replace(checkpoint, optimizer=self.optimizer.name, moments=moments, masters=masters)
 

@@ -1,6 +1,9 @@
 """The optimizer's state and its ops.
 
 SGD, Adam and AdamW share one update kernel. They differ in their moments and their coefficients.
+
+With `average_decay`, a weight's own tensor holds its moving average, so whatever scores, saves or
+exports the model needs to know nothing of that. Only the training step reads the raw values.
 """
 
 from collections.abc import Iterable, Sequence
@@ -19,12 +22,13 @@ from nntcli.config.optimizers import (
     Stepwise,
     name_of,
 )
-from nntcli.graph.updates import ALL_LAYERS
+from nntcli.graph.updates import ALL_LAYERS, if_norm_is_finite
 from nntcli.layers.weight import Weight
 from nntcli.ops import controls
 from nntcli.ops.axes import Float64Table, Table
 from nntcli.ops.bookkeeping import Curve, FinishStep, Hyperparameters, RateSchedule, StartStep
 from nntcli.ops.dtypes import FLOAT32, INT64
+from nntcli.ops.formula import value
 from nntcli.ops.map import assign
 from nntcli.ops.op import Op, Phase, Site
 from nntcli.ops.step import Step
@@ -51,8 +55,13 @@ class Optimizer:
         schedule: ScheduleKeys,
         weights: Iterable[Weight],
         uses: Sequence[Weight],
+        statistics: Iterable[Weight] = (),
     ) -> None:
-        """`uses` has a shared weight once for each of its layers, in execution order."""
+        """`uses` has a shared weight once for each of its layers, in execution order.
+
+        `statistics` are the moving ones of batch norms. They are averaged with the weights, so
+        that both stem from the same steps.
+        """
         self._keys, self._schedule = keys, schedule
         self.name = name_of(keys)
         trained = [weight for weight in weights if weight.is_trained]
@@ -75,9 +84,25 @@ class Optimizer:
         }
         # A narrow type would lose small updates. So the optimizer updates a float32 master copy,
         # and rounds that into the weight.
-        self.masters = {
-            w.view: _state(w, "master") for w in trained if w.view.tensor.dtype is not FLOAT32
+        narrow = [weight for weight in trained if weight.view.tensor.dtype is not FLOAT32]
+        self._masters = {weight.name: _state(weight, "master") for weight in narrow}
+        self.raw_weights: dict[str, View] = {}
+        self._average_masters: dict[str, View] = {}
+        self._statistics: dict[str, Weight] = {}
+        if keys.average_decay:
+            self._statistics = {weight.name: weight for weight in statistics}
+            self._average_masters = {weight.name: _state(weight, "average") for weight in narrow}
+            self.raw_weights = {
+                weight.name: weight.view.like(f"{weight.name}:raw", Role.WEIGHT)
+                for weight in [*trained, *self._statistics.values()]
+            }
+        self.copies = {
+            group[weight.name]: weight.view
+            for group in (self._masters, self._average_masters, self.raw_weights)
+            for weight in [*trained, *self._statistics.values()]
+            if weight.name in group
         }
+        """The state that starts as a copy of a weight, each with that weight."""
 
     @property
     def moments(self) -> list[View]:
@@ -89,21 +114,27 @@ class Optimizer:
 
     @property
     def master_initializers(self) -> list[Op]:
-        return [assign(master, weight) for weight, master in self.masters.items()]
+        return [assign(copy, weight) for copy, weight in self.copies.items()]
 
     def apply_gradient(self, weight: Weight, gradient: View, factor: View | None) -> Iterable[Op]:
-        master, decay = self.masters.get(weight.view), self._decays[weight.name]
+        master, decay = self._masters.get(weight.name), self._decays[weight.name]
         group = self._groups.index(self._group_of[weight.name])
         coefficients = self.coefficients.slice(0, range(group, group + 1))
         coupled = weight.regularizer + decay.coupled
         moments = self._moments[weight.name]
         first = moments[0] if moments else None
         second = moments[1] if len(moments) > 1 else None
+        raw, average = weight.view, None
+        if weight.name in self.raw_weights:
+            raw = self.raw_weights[weight.name]
+            average = self._average_masters.get(weight.name, weight.view)
         yield ApplyGradient(
-            master or weight.view, gradient, coefficients, coupled, first, second, factor
+            master or raw, gradient, coefficients, coupled, first, second, factor, average
         )
         if master:
-            yield assign(weight.view, master)
+            yield assign(raw, master)
+        if master and average:
+            yield assign(weight.view, average)
 
     def with_bookkeeping(self, step: Step, scales_loss: bool) -> Step:
         """The training step, between ops that set its coefficients and count its iteration."""
@@ -124,7 +155,17 @@ class Optimizer:
             scaling = controls.GRADIENT_NORM, controls.LOSS_SCALE, controls.STEPS_AT_SCALE
         site = Site(ALL_LAYERS, Phase.APPLY_GRADIENT)
         finish = FinishStep(controls.CLOCK, controls.STEP_OUTCOME, *scaling, site=site)
-        return step.with_ops([start, *step.ops, finish])
+        averaging = [op.placed(site) for op in self._average_statistics(scales_loss)]
+        return step.with_ops([start, *step.ops, *averaging, finish])
+
+    def _average_statistics(self, scales_loss: bool) -> Iterable[Op]:
+        column = Coefficients._fields.index("average_gain")
+        gain = value(self.coefficients.reshape(-1).slice(0, range(column, column + 1)))
+        if scales_loss:
+            gain = if_norm_is_finite(gain, 0)
+        for name, weight in self._statistics.items():
+            average = value(weight.view)
+            yield assign(weight.view, average + gain * (self.raw_weights[name] - average))
 
 
 def _moment_names(keys: OptimizerKeys) -> tuple[str, ...]:
@@ -170,14 +211,16 @@ def _decay(keys: OptimizerKeys, weight: Weight, layer_decay: float | None) -> De
 
 
 def _hyperparameters(keys: OptimizerKeys) -> Hyperparameters:
+    decay = float64(keys.average_decay)
     if isinstance(keys, Sgd):
-        return Hyperparameters(is_adam=False, beta1=float64(keys.momentum))
+        return Hyperparameters(is_adam=False, beta1=float64(keys.momentum), average_decay=decay)
     return Hyperparameters(
         is_adam=True,
         beta1=float64(keys.beta1),
         beta2=float64(keys.beta2),
         epsilon=float64(keys.epsilon),
         adds_epsilon_last=keys.torch_ref,
+        average_decay=decay,
     )
 
 

@@ -58,7 +58,7 @@ class Checkpoint:
     weights: dict[str, Values]  # in the order of a .bin
     optimizer: str = ""
     moments: dict[str, Values] = field(default_factory=dict)  # in the order of their weights
-    masters: dict[str, Values] = field(default_factory=dict)  # float32 copies of float16 weights
+    masters: dict[str, Values] = field(default_factory=dict)  # the state that starts as the weights
     bin_dtypes: dict[str, DType] = field(default_factory=dict)  # in a .bin, where not float32
     file_types: dict[str, FileType] = field(default_factory=dict)  # in other files, where narrower
     preparation: str = ""  # of the data, as JSON

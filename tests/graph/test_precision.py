@@ -77,7 +77,7 @@ def test_a_run_that_does_not_train_rounds_its_matrices_and_filters(types, packed
 def test_trained_weights_and_their_gradients_are_float32(types, frozen):
     model = model_of(types, *MIXED)
     assert weight_types(model) == {"adapted:weight": f"packed {frozen}"}
-    assert not model.optimizer.masters and not scales_loss(model.graph)
+    assert not model.optimizer.copies and not scales_loss(model.graph)
     ops = Lowering(model.graph, Mode.TRAIN, 2, model.optimizer.apply_gradient).step().ops
     tensors = {view.tensor for op in ops for view in op.writes}
     assert {t.dtype.name for t in tensors if t.role is Role.GRADIENT} == {"float32"}

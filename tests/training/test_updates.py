@@ -180,7 +180,7 @@ def test_master_weights_keep_updates_too_small_for_float16(engine):
         model={"loss": "mse", "model_tensor_type": "fp16-fp32"},
     )
     runner = Runner(build(text, "optimizer.type=sgd", "optimizer.learning_rate=1e-5"), engine, 1)
-    ((weight, master),) = runner.model.optimizer.masters.items()
+    ((master, weight),) = runner.model.optimizer.copies.items()
     runner.array(weight)[...] = runner.array(master)[...] = runner.inputs[0][...] = 1
     runner.labels[0][...] = 0
     for _ in range(500):

@@ -99,9 +99,10 @@ class ExportedSteps:
     @cached_property
     def _backups(self) -> list[tuple[View, View]]:
         """Of what the forward pass changes, such as batch norm's statistics."""
-        weights = self.model.graph.weights
-        changed = (w for w in weights if not w.is_trained and w.name not in self.frozen)
-        return [(w.view, w.view.like(f"{w.name}:backup", Role.CONTROL)) for w in changed]
+        graph = self.model.graph
+        changed = (w for w in graph.weights if not w.is_trained and w.name not in self.frozen)
+        views = map(graph.in_training, changed)
+        return [(view, view.like(f"{view.tensor.name}:backup", Role.CONTROL)) for view in views]
 
     def _training_job(self) -> Job:
         batch = self.model.spec.model.batch_size

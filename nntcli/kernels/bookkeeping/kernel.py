@@ -87,12 +87,23 @@ def curve_at(schedule: RateSchedule, iteration: int, warmup_steps: int, run_step
 
 
 @helper
+def average_gain_at(decay: float64, iteration: int) -> float:
+    """The share that this step's weights get in their average.
+
+    Early weights are far from the final ones, so the average reaches back over only about a tenth
+    of the steps so far, until `decay` is the tighter limit. This is TensorFlow's warm-up.
+    """
+    return 1 - min(decay, (1 + iteration) / (10 + iteration))
+
+
+@helper
 def coefficients_at(
     keys: Hyperparameters, iteration: int, rate: float, weight_decay: float
 ) -> Coefficients:
     beta1, beta2 = keys.beta1, keys.beta2
+    average_gain = average_gain_at(keys.average_decay, iteration)
     if not keys.is_adam:
-        return Coefficients(rate, 0.0, beta1, 1.0, 0.0, 0.0, 0.0)
+        return Coefficients(rate, 0.0, beta1, 1.0, 0.0, 0.0, 0.0, average_gain)
     first_bias = 1 - power(beta1, iteration + 1)
     second_bias = square_root(1 - power(beta2, iteration + 1))
     return Coefficients(
@@ -103,6 +114,7 @@ def coefficients_at(
         second_keep=beta2,
         second_gain=1 - beta2,
         epsilon=keys.epsilon * second_bias if keys.adds_epsilon_last else keys.epsilon,
+        average_gain=average_gain,
     )
 
 

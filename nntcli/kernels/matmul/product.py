@@ -49,7 +49,8 @@ class ProductSchedule(Schedule[AnyProduct], of=Product):
     def state(self) -> tuple[View | float | None, ...]:
         """The fields of the update kernel's `State`. Without an update, its weight is None."""
         op = self.op
-        return op.weight, op.first_moment, op.second_moment, op.coefficients, float(op.decay)
+        tensors = op.weight, op.first_moment, op.second_moment, op.average
+        return *tensors, op.coefficients, float(op.decay)
 
     @property
     def plain_out(self) -> View | None:

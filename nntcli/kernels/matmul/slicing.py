@@ -83,6 +83,7 @@ def _output_slice(op: MatMul, letter: str, part: range, summation: Summation) ->
         initial=like_out(op.initial) if op.initial else None,
         first_moment=like_out(op.first_moment) if op.first_moment else None,
         second_moment=like_out(op.second_moment) if op.second_moment else None,
+        average=like_out(op.average) if op.average else None,
     )
     return tuned(piece, summation=summation)
 
@@ -155,5 +156,5 @@ def _storing(op: MatMul, sums: View) -> MatMul:
     """The op without its scale, its epilogue or its update."""
     if op.scale:
         op = replace(op, scale=None, bias=None)
-    epilogue = assign(sums, PRODUCT)
-    return replace(op, epilogue=epilogue, coefficients=None, first_moment=None, second_moment=None)
+    op = replace(op, coefficients=None, first_moment=None, second_moment=None, average=None)
+    return replace(op, epilogue=assign(sums, PRODUCT))
