@@ -109,7 +109,9 @@ def test_a_save_has_the_averages_as_its_weights():
     saved = load_file("model.safetensors")
     for name in ("a:weight", "norm:moving_mean"):
         assert not np.allclose(saved[name], saved[f"optimizer:{name}:raw"])
-    with Network("model.yaml", "model.safetensors", settings={"optimizer.average_decay": 0}) as reader:
+    with Network(
+        "model.yaml", "model.safetensors", settings={"optimizer.average_decay": 0}
+    ) as reader:
         assert reader.evaluate().loss == pytest.approx(tested, rel=1e-6)
 
 
@@ -122,7 +124,9 @@ def test_a_save_has_the_averages_as_its_weights():
 def test_resuming_gives_the_same_bits(suffix, setting):
     nntcli("train", "--set", setting, "--save", f"whole.{suffix}")
     for epochs in (1, 2):
-        nntcli("train", "--set", setting, "--save", f"parts.{suffix}", "--resume", "--epochs", epochs)
+        nntcli(
+            "train", "--set", setting, "--save", f"parts.{suffix}", "--resume", "--epochs", epochs
+        )
     native = "bin.safetensors" if suffix == "bin" else suffix
     np.testing.assert_equal(load_file(f"parts.{native}"), load_file(f"whole.{native}"))
 
