@@ -11,10 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nntcli.api.weights import check_meaning, saved_weights, with_adapter_opened
+from nntcli.config.source import Notice
 from nntcli.data.dataset import Dataset
 from nntcli.data.listener import Listener
 from nntcli.data.loader import Batching
 from nntcli.data.preparation import Preparation
+from nntcli.data.scaling import needs_doubles
 from nntcli.data.sets import open_sets, usual_preparation
 from nntcli.engine import Engine
 from nntcli.errors import InputError
@@ -83,6 +85,7 @@ def export_object(
         save_weights(weights_path, first, Progress(), notice, with_checksum=True)
     replace_with_backup(header_path, built.header.encode(), notice)
     replace_with_backup(path, built.object_file, notice)
+    _notice_rounding(model.for_predicting(), start.preparation, path, notice)
     cost = f", and a step about {built.slowdown:.1f} times as long" if built.slowdown > 1.05 else ""
     notice(
         f"{prefix}_open takes {size_text(built.memory_bytes)} with {model.threads} thread(s){cost}."
@@ -103,9 +106,11 @@ def _start(
     """Training on the device is a new run. It starts as `train --weights` would."""
     spec, notice, constants = model.spec, listener.notice, {CLOCK: np.array([seed, 0])}
     fresh_layers: list[str] = []
+    is_first_run = False
     if model.mode is not Mode.TRAIN or (weights is None and spec.save_path.exists()):
         source = saved_weights(model, weights, notice)
     else:
+        is_first_run = weights is None
         weights = with_adapter_opened(weights, model, notice, is_new_run=True)
         if not isinstance(weights, WeightStore):  # a `Network` has already applied `fresh`
             fresh_layers = fresh_layers_of(model, has_weights=weights is not None)
@@ -121,13 +126,33 @@ def _start(
     if model.mode is Mode.TRAIN and scales_loss(model.graph):
         constants[LOSS_SCALE] = np.array([spec.model.loss_scale])
     needs_samples = model.mode is Mode.TRAIN and _check_training_set(model)
-    if needs_samples or (fresh_layers and "train_set" in spec.data):
+    # Trained weights keep their preparation, so that they predict as they did.
+    learns = bool(fresh_layers) or (is_first_run and _first_run_needs_samples(model))
+    if needs_samples or (learns and "train_set" in spec.data):
         with ExitStack() as files:
             sets = open_sets(spec, model.ports, ["train_set"], saved, seed, listener, files)
             constants |= _constants_from(model, sets.by_name["train_set"])
-        saved = sets.preparation if fresh_layers or not saved else saved
-    predictor = model.for_predicting()
-    return Start(source, saved or usual_preparation(spec, predictor.ports, listener), constants)
+        saved = sets.preparation if learns or not saved else saved
+    preparation = saved or usual_preparation(spec, model.for_predicting().ports, listener)
+    return Start(source, preparation, constants)
+
+
+def _first_run_needs_samples(model: Model) -> bool:
+    """Whether it may prepare them neither as `pretrained` says nor as `usual_preparation` does."""
+    keys = model.spec.model
+    return bool(keys.pretrained or keys.validation_split) and not keys.tokenizer
+
+
+def _notice_rounding(model: Model, preparation: Preparation, path: Path, notice: Notice) -> None:
+    ports = [*model.ports.inputs, *model.output_ports]
+    affines = preparation.affines(model.ports) + preparation.label_affines(model.output_ports)
+    pairs = zip(ports, affines, strict=True)
+    if names := [f"[{port.layer}]" for port, affine in pairs if needs_doubles(affine)]:
+        notice(
+            f"{path} takes and gives float32, which loses much of the values of "
+            f"{listed(names, MAX_LISTED)}: they differ little for their size, as Unix times do. "
+            "Subtract a constant from them, and train again."
+        )
 
 
 def _check_training_set(model: Model) -> bool:

@@ -21,6 +21,7 @@ FLATTEN_HINT = (
 )
 
 LARGEST_PROBABILITY = 1.001  # a label may have been rounded
+SUM_TOLERANCE = 0.02  # how far from 1 the sum of a softmax's label may be
 
 
 def fit_input(array: StoredArray, port: Port) -> StoredArray:
@@ -149,7 +150,7 @@ def _check_probabilities(array: StoredArray, port: Port) -> None:
         return
     for first, chunk in array.chunks():
         sums = chunk.reshape(len(chunk), -1, port.shape.width).sum(axis=2, dtype=np.float64)
-        if (is_bad := abs(sums - 1) > 0.02).any():
+        if (is_bad := abs(sums - 1) > SUM_TOLERANCE).any():
             row, position = np.argwhere(is_bad)[0]
             raise InputError(
                 array.place(first + row),

@@ -17,6 +17,11 @@ from nntcli.errors import InputError
 Affine = NDArray[np.float64]
 """[2, parts]: a factor, then an offset, for each of the equal parts that a sample is cut into."""
 
+# Beyond these, unscaled values need float64. At this many standard deviations from zero, float32
+# rounds a value by a thousandth of one.
+MAX_FLOAT32_OFFSET = 2**14
+MAX_FLOAT32_FACTOR = 1e30
+
 Refusal = Callable[[str, str, str], InputError]
 """Makes an error from the key at fault, the cause and a hint."""
 
@@ -72,6 +77,14 @@ def inverse(affine: Affine | None) -> Affine | None:
         return None
     factor, offset = affine
     return np.array([1 / factor, -offset / factor])
+
+
+def needs_doubles(affine: Affine | None) -> bool:
+    """Whether the unscaled values are too large for float32's precision, as Unix times are."""
+    if affine is None:
+        return False
+    factor, offset = np.abs(affine).max(axis=1)
+    return bool(offset > MAX_FLOAT32_OFFSET or factor > MAX_FLOAT32_FACTOR)
 
 
 def stated_scale(spec: DataSpec) -> Scale | None:

@@ -16,13 +16,32 @@ PADDING = -1
 
 
 class CheckValues(Op, kernel="check_values"):
-    """Each value must be finite, and either from `lowest` to `highest` or equal to `exception`."""
+    """Each value must be `exception`, or else finite and from `lowest` to `highest`."""
 
     values: Input
     lowest: float = -inf  # the range must include 0
     highest: float = inf
     exception: float = 0.0
     if_not_finite: int = Status.NOT_FINITE
+    fault: Updated = BAD_VALUE
+
+
+class CheckSums(RowOp, kernel="check_sums"):
+    """Each row of probabilities[rows, columns] must add up to 1, within `tolerance`."""
+
+    probabilities: Input
+    tolerance: float
+    fault: Updated = BAD_VALUE
+
+
+class FindClasses(RowOp, kernel="find_classes"):
+    """classes[rows] = where the 1 is in one_hot[rows, columns], or UNSCORED in a row of zeros.
+
+    Any other row is a fault.
+    """
+
+    one_hot: Input
+    classes: Output  # int32
     fault: Updated = BAD_VALUE
 
 

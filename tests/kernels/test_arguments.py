@@ -2,7 +2,14 @@ import numpy as np
 import pytest
 
 from nntcli.executable.status import Status
-from nntcli.ops.arguments import PADDING, CheckValues, CopySamples, PackTexts
+from nntcli.ops.arguments import (
+    PADDING,
+    CheckSums,
+    CheckValues,
+    CopySamples,
+    FindClasses,
+    PackTexts,
+)
 from nntcli.ops.axes import Table
 from nntcli.ops.loss import UNSCORED
 from tests.kernels.bench import FLAT_SIZES, MATRIX_SIZES
@@ -31,6 +38,41 @@ def test_check_values_without_a_range_takes_all_finite_values(bench):
     largest = np.finfo(np.float32).max
     assert status_of(bench, [largest, -largest] * 40) == Status.OK
     assert status_of(bench, [np.inf], if_not_finite=Status.DIVERGED) == Status.DIVERGED
+    assert status_of(bench, [1, -np.inf], exception=-np.inf) == Status.OK
+    assert status_of(bench, [1, np.inf], exception=-np.inf) == Status.NOT_FINITE
+
+
+@pytest.mark.parametrize(("rows", "columns"), MATRIX_SIZES)
+def test_check_sums_finds_one_bad_row(bench, rows, columns):
+    for factor, status in (
+        (1.01, Status.OK),
+        (1.03, Status.OUT_OF_RANGE),
+        (0, Status.OUT_OF_RANGE),
+    ):
+        probabilities = bench.random.dirichlet(np.ones(columns), rows)
+        probabilities[-1] *= factor
+        fault = bench.given([Status.OK], dtype="int64")
+        bench.run(CheckSums(bench.given(probabilities), 0.02, fault))
+        assert bench[fault] == status
+
+
+def find_classes(bench, one_hot):
+    classes, fault = bench.empty(len(one_hot), dtype="int32"), bench.given([0], dtype="int64")
+    bench.run(FindClasses(bench.given(one_hot), classes, fault))
+    return bench[classes].tolist(), bench[fault][0]
+
+
+@pytest.mark.parametrize(("rows", "columns"), MATRIX_SIZES)
+def test_find_classes_undoes_one_hot(bench, rows, columns):
+    classes = bench.random.integers(columns, size=rows)
+    classes[1::3] = UNSCORED
+    one_hot = np.float32(classes[:, None] == np.arange(columns))
+    assert find_classes(bench, one_hot) == (classes.tolist(), Status.OK)
+
+
+@pytest.mark.parametrize("row", [[1, 1, 0], [0.5, 0.5, 0], [0, 1, 1e-9], [0, 0, 2]])
+def test_find_classes_refuses_other_rows(bench, row):
+    assert find_classes(bench, [[0, 1, 0], row])[1] == Status.OUT_OF_RANGE
 
 
 @pytest.mark.parametrize(("rows", "columns"), MATRIX_SIZES)

@@ -9,12 +9,19 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from nntcli.data.checks import LARGEST_PROBABILITY
+from nntcli.data.checks import LARGEST_PROBABILITY, SUM_TOLERANCE
 from nntcli.data.ports import Port
 from nntcli.data.scaling import Affine
 from nntcli.executable.format import Pool, PoolKind
 from nntcli.executable.status import Status
-from nntcli.ops.arguments import PADDING, CheckValues, CopySamples, PackTexts
+from nntcli.ops.arguments import (
+    PADDING,
+    CheckSums,
+    CheckValues,
+    CopySamples,
+    FindClasses,
+    PackTexts,
+)
 from nntcli.ops.axes import Table
 from nntcli.ops.controls import LOSS
 from nntcli.ops.dividing import cut
@@ -36,11 +43,16 @@ class Argument(NamedTuple):
     affine: Affine | None = None  # applied on the way in, or for an output on the way out
     has_class_numbers: bool = False  # one for each row of a label
     is_padded: bool = False  # a text that may end early, or an output for each of its tokens
+    becomes_class_numbers: bool = False  # a one-hot label, if the training set has class numbers
 
     @property
     def size(self) -> int:
         """The values in a sample."""
         return self.port.compact_size if self.has_class_numbers else self.port.shape.size
+
+    @property
+    def size_in_step(self) -> int:
+        return self.port.compact_size if self.becomes_class_numbers else self.size
 
     @property
     def pool(self) -> Pool:
@@ -62,7 +74,7 @@ class TakeArguments:
         arguments = [*self.inputs, *self.labels]
         arrays = {each.pool: each.view(self.samples) for each in arguments}
         ops: list[Op] = [assign(copy, view) for view, copy in self.backups]
-        ops += [_check(arrays[each.pool], each) for each in arguments]
+        ops += [op for each in arguments for op in _checks(arrays[each.pool], each)]
         sources = [(each, arrays[each.pool]) for each in arguments]
         is_packed = len(step.inputs) > len(self.inputs)  # it also takes `Packed`'s arrays
         if self.inputs[0].is_padded and not is_packed:
@@ -142,15 +154,25 @@ def _packing(step: Step, sources: Sequence[Source]) -> Iterator[list[Op]]:
 
 
 def _copy(placeholder: View, samples: View, argument: Argument) -> Op:
-    out = placeholder.slice(0, range(samples.shape[0])).reshape(*samples.shape)
-    return CopySamples(out, samples, _table_of(argument.affine))
+    out = placeholder.slice(0, range(samples.shape[0]))
+    if argument.becomes_class_numbers:
+        return FindClasses(samples.reshape(-1, argument.port.shape.width), out.reshape(-1))
+    return CopySamples(out.reshape(*samples.shape), samples, _table_of(argument.affine))
 
 
 def _table_of(affine: Affine | None) -> Table:
     return Table(() if affine is None else affine.ravel().tolist())
 
 
-def _check(array: View, argument: Argument) -> Op:
+def _checks(array: View, argument: Argument) -> Iterator[Op]:
+    """Those that a data set's values get."""
+    yield _check_values(array, argument)
+    is_softmax = argument.port.is_probability and argument.port.function == "softmax"
+    if is_softmax and not (argument.has_class_numbers or argument.becomes_class_numbers):
+        yield CheckSums(array.reshape(-1, argument.port.shape.width), SUM_TOLERANCE)
+
+
+def _check_values(array: View, argument: Argument) -> Op:
     port = argument.port
     if argument.has_class_numbers:
         return CheckValues(array, 0, _largest_below(port.shape.width), UNSCORED)
@@ -160,6 +182,8 @@ def _check(array: View, argument: Argument) -> Op:
         # This makes sure that int32 holds them. Each lookup checks against its own table.
         highest = _largest_below(np.nan_to_num(port.limits, nan=2**31).clip(max=2**31).max())
         return CheckValues(array, 0, highest, PADDING if argument.is_padded else 0)
+    if port.limits is not None and np.isinf(port.limits).any():
+        return CheckValues(array, exception=-np.inf)  # which a mask may hold
     return CheckValues(array)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from nntcli import __version__
 from nntcli.exchange.c.arguments import Argument
 from nntcli.exchange.c.interface import Function
+from nntcli.exchange.c.preprocessing import Constant, preprocessing_notes
 from nntcli.exchange.c.steps import ExportedSteps
 from nntcli.executable.image import Image
 from nntcli.executable.status import MESSAGES
@@ -39,6 +40,7 @@ class Header:
             '#ifdef __cplusplus\nextern "C" {\n#endif',
             *self._sizes(schedule_steps),
             *map(self._argument, self._steps.inputs + self._steps.labels + self._steps.outputs),
+            *self._preprocessing(),
             *self._names(),
             self._statuses(),
             self._named("typedef struct net net;"),
@@ -92,6 +94,13 @@ class Header:
         port, is_scaled = argument.port, argument.affine is not None
         if argument.has_class_numbers:
             return f"a class number for each position, or {UNSCORED} where nothing is scored."
+        if argument.becomes_class_numbers:
+            return (
+                "exactly 1 for a sample's or a position's own class, and 0 for the others. "
+                "All zeros mean that it is not scored."
+            )
+        if argument.kind == "label" and port.has_classes and port.shape.width == 1:
+            return "0 for the first of two classes, and 1 for the second."
         if argument.kind == "label" and port.has_classes:
             return "a probability for each class: 1 for a sample's own, and 0 for the others."
         if argument.kind == "output" and argument.is_padded:
@@ -105,6 +114,11 @@ class Header:
         if is_scaled:
             return "unscaled values, as the training data had them. They are scaled inside."
         return "values as the first layer takes them. Nothing scales them."
+
+    def _preprocessing(self) -> Iterator[str]:
+        steps = self._steps
+        for note in preprocessing_notes(steps.model.spec, steps.preparation, steps.inputs[0].port):
+            yield self._defines(note.about, {k: _constant(v) for k, v in note.values.items()})
 
     def _names(self) -> Iterator[str]:
         preparation = self._steps.preparation
@@ -142,6 +156,14 @@ class Header:
     def _named(self, text: str) -> str:
         names = {"net": self._prefix, "NET": self._prefix.upper()}
         return re.sub(r"\b(net|NET)(?=_|\b)", lambda match: names[match[0]], text)
+
+
+def _constant(value: Constant) -> str:
+    if isinstance(value, str):
+        return _literal(value)
+    if isinstance(value, Sequence):
+        return _list(map(_constant, value))
+    return f"({value})" if value < 0 else str(value)
 
 
 def _literal(text: str) -> str:

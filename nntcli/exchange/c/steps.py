@@ -106,7 +106,7 @@ class ExportedSteps:
 
     def _training_job(self) -> Job:
         batch = self.model.spec.model.batch_size
-        model = self.model.for_labels([label.size for label in self._loss_labels])
+        model = self.model.for_labels([label.size_in_step for label in self._loss_labels])
         last_pass = TakeArguments(batch, self.inputs, self._loss_labels, backups=self._backups)
         # Padding changes nothing before it in a model that can continue a sequence. So its texts
         # need no packing, and a budget may split their batch.
@@ -147,7 +147,11 @@ class ExportedSteps:
             is_compact = bool(self._text_predictor) or port.are_class_numbers(size)
             has_class_numbers = port.is_per_token and port.takes_integers and is_compact
             own_number = 0 if ports.shares_label else number
-            labels.append(Argument("label", own_number, port, affine, has_class_numbers))
+            label = Argument("label", own_number, port, affine, has_class_numbers)
+            # The loss then rounds as it does in a run on the training set.
+            if data and port.takes_integers and port.are_class_numbers(size):
+                label = label._replace(becomes_class_numbers=not has_class_numbers)
+            labels.append(label)
         return labels
 
 

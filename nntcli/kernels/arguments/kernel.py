@@ -28,13 +28,54 @@ def check_values(
     zeros, largest, largest_negated = splat(0), splat(0), splat(0)
     for i in range(start, end, LANES):
         x = load(values + i, end - i)
-        zeros += x - x  # NaN, unless x is finite
         x = where(equal(x, exception), 0, x)
+        zeros += x - x  # NaN, unless x is finite
         largest, largest_negated = maximum(largest, x), maximum(largest_negated, -x)
     if sum_lanes(zeros) != 0:
         fault[0] = if_not_finite
     elif largest_lane(largest) > highest or -largest_lane(largest_negated) < lowest:
         fault[0] = Status.OUT_OF_RANGE.value
+
+
+@kernel
+def check_sums(
+    task: int,
+    probabilities: Floats,
+    tolerance: float,
+    rows: int,
+    columns: int,
+    task_rows: int,
+    fault: Ints,
+) -> None:
+    first, end = share(task, task_rows, rows)
+    for row in range(first, end):
+        sums = splat(0)
+        for i in range(0, columns, LANES):
+            sums += load(probabilities + (row * columns + i), columns - i)
+        if abs(sum_lanes(sums) - 1) > tolerance:
+            fault[0] = Status.OUT_OF_RANGE.value
+
+
+@kernel
+def find_classes(
+    task: int,
+    one_hot: Floats,
+    classes: Int32s,
+    rows: int,
+    columns: int,
+    task_rows: int,
+    fault: Ints,
+) -> None:
+    first, end = share(task, task_rows, rows)
+    for row in range(first, end):
+        found = UNSCORED
+        for column in range(columns):
+            probability = one_hot[row * columns + column]
+            if probability == 1 and found == UNSCORED:
+                found = column
+            elif probability != 0:
+                fault[0] = Status.OUT_OF_RANGE.value
+        classes[row] = found
 
 
 @kernel

@@ -3,13 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
 import onnx
 from onnx import TensorProto, ValueInfoProto, helper
 
 from nntcli import __version__
 from nntcli.config.values import Connection, Shape
-from nntcli.data.scaling import Affine, inverse
+from nntcli.data.scaling import Affine, inverse, needs_doubles
 from nntcli.errors import InputError
 from nntcli.exchange.onnx.exporting import attention, sequences  # noqa: F401 (it registers its layers)
 from nntcli.exchange.onnx.exporting.builder import Builder, Value
@@ -24,11 +23,6 @@ from nntcli.weights.safetensors import QUANTIZED_KEY
 from nntcli.weights.values import Arrays
 
 MAX_FILE_BYTES = 2**31 - 2**24  # a protobuf holds 2 GiB, and the graph needs some of it
-
-# Beyond these, an input is scaled in float64. At this many standard deviations from zero, float32
-# rounds a value by a thousandth of one.
-MAX_FLOAT32_OFFSET = 2**14
-MAX_FLOAT32_FACTOR = 1e30
 
 
 def to_onnx(
@@ -49,13 +43,13 @@ def to_onnx(
     builder, values = Builder(), dict[Connection, Value]()
     ports = [(n, k, shape) for n in graph.inputs for k, shape in enumerate(n.input_shapes)]
     inputs = [
-        _port(str(Connection(node.name, k)), shape, _needs_doubles(affine))
+        _port(str(Connection(node.name, k)), shape, needs_doubles(affine))
         for (node, k, shape), affine in zip(ports, affines, strict=True)
     ]
     given: dict[LayerNode, list[Value]] = {node: [] for node in graph.inputs}
     for (node, _, shape), port, affine in zip(ports, inputs, affines, strict=True):
         builder.scope = f"{node.name}/preprocessing"
-        is_double = _needs_doubles(affine)
+        is_double = needs_doubles(affine)
         x = _scaled(Value(builder, port.name), affine, shape, is_double)
         given[node].append(x.then("Cast", to=TensorProto.FLOAT) if is_double else x)
     dequantized = {name: add_weight(builder, name, weights[name], types[name]) for name in record}
@@ -70,7 +64,7 @@ def to_onnx(
         values |= {Connection(node.name, k): value for k, value in enumerate(results)}
     outputs = []
     for end, affine in zip(graph.outputs, label_affines, strict=True):
-        node, shape, is_double = graph.nodes[end.layer], graph.shape_of(end), _needs_doubles(affine)
+        node, shape, is_double = graph.nodes[end.layer], graph.shape_of(end), needs_doubles(affine)
         builder.scope = f"{node.name}/postprocessing"
         y = values[end].then("Cast", to=TensorProto.DOUBLE) if is_double else values[end]
         y = _scaled(y, inverse(affine), shape, is_double)
@@ -118,14 +112,6 @@ def _export_layer(
     if node.keys.distribute:
         return [y.reshape(-1, *shape) for y, shape in zip(results, node.output_shapes, strict=True)]
     return results
-
-
-def _needs_doubles(affine: Affine | None) -> bool:
-    """Whether the unscaled values are too large for float32's precision, as Unix times are."""
-    if affine is None:
-        return False
-    factor, offset = np.abs(affine).max(axis=1)
-    return bool(offset > MAX_FLOAT32_OFFSET or factor > MAX_FLOAT32_FACTOR)
 
 
 def _scaled(x: Value, affine: Affine | None, shape: Shape, is_double: bool) -> Value:

@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 
 from nntcli.config.source import Notice
+from nntcli.data.scaling import MAX_FLOAT32_OFFSET
 from nntcli.errors import InputError, InputErrors
 from nntcli.exchange.description import Description
-from nntcli.exchange.onnx.exporting.model import MAX_FLOAT32_OFFSET
 from nntcli.exchange.onnx.importing.batch_axis import with_batch_axes
 from nntcli.exchange.onnx.importing.draft import Draft
 from nntcli.exchange.onnx.importing.forms import UnmappableError, image_form, require, sample_form

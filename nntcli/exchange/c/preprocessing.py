@@ -1,0 +1,98 @@
+"""What a header says of the work that is left to the application on tables and pictures."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from nntcli.config.spec import ModelSpec
+from nntcli.data.kinds import kind_of
+from nntcli.data.ports import Port
+from nntcli.data.preparation import Feature, Preparation, Recipe
+from nntcli.data.resizing import STRETCH
+
+Constant = float | str | Sequence[float | str]
+
+CHANNELS = {1: "grey", 3: "red, green and blue", 4: "red, green, blue and alpha"}
+
+
+class Note(NamedTuple):
+    """A comment, and the macros that follow it."""
+
+    about: str
+    values: dict[str, Constant]
+
+
+def preprocessing_notes(spec: ModelSpec, preparation: Preparation, port: Port) -> Iterator[Note]:
+    """`port` is the model's first input."""
+    if spec.model.tokenizer:
+        return
+    if preparation.table:
+        yield from _table_notes(preparation.table)
+    elif preparation.resizing or preparation.picture_scale or _trains_on_pictures(spec):
+        yield _picture_note(preparation, port)
+
+
+def _trains_on_pictures(spec: ModelSpec) -> bool:
+    data = spec.data.get("train_set")
+    return data is not None and kind_of(data.keys.path, data.keys.type) == "pictures"
+
+
+def _table_notes(table: Recipe) -> Iterator[Note]:
+    for number, features in enumerate(table.inputs):
+        rows = "a row of a table"
+        if table.window > 1:
+            rows = f"{table.window} consecutive rows of a table, oldest first"
+        about = (
+            f"A sample of inputs[{number}] is {rows}. Each column's values begin at its start in "
+            "the row. A column is one number unless it has categories. Its FILL, if any, replaces "
+            "a missing number, or is the number of the category that replaces a missing or new one."
+        )
+        *starts, _ = accumulate((feature.width for feature in features), initial=0)
+        name, names = f"INPUT{number}_COLUMN", [feature.name for feature in features]
+        yield Note(
+            about, {f"{name}_COUNT": len(names), f"{name}_NAMES": names, f"{name}_STARTS": starts}
+        )
+        for position, feature in enumerate(features):
+            if feature.categories or feature.fill is not None:
+                yield _column_note(f"{name}{position}", feature)
+    if table.horizon:
+        about = "A sample's label comes from this many rows after its last."
+        yield Note(about, {"HORIZON": table.horizon})
+
+
+def _column_note(name: str, feature: Feature) -> Note:
+    note = Note("A column of numbers.", {})
+    if feature.is_index:
+        note = Note("This column is one value: the number of its category, from 0.", {})
+    elif feature.categories:
+        note = Note("This column has a value for each category: 1 for its own, and else 0.", {})
+    if feature.categories:
+        note.values[f"{name}_CATEGORY_COUNT"] = len(feature.categories)
+        note.values[f"{name}_CATEGORIES"] = feature.categories
+    if feature.fill is not None:
+        note.values[f"{name}_FILL"] = int(feature.fill) if feature.categories else feature.fill
+    return note
+
+
+def _picture_note(preparation: Preparation, port: Port) -> Note:
+    resizing, (channels, height, width) = preparation.resizing or STRETCH, port.shape
+    if len(resizing.size) == 1:
+        steps = f"its shorter side is resized to {resizing.size[0]}"
+    else:
+        steps = "it is stretched to {} rows of {}".format(*resizing.size or (height, width))
+    steps += f" with Pillow's {resizing.filter} filter"
+    if resizing.size:
+        steps += f", and {height} rows of {width} are cut from its centre"
+    planes = CHANNELS.get(channels, "one after another")
+    about = (
+        f"A picture is turned upright, and then {steps}. Its planes are {planes}, from 0 to 255."
+    )
+    if preparation.scale or not (scale := preparation.picture_scale):
+        return Note(about, {})
+    about += (
+        " The application must scale them: (x * SCALE - MEAN) / STD, where a list has one value or "
+        "one for each plane."
+    )
+    return Note(
+        about, {"PICTURE_SCALE": scale.scale, "PICTURE_MEAN": scale.mean, "PICTURE_STD": scale.std}
+    )

@@ -1,0 +1,96 @@
+"""For tables and pictures, the header must tell a program how to make the model's inputs."""
+
+import subprocess
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from nntcli.config.values import Shape
+from nntcli.data.ports import Port
+from nntcli.data.preparation import Preparation
+from nntcli.data.scaling import Scale
+from nntcli.exchange.c.preprocessing import preprocessing_notes
+from tests.exchange.c.library import check_model, open_model
+from tests.exchange.c.programs import export_object, link, needs
+from tests.exchange.c.test_training import write_model
+from tests.harness import dense, source, write_columns
+
+pytestmark = needs("cc")
+
+# Prints the sample for a missing depth, that town and a flow of 2.5.
+ENCODER = """
+#include <stdio.h>
+#include <string.h>
+#include "net.h"
+
+int main(void) {
+    const char *names[] = NET_INPUT0_COLUMN_NAMES, *towns[] = NET_INPUT0_COLUMN1_CATEGORIES;
+    int starts[NET_INPUT0_COLUMN_COUNT] = NET_INPUT0_COLUMN_STARTS;
+    float row[NET_INPUT0_SIZE] = {0};
+    row[starts[0]] = NET_INPUT0_COLUMN0_FILL;
+    for (int i = 0; i < NET_INPUT0_COLUMN1_CATEGORY_COUNT; i++)
+        row[starts[1] + i] = !strcmp(towns[i], "Zürich */");
+    row[starts[2]] = 2.5;
+    for (int i = 0; i < NET_INPUT0_SIZE; i++) printf("%g ", row[i]);
+    return printf("%s", names[2]) < 0;
+}
+"""
+
+
+def header_text():
+    return " ".join(Path("net.h").read_text().split())
+
+
+def test_a_table_is_encoded_as_the_header_says(folder, random):
+    towns, numbers = ["Bern", "Genf", "Zürich */"], random.integers(-99, 0, (2, 18)) / 4
+    town, label, median = np.arange(18) % 3, np.arange(18) // 9, np.median(numbers[0, 1:])
+    columns = {"depth": ["", *numbers[0, 1:]], "town": np.take(towns, town), "flow": numbers[1]}
+    write_columns("train.csv", columns | {"state": np.take(["dry", "wet"], label)})
+    layers = [source(5), dense("out", 2, activation="softmax")]
+    write_model(layers, train_set={"path": "train.csv", "standardize": True, "missing": "median"})
+    numbers[0, 0] = median
+    x = np.column_stack([numbers[0], np.eye(3)[town], numbers[1]])
+    check_model([x], [np.eye(2)[label]])
+
+    Path("encoder.c").write_text(ENCODER)
+    printed = subprocess.run([link("encoder.c")], capture_output=True, text=True).stdout
+    assert printed == f"{median:g} 0 0 1 2.5 flow"
+
+
+def test_windows_and_values_that_float32_would_round(folder, random):
+    times, levels = 1.8e9 + np.arange(20), random.normal(size=20)
+    write_columns("train.csv", {"time": times, "level": levels})
+    keys = {"path": "train.csv", "standardize": True, "window": 3, "horizon": 1}
+    write_model([source("3:2") | {"flatten": True}, dense("out", 1)], train_set=keys)
+    assert any("loses much of the values of [in]:" in notice for notice in export_object())
+    assert "3 consecutive rows of a table, oldest first" in header_text()
+    assert '_NAMES {"time", "level"}' in header_text()
+    assert "#define NET_HORIZON 1" in header_text()
+
+
+def test_pictures_are_prepared_as_the_header_says(folder, random):
+    samples = []
+    for number in range(12):
+        path = Path("pictures", ["cat", "dog"][number // 6], f"{number:02}.png")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        picture = Image.fromarray(random.integers(0, 256, (12, 16, 3), np.uint8))
+        picture.save(path)
+        cropped = picture.resize((8, 6), Image.Resampling.BICUBIC).crop((2, 1, 6, 5))
+        samples.append(np.transpose(cropped, (2, 0, 1)).ravel())
+    keys = {"path": "pictures", "scale": 0.01, "resize": 6, "resize_filter": "bicubic"}
+    layers = [source("3:4:4") | {"flatten": True}, dense("out", 2, activation="softmax")]
+    write_model(layers, train_set=keys)
+    check_model([np.array(samples)], [np.eye(2)[np.arange(12) // 6]])
+    assert (
+        "its shorter side is resized to 6 with Pillow's bicubic filter, and 4 rows of 4 are cut "
+        "from its centre. Its planes are red, green and blue, from 0 to 255. */"
+    ) in header_text()
+    assert '#define NET_CLASS_NAMES {"cat", "dog"}' in header_text()
+
+
+def test_a_scale_that_is_only_for_picture_files_is_left_to_the_program(folder):
+    write_model([source("3:4:4"), dense("out", 2)])
+    preparation = Preparation(picture_scale=Scale(0.5, [1, 2, 3], [4]))
+    (note,) = preprocessing_notes(open_model().spec, preparation, Port("in", Shape(3, 4, 4)))
+    assert note.values == {"PICTURE_SCALE": 0.5, "PICTURE_MEAN": [1, 2, 3], "PICTURE_STD": [4]}
