@@ -82,9 +82,10 @@ def name_of(page):
     return page.relative_to(ROOT).as_posix()
 
 
-def test_the_layer_reference_is_current():
-    maker = runpy.run_path(ROOT / "docs" / "make_layer_reference.py")
-    assert maker["PAGE"].read_text() == maker["page"](), "run docs/make_layer_reference.py"
+@pytest.mark.parametrize("script", ["make_layer_reference.py", "make_keras_pytorch.py"])
+def test_the_generated_pages_are_current(script):
+    for name, text in runpy.run_path(ROOT / "docs" / script)["pages"]().items():
+        assert (ROOT / "docs" / name).read_text() == text, f"run docs/{script}"
 
 
 def test_links_lead_somewhere():
