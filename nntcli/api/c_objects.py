@@ -1,6 +1,5 @@
 """Exports a model for C programs: NAME.o, NAME.h and NAME.safetensors."""
 
-import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -21,6 +20,7 @@ from nntcli.data.sets import open_sets, usual_preparation
 from nntcli.engine import Engine
 from nntcli.errors import InputError
 from nntcli.exchange.c.building import build
+from nntcli.exchange.c.names import prefix_of
 from nntcli.exchange.c.steps import ExportedSteps
 from nntcli.executable.target import Target
 from nntcli.graph.lowering import Mode
@@ -42,13 +42,6 @@ from nntcli.weights.store import WeightStore
 from nntcli.wording import listed, size_text
 
 MAX_LISTED = 5
-KEYWORDS = (
-    "auto bool break case catch char class const continue default delete do double else enum "
-    "export extern false float for goto if inline int long main namespace new operator private "
-    "public register return short signed sizeof static struct switch template this true try "
-    "typedef union unsigned using virtual void volatile while"
-)
-"""Of C and C++, as far as a file might be called so."""
 
 
 class Start(NamedTuple):
@@ -69,7 +62,7 @@ def export_object(
 ) -> None:
     """`paths` are those of the three files. The object can train if the model's mode is TRAIN."""
     path, header_path, weights_path = paths
-    prefix = _prefix_of(path)
+    prefix = prefix_of(path)
     start = _start(model, weights, seed, listener)
     taken = [*model.spec.read_paths, *(start.weights.paths if start.weights else ())]
     for file in paths:
@@ -90,14 +83,6 @@ def export_object(
     notice(
         f"{prefix}_open takes {size_text(built.memory_bytes)} with {model.threads} thread(s){cost}."
     )
-
-
-def _prefix_of(path: Path) -> str:
-    prefix = re.sub(r"[-. ]", "_", path.stem)
-    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", prefix) or prefix in KEYWORDS.split():
-        cause = f"the C functions are named after the file, and '{prefix}' cannot be a name in C"
-        raise InputError(path, cause, "Use letters, digits and underscores, as in net.o.")
-    return prefix
 
 
 def _start(

@@ -32,7 +32,7 @@ class Header:
             cpu = "CPUs with all the instructions of the one that exported it"
         about = (
             f"Written by nntcli {__version__}, for {self._target.architecture} Linux on {cpu}. "
-            "Link with: cc app.c net.o -pthread"
+            "Link its object file with -pthread. A call needs up to 32 KiB of the caller's stack."
         )
         paragraphs = [
             self._comment(about),
@@ -54,9 +54,9 @@ class Header:
     def _sizes(self, schedule_steps: int) -> Iterator[str]:
         steps, layout = self._steps, self._image.layout
         yield self._defines(
-            "net_open takes NET_MEMORY_BYTES(threads), and nothing is taken later. It starts no "
-            "more than NET_MAX_THREADS, and results do not depend on their number. The swap file "
-            "is on disk.",
+            "net_open takes NET_MEMORY_BYTES(threads) and the threads' stacks, and nothing is "
+            "taken later. It uses from 1 to NET_MAX_THREADS threads, and results do not depend on "
+            "their number. The swap file is on disk.",
             {
                 "MEMORY_BYTES(threads)": f"({layout.workspaces}ULL + (threads) * "
                 f"{layout.workspace_bytes}ULL)",

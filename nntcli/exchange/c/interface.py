@@ -21,7 +21,8 @@ OPEN = Function(
     {"model": "net **", "weights": "const char *", "threads": "int "},
     "Takes all the memory and threads that the model will need, and loads the weights: the file "
     "that was exported with this one, or one from net_save. With 0 threads, it uses every CPU. "
-    "If it fails, *model is NULL. Instances are independent; use each from one thread at a time.",
+    "If it fails, *model is NULL. Instances are independent; use each from one thread at a time. "
+    "After a fork, the child can use its copy on one thread, unless it has a swap file.",
 )
 PREDICT = Function(
     "net_predict",
@@ -51,7 +52,10 @@ CONTINUE = Function(
     "so far. Training or predicting ends the sequence.",
 )
 CLOSE = Function(
-    "net_close", {"model": "net *"}, "Frees all that net_open took. It accepts NULL.", False
+    "net_close",
+    {"model": "net *"},
+    "Frees all that net_open took, once no other call is using the model. It accepts NULL.",
+    False,
 )
 
 

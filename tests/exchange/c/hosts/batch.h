@@ -1,4 +1,4 @@
-/* What the test programs share: a check that ends the program, and a batch for conftest.py's model. */
+/* What the test programs share: a check that ends them, and a batch for conftest.py's model. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -21,7 +21,7 @@ static void fill_batch(void) {
     for (int i = 0; i < NET_BATCH_SIZE; i++) classes[i * NET_LABEL0_SIZE + i % NET_LABEL0_SIZE] = 1;
 }
 
-static int predict(net *model) {
+static inline int predict(net *model) {
     float scores[NET_BATCH_SIZE * NET_OUTPUT0_SIZE], *const outputs[] = {scores};
     return net_predict(model, NET_BATCH_SIZE - 1, inputs, outputs);
 }

@@ -30,7 +30,6 @@ FORMS = {
     "plain": (),
     "swapping": ("hidden.unit=256", "table.in_dim=5000", "model.fsu=true"),
     "budget": ("hidden.unit=2048", "table.in_dim=100000", "model.memory_budget=6MiB"),
-    "float16": ("model.model_tensor_type=FP16-FP16",),
 }
 
 

@@ -95,7 +95,8 @@ static void replace_number(size_t from) {
 static void copy_members(size_t at) {
     const File *other = originals + below(original_count);
     size_t start = find(other, place_in_header(other), ","), end = start;
-    for (size_t n = 1 + below(8); n && end < other->header_end; n--) end = find(other, end + 1, ",");
+    for (size_t n = 1 + below(8); n && end < other->header_end; n--)
+        end = find(other, end + 1, ",");
     replace(find(&mutant, at, ",}"), 0, other->bytes + start, end - start);
 }
 

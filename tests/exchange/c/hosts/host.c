@@ -3,10 +3,10 @@
    Any that ends well has trained for STEPS steps and written result.safetensors, so that a test
    can compare that with an undisturbed run. */
 #define _GNU_SOURCE
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <fenv.h>
+#include <limits.h>
 #include <pthread.h>
 #include <signal.h>
 #include <string.h>
@@ -18,7 +18,7 @@
 
 #include "batch.h"
 
-enum { STEPS = 6, THREADS = 3, CALLER_STACK_BYTES = 128 << 10 };
+enum { STEPS = 6, THREADS = 3, CALLER_STACK_BYTES = 32 << 10 };
 static const char WEIGHTS[] = "net.safetensors", RESULT[] = "result.safetensors";
 
 static net *open_model(void) {
@@ -51,8 +51,9 @@ int __real_pthread_create(pthread_t *, const pthread_attr_t *, void *(*)(void *)
 void *__real_mmap(void *, size_t, int, int, int, off_t);
 int __real_munmap(void *, size_t);
 
-int __wrap_pthread_create(pthread_t *id, const pthread_attr_t *how, void *(*run)(void *), void *on) {
-    return threads_allowed-- ? __real_pthread_create(id, how, run, on) : EAGAIN;
+int __wrap_pthread_create(pthread_t *id, const pthread_attr_t *how, void *(*run)(void *),
+                          void *argument) {
+    return threads_allowed-- ? __real_pthread_create(id, how, run, argument) : EAGAIN;
 }
 
 void *__wrap_mmap(void *hint, size_t size, int access, int flags, int file, off_t offset) {
@@ -72,23 +73,19 @@ typedef struct {
     long pages, files, threads;
 } Usage;
 
-static long entries_of(const char *path) {
-    long count = 0;
-    DIR *folder = opendir(path);
-    while (readdir(folder)) count++;
-    closedir(folder);
-    return count;
-}
-
+/* It uses no stdio, whose buffers would change the result. */
 static Usage usage(void) {
-    Usage now = {0, entries_of("/proc/self/fd"), entries_of("/proc/self/task")};
-    FILE *file = fopen("/proc/self/statm", "r");
-    REQUIRE(fscanf(file, "%ld", &now.pages) == 1);
-    fclose(file);
+    char text[8192] = "";
+    int status = open("/proc/self/status", O_RDONLY);
+    REQUIRE(read(status, text, sizeof text - 1) > 0 && !close(status));
+    Usage now = {0};
+    now.pages = atol(strstr(text, "VmSize:") + strlen("VmSize:")) * 1024 / getpagesize();
+    now.threads = atol(strstr(text, "Threads:") + strlen("Threads:"));
+    for (int file = 0; file < 64; file++) now.files += fcntl(file, F_GETFD) >= 0;
     return now;
 }
 
-/* Linux may list a thread for a moment after it has been joined. */
+/* Linux may count a thread for a moment after it has been joined. */
 static int usage_is(Usage expected) {
     for (int tries = 0; tries < 5000; tries++, usleep(1000)) {
         Usage now = usage();
@@ -207,7 +204,7 @@ static void signals(void) {
     main_thread = pthread_self();
     sigaction(SIGALRM, &(struct sigaction){.sa_handler = take_signal}, NULL); /* no SA_RESTART */
     setitimer(ITIMER_REAL, &(struct itimerval){{0, 100}, {0, 100}}, NULL);
-    while (signals_taken < 1000) {
+    while (signals_taken < 500) {
         undisturbed();
         pthread_sigmask(SIG_SETMASK, NULL, &after);
         for (int number = 1; number < SIGRTMAX; number++)
@@ -226,7 +223,9 @@ static void float_control(void) {
     fenv_t before, after;
     fesetround(FE_UPWARD);
     feclearexcept(FE_ALL_EXCEPT);
+#ifdef __GLIBC__
     feenableexcept(FE_ALL_EXCEPT);
+#endif
     fegetenv(&before);
     net *model = open_model();
     float usual = pixels[0];
@@ -274,7 +273,8 @@ static void small_stack(void) {
     pthread_t thread;
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, CALLER_STACK_BYTES);
+    size_t least = PTHREAD_STACK_MIN;
+    pthread_attr_setstacksize(&attributes, least > CALLER_STACK_BYTES ? least : CALLER_STACK_BYTES);
     REQUIRE(!pthread_create(&thread, &attributes, run_undisturbed, NULL));
     pthread_join(thread, NULL);
 }

@@ -32,7 +32,7 @@ class Library:
     """Loads the net.o of the current folder."""
 
     def __init__(self):
-        self.c = ctypes.CDLL(link("net.o", output="libnet.so", flags=["-shared"]))
+        self.c = ctypes.CDLL(link("net.o", output="libnet.so", flags=["-shared", "-Wl,-z,text"]))
         self.c.net_error.restype = ctypes.c_char_p
 
     def status_of_opening(self, path, threads=1):

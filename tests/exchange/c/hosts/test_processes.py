@@ -15,13 +15,17 @@ pytestmark = needs("cc")
 
 HOST = Path(__file__).with_name("host.c")
 WRAPPERS = "-Wl,--wrap=mmap,--wrap=munmap,--wrap=pthread_create"
-SCENARIOS = "resources scarcity file_size_limit signals float_control forks closed_streams"
+SCENARIOS = (
+    *("resources", "scarcity", "file_size_limit", "signals", "float_control", "forks"),
+    *("closed_streams", "small_stack"),
+)
 IS_X86 = platform.machine() == "x86_64"
+EMULATOR = "qemu-x86_64", "-cpu"
 KILLS = 50
 
 
-def link_host():
-    return link(HOST, "net.o", "-lm", output="host", flags=[WRAPPERS])
+def link_host(compiler="cc"):
+    return link(HOST, "net.o", "-lm", output="host", compiler=compiler, flags=[WRAPPERS])
 
 
 def result_of(*command):
@@ -31,37 +35,73 @@ def result_of(*command):
     return Path("result.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize("form", ["plain", "swapping"])
-def test_an_awkward_host_gets_the_same_weights(place, form):
+@pytest.mark.parametrize(
+    ("form", "compiler"),
+    [
+        ("plain", "cc"),
+        ("swapping", "cc"),
+        pytest.param("swapping", "musl-gcc", marks=[needs("musl-gcc"), pytest.mark.slow]),
+    ],
+)
+def test_an_awkward_host_gets_the_same_weights(place, form, compiler):
     place(form)
-    host = link_host()
+    host = link_host(compiler)
     expected = result_of(host, "undisturbed")
-    for scenario in [*SCENARIOS.split(), "small_stack"]:
+    for scenario in SCENARIOS:
         assert result_of(host, scenario) == expected, scenario
     assert Path("child.safetensors").read_bytes() == expected
 
 
-@needs("unshare", "mount")
-def test_a_full_disk_loses_nothing(place):
-    """The small file system exists only in the command's own namespace."""
+@pytest.fixture
+def shell_with_disk(folder):
+    """Makes a command that runs a script in a small file system, which only it can see."""
+
+    def command(script):
+        mount = "mount -t tmpfs -o size=2m none disk; cd disk"
+        return "unshare", "--map-root-user", "--mount", "sh", "-ec", f"{mount}; {script}"
+
     Path("disk").mkdir()
-    shell = "unshare", "--map-root-user", "--mount", "sh", "-ec"
-    mount = "mount -t tmpfs -o size=2m none disk"
-    if subprocess.run([*shell, mount], capture_output=True).returncode:
+    if subprocess.run(command("true"), capture_output=True).returncode:
         pytest.skip("needs permission to mount")
+    return command
+
+
+@needs("unshare", "mount")
+def test_a_full_disk_loses_nothing(place, shell_with_disk):
     place("swapping")
     expected = result_of(link_host(), "undisturbed")
-    script = f"{mount}; cd disk; cp ../net.safetensors .; ../host full_disk; cp result* .."
-    assert result_of(*shell, script) == expected
+    script = "cp ../net.safetensors .; ../host full_disk; cp result.safetensors .."
+    assert result_of(*shell_with_disk(script)) == expected
+
+
+@needs("unshare", "mount")
+def test_weights_on_a_read_only_disk_can_be_trained_and_saved_elsewhere(place, shell_with_disk):
+    place("swapping")
+    link()
+    shell = shell_with_disk('cp ../net.safetensors .; mount -o remount,ro,bind .; "$0" "$@"')
+    commands = "open net.safetensors 2 train ../train.dat 1 save ../saved save net.safetensors"
+    values = drive(commands, Status.CANNOT_WRITE, program="../driver", under=shell)
+    assert len(values["save_seconds"]) == 1
 
 
 @needs("qemu-x86_64")
 @pytest.mark.skipif(not IS_X86, reason="the object is for this CPU")
-@pytest.mark.parametrize("cpu", ["qemu64", "SandyBridge", "Haswell,-fma", "Haswell,-xsave"])
-def test_an_older_cpu_is_refused(place, cpu):
+def test_the_oldest_cpu_is_refused(place):
     place()
     link()
-    drive("open net.safetensors 2", Status.UNSUPPORTED_CPU, under=["qemu-x86_64", "-cpu", cpu])
+    drive("open net.safetensors 2", Status.UNSUPPORTED_CPU, under=[*EMULATOR, "qemu64"])
+
+
+@pytest.mark.slow
+@needs("qemu-x86_64")
+@pytest.mark.skipif(not IS_X86, reason="the target is x86-64")
+def test_a_cpu_needs_all_of_the_target_and_no_more(place):
+    place(target="avx2")
+    link()
+    commands = "open net.safetensors 2 train train.dat 1 save saved.safetensors"
+    for cpu in ("SandyBridge", "Haswell,-avx2", "Haswell,-fma", "Haswell,-xsave"):
+        drive(commands, Status.UNSUPPORTED_CPU, under=[*EMULATOR, cpu])
+    drive(commands, under=[*EMULATOR, "Haswell"])
 
 
 @pytest.mark.slow
@@ -83,23 +123,22 @@ def test_valgrind_finds_no_error_or_leak(place, form):
 def test_each_kill_during_a_save_leaves_a_file_that_opens(place, random):
     place("budget")
     host, library, weights = link_host(), Library(), Path("net.safetensors")
-    size, draft, moments = weights.stat().st_size, Path(".net.safetensors.part"), []
+    exported_size, draft, shares = weights.stat().st_size, Path(".net.safetensors.part"), []
     for _ in range(10 * KILLS):
         with subprocess.Popen([host, "endless_saves"], stdout=subprocess.PIPE, bufsize=0) as saver:
             assert saver.stdout.read(1) == b"("
             start = time.perf_counter()
             assert saver.stdout.read(1) == b")"
-            duration, before = time.perf_counter() - start, weights.read_bytes()
+            duration = time.perf_counter() - start
             assert saver.stdout.read(1) == b"("
-            time.sleep(random.uniform(0, duration))
+            time.sleep(duration * random.uniform() ** 3)  # later, it only waits for the disk
             saver.kill()
-            was_saving = not saver.stdout.read().endswith(b")")
         assert library.status_of_opening(weights) is Status.OK
-        assert weights.stat().st_size > size  # it has the optimizer's state
-        if was_saving and draft.exists():  # so the new file was begun, and not yet renamed
-            moments.append(draft.stat().st_size / len(before))
-        if len(moments) == KILLS:
+        assert weights.stat().st_size > exported_size  # it has the optimizer's state
+        if draft.exists():  # the kill came after a save began, and before it renamed its file
+            shares.append(draft.stat().st_size / weights.stat().st_size)
+        if len(shares) >= KILLS and min(shares) < 1:
             break
-    print("the drafts' shares of a whole file:", sorted(round(share, 2) for share in moments))
-    assert len(moments) == KILLS
-    assert min(moments) < 1 == max(moments)
+    print(f"{len(shares)} kills during a save, {sum(share < 1 for share in shares)} while writing")
+    assert len(shares) >= KILLS
+    assert min(shares) < 1

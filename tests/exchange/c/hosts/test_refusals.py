@@ -25,7 +25,7 @@ BAD_VALUES = [
         for array in ("words", "pixels", "classes")
         for value in (np.nan, np.inf, -np.inf)
     ),
-    *(("words", value, Status.OUT_OF_RANGE) for value in (5000, -1, 2**31, 1e30)),
+    *(("words", value, Status.OUT_OF_RANGE) for value in (100000, -1, 2**31, 1e30)),
     *(("classes", value, Status.OUT_OF_RANGE) for value in (-0.5, 2)),
 ]
 
@@ -60,7 +60,7 @@ def status_of(library, content):
 
 
 @pytest.mark.parametrize(
-    "form", ["plain", "swapping", pytest.param("float16", marks=pytest.mark.slow)]
+    "form", ["plain", "swapping", pytest.param("budget", marks=pytest.mark.slow)]
 )
 def test_a_refused_batch_changes_nothing(place, form):
     place(form)
@@ -79,6 +79,21 @@ def test_a_refused_batch_changes_nothing(place, form):
             assert model.state() == before
         assert model.train(Batch()) is undisturbed.train(Batch()) is Status.OK
         assert model.state() == undisturbed.state() != before
+
+
+@pytest.mark.slow
+def test_a_float16_step_that_overflows_at_every_scale_changes_nothing(folder):
+    Path("model.yaml").write_text(
+        "model: {loss: mse, batch_size: 1, model_tensor_type: FP16-FP16, loss_scale: 1024}\n"
+        "layers: [{type: fully_connected, input_shape: 2, unit: 2}]"
+    )
+    export_object()
+    library, values, huge = Library(), np.float32([1, 2]), np.float32([1e10, 0])
+    with library.open() as model:
+        for labels, status in (values, Status.OK), (huge, Status.DIVERGED), (values, Status.OK):
+            before, arrays = model.state(), (pointers(values), pointers(labels))
+            assert library.c.net_train(model.handle, *arrays, None) == status
+            assert (model.state() == before) == (status is Status.DIVERGED)
 
 
 def test_null_pointers_and_negative_counts_are_refused(library):
