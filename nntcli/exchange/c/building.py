@@ -56,7 +56,7 @@ def build(
         planning.other_bytes += peak - outcome.peak
 
     run_steps = model.optimizer.run_steps
-    schedule_steps = int(constants[run_steps][0]) if run_steps in constants else 0
+    schedule_steps = int(constants[run_steps][0]) if run_steps and run_steps in constants else 0
     header = Header(prefix, steps, image.record, kernels.target).text(functions, schedule_steps)
     content = object_file(prefix, functions, code, image, baseline)
     return Built(content, header, memory_bytes, outcome.slowdown)

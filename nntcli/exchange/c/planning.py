@@ -61,8 +61,10 @@ class ObjectPlanning:
         in_own_file = {view.tensor.name: view.tensor.dtype for w in frozen for view in w.views}
         search = Search(jobs, plain, in_own_file, self)
         if budget and plain.outcome.peak > budget:
-            aim = search.best_within(budget).aim
-            return search.aiming_at(aim) if aim else plain
+            best = search.best_within(budget)
+            if best.peak > budget:  # the search then left out all splits whose calls do not fit
+                best = min(best, search.best_within(0), key=lambda outcome: outcome.peak)
+            return search.aiming_at(best.aim) if best.aim else plain
         return search.aiming_at(Aim(jobs[0].batch, 0)) if self._keys.fsu and not budget else plain
 
     def link(self, run: RunPlan, kernels: KernelCache) -> Linked:

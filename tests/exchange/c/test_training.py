@@ -1,11 +1,13 @@
 """A C program must train and predict as nntcli does, bit for bit."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from nntcli import Network
+from nntcli.errors import InputError
 from nntcli.executable.status import Status
 from nntcli.ops.loss import UNSCORED
 from nntcli.training.jobs import Job
@@ -112,6 +114,7 @@ CASES = {
     "momentum": case(REGRESSOR, optimizer={"type": "sgd", "learning_rate": 0.1, "momentum": 0.9}),
     "torch's adam": case(REGRESSOR, optimizer={"torch_ref": True}),
     "adamw": case(CLASSIFIER, optimizer={"type": "adamw", "weight_decay": 0.1}),
+    "averaging": case(CLASSIFIER, optimizer={"average_decay": 0.9}),
     "exponential": schedule("exponential", learning_rate=0.1, decay_rate=0.5, decay_steps=2),
     "steps": schedule("step", learning_rate=[0.1, 0.01, 0.03], iteration=[1, 3]),
     "linear": schedule("linear", max_learning_rate=0.1, warmup_steps=2),
@@ -367,6 +370,25 @@ def test_a_split_batch(folder, random, monkeypatch, layers):
     export_object(weights="device.safetensors")
     with Library() as net:
         np.testing.assert_allclose(split, net.predict(inputs), atol=1e-6)
+
+
+@pytest.mark.slow
+def test_the_smallest_budget_splits_the_batch(folder, random):
+    wide = {"type": "conv2d", "filters": 64, "kernel_size": 1, "activation": "relu"}
+    narrow = {"type": "conv2d", "filters": 1, "kernel_size": 1, "flatten": True}
+    layers = [source("3:32:32"), wide, wide, narrow, dense("out", 3, activation="softmax")]
+    write_model(layers, {"batch_size": 32}, optimizer={"type": "sgd", "learning_rate": 0.01})
+    inputs, labels = write_records(random, 64)
+    with pytest.raises(InputError, match="cannot be met") as refusal:
+        export_object("model.yaml", "model.memory_budget=1MiB")
+    smallest = int(re.search(r"that can is (\d+)MiB", str(refusal.value))[1])
+    assert smallest < 8  # which one layer's outputs take for the whole batch
+    results = []
+    for settings in ([], [f"model.memory_budget={smallest}MiB"]):
+        export_object("model.yaml", *settings)
+        with Library() as net:
+            results.append([*net.train(inputs, labels), *net.predict(inputs)[0].flat])
+    np.testing.assert_allclose(*results, rtol=1e-4)
 
 
 @pytest.mark.slow
