@@ -1,6 +1,6 @@
 """Exports a model for C programs: NAME.o, NAME.h and NAME.safetensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +19,7 @@ from nntcli.data.scaling import needs_doubles
 from nntcli.data.sets import open_sets, usual_preparation
 from nntcli.engine import Engine
 from nntcli.errors import InputError
-from nntcli.exchange.c.building import build
+from nntcli.exchange.c.building import Built, build
 from nntcli.exchange.c.names import prefix_of
 from nntcli.exchange.c.steps import ExportedSteps
 from nntcli.executable.target import Target
@@ -79,10 +79,17 @@ def export_object(
     replace_with_backup(header_path, built.header.encode(), notice)
     replace_with_backup(path, built.object_file, notice)
     _notice_rounding(model.for_predicting(), start.preparation, path, notice)
-    cost = f", and a step about {built.slowdown:.1f} times as long" if built.slowdown > 1.05 else ""
-    notice(
-        f"{prefix}_open takes {size_text(built.memory_bytes)} with {model.threads} thread(s){cost}."
-    )
+    notice(" ".join(_costs(built, prefix, model.threads)))
+
+
+def _costs(built: Built, prefix: str, threads: int) -> Iterator[str]:
+    yield f"{prefix}_open takes {size_text(built.memory_bytes)} with {threads} thread(s)."
+    if built.swap_file_bytes:
+        yield f"Its swap file takes {size_text(built.swap_file_bytes)} on disk."
+    if built.piece:
+        yield f"A batch runs in pieces of {built.piece}, which changes its rounding."
+    if built.slowdown > 1.05:
+        yield f"Expect {built.slowdown:.1f} times the usual step time."
 
 
 def _start(

@@ -26,7 +26,9 @@ class Built(NamedTuple):
     object_file: bytes
     header: str
     memory_bytes: int  # that `net_open` takes, with the model's number of threads
+    swap_file_bytes: int
     slowdown: float  # of the first step, because of the budget
+    piece: int  # the samples that go through the graph together, or 0 unless a batch is split
 
 
 def build(
@@ -40,9 +42,9 @@ def build(
     model, planning, functions = steps.model, ObjectPlanning(steps), functions_of(steps)
     budget, baseline = model.spec.model.memory_budget, baseline_of(kernels.target)
     while True:
-        run, outcome = planning.choose()
-        if budget and outcome.peak > budget:
-            raise unmet(model, outcome.peak)
+        # Plans are chosen by estimates, but only the linked object is accepted or refused.
+        fitting = planning.choose()
+        run, outcome = fitting or planning.smallest()
         linked = planning.link(run, kernels)
         called = [pool.name for pool in linked.executable.pools if pool.kind is PoolKind.CODE]
         interface = kernels.for_target(baseline).get(function.name for function in functions)
@@ -53,10 +55,13 @@ def build(
         peak = program_bytes(steps) + len(code.content) + len(image.content) + memory_bytes
         if not budget or peak <= budget:
             break
+        if not fitting:
+            raise unmet(steps.first_job.model, peak)
         planning.other_bytes += peak - outcome.peak
 
     run_steps = model.optimizer.run_steps
     schedule_steps = int(constants[run_steps][0]) if run_steps and run_steps in constants else 0
     header = Header(prefix, steps, image.record, kernels.target).text(functions, schedule_steps)
     content = object_file(prefix, functions, code, image, baseline)
-    return Built(content, header, memory_bytes, outcome.slowdown)
+    piece = outcome.aim.piece if outcome.aim and outcome.aim.piece < steps.first_job.batch else 0
+    return Built(content, header, memory_bytes, run.swap_file_bytes, outcome.slowdown, piece)

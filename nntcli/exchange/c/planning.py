@@ -11,6 +11,7 @@ from nntcli.kernels.cache import KernelCache
 from nntcli.memory.manager import PoolLayout
 from nntcli.memory.plan import RunPlan, plan_memory
 from nntcli.memory.pool import side_by_side, total_bytes
+from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.step import Step
 from nntcli.ops.swap import Transfer
 from nntcli.training.jobs import Aim, Choice, Outcome
@@ -20,8 +21,8 @@ PROGRAM_BYTES = 2 << 20  # the C library, and a small program around the model
 STACK_BYTES = 96 << 10  # what a thread uses of its stack
 
 # For estimates. The linked object is measured, and planned again if it is larger.
-USUAL_CODE_BYTES = 1 << 20
-OP_BYTES, TRANSFER_BYTES, TENSOR_BYTES = 600, 200, 400
+USUAL_CODE_BYTES = 400 << 10
+OP_BYTES, TRANSFER_BYTES, TENSOR_BYTES = 750, 200, 400
 
 
 class Linked(NamedTuple):
@@ -32,10 +33,11 @@ class Linked(NamedTuple):
 
 
 def program_bytes(steps: ExportedSteps) -> int:
-    """What a budget leaves to the program itself: it also holds one batch, and the threads."""
+    """What a budget leaves to the program itself: with a batch, one prediction and the stacks."""
     batch = steps.model.spec.model.batch_size if steps.trains else 1
-    arrays = 4 * batch * sum(argument.size for argument in steps.inputs + steps.labels)
-    return PROGRAM_BYTES + arrays + STACK_BYTES * steps.model.threads
+    values = batch * sum(argument.size for argument in steps.inputs + steps.labels)
+    values += sum(argument.size for argument in (*steps.outputs, *(steps.position or ())))
+    return PROGRAM_BYTES + FLOAT32.bytes_of(values) + STACK_BYTES * steps.model.threads
 
 
 class ObjectPlanning:
@@ -53,19 +55,31 @@ class ObjectPlanning:
         plans = [plan_memory(job.step(), self.workspaces, reuses) for job in steps.jobs.values()]
         self._plain = RunPlan(plans, self.lasting)
 
-    def choose(self) -> Choice:
-        """The quickest plan within the budget, or else the smallest."""
-        budget, jobs = self._keys.memory_budget, list(self._steps.jobs.values())
+    def choose(self) -> Choice | None:
+        """The quickest plan that is expected to fit the budget, if there is one."""
+        budget, (plain, search) = self._keys.memory_budget, self._start_search()
+        if not budget:
+            return (
+                search.aiming_at(Aim(self._steps.first_job.batch, 0)) if self._keys.fsu else plain
+            )
+        if plain.outcome.peak <= budget:
+            return plain
+        if self.other_bytes > budget:
+            return None
+        best = search.best_within(budget)
+        return search.aiming_at(best.aim) if best.aim and best.peak <= budget else None
+
+    def smallest(self) -> Choice:
+        """It is the same whatever the budget, so a refusal can promise its size."""
+        plain, search = self._start_search()
+        aim = search.best_within(0).aim
+        return search.aiming_at(aim) if aim else plain
+
+    def _start_search(self) -> tuple[Choice, Search]:
         plain = Choice(self._plain, Outcome(self.peak_bytes(self._plain), set()))
         frozen = (w for w in self._steps.model.graph.weights if w.name in self._steps.frozen)
         in_own_file = {view.tensor.name: view.tensor.dtype for w in frozen for view in w.views}
-        search = Search(jobs, plain, in_own_file, self)
-        if budget and plain.outcome.peak > budget:
-            best = search.best_within(budget)
-            if best.peak > budget:  # the search then left out all splits whose calls do not fit
-                best = min(best, search.best_within(0), key=lambda outcome: outcome.peak)
-            return search.aiming_at(best.aim) if best.aim else plain
-        return search.aiming_at(Aim(jobs[0].batch, 0)) if self._keys.fsu and not budget else plain
+        return plain, Search(list(self._steps.jobs.values()), plain, in_own_file, self)
 
     def link(self, run: RunPlan, kernels: KernelCache) -> Linked:
         steps = self._steps

@@ -49,6 +49,10 @@ class ExportedSteps:
         jobs = {TRAIN: self._training_job()} if self.trains else {}
         return jobs | self.predictions | self.sequence_runs
 
+    @property
+    def first_job(self) -> Job:
+        return next(iter(self.jobs.values()))
+
     @cached_property
     def predictions(self) -> dict[str, Job]:
         model = self._text_predictor or self._predictor
