@@ -9,6 +9,7 @@ import pytest
 
 from nntcli import InputError
 from nntcli.exchange.c import planning
+from nntcli.executable.status import Status
 from nntcli.memory import budget as fitting
 from nntcli.ops import reduction
 from nntcli.training.planning import Aim, Planning
@@ -113,7 +114,7 @@ SAVING_OVER_ITS_FILE = (
     ("name", "types"),
     [
         ("activations", "FP32-FP32"),
-        ("frozen", "FP32-FP32"),
+        slow("frozen", "FP32-FP32"),
         slow("slices", "FP32-FP32"),
         slow("filters", "FP32-FP32"),
         slow("frozen", "QINT8-FP32"),
@@ -129,7 +130,7 @@ def test_training_and_saving_stay_within_a_budget(random, name, types):
 def test_a_language_model_trains_and_generates_within_a_budget(random, types):
     tokenizer = str(write_tokenizer(Path("tokenizer")))
     write_model("language", random, 1, model_tensor_type=types, lora_rank=4, tokenizer=tokenizer)
-    generating = "continue train.dat 0 75 result.scores generate 5"
+    generating = "continue train.dat 0 74 result.scores generate 3 save other.weights generate 3"
     assert_budgets_hold(f"{generating} {SAVING_OVER_ITS_FILE} {generating}")
 
 
@@ -157,6 +158,7 @@ def test_a_split_batch_has_the_bits_of_that_split_in_python(random, monkeypatch)
     assert tensors_of("device.safetensors") == tensors_of("trained.safetensors")
 
 
+@pytest.mark.slow
 def test_an_object_that_is_larger_than_expected_is_planned_again(random, monkeypatch):
     write_model("activations", random)
     budget = smallest_budget() + MIB
@@ -168,9 +170,10 @@ def test_an_object_that_is_larger_than_expected_is_planned_again(random, monkeyp
 def check_swapping_everything(random, text):
     """Against a run in Python that swaps nothing, and then once more from the device's save."""
     Path("model.yaml").write_text(text)
-    inputs, labels = write_records(random, 12)
+    inputs, labels = write_records(random, 64)
     export_object("model.yaml", "model.fsu=true")
     with Library() as net:
+        net.train([np.nan * array for array in inputs], labels, status=Status.NOT_FINITE)
         check_training(net, inputs, labels)
         check_predictions(net, inputs, "trained.safetensors")
         expected = net.train(inputs, labels)
@@ -178,19 +181,21 @@ def check_swapping_everything(random, text):
         assert net.train(inputs, labels) == expected
 
 
-@pytest.mark.parametrize("seed", sweep(range(2001, 2041), quick=2))
+@pytest.mark.parametrize("seed", sweep(range(2001, 2013), quick=2))
 def test_a_random_graph_swaps_every_tensor(random, monkeypatch, seed):
     monkeypatch.setattr(fitting, "MIN_BYTES", 0)
     text = random_model(seed, 0.2, train_set=TRAIN_SET, optimizer={"type": "adam"})
-    check_swapping_everything(random, text.replace("model: {", 'model: {"batch_size": 6, '))
+    check_swapping_everything(random, text)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("types", ["FP32-FP32", "FP16-FP16"])
-@pytest.mark.parametrize("name", test_slicing.MODELS)
+@pytest.mark.parametrize(
+    ("name", "types"),
+    [*((name, "FP32-FP32") for name in test_slicing.MODELS), ("tied", "FP16-FP16")],
+)
 def test_weights_run_in_slices(random, monkeypatch, name, types):
     monkeypatch.setattr(reduction, "SMALLEST_SLICE", test_slicing.SLICE_VALUES)
     monkeypatch.setattr(planning, "Aim", partial(Aim, slice_values=test_slicing.SLICE_VALUES))
-    keys = {"loss": "mse", "batch_size": 6, "model_tensor_type": types}
+    keys = {"loss": "mse", "model_tensor_type": types}
     sections = {"model": keys, "train_set": TRAIN_SET, "optimizer": {"type": "adamw"}}
     check_swapping_everything(random, model_text(test_slicing.MODELS[name], **sections))

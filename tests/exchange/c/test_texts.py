@@ -14,9 +14,12 @@ from nntcli.config.overrides import parse_override
 from nntcli.config.values import Shape
 from nntcli.data.listener import Listener
 from nntcli.data.text.tokenizer import Tokenizer
+from nntcli.exchange.c import planning
 from nntcli.executable.status import Status
+from nntcli.memory import budget
 from nntcli.ops.arguments import PADDING
 from nntcli.ops.loss import UNSCORED
+from nntcli.training.jobs import Aim
 from tests import pretrained_models as tiny
 from tests.exchange.c.programs import drive, export_object, link, needs
 from tests.harness import report, write_columns
@@ -49,10 +52,16 @@ def tokens_of_texts():
     return list(map(Tokenizer(Path("model.tokenizer")).encode, TEXTS))
 
 
-def train_both(records, tolerance):
+def language_records(tokens):
+    """The labels of padding do not count, whatever they are."""
+    inputs = padded([*text, END_OF_TURN] for text in tokens)
+    return inputs, padded([[*text[1:], END_OF_TURN, UNSCORED] for text in tokens], padding=7)
+
+
+def train_both(records, tolerance, *settings):
     """The loss of each step and the change of each weight, against those of `nntcli train`."""
     np.float32(np.hstack(records)).tofile("train.dat")
-    export_object()
+    export_object("model.yaml", *settings)
     link()
     losses = drive(f"open net.safetensors 2 train train.dat {STEPS} save device.safetensors")[
         "loss"
@@ -91,9 +100,7 @@ def test_a_language_model_trains_and_predicts_as_in_python(types, tolerance):
     tiny.json_lines("texts.jsonl", ({"text": text} for text in TEXTS))
     init("texts.jsonl", types)
     tokens = tokens_of_texts()
-    inputs = padded([*text, END_OF_TURN] for text in tokens)
-    labels = padded([[*text[1:], END_OF_TURN, UNSCORED] for text in tokens], padding=7)
-    train_both([inputs, labels], tolerance)
+    train_both(language_records(tokens), tolerance)
     if "BF16" in types:  # `infer` rounds the adapters, and an object that trains them cannot
         export_object(weights="device.safetensors", mode="infer")
         link()
@@ -120,6 +127,35 @@ def test_a_classifier_trains_and_predicts_as_in_python(write, types, rank, toler
     for bad in ([], [10_000], [-2]):
         padded([bad]).tofile("bad.dat")
         drive("open net.safetensors 1 predict bad.dat 1 outputs.dat", Status.OUT_OF_RANGE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("data", ["texts.jsonl", "texts.csv"])
+def test_padded_texts_train_in_the_smallest_plan(monkeypatch, data):
+    """A language model's batch is split there, and a classifier's stays packed."""
+    tiny.language_model("pretrained")
+    tiny.json_lines("texts.jsonl", ({"text": text} for text in TEXTS))
+    write_columns("texts.csv", {"text": TEXTS, "label": tiny.ANIMALS})
+    init(data, "FP32-FP32")
+    tokens = tokens_of_texts()
+    monkeypatch.setattr(budget, "MIN_BYTES", 0)
+    monkeypatch.setattr(planning, "Aim", lambda batch, room: Aim(1, room))
+    records = language_records(tokens) if "json" in data else [padded(tokens), np.eye(len(TEXTS))]
+    train_both(records, 1e-5, "model.fsu=true")
+    assert_same_predictions("device.safetensors", tokens)
+
+
+def test_a_batch_with_nothing_scored_has_no_loss():
+    tiny.language_model("pretrained")
+    tiny.json_lines("texts.jsonl", ({"text": text} for text in TEXTS))
+    init("texts.jsonl", "FP32-FP32")
+    export_object()
+    link()
+    np.hstack([padded([[5, 6], [], [7]]), padded([[]] * 3, UNSCORED)]).tofile("train.dat")
+    assert drive("open net.safetensors 1 train train.dat 2 save device.safetensors")["loss"] == [
+        0,
+        0,
+    ]
 
 
 def test_an_encoder_gives_a_row_for_each_token():
