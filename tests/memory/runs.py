@@ -14,6 +14,7 @@ from tests.harness import (
 
 BATCH, SAMPLES = 6, 16
 SETS = {"train_set": Mode.TRAIN, "valid_set": Mode.EVALUATE}
+AVERAGING = "optimizer.average_decay=0.9"
 VARIATIONS = [
     ["optimizer.type=adam"],
     ["optimizer.type=sgd", "optimizer.momentum=0.9", "model.clip_grad_by_norm=0.5"],

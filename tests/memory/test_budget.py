@@ -33,6 +33,7 @@ from tests.harness import (
 )
 from tests.marks import sweep
 from tests.memory.runs import (
+    AVERAGING,
     BATCH,
     SETS,
     VARIATIONS,
@@ -55,6 +56,8 @@ def test_recomputing_and_swapping_change_no_bit(squeezed, engine, monkeypatch, s
     if seed % 4 < 2:  # a slow disk, so that whatever can be recomputed is
         monkeypatch.setattr(transfers, "WRITTEN_BYTES_PER_SECOND", 1e3)
     variation = VARIATIONS[2 if seed % 10 == 0 else seed % 3 % 2]
+    if seed % 7 < 2:
+        variation = [*variation, AVERAGING]
     model = with_data(random_model(seed, dropout_rate=0.3), *variation)
     write_data(model, engine)
     expected = trained(squeezed(model, SETS))

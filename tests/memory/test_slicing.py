@@ -13,6 +13,7 @@ from nntcli.training.planning import Aim, Planning, usual_jobs
 from tests.harness import dense, model_text, source
 from tests.marks import slow, sweep
 from tests.memory.runs import (
+    AVERAGING,
     BATCH,
     SETS,
     VARIATIONS,
@@ -57,8 +58,10 @@ def is_sliced(model, piece=BATCH):
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(
     "settings",
-    sweep([[], ["optimizer.type=adamw"], ["model.model_tensor_type=bf16-bf16"]], quick=1),
-    ids=["sgd", "adamw", "bfloat16"],
+    sweep(
+        [[], ["optimizer.type=adamw"], ["model.model_tensor_type=bf16-bf16"], [AVERAGING]], quick=1
+    ),
+    ids=["sgd", "adamw", "bfloat16", "averaging"],
 )
 def test_training_in_slices_changes_no_bit(squeezed, engine, monkeypatch, name, settings):
     monkeypatch.setattr(reduction, "SMALLEST_SLICE", SLICE_VALUES)
@@ -71,7 +74,9 @@ def test_training_in_slices_changes_no_bit(squeezed, engine, monkeypatch, name, 
 
 
 @pytest.mark.parametrize(
-    "settings", [VARIATIONS[1], slow(VARIATIONS[2])], ids=["clipping", "float16"]
+    "settings",
+    [VARIATIONS[1], slow(VARIATIONS[2]), slow([*VARIATIONS[2], AVERAGING])],
+    ids=["clipping", "float16", "averaged float16"],
 )
 def test_updates_that_wait_for_all_gradients_run_in_slices(squeezed, engine, monkeypatch, settings):
     monkeypatch.setattr(reduction, "SMALLEST_SLICE", 2**16)
@@ -85,7 +90,7 @@ def test_updates_that_wait_for_all_gradients_run_in_slices(squeezed, engine, mon
 
 @pytest.mark.parametrize("name", ["deep", "tied"])
 def test_slices_serve_a_split_batch_too(squeezed, engine, name):
-    model = model_for(name, "optimizer.type=adam")
+    model = model_for(name, "optimizer.type=adam", *([AVERAGING] if name == "tied" else []))
     write_data(model, engine)
     assert is_sliced(model, piece=4)
     sliced = squeezed(model, SETS, 0, piece=4, slice_values=SLICE_VALUES)

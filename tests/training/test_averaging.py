@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 from nntcli import Network
 from nntcli.graph.lowering import Mode
 from nntcli.ops.controls import LOSS_SCALE
+from tests.exchange.c.programs import drive, export_object, link, needs
 from tests.harness import Runner, build, dense, exact, model_text, nntcli, report, source
 from tests.marks import slow, sweep
 from tests.random_graphs import random_model
@@ -139,3 +140,27 @@ def test_a_new_run_starts_from_the_averages():
     first, second = load_file("first.safetensors"), load_file("model.safetensors")
     for name in ("a:weight", "optimizer:a:weight:raw"):
         assert np.array_equal(second[name], first["a:weight"])
+
+
+@needs("cc")
+@pytest.mark.slow
+@pytest.mark.usefixtures("project")
+@pytest.mark.parametrize(
+    "settings", [[], [HALF], ["b.unit=3", "model.memory_budget=4MiB"]], ids=" ".join
+)
+def test_a_c_program_averages_resumes_and_predicts_as_the_command_does(random, settings):
+    records = np.float32(random.normal(size=(24, 23)))
+    records.tofile("train.dat")
+    records[:, :20].tofile("inputs.dat")
+    export_object("model.yaml", *settings)
+    link()
+    drive("open net.safetensors 2 train train.dat 6 save half.safetensors")
+    drive(
+        "open half.safetensors 2 train train.dat 6 save device.safetensors predict inputs.dat 24 y"
+    )
+    types = ["--set", HALF] if HALF in settings else []
+    nntcli("train", "--no-shuffle", "--set", "train_set.path=train.dat", *types)
+    np.testing.assert_equal(load_file("device.safetensors"), load_file("model.safetensors"))
+    with Network("model.yaml", "model.safetensors") as network:
+        expected = network.predict(records[:, :20]).ravel()
+    np.testing.assert_allclose(np.fromfile("y", np.float32), expected, atol=0.01 if types else 1e-5)
