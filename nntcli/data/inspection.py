@@ -17,9 +17,9 @@ from nntcli.config.values import Shape
 from nntcli.data.arrays.readers import array_names, names_in_archive, open_archive
 from nntcli.data.checks import check_values
 from nntcli.data.counts import MAX_NUMBERED_CLASSES, Trend, are_counts
+from nntcli.data.folders import PICTURES, sample_paths, set_folders, survey, unwrapped
 from nntcli.data.kinds import TEXTUAL_KINDS, kind_of
 from nntcli.data.listener import Listener
-from nntcli.data.pictures.folders import FOLDERS_HINT, sample_paths, set_folders, survey, unwrapped
 from nntcli.data.stored import StoredArray
 from nntcli.data.tables.parsing import MAX_CATEGORIES
 from nntcli.data.tables.starter.roles import table_task
@@ -89,7 +89,7 @@ def _picture_task(path: Path) -> Task:
         from nntcli.data.pictures.decoding import describe
 
         every = max(found.total // SAMPLED_PICTURES, 1)
-        return list(map(describe, islice(sample_paths(training), 0, None, every)))
+        return list(map(describe, islice(sample_paths(training, PICTURES), 0, None, every)))
 
     path = unwrapped(path)
     folders = {name: unwrapped(each) for name, each in set_folders(path).items()}
@@ -100,8 +100,8 @@ def _picture_task(path: Path) -> Task:
             path, "its folders are data sets, but none is for training", "Name the one to train on."
         )
     training = folders["train_set"]
-    if len((found := survey(training, labelled=True)).classes) < 2:
-        raise InputError(training, "there is only one class", FOLDERS_HINT)
+    if len((found := survey(training, PICTURES, labelled=True)).classes) < 2:
+        raise InputError(training, "there is only one class", PICTURES.folders_hint)
     channels, heights, widths = zip(*system.run_in_child(shapes), strict=True)
     sides = median_low(heights), median_low(widths)
     height, width = (max(round(side * min(MAX_SIDE / max(sides), 1)), 1) for side in sides)

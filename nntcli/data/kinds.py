@@ -2,15 +2,19 @@
 
 import os
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from collections import Counter
 from pathlib import Path
 from typing import Literal
 
 from nntcli.config.data_sets import RESIZING_KEYS, DataSpec, TableKeys
 from nntcli.data.ports import Ports
 
-Kind = Literal["records", "archive", "array", "table", "pictures", "json_lines", "text"]
+Kind = Literal["records", "archive", "array", "table", "pictures", "sounds", "json_lines", "text"]
 
 TEXTUAL_KINDS: tuple[Kind, ...] = "table", "json_lines", "text"
+
+TABLES_PER_SAMPLE = 5
+"""Pictures and sounds often come with a few text files each, which do not make a folder tables."""
 
 UTF_16_MARKS = BOM_UTF16_LE, BOM_UTF16_BE
 
@@ -26,7 +30,7 @@ SUFFIXES: dict[str, Kind] = {
 
 def kind_of(path: Path, stated_type: str | None = None) -> Kind:
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir may raise)
-        return "pictures"
+        return "table" if stated_type == "table" else _kind_of_folder(path)
     kind = "array" if path.name.endswith("ubyte") else SUFFIXES.get(path.suffix.lower())
     if stated_type == "table":
         return "table"
@@ -37,9 +41,7 @@ def kind_of(path: Path, stated_type: str | None = None) -> Kind:
         return "records"
     if kind:
         return kind
-    from nntcli.data.pictures.folders import is_pictures
-
-    return "pictures" if is_pictures(path) else "array"
+    return _kind_of_sample(path.name) or "array"
 
 
 def kind_of_set(spec: DataSpec) -> Kind:
@@ -86,6 +88,25 @@ def text_kind_of(path: Path, stated_type: str | None, ports: Ports) -> Kind | No
     from nntcli.data.text.tables import holds_token_numbers
 
     return None if holds_token_numbers(path, ports.inputs[0].shape.size) else "table"
+
+
+def _kind_of_folder(path: Path) -> Kind:
+    """Judges by the suffixes of some of its files. A folder with none that tell is pictures."""
+    from nntcli.data.folders import glance
+
+    counts = Counter(
+        _kind_of_sample(name) or SUFFIXES.get(Path(name).suffix.lower()) for name in glance(path)
+    )
+    medium: Kind = "sounds" if counts["sounds"] > counts["pictures"] else "pictures"
+    return "table" if counts["table"] > TABLES_PER_SAMPLE * counts[medium] else medium
+
+
+def _kind_of_sample(name: str) -> Kind | None:
+    from nntcli.data.folders import PICTURES, SOUNDS
+
+    if PICTURES.has(name):
+        return "pictures"
+    return "sounds" if SOUNDS.has(name) else None
 
 
 def _is_text(path: Path) -> bool:

@@ -129,6 +129,7 @@ SOURCES: dict[Kind, Source] = {
     "array": ArraySource(),
     "table": TableSource(),
     "pictures": PictureSource(),
+    "sounds": PictureSource(),
     "json_lines": TextSource("json_lines"),
     "text": TextSource("text"),
 }

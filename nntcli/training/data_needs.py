@@ -114,7 +114,7 @@ def _class_count(ports: Ports) -> int:
 
 
 def _class_folders_bytes(path: Path, ports: Ports) -> int:
-    from nntcli.data.pictures.folders import folders_in
+    from nntcli.data.folders import folders_in
 
     names = (folder.name for folder in islice(folders_in(path), _class_count(ports)))
     return sum(CATEGORY_BYTES + CHARACTER_BYTES * len(json.dumps(name)) for name in names)

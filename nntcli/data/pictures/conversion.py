@@ -3,14 +3,10 @@
 A set is stored as bytes, or as float32 if any of its pictures has more than 8 bits.
 """
 
-import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import IO, Any, NamedTuple
-from zlib import crc32
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,36 +14,17 @@ from numpy.typing import NDArray
 from nntcli import system
 from nntcli.config.values import Shape
 from nntcli.data.cache import decoded
+from nntcli.data.folder_sets import Samples, list_files, write_records
+from nntcli.data.folders import PICTURES, Source, Survey, name_of, samples_in, survey
 from nntcli.data.listener import Listener
-from nntcli.data.pictures.folders import (
-    Source,
-    Survey,
-    name_of,
-    pictures_in,
-    survey,
-)
 from nntcli.data.ports import Port
 from nntcli.data.resizing import STRETCH, Resizing
-from nntcli.data.stored import FLOAT32, UINT8, StoredArray
+from nntcli.data.stored import FLOAT32, UINT8
 from nntcli.errors import InputError
 from nntcli.memory.allowance import Need, check_room
-from nntcli.wording import nearest
 
 CHANNELS = (1, 3, 4)
 PLUGIN_BYTES = 3 << 20  # Pillow's code for one format, which a picture's estimate includes
-
-
-class Pictures(NamedTuple):
-    pixels: StoredArray
-    numbers: StoredArray  # each picture's class number; zeros without classes
-    classes: list[str]
-
-    def names(self) -> Iterator[str]:
-        """Yields each picture's path. The paths follow the records in the cache file."""
-        with open(self.pixels.file.fileno(), "rb", closefd=False) as file:
-            file.seek(self.pixels.count * self.pixels.record_bytes)
-            for _ in range(self.pixels.count):
-                yield json.loads(file.readline())
 
 
 class _Reader:
@@ -90,7 +67,7 @@ def open_pictures(
     files: ExitStack,
     labelled: bool = True,
     resizing: Resizing = STRETCH,
-) -> Pictures:
+) -> Samples:
     """Opens the pictures through the cache. If `labelled`, each subfolder is a class.
 
     Classes are numbered as in `classes`, or else in the order of their names.
@@ -103,66 +80,25 @@ def open_pictures(
         size = "x".join(map(str, resizing.size))
         cause = f"pictures that are resized to {size} are too small for [{port.layer}], {shape}"
         raise InputError(where, cause, "Give train_set a larger 'resize'.")
-    found = survey(source, labelled)
-    if found.skipped:
-        what = "pictures in a class's folder" if labelled else "pictures of a known format"
-        listener.notice(
-            f"{where}: skipped {found.skipped:,} file(s) that are not {what}, "
-            f"such as {found.first_skipped}."
-        )
-    known = list(classes or found.classes) if labelled else []
-    numbers = {name: number for number, name in enumerate(known)}
-    unknown = [name for name in found.classes if name not in numbers]
-    if labelled and unknown:
-        hint = nearest(unknown[0], known)
-        raise InputError(Path(where, unknown[0]), "the model knows no such class", hint)
-
-    def records(reader: _Reader) -> Iterator[tuple[NDArray[Any], int]]:
-        for done, (name, folder) in enumerate(pictures_in(source, labelled)):
-            pixels = reader.read(name)
-            listener.progress(f"decoding {where}", done / found.total)
-            yield pixels, numbers.get(folder, 0)
+    listing = list_files(source, PICTURES, labelled, classes, listener)
 
     def decode(file: IO[bytes]) -> tuple[str, str]:
-        check_room(Need(where, "listing its files", found.sorting_bytes, system.resident_bytes()))
-        reader = _Reader(shape, found, resizing)
+        listing.check_room_to_sort()
+        read = _Reader(shape, listing.found, resizing).read
         dtype: np.dtype[Any] = UINT8
-        if (digest := _write_records(file, records(reader), dtype)) is None:
+        if (digest := write_records(file, listing.records(read, listener), dtype)) is None:
             dtype = FLOAT32
-            digest = _write_records(file, records(reader), dtype)
-        if file.tell() != found.total * (shape.size * dtype.itemsize + 4):
-            raise InputError(where, "the folder changed while it was read", "Try again.")
-        file.writelines(
-            f"{json.dumps(name)}\n".encode() for name, _ in pictures_in(source, labelled)
-        )
-        listener.progress("", 1)
+            digest = write_records(file, listing.records(read, listener), dtype)
+        listing.write_names(file, shape.size * dtype.itemsize)
         return str(digest), dtype.str
 
-    key = "pictures", found.stamp, shape, known, resizing
+    key = "pictures", listing.found.stamp, shape, listing.classes, resizing
     file, (digest, dtype) = decoded(key, decode, files)
-    size = shape.size * np.dtype(dtype).itemsize
-    pixels = StoredArray(where, file, 0, size + 4, found.total, shape, np.dtype(dtype), digest)
-    labels = replace(pixels, start=size, shape=(), dtype=FLOAT32, digest=f"{digest}y")
-    return Pictures(pixels, labels, known)
-
-
-def _write_records(
-    file: IO[bytes], records: Iterable[tuple[NDArray[Any], int]], dtype: np.dtype[Any]
-) -> str | None:
-    """Rewrites the file, and returns its checksum, or None if `dtype` would round a picture."""
-    file.seek(0)
-    checksum = 0
-    for pixels, number in records:
-        if not np.can_cast(pixels.dtype, dtype):
-            return None
-        for part in (np.ascontiguousarray(pixels, dtype).data, np.float32(number).tobytes()):
-            file.write(part)
-            checksum = crc32(part, checksum)
-    return f"{checksum:08x}"
+    return listing.stored(file, shape, np.dtype(dtype), digest)
 
 
 def decoding_need(source: Source, shape: Shape, labelled: bool, resizing: Resizing) -> Need:
     """Estimates the memory to decode the most demanding picture, from the headers alone."""
-    found = survey(source, labelled)
-    names = (name for name, _ in pictures_in(source, labelled, order=iter))
+    found = survey(source, PICTURES, labelled)
+    names = (name for name, _ in samples_in(source, PICTURES, labelled, order=iter))
     return system.run_in_child(lambda: _Reader(shape, found, resizing).largest_need(names))

@@ -11,10 +11,10 @@ from PIL import Image, ImageOps
 from nntcli import system
 from nntcli.config.values import Shape
 from nntcli.data.cache import decoded
+from nntcli.data.folders import set_folders
 from nntcli.data.listener import Listener
 from nntcli.data.pictures.conversion import open_pictures
 from nntcli.data.pictures.decoding import describe, read_pixels
-from nntcli.data.pictures.folders import set_folders
 from nntcli.data.ports import Port
 from nntcli.errors import InputError
 from tests.harness import dense, model_text, nntcli, report, source
@@ -147,7 +147,7 @@ def test_only_a_set_with_a_deep_picture_is_stored_as_floats(read):
     save("set/a/0.png")
     save("set/b/2.png", 255 - UPRIGHT)
     before, _, found = read("set", (3, 7, 9), labelled=True)
-    assert found.pixels.record_bytes == 3 * 7 * 9 + 4
+    assert found.values.record_bytes == 3 * 7 * 9 + 4
     save("set/b/1.png", np.full((4, 4), 3, np.uint16))
     pixels, numbers, found = read("set", (3, 7, 9), labelled=True)
     assert (pixels[::2] == before).all()

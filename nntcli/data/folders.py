@@ -1,8 +1,8 @@
-"""Finds the pictures, classes and data sets in a folder, without opening any picture."""
+"""Finds the pictures or sounds, classes and data sets in a folder, without opening any file."""
 
 import os
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -14,11 +14,33 @@ from nntcli.data.cache import stamp
 from nntcli.data.classes import in_order
 from nntcli.errors import InputError
 
-SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
-    *(".pbm", ".pgm", ".ppm", ".pnm"),
+
+class Medium(NamedTuple):
+    """A kind of data that has a file for each sample."""
+
+    noun: str
+    suffixes: tuple[str, ...]
+
+    @property
+    def folders_hint(self) -> str:
+        return f"Put each class's {self.noun}s in a folder named after it."
+
+    def has(self, name: str) -> bool:
+        return name.lower().endswith(self.suffixes)
+
+
+PICTURES = Medium(
+    "picture",
+    (
+        *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
+        *(".avif", ".pbm", ".pgm", ".ppm", ".pnm"),
+    ),
 )
-FOLDERS_HINT = "Put each class's pictures in a folder named after it."
+SOUNDS = Medium(
+    "sound", (".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff")
+)
+# A glance at a folder reads this many entries of each folder in it, and of that many folders.
+GLANCED_ENTRIES, GLANCED_FOLDERS = 200, 50
 # The memory to sort one name. Natural order may have to parse many numbers in it.
 NAME_BYTES, CHARACTER_BYTES = 400, 20
 SET_WORDS = {
@@ -29,25 +51,36 @@ SET_WORDS = {
 
 
 Source = Path | Sequence[Path]
-"""A picture or a folder; or several of them, which are read in the order given."""
+"""A file or a folder; or several of them, which are read in the order given."""
 
 Order = Callable[[Iterable[str]], Iterable[str]]
 """How a folder's names are listed: sorted by `in_order`, or unsorted by `iter` in no memory."""
 
 
 class Survey(NamedTuple):
-    """What a source holds. `stamp` changes whenever one of its pictures does."""
+    """What a source holds. `stamp` changes whenever one of its samples does."""
 
     total: int
-    classes: dict[str, int]  # the folders that hold pictures, and how many
+    classes: dict[str, int]  # the folders that hold samples, and how many
     skipped: int
     first_skipped: str
     stamp: str
     sorting_bytes: int  # the memory that it takes to list them in order
+    other_medium: int  # the skipped files that are sounds among pictures, or the reverse
 
 
-def is_pictures(path: Path) -> bool:
-    return path.is_dir() or path.suffix.lower() in SUFFIXES
+def glance(path: Path) -> Iterator[str]:
+    """Yields the names of some files in and below a folder. It is quick however many there are."""
+    waiting = deque([str(path)])
+    for turn in range(GLANCED_FOLDERS):
+        if not waiting:
+            return
+        # The newest folder leads down to files, and the oldest leads to other parts of the tree.
+        folder = waiting.popleft() if turn % 4 == 0 else waiting.pop()
+        with suppress(OSError):  # opening the data will say why it cannot be read
+            entries = list(islice(_entries(folder), GLANCED_ENTRIES))
+            yield from (entry.name for entry in entries if not entry.is_dir())
+            waiting += [entry.path for entry in entries if entry.is_dir()]
 
 
 def set_folders(path: Path) -> dict[str, Path]:
@@ -108,39 +141,40 @@ def name_of(source: Source) -> str:
     return f"{first} and {len(others):,} more" if others else str(first)
 
 
-def survey(source: Source, labelled: bool) -> Survey:
+def survey(source: Source, medium: Medium, labelled: bool) -> Survey:
     for path in _paths(source):
         if not path.exists():
             raise InputError(path, "there is no such file")
     try:
         # Python would keep the memory that it takes to sort many classes.
-        found = system.run_in_child(lambda: _survey(source, labelled))
+        found = system.run_in_child(lambda: _survey(source, medium, labelled))
     except OSError as error:
         where = error.filename or name_of(source)
         raise InputError(where, f"cannot read it: {error.strerror}") from None
     if not found.total and labelled:
-        cause = "there are no pictures in folders below this one"
-        raise InputError(name_of(source), cause, FOLDERS_HINT)
+        cause = f"there are no {medium.noun}s in folders below this one"
+        raise InputError(name_of(source), cause, medium.folders_hint)
     if not found.total:
-        raise InputError(name_of(source), "there are no pictures here")
+        raise InputError(name_of(source), f"there are no {medium.noun}s here")
     return found
 
 
-def sample_paths(path: Path) -> Iterator[str]:
-    return (name for name, _ in pictures_in(path, labelled=True))
+def sample_paths(path: Path, medium: Medium) -> Iterator[str]:
+    return (name for name, _ in samples_in(path, medium, labelled=True))
 
 
-def pictures_in(
-    source: Source, labelled: bool, order: Order = in_order
+def samples_in(
+    source: Source, medium: Medium, labelled: bool, order: Order = in_order
 ) -> Iterator[tuple[str, str]]:
-    """Yields each picture's path, and the top-level folder that it is in, or ""."""
-    return (file for file in _files(source, order) if _is_picture(*file, labelled))
+    """Yields each sample's path, and the top-level folder that it is in, or ""."""
+    return (file for file in _files(source, order) if _is_sample(*file, medium, labelled))
 
 
-def _survey(source: Source, labelled: bool) -> Survey:
+def _survey(source: Source, medium: Medium, labelled: bool) -> Survey:
     counts: Counter[str] = Counter()
     skipped, first_skipped = 0, ""
-    sorting_bytes = 0
+    sorting_bytes = other_medium = 0
+    other = SOUNDS if medium is PICTURES else PICTURES
 
     def measured(names: Iterable[str]) -> Iterator[str]:
         """Leaves them unsorted, and notes the memory that sorting them would take."""
@@ -151,22 +185,25 @@ def _survey(source: Source, labelled: bool) -> Survey:
             yield name
         sorting_bytes = max(sorting_bytes, size)
 
-    def pictures() -> Iterator[str]:
-        nonlocal skipped, first_skipped
+    def samples() -> Iterator[str]:
+        nonlocal skipped, first_skipped, other_medium
         for name, folder in _files(source, measured):
-            if _is_picture(name, folder, labelled):
+            if _is_sample(name, folder, medium, labelled):
                 counts[folder] += 1
                 yield name
             else:
                 skipped, first_skipped = skipped + 1, min(name, first_skipped or name)
+                other_medium += other.has(name)
 
-    digest = stamp(pictures())
+    digest = stamp(samples())
     classes = {name: counts[name] for name in in_order(counts)}
-    return Survey(counts.total(), classes, skipped, first_skipped, digest, sorting_bytes)
+    return Survey(
+        counts.total(), classes, skipped, first_skipped, digest, sorting_bytes, other_medium
+    )
 
 
-def _is_picture(name: str, folder: str, labelled: bool) -> bool:
-    return name.lower().endswith(SUFFIXES) and bool(folder or not labelled)
+def _is_sample(name: str, folder: str, medium: Medium, labelled: bool) -> bool:
+    return medium.has(name) and bool(folder or not labelled)
 
 
 def _paths(source: Source) -> Sequence[Path]:
