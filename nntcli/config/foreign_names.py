@@ -220,6 +220,12 @@ KEYS = (
     Row("gamma", "decay_rate", only_in="learningratescheduler"),
     Row("milestones boundaries", "iteration", note="It counts batches, not epochs."),
     Row("values", "learning_rate", only_in="learningratescheduler"),
+    Row(
+        "use_ema ema ema_momentum ema_decay model_ema_decay",
+        "average_decay",
+        note="It is a number, such as 0.99.",
+        section="optimizer",
+    ),
     Row("betas", "beta1", note="The second is 'beta2'."),
     Row("momentum", "momentum", {"type": "sgd"}, section="optimizer", only_in="model optimizer"),
     Row(

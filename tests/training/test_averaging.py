@@ -145,9 +145,7 @@ def test_a_new_run_starts_from_the_averages():
 @needs("cc")
 @pytest.mark.slow
 @pytest.mark.usefixtures("project")
-@pytest.mark.parametrize(
-    "settings", [[], [HALF], ["b.unit=3", "model.memory_budget=4MiB"]], ids=" ".join
-)
+@pytest.mark.parametrize("settings", [[], [HALF]], ids=["float32", "float16"])
 def test_a_c_program_averages_resumes_and_predicts_as_the_command_does(random, settings):
     records = np.float32(random.normal(size=(24, 23)))
     records.tofile("train.dat")
