@@ -17,7 +17,8 @@ TARGETS = [
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.name == "test_coverage.py")
+    places = {"test_build.py": -1, "test_coverage.py": 1}
+    items.sort(key=lambda item: places.get(item.path.name, 0))
 
 
 @pytest.fixture(scope="session", params=TARGETS)

@@ -52,6 +52,7 @@ def check_tiles(kernel):
 
 
 @pytest.mark.parametrize("name", ["matmul", "attend"])
+@pytest.mark.xdist_group("aarch64")
 def test_a_float32_tile_neither_spills_nor_repeats_its_factors(name):
     check_tiles(built_for_a72(name))
 
@@ -63,6 +64,7 @@ def test_a_low_precision_tile_neither_spills_nor_repeats_its_factors(family):
     check_tiles(Tiles(family).sweep)
 
 
+@pytest.mark.xdist_group("aarch64")
 def test_an_activation_makes_its_constants_before_its_loop():
     loops = arithmetic_loops(built_for_a72("matmul"))
     activations = [loop for loop in loops if count_aarch64(loop, FMUL)]
@@ -71,6 +73,7 @@ def test_an_activation_makes_its_constants_before_its_loop():
 
 
 @pytest.mark.parametrize("name", ["matmul", "depthwise_convolve"])
+@pytest.mark.xdist_group("aarch64")
 def test_no_multiply_add_directly_follows_a_load_or_store(name):
     """That is erratum 835769 of Cortex-A53."""
     kernel = built_for_a72(name)
