@@ -165,7 +165,7 @@ class Optimizer:
             gain = if_norm_is_finite(gain, 0)
         for name, weight in self._statistics.items():
             average = value(weight.view)
-            yield assign(weight.view, average + gain * (self.raw_weights[name] - average))
+            yield assign(weight.view, average + gain * (value(self.raw_weights[name]) - average))
 
 
 def _moment_names(keys: OptimizerKeys) -> tuple[str, ...]:
