@@ -42,6 +42,13 @@ def test_matmul(bench, rows, depth, columns, a_layout, b_layout):
     bench.check(out, a_values @ b_values + bias_values)
 
 
+@pytest.mark.parametrize("columns", [1, 4, 20])
+def test_equal_rows_get_equal_bits(bench, random, columns):
+    a, (b, _) = bench.given(np.tile(random.normal(size=100), (48, 1))), bench.normal(100, columns)
+    bench.run(matmul("rc <- rd, dc", out := bench.empty(48, columns), a, b))
+    assert (bench[out] == bench[out][0]).all()
+
+
 @pytest.mark.slow
 def test_a_row_of_halves_sweeps_a_large_matrix(bench):
     (a, a_values), (b, b_values) = bench.normal(1, 1100, dtype="float16"), bench.normal(1100, 512)

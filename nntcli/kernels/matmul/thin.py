@@ -1,13 +1,20 @@
 """The strategy for so few columns that vectors run along the depth instead: dot products."""
 
 from nntcli.kernels.access import load, store_one, value_at
-from nntcli.kernels.language import helper
+from nntcli.kernels.lanes import SUFFIX
+from nntcli.kernels.language import VECTOR, Builder, Vector, call_llvm, helper, instruction
 from nntcli.kernels.matmul.block import Block
 from nntcli.kernels.matmul.blocking import TILE_ROWS
 from nntcli.kernels.matmul.matrices import shifted
 from nntcli.kernels.matmul.tile import Gathered, Matrix
 from nntcli.kernels.target import LANES
 from nntcli.kernels.vector import splat, sum_lanes
+
+
+@instruction
+def add_product(build: Builder, total: Vector, a: Vector, b: Vector) -> Vector:
+    """LLVM would fuse `total + a * b` for only some rows, whose bits then depend on their place."""
+    return call_llvm(build, f"llvm.fmuladd.{SUFFIX}", VECTOR, a, b, total)
 
 
 @helper
@@ -33,12 +40,12 @@ def multiply_thin(b: Block, sums: Matrix, before: Matrix, a: Gathered, rows: int
             while k < depth:
                 lanes = min(run_end - k, LANES)
                 left, right = a.values + a.depth[k], load(b.packed + (j * depth + k), lanes)
-                s0 += load(left + r0, lanes) * right
-                s1 += load(left + r1, lanes) * right
-                s2 += load(left + r2, lanes) * right
-                s3 += load(left + r3, lanes) * right
-                s4 += load(left + r4, lanes) * right
-                s5 += load(left + r5, lanes) * right
+                s0 = add_product(s0, load(left + r0, lanes), right)
+                s1 = add_product(s1, load(left + r1, lanes), right)
+                s2 = add_product(s2, load(left + r2, lanes), right)
+                s3 = add_product(s3, load(left + r3, lanes), right)
+                s4 = add_product(s4, load(left + r4, lanes), right)
+                s5 = add_product(s5, load(left + r5, lanes), right)
                 k += lanes
                 run_end = min(run_end + run, depth) if k == run_end else run_end
             for row, total in enumerate((s0, s1, s2, s3, s4, s5)):
