@@ -23,7 +23,9 @@ from nntcli.executable.target import FAMILIES, NATIVE, Target, target_named
 from nntcli.ops.machine_code import digest, sources_digest
 
 PACKAGE = Path(__file__).parents[1]
-SOURCE_FOLDERS = ("executable", "kernels", "ops")  # all that kernels import
+SOURCES = "cpu_features.py", "executable/**/*.py", "kernels/**/*.py", "ops/**/*.py"
+"""All that kernels import."""
+
 TARGET_VARIABLE = "NNTCLI_COMPILER_TARGET"  # carries the Target to the child process
 COMPILER_BYTES = 300 << 20
 POLL_SECONDS = 0.25
@@ -57,7 +59,7 @@ def folder_for(target: Target) -> Path:
 
 @cache
 def _own_sources_digest() -> list[str]:
-    return [sources_digest(PACKAGE / folder) for folder in SOURCE_FOLDERS]
+    return [sources_digest(PACKAGE, pattern) for pattern in SOURCES]
 
 
 class KernelCache:

@@ -13,7 +13,7 @@ from nntcli.executable.format import MachineCode
 from nntcli.executable.target import FAMILIES, NATIVE
 from nntcli.graph.lowering import Mode
 from nntcli.kernels.cache import (
-    SOURCE_FOLDERS,
+    SOURCES,
     KernelCache,
     cache_root,
     chosen_target,
@@ -109,7 +109,8 @@ def test_the_key_covers_every_package_that_the_compiler_loads(tmp_path):
     command = [sys.executable, "-c", BUILD_AND_LIST_MODULES, tmp_path]
     modules = subprocess.check_output(command, text=True).split()
     packages = {name.split(".")[1] for name in modules if name.startswith("nntcli.")}
-    assert packages - {"errors", "system", "wording"} == set(SOURCE_FOLDERS)
+    covered = {Path(pattern).parts[0].removesuffix(".py") for pattern in SOURCES}
+    assert packages - {"errors", "system", "wording"} == covered
 
 
 def fill_cache_for(family, names):
