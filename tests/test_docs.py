@@ -62,7 +62,7 @@ WHAT_READERS_HAVE = {
         "test.csv": questions,
     },
     "docs/pretrained.md": {"checkpoint": pretrained_models.language_model},
-    "docs/ci.md": {"model.yaml": penguin_model},
+    "docs/tutorials/ci.md": {"model.yaml": penguin_model},
     "docs/fine-tuning.md": {
         "resnet18.onnx": small_network,
         "pictures": picture_folders,
