@@ -103,6 +103,8 @@ def convolution(layer, x, weights, **_):
         (1, n) if isinstance(n, int) else n
         for n in (layer.kernel_size, layer.stride, layer.dilation)
     ]
+    if layer.type == "conv1d" and x.shape[2] > 1:  # a window of rows
+        x = x.transpose(0, 3, 1, 2)
     patches = windows(x, *sizes[:2], layer.padding, sizes[2])
     y = np.einsum("bcyxij,fcij->bfyx", patches, ungrouped(weights["filter"], x.shape[1]))
     return y + np.reshape(weights.get("bias", 0), (-1, 1, 1))

@@ -107,16 +107,12 @@ def _window_hint(node: LayerNode, shape: Shape, finalized: Finalized) -> str:
 
 
 def _sequence_hint(node: LayerNode, shapes: list[Shape]) -> str:
-    """Recurrent layers take 1:steps:features, and conv1d takes features:1:steps."""
-    if node.layer.type == "conv1d" and shapes[0].channels == 1:
-        direction = "[3, 1, 2]"
-    elif node.layer.type in ("rnn", "gru", "lstm"):
-        if shapes[0].height > 1:
-            return "Reshape it to 1:steps:features first."
-        direction = "[2, 3, 1]"
-    else:
+    """Recurrent layers take 1:steps:features, and conv1d gives features:1:steps."""
+    if node.layer.type not in ("rnn", "gru", "lstm"):
         return ""
-    setting = node.section.dialect.setting("direction", direction)
+    if shapes[0].height > 1:
+        return "Reshape it to 1:steps:features first."
+    setting = node.section.dialect.setting("direction", "[2, 3, 1]")
     return f"Put a permute layer with {setting} before it."
 
 

@@ -21,6 +21,11 @@ FEW_CHANNELS = 8
 MAX_PHASES = 2**14  # a transposed convolution takes one op for each pixel of its stride
 
 
+def is_window(shape: Sequence[int]) -> bool:
+    """Whether a sample's shape, or a batch's, is 1:steps:features."""
+    return shape[-3] == 1 and shape[-2] > 1
+
+
 class Convolution(WeightedLayer):
     filters: Count
     """The number of output channels."""
@@ -32,9 +37,17 @@ class Convolution(WeightedLayer):
         """How the filters slide down and across an input of that shape."""
         raise NotImplementedError
 
+    def image_axes(self, shape: Sequence[int]) -> tuple[int, int, int]:
+        """Which axes of an input of that shape are the channels, the height and the width."""
+        return 1, 2, 3
+
+    def image_shape(self, shape: Shape) -> Shape:
+        return Shape(*(shape[axis - 1] for axis in self.image_axes(shape)))
+
     def finalize(self, init: InitLayerContext) -> Shape:
-        init.layout, channels = CHANNELS_LAST, init.input.channels
-        down, across = self.slides(init.input)
+        image = self.image_shape(init.input)
+        init.layout, channels = CHANNELS_LAST, image.channels
+        down, across = self.slides(image)
         check_windows(init, (down, across), "kernel_size")
         if min(down.windows, across.windows) < 1:
             cause = f"the kernel is larger than the padded input {init.input}"
@@ -60,14 +73,19 @@ class Convolution(WeightedLayer):
         yield from _bias_gradient(run)
 
     def calc_derivative(self, run: RunLayerContext) -> Ops:
-        dx, filters = run.input_grad, run.weights["filter"]
+        dx, filters = self._as_images(run.input_grad), run.weights["filter"]
         yield ConvolveDerivative(dx, run.output_grad, filters, *self.slides(dx.shape))
 
     def _images(self, run: RunLayerContext) -> View:
         """The input. One with few channels, such as an RGB picture, is not transposed first."""
-        stored = run.stored_inputs[0]
+        stored = self._as_images(run.stored_inputs[0])
         has_few_channels = stored.shape[1] < FEW_CHANNELS and self.groups == 1
-        return stored if has_few_channels and stored.has_layout(PLAIN) else run.input
+        if has_few_channels and stored.has_layout(PLAIN):
+            return stored
+        return self._as_images(run.input)
+
+    def _as_images(self, view: View) -> View:
+        return view.transpose(0, *self.image_axes(view.shape))
 
 
 class Conv2d(Convolution, names="conv2d"):
@@ -93,6 +111,8 @@ class Conv2d(Convolution, names="conv2d"):
 class Conv1d(Convolution, names="conv1d"):
     """Slides learned filters along a signal, on the axis W: C:1:W becomes filters:1:W'.
 
+    It also takes a window of a table's rows, 1:steps:features, as the signal features:1:steps.
+
     NNTrainer's files always hold this layer's bias, so `disable_bias` keeps a bias of zeros that is
     not trained.
     """
@@ -108,7 +128,10 @@ class Conv1d(Convolution, names="conv1d"):
     of 1, and `causal` adds as many, but all at the start."""
 
     def finalize(self, init: InitLayerContext) -> Shape:
-        init.expect(0, "the input", None, 1, None)
+        if is_window(init.input):
+            init.input_layout = PLAIN  # a window's rows are the signal in channels-last order
+        else:
+            init.expect(0, "the input", None, 1, None)
         shape = super().finalize(init)
         if self.disable_bias:
             init.request_weight("bias", (self.filters,), "zeros", has_gradient=False)
@@ -118,6 +141,9 @@ class Conv1d(Convolution, names="conv1d"):
         return slides(
             image, (1, self.kernel_size), (1, self.stride), self.padding, (1, self.dilation)
         )
+
+    def image_axes(self, shape: Sequence[int]) -> tuple[int, int, int]:
+        return (3, 1, 2) if is_window(shape) else super().image_axes(shape)
 
 
 class Conv2dTranspose(WeightedLayer, names="conv2dtranspose"):

@@ -51,7 +51,6 @@ def test_the_true_cause_is_named(layers, message):
 @pytest.mark.parametrize(
     ("shape", "layer", "result"),
     [
-        ("1:9:2", CONV | {"type": "conv1d"}, (4, 1, 7)),
         ("2:1:9", {"type": "gru", "unit": 5}, (1, 1, 5)),
     ],
 )

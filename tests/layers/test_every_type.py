@@ -173,3 +173,9 @@ def test_a_layer_in_bfloat16_is_within_its_rounding_of_float32(engine, kind):
     assert_within_roundings(rounded[0], outputs, 3)
     assert_within_roundings(rounded[1], loss, 6)
     assert_within_roundings(rounded[2], changes, 6)
+
+
+@pytest.mark.parametrize(("features", "keys"), [(1, {}), (3, {"stride": 2}), (10, {"groups": 2})])
+def test_conv1d_takes_a_window_of_rows(engine, features, keys):
+    layer = {"type": "conv1d", "filters": 4, "kernel_size": 3, "padding": "same", **keys}
+    check_against_reference(runner_for(engine, source("1:9:2"), dense("a", features), layer))

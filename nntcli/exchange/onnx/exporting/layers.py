@@ -185,8 +185,10 @@ def _weight(call: Call) -> Value:
 
 @exports("conv2d conv1d")
 def _convolution(call: Call) -> Value:
-    down, across = call.keys.slides(call.shapes[0])
-    return call.x.then(
+    down, across = call.keys.slides(call.keys.image_shape(call.shapes[0]))
+    axes = call.keys.image_axes(call.shapes[0])
+    images = call.x if axes == (1, 2, 3) else call.x.transpose(0, *axes)
+    return images.then(
         "Conv",
         call.weights["filter"],
         call.weights.get("bias"),
