@@ -216,7 +216,7 @@ def _elementwise_views(op: Op) -> list[View]:
 
 
 def _may_be_sliced(view: View, weight: Tensor) -> bool:
-    is_data = view.tensor.role in (Role.PLACEHOLDER, Role.ACTIVATION)
+    is_data = view.tensor.role in (Role.PLACEHOLDER, Role.ACTIVATION, Role.CONTROL)
     return view.tensor.size == weight.size and not is_data
 
 

@@ -1,6 +1,8 @@
 """Runs single ops on tensors that have guards around them."""
 
+import ctypes
 import importlib
+from mmap import PAGESIZE
 from pathlib import Path
 from typing import ClassVar
 
@@ -11,13 +13,17 @@ from nntcli.engine import Engine
 from nntcli.kernels.scan.schedule import ADVANCE
 from nntcli.kernels.schedule import schedule_of
 from nntcli.kernels.selection import expand
-from nntcli.memory.pool import aligned, allocate_each
+from nntcli.memory.pool import Memory, aligned
+from nntcli.ops.dividing import round_up
 from nntcli.ops.dtypes import BY_NAME
 from nntcli.ops.op import Op
 from nntcli.ops.tensor import Role, View, new_tensor
+from nntcli.runtime.pools import TensorPool
 
 PACKAGE = Path(nntcli.__file__).parent
 GUARD_BYTE = 0xFF  # NaN, so a read outside a tensor shows in the result too
+LEAST_GUARD_BYTES = 256
+NO_ACCESS = 0
 BFLOAT16_ROUNDING = 2**-8  # the largest relative error of rounding to 8 significant bits
 
 # Around one vector, one task and several tasks.
@@ -45,6 +51,30 @@ class RecordingEngine(Engine):
         variants = [variant for op in ops for variant in schedule_of(op).variants]
         self.kernels_used.update(variant.partition(".")[0] for variant in variants)
         return super().load_ops(ops, memory, workspace)
+
+
+def between_guards(tensors):
+    """Each tensor follows some guard bytes, and ends at a page that cannot be touched.
+
+    A C program's array may end so too. Returns their memory, and the guard bytes.
+    """
+    rooms = [round_up(tensor.bytes + LEAST_GUARD_BYTES, PAGESIZE) for tensor in tensors]
+    pool = TensorPool(sum(rooms) + PAGESIZE * len(rooms))
+    everything = np.frombuffer(pool.pages, np.uint8)
+    offsets, guards, start = {}, [], 0
+    for tensor, room in zip(tensors, rooms, strict=True):
+        end = start + room
+        everything[start:end] = GUARD_BYTE
+        protect(everything[end : end + PAGESIZE], NO_ACCESS)
+        offsets[tensor] = end - tensor.bytes
+        guards.append(everything[start : offsets[tensor]])
+        start = end + PAGESIZE
+    return Memory.within(pool, offsets), guards
+
+
+def protect(pages, access):
+    start, length = ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(pages.size)
+    assert ctypes.CDLL(None).mprotect(start, length, access) == 0
 
 
 class Bench:
@@ -79,19 +109,13 @@ class Bench:
             *(view for op in ops for view in op.views if view.tensor.role is not Role.VIRTUAL),
         ]
         tensors = list(dict.fromkeys(view.tensor for view in views))
-        self._memory = allocate_each(t for real in tensors for t in (real, self.empty(64).tensor))
-        everything = np.frombuffer(self._memory.places[tensors[0]][0].pages, np.uint8)
-        everything[:] = GUARD_BYTE
+        self._memory, guards = between_guards(tensors)
         for view, values in self._given.items():
             self._memory.array(view)[...] = values
 
         self.engine.load_ops(ops, self._memory, workspace).run()
 
-        is_outside = np.ones(everything.size, bool)
-        for tensor in tensors:
-            offset = self._memory.places[tensor][1]
-            is_outside[offset : offset + tensor.bytes] = False
-        assert (everything[is_outside] == GUARD_BYTE).all(), "a kernel wrote outside its tensors"
+        assert all((guard == GUARD_BYTE).all() for guard in guards), "a kernel wrote out of bounds"
 
     def __getitem__(self, view: View):
         return self._memory.array(view).copy()

@@ -3,7 +3,7 @@
 Each array is a tensor outside the arena, whose pool gets another address in each call.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -80,12 +80,14 @@ class TakeArguments:
         if self.inputs[0].is_padded and not is_packed:
             filling, sources = _without_padding(sources)
             ops += filling
-        copies = _packing(step, sources) if is_packed else _copying(step, sources)
+        in_place = {} if is_packed else _read_in_place(step, sources)
+        copies = _packing(step, sources) if is_packed else _copying(step, sources, in_place)
         ops += next(copies)
         results = [LOSS, *(view for view, _ in self.backups)]
         for op in _with_checks(step.ops, results) if self.labels else step.ops:
             ops += next(copies) if isinstance(op, NextPiece) else [op]
-        return Step(self._with_outputs(ops, step, arrays[self.inputs[0].pool]), [], [], [])
+        ops = self._with_outputs(ops, step, arrays[self.inputs[0].pool])
+        return Step([op.with_tensors(in_place) for op in ops], [], [], [])
 
     def _with_outputs(self, ops: list[Op], step: Step, texts: View) -> list[Op]:
         """A result is computed in the caller's array if it can be, since logits can be huge."""
@@ -95,8 +97,8 @@ class TakeArguments:
             array = argument.view(self.samples)
             shape = (self.samples, *argument.port.shape)
             view = whole.slice(0, range(shape[0])).slice(2, range(shape[2]))  # texts have spares
-            is_alike = view.is_whole and view.is_row_major and view.tensor.dtype is FLOAT32
-            if is_alike and tensors.count(view.tensor) == 1 and not view.tensor.outlives_step:
+            is_own = tensors.count(view.tensor) == 1 and not view.tensor.outlives_step
+            if is_own and _is_like(view, array):
                 moved[view.tensor] = array.tensor
             else:
                 ops.append(assign(array.reshape(*shape), view))
@@ -126,14 +128,33 @@ def _without_padding(sources: Sequence[Source]) -> tuple[list[Op], list[Source]]
     return ops, filled
 
 
-def _copying(step: Step, sources: Sequence[Source]) -> Iterator[list[Op]]:
-    """For each piece of the batch, the ops that fill the placeholders."""
+def _is_like(view: View, array: View) -> bool:
+    """Whether the view's tensor has the same bytes in the same order as the array."""
+    is_dense = view.is_whole and view.is_row_major
+    return is_dense and view.size == array.size and view.tensor.dtype is FLOAT32
+
+
+def _read_in_place(step: Step, sources: Sequence[Source]) -> dict[Tensor, Tensor]:
+    """The placeholders for which a copy would change nothing, each with the array to read."""
+    ops = (op for op in step.ops if not isinstance(op, NextPiece))
+    written = {view.tensor for op in ops for view in op.writes}
+    return {
+        view.tensor: array.tensor
+        for view, (argument, array) in zip(step.placeholders, sources, strict=True)
+        if _is_like(view, array) and argument.affine is None and view.tensor not in written
+    }
+
+
+def _copying(
+    step: Step, sources: Sequence[Source], in_place: Container[Tensor]
+) -> Iterator[list[Op]]:
+    """For each piece of the batch, the ops that fill the other placeholders."""
     batch = sources[0][1].shape[0]
     for piece in cut(batch, step.inputs[0].shape[0]):
         ops: list[Op] = []
         for placeholder, (argument, array) in zip(step.placeholders, sources, strict=True):
             is_whole = placeholder.shape[0] == batch
-            if piece.start == 0 or not is_whole:
+            if placeholder.tensor not in in_place and (piece.start == 0 or not is_whole):
                 samples = array if is_whole else array.slice(0, piece)
                 ops.append(_copy(placeholder, samples, argument))
         yield ops

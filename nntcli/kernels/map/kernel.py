@@ -118,8 +118,9 @@ def write_tile(target: Floats, slot: Floats, operand: Ints, tile: Tile) -> None:
     for i in range(tile.height):
         row, source = target + tile.rows[i] * operand[ROW_STRIDE], slot + i * tile.pitch
         if stride == 1:
+            room = (tile.height - i) * tile.pitch  # the slot may be the end of an operand
             for j in range(0, tile.width, LANES):
-                store(row + j, load(source + j, LANES), tile.width - j)
+                store(row + j, load(source + j, room - j), tile.width - j)
         else:
             for j in range(tile.width):
                 store_one(row + j * stride, source[j])

@@ -21,9 +21,8 @@ from nntcli.executable.status import Status
 from nntcli.ops.dividing import cut, round_up
 from nntcli.training.start import TrainOptions
 from tests.exchange.c.programs import export_object, link
+from tests.kernels.bench import NO_ACCESS, protect
 
-LIBC = ctypes.CDLL(None)
-NO_ACCESS = 0
 NUMBERS = count()  # the loader would take a library of the same path for the one that it has
 
 
@@ -34,9 +33,8 @@ def guarded(values, at_end, access=mmap.PROT_READ):
     inner = pages[mmap.PAGESIZE : -mmap.PAGESIZE]
     array = inner.view(np.float32)[size // 4 - values.size if at_end else 0 :][: values.size]
     array[:] = values.ravel()
-    for part, allowed in ((pages, NO_ACCESS), (inner, access)):
-        start, length = ctypes.c_void_p(part.ctypes.data), ctypes.c_size_t(part.size)
-        assert LIBC.mprotect(start, length, allowed) == 0
+    protect(pages, NO_ACCESS)
+    protect(inner, access)
     return array.reshape(values.shape)
 
 
