@@ -281,6 +281,20 @@ def sequence_pooling(layer, x, **_):
     return rows.mean(2, keepdims=True)
 
 
+def log_mel(layer, x, node, **_):
+    size, hop, top = (node.settled[key] for key in ("frame_length", "hop_length", "max_frequency"))
+    frames = np.lib.stride_tricks.sliding_window_view(x[:, 0], size, -1)[:, :, ::hop]
+    power = abs(np.fft.rfft(frames * np.hanning(size + 1)[:-1])) ** 2
+    low, high = (2595 * np.log10(1 + hertz / 700) for hertz in (layer.min_frequency, top))
+    edges = 700 * (10 ** (np.linspace(low, high, layer.bands + 2) / 2595) - 1)
+    hertz = np.fft.rfftfreq(size, 1 / layer.sample_rate)
+    filters = [np.interp(hertz, edges[n : n + 3], [0, 1, 0]) for n in range(layer.bands)]
+    mel = power @ np.transpose(filters)
+    if not layer.dynamic_range:
+        return np.log(mel + layer.epsilon)
+    return np.log1p(mel / mel.max((1, 2, 3), keepdims=True) * 10 ** (layer.dynamic_range / 10))
+
+
 def pooling2d(layer, x, **_):
     size = x.shape[2:] if layer.pooling.startswith("global") else layer.pool_size
     stride, padding = layer.stride or size, layer.padding
@@ -371,6 +385,7 @@ FORWARD = {
     ),
     "kld": lambda layer, x, **_: x,
     "kld_softmax": lambda layer, x, **_: softmax(x),
+    "log_mel": log_mel,
     "pooling2d": pooling2d,
     "batch_normalization": batch_normalization,
     "flatten": reshaped,

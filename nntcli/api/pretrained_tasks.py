@@ -91,6 +91,9 @@ def other_task(request: InitRequest, model: Pretrained, listener: Listener) -> T
     if kind in TEXTUAL_KINDS and (kind != "table" or shape.size > shape.width):
         hint = f"Give a folder of pictures for each class. For text, try --from {CHAT_MODEL}."
         raise InputError(keys.path, f"{model.name} takes {shape}, and no text or table", hint)
+    if kind == "sounds":
+        hint = "Leave out --from, to train a model for sounds from the start."
+        raise InputError(keys.path, f"these are sounds, and {model.name} takes none", hint)
     task = find_task(keys, request.task_kind, listener)._replace(shape=shape)
     if kind == "pictures" and not model.scales_inputs:
         task.sets["train_set"] |= _picture_keys(request, model, listener)

@@ -246,7 +246,7 @@ def train_command(request: Request, **options: Any) -> None:
     type=FILE,
     metavar="PATH...",
     multiple=True,
-    help="Any number of pictures, or one file for each model input. Default: the test set.",
+    help="Any number of pictures or sounds, or one file for each input. Default: the test set.",
 )
 @click.option(
     "--output",
@@ -454,7 +454,7 @@ def import_command(output: Output, /, as_json: bool, **options: Any) -> None:
 @json_option
 @click.pass_obj
 def init_command(output: Output, /, as_json: bool, **options: Any) -> None:
-    """Write a starter model for a table, pictures, text or an .npz file."""
+    """Write a starter model for a table, pictures, sounds, text or an .npz file."""
     from nntcli.cli.init import run
 
     output.begin(as_json)

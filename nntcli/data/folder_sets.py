@@ -123,7 +123,7 @@ def list_files(
     """Classes are numbered as in `classes`, or else in the order of their names."""
     where, found = name_of(source), survey(source, medium, labelled)
     if found.other_medium:
-        listener.notice(f"{where} mixes pictures and sounds. Only the {medium.noun}s are read.")
+        listener.notice(medium.mixing_notice(where))
     if found.skipped:
         which = "in a class's folder" if labelled else "of a known format"
         listener.notice(

@@ -25,6 +25,9 @@ class Medium(NamedTuple):
     def folders_hint(self) -> str:
         return f"Put each class's {self.noun}s in a folder named after it."
 
+    def mixing_notice(self, where: object) -> str:
+        return f"{where} mixes pictures and sounds. Only the {self.noun}s are read."
+
     def has(self, name: str) -> bool:
         return name.lower().endswith(self.suffixes)
 

@@ -1,4 +1,4 @@
-"""Finds out for `init` what to learn from a table, a folder of pictures or an .npz file."""
+"""Finds out for `init` what to learn from a table, a folder of pictures or sounds, or an .npz."""
 
 import re
 from collections import Counter
@@ -17,9 +17,18 @@ from nntcli.config.values import Shape
 from nntcli.data.arrays.readers import array_names, names_in_archive, open_archive
 from nntcli.data.checks import check_values
 from nntcli.data.counts import MAX_NUMBERED_CLASSES, Trend, are_counts
-from nntcli.data.folders import PICTURES, sample_paths, set_folders, survey, unwrapped
-from nntcli.data.kinds import TEXTUAL_KINDS, kind_of
+from nntcli.data.folders import (
+    PICTURES,
+    SOUNDS,
+    Medium,
+    sample_paths,
+    set_folders,
+    survey,
+    unwrapped,
+)
+from nntcli.data.kinds import MEDIA_KINDS, TEXTUAL_KINDS, kind_of
 from nntcli.data.listener import Listener
+from nntcli.data.sound.clips import Clips
 from nntcli.data.stored import StoredArray
 from nntcli.data.tables.parsing import MAX_CATEGORIES
 from nntcli.data.tables.starter.roles import table_task
@@ -28,7 +37,7 @@ from nntcli.errors import InputError, KeyHint
 
 MAX_SIDE = 64
 MAX_CHANNELS = 4  # of a picture
-SAMPLED_PICTURES = 20
+SAMPLED_PICTURES, SAMPLED_SOUNDS = 20, 1000
 SAMPLED_VALUES = 2**20
 SAMPLED_LINES = 20
 THREE_WORDS = re.compile(r"\b[^\W\d]+ [^\W\d]+ [^\W\d]+\b")
@@ -50,17 +59,20 @@ def find_task(keys: DataKeys, task_kind: TaskKind | None, listener: Listener) ->
         raise InputError(path, "this is text, which needs a pretrained model", FROM_HINT)
     if keys.label:
         raise InputError("--label", f"it names a table's column, and {path} is no table")
-    if task_kind == "forecast" or (task_kind == "regression" and kind == "pictures"):
+    if task_kind == "forecast" or (task_kind == "regression" and kind in MEDIA_KINDS):
         hint = (
-            "Leave out --task." if kind == "pictures" else "Give a table with a row for each time."
+            "Leave out --task." if kind in MEDIA_KINDS else "Give a table with a row for each time."
         )
         raise InputError("--task", f"{path} has no labels for a {task_kind}", hint)
     if kind == "pictures":
-        return _picture_task(path)
+        return _picture_task(path, listener)
+    if kind == "sounds":
+        return _sound_task(path, listener)
     if kind == "archive":
         return _archive_task(path, task_kind)
     key_hint = KeyHint(
-        "Give a table, a folder of pictures for each class, or an .npz. If it is a table, use {}.",
+        "Give a table, a folder of pictures or sounds for each class, or an .npz. "
+        "If it is a table, use {}.",
         ("type", "table"),
     )
     raise InputError(path, "this file does not tell its inputs from its labels", key_hint)
@@ -84,13 +96,34 @@ def _holds_sentences(keys: DataKeys) -> bool:
     return 2 * sum(bool(THREE_WORDS.search(line)) for line in lines) > len(lines)
 
 
-def _picture_task(path: Path) -> Task:
+def _picture_task(path: Path, listener: Listener) -> Task:
+    task = _folder_task(path, PICTURES, listener)
+
     def shapes() -> list[Shape]:
         from nntcli.data.pictures.decoding import describe
 
-        every = max(found.total // SAMPLED_PICTURES, 1)
-        return list(map(describe, islice(sample_paths(training, PICTURES), 0, None, every)))
+        return list(map(describe, _some_paths(task, PICTURES, SAMPLED_PICTURES)))
 
+    channels, heights, widths = zip(*system.run_in_child(shapes), strict=True)
+    sides = median_low(heights), median_low(widths)
+    height, width = (max(round(side * min(MAX_SIDE / max(sides), 1)), 1) for side in sides)
+    return task._replace(shape=Shape(max(channels), height, width))
+
+
+def _sound_task(path: Path, listener: Listener) -> Task:
+    task = _folder_task(path, SOUNDS, listener)
+
+    def suitable_clips() -> Clips:
+        from nntcli.data.sound.survey import choose_clips
+
+        return choose_clips(_some_paths(task, SOUNDS, SAMPLED_SOUNDS))
+
+    clips = system.run_in_child(suitable_clips)
+    return task._replace(shape=Shape(1, 1, clips.length), sample_rate=clips.sample_rate)
+
+
+def _folder_task(path: Path, medium: Medium, listener: Listener) -> Task:
+    """Finds the sets and the classes. The caller gives the task its shape."""
     path = unwrapped(path)
     folders = {name: unwrapped(each) for name, each in set_folders(path).items()}
     if not folders:
@@ -100,17 +133,24 @@ def _picture_task(path: Path) -> Task:
             path, "its folders are data sets, but none is for training", "Name the one to train on."
         )
     training = folders["train_set"]
-    if len((found := survey(training, PICTURES, labelled=True)).classes) < 2:
-        raise InputError(training, "there is only one class", PICTURES.folders_hint)
-    channels, heights, widths = zip(*system.run_in_child(shapes), strict=True)
-    sides = median_low(heights), median_low(widths)
-    height, width = (max(round(side * min(MAX_SIDE / max(sides), 1)), 1) for side in sides)
-    roles = {name: f"class: {count:,} pictures" for name, count in found.classes.items()}
+    found = survey(training, medium, labelled=True)
+    if found.other_medium:
+        listener.notice(medium.mixing_notice(training))
+    if len(found.classes) < 2:
+        raise InputError(
+            training, f"there is only one class of {medium.noun}s", medium.folders_hint
+        )
+    roles = {name: f"class: {count:,} {medium.noun}s" for name, count in found.classes.items()}
     if training != path:
         roles |= {f"{folder.name}/": name for name, folder in folders.items()}
     sets = {name: {"path": folder} for name, folder in folders.items()}
-    shape = Shape(max(channels), height, width)
-    return Task(found.total, shape, Target(len(found.classes)), sets, roles)
+    return Task(found.total, Shape(1, 1, 1), Target(len(found.classes)), sets, roles)
+
+
+def _some_paths(task: Task, medium: Medium, count: int) -> list[str]:
+    """Those of about that many training samples, evenly spaced."""
+    paths = sample_paths(task.sets["train_set"]["path"], medium)
+    return list(islice(paths, 0, None, max(task.samples // count, 1)))
 
 
 def _archive_task(path: Path, task_kind: TaskKind | None) -> Task:

@@ -3,6 +3,7 @@
 import os
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
@@ -12,6 +13,7 @@ from nntcli.data.ports import Ports
 Kind = Literal["records", "archive", "array", "table", "pictures", "sounds", "json_lines", "text"]
 
 TEXTUAL_KINDS: tuple[Kind, ...] = "table", "json_lines", "text"
+MEDIA_KINDS: tuple[Kind, ...] = "pictures", "sounds"  # they have a file for each sample
 
 TABLES_PER_SAMPLE = 5
 """Pictures and sounds often come with a few text files each, which do not make a folder tables."""
@@ -65,6 +67,14 @@ def kind_of_set(spec: DataSpec) -> Kind:
     if kind != "pictures" and (keys := section.entries.keys() & RESIZING_KEYS):
         raise section.error(min(keys), f"'{min(keys)}' is for pictures, and {path} holds none")
     return kind
+
+
+def are_sounds(paths: Iterable[Path], ports: Ports) -> bool:
+    """Whether pictures or sounds are read from these. Where there are both, the model decides."""
+    if any(port.sample_rate for port in ports.inputs):
+        return True
+    kinds = set(map(kind_of, paths))
+    return "sounds" in kinds and "pictures" not in kinds
 
 
 def is_plain_text(path: Path, stated_type: str | None) -> bool:

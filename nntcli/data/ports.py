@@ -32,6 +32,7 @@ class Port(NamedTuple):
     takes_integers: bool = False
     """Whether the model gets it as int32: an input of indices, or a label's class numbers."""
     is_per_token: bool = False  # whether it is a language model's label
+    sample_rate: int = 0  # of an input that takes sound
 
     @property
     def unread_hint(self) -> str:

@@ -9,6 +9,7 @@ from nntcli.config.values import LARGEST_INTEGER, require
 from nntcli.data.ports import Port, Ports
 from nntcli.data.resizing import Resizing
 from nntcli.data.scaling import Affine, Scale, scale_all
+from nntcli.data.sound.clips import Clips
 from nntcli.data.typed_json import typed
 from nntcli.errors import InputError
 
@@ -86,6 +87,7 @@ class Preparation:
     picture_scale: Scale | None = None
     """Without a `scale`, that of picture files. Arrays are then taken to be scaled already."""
     resizing: Resizing | None = None
+    clips: Clips | None = None
     table: Recipe | None = None
     split: Split | None = None
     held_out: str = ""
@@ -101,6 +103,7 @@ class Preparation:
             statistics=self.statistics,
             picture_scale=self.picture_scale,
             resizing=self.resizing,
+            clips=self.clips,
         )
 
     def affines(self, ports: Ports) -> list[Affine | None]:

@@ -1,6 +1,6 @@
 """The Source protocol, and the source for each kind of data.
 
-Tables, pictures and text are imported only when one is opened, since imports cost memory.
+Tables, pictures, sounds and text are imported only when one is opened, since imports cost memory.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from nntcli.config.data_sets import DataSpec, TableKeys
 from nntcli.config.spec import ModelSpec
 from nntcli.data.arrays.source import open_arrays, open_input, peek_label_size
 from nntcli.data.dataset import Column, Dataset
-from nntcli.data.kinds import Kind, kind_of, kind_of_set, text_kind_of
+from nntcli.data.kinds import MEDIA_KINDS, Kind, are_sounds, kind_of, kind_of_set, text_kind_of
 from nntcli.data.opening import Opened, Opening
 from nntcli.data.ports import Port, Ports
 from nntcli.data.resizing import stated_resizing
@@ -84,7 +84,9 @@ class TableSource:
         return [p.shape.size if columns >= p.shape.width else p.compact_size for p in labels]
 
 
-class PictureSource:
+class MediaSource:
+    """Pictures or sounds, which have a file for each sample."""
+
     has_names = True
 
     def open_set(self, spec: DataSpec, opening: Opening) -> Opened:
@@ -100,6 +102,10 @@ class PictureSource:
         return [port.compact_size for port in labels]
 
     def open_paths(self, paths: Path | Sequence[Path], opening: Opening) -> Opened:
+        if are_sounds([paths] if isinstance(paths, Path) else paths, opening.ports):
+            from nntcli.data.sound.source import open_sound_set
+
+            return open_sound_set(paths, opening)
         from nntcli.data.pictures.source import open_picture_set
 
         return open_picture_set(paths, opening)
@@ -128,8 +134,8 @@ SOURCES: dict[Kind, Source] = {
     "archive": ArraySource(),
     "array": ArraySource(),
     "table": TableSource(),
-    "pictures": PictureSource(),
-    "sounds": PictureSource(),
+    "pictures": MediaSource(),
+    "sounds": MediaSource(),
     "json_lines": TextSource("json_lines"),
     "text": TextSource("text"),
 }
@@ -148,8 +154,8 @@ def open_set(spec: DataSpec, opening: Opening) -> Opened:
 
 def open_files(paths: Sequence[Path], spec: ModelSpec, opening: Opening) -> Iterator[Opened]:
     """Opens samples to predict, from paths that `check_input_count` has accepted."""
-    if _are_several_pictures(paths, opening.ports):
-        yield PictureSource().open_paths(paths, opening)
+    if _are_several_media(paths, opening.ports):
+        yield MediaSource().open_paths(paths, opening)
         return
     sets = list(spec.data.values())
     keys_by_path = {data.keys.path.resolve(): data.keys for data in sets}
@@ -171,9 +177,9 @@ def expected_label_sizes(spec: DataSpec | None, labels: Sequence[Port]) -> list[
 
 
 def check_input_count(paths: Sequence[Path], ports: Ports) -> None:
-    """One table or archive may feed all inputs, and any number of pictures a single input."""
+    """One table or archive may feed all inputs, and any number of pictures or sounds one."""
     feeds_all = len(paths) == 1 and kind_of(paths[0]) in ("table", "archive")
-    if not (feeds_all or _are_several_pictures(paths, ports)):
+    if not (feeds_all or _are_several_media(paths, ports)):
         check_count("--input", paths, [port.layer for port in ports.inputs])
 
 
@@ -183,9 +189,11 @@ def check_count(option: str, paths: Sequence[Path], layers: Sequence[str]) -> No
         raise InputError(option, f"{len(paths)} given, but the model needs {len(layers)}", hint)
 
 
-def _are_several_pictures(paths: Sequence[Path], ports: Ports) -> bool:
+def _are_several_media(paths: Sequence[Path], ports: Ports) -> bool:
     """Other files may be among them, as with `photos/*`. Those are skipped with a notice."""
-    return len(paths) > len(ports.inputs) == 1 and "pictures" in map(kind_of, paths)
+    return len(paths) > len(ports.inputs) == 1 and any(
+        kind_of(path) in MEDIA_KINDS for path in paths
+    )
 
 
 def _inputs_fed_by(file: InputFile, ports: Ports) -> list[Port]:

@@ -21,3 +21,4 @@ class Task(NamedTuple):
     is_sequence: bool = False  # a sample is a window of a table's rows
     mean_length: float = 0  # of a text, in tokens; 0 for other data
     predicts_tokens: bool = False  # the labels are the texts' own next tokens
+    sample_rate: int = 0  # if a sample is a clip of sound

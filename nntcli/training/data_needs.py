@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nntcli import system
-from nntcli.data.kinds import Kind, kind_of, text_kind_of
+from nntcli.data.kinds import MEDIA_KINDS, Kind, are_sounds, kind_of, text_kind_of
 from nntcli.data.ports import Ports
 from nntcli.data.resizing import STRETCH, stated_resizing
 from nntcli.errors import InputError
@@ -56,21 +56,26 @@ def names_bytes(model: Model, paths: Iterable[Path]) -> int:
 def decoding_needs(
     model: Model, labelled: Sequence[Path], others: Sequence[Path] = ()
 ) -> list[Need]:
-    """Estimates the memory to tokenize each text, and to decode each source's largest picture."""
-    sources = [([path], True) for path in labelled if _is_pictures(path)]
-    if paths := list(filter(_is_pictures, others)):
+    """Estimates the memory to tokenize each text, and to decode pictures or sounds."""
+    sources = [([path], True) for path in labelled if _is_media(path)]
+    if paths := list(filter(_is_media, others)):
         sources.append((paths, False))
     stated = (stated_resizing(data.keys) for data in model.spec.data.values())
     resizing = next(filter(None, stated), STRETCH)
     needs = _tokenizing_needs(model, [*labelled, *others])
     for source, has_classes in sources:
-        from nntcli.data.pictures.conversion import decoding_need
-
         with suppress(InputError):  # opening the data will say what is wrong
-            needs += [
-                decoding_need(source, port.shape, has_classes, resizing)
-                for port in model.ports.inputs
-            ]
+            if are_sounds(source, model.ports):
+                from nntcli.data.sound.source import sounds_need
+
+                needs.append(sounds_need(source, model.ports.inputs[0], has_classes))
+            else:
+                from nntcli.data.pictures.conversion import decoding_need
+
+                needs += [
+                    decoding_need(source, port.shape, has_classes, resizing)
+                    for port in model.ports.inputs
+                ]
     return needs
 
 
@@ -105,8 +110,8 @@ def _stated_type(model: Model, path: Path) -> str | None:
     return {data.keys.path: data.keys.type for data in model.spec.data.values()}.get(path)
 
 
-def _is_pictures(path: Path) -> bool:
-    return kind_of(path) == "pictures"
+def _is_media(path: Path) -> bool:
+    return kind_of(path) in MEDIA_KINDS
 
 
 def _class_count(ports: Ports) -> int:

@@ -11,6 +11,7 @@ from nntcli.layers.convolution import Conv2dTranspose, Convolution
 from nntcli.layers.dense import FullyConnected
 from nntcli.layers.loss import Labelled, MeanSquaredError
 from nntcli.layers.shapes import Reshaping
+from nntcli.layers.spectrogram import LogMel
 from nntcli.ops.dtypes import INT32
 
 
@@ -22,6 +23,7 @@ def input_ports(graph: NetworkGraph) -> list[Port]:
             node.input_shapes[number],
             limits,
             takes_integers=input_dtype(node, number) is INT32,
+            sample_rate=_sample_rate(graph, node),
         )
         for (node, number), limits in zip(places, input_limits(graph), strict=True)
     ]
@@ -49,6 +51,17 @@ def label_ports(graph: NetworkGraph, spec: ModelSpec) -> list[Port]:
         for node in graph.losses
         if isinstance(node.layer, Labelled)
     ]
+
+
+def _sample_rate(graph: NetworkGraph, first: LayerNode) -> int:
+    """That of the first log_mel layer that an input reaches, or 0 if there is none."""
+    reached = {first.name}
+    for node in graph.nodes.values():
+        if node is first or any(source.layer in reached for source in node.inputs):
+            if isinstance(node.layer, LogMel):
+                return node.layer.sample_rate
+            reached.add(node.name)
+    return 0
 
 
 def _unread(graph: NetworkGraph, spec: ModelSpec, loss: LayerNode) -> str:

@@ -52,6 +52,10 @@ CASES = {
     "kld_softmax": (ROW, {}),
     "layer_normalization": (SEQUENCE, {"axis": 3}),
     "leaky_relu": (ROW, {"slope": 0.2}),
+    "log_mel": (
+        [*ROW, source(100, "sound")],
+        {"sample_rate": 1000, "bands": 4, "dynamic_range": 30},
+    ),
     "log_softmax": (ROW, {}),
     "lstm": (SEQUENCE, {"unit": 3}),
     "lstmcell": (STATES, {"unit": 5, "input_layers": "a,h,c"}),
@@ -70,6 +74,7 @@ CASES = {
     "pow": (ROW, {"exponent": 3}),
     "preprocess_flip": (IMAGE, {}),
     "preprocess_l2norm": (ROW, {}),
+    "preprocess_spectrogram": (SEQUENCE, {"time_shift": 0.3, "band_mask": 0.5}),
     "preprocess_translate": (IMAGE, {"random_translate": 0.3}),
     "reduce_mean": (IMAGE, {"axis": 2}),
     "reduce_sum": (IMAGE, {"axis": 1}),
@@ -115,6 +120,7 @@ INFERENCE_ONLY = {
     "centroid_knn": centroid_knn,
     "constant_derivative": unchanged,
     "preprocess_flip": unchanged,
+    "preprocess_spectrogram": unchanged,
     "preprocess_translate": unchanged,
     "zoneout_lstmcell": zoneout_lstmcell,
 }

@@ -1,4 +1,4 @@
-"""What a header says of the work that is left to the application on tables and pictures."""
+"""What a header says of the work that is left to the application on its data."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -28,6 +28,8 @@ def preprocessing_notes(spec: ModelSpec, preparation: Preparation, port: Port) -
         return
     if preparation.table:
         yield from _table_notes(preparation.table)
+    elif port.sample_rate:
+        yield _sound_note(port)
     elif preparation.resizing or preparation.picture_scale or _trains_on_pictures(spec):
         yield _picture_note(preparation, port)
 
@@ -72,6 +74,15 @@ def _column_note(name: str, feature: Feature) -> Note:
     if feature.fill is not None:
         note.values[f"{name}_FILL"] = int(feature.fill) if feature.categories else feature.fill
     return note
+
+
+def _sound_note(port: Port) -> Note:
+    about = (
+        f"A sample of inputs[0] is a clip of {port.shape.size} values of sound, from -1 to 1, at "
+        "this rate in Hz. Several channels are averaged. A shorter sound gets zeros at its end, "
+        "and training took the loudest part of a longer one."
+    )
+    return Note(about, {"SOUND_RATE": port.sample_rate})
 
 
 def _picture_note(preparation: Preparation, port: Port) -> Note:

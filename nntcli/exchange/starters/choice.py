@@ -4,9 +4,13 @@ from nntcli.data.task import Task
 from nntcli.exchange.starters.dense import dense_design
 from nntcli.exchange.starters.design import Design, Overrides
 from nntcli.exchange.starters.pictures import MIN_PICTURE_SIDE, picture_design
+from nntcli.exchange.starters.sound import sound_design
 
 
 def design_for(task: Task, overrides: Overrides) -> Design:
+    if task.sample_rate:
+        return sound_design(task, overrides)
+
     if task.is_sequence:
         return dense_design(task, overrides)
 

@@ -1,9 +1,10 @@
-"""For tables and pictures, the header must tell a program how to make the model's inputs."""
+"""The header must tell a program how to make the inputs from tables, pictures and sounds."""
 
 import subprocess
 from pathlib import Path
 
 import numpy as np
+import soundfile
 from PIL import Image
 
 from nntcli.config.values import Shape
@@ -67,6 +68,22 @@ def test_windows_and_values_that_float32_would_round(folder, random):
     assert "3 consecutive rows of a table, oldest first" in header_text()
     assert '_NAMES {"time", "level"}' in header_text()
     assert "#define NET_HORIZON 1" in header_text()
+
+
+def test_sounds_are_given_as_raw_samples(folder, random):
+    samples = np.zeros((12, 600), np.float32)
+    for number, clip in enumerate(samples):
+        path = Path("sounds", ["hum", "knock"][number // 6], f"{number:02}.wav")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        clip[:500] = random.uniform(-1, 1, 500)
+        soundfile.write(path, clip[:500], 8000, "FLOAT")
+    spectrogram = {"type": "log_mel", "sample_rate": 8000, "bands": 8, "dynamic_range": 60}
+    augment = {"type": "preprocess_spectrogram", "time_shift": 0.2, "flatten": True}
+    layers = [source(600), spectrogram, augment, dense("out", 2, activation="softmax")]
+    write_model(layers, train_set={"path": "sounds"})
+    check_model([samples], [np.eye(2)[np.arange(12) // 6]])
+    assert "a clip of 600 values of sound" in header_text()
+    assert "#define NET_SOUND_RATE 8000" in header_text()
 
 
 def test_pictures_are_prepared_as_the_header_says(folder, random):

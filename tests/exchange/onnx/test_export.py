@@ -65,6 +65,7 @@ def test_random_models_go_there_and_back(random, seed):
         *([source("2:9"), dense("a", 9, activation=name)] for name in FUNCTIONS),
         [source("2:3:4") | {"normalization": True, "standardization": "nntrainer"}],
         [source(5), {"type": "log_softmax"}, {"type": "rescale", "scale": 3, "offset": -1}],
+        [source(900), {"type": "log_mel", "sample_rate": 11025, "min_frequency": 62.5}],
         [source(5), {"type": "centroid_knn", "num_class": 6}],
         [
             source("2:3:4"),

@@ -72,7 +72,9 @@ ONE_OPERATOR_LAYERS = {
 }
 
 EXPORTERS.update({layer: _operator(kind) for layer, kind in ONE_OPERATOR_LAYERS.items()})
-exports("identity dropout preprocess_flip preprocess_translate")(lambda call: call.inputs)
+exports("identity dropout preprocess_flip preprocess_spectrogram preprocess_translate")(
+    lambda call: call.inputs
+)
 exports("mse kld constant_derivative")(lambda call: call.x)
 exports("cross_softmax cross_sigmoid kld_softmax")(lambda c: activate(c.x, c.keys.function))
 exports("activation")(lambda call: activate(call.x, call.keys.activation))

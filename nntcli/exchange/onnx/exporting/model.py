@@ -10,7 +10,7 @@ from nntcli import __version__
 from nntcli.config.values import Connection, Shape
 from nntcli.data.scaling import Affine, inverse, needs_doubles
 from nntcli.errors import InputError
-from nntcli.exchange.onnx.exporting import attention, sequences  # noqa: F401 (it registers its layers)
+from nntcli.exchange.onnx.exporting import attention, sequences, spectrogram  # noqa: F401 (they register their layers)
 from nntcli.exchange.onnx.exporting.builder import Builder, Value
 from nntcli.exchange.onnx.exporting.layers import EXPORTERS, Call
 from nntcli.exchange.onnx.quantized import add_weight

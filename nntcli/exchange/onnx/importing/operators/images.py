@@ -246,3 +246,9 @@ def _is_upsampling(keys: dict[str, Any]) -> bool:
     if is_centred:
         return keys["rounding"] in ("round_prefer_floor", "round_prefer_ceil")
     return (keys["coordinates"], keys["rounding"]) == ("asymmetric", "floor")
+
+
+@imports("log_mel")
+def _log_mel(draft: Draft, node: Node, x: Operand) -> None:
+    require(x.batch_axis == 0, "along the batch")
+    draft.add_output_layer(node, node.kind, [draft.layer_of(x)], **node.attributes)

@@ -16,6 +16,7 @@ from nntcli.exchange.onnx.importing.patterns.masks import masked_softmax
 from nntcli.exchange.onnx.importing.patterns.movements import rearrangement
 from nntcli.exchange.onnx.importing.patterns.norms import normalization
 from nntcli.exchange.onnx.importing.patterns.projections import product_of_joined_rows
+from nntcli.exchange.onnx.importing.patterns.spectrogram import log_mel
 from nntcli.exchange.onnx.importing.patterns.texts import last_token, learned_positions, masked_mean
 
 Pattern = Callable[[Graph, Node], list[Node]]
@@ -29,6 +30,7 @@ PATTERNS: dict[Pattern, tuple[str, ...]] = {
     masked_mean: ("Div",),
     masked_softmax: ("Where", "Softmax"),
     product_of_joined_rows: ("Reshape",),
+    log_mel: ("Log",),
     rearrangement: RESHAPING,
 }
 """The patterns in the order in which they are tried, and the kinds of their last nodes."""

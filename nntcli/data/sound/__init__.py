@@ -1,0 +1,1 @@
+"""Folders of sound files as data sets."""
