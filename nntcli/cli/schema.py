@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import MISSING
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from nntcli.cli.output import Output
 from nntcli.config.backbone import BackboneKeys
@@ -26,6 +26,7 @@ Schema = dict[str, Any]
 NUMBER = {"type": ["number", "string"], "pattern": r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"}
 TYPES: dict[object, Schema] = {
     bool: {"type": "boolean"},
+    bool | Literal["robust"]: {"enum": [True, False, "robust"]},
     int: {"type": ["integer", "string"], "pattern": r"^[\d.]+ *[A-Za-z]*$"},
     float: NUMBER,
     str: {"type": ["string", "number"]},

@@ -14,6 +14,7 @@ from nntcli.config.values import (
     Number,
     Numbers,
     Positives,
+    flag,
     integer,
     items,
     require,
@@ -25,6 +26,7 @@ STANDARDIZING_KEYS = ("standardize", "standardize_labels")
 RESIZING_KEYS = ("resize", "resize_filter")
 SHARED_KEYS = (
     *("label", "columns", "ignore", "identifiers", "categories", "case_sensitive", "na"),
+    *("dates", "indices", "group_inputs"),
     *("window", "horizon", *STANDARDIZING_KEYS, *RESIZING_KEYS),
 )
 """These define the model's inputs and labels, so every set must agree with the training set."""
@@ -50,6 +52,11 @@ def _picture_size(text: str) -> tuple[int, ...]:
     return require(sizes, len(sizes) <= 2)
 
 
+def _standardizing(text: str) -> "Standardizing":
+    return "robust" if text.lower() == "robust" else flag(text)
+
+
+Standardizing = Annotated[bool | Literal["robust"], Kind("true, false or robust", _standardizing)]
 PictureSize = Annotated[
     tuple[int, ...], Kind("the shorter side, or the height and the width", _picture_size)
 ]
@@ -81,15 +88,27 @@ class TableKeys(Keys):
     """Columns to leave out of the inputs, and to repeat beside the predictions."""
     categories: Names = ()
     """Columns whose numbers are names, such as postcodes or classes from 1."""
+    indices: Names = ()
+    """Columns of many categories. Each becomes one index for an `embedding`, after all other
+    inputs. Rare and unknown categories share the last index."""
+    dates: Names = ()
+    """Columns of dates or times. Each becomes those of its parts that vary: the days since 1970,
+    the month, the day of the month, the hour and the weekday."""
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None
+    """The order of the day, the month and the year in a date such as 01/02/03. By default it is
+    detected, with the year last."""
+    group_inputs: Flag = False
+    """Whether all numbers come first in the input, before the markers and one-hot categories."""
     case_sensitive: Flag = False
     """Whether spellings that differ only in letter case are different categories."""
     na: Literal["name", "inputs", "missing"] | None = None
     """What `NA` is in a column of text: a name, a name only in the inputs, or missing."""
     bad_numbers: Literal["refuse", "missing"] = "refuse"
-    """Whether a word in a column of numbers is refused, or taken as a missing value."""
-    missing: Literal["refuse", "median", "drop"] | None = None
+    """Whether a word in a column of numbers or dates is refused, or taken as a missing value."""
+    missing: Literal["refuse", "median", "mark", "drop"] | None = None
     """What to do about missing values: refuse them, fill in the median or the commonest category,
-    or drop the row. By default they are refused only in the training set."""
+    also mark them for the model, or drop the row. By default they are refused only in the training
+    set."""
     window: Count = 1
     """The number of consecutive rows that make one sample."""
     hop: Count | None = None
@@ -116,9 +135,10 @@ class DataKeys(TableKeys):
     type: Literal["file", "table", "text"] | None = None
     """The kind of data, if the file's name does not tell: raw records (`file`), a table, or plain
     text."""
-    standardize: Flag = False
+    standardize: Standardizing = False
     """Whether to scale the data to a mean of 0 and a standard deviation of 1, as measured on the
-    training samples."""
+    training samples. `robust` takes the median and the interquartile range instead, for the inputs
+    of tables and of flat arrays."""
     standardize_labels: Flag = True
     """Whether `standardize` also applies to the numbers to predict."""
     resize: PictureSize = ()

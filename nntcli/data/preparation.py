@@ -13,27 +13,42 @@ from nntcli.data.sound.clips import Clips
 from nntcli.data.typed_json import typed
 from nntcli.errors import InputError
 
-
-def encoded_width(categories: Sequence[str]) -> int:
-    """The input values that a column takes: one for each of its categories, or one number."""
-    return len(categories) or 1
+DateOrder = Literal["any", "dmy", "mdy", "ymd"]
+"""Of the day, the month and the year. It is "any" if no date has shown it, as ISO dates do not."""
+DatePart = Literal["days", "month", "day", "hour", "weekday"]
+Part = Literal[DatePart, "missing"]
+"""What a feature takes from its column. "missing" is a marker: 1 for an empty cell, or else 0."""
 
 
 @dataclass(frozen=True)
 class Feature:
-    """A column of a table, as the model takes it."""
+    """A column of a table, or a part of one, as the model takes it."""
 
     name: str
     categories: list[str] = field(default_factory=list)  # none if it holds numbers
     is_index: bool = False  # a category then becomes its number, not a one-hot row
     fill: float | None = None  # the value or category number for empty cells and new categories
+    part: Part | None = None
+    date_order: DateOrder | None = None  # only a column of dates has one
 
     def __post_init__(self) -> None:
         require(self, not self.categories or self.fill in (None, *range(len(self.categories))))
+        require(self, self.date_order or self.part in (None, "missing"))
+        require(self, self.part != "weekday" or len(self.categories) == 7)
 
     @property
     def width(self) -> int:
-        return 1 if self.is_index else encoded_width(self.categories)
+        return 1 if self.is_index else len(self.categories) or 1
+
+    @property
+    def is_text(self) -> bool:
+        """Whether its column's cells are names."""
+        return bool(self.categories) and not self.date_order
+
+    @property
+    def is_number(self) -> bool:
+        """Whether it is an amount, which may be scaled."""
+        return not (self.categories or self.is_index or self.part == "missing")
 
 
 @dataclass(frozen=True)
@@ -43,7 +58,7 @@ class Recipe:
     header: list[str]  # all the training file's columns; their numbers if it has no header
     inputs: list[list[Feature]]
     labels: list[Feature]
-    missing: Literal["refuse", "median", "drop"] = "refuse"
+    missing: Literal["refuse", "median", "mark", "drop"] = "refuse"
     window: int = 1
     hop: int = 1
     horizon: int = 0

@@ -167,13 +167,13 @@ def _depends_on_training_set(spec: ModelSpec, ports: Ports) -> bool:
         return False
     keys = spec.data["train_set"].keys
     has_names = source_of(keys.path, keys.type, ports).has_names
-    return keys.standardize or (has_names and os.path.exists(keys.path))  # noqa: PTH110
+    return bool(keys.standardize) or (has_names and os.path.exists(keys.path))  # noqa: PTH110
 
 
 def _standardizes_labels(training: DataSpec, before: Preparation) -> bool:
     """Not if the weights come with statistics, since they were trained in their labels' units."""
     keys = training.keys
-    return keys.standardize and keys.standardize_labels and not before.statistics
+    return bool(keys.standardize) and keys.standardize_labels and not before.statistics
 
 
 def _scaled(dataset: Dataset, data: DataSpec, opening: Opening) -> Dataset:

@@ -201,7 +201,8 @@ def _inputs_fed_by(file: InputFile, ports: Ports) -> list[Port]:
 
 
 def _needs_statistics(spec: DataSpec, opening: Opening) -> bool:
-    return opening.is_training and spec.keys.standardize and not opening.preparation.statistics
+    is_asked = bool(spec.keys.standardize)
+    return opening.is_training and is_asked and not opening.preparation.statistics
 
 
 def _split_and_measure(opened: Opened, spec: DataSpec, opening: Opening) -> Opened:
@@ -223,6 +224,9 @@ def _split_and_measure(opened: Opened, spec: DataSpec, opening: Opening) -> Open
         from nntcli.data.statistics import measure_array
 
         pairs = zip(whole.inputs, ports.inputs, strict=True)
-        statistics = [measure_array(column.array, kept, port, files) for column, port in pairs]
+        is_robust = spec.keys.standardize == "robust"
+        statistics = [
+            measure_array(column.array, kept, port, is_robust, files) for column, port in pairs
+        ]
         preparation = replace(preparation, statistics=statistics)
     return Opened.of(whole, kept, held_out, preparation, opened.names)

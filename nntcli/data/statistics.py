@@ -1,6 +1,6 @@
-"""The mean and standard deviation of the training rows, for `standardize`."""
+"""Measures the centre and the spread of the training rows, for `standardize`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from nntcli.data.cache import decoded
 from nntcli.data.dataset import Dataset
 from nntcli.data.ports import Port
+from nntcli.data.sampling import Select, sample_columns
 from nntcli.data.scaling import Scale
 from nntcli.data.stored import UINT8, Rows, StoredArray
 from nntcli.errors import InputError
@@ -19,11 +20,23 @@ FAR_APART = 10  # standard deviations
 ROUNDING = 4 * np.finfo(np.float64).eps  # a deviation below this share of the mean is rounding
 
 
-def measure_array(array: StoredArray, rows: Rows, port: Port, files: ExitStack) -> Scale | None:
-    """A short flat sample gets a scale for each column, and most others one for each channel."""
+def measure_array(
+    array: StoredArray, rows: Rows, port: Port, is_robust: bool, files: ExitStack
+) -> Scale | None:
+    """A short flat sample gets a scale for each column, and most others one for each channel.
+
+    Only the former can be robust. The values of a channel, such as pixels, have no far outliers.
+    """
     is_number = np.isnan(port.limits) if port.limits is not None else np.True_
     if port.shape.size == port.shape.width <= MAX_COLUMNS:
-        return measure_columns(array, rows, np.resize(is_number, port.shape.size), files)
+        is_scaled = np.resize(is_number, port.shape.size)
+        if not is_robust:
+            return measure_columns(array, rows, is_scaled, files)
+
+        def select(chunk: NDArray[Any]) -> NDArray[np.float64]:
+            return chunk.reshape(-1, array.size)[:, is_scaled].astype(np.float64)
+
+        return measure_robustly(array, rows, is_scaled, select, array.exact_checksum, files)
     if not is_number.any():
         return None
     if not is_number.all():
@@ -65,6 +78,54 @@ def measure_columns(
     mean, std = _measure(array, rows, (len(is_number), 1), files)
     mean, std = np.where(is_number, [mean, std], [[0], [1]]).tolist()
     return Scale(1.0, mean, std, "column")
+
+
+def measure_robustly(
+    array: StoredArray,
+    rows: Rows,
+    is_number: NDArray[np.bool_],
+    select: Select,
+    key: object,
+    files: ExitStack,
+) -> Scale | None:
+    """Scales each number by its median and its interquartile range.
+
+    `select` gives the values that `is_number` marks, with NaN for missing ones, and `key` holds all
+    that those depend on.
+    """
+    if not is_number.any():
+        return None
+    key = "quartiles", key, rows_key(rows), is_number.tobytes()
+    centres, spreads = np.zeros(len(is_number)), np.ones(len(is_number))
+    measured = decoded(key, lambda file: _medians_and_spreads(array, rows, select), files)
+    centres[is_number], spreads[is_number] = measured.notes
+    return Scale(1.0, centres.tolist(), spreads.tolist(), "column")
+
+
+def _medians_and_spreads(array: StoredArray, rows: Rows, select: Select) -> list[list[float]]:
+    """Where the quartiles are equal the spread is half the range, and for a constant it is 1.
+
+    The quartiles are those of a sample. The range is not, since a sample could miss a rare value.
+    """
+    lowest, highest = np.nan_to_num(value_range(map(select, array.chunks_at(rows))))
+    quartiles = []
+    for column, fallback in zip(sample_columns(array, rows, select), lowest, strict=True):
+        values = column[~np.isnan(column)]
+        quartiles.append(np.quantile(values if len(values) else [fallback], [0.25, 0.5, 0.75]))
+    lower, medians, upper = np.transpose(quartiles)
+    spreads = np.ones(len(medians))
+    for better in ((highest - lowest) / 2, upper - lower):
+        spreads = np.where(better > ROUNDING * abs(medians), better, spreads)
+    return [medians.tolist(), spreads.tolist()]
+
+
+def value_range(chunks: Iterable[NDArray[np.float64]]) -> NDArray[np.float64]:
+    """Returns [2, columns]: each column's lowest and highest value, or NaN if it has none."""
+    lowest = highest = np.array(np.nan)
+    for chunk in chunks:
+        lowest = np.fmin(lowest, np.fmin.reduce(chunk, initial=np.nan))
+        highest = np.fmax(highest, np.fmax.reduce(chunk, initial=np.nan))
+    return np.array([lowest, highest])
 
 
 def rows_key(rows: Rows) -> object:

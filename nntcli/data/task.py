@@ -22,3 +22,8 @@ class Task(NamedTuple):
     mean_length: float = 0  # of a text, in tokens; 0 for other data
     predicts_tokens: bool = False  # the labels are the texts' own next tokens
     sample_rate: int = 0  # if a sample is a clip of sound
+    numbers: int | None = None
+    """If a sample is one row of a table, how many of its values are numbers. They come first; the
+    rest are markers and one-hot categories."""
+    index_sizes: tuple[int, ...] = ()
+    """For each of a table's `indices`, which `shape` leaves out, the rows of its embedding."""

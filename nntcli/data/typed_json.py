@@ -2,7 +2,7 @@
 
 from dataclasses import fields, is_dataclass
 from types import UnionType
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
 
 from nntcli.config.values import require
 
@@ -12,7 +12,7 @@ LARGEST_FLOAT32 = 2.0**128 - 2.0**104
 def typed(value: Any, kind: Any) -> Any:
     """Converts the value to that type, or raises ValueError."""
     origin, arguments = get_origin(kind), get_args(kind)
-    if origin is UnionType:  # X | None
+    if origin in (UnionType, Union):  # X | None
         return None if value is None else typed(value, arguments[0])
     if origin is Literal:
         return require(value, value in arguments)

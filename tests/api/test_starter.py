@@ -43,7 +43,7 @@ def test_the_penguins():
     assert (task.samples, task.target) == (344, Target(3))
     assert task.roles["sex"] == "input: 3 categories, NA among them"
     assert task.roles["year"] == "input: a number"
-    assert written()["train_set"]["missing"] == "median"
+    assert written()["train_set"]["missing"] == "mark"
     roles = init(ROOT / "datasets/penguins/penguins.csv", label="sex").roles
     assert roles["sex"] == "label: 2 classes, 11 row(s) without it left out"
 
@@ -76,8 +76,9 @@ def test_what_could_give_the_label_away_is_left_out(random, noise):
     }
     write_columns("t.csv", columns)
     roles = init(notices=(notices := [])).roles
-    assert [name for name in roles if roles[name].startswith("input")] == [*columns][-4:-1]
-    assert written()["train_set"]["identifiers"] == [1, *list(columns)[1:7]]
+    inputs = [name for name in roles if roles[name].startswith("input")]
+    assert inputs == ["day", "income", "is_cat", "noise"]
+    assert written()["train_set"]["identifiers"] == [1, *list(columns)[1:5], "due date"]
     assert written()["train_set"]["ignore"] == ["code", "typed", "kind_dog", "upper"]
     assert "'place' (it numbers the rows), 'code' (a copy of the label)" in notices[0]
     assert init("t.csv", "train_set.columns=place,code").shape.width == 2
@@ -100,7 +101,7 @@ def test_what_could_give_the_label_away_is_left_out(random, noise):
     ),
 )
 def test_row_indexes_as_programs_write_them(random, noise, monkeypatch, name, make, is_index):
-    monkeypatch.setattr("nntcli.data.tables.sampling.MAX_ROWS", ROWS if name == "n" else 150)
+    monkeypatch.setattr("nntcli.data.sampling.MAX_ROWS", ROWS if name == "n" else 150)
     rows = np.sort(random.choice(300 * ROWS, ROWS, replace=False))
     write_columns("t.csv", {name: make(rows), "x": random.random(ROWS), "y": noise})
     assert init().roles[name].startswith("left out") == is_index
@@ -173,7 +174,7 @@ def test_odd_cells_do_not_cost_a_column(random, noise):
     }
     write_columns("t.csv", columns)
     task = init()
-    assert (task.shape.width, task.samples) == (4 + 5 + 2 + 1, ROWS - 8)
+    assert (task.shape.width, task.samples) == (4 + 5 + 2 + 1 + 3, ROWS - 8)  # 3 are markers
     assert task.roles["mass"] == "input: a number, 8 empty, counting cells such as 'unknown'"
     assert task.roles["ticket"].startswith("left out: it mixes numbers and text")
 

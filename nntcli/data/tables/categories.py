@@ -1,19 +1,23 @@
 """Groups the spellings in a text column into categories, and numbers them as the model does."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nntcli.data.classes import in_order
-from nntcli.data.preparation import Feature
+from nntcli.data.preparation import Feature, Part
+from nntcli.data.sampling import sample_columns
+from nntcli.data.stored import Rows
 from nntcli.data.tables.cells import finder, folded, is_missing, is_numeral
+from nntcli.data.tables.dates import date_part
 from nntcli.data.tables.parsing import Parsed
 from nntcli.data.tables.source import Source
 
 UNKNOWN = -1  # the number of a category that the model was not trained on
-EMPTY = "(empty)"  # the category of a flag column's blank cells
+EMPTY = "(empty)"  # the category of blank cells: in a flag column, or with `missing = mark`
+OTHER = "(other)"  # the category of rare and unknown names, in a column of `indices`
 MIN_SHARE_OF_NA = 0.1
 
 _CODE = re.compile("[A-Z]{2,5}")
@@ -55,25 +59,32 @@ def _is_na_a_category(counts: Mapping[str, int], source: Source, is_label: bool)
 
 
 class Translator:
-    """Selects features from parsed rows, and renumbers spellings as the model's categories."""
+    """Computes features from parsed rows: categories' numbers, parts of dates, and markers."""
 
     def __init__(self, parsed: Parsed, features: Sequence[Feature]) -> None:
         self.slots = np.array([parsed.slots[feature.name] for feature in features], np.intp)
         self._is_text = np.array([feature.name in parsed.spellings for feature in features], bool)
         tables = [
-            _renumbering(list(parsed.spellings[feature.name]), feature.categories)
+            renumbering(list(parsed.spellings[feature.name]), feature.categories)
             for feature in features
             if feature.name in parsed.spellings
         ]
         # One table serves all the columns, so that a wide row takes one look-up.
         self._table = np.array([number for table in tables for number in table])
         self._starts = np.cumsum([0, *map(len, tables)])[:-1]
+        self._places_of_parts: dict[Part, list[int]] = {}
+        for place, feature in enumerate(features):
+            if feature.part:
+                self._places_of_parts.setdefault(feature.part, []).append(place)
 
     def __call__(self, chunk: NDArray[np.float64]) -> NDArray[np.float64]:
         """Returns [rows, features], with NaN for a missing value and UNKNOWN for a new category."""
         values = chunk[:, self.slots]
         places = np.nan_to_num(values[:, self._is_text] + 1, nan=0) + self._starts
         values[:, self._is_text] = self._table[places.astype(np.intp)]
+        for part, columns in self._places_of_parts.items():
+            whole = values[:, columns]
+            values[:, columns] = np.isnan(whole) if part == "missing" else date_part(whole, part)
         return values
 
     def unknown(self, values: NDArray[np.float64]) -> NDArray[np.bool_]:
@@ -81,17 +92,25 @@ class Translator:
         return is_unknown
 
 
-def _renumbering(spellings: Sequence[str], categories: Sequence[str]) -> list[float]:
+def sampled_columns(
+    parsed: Parsed, features: Sequence[Feature], rows: Rows
+) -> Iterator[NDArray[np.float64]]:
+    """Yields each feature's values in those rows, or in an even sample if they are many."""
+    return sample_columns(parsed.values, rows, Translator(parsed, features))
+
+
+def renumbering(spellings: Sequence[str], categories: Sequence[str]) -> list[float]:
     """Returns a look-up table from a spelling's number plus 1 to its category's number.
 
     The first entry is for an empty cell, and the last for the spellings that a survey did not keep.
     """
     find = finder(categories)
     empty = categories.index(EMPTY) if EMPTY in categories else np.nan
+    unknown = len(categories) - 1 if categories and categories[-1] == OTHER else UNKNOWN
     numbers: list[float] = [empty]
     for spelling in spellings:
         if len(places := find(spelling)) == 1:
             numbers.append(places[0])
         else:
-            numbers.append(empty if is_missing(spelling) else UNKNOWN)
+            numbers.append(empty if is_missing(spelling) else unknown)
     return [*numbers, UNKNOWN]

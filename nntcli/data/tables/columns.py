@@ -27,6 +27,11 @@ def ignored_positions(source: Source) -> set[int]:
     return {*stated_positions(source, "ignore"), *stated_positions(source, "identifiers")}
 
 
+def text_positions(source: Source) -> set[int]:
+    """Returns the columns that a key says hold names, even if those look like numbers."""
+    return {*stated_positions(source, "categories"), *stated_positions(source, "indices")}
+
+
 def label_positions(source: Source) -> list[int]:
     """Returns the columns that 'label' lists, or else the last one that is not ignored."""
     ignored = ignored_positions(source)
@@ -38,7 +43,7 @@ def choose_columns(source: Source, has_labels: bool) -> ChosenColumns:
     """Chooses the columns from the data set's keys, for a model that has no recipe yet."""
     keys, layout = source.keys, source.layout
     chosen = stated_positions(source, "columns")
-    text = set(stated_positions(source, "categories"))
+    text, dates = text_positions(source), stated_positions(source, "dates")
     ignored = ignored_positions(source)
     labels = label_positions(source) if has_labels else []
     # A forecast may take earlier values of its label as an input.
@@ -47,6 +52,10 @@ def choose_columns(source: Source, has_labels: bool) -> ChosenColumns:
         cause = f"'{layout.names[position]}' is the label, so it cannot be in 'columns'"
         hint = KeyHint("Name another {}, or predict a later row's with {}.", "label", "horizon")
         raise InputError(source.path, cause, hint)
+    for key in ("dates", "indices"):
+        for position in set(labels).intersection(stated_positions(source, key)):
+            cause = f"'{layout.names[position]}' is the label, so it cannot be in '{key}'"
+            raise InputError(source.path, cause, KeyHint("Name another {}.", "label"))
     left_out = hidden_labels.union(ignored)
     inputs = [n for n in dict.fromkeys(chosen or source.positions) if n not in left_out]
     if not inputs:
@@ -57,6 +66,8 @@ def choose_columns(source: Source, has_labels: bool) -> ChosenColumns:
     def field(position: int) -> Field:
         name = layout.names[position]
         source.check_unambiguous(name)
+        if position in dates:
+            return Field(name, position, is_text=False, date_order="any")
         return Field(name, position, position in text or not layout.is_numeric[position])
 
     return ChosenColumns(list(map(field, inputs)), list(map(field, labels)))
@@ -74,7 +85,8 @@ def match_columns(
         places = positions_without_names(source, recipe, {each.name for each in inputs + labels})
 
     def fields(features: list[Feature]) -> list[Field]:
-        return [Field(each.name, places[each.name], bool(each.categories)) for each in features]
+        found = (Field(f.name, places[f.name], f.is_text, f.date_order) for f in features)
+        return list(dict.fromkeys(found))
 
     return ChosenColumns(fields(inputs), fields(labels))
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import compress
 from typing import IO, Literal, NamedTuple
 
 import numpy as np
@@ -102,8 +101,10 @@ class _Encoder:
         return encoded
 
     def filled(self) -> Filled:
-        names = [each.name for each in compress(self._features, self._empty + self._unknown)]
-        return Filled(int(self._empty.sum()), int(self._unknown.sum()), names)
+        # The parts of a date come from one cell, which counts once.
+        pairs = zip(self._features, self._empty.tolist(), self._unknown.tolist(), strict=True)
+        empty = {feature.name: empty for feature, empty, unknown in pairs if empty or unknown}
+        return Filled(sum(empty.values()), int(self._unknown.sum()), list(empty))
 
     def _check_missing(
         self,

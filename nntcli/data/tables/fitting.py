@@ -34,6 +34,10 @@ def assign_inputs(
         group, filled = [], 0
         while remaining and (filled * window < port.shape.size or port is ports[-1]):
             is_index = limits is not None and np.isfinite(limits[filled : filled + 1]).any()
+            if remaining[-1].is_index and not is_index:
+                cause = f"'{remaining[-1].name}' is in 'indices', but it would go to [{port.layer}]"
+                hint = "Give it an `embedding` with `input_shape = 1:1:1`, after the other inputs."
+                raise InputError(path, cause, hint)
             group.append(replace(remaining.pop(), is_index=bool(is_index)))
             filled += group[-1].width
         check_input(group, port, window, path)
@@ -57,7 +61,8 @@ def check_input(features: Sequence[Feature], port: Port, window: int, path: Path
 
 
 def _with_width(feature: Feature) -> str:
-    return f"{feature.name} as {feature.width} categories" if feature.width > 1 else feature.name
+    name = f"{feature.name} ({feature.part})" if feature.part else feature.name
+    return f"{name} as {feature.width} categories" if feature.width > 1 else name
 
 
 def assign_labels(labels: list[Feature], ports: Sequence[Port], path: str) -> list[list[Feature]]:

@@ -14,10 +14,9 @@ from nntcli.data.cache import decoded
 from nntcli.data.preparation import Feature
 from nntcli.data.statistics import rows_key
 from nntcli.data.stored import INT64, Cursor, Rows, StoredArray
-from nntcli.data.tables.categories import EMPTY, Translator
+from nntcli.data.tables.categories import EMPTY, OTHER, Translator, sampled_columns
 from nntcli.data.tables.cells import folded, is_missing
 from nntcli.data.tables.parsing import Parsed, record_type
-from nntcli.data.tables.sampling import sampled_columns
 from nntcli.errors import InputError, KeyHint
 
 
@@ -111,6 +110,10 @@ def with_fills(
 
 
 def _fill(feature: Feature, column: NDArray[np.float64]) -> float | None:
+    if feature.categories[-1:] == [OTHER]:
+        return len(feature.categories) - 1.0
+    if feature.part == "missing":
+        return None
     values = np.sort(column[~np.isnan(column)])
     if not len(values) or (feature.is_index and not feature.categories):
         return None

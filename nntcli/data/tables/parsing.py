@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import cycle
+from itertools import compress, cycle
 from math import nan
 from operator import getitem
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, get_args
 from zlib import crc32
 
 import numpy as np
@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 
 from nntcli.data.cache import decoded
 from nntcli.data.listener import Listener
+from nntcli.data.preparation import DateOrder, DatePart
+from nntcli.data.statistics import value_range
 from nntcli.data.stored import FLOAT64, INT64, StoredArray, table_place
 from nntcli.data.tables.cells import (
     ENCODING_HINT,
@@ -26,6 +28,7 @@ from nntcli.data.tables.cells import (
     may_be_grouped,
     why_no_number,
 )
+from nntcli.data.tables.dates import date_part, find_order, is_date, read_times, why_no_date
 from nntcli.data.tables.source import Block, Source
 from nntcli.errors import InputError, KeyHint
 
@@ -35,11 +38,19 @@ MAX_NAME_LENGTH = 200
 
 
 class Field(NamedTuple):
-    """A column to parse, as text or as numbers."""
+    """A column to parse, as text, as numbers or as dates."""
 
     name: str
     position: int
     is_text: bool
+    date_order: DateOrder | None = None  # only dates have one; "any" has it detected
+
+
+class Dates(NamedTuple):
+    """What a column of dates turned out to hold."""
+
+    order: DateOrder
+    varying_parts: list[DatePart]
 
 
 class BadNumbers(NamedTuple):
@@ -53,11 +64,13 @@ class BadNumbers(NamedTuple):
 
 class Parsed(NamedTuple):
     values: StoredArray
-    """One value for each row and field. NaN is missing, and text is its index in `spellings`."""
+    """One value for each row and field. NaN is missing, text is its index in `spellings`, and a
+    date is the seconds from 1970 to the time that its clock showed."""
     slots: dict[str, int]  # where each field is in a row of values
     spellings: dict[str, dict[str, int]]  # for each text column, how often each text occurs
     empty: dict[str, int]  # the number of missing values, for each column that has any
     bad_numbers: dict[str, BadNumbers]
+    dates: dict[str, Dates]
 
     def stored_in(self, file: IO[bytes], rows: int, checksum: int) -> "Parsed":
         """Returns the same columns with their rows taken from another file."""
@@ -78,21 +91,22 @@ def parse(
 ) -> Parsed:
     """Parses the fields of every row, through the cache.
 
-    A `survey` maps each column to the number of spellings to keep. With one, no cell is refused.
+    A `survey` maps each column to the number of spellings to keep. It refuses only bad dates.
     """
 
     def write(file: IO[bytes]) -> list[object]:
-        parser, rows, checksum = _Parser(source, fields, survey), 0, 0
+        settled = [_with_date_order(source, field, listener) for field in fields]
+        parser, rows, checksum = _Parser(source, settled, survey), 0, 0
         for block in source.blocks(listener):
             records = parser.read(block)
             file.write(records.tobytes())
             rows, checksum = rows + len(records), crc32(records["values"].tobytes(), checksum)
         spellings = parser.spellings()
         checksum = crc32(ascii(list(spellings.values())).encode(), checksum)
-        return [rows, checksum, spellings, parser.empty(), parser.bad_numbers]
+        return [rows, checksum, spellings, parser.empty(), parser.bad_numbers, parser.dates()]
 
-    key = "cells", source.key, source.keys.bad_numbers, fields, survey
-    file, (rows, checksum, spellings, empty, bad) = decoded(key, write, files)
+    key = "cells", source.key, source.keys.bad_numbers, source.keys.date_order, fields, survey
+    file, (rows, checksum, spellings, empty, bad, dates) = decoded(key, write, files)
     names = tuple(field.name for field in fields)
     return Parsed(
         _values(str(source.path), names, file, rows, checksum),
@@ -100,7 +114,22 @@ def parse(
         spellings,
         empty,
         {name: BadNumbers(*facts) for name, facts in bad.items()},
+        {name: Dates(*facts) for name, facts in dates.items()},
     )
+
+
+def date_order_of(source: Source, position: int, known: DateOrder, listener: Listener) -> DateOrder:
+    """Returns the order that the key states, or else the `known` one, or else the column's own."""
+    if (order := source.keys.date_order or known) != "any":
+        return order
+    return find_order(cell for block in source.blocks(listener) for cell in block.column(position))
+
+
+def _with_date_order(source: Source, field: Field, listener: Listener) -> Field:
+    if not field.date_order:
+        return field
+    order = date_order_of(source, field.position, field.date_order, listener)
+    return field._replace(date_order=order)
 
 
 def _values(
@@ -136,6 +165,24 @@ class _Numbering(dict[str, float]):
         return self[cell]
 
 
+class _DateColumn:
+    """Finds which parts of a column's dates vary."""
+
+    PARTS: tuple[DatePart, ...] = get_args(DatePart)
+
+    def __init__(self, order: DateOrder) -> None:
+        self.order = order
+        self._range = np.full((2, len(self.PARTS)), nan)
+
+    def add(self, seconds: NDArray[np.float64]) -> None:
+        parts = np.stack([date_part(seconds, part) for part in self.PARTS], axis=1)
+        self._range = value_range([self._range, parts])
+
+    def facts(self) -> Dates:
+        lowest, highest = self._range
+        return Dates(self.order, list(compress(self.PARTS, lowest < highest)))
+
+
 class _Parser:
     """Parses blocks of rows.
 
@@ -148,7 +195,13 @@ class _Parser:
         self._source, self._fields, self._is_survey = source, fields, survey is not None
         self._positions = np.array([field.position for field in fields], np.intp)
         is_text = np.array([field.is_text for field in fields])
-        self._text_slots, self._number_slots = np.flatnonzero(is_text), np.flatnonzero(~is_text)
+        is_number = ~is_text & [not field.date_order for field in fields]
+        self._text_slots, self._number_slots = np.flatnonzero(is_text), np.flatnonzero(is_number)
+        self._date_columns = {
+            slot: _DateColumn(field.date_order)
+            for slot, field in enumerate(fields)
+            if field.date_order
+        }
         self._new: list[tuple[_Numbering, str]] = []
         self._numberings = [
             _Numbering(name, survey[name] if survey else MAX_CATEGORIES + 1, self._new)
@@ -166,6 +219,8 @@ class _Parser:
             values[:, self._number_slots] = self._numbers(block)
         if len(self._text_slots):
             values[:, self._text_slots] = self._codes(block)
+        for slot in self._date_columns:
+            values[:, slot] = self._times(block, slot)
         self._empty += np.isnan(values).sum(axis=0)
         return records
 
@@ -179,6 +234,23 @@ class _Parser:
     def empty(self) -> dict[str, int]:
         counts = zip(self._fields, self._empty.tolist(), strict=True)
         return {field.name: count for field, count in counts if count}
+
+    def dates(self) -> dict[str, Dates]:
+        return {self._fields[slot].name: each.facts() for slot, each in self._date_columns.items()}
+
+    def _times(self, block: Block, slot: int) -> NDArray[np.float64]:
+        field, column, source = self._fields[slot], self._date_columns[slot], self._source
+        cells = block.column(field.position)
+        seconds = read_times(cells, column.order, is_local=True)
+        for row in np.flatnonzero(np.isinf(seconds)).tolist():
+            # 01/02/2024 is a date in either order, so it is never taken as missing.
+            if source.keys.bad_numbers == "refuse" or is_date(cells[row]):
+                where = table_place(source.path, block.lines[row], field.name)
+                raise InputError(where, *why_no_date(cells[row], column.order))
+            self._count_bad_number(field.name, block.lines[row], cells[row])
+            seconds[row] = nan
+        column.add(seconds)
+        return seconds
 
     def _numbers(self, block: Block) -> NDArray[np.float64]:
         cells = block.columns(self._positions[self._number_slots])
@@ -197,6 +269,9 @@ class _Parser:
         if not (self._is_survey or is_allowed):
             where = table_place(source.path, line, column)
             raise InputError(where, *why_no_number(cell, source.layout.decimal))
+        self._count_bad_number(column, line, cell)
+
+    def _count_bad_number(self, column: str, line: int, cell: str) -> None:
         known = self.bad_numbers.get(column) or BadNumbers(0, 0, line, cell[:MAX_NAME_LENGTH])
         amounts = known.amounts + int(is_amount(cell) or may_be_grouped(cell))
         self.bad_numbers[column] = known._replace(total=known.total + 1, amounts=amounts)

@@ -18,7 +18,10 @@ from nntcli.data.tables.columns import (
     match_columns,
     positions_without_names,
     stated_positions,
+    text_positions,
 )
+from nntcli.data.tables.dates import is_date
+from nntcli.data.tables.derived import arranged, derive
 from nntcli.data.tables.fitting import assign_inputs, check_input
 from nntcli.data.tables.parsing import Parsed, parse
 from nntcli.data.tables.source import Source
@@ -44,6 +47,8 @@ def _starts_with_a_sample(source: Source, recipe: Recipe) -> bool:
         return False
     places = positions_without_names(source, recipe, {feature.name for feature in recipe.features})
     pairs = [(feature, source.layout.names[places[feature.name]]) for feature in recipe.features]
+    if any(is_date(cell) for feature, cell in pairs if feature.date_order):
+        return True
     if numbers := [cell for feature, cell in pairs if not feature.categories]:
         return all(is_numeral(cell) or is_missing(cell) for cell in numbers)
     return any(finder(feature.categories)(cell) for feature, cell in pairs)
@@ -65,10 +70,17 @@ def make_recipe(source: Source, opening: Opening) -> tuple[Recipe, Parsed]:
     choice = choose_columns(source, has_labels)
     if opening.is_to_predict:
         choice = choice._replace(labels=[])
-    features, labels, parsed = learn_features(source, choice, opening)
-    inputs = assign_inputs(features, ports, keys.window, source.path)
+    columns, labels, parsed = learn_features(source, choice, opening)
+    indices = {names[position] for position in stated_positions(source, "indices")}
+    features = [
+        feature
+        for column in columns
+        for feature in derive(parsed, column, keys.missing == "mark", column.name in indices)
+    ]
+    inputs = assign_inputs(arranged(features, keys.group_inputs), ports, keys.window, source.path)
     steps = keys.window, keys.hop or 1, keys.horizon
     identifiers = [names[position] for position in stated_positions(source, "identifiers")]
+    identifiers += parsed.dates
     return Recipe(names, inputs, labels, keys.missing or "refuse", *steps, identifiers), parsed
 
 
@@ -138,12 +150,14 @@ def _check_keys_agree(source: Source, recipe: Recipe, matched: ChosenColumns) ->
         for own, trained in zip(stated, matched, strict=True)
     )
     text = {field.position for field in matched.fields if field.is_text}
+    dates = {field.position for field in matched.fields if field.date_order}
     used = {field.position for field in matched.fields}
     agreements = {
         "label": labels or not keys.label,
         "columns": inputs or not keys.columns,
         "ignore": not used & ignored_positions(source),
-        "categories": used & {*stated_positions(source, "categories")} <= text,
+        "categories": used & text_positions(source) <= text,
+        "dates": used & {*stated_positions(source, "dates")} <= dates,
         "window": keys.window in (1, recipe.window),
         "horizon": keys.horizon in (0, recipe.horizon),
     }

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nntcli.config.data_sets import TableKeys
+from nntcli.config.data_sets import Standardizing, TableKeys
 from nntcli.data.checks import check_values, fit_label
 from nntcli.data.dataset import Column, Dataset
 from nntcli.data.opening import Opened, Opening
@@ -16,8 +17,9 @@ from nntcli.data.ports import Port
 from nntcli.data.preparation import Feature, Preparation, Recipe, misfit
 from nntcli.data.scaling import Scale
 from nntcli.data.splits import divide, rows_covered
-from nntcli.data.statistics import measure_columns
+from nntcli.data.statistics import measure_columns, measure_robustly
 from nntcli.data.stored import Rows, StoredArray, count_rows
+from nntcli.data.tables.categories import Translator
 from nntcli.data.tables.encoding import Filled, Filling, encode
 from nntcli.data.tables.fitting import assign_labels, row_port
 from nntcli.data.tables.identifiers import open_identifiers
@@ -37,7 +39,7 @@ def open_table(
     path: Path,
     keys: TableKeys,
     opening: Opening,
-    measures: bool = False,
+    measures: Standardizing = False,
     only_input: int | None = None,
 ) -> Opened:
     """Opens a table that feeds every input of the model, or just the input `only_input`.
@@ -63,7 +65,8 @@ def open_table(
         table = table.with_fills(kept)
     inputs = table.inputs()
     if measures:
-        preparation = replace(preparation, statistics=table.statistics(inputs, kept))
+        statistics = table.statistics(inputs, kept, is_robust=measures == "robust")
+        preparation = replace(preparation, statistics=statistics)
     kept = table.without_unlabelled(kept)
     if held_out:
         held_out = table.without_unlabelled(held_out)
@@ -106,6 +109,10 @@ class Table:
     @property
     def missing(self) -> str:
         return self.keys.missing or self.recipe.missing
+
+    @property
+    def fills_gaps(self) -> bool:
+        return self.missing in ("median", "mark")
 
     @property
     def is_sequence(self) -> bool:
@@ -165,7 +172,7 @@ class Table:
     @property
     def _skips_windows(self) -> bool:
         """Whether windows without a label are skipped. Their rows still feed other windows."""
-        may_skip = self.opening.labelled and self.is_sequence and self.missing == "median"
+        may_skip = self.opening.labelled and self.is_sequence and self.fills_gaps
         return may_skip and any(count_missing(self.parsed, each) for each in self.recipe.labels)
 
     def _label(self, features: list[Feature], port: Port, length: int) -> StoredArray:
@@ -197,12 +204,12 @@ class Table:
     def inputs(self) -> list[StoredArray]:
         """Returns each input's encoded rows.
 
-        Training fills in missing values only with `missing = median`. Other sets always fill them
-        in, unless `missing = refuse`.
+        Training fills in missing values only with `missing = median` or `mark`. Other sets always
+        fill them in, unless `missing = refuse`.
         """
         filling: Filling = "nothing" if self.keys.missing == "refuse" else "empty or unknown"
         if self.opening.is_training:
-            filling = "empty" if self.missing == "median" else "nothing"
+            filling = "empty" if self.fills_gaps else "nothing"
         fills_everything = filling == "empty or unknown"
         encoded, scales = [], self.opening.preparation.statistics
         for number, (features, limits) in enumerate(self._inputs_with_limits()):
@@ -215,12 +222,21 @@ class Table:
             self.opening.listener.notice(_fill_notice(filled))
         return [each.array for each in encoded]
 
-    def statistics(self, inputs: list[StoredArray], samples: Rows) -> list[Scale | None]:
-        rows, scales = self._rows(samples), []
+    def statistics(
+        self, inputs: list[StoredArray], samples: Rows, is_robust: bool
+    ) -> list[Scale | None]:
+        rows, files, scales = self._rows(samples), self.opening.files, []
         for array, (features, limits) in zip(inputs, self._inputs_with_limits(), strict=True):
-            is_number = [not each.categories for each in features for _ in range(each.width)]
+            is_number = [each.is_number for each in features for _ in range(each.width)]
             is_scaled = np.isnan(limits) & is_number
-            scales.append(measure_columns(array, rows, is_scaled, self.opening.files))
+            if not is_robust:
+                scales.append(measure_columns(array, rows, is_scaled, files))
+                continue
+            # The parsed values still have their gaps. Filled ones would narrow the quartiles.
+            by_value = (each for each in features for _ in range(each.width))
+            numbers, values = list(compress(by_value, is_scaled)), self.parsed.values
+            select, key = Translator(self.parsed, numbers), (values.digest, values.columns, numbers)
+            scales.append(measure_robustly(values, rows, is_scaled, select, key, files))
         return scales
 
     def _inputs_with_limits(self) -> Iterator[tuple[list[Feature], NDArray[np.float64]]]:

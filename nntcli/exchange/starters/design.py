@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from nntcli.config.data_sets import Scaling
+from nntcli.config.values import Shape
 from nntcli.data.task import Task
 from nntcli.exchange.description import Values
 
 TARGET_STEP_COUNT = 8000
+EMBEDDING_WIDTH = 8
 
 Overrides = Mapping[str, Values]
 """The user's own keys, by section."""
@@ -60,12 +62,23 @@ def data_sections(task: Task, overrides: Overrides) -> dict[str, Values]:
     """The training set is standardized, unless the user states a scaling."""
     sections = {name: dict(keys) for name, keys in task.sets.items()}
     if not Scaling.declared().keys() & overrides.get("train_set", {}):
-        sections["train_set"]["standardize"] = True
+        sections["train_set"]["standardize"] = True if task.numbers is None else "robust"
     return sections
 
 
 def input_layer(task: Task) -> Values:
     return {"name": "input", "type": "input", "input_shape": task.shape}
+
+
+def index_layers(task: Task, others: str | None) -> list[Values | str]:
+    """Embeds each of a table's `indices`, and joins them to the layer named `others`, if any."""
+    layers: list[Values | str] = ["Each column of `indices` is an input of its own."]
+    joined = [others] if others else []
+    for number, size in enumerate(task.index_sizes, 1):
+        joined.append(f"embedding{number}")
+        sizes = {"input_shape": Shape(1, 1, 1), "in_dim": size, "out_dim": EMBEDDING_WIDTH}
+        layers.append({"name": joined[-1], "type": "embedding", **sizes})
+    return [*layers, {"type": "concat", "input_layers": joined}]
 
 
 def output_layers(task: Task) -> list[Values | str]:

@@ -198,8 +198,8 @@ def test_rows_to_predict_come_with_their_identifiers(reader):
 
 
 def test_the_median_of_a_long_table_is_that_of_a_fair_sample(reader, monkeypatch):
-    monkeypatch.setattr("nntcli.data.tables.sampling.MAX_ROWS", 250)
-    monkeypatch.setattr("nntcli.data.tables.sampling.VALUES_AT_ONCE", 300)
+    monkeypatch.setattr("nntcli.data.sampling.MAX_ROWS", 250)
+    monkeypatch.setattr("nntcli.data.sampling.VALUES_AT_ONCE", 300)
     rows = [f"{n},{'' if n % 4 == 0 else n % 4},0.5\n" for n in range(1000)]
     model = network(2, 1, "none").replace('"batch_size": 3', '"batch_size": 1000')
     reader.train("a,b,y\n" + "".join(rows), model, missing="median")

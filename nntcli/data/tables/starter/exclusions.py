@@ -7,15 +7,21 @@ from nntcli.data.counts import words_of
 from nntcli.data.listener import Listener
 from nntcli.data.stored import table_place
 from nntcli.data.tables.cells import may_be_grouped, why_no_number
-from nntcli.data.tables.columns import stated_positions
+from nntcli.data.tables.columns import text_positions
 from nntcli.data.tables.identifiers import is_identifier_name
 from nntcli.data.tables.parsing import MAX_CATEGORIES, BadNumbers
 from nntcli.data.tables.source import Source
-from nntcli.data.tables.starter.survey import ColumnFacts, TableFacts, is_rare
+from nntcli.data.tables.starter.survey import (
+    MAX_ONE_HOT,
+    ColumnFacts,
+    TableFacts,
+    is_rare,
+    marks_gaps,
+)
 from nntcli.errors import InputError, KeyHint
 from nntcli.wording import listed
 
-MAX_INPUT_CATEGORIES = 100
+MIN_FILLED_CELLS = 100
 
 IDENTIFIER, DATE, COPY = "an identifier", "a date or a time", "a copy of the label"
 ADDRESS_WORDS = {"phone", "telephone", "tel", "mobile", "fax", "ip"}
@@ -28,7 +34,7 @@ def reasons_to_leave_out(
     columns = [column for column in table.columns if column.position not in labels]
     if source.keys.columns:
         return {column.position: "" for column in columns}
-    listed_as_text = set(stated_positions(source, "categories"))
+    listed_as_text = text_positions(source)
     reasons = {column.position: "" for column in columns}
     for column in columns:
         if column.position not in listed_as_text:
@@ -48,6 +54,8 @@ def reasons_to_leave_out(
 
 def _why_left_out(source: Source, column: ColumnFacts, table: TableFacts) -> str:
     rows, bad = table.rows, column.bad_numbers
+    if column.is_read_as_dates and not column.is_constant:
+        return COPY if column.is_copy else _if_mostly_empty(source, column, rows)
     if column.is_date:
         return DATE
     if column.is_unique or is_identifier_name(column.name):
@@ -68,10 +76,18 @@ def _why_left_out(source: Source, column: ColumnFacts, table: TableFacts) -> str
         if len(column.categories) == 1 and column.spellings > 1:
             return "always the same, unless `case_sensitive` is set"
         return "always the same"
-    max_categories = min(MAX_INPUT_CATEGORIES, max(rows // 3, 4))
+    max_categories = MAX_CATEGORIES if column.is_index else min(MAX_ONE_HOT, max(rows // 3, 4))
     if column.is_free_text or len(column.categories) > max_categories:
         return "too many different texts"
-    return "mostly empty" if column.empty > rows / 2 else ""
+    return _if_mostly_empty(source, column, rows)
+
+
+def _if_mostly_empty(source: Source, column: ColumnFacts, rows: int) -> str:
+    """With its gaps marked, a column is of use as long as it has enough values to learn from."""
+    filled = rows - column.empty
+    if marks_gaps(source.keys) and filled >= MIN_FILLED_CELLS:
+        return ""
+    return "mostly empty" if column.empty > filled else ""
 
 
 def no_input_error(source: Source, reasons: dict[int, str]) -> InputError:

@@ -55,7 +55,15 @@ def is_row_index(values: Values, source: Source, position: int) -> bool:
 
 
 def is_copy(column: Sampled, label: Sampled) -> bool:
-    """Whether the column is the label with other names or units, or indicates one class."""
+    """Whether the column is the label with other names or units, or indicates one class.
+
+    So is a column that is filled for only one of two classes, such as the date of a cancellation.
+    """
+    is_empty, is_labelled = np.isnan(column.values), ~np.isnan(label.values)
+    if is_empty.any() and is_labelled.any():
+        gaps, classes = is_empty[is_labelled].astype(np.float64), label.values[is_labelled]
+        if gaps.min() < gaps.max() and _is_relabelling(gaps, classes):
+            return True
     has_both = ~(np.isnan(column.values) | np.isnan(label.values))
     x, y = column.values[has_both], label.values[has_both]
     if len(y) < MIN_ROWS or x.min() == x.max() or y.min() == y.max():

@@ -11,9 +11,9 @@ from nntcli import system
 from nntcli.config.data_sets import TableKeys
 from nntcli.config.values import Shape
 from nntcli.data.listener import Listener
-from nntcli.data.preparation import encoded_width
 from nntcli.data.tables.cells import folded
 from nntcli.data.tables.columns import ignored_positions, label_positions, stated_positions
+from nntcli.data.tables.derived import arranged
 from nntcli.data.tables.source import Source
 from nntcli.data.tables.starter.exclusions import (
     DATE,
@@ -22,7 +22,7 @@ from nntcli.data.tables.starter.exclusions import (
     reasons_to_leave_out,
     warn_of_leaks,
 )
-from nntcli.data.tables.starter.survey import ColumnFacts, TableFacts, describe_table
+from nntcli.data.tables.starter.survey import ColumnFacts, TableFacts, describe_table, marks_gaps
 from nntcli.data.tables.starter.targets import find_target
 from nntcli.data.task import Target, Task, TaskKind
 from nntcli.errors import InputError
@@ -48,6 +48,10 @@ def table_task(path: Path, keys: TableKeys, task_kind: TaskKind | None, listener
     columns |= {column.position: column for column in label_columns}
 
     reasons = reasons_to_leave_out(source, table, labels)
+    kept = [n for n, reason in reasons.items() if not reason]
+    if not (task_kind or keys.dates or chosen) and all(columns[n].is_date for n in kept):
+        # Values with only their times are a series, which the calendar alone predicts poorly.
+        reasons |= dict.fromkeys(kept, DATE)
     inputs = [columns[n] for n, reason in reasons.items() if not reason]
     inputs += [columns[n] for n in labels if keys.horizon and (n in chosen or not chosen)]
     if not inputs:
@@ -62,13 +66,20 @@ def table_task(path: Path, keys: TableKeys, task_kind: TaskKind | None, listener
         window = min(max(table.rows // 20, 2), MAX_DEFAULT_WINDOW)
     labelled = table.rows - max(columns[n].empty for n in labels)
     found = _training_keys(source, inputs, [columns[n] for n in labels], reasons, window)
+    by_position = {column.position: column for column in inputs}
+    in_order = (n for n in dict.fromkeys(chosen or source.positions) if n in by_position)
+    features = [feature for n in in_order for feature in by_position[n].inputs]
+    if window == 1 and arranged(features, is_grouped=True) != arranged(features, is_grouped=False):
+        found["group_inputs"] = True
     return Task(
         samples=max((labelled - window - keys.horizon) // (keys.hop or 1) + 1, 1),
-        shape=Shape(1, window, sum(encoded_width(column.categories) for column in inputs)),
+        shape=Shape(1, window, sum(each.width for each in features if not each.is_index)),
         target=target,
         sets={"train_set": found},
         roles={source.layout.names[n]: role for n, role in roles.items()},
         is_sequence=window > 1,
+        numbers=sum(each.is_number for each in features) if window == 1 else None,
+        index_sizes=tuple(len(each.categories) for each in features if each.is_index),
     )
 
 
@@ -121,20 +132,23 @@ def _training_keys(
 ) -> dict[str, Any]:
     """Returns the keys for train_set, without those whose defaults are right."""
     keys, used = source.keys, inputs + labels
+    filling = "mark" if marks_gaps(keys) and any(column.empty for column in inputs) else "median"
     lists = {
         "identifiers": [n for n, reason in reasons.items() if reason in (IDENTIFIER, DATE)],
         "ignore": [n for n, reason in reasons.items() if reason not in ("", IDENTIFIER, DATE)],
         "categories": [column.position for column in used if column.needs_categories_key],
+        "indices": [column.position for column in inputs if column.is_index],
+        "dates": [column.position for column in inputs if column.is_read_as_dates],
     }
     found = {
         "path": source.path,
         "label": names_for_key(source, [label.position for label in labels]),
         **{
-            key: names_for_key(source, stated_positions(source, key) + own)
+            key: names_for_key(source, [*dict.fromkeys(stated_positions(source, key) + own)])
             for key, own in lists.items()
         },
         "na": keys.na if any("na" in map(folded, each.categories) for each in used) else None,
-        "missing": keys.missing or ("median" if any(each.empty for each in used) else None),
+        "missing": keys.missing or (filling if any(each.empty for each in used) else None),
         "bad_numbers": "missing" if any(each.bad_numbers for each in used) else None,
         "window": window if window > 1 else None,
         "horizon": keys.horizon,
@@ -158,6 +172,11 @@ def names_for_key(source: Source, positions: Sequence[int]) -> list[str]:
 
 def _input_role(column: ColumnFacts) -> str:
     kind = f"{len(column.categories)} categories" if column.categories else "a number"
+    if column.is_index:
+        kind += ", as an index"
+    if column.is_read_as_dates:
+        parts = (each.part for each in column.inputs if each.part and each.part != "missing")
+        kind = f"a date, as its {', '.join(parts)}"
     return f"input: {kind}{_remarks(column, 'empty')}"
 
 

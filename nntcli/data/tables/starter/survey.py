@@ -9,12 +9,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nntcli.config.data_sets import TableKeys
 from nntcli.data.counts import Trend, words_of
 from nntcli.data.listener import Listener
 from nntcli.data.preparation import Feature
-from nntcli.data.tables.categories import spellings_by_category
+from nntcli.data.statistics import value_range
+from nntcli.data.tables.categories import sampled_columns, spellings_by_category
 from nntcli.data.tables.cells import MAX_NUMERIC_CATEGORIES, is_missing, is_numeral
-from nntcli.data.tables.columns import stated_positions
+from nntcli.data.tables.columns import stated_positions, text_positions
+from nntcli.data.tables.dates import is_date
+from nntcli.data.tables.derived import derive, frequent_categories
 from nntcli.data.tables.missing_values import count_missing
 from nntcli.data.tables.parsing import (
     MAX_CATEGORIES,
@@ -24,16 +28,17 @@ from nntcli.data.tables.parsing import (
     Parsed,
     parse,
 )
-from nntcli.data.tables.sampling import sampled_columns
 from nntcli.data.tables.source import Source
 from nntcli.data.tables.starter.leaks import MIN_ROWS, Sampled, is_copy, is_row_index
 
 MAX_SURVEYED_SPELLINGS = 1000  # for each column that no key names
+MAX_ONE_HOT = 100  # a column with more categories becomes an index
 RARE_SHARE = 0.05  # of a column's cells
 
 _DATE = re.compile(
     r"(\d{4}-\d\d|\d{1,4}[-/.](\d{1,2}|[A-Za-z]{3})[-/.]\d{1,4}|\d\d?:\d\d)([ T:].*)?"
 )
+_VERSION = re.compile(r"(\d\.\d+|\d+\.\d)\.\d\d")  # 1.2.10 could be read as a date
 
 
 class ColumnFacts(NamedTuple):
@@ -49,6 +54,15 @@ class ColumnFacts(NamedTuple):
     is_date: bool
     is_unique: bool  # its texts all differ, or it is a row index
     is_copy: bool  # it is a copy of a label
+    inputs: list[Feature]  # what it gives the model, if it is used
+
+    @property
+    def is_read_as_dates(self) -> bool:
+        return any(feature.date_order for feature in self.inputs)
+
+    @property
+    def is_index(self) -> bool:
+        return any(feature.is_index for feature in self.inputs)
 
 
 class TableFacts(NamedTuple):
@@ -84,23 +98,40 @@ class _Survey:
         files: ExitStack,
     ) -> None:
         names, is_numeric = source.layout.names, source.layout.is_numeric
-        listed = set(stated_positions(source, "categories"))
+        listed, dates = text_positions(source), set(stated_positions(source, "dates"))
         asked = {*labels, *listed, *stated_positions(source, "columns")}
         limits = {
             names[n]: MAX_CATEGORIES if n in asked else MAX_SURVEYED_SPELLINGS for n in positions
         }
 
         def read(as_text: set[int]) -> Parsed:
-            fields = [Field(names[n], n, n in as_text or not is_numeric[n]) for n in positions]
+            fields = [
+                Field(names[n], n, is_text=False, date_order="any")
+                if n in dates
+                else Field(names[n], n, n in as_text or not is_numeric[n])
+                for n in positions
+            ]
             return parse(source, fields, listener, files, limits)
 
         parsed = read(listed)
+        # A window already has its rows in order, and its input has no place for an index.
+        self._is_row = is_one_row(source.keys)
+        if self._is_row:
+            unlisted = [n for n in positions if n not in {*labels, *listed, *dates}]
+            found_dates = {n for n in unlisted if _holds_dates(parsed, names[n])}
+            cut_short = [n for n in unlisted if _has_more_categories(parsed, names[n])]
+            dates |= found_dates
+            # More of these could not all be used, and their texts would take much memory.
+            for n in cut_short[: MAX_CATEGORIES // MAX_SURVEYED_SPELLINGS]:
+                limits[names[n]] = MAX_CATEGORIES
+            if found_dates or cut_short:
+                parsed = read(listed)
         constants = _constant_columns(parsed)
         self._mixed = {n for n in positions if _is_mixed(parsed, names[n], n in labels, constants)}
         self._mixed -= _with_many_numbers(parsed, {names[n]: n for n in self._mixed})
         if self._mixed:
             parsed = read(listed | self._mixed)
-        self.parsed = parsed
+        self.parsed, self._indices = parsed, set(stated_positions(source, "indices"))
         found = {
             names[n]: spellings_by_category(parsed, names[n], source, is_label=n in labels)
             for n in positions
@@ -120,6 +151,8 @@ class _Survey:
         if (spellings := parsed.spellings.get(name)) is not None:
             is_constant, is_date = len(feature.categories) < 2, _are_dates(spellings)
             is_unique = _are_all_different(spellings)
+        elif name in parsed.dates:
+            is_constant, is_date, is_unique = name in self._constant_columns, True, False
         else:
             is_constant = name in self._constant_columns
             # Dates such as 1.2.2024 look like numbers, but none of them reads as one.
@@ -143,7 +176,29 @@ class _Survey:
             is_date=is_date,
             is_unique=is_unique and not is_date,
             is_copy=position not in self.labels and any(is_copy(column, label) for label in labels),
+            inputs=derive(parsed, feature, marks_gaps(self._source.keys), self._is_index(position)),
         )
+
+    def _is_index(self, position: int) -> bool:
+        """Whether the column has many categories, and most of its cells have a frequent one."""
+        feature = self.features[position]
+        if position in self._indices:
+            return True
+        if not self._is_row or position in self.labels or len(feature.categories) <= MAX_ONE_HOT:
+            return False
+        frequent = frequent_categories(self.parsed, feature)
+        cells = sum(self.parsed.spellings[feature.name].values())
+        return len(frequent) > 1 and 2 * sum(frequent.values()) >= cells
+
+
+def is_one_row(keys: TableKeys) -> bool:
+    """Whether a sample is a single row, and not a window of a series."""
+    return keys.window == 1 and not keys.horizon
+
+
+def marks_gaps(keys: TableKeys) -> bool:
+    """Whether the starter gets `missing = mark`, if an input has gaps."""
+    return keys.missing == "mark" if keys.missing else is_one_row(keys)
 
 
 def is_rare(cells: int, rows: int) -> bool:
@@ -152,7 +207,7 @@ def is_rare(cells: int, rows: int) -> bool:
 
 def _is_mixed(parsed: Parsed, name: str, is_label: bool, constants: set[str]) -> bool:
     """Whether a numeric column looks categorical: numbers with words, or 1s and blanks."""
-    if name in parsed.spellings:
+    if name in parsed.spellings or name in parsed.dates:
         return False
     if not (bad := parsed.bad_numbers.get(name)):
         is_ever_blank = 0 < parsed.empty.get(name, 0) < parsed.values.count
@@ -188,10 +243,7 @@ def _count_numbers(parsed: Parsed, label: Feature) -> Counter[float]:
 
 def _constant_columns(parsed: Parsed) -> set[str]:
     """Finds them in the whole file, since a sample could miss a flag that is rarely set."""
-    lowest, highest = np.full((2, parsed.values.size), np.nan)
-    for _, chunk in parsed.values.chunks():
-        lowest = np.fmin(lowest, np.fmin.reduce(chunk))
-        highest = np.fmax(highest, np.fmax.reduce(chunk))
+    lowest, highest = value_range(chunk for _, chunk in parsed.values.chunks())
     return {parsed.values.columns[slot] for slot in np.flatnonzero(~(lowest < highest))}
 
 
@@ -199,7 +251,30 @@ def _distinct(values: NDArray[np.float64]) -> int:
     return len(np.unique(values[~np.isnan(values)]))
 
 
+def _holds_dates(parsed: Parsed, name: str) -> bool:
+    """Whether nearly all of a column's texts are dates that can be read."""
+    if name in parsed.spellings:
+        texts = [text for text in parsed.spellings[name] if not is_missing(text)]
+    else:  # dates such as 1.2.2024 look like numbers, but none of them reads as one
+        bad = parsed.bad_numbers.get(name)
+        texts = [bad.cell] if bad and parsed.empty[name] == parsed.values.count else []
+    others = 0
+    for text in texts:
+        if _VERSION.fullmatch(text) or text.isdecimal() or not is_date(text):
+            others += 1
+            if not is_rare(others, len(texts)):
+                return False
+    return len(texts) > 2 * others
+
+
+def _has_more_categories(parsed: Parsed, name: str) -> bool:
+    """Whether the survey kept only the first of a column's texts, and those do repeat."""
+    counts = parsed.spellings.get(name, {}).values()
+    return len(counts) == MAX_SURVEYED_SPELLINGS and sum(counts) >= 2 * len(counts)
+
+
 def _are_dates(texts: Iterable[str]) -> bool:
+    """Whether they look like dates or times, even in a form that cannot be read."""
     matches = [_DATE.fullmatch(text.strip()) for text in texts if not is_missing(text)]
     return bool(matches) and all(matches)
 
