@@ -28,10 +28,14 @@ def back_up(path: Path, notice: Notice, *companions: Companion) -> None:
 
     If a kill interrupts this, calling it again finishes the job without dropping another backup.
     """
-    backups = [path.with_suffix(f".earlier-{n + 1}{path.suffix}") for n in range(BACKUPS_KEPT)]
+    backups = [backup_path(path, n + 1) for n in range(BACKUPS_KEPT)]
     if not (backups[0].exists() and backups[0].samefile(path)):
         _rotate(path, backups, companions, notice)
     notice(f"The earlier {path} is kept as {backups[0]}.")
+
+
+def backup_path(path: Path, age: int = 1) -> Path:
+    return path.with_suffix(f".earlier-{age}{path.suffix}")
 
 
 def replace_with_backup(path: Path, content: bytes, notice: Notice) -> None:

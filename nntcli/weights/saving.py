@@ -10,7 +10,7 @@ from zlib import crc32
 
 from nntcli.config.source import Notice
 from nntcli.errors import RunError
-from nntcli.weights.atomic import check_suffix, check_writable, replacing
+from nntcli.weights.atomic import check_suffix, check_writable, draft_of, replacing
 from nntcli.weights.backups import back_up, keep_if_base, mark_as_base
 from nntcli.weights.checkpoint import Checkpoint, Progress, Write
 from nntcli.weights.nntrainer_bin import (
@@ -85,10 +85,19 @@ def save_weights(
         for old in files_of(path):
             keep_if_base(old, notice)
         is_backed_up = with_backup and path.exists()
+        if is_backed_up and with_checksum:
+            # Exports for several targets would otherwise push a device's save out of the backups.
+            is_backed_up = not _equals_its_draft(path)
         if is_backed_up:
             back_up(path, notice, companion_of)
         if is_bin(path):
             _save_companion(path, checkpoint, progress, checksum, is_backed_up)
+
+
+def _equals_its_draft(path: Path) -> bool:
+    import filecmp  # most runs never need it
+
+    return filecmp.cmp(path, draft_of(path), shallow=False)
 
 
 def save_temporary(checkpoint: Checkpoint, progress: Progress) -> WeightStore:

@@ -29,6 +29,7 @@ class Built(NamedTuple):
     swap_file_bytes: int
     slowdown: float  # of the first step, because of the budget
     piece: int  # the samples that go through the graph together, or 0 unless a batch is split
+    schedule_steps: int  # the length of the run, or 0 unless the schedule depends on it
 
 
 def build(
@@ -64,4 +65,6 @@ def build(
     header = Header(prefix, steps, image.record, kernels.target).text(functions, schedule_steps)
     content = object_file(prefix, functions, code, image, baseline)
     piece = outcome.aim.piece if outcome.aim and outcome.aim.piece < steps.first_job.batch else 0
-    return Built(content, header, memory_bytes, run.swap_file_bytes, outcome.slowdown, piece)
+    return Built(
+        content, header, memory_bytes, run.swap_file_bytes, outcome.slowdown, piece, schedule_steps
+    )

@@ -1,0 +1,75 @@
+"""An export for C must not lose weights, and must say what would surprise on the device."""
+
+from pathlib import Path
+
+import pytest
+
+from nntcli.errors import InputError
+from tests.exchange.c.library import Library, tensors_of, train_as_the_command, write_records
+from tests.exchange.c.programs import export_object, needs
+from tests.harness import dense, model_text, source
+
+pytestmark = needs("cc")
+
+
+@pytest.fixture(autouse=True)
+def samples(folder, random):
+    sections = {
+        "model": {"loss": "mse", "batch_size": 4, "epochs": 5},
+        "optimizer": {"type": "adam", "learning_rate": 0.01},
+        "train_set": {"path": "train.dat"},
+    }
+    Path("model.yaml").write_text(model_text([source(4), dense("out", 2)], **sections))
+    return write_records(random, 12)
+
+
+@pytest.fixture
+def device_save(samples):
+    export_object()
+    with Library() as net:
+        net.train(*samples)
+        net.save("net.safetensors")
+    return Path("net.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("output", ["model.o", "best.o"])
+def test_an_object_cannot_take_the_name_of_the_models_weights(output):
+    with pytest.raises(InputError, match="where `train` saves"):
+        export_object("model.yaml", "model.save_best_path=best.safetensors", output=output)
+    assert not list(Path().glob("*.safetensors"))
+
+
+def test_repeated_exports_keep_a_devices_save(device_save):
+    notices = " ".join(export_object())
+    assert "for 3 step(s)" in notices
+    assert "--weights net.earlier-1.safetensors" in notices
+    assert "earlier" not in " ".join(export_object())
+    assert Path("net.earlier-1.safetensors").read_bytes() == device_save
+
+
+def test_a_devices_save_is_exported_in_its_own_place(device_save):
+    learnt = tensors_of("net.safetensors")
+    assert "step(s)" not in " ".join(export_object(weights="net.safetensors"))
+    assert tensors_of("net.safetensors") == {n: learnt[n] for n in ("out:weight", "out:bias")}
+    assert Path("net.earlier-1.safetensors").read_bytes() == device_save
+
+
+def test_the_save_of_a_run_is_not_replaced_by_its_own_export():
+    train_as_the_command()
+    with pytest.raises(InputError, match="would replace another file"):
+        export_object(weights="trained.safetensors", output="trained.o")
+
+
+@pytest.mark.parametrize(
+    ("keys", "calls"),
+    [
+        (["type=cosine"], 15),
+        (["type=linear", "decay_steps=7"], 7),
+        (["type=cosine", "decay_steps=7"], None),  # it restarts
+        (["type=linear", "min_learning_rate=1e-4"], None),
+    ],
+)
+def test_a_schedule_that_ends_all_learning_is_pointed_out(keys, calls):
+    notices = export_object("model.yaml", *(f"learning_rate_scheduler.{key}" for key in keys))
+    found = [notice for notice in notices if "learns no more" in notice]
+    assert [f"over {calls} calls" in notice for notice in found] == ([True] if calls else [])
