@@ -51,8 +51,9 @@ def layer_row(folder, rate, seconds):
         write_noise(folder / "sounds" / str(number % 2) / f"{number}.wav", seconds, rate)
 
     def nntcli(command):
-        arguments = [sys.executable, "-m", "nntcli", *command.split(), "--json", "--quiet"]
-        return json.loads(subprocess.check_output(arguments, cwd=folder))
+        arguments = [sys.executable, "-m", "nntcli", *command.split(), "--json"]
+        done = subprocess.run(arguments, cwd=folder, capture_output=True, check=True)
+        return json.loads(done.stdout)
 
     nntcli("init sounds")
     rows = nntcli("train --epochs 3 --threads 1 --no-save --profile")["profile"]

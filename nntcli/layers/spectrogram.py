@@ -179,7 +179,7 @@ def _peak(run: RunLayerContext, peak: View, spectrogram: View) -> Iterator[Op]:
 
 
 class AugmentSpectrogram(Layer, names="preprocess_spectrogram"):
-    """Augments training spectrograms, 1:frames:bands, by moving them in time and masking parts.
+    """Augments training spectrograms, 1:frames:bands, with shifts, noise and masks.
 
     Each sample draws its own changes, evenly up to the limits below. A mask sets its values to 0,
     which is silence after a `log_mel` with a `dynamic_range`.
@@ -194,8 +194,13 @@ class AugmentSpectrogram(Layer, names="preprocess_spectrogram"):
     """The longest run of frames that is masked, as a share of them all."""
     band_mask: Fraction = 0.0
     """The widest run of bands that is masked, as a share of them all."""
+    noise: NonNegative = 0.0
+    """The loudest background noise, in decibels above the value 0. Half of the samples get some.
+    Its level is drawn for the lowest and for the highest band, and changes evenly between them."""
 
     def finalize(self, init: InitLayerContext) -> Shape:
+        if self.noise > MAX_DYNAMIC_RANGE:
+            raise init.error("noise", f"'noise' can be at most {MAX_DYNAMIC_RANGE} decibels")
         init.expect(0, "the spectrogram", 1, None, None)
         init.layout = PLAIN
         return init.input
@@ -222,7 +227,21 @@ class AugmentSpectrogram(Layer, names="preprocess_spectrogram"):
         yield assign(kept_frames, _outside_mask(kept_frames, 2, self.time_mask, *for_masks[:2]))
         kept_bands = run.tensor("kept_bands", (batch, 1, 1, bands))
         yield assign(kept_bands, _outside_mask(kept_bands, 3, self.band_mask, *for_masks[2:]))
-        yield assign(run.output, value(moved) * kept_frames * kept_bands)
+        heard = value(moved)
+        if self.noise:
+            power = run.tensor("noise_power", kept_bands.shape)
+            yield from self._fill_noise_power(run, power)
+            heard = log(exp(heard) + 2 * value(run.noise("flicker", moved)) * power)
+        yield assign(run.output, heard * kept_frames * kept_bands)
+
+    def _fill_noise_power(self, run: RunLayerContext, power: View) -> Iterator[Op]:
+        """power[batch, 1, 1, bands] = the mean power of each sample's noise."""
+        draws = run.tensor("noise_draws", (run.batch, 3, 1, 1))
+        yield assign(draws, run.noise("levels", draws))
+        coin, lowest, highest = map(value, draws.parts(1, 3))
+        share = lowest + (highest - lowest) * positions(power.shape, 3) / power.shape[3]
+        level = exp(share * (self.noise * math.log(10) / 10))
+        yield assign(power, if_greater(coin, 0.5, level, 0))
 
 
 def _outside_mask(line: View, axis: int, share: float, extent: Formula, place: Formula) -> Formula:

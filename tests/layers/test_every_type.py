@@ -74,7 +74,7 @@ CASES = {
     "pow": (ROW, {"exponent": 3}),
     "preprocess_flip": (IMAGE, {}),
     "preprocess_l2norm": (ROW, {}),
-    "preprocess_spectrogram": (SEQUENCE, {"time_shift": 0.3, "band_mask": 0.5}),
+    "preprocess_spectrogram": (SEQUENCE, {"time_shift": 0.3, "band_mask": 0.5, "noise": 9}),
     "preprocess_translate": (IMAGE, {"random_translate": 0.3}),
     "reduce_mean": (IMAGE, {"axis": 2}),
     "reduce_sum": (IMAGE, {"axis": 1}),

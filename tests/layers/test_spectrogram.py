@@ -118,3 +118,17 @@ def test_a_mask_clears_one_run_anywhere(engine, key, axis, widest):
         assert (y == 0).sum() == len(runs[-1]) * y.shape[axis]
     assert set(map(len, runs)) == set(range(widest + 1))
     assert set(np.concatenate(runs)) == set(range(y.shape[1 - axis]))
+
+
+def test_noise_adds_power_to_half_of_the_samples(engine):
+    layer = {"name": "last", "type": "preprocess_spectrogram", "noise": 30}
+    runner = observed(engine, "200:10", source("200:10"), layer)
+    runner.inputs[0][...] = np.log(5)
+    added = np.array([np.exp(trained_output(runner)).reshape(200, 10) - 5 for _ in range(200)])
+    means = added.mean(1)
+    is_noisy = means.min(1) > 0.8
+    assert 80 < is_noisy.sum() < 120
+    np.testing.assert_allclose(added[~is_noisy], 0, atol=1e-3)
+    decibels = 10 * np.log10(means[is_noisy])
+    assert decibels.min() < 2 < 28 < decibels.max() < 30.5
+    assert abs(np.diff(decibels, 2)).max() < 2 < np.diff(decibels).max()

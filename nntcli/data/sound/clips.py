@@ -4,9 +4,6 @@ from dataclasses import dataclass
 
 from nntcli.config.values import require
 
-SEARCHED_SECONDS = 30
-"""How much of a long file is searched for its loudest clip. The rest is never read."""
-
 
 @dataclass(frozen=True)
 class Clips:

@@ -14,7 +14,7 @@ import soundfile
 import soxr
 from numpy.typing import NDArray
 
-from nntcli.data.sound.clips import SEARCHED_SECONDS, Clips
+from nntcli.data.sound.clips import Clips
 from nntcli.errors import InputError
 
 STARTS_PER_SECOND = 100  # at which the clip of a longer sound may begin
@@ -41,29 +41,22 @@ def read_clip(path: str, clips: Clips) -> tuple[Floats, bool]:
 
     A shorter sound gets zeros at its end. Of a longer one, the loudest part is taken.
     """
-    samples, filled = np.empty(_searched_length(clips), np.float32), 0
+    clip, most, is_cut = np.zeros(clips.length, np.float32), -1.0, False
     with _opened(path) as sound:
-        for block in _resampled(_mono_blocks(sound, path), sound.samplerate, clips.sample_rate):
-            taken = block[: len(samples) - filled]
-            samples[filled : filled + len(taken)] = taken
-            filled += len(taken)
-            if filled == len(samples):
-                break
-        if not sound.tell():
-            raise InputError(path, "this sound has no samples", "Remove it, or record it again.")
-    samples[filled : clips.length] = 0
-    is_cut = filled > clips.length
-    start = _loudest_start(samples[:filled], clips) if is_cut else 0
-    return samples[start : start + clips.length], is_cut
+        blocks = _resampled(_mono_blocks(sound, path), sound.samplerate, clips.sample_rate)
+        for stretch in _stretches(blocks, clips):
+            is_cut |= len(stretch) > clips.length
+            part, energy = _loudest_part(stretch, clips)
+            if energy > most:
+                clip[: len(part)], most = part, energy
+    return clip, is_cut
 
 
 def needed_bytes(clips: Clips) -> int:
     """The memory that `read_clip` takes, while its caller still holds the clip before."""
-    return 2 * 4 * _searched_length(clips) + LIBRARY_BYTES
-
-
-def _searched_length(clips: Clips) -> int:
-    return max(SEARCHED_SECONDS * clips.sample_rate, clips.length + 1)
+    stretch = 2 * clips.length + clips.sample_rate
+    # A stretch is joined from its blocks while the one before it is still held.
+    return 4 * (3 * stretch + 2 * clips.length) + LIBRARY_BYTES
 
 
 @contextmanager
@@ -91,15 +84,19 @@ def _opened(path: str) -> Iterator[soundfile.SoundFile]:
 def _mono_blocks(sound: soundfile.SoundFile, path: str) -> Iterator[Floats]:
     # A block is at most a second, since resampling may make it many times as long.
     frames = min(BLOCK_VALUES // sound.channels, sound.samplerate)
+    done = 0  # some codecs cannot tell their position
     while len(block := sound.read(frames, "float32", always_2d=True)):
         if not (is_usable := abs(block) <= LARGEST_SAMPLE).all():
             frame, channel = np.argwhere(~is_usable)[0]
-            seconds = (sound.tell() - len(block) + frame) / sound.samplerate
+            seconds = (done + frame) / sound.samplerate
             cause = f"the sample at {seconds:.3f} s is {block[frame, channel]:g}"
             raise InputError(
                 path, cause, "Samples should be from -1 to 1. Mend or remove the file."
             )
         yield sum(block.T) / sound.channels  # far quicker than a mean along so short an axis
+        done += len(block)
+    if not done:
+        raise InputError(path, "this sound has no samples", "Remove it, or record it again.")
 
 
 def _resampled(blocks: Iterator[Floats], own_rate: int, rate: int) -> Iterator[Floats]:
@@ -111,11 +108,33 @@ def _resampled(blocks: Iterator[Floats], own_rate: int, rate: int) -> Iterator[F
     yield stream.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
-def _loudest_start(samples: Floats, clips: Clips) -> int:
-    """Where the clip with the most energy starts."""
-    step = min(max(clips.sample_rate // STARTS_PER_SECOND, 1), clips.length)
+def _stretches(blocks: Iterator[Floats], clips: Clips) -> Iterator[Floats]:
+    """Joins the blocks into stretches that overlap, so that each possible clip lies in one."""
+    held: list[Floats] = []
+    count, step = 0, _search_step(clips)
+    for block in blocks:
+        if count >= 2 * clips.length:
+            stretch = np.concatenate(held)
+            yield stretch
+            held = [stretch[(count - clips.length) // step * step :]]
+            count = len(held[0])
+        held.append(block)
+        count += len(block)
+    yield np.concatenate(held)
+
+
+def _loudest_part(samples: Floats, clips: Clips) -> tuple[Floats, float]:
+    """Returns the clip with the most energy, and that energy."""
+    if len(samples) <= clips.length:
+        return samples, 0.0  # it is the whole sound, or was searched with the stretch before
+    step = _search_step(clips)
     pieces = samples[: len(samples) // step * step].reshape(-1, step)
     sums = np.cumsum(np.append(0.0, np.einsum("ps,ps->p", pieces, pieces)))
     count = clips.length // step
-    start = int(np.argmax(sums[count:] - sums[:-count])) * step
-    return min(start, len(samples) - clips.length)
+    energies = sums[count:] - sums[:-count]
+    start = min(int(energies.argmax()) * step, len(samples) - clips.length)
+    return samples[start : start + clips.length], float(energies.max())
+
+
+def _search_step(clips: Clips) -> int:
+    return min(max(clips.sample_rate // STARTS_PER_SECOND, 1), clips.length)

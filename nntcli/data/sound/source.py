@@ -1,5 +1,6 @@
 """Opens a folder of sounds as a data set. They are decoded into the cache as float32 clips."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import IO, Any
@@ -13,10 +14,16 @@ from nntcli.data.folders import SOUNDS, Source, name_of, survey
 from nntcli.data.opening import Opened, Opening
 from nntcli.data.ports import Port
 from nntcli.data.preparation import misfit
-from nntcli.data.sound.clips import SEARCHED_SECONDS, Clips
+from nntcli.data.sound.clips import Clips
 from nntcli.data.stored import FLOAT32
 from nntcli.errors import InputError
 from nntcli.memory.allowance import Need, check_room
+
+CUT = (
+    "{count:,} sound(s) are longer than the model's {clips}, such as {example}. "
+    "The loudest part of each is used."
+)
+SILENT = "{count:,} sound(s) are silent, or their channels cancel out, such as {example}."
 
 
 def open_sound_set(source: Source, opening: Opening) -> Opened:
@@ -57,28 +64,29 @@ def _decoding_need(listing_bytes: int, where: str, clips: Clips) -> Need:
 
 
 def _open_clips(listing: Listing, port: Port, clips: Clips, opening: Opening) -> Samples:
-    def decode(file: IO[bytes]) -> tuple[str, int, str]:
+    def decode(file: IO[bytes]) -> tuple[str, list[str]]:
         from nntcli.data.sound.decoding import read_clip
 
-        cut, first_cut = 0, ""
+        counts: Counter[str] = Counter()
+        examples: dict[str, str] = {}
 
         def read(name: str) -> NDArray[Any]:
-            nonlocal cut, first_cut
             clip, is_cut = read_clip(name, clips)
-            if is_cut:
-                cut, first_cut = cut + 1, first_cut or name
+            if remark := SILENT if not clip.any() else CUT if is_cut else "":
+                counts[remark] += 1
+                examples.setdefault(remark, name)
             return clip
 
         check_room(_decoding_need(listing.found.sorting_bytes, listing.where, clips))
         digest = write_records(file, listing.records(read, opening.listener), FLOAT32)
         listing.write_names(file, clips.length * FLOAT32.itemsize)
-        return str(digest), cut, first_cut
+        return str(digest), [
+            remark.format(count=count, example=examples[remark], clips=clips)
+            for remark, count in counts.items()
+        ]
 
     key = "sounds", listing.found.stamp, clips, listing.classes
-    file, (digest, cut, first_cut) = decoded(key, decode, opening.files)
-    if cut:
-        opening.listener.notice(
-            f"{listing.where}: {cut:,} sound(s) are longer than the model's {clips}, such as "
-            f"{first_cut}. The loudest part of each one's first {SEARCHED_SECONDS} s is used."
-        )
+    file, (digest, remarks) = decoded(key, decode, opening.files)
+    for remark in remarks:
+        opening.listener.notice(f"{listing.where}: {remark}")
     return listing.stored(file, port.shape, FLOAT32, digest)

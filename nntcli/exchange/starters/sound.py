@@ -44,13 +44,14 @@ def sound_design(task: Task, overrides: Overrides) -> Design:
         input_layer(task),
         "The spectrogram is 1:frames:bands, and the same for a loud and a quiet clip.",
         _spectrogram(task),
-        "In training only, each clip is moved, stretched and partly masked.",
+        "In training only, each clip is moved, stretched, partly masked, and may get noise.",
         {
             "type": "preprocess_spectrogram",
             "time_shift": 0.1,
             "time_stretch": 0.2,
             "time_mask": 0.1,
             "band_mask": 0.15,
+            "noise": 45,
         },
         "Each stage halves the frames and the bands.",
     ]

@@ -1,5 +1,6 @@
 import os
 import re
+import tracemalloc
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from nntcli.data.opening import Opening
 from nntcli.data.ports import Port, Ports
 from nntcli.data.preparation import Preparation
 from nntcli.data.sound.clips import Clips
-from nntcli.data.sound.decoding import read_clip
+from nntcli.data.sound.decoding import needed_bytes, read_clip
 from nntcli.data.sound.survey import choose_clips
 from nntcli.data.sources import MediaSource
 from nntcli.errors import InputError
@@ -53,6 +54,7 @@ def opened(path, preparation=UNPREPARED, rate=8000):
         ("a.WAV", 44100, "PCM_24", 1e-3),
         ("a.wav", 4000, "FLOAT", 1e-3),
         ("a.wav", 11025, "PCM_U8", 0.02),
+        ("a.wav", 8000, "ULAW", 0.02),
         ("a.flac", 96000, None, 1e-3),
         ("a.aiff", 22050, None, 1e-3),
         ("a.ogg", 48000, None, 0.05),
@@ -70,7 +72,7 @@ def test_what_is_too_high_for_the_rate_does_not_fold_down():
     assert abs(clip[200:-200]).max() < 1e-3
 
 
-@pytest.mark.parametrize("start", [0, 12000, 32000])
+@pytest.mark.parametrize("start", [0, 12000, 15920, 23920, 32000])
 def test_a_longer_sound_gives_its_loudest_part(start):
     samples = tone(100, 5) / 10
     samples[start : start + 8000] = tone()
@@ -79,9 +81,20 @@ def test_a_longer_sound_gives_its_loudest_part(start):
     assert is_cut
 
 
-def test_only_the_start_of_a_long_file_is_read():
-    samples = np.concatenate([tone(seconds=40), [np.nan]])
-    assert read_clip(save("a.wav", samples, subtype="FLOAT"), SECOND)[1]
+def test_a_long_file_is_searched_whole_in_the_memory_that_was_stated():
+    samples = np.pad(tone(rate=11025), (200 * 11025, 30 * 11025))
+    path = save("a.wav", samples, 11025)
+    tracemalloc.start()
+    clip, _ = read_clip(path, SECOND)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    np.testing.assert_allclose(clip[200:-200], tone()[200:-200], atol=1e-3)
+    assert peak < needed_bytes(SECOND) < 4 * 231 * 8000
+
+
+def test_a_codec_that_cannot_seek_is_read():
+    clip, _ = read_clip(save("a.wav", tone(seconds=0.5), subtype="GSM610"), SECOND)
+    assert np.corrcoef(clip[:4000], tone()[:4000])[0, 1] > 0.9
 
 
 @pytest.mark.parametrize(
@@ -108,6 +121,7 @@ def test_a_bad_file_is_named(make, message):
 
 def test_notices_are_repeated_from_the_cache():
     names = [save("set/a/1.wav"), save("set/b/2.flac", tone(seconds=2))]
+    names.append(save("set/b/3.wav", np.outer(tone(), [1, -1]), subtype="FLOAT"))
     for stray in "set/a/notes.txt", "set/b/cover.png":
         Path(stray).touch()
     classes, found, notices = opened("set")
@@ -115,6 +129,7 @@ def test_notices_are_repeated_from_the_cache():
     assert "mixes pictures and sounds" in notices
     assert "skipped 2 file(s) that are not sounds" in notices
     assert "1 sound(s) are longer than the model's 1 s, such as set/b/2.flac" in notices
+    assert "1 sound(s) are silent, or their channels cancel out, such as set/b/3.wav" in notices
     assert opened("set") == (classes, found, notices)
 
 
