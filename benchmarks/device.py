@@ -16,6 +16,13 @@ DRIVER = Path(__file__).parents[1] / "tests/exchange/c/driver.c"
 ROUNDS, STARTS = 3, 15
 
 
+def build_driver(path, *options):
+    """Exports the model, and links the driver with it, in the model's folder."""
+    measure(*NNTCLI, "export", path, "--output", path.with_name("net.o"), "--json", *options)
+    link = ["cc", "-O2", "-I.", DRIVER, "net.o", "-pthread", "-o", "driver"]
+    subprocess.run(link, cwd=path.parent, check=True)
+
+
 def drive(folder, commands):
     """Returns all the values that the driver reports under each key."""
     output = subprocess.check_output([folder / "driver", *commands.split()], cwd=folder, text=True)
@@ -51,9 +58,7 @@ def bits_of(path):
 def compare(path, batches):
     """The model's training set is data.dat beside it. Returns the speed and the table's cells."""
     folder, saved = path.parent, path.with_name("python.safetensors")
-    measure(*NNTCLI, "export", path, "--output", folder / "net.o", "--json")
-    link = ["cc", "-O2", "-I.", DRIVER, "net.o", "-pthread", "-o", "driver"]
-    subprocess.run(link, cwd=folder, check=True)
+    build_driver(path)
     train = *NNTCLI, "train", path, "--json", "--no-shuffle", "--epochs", EPOCHS, "--save", saved
     rounds = [(train_from_c(folder, batches), time_epochs(batches, *train)) for _ in range(ROUNDS)]
     speed = median(python[0] / c[0] for c, python in rounds)

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 import click
 import numpy as np
 from compare import NNTCLI, measure, time_epochs
+from device import build_driver, train_from_c
 from PIL import Image
 from pretrained_jobs import JOBS, STEPS
 
@@ -102,6 +103,24 @@ def budget(name, memory_budget):
     print("|---|--:|--:|--:|--:|--:|")
     figures = " | ".join(f"{each:.0f}" for each in (plain, plain_peak, time, peak))
     print(f"| {name} | {figures} | {time / plain:.2f}x |")
+
+
+@main.command()
+@click.option("--length", default=256, show_default=True, help="Tokens in a text.")
+@click.option("--memory-budget", default="64MiB", show_default=True)
+def device(length, memory_budget):
+    """A step of SmolLM2-135M on one text, from a C program with a budget."""
+    job = JOBS["smollm2_135m"]._replace(batch=1, length=length)
+    tokens = np.random.default_rng(0).integers(1000, size=length + 1)
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        python_time, python_peak = time_epochs(1, *training_command(folder, job))
+        shape = f"--set=tokens.input_shape=1:1:{length}"
+        build_driver(folder / "model.yaml", shape, "--memory-budget", memory_budget)
+        np.float32([tokens[:-1], tokens[1:]]).tofile(folder / "data.dat")
+        time, peak = train_from_c(folder, batches=1)
+    print(f"C: {time:.0f} ms in {peak:.1f} MiB")
+    print(f"nntcli without a budget: {python_time:.0f} ms in {python_peak:.0f} MiB")
 
 
 @main.command()
