@@ -42,7 +42,7 @@ MESSAGES = {
     "model has; export it again with those weights",
     Status.NOT_FINITE: "an input or label is NaN or infinity",
     Status.OUT_OF_RANGE: "an index, class number or probability is out of range",
-    Status.DIVERGED: "the loss or a weight is NaN or infinity; "
+    Status.DIVERGED: "the loss or a weight is NaN or far too large; "
     "scale the inputs, or lower the learning rate",
     Status.DISK_FULL: "there is no room on the disk",
     Status.CANNOT_WRITE: "the file cannot be written there",

@@ -23,6 +23,7 @@ class CheckValues(Op, kernel="check_values"):
     highest: float = inf
     exception: float = 0.0
     if_not_finite: int = Status.NOT_FINITE
+    if_out_of_range: int = Status.OUT_OF_RANGE
     fault: Updated = BAD_VALUE
 
 

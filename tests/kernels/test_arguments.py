@@ -38,6 +38,7 @@ def test_check_values_without_a_range_takes_all_finite_values(bench):
     largest = np.finfo(np.float32).max
     assert status_of(bench, [largest, -largest] * 40) == Status.OK
     assert status_of(bench, [np.inf], if_not_finite=Status.DIVERGED) == Status.DIVERGED
+    assert status_of(bench, [2], 0, 1, if_out_of_range=Status.DIVERGED) == Status.DIVERGED
     assert status_of(bench, [1, -np.inf], exception=-np.inf) == Status.OK
     assert status_of(bench, [1, np.inf], exception=-np.inf) == Status.NOT_FINITE
 

@@ -5,6 +5,7 @@ Each array is a tensor outside the arena, whose pool gets another address in eac
 
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -32,6 +33,9 @@ from nntcli.ops.map import assign
 from nntcli.ops.op import Op, Phase
 from nntcli.ops.step import NextPiece, Step
 from nntcli.ops.tensor import Role, Tensor, View, new_tensor
+
+LARGEST_LOSS = 1e18
+"""Gradients grow with the loss, and Adam squares them. That overflows from about 1e20 on."""
 
 
 class Argument(NamedTuple):
@@ -83,8 +87,9 @@ class TakeArguments:
         in_place = {} if is_packed else _read_in_place(step, sources)
         copies = _packing(step, sources) if is_packed else _copying(step, sources, in_place)
         ops += next(copies)
-        results = [LOSS, *(view for view, _ in self.backups)]
-        for op in _with_checks(step.ops, results) if self.labels else step.ops:
+        statistics = [view for view, _ in self.backups]
+        own_ops = _with_checks(step.ops, statistics) if self.labels else step.ops
+        for op in own_ops:
             ops += next(copies) if isinstance(op, NextPiece) else [op]
         ops = self._with_outputs(ops, step, arrays[self.inputs[0].pool])
         return Step([op.with_tensors(in_place) for op in ops], [], [], [])
@@ -212,10 +217,14 @@ def _largest_below(limit: float) -> float:
     return float(np.nextafter(np.float32(limit), np.float32(0)))
 
 
-def _with_checks(ops: list[Op], results: Sequence[View]) -> list[Op]:
-    """Finite inputs may still overflow, so those results are checked before the first update."""
+def _with_checks(ops: list[Op], statistics: Sequence[View]) -> list[Op]:
+    """Finite inputs may still overflow, so the forward pass is checked before the first update.
+
+    The gradients cannot be, since most are applied as soon as they are made.
+    """
     first = next(position for position, op in enumerate(ops) if _may_update(op))
-    checks = [CheckValues(view, if_not_finite=Status.DIVERGED) for view in results]
+    check = partial(CheckValues, if_not_finite=Status.DIVERGED, if_out_of_range=Status.DIVERGED)
+    checks = [check(LOSS, highest=LARGEST_LOSS), *map(check, statistics)]
     return [*ops[:first], *checks, *ops[first:]]
 
 

@@ -22,6 +22,7 @@ def check_values(
     highest: float,
     exception: float,
     if_not_finite: int,
+    if_out_of_range: int,
     fault: Ints,
 ) -> None:
     start, end = share(task, CHECKED_FLOATS, size)
@@ -34,7 +35,7 @@ def check_values(
     if sum_lanes(zeros) != 0:
         fault[0] = if_not_finite
     elif largest_lane(largest) > highest or -largest_lane(largest_negated) < lowest:
-        fault[0] = Status.OUT_OF_RANGE.value
+        fault[0] = if_out_of_range
 
 
 @kernel

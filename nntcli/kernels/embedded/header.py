@@ -38,7 +38,7 @@ SPARE_HEADER_BYTES = 2**20  # for metadata that the model's own saves do not hav
 
 METADATA, DTYPE, SHAPE, OFFSETS = "__metadata__", "dtype", "shape", "data_offsets"
 metadata_key, dtype_key, shape_key, offsets_key = map(c_string, (METADATA, DTYPE, SHAPE, OFFSETS))
-two_words, room_for_notes = stack_words(2), stack_words(2 * KEY_COUNT)
+room_for_length, room_for_cursor, room_for_notes = map(stack_words, (1, 2, 2 * KEY_COUNT))
 
 
 class Contents(NamedTuple):
@@ -68,26 +68,27 @@ def refusal(status: Status) -> Contents:
 @helper
 def read_header(net: Ints, file_size: int) -> Contents:
     """Fills the instance's `positions`, with 0 for a tensor that the file lacks."""
-    libc, file, words = libc_of(net), net[State.WEIGHT_FILE.value], two_words()
+    libc, file, first_word = libc_of(net), net[State.WEIGHT_FILE.value], room_for_length()
     if file_size < LENGTH_BYTES:
         return refusal(Status.DAMAGED_FILE)
-    if not read_at(libc, file, address_of(words), LENGTH_BYTES, 0):
+    if not read_at(libc, file, address_of(first_word), LENGTH_BYTES, 0):
         return refusal(Status.CANNOT_READ)
-    length = words[0]
+    length = first_word[0]
     if not 0 < length <= file_size - LENGTH_BYTES:
         return refusal(Status.DAMAGED_FILE)
     # A model that only predicts may get a file that lists its optimizer's tensors too.
     if length > 4 * image_of(net).weight_file.header.length + SPARE_HEADER_BYTES:
         return refusal(Status.OTHER_MODEL)
-    text = allocate(libc, length + 2)
+    text = allocate(libc, length + json_text.TRAILING_ZEROS)
     if not text:
         return refusal(Status.NO_MEMORY)
     contents = refusal(Status.CANNOT_READ)
     if read_at(libc, file, text, length, LENGTH_BYTES):
-        words[json_text.NEXT], words[json_text.END] = text, text + length
-        parser = Parser(net, words, room_for_notes(), text, LENGTH_BYTES + length, file_size)
+        cursor = room_for_cursor()
+        cursor[json_text.NEXT], cursor[json_text.END] = text, text + length
+        parser = Parser(net, cursor, room_for_notes(), text, LENGTH_BYTES + length, file_size)
         contents = parse(parser)
-    munmap(libc, text, length + 2)
+    munmap(libc, text, length + json_text.TRAILING_ZEROS)
     return contents
 
 
@@ -100,7 +101,8 @@ def parse(parser: Parser) -> Contents:
         return refusal(Status.DAMAGED_FILE)
     if number_of(parser, Key.FORMAT) > number_in(own_note(parser, Key.FORMAT)):
         return refusal(Status.NEWER_FILE)
-    if not (fits and has_all(parser.net, False) and allows(parser, Key.PACKED)):
+    has_weights = has_all(parser.net, of_optimizer=False)
+    if not (fits and has_weights and allows(parser, Key.PACKED)):
         return refusal(Status.OTHER_MODEL)
     if not allows(parser, Key.PREPARATION):
         return refusal(Status.OTHER_PREPARATION)
@@ -109,7 +111,7 @@ def parse(parser: Parser) -> Contents:
     has_optimizer = note_of(parser, Key.OPTIMIZER).length > 0 and allows(parser, Key.OPTIMIZER)
     return Contents(
         Status.OK.value,
-        has_optimizer and has_all(parser.net, True),
+        has_optimizer and has_all(parser.net, of_optimizer=True),
         number_of(parser, Key.ITERATION),
         number_of(parser, Key.STEPS_AT_SCALE),
         number_of(parser, Key.LOSS_SCALE_BITS),

@@ -9,6 +9,7 @@ from nntcli.kernels.language import Ints, helper, subroutine
 from nntcli.kernels.libc import byte_at, memcmp
 
 NEXT, END = range(2)
+TRAILING_ZEROS = 2
 OPEN_OBJECT, CLOSE_OBJECT, OPEN_LIST, CLOSE_LIST, COLON, COMMA = b"{}[]:,"
 QUOTE, BACKSLASH, SPACE, ZERO, NINE = b'"\\ 09'
 WHITE_SPACE = tuple(b" \t\n\r")

@@ -54,7 +54,7 @@ def run_entry(net: Ints, entry: Entry) -> int:
     bad_index = words_in(net, image.controls.bad_index)
     bad_transfer = words_in(net, image.controls.bad_transfer)
     bad_value[0] = bad_index[0] = 0
-    faults = room_for_faults()
+    faults = room_for_faults()  # the words at which `run_calls` stops, and a null to end the list
     faults[0], faults[1] = address_of(bad_value), address_of(bad_index)
     faults[2], faults[3] = address_of(bad_transfer), 0
     calls = address_of(words + (source.length - CALL_WORDS * entry.call_count))

@@ -47,7 +47,7 @@ def load_tensor(net: Ints, tensor: SavedTensor, position: int) -> int:
         if not is_finite(buffer, size, tensor.exponents):
             return Status.DAMAGED_FILE.value
         if window:
-            copy_part(libc, tensor, window, buffer, start, size, True)
+            copy_part(libc, tensor, window, buffer, start, size, loads=True)
         elif is_swapped(tensor) and not write_place(net, tensor, buffer, start, size):
             return Status.DISK_FULL.value
     if window and is_swapped(tensor) and not write_place(net, tensor, window, 0, tensor.size):
@@ -90,7 +90,7 @@ def save_tensor(net: Ints, tensor: SavedTensor, file: int, position: int) -> int
     for start in range(0, tensor.size, BUFFER_BYTES):
         size = min(BUFFER_BYTES, tensor.size - start)
         if window:
-            copy_part(libc, tensor, window, buffer, start, size, False)
+            copy_part(libc, tensor, window, buffer, start, size, loads=False)
         elif not read_place(net, tensor, buffer, start, size):
             return Status.SWAP_FAILED.value
         if not is_finite(buffer, size, tensor.exponents):
@@ -160,6 +160,7 @@ def copy_part(
     for in_buffer in range(buffer, buffer + size, step):
         in_window = window + offset * step
         copy_value(in_window if loads else in_buffer, in_buffer if loads else in_window, step)
+        # The next value in the file: an axis that is at its end carries into the one before it.
         axis = last
         while axis and index[axis] == shape[axis] - 1:
             offset -= index[axis] * strides[axis]

@@ -49,6 +49,7 @@ class Library:
         self.header = Path("net.h").read_text()
         self._code = ctypes.CDLL(link("net.o", output=f"net{next(NUMBERS)}.so", flags=["-shared"]))
         self._model, self._sides = ctypes.c_void_p(), cycle([True, False])
+        self._loss = ctypes.c_float()
         self.open(weights, threads)
 
     def __enter__(self):
@@ -85,14 +86,17 @@ class Library:
         """Returns each step's loss."""
         sizes = [array[0].size for array in (*inputs, *labels)]
         assert sizes == self.numbers("INPUT_SIZES") + self.numbers("LABEL_SIZES")
-        loss, losses = ctypes.c_float(), []
+        losses = []
         for batch in epochs * list(cut(len(inputs[0]), *self.numbers("BATCH_SIZE"))):
-            at_end = next(self._sides)
-            x, y = ([guarded(array[batch], at_end) for array in each] for each in (inputs, labels))
-            result = self._code.net_train(self._model, pointers(x), pointers(y), ctypes.byref(loss))
-            assert Status(result) is status
-            losses.append(loss.value)
+            x, y = ([array[batch] for array in each] for each in (inputs, labels))
+            assert self.status_of_step(x, y) is status
+            losses.append(self._loss.value)
         return losses
+
+    def status_of_step(self, inputs, labels):
+        at_end, loss = next(self._sides), ctypes.byref(self._loss)
+        x, y = ([guarded(array, at_end) for array in each] for each in (inputs, labels))
+        return Status(self._code.net_train(self._model, pointers(x), pointers(y), loss))
 
 
 def open_model():

@@ -330,6 +330,21 @@ def test_a_refused_batch_changes_nothing(folder, random, layers, array, value, s
         check_training(net, inputs, labels)
 
 
+@pytest.mark.parametrize("head", [dense("out", 2), CLASSIFIER[-1]], ids=["mse", "cross"])
+def test_a_huge_input_is_refused_before_it_overflows_the_optimizer(folder, random, head):
+    write_model(
+        [source(4), dense("hidden", 40, activation="relu"), head], optimizer={"type": "adam"}
+    )
+    (x,), (y,) = write_records(random, 6)
+    export_object()
+    with Library() as net:
+        for exponent in range(39):
+            x[:, 0] = 10.0**exponent
+            net.open("net.safetensors")
+            assert net.status_of_step([x], [y]) in (Status.OK, Status.DIVERGED)
+            net.save("device.safetensors")  # which would refuse an infinite moment
+
+
 @pytest.mark.slow
 def test_the_commands_take_the_files_of_an_object(folder, random):
     write_model(REGRESSOR, train_set={"standardize": True}, test_set={"path": "train.dat"})

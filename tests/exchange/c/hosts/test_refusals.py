@@ -88,7 +88,7 @@ def test_a_float16_step_that_overflows_at_every_scale_changes_nothing(folder):
         "layers: [{type: fully_connected, input_shape: 2, unit: 2}]"
     )
     export_object()
-    library, values, huge = Library(), np.float32([1, 2]), np.float32([1e10, 0])
+    library, values, huge = Library(), np.float32([1, 2]), np.float32([1e8, 0])
     with library.open() as model:
         for labels, status in (values, Status.OK), (huge, Status.DIVERGED), (values, Status.OK):
             before, arrays = model.state(), (pointers(values), pointers(labels))
@@ -201,12 +201,13 @@ def test_a_save_waits_for_nobody_and_keeps_links_and_permissions(library):
 
 
 def test_a_state_that_overflowed_never_replaces_a_save(library):
-    table = load_file("net.safetensors")["table:Embedding"]
-    content = Path("net.safetensors").read_bytes()
-    assert status_of(library, edited(content, table.tobytes(), (1e25 * table).tobytes())) == 0
+    weights, content = load_file("net.safetensors"), Path("net.safetensors").read_bytes()
+    for name, factor in ("table:Embedding", 1e25), ("hidden:weight", 1e-25):
+        content = edited(content, weights[name].tobytes(), (factor * weights[name]).tobytes())
+    assert status_of(library, content) is Status.OK
     with library.open("given.safetensors") as model:
         before = model.state()
-        model.train(Batch())  # the loss is finite, but Adam squares the gradient
+        model.train(Batch())  # the loss is small, but Adam squares the gradient
         assert model.save("state.safetensors") is Status.DIVERGED
     assert Path("state.safetensors").read_bytes() == before
     assert not Path(".state.safetensors.part").exists()
