@@ -96,7 +96,7 @@ class TableKeys(Keys):
     the month, the day of the month, the hour and the weekday."""
     date_order: Literal["dmy", "mdy", "ymd"] | None = None
     """The order of the day, the month and the year in a date such as 01/02/03. By default it is
-    detected, with the year last."""
+    the only one that fits the column, and a column that several fit is refused."""
     group_inputs: Flag = False
     """Whether all numbers come first in the input, before the markers and one-hot categories."""
     case_sensitive: Flag = False

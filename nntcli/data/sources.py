@@ -69,7 +69,8 @@ class TableSource:
     def open_set(self, spec: DataSpec, opening: Opening) -> Opened:
         from nntcli.data.tables.samples import open_table
 
-        return open_table(spec.keys.path, spec.keys, opening, _needs_statistics(spec, opening))
+        measures = _needs_statistics(spec, opening) and spec.keys.standardize
+        return open_table(spec.keys.path, spec.keys, opening, measures)
 
     def open_to_predict(self, file: InputFile, opening: Opening) -> Opened:
         from nntcli.data.tables.samples import open_table

@@ -282,3 +282,53 @@ def test_folders_of_sets():
     shutil.rmtree("photos/all/Train")
     with pytest.raises(InputError, match="none is for training"):
         init("photos")
+
+
+def test_dates_gaps_and_many_categories(random):
+    rows = 6000
+    days = np.datetime64("2022-01-01") + random.integers(700, size=rows)
+    columns = {
+        "shop": [f"s{n % 1200}" for n in range(rows)],
+        "note": [f"n{n % 4000}" for n in range(rows)],
+        "kind": random.choice(["a", "b"], rows),
+        "day": [f"{day:%m/%d/%Y}" if n % 99 else "soon" for n, day in enumerate(days.tolist())],
+        "late": [day if n > 5000 else "" for n, day in enumerate(days)],
+        "version": [f"1.{n % 9 + 1}.{n % 7 + 10}" for n in range(rows)],
+        "y": random.normal(size=rows),
+    }
+    write_columns("t.csv", columns)
+    task, keys = init(), written()["train_set"]
+    assert (task.numbers, task.shape.width, task.index_sizes) == (6, 2 * 11 + 2, (1201,))
+    assert (keys["dates"], keys["indices"], keys["ignore"]) == (["day", "late"], "shop", "note")
+    assert (keys["missing"], keys["standardize"]) == ("mark", "robust")
+    assert task.roles["day"].startswith(
+        "input: a date with the month first (days, month, day, week"
+    )
+    assert init("t.csv", "train_set.columns=shop").shape.width == 0
+
+
+def test_init_asks_for_the_order_of_unclear_dates(noise):
+    days = [f"{1 + n % 12}/{1 + n % 11}/2024" for n in range(ROWS)]
+    write_columns("t.csv", {"day": days, "x": noise**2, "y": noise})
+    with pytest.raises(InputError, match=r"line 13.*--set train_set\.date_order=dmy"):
+        init()
+    assert "with the day first" in init("t.csv", "train_set.date_order=dmy").roles["day"]
+    assert written()["train_set"]["date_order"] == "dmy"
+
+
+def test_times_and_gaps_that_give_the_label_away_are_left_out(random, noise):
+    rows, start = np.arange(ROWS), np.datetime64("2024-01-01T00:00")
+    has_left = rows // 50 % 2
+    columns = {
+        "recorded": start + rows,
+        "joined": start + 1440 * random.integers(3, size=ROWS),
+        "refund": np.where(has_left & (rows % 5 > 0), noise, np.nan),
+        "x": noise,
+        "y": has_left,
+    }
+    write_columns("t.csv", columns)
+    init(notices=(notices := []))
+    keys = written()["train_set"]
+    assert (keys["identifiers"], keys["ignore"], keys["dates"]) == ("recorded", "refund", "joined")
+    assert "'recorded' (each class has its own stretches of time)" in notices[0]
+    assert init("t.csv", "train_set.dates=recorded").roles["recorded"].startswith("input")

@@ -1,7 +1,7 @@
 """Reads dates and times as seconds since 1970, writes them back, and takes them apart.
 
 The standard library does the parsing. `strptime` is slow, so a cell is cut into its day and its
-time of day: each of those repeats even in a column whose cells all differ, and is parsed once.
+minute of the day. Each repeats even in a column whose cells all differ, and is parsed once.
 """
 
 import re
@@ -21,27 +21,25 @@ from nntcli.errors import KeyHint
 EPOCH, UTC_EPOCH = datetime(1970, 1, 1), datetime(1970, 1, 1, tzinfo=UTC)
 HOUR, DAY = 3600, 86400
 WEEKDAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
+FIRST_PARTS = {"dmy": "day", "mdy": "month", "ymd": "year"}
 
 _NAMED_MONTHS = [
     f"{weekday}{form}".replace("%b", month).replace("%Y", year)
     for weekday in ("", "%a, ", "%A, ")
-    for form in ("%d %b %Y", "%d-%b-%Y", "%d/%b/%Y", "%b %d, %Y", "%b %d %Y", "%b %Y", "%b-%Y")
+    for form in ("%d %b %Y", "%d-%b-%Y", "%d/%b/%Y", "%b %d, %Y", "%b %d %Y", "%b-%Y")
     for month in ("%b", "%B")
     for year in ("%Y", "%y")
-]
+] + ["%b %Y", "%B %Y"]  # in Jan 24, the number is more likely a day than a year
 _CLEAR_DAYS = ["%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y-%m", "%Y/%m", "%m/%Y", *_NAMED_MONTHS]
-_ORDERED_DAYS = {
+_ORDERED_DAYS: dict[DateOrder, list[str]] = {
     "dmy": [mark.join(("%d", "%m", year)) for mark in "/.-" for year in ("%Y", "%y")],
     "mdy": [mark.join(("%m", "%d", year)) for mark in "/.-" for year in ("%Y", "%y")],
     "ymd": [mark.join(("%y", "%m", "%d")) for mark in "/.-"],
 }
-_CLOCKS = [
-    form.replace("%M", minutes)
-    for form in ("%H:%M", "%I:%M %p", "%I:%M%p", "%H:%M%z", "%H:%M %z", "%H:%M UTC", "%H:%M GMT")
-    for minutes in ("%M:%S", "%M", "%M:%S.%f")
-]
-_CLOCK_START = re.compile(r"(^|,? +|T)(?=\d\d?:\d\d)")
-_FRACTION = re.compile(r":\d\d\.(\d+)")
+_CLOCKS = ["%H:%M", "%I:%M %p", "%I:%M%p", "%H:%M%z", "%H:%M %z", "%H:%M UTC", "%H:%M GMT"]
+_NEEDS_ORDER = re.compile(r"\s*\d\d?[-/.]\d\d?[-/.]\d")
+_CLOCK = re.compile(r"(?<![^ T])(\d\d?:\d\d):?((?<=:)[0-5]\d(?:\.\d+)?|(?<!:))")
+_BEFORE_CLOCK = re.compile(r"(,? +|T)$")
 _LONGEST_CELL = 64
 
 
@@ -58,37 +56,39 @@ def read_times(
 
 
 def find_order(cells: Iterable[str]) -> DateOrder:
-    """Returns the order of the first date that can be read in only one, such as 13/02/2024.
+    """Returns the only order that fits the dates, as 13/02/2024 shows, or else "any".
 
-    It stops at a date that needs no order, so only an ambiguous column is read to its end.
+    It stops as soon as it knows, so only an ambiguous column is read to its end.
     """
+    possible = set(_ORDERED_DAYS)
     for cell in cells:
-        day_first, month_first = _moment(cell, "dmy"), _moment(cell, "mdy")
-        if bool(day_first) != bool(month_first):
-            return "dmy" if day_first else "mdy"
-        if day_first and _moment(cell, "ymd") == day_first == month_first:
+        if _NEEDS_ORDER.match(cell):
+            possible = possible.intersection(_orders_of(cell)) or possible
+            if len(possible) == 1:
+                return possible.pop()
+        elif _moment(cell, "any"):
             break
     return "any"
 
 
 def is_date(cell: str) -> bool:
-    """Whether the cell is a date or a time, with the day or the month first."""
-    return bool(_moment(cell, "dmy") or _moment(cell, "mdy"))
+    """Whether the cell is a date or a time, in any order of the day, the month and the year."""
+    return bool(_orders_of(cell))
 
 
 def why_no_date(cell: str, order: DateOrder) -> tuple[str, KeyHint]:
     """Returns the cause and the hint for an invalid cell in a column of dates."""
-    shown = repr(cell.strip()[:40])
-    if order == "any" and is_date(cell):
-        orders = ("date_order", "dmy"), ("date_order", "mdy")
-        hint = KeyHint("Use {} if the day comes first, or {} if the month does.", *orders)
-        return f"{shown} may start with the day or with the month", hint
-    cause = f"{shown} is not a date"
-    if is_date(cell):
-        first = {"dmy": "day", "mdy": "month", "ymd": "year"}[order]
-        cause += f" with the {first} first, as the column's dates are"
+    shown, orders = repr(cell.strip()[:40]), _orders_of(cell)
+    if order == "any" and orders:
+        firsts = " or with ".join(f"the {FIRST_PARTS[each]}" for each in orders)
+        choices = ", or ".join(f"{{}} if the {FIRST_PARTS[each]} comes first" for each in orders)
+        hint = KeyHint(f"Use {choices}.", *(("date_order", each) for each in orders))
+        return f"{shown} may start with {firsts}", hint
+    if orders:
+        cause = f"{shown} is not a date with the {FIRST_PARTS[order]} first, as the column's are"
+        return cause, KeyHint("Fix the cell, or state this file's {}.", "date_order")
     template = "Fix the cell, use {}, or list the column in {}."
-    return cause, KeyHint(template, ("bad_numbers", "missing"), "ignore")
+    return f"{shown} is not a date", KeyHint(template, ("bad_numbers", "missing"), "ignore")
 
 
 def write_time(seconds: float, example: str, order: DateOrder) -> str:
@@ -100,17 +100,16 @@ def write_time(seconds: float, example: str, order: DateOrder) -> str:
     known = _moment(example, order)
     assert known
     moment = EPOCH + timedelta(seconds=seconds) + (known.utcoffset() or timedelta())
-    day_text, separator, clock_text = _cut(example)
-    day, clock = _day(day_text, order), _clock(clock_text)
+    start, minute, seconds_text, end = _cut(example)
+    day, clock = _day(start, order), _clock(minute + end)
     if not (day and clock):
         return moment.replace(tzinfo=known.tzinfo).isoformat()
-    form = day[1] + separator + clock[1]
-    if fraction := _FRACTION.search(clock_text):
-        digits = len(fraction[1])
+    form = (day[1] + clock[1]).replace("%z", end.strip())
+    if digits := len(seconds_text.partition(".")[2]):
         moment += timedelta(seconds=0.5 / 10**digits)  # so that cutting the digits rounds them
-        form = form.replace("%f", f"{moment:%f}"[:digits])
-    if "%z" in form:
-        form = form.replace("%z", clock_text[max(map(clock_text.rfind, "Z+-")) :])
+        form = form.replace("%M", "%M:%S." + f"{moment:%f}"[:digits])
+    elif seconds_text:
+        form = form.replace("%M", "%M:%S")
     return moment.strftime(form)
 
 
@@ -129,6 +128,10 @@ def date_part(seconds: NDArray[np.float64], part: DatePart) -> NDArray[np.float6
     return np.where(np.isnan(seconds), nan, from_zero + 1)
 
 
+def _orders_of(cell: str) -> list[DateOrder]:
+    return [order for order in _ORDERED_DAYS if _moment(cell, order)]
+
+
 def _seconds(cell: str, order: DateOrder, is_local: bool) -> float:
     if not (moment := _moment(cell, order)):
         return nan if is_missing(cell) else inf
@@ -140,21 +143,24 @@ def _seconds(cell: str, order: DateOrder, is_local: bool) -> float:
 
 
 def _moment(cell: str, order: DateOrder) -> datetime | None:
-    try:
-        return datetime.fromisoformat(cell)
-    except ValueError:
-        if len(cell) > _LONGEST_CELL or not cell.strip():
-            return None
-    day_text, _, clock_text = _cut(cell)
-    if (day := _day(day_text, order)) and (clock := _clock(clock_text)):
-        return datetime.combine(day[0], clock[0].timetz())
-    return None
+    if cell[:4].isdigit():
+        try:  # `suppress` would take longer than the parsing
+            return datetime.fromisoformat(cell)
+        except ValueError:
+            pass
+    if len(cell) > _LONGEST_CELL or not cell.strip():
+        return None
+    start, minute, seconds, end = _cut(cell)
+    if not ((day := _day(start, order)) and (clock := _clock(minute + end))):
+        return None
+    moment = datetime.combine(day[0], clock[0].timetz())
+    return moment + timedelta(0, float(seconds)) if seconds else moment
 
 
-def _cut(cell: str) -> tuple[str, str, str]:
-    """Returns a cell's day, a separator, and its time of day. Any of them may be empty."""
-    day, separator, clock, *_ = *_CLOCK_START.split(cell.strip(), maxsplit=1), "", ""
-    return day, separator, clock
+def _cut(cell: str) -> list[str]:
+    """Cuts 1/2/2024 3:45:06 PM into "1/2/2024 ", "3:45", "06" and " PM". Any may be empty."""
+    parts = _CLOCK.split(cell.strip(), 1)
+    return parts if len(parts) > 1 else [*parts, "", "", ""]
 
 
 @lru_cache(maxsize=2**14)
@@ -162,12 +168,15 @@ def _day(text: str, order: DateOrder) -> tuple[datetime, str] | None:
     if not text:
         return EPOCH, ""
     if order != "any":
-        return _first_match(text, _ORDERED_DAYS[order] + _CLEAR_DAYS)
-    day_first, month_first = _day(text, "dmy"), _day(text, "mdy")
-    return day_first if day_first and month_first and day_first[0] == month_first[0] else None
+        day, separator, *_ = *_BEFORE_CLOCK.split(text), ""
+        found = _first_match(day, _ORDERED_DAYS[order] + _CLEAR_DAYS)
+        return found and (found[0], found[1] + separator)
+    readings = list(filter(None, (_day(text, each) for each in _ORDERED_DAYS)))
+    is_clear = len(readings) > 1 and len({day for day, _ in readings}) == 1
+    return readings[0] if is_clear else None
 
 
-@lru_cache(maxsize=DAY)
+@lru_cache(maxsize=2**12)
 def _clock(text: str) -> tuple[datetime, str] | None:
     return _first_match(text, _CLOCKS if text else [""])
 

@@ -82,6 +82,9 @@ class _Encoder:
         self._fills = np.array([feature.fill for feature in features], FLOAT64)  # None gives NaN
         self._starts = np.cumsum([0, *(feature.width for feature in features)])
         self._is_one_hot = np.array([bool(f.categories) and not f.is_index for f in features])
+        # The model was trained on a marked column's gaps, so they are not worth a notice.
+        marked = {feature.name for feature in features if feature.part == "missing"}
+        self._is_unmarked = np.array([feature.name not in marked for feature in features])
         self._empty, self._unknown = np.zeros((2, len(features)), np.int64)
         self.first_filled: tuple[int, int, str] | None = None  # its row, its slot and its content
 
@@ -90,7 +93,7 @@ class _Encoder:
         is_empty, is_unknown = np.isnan(values), self._translate.unknown(values)
         if (needs_fill := is_empty | is_unknown).any():
             self._check_missing(first, chunk, is_empty, is_unknown)
-            self._empty += is_empty.sum(axis=0)
+            self._empty += is_empty.sum(axis=0) * self._is_unmarked
             self._unknown += is_unknown.sum(axis=0)
             values = np.where(needs_fill, self._fills, values)
         encoded = np.zeros((len(values), self._starts[-1]))
@@ -130,12 +133,17 @@ class _Encoder:
             row, number = np.argwhere(is_refused)[0]
             hint = KeyHint(
                 "Fill it in, or use {} to leave such rows out. {} fills in inputs other than "
-                "embedding indices, and leaves out rows without a label.",
+                "embedding indices, and leaves out rows without a label. {} also tells the model "
+                "which were empty.",
                 ("missing", "drop"),
                 ("missing", "median"),
+                ("missing", "mark"),
             )
             raise InputError(place(row, number), "the value is missing", hint)
-        if not self.first_filled:
-            row, number = np.argwhere(is_empty | is_unknown)[0]
+        if (
+            not self.first_filled
+            and (is_noted := (is_empty & self._is_unmarked) | is_unknown).any()
+        ):
+            row, number = np.argwhere(is_noted)[0]
             held = f"'{spelling(row, number)}'" if is_unknown[row, number] else "empty"
             self.first_filled = first + int(row), int(self._translate.slots[number]), held

@@ -17,6 +17,7 @@ from nntcli.data.tables.cells import (
     is_decoded,
     is_numeral,
 )
+from nntcli.data.tables.dates import is_date
 from nntcli.data.tables.header import is_header, is_short_header, refuse_units
 from nntcli.data.tables.text import (
     DELIMITERS,
@@ -126,6 +127,9 @@ def _delimiter_score(head: list[str], syntax: Syntax, path: Path) -> float:
     regular = [cells for cells in rows if len(cells) == width > 1]
     if 3 * len(regular) < max(len(rows), 1):
         return 0
+    lines = map(" ".join, regular)
+    if syntax.delimiter == "space" and all(":" in line and is_date(line) for line in lines):
+        return 0  # it is one column of dates with their times
     numerals = sum(is_numeral(cell) for cells in regular for cell in cells)
     score = (len(regular) + numerals / width) / len(rows)
     return score / 2 if syntax.delimiter == "space" else score  # spaces also occur within cells

@@ -91,7 +91,7 @@ def parse(
 ) -> Parsed:
     """Parses the fields of every row, through the cache.
 
-    A `survey` maps each column to the number of spellings to keep. It refuses only bad dates.
+    A `survey` maps each column to how many spellings to keep. It refuses only unclear dates.
     """
 
     def write(file: IO[bytes]) -> list[object]:
@@ -242,9 +242,10 @@ class _Parser:
         field, column, source = self._fields[slot], self._date_columns[slot], self._source
         cells = block.column(field.position)
         seconds = read_times(cells, column.order, is_local=True)
+        is_allowed = self._is_survey or source.keys.bad_numbers == "missing"
         for row in np.flatnonzero(np.isinf(seconds)).tolist():
             # 01/02/2024 is a date in either order, so it is never taken as missing.
-            if source.keys.bad_numbers == "refuse" or is_date(cells[row]):
+            if not is_allowed or is_date(cells[row]):
                 where = table_place(source.path, block.lines[row], field.name)
                 raise InputError(where, *why_no_date(cells[row], column.order))
             self._count_bad_number(field.name, block.lines[row], cells[row])

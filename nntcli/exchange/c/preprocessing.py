@@ -7,12 +7,21 @@ from typing import NamedTuple
 from nntcli.config.spec import ModelSpec
 from nntcli.data.kinds import kind_of
 from nntcli.data.ports import Port
-from nntcli.data.preparation import Feature, Preparation, Recipe
+from nntcli.data.preparation import Feature, Part, Preparation, Recipe
 from nntcli.data.resizing import STRETCH
+from nntcli.data.tables.categories import EMPTY, OTHER
 
 Constant = float | str | Sequence[float | str]
 
 CHANNELS = {1: "grey", 3: "red, green and blue", 4: "red, green, blue and alpha"}
+PARTS: dict[Part, str] = {
+    "days": "The whole days from 1 January 1970 to the date, in its own time zone.",
+    "month": "The date's month, from 1 to 12.",
+    "day": "The date's day of the month, from 1.",
+    "hour": "The hours since midnight in the date's own time zone, so 13:30 is 13.5.",
+    "weekday": "The date's day of the week.",
+    "missing": "A marker: 1 if the column's value is missing, and else 0.",
+}
 
 
 class Note(NamedTuple):
@@ -49,13 +58,15 @@ def _table_notes(table: Recipe) -> Iterator[Note]:
             "the row. A column is one number unless it has categories. Its FILL, if any, replaces "
             "a missing number, or is the number of the category that replaces a missing or new one."
         )
+        if any(feature.part for feature in features):
+            about += " A column is listed once for each PART that the model takes from it."
         *starts, _ = accumulate((feature.width for feature in features), initial=0)
         name, names = f"INPUT{number}_COLUMN", [feature.name for feature in features]
         yield Note(
             about, {f"{name}_COUNT": len(names), f"{name}_NAMES": names, f"{name}_STARTS": starts}
         )
         for position, feature in enumerate(features):
-            if feature.categories or feature.fill is not None:
+            if feature.categories or feature.part or feature.fill is not None:
                 yield _column_note(f"{name}{position}", feature)
     if table.horizon:
         about = "A sample's label comes from this many rows after its last."
@@ -63,11 +74,9 @@ def _table_notes(table: Recipe) -> Iterator[Note]:
 
 
 def _column_note(name: str, feature: Feature) -> Note:
-    note = Note("A column of numbers.", {})
-    if feature.is_index:
-        note = Note("This column is one value: the number of its category, from 0.", {})
-    elif feature.categories:
-        note = Note("This column has a value for each category: 1 for its own, and else 0.", {})
+    note = Note(" ".join(_column_sentences(feature)), {})
+    if feature.part:
+        note.values[f"{name}_PART"] = feature.part
     if feature.categories:
         note.values[f"{name}_CATEGORY_COUNT"] = len(feature.categories)
         note.values[f"{name}_CATEGORIES"] = feature.categories
@@ -83,6 +92,21 @@ def _sound_note(port: Port) -> Note:
         "and training took the loudest part of a longer one."
     )
     return Note(about, {"SOUND_RATE": port.sample_rate})
+
+
+def _column_sentences(feature: Feature) -> Iterator[str]:
+    if feature.part:
+        yield PARTS[feature.part]
+    if feature.is_index:
+        yield "This column is one value: the number of its category, from 0."
+    elif feature.categories:
+        yield "This column has a value for each category: 1 for its own, and else 0."
+    elif not feature.part:
+        yield "A column of numbers."
+    if EMPTY in feature.categories:
+        yield f"A missing value has the category {EMPTY}."
+    if feature.categories[-1:] == [OTHER]:
+        yield f"A name that is not listed has the category {OTHER}."
 
 
 def _picture_note(preparation: Preparation, port: Port) -> Note:

@@ -59,6 +59,31 @@ def test_a_table_is_encoded_as_the_header_says(folder, random):
     assert printed == f"{median:g} 0 0 1 2.5 flow"
 
 
+def test_the_header_describes_dates_markers_and_indices(folder):
+    days = ["1970-01-02 06:30", "", "1970-03-01 00:00", "1970-01-05 12:00"]
+    write_columns("train.csv", {"shop": [*"aaab"], "day": days, "y": [0, 1, 0, 1]})
+    layers = [
+        source(12),
+        {"name": "shop", "type": "embedding", "input_shape": 1, "in_dim": 2, "out_dim": 2},
+        {"name": "all", "type": "concat", "input_layers": "in, shop"},
+        dense("out", 2, activation="softmax"),
+    ]
+    keys = {"path": "train.csv", "dates": "day", "indices": "shop", "missing": "mark"}
+    write_model(layers, train_set=keys | {"standardize": "robust"})
+    # The second row has each part's FILL.
+    numbers = [[1, 1, 2, 6.5], [4, 1, 2, 6.5], [59, 3, 1, 0], [4, 1, 5, 12]]
+    x = np.column_stack([numbers, np.eye(7)[[4, 0, 6, 0]], [0, 1, 0, 0]])
+    check_model([x, np.array([[0], [0], [0], [1]])], [np.eye(2)[[0, 1, 0, 1]]])
+    for line in (
+        "NET_INPUT0_COLUMN_STARTS {0, 1, 2, 3, 4, 11}",
+        'NET_INPUT0_COLUMN3_PART "hour" #define NET_INPUT0_COLUMN3_FILL 6.5',
+        'NET_INPUT0_COLUMN4_CATEGORIES {"Monday",',
+        'NET_INPUT0_COLUMN5_PART "missing"',
+        'NET_INPUT1_COLUMN0_CATEGORIES {"a", "(other)"} #define NET_INPUT1_COLUMN0_FILL 1',
+    ):
+        assert line in header_text()
+
+
 def test_windows_and_values_that_float32_would_round(folder, random):
     times, levels = 1.8e9 + np.arange(20), random.normal(size=20)
     write_columns("train.csv", {"time": times, "level": levels})

@@ -7,7 +7,7 @@ from nntcli.data.counts import words_of
 from nntcli.data.listener import Listener
 from nntcli.data.stored import table_place
 from nntcli.data.tables.cells import may_be_grouped, why_no_number
-from nntcli.data.tables.columns import text_positions
+from nntcli.data.tables.columns import stated_positions, text_positions
 from nntcli.data.tables.identifiers import is_identifier_name
 from nntcli.data.tables.parsing import MAX_CATEGORIES, BadNumbers
 from nntcli.data.tables.source import Source
@@ -34,10 +34,10 @@ def reasons_to_leave_out(
     columns = [column for column in table.columns if column.position not in labels]
     if source.keys.columns:
         return {column.position: "" for column in columns}
-    listed_as_text = text_positions(source)
+    stated = {*text_positions(source), *stated_positions(source, "dates")}
     reasons = {column.position: "" for column in columns}
     for column in columns:
-        if column.position not in listed_as_text:
+        if column.position not in stated:
             reasons[column.position] = _why_left_out(source, column, table)
     copies = [n for n, reason in reasons.items() if reason == COPY]
     if source.keys.horizon or (all(reasons.values()) and len(copies) == 1):
@@ -54,10 +54,10 @@ def reasons_to_leave_out(
 
 def _why_left_out(source: Source, column: ColumnFacts, table: TableFacts) -> str:
     rows, bad = table.rows, column.bad_numbers
-    if column.is_read_as_dates and not column.is_constant:
-        return COPY if column.is_copy else _if_mostly_empty(source, column, rows)
     if column.is_date:
-        return DATE
+        if column.is_constant or not column.is_read_as_dates or column.orders_label:
+            return DATE
+        return COPY if column.is_copy else _if_mostly_empty(source, column, rows)
     if column.is_unique or is_identifier_name(column.name):
         return IDENTIFIER
     if bad and words_of(column.name) & ADDRESS_WORDS:
@@ -111,6 +111,8 @@ def warn_of_leaks(
             leaks.append(f"'{column.name}' ({COPY})")
         elif reason == IDENTIFIER and column.is_unique and not column.categories:
             leaks.append(f"'{column.name}' (it numbers the rows)")
+        elif reason == DATE and column.orders_label:
+            leaks.append(f"'{column.name}' (each class has its own stretches of time)")
     if leaks:
         listener.notice(
             f"{source.path}: left out {listed(leaks, 5)}, which could give the label away."

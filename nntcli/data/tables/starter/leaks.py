@@ -13,6 +13,8 @@ from nntcli.data.tables.source import Source
 MIN_ROWS = 10  # with fewer, cells may all differ, or match the label, by chance
 MIN_AGREEMENT = 0.98  # between each class and its copy, which may have a few typing errors
 MAX_CLASSES = 1000
+MAX_CHANCE = 1e-6  # that a column looks like a leak by accident
+MAX_SHARE_OF_CHANGES = 0.1  # of a label that follows the time, beside one in a random order
 
 _WRITTEN_INDEX = re.compile(r"(?i)unnamed: ?[\d.]+|\.\.\.\d+|level_0")  # by pandas and R
 _INDEX_NAME = re.compile(
@@ -57,14 +59,12 @@ def is_row_index(values: Values, source: Source, position: int) -> bool:
 def is_copy(column: Sampled, label: Sampled) -> bool:
     """Whether the column is the label with other names or units, or indicates one class.
 
-    So is a column that is filled for only one of two classes, such as the date of a cancellation.
+    So is a column that is filled for only one class, such as the date of a cancellation.
     """
-    is_empty, is_labelled = np.isnan(column.values), ~np.isnan(label.values)
-    if is_empty.any() and is_labelled.any():
-        gaps, classes = is_empty[is_labelled].astype(np.float64), label.values[is_labelled]
-        if gaps.min() < gaps.max() and _is_relabelling(gaps, classes):
-            return True
-    has_both = ~(np.isnan(column.values) | np.isnan(label.values))
+    is_filled, is_labelled = ~np.isnan(column.values), ~np.isnan(label.values)
+    if _is_filled_for_one_class(is_filled[is_labelled], label.values[is_labelled]):
+        return True
+    has_both = is_filled & is_labelled
     x, y = column.values[has_both], label.values[has_both]
     if len(y) < MIN_ROWS or x.min() == x.max() or y.min() == y.max():
         return False
@@ -73,6 +73,30 @@ def is_copy(column: Sampled, label: Sampled) -> bool:
     if column.feature.categories or label.feature.categories:
         return False
     return _is_unit_conversion(x, y) or _is_logarithm(x, y) or _is_logarithm(y, x)
+
+
+def orders_the_label(times: Values, label: Values) -> bool:
+    """Whether the label hardly changes from one time to the next, as in recorded sessions.
+
+    A model would then learn when each class was recorded, and validation would not show it.
+    """
+    has_both = ~(np.isnan(times) | np.isnan(label))
+    times, label = times[has_both], label[has_both]
+    # Rows of equal times are shuffled, since the file may be sorted by its label.
+    order = np.lexsort((np.random.default_rng(0).random(len(times)), times))
+    changes = np.count_nonzero(np.diff(label[order]))
+    counts = np.unique(label, return_counts=True)[1]
+    changes_by_chance = len(label) - (counts @ counts) / max(len(label), 1)
+    return bool(changes < MAX_SHARE_OF_CHANGES * changes_by_chance)
+
+
+def _is_filled_for_one_class(is_filled: NDArray[np.bool_], y: Values) -> bool:
+    if is_filled.all() or not is_filled.any():
+        return False
+    if _is_relabelling(is_filled.astype(np.float64), y):
+        return True
+    classes, filled = np.unique(y[is_filled]), np.count_nonzero(is_filled)
+    return len(classes) == 1 and bool(np.mean(y == classes[0]) ** filled < MAX_CHANCE)
 
 
 def _is_relabelling(x: Values, y: Values) -> bool:

@@ -13,6 +13,7 @@ from nntcli.config.values import Shape
 from nntcli.data.listener import Listener
 from nntcli.data.tables.cells import folded
 from nntcli.data.tables.columns import ignored_positions, label_positions, stated_positions
+from nntcli.data.tables.dates import FIRST_PARTS
 from nntcli.data.tables.derived import arranged
 from nntcli.data.tables.source import Source
 from nntcli.data.tables.starter.exclusions import (
@@ -176,7 +177,9 @@ def _input_role(column: ColumnFacts) -> str:
         kind += ", as an index"
     if column.is_read_as_dates:
         parts = (each.part for each in column.inputs if each.part and each.part != "missing")
-        kind = f"a date, as its {', '.join(parts)}"
+        first = FIRST_PARTS.get(column.inputs[0].date_order or "any")
+        kind = f"a date with the {first} first" if first else "a date"
+        kind += f" ({', '.join(parts)})"
     return f"input: {kind}{_remarks(column, 'empty')}"
 
 

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +15,11 @@ from nntcli.data.counts import Trend, words_of
 from nntcli.data.listener import Listener
 from nntcli.data.preparation import Feature
 from nntcli.data.statistics import value_range
+from nntcli.data.stored import table_place
 from nntcli.data.tables.categories import sampled_columns, spellings_by_category
 from nntcli.data.tables.cells import MAX_NUMERIC_CATEGORIES, is_missing, is_numeral
 from nntcli.data.tables.columns import stated_positions, text_positions
-from nntcli.data.tables.dates import is_date
+from nntcli.data.tables.dates import is_date, why_no_date
 from nntcli.data.tables.derived import derive, frequent_categories
 from nntcli.data.tables.missing_values import count_missing
 from nntcli.data.tables.parsing import (
@@ -29,7 +31,14 @@ from nntcli.data.tables.parsing import (
     parse,
 )
 from nntcli.data.tables.source import Source
-from nntcli.data.tables.starter.leaks import MIN_ROWS, Sampled, is_copy, is_row_index
+from nntcli.data.tables.starter.leaks import (
+    MIN_ROWS,
+    Sampled,
+    is_copy,
+    is_row_index,
+    orders_the_label,
+)
+from nntcli.errors import InputError
 
 MAX_SURVEYED_SPELLINGS = 1000  # for each column that no key names
 MAX_ONE_HOT = 100  # a column with more categories becomes an index
@@ -54,6 +63,7 @@ class ColumnFacts(NamedTuple):
     is_date: bool
     is_unique: bool  # its texts all differ, or it is a row index
     is_copy: bool  # it is a copy of a label
+    orders_label: bool  # it holds times, and the label comes in long runs of them
     inputs: list[Feature]  # what it gives the model, if it is used
 
     @property
@@ -113,19 +123,20 @@ class _Survey:
             ]
             return parse(source, fields, listener, files, limits)
 
-        parsed = read(listed)
         # A window already has its rows in order, and its input has no place for an index.
         self._is_row = is_one_row(source.keys)
-        if self._is_row:
-            unlisted = [n for n in positions if n not in {*labels, *listed, *dates}]
-            found_dates = {n for n in unlisted if _holds_dates(parsed, names[n])}
-            cut_short = [n for n in unlisted if _has_more_categories(parsed, names[n])]
-            dates |= found_dates
-            # More of these could not all be used, and their texts would take much memory.
-            for n in cut_short[: MAX_CATEGORIES // MAX_SURVEYED_SPELLINGS]:
-                limits[names[n]] = MAX_CATEGORIES
-            if found_dates or cut_short:
-                parsed = read(listed)
+        undecided = set(positions).difference(labels, listed, dates) if self._is_row else set()
+        dates |= _dates_at_start(source, undecided)
+        parsed = read(listed)
+        late_dates = {n for n in undecided - dates if _holds_dates(parsed, names[n])}
+        dates |= late_dates
+        cut_short = [n for n in sorted(undecided - dates) if _has_more_categories(parsed, names[n])]
+        # More of these could not all be used, and their texts would take much memory.
+        for n in cut_short[: MAX_CATEGORIES // MAX_SURVEYED_SPELLINGS]:
+            limits[names[n]] = MAX_CATEGORIES
+        if late_dates or cut_short:
+            parsed = read(listed)
+        _check_dates(source, parsed)
         constants = _constant_columns(parsed)
         self._mixed = {n for n in positions if _is_mixed(parsed, names[n], n in labels, constants)}
         self._mixed -= _with_many_numbers(parsed, {names[n]: n for n in self._mixed})
@@ -176,6 +187,8 @@ class _Survey:
             is_date=is_date,
             is_unique=is_unique and not is_date,
             is_copy=position not in self.labels and any(is_copy(column, label) for label in labels),
+            orders_label=name in parsed.dates
+            and any(orders_the_label(values, label) for label in self.labels.values()),
             inputs=derive(parsed, feature, marks_gaps(self._source.keys), self._is_index(position)),
         )
 
@@ -251,20 +264,51 @@ def _distinct(values: NDArray[np.float64]) -> int:
     return len(np.unique(values[~np.isnan(values)]))
 
 
+def _dates_at_start(source: Source, positions: set[int]) -> set[int]:
+    """Returns the columns whose first rows show them to be dates. That saves reading them twice."""
+    first = list(islice(source.blocks(Listener()), 2))  # the very first has only one row
+    texts = {
+        n: {cell for block in first for cell in block.column(n)}
+        for n in positions
+        if not source.layout.is_numeric[n]
+    }
+    return {
+        n for n, cells in texts.items() if len(cells) >= MIN_ROWS and _can_be_read_as_dates(cells)
+    }
+
+
 def _holds_dates(parsed: Parsed, name: str) -> bool:
-    """Whether nearly all of a column's texts are dates that can be read."""
     if name in parsed.spellings:
-        texts = [text for text in parsed.spellings[name] if not is_missing(text)]
-    else:  # dates such as 1.2.2024 look like numbers, but none of them reads as one
-        bad = parsed.bad_numbers.get(name)
-        texts = [bad.cell] if bad and parsed.empty[name] == parsed.values.count else []
-    others = 0
+        return _can_be_read_as_dates(parsed.spellings[name])
+    # Dates such as 1.2.2024 look like numbers, but none of them reads as one.
+    bad = parsed.bad_numbers.get(name)
+    return bool(
+        bad and parsed.empty[name] == parsed.values.count and _can_be_read_as_dates([bad.cell])
+    )
+
+
+def _can_be_read_as_dates(cells: Iterable[str]) -> bool:
+    """Whether nearly all of them can."""
+    texts, others = [cell for cell in cells if not is_missing(cell)], 0
     for text in texts:
         if _VERSION.fullmatch(text) or text.isdecimal() or not is_date(text):
             others += 1
             if not is_rare(others, len(texts)):
                 return False
     return len(texts) > 2 * others
+
+
+def _check_dates(source: Source, parsed: Parsed) -> None:
+    """A few cells that are not dates may count as missing, but many are a mistake."""
+    for name, dates in parsed.dates.items():
+        bad = parsed.bad_numbers.get(name)
+        if (
+            bad
+            and source.keys.bad_numbers == "refuse"
+            and not is_rare(bad.total, parsed.values.count)
+        ):
+            where = table_place(source.path, bad.line, name)
+            raise InputError(where, *why_no_date(bad.cell, dates.order))
 
 
 def _has_more_categories(parsed: Parsed, name: str) -> bool:
