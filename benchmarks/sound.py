@@ -1,6 +1,7 @@
 """Time the sound reader and the log_mel layer at two sizes each, and print Markdown tables.
 
-The times are those of one thread, and the reader's are CPU time.
+The times are those of one thread. The reader is compared with soundfile alone, and the layer with
+the same spectrogram from PyTorch's FFT.
 """
 
 import json
@@ -12,12 +13,14 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import soundfile
+import torch
+import yaml
 
 from nntcli.data.sound.clips import Clips
 from nntcli.data.sound.decoding import read_clip
 
 FORMATS = ("wav", 16_000, 1), ("wav", 44_100, 2), ("flac", 44_100, 2), ("ogg", 44_100, 2)
-RATE, READS = 16_000, 10
+RATE, BATCH, REPEATS = 16_000, 16, 10
 
 
 def write_noise(path, seconds, rate, channels=1):
@@ -31,9 +34,9 @@ def write_noise(path, seconds, rate, channels=1):
 def milliseconds(work):
     work()
     start = time.process_time()
-    for _ in range(READS):
+    for _ in range(REPEATS):
         work()
-    return 1e3 * (time.process_time() - start) / READS
+    return 1e3 * (time.process_time() - start) / REPEATS
 
 
 def reader_row(folder, suffix, rate, channels, seconds):
@@ -42,6 +45,19 @@ def reader_row(folder, suffix, rate, channels, seconds):
     own = milliseconds(lambda: read_clip(str(path), Clips(RATE, RATE * seconds)))
     library = milliseconds(lambda: soundfile.read(path, dtype="float32"))
     return f"| {suffix}, {rate} Hz, {channels} channel(s) | {seconds} | {own:.2f} | {library:.2f} |"
+
+
+def torch_milliseconds(keys, length):
+    frame, hop = keys["frame_length"], keys["hop_length"]
+    clips, window = torch.randn(BATCH, length), torch.hann_window(frame)
+    filters = torch.rand(keys["bands"], frame // 2 + 1)
+
+    def log_mel():
+        spectrum = torch.stft(clips, frame, hop, window=window, center=False, return_complex=True)
+        mel = filters @ (spectrum.real**2 + spectrum.imag**2)
+        return torch.log(mel / (mel.amax((1, 2), keepdim=True) * 1e-6) + 1)
+
+    return milliseconds(log_mel)
 
 
 def layer_row(folder, rate, seconds):
@@ -56,23 +72,27 @@ def layer_row(folder, rate, seconds):
         return json.loads(done.stdout)
 
     nntcli("init sounds")
-    rows = nntcli("train --epochs 3 --threads 1 --no-save --profile")["profile"]
+    trained = nntcli(f"train --batch-size {BATCH} --epochs 3 --threads 1 --no-save --profile")
+    rows = trained["profile"]
     step, spectrogram, augmentation = (
         1e3 * sum(row["seconds_per_step"] for row in rows if row["layer"].startswith(start))
         for start in ("", "spectrogram", "preprocess_spectrogram")
     )
-    return f"| {rate} | {seconds} | {step:.2f} | {spectrogram:.2f} | {augmentation:.2f} |"
+    keys = yaml.safe_load((folder / "model.yaml").read_text())["layers"][1]
+    times = step, augmentation, spectrogram, torch_milliseconds(keys, rate * seconds)
+    return f"| {rate} | {seconds} | {' | '.join(f'{each:.2f}' for each in times)} |"
 
 
 def main():
+    torch.set_num_threads(1)
     with TemporaryDirectory() as name:
         print("| File | Seconds | ms to a clip at 16 kHz | ms for soundfile to decode it |")
         print("|---|--:|--:|--:|")
         for each in FORMATS:
             for seconds in 1, 10:
                 print(reader_row(Path(name), *each, seconds))
-        print("\n| Rate | Seconds | ms for a step of 16 clips | log_mel | Augmentation |")
-        print("|--:|--:|--:|--:|--:|")
+        print(f"\n| Rate | Seconds | ms for {BATCH} clips | Augmentation | log_mel | PyTorch's |")
+        print("|--:|--:|--:|--:|--:|--:|")
         for rate, seconds in (8000, 1), (RATE, 1), (RATE, 10):
             print(layer_row(Path(name), rate, seconds))
 

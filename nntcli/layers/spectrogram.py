@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from nntcli.config.values import Count, Fraction, NonNegative, Positive, Shape
 from nntcli.layers.context import InitLayerContext, RunLayerContext
+from nntcli.layers.fourier import FourierTransform
 from nntcli.layers.layer import Layer, Ops
 from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.formula import (
@@ -16,12 +17,11 @@ from nntcli.ops.formula import (
     log,
     maximum,
     minimum,
-    sin,
     value,
 )
 from nntcli.ops.gather import Gather
-from nntcli.ops.map import assign, assign_all, positions
-from nntcli.ops.matmul import linear, matmul
+from nntcli.ops.map import assign, positions
+from nntcli.ops.matmul import linear
 from nntcli.ops.op import Op
 from nntcli.ops.pooling import GlobalMax
 from nntcli.ops.tensor import CHANNELS_LAST, PLAIN, View
@@ -121,20 +121,21 @@ class LogMel(Layer, names="log_mel"):
                 raise init.error("bands", cause, "Give fewer 'bands', or a longer 'frame_length'.")
 
     def forward(self, run: RunLayerContext) -> Ops:
+        # All tables are made anew in each step, so they take no memory outside it.
+        transform = FourierTransform.of_length(self.frame)
         x, (batch, _, count, _) = run.input, run.output.shape
         frames = View(x.tensor, (batch, count, self.frame), (x.strides[0], self.hop, 1), x.offset)
-        # The two tables are made anew in each step, so they take no memory outside it.
-        waves = run.tensor("waves", (self.frame, 2 * self.bins))
-        yield from self._fill_waves(run, waves)
-        spectrum = run.tensor("spectrum", (batch, count, 2 * self.bins))
-        yield matmul("btk <- btn, nk", spectrum, frames, waves)
-        real, imaginary = map(value, spectrum.parts(2, 2))
-        power = run.tensor("power", (batch, count, self.bins))
-        yield assign(power, real**2 + imaginary**2)
-        filters = run.tensor("filters", (self.bins, self.bands))
-        yield from self._fill_filters(run, filters)
+        window = run.tensor("window", (self.frame,))
+        angle = positions(window.shape, 0) * (2 * math.pi / self.frame)
+        yield assign(window, 0.5 - 0.5 * cos(angle))
+        windowed = run.tensor("windowed", frames.shape)
+        yield assign(windowed, value(frames) * window)
+        power = run.tensor("power", (batch * count, *transform.bins_shape))
+        yield from transform.power(run, power, windowed)
+        filters = run.tensor("filters", (*transform.bins_shape, self.bands))
+        yield from self._fill_filters(run, filters, transform)
         mel = run.tensor("mel", run.output.shape)
-        yield linear(mel, power, filters)
+        yield linear(mel, power, filters.reshape(-1, self.bands))
         if self.dynamic_range:
             peak = run.tensor("peak", (batch, 1, 1, 1))
             yield from _peak(run, peak, mel)
@@ -144,26 +145,17 @@ class LogMel(Layer, names="log_mel"):
         else:
             yield assign(run.output, log(value(mel) + self.epsilon))
 
-    def _fill_waves(self, run: RunLayerContext, waves: View) -> Iterator[Op]:
-        """waves[frame, 2 * bins] = the window times each bin's cosine, and then times its sine."""
-        step = 2 * math.pi / self.frame
-        window = run.tensor("window", (self.frame, 1))
-        yield assign(window, 0.5 - 0.5 * cos(positions(window.shape, 0) * step))
-        cosines, sines = waves.parts(1, 2)
-        steps = positions(sines.shape, 0) * positions(sines.shape, 1)
-        # Whole turns are removed while the numbers are still exact.
-        angle = (steps - floor(steps / self.frame) * self.frame) * step
-        yield assign_all({cosines: cos(angle) * window, sines: sin(angle) * window})
-
-    def _fill_filters(self, run: RunLayerContext, filters: View) -> Iterator[Op]:
-        """filters[bins, bands]"""
+    def _fill_filters(
+        self, run: RunLayerContext, filters: View, transform: FourierTransform
+    ) -> Iterator[Op]:
         edges = run.tensor("edges", (self.bands + 2,))
         growth = exp(positions(edges.shape, 0) * self.mel_step)
         yield assign(edges, growth * (MEL_CORNER + self.min_frequency) - MEL_CORNER)
         low, middle, high = (value(edges.slice(0, range(n, n + self.bands))) for n in range(3))
-        frequency = positions(filters.shape, 0) * (self.sample_rate / self.frame)
+        number, share = transform.bins(filters.shape)
+        frequency = number * (self.sample_rate / self.frame)
         rising, falling = (frequency - low) / (middle - low), (high - frequency) / (high - middle)
-        yield assign(filters, maximum(0, minimum(rising, falling)))
+        yield assign(filters, maximum(0, minimum(rising, falling)) * share)
 
     def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
         return 2, 3
@@ -195,8 +187,9 @@ class AugmentSpectrogram(Layer, names="preprocess_spectrogram"):
     band_mask: Fraction = 0.0
     """The widest run of bands that is masked, as a share of them all."""
     noise: NonNegative = 0.0
-    """The loudest background noise, in decibels above the value 0. Half of the samples get some.
-    Its level is drawn for the lowest and for the highest band, and changes evenly between them."""
+    """The loudest background noise, in decibels above the floor of a `log_mel` with a
+    `dynamic_range`. Half of the samples get some. Its level is drawn for the lowest and for the
+    highest band, and changes evenly between them."""
 
     def finalize(self, init: InitLayerContext) -> Shape:
         if self.noise > MAX_DYNAMIC_RANGE:

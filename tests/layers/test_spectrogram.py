@@ -34,7 +34,9 @@ def tone_in_noise(random, length):
         (200, log_mel(dynamic_range=60)),
         (3001, log_mel(22050, bands=64, min_frequency=50, max_frequency=8000, dynamic_range=80)),
         (999, log_mel(frame_length=33, hop_length=50, bands=3, epsilon=0.1)),
-        (5000, log_mel(48000, frame_length=4096, hop_length=1, bands=128)),
+        (5000, log_mel(48000, frame_length=4096, hop_length=301, bands=128)),
+        (999, log_mel(frame_length=211)),  # a prime
+        (9, log_mel(frame_length=4, hop_length=1, bands=1)),
     ],
 )
 def test_log_mel_agrees_with_float64(engine, random, length, layer):

@@ -21,7 +21,7 @@ STARTS_PER_SECOND = 100  # at which the clip of a longer sound may begin
 BLOCK_VALUES = 2**15
 MIN_RATE, MAX_RATE = 100, 2_000_000  # a header that states another is damaged
 LARGEST_SAMPLE = 2.0**31  # floats may have the scale of integers; more would overflow when squared
-LIBRARY_BYTES = 4 << 20  # a measured upper bound for the blocks, the codec and the resampler
+LIBRARY_BYTES = 8 << 20  # a measured upper bound for the blocks, the codec and the resampler
 
 Floats = NDArray[np.float32]
 

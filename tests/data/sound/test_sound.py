@@ -14,7 +14,7 @@ from nntcli.data.opening import Opening
 from nntcli.data.ports import Port, Ports
 from nntcli.data.preparation import Preparation
 from nntcli.data.sound.clips import Clips
-from nntcli.data.sound.decoding import needed_bytes, read_clip
+from nntcli.data.sound.decoding import read_clip
 from nntcli.data.sound.survey import choose_clips
 from nntcli.data.sources import MediaSource
 from nntcli.errors import InputError
@@ -81,7 +81,7 @@ def test_a_longer_sound_gives_its_loudest_part(start):
     assert is_cut
 
 
-def test_a_long_file_is_searched_whole_in_the_memory_that_was_stated():
+def test_a_long_file_is_searched_whole_in_little_memory():
     samples = np.pad(tone(rate=11025), (200 * 11025, 30 * 11025))
     path = save("a.wav", samples, 11025)
     tracemalloc.start()
@@ -89,7 +89,7 @@ def test_a_long_file_is_searched_whole_in_the_memory_that_was_stated():
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     np.testing.assert_allclose(clip[200:-200], tone()[200:-200], atol=1e-3)
-    assert peak < needed_bytes(SECOND) < 4 * 231 * 8000
+    assert peak < 1 << 20  # the whole sound would take 7 MiB
 
 
 def test_a_codec_that_cannot_seek_is_read():

@@ -6,12 +6,13 @@ The transform is a strided convolution. More runtimes have that than have the op
 from nntcli.exchange.onnx.exporting.builder import Value
 from nntcli.exchange.onnx.exporting.layers import SAMPLE_AXES, Call, exports
 from nntcli.exchange.onnx.log_mel import filters, filters_name, waves
-from nntcli.layers.spectrogram import SILENCE
+from nntcli.layers.spectrogram import SILENCE, LogMel
 
 
 @exports("log_mel")
 def _log_mel(call: Call) -> Value:
-    layer, builder = call.keys, call.x.builder
+    layer: LogMel = call.keys
+    builder = call.x.builder
     spectrum = call.x.then("Conv", builder.shared(waves(layer)), strides=[1, layer.hop])
     real, imaginary = (spectrum * spectrum).parts(1, 2)  # each is N:bins:1:frames
     power = (real + imaginary).transpose(0, 2, 3, 1)
