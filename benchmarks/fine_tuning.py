@@ -1,4 +1,4 @@
-"""Follow docs/fine-tuning.md on Fashion-MNIST, and compare picture folders with raw records."""
+"""Follow the photo tutorial on Fashion-MNIST, and compare picture folders with raw records."""
 
 import re
 from pathlib import Path
@@ -15,6 +15,7 @@ from nntcli.config.load import load_spec
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "datasets" / "fashion-mnist"
+TUTORIAL = ROOT / "docs" / "tutorials" / "photos.md"
 IMAGENET = "--scale=0.00392157", "--mean=0.485,0.456,0.406", "--std=0.229,0.224,0.225"
 PER_CLASS = 20  # pictures to train on
 PAIRS = 7
@@ -36,7 +37,7 @@ def tutorial_figures(scratch, network, tensor_type):
     write_pictures(scratch / "pictures" / "train", "train", PER_CLASS)
     write_pictures(scratch / "pictures" / "test", "test")
     timed("import", network, "--output", scratch / "resnet18.yaml", *IMAGENET)
-    page, model = (ROOT / "docs" / "fine-tuning.md").read_text(), scratch / "mine.yaml"
+    page, model = TUTORIAL.read_text(), scratch / "mine.yaml"
     model.write_text(re.search(r"(?s)# mine.yaml\n(.*?)```", page)[1])
     deeper = (
         *("--weights", scratch / "mine.safetensors", "--no-save", "--epochs=2"),
@@ -53,12 +54,18 @@ def tutorial_figures(scratch, network, tensor_type):
         seconds, report, peak = timed("train", model, *options)
         yield what, f"{report['test']['accuracy']:.1%} in {seconds:.0f} s and {peak:.0f} MiB"
     # In turns, so that a busy moment does not fall on one type alone.
-    pairs = [(uncached_step(model), uncached_step(model, quantized)) for _ in range(PAIRS)]
-    plain, fast = map(median, zip(*pairs, strict=True))
-    ratios = sorted(slower / faster for slower, faster in pairs)
-    speed = f"{median(ratios):.2f}x as fast ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-    yield "An uncached step in float32", f"{plain:.0f} ms"
-    yield f"An uncached step in {tensor_type}", f"{fast:.0f} ms, {speed}"
+    variants = (), (quantized,), ("--set=model.augment=true",)
+    rounds = [[uncached_step(model, *options) for options in variants] for _ in range(PAIRS)]
+    plain, fast, augmented = np.transpose(rounds)
+    yield "An uncached step in float32", f"{median(plain):.0f} ms"
+    speed = ratio_text(plain / fast, "as fast")
+    yield f"An uncached step in {tensor_type}", f"{median(fast):.0f} ms, {speed}"
+    cost = ratio_text(augmented / plain, "as long")
+    yield "An uncached step in float32 with `augment`", f"{median(augmented):.0f} ms, {cost}"
+
+
+def ratio_text(ratios, words):
+    return f"{median(ratios):.2f}x {words} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def uncached_step(model, *options):

@@ -440,3 +440,15 @@ def run_graph(graph, weights, inputs, labels=(), training=False):
         w.regularizer / 2 * np.sum(weights[w.name] ** 2) for w in graph.weights if w.is_trained
     )
     return loss, [values[name][index] for name, index in graph.outputs]
+
+
+def warped(picture, matrix):
+    """Pixel (column, row) is read at matrix @ (column, row, 1), by a tent over every pixel."""
+    _, height, width = picture.shape
+    rows, columns = np.mgrid[:height, :width]
+    places = np.tensordot(matrix, [columns, rows, np.ones_like(rows)], 1)
+    across, down = (
+        np.maximum(1 - abs(place.clip(0, size - 1)[..., None] - np.arange(size)), 0)
+        for place, size in zip(places, (width, height), strict=True)
+    )
+    return np.einsum("cij,hwi,hwj->chw", picture, down, across, optimize=True)

@@ -63,7 +63,8 @@ WHAT_READERS_HAVE = {
     },
     "docs/pretrained.md": {"checkpoint": pretrained_models.language_model},
     "docs/tutorials/ci.md": {"model.yaml": penguin_model},
-    "docs/fine-tuning.md": {
+    "docs/pictures.md": {"pictures": picture_folders},
+    "docs/tutorials/photos.md": {
         "resnet18.onnx": small_network,
         "pictures": picture_folders,
         "photo.jpg": photo,

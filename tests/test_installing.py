@@ -12,7 +12,7 @@ from tests.pages import PAGES, follow, shell, steps_of
 from tests.test_docs import photo, picture_folders
 
 pytestmark = pytest.mark.downloads
-TUTORIAL = ROOT / "docs" / "fine-tuning.md"
+TUTORIAL = ROOT / "docs" / "tutorials" / "photos.md"
 
 
 def commands(start):

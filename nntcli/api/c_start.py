@@ -25,6 +25,7 @@ from nntcli.ops.controls import CLOCK, LOSS_SCALE
 from nntcli.ops.tensor import View
 from nntcli.training.balancing import class_weights
 from nntcli.training.model import Model
+from nntcli.training.palettes import palette_values
 from nntcli.training.rounded import InitialValues
 from nntcli.training.start import first_weights, fresh_layers_of, inherited_preparation
 from nntcli.weights.checkpoint import Checkpoint
@@ -78,6 +79,7 @@ def device_start(
         if prepares_anew or not saved:
             saved = sets.preparation
     preparation = saved or usual_preparation(spec, model.for_predicting().ports, listener)
+    constants.update(palette_values(model, preparation))
     return DeviceStart(source, preparation, constants)
 
 

@@ -52,6 +52,8 @@ def write_fine_tuner(
         recipe = choose_recipe(base.graph, base.fresh, task, _stated_rank(request), chosen_target())
         if types := request.entries("model").get("model_tensor_type"):
             recipe = recipe._replace(tensor_types=types.text or "FP32-FP32")
+        if "augment" in request.entries("model"):
+            recipe = recipe._replace(augments=bool(_stated_keys(request, "augment").augment))
         sections = recipe.sections()
         named = {"pretrained": files.weights, "tokenizer": files.tokenizer}
         sections["model"] = base.model_keys(target) | named | sections["model"]
@@ -72,10 +74,15 @@ def write_fine_tuner(
 def _stated_rank(request: InitRequest) -> int | None:
     """Any other key of LoRA asks for it too, with the usual rank."""
     entries = request.entries("model")
-    if not (entry := entries.get("lora_rank")):
+    if "lora_rank" not in entries:
         return LORA_RANK if entries.keys() & {"lora_alpha", "lora_targets"} else None
-    section = Section("model", entry.origin, YAML, {"lora_rank": entry} if entry.text else {})
-    return ModelKeys.parse(section).lora_rank
+    return _stated_keys(request, "lora_rank").lora_rank
+
+
+def _stated_keys(request: InitRequest, key: str) -> ModelKeys:
+    """The model's keys, with only that one of the request's."""
+    entry = request.entries("model")[key]
+    return ModelKeys.parse(Section("model", entry.origin, YAML, {key: entry} if entry.text else {}))
 
 
 def _write(files: OutputFiles, text: str, base: Base) -> None:

@@ -106,7 +106,8 @@ def _picture_keys(request: InitRequest, model: Pretrained, listener: Listener) -
     keys: Values = {}
     if preprocessor:
         resizing = preprocessor.resizing_for(model.shape)
-        keys |= {"resize": resizing.size, "resize_filter": resizing.filter}
+        size = None if request.keys.resize_mode else resizing.size
+        keys |= {"resize": size, "resize_filter": resizing.filter}
     if not request.keys.standardize:
         scale = preprocessor.scale if preprocessor else IMAGENET_SCALE
         keys["scale"] = scale.scale

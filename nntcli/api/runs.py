@@ -28,6 +28,7 @@ from nntcli.training.data_needs import paths_of
 from nntcli.training.features import FeatureSession
 from nntcli.training.metrics import Metrics, Requirement
 from nntcli.training.model import Model
+from nntcli.training.palettes import palette_values
 from nntcli.training.scoring import Score, check_scored, score_with_progress
 from nntcli.training.session import Session
 from nntcli.training.start import Start, TrainOptions, check_sets
@@ -89,6 +90,8 @@ def start_training(
     session_class = FeatureSession if model.front_and_back else Session
     session = session_class(model, engine, data, start.weights)
     balance_classes(session, sets.by_name["train_set"])
+    for view, values in palette_values(model, sets.preparation):
+        session.array(view)[:] = values
     trainer = Trainer(session, start, listener.notice, should_stop)
     for name in data:
         session.prepare(name, listener.progress)

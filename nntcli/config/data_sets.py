@@ -23,7 +23,7 @@ from nntcli.config.values import (
 OLD_DATA_KEYS = {"traindata": "train_set", "validdata": "valid_set", "testdata": "test_set"}
 
 STANDARDIZING_KEYS = ("standardize", "standardize_labels")
-RESIZING_KEYS = ("resize", "resize_filter")
+RESIZING_KEYS = ("resize_mode", "resize", "resize_filter")
 SHARED_KEYS = (
     *("label", "columns", "ignore", "identifiers", "categories", "case_sensitive", "na"),
     *("dates", "indices", "group_inputs"),
@@ -60,6 +60,7 @@ Standardizing = Annotated[bool | Literal["robust"], Kind("true, false or robust"
 PictureSize = Annotated[
     tuple[int, ...], Kind("the shorter side, or the height and the width", _picture_size)
 ]
+ResizeMode = Literal["stretch", "crop", "pad"]
 ResizeFilter = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
 Delimiter = Literal["comma", "semicolon", "tab", "space", "pipe"]
 Names = Annotated[tuple[str, ...], Kind("names of columns, or their numbers from 1", _names)]
@@ -141,8 +142,11 @@ class DataKeys(TableKeys):
     of tables and of flat arrays."""
     standardize_labels: Flag = True
     """Whether `standardize` also applies to the numbers to predict."""
+    resize_mode: ResizeMode | None = None
+    """How a picture of other proportions is fitted to the input: stretched (the default), cropped
+    to its centre, or padded with black."""
     resize: PictureSize = ()
-    """Resize pictures to this and crop their centre, instead of stretching them."""
+    """Instead of `resize_mode`: resize pictures to this, and crop the input from their centre."""
     resize_filter: ResizeFilter | None = None
     """How pixels are interpolated when a picture is resized; by default `bilinear`."""
     buffer_size: Count = 1
@@ -194,6 +198,9 @@ def _inherited_keys(training: Section, section: Section) -> DataKeys:
         if getattr(keys, key) != getattr(trained, key):
             hint = "Set it only in train_set. The other sets inherit it."
             raise section.error(key, f"'{key}' differs from the training set's", hint)
+    if trained.resize and trained.resize_mode:
+        cause = "'resize_mode' and 'resize' both say how a picture is fitted to the input"
+        raise training.error("resize_mode", cause, "Remove one of them.")
     if trained.standardize and (stated := training.entries.keys() & Scaling.declared()):
         cause = f"'standardize' measures the scaling from the data, but '{min(stated)}' is also set"
         raise training.error("standardize", cause, "Remove one of them.")

@@ -29,7 +29,7 @@ from nntcli.config.suggestions import suggest
 from nntcli.config.values import Connection
 from nntcli.errors import InputError
 
-SAMPLING_KEYS = ("validation_split", "split", "class_weight")
+SAMPLING_KEYS = ("validation_split", "split", "class_weight", "augment")
 """Keys of the model section that are also accepted in train_set, where people often put them."""
 
 # NNTrainer's keys that have no effect, with their defaults. Any other value gets a notice.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from nntcli.config.augmentation import Changes
 from nntcli.config.data_sets import DataSpec
 from nntcli.config.keys import Keys
 from nntcli.config.optimizers import OptimizerKeys, ScheduleKeys
@@ -63,6 +64,9 @@ class ModelKeys(Keys):
     """Which samples are held out: a random share of each class, or the last ones."""
     class_weight: Literal["none", "balanced"] = "none"
     """With `balanced`, training weighs each class by the inverse of its share."""
+    augment: Changes = ()
+    """Random changes to each training picture, against overfitting. `true` means crop, rotate and
+    color. See [Pictures](pictures.md#augmentation)."""
     save_path: File | None = None
     """Where the weights are saved; by default, the model's name with `.safetensors`."""
     save_best_path: File | None = None

@@ -221,6 +221,8 @@ def _is_null(node: yaml.Node) -> bool:
 def _nesting_hint(section: str, key: str) -> str:
     if key == "layers" or special_name(key):
         return f"'{key}' is a section of its own, so do not indent it."
+    if key == "augment":
+        return "Write it as in `augment: [crop, rotate=30]`."
     if section:
         return "A section's keys cannot be nested."
     return "A layer's keys cannot be nested. Write them as in {type: fully_connected, unit: 10}."

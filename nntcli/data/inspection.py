@@ -107,7 +107,7 @@ def _picture_task(path: Path, listener: Listener) -> Task:
     channels, heights, widths = zip(*system.run_in_child(shapes), strict=True)
     sides = median_low(heights), median_low(widths)
     height, width = (max(round(side * min(MAX_SIDE / max(sides), 1)), 1) for side in sides)
-    return task._replace(shape=Shape(max(channels), height, width))
+    return task._replace(shape=Shape(max(channels), height, width), has_picture_files=True)
 
 
 def _sound_task(path: Path, listener: Listener) -> Task:

@@ -21,6 +21,7 @@ class Task(NamedTuple):
     is_sequence: bool = False  # a sample is a window of a table's rows
     mean_length: float = 0  # of a text, in tokens; 0 for other data
     predicts_tokens: bool = False  # the labels are the texts' own next tokens
+    has_picture_files: bool = False  # arrays of the same shape may be something else
     sample_rate: int = 0  # if a sample is a clip of sound
     numbers: int | None = None
     """If a sample is one row of a table, how many of its values are numbers. They come first; the

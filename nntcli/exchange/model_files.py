@@ -108,7 +108,7 @@ def _yaml_value(value: object, folder: Path) -> str:
 
 
 def _quoted_if_needed(text: str) -> str:
-    is_plain = re.fullmatch(r"[\w./-]([\w./:+()-]*[\w.)/-])?", text) and text.lower() != "null"
+    is_plain = re.fullmatch(r"[\w./-]([\w./:+()=-]*[\w.)/-])?", text) and text.lower() != "null"
     return text if is_plain else json.dumps(text, ensure_ascii=False)
 
 

@@ -3,6 +3,7 @@
 from math import ceil, inf, log2
 from typing import Literal, NamedTuple
 
+from nntcli.config.augmentation import USUAL_CHANGES
 from nntcli.data.task import Task
 from nntcli.exchange.description import COMMENT, Values
 from nntcli.executable.target import WIDENING, Target
@@ -55,6 +56,7 @@ class Recipe(NamedTuple):
     fresh: list[str]
     learning_rate: float
     tensor_types: str
+    augments: bool
 
     @property
     def summary(self) -> str:
@@ -69,7 +71,9 @@ class Recipe(NamedTuple):
         if self.method == "lora":
             model |= {"lora_rank": LORA_RANK, "lora_alpha": 2 * LORA_RANK}
         elif self.method == "head":
-            model |= {"freeze_before": self.fresh[:1], "cache_features": True}
+            model |= {"freeze_before": self.fresh[:1], "cache_features": not self.augments}
+        if self.augments:
+            model["augment"] = USUAL_CHANGES
         batch, epochs = self._batch_and_epochs()
         model |= {
             "model_tensor_type": self.tensor_types,
@@ -150,7 +154,9 @@ def choose_recipe(
     rate = HIGHEST_RATE[method]
     if width:
         rate = min(_one_digit(RATE_TIMES_WIDTH[method] / width), rate)
-    return Recipe(method, task, fresh, rate, _quickest_types(method, cpu))
+    # A head alone hardly overfits, and augmenting would run the frozen layers in every epoch.
+    augments = task.has_picture_files and method != "head"
+    return Recipe(method, task, fresh, rate, _quickest_types(method, cpu), augments)
 
 
 def _attention_width(graph: NetworkGraph) -> int:

@@ -132,6 +132,9 @@ class Lowering:
         if self._graph.is_pooled(node.name) and not node.takes_packed:
             samples, whole_batch = range(self._graph.slots), self._graph.slots
         stored = [view.slice(0, samples) for view in self._inputs.get(node, ())]
+        if training and stored and self._graph.augmentations:
+            stored, augmenting = self._augmented(stored)
+            yield from augmenting
         stored += [self._values[connection] for connection in node.inputs]
         inputs, transpositions = _in_layout(stored, node.input_layout)
         outlets = [Connection(node.name, n) for n in range(len(node.output_shapes))]
@@ -178,6 +181,16 @@ class Lowering:
                     yield from add_to_loss(view, weight.regularizer / 2, squared=True)
         run.forward_ops = list(node.layer.forward(run))
         yield from run.forward_ops
+
+    def _augmented(self, inputs: list[View]) -> tuple[list[View], list[Op]]:
+        """Returns what training reads in place of those placeholders, and the ops that make it."""
+        placeholders = [view.tensor for views in self._inputs.values() for view in views]
+        results, ops = list(inputs), list[Op]()
+        for n, x in enumerate(inputs):
+            if augmentation := self._graph.augmentations.get(placeholders.index(x.tensor)):
+                results[n] = x.like(f"{x.tensor.name}:augmented", Role.ACTIVATION)
+                ops += augmentation.ops(results[n], x, self._samples, self._batch)
+        return results, ops
 
     def _calc_gradient(self, node: LayerNode) -> Iterable[Op]:
         run = self.runs[node.name]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from nntcli.config.source import normalized_name
 from nntcli.config.spec import ModelSpec
@@ -23,6 +23,9 @@ from nntcli.layers.weight import FROZEN_DTYPES, Weight
 from nntcli.ops.op import Phase
 from nntcli.ops.tensor import Role, View, new_tensor
 from nntcli.wording import nearest
+
+if TYPE_CHECKING:
+    from nntcli.graph.augmentation import Augmentation
 
 
 class Part(NamedTuple):
@@ -49,6 +52,8 @@ class NetworkGraph:
     slots: int = 0  # the most sequences in a step, if they are `Packed`
     raw_weights: Mapping[str, View] = field(default_factory=dict)
     """By name, what training uses in place of each weight that holds a moving average."""
+    augmentations: Mapping[int, "Augmentation"] = field(default_factory=dict)
+    """What a training step does to each input of pictures, by the input's number."""
 
     @cached_property
     def weights(self) -> list[Weight]:

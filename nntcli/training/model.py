@@ -56,6 +56,10 @@ class Model:
         )
         if self.mode is Mode.TRAIN and not any(learners):
             raise InputError(spec.path, "no layer has weights to train", "Are they all frozen?")
+        if self.mode is Mode.TRAIN and spec.model.augment:
+            from nntcli.graph.augmentation import augmentations  # other runs need none of it
+
+            self.graph = replace(self.graph, augmentations=augmentations(self.graph, spec))
         self.optimizer = self._make_optimizer()
         if self.optimizer.raw_weights:
             self.graph = replace(self.graph, raw_weights=self.optimizer.raw_weights)
@@ -214,6 +218,7 @@ class Model:
         views += [weight.squares for weight in weights if weight.squares]
         views += [cache for node in self.graph.nodes.values() for cache in node.caches.values()]
         views += [view for pair in self.graph.class_weights.values() for view in pair if view]
+        views += [v for each in self.graph.augmentations.values() for v in each.palette or ()]
         views += [view for pair in self.graph.token_means.values() for view in pair]
         views += [
             *optimizer.moments,

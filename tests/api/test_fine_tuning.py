@@ -183,6 +183,28 @@ def test_a_stated_key_replaces_the_preprocessors():
     assert (data.keys.resize, data.keys.resize_filter) == ((9,), "bicubic")
 
 
+def test_a_stated_mode_replaces_the_preprocessors_crop():
+    init("pictures", "vit", "train_set.resize_mode=pad")
+    keys = written()[0].data["train_set"].keys
+    assert (keys.resize, keys.resize_mode, keys.resize_filter) == ((), "pad", "bicubic")
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "augments", "caches"),
+    [
+        ("vit", [], True, False),
+        ("vit", ["model.augment=false"], False, False),
+        ("net.onnx", [], False, True),
+        ("net.onnx", ["train_set.augment=flip"], True, False),
+    ],
+)
+def test_pictures_are_augmented_unless_features_are_cached(model, settings, augments, caches):
+    write_onnx([*STEM, POOL, dense("a", 5)])
+    init("pictures", model, *settings)
+    keys = written()[0].model
+    assert (bool(keys.augment), keys.cache_features) == (augments, caches)
+
+
 STEM = [source("3:8:8"), {"name": "stem", "type": "conv2d", "filters": 6, "kernel_size": 3}]
 POOL = {"name": "mean", "type": "pooling2d", "pooling": "global_average", "flatten": True}
 

@@ -17,6 +17,7 @@ from PIL.ExifTags import Base as Tag
 from PIL.ImageFile import ImageFile
 
 from nntcli import system
+from nntcli.config.augmentation import LUMA
 from nntcli.config.values import Shape
 from nntcli.data.pictures.decoding_memory import buffer_bytes, pixel_bytes, resizing_bytes, tiff_tag
 from nntcli.data.pictures.strips import UPRIGHT_TRANSFORMS, Resizer, strips, upright_size
@@ -42,7 +43,6 @@ DECODING_ERRORS = (
 
 DECODING = "decoding this picture"
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as in Pillow
 SWAPPED_RAW_MODES = {
     f"{bands};16{order}": f"{bands};16{opposite}"
     for bands in ("RGB", "RGBA", "RGBX")
@@ -59,18 +59,29 @@ def read_pixels(
     check: Callable[[int], None] = lambda size: None,
     resizing: Resizing = STRETCH,
 ) -> NDArray[Any]:
-    """Returns the picture as C:H:W: turned upright, composited on white, and resized.
+    """Returns the picture as C:H:W: turned upright, composited on white, resized and padded.
 
     The values are bytes, or floats on the same scale if the picture has more than 8 bits. `check`
     is called with the memory needed before anything is decoded.
     """
+    pixels: NDArray[Any]
     with _opened(path) as picture:
         check(_prepare(picture, shape, resizing))
         if _is_high_depth_grey(picture):
-            return _resize_floats(_high_depth_grey_strips, picture, shape, resizing)
-        if _is_16_bit_colour(picture):
-            return _resize_floats(_colour_strips_of_16_bits, picture, shape, resizing)
-        return _resize_bytes(picture, shape, resizing)
+            pixels = _resize_floats(_high_depth_grey_strips, picture, shape, resizing)
+        elif _is_16_bit_colour(picture):
+            pixels = _resize_floats(_colour_strips_of_16_bits, picture, shape, resizing)
+        else:
+            pixels = _resize_bytes(picture, shape, resizing)
+    return pixels if pixels.shape == shape else _padded(pixels, shape)
+
+
+def _padded(pixels: NDArray[Any], shape: Shape) -> NDArray[Any]:
+    """Centres the picture among zeros, which are black, or transparent in RGBA."""
+    padded, (_, height, width) = np.zeros(shape, pixels.dtype), pixels.shape
+    top, left = (shape.height - height) // 2, (shape.width - width) // 2
+    padded[:, top : top + height, left : left + width] = pixels
+    return padded
 
 
 def needed_bytes(path: str, shape: Shape, resizing: Resizing) -> int:
@@ -162,7 +173,8 @@ def _resize_floats(
     if len(planes) == 4:
         np.divide(planes[:3], planes[3] / 255, out=planes[:3], where=planes[3] > 0)
         return planes
-    pixels = np.full(shape, 255, np.float32)  # opaque, if there is a fourth channel
+    # A fourth channel is opaque.
+    pixels = np.full((shape.channels, *planes.shape[1:]), 255, np.float32)
     pixels[:3] = planes
     return pixels
 
@@ -175,7 +187,7 @@ def _float_planes(strip: Floats, channels: int) -> Floats:
         if channels != 4:
             strip = strip[:3] + 255 * (1 - opacity)
     if len(strip) == 3 and channels == 1:
-        strip = (strip * LUMA[:, None, None]).sum(axis=0, keepdims=True)
+        strip = (strip * np.array(LUMA, np.float32)[:, None, None]).sum(axis=0, keepdims=True)
     return strip
 
 

@@ -65,12 +65,13 @@ class Resizer:
     picture.
 
     What a crop would remove is never computed. Pillow then places its filter in float32, so a few
-    values may differ by 1 from those of resizing first.
+    values may differ by 1 from those of resizing first. Padding is left to the caller.
     """
 
     def __init__(self, stored: Size, orientation: int, shape: Shape, resizing: Resizing) -> None:
         width, height = upright_size(stored, orientation)
         new_width, new_height = resizing.resized(width, height, shape)
+        shape = Shape(shape.channels, min(shape.height, new_height), min(shape.width, new_width))
         self.changes_size = (width, height) != (new_width, new_height)
         self._filter = Image.Resampling[resizing.filter.upper()]
         across = _centre(width, new_width, shape.width)

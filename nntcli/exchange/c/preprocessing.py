@@ -111,12 +111,17 @@ def _column_sentences(feature: Feature) -> Iterator[str]:
 
 def _picture_note(preparation: Preparation, port: Port) -> Note:
     resizing, (channels, height, width) = preparation.resizing or STRETCH, port.shape
-    if len(resizing.size) == 1:
+    if resizing.mode != "stretch":
+        aim = "cover" if resizing.mode == "crop" else "fit within"
+        steps = f"it is resized in proportion to just {aim} {height} rows of {width},"
+    elif len(resizing.size) == 1:
         steps = f"its shorter side is resized to {resizing.size[0]}"
     else:
         steps = "it is stretched to {} rows of {}".format(*resizing.size or (height, width))
     steps += f" with Pillow's {resizing.filter} filter"
-    if resizing.size:
+    if resizing.mode == "pad":
+        steps += ", and it is centred among zeros"
+    elif resizing.size or resizing.mode == "crop":
         steps += f", and {height} rows of {width} are cut from its centre"
     planes = CHANNELS.get(channels, "one after another")
     about = (

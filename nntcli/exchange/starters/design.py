@@ -70,6 +70,14 @@ def input_layer(task: Task) -> Values:
     return {"name": "input", "type": "input", "input_shape": task.shape}
 
 
+def convolution_layers(filters: int, **window: object) -> list[Values]:
+    """A convolution, a batch norm that takes the place of its bias, and a relu."""
+    return [
+        {"type": "conv2d", "filters": filters, **window, "disable_bias": True},
+        {"type": "batch_normalization", "momentum": 0.9, "activation": "relu"},
+    ]
+
+
 def index_layers(task: Task, others: str | None) -> list[Values | str]:
     """Embeds each of a table's `indices`, and joins them to the layer named `others`, if any."""
     layers: list[Values | str] = ["Each column of `indices` is an input of its own."]

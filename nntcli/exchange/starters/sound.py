@@ -11,6 +11,7 @@ from nntcli.exchange.description import Values
 from nntcli.exchange.starters.design import (
     Design,
     Overrides,
+    convolution_layers,
     input_layer,
     is_validated,
     model_section,
@@ -56,13 +57,13 @@ def sound_design(task: Task, overrides: Overrides) -> Design:
         "Each stage halves the frames and the bands.",
     ]
     first, *others = FILTERS
-    layers += _convolution(first, kernel_size=(5, 5), stride=(2, 2), padding="same")
+    layers += convolution_layers(first, kernel_size=(5, 5), stride=(2, 2), padding="same")
     for filters in others:
-        layers += _convolution(filters, kernel_size=(3, 3), padding="same")
+        layers += convolution_layers(filters, kernel_size=(3, 3), padding="same")
         layers.append({"type": "pooling2d", "pooling": "max", "pool_size": (2, 2)})
     layers += [
         "These filters span all the bands. Each reports its best match at any time.",
-        *_convolution(128, kernel_size=(3, BANDS >> len(FILTERS)), padding="1,0"),
+        *convolution_layers(128, kernel_size=(3, BANDS >> len(FILTERS)), padding="1,0"),
         {"type": "pooling2d", "pooling": "global_max"},
         {"type": "flatten"},
         {"type": "dropout", "dropout_rate": 0.2},
@@ -84,10 +85,3 @@ def _spectrogram(task: Task) -> Values:
         "min_frequency": ceil(rate / frame),  # a microphone's constant offset reaches no higher
         "dynamic_range": 60,
     }
-
-
-def _convolution(filters: int, **window: object) -> list[Values]:
-    return [
-        {"type": "conv2d", "filters": filters, **window, "disable_bias": True},
-        {"type": "batch_normalization", "momentum": 0.9, "activation": "relu"},
-    ]

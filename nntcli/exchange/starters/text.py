@@ -34,6 +34,8 @@ KEY_NOTES = {
     "cache_features": "the frozen layers run only once",
     "model_tensor_type": "of weights and activations; chosen for this CPU, but runs on any",
     "warmup_ratio": "the rate rises for this share of the run, and then falls to 0",
+    "augment": "random changes to training pictures; add flip if mirroring keeps the class",
+    "resize_mode": "stretch, crop or pad pictures of other proportions",
     "resize": "pictures are resized to this, and then cropped from the centre",
     "scale": "pixels become (x * scale - mean) / std",
 }

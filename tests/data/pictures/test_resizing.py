@@ -1,4 +1,4 @@
-"""`resize` and `resize_filter`, against Pillow's resizing and cropping of the whole picture."""
+"""The keys of resizing, against Pillow's resizing, cropping and padding of the whole picture."""
 
 from pathlib import Path
 
@@ -44,6 +44,38 @@ def test_a_picture_is_resized_and_cropped(folder, random, name, stored, size, re
     assert abs(differences).max() <= 1 and np.mean(differences != 0) < 0.01
 
 
+@pytest.mark.parametrize(
+    ("stored", "mode", "resized"),
+    [
+        ((301, 200), "crop", (36, 24)),
+        ((9, 41), "crop", (28, 128)),
+        ((56, 48), "crop", (28, 24)),
+        ((301, 200), "pad", (28, 19)),
+        ((9, 41), "pad", (5, 24)),
+        ((900, 2), "pad", (28, 1)),
+    ],
+    ids=str,
+)
+def test_a_picture_keeps_its_proportions(folder, random, stored, mode, resized):
+    picture = noise(random, *stored)
+    picture.save("a.png")
+    pixels = read_pixels("a.png", Shape(3, 24, 28), resizing=Resizing(mode=mode))
+    if mode == "pad":
+        canvas = Image.new("RGB", (28, 24))
+        corner = (28 - resized[0]) // 2, (24 - resized[1]) // 2
+        canvas.paste(picture.resize(resized, Image.Resampling.BILINEAR), corner)
+        picture, resized = canvas, canvas.size
+    expected = expected_pixels(picture, resized, Image.Resampling.BILINEAR, 24, 28)
+    np.testing.assert_allclose(pixels, expected, atol=1)
+
+
+@pytest.mark.parametrize("white", [np.uint8(255), np.uint16(65535)])
+def test_padding_is_transparent_at_any_depth(folder, white):
+    Image.fromarray(np.full((4, 8), white)).save("a.png")
+    pixels = read_pixels("a.png", Shape(4, 4, 4), resizing=Resizing(mode="pad"))
+    np.testing.assert_allclose(pixels, np.broadcast_to([[0], [255], [255], [0]], (4, 4, 4)))
+
+
 def test_a_picture_is_turned_upright_first(folder, random):
     picture, tags = noise(random, 90, 50), Image.Exif()
     tags[0x0112] = 6
@@ -77,9 +109,21 @@ def test_the_resizing_stays_with_the_weights_and_is_inherited(pictures):
     np.testing.assert_allclose(np.load("out.npy").ravel(), expected.ravel(), atol=1e-3)
 
 
+def test_the_mode_stays_with_the_weights(pictures):
+    padding = {"train_set.resize": "", "train_set.resize_mode": "pad", "train_set.scale": 1}
+    with Network("model.yaml", settings=padding) as network:
+        network.fit()
+        network.export("padded.safetensors")
+    Path("bare.yaml").write_text(model_text(LAYERS))
+    options = "--weights=padded.safetensors", "--layer=in", "--output=out.npy"
+    nntcli("infer", "bare.yaml", "--input=pictures/a/1.png", *options)
+    assert np.load("out.npy").reshape(3, 4, 4).any(axis=(0, 2)).tolist() == [1, 1, 1, 0]
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
+        ({"train_set.resize_mode": "pad"}, "both say how"),
         ({"train_set.resize": 3}, "resized to 3 are too small"),
         ({"train_set.path": "data.npz"}, "'resize' is for pictures"),
     ],

@@ -8,7 +8,7 @@ import numpy as np
 from tests.tiny_tokenizer import VOCABULARY_SIZE
 
 PICTURES = """
-model: {loss: cross, batch_size: 8}
+model: {loss: cross, batch_size: 8, augment: true}
 optimizer: {type: adam, learning_rate: 0.003, epsilon: 0.001}
 layers:
   - {type: input, input_shape: "3:25:25", normalization: true}

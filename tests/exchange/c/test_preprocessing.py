@@ -1,15 +1,18 @@
 """The header must tell a program how to make the inputs from tables, pictures and sounds."""
 
+import re
 import subprocess
 from pathlib import Path
 
 import numpy as np
+import pytest
 import soundfile
 from PIL import Image
 
 from nntcli.config.values import Shape
 from nntcli.data.ports import Port
 from nntcli.data.preparation import Preparation
+from nntcli.data.resizing import Resizing
 from nntcli.data.scaling import Scale
 from nntcli.exchange.c.preprocessing import preprocessing_notes
 from tests.exchange.c.library import check_model, open_model
@@ -129,6 +132,17 @@ def test_pictures_are_prepared_as_the_header_says(folder, random):
         "from its centre. Its planes are red, green and blue, from 0 to 255. */"
     ) in header_text()
     assert '#define NET_CLASS_NAMES {"cat", "dog"}' in header_text()
+
+
+@pytest.mark.parametrize(
+    ("mode", "steps"),
+    [("crop", "just cover 4 rows of 5.*cut from its centre"), ("pad", "fit within.*among zeros")],
+)
+def test_the_header_says_how_a_picture_is_fitted(folder, mode, steps):
+    write_model([source("3:4:5"), dense("out", 2)])
+    preparation = Preparation(resizing=Resizing(mode=mode))
+    (note,) = preprocessing_notes(open_model().spec, preparation, Port("in", Shape(3, 4, 5)))
+    assert re.search(steps, note.about)
 
 
 def test_a_scale_that_is_only_for_picture_files_is_left_to_the_program(folder):

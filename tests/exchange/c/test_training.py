@@ -128,6 +128,7 @@ CASES = {
     "one sample": case(REGRESSOR, model={"batch_size": 1}),
     "no reuse": case(CONVNET, model={"memory_optimization": False}),
     "scaled channels": case(CONVNET, train_set={"scale": 3, "mean": [1, 2, 3], "std": [3, 2, 1]}),
+    "augmented": case(CONVNET, model={"augment": True}, train_set={"standardize": True}),
     "standardized": case(REGRESSOR, train_set={"standardize": True}),
     "standardized channels": case(SEGMENTER, train_set={"standardize": True}),
     "two labels": case(TWO_HEADS, train_set={"scale": 0.5}),
