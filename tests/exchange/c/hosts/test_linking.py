@@ -90,12 +90,12 @@ def test_models_and_instances_do_not_disturb_each_other(place):
 def test_odd_names_give_a_header_for_c99_and_cpp(folder, stem, prefix):
     with Path("data.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([["x", "kind"], *enumerate(ODD_NAMES)])
-    Path("model.yaml").write_text(
+    Path("odd.yaml").write_text(
         "model: {loss: cross, batch_size: 2}\n"
         "train_set: {path: data.csv, label: kind}\n"
         "layers: [{type: fully_connected, input_shape: 1, unit: 8, activation: softmax}]"
     )
-    export_object(output=f"{stem}.o")
+    export_object("odd.yaml", output=f"{stem}.o")
     Path("names.c").write_text(
         f'#include "{stem}.h"\n#include "{stem}.h"\n#include <stdio.h>\n'
         f"static const char *const names[] = {prefix.upper()}_CLASS_NAMES;\n"
