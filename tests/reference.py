@@ -337,7 +337,29 @@ ARITHMETIC = {
     "log_softmax": log_softmax,
 }
 
+
+def ensemble_dense(layer, x, weights, **_):
+    members = len(weights["weight"])
+    biases = weights.get("bias", np.zeros(members * layer.unit)).reshape(members, -1)
+    own_inputs = (x[:, member % x.shape[1]] for member in range(members))
+    parts = zip(own_inputs, weights["weight"], biases, strict=True)
+    return np.stack([rows @ matrix + bias for rows, matrix, bias in parts], 1)
+
+
+def number_embedding(layer, x, weights, **_):
+    frequencies = np.geomspace(layer.min_frequency, layer.max_frequency, layer.waves)
+    parts = [x]
+    for number, matrix in enumerate(weights["weight"]):
+        turns = x[..., number, None] * frequencies + np.arange(layer.waves) / 4
+        parts.append(np.sin(2 * np.pi * turns) / np.sqrt(frequencies) @ matrix)
+    return np.concatenate(parts, -1)
+
+
 FORWARD = {
+    "ensemble_dense": ensemble_dense,
+    "ensemble_mean": lambda layer, x, **_: x.mean(1, keepdims=True),
+    "number_embedding": number_embedding,
+    "smooth_clip": lambda layer, x, **_: x / np.sqrt(1 + (x / layer.limit) ** 2),
     "input": input_layer,
     "fully_connected": fully_connected,
     "rescale": lambda layer, x, **_: x * layer.scale + layer.offset,

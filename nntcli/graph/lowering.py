@@ -42,6 +42,7 @@ class Lowering:
         self._graph, self._mode, self._batch = graph, mode, batch
         self._samples = range(batch)
         self._updates = Updates(graph, update)
+        self._members = graph.members_by_layer if mode is Mode.TRAIN else {}
         self.runs: dict[str, RunLayerContext] = {}
         self._given = {
             outlet: self._placeholder(
@@ -131,6 +132,10 @@ class Lowering:
         training, samples, whole_batch = self._mode is Mode.TRAIN, self._samples, self._batch
         if self._graph.is_pooled(node.name) and not node.takes_packed:
             samples, whole_batch = range(self._graph.slots), self._graph.slots
+        if members := self._members.get(node.name):
+            # Each member of an ensemble is trained on its own loss, as if it were another sample.
+            samples = range(samples.start * members, samples.stop * members)
+            whole_batch *= members
         stored = [view.slice(0, samples) for view in self._inputs.get(node, ())]
         if training and stored and self._graph.augmentations:
             stored, augmenting = self._augmented(stored)
@@ -141,6 +146,9 @@ class Lowering:
         outputs = [self._output(outlet, samples) for outlet in outlets]
         self._values.update(zip(outlets, outputs, strict=True))
         label, class_numbers = self._labels.get(node), None
+        if label and members:
+            label, repeating = _repeated(label, members)
+            yield repeating
         if label and node.name in self._graph.class_number_losses:
             class_numbers = ClassNumbers(label, self._graph.token_means.get(node.name))
         wants_derivatives = [False] * len(stored)
@@ -242,7 +250,7 @@ class Lowering:
 
     def _output(self, outlet: Connection, samples: range) -> View:
         samples = self._samples_of(outlet.layer, samples)
-        if outlet in self._predictions:
+        if outlet in self._predictions and outlet.layer not in self._members:
             return self._predictions[outlet].slice(0, samples)
         node, name = self._graph.nodes[outlet.layer], f"{outlet.layer}:output{outlet.output or ''}"
         shape = (len(samples), *self._graph.shape_of(outlet))
@@ -263,6 +271,14 @@ class Lowering:
     def _placeholder(self, layer: str, name: str, shape: Shape, dtype: DType) -> View:
         batch = len(self._samples_of(layer, range(self._batch)))
         return new_tensor(name, (batch, *shape), Role.PLACEHOLDER, PLAIN, dtype)
+
+
+def _repeated(batch: View, times: int) -> tuple[View, Op]:
+    """Returns a batch that has each sample that many times in a row, and the op that fills it."""
+    samples, *shape = batch.shape
+    name, dtype = f"{batch.tensor.name}:repeated", batch.tensor.dtype
+    repeated = new_tensor(name, (samples * times, *shape), Role.ACTIVATION, dtype=dtype)
+    return repeated, assign(repeated.reshape(samples, times, -1), batch.reshape(samples, 1, -1))
 
 
 def _batch_invariant(op: Op) -> Op:

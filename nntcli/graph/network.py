@@ -16,9 +16,12 @@ from nntcli.graph.node import LayerNode
 from nntcli.graph.order import topological_order
 from nntcli.graph.precision import with_float32_results
 from nntcli.graph.realizers import attach_loss, connect_previous, ends_of, realize
+from nntcli.layers.activation import ActivationLayer
 from nntcli.layers.context import ClassWeights, TokenMean
+from nntcli.layers.ensemble import EnsembleMean
 from nntcli.layers.layer import SUMMARY
 from nntcli.layers.loss import CrossSoftmax, Labelled, Loss
+from nntcli.layers.shapes import Reshaping
 from nntcli.layers.weight import FROZEN_DTYPES, Weight
 from nntcli.ops.op import Phase
 from nntcli.ops.tensor import Role, View, new_tensor
@@ -26,6 +29,9 @@ from nntcli.wording import nearest
 
 if TYPE_CHECKING:
     from nntcli.graph.augmentation import Augmentation
+
+AFTER_AN_ENSEMBLE = (ActivationLayer, Reshaping, Loss)
+"""The layers that can treat each member as a sample."""
 
 
 class Part(NamedTuple):
@@ -86,6 +92,18 @@ class NetworkGraph:
     def in_training(self, weight: Weight) -> View:
         """The values that a training step reads."""
         return self.raw_weights.get(weight.name, weight.view)
+
+    @cached_property
+    def members_by_layer(self) -> dict[str, int]:
+        """The size of the ensemble, for each layer from an `ensemble_mean` to its loss."""
+        members: dict[str, int] = {}
+        for loss in self.losses:
+            path = [loss]
+            while isinstance(path[-1].layer, AFTER_AN_ENSEMBLE) and len(path[-1].inputs) == 1:
+                path.append(self.nodes[path[-1].inputs[0].layer])
+            if isinstance(path[-1].layer, EnsembleMean):
+                members |= {node.name: path[-1].input_shapes[0].channels for node in path}
+        return members
 
     def shape_of(self, outlet: Connection) -> Shape:
         return self.nodes[outlet.layer].output_shapes[outlet.output]

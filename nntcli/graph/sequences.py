@@ -7,6 +7,7 @@ it, each slot is a sample, so the layers there need to know nothing of sequences
 from nntcli.graph.node import LayerNode
 from nntcli.layers.arithmetic import ElementWise
 from nntcli.layers.context import InitLayerContext, Packed
+from nntcli.layers.ensemble import EnsembleMean
 from nntcli.layers.layer import SUMMARY, Ops
 from nntcli.ops.formula import if_greater, value
 from nntcli.ops.map import assign
@@ -22,6 +23,8 @@ def accept_packed(node: LayerNode, init: InitLayerContext, slots: int) -> int | 
     if layer.mixes_samples(node.keys.trainable):
         hint = "Use layer_normalization, or freeze it."
         raise init.cannot_pack(f"{layer.type} would learn from a batch's unused places", hint)
+    if isinstance(layer, EnsembleMean):
+        raise init.cannot_pack("its members cannot be trained apart", "Use reduce_mean.")
     if SUMMARY in axes:
         # A constant has one sample, which only an elementwise layer repeats for each slot.
         if axes - {SUMMARY, None} or (None in axes and not isinstance(layer, ElementWise)):

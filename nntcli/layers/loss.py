@@ -188,7 +188,7 @@ class CrossSoftmax(CrossEntropy, names="cross_softmax"):
             yield from super().forward(run)
             return
         every_label, mean = run.class_numbers
-        losses = run.tensor("losses", (run.output.size,))
+        losses = run.tensor("losses", (rows_of(run.input).shape[0],))
         if mean:
             if run.samples.start == 0:
                 yield CountScored(mean.tokens, every_label)

@@ -104,5 +104,7 @@ def _fans(shape: tuple[int, ...]) -> tuple[int, int]:
     """The fan-in and the fan-out."""
     if len(shape) <= 2:
         return shape[0], shape[-1]
+    if len(shape) == 3:  # a stack of matrices
+        return shape[1], shape[2]
     filters, channels, *window = shape
     return channels * prod(window), filters * prod(window)

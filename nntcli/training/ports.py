@@ -9,10 +9,14 @@ from nntcli.graph.network import NetworkGraph
 from nntcli.graph.node import LayerNode
 from nntcli.layers.convolution import Conv2dTranspose, Convolution
 from nntcli.layers.dense import FullyConnected
+from nntcli.layers.ensemble import EnsembleDense, EnsembleMean
 from nntcli.layers.loss import Labelled, MeanSquaredError
 from nntcli.layers.shapes import Reshaping
 from nntcli.layers.spectrogram import LogMel
 from nntcli.ops.dtypes import INT32
+
+KEEPING_UNITS = (Labelled, Reshaping, EnsembleMean)
+"""The layers whose outputs are in the same units as their inputs."""
 
 
 def input_ports(graph: NetworkGraph) -> list[Port]:
@@ -85,10 +89,10 @@ def _head_of(graph: NetworkGraph, spec: ModelSpec, end: Connection) -> Head | No
     is_squared_error = spec.model.loss == "mse"
     if isinstance(node.layer, Labelled):
         is_squared_error = isinstance(node.layer, MeanSquaredError)
-    while isinstance(node.layer, Labelled | Reshaping) and node.inputs and node.function == "none":
+    while isinstance(node.layer, KEEPING_UNITS) and node.inputs and node.function == "none":
         node = graph.nodes[node.inputs[0].layer]
     may_standardize = is_squared_error and bool(node.trained_weights)
-    if isinstance(node.layer, FullyConnected):
+    if isinstance(node.layer, FullyConnected | EnsembleDense):
         return Head(node.name, "column", may_standardize)
     if isinstance(node.layer, Convolution | Conv2dTranspose):
         return Head(node.name, "channel", may_standardize)

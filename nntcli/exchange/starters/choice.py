@@ -5,6 +5,7 @@ from nntcli.exchange.starters.dense import dense_design
 from nntcli.exchange.starters.design import Design, Overrides
 from nntcli.exchange.starters.pictures import MIN_PICTURE_SIDE, picture_design
 from nntcli.exchange.starters.sound import sound_design
+from nntcli.exchange.starters.tables import table_design
 
 
 def design_for(task: Task, overrides: Overrides) -> Design:
@@ -13,6 +14,9 @@ def design_for(task: Task, overrides: Overrides) -> Design:
 
     if task.is_sequence:
         return dense_design(task, overrides)
+
+    if task.shape.size == task.shape.width:
+        return table_design(task, overrides)
 
     if min(task.shape.height, task.shape.width) >= MIN_PICTURE_SIDE:
         return picture_design(task, overrides)

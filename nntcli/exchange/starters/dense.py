@@ -5,7 +5,6 @@ from nntcli.exchange.description import Values
 from nntcli.exchange.starters.design import (
     Design,
     Overrides,
-    index_layers,
     input_layer,
     output_layers,
     usual_sections,
@@ -13,11 +12,7 @@ from nntcli.exchange.starters.design import (
 
 
 def dense_design(task: Task, overrides: Overrides) -> Design:
-    layers: list[Values | str] = ["Shapes are channels:height:width."]
-    if task.shape.size:
-        layers.append(input_layer(task))
-    if task.index_sizes:
-        layers += index_layers(task, "input" if task.shape.size else None)
+    layers: list[Values | str] = ["Shapes are channels:height:width.", input_layer(task)]
     if task.shape.size > task.shape.width:
         layers.append({"type": "flatten"})
     layers.append("More units can learn more, and need more samples.")

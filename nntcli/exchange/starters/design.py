@@ -92,6 +92,11 @@ def index_layers(task: Task, others: str | None) -> list[Values | str]:
 def output_layers(task: Task) -> list[Values | str]:
     last = {"name": "output", "type": "fully_connected", "unit": task.target.size}
     if task.target.has_classes:
-        return ["One unit for each class.", last | {"activation": "softmax"}]
-    comment = "It learns the standardized label. Predictions and errors are in the label's units."
-    return [comment, last]
+        last["activation"] = "softmax"
+    return [head_comment(task), last]
+
+
+def head_comment(task: Task) -> str:
+    if task.target.has_classes:
+        return "One unit for each class."
+    return "It learns the standardized label. Predictions and errors are in the label's units."

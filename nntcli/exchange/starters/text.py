@@ -25,6 +25,8 @@ KEY_NOTES = {
     "validation_split": "the fraction of the samples that is held out for validation",
     "split": "hold out the last rows, so that no window is on both sides",
     "patience": "stop after this many epochs without improvement, and keep the best",
+    "monitor": "the validation metric that says which epoch is best",
+    "average_decay": "save a moving average of the weights, over about the last 100 steps",
     "origin": "where the pretrained model came from",
     "pretrained": "its weights; keep this file, since a run saves only what it changes",
     "fresh": "the layers that are not loaded from it",

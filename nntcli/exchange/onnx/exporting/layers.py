@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import reduce
-from math import isclose
+from math import isclose, pi, tau
 from operator import add
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from nntcli.config.values import Shape
 from nntcli.exchange.onnx.exporting.builder import Value, joined
 from nntcli.exchange.onnx.functions import OPERATORS
 from nntcli.layers.centroid import LOWEST
+from nntcli.layers.numbers import SATURATION
 from nntcli.layers.preprocessing import TINY
 from nntcli.layers.weight import DTYPES
 from nntcli.ops.dtypes import FLOAT32
@@ -91,6 +92,7 @@ exports("concat")(lambda call: joined(call.inputs, call.keys.axis))
 exports("split")(lambda call: call.x.parts(call.keys.axis, call.keys.split_number))
 exports("reduce_sum")(lambda call: call.x.then("ReduceSum", [call.keys.axis]))
 exports("reduce_mean")(lambda call: call.x.then("ReduceMean", [call.keys.axis]))
+exports("ensemble_mean")(lambda call: call.x.then("ReduceMean", [1]))
 
 SAMPLE_AXES = [1, 2, 3]
 BEFORE_THE_FIRST = -(2**63)  # as the end of a slice, where -1 would mean the last position
@@ -115,6 +117,32 @@ def activate(x: Value, function: str) -> Value:
 @exports("fully_connected")
 def _fully_connected(call: Call) -> Value:
     return call.affine(call.x, "weight", "bias", transposed=bool(call.keys.tied_to))
+
+
+@exports("ensemble_dense")
+def _ensemble_dense(call: Call) -> Value:
+    """The samples become the rows of each member's product, which runtimes do far faster."""
+    (channels, height, width), members, unit = call.shapes[0], call.keys.members, call.keys.unit
+    rows = call.x.transpose(1, 0, 2, 3).reshape(channels, -1, width)
+    y = (rows @ call.weights["weight"]).reshape(members, -1, height, unit).transpose(1, 0, 2, 3)
+    return y + call.weights["bias"].reshape(members, 1, unit) if "bias" in call.weights else y
+
+
+@exports("smooth_clip")
+def _smooth_clip(call: Call) -> Value:
+    ratio = (call.x / call.keys.limit).then("Clip", -SATURATION, SATURATION)
+    return ratio * call.keys.limit / (ratio * ratio + 1.0).then("Sqrt")
+
+
+@exports("number_embedding")
+def _number_embedding(call: Call) -> Value:
+    keys, wave = call.keys, np.arange(call.keys.waves)
+    frequencies = np.exp(wave * keys.log_spacing) * keys.min_frequency
+    columns = call.x.slice(3, 0, keys.numbers).reshape(-1, keys.numbers, 1).transpose(1, 0, 2)
+    waves = (columns * (frequencies * tau) + wave * pi / 2).then("Sin") * frequencies**-0.5
+    embedded = (waves @ call.weights["weight"]).transpose(1, 0, 2)
+    appended = call.shapes[0]._replace(width=keys.numbers * keys.out_dim)
+    return joined([call.x, embedded.reshape(-1, *appended)], 3)
 
 
 @exports("input")

@@ -1,0 +1,110 @@
+"""The starter for a table's rows and for flat arrays: an ensemble of small dense networks.
+
+The clipping, the optimizer and the embedded numbers follow RealMLP (Holzmüller et al., 2024), and
+the ensemble follows TabM (Gorishniy et al., 2025). Only the sizes depend on the data.
+"""
+
+from math import log2
+from typing import NamedTuple
+
+from nntcli.data.task import Task
+from nntcli.exchange.description import Values
+from nntcli.exchange.starters.design import (
+    EMBEDDING_WIDTH,
+    Design,
+    Overrides,
+    data_sections,
+    head_comment,
+    index_layers,
+    input_layer,
+    is_validated,
+    model_section,
+)
+from nntcli.layers.numbers import NumberEmbedding
+
+MEMBERS, UNITS, DEPTH = 8, 128, 2
+MAX_EMBEDDED_NUMBERS = 256  # among more, no single one matters enough to pay for its embedding
+MAX_WEIGHTS = 2_000_000  # a wide table gets fewer members
+
+MIN_BATCH, MAX_BATCH, STEPS_PER_EPOCH = 16, 256, 32
+EPOCHS, MIN_STEPS = 40, 1500
+MAX_WORK, MIN_EPOCHS = 6e11, 2  # a large table gets fewer epochs; work is weights times samples
+UPDATE_COST = 32  # updating a weight takes as long as applying it to this many samples
+
+
+class Sizes(NamedTuple):
+    embedded_numbers: int
+    members: int
+    weights: int  # about, of all members together
+
+
+def table_design(task: Task, overrides: Overrides) -> Design:
+    sizes = _sizes(task)
+    layers = [*_input_layers(task, sizes), *_ensemble_layers(task, sizes)]
+    return Design(_sections(task, overrides, sizes), layers)
+
+
+def _sizes(task: Task) -> Sizes:
+    numbers = task.shape.width if task.numbers is None else task.numbers
+    embedded = numbers if numbers <= MAX_EMBEDDED_NUMBERS else 0
+    inputs = task.shape.width + embedded * NumberEmbedding.out_dim
+    inputs += len(task.index_sizes) * EMBEDDING_WIDTH
+    of_a_member = (inputs + (DEPTH - 1) * UNITS + task.target.size) * UNITS
+    members = min(max(MAX_WEIGHTS // of_a_member, 1), MEMBERS)
+    return Sizes(embedded, members, members * of_a_member)
+
+
+def _sections(task: Task, overrides: Overrides, sizes: Sizes) -> dict[str, Values]:
+    batch = 2 ** max(round(log2(task.samples / STEPS_PER_EPOCH)), 0)
+    batch = min(max(batch, MIN_BATCH), MAX_BATCH)
+    steps = -(-task.samples // batch)
+    affordable = int(MAX_WORK / (sizes.weights * (batch + UPDATE_COST) * steps))
+    epochs = max(min(max(EPOCHS, MIN_STEPS // steps), affordable), MIN_EPOCHS)
+    model = model_section(task, overrides, batch, epochs)
+    if "validation_split" in model and task.samples >= 500:
+        model["validation_split"] = 0.1
+    if is_validated(model, task, overrides):
+        # Accuracy moves in steps, so on a small validation set its best epoch is mostly luck.
+        model |= {"monitor": "loss", "patience": max(epochs * 2 // 5, 3)}
+    optimizer: Values = {"type": "adamw", "learning_rate": 0.004}
+    if "type" not in overrides.get("optimizer", {}):
+        optimizer |= {"beta2": 0.95, "weight_decay": 0.01}
+    sections = {"model": model, "optimizer": optimizer | {"average_decay": 0.99}}
+    if "learning_rate_scheduler" not in overrides:
+        sections["learning_rate_scheduler"] = {"type": "cosine"}
+    return sections | data_sections(task, overrides)
+
+
+def _input_layers(task: Task, sizes: Sizes) -> list[Values | str]:
+    layers: list[Values | str] = ["Shapes are channels:height:width."]
+    last = None
+    if task.shape.size:
+        last = "input"
+        layers.append(input_layer(task))
+    if task.numbers != 0:
+        last = "clipped"
+        layers.append("Outliers are pulled in to between -3 and 3.")
+        layers.append({"name": last, "type": "smooth_clip"})
+    if sizes.embedded_numbers:
+        last = "embedded"
+        layers.append("Trained functions of each number find its thresholds and peaks.")
+        layers.append({"name": last, "type": "number_embedding", "numbers": sizes.embedded_numbers})
+    if task.index_sizes:
+        layers += index_layers(task, last)
+    return layers
+
+
+def _ensemble_layers(task: Task, sizes: Sizes) -> list[Values | str]:
+    dense = {"unit": UNITS, "activation": "relu", "weight_initializer": "pytorch_uniform"}
+    dropout = {"type": "dropout", "dropout_rate": 0.1}
+    mean = {"name": "output", "type": "ensemble_mean"}
+    return [
+        "Several networks side by side. Fewer members or units make the model smaller and faster.",
+        {"type": "ensemble_dense", "members": sizes.members, **dense},
+        dropout,
+        *[{"type": "ensemble_dense", **dense}, dropout] * (DEPTH - 1),
+        head_comment(task),
+        {"name": "head", "type": "ensemble_dense", "unit": task.target.size},
+        "Each member is trained on its own loss, and the prediction is their average.",
+        mean | {"activation": "softmax"} if task.target.has_classes else mean,
+    ]
