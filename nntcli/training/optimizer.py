@@ -86,20 +86,15 @@ class Optimizer:
         # and rounds that into the weight.
         narrow = [weight for weight in trained if weight.view.tensor.dtype is not FLOAT32]
         self._masters = {weight.name: _state(weight, "master") for weight in narrow}
-        self.raw_weights: dict[str, View] = {}
-        self._average_masters: dict[str, View] = {}
-        self._statistics: dict[str, Weight] = {}
-        if keys.average_decay:
-            self._statistics = {weight.name: weight for weight in statistics}
-            self._average_masters = {weight.name: _state(weight, "average") for weight in narrow}
-            self.raw_weights = {
-                weight.name: weight.view.like(f"{weight.name}:raw", Role.WEIGHT)
-                for weight in [*trained, *self._statistics.values()]
-            }
+        averaged = [*trained, *statistics] if keys.average_decay else []
+        self.raw_weights = {w.name: w.view.like(f"{w.name}:raw", Role.WEIGHT) for w in averaged}
+        self._averaged_statistics = [weight for weight in averaged if not weight.is_trained]
+        # An average changes even less than its weight, so a narrow one needs a master too.
+        self._average_masters = {w.name: _state(w, "average") for w in narrow if keys.average_decay}
         self.copies = {
             group[weight.name]: weight.view
             for group in (self._masters, self._average_masters, self.raw_weights)
-            for weight in [*trained, *self._statistics.values()]
+            for weight in [*trained, *self._averaged_statistics]
             if weight.name in group
         }
         """The state that starts as a copy of a weight, each with that weight."""
@@ -159,13 +154,14 @@ class Optimizer:
         return step.with_ops([start, *step.ops, *averaging, finish])
 
     def _average_statistics(self, scales_loss: bool) -> Iterable[Op]:
-        column = Coefficients._fields.index("average_gain")
+        """They have no `ApplyGradient` to do this."""
+        column = Coefficients._fields.index("average_gain")  # the same in every group
         gain = value(self.coefficients.reshape(-1).slice(0, range(column, column + 1)))
-        if scales_loss:
+        if scales_loss:  # a step that has overflowed changes nothing
             gain = if_norm_is_finite(gain, 0)
-        for name, weight in self._statistics.items():
-            average = value(weight.view)
-            yield assign(weight.view, average + gain * (value(self.raw_weights[name]) - average))
+        for weight in self._averaged_statistics:
+            average, raw = value(weight.view), value(self.raw_weights[weight.name])
+            yield assign(weight.view, average + gain * (raw - average))
 
 
 def _moment_names(keys: OptimizerKeys) -> tuple[str, ...]:

@@ -50,7 +50,7 @@ def build(
         called = [pool.name for pool in linked.executable.pools if pool.kind is PoolKind.CODE]
         interface = kernels.for_target(baseline).get(function.name for function in functions)
         code = join_kernels(kernels.get([*called, *THREAD_KERNELS]) | interface)
-        image = ImageWriter(steps, linked, code.offsets).write(saved, constants)
+        image = ImageWriter(steps, linked, code.offsets, saved).write(constants)
         layout = image.record.layout
         memory_bytes = layout.workspaces + model.threads * layout.workspace_bytes
         peak = program_bytes(steps) + len(code.content) + len(image.content) + memory_bytes

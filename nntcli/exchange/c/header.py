@@ -78,7 +78,7 @@ class Header:
         if schedule_steps:
             about = "The learning rate's schedule spans this many calls of net_train."
             yield self._defines(about, {"SCHEDULE_STEPS": schedule_steps})
-        if position := steps.position:
+        if position := steps.position_arguments:
             sizes = {f"POSITION_{each.kind.upper()}_SIZE": each.size for each in position}
             yield self._defines("For net_continue.", {"MAX_POSITIONS": steps.max_positions} | sizes)
 

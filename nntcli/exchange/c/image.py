@@ -88,22 +88,28 @@ class _Words:
 
 
 class ImageWriter:
-    def __init__(self, steps: ExportedSteps, linked: Linked, code: Mapping[str, int]) -> None:
-        """`code` has the offset of each kernel in the object."""
+    def __init__(
+        self, steps: ExportedSteps, linked: Linked, code: Mapping[str, int], saved: Checkpoint
+    ) -> None:
+        """`code` has the kernels' offsets. `saved` outlines what `net_save` writes."""
         self._steps, self._linked, self._code = steps, linked, code
         self._executable, self._words = linked.executable, _Words()
         self._keys = steps.model.spec.model
         self._max_threads = MAX_THREADS
         if self._keys.memory_budget:
             self._max_threads = min(steps.model.threads, MAX_THREADS)
+        self._file_header, self._file_entries = _header_of(saved)
+        self._tensor_numbers = {name: number for number, name in enumerate(self._file_entries)}
+        self._layout, self._starts = self._lay_out(len(self._file_entries))
 
-    def write(self, saved: Checkpoint, constants: Mapping[View, NDArray[Any]]) -> WrittenImage:
-        """`saved` outlines what `net_save` writes. `constants` are the controls' first values."""
+    def write(self, constants: Mapping[View, NDArray[Any]]) -> WrittenImage:
+        """`constants` are the controls' first values."""
         steps, executable, words = self._steps, self._executable, self._words
-        header, entries = _header_of(saved)
-        self._numbers = {name: number for number, name in enumerate(entries)}
-        self._layout, self._starts = self._lay_out(len(entries))
-        kernels, folder, position = executable.kernels, self._keys.fsu_path, steps.position
+        kernels, folder, position = (
+            executable.kernels,
+            self._keys.fsu_path,
+            steps.position_arguments,
+        )
         lengths = zip(steps.sequence_runs, steps.sequence_lengths, strict=True)
         image = Image(
             features=words.of_list(needed_features(executable.target)),
@@ -117,12 +123,12 @@ class ImageWriter:
             uses_files=any(pool.kind is PoolKind.FILE for pool in executable.pools),
             swap_file_bytes=self._linked.layout.swap_file.size,
             swap_folder=words.of_bytes(fsencode(folder.absolute()) + b"\0") if folder else NOTHING,
-            weight_file=self._weight_file(header, entries),
+            weight_file=self._weight_file(self._file_header, self._file_entries),
             inputs=words.of_list(map(self._array, steps.inputs)),
             labels=words.of_list(map(self._array, steps.labels)),
             outputs=words.of_list(map(self._array, steps.outputs)),
             predictions=words.of_list(
-                self._entry(n, j.batch) for n, j in steps.predictions.items()
+                self._entry(name, job.batch) for name, job in steps.predictions.items()
             ),
             train=self._entry(TRAIN),
             undo=self._entry(UNDO),
@@ -171,8 +177,8 @@ class ImageWriter:
             case PoolKind.FILE if pool == self._linked.layout.swap_file:
                 return Place(Area.SWAP_FILE, offset)
             case PoolKind.FILE:
-                return Place(Area.WEIGHT_FILE, self._numbers[pool.name])
-            case _:
+                return Place(Area.WEIGHT_FILE, self._tensor_numbers[pool.name])
+            case _:  # the C library's `syscall` and the prefetcher
                 return Place(Area[pool.name.upper()], 0)
 
     def _offset_of(self, control: str) -> int:

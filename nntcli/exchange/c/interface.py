@@ -61,7 +61,7 @@ CLOSE = Function(
 
 def functions_of(steps: ExportedSteps) -> list[Function]:
     functions = [OPEN, PREDICT]
-    if steps.position:
+    if steps.position_arguments:
         functions.append(CONTINUE)
     if steps.trains:
         functions += [TRAIN, SAVE]

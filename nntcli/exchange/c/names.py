@@ -15,7 +15,7 @@ KEYWORDS = (
 )
 """Of C and C++, as far as a file might be called so."""
 
-TAKEN = "NULL linux main std unix iconv mq sem shm"
+TAKEN = "NULL linux main std unix fts iconv mq sem shm"
 """Compilers define the first five. The others' NAME_open would replace that of the C library."""
 
 

@@ -36,7 +36,7 @@ def program_bytes(steps: ExportedSteps) -> int:
     """What a budget leaves to the program itself: with a batch, one prediction and the stacks."""
     batch = steps.model.spec.model.batch_size if steps.trains else 1
     values = batch * sum(argument.size for argument in steps.inputs + steps.labels)
-    values += sum(argument.size for argument in (*steps.outputs, *(steps.position or ())))
+    values += sum(argument.size for argument in (*steps.outputs, *(steps.position_arguments or ())))
     return PROGRAM_BYTES + FLOAT32.bytes_of(values) + STACK_BYTES * steps.model.threads
 
 

@@ -75,7 +75,7 @@ class ExportedSteps:
         return sorted(self._sequence_models, reverse=True)
 
     @property
-    def position(self) -> tuple[Argument, Argument] | None:
+    def position_arguments(self) -> tuple[Argument, Argument] | None:
         """The input and the output for one position, if the model can continue a sequence."""
         if model := self._sequence_models.get(1):
             return self._inputs_of(model)[0], self._outputs_of(model)[0]
