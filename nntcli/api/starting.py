@@ -26,6 +26,7 @@ from nntcli.data.task import Task, TaskKind
 from nntcli.errors import InputError
 from nntcli.exchange.description import Values
 from nntcli.exchange.starters.choice import design_for
+from nntcli.exchange.starters.design import rare_class_advice
 from nntcli.exchange.starters.text import starter_text
 from nntcli.graph.lowering import Mode
 from nntcli.training.metrics import Metrics
@@ -87,7 +88,7 @@ def write_starter(request: InitRequest, listener: Listener) -> Starter:
         text = starter_text(design, as_values(overrides), request.target.parent)
         check_trainable(text, overrides, request.target, listener)
     replace_text(request.target, text)
-    return Starter(task, design.remarks)
+    return Starter(task, [*design.remarks, *rare_class_advice(task, as_values(overrides))])
 
 
 @contextmanager

@@ -144,7 +144,14 @@ def _folder_task(path: Path, medium: Medium, listener: Listener) -> Task:
     if training != path:
         roles |= {f"{folder.name}/": name for name, folder in folders.items()}
     sets = {name: {"path": folder} for name, folder in folders.items()}
-    return Task(found.total, Shape(1, 1, 1), Target(len(found.classes)), sets, roles)
+    return Task(
+        found.total,
+        Shape(1, 1, 1),
+        Target(len(found.classes)),
+        sets,
+        roles,
+        class_counts=found.classes,
+    )
 
 
 def _some_paths(task: Task, medium: Medium, count: int) -> list[str]:
@@ -166,11 +173,22 @@ def _archive_task(path: Path, task_kind: TaskKind | None) -> Task:
                 x.name, f"a sample has the shape {sizes}", "It can be C:H:W, H:W or W."
             )
         target = _target_of(x, labels, task_kind)
+        counts = _class_counts(labels[0]) if target.has_classes else {}
     if len(sizes) == 3 and sizes[0] > MAX_CHANNELS >= sizes[2]:
         sizes = sizes[2], sizes[0], sizes[1]
     label = f"label: {target.size} {'classes' if target.has_classes else 'number(s)'}"
     roles = {"x": f"input: {Shape.of(sizes)}", "y": label}
-    return Task(x.count, Shape.of(sizes), target, {name: {"path": path} for name in sets}, roles)
+    keys = {name: {"path": path} for name in sets}
+    return Task(x.count, Shape.of(sizes), target, keys, roles, class_counts=counts)
+
+
+def _class_counts(labels: StoredArray) -> dict[str, int]:
+    """The labels are class numbers or one-hot rows."""
+    counts = Counter[int]()
+    for _, chunk in labels.chunks():
+        numbers = chunk.argmax(1) if labels.size > 1 else chunk.ravel().astype(int)
+        counts.update(numbers.tolist())
+    return {str(number): count for number, count in counts.items()}
 
 
 def _target_of(x: StoredArray, labels: Sequence[StoredArray], task_kind: TaskKind | None) -> Target:

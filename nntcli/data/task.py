@@ -1,5 +1,6 @@
 """What `init` finds out about some data: the model's input, its target, and the data's keys."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from nntcli.config.values import Shape
@@ -23,6 +24,7 @@ class Task(NamedTuple):
     predicts_tokens: bool = False  # the labels are the texts' own next tokens
     has_picture_files: bool = False  # arrays of the same shape may be something else
     sample_rate: int = 0  # if a sample is a clip of sound
+    class_counts: Mapping[str, int] = {}  # the training samples of each class that has any
     numbers: int | None = None
     """If a sample is one row of a table, how many of its values are numbers. They come first; the
     rest are markers and one-hot categories."""

@@ -21,6 +21,16 @@ TRUNK = [
     {"type": "ensemble_dense", "members": MEMBERS, "unit": 6, "activation": "tanh"},
     {"type": "ensemble_dense", "unit": 4},
 ]
+TABLE_MODEL = [
+    source(40),
+    {"type": "smooth_clip"},
+    {"type": "number_embedding", "numbers": 30},
+    {"name": "first", "type": "ensemble_dense", "members": 3, "unit": 48, "activation": "relu"},
+    {"type": "dropout", "dropout_rate": 0.1},
+    {"type": "ensemble_dense", "unit": 48, "activation": "relu"},
+    {"type": "ensemble_dense", "unit": 3},
+    {"type": "ensemble_mean", "activation": "softmax"},
+]
 
 
 def loss_of_members(runner, weights, monkeypatch):
@@ -82,3 +92,19 @@ def test_members_may_share_their_input(engine, keys):
 def test_members_must_match_the_channels(engine):
     with pytest.raises(InputError, match="2 members need 1 or 2 channels"):
         runner_for(engine, source("3:1:4"), {"type": "ensemble_dense", "unit": 3, "members": 2})
+
+
+@pytest.mark.parametrize("class_numbers", [False, True])
+def test_class_weights_apply_to_each_member(engine, monkeypatch, class_numbers):
+    mean = {"type": "ensemble_mean", "activation": "softmax"}
+    options = {"loss": "cross", "class_weight": "balanced", "class_numbers": class_numbers}
+    runner = runner_for(engine, *TRUNK, mean, **options)
+    factors, before, (labels,) = np.array([0.5, 1, 2, 4]), runner.weights, runner.labels
+    (class_weights,) = runner.model.graph.class_weights.values()
+    runner.array(class_weights.present)[...] = factors
+    loss = runner.step(poison=True)[0]
+    labels *= (labels * factors).sum(-1, keepdims=True)  # a row's loss is linear in its label
+    assert loss == pytest.approx(loss_of_members(runner, before, monkeypatch), rel=1e-4)
+    check_gradients(
+        runner, before, lambda changed: loss_of_members(runner, before | changed, monkeypatch)
+    )

@@ -31,6 +31,7 @@ from tests.harness import (
     source,
     trainer_for,
 )
+from tests.layers.test_ensembles import TABLE_MODEL
 from tests.marks import sweep
 from tests.memory.runs import (
     AVERAGING,
@@ -65,6 +66,17 @@ def test_recomputing_and_swapping_change_no_bit(squeezed, engine, monkeypatch, s
         session = squeezed(model, SETS, share)
         assert_same_bits(expected, trained(session))
     assert reads_from_files(session)
+
+
+def test_an_ensemble_can_be_swapped_sliced_and_split(squeezed, engine):
+    model = with_data(model_text(TABLE_MODEL, model={"loss": "cross"}), AVERAGING)
+    write_data(model, engine)
+    expected = trained(squeezed(model, SETS))
+    assert_same_bits(expected, trained(squeezed(model, SETS, 0, slice_values=2000)))
+    scores, weights = trained(squeezed(model, SETS, 0, piece=4))
+    np.testing.assert_allclose(scores, expected[0], rtol=1e-5)
+    for name, values in weights.items():
+        np.testing.assert_allclose(values, expected[1][name], atol=1e-5, err_msg=name)
 
 
 @pytest.mark.parametrize("seed", sweep(range(3000, 3030), quick=1))

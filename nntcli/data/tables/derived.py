@@ -37,20 +37,25 @@ def derive(parsed: Parsed, column: Feature, marks_gaps: bool, is_index: bool) ->
     return [*features, replace(column, part="missing")] if is_marked else features
 
 
-def frequent_categories(parsed: Parsed, column: Feature) -> dict[str, int]:
-    """Returns the categories that get an index of their own, with their numbers of rows.
-
-    One such as NA always does, since its cells would otherwise be missing values.
-    """
+def count_categories(parsed: Parsed, column: Feature) -> dict[str, int]:
+    """Returns the number of rows of each category."""
     counts = dict.fromkeys(column.categories, 0)
     spellings = parsed.spellings[column.name]
     _, *numbers, _ = renumbering(list(spellings), column.categories)
     for number, rows in zip(numbers, spellings.values(), strict=True):
         if number >= 0:
             counts[column.categories[int(number)]] += rows
+    return counts
+
+
+def frequent_categories(parsed: Parsed, column: Feature) -> dict[str, int]:
+    """Returns the categories that get an index of their own, with their numbers of rows.
+
+    One such as NA always does, since its cells would otherwise be missing values.
+    """
     return {
         name: rows
-        for name, rows in counts.items()
+        for name, rows in count_categories(parsed, column).items()
         if rows >= MIN_ROWS_OF_INDEX or name == EMPTY or is_missing(name)
     }
 

@@ -1,6 +1,7 @@
 """What a starter model consists of, and the choices that all kinds of data share."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from nntcli.config.data_sets import Scaling
@@ -10,6 +11,7 @@ from nntcli.exchange.description import Values
 
 TARGET_STEP_COUNT = 8000
 EMBEDDING_WIDTH = 8
+RARE_CLASS_RATIO = 10  # the commonest class has at least this many times its samples
 
 Overrides = Mapping[str, Values]
 """The user's own keys, by section."""
@@ -55,7 +57,30 @@ def model_section(task: Task, overrides: Overrides, batch: int, epochs: int) -> 
 
 def is_validated(model: Values, task: Task, overrides: Overrides) -> bool:
     split = overrides.get("model", {}).get("validation_split", model.get("validation_split"))
+    with suppress(ValueError):  # an override is text, whose mistakes are reported later
+        split = float(str(split))
     return bool(split) or "valid_set" in {*task.sets, *overrides}
+
+
+def is_balanced(overrides: Overrides) -> bool:
+    return str(overrides.get("model", {}).get("class_weight")).lower() == "balanced"
+
+
+def rare_class_advice(task: Task, overrides: Overrides) -> list[str]:
+    """Weighing the classes is left to the user, since it trades one kind of mistake for another."""
+    counts = task.class_counts
+    if not counts or is_balanced(overrides):
+        return []
+    rarest = min(counts, key=counts.__getitem__)
+    if counts[rarest] * RARE_CLASS_RATIO > max(counts.values()):
+        return []
+    advice = (
+        f"The class {rarest[:40]!r} is rare: {counts[rarest]:,} of {sum(counts.values()):,}. "
+        "Accuracy can be high even if it is never found, so check its recall with `nntcli eval`. "
+        "To find more of it, at the cost of more false alarms, set `class_weight: balanced` and "
+        "`monitor: balanced_accuracy` under `model`."
+    )
+    return [advice]
 
 
 def data_sections(task: Task, overrides: Overrides) -> dict[str, Values]:

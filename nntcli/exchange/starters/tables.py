@@ -17,6 +17,7 @@ from nntcli.exchange.starters.design import (
     head_comment,
     index_layers,
     input_layer,
+    is_balanced,
     is_validated,
     model_section,
 )
@@ -65,7 +66,9 @@ def _sections(task: Task, overrides: Overrides, sizes: Sizes) -> dict[str, Value
         model["validation_split"] = 0.1
     if is_validated(model, task, overrides):
         # Accuracy moves in steps, so on a small validation set its best epoch is mostly luck.
-        model |= {"monitor": "loss", "patience": max(epochs * 2 // 5, 3)}
+        # But the validation loss is not weighted, so it would undo a balancing of the classes.
+        model["monitor"] = "balanced_accuracy" if is_balanced(overrides) else "loss"
+        model["patience"] = max(epochs * 2 // 5, 3)
     optimizer: Values = {"type": "adamw", "learning_rate": 0.004}
     if "type" not in overrides.get("optimizer", {}):
         optimizer |= {"beta2": 0.95, "weight_decay": 0.01}

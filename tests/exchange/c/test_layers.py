@@ -9,6 +9,7 @@ from nntcli.layers.loss import Labelled
 from tests.exchange.c.library import Library, check_model, write_records
 from tests.exchange.c.programs import export_object, needs
 from tests.harness import dense, model_text, source
+from tests.layers.test_ensembles import TABLE_MODEL
 from tests.layers.test_every_type import CASES, KINDS
 from tests.marks import sweep
 from tests.random_graphs import random_model
@@ -32,6 +33,12 @@ def test_a_layer(folder, random, kind):
 def test_a_random_graph(folder, random, seed):
     Path("model.yaml").write_text(random_model(seed, dropout_rate=0.2, train_set=TRAIN_SET))
     check_model(*write_records(random, 64), seed=seed)
+
+
+def test_an_ensemble(folder, random):
+    model = {"loss": "cross", "batch_size": 5}
+    Path("model.yaml").write_text(model_text(TABLE_MODEL, model=model, train_set=TRAIN_SET))
+    check_model(*write_records(random, 10))
 
 
 FIRST_LAYERS = [

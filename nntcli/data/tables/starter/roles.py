@@ -79,6 +79,7 @@ def table_task(path: Path, keys: TableKeys, task_kind: TaskKind | None, listener
         sets={"train_set": found},
         roles={source.layout.names[n]: role for n, role in roles.items()},
         is_sequence=window > 1,
+        class_counts=table.class_counts if target.has_classes else {},
         numbers=sum(each.is_number for each in features) if window == 1 else None,
         index_sizes=tuple(len(each.categories) for each in features if each.is_index),
     )

@@ -20,7 +20,7 @@ from nntcli.data.tables.categories import sampled_columns, spellings_by_category
 from nntcli.data.tables.cells import MAX_NUMERIC_CATEGORIES, is_missing, is_numeral
 from nntcli.data.tables.columns import stated_positions, text_positions
 from nntcli.data.tables.dates import is_date, why_no_date
-from nntcli.data.tables.derived import derive, frequent_categories
+from nntcli.data.tables.derived import count_categories, derive, frequent_categories
 from nntcli.data.tables.missing_values import count_missing
 from nntcli.data.tables.parsing import (
     MAX_CATEGORIES,
@@ -80,6 +80,7 @@ class TableFacts(NamedTuple):
     columns: list[ColumnFacts]
     label_numbers: Counter[float]  # the first label's value counts; empty if there are too many
     is_linear: bool | None  # whether the inputs rise or fall with the label; see `Trend`
+    class_counts: dict[str, int]  # the rows of each value of the first label, if those are classes
 
 
 def describe_table(
@@ -95,7 +96,11 @@ def describe_table(
             is_input = not (position in labels or column.is_unique or column.is_copy)
             if numbers and is_input and not column.categories:
                 trend.add(values)
-        return TableFacts(survey.parsed.values.count, columns, numbers, trend.is_linear)
+        if (label := survey.features[labels[0]]).categories:
+            counts = count_categories(survey.parsed, label)
+        else:
+            counts = {f"{number:.15g}": rows for number, rows in numbers.items()}
+        return TableFacts(survey.parsed.values.count, columns, numbers, trend.is_linear, counts)
 
 
 class _Survey:
