@@ -72,7 +72,7 @@ def test_the_header_describes_dates_markers_and_indices(folder):
         dense("out", 2, activation="softmax"),
     ]
     keys = {"path": "train.csv", "dates": "day", "indices": "shop", "missing": "mark"}
-    write_model(layers, train_set=keys | {"standardize": "robust"})
+    write_model(layers, {"batch_size": 4}, keys | {"standardize": "robust"})
     # The second row has each part's FILL.
     numbers = [[1, 1, 2, 6.5], [4, 1, 2, 6.5], [59, 3, 1, 0], [4, 1, 5, 12]]
     x = np.column_stack([numbers, np.eye(7)[[4, 0, 6, 0]], [0, 1, 0, 0]])
