@@ -88,11 +88,8 @@ class Start:
             self._settings |= data_settings(sets.by_name)
         if self.resumed:
             check_same(self.resumed.last, self._settings)
-            batch_ends = range(0, samples, spec.model.batch_size)
-            if sets.by_name["train_set"].texts:  # their batches differ in size
-                batch_ends = range(samples)
-            if self.progress.samples != samples and self.progress.samples not in batch_ends:
-                cause = "it stopped at a sample where no batch of this run ends"
+            if not 0 <= self.progress.samples <= samples:
+                cause = f"it is damaged: it stopped at sample {self.progress.samples} of {samples}"
                 raise InputError(self.resumed.last.path, cause)
         return sets
 

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from nntcli.api.runs import start_training
 from nntcli.data.listener import Listener
 from nntcli.graph.lowering import Mode
 from nntcli.training.session import Session
@@ -98,6 +99,25 @@ def test_a_run_stopped_again_and_again(folder, engine, settings):
         stops.add(trainer.progress.samples)
     assert {80, 160, 203} <= stops  # the last of them is in validation
     assert outcome("parts") == outcome("whole")
+
+
+def test_a_run_stopped_between_two_shortened_batches_resumes():
+    """203 samples would end in a batch of one, so the batch norm gets 102 and 101 instead."""
+    paths = "train_set.path=train.npz", "valid_set.path=test.npz", "test_set.path=test.npz"
+    model = build(MODEL, *paths, "model.batch_size=202", "model.epochs=1")
+    options = TrainOptions(save_path=Path("w.safetensors"), resume_from=Path("w.safetensors"))
+
+    def run(steps):
+        asked = count()
+        with ExitStack() as stack:
+            training = start_training(
+                model, options, Listener(), stack, lambda: next(asked) >= steps
+            )
+            list(training.trainer.epochs())
+        return training.trainer.progress
+
+    assert run(1).samples == 102
+    assert run(np.inf)[:2] == (1, 2)
 
 
 def arguments_for(folder, name="w.safetensors", best=None):
