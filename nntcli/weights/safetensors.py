@@ -211,7 +211,7 @@ def read_header(file: TensorFile) -> Header:
 
 
 def _with_packed(header: Header, path: Path) -> Header:
-    if not _has_packed_weights(header.metadata):
+    if PACKED_KEY not in header.metadata:
         return header
     from nntcli.weights.packed_tensors import parse_record, with_packed
 
@@ -219,13 +219,9 @@ def _with_packed(header: Header, path: Path) -> Header:
     return header._replace(tensors=with_packed(header.tensors, views, path))
 
 
-def _has_packed_weights(metadata: dict[str, str]) -> bool:
-    return PACKED_KEY in metadata and "nntcli_format" in metadata
-
-
 def _with_scales(header: Header, path: Path) -> Header:
     stored = (each for each in header.tensors.values() if isinstance(each, StoredTensor))
-    text = header.metadata.get(QUANTIZED_KEY, "") if "nntcli_format" in header.metadata else ""
+    text = header.metadata.get(QUANTIZED_KEY, "")
     if not (text or any(each.dtype.is_quantized for each in stored)):
         return header
     from nntcli.weights.quantized_tensors import parse_record, with_scales
@@ -259,9 +255,11 @@ def _parse_header(file: TensorFile) -> Header:
     # If the version itself is damaged, the checksum still shows it.
     if version >= CHECKSUM_VERSION or len(metadata.get(CHECKSUM_KEY, "")) == NUMBER_DIGITS:
         _verify_checksum(file, data_start)
+    if "nntcli_format" not in metadata:  # another program may mean other things by the same keys
+        metadata = {}
     defaults = Progress._field_defaults.items()
     progress = Progress(*(type(default)(metadata.get(key, default)) for key, default in defaults))
-    dtypes = DTYPES | INTEGER_DTYPES | (WORD_DTYPES if _has_packed_weights(metadata) else {})
+    dtypes = DTYPES | INTEGER_DTYPES | (WORD_DTYPES if PACKED_KEY in metadata else {})
     tensors = {
         name: _parse_entry(file, data_start, dtypes, name, entry) for name, entry in entries.items()
     }

@@ -194,6 +194,14 @@ def test_safetensors_of_another_model_are_refused(folder, change, message):
         load_weights(Path("w.safetensors"), checkpoint())
 
 
+@pytest.mark.parametrize("notes", [{"epoch": "2.5"}, {"epoch": "9", "preparation": "resized"}])
+def test_another_programs_metadata_is_not_taken_for_ours(folder, notes):
+    weights = {name: np.ascontiguousarray(each) for name, each in checkpoint().arrays().items()}
+    save_file(weights, "w.safetensors", notes)
+    assert load_weights(Path("w.safetensors"), checkpoint()).progress == Progress()
+    assert open_weights(Path("w.safetensors")).preparation is None
+
+
 def test_damaged_or_newer_safetensors_are_refused(folder):
     path = Path("w.safetensors")
     overwrite(path, checkpoint(), COUNTERS)
