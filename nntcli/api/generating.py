@@ -68,7 +68,7 @@ class Generation:
         self._pieces = self._owner = None
 
     def _generate(self, generator: Generator, prompt: Prompt, sampling: Sampling) -> Iterator[int]:
-        end_tokens = prompt.tokenizer.end_tokens if prompt.tokenizer else []
+        stop_tokens = prompt.tokenizer.stop_tokens if prompt.tokenizer else []
         start = perf_counter()
         batch = np.array([prompt.tokens])
         for (token,) in generator.generate(batch, prompt.most_new_tokens, sampling):
@@ -77,7 +77,7 @@ class Generation:
             else:
                 self.prompt_seconds = perf_counter() - start
             self.tokens.append(token)
-            if token in end_tokens:
+            if token in stop_tokens:
                 self.stop_reason = "end_token"
                 return
             yield token

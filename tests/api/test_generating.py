@@ -63,6 +63,14 @@ def test_whole_characters_stream_until_the_end_token(reciter):
     assert list(network.generate("Hi", 2)) == []  # two bytes of a character
 
 
+def test_it_stops_at_the_end_of_a_turn_that_the_settings_do_not_name(reciter):
+    settings = {"eos_token": "<|endoftext|>", "chat_template": CHAT_TEMPLATE}  # as a base model's
+    Path("tokenizer/tokenizer_config.json").write_text(json.dumps(settings))
+    network, _ = reciter
+    generation = network.generate("Hi", 50)
+    assert ("".join(generation), generation.tokens[-1]) == (ANSWER, END_OF_TURN)
+
+
 def test_the_command_prints_no_control_sequence_and_reports_the_text(reciter):
     _, tokenizer = reciter
     options = "--prompt", "1,2,3", "--generate", 50

@@ -40,6 +40,13 @@ class AnswerFinder:
             yield Part(chat[start:end], is_scored=True)
             done = end
 
+    @property
+    def turn_end(self) -> str | None:
+        """The text of the token that ends an answer, if there is one."""
+        ending, _ = self._closing
+        found = _any_of(self._special_tokens + self._end_tokens).search(ending)
+        return found[0] if found else None
+
     def _span(
         self, chat: str, messages: Sequence[Message], turn: int, tools: object
     ) -> tuple[int, int]:

@@ -148,11 +148,28 @@ class Tokenizer:
 
     @cached_property
     def end_tokens(self) -> list[int]:
-        """The tokens at which generating stops. The first is the one that ends a text."""
+        """As the folder's settings name them. The first is the one that ends a text."""
         text = self.folder.special_tokens.get("eos_token")
         own = self._backend.token_to_id(text) if text else None
         stated = self.folder.token_numbers("eos_token_id")
         return stated if own is None else [own, *(token for token in stated if token != own)]
+
+    @cached_property
+    def stop_tokens(self) -> list[int]:
+        """Generating stops at the end tokens, and at the one that ends the template's answers.
+
+        A base model such as Qwen2.5 does not name the latter, but learns it from chats.
+        """
+        if not self.template:
+            return self.end_tokens
+        from nntcli.data.text.chats import AnswerFinder
+
+        try:
+            text = AnswerFinder(self.template, self.special_texts, self.end_texts).turn_end
+        except InputError:  # the template refuses a plain question and answer
+            return self.end_tokens
+        own = [self._backend.token_to_id(text)] if text else []
+        return list(dict.fromkeys(self.end_tokens + own))
 
     @cached_property
     def template(self) -> "ChatTemplate | None":

@@ -113,7 +113,7 @@ def _add_sentencepiece(
 
 
 def _add_special_tokens(writer: gguf.GGUFWriter, tokenizer: Tokenizer, tokens: list[str]) -> None:
-    ends = [token for token in tokenizer.end_tokens if token < len(tokens)]
+    ends = [token for token in tokenizer.stop_tokens if token < len(tokens)]
     before, after = tokenizer.around
     if len(before) > 1 or after not in ([], ends[:1]):
         cause = "it puts other tokens around a text than llama.cpp's one start and one end token"
