@@ -7,9 +7,10 @@ minute of the day. Each repeats even in a column whose cells all differ, and is 
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from functools import lru_cache
-from math import inf, nan
+from math import inf, isfinite, nan
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +19,7 @@ from nntcli.data.preparation import DateOrder, DatePart
 from nntcli.data.tables.cells import is_missing
 from nntcli.errors import KeyHint
 
-EPOCH, UTC_EPOCH = datetime(1970, 1, 1), datetime(1970, 1, 1, tzinfo=UTC)
+EPOCH = datetime(1970, 1, 1)
 HOUR, DAY = 3600, 86400
 WEEKDAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
 FIRST_PARTS = {"dmy": "day", "mdy": "month", "ymd": "year"}
@@ -41,6 +42,14 @@ _NEEDS_ORDER = re.compile(r"\s*\d\d?[-/.]\d\d?[-/.]\d")
 _CLOCK = re.compile(r"(?<![^ T])(\d\d?:\d\d):?((?<=:)[0-5]\d(?:\.\d+)?|(?<!:))")
 _BEFORE_CLOCK = re.compile(r"(,? +|T)$")
 _LONGEST_CELL = 64
+
+
+class _Piece(NamedTuple):
+    """A cell's day, or its minute of the day."""
+
+    seconds: float  # from 1970 or from midnight
+    form: str  # for `strftime`
+    zone: float = 0  # the seconds that its clock is ahead of UTC
 
 
 def read_times(
@@ -66,7 +75,7 @@ def find_order(cells: Iterable[str]) -> DateOrder:
             possible = possible.intersection(_orders_of(cell)) or possible
             if len(possible) == 1:
                 return possible.pop()
-        elif _moment(cell, "any"):
+        elif isfinite(_seconds(cell, "any")):
             break
     return "any"
 
@@ -97,14 +106,13 @@ def write_time(seconds: float, example: str, order: DateOrder) -> str:
     Numbers get their leading zeros. A rare form of ISO 8601, such as a week date, becomes the
     usual one.
     """
-    known = _moment(example, order)
-    assert known
-    moment = EPOCH + timedelta(seconds=seconds) + (known.utcoffset() or timedelta())
+    zone = round(_seconds(example, order) - _seconds(example, order, is_local=False))
+    moment = EPOCH + timedelta(seconds=seconds + zone)
     start, minute, seconds_text, end = _cut(example)
     day, clock = _day(start, order), _clock(minute + end)
     if not (day and clock):
-        return moment.replace(tzinfo=known.tzinfo).isoformat()
-    form = (day[1] + clock[1]).replace("%z", end.strip())
+        return moment.replace(tzinfo=datetime.fromisoformat(example).tzinfo).isoformat()
+    form = (day.form + clock.form).replace("%z", end.strip())
     if digits := len(seconds_text.partition(".")[2]):
         moment += timedelta(seconds=0.5 / 10**digits)  # so that cutting the digits rounds them
         form = form.replace("%M", "%M:%S." + f"{moment:%f}"[:digits])
@@ -129,32 +137,27 @@ def date_part(seconds: NDArray[np.float64], part: DatePart) -> NDArray[np.float6
 
 
 def _orders_of(cell: str) -> list[DateOrder]:
-    return [order for order in _ORDERED_DAYS if _moment(cell, order)]
+    return [order for order in _ORDERED_DAYS if isfinite(_seconds(cell, order))]
 
 
-def _seconds(cell: str, order: DateOrder, is_local: bool) -> float:
-    if not (moment := _moment(cell, order)):
-        return nan if is_missing(cell) else inf
-    if not moment.tzinfo:
-        return (moment - EPOCH).total_seconds()
-    if is_local:
-        return (moment.replace(tzinfo=None) - EPOCH).total_seconds()
-    return (moment - UTC_EPOCH).total_seconds()
-
-
-def _moment(cell: str, order: DateOrder) -> datetime | None:
+def _seconds(cell: str, order: DateOrder, is_local: bool = True) -> float:
     if cell[:4].isdigit():
         try:  # `suppress` would take longer than the parsing
-            return datetime.fromisoformat(cell)
+            return _since_epoch(datetime.fromisoformat(cell), is_local)
         except ValueError:
             pass
-    if len(cell) > _LONGEST_CELL or not cell.strip():
-        return None
-    start, minute, seconds, end = _cut(cell)
-    if not ((day := _day(start, order)) and (clock := _clock(minute + end))):
-        return None
-    moment = datetime.combine(day[0], clock[0].timetz())
-    return moment + timedelta(0, float(seconds)) if seconds else moment
+    if len(cell) <= _LONGEST_CELL:
+        start, minute, seconds, end = _cut(cell)
+        if (start or minute) and (day := _day(start, order)) and (clock := _clock(minute + end)):
+            local = day.seconds + clock.seconds + float(seconds or 0)
+            return local if is_local else local - clock.zone
+    return nan if is_missing(cell) else inf
+
+
+def _since_epoch(moment: datetime, is_local: bool) -> float:
+    if not moment.tzinfo:
+        return (moment - EPOCH).total_seconds()
+    return _since_epoch(moment.replace(tzinfo=None), True) if is_local else moment.timestamp()
 
 
 def _cut(cell: str) -> list[str]:
@@ -164,21 +167,27 @@ def _cut(cell: str) -> list[str]:
 
 
 @lru_cache(maxsize=2**14)
-def _day(text: str, order: DateOrder) -> tuple[datetime, str] | None:
+def _day(text: str, order: DateOrder) -> _Piece | None:
     if not text:
-        return EPOCH, ""
-    if order != "any":
-        day, separator, *_ = *_BEFORE_CLOCK.split(text), ""
-        found = _first_match(day, _ORDERED_DAYS[order] + _CLEAR_DAYS)
-        return found and (found[0], found[1] + separator)
-    readings = list(filter(None, (_day(text, each) for each in _ORDERED_DAYS)))
-    is_clear = len(readings) > 1 and len({day for day, _ in readings}) == 1
-    return readings[0] if is_clear else None
+        return _Piece(0, "")
+    if order == "any":
+        readings = list(filter(None, (_day(text, each) for each in _ORDERED_DAYS)))
+        is_clear = len(readings) > 1 and len({each.seconds for each in readings}) == 1
+        return readings[0] if is_clear else None
+    day, separator, *_ = *_BEFORE_CLOCK.split(text), ""
+    if not (found := _first_match(day, _ORDERED_DAYS[order] + _CLEAR_DAYS)):
+        return None
+    moment, form = found
+    return _Piece((moment - EPOCH).total_seconds(), form + separator)
 
 
 @lru_cache(maxsize=2**12)
-def _clock(text: str) -> tuple[datetime, str] | None:
-    return _first_match(text, _CLOCKS if text else [""])
+def _clock(text: str) -> _Piece | None:
+    if not (found := _first_match(text, _CLOCKS if text else [""])):
+        return None
+    moment, form = found
+    zone = (moment.utcoffset() or timedelta()).total_seconds()
+    return _Piece(moment.hour * HOUR + moment.minute * 60, form, zone)
 
 
 def _first_match(text: str, forms: Sequence[str]) -> tuple[datetime, str] | None:
