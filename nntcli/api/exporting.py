@@ -10,6 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
+from nntcli.api.adapter_files import trained_part
 from nntcli.api.merging import LoraMerge
 from nntcli.api.weights import preparation_of, saved_weights
 from nntcli.config.load import load_spec
@@ -27,7 +28,6 @@ from nntcli.training.model import Model
 from nntcli.weights.atomic import check_suffix, check_writable, creating_folder, draft_of, replacing
 from nntcli.weights.backups import back_up, replace_with_backup, restore_base_mark
 from nntcli.weights.checkpoint import Checkpoint, FileType, Progress
-from nntcli.weights.loading import ADAPTERS_KEY, WeightSource, checksum_of_weights
 from nntcli.weights.nntrainer_bin import companion_of, is_bin
 from nntcli.weights.saving import files_of, save_temporary, save_weights
 from nntcli.weights.store import WeightStore
@@ -105,7 +105,7 @@ def export(
         if merge:
             checkpoint = merge.weights(checkpoint.arrays())
         elif lora == "only":
-            checkpoint = _trained_part(model, checkpoint, source)
+            checkpoint = trained_part(model, source, _file_types(model))
     exported = merge.model if merge else model
     for path in paths:
         if path.suffix.lower() in MODEL_SUFFIXES:
@@ -331,16 +331,3 @@ def _merge_adapters(model: Model, notice: Notice) -> LoraMerge:
             "export it with --lora merge --output merged.yaml."
         )
     return merge
-
-
-def _trained_part(model: Model, weights: Checkpoint, source: WeightSource) -> Checkpoint:
-    """What training changes: trained weights, and the statistics of layers that are not frozen."""
-    names = {
-        weight.name
-        for node in model.graph.nodes.values()
-        for weight in node.weights.values()
-        if weight.is_trained or (node.keys.trainable and not node.projections)
-    }
-    others = weights.without(names)
-    notes = {ADAPTERS_KEY: checksum_of_weights(source.unrounded(others))}
-    return replace(weights.without(others.weights), notes=notes)

@@ -60,6 +60,26 @@ def test_the_save_of_a_run_is_not_replaced_by_its_own_export():
         export_object(weights="trained.safetensors", output="trained.o")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("types", ["QINT8-FP32", "Q4_0-FP32", "BF16-BF16"])
+def test_adapters_from_a_rounded_device_load_on_their_own_base(types):
+    export_object(output="base.o")
+    export_object(output="other.o", seed=1)
+
+    def export_on(base, **options):
+        keys = "lora_rank=2", "lora_targets=out", f"model_tensor_type={types}", f"pretrained={base}"
+        export_object("model.yaml", *(f"model.{key}" for key in keys), **options)
+
+    def pass_through_adapters(base):
+        export_on(base, weights="net.safetensors", lora="only", output="adapters.safetensors")
+        export_on(base, weights="adapters.safetensors", output="whole.safetensors")
+
+    export_on("base.safetensors")
+    pass_through_adapters("base.safetensors")
+    with pytest.raises(InputError, match="trained on other weights"):
+        pass_through_adapters("other.safetensors")
+
+
 @pytest.mark.parametrize(
     ("keys", "calls"),
     [
