@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from math import ceil, log2
 
-from nntcli import system
 from nntcli.api.pretrained import Pretrained
 from nntcli.api.starting import InitRequest
 from nntcli.config.data_sets import DataKeys
@@ -14,8 +13,7 @@ from nntcli.data.listener import Listener
 from nntcli.data.scaling import Scale
 from nntcli.data.task import Target, Task
 from nntcli.data.text.folder import VOCABULARY
-from nntcli.data.text.reading import json_records
-from nntcli.data.text.survey import survey_text
+from nntcli.data.text.survey import has_answers, survey_text
 from nntcli.errors import InputError
 from nntcli.exchange.description import Values
 
@@ -59,17 +57,9 @@ def _check_text(keys: DataKeys, model: Pretrained) -> None:
     if not model.tokenizer_files:
         hint = "Save its tokenizer beside it, with save_pretrained in Transformers."
         raise InputError(model.name, f"it has no {VOCABULARY}", hint)
-    if not (model.is_causal or keys.label) and system.run_in_child(lambda: _has_answers(keys)):
+    if not (model.is_causal or keys.label) and has_answers(keys):
         cause = f"it has answers to write, but {model.name} is an encoder, which only labels texts"
         raise InputError(keys.path, cause, f"Start from a language model, such as {CHAT_MODEL}.")
-
-
-def _has_answers(keys: DataKeys) -> bool:
-    """Whether the file holds chats or completions."""
-    if kind_of(keys.path, keys.type) != "json_lines":
-        return False
-    first = next(json_records(keys.path, keys.encoding, Listener()), None)
-    return bool(first and first.fields.keys() & {"messages", "completion"})
 
 
 def _input_length(lengths: Sequence[int], is_plain: bool) -> int:

@@ -77,6 +77,8 @@ def text_prompt(
 
 
 def token_prompt(model: Model, tokens: Iterable[Any], count: int) -> Prompt:
+    if not isinstance(tokens, Iterable):
+        raise InputError("", f"the prompt is {tokens!r}, and no text, chat or list of tokens")
     vocabulary, tokens = vocabulary_of(model), list(tokens)
     if not (isinstance(count, Integral) and count > 0):
         raise InputError("", f"the number of tokens to generate is {count}, but must be 1 or more")

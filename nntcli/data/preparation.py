@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
+from datetime import date
 from typing import Literal
 
 from nntcli.config.values import LARGEST_INTEGER, require
@@ -104,9 +105,15 @@ class Preparation:
     resizing: Resizing | None = None
     clips: Clips | None = None
     table: Recipe | None = None
+    chat_date: str = ""
+    """The day, as in 2024-07-26, that a chat template writes into the chats that are scored."""
     split: Split | None = None
     held_out: str = ""
     """The fingerprint of the samples that the split drew."""
+
+    def __post_init__(self) -> None:
+        if self.chat_date:
+            date.fromisoformat(self.chat_date)  # raises ValueError for a damaged record
 
     def for_pictures(self) -> "Preparation":
         return replace(self, scale=self.scale or self.picture_scale, picture_scale=None)

@@ -71,6 +71,13 @@ def test_it_stops_at_the_end_of_a_turn_that_the_settings_do_not_name(reciter):
     assert ("".join(generation), generation.tokens[-1]) == (ANSWER, END_OF_TURN)
 
 
+def test_a_chat_is_read_as_in_training(reciter):
+    network, tokenizer = reciter
+    blocks = [{"type": "text", "text": letter} for letter in "Hi"]
+    generation = network.generate(chat(blocks)["messages"], 1)
+    assert generation.prompt_tokens == tokenizer.encode_prompt("Hi")
+
+
 def test_the_command_prints_no_control_sequence_and_reports_the_text(reciter):
     _, tokenizer = reciter
     options = "--prompt", "1,2,3", "--generate", 50

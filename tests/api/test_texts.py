@@ -147,7 +147,7 @@ def test_a_network_trains_on_lists_of_strings(samples):
         with pytest.raises(nntcli.InputError, match="40 texts, but not as many labels"):
             network.fit(texts, labels[1:])
         with pytest.raises(nntcli.InputError, match=r"line 2.*no text"):
-            network.predict(["a", None])
+            network.predict(["a", b"b"])
 
     write_model([POOLING, dense("head", 1)], loss="mse", epochs=8)
     shares = np.array([label == "high" for label in labels]) * 2.5

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 from nntcli.data.text.encoding import Part
-from nntcli.data.text.template import ChatTemplate, Message
+from nntcli.data.text.messages import Message
+from nntcli.data.text.template import ChatTemplate
 from nntcli.errors import InputError
 
 QUESTION = {"role": "user", "content": "A question"}

@@ -85,6 +85,12 @@ class TokenizerFolder:
             raise InputError(path, "'chat_template' has no default template", hint)
         return TemplateSource(path, text)
 
+    @property
+    def writes_date(self) -> bool:
+        """Whether a chat template asks for the date, as Llama 3.2's does."""
+        templates = self.template(), self.template("tool_use")
+        return any("strftime_now" in each.text for each in templates if each)
+
     def _settings(self, name: str) -> dict[str, Any]:
         if not (path := self.path / name).is_file():
             return {}

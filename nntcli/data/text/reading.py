@@ -36,7 +36,7 @@ class Record(NamedTuple):
             hint = f"It has: {listed(self.fields, 10) or 'nothing'}."
             raise self.error(f"there is no '{name}'", hint)
         if not isinstance(text := self.fields[name], str):
-            shown = json.dumps(text)[:40]
+            shown = json.dumps(text, default=repr)[:40]
             raise self.error(f"'{name}' is {shown}, which is no text", "Fix or remove the line.")
         return text
 

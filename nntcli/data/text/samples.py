@@ -1,10 +1,11 @@
 """Says what text each record of a file stands for, and which parts of it are scored."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from nntcli.data.text.encoding import Part, Sample
 from nntcli.data.text.folder import TEMPLATE
+from nntcli.data.text.messages import Message, checked_messages
 from nntcli.data.text.reading import Record, first_surrogate
 from nntcli.data.text.tokenizer import Tokenizer
 from nntcli.errors import InputError
@@ -12,9 +13,7 @@ from nntcli.wording import listed
 
 if TYPE_CHECKING:
     from nntcli.data.text.chats import AnswerFinder
-    from nntcli.data.text.template import ChatTemplate, Message
-
-MESSAGES_HINT = 'Write a list such as [{"role": "user", "content": "..."}, ...].'
+    from nntcli.data.text.template import ChatTemplate
 
 
 def whole_texts(records: Iterable[Record], field: str, tokenizer: Tokenizer) -> Iterator[Sample]:
@@ -69,9 +68,11 @@ class LanguageSamples:
         ending = self._tokenizer.end_tokens[:1] if self._labelled else []
         return Sample(record.line, record.size, _checked(record, parts), opening, ending)
 
-    def _chat(self, record: Record, messages: Sequence["Message"], first_scored: int) -> Sample:
+    def _chat(self, record: Record, messages: Sequence[Message], first_scored: int) -> Sample:
         """The template writes all special tokens itself."""
         tools = record.fields.get("tools") or None
+        if tools and not isinstance(tools, list):
+            raise record.error("'tools' is no list", "Write it without quotes around it.")
         template = self._tokenizer.tool_template if tools else self._tokenizer.template
         if not template:
             hint = f"Give 'prompt' and 'completion' as texts, or put a {TEMPLATE} in that folder."
@@ -84,7 +85,7 @@ class LanguageSamples:
         return Sample(record.line, record.size, _checked(record, parts))
 
     def _scored_parts(
-        self, template: "ChatTemplate", messages: Sequence["Message"], first: int, tools: object
+        self, template: "ChatTemplate", messages: Sequence[Message], first: int, tools: object
     ) -> Iterator[Part]:
         if template not in self._finders:
             from nntcli.data.text.chats import AnswerFinder
@@ -101,7 +102,7 @@ class LanguageSamples:
 
 
 def _prompt_parts(
-    template: "ChatTemplate", messages: Sequence["Message"], tools: object
+    template: "ChatTemplate", messages: Sequence[Message], tools: object
 ) -> Iterator[Part]:
     asked = messages[:-1] if messages[-1]["role"] == "assistant" else messages
     yield Part(template.render(asked, generation_prompt=True, tools=tools), is_scored=False)
@@ -119,32 +120,15 @@ def _checked(record: Record, parts: Iterable[Part]) -> Iterator[Part]:
         raise record.error(error.cause, error.hint or "Fix or remove the line.") from None
 
 
-def _turns(record: Record, name: str, role: str) -> list["Message"]:
+def _turns(record: Record, name: str, role: str) -> list[Message]:
     """A prompt or a completion, which is a list of messages or the text of one."""
     if isinstance(record.fields.get(name), list):
         return _messages(record, name)
     return [{"role": role, "content": record.text(name)}]
 
 
-def _messages(record: Record, name: str) -> list["Message"]:
-    stated = record.fields[name]
-    if not (isinstance(stated, list) and stated):
-        raise record.error(f"'{name}' is no list of messages", MESSAGES_HINT)
-    return [_message(record, each, number) for number, each in enumerate(stated, 1)]
-
-
-def _message(record: Record, stated: Any, number: int) -> "Message":
-    if not (isinstance(stated, dict) and isinstance(stated.get("role"), str)):
-        raise record.error(f"message {number} has no 'role'", MESSAGES_HINT)
-    message = {key: value for key, value in stated.items() if value is not None}
-    content = message.get("content", "" if message.get("tool_calls") else None)
-    if isinstance(content, list) and all(map(_is_text_block, content)):
-        content = "".join(block["text"] for block in content)
-    if not isinstance(content, str):
-        raise record.error(f"message {number} has no text as its 'content'", MESSAGES_HINT)
-    message["content"] = content
-    return message
-
-
-def _is_text_block(block: object) -> bool:
-    return isinstance(block, dict) and isinstance(block.get("text"), str)
+def _messages(record: Record, name: str) -> list[Message]:
+    try:
+        return checked_messages(record.fields[name], name)
+    except InputError as error:
+        raise record.error(error.cause, error.hint) from None

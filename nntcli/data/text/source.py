@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from datetime import date
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -19,6 +20,7 @@ from nntcli.data.tables.identifiers import open_identifiers
 from nntcli.data.tables.source import Source
 from nntcli.data.text.columns import language_field, stated_field
 from nntcli.data.text.encoding import Encoded, encode_pieces, encode_samples
+from nntcli.data.text.folder import TokenizerFolder
 from nntcli.data.text.labels import open_columns
 from nntcli.data.text.reading import Record, json_records, line_records, text_blocks
 from nntcli.data.text.samples import LanguageSamples, whole_texts
@@ -93,6 +95,12 @@ def _open_for_language_model(
         source = open_text_table(path, kind, keys, listener, opening.files)
         records, field = records_of(source, listener), language_field(source)
         job = job._replace(reading=(source.key, field))
+    if not field and TokenizerFolder(job.tokenizer).writes_date:
+        # A run keeps its first day, so that it has the same tokens when it is resumed or scored.
+        saved = opening.preparation.chat_date if opening.labelled else ""
+        job = job._replace(chat_date=saved or date.today().isoformat())
+        preparation = replace(opening.preparation, chat_date=job.chat_date)
+        opening = opening._replace(preparation=preparation)
 
     def encode(tokenizer: Tokenizer) -> Iterator[Encoded]:
         samples = map(LanguageSamples(tokenizer, opening.labelled, field), records)

@@ -43,6 +43,7 @@ class Tokenizing(NamedTuple):
     by_lines: bool  # whether each line is read whole
     reading: object  # all else that decides how the file is read, for the cache's key
     threads: int
+    chat_date: str = ""
 
 
 class Stored(NamedTuple):
@@ -63,13 +64,13 @@ class _Tally:
 
 
 def load_tokenizer(
-    path: Path, folder: Path, by_lines: bool, threads: int = MAX_THREADS
+    path: Path, folder: Path, by_lines: bool, threads: int = MAX_THREADS, chat_date: str = ""
 ) -> Tokenizer:
     """For a child process that is to tokenize the file at `path`."""
     check_room(tokenizing_need(path, folder, by_lines, system.resident_bytes()))
     os.environ["RAYON_NUM_THREADS"] = str(min(threads, system.usable_cpus(), MAX_THREADS))
     system.return_freed_memory()
-    tokenizer = Tokenizer(folder)
+    tokenizer = Tokenizer(folder, chat_date)
     system.note_peak()
     system.release_free_memory()
     return tokenizer
@@ -84,7 +85,9 @@ def tokenize(
     version = stamp([job.path])
 
     def write(file: IO[bytes]) -> dict[str, int]:
-        tokenizer = load_tokenizer(job.path, job.tokenizer, job.by_lines, job.threads)
+        tokenizer = load_tokenizer(
+            job.path, job.tokenizer, job.by_lines, job.threads, job.chat_date
+        )
         tally = _Tally()
         _write(file, _usable(encode(tokenizer), job, tokenizer, tally), job, tally)
         if stamp([job.path]) != version:
@@ -92,7 +95,7 @@ def tokenize(
         return asdict(tally)
 
     model = TokenizerFolder(job.tokenizer).digest(), job.length, job.vocabulary, job.has_targets
-    file, notes = decoded(("text", version, job.reading, model), write, files)
+    file, notes = decoded(("text", version, job.reading, job.chat_date, model), write, files)
     tally = _Tally(**notes)
     _report(tally, job, notice)
     return _stored(file, tally, job)
@@ -144,6 +147,11 @@ def _write(file: IO[bytes], samples: Iterable[Encoded], job: Tokenizing, tally: 
             shutil.copyfileobj(section, file)
 
 
+def nothing_to_score(path: Path) -> InputError:
+    hint = "A chat is scored on the messages whose 'role' is 'assistant'."
+    return InputError(path, "no text has anything to score", hint)
+
+
 def _report(tally: _Tally, job: Tokenizing, notice: Notice) -> None:
     longer = "A longer 'input_shape' keeps more."
     if not tally.texts and not tally.left_out:
@@ -152,8 +160,7 @@ def _report(tally: _Tally, job: Tokenizing, notice: Notice) -> None:
         cause = f"no text has anything to score in its first {job.length:,} tokens"
         raise InputError(job.path, cause, longer)
     if not tally.texts:
-        hint = "A chat is scored on the messages whose 'role' is 'assistant'."
-        raise InputError(job.path, "no text has anything to score", hint)
+        raise nothing_to_score(job.path)
     if tally.cut:
         notice(
             f"{job.path}: cut {tally.cut:,} of {tally.texts + tally.left_out:,} text(s) to "

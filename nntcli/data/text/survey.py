@@ -25,11 +25,12 @@ from nntcli.data.text.columns import (
 from nntcli.data.text.encoding import encode_samples
 from nntcli.data.text.reading import Record, json_records, text_blocks
 from nntcli.data.text.samples import LanguageSamples, whole_texts
-from nntcli.data.text.store import load_tokenizer
+from nntcli.data.text.store import load_tokenizer, nothing_to_score
 from nntcli.data.text.tables import open_text_table, records_of
 from nntcli.errors import InputError
 
 SAMPLED_BYTES = 2**22  # of a larger file, only about this much is tokenized
+ANSWER_KEYS = {"messages", "completion"}
 
 
 class TextSurvey(NamedTuple):
@@ -92,6 +93,8 @@ class _Survey:
 
     def language(self, records: Iterable[Record], field: str | None) -> TextSurvey:
         count, lengths, names = system.run_in_child(lambda: self._measure(records, field, False))
+        if not any(lengths):
+            raise nothing_to_score(self._path)
         if not field and "messages" in names:
             roles = {"messages": "a chat, scored on the assistant's answers"}
         elif not field and "completion" in names:
@@ -150,15 +153,24 @@ class _Survey:
         return count, sorted(lengths), names
 
 
+def has_answers(keys: DataKeys) -> bool:
+    """Whether the file is JSON Lines of chats or completions."""
+    is_json = kind_of(keys.path, keys.type) == "json_lines"
+    return is_json and not ANSWER_KEYS.isdisjoint(_first_keys(keys))
+
+
 def _has_label_key(keys: DataKeys) -> bool:
     """Other keys of JSON Lines are usually notes on a text, such as where it is from."""
+    names = _first_keys(keys)
+    return "label" in names and ANSWER_KEYS.isdisjoint(names)
 
-    def look() -> bool:
+
+def _first_keys(keys: DataKeys) -> list[str]:
+    def read() -> list[str]:
         first = next(json_records(keys.path, keys.encoding, Listener()), None)
-        fields = first.fields if first else {}
-        return "label" in fields and not fields.keys() & {"messages", "completion"}
+        return list(first.fields) if first else []
 
-    return system.run_in_child(look)
+    return system.run_in_child(read)
 
 
 def _has_labels(source: Source) -> bool:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
@@ -11,22 +11,21 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from nntcli.data.text.folder import COPY_HINT, TemplateSource
+from nntcli.data.text.messages import Message
 from nntcli.errors import InputError
-
-Message = Mapping[str, Any]
-"""A turn of a chat: its `role`, its `content`, and whatever else the template reads."""
 
 
 class ChatTemplate:
     """Renders chats with the settings, variables and helpers that Transformers offers."""
 
-    def __init__(self, source: TemplateSource, special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, source: TemplateSource, special_tokens: Mapping[str, str], now: datetime
+    ) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
         environment.filters["tojson"] = _to_json
-        # The time is read once, so that a chat and its prefixes agree on it.
-        helpers = {"raise_exception": _raise_exception, "strftime_now": datetime.now().strftime}
+        helpers = {"raise_exception": _raise_exception, "strftime_now": now.strftime}
         variables = {**special_tokens, **helpers, "documents": None}
         self._path = source.path
         try:

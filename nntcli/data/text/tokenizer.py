@@ -2,15 +2,17 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nntcli.data.text.folder import COPY_HINT, VOCABULARY, TokenizerFolder
+from nntcli.data.text.messages import Message, checked_messages
 from nntcli.errors import InputError, installing_hint
 
 if TYPE_CHECKING:
-    from nntcli.data.text.template import ChatTemplate, Message
+    from nntcli.data.text.template import ChatTemplate
 
 CACHED_WORDS = 500
 """For each thread. Without spaces a word is a whole clause, and the usual 10,000 take 25 MiB."""
@@ -30,7 +32,9 @@ def check_library(where: object) -> None:
 class Tokenizer:
     """Turns text into token numbers and back, as the folder's tokenizer.json says."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, chat_date: str = "") -> None:
+        """For the chat template, it is always the start of `chat_date`, or else the time now."""
+        self._now = datetime.fromisoformat(chat_date) if chat_date else datetime.now()
         self.folder = TokenizerFolder(path)  # it refuses if the packages are missing
         import tokenizers
 
@@ -49,12 +53,13 @@ class Tokenizer:
         tokens: list[int] = self._backend.encode(text, add_special_tokens=special_tokens).ids
         return tokens
 
-    def encode_chat(self, messages: Sequence["Message"]) -> list[int]:
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         """The tokens that ask for the assistant's next answer."""
         if not self.template:
             raise InputError(self.folder.path, "the model has no chat template")
-        # The template writes the start token itself.
-        return self.encode(self.template.render(messages, generation_prompt=True), False)
+        checked = checked_messages(list(messages), "prompt")
+        text = self.template.render(checked, generation_prompt=True)
+        return self.encode(text, special_tokens=False)  # the template writes the start token itself
 
     def encode_prompt(self, prompt: str) -> list[int]:
         """The tokens that a completion follows. With a chat template, the user says the prompt."""
@@ -185,4 +190,4 @@ class Tokenizer:
             return None
         from nntcli.data.text.template import ChatTemplate
 
-        return ChatTemplate(source, self.folder.special_tokens)
+        return ChatTemplate(source, self.folder.special_tokens, self._now)

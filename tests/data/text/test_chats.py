@@ -1,7 +1,10 @@
 import json
+from datetime import date
+from types import SimpleNamespace
 
 import pytest
 
+from nntcli.data.text import source
 from nntcli.data.text.tokenizer import Tokenizer
 from nntcli.errors import InputError
 from tests.data.text.opener import chat, json_lines, language_model
@@ -127,6 +130,21 @@ def test_a_long_chat_is_rendered_only_as_far_as_it_is_kept(opener):
     write_tokenizer(opener.tokenizer, refusal + CHAT_TEMPLATE)
     found = opener.train("t.jsonl", json_lines(chat(*"ab" * 500)), language_model(length=24))
     assert found.texts == [f"{USER}a{END}\n{ASSISTANT}«b{END}»"]
+
+
+def test_a_run_keeps_the_date_that_its_template_writes(opener, monkeypatch):
+    def pretend(day):
+        monkeypatch.setattr(source, "date", SimpleNamespace(today=lambda: date(2024, 7, day)))
+
+    write_tokenizer(opener.tokenizer, "{{ strftime_now('%d %b ') }}" + CHAT_TEMPLATE)
+    lines = json_lines(chat("a", "b"))
+    pretend(26)
+    first = opener.train("t.jsonl", lines)
+    assert first.texts[0].startswith("26 Jul ")
+    pretend(27)
+    opener.write("t.jsonl", lines + "\n")  # so that the cache does not have it
+    assert opener.open()["train_set"].fingerprint == first.fingerprint
+    assert opener.train("t.jsonl", lines).texts[0].startswith("27 Jul ")
 
 
 def test_a_chat_needs_a_template(opener):

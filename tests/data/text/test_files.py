@@ -166,8 +166,9 @@ def test_arrays_of_token_numbers_still_work(opener):
         (b'{"messages": "a"}', "no list of messages"),
         (b'{"messages": [{"from": "human"}]}', "message 1 has no 'role'"),
         (b'{"messages": [{"role": "user", "content": [{"image": 1}]}]}', "message 1 has no text"),
+        (b'{"messages": [{"role": "user", "content": ""}], "tools": "[]"}', "'tools' is no list"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_bad_line_is_refused_with_its_number(opener, line, message):
     with pytest.raises(InputError, match=rf"t\.jsonl, line 3: .*{message}") as refusal:
@@ -193,7 +194,7 @@ def test_files_and_models_that_do_not_fit(opener):
 
 
 def test_tokenizing_keeps_to_the_threads_of_the_run(opener, monkeypatch):
-    def refuse(folder):
+    def refuse(folder, chat_date):
         raise InputError("", f"{os.environ['RAYON_NUM_THREADS']} threads")
 
     monkeypatch.setattr(store, "Tokenizer", refuse)

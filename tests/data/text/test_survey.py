@@ -37,6 +37,11 @@ def test_a_large_file_is_sampled_with_its_longest_text(opener, monkeypatch):
     assert len(found.lengths) < 10
 
 
+def test_chats_without_an_answer_are_refused(opener):
+    with pytest.raises(InputError, match="'role' is 'assistant'"):
+        survey(opener, "t.jsonl", json_lines(chat("a", "b", roles=["human", "bot"])))
+
+
 def test_plain_text(opener):
     found = survey(opener, "t.txt", "b" * 250)
     assert (found.is_plain, found.samples, found.lengths) == (True, 3, [100])
