@@ -8,6 +8,7 @@ from pathlib import Path
 from nntcli.api.c_start import device_start
 from nntcli.config.optimizers import Cosine, Linear
 from nntcli.config.source import Notice
+from nntcli.config.spec import ModelSpec
 from nntcli.data.listener import Listener
 from nntcli.data.preparation import Preparation
 from nntcli.data.scaling import needs_doubles
@@ -42,8 +43,10 @@ def export_object(
     """`paths` are those of the three files. The object can train if the model's mode is TRAIN."""
     path, header_path, weights_path = paths
     prefix = prefix_of(path)
-    start = device_start(model, weights, seed, listener)
     old = _weights_of_an_object(weights_path)
+    if not old:
+        _check_not_a_runs_save(model.spec, path, weights_path)
+    start = device_start(model, weights, seed, listener)
     starts_from_old = bool(old and start.weights and start.weights.store.is_at(weights_path))
     taken = list(model.spec.read_paths)
     if start.weights and not starts_from_old:
@@ -79,6 +82,13 @@ def _weights_of_an_object(path: Path) -> WeightStore | None:
         if CHECKSUM_KEY in store.metadata:
             return store
     return None
+
+
+def _check_not_a_runs_save(spec: ModelSpec, path: Path, weights_path: Path) -> None:
+    saves = filter(None, (spec.save_path, spec.model.save_best_path))
+    if weights_path.exists() and weights_path.resolve() in map(Path.resolve, saves):
+        cause = f"its weights would replace {weights_path}, which `train` saved"
+        raise InputError(path, cause, "Choose another name, or another folder.")
 
 
 def _costs(built: Built, prefix: str, threads: int) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """Writes a model, its weights or both in the format that a file's name asks for."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -79,8 +78,6 @@ def export(
     """
     notice, objects = listener.notice, [path for path in paths if _is_object(path)]
     _check_object_options(objects, for_object, unrounded)
-    for path in objects:
-        _check_object_name(model.spec, path)
     if format:
         _check_peft_options(paths, lora, format)
         _export_peft(model, weights, paths[0], notice)
@@ -147,15 +144,6 @@ def _check_object_options(objects: Sequence[Path], options: ObjectOptions, unrou
         raise InputError("--unrounded", "an object's weights have the types of its model", hint)
     if options.mode not in (None, Mode.TRAIN, Mode.INFER):
         raise InputError("mode", f"'{options.mode}' is not one of: train, infer")
-
-
-def _check_object_name(spec: ModelSpec, path: Path) -> None:
-    """Other commands would take the object's weights for the result of training."""
-    weights = output_files(path)[-1]
-    own = filter(None, (spec.save_path, spec.model.save_best_path))
-    if os.path.realpath(weights) in map(os.path.realpath, own):
-        cause = f"its weights would go to {weights}, where `train` saves this model's"
-        raise InputError(path, cause, "Choose another name, or another folder.")
 
 
 def _export_object(

@@ -33,10 +33,20 @@ def device_save(samples):
 
 
 @pytest.mark.parametrize("output", ["model.o", "best.o"])
-def test_an_object_cannot_take_the_name_of_the_models_weights(output):
-    with pytest.raises(InputError, match="where `train` saves"):
+def test_an_object_does_not_replace_what_train_saved(output):
+    train_as_the_command()
+    saved = Path("trained.safetensors").rename(Path(output).with_suffix(".safetensors"))
+    content = saved.read_bytes()
+    with pytest.raises(InputError, match="which `train` saved"):
         export_object("model.yaml", "model.save_best_path=best.safetensors", output=output)
-    assert not list(Path().glob("*.safetensors"))
+    assert saved.read_bytes() == content
+
+
+def test_an_object_may_have_the_name_of_an_untrained_model():
+    export_object(output="model.o")
+    first = tensors_of("model.safetensors")
+    export_object(output="model.o")
+    assert tensors_of("model.safetensors") == first
 
 
 def test_repeated_exports_keep_a_devices_save(device_save):
