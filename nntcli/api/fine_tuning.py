@@ -34,6 +34,8 @@ def write_fine_tuner(
     for key in ("pretrained", "tokenizer"):
         if entry := request.entries("model").get(key):
             raise InputError(entry.origin, f"--from sets '{key}'", "Remove this option.")
+    if request.task_kind == "anomaly":
+        raise InputError("--task", "an autoencoder is trained from scratch", "Leave out --from.")
     with hints_as_options():
         if not os.path.exists(request.keys.path):  # noqa: PTH110 - before anything is downloaded
             raise InputError(request.keys.path, "there is no such file or folder")

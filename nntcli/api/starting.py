@@ -88,7 +88,8 @@ def write_starter(request: InitRequest, listener: Listener) -> Starter:
         text = starter_text(design, as_values(overrides), request.target.parent)
         check_trainable(text, overrides, request.target, listener)
     replace_text(request.target, text)
-    return Starter(task, [*design.remarks, *rare_class_advice(task, as_values(overrides))])
+    advice = rare_class_advice(task, as_values(overrides))
+    return Starter(task, [*task.remarks, *design.remarks, *advice])
 
 
 @contextmanager

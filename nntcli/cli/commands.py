@@ -439,9 +439,9 @@ def import_command(output: Output, /, as_json: bool, **options: Any) -> None:
 @click.option("--label", metavar="COLUMN", help="A table's column to predict. Default: the last.")
 @click.option(
     "--task",
-    type=click.Choice(["classification", "regression", "forecast"]),
+    type=click.Choice(["classification", "regression", "forecast", "anomaly"]),
     metavar="TASK",
-    help="classification, regression or forecast. Default: inferred from the data.",
+    help="classification, regression, forecast or anomaly. Default: inferred from the data.",
 )
 @click.option(
     "--set",

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import count, islice, repeat
+from math import isfinite, nan
 from pathlib import Path
 from time import perf_counter
 
@@ -13,17 +14,21 @@ from nntcli.cli.reports.predictions import open_sinks
 from nntcli.cli.reports.profile import check_trace, report_profile
 from nntcli.cli.reports.scores import report_texts
 from nntcli.cli.request import Request
+from nntcli.config.spec import ModelSpec
 from nntcli.data.dataset import Dataset
+from nntcli.data.kinds import kind_of
 from nntcli.data.ports import Port
 from nntcli.data.preparation import Preparation
 from nntcli.data.sources import check_count, check_input_count
 from nntcli.engine import Engine
+from nntcli.errors import InputError
 from nntcli.exchange.predictions import SUFFIXES, SampleName, Sink
 from nntcli.graph.lowering import Mode
 from nntcli.system import peak_resident_bytes
 from nntcli.training.model import Model
 from nntcli.training.session import Session
 from nntcli.weights.atomic import check_suffix, check_writable
+from nntcli.weights.loading import WeightSource
 from nntcli.weights.values import Array
 
 
@@ -55,9 +60,19 @@ def run(
         session = Session(model, engine, {"samples": (Mode.INFER, dataset)}, source)
         report_texts(output, session.datasets)
         columns, cells = identifiers or ([], repeat(()))
+        if layer:  # a hidden layer's output is not divided into a forecast's steps
+            cells = (each[: len(columns)] for each in cells)
         ports = _ports_of(session.model, dataset)
         sinks = open_sinks(
-            session.model, ports, preparation, dataset.count, columns, outputs, output, stack
+            session.model,
+            ports,
+            preparation,
+            dataset,
+            _usual_error(source),
+            columns,
+            outputs,
+            output,
+            stack,
         )
         if dataset.texts:
             sinks = list(map(partial(_by_text, session), ports, sinks))
@@ -80,6 +95,14 @@ def run(
     output.finish(
         samples=dataset.count, outputs=list(map(str, outputs)), peak_rss_bytes=peak_resident_bytes()
     )
+
+
+def _usual_error(weights: WeightSource | None) -> float:
+    """The validation loss that was saved with the weights, or else the training loss."""
+    losses = (
+        (weights.store.progress.best_loss, weights.store.progress.train_loss) if weights else ()
+    )
+    return next(filter(isfinite, losses), nan)
 
 
 def _ports_of(model: Model, dataset: Dataset) -> list[Port]:
@@ -119,3 +142,14 @@ def check_files(
     for number, path in enumerate(outputs):
         check_suffix(path, suffixes, "to write")
         check_writable(path, [*inputs, *outputs[:number], *model.spec.read_paths])
+        _check_outside_sets(path, inputs, model.spec)
+
+
+def _check_outside_sets(path: Path, inputs: Sequence[Path], spec: ModelSpec) -> None:
+    """A table that is written into a folder of tables would replace a recording, or become one."""
+    sets = [data.keys.path for data in spec.data.values() if not data.keys.files]
+    for folder in (*inputs, *sets):
+        is_inside = folder.resolve() in path.resolve().parents
+        if is_inside and kind_of(path) == kind_of(folder) == "table":
+            cause = f"every table in {folder} is read as data"
+            raise InputError(path, cause, "Write it to another folder.")

@@ -1,10 +1,11 @@
 """The keys of the data sections: train_set, valid_set and test_set."""
 
+import os
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from nntcli.config.keys import Keys
-from nntcli.config.source import DATA_SECTIONS, Notice, Section
+from nntcli.config.source import DATA_SECTIONS, Entry, Notice, Section
 from nntcli.config.values import (
     Count,
     File,
@@ -13,6 +14,7 @@ from nntcli.config.values import (
     Kind,
     Number,
     Numbers,
+    Positive,
     Positives,
     flag,
     integer,
@@ -27,7 +29,8 @@ RESIZING_KEYS = ("resize_mode", "resize", "resize_filter")
 SHARED_KEYS = (
     *("label", "columns", "ignore", "identifiers", "categories", "case_sensitive", "na"),
     *("dates", "indices", "group_inputs"),
-    *("window", "horizon", *STANDARDIZING_KEYS, *RESIZING_KEYS),
+    *("window", "horizon", "steps", "reconstruct", "subject", "recording", "time"),
+    *(*STANDARDIZING_KEYS, *RESIZING_KEYS),
 )
 """These define the model's inputs and labels, so every set must agree with the training set."""
 
@@ -64,6 +67,10 @@ ResizeMode = Literal["stretch", "crop", "pad"]
 ResizeFilter = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
 Delimiter = Literal["comma", "semicolon", "tab", "space", "pipe"]
 Names = Annotated[tuple[str, ...], Kind("names of columns, or their numbers from 1", _names)]
+Name = Annotated[
+    str, Kind("a column's name, or its number from 1", lambda text: require(text, text))
+]
+FileNames = Annotated[tuple[str, ...], Kind("names of files, or patterns", _names)]
 Encoding = Annotated[str, Kind("an encoding such as utf-16 or cp1252", _encoding)]
 
 
@@ -106,16 +113,32 @@ class TableKeys(Keys):
     """What `NA` is in a column of text: a name, a name only in the inputs, or missing."""
     bad_numbers: Literal["refuse", "missing"] = "refuse"
     """Whether a word in a column of numbers or dates is refused, or taken as a missing value."""
-    missing: Literal["refuse", "median", "mark", "drop"] | None = None
+    missing: Literal["refuse", "median", "mark", "previous", "drop"] | None = None
     """What to do about missing values: refuse them, fill in the median or the commonest category,
-    also mark them for the model, or drop the row. By default they are refused only in the training
-    set."""
-    window: Count = 1
-    """The number of consecutive rows that make one sample."""
+    also mark them for the model, repeat the previous row's value, or drop the row. By default they
+    are refused only in the training set."""
+    window: Count | None = None
+    """The number of consecutive rows that make one sample; by default 1."""
     hop: Count | None = None
     """The number of rows from the start of one window to that of the next; by default 1."""
     horizon: Index = 0
     """Take the label from this many rows later, to forecast it."""
+    steps: Count | None = None
+    """The number of rows to forecast, from the one at `horizon` on. With this key, `standardize`
+    scales a label as it scales the same column in the input."""
+    reconstruct: Flag = False
+    """Whether a sample's label is its own input, as for an autoencoder. `infer` then gives each
+    sample's error."""
+    subject: Name | None = None
+    """The column that names the person or machine that a row is from. No window joins two
+    subjects, and `validation_split` holds out whole ones."""
+    recording: Names = ()
+    """The columns that tell one recording or series from another. No window joins two."""
+    time: Name | None = None
+    """The column of dates, times or numbers that says when each row was recorded. No window
+    crosses a gap in it, and forecasts are labelled with the time that they are for."""
+    max_gap: Positive | None = None
+    """The longest time between two rows of a window, in usual steps; by default 1.5."""
     header: Flag | None = None
     """Whether the first row names the columns. By default this is detected."""
     delimiter: Delimiter | None = None
@@ -130,7 +153,10 @@ class TableKeys(Keys):
 
 class DataKeys(TableKeys):
     path: File
-    """The file or folder that holds the samples."""
+    """The file or folder that holds the samples, or a list of tables."""
+    files: FileNames = ()
+    """The tables to read from the folder `path`, as names or as patterns such as `day*.csv`; by
+    default, all in it and below it."""
     label_path: File | None = None
     """The file that holds the labels, for samples in an `.npy` or IDX file."""
     type: Literal["file", "table", "text"] | None = None
@@ -172,7 +198,9 @@ class DataSpec:
 
 def read_data_sets(special: dict[str, Section], notice: Notice) -> dict[str, DataSpec]:
     sections = _old_data_sets(special["dataset"], notice) if "dataset" in special else {}
-    sections |= {name: special[name] for name in DATA_SECTIONS if name in special}
+    sections |= {
+        name: _with_listed_tables(special[name]) for name in DATA_SECTIONS if name in special
+    }
     sets = {}
     for name in DATA_SECTIONS:
         if name not in sections:
@@ -182,6 +210,22 @@ def read_data_sets(special: dict[str, Section], notice: Notice) -> dict[str, Dat
         keys, source = _inherited_keys(training, section), _scaling_section(section, training)
         sets[name] = DataSpec(keys, section, Scaling.parse(source, DataKeys.declared()), source)
     return sets
+
+
+def _with_listed_tables(section: Section) -> Section:
+    """Rewrites a `path` that lists several tables as their folder and their `files`."""
+    entry = section.entries.get("path")
+    if not entry or "," not in entry.text or "files" in section.entries:
+        return section
+    texts = (entry.text, *entry.text.strip("[]").split(","))
+    whole, *paths = (entry.origin.folder / os.path.expanduser(each.strip()) for each in texts)  # noqa: PTH111
+    if os.path.exists(whole):  # noqa: PTH110 (Path.exists may raise)
+        return section
+    folder = os.path.commonpath([path.resolve().parent for path in paths])
+    names = ",".join(os.path.relpath(path.resolve(), folder) for path in paths)
+    stated = {"path": folder, "files": names, "type": "table"}
+    entries = {key: Entry(text, entry.origin) for key, text in stated.items()}
+    return replace(section, entries=section.entries | entries)
 
 
 def _inherited_keys(training: Section, section: Section) -> DataKeys:
@@ -201,10 +245,24 @@ def _inherited_keys(training: Section, section: Section) -> DataKeys:
     if trained.resize and trained.resize_mode:
         cause = "'resize_mode' and 'resize' both say how a picture is fitted to the input"
         raise training.error("resize_mode", cause, "Remove one of them.")
+    check_sample_keys(keys, section)
     if trained.standardize and (stated := training.entries.keys() & Scaling.declared()):
         cause = f"'standardize' measures the scaling from the data, but '{min(stated)}' is also set"
         raise training.error("standardize", cause, "Remove one of them.")
     return keys
+
+
+def check_sample_keys(keys: TableKeys, section: Section) -> None:
+    """Refuses keys that contradict each other, or that would have no effect."""
+    if keys.steps and not keys.horizon:
+        cause = "'steps' is for forecasts, and 'horizon' is not set"
+        raise section.error("steps", cause, "Add `horizon = 1` to start with the next row.")
+    for key in ("label", "horizon"):
+        if keys.reconstruct and getattr(keys, key):
+            cause = f"with 'reconstruct' the label is the input, so '{key}' does not apply"
+            raise section.error(key, cause, "Remove one of them.")
+    if keys.max_gap and not keys.time:
+        raise section.error("max_gap", "'max_gap' needs a column of times", "Name it in 'time'.")
 
 
 def _scaling_section(section: Section, training: Section) -> Section:

@@ -60,8 +60,9 @@ class ModelKeys(Keys):
     """The number of samples in each training step."""
     validation_split: Fraction = 0.0
     """The share of the training set to hold out for validation, instead of a `valid_set`."""
-    split: Literal["random", "tail"] = "random"
-    """Which samples are held out: a random share of each class, or the last ones."""
+    split: Literal["random", "tail", "future"] = "random"
+    """Which samples are held out: a random share of each class or of the subjects (`random`), the
+    last rows of each recording (`tail`), or the forecasts of those rows (`future`)."""
     class_weight: Literal["none", "balanced"] = "none"
     """With `balanced`, training weighs each class by the inverse of its share."""
     augment: Changes = ()
@@ -152,7 +153,8 @@ class ModelSpec:
     @property
     def data_paths(self) -> list[Path]:
         paths = ((data.keys.path, data.keys.label_path) for data in self.data.values())
-        return [path for pair in paths for path in pair if path]
+        listed = [data.keys.path / name for data in self.data.values() for name in data.keys.files]
+        return [path for pair in paths for path in pair if path] + listed
 
     @property
     def read_paths(self) -> list[Path]:

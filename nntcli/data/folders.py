@@ -86,11 +86,16 @@ def glance(path: Path) -> Iterator[str]:
             waiting += [entry.path for entry in entries if entry.is_dir()]
 
 
-def set_folders(path: Path) -> dict[str, Path]:
+def set_folders(path: Path, needs_classes: bool = True) -> dict[str, Path]:
     """The folder of each data set, if `path` holds folders such as train/ and val/, not classes.
 
-    A validation or test folder without class folders has no labels, and is left out.
+    With `needs_classes`, a validation or test folder without class folders has no labels, and is
+    left out.
     """
+
+    def has_labels(folder: Path) -> bool:
+        return not needs_classes or any(folders_in(folder))
+
     sets: dict[str, Path] = {}
     has_others = False
     for folder in folders_in(path):
@@ -103,12 +108,12 @@ def set_folders(path: Path) -> dict[str, Path]:
         holds_classes = all(any(folders_in(folder)) for folder in sets.values())
         return sets if holds_classes and not has_others else {}
     # Beside car/ and bus/, train/ is a class, even if all three have folders of their own.
-    if has_others and not (len(sets) > 1 and any(folders_in(sets["train_set"]))):
+    if has_others and not (len(sets) > 1 and has_labels(sets["train_set"])):
         return {}
     return {
         name: sets[name]
         for name in SET_WORDS
-        if name in sets and (name == "train_set" or any(folders_in(sets[name])))
+        if name in sets and (name == "train_set" or has_labels(sets[name]))
     }
 
 

@@ -59,6 +59,8 @@ def find_task(keys: DataKeys, task_kind: TaskKind | None, listener: Listener) ->
         raise InputError(path, "this is text, which needs a pretrained model", FROM_HINT)
     if keys.label:
         raise InputError("--label", f"it names a table's column, and {path} is no table")
+    if task_kind == "anomaly":
+        raise InputError("--task", f"anomalies are found in tables, and {path} is none")
     if task_kind == "forecast" or (task_kind == "regression" and kind in MEDIA_KINDS):
         hint = (
             "Leave out --task." if kind in MEDIA_KINDS else "Give a table with a row for each time."

@@ -59,6 +59,9 @@ def kind_of_set(spec: DataSpec) -> Kind:
         hint = "A relative path in a model file starts at that file's folder."
         raise section.error("path", f"there is no file {path}", hint) from None
     kind = kind_of(path, spec.keys.type)
+    if spec.keys.files and not (kind == "table" and path.is_dir()):
+        hint = "Remove it; or if the folder holds tables, add `type = table`."
+        raise section.error("files", f"'files' is for a folder of tables, unlike {path}", hint)
     if spec.keys.label_path and kind != "array":
         raise section.error("label_path", f"{path} holds its own labels", "Remove 'label_path'.")
     if kind not in TEXTUAL_KINDS and (keys := section.entries.keys() & TableKeys.declared()):

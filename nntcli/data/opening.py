@@ -29,7 +29,7 @@ class Identifiers(NamedTuple):
     """A table's columns that identify a row, such as `customer_id`."""
 
     columns: list[str]
-    cells: Iterator[Sequence[str]]  # for each sample
+    cells: Iterator[Sequence[str]]  # for each sample; a forecast's has those of each step in turn
 
 
 class Opened(NamedTuple):

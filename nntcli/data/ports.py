@@ -10,7 +10,7 @@ from nntcli.config.values import Shape
 
 
 class Head(NamedTuple):
-    """A dense layer or convolution whose results are a model output, with no activation after."""
+    """A dense layer, convolution or sum whose results are an output, with no activation after."""
 
     layer: str
     units: Literal["column", "channel"]  # the axis along which its units lie

@@ -53,27 +53,81 @@ class Feature:
 
 
 @dataclass(frozen=True)
+class Clock:
+    """The usual step in time from one row to the next: `step` of the `unit`."""
+
+    unit: Literal["number", "second", "weekday", "month", "month_end"]
+    step: float
+    date_order: DateOrder | None = None  # none if the times are plain numbers
+
+    def __post_init__(self) -> None:
+        require(self, self.step > 0 and (self.unit == "number") == (self.date_order is None))
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """The columns that say which rows belong together, and in what order."""
+
+    subject: str = ""
+    recording: list[str] = field(default_factory=list)
+    time: str = ""
+    max_gap: float = 1.5
+    clock: Clock | None = None
+
+    @property
+    def names(self) -> list[str]:
+        """Those that tell the recordings apart, with the subject first."""
+        return [self.subject, *self.recording] if self.subject else self.recording
+
+
+@dataclass(frozen=True)
 class Recipe:
     """How a table's rows become samples."""
 
     header: list[str]  # all the training file's columns; their numbers if it has no header
     inputs: list[list[Feature]]
     labels: list[Feature]
-    missing: Literal["refuse", "median", "mark", "drop"] = "refuse"
+    missing: Literal["refuse", "median", "mark", "previous", "drop"] = "refuse"
     window: int = 1
     hop: int = 1
     horizon: int = 0
     identifiers: list[str] = field(default_factory=list)  # columns that predictions repeat
+    steps: int | None = None
+    reconstruct: bool = False
+    grouping: Grouping | None = None
 
     def __post_init__(self) -> None:
         require(self, self.inputs and all(self.inputs))
         require(self, {each.name for each in self.features + self.labels} <= {*self.header})
-        steps = self.window, self.hop, self.horizon + 1
+        steps = self.window, self.hop, self.horizon + 1, self.steps or 1
         require(self, min(steps) >= 1 and max(steps) <= LARGEST_INTEGER + 1)
 
     @property
     def features(self) -> list[Feature]:
         return [feature for features in self.inputs for feature in features]
+
+    @property
+    def is_sequence(self) -> bool:
+        return self.window > 1 or self.horizon > 0
+
+    @property
+    def value_names(self) -> list[str]:
+        """The column that each value in a row of the first input comes from."""
+        return [feature.name for feature in self.inputs[0] for _ in range(feature.width)]
+
+    def label_scale(self, inputs: Scale | None) -> Scale | None:
+        """The labels' part of the first input's scaling, if they are to be scaled as it is.
+
+        A model can then copy or add to its input, with nothing to learn about the two scales.
+        """
+        if inputs and self.reconstruct:
+            return inputs
+        names = self.value_names
+        if not (inputs and self.steps and all(label.name in names for label in self.labels)):
+            return None
+        places = [names.index(label.name) for label in self.labels]
+        mean, std = ([values[place] for place in places] for values in (inputs.mean, inputs.std))
+        return replace(inputs, mean=mean, std=std)
 
 
 @dataclass(frozen=True)
@@ -81,7 +135,7 @@ class Split:
     """Which part of the training set is held out."""
 
     share: float
-    kind: Literal["random", "tail"]
+    kind: Literal["random", "tail", "future"]
     seed: int
 
     def __post_init__(self) -> None:

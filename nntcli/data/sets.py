@@ -13,11 +13,11 @@ from nntcli.data.checks import fit_input
 from nntcli.data.dataset import Column, Dataset
 from nntcli.data.kinds import kind_of
 from nntcli.data.listener import Listener
-from nntcli.data.opening import Identifiers, Opening
+from nntcli.data.opening import Identifiers, Opened, Opening
 from nntcli.data.ports import Ports
 from nntcli.data.preparation import Preparation, Split
 from nntcli.data.resizing import stated_resizing
-from nntcli.data.scaling import affines, stated_scale
+from nntcli.data.scaling import Scale, affines, stated_scale
 from nntcli.data.sources import open_files, open_set, source_of
 from nntcli.data.statistics import measure_labels
 from nntcli.data.stored import StoredArray
@@ -70,7 +70,7 @@ def open_sets(
         if training.states_scaling:
             preparation = replace(preparation, scale=stated_scale(training), statistics=[])
         if (trains or not saved) and _standardizes_labels(training, opening.preparation):
-            measured = measure_labels(learnt.kept, ports.labels, files)
+            measured = _label_statistics(learnt.kept, preparation, ports, files)
             preparation = replace(preparation, label_statistics=measured)
         opening = opening._replace(preparation=preparation)
         sets["train_set"] = _scaled(learnt.kept, training, opening)
@@ -117,10 +117,21 @@ def open_inputs(
         array if array.lines else fit_input(array, port)
         for array, port in zip(arrays, ports.inputs, strict=True)
     ]
-    dataset = Dataset(list(map(Column, checked, opening.preparation.affines(ports))), [])
+    index = _common_index(parts)
+    dataset = Dataset(list(map(Column, checked, opening.preparation.affines(ports))), [], index)
     names = next((part.names for part in parts if part.names), None)
     identifiers = next((part.identifiers for part in parts if part.identifiers), None)
     return Inputs(dataset, names, opening.preparation, identifiers)
+
+
+def _common_index(parts: Sequence[Opened]) -> StoredArray | None:
+    """The windows that lie within one recording, which must be the same in each input's file."""
+    first, *others = (part.kept for part in parts)
+    for other in others:
+        if (other.index and other.index.digest) != (first.index and first.index.digest):
+            cause = f"its recordings start at other rows than those of {first.inputs[0].array.name}"
+            raise InputError(other.inputs[0].array.name, cause, "Put all columns in one table.")
+    return first.index
 
 
 def usual_preparation(spec: ModelSpec, ports: Ports, listener: Listener) -> Preparation:
@@ -132,7 +143,9 @@ def usual_preparation(spec: ModelSpec, ports: Ports, listener: Listener) -> Prep
     labelled = has_head and _standardizes_labels(training, stated)
     with ExitStack() as files:
         opened = open_set(training, Opening(ports, stated, listener, files, labelled, True))
-        measured = measure_labels(opened.kept, ports.labels, files) if labelled else {}
+        if not labelled:
+            return replace(opened.preparation, label_statistics={})
+        measured = _label_statistics(opened.kept, opened.preparation, ports, files)
         return replace(opened.preparation, label_statistics=measured)
 
 
@@ -174,6 +187,16 @@ def _standardizes_labels(training: DataSpec, before: Preparation) -> bool:
     """Not if the weights come with statistics, since they were trained in their labels' units."""
     keys = training.keys
     return bool(keys.standardize) and keys.standardize_labels and not before.statistics
+
+
+def _label_statistics(
+    kept: Dataset, preparation: Preparation, ports: Ports, files: ExitStack
+) -> dict[str, Scale]:
+    if preparation.table and preparation.statistics and len(ports.labels) == 1:
+        scale, head = preparation.table.label_scale(preparation.statistics[0]), ports.labels[0].head
+        if scale and head and head.may_standardize:
+            return {head.layer: scale}
+    return measure_labels(kept, ports.labels, files)
 
 
 def _scaled(dataset: Dataset, data: DataSpec, opening: Opening) -> Dataset:

@@ -68,9 +68,11 @@ class TableSource:
 
     def open_set(self, spec: DataSpec, opening: Opening) -> Opened:
         from nntcli.data.tables.samples import open_table
+        from nntcli.data.tables.table_sets import listed_tables
 
         measures = _needs_statistics(spec, opening) and spec.keys.standardize
-        return open_table(spec.keys.path, spec.keys, opening, measures)
+        paths = listed_tables(spec.keys.path, spec.keys.files)
+        return open_table(paths, spec.keys, opening, measures)
 
     def open_to_predict(self, file: InputFile, opening: Opening) -> Opened:
         from nntcli.data.tables.samples import open_table
@@ -80,7 +82,9 @@ class TableSource:
     def label_sizes(self, spec: DataSpec, labels: Sequence[Port]) -> list[int]:
         """Labels are class numbers unless `label` lists a column for each class."""
         columns, sizes = len(spec.keys.label), [port.compact_size for port in labels]
-        if columns == sum(sizes):
+        if spec.keys.reconstruct:
+            return [port.shape.size for port in labels]
+        if columns * (spec.keys.steps or 1) == sum(sizes):
             return sizes
         return [p.shape.size if columns >= p.shape.width else p.compact_size for p in labels]
 
@@ -161,6 +165,11 @@ def open_files(paths: Sequence[Path], spec: ModelSpec, opening: Opening) -> Iter
     sets = list(spec.data.values())
     keys_by_path = {data.keys.path.resolve(): data.keys for data in sets}
     usual_keys = sets[-1].keys if sets else TableKeys()
+    if _are_several_tables(paths, opening.ports):
+        from nntcli.data.tables.samples import open_table
+
+        yield open_table(paths, usual_keys, opening)
+        return
     for number, path in enumerate(paths):
         keys = keys_by_path.get(path.resolve())
         only_input = number if len(paths) > 1 else None
@@ -180,7 +189,7 @@ def expected_label_sizes(spec: DataSpec | None, labels: Sequence[Port]) -> list[
 def check_input_count(paths: Sequence[Path], ports: Ports) -> None:
     """One table or archive may feed all inputs, and any number of pictures or sounds one."""
     feeds_all = len(paths) == 1 and kind_of(paths[0]) in ("table", "archive")
-    if not (feeds_all or _are_several_media(paths, ports)):
+    if not (feeds_all or _are_several_tables(paths, ports) or _are_several_media(paths, ports)):
         check_count("--input", paths, [port.layer for port in ports.inputs])
 
 
@@ -195,6 +204,11 @@ def _are_several_media(paths: Sequence[Path], ports: Ports) -> bool:
     return len(paths) > len(ports.inputs) == 1 and any(
         kind_of(path) in MEDIA_KINDS for path in paths
     )
+
+
+def _are_several_tables(paths: Sequence[Path], ports: Ports) -> bool:
+    is_one_input = len(paths) > len(ports.inputs) == 1 and not ports.tokenizer
+    return is_one_input and all(kind_of(path) == "table" for path in paths)
 
 
 def _inputs_fed_by(file: InputFile, ports: Ports) -> list[Port]:

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import repeat
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nntcli.data.cache import decoded
 from nntcli.data.ports import Port
@@ -25,32 +26,34 @@ def divide(
     span: int = 1,
 ) -> tuple[Rows, Rows]:
     """The samples to train on, and those held out. A sample covers `span` consecutive rows."""
-    if split.kind == "tail":
+    if split.kind != "random":
         rows = samples.stop + span - 1
         cut = rows - round(rows * split.share)
         sides = range(0, cut - span + 1, samples.step), range(cut, samples.stop, samples.step)
-        _check_sides(split, labels.name, len(sides[0]), len(sides[1]))
+        check_sides(split, labels.name, len(sides[0]), len(sides[1]))
         return sides
     if samples.step < span:
         cause = "the windows overlap, so a random split would validate on rows that were trained on"
         hint = KeyHint("Use {}, or {}.", ("split", "tail"), ("hop", span))
         raise InputError(labels.name, cause, hint)
     strata = None  # the labels, if each class is to be split in proportion
-    if port.has_classes and port.shape.size == port.shape.width:
+    if has_one_class(port):
         # The array itself keeps its checksum, which the data set's fingerprint needs again.
         is_whole = samples == range(labels.count) and not labels.digest
         strata = labels if is_whole else labels.take(samples)
     key = f"{split} {samples} {strata.checksum if strata else None}"
 
     def classes() -> Iterator[int]:
-        return _classes(strata) if strata else repeat(0, len(samples))
+        return (
+            classes_of(chunk for _, chunk in strata.chunks()) if strata else repeat(0, len(samples))
+        )
 
     def write_index(file: IO[bytes]) -> int:
         counts = Counter(classes())
-        quotas = _quotas(counts, split.share)
-        _check_sides(split, labels.name, len(samples) - quotas.total(), quotas.total())
+        quotas = class_quotas(counts, split.share)
+        check_sides(split, labels.name, len(samples) - quotas.total(), quotas.total())
         for side in (False, True):  # first the kept rows, then those held out
-            draws = zip(samples, _draw(classes(), counts, quotas, split.seed), strict=True)
+            draws = zip(samples, draw(classes(), counts, quotas, split.seed), strict=True)
             file.writelines(row.to_bytes(8, "little") for row, held in draws if held is side)
         return len(samples) - quotas.total()
 
@@ -60,26 +63,40 @@ def divide(
 
 
 def rows_covered(samples: Rows, window: int, files: ExitStack) -> Rows:
-    """The rows in the windows that start at those samples. Scattered windows do not overlap."""
+    """The rows in the windows that start at those samples. Each is listed once."""
     if isinstance(samples, range):
         return range(samples[-1] + window)
     if window == 1:
         return samples
-    chunks = samples.chunks(max(CHUNK_BYTES // (8 * window), 1))
-    file = spool(((starts + np.arange(window)).tobytes() for _, starts in chunks), files)
-    digest = f"{samples.digest} by {window}"
-    return replace(samples, file=file, start=0, count=samples.count * window, digest=digest)
+    count = 0
+
+    def pieces() -> Iterator[bytes]:
+        nonlocal count
+        previous = -window
+        for _, starts in samples.chunks(max(CHUNK_BYTES // (8 * window), 1)):
+            added = np.minimum(np.diff(starts[:, 0], prepend=previous), window)
+            rows = np.repeat(starts[:, 0] + window - added.cumsum(), added) + np.arange(added.sum())
+            count, previous = count + len(rows), starts[-1, 0]
+            yield rows.tobytes()
+
+    file = spool(pieces(), files)
+    return replace(samples, file=file, start=0, count=count, digest=f"{samples.digest} by {window}")
 
 
-def _classes(labels: StoredArray) -> Iterator[int]:
-    for _, chunk in labels.chunks():
-        if labels.size > 1:
+def has_one_class(port: Port) -> bool:
+    """Whether each sample has one class, so that a split can keep the classes' shares."""
+    return port.has_classes and port.shape.size == port.shape.width
+
+
+def classes_of(labels: Iterator[NDArray[Any]]) -> Iterator[int]:
+    for chunk in labels:
+        if chunk.shape[1] > 1:
             yield from chunk.argmax(axis=1).tolist()
         else:  # a class number, or the probability of the second of two classes
             yield from chunk[:, 0].round().astype(int).tolist()
 
 
-def _quotas(counts: Counter[int], share: float) -> Counter[int]:
+def class_quotas(counts: Counter[int], share: float) -> Counter[int]:
     """How many to hold out of each class, by largest remainders. Each keeps one to train on."""
     quotas = Counter({number: int(count * share) for number, count in counts.items()})
     by_remainder = sorted(counts, key=lambda number: quotas[number] - counts[number] * share)
@@ -88,7 +105,7 @@ def _quotas(counts: Counter[int], share: float) -> Counter[int]:
     return quotas
 
 
-def _draw(
+def draw(
     classes: Iterator[int], counts: Counter[int], quotas: Counter[int], seed: int
 ) -> Iterator[bool]:
     """Whether each sample is held out: Knuth's selection sampling, within each class."""
@@ -102,7 +119,7 @@ def _draw(
         yield is_held
 
 
-def _check_sides(split: Split, name: str, kept: int, held_out: int) -> None:
+def check_sides(split: Split, name: str, kept: int, held_out: int) -> None:
     if not (kept and held_out):
         purpose, remedy = ("validate", "Raise") if kept else ("train", "Lower")
         cause = f"`validation_split = {split.share:g}` leaves no sample to {purpose} on"

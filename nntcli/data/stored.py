@@ -1,7 +1,7 @@
 """Arrays that stay in their files, and are read a few samples at a time."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 from nntcli.errors import RunError
 
 CHUNK_BYTES = 2**18
+FILE_SHIFT = 32
+"""In a set of several tables, a row's line has the number of its file above this many bits."""
 
 FLOAT32, FLOAT64 = np.dtype("<f4"), np.dtype("<f8")
 UINT8, INT32, INT64 = np.dtype("u1"), np.dtype("<i4"), np.dtype("<i8")
@@ -72,6 +74,7 @@ class StoredArray:
     columns: tuple[str, ...] = ()  # the column that each value came from, in a table
     exact_digest: str = ""  # the checksum at full float64 precision, if that is known too
     watch: Watch | None = None  # None if the file is nntcli's own
+    tables: tuple[str, ...] = ()  # the files that the `lines` are in, if there are several
 
     @property
     def size(self) -> int:
@@ -101,7 +104,8 @@ class StoredArray:
         if not self.lines:
             return f"{self.name}, row {row + 1}"
         line = next(self.lines.take(range(row, row + 1)).values())
-        return table_place(self.name, line, "" if value is None else self.columns[value])
+        column = "" if value is None else self.columns[value]
+        return table_place(self.name, line, column, self.tables)
 
     def chunks(self, rows: int = 0) -> Iterator[tuple[int, NDArray[Any]]]:
         """Yields the samples as matrices of a few rows, each with the number of its first row."""
@@ -221,7 +225,19 @@ def float_type_for(*dtypes: np.dtype[Any]) -> np.dtype[Any]:
     return FLOAT32 if all(np.can_cast(dtype, FLOAT32) for dtype in dtypes) else FLOAT64
 
 
-def table_place(path: object, line: int, column: str = "") -> str:
+def file_and_line(line: int, tables: Sequence[str]) -> tuple[str, int]:
+    number, own_line = divmod(line, 1 << FILE_SHIFT)
+    return tables[number], own_line
+
+
+def line_name(line: int, tables: Sequence[str]) -> str:
+    """For a sentence that has named the set: "line 5", or "line 5 of a.csv"."""
+    return "line {1} of {0}".format(*file_and_line(line, tables)) if tables else f"line {line}"
+
+
+def table_place(path: object, line: int, column: str = "", tables: Sequence[str] = ()) -> str:
+    if tables:
+        path, line = file_and_line(line, tables)
     place = f"{path}, line {line}"
     return f"{place}, column '{column}'" if column else place
 

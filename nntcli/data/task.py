@@ -1,11 +1,11 @@
 """What `init` finds out about some data: the model's input, its target, and the data's keys."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from nntcli.config.values import Shape
 
-TaskKind = Literal["classification", "regression", "forecast"]
+TaskKind = Literal["classification", "regression", "forecast", "anomaly"]
 
 
 class Target(NamedTuple):
@@ -30,3 +30,8 @@ class Task(NamedTuple):
     rest are markers and one-hot categories."""
     index_sizes: tuple[int, ...] = ()
     """For each of a table's `indices`, which `shape` leaves out, the rows of its embedding."""
+    split: dict[str, Any] | None = None
+    """For windows, the model's keys that hold some out. It is empty if they are too few."""
+    season: int = 1  # the rows after which a series to forecast repeats
+    label_start: int | None = None  # where its columns are in a row of inputs, if side by side
+    remarks: Sequence[str] = ()  # what `init` says of these findings

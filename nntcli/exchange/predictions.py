@@ -14,6 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nntcli.config.values import NUMBER
+from nntcli.data.dataset import Dataset
+from nntcli.data.scaling import Affine, apply
+from nntcli.data.stored import Cursor, in_chunks
 from nntcli.errors import InputError
 from nntcli.weights.atomic import replacing
 from nntcli.weights.values import Array, pieces_of
@@ -68,6 +71,50 @@ class Legend(NamedTuple):
         """Returns the most likely class and its probability."""
         values = self.values(sample)
         return self.classes[int(values.argmax())], _shortest(values.max())
+
+
+ERRORS = Legend(2, targets=("error", "times_usual"))
+"""What `as_errors` gives for each sample. It also adds an identifier, the WORST_COLUMN."""
+WORST_COLUMN = "worst_column"
+
+
+def by_step(sink: Sink, steps: int) -> Sink:
+    """Wraps a sink so that it receives each step of a forecast as a sample of its own."""
+
+    def take_apart(batch: Array, sources: Sequence[SampleName]) -> None:
+        width = len(sources[0][1]) // steps
+        starts = range(0, steps * width, width)
+        own = [(name, cells[start : start + width]) for name, cells in sources for start in starts]
+        sink(batch.reshape(len(own), -1), own)
+
+    return take_apart
+
+
+def as_errors(
+    sink: Sink, dataset: Dataset, affine: Affine | None, columns: Sequence[str], usual: float
+) -> Sink:
+    """Wraps a sink so that it receives an autoencoder's ERRORS, instead of its reconstructions.
+
+    A sample's error is its mean squared one, after the labels' scaling `affine`, as the loss is.
+    `columns` names the values of one row.
+    """
+    inputs = Cursor(dataset.inputs[0].array.chunks_at(dataset.rows))
+
+    def compare(batch: Array, sources: Sequence[SampleName]) -> None:
+        remaining = iter(sources)
+        for outputs in in_chunks(batch):
+            wanted = inputs.take(len(outputs))
+            if affine is not None:
+                wanted = apply(affine, wanted)
+            squares = (outputs.reshape(wanted.shape) - wanted) ** 2
+            by_column = squares.reshape(len(outputs), -1, len(columns)).mean(axis=1)
+            errors = by_column.mean(axis=1)
+            worst = zip(by_column.argmax(axis=1), remaining, strict=False)
+            own = [(name, [*cells, columns[place]]) for place, (name, cells) in worst]
+            with np.errstate(all="ignore"):
+                sink(np.stack([errors, errors / usual], axis=1).astype(np.float32), own)
+
+    return compare
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from nntcli.training.model import Model
 COLUMN_BYTES = 700
 FEATURE_BYTES = 1450  # in addition, for a column that the model uses
 CATEGORY_BYTES = 1100  # for a category or a class
+TABLE_BYTES = 400  # for each file in a set of tables
 CHARACTER_BYTES = 15  # for each character of a name, as JSON writes it
 
 FIRST_LINES, MAX_LINE_BYTES = 4, 2**22
@@ -42,8 +43,10 @@ def names_bytes(model: Model, paths: Iterable[Path]) -> int:
     """
     sizes = [0]
     for path in paths:
-        with suppress(OSError, ValueError):  # opening the data will say what is wrong
-            if path.is_dir():
+        with suppress(OSError, ValueError, InputError):  # opening the data will say what is wrong
+            if path.is_dir() and kind_of(path, _stated_type(model, path)) == "table":
+                sizes.append(_table_set_bytes(path, model.ports))
+            elif path.is_dir():
                 sizes.append(_class_folders_bytes(path, model.ports))
             elif text_kind(model, path):
                 classes = 0 if model.ports.predicts_tokens else _class_count(model.ports)
@@ -123,6 +126,14 @@ def _class_folders_bytes(path: Path, ports: Ports) -> int:
 
     names = (folder.name for folder in islice(folders_in(path), _class_count(ports)))
     return sum(CATEGORY_BYTES + CHARACTER_BYTES * len(json.dumps(name)) for name in names)
+
+
+def _table_set_bytes(folder: Path, ports: Ports) -> int:
+    from nntcli.data.tables.table_sets import tables_in
+
+    names = [name for name, _ in tables_in(folder)]
+    own = sum(TABLE_BYTES + CHARACTER_BYTES * len(name) for name in names)
+    return own + _table_bytes(Path(names[0]), ports)
 
 
 class _TableSample(NamedTuple):

@@ -96,4 +96,7 @@ def _head_of(graph: NetworkGraph, spec: ModelSpec, end: Connection) -> Head | No
         return Head(node.name, "column", may_standardize)
     if isinstance(node.layer, Convolution | Conv2dTranspose):
         return Head(node.name, "channel", may_standardize)
+    if node.layer.type in ("add", "addition"):  # a forecast may add a change to the last value
+        is_forecast = any(data.keys.steps for data in spec.data.values())
+        return Head(node.name, "column", is_squared_error and is_forecast)
     return None

@@ -78,7 +78,8 @@ def test_what_could_give_the_label_away_is_left_out(random, noise):
     roles = init(notices=(notices := [])).roles
     inputs = [name for name in roles if roles[name].startswith("input")]
     assert inputs == ["day", "income", "is_cat", "noise"]
-    assert written()["train_set"]["identifiers"] == [1, *list(columns)[1:5], "due date"]
+    assert written()["train_set"]["identifiers"] == [1, "Unnamed: 0", "place", "name", "due date"]
+    assert written()["train_set"]["subject"] == "userId"
     assert written()["train_set"]["ignore"] == ["code", "typed", "kind_dog", "upper"]
     assert "'place' (it numbers the rows), 'code' (a copy of the label)" in notices[0]
     assert init("t.csv", "train_set.columns=place,code").shape.width == 2
@@ -248,10 +249,8 @@ def test_a_forecast(random, noise):
     write_columns(
         "t.csv", {"day": days, "demand": ["" if n == 30 else x for n, x in enumerate(noise)]}
     )
-    with pytest.raises(InputError, match="--task forecast"):
-        init()
-    assert init(job="forecast").shape == (1, 20, 1)
-    assert (written()["model"]["split"], written()["train_set"]["horizon"]) == ("tail", 1)
+    assert init().shape == init(job="forecast").shape == (1, 12, 1)
+    assert (written()["model"]["split"], written()["train_set"]["horizon"]) == ("future", 1)
     assert init("t.csv", "train_set.window=7", job="forecast").shape == (1, 7, 1)
 
 

@@ -29,7 +29,12 @@ class Loaded(NamedTuple):
     arrays: list
     fingerprint: str
     names: list
-    identifiers: list
+    columns: list  # that identify a sample
+    cells: list
+
+    @property
+    def identifiers(self):
+        return [dict(zip(self.columns, cells, strict=True)) for cells in self.cells]
 
     @property
     def x(self):
@@ -97,6 +102,5 @@ class Reader:
             np.concatenate(each).reshape(dataset.count, -1) for each in zip(*loaded, strict=True)
         ]
         columns, rows = identifiers or ((), ())
-        records = [dict(zip(columns, cells, strict=True)) for cells in rows]
         values = [array.tolist() for array in arrays]
-        return Loaded(values, dataset.fingerprint, list(names), records)
+        return Loaded(values, dataset.fingerprint, list(names), columns, list(map(list, rows)))

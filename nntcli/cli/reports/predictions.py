@@ -9,11 +9,22 @@ from pathlib import Path
 from nntcli.cli.display.json_report import Rows
 from nntcli.cli.output import Output
 from nntcli.config.values import Shape
+from nntcli.data.dataset import Dataset
 from nntcli.data.ports import Port
 from nntcli.data.preparation import Preparation
 from nntcli.data.scaling import Affine, apply, inverse
 from nntcli.data.stored import in_chunks
-from nntcli.exchange.predictions import Legend, SampleName, Sink, array_file, records_file
+from nntcli.exchange.predictions import (
+    ERRORS,
+    WORST_COLUMN,
+    Legend,
+    SampleName,
+    Sink,
+    array_file,
+    as_errors,
+    by_step,
+    records_file,
+)
 from nntcli.graph.node import LayerNode
 from nntcli.layers.centroid import CentroidKnn
 from nntcli.training.model import Model
@@ -27,7 +38,8 @@ def open_sinks(
     model: Model,
     ports: Sequence[Port],
     preparation: Preparation,
-    samples: int,
+    dataset: Dataset,
+    usual_error: float,
     identifiers: Sequence[str],
     paths: Sequence[Path],
     output: Output,
@@ -35,32 +47,45 @@ def open_sinks(
 ) -> list[Sink]:
     """Returns a sink for each of the `ports`, which are the outputs of the model.
 
-    `identifiers` names the table columns that are repeated beside each prediction.
+    `identifiers` names the table columns that are repeated beside each prediction. An .npy file
+    gets the output as it is. Everywhere else, a forecast has a record for each step, and an
+    autoencoder has its errors, which are compared with the `usual_error`.
     """
     sinks, values, labels = [], [], []
+    recipe = preparation.table
+    steps, reconstructs = (recipe.steps or 1, recipe.reconstruct) if recipe else (1, False)
+    if reconstructs:
+        identifiers = [*identifiers, WORST_COLUMN]
     for number, affine in enumerate(preparation.label_affines(ports)):
         node, shape = model.graph.nodes[ports[number].layer], ports[number].shape
-        legend = _legend(node, shape, _label_names(number, model, preparation))
-        legend = legend._replace(identifiers=identifiers)
+        step_shape = Shape(1, 1, shape.size // steps) if steps > 1 else shape
+        legend = _legend(node, step_shape, _label_names(number, model, preparation))
+        legend = (ERRORS if reconstructs else legend)._replace(identifiers=identifiers)
         to_units = inverse(affine)
-        if paths and paths[number].suffix.lower() == ".npy":
+        is_array = bool(paths) and paths[number].suffix.lower() == ".npy"
+        if is_array:
             dtype = "<f4" if to_units is None else "<f8"
-            sink = stack.enter_context(array_file(paths[number], (samples, *shape), dtype))
+            sink = stack.enter_context(array_file(paths[number], (dataset.count, *shape), dtype))
         elif paths:
             sink = stack.enter_context(records_file(paths[number], legend))
         elif output.as_json:
             values.append(Rows())
             labels.append(Rows())
             sink = _json_sink(legend, values[-1], labels[-1])
+            if identifiers and not number:
+                output.report["identifiers"] = rows = Rows()
+                sink = _with_identifiers(sink, identifiers, rows)
         else:
             prefix = f"{node.section.name}  " if len(ports) > 1 else ""
-            sink = _text_sink(output, legend, prefix, _digits(to_units))
+            sink = _text_sink(output, legend, prefix, DIGITS if reconstructs else _digits(to_units))
+        if recipe and reconstructs and not is_array:
+            sinks.append(as_errors(sink, dataset, affine, recipe.value_names, usual_error))
+            continue
+        if steps > 1 and not is_array:
+            sink = by_step(sink, steps)
         sinks.append(sink if to_units is None else _in_label_units(sink, to_units))
     if values:
         output.report |= {"predictions": Rows(*values), "labels": Rows(*labels)}
-    if values and identifiers:
-        output.report["identifiers"] = rows = Rows()
-        sinks[0] = _with_identifiers(sinks[0], identifiers, rows)
     return sinks
 
 

@@ -1,9 +1,11 @@
 """Chooses which of a table's columns are the inputs and which are the labels."""
 
+import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from nntcli.data.preparation import Feature, Recipe
-from nntcli.data.tables.layout import numbered
+from nntcli.data.tables.layout import PATH_COLUMNS, numbered
 from nntcli.data.tables.parsing import Field
 from nntcli.data.tables.source import Source
 from nntcli.errors import InputError, KeyHint
@@ -20,11 +22,34 @@ class ChosenColumns(NamedTuple):
 
 def stated_positions(source: Source, key: str) -> list[int]:
     """Returns the positions of the columns that a key such as 'ignore' lists."""
-    return [source.position(name, f"for '{key}'") for name in getattr(source.keys, key)]
+    stated = getattr(source.keys, key) or ()
+    names = [stated] if isinstance(stated, str) else stated
+    return [source.position(name, f"for '{key}'") for name in names]
+
+
+def names_for_key(source: Source, positions: Sequence[int]) -> list[str]:
+    """Returns the columns' names. A name that a list cannot hold is replaced by its number."""
+    names = {n: source.layout.names[n] for n in positions}
+    for position, name in names.items():
+        if re.search(r"[,\[\]]", name):
+            names[position] = number = str(position + 1)
+            if source.find(number):
+                cause = (
+                    f"{name!r} must be listed by its number, but another column is named {number}"
+                )
+                raise InputError(source.path, cause, "Rename one of them.")
+    return list(names.values())
 
 
 def ignored_positions(source: Source) -> set[int]:
-    return {*stated_positions(source, "ignore"), *stated_positions(source, "identifiers")}
+    """A column that groups the rows is left out too, unless a key also gives it another role."""
+
+    def positions(*keys: str) -> set[int]:
+        return {position for key in keys for position in stated_positions(source, key)}
+
+    if grouping := positions("subject", "recording", "time"):
+        grouping -= positions("label", "columns", "dates", "categories", "indices")
+    return positions("ignore", "identifiers") | grouping
 
 
 def text_positions(source: Source) -> set[int]:
@@ -34,6 +59,8 @@ def text_positions(source: Source) -> set[int]:
 
 def label_positions(source: Source) -> list[int]:
     """Returns the columns that 'label' lists, or else the last one that is not ignored."""
+    if source.keys.reconstruct:
+        return []
     ignored = ignored_positions(source)
     remaining = [position for position in source.positions if position not in ignored]
     return stated_positions(source, "label") or remaining[-1:]
@@ -93,7 +120,8 @@ def match_columns(
 
 def had_header(recipe: Recipe) -> bool:
     """Whether the table that the model was trained on had a header."""
-    return recipe.header != numbered(len(recipe.header))
+    names = [name for name in recipe.header if name not in PATH_COLUMNS] or recipe.header
+    return names != numbered(len(names))
 
 
 def matches_by_name(source: Source, recipe: Recipe) -> bool:
@@ -111,6 +139,10 @@ def positions_without_names(source: Source, recipe: Recipe, needed: set[str]) ->
         [name for name in recipe.header if name not in labels],
         [name for name in recipe.header if name in needed],
     ]
+    # A column such as `folder` is there only if a key names it.
+    absent = set(PATH_COLUMNS).difference(source.layout.names, needed)
+    if not had_header(recipe):
+        forms = [[name for name in names if name not in absent] for names in forms]
     for names in forms:
         if len(names) == width:
             return {name: place for place, name in enumerate(names)}

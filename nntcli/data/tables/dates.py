@@ -108,6 +108,8 @@ def write_time(seconds: float, example: str, order: DateOrder) -> str:
     """
     zone = round(_seconds(example, order) - _seconds(example, order, is_local=False))
     moment = EPOCH + timedelta(seconds=seconds + zone)
+    if example.isdecimal():
+        return f"{moment:%Y%m%d}"
     start, minute, seconds_text, end = _cut(example)
     day, clock = _day(start, order), _clock(minute + end)
     if not (day and clock):

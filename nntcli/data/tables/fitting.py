@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from nntcli.config.values import Shape
-from nntcli.data.checks import FLATTEN_HINT, check_class_names, fits
-from nntcli.data.ports import Port
+from nntcli.data.checks import FLATTEN_HINT, check_class_names, fit_label, fits
+from nntcli.data.ports import Port, Ports
 from nntcli.data.preparation import Feature
+from nntcli.data.stored import StoredArray
 from nntcli.errors import InputError
 from nntcli.wording import listed
 
@@ -94,3 +95,24 @@ def assign_labels(labels: list[Feature], ports: Sequence[Port], path: str) -> li
                 hint = FLATTEN_HINT
             raise InputError(path, cause, port.unread_hint or hint)
     return groups
+
+
+def check_steps(labels: list[Feature], steps: int, ports: Sequence[Port], path: str) -> None:
+    """Refuses an output that does not divide into a row for each step of a forecast."""
+    for port in ports:
+        is_flat = port.shape.size == port.shape.width and not port.takes_classes
+        if port.shape.size % steps or not (is_flat or port.shape[:2] == (1, steps)):
+            cause = f"the forecast has {steps} steps, but [{port.layer}] outputs {port.shape}"
+            width = len(labels[0].categories) or len(labels)
+            raise InputError(path, cause, f"Make it output 1:{steps}:{width}.")
+
+
+def fit_reconstruction(inputs: Sequence[StoredArray], ports: Ports) -> StoredArray:
+    """Returns the label of an autoencoder, which is its input."""
+    if len(inputs) > 1 or len(ports.labels) > 1:
+        raise InputError(inputs[0].name, "'reconstruct' needs a model of one input and one output")
+    wanted, output = ports.inputs[0].shape, ports.labels[0]
+    if not fits(inputs[0].shape, output.shape):
+        cause = f"[{output.layer}] outputs {output.shape}, but must reconstruct the input {wanted}"
+        raise InputError(inputs[0].name, cause, f"Give it `unit = {wanted.size}`.")
+    return fit_label(inputs[0], output)

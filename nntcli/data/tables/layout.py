@@ -31,6 +31,8 @@ from nntcli.data.tables.text import (
 from nntcli.errors import InputError
 
 HEAD_ROWS, MIN_HEAD_ROWS, HEAD_CHARACTERS = 1000, 5, 2**18
+PATH_COLUMNS = "folder", "file"
+"""Keys may name these like columns: a table's top-level folder, and its name without a suffix."""
 
 _FRACTION = re.compile(r"[-+\u2212]?\d*([.,])\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+\u2212]?[1-9]\d{0,2}[.,]\d{3}")

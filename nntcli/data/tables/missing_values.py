@@ -13,7 +13,7 @@ from nntcli.config.source import Notice
 from nntcli.data.cache import decoded
 from nntcli.data.preparation import Feature
 from nntcli.data.statistics import rows_key
-from nntcli.data.stored import INT64, Cursor, Rows, StoredArray
+from nntcli.data.stored import INT64, Cursor, Rows, StoredArray, line_name
 from nntcli.data.tables.categories import EMPTY, OTHER, Translator, sampled_columns
 from nntcli.data.tables.cells import folded, is_missing
 from nntcli.data.tables.parsing import Parsed, record_type
@@ -63,7 +63,7 @@ def drop_incomplete_rows(
         raise InputError(values.name, f"every row lacks {what}, so none is left", hint)
     notice(
         f"{values.name}: dropped {values.count - kept:,} row(s) that lack {what}, "
-        f"the first on line {first_line}."
+        f"the first on {line_name(first_line, values.tables)}."
     )
     return parsed.stored_in(file, kept, checksum)
 

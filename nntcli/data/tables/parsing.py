@@ -17,7 +17,7 @@ from nntcli.data.cache import decoded
 from nntcli.data.listener import Listener
 from nntcli.data.preparation import DateOrder, DatePart
 from nntcli.data.statistics import value_range
-from nntcli.data.stored import FLOAT64, INT64, StoredArray, table_place
+from nntcli.data.stored import FLOAT64, INT64, StoredArray
 from nntcli.data.tables.cells import (
     ENCODING_HINT,
     MAYBE_MISSING,
@@ -75,7 +75,8 @@ class Parsed(NamedTuple):
     def stored_in(self, file: IO[bytes], rows: int, checksum: int) -> "Parsed":
         """Returns the same columns with their rows taken from another file."""
         name, columns = self.values.name, self.values.columns
-        return self._replace(values=_values(name, columns, file, rows, checksum))
+        values = _values(name, columns, file, rows, checksum)
+        return self._replace(values=replace(values, tables=self.values.tables))
 
 
 def record_type(fields: int) -> np.dtype[Any]:
@@ -109,7 +110,7 @@ def parse(
     file, (rows, checksum, spellings, empty, bad, dates) = decoded(key, write, files)
     names = tuple(field.name for field in fields)
     return Parsed(
-        _values(str(source.path), names, file, rows, checksum),
+        replace(_values(str(source.path), names, file, rows, checksum), tables=source.tables),
         {name: slot for slot, name in enumerate(names)},
         spellings,
         empty,
@@ -246,7 +247,7 @@ class _Parser:
         for row in np.flatnonzero(np.isinf(seconds)).tolist():
             # 01/02/2024 is a date in either order, so it is never taken as missing.
             if not is_allowed or is_date(cells[row]):
-                where = table_place(source.path, block.lines[row], field.name)
+                where = source.place(block.lines[row], field.name)
                 raise InputError(where, *why_no_date(cells[row], column.order))
             self._count_bad_number(field.name, block.lines[row], cells[row])
             seconds[row] = nan
@@ -268,7 +269,7 @@ class _Parser:
         # 1,234 is a number with either separator, so it is never taken as missing.
         is_allowed = source.keys.bad_numbers == "missing" and not may_be_grouped(cell)
         if not (self._is_survey or is_allowed):
-            where = table_place(source.path, line, column)
+            where = source.place(line, column)
             raise InputError(where, *why_no_number(cell, source.layout.decimal))
         self._count_bad_number(column, line, cell)
 
@@ -293,7 +294,7 @@ class _Parser:
             if problem := self._problem_with(name):
                 column = [each.column for each in self._numberings].index(numbering.column)
                 row = int((codes[:, column] == numbering.numbers[name]).argmax())
-                where = table_place(self._source.path, block.lines[row], numbering.column)
+                where = self._source.place(block.lines[row], numbering.column)
                 raise InputError(where, *problem)
 
     def _problem_with(self, new_spelling: str) -> tuple[str, KeyHint] | None:

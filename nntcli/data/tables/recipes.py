@@ -1,7 +1,6 @@
 """Makes a Recipe from a training table, or reads a table by the Recipe saved with the weights."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from nntcli.config.data_sets import TableKeys
 from nntcli.config.source import Notice
@@ -25,15 +24,16 @@ from nntcli.data.tables.derived import arranged, derive
 from nntcli.data.tables.fitting import assign_inputs, check_input
 from nntcli.data.tables.parsing import Parsed, parse
 from nntcli.data.tables.source import Source
+from nntcli.data.tables.table_sets import Paths, open_tables
 from nntcli.errors import InputError, KeyHint
 from nntcli.wording import listed
 
 
-def open_source(path: Path, keys: TableKeys, opening: Opening) -> Source:
-    source = Source.open(path, keys, opening.listener, opening.files)
+def open_source(paths: Paths, keys: TableKeys, opening: Opening) -> Source:
+    source = open_tables(paths, keys, opening.listener, opening.files)
     recipe = opening.preparation.table
     if recipe and keys.header is None and _starts_with_a_sample(source, recipe):
-        source = Source.open(path, replace(keys, header=False), opening.listener, opening.files)
+        source = open_tables(paths, replace(keys, header=False), opening.listener, opening.files)
     return source.with_empty_rows() if opening.is_to_predict else source
 
 
@@ -65,7 +65,8 @@ def follow_recipe(source: Source, recipe: Recipe, opening: Opening) -> Parsed:
 
 def make_recipe(source: Source, opening: Opening) -> tuple[Recipe, Parsed]:
     keys, ports, names = source.keys, opening.ports.inputs, source.layout.names
-    has_extra_columns = len(source.positions) * keys.window > sum(port.shape.size for port in ports)
+    window = keys.window or 1
+    has_extra_columns = len(source.positions) * window > sum(port.shape.size for port in ports)
     has_labels = not opening.is_to_predict or (has_extra_columns and not keys.columns)
     choice = choose_columns(source, has_labels)
     if opening.is_to_predict:
@@ -77,11 +78,12 @@ def make_recipe(source: Source, opening: Opening) -> tuple[Recipe, Parsed]:
         for column in columns
         for feature in derive(parsed, column, keys.missing == "mark", column.name in indices)
     ]
-    inputs = assign_inputs(arranged(features, keys.group_inputs), ports, keys.window, source.path)
-    steps = keys.window, keys.hop or 1, keys.horizon
+    inputs = assign_inputs(arranged(features, keys.group_inputs), ports, window, source.path)
+    rows = window, keys.hop or 1, keys.horizon
     identifiers = [names[position] for position in stated_positions(source, "identifiers")]
     identifiers += parsed.dates
-    return Recipe(names, inputs, labels, keys.missing or "refuse", *steps, identifiers), parsed
+    recipe = Recipe(names, inputs, labels, keys.missing or "refuse", *rows, identifiers)
+    return replace(recipe, steps=keys.steps, reconstruct=keys.reconstruct), parsed
 
 
 def learn_features(
@@ -115,8 +117,8 @@ def parse_columns(source: Source, choice: ChosenColumns, opening: Opening) -> Pa
         column, first = min(bad.items(), key=lambda named: named[1].line)
         opening.listener.notice(
             f"{source.path}: {sum(each.total for each in bad.values()):,} cell(s) that are not "
-            f"numbers count as missing, the first on line {first.line}, column '{column}' "
-            f"({first.cell[:40]!r})."
+            f"numbers count as missing, the first on {source.line_name(first.line)}, "
+            f"column '{column}' ({first.cell[:40]!r})."
         )
     return parsed
 
@@ -158,7 +160,9 @@ def _check_keys_agree(source: Source, recipe: Recipe, matched: ChosenColumns) ->
         "ignore": not used & ignored_positions(source),
         "categories": used & text_positions(source) <= text,
         "dates": used & {*stated_positions(source, "dates")} <= dates,
-        "window": keys.window in (1, recipe.window),
+        "window": keys.window in (None, 1, recipe.window),
+        "steps": keys.steps in (None, recipe.steps or 1),
+        "reconstruct": recipe.reconstruct or not keys.reconstruct,
         "horizon": keys.horizon in (0, recipe.horizon),
     }
     for key, agrees in agreements.items():

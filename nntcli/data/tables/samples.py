@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,15 +13,15 @@ from nntcli.data.checks import check_values, fit_label
 from nntcli.data.dataset import Column, Dataset
 from nntcli.data.opening import Opened, Opening
 from nntcli.data.ports import Port
-from nntcli.data.preparation import Feature, Preparation, Recipe, misfit
+from nntcli.data.preparation import Feature, Grouping, Preparation, Recipe, misfit
 from nntcli.data.scaling import Scale
-from nntcli.data.splits import divide, rows_covered
+from nntcli.data.splits import divide, has_one_class, rows_covered
 from nntcli.data.statistics import measure_columns, measure_robustly
 from nntcli.data.stored import Rows, StoredArray, count_rows
 from nntcli.data.tables.categories import Translator
 from nntcli.data.tables.encoding import Filled, Filling, encode
-from nntcli.data.tables.fitting import assign_labels, row_port
-from nntcli.data.tables.identifiers import open_identifiers
+from nntcli.data.tables.fitting import assign_labels, check_steps, fit_reconstruction, row_port
+from nntcli.data.tables.identifiers import sample_identifiers, sample_names
 from nntcli.data.tables.missing_values import (
     count_missing,
     drop_incomplete_rows,
@@ -31,36 +30,47 @@ from nntcli.data.tables.missing_values import (
 )
 from nntcli.data.tables.parsing import Parsed
 from nntcli.data.tables.recipes import follow_recipe, make_recipe, open_source, with_label_names
+from nntcli.data.tables.recording_splits import divide_groups, divide_in_time
+from nntcli.data.tables.recordings import (
+    Recordings,
+    carried_forward,
+    check_lengths,
+    check_order,
+    find_recordings,
+    grouping_for,
+    report_breaks,
+    sorted_rows,
+    window_starts,
+)
+from nntcli.data.tables.source import Source
+from nntcli.data.tables.table_sets import Paths
 from nntcli.errors import InputError, KeyHint
 from nntcli.wording import listed
 
 
 def open_table(
-    path: Path,
+    paths: Paths,
     keys: TableKeys,
     opening: Opening,
     measures: Standardizing = False,
     only_input: int | None = None,
 ) -> Opened:
-    """Opens a table that feeds every input of the model, or just the input `only_input`.
+    """Opens a set of tables that feeds every input of the model, or just the input `only_input`.
 
     With `measures`, the preparation also gets the statistics for `standardize`.
     """
     opening = _for_one_input(opening, only_input)
-    ports, preparation, files = opening.ports, opening.preparation, opening.files
-    source = open_source(path, keys, opening)
+    preparation = opening.preparation
+    source = open_source(paths, keys, opening)
     if recipe := preparation.table:
         parsed = follow_recipe(source, recipe, opening)
     else:
         recipe, parsed = make_recipe(source, opening)
     table = Table(parsed, recipe, opening, keys).without_dropped_rows()
-    samples = table.samples(keys.hop or recipe.hop)
+    table = table.in_recordings(source)
+    starts = table.starts()
     labels, preparation = table.labels()
-
-    kept: Rows = samples
-    held_out = None
-    if split := opening.split:
-        kept, held_out = divide(split, samples, labels[0], ports.labels[0], files, table.span)
+    kept, held_out = table.samples(labels)
     if opening.is_training and not preparation.table:
         table = table.with_fills(kept)
     inputs = table.inputs()
@@ -71,14 +81,16 @@ def open_table(
     if held_out:
         held_out = table.without_unlabelled(held_out)
 
-    windows = [array.windows(recipe.window).take(range(samples.stop)) for array in inputs]
+    windows = [array.windows(recipe.window).take(starts) for array in inputs]
+    if recipe.reconstruct and opening.labelled:
+        labels = [fit_reconstruction(windows, opening.ports)]
     whole = Dataset(list(map(Column, windows)), list(map(Column, labels)))
     preparation = replace(preparation, table=table.recipe)
-    last_rows = range(recipe.window - 1, recipe.window - 1 + samples.stop, samples.step)
-    opened = Opened.of(whole, kept, held_out, preparation, table.lines(last_rows))
+    names = sample_names(table.parsed.values, kept, recipe.window)
+    opened = Opened.of(whole, kept, held_out, preparation, names)
     if not opening.is_to_predict:
         return opened
-    identifiers = open_identifiers(source, recipe, last_rows, opening.listener, files)
+    identifiers = sample_identifiers(source, table.recipe, kept, table.recordings, opening)
     return opened._replace(identifiers=identifiers)
 
 
@@ -105,6 +117,8 @@ class Table:
     recipe: Recipe
     opening: Opening
     keys: TableKeys
+    recordings: Recordings | None = None  # if it has them, `parsed` is in their order
+    carried: Parsed | None = None  # the rows for the inputs, with `missing = previous`
 
     @property
     def missing(self) -> str:
@@ -112,17 +126,17 @@ class Table:
 
     @property
     def fills_gaps(self) -> bool:
-        return self.missing in ("median", "mark")
+        return self.missing in ("median", "mark", "previous")
 
     @property
     def is_sequence(self) -> bool:
-        return self.recipe.window > 1 or self.recipe.horizon > 0
+        return self.recipe.is_sequence
 
     @property
     def span(self) -> int:
-        """The number of rows from a sample's first row to its label's row, inclusive."""
+        """The number of rows from a sample's first row to its last label's row, inclusive."""
         if self.opening.labelled:
-            return self.recipe.window + self.recipe.horizon
+            return self.recipe.window + self.recipe.horizon + (self.recipe.steps or 1) - 1
         return self.recipe.window
 
     def without_dropped_rows(self) -> "Table":
@@ -140,24 +154,69 @@ class Table:
         notice, files = self.opening.listener.notice, self.opening.files
         return replace(self, parsed=drop_incomplete_rows(self.parsed, needed, what, notice, files))
 
-    def samples(self, hop: int) -> range:
+    def in_recordings(self, source: Source) -> "Table":
+        """Sorts the rows into recordings, if windows, gaps or the split depend on those."""
+        opening, recipe, split = self.opening, self.recipe, self.opening.split
+        grouping = grouping_for(source, recipe, opening.is_training)
+        if opening.is_training:
+            recipe = replace(recipe, grouping=grouping if grouping != Grouping() else None)
+        is_carried = self.missing == "previous"
+        if is_carried and not self.is_sequence:
+            cause = "`missing = previous` is for windows, whose rows follow each other in time"
+            raise InputError(source.path, cause, KeyHint("Use {}.", ("missing", "median")))
+        if self.is_sequence:
+            looks_back = bool(split and split.kind == "future")
+            matters = any((grouping.names, grouping.time, source.tables, is_carried, looks_back))
+        else:
+            matters = bool(split and grouping.names)
+            grouping = replace(grouping, time="", clock=None)
+        if not matters:
+            return replace(self, recipe=recipe)
+        found = find_recordings(source, self.parsed, grouping, opening.listener, opening.files)
+        check_order(source, found)
+        if not {*grouping.recording} & {label.name for label in recipe.labels}:
+            report_breaks(source, found, opening.listener)  # else a change of class is a gap too
+        if opening.is_training and self.is_sequence and recipe.grouping:
+            recipe = replace(recipe, grouping=found.grouping)
+        parsed = sorted_rows(self.parsed, found, opening.files)
+        carried = carried_forward(parsed, found, opening.files) if is_carried else None
+        return replace(self, parsed=parsed, recipe=recipe, recordings=found, carried=carried)
+
+    def starts(self) -> range:
+        """The rows at which a sample would start, if nothing divided the table."""
         rows = self.parsed.values
         if rows.count < self.span:
             cause = f"it has {rows.count} row(s), but a sample takes {self.span}"
             raise InputError(rows.name, cause)
-        return range(0, rows.count - self.span + 1, hop)
+        return range(rows.count - self.span + 1)
 
-    def lines(self, rows: range) -> Iterator[str]:
-        assert self.parsed.values.lines
-        return map(str, self.parsed.values.lines.take(rows).values())
+    def samples(self, labels: list[StoredArray]) -> tuple[Rows, Rows | None]:
+        """Returns the samples to use, and those held out for validation."""
+        split, files, span = self.opening.split, self.opening.files, self.span
+        hop, found = self.keys.hop or self.recipe.hop, self.recordings
+        every = range(0, self.starts().stop, hop)
+        if found:
+            check_lengths(found, span, self.opening.listener)
+        if not split:
+            return window_starts(found, span, hop, files) if found else every, None
+        port = self.opening.ports.labels[0]
+        if not found:
+            return divide(split, every, (labels or [self.parsed.values])[0], port, files, span)
+        if split.kind != "random":
+            label_rows = max(self._label_lengths) if self.recipe.horizon else span
+            return divide_in_time(split, found, span, hop, label_rows, files)
+        classes = labels[0] if labels and has_one_class(port) else None
+        return divide_groups(split, found, span, hop, classes, files)
 
     def labels(self) -> tuple[list[StoredArray], Preparation]:
         """Returns each output's labels for a sample at every row, and the named preparation."""
         features, preparation = self.recipe.labels, self.opening.preparation
-        if not self.opening.labelled:
+        if not self.opening.labelled or self.recipe.reconstruct:
             classes = features[0].categories if features else []
             return [], replace(preparation, classes=preparation.classes or classes)
         lengths = self._label_lengths
+        if (steps := self.recipe.steps or 1) > 1:
+            check_steps(features, steps, self.opening.ports.labels, self.parsed.values.name)
         ports = list(map(row_port, self.opening.ports.labels, lengths))
         groups = assign_labels(features, ports, self.parsed.values.name)
         arrays = list(map(self._label, groups, ports, lengths))
@@ -165,8 +224,10 @@ class Table:
 
     @property
     def _label_lengths(self) -> list[int]:
-        """The label rows of each output: the whole window if it is that high, or else one."""
+        """The label rows of each output: the `steps`, the window if it is that high, or one."""
         window, ports = self.recipe.window, self.opening.ports.labels
+        if self.recipe.steps:
+            return [self.recipe.steps] * len(ports)
         return [window if port.shape.height == window else 1 for port in ports]
 
     @property
@@ -216,10 +277,18 @@ class Table:
             if fills_everything:
                 features = _with_default_fills(features, scales[number] if scales else None)
             check, key = partial(check_values, limits=limits), limits.tobytes()
-            encoded.append(encode(self.parsed, features, filling, check, key, self.opening.files))
+            parsed = self.carried or self.parsed
+            encoded.append(encode(parsed, features, filling, check, key, self.opening.files))
         filled = [each.filled for each in encoded if each.filled.first]
         if fills_everything and filled:
             self.opening.listener.notice(_fill_notice(filled))
+        if fills_everything and self.carried:
+            columns = {each.name: each for each in self.recipe.features}.values()
+            if empty := sum(count_missing(self.parsed, each) for each in columns):
+                name = self.parsed.values.name
+                self.opening.listener.notice(
+                    f"{name}: {empty:,} empty cell(s) repeat the last value."
+                )
         return [each.array for each in encoded]
 
     def statistics(

@@ -15,7 +15,7 @@ from nntcli.config.data_sets import TableKeys
 from nntcli.data.arrays.readers import require_file
 from nntcli.data.cache import decoded, stamp
 from nntcli.data.listener import Listener
-from nntcli.data.stored import table_place
+from nntcli.data.stored import line_name, table_place
 from nntcli.data.tables.cells import as_name, finder, read_numbers
 from nntcli.data.tables.layout import Layout, detect_layout
 from nntcli.data.tables.text import Lines, Syntax, has_width, records
@@ -41,6 +41,11 @@ class Block(NamedTuple):
         chosen: list[str] = cells[:, positions].ravel().tolist()
         return chosen
 
+    def take(self, rows: Sequence[int]) -> "Block":
+        width = len(self.cells) // len(self.lines)
+        cells = [cell for row in rows for cell in self.cells[row * width : (row + 1) * width]]
+        return Block([self.lines[row] for row in rows], cells)
+
 
 @dataclass(frozen=True)
 class Source:
@@ -49,6 +54,7 @@ class Source:
     layout: Layout
     key: tuple[object, ...]  # the file's stamp, and all else that decides how its cells are read
     keeps_empty: bool = False  # whether a row of empty cells is a sample
+    tables: tuple[str, ...] = ()  # the files of a set that has several
 
     @classmethod
     def open(cls, path: Path, keys: TableKeys, listener: Listener, files: ExitStack) -> "Source":
@@ -101,6 +107,13 @@ class Source:
             template = f"It has no header: give a number from 1 to {len(names)}, or use {{}}."
             hint = KeyHint(template, ("header", "true"))
         raise InputError(self.path, f"there is no column '{name}' {purpose}", hint)
+
+    def place(self, line: int, column: str = "") -> str:
+        """Where a row of a block is, or one of its cells."""
+        return table_place(self.path, line, column, self.tables)
+
+    def line_name(self, line: int) -> str:
+        return line_name(line, self.tables)
 
     def check_unambiguous(self, name: str) -> None:
         """Refuses a name that two columns have."""

@@ -33,8 +33,10 @@ from nntcli.errors import InputError
 def open_texts(path: Path, kind: Kind, keys: TableKeys, opening: Opening) -> Opened:
     """Opens all of the file's samples. The caller holds some out, if it wants to."""
     require_file(path)
-    if keys.window > 1 or keys.horizon:
+    if (keys.window or 1) > 1 or keys.horizon:
         raise InputError(path, "'window' and 'horizon' do not apply to text", "Remove them.")
+    for key in keys.unusual().keys() & {"subject", "recording", "time", "reconstruct"}:
+        raise InputError(path, f"'{key}' does not apply to text", "Remove it.")
     try:
         job = _tokenizing(path, kind, keys, opening.ports)
         if opening.ports.predicts_tokens:

@@ -12,8 +12,9 @@ from nntcli.config.data_sets import DataKeys
 from nntcli.data.arrays.readers import require_file
 from nntcli.data.kinds import is_plain_text, kind_of
 from nntcli.data.listener import Listener
+from nntcli.data.tables.columns import names_for_key
 from nntcli.data.tables.source import Source
-from nntcli.data.tables.starter.roles import labels_task, names_for_key
+from nntcli.data.tables.starter.roles import labels_task
 from nntcli.data.task import Target, TaskKind
 from nntcli.data.text.columns import (
     label_positions,

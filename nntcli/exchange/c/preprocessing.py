@@ -37,6 +37,8 @@ def preprocessing_notes(spec: ModelSpec, preparation: Preparation, port: Port) -
         return
     if preparation.table:
         yield from _table_notes(preparation.table)
+        if preparation.table.reconstruct:
+            yield _error_note(preparation)
     elif port.sample_rate:
         yield _sound_note(port)
     elif preparation.resizing or preparation.picture_scale or _trains_on_pictures(spec):
@@ -71,6 +73,17 @@ def _table_notes(table: Recipe) -> Iterator[Note]:
     if table.horizon:
         about = "A sample's label comes from this many rows after its last."
         yield Note(about, {"HORIZON": table.horizon})
+    if table.steps:
+        about = "A label or an output is this many consecutive rows, from the one at the horizon."
+        yield Note(about, {"STEPS": table.steps})
+
+
+def _error_note(preparation: Preparation) -> Note:
+    about = "A sample's label is its own input. Its error is the mean of the squares of "
+    if not (scale := next(iter(preparation.label_statistics.values()), None)):
+        return Note(about + "output - input.", {})
+    about += "(output - input) / ERROR_SCALES, which has one number for each value in a row."
+    return Note(about, {"ERROR_SCALES": scale.std})
 
 
 def _column_note(name: str, feature: Feature) -> Note:

@@ -9,7 +9,7 @@ from nntcli.config.values import Shape
 from nntcli.data.task import Task
 from nntcli.exchange.description import Values
 
-TARGET_STEP_COUNT = 8000
+TARGET_STEP_COUNT, ANNEALED_STEP_COUNT = 8000, 3000
 EMBEDDING_WIDTH = 8
 RARE_CLASS_RATIO = 10  # the commonest class has at least this many times its samples
 
@@ -39,19 +39,31 @@ def usual_sections(task: Task, overrides: Overrides) -> dict[str, Values]:
     return {"model": model, "optimizer": optimizer, **data_sections(task, overrides)}
 
 
+def annealed_sections(task: Task, overrides: Overrides, optimizer: Values) -> dict[str, Values]:
+    """A rate that falls to 0 along a cosine. The epoch with the lowest validation loss is kept."""
+    batch = 8 if task.samples < 200 else 32 if task.samples < 100_000 else 128
+    epochs = min(max(ANNEALED_STEP_COUNT * batch // task.samples, 10), 100)
+    model = model_section(task, overrides, batch, epochs)
+    if is_validated(model, task, overrides):
+        model["monitor"] = "loss"
+    sections = {"model": model, "optimizer": optimizer}
+    return (
+        sections | {"learning_rate_scheduler": {"type": "cosine"}} | data_sections(task, overrides)
+    )
+
+
 def model_section(task: Task, overrides: Overrides, batch: int, epochs: int) -> Values:
     """It holds out a validation set, unless there is one or the samples are too few."""
     loss = "cross" if task.target.has_classes else "mse"
     model: Values = {"loss": loss, "batch_size": batch, "epochs": epochs}
-    # Each class keeps a sample to train on, and the held-out rows must hold a whole window.
+    # Each class keeps a sample to train on.
     min_samples = max(task.target.size + 1, 3) if task.target.has_classes else 3
-    if task.is_sequence:
-        span = task.shape.height + task.sets["train_set"].get("horizon", 0)
-        min_samples = max(min_samples, 5 * span)
-    if "valid_set" not in {*task.sets, *overrides} and task.samples >= min_samples:
+    if "valid_set" in {*task.sets, *overrides}:
+        return model
+    if task.split is not None:
+        return model | task.split
+    if task.samples >= min_samples:
         model["validation_split"] = 0.2 if task.samples < 20_000 else 0.1
-        if task.is_sequence:
-            model["split"] = "tail"
     return model
 
 

@@ -15,10 +15,10 @@ from nntcli.data.preparation import Preparation
 from nntcli.data.resizing import Resizing
 from nntcli.data.scaling import Scale
 from nntcli.exchange.c.preprocessing import preprocessing_notes
-from tests.exchange.c.library import check_model, open_model
+from tests.exchange.c.library import Library, check_model, check_predictions, open_model
 from tests.exchange.c.programs import export_object, link, needs
 from tests.exchange.c.test_training import write_model
-from tests.harness import dense, source, write_columns
+from tests.harness import dense, nntcli, source, write_columns
 
 pytestmark = needs("cc")
 
@@ -96,6 +96,23 @@ def test_windows_and_values_that_float32_would_round(folder, random):
     assert "3 consecutive rows of a table, oldest first" in header_text()
     assert '_NAMES {"time", "level"}' in header_text()
     assert "#define NET_HORIZON 1" in header_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["forecast", "anomaly", "classification"])
+def test_the_starters_for_recordings(folder, random, task):
+    rows = np.float32(np.resize([0, 4, 1, 2], (2, 100)).T + random.normal(0, 0.1, (100, 2)))
+    columns = {"a": rows[:, 0].tolist(), "b": rows[:, 1].tolist(), "class": np.arange(100) // 50}
+    write_columns("t.csv", columns)
+    keys = {"forecast": ["label=b", "steps=6", "ignore=class"]}.get(task, [])
+    settings = ["model.epochs=1", *(f"train_set.{key}" for key in ("window=8", *keys))]
+    nntcli("init", "t.csv", "--task", task, *(f"--set={setting}" for setting in settings))
+    nntcli("train")
+    export_object(weights="model.safetensors")
+    with Library() as net:
+        check_predictions(net, [rows[:96].reshape(12, 1, 8, 2)], "model.safetensors")
+    assert ("#define NET_STEPS 6" in header_text()) == (task == "forecast")
+    assert ("#define NET_ERROR_SCALES {" in header_text()) == (task == "anomaly")
 
 
 def test_sounds_are_given_as_raw_samples(folder, random):

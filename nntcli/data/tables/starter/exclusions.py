@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from nntcli.data.counts import words_of
 from nntcli.data.listener import Listener
-from nntcli.data.stored import table_place
 from nntcli.data.tables.cells import may_be_grouped, why_no_number
 from nntcli.data.tables.columns import stated_positions, text_positions
 from nntcli.data.tables.identifiers import is_identifier_name
@@ -65,11 +64,13 @@ def _why_left_out(source: Source, column: ColumnFacts, table: TableFacts) -> str
     are_missing = source.keys.bad_numbers == "missing"
     if bad and (may_be_grouped(bad.cell) or (_are_mostly_amounts(bad, rows) and not are_missing)):
         # These are real numbers that we cannot parse. An error is better than dropping them.
-        where = table_place(source.path, bad.line, column.name)
+        where = source.place(bad.line, column.name)
         raise InputError(where, *why_no_number(bad.cell, source.layout.decimal))
     # An invalid cell without digits, such as None or -, is more likely a missing value.
     if bad and 4 * bad.total > rows and re.search(r"\d", bad.cell):
-        return f"it mixes numbers and text, such as {bad.cell[:40]!r} on line {bad.line}"
+        return (
+            f"it mixes numbers and text, such as {bad.cell[:40]!r} on {source.line_name(bad.line)}"
+        )
     if column.is_copy:
         return COPY
     if column.is_constant:

@@ -89,6 +89,9 @@ def describe_table(
     """Surveys the columns at `positions`, which include the labels, with training's parser."""
     with ExitStack() as files:
         survey = _Survey(source, positions, labels, listener, files)
+        if not labels:
+            facts = map(survey.facts, positions, survey.sampled(positions))
+            return TableFacts(survey.parsed.values.count, list(facts), Counter(), None, {})
         numbers = _count_numbers(survey.parsed, survey.features[labels[0]])
         trend, columns = Trend(survey.labels[labels[0]]), []
         for position, values in zip(positions, survey.sampled(positions), strict=True):
@@ -210,8 +213,8 @@ class _Survey:
 
 
 def is_one_row(keys: TableKeys) -> bool:
-    """Whether a sample is a single row, and not a window of a series."""
-    return keys.window == 1 and not keys.horizon
+    """Whether a sample is a single row with a label, and not a window or an autoencoder's."""
+    return keys.window in (None, 1) and not (keys.horizon or keys.reconstruct)
 
 
 def marks_gaps(keys: TableKeys) -> bool:

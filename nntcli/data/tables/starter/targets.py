@@ -1,7 +1,6 @@
 """Decides whether a starter model predicts a table's label as classes or as numbers."""
 
 from nntcli.data.counts import MAX_NUMBERED_CLASSES, are_counts, named_as
-from nntcli.data.stored import table_place
 from nntcli.data.tables.cells import may_be_grouped, why_no_number
 from nntcli.data.tables.identifiers import is_identifier_name
 from nntcli.data.tables.source import Source
@@ -45,7 +44,7 @@ def find_target(
 def _check_label(source: Source, table: TableFacts, label: ColumnFacts) -> None:
     bad = label.bad_numbers
     if bad and not label.is_date and (bad.amounts or not is_rare(bad.total, table.rows)):
-        where = table_place(source.path, bad.line, label.name)
+        where = source.place(bad.line, label.name)
         cause, hint = why_no_number(bad.cell, source.layout.decimal)
         if may_be_grouped(bad.cell):
             raise InputError(where, cause, hint)

@@ -1,0 +1,107 @@
+"""The starter for forecasts: the last season, plus corrections that are learned from changes.
+
+A change is the difference between a row and the one a season before it. Without a season, it is the
+difference from the previous row. The corrections are linear and have no bias, so the model is as
+good at levels and sizes that training did not see. They start at zero, so it needs few samples.
+"""
+
+from math import ceil
+
+from nntcli.config.data_sets import Scaling
+from nntcli.config.values import Shape
+from nntcli.data.task import Task
+from nntcli.exchange.description import Values
+from nntcli.exchange.starters.design import Design, Overrides, annealed_sections, input_layer
+
+RECENT_ROWS = 4
+LEARNING_RATE = 0.01
+HISTORY_RATE = 3
+"""Adam moves all weights about equally fast, so those of a long history share this factor."""
+
+FROM_ZERO = {"weight_initializer": "zeros", "disable_bias": True}
+
+
+def can_repeat_season(task: Task, overrides: Overrides) -> bool:
+    """Whether the window has the numbers to forecast, scaled as the label is, and some changes."""
+    has_own_scaling = {*Scaling.declared(), "standardize_labels"} & {
+        *overrides.get("train_set", {})
+    }
+    has_numbers = task.label_start is not None and not task.target.has_classes
+    return has_numbers and task.shape.height > task.season and not has_own_scaling
+
+
+def forecast_design(task: Task, overrides: Overrides) -> Design:
+    rows, season = task.shape.height, task.season
+    layers: list[Values | str] = ["A sample is 1:rows:columns.", input_layer(task)]
+    before = f"the one {season} before it" if season > 1 else "the previous one"
+    layers += [
+        f"The changes: each row minus {before}.",
+        _rows("later", "input", start=season + 1),
+        _rows("earlier", "input", end=rows - season + 1),
+        {"name": "changes", "type": "subtract", "input_layers": ["later", "earlier"]},
+    ]
+    series, changes = "input", "changes"
+    if task.shape.width > task.target.size:
+        layers.append("Only the columns that are forecast.")
+        layers += [_label_columns(task, "series", series), _label_columns(task, "own", changes)]
+        series, changes = "series", "own"
+    layers += _repeated_season(task, series, changes)
+
+    history = (rows - season) * task.target.size
+    factor = float(f"{min(HISTORY_RATE / history, 1):.1g}")
+    layers += [
+        "A correction from the last few changes.",
+        _rows("last_changes", "changes", start=-min(RECENT_ROWS, rows - season))
+        | {"flatten": True},
+        *_correction(task, "recent"),
+        "Another from the whole window. It has many weights, so they learn slowly.",
+        {"type": "flatten", "input_layers": [changes]},
+        *_correction(task, "history", learning_rate_factor=factor),
+        {"name": "output", "type": "addition", "input_layers": ["repeated", "recent", "history"]},
+    ]
+    optimizer = {"type": "adam", "learning_rate": LEARNING_RATE}
+    return Design(annealed_sections(task, overrides, optimizer), layers)
+
+
+def _repeated_season(task: Task, series: str, changes: str) -> list[Values | str]:
+    """The last of these layers is named `repeated`, and has a row for each step."""
+    keys, season = task.sets["train_set"], task.season
+    first, steps = (keys["horizon"] - 1) % season, keys["steps"]
+    last = _rows("last", series, start=-season)
+    layers: list[Values | str] = [f"It starts from the last {'season' if season > 1 else 'row'}."]
+    layers.append(last)
+    if season > 1 and task.shape.height % season == 0:
+        by_season = Shape(task.shape.height // season - 1, season, task.target.size)
+        last = {"name": "season", "type": "add", "input_layers": ["last", "blend"]}
+        layers += [
+            "Earlier seasons are blended in, with one weight for each.",
+            {"type": "reshape", "input_layers": [changes], "target_shape": by_season},
+            {"name": "blend", "type": "conv2d", "filters": 1, "kernel_size": (1, 1), **FROM_ZERO},
+            last,
+        ]
+    if season == 1:
+        after = {"type": "pad", "height": (0, steps - 1), "mode": "edge"}
+        return [*layers, {"name": "repeated", **after}]
+    if (copies := ceil((first + steps) / season)) > 1:
+        layers.append({"type": "concat", "axis": 2, "input_layers": [last["name"]] * copies})
+    return [*layers, _rows("repeated", None, first + 1, first + steps + 1)]
+
+
+def _correction(task: Task, name: str, **keys: float) -> list[Values]:
+    steps, labels = task.sets["train_set"]["steps"], task.target.size
+    dense = {"type": "fully_connected", "unit": steps * labels, **FROM_ZERO, **keys}
+    if steps == 1:
+        return [{"name": name, **dense}]
+    return [dense, {"name": name, "type": "reshape", "target_shape": Shape(1, steps, labels)}]
+
+
+def _rows(name: str, source: str | None, start: int = 1, end: int | None = None) -> Values:
+    layer = {"name": name, "type": "slice", "input_layers": source and [source], "axis": 2}
+    layer |= {"start_index": start, "end_index": end}
+    return {key: value for key, value in layer.items() if value}
+
+
+def _label_columns(task: Task, name: str, source: str) -> Values:
+    assert task.label_start is not None
+    start = task.label_start + 1
+    return _rows(name, source, start, start + task.target.size) | {"axis": 3}
