@@ -4,9 +4,10 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from nntcli import system
+from nntcli.config.source import Notice
 from nntcli.executable.format import EXECUTOR_KERNELS, Location, Pool, PoolKind
 from nntcli.executable.target import check_runnable
-from nntcli.kernels.cache import KernelCache, Progress, Waiting, chosen_target
+from nntcli.kernels.cache import KernelCache, Progress, chosen_target
 from nntcli.linker import PlacedStep, link
 from nntcli.memory.pool import Memory
 from nntcli.ops.op import Op
@@ -22,13 +23,13 @@ class Engine(Runtime):
     def __init__(
         self,
         threads: int,
-        waiting: Waiting = lambda message: None,
+        notice: Notice = lambda message: None,
         is_timed: bool = False,
         progress: Progress = lambda what, share: None,
     ) -> None:
-        """`waiting` shows the user a notice, such as that kernels are being compiled."""
+        """`notice` shows the user a message, such as that kernels are being compiled."""
         super().__init__(threads, is_timed)
-        self.waiting, self._progress = waiting, progress
+        self.notice, self._progress = notice, progress
 
     @cached_property
     def kernel_cache(self) -> KernelCache:
@@ -38,7 +39,7 @@ class Engine(Runtime):
             f"{', '.join(system.cpu_families())}."
         )
         check_runnable(target, "NNTCLI_CPU", hint)
-        return KernelCache(target, self.waiting, self._progress)
+        return KernelCache(target, self.notice, self._progress)
 
     def require_kernels(self, names: Iterable[str]) -> None:
         """Name all that a run needs at once, so that the kernel compiler starts only once."""

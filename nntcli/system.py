@@ -171,6 +171,11 @@ def available_bytes(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     return min(rooms) + _anonymous_bytes()
 
 
+def _field(path: Path, name: str) -> int:
+    words = path.read_text().split()
+    return int(words[words.index(name) + 1])
+
+
 @dataclass
 class _Usage:
     """What the kernel does not record of this process's memory, in bytes."""
@@ -255,8 +260,14 @@ def _sizes_in(name: str) -> dict[str, int]:
     return {words[0].rstrip(":"): 1024 * int(words[1]) for words in lines if words[2:] == ["kB"]}
 
 
-def return_freed_memory() -> None:
-    """Makes `free` return large blocks to the system; glibc would keep up to 32 MiB of each."""
+def release_free_memory() -> None:
+    """glibc keeps freed memory for later. musl returns it at once, and has no such function."""
+    if hasattr(_libc(), "malloc_trim"):
+        _libc().malloc_trim(0)
+
+
+def bypass_heap_for_large_blocks() -> None:
+    """From now on, `free` returns each large block at once. glibc would keep those up to 32 MiB."""
     with suppress(AttributeError):  # musl has no such setting, and keeps none
         _libc().mallopt(M_MMAP_THRESHOLD, 2**18)
 
@@ -266,23 +277,12 @@ def blocks_read() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
 
 
-def _field(path: Path, name: str) -> int:
-    words = path.read_text().split()
-    return int(words[words.index(name) + 1])
-
-
 def is_in_memory(folder: Path) -> bool:
     """Whether the folder is on tmpfs or ramfs."""
     status = (ctypes.c_long * 16)()  # struct statfs, which starts with the type
     if _libc().statfs(os.fsencode(folder), status):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return status[0] in (TMPFS_MAGIC, RAMFS_MAGIC)
-
-
-def release_free_memory() -> None:
-    """glibc keeps freed memory for later. musl returns it at once, and has no such function."""
-    if hasattr(_libc(), "malloc_trim"):
-        _libc().malloc_trim(0)
 
 
 def run_in_child(function: Callable[[], T]) -> T:

@@ -5,7 +5,7 @@ from typing import Any
 from nntcli import system
 from nntcli.kernels.cache import COMPILER_BYTES
 from nntcli.training.footprint import NOISE_BYTES, itemize, measures_of, startup_bytes
-from nntcli.training.jobs import Aim, Choice
+from nntcli.training.jobs import Choice, PlanOptions
 from nntcli.training.model import Model
 from nntcli.training.planning import Planning, usual_jobs
 
@@ -15,7 +15,7 @@ MAX_INTERPOLATIONS = 8
 
 def plan_report(planning: Planning, choice: Choice, with_limits: bool) -> dict[str, Any]:
     model, plan, usual = planning.model, choice.run.plans[0], planning.plain.run.plans[0]
-    peak, aim, batch = choice.outcome.peak, choice.outcome.aim, model.spec.model.batch_size
+    peak, options, batch = choice.summary.peak, choice.summary.options, model.spec.model.batch_size
     footprint, budget = itemize(choice.run, peak), model.spec.model.memory_budget
     report = {
         "mode": model.mode,
@@ -33,9 +33,9 @@ def plan_report(planning: Planning, choice: Choice, with_limits: bool) -> dict[s
         "no_reuse_bytes": sum(block.bytes * len(block.tensors) for block in usual.blocks),
         "usual_arena_bytes": usual.arena_bytes,
         "measures": measures_of(choice.run)._asdict()
-        | {"samples_at_once": aim.piece if aim and not model.text_capacity else batch}
-        | {"slice_values": aim.slice_values if aim else 0},
-        "expected_slowdown": choice.outcome.slowdown,
+        | {"samples_at_once": options.piece if options and not model.text_capacity else batch}
+        | {"slice_values": options.slice_values if options else 0},
+        "expected_slowdown": choice.summary.slowdown,
     }
     if model.text_capacity:  # a batch of texts is one sample, which cannot be split
         report["batch_tokens"] = model.text_capacity.tokens
@@ -44,11 +44,12 @@ def plan_report(planning: Planning, choice: Choice, with_limits: bool) -> dict[s
         report["smallest_budget_bytes"] = planning.smallest_budget
         report["largest_batch"] = largest_batch(model, budget or available)
     if with_limits and budget:
-        report["largest_batch_with_swapping"] = largest_batch(model, budget, aim or Aim(batch, 0))
+        swapping = options or PlanOptions(batch, 0)
+        report["largest_batch_with_swapping"] = largest_batch(model, budget, swapping)
     return report
 
 
-def largest_batch(model: Model, limit: int, swapping: Aim | None = None) -> int:
+def largest_batch(model: Model, limit: int, swapping: PlanOptions | None = None) -> int:
     """The largest batch up to `MAX_BATCH` that fits without being split; or 0.
 
     Memory is nearly linear in the batch, so interpolation finds it in a few plans.
@@ -58,11 +59,11 @@ def largest_batch(model: Model, limit: int, swapping: Aim | None = None) -> int:
 
     def peak(batch: int) -> int:
         planning = Planning(usual_jobs(model, batch))
-        size = planning.plain.outcome.peak
+        size = planning.plain.summary.peak
         if swapping:
-            aim = Aim(planning.jobs[0].batch, 0, swapping.slice_values)
-            outcome = planning.aiming_at(aim).outcome
-            size = min(size, max(outcome.peak, outcome.search_peak))
+            options = PlanOptions(planning.jobs[0].batch, 0, swapping.slice_values)
+            summary = planning.plan_with(options).summary
+            size = min(size, max(summary.peak, summary.search_peak))
         return size + margin
 
     peaks = {batch: peak(batch) for batch in {1, max(model.spec.model.batch_size, 2)}}

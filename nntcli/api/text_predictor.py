@@ -91,7 +91,7 @@ class TextPredictor(Instance):
             cut += sample.is_cut
             yield np.array(tokens, np.int32)
         if cut:
-            self.engine.waiting(f"Cut {cut:,} text(s) to {self._length:,} tokens.")
+            self.engine.notice(f"Cut {cut:,} text(s) to {self._length:,} tokens.")
 
 
 def _capacities(longest: int) -> list[Capacity]:

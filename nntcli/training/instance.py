@@ -26,7 +26,7 @@ from nntcli.runtime.loading import LoadedExecutable
 from nntcli.runtime.pools import FilePool
 from nntcli.training.footprint import NOISE_BYTES, add_to_runtime
 from nntcli.training.frozen import dtypes_of, in_own_file
-from nntcli.training.jobs import Job, Outcome
+from nntcli.training.jobs import Job, PlanSummary
 from nntcli.training.lasting import ManagedValues
 from nntcli.training.model import Model
 from nntcli.training.planning import Planning, measured_peak
@@ -196,48 +196,48 @@ class Instance:
 
         In that case the prediction is corrected, so the next plan fits or the budget is refused.
         """
-        outcome = self._load_executable(jobs, needs_initializers)
+        summary = self._load_executable(jobs, needs_initializers)
         self._bind_all()
         system.release_free_memory()  # of compiling, before the first step touches the pools
         budget = self.model.spec.model.memory_budget
         if budget and (peak := measured_peak(self.model, self.manager.layout)) > budget:
-            add_to_runtime(self.model, peak - outcome.peak + NOISE_BYTES)
+            add_to_runtime(self.model, peak - summary.peak + NOISE_BYTES)
             return False
-        if outcome.aim:
-            self.engine.waiting(
-                f"To stay within {size_text(outcome.peak)}, a step takes about "
-                f"{outcome.slowdown:.1f} times as long; `nntcli plan` shows why."
+        if summary.options:
+            self.engine.notice(
+                f"To stay within {size_text(summary.peak)}, a step takes about "
+                f"{summary.slowdown:.1f} times as long; `nntcli plan` shows why."
             )
         return True
 
-    def _load_executable(self, jobs: Sequence[Job], needs_initializers: bool) -> Outcome:
+    def _load_executable(self, jobs: Sequence[Job], needs_initializers: bool) -> PlanSummary:
         """Plans and compiles the steps, and allocates their pools. No op outlives this call."""
         planning = Planning(jobs, dtypes_of(self.frozen))
         files, in_weight_files = self._weight_files()
         compile_plan = partial(self._compile, planning, in_weight_files, needs_initializers)
 
-        def kernels_for(outcome: Outcome) -> set[str]:
-            has_swap_file = outcome.swap_file_bytes > 0
-            return outcome.kernels | kernels_around_steps(needs_initializers, has_swap_file)
+        def kernels_for(summary: PlanSummary) -> set[str]:
+            has_swap_file = summary.swap_file_bytes > 0
+            return summary.kernels | kernels_around_steps(needs_initializers, has_swap_file)
 
-        def compile_if_cached(outcome: Outcome) -> tuple[Outcome, Compiled | None]:
+        def compile_if_cached(summary: PlanSummary) -> tuple[PlanSummary, Compiled | None]:
             """Building kernels takes long, so whatever can still be refused comes before that."""
-            is_cached = not self.engine.kernel_cache.missing(kernels_for(outcome))
-            return outcome, compile_plan(outcome) if is_cached else None
+            is_cached = not self.engine.kernel_cache.missing(kernels_for(summary))
+            return summary, compile_plan(summary) if is_cached else None
 
-        outcome, compiled = planning.decide(compile_if_cached)
-        planning.check_available(outcome.peak)
-        swap_file = self._open_swap_file(outcome.swap_file_bytes)
+        summary, compiled = planning.decide(compile_if_cached)
+        planning.check_available(summary.peak)
+        swap_file = self._open_swap_file(summary.swap_file_bytes)
         if not compiled:
-            self.engine.require_kernels(kernels_for(outcome))
-            finish = partial(compile_plan, outcome)
-            compiled = planning.in_child(finish) if outcome.aim else finish()
+            self.engine.require_kernels(kernels_for(summary))
+            finish = partial(compile_plan, summary)
+            compiled = planning.in_child(finish) if summary.options else finish()
         layout, self.executable = compiled
         if swap_file:
             files[layout.swap_file] = swap_file
         self.manager = Manager(layout, self.model.lasting_tensors, files)
         self.array = self.manager.weight_pool.array
-        return outcome
+        return summary
 
     def _weight_files(self) -> tuple[dict[Pool, FilePool], dict[str, Location]]:
         """A pool for each file that holds frozen weights, and where each of those weights is."""
@@ -258,7 +258,7 @@ class Instance:
         spec, folder = self.model.spec, self.model.spec.model.fsu_path
         file = open_swap_file(size, folder, spec.path.parent, self.engine.resources)
         if folder and system.is_in_memory(folder):
-            self.engine.waiting(f"{folder} is itself in memory, so swapping there frees none.")
+            self.engine.notice(f"{folder} is itself in memory, so swapping there frees none.")
         return file
 
     def _compile(
@@ -266,9 +266,9 @@ class Instance:
         planning: Planning,
         in_weight_files: Mapping[str, Location],
         needs_initializers: bool,
-        outcome: Outcome,
+        summary: PlanSummary,
     ) -> Compiled:
-        run = planning.plan_for(outcome)
+        run = planning.plan_for(summary)
         layout = PoolLayout(run, in_weight_files)
         return layout, build_executable(
             run,

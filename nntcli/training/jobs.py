@@ -30,29 +30,31 @@ class Job(NamedTuple):
         return self.last_pass(step) if self.last_pass else step
 
 
-class Aim(NamedTuple):
-    """All that is needed to make a plan again."""
+class PlanOptions(NamedTuple):
+    """What the search for a plan within a budget varies. Equal options give an equal plan."""
 
     piece: int  # the samples that go through the graph together
     room: int  # bytes for the lasting tensors and the arena
     slice_values: int = 0  # weights of over twice that size run in slices; with 0, none do
 
 
-class Outcome(NamedTuple):
+class PlanSummary(NamedTuple):
     """What a run needs to know of a plan before it has the plan itself."""
 
     peak: int
     kernels: set[str]
     swap_file_bytes: int = 0
     slowdown: float = 1.0
-    aim: Aim | None = None  # none for the plain plan
+    options: PlanOptions | None = None  # none for the plain plan
     search_peak: int = 0  # what is predicted to be resident while it is searched for and linked
     measured_search_peak: int = 0  # it counts only where the prediction is too low
 
 
 class Choice(NamedTuple):
+    """A plan, and its summary."""
+
     run: RunPlan
-    outcome: Outcome
+    summary: PlanSummary
 
 
 def predicting_sizes(model: Model) -> list[int]:

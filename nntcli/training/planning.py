@@ -27,7 +27,7 @@ from nntcli.training.footprint import (
     unopened_bytes,
 )
 from nntcli.training.frozen import expected_in_own_file
-from nntcli.training.jobs import Aim, Choice, Job, Outcome, kernels_of_run
+from nntcli.training.jobs import Choice, Job, PlanOptions, PlanSummary, kernels_of_run
 from nntcli.training.model import Model
 from nntcli.wording import size_text
 
@@ -74,10 +74,10 @@ class Planning:
         return self.jobs[0].model
 
     def choose(self) -> Choice:
-        outcome = self.decide(lambda outcome: outcome)
-        return Choice(self.plan_for(outcome), outcome)
+        summary = self.decide(lambda summary: summary)
+        return Choice(self.plan_for(summary), summary)
 
-    def decide(self, use: Callable[[Outcome], T]) -> T:
+    def decide(self, use: Callable[[PlanSummary], T]) -> T:
         """Finds the plan that the model's keys ask for, and refuses a budget that cannot be met.
 
         `use` is called in the process that has the plan, which may be a child.
@@ -85,20 +85,20 @@ class Planning:
         keys, batch = self.model.spec.model, self.jobs[0].batch
         budget = keys.memory_budget
         if not budget and keys.fsu:
-            return self.in_child(lambda: use(self.aiming_at(Aim(batch, 0)).outcome))
+            return self.in_child(lambda: use(self.plan_with(PlanOptions(batch, 0)).summary))
         if not budget:
-            return use(self.plain.outcome)
+            return use(self.plain.summary)
 
         def use_if_it_fits() -> list[T]:
-            outcome = self._best_within(budget)
+            summary = self._best_within(budget)
             system.release_free_memory()
-            peaks = outcome.peak, outcome.search_peak, outcome.measured_search_peak
-            return [use(outcome)] if max(peaks) <= budget else []
+            peaks = summary.peak, summary.search_peak, summary.measured_search_peak
+            return [use(summary)] if max(peaks) <= budget else []
 
         # Reading the model and its data may already have taken more than running it will.
         if (taken := system.peak_resident_bytes()) <= budget:
-            if not is_large(self.model) and self.plain.outcome.peak <= budget:
-                return use(self.plain.outcome)
+            if not is_large(self.model) and self.plain.summary.peak <= budget:
+                return use(self.plain.summary)
             if results := self.in_child(use_if_it_fits):
                 return results[0]
         raise unmet(self.model, max(self.smallest_budget, taken + NOISE_BYTES))
@@ -109,8 +109,8 @@ class Planning:
             _ = self.plain  # made here, so that the children need not each make it
         return system.run_in_child(work)
 
-    def plan_for(self, outcome: Outcome) -> RunPlan:
-        return self.aiming_at(outcome.aim).run if outcome.aim else self.plain.run
+    def plan_for(self, summary: PlanSummary) -> RunPlan:
+        return self.plan_with(summary.options).run if summary.options else self.plain.run
 
     def check_available(self, peak: int) -> None:
         if peak <= (available := system.available_bytes()):
@@ -127,22 +127,22 @@ class Planning:
     def plain(self) -> Choice:
         plans = [job.model.plan(job.mode, job.batch) for job in self.jobs]
         run = RunPlan(plans, self.model.lasting_tensors)
-        return Choice(run, Outcome(plain_peak_bytes(self.model, run), kernels_of_run(run)))
+        return Choice(run, PlanSummary(plain_peak_bytes(self.model, run), kernels_of_run(run)))
 
-    def aiming_at(self, aim: Aim) -> Choice:
-        return self._search.aiming_at(aim)
+    def plan_with(self, options: PlanOptions) -> Choice:
+        return self._search.plan_with(options)
 
-    def best_within(self, budget: int) -> Outcome:
+    def best_within(self, budget: int) -> PlanSummary:
         """The quickest that fits, or else the smallest."""
         return self.in_child(lambda: self._best_within(budget))
 
-    def _best_within(self, budget: int) -> Outcome:
-        outcome = self.plain.outcome
+    def _best_within(self, budget: int) -> PlanSummary:
+        summary = self.plain.summary
         # With very many ops, the search itself would take more than is allowed, or than it saves.
-        is_too_large = search_bytes(self.model, self.plain.run.steps) > (budget or outcome.peak)
-        if outcome.peak > budget and not is_too_large:
-            outcome = self._search.best_within(budget)
-        return outcome._replace(measured_search_peak=system.peak_resident_bytes())
+        is_too_large = search_bytes(self.model, self.plain.run.steps) > (budget or summary.peak)
+        if summary.peak > budget and not is_too_large:
+            summary = self._search.best_within(budget)
+        return summary._replace(measured_search_peak=system.peak_resident_bytes())
 
     @cached_property
     def smallest_budget(self) -> int:
@@ -152,12 +152,12 @@ class Planning:
 
     @cached_property
     def smallest_running_budget(self) -> int:
-        outcome, searching, without_search = self.in_child(self._search_for_smallest)
+        summary, searching, without_search = self.in_child(self._search_for_smallest)
         margin = uncertain_bytes(self.model)
         without_search = round_up(without_search + margin, MIB)
-        least = round_up(max(outcome.peak, searching) + margin, MIB)
+        least = round_up(max(summary.peak, searching) + margin, MIB)
         # The search has to fit too. Where that is in doubt, it is tried with the budget itself.
-        in_doubt = outcome.search_peak > DOUBTFUL_SHARE * least
+        in_doubt = summary.search_peak > DOUBTFUL_SHARE * least
         while in_doubt and least < without_search:
             shortfall = round_up(self._needed_to_search(least) - least, MIB)
             in_doubt = shortfall > 0
@@ -167,16 +167,16 @@ class Planning:
 
     def _needed_to_search(self, budget: int) -> int:
         """The prediction is the same in every command, so a measurement counts only if larger."""
-        outcome = self.best_within(budget)
-        predicted = outcome.search_peak + uncertain_bytes(self.model)
-        if outcome.measured_search_peak <= predicted:
+        summary = self.best_within(budget)
+        predicted = summary.search_peak + uncertain_bytes(self.model)
+        if summary.measured_search_peak <= predicted:
             return predicted
-        return outcome.measured_search_peak + unopened_bytes(self.model) + NOISE_BYTES
+        return summary.measured_search_peak + unopened_bytes(self.model) + NOISE_BYTES
 
-    def _search_for_smallest(self) -> tuple[Outcome, int, int]:
+    def _search_for_smallest(self) -> tuple[PlanSummary, int, int]:
         """Also returns the least that any search takes, and the budget that needs none."""
         searching = search_bytes(self.model, self.plain.run.steps)
-        return self._best_within(0), searching, self.plain.outcome.peak
+        return self._best_within(0), searching, self.plain.summary.peak
 
     @cached_property
     def _search(self) -> "Search":

@@ -18,7 +18,7 @@ from nntcli.ops.dtypes import DType
 from nntcli.ops.gather import Gather
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import SMALLEST_SLICE, Role, Tensor, View, new_tensor
-from nntcli.training.jobs import Aim, Choice, Job, Outcome, kernels_of_run
+from nntcli.training.jobs import Choice, Job, PlanOptions, PlanSummary, kernels_of_run
 
 MAX_PIECES = 64
 SPLIT_HANDICAP = 0.05
@@ -59,27 +59,27 @@ class Search:
         self._usual_runtime_bytes = host.likely_runtime_bytes()
         self._latest: Choice | None = None  # it is often the one that is wanted in the end
 
-    def aiming_at(self, aim: Aim) -> Choice:
-        if self._latest and self._latest.outcome.aim == aim:
+    def plan_with(self, options: PlanOptions) -> Choice:
+        if self._latest and self._latest.summary.options == options:
             return self._latest
         self._latest = None
-        return self._judged(self._fitter.fit(self._steps(aim), aim.room), aim)
+        return self._judged(self._fitter.fit(self._steps(options), options.room), options)
 
-    def best_within(self, budget: int) -> Outcome:
+    def best_within(self, budget: int) -> PlanSummary:
         """The quickest plan that fits, or else the smallest.
 
         Weights are sliced only if nothing fits otherwise, and ever finer while that helps.
         """
         rank = partial(self._rank, budget=budget)
-        tried: list[Outcome] = []
+        tried: list[PlanSummary] = []
         sizes = self._slice_sizes(budget)
         for slice_values in sizes:
             splits = self._try_splits(slice_values, budget, tried, slice_values != sizes[-1])
             tried += splits
-            peak = min((outcome.peak for outcome in splits), default=0)
-            if peak <= budget or peak > min(outcome.peak for outcome in tried):
+            peak = min((summary.peak for summary in splits), default=0)
+            if peak <= budget or peak > min(summary.peak for summary in tried):
                 break
-        best = min([self._plain.outcome, *tried], key=rank)
+        best = min([self._plain.summary, *tried], key=rank)
         return best._replace(search_peak=max((each.search_peak for each in tried), default=0))
 
     def _slice_sizes(self, budget: int) -> list[int]:
@@ -95,26 +95,26 @@ class Search:
         return fitting or sizes[-1:]
 
     def _try_splits(
-        self, slice_values: int, budget: int, earlier: list[Outcome], has_finer_slices: bool
-    ) -> list[Outcome]:
+        self, slice_values: int, budget: int, earlier: list[PlanSummary], has_finer_slices: bool
+    ) -> list[PlanSummary]:
         """Halves the pieces of the batch while that helps. `earlier` had larger slices."""
-        outcomes: list[Outcome] = []
+        summaries: list[PlanSummary] = []
         for piece in self._piece_sizes(budget, earlier):
             # Each piece and slice has ops of its own, and even trying them must fit the budget.
-            limit = budget or min(each.peak for each in [self._plain.outcome, *earlier, *outcomes])
-            if not (outcome := self._try(Aim(piece, 0, slice_values), budget, limit)):
+            limit = budget or min(each.peak for each in [self._plain.summary, *earlier, *summaries])
+            if not (summary := self._try(PlanOptions(piece, 0, slice_values), budget, limit)):
                 break
-            outcomes.append(outcome)
-            if outcome.peak <= budget:
+            summaries.append(summary)
+            if summary.peak <= budget:
                 # With slices, each further piece would read all of them again.
-                is_done = bool(slice_values) or outcomes[0].slowdown <= 1 + SPLIT_HANDICAP
+                is_done = bool(slice_values) or summaries[0].slowdown <= 1 + SPLIT_HANDICAP
             else:
-                is_done = has_finer_slices and self._is_mostly_weights(outcome, slice_values)
-            if is_done or self._has_stopped_improving(outcomes, budget):
+                is_done = has_finer_slices and self._is_mostly_weights(summary, slice_values)
+            if is_done or self._has_stopped_improving(summaries, budget):
                 break
-        return outcomes
+        return summaries
 
-    def _piece_sizes(self, budget: int, earlier: list[Outcome]) -> list[int]:
+    def _piece_sizes(self, budget: int, earlier: list[PlanSummary]) -> list[int]:
         job, sizes = self._jobs[0], [self._batch]
         if can_split(job.model.graph, job.mode):
             while sizes[-1] > 1 and sizes[-1] * MAX_PIECES > job.batch:
@@ -125,39 +125,39 @@ class Search:
         smallest = min(earlier, key=partial(self._rank, budget=0))
         return [size for size in sizes if size <= self._piece_of(smallest)]
 
-    def _has_stopped_improving(self, outcomes: list[Outcome], budget: int) -> bool:
+    def _has_stopped_improving(self, summaries: list[PlanSummary], budget: int) -> bool:
         """The first split also has to store the gradients, so the second may still gain."""
-        if len(outcomes) < 2 or self._piece_of(outcomes[-1]) == ceil_div(self._batch, 2):
+        if len(summaries) < 2 or self._piece_of(summaries[-1]) == ceil_div(self._batch, 2):
             return False
-        return self._rank(outcomes[-1], budget) >= self._rank(outcomes[-2], budget)
+        return self._rank(summaries[-1], budget) >= self._rank(summaries[-2], budget)
 
-    def _is_mostly_weights(self, outcome: Outcome, slice_values: int) -> bool:
+    def _is_mostly_weights(self, summary: PlanSummary, slice_values: int) -> bool:
         """If so, finer slices will help more than smaller pieces."""
-        tensor_bytes = outcome.peak - self._usual_runtime_bytes
+        tensor_bytes = summary.peak - self._usual_runtime_bytes
         return 3 * self._largest_slice_bytes(slice_values) > tensor_bytes
 
     def _largest_slice_bytes(self, slice_values: int) -> int:
         largest = max(self._matrices, key=lambda matrix: matrix.size)
         return largest.tensor.dtype.bytes_of(slice_values or largest.size)
 
-    def _piece_of(self, outcome: Outcome) -> int:
-        return outcome.aim.piece if outcome.aim else self._batch
+    def _piece_of(self, summary: PlanSummary) -> int:
+        return summary.options.piece if summary.options else self._batch
 
-    def _rank(self, outcome: Outcome, budget: int) -> tuple[int, float]:
+    def _rank(self, summary: PlanSummary, budget: int) -> tuple[int, float]:
         """Less is better: first the bytes over the budget, then the time."""
-        slowdown = outcome.slowdown
-        if self._piece_of(outcome) < self._batch:
+        slowdown = summary.slowdown
+        if self._piece_of(summary) < self._batch:
             slowdown *= 1 + SPLIT_HANDICAP
-        return max(outcome.peak - budget, 0), slowdown
+        return max(summary.peak - budget, 0), slowdown
 
-    def _try(self, aim: Aim, budget: int, limit: int) -> Outcome | None:
+    def _try(self, options: PlanOptions, budget: int, limit: int) -> PlanSummary | None:
         """With the most room that the budget leaves. None, if trying would exceed `limit`."""
-        host, pieces = self._host, ceil_div(self._batch, aim.piece)
+        host, pieces = self._host, ceil_div(self._batch, options.piece)
         if pieces > 1 and not host.may_split(pieces, limit):
             return None
         self._latest = None
-        steps = self._steps(aim)
-        if aim.slice_values and not host.may_fit([each.step for each in steps], limit):
+        steps = self._steps(options)
+        if options.slice_values and not host.may_fit([each.step for each in steps], limit):
             return None
 
         def excess_of(run: RunPlan) -> int:
@@ -165,32 +165,32 @@ class Search:
 
         room = budget - host.likely_runtime_bytes(pieces)
         room, run = self._fitter.find_room(steps, excess_of, room)
-        self._latest = self._judged(run, aim._replace(room=room))
-        return self._latest.outcome
+        self._latest = self._judged(run, options._replace(room=room))
+        return self._latest.summary
 
-    def _judged(self, run: RunPlan, aim: Aim) -> Choice:
+    def _judged(self, run: RunPlan, options: PlanOptions) -> Choice:
         seconds = estimated_seconds(run.plans[0].step.ops)
-        outcome = Outcome(
+        summary = PlanSummary(
             peak=self._host.peak_bytes(run),
             kernels=kernels_of_run(run),
             swap_file_bytes=run.swap_file_bytes,
             slowdown=seconds / self._usual_seconds if self._usual_seconds else 1,
-            aim=aim,
+            options=options,
             search_peak=self._host.search_peak_bytes(run),
         )
-        return Choice(run, outcome)
+        return Choice(run, summary)
 
     @cached_property
     def _usual_seconds(self) -> float:
         return estimated_seconds(self._plain.run.plans[0].step.ops)
 
-    def _steps(self, aim: Aim) -> list[SlicedStep]:
+    def _steps(self, options: PlanOptions) -> list[SlicedStep]:
         steps = [
-            job.step(aim.piece) if aim.piece < min(job.batch, self._batch) else whole
+            job.step(options.piece) if options.piece < min(job.batch, self._batch) else whole
             for job, whole in zip(self._jobs, self._plain.run.steps, strict=True)
         ]
-        large = self._large_matrices(aim.slice_values)
-        return [slice_weights(step, large, aim.slice_values) for step in steps]
+        large = self._large_matrices(options.slice_values)
+        return [slice_weights(step, large, options.slice_values) for step in steps]
 
     def _large_matrices(self, slice_values: int) -> list[View]:
         return [matrix for matrix in self._matrices if 0 < 2 * slice_values < matrix.size]

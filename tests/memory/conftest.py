@@ -7,7 +7,7 @@ from nntcli.data.arrays.source import open_dataset
 from nntcli.graph.lowering import Mode
 from nntcli.memory import budget, swapping
 from nntcli.memory.pool import total_bytes
-from nntcli.training.planning import Aim, Planning
+from nntcli.training.planning import Planning, PlanOptions
 from nntcli.training.session import Session
 from tests.memory.runs import BATCH
 
@@ -26,8 +26,8 @@ def squeezed(folder, engine, monkeypatch, tiny_tensors_count):
         def decide(planning, use):
             run = planning.plain.run
             room = (share or 0) * (total_bytes(run.lasting) + run.arena_bytes - scratch(run))
-            aim = Aim(piece, int(room + scratch(run)) if share else 0, slice_values)
-            return use((planning.plain if share is None else planning.aiming_at(aim)).outcome)
+            options = PlanOptions(piece, int(room + scratch(run)) if share else 0, slice_values)
+            return use((planning.plain if share is None else planning.plan_with(options)).summary)
 
         monkeypatch.setattr(Planning, "decide", decide)
         spec = model.spec.data["train_set"]

@@ -18,7 +18,7 @@ from nntcli.ops.op import Phase
 from nntcli.ops.step import Step
 from nntcli.ops.swap import SwapIn, SwapOut
 from nntcli.ops.tensor import Role, new_tensor
-from nntcli.training.planning import Aim, Planning, usual_jobs
+from nntcli.training.planning import Planning, PlanOptions, usual_jobs
 from nntcli.training.scoring import score
 from tests.harness import (
     EXAMPLE,
@@ -131,9 +131,9 @@ def test_a_sum_that_is_kept_beside_its_fused_loss_is_not_overwritten():
     layer = {"type": "fully_connected", "unit": 4096, "lora_rank": 4, "input_shape": 64}
     text = model_text([layer], model={"loss": "mse", "batch_size": 512, "memory_budget": "55MiB"})
     planning = Planning(usual_jobs(build(text), 512))
-    smallest = planning.aiming_at(Aim(512, 0)).run.arena_bytes
+    smallest = planning.plan_with(PlanOptions(512, 0)).run.arena_bytes
     assert smallest <= planning.plain.run.arena_bytes
-    assert planning.best_within(0).peak < planning.plain.outcome.peak
+    assert planning.best_within(0).peak < planning.plain.summary.peak
 
 
 @pytest.mark.parametrize("seed", sweep([*range(4001, 4020), 4000], quick=3))
@@ -194,12 +194,12 @@ def test_batch_norm_is_recomputed_by_default(monkeypatch):
 def test_less_room_never_takes_less_time_or_more_memory():
     model = build(EXAMPLE, "model.batch_size=256")
     planning = Planning(usual_jobs(model, 256))
-    most, least = planning.plain.outcome.peak, planning.smallest_budget
+    most, least = planning.plain.summary.peak, planning.smallest_budget
     budgets = np.linspace(most, least, 5, dtype=int)
-    outcomes = [planning.best_within(budget) for budget in budgets]
-    assert all(outcome.peak <= budget for outcome, budget in zip(outcomes, budgets, strict=True))
-    assert outcomes[0].aim is None
-    assert 1 < outcomes[1].slowdown <= outcomes[2].slowdown < outcomes[4].slowdown
+    summaries = [planning.best_within(budget) for budget in budgets]
+    assert all(summary.peak <= budget for summary, budget in zip(summaries, budgets, strict=True))
+    assert summaries[0].options is None
+    assert 1 < summaries[1].slowdown <= summaries[2].slowdown < summaries[4].slowdown
 
 
 def test_cover_takes_the_cheapest_and_nothing_needless():
@@ -214,7 +214,7 @@ def test_cover_takes_the_cheapest_and_nothing_needless():
 
 
 def test_the_verifier_finds_a_missing_write_to_the_file(tiny_tensors_count):
-    plan = Planning(usual_jobs(build(EXAMPLE), 4)).aiming_at(Aim(4, 0)).run.plans[0]
+    plan = Planning(usual_jobs(build(EXAMPLE), 4)).plan_with(PlanOptions(4, 0)).run.plans[0]
     writes = [op for op in plan.step.ops if isinstance(op, SwapOut)]
     for write in writes:
         step = replace(plan.step, ops=[op for op in plan.step.ops if op is not write])
@@ -237,12 +237,12 @@ def test_a_read_asks_ahead_except_for_what_is_written_meanwhile(distance, expect
 def test_places_in_the_swap_file_are_used_again():
     softmaxes = [{"type": "activation", "activation": "softmax"}] * 6
     model = build(model_text([source(8), dense("x", 4096), *softmaxes], model={"loss": "mse"}))
-    plan = Planning(usual_jobs(model, 64)).aiming_at(Aim(8, 0)).run.plans[0]
+    plan = Planning(usual_jobs(model, 64)).plan_with(PlanOptions(8, 0)).run.plans[0]
     assert 0 < plan.file_bytes < total_bytes(plan.file_offsets) / 4
 
 
 def test_the_verifier_finds_an_overlap_in_the_swap_file():
-    plan = Planning(usual_jobs(build(EXAMPLE), 32)).aiming_at(Aim(32, 0)).run.plans[0]
+    plan = Planning(usual_jobs(build(EXAMPLE), 32)).plan_with(PlanOptions(32, 0)).run.plans[0]
     with pytest.raises(UnsafePlanError, match="overlaps"):
         verify_swap_file(plan.step, dict.fromkeys(plan.file_offsets, 0))
 

@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 from nntcli.graph.lowering import Mode
 from nntcli.ops import packing
 from nntcli.training.footprint import measures_of
-from nntcli.training.planning import Aim, Planning, usual_jobs
+from nntcli.training.planning import Planning, PlanOptions, usual_jobs
 from tests.harness import model_text, source
 from tests.marks import sweep
 from tests.memory.runs import BATCH, SAMPLES, predictions, with_data
@@ -29,7 +29,7 @@ def test_a_lookup_reads_little_of_its_table(squeezed, random, monkeypatch, types
     settings = f"model.model_tensor_type={types}", f"train_set.path={Path('tokens.npz').absolute()}"
     model = with_data(model_text([source(TOKENS), TABLE]), *settings, mode=Mode.INFER)
 
-    run = Planning(usual_jobs(model, BATCH)).aiming_at(Aim(BATCH, 0, slice_values)).run
+    run = Planning(usual_jobs(model, BATCH)).plan_with(PlanOptions(BATCH, 0, slice_values)).run
     scales_bytes = 4 * ENTRIES
     assert measures_of(run).read_bytes["weights"] < ENTRIES * WIDTH // 10 + scales_bytes
     options = {"weights": Path("w.safetensors"), "slice_values": slice_values}

@@ -197,7 +197,7 @@ def test_a_folder_in_memory_is_never_the_default(monkeypatch):
 
 def test_a_plan_larger_than_the_memory_is_refused_with_a_budget_that_works(monkeypatch):
     planning = Planning(usual_jobs(build(TEXT), 32))
-    peak = planning.plain.outcome.peak
+    peak = planning.plain.summary.peak
     monkeypatch.setattr(system, "available_bytes", lambda: peak - 1)
     with pytest.raises(InputError, match=r"Try --memory-budget \d+MiB") as refusal:
         planning.check_available(peak)

@@ -9,7 +9,7 @@ from nntcli.graph.lowering import Mode
 from nntcli.memory.slicing import cut_matrix
 from nntcli.ops import reduction
 from nntcli.ops.tensor import Role, new_tensor
-from nntcli.training.planning import Aim, Planning, usual_jobs
+from nntcli.training.planning import Planning, PlanOptions, usual_jobs
 from tests.harness import dense, model_text, source
 from tests.marks import slow, sweep
 from tests.memory.runs import (
@@ -49,7 +49,7 @@ def model_for(name, *settings, mode=None):
 
 def is_sliced(model, piece=BATCH):
     """Whether no tensor in any step is as large as the weight of the layer `large`."""
-    run = Planning(usual_jobs(model, BATCH)).aiming_at(Aim(piece, 0, SLICE_VALUES)).run
+    run = Planning(usual_jobs(model, BATCH)).plan_with(PlanOptions(piece, 0, SLICE_VALUES)).run
     whole = max(weight.view.size for weight in model.graph.nodes["large"].weights.values())
     roles = Role.WEIGHT, Role.OPTIMIZER_STATE, Role.GRADIENT
     return all(t.size < whole for plan in run.plans for t in plan.offsets if t.role in roles)

@@ -134,7 +134,7 @@ def test_decoding_takes_no_more_than_was_foreseen(folder, name, mode, options):
 
     def measure():
         foreseen = []
-        system.return_freed_memory()
+        system.bypass_heap_for_large_blocks()
         read_pixels(
             name, Shape(3, 64, 64), lambda size: foreseen.append(system.resident_bytes() + size)
         )

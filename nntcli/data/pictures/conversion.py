@@ -35,7 +35,7 @@ class _Reader:
 
         self._files, self._shape, self._largest_checked = picture_files, shape, 0
         self._resizing, self._sorting_bytes = resizing, found.sorting_bytes
-        system.return_freed_memory()
+        system.bypass_heap_for_large_blocks()
         # Measured once, so that the estimate does not depend on which pictures were read before.
         self._held = self._measure()
 

@@ -69,7 +69,7 @@ def load_tokenizer(
     """For a child process that is to tokenize the file at `path`."""
     check_room(tokenizing_need(path, folder, by_lines, system.resident_bytes()))
     os.environ["RAYON_NUM_THREADS"] = str(min(threads, system.usable_cpus(), MAX_THREADS))
-    system.return_freed_memory()
+    system.bypass_heap_for_large_blocks()
     tokenizer = Tokenizer(folder, chat_date)
     system.note_peak()
     system.release_free_memory()

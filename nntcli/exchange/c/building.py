@@ -45,7 +45,7 @@ def build(
     while True:
         # Plans are chosen by estimates, but only the linked object is accepted or refused.
         fitting = planning.choose()
-        run, outcome = fitting or planning.smallest()
+        run, summary = fitting or planning.smallest()
         linked = planning.link(run, kernels)
         called = [pool.name for pool in linked.executable.pools if pool.kind is PoolKind.CODE]
         interface = kernels.for_target(baseline).get(function.name for function in functions)
@@ -58,13 +58,14 @@ def build(
             break
         if not fitting:
             raise unmet(steps.first_job.model, peak)
-        planning.other_bytes += peak - outcome.peak
+        planning.other_bytes += peak - summary.peak
 
     run_steps = model.optimizer.run_steps
     schedule_steps = int(constants[run_steps][0]) if run_steps and run_steps in constants else 0
     header = Header(prefix, steps, image.record, kernels.target).text(functions, schedule_steps)
     content = object_file(prefix, functions, code, image, baseline)
-    piece = outcome.aim.piece if outcome.aim and outcome.aim.piece < steps.first_job.batch else 0
+    options = summary.options
+    piece = options.piece if options and options.piece < steps.first_job.batch else 0
     return Built(
-        content, header, memory_bytes, run.swap_file_bytes, outcome.slowdown, piece, schedule_steps
+        content, header, memory_bytes, run.swap_file_bytes, summary.slowdown, piece, schedule_steps
     )

@@ -14,7 +14,7 @@ from nntcli.memory.pool import side_by_side, total_bytes
 from nntcli.ops.dtypes import FLOAT32
 from nntcli.ops.step import Step
 from nntcli.ops.swap import Transfer
-from nntcli.training.jobs import Aim, Choice, Outcome
+from nntcli.training.jobs import Choice, PlanOptions, PlanSummary
 from nntcli.training.search import Search
 
 PROGRAM_BYTES = 2 << 20  # the C library, and a small program around the model
@@ -58,25 +58,23 @@ class ObjectPlanning:
     def choose(self) -> Choice | None:
         """The quickest plan that is expected to fit the budget, if there is one."""
         budget, (plain, search) = self._keys.memory_budget, self._start_search()
-        if not budget:
-            return (
-                search.aiming_at(Aim(self._steps.first_job.batch, 0)) if self._keys.fsu else plain
-            )
-        if plain.outcome.peak <= budget:
+        if not budget and self._keys.fsu:
+            return search.plan_with(PlanOptions(self._steps.first_job.batch, 0))
+        if not budget or plain.summary.peak <= budget:
             return plain
         if self.other_bytes > budget:
             return None
         best = search.best_within(budget)
-        return search.aiming_at(best.aim) if best.aim and best.peak <= budget else None
+        return search.plan_with(best.options) if best.options and best.peak <= budget else None
 
     def smallest(self) -> Choice:
         """It is the same whatever the budget, so a refusal can promise its size."""
         plain, search = self._start_search()
-        aim = search.best_within(0).aim
-        return search.aiming_at(aim) if aim else plain
+        options = search.best_within(0).options
+        return search.plan_with(options) if options else plain
 
     def _start_search(self) -> tuple[Choice, Search]:
-        plain = Choice(self._plain, Outcome(self.peak_bytes(self._plain), set()))
+        plain = Choice(self._plain, PlanSummary(self.peak_bytes(self._plain), set()))
         frozen = (w for w in self._steps.model.graph.weights if w.name in self._steps.frozen)
         in_own_file = {view.tensor.name: view.tensor.dtype for w in frozen for view in w.views}
         return plain, Search(list(self._steps.jobs.values()), plain, in_own_file, self)

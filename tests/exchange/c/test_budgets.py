@@ -12,7 +12,7 @@ from nntcli.exchange.c import planning
 from nntcli.executable.status import Status
 from nntcli.memory import budget as fitting
 from nntcli.ops import reduction
-from nntcli.training.planning import Aim, Planning
+from nntcli.training.planning import Planning, PlanOptions
 from tests.exchange.c.library import (
     Library,
     check_predictions,
@@ -151,7 +151,7 @@ def test_a_split_batch_has_the_bits_of_that_split_in_python(random, monkeypatch)
     assert values["peak_bytes"][0] <= budget
 
     def decide(self, use):
-        return use(self.aiming_at(Aim(piece, 2**40)).outcome)
+        return use(self.plan_with(PlanOptions(piece, 2**40)).summary)
 
     monkeypatch.setattr(Planning, "decide", decide)
     train_as_the_command()
@@ -195,7 +195,9 @@ def test_a_random_graph_swaps_every_tensor(random, monkeypatch, seed):
 )
 def test_weights_run_in_slices(random, monkeypatch, name, types):
     monkeypatch.setattr(reduction, "SMALLEST_SLICE", test_slicing.SLICE_VALUES)
-    monkeypatch.setattr(planning, "Aim", partial(Aim, slice_values=test_slicing.SLICE_VALUES))
+    monkeypatch.setattr(
+        planning, "PlanOptions", partial(PlanOptions, slice_values=test_slicing.SLICE_VALUES)
+    )
     keys = {"loss": "mse", "model_tensor_type": types}
     sections = {"model": keys, "train_set": TRAIN_SET, "optimizer": {"type": "adamw"}}
     check_swapping_everything(random, model_text(test_slicing.MODELS[name], **sections))

@@ -19,7 +19,7 @@ from nntcli.executable.status import Status
 from nntcli.memory import budget
 from nntcli.ops.arguments import PADDING
 from nntcli.ops.loss import UNSCORED
-from nntcli.training.jobs import Aim
+from nntcli.training.jobs import PlanOptions
 from tests import pretrained_models as tiny
 from tests.exchange.c.programs import drive, export_object, link, needs
 from tests.harness import report, write_columns
@@ -139,7 +139,7 @@ def test_padded_texts_train_in_the_smallest_plan(monkeypatch, data):
     init(data, "FP32-FP32")
     tokens = tokens_of_texts()
     monkeypatch.setattr(budget, "MIN_BYTES", 0)
-    monkeypatch.setattr(planning, "Aim", lambda batch, room: Aim(1, room))
+    monkeypatch.setattr(planning, "PlanOptions", lambda batch, room: PlanOptions(1, room))
     records = language_records(tokens) if "json" in data else [padded(tokens), np.eye(len(TEXTS))]
     train_both(records, 1e-5, "model.fsu=true")
     assert_same_predictions("device.safetensors", tokens)
