@@ -3,20 +3,18 @@
 import re
 from collections.abc import Iterable
 
+MIN_SIMILARITY = 0.5  # from 0 to 1
 MIN_ABBREVIATION_LENGTH = 4
 MAX_LISTED_CHOICES = 30
 
 
-def closest(name: str, valid: Iterable[str], min_similarity: float = 0.5) -> str | None:
-    """Returns the valid name that `name` misspells or abbreviates, or None.
-
-    Names that are less similar than `min_similarity`, from 0 to 1, are not considered.
-    """
+def closest(name: str, valid: Iterable[str]) -> str | None:
+    """Returns the valid name that `name` misspells or abbreviates, or None."""
     import difflib
 
     written = letters_and_digits(name[:100])
     names = {letters_and_digits(each): each for each in valid}
-    for candidate in difflib.get_close_matches(written, list(names), 10, min_similarity):
+    for candidate in difflib.get_close_matches(written, list(names), n=10, cutoff=MIN_SIMILARITY):
         if written and _is_misspelling(written, candidate):
             return names[candidate]
     longer = [each for each in names if each.startswith(written)]

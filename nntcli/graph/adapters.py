@@ -11,6 +11,7 @@ from dataclasses import replace
 from nntcli.config.source import is_within
 from nntcli.config.spec import ModelSpec
 from nntcli.graph.node import LayerNode
+from nntcli.graph.realizers import ends_of
 from nntcli.layers.activation import ActivationLayer
 from nntcli.layers.dense import FullyConnected
 from nntcli.layers.loss import Labelled
@@ -60,9 +61,8 @@ def _default_targets(
 def _heads(nodes: list[LayerNode]) -> set[str]:
     """The dense layers that make the model's outputs, but for activations, reshaping or a loss."""
     by_name = {node.name: node for node in nodes}
-    read = {source.layer for node in nodes for source in node.inputs}
     heads = set()
-    for node in (node for node in nodes if node.name not in read):
+    for node in ends_of(nodes):
         while len(node.inputs) == 1 and isinstance(node.layer, AFTER_A_HEAD):
             node = by_name[node.inputs[0].layer]
         if isinstance(node.layer, FullyConnected):

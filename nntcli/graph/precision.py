@@ -12,6 +12,7 @@ from typing import NamedTuple
 from nntcli.config.spec import ModelKeys
 from nntcli.graph.indices import index_sources
 from nntcli.graph.node import LayerNode
+from nntcli.graph.realizers import ends_of
 from nntcli.layers.arithmetic import Cast
 from nntcli.layers.context import InitLayerContext
 from nntcli.layers.dense import WeightLayer
@@ -79,9 +80,8 @@ def with_float32_results(nodes: dict[str, LayerNode]) -> dict[str, LayerNode]:
 
     It goes back from each end, up to and including a layer with weights or several inputs.
     """
-    read = {source.layer for node in nodes.values() for source in node.inputs}
     widened = {}
-    for node in (node for node in nodes.values() if node.name not in read):
+    for node in ends_of(list(nodes.values())):
         while not isinstance(node.layer, Cast):
             if node.dtype is BFLOAT16:
                 widened[node.name] = replace(node, dtype=FLOAT32)

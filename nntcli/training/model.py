@@ -25,7 +25,6 @@ from nntcli.layers.weight import FROZEN_DTYPES
 from nntcli.memory.plan import MemoryPlan, plan_memory
 from nntcli.ops.controls import CONTROLS
 from nntcli.ops.dtypes import FLOAT32
-from nntcli.ops.op import Op
 from nntcli.ops.step import Step
 from nntcli.ops.tensor import Tensor, View
 from nntcli.training.optimizer import Optimizer
@@ -227,10 +226,6 @@ class Model:
             *CONTROLS,
         ]
         return views
-
-    @property
-    def initializers(self) -> list[Op]:
-        return [weight.initialize() for weight in self.graph.weights]
 
     def checkpoint(self, values_of: Callable[[View], Values], with_state: bool) -> Checkpoint:
         weights = self.graph.weights

@@ -116,7 +116,8 @@ def test_a_deep_model_compiles():
 def test_initializers(engine, initializer, variance, limit):
     layer = {"type": "conv2d", "input_shape": "20:3:3", "filters": 100, "kernel_size": 3}
     runner = Runner(build(model_text([layer | {"weight_initializer": initializer}])), engine, 1)
-    engine.load_ops(runner.model.initializers, runner.manager.weight_pool).run()
+    initializers = [weight.initialize() for weight in runner.model.graph.weights]
+    engine.load_ops(initializers, runner.manager.weight_pool).run()
     filters, bias = runner.weights.values()
     assert np.mean(filters**2) == pytest.approx(variance, rel=0.04)
     if limit is None:
