@@ -55,8 +55,8 @@ class TokenizerFolder:
                     tokens[name] = text
         return tokens
 
-    def token_numbers(self, key: str) -> list[int]:
-        """The tokens that the model's own settings give for a key such as `eos_token_id`."""
+    def numbers(self, key: str) -> list[int]:
+        """What the model's own settings give for a key such as `eos_token_id`."""
         for file in (GENERATION, MODEL):
             stated = self._settings(file).get(key)
             numbers = stated if isinstance(stated, list) else [stated]
@@ -67,7 +67,7 @@ class TokenizerFolder:
     @property
     def position_limit(self) -> int | None:
         """The most positions that the model was made for, if its settings say."""
-        limits = self.token_numbers("max_position_embeddings") or self.token_numbers("n_positions")
+        limits = self.numbers("max_position_embeddings") or self.numbers("n_positions")
         return limits[0] if limits else None
 
     def template(self, name: str = "default") -> TemplateSource | None:
@@ -92,15 +92,21 @@ class TokenizerFolder:
         return any("strftime_now" in each.text for each in templates if each)
 
     def _settings(self, name: str) -> dict[str, Any]:
-        if not (path := self.path / name).is_file():
-            return {}
-        try:
-            settings = json.loads(_read(path))
-        except (ValueError, RecursionError) as error:
-            raise InputError(path, f"it is not valid JSON: {error}", COPY_HINT) from None
-        if not isinstance(settings, dict):
-            raise InputError(path, "it holds no JSON object", COPY_HINT)
-        return settings
+        return read_settings(path) if (path := self.path / name).is_file() else {}
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """One of a checkpoint's JSON files."""
+    try:
+        settings = json.loads(_read(path))
+    except json.JSONDecodeError as error:
+        cause = f"this is not valid JSON: {error.msg}"
+        raise InputError(f"{path}:{error.lineno}", cause, COPY_HINT) from None
+    except (ValueError, RecursionError):  # too long a number, or too deep
+        settings = None
+    if not isinstance(settings, dict):
+        raise InputError(path, "this is not a JSON object of settings", COPY_HINT)
+    return settings
 
 
 def chunks_of(path: Path) -> Iterator[bytes]:

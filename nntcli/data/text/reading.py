@@ -67,7 +67,7 @@ def text_blocks(path: Path, encoding: str | None, listener: Listener) -> Iterato
     line, progress = 1, _Progress(path, listener)
     with open_text(path, encoding, newline=None) as file:
         for block in iter(partial(file.read, BLOCK_CHARACTERS), ""):
-            _check_decoded(block, path, line)
+            check_decoded(block, path, line)
             line += block.count("\n")
             progress.advance(len(block))
             yield block
@@ -84,6 +84,12 @@ def first_surrogate(text: str) -> int | None:
     return None
 
 
+def check_decoded(text: str, path: Path, first_line: int) -> None:
+    if (place := first_surrogate(text)) is not None:
+        where = table_place(path, first_line + text.count("\n", 0, place))
+        raise InputError(where, "this is not UTF-8 text", ENCODING_HINT)
+
+
 def _filled_lines(
     path: Path, encoding: str | None, listener: Listener
 ) -> Iterator[tuple[int, str]]:
@@ -93,15 +99,9 @@ def _filled_lines(
         for number, line in enumerate(file, 1):
             progress.advance(len(line))
             if not line.isspace():
-                _check_decoded(line, path, number)
+                check_decoded(line, path, number)
                 yield number, line.removeprefix("\ufeff")  # joined files each bring their mark
     listener.progress("", 1)
-
-
-def _check_decoded(text: str, path: Path, first_line: int) -> None:
-    if (place := first_surrogate(text)) is not None:
-        where = table_place(path, first_line + text.count("\n", 0, place))
-        raise InputError(where, "this is not UTF-8 text", ENCODING_HINT)
 
 
 class _Progress:

@@ -17,13 +17,12 @@ from nntcli.config.data_sets import Delimiter, TableKeys
 from nntcli.data.cache import decoded, stamp
 from nntcli.data.kinds import Kind
 from nntcli.data.listener import Listener
-from nntcli.data.stored import table_place
-from nntcli.data.tables.cells import ENCODING_HINT, holds_numbers, is_decoded, is_numeral
+from nntcli.data.tables.cells import holds_numbers, is_numeral
 from nntcli.data.tables.layout import HEAD_ROWS, Layout
 from nntcli.data.tables.source import BLOCK_CHARACTERS, Block, Source
 from nntcli.data.tables.text import DELIMITERS, MAX_LINE_LENGTH, open_text
 from nntcli.data.text.columns import label_positions
-from nntcli.data.text.reading import Record, json_records
+from nntcli.data.text.reading import Record, check_decoded, json_records
 from nntcli.errors import InputError
 
 MAX_PEEKED_CHARACTERS = 2**16
@@ -106,9 +105,8 @@ def records_of(source: Source, listener: Listener) -> Iterator[Record]:
     for block in source.blocks(listener):
         for row, line in enumerate(block.lines):
             cells = block.cells[row * len(names) : (row + 1) * len(names)]
-            if not is_decoded(content := "".join(cells)):
-                where = table_place(source.path, line)
-                raise InputError(where, "this is not UTF-8 text", ENCODING_HINT)
+            content = "".join(cells)
+            check_decoded(content, source.path, line)
             yield Record(source.path, line, dict(zip(names, cells, strict=True)), len(content))
 
 

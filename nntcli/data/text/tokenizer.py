@@ -156,7 +156,7 @@ class Tokenizer:
         """As the folder's settings name them. The first is the one that ends a text."""
         text = self.folder.special_tokens.get("eos_token")
         own = self._backend.token_to_id(text) if text else None
-        stated = self.folder.token_numbers("eos_token_id")
+        stated = self.folder.numbers("eos_token_id")
         return stated if own is None else [own, *(token for token in stated if token != own)]
 
     @cached_property

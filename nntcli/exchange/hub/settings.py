@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nntcli.config.values import LARGEST_FLOAT, LARGEST_INTEGER
+from nntcli.data.text.folder import read_settings
 from nntcli.errors import InputError
 
 T = TypeVar("T")
@@ -22,18 +23,7 @@ class Settings:
 
     @classmethod
     def read(cls, path: Path) -> "Settings":
-        try:
-            values = json.loads(path.read_bytes())
-        except OSError as error:
-            raise InputError(path, f"cannot read it: {error.strerror}") from None
-        except json.JSONDecodeError as error:
-            cause = f"this is not valid JSON: {error.msg}"
-            raise InputError(f"{path}:{error.lineno}", cause, "Copy the file again.") from None
-        except (ValueError, RecursionError):
-            values = None
-        if not isinstance(values, dict):
-            raise InputError(path, "this is not a JSON object of settings", "Copy the file again.")
-        return cls(values, path)
+        return cls(read_settings(path), path)
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
         return Settings({**defaults, **self.values}, self.where, self._prefix)

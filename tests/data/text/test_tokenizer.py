@@ -86,7 +86,7 @@ def test_a_stream_has_whole_characters_and_its_first_space(folder, write):
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
 def test_a_damaged_file_is_named(folder, name):
     (write_tokenizer(folder) / name).write_text("{")
-    with pytest.raises(InputError, match=rf"{name}: .* Copy it again"):
+    with pytest.raises(InputError, match=rf"{name}(:1)?: .* Copy it again"):
         Tokenizer(folder).encode_prompt("a")
 
 

@@ -24,9 +24,7 @@ class Dependence(NamedTuple):
     """Which parts of a tensor change when certain sizes of the model's inputs change."""
 
     axes: tuple[bool, ...] = ()  # for each axis, whether its size changes
-    values: NDArray[np.bool_] | None = (
-        None  # for a constant, which elements change; None if none do
-    )
+    values: NDArray[np.bool_] | None = None  # which of a constant's elements change, if any do
 
     @property
     def exists(self) -> bool:

@@ -22,6 +22,7 @@ from nntcli.exchange.onnx.importing.nodes import FLOATS, RESHAPING, WIDE_INTEGER
 from nntcli.exchange.onnx.importing.operators.arithmetic import operand_layer
 from nntcli.exchange.onnx.importing.operators.registry import argument, constant, imports, short
 from nntcli.layers.borders import AXIS_KEYS
+from nntcli.layers.projection import EMBEDDING_TABLE
 
 IN_TRAINING_MODE = "in training mode (export after model.eval())"
 
@@ -159,7 +160,7 @@ def _embedding(draft: Draft, node: Node, table: NDArray[Any], index: Operand) ->
     require(index.rank == 2, "with other indices than a row for each sample")
     sizes: dict[str, Any] = {"in_dim": table.shape[0], "out_dim": table.shape[1]}
     draft.add_output_layer(
-        node, "embedding", [draft.layer_of(index)], {"Embedding": table}, **sizes
+        node, "embedding", [draft.layer_of(index)], {EMBEDDING_TABLE: table}, **sizes
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from nntcli.exchange.onnx.importing.nodes import Node, Operand, reduced_axes
+from nntcli.exchange.onnx.importing.operators.registry import short
 from nntcli.exchange.onnx.importing.patterns.graph import (
     Graph,
     are_close,
@@ -26,7 +27,7 @@ def log_mel(graph: Graph, node: Node) -> list[Node]:
     name, strides = FILTERS_NAME.fullmatch(matrix.name), transform.attributes.get("strides")
     expect(name and strides and not bias and x.sizes[1:-1] == (1, 1))
     assert name and strides
-    expect(transform.attributes["auto_pad"] in ("NOTSET", b"NOTSET"))
+    expect(transform.attributes["auto_pad"] == "NOTSET")
     expect(not any(transform.attributes.get("pads", ())))
     expect(max(transform.attributes.get("dilations", (1,))) == 1)
     keys |= {
@@ -55,7 +56,7 @@ def _before_logarithm(graph: Graph, node: Node) -> tuple[Operand, dict[str, Any]
     epsilon = scalar(addend) or 0
     expect(epsilon > 0)
     if not (quotient := graph.find(mel, "Div")):
-        return mel, {"epsilon": float(str(np.float32(epsilon)))}
+        return mel, {"epsilon": short(epsilon)}
     mel, floor = quotient.given
     scaled, silence = graph.with_constant(floor, "Add")
     peak, ratio = graph.unscaled(scaled)
