@@ -173,8 +173,8 @@ class Tokenizer:
             text = AnswerFinder(self.template, self.special_texts, self.end_texts).turn_end
         except InputError:  # the template refuses a plain question and answer
             return self.end_tokens
-        own = [self._backend.token_to_id(text)] if text else []
-        return list(dict.fromkeys(self.end_tokens + own))
+        own = self._backend.token_to_id(text) if text else None
+        return self.end_tokens if own is None or own in self.end_tokens else [*self.end_tokens, own]
 
     @cached_property
     def template(self) -> "ChatTemplate | None":
