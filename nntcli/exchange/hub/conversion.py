@@ -131,6 +131,7 @@ def assemble(
 def input_and_body(family: Family, shape: Shape) -> Parts:
     _check_shape(family, shape)
     if family.max_length:
+        yield "One text's token numbers. Padding would be read as part of the text."
         yield layer("tokens", "input", input_shape=shape)
     else:
         yield layer("picture", "input", input_shape=shape, fixed_shape=shape)
