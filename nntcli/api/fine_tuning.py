@@ -54,8 +54,9 @@ def write_fine_tuner(
         recipe = choose_recipe(base.graph, base.fresh, task, _stated_rank(request), chosen_target())
         if types := request.entries("model").get("model_tensor_type"):
             recipe = recipe._replace(tensor_types=types.text or "FP32-FP32")
-        if "augment" in request.entries("model"):
-            recipe = recipe._replace(augments=bool(_stated_keys(request, "augment").augment))
+        stated = _stated_keys(request, "augment", "cache_features")
+        if "augment" in request.entries("model") or stated.cache_features:
+            recipe = recipe._replace(augments=bool(stated.augment))
         sections = recipe.sections()
         named = {"pretrained": files.weights, "tokenizer": files.tokenizer}
         sections["model"] = base.model_keys(target) | named | sections["model"]
@@ -81,10 +82,11 @@ def _stated_rank(request: InitRequest) -> int | None:
     return _stated_keys(request, "lora_rank").lora_rank
 
 
-def _stated_keys(request: InitRequest, key: str) -> ModelKeys:
-    """The model's keys, with only that one of the request's."""
-    entry = request.entries("model")[key]
-    return ModelKeys.parse(Section("model", entry.origin, YAML, {key: entry} if entry.text else {}))
+def _stated_keys(request: InitRequest, *keys: str) -> ModelKeys:
+    """Those keys of the model as the request gives them, and the defaults of all others."""
+    given = request.entries("model").items()
+    entries = {key: entry for key, entry in given if key in keys and entry.text}
+    return ModelKeys.parse(Section("model", Origin("--set"), YAML, entries))
 
 
 def _write(files: OutputFiles, text: str, base: Base) -> None:

@@ -194,6 +194,7 @@ def test_a_stated_mode_replaces_the_preprocessors_crop():
     [
         ("vit", [], True, False),
         ("vit", ["model.augment=false"], False, False),
+        ("vit", ["model.cache_features=true"], False, True),
         ("net.onnx", [], False, True),
         ("net.onnx", ["train_set.augment=flip"], True, False),
     ],

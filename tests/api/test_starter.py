@@ -263,6 +263,7 @@ def test_arrays_as_keras_saves_them(random):
         Target(3),
         ["train_set", "test_set"],
     )
+    assert "augment" not in written()["model"]  # they might be spectrograms
 
 
 def test_counts_in_arrays(noise):
@@ -278,6 +279,7 @@ def test_folders_of_sets():
     assert init("photos").target == Target(2)
     paths = [written()[name]["path"] for name in ("train_set", "valid_set", "test_set")]
     assert paths == ["photos/all/Train/Train", "photos/all/valset", "photos/all/test"]
+    assert written()["model"]["augment"] == ["crop", "rotate", "color"]
     shutil.rmtree("photos/all/Train")
     with pytest.raises(InputError, match="none is for training"):
         init("photos")

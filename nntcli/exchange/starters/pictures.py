@@ -25,8 +25,10 @@ def picture_design(task: Task, overrides: Overrides) -> Design:
     batch = 8 if task.samples < 200 else 32 if task.samples < 100_000 else 128
     epochs = min(max(TARGET_STEP_COUNT * batch // task.samples, MIN_EPOCHS), MAX_EPOCHS)
     model = model_section(task, overrides, batch, epochs)
-    if is_validated(model, task, overrides):
-        model["monitor"] = "accuracy" if task.target.has_classes else "loss"
+    # Once the rate has decayed, the last epoch classifies better than one that a small validation
+    # set happens to favour. Noisy numbers are overfitted long before that.
+    if is_validated(model, task, overrides) and not task.target.has_classes:
+        model["monitor"] = "loss"
     remarks = []
     if task.has_picture_files:
         model["augment"] = USUAL_CHANGES
