@@ -79,6 +79,11 @@ LAYER_TYPES = (
     Row("RandomHorizontalFlip", "preprocess_flip", {"flip_direction": "horizontal"}),
     Row("RandomVerticalFlip", "preprocess_flip", {"flip_direction": "vertical"}),
     Row("RandomTranslation", "preprocess_translate"),
+    Row(
+        "RandomCrop RandomResizedCrop RandomZoom RandomRotation RandomBrightness RandomContrast "
+        "ColorJitter",
+        note="Set 'augment' in the model section.",
+    ),
     Row("UpSampling2D Upsample UpsamplingNearest2d", "upsample2d", {"upsample": "nearest"}),
     Row("Resizing interpolate", "resize"),
     Row("UpsamplingBilinear2d", "resize", {"method": "bilinear", "coordinates": "align_corners"}),
