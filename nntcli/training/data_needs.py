@@ -9,6 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from nntcli import system
 from nntcli.data.kinds import MEDIA_KINDS, Kind, are_sounds, kind_of, text_kind_of
 from nntcli.data.ports import Ports
@@ -25,6 +27,7 @@ FEATURE_BYTES = 1450  # in addition, for a column that the model uses
 CATEGORY_BYTES = 1100  # for a category or a class
 TABLE_BYTES = 400  # for each file in a set of tables
 CHARACTER_BYTES = 15  # for each character of a name, as JSON writes it
+DATES_BYTES = 6 << 20  # for the days and minutes that the parser of dates remembers
 
 FIRST_LINES, MAX_LINE_BYTES = 4, 2**22
 SAMPLES, SAMPLE_BYTES = 8, 2**13
@@ -45,14 +48,14 @@ def names_bytes(model: Model, paths: Iterable[Path]) -> int:
     for path in paths:
         with suppress(OSError, ValueError, InputError):  # opening the data will say what is wrong
             if path.is_dir() and kind_of(path, _stated_type(model, path)) == "table":
-                sizes.append(_table_set_bytes(path, model.ports))
+                sizes.append(_table_set_bytes(path, model))
             elif path.is_dir():
                 sizes.append(_class_folders_bytes(path, model.ports))
             elif text_kind(model, path):
                 classes = 0 if model.ports.predicts_tokens else _class_count(model.ports)
                 sizes.append(classes * (CATEGORY_BYTES + CHARACTER_BYTES * USUAL_CLASS_LENGTH))
             elif path.is_file() and kind_of(path, _stated_type(model, path)) == "table":
-                sizes.append(_table_bytes(path, model.ports))
+                sizes.append(_table_bytes(path, model))
     return max(sizes)
 
 
@@ -128,12 +131,12 @@ def _class_folders_bytes(path: Path, ports: Ports) -> int:
     return sum(CATEGORY_BYTES + CHARACTER_BYTES * len(json.dumps(name)) for name in names)
 
 
-def _table_set_bytes(folder: Path, ports: Ports) -> int:
+def _table_set_bytes(folder: Path, model: Model) -> int:
     from nntcli.data.tables.table_sets import tables_in
 
     names = [name for name, _ in tables_in(folder)]
     own = sum(TABLE_BYTES + CHARACTER_BYTES * len(name) for name in names)
-    return own + _table_bytes(Path(names[0]), ports)
+    return own + _table_bytes(Path(names[0]), model)
 
 
 class _TableSample(NamedTuple):
@@ -144,20 +147,30 @@ class _TableSample(NamedTuple):
     longest_cell: int
 
 
-def _table_bytes(path: Path, ports: Ports) -> int:
+def _indexed_categories(model: Model) -> int:
+    """The columns of `indices` come last, and have at most as many as their embeddings' rows."""
+    columns = max((len(data.keys.indices) for data in model.spec.data.values()), default=0)
+    limits = [port.limits.ravel() for port in model.ports.inputs if port.limits is not None]
+    rows = [int(limit) for each in limits for limit in each[np.isfinite(each)]]
+    return sum(rows[-columns:]) if columns else 0
+
+
+def _table_bytes(path: Path, model: Model) -> int:
     """Assumes that the model's values beyond one for each column are one-hot categories."""
     from nntcli.data.cache import stamp
 
-    table = _sample_table(path, stamp([path]))
+    table, ports = _sample_table(path, stamp([path])), model.ports
     values = sum(port.shape.width for port in ports.inputs)
     values += sum(port.shape.width for port in ports.labels if not port.takes_classes)
     features = min(values, table.columns)
-    categories = _class_count(ports) + values - features
+    categories = _class_count(ports) + _indexed_categories(model) + values - features
+    has_dates = any(data.keys.dates for data in model.spec.data.values())
     return (
         COLUMN_BYTES * table.columns
         + FEATURE_BYTES * features
         + CHARACTER_BYTES * table.header_length
         + categories * (CATEGORY_BYTES + CHARACTER_BYTES * table.longest_cell)
+        + (DATES_BYTES if has_dates else 0)
     )
 
 

@@ -171,6 +171,22 @@ def test_many_names_are_refused_in_time_with_a_budget_that_holds(folder, table):
 
 
 @pytest.mark.slow
+def test_dates_and_indices_keep_to_the_budget_that_is_named(folder):
+    days = (np.datetime64("1950-01-01") + np.arange(24_000)).tolist()
+    rows = (f"{day:%d/%m/%Y},shop {n % 8000},{n % 7}\n" for n, day in enumerate(days))
+    Path("data.csv").write_text("day,shop,y\n" + "".join(rows))
+    embedding = {"name": "shop", "type": "embedding", "in_dim": 8001, "out_dim": 2}
+    joined = {"type": "concat", "input_layers": "in, shop"}
+    layers = [source(10), embedding | {"input_shape": 1}, joined, dense("y", 1)]
+    data = {"path": "data.csv", "dates": "day", "indices": "shop", "standardize": "robust"}
+    keys = {"loss": "mse", "batch_size": 500}
+    Path("model.yaml").write_text(model_text(layers, model=keys, train_set=data))
+    nntcli("compile")
+    refused, _ = refused_and_then_held(48 * MIB, "train")
+    assert refused.largest_process <= 48 * MIB
+
+
+@pytest.mark.slow
 def test_the_search_for_a_plan_counts(folder):
     """With so many small layers, it would take more than the plain plan does."""
     layers = [source(8), *[{"type": "fully_connected", "unit": 8, "activation": "tanh"}] * 300]

@@ -125,7 +125,7 @@ def write_time(seconds: float, example: str, order: DateOrder) -> str:
 
 def date_part(seconds: NDArray[np.float64], part: DatePart) -> NDArray[np.float64]:
     """Returns one part of each time. NaN stays NaN."""
-    days = np.floor(seconds / DAY)
+    days: NDArray[np.float64] = np.floor(seconds / DAY)
     if part == "days":
         return days
     if part == "hour":
@@ -168,7 +168,7 @@ def _cut(cell: str) -> list[str]:
     return parts if len(parts) > 1 else [*parts, "", "", ""]
 
 
-@lru_cache(maxsize=2**14)
+@lru_cache(maxsize=2**13)
 def _day(text: str, order: DateOrder) -> _Piece | None:
     if not text:
         return _Piece(0, "")

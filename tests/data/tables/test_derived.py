@@ -5,6 +5,7 @@ from datetime import date
 import numpy as np
 import pytest
 
+from nntcli.data.preparation import Preparation
 from nntcli.errors import InputError
 from tests.data.reader import network
 from tests.harness import dense, model_text, source, write_columns
@@ -137,3 +138,14 @@ def test_robust_scaling_samples_a_long_array_but_sees_its_rare_values(reader, ra
     reader.train(None, network(2, 2), path="t.npz", standardize="robust")
     [scale] = reader.saved.statistics
     np.testing.assert_allclose([scale.mean, scale.std], [[20, 0], [10, 0.5]], rtol=0.1)
+
+
+def test_a_preparation_that_was_saved_without_parts_still_applies(reader):
+    reader.train("a,y\n1,p\n3,q\n", network(1, 2))
+    reader.saved = Preparation.from_json(
+        """{"classes": ["p", "q"], "table": {"header": ["a", "y"], "missing": "median",
+        "inputs": [[{"name": "a", "categories": [], "is_index": false, "fill": 7.0}]],
+        "labels": [{"name": "y", "categories": ["p", "q"], "is_index": true, "fill": null}]}}""",
+        "weights",
+    )
+    assert reader.infer("a\n?\n5\n").x == [[7], [5]]
