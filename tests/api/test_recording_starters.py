@@ -97,6 +97,22 @@ def test_subjects_in_a_column_or_in_folders(random):
     assert chosen() == ({"label": "activity", "subject": "folder", "time": "time"}, "random")
 
 
+def test_clocks_and_counters_are_no_inputs(random):
+    rows = np.arange(240)
+    write("t.csv", session(random) | {"packet": rows % 100, "unix_time": 1.7e9 + rows // 50})
+    assert init().shape.width == 2
+    assert written()["train_set"]["identifiers"] == ["packet", "unix_time"]
+
+
+def test_anomalies_are_found_in_rows_unless_those_form_a_signal(random):
+    noise = {name: random.normal(size=300) for name in "abc"}
+    write("t.csv", noise | {"label": random.integers(2, size=300)})
+    assert init(job="anomaly").shape == (1, 1, 3)
+    for columns in signal(random, "walk", 300), {"a": noise["a"]}:
+        write("t.csv", columns)
+        assert init(job="anomaly").is_sequence
+
+
 def test_one_recording_is_cut_so_that_each_class_is_on_both_sides(random):
     write("t.csv", session(random))
     init()
@@ -145,10 +161,11 @@ def test_any_forecast_gets_a_model(random, labels, settings):
 
 
 @pytest.mark.slow
-def test_a_forecast_follows_a_trend_past_the_end(random):
+def test_a_forecast_follows_a_trend_past_the_end_despite_useless_columns(random):
     truth = 100 + 0.5 * np.arange(219) + np.resize(WEEK, 219)
     sales = truth[:210] + random.normal(0, 0.2, 210)
-    write("t.csv", {"date": days(210), "sales": sales})
+    useless = {name: random.normal(size=210) for name in "abcdef"}
+    write("t.csv", {"date": days(210), **useless, "sales": sales})
     window = init("t.csv", "train_set.steps=9").shape.height
     nntcli("train")
     last = predictions("t.csv")[-9:]
@@ -156,7 +173,7 @@ def test_a_forecast_follows_a_trend_past_the_end(random):
     assert [row["step"] for row in last] == list("123456789")
     # Repeating the last week would be off by 3.5 or 7.
     assert [float(row["sales"]) for row in last] == pytest.approx(truth[210:], abs=1)
-    check_onnx("t.csv", sales[:window, None])
+    check_onnx("t.csv", np.column_stack([*useless.values(), sales])[:window])
 
 
 @pytest.mark.slow

@@ -27,10 +27,10 @@ FIRST_PARTS = {"dmy": "day", "mdy": "month", "ymd": "year"}
 _NAMED_MONTHS = [
     f"{weekday}{form}".replace("%b", month).replace("%Y", year)
     for weekday in ("", "%a, ", "%A, ")
-    for form in ("%d %b %Y", "%d-%b-%Y", "%d/%b/%Y", "%b %d, %Y", "%b %d %Y", "%b-%Y")
+    for form in ("%d %b %Y", "%d-%b-%Y", "%d/%b/%Y", "%b %d, %Y", "%b %d %Y", "%b-%d-%Y", "%b-%Y")
     for month in ("%b", "%B")
     for year in ("%Y", "%y")
-] + ["%b %Y", "%B %Y"]  # in Jan 24, the number is more likely a day than a year
+] + ["%b %Y", "%B %Y", "%Y %b", "%Y-%b"]  # in Jan 24, the number is more likely a day than a year
 _CLEAR_DAYS = ["%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y-%m", "%Y/%m", "%m/%Y", *_NAMED_MONTHS]
 _ORDERED_DAYS: dict[DateOrder, list[str]] = {
     "dmy": [mark.join(("%d", "%m", year)) for mark in "/.-" for year in ("%Y", "%y")],

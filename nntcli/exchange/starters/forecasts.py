@@ -15,8 +15,8 @@ from nntcli.exchange.starters.design import Design, Overrides, annealed_sections
 
 RECENT_ROWS = 4
 LEARNING_RATE = 0.01
-HISTORY_RATE = 3
-"""Adam moves all weights about equally fast, so those of a long history share this factor."""
+SHARED_RATE = 3
+RIDGE = 40  # the decay of other columns' weights, for each weight per sample
 
 FROM_ZERO = {"weight_initializer": "zeros", "disable_bias": True}
 
@@ -47,18 +47,30 @@ def forecast_design(task: Task, overrides: Overrides) -> Design:
         series, changes = "series", "own"
     layers += _repeated_season(task, series, changes)
 
-    history = (rows - season) * task.target.size
-    factor = float(f"{min(HISTORY_RATE / history, 1):.1g}")
+    recent = min(RECENT_ROWS, rows - season)
+    slow = _shared_rate((rows - season) * task.target.size)
+    terms = ["repeated", "recent", "history"]
     layers += [
         "A correction from the last few changes.",
-        _rows("last_changes", "changes", start=-min(RECENT_ROWS, rows - season))
-        | {"flatten": True},
+        _rows("last_changes", changes, start=-recent) | {"flatten": True},
         *_correction(task, "recent"),
         "Another from the whole window. It has many weights, so they learn slowly.",
         {"type": "flatten", "input_layers": [changes]},
-        *_correction(task, "history", learning_rate_factor=factor),
-        {"name": "output", "type": "addition", "input_layers": ["repeated", "recent", "history"]},
+        *_correction(task, "history", learning_rate_factor=slow),
     ]
+    if task.shape.width > task.target.size:
+        weights = recent * task.shape.width
+        outputs = task.sets["train_set"]["steps"] * task.target.size
+        decay = _rounded(RIDGE * weights / task.samples / outputs)
+        terms.append("others")
+        layers += [
+            "A third from all columns. The decay keeps those that do not help from adding noise.",
+            _rows("all_changes", "changes", start=-recent) | {"flatten": True},
+            *_correction(
+                task, "others", learning_rate_factor=_shared_rate(weights), weight_decay=decay
+            ),
+        ]
+    layers.append({"name": "output", "type": "addition", "input_layers": terms})
     optimizer = {"type": "adam", "learning_rate": LEARNING_RATE}
     return Design(annealed_sections(task, overrides, optimizer), layers)
 
@@ -105,3 +117,12 @@ def _label_columns(task: Task, name: str, source: str) -> Values:
     assert task.label_start is not None
     start = task.label_start + 1
     return _rows(name, source, start, start + task.target.size) | {"axis": 3}
+
+
+def _shared_rate(weights: int) -> float:
+    """Adam moves all weights about equally fast, so many together must move slowly."""
+    return _rounded(min(SHARED_RATE / weights, 1))
+
+
+def _rounded(number: float) -> float:
+    return float(f"{number:.1g}")

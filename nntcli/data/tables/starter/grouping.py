@@ -118,14 +118,23 @@ def _signal_keys(
         recording=(*keys.recording, *others),
         time=None if time is None else names_for_key(source, [time])[0],
     )
+    recordings, free = excerpt.groups(groups + found), [n for n in free if n not in (*found, time)]
+    if not keys.horizon and (may_have_classes or keys.reconstruct):
+        # A second clock or a counter would tell a model which recording a window is from.
+        counters = [n for n in free if n not in excerpt.dates and _counts(excerpt, n, recordings)]
+        keys = replace(keys, identifiers=(*keys.identifiers, *names_for_key(source, counters)))
+        free = [n for n in free if n not in counters]
     if is_asked:
         return keys
 
-    recordings = excerpt.groups(groups + found)
+    inputs = stated_positions(source, "columns") or free
     steps = np.empty(0) if time is None else _steps(excerpt.times(time), recordings)
     if keys.reconstruct:
-        is_signal = _are_regular(steps) or _are_smooth(excerpt, free, recordings)
-        return keys if is_signal and (len(steps) or recordings.any()) else None
+        # A single number has no pattern but that in time.
+        is_signal = (
+            len(inputs) == 1 or _are_regular(steps) or _are_smooth(excerpt, inputs, recordings)
+        )
+        return keys if is_signal else None
     if not labels:  # a file or a folder has one class
         return (
             keys if keys.label and excerpt.rows >= MIN_RECORDING * (recordings.max() + 1) else None
@@ -137,7 +146,7 @@ def _signal_keys(
     )
     may_be_series = bool(groups or found or source.tables) or _are_regular(steps)
     return (
-        keys if is_sampled or (may_be_series and _are_smooth(excerpt, free, recordings)) else None
+        keys if is_sampled or (may_be_series and _are_smooth(excerpt, inputs, recordings)) else None
     )
 
 
@@ -206,6 +215,17 @@ def _are_in_order(steps: Times, is_forecast: bool) -> bool:
     return bool((steps > 0).any() and (((steps < 0).sum(), (steps == 0).sum()) <= allowed).all())
 
 
+def _counts(excerpt: Excerpt, position: int, recordings: Codes) -> bool:
+    """Whether the column rises in equal steps, or is named as a time and hardly ever falls."""
+    if not np.isfinite(values := excerpt.times(position)).all():
+        return False
+    if not (steps := _steps(values, recordings)).any():
+        return False
+    if words_of(excerpt.source.layout.names[position]) & TIME_WORDS:
+        return bool(MIN_CLASS_STRETCH * (steps < 0).sum() <= len(steps))
+    return bool(np.median(steps) > 0 and (steps == np.median(steps)).mean() > 0.9)
+
+
 def _are_regular(steps: Times) -> bool:
     return len(steps) > 0 and np.isclose(steps, np.median(steps), rtol=0.3, atol=0).mean() > 0.7
 
@@ -217,7 +237,7 @@ def _are_smooth(excerpt: Excerpt, positions: list[int], recordings: Codes) -> bo
         values = excerpt.source.numbers(excerpt.cells(position))[order]
         known = recordings[order][np.isfinite(values)]
         values = values[np.isfinite(values)]
-        if 2 * len(values) > excerpt.rows and not _has_own_role(excerpt.source, position):
+        if 2 * len(values) > excerpt.rows:
             values -= (np.bincount(known, values) / np.maximum(np.bincount(known), 1))[known]
             if values.any():
                 smooth.append(bool(np.diff(values).var() < values.var()))
