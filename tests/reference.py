@@ -358,6 +358,7 @@ def number_embedding(layer, x, weights, **_):
 FORWARD = {
     "ensemble_dense": ensemble_dense,
     "ensemble_mean": lambda layer, x, **_: x.mean(1, keepdims=True),
+    "feature_scale": lambda layer, x, weights, **_: x * weights["scale"],
     "number_embedding": number_embedding,
     "smooth_clip": lambda layer, x, **_: x / np.sqrt(1 + (x / layer.limit) ** 2),
     "input": input_layer,

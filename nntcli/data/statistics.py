@@ -103,18 +103,22 @@ def measure_robustly(
 
 
 def _medians_and_spreads(array: StoredArray, rows: Rows, select: Select) -> list[list[float]]:
-    """Where the quartiles are equal the spread is half the range, and for a constant it is 1.
+    """Where the quartiles are equal, the spread is the median distance of the other values.
 
-    The quartiles are those of a sample. The range is not, since a sample could miss a rare value.
+    Those come from a sample. If it has no other values the spread is half the range of all rows,
+    and for a constant it is 1.
     """
     lowest, highest = np.nan_to_num(value_range(map(select, array.chunks_at(rows))))
-    quartiles = []
+    quartiles, distances = [], []
     for column, fallback in zip(sample_columns(array, rows, select), lowest, strict=True):
         values = column[~np.isnan(column)]
         quartiles.append(np.quantile(values if len(values) else [fallback], [0.25, 0.5, 0.75]))
+        median = quartiles[-1][1]
+        others = values[values != median]
+        distances.append(np.median(abs(others - median)) if len(others) else 0)
     lower, medians, upper = np.transpose(quartiles)
     spreads = np.ones(len(medians))
-    for better in ((highest - lowest) / 2, upper - lower):
+    for better in ((highest - lowest) / 2, np.array(distances), upper - lower):
         spreads = np.where(better > ROUNDING * abs(medians), better, spreads)
     return [medians.tolist(), spreads.tolist()]
 

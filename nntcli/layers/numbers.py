@@ -5,7 +5,7 @@ from math import log, tau
 
 from nntcli.config.values import Count, Positive, Shape
 from nntcli.layers.arithmetic import ElementWise
-from nntcli.layers.context import InitLayerContext, RunLayerContext, rows_of
+from nntcli.layers.context import InitLayerContext, RunLayerContext, along, rows_of
 from nntcli.layers.layer import Layer, Ops
 from nntcli.ops.formula import Formula, exp, maximum, minimum, sin, sqrt, value
 from nntcli.ops.map import assign, assign_all, positions
@@ -44,11 +44,11 @@ class NumberEmbedding(Layer, names="number_embedding"):
     """How many values at the start of each row are embedded; by default, all."""
     out_dim: Count = 4
     """The number of functions of each number."""
-    waves: Count = 24
+    waves: Count = 32
     """The number of waves in each function."""
     min_frequency: Positive = 0.1
     """The cycles that the slowest wave makes as x grows by 1."""
-    max_frequency: Positive = 128.0
+    max_frequency: Positive = 512.0
     """The cycles that the fastest wave makes as x grows by 1."""
 
     @property
@@ -86,3 +86,20 @@ class NumberEmbedding(Layer, names="number_embedding"):
 
     def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
         return (3,)
+
+
+class FeatureScale(Layer, names="feature_scale"):
+    """Multiplies each position along W by a trained factor, which starts at 1.
+
+    With a `learning_rate_factor` well above 1, the model soon turns down useless inputs.
+    """
+
+    def finalize(self, init: InitLayerContext) -> Shape:
+        init.request_weight("scale", (init.input.width,), "ones")
+        return init.input
+
+    def forward(self, run: RunLayerContext) -> Ops:
+        yield assign(run.output, value(run.input) * along(3, run.weights["scale"]))
+
+    def mixed_axes(self, init: InitLayerContext) -> Sequence[int]:
+        return ()

@@ -25,6 +25,7 @@ TABLE_MODEL = [
     source(40),
     {"type": "smooth_clip"},
     {"type": "number_embedding", "numbers": 30},
+    {"type": "feature_scale"},
     {"name": "first", "type": "ensemble_dense", "members": 3, "unit": 48, "activation": "relu"},
     {"type": "dropout", "dropout_rate": 0.1},
     {"type": "ensemble_dense", "unit": 48, "activation": "relu"},

@@ -43,6 +43,7 @@ CASES = {
     "embedding": ([source(7)], {"in_dim": 4, "out_dim": 5}),
     "ensemble_dense": (IMAGE, {"unit": 3}),
     "ensemble_mean": (ROW, {}),  # test_ensembles.py has several members, with a loss for each
+    "feature_scale": (IMAGE, {}),
     "flatten": (IMAGE, {}),
     "fully_connected": (ROW, {"unit": 3}),
     "gather": ([*SEQUENCE, source("5:7", "index")], {"axis": 3, "input_layers": "a,index"}),

@@ -1,6 +1,6 @@
 """The starter for a table's rows and for flat arrays: an ensemble of small dense networks.
 
-The clipping, the optimizer and the embedded numbers follow RealMLP (Holzmüller et al., 2024), and
+The clipping, the trained scale and the optimizer follow RealMLP (Holzmüller et al., 2024), and
 the ensemble follows TabM (Gorishniy et al., 2025). Only the sizes depend on the data.
 """
 
@@ -94,7 +94,8 @@ def _input_layers(task: Task, sizes: Sizes) -> list[Values | str]:
         layers.append({"name": last, "type": "number_embedding", "numbers": sizes.embedded_numbers})
     if task.index_sizes:
         layers += index_layers(task, last)
-    return layers
+    layers.append("It quickly learns which values matter.")
+    return [*layers, {"type": "feature_scale", "learning_rate_factor": 6}]
 
 
 def _ensemble_layers(task: Task, sizes: Sizes) -> list[Values | str]:

@@ -117,7 +117,7 @@ def test_robust_scaling_is_by_the_quartiles_of_the_filled_cells(reader, random):
     skewed, rows = random.lognormal(size=40), np.arange(40)
     columns = {
         "skewed": [value if row % 2 else "" for row, value in enumerate(skewed)],
-        "flag": (rows == 7) * 1,
+        "fee": [5, 6, 900] + [0] * 37,
         "even": rows % 2,
         "constant": [0.1] * 40,
         "y": rows % 2,
@@ -126,7 +126,7 @@ def test_robust_scaling_is_by_the_quartiles_of_the_filled_cells(reader, random):
     x = np.array(reader.train(None, network(5, 2), standardize="robust", missing="mark").x)
     lower, median, upper = np.quantile(skewed[1::2], [0.25, 0.5, 0.75])
     scaled = np.where(rows % 2, skewed - median, 0) / (upper - lower)
-    expected = [scaled, 1 - rows % 2, 2 * (rows == 7), rows % 2 - 0.5, 0 * rows]
+    expected = [scaled, 1 - rows % 2, np.divide(columns["fee"], 6), rows % 2 - 0.5, 0 * rows]
     np.testing.assert_allclose(x.T, expected, rtol=1e-6, atol=1e-12)
 
 

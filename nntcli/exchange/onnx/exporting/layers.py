@@ -92,6 +92,7 @@ exports("concat")(lambda call: joined(call.inputs, call.keys.axis))
 exports("split")(lambda call: call.x.parts(call.keys.axis, call.keys.split_number))
 exports("reduce_sum")(lambda call: call.x.then("ReduceSum", [call.keys.axis]))
 exports("reduce_mean")(lambda call: call.x.then("ReduceMean", [call.keys.axis]))
+exports("feature_scale")(lambda call: call.x * call.weights["scale"])
 exports("ensemble_mean")(lambda call: call.x.then("ReduceMean", [1]))
 
 SAMPLE_AXES = [1, 2, 3]
