@@ -1,5 +1,6 @@
 """The matrix product, over strided views: dense, convolution and attention layers share it."""
 
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -27,6 +28,20 @@ class MatMul(Product, kernel="matmul"):
         axes = zip(a_letters, self.a.shape, strict=True)
         depth = prod(size for letter, size in axes if letter not in out_letters)
         return 2 * self.out.size * depth
+
+    def with_factors_sliced(self, letter: str, part: range) -> "MatMul":
+        """The op on that part of a and b. Slicing the output, if need be, is up to the caller."""
+        _, a_letters, b_letters = self.letters
+        return replace(
+            self,
+            a=slice_along(self.a, a_letters, letter, part),
+            b=slice_along(self.b, b_letters, letter, part),
+        )
+
+
+def slice_along(view: View, letters: str, letter: str, part: range) -> View:
+    """`letters` name the view's axes. A view without that letter stays whole."""
+    return view.slice(letters.index(letter), part) if letter in letters else view
 
 
 def matmul(

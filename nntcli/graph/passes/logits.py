@@ -16,7 +16,7 @@ from nntcli.ops.formula import PRODUCT, Operation, value
 from nntcli.ops.gather import Scatter, ScatterAdd
 from nntcli.ops.loss import SoftmaxCrossEntropy
 from nntcli.ops.map import Map, assign
-from nntcli.ops.matmul import MatMul
+from nntcli.ops.matmul import MatMul, slice_along
 from nntcli.ops.op import Op
 from nntcli.ops.reduction import Sum
 from nntcli.ops.step import Step
@@ -124,13 +124,9 @@ def _slice_op(op: Op, matrices: list[View], rows: range) -> Iterator[Op]:
 def _slice_product(op: MatMul, matrices: list[View], rows: range) -> MatMul:
     letter = _row_letter(op, matrices)
     assert letter
-    out_letters, a_letters, b_letters = op.letters
-
-    def sliced(view: View, letters: str) -> View:
-        return view.slice(letters.index(letter), rows) if letter in letters else view
-
-    epilogue = op.epilogue.with_views(lambda view: sliced(view, out_letters))
-    op = replace(op, epilogue=epilogue, a=sliced(op.a, a_letters), b=sliced(op.b, b_letters))
+    out_letters = op.letters[0]
+    epilogue = op.epilogue.with_views(lambda view: slice_along(view, out_letters, letter, rows))
+    op = replace(op.with_factors_sliced(letter, rows), epilogue=epilogue)
     return _accumulating(op) if letter not in out_letters and rows.start else op
 
 

@@ -12,7 +12,7 @@ from nntcli.kernels.matmul.schedule import MatMulSchedule, Summation, tuned
 from nntcli.ops.dividing import ceil_div, cut
 from nntcli.ops.formula import PRODUCT
 from nntcli.ops.map import assign
-from nntcli.ops.matmul import MatMul
+from nntcli.ops.matmul import MatMul, slice_along
 from nntcli.ops.op import Op
 from nntcli.ops.tensor import Role, Tensor, View
 
@@ -46,16 +46,6 @@ def block_starts(op: MatMul) -> list[int]:
     return [start for chain in chains for start in chain[:: summation.block_depth]]
 
 
-def _slice(view: View, letters: str, letter: str, part: range) -> View:
-    return view.slice(letters.index(letter), part) if letter in letters else view
-
-
-def _with_factors_sliced(op: MatMul, letter: str, part: range) -> MatMul:
-    _, a_letters, b_letters = op.letters
-    a, b = _slice(op.a, a_letters, letter, part), _slice(op.b, b_letters, letter, part)
-    return replace(op, a=a, b=b)
-
-
 def _can_slice_bias(schedule: MatMulSchedule, letter: str) -> bool:
     """A bias or a scale that runs along the letter must run along nothing else."""
     op = schedule.op
@@ -68,7 +58,7 @@ def _can_slice_bias(schedule: MatMulSchedule, letter: str) -> bool:
 
 def _output_slice(op: MatMul, letter: str, part: range, summation: Summation) -> MatMul:
     def like_out(view: View) -> View:
-        return _slice(view, op.letters[0], letter, part)
+        return slice_along(view, op.letters[0], letter, part)
 
     def like_columns(vector: View | None) -> View | None:
         if vector and letter in op.letters[2]:
@@ -76,7 +66,7 @@ def _output_slice(op: MatMul, letter: str, part: range, summation: Summation) ->
         return vector
 
     piece = replace(
-        _with_factors_sliced(op, letter, part),
+        op.with_factors_sliced(letter, part),
         epilogue=op.epilogue.with_views(like_out),
         bias=like_columns(op.bias),
         scale=like_columns(op.scale),
@@ -100,7 +90,7 @@ def _depth_slices(schedule: MatMulSchedule, letter: str, parts: list[range]) -> 
             whole = op
         sums = whole.out if MatMulSchedule(whole).plain_out else _running_sums(whole.out)
         for blocks in _cut_at_blocks(chain, parts, summation.block_depth):
-            piece = _with_factors_sliced(whole, letter, blocks)
+            piece = whole.with_factors_sliced(letter, blocks)
             shares = [share for part in parts if (share := _overlap(part, blocks))]
             if len(shares) > 1:
                 copies, piece = _with_factors_copied(piece, letter, blocks, shares)
@@ -140,8 +130,8 @@ def _with_factors_copied(
     for share in shares:
         within = range(share.start - block.start, share.stop - block.start)
         for copy, source, letters in ((a, op.a, op.letters[1]), (b, op.b, op.letters[2])):
-            target = _slice(copy, letters, letter, within)
-            copies.append(assign(target, _slice(source, letters, letter, within)))
+            target = slice_along(copy, letters, letter, within)
+            copies.append(assign(target, slice_along(source, letters, letter, within)))
     return copies, replace(op, a=a, b=b)
 
 
