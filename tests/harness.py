@@ -118,7 +118,7 @@ class Runner:
     def step(self, mode=Mode.TRAIN, poison=False):
         """The loss and the outputs. `poison` fills dead memory with NaN before every op."""
         plan = self.plans[mode]
-        memory, step = self.manager.memory_of(plan), plan.step
+        memory, step = self.manager.memory_at(self.manager.layout.of_step(plan)), plan.step
         self.array(LOSS)[0] = 0
         for view, values in zip(step.placeholders, self.inputs + self.labels, strict=False):
             if view.shape[-1] < values.shape[-1]:

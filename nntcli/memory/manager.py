@@ -67,16 +67,13 @@ class Manager:
             **files,
         }
         resident = (t for t in lasting if layout.lasting[t.name].pool == layout.weights)
-        self.weight_pool = self._memory(layout.of_lasting(resident))
-
-    def memory_of(self, plan: MemoryPlan) -> Memory:
-        return self._memory(self.layout.of_step(plan))
+        self.weight_pool = self.memory_at(layout.of_lasting(resident))
 
     def array_between_steps(self, view: View) -> NDArray[Any]:
         """The memory of a lasting tensor. One that is in the swap file borrows the arena."""
         if view.tensor in self.weight_pool.places:
             return self.weight_pool.array(view)
-        return self._memory(self.layout.borrow_arena([view.tensor])).array(view)
+        return self.memory_at(self.layout.borrow_arena([view.tensor])).array(view)
 
     def read_swapped(self, view: View, values: NDArray[Any]) -> None:
         """Fills `values` from the swap file, starting at the view's first value."""
@@ -89,5 +86,5 @@ class Manager:
         pool, start = self.layout.lasting[view.tensor.name]
         self.files[pool].move(call, values, start + view.tensor.dtype.bytes_of(view.offset))
 
-    def _memory(self, locations: Mapping[Tensor, Location]) -> Memory:
+    def memory_at(self, locations: Mapping[Tensor, Location]) -> Memory:
         return Memory({t: (self.pools[pool], offset) for t, (pool, offset) in locations.items()})

@@ -1,6 +1,7 @@
 """Trains with an executable and nothing else: run_from_file.py EXECUTABLE BATCHES RESULT"""
 
 import os
+import pickle
 import sys
 import tempfile
 from pathlib import Path
@@ -8,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from nntcli.errors import RunError
-from nntcli.executable.file import read_executable
 from nntcli.executable.format import PoolKind
 from nntcli.runtime.loading import Runtime
 from nntcli.runtime.pools import FilePool
@@ -23,7 +23,7 @@ def stored_bytes(loaded, port):
 
 
 def main(path, batches_path, result_path):
-    executable, batches = read_executable(Path(path)), np.load(batches_path)
+    executable, batches = pickle.loads(Path(path).read_bytes()), np.load(batches_path)
     with Runtime(threads=2) as runtime, tempfile.TemporaryFile() as swap_file:
         files = {}
         for pool in executable.pools:

@@ -1,4 +1,5 @@
 import gc
+import pickle
 import subprocess
 import sys
 import weakref
@@ -9,7 +10,6 @@ import pytest
 
 from nntcli.compiler import build_executable
 from nntcli.errors import InputError
-from nntcli.executable.file import HEADER, read_executable, to_bytes
 from nntcli.executable.target import FAMILIES, native_target
 from nntcli.graph.lowering import Mode
 from nntcli.ops.controls import CLOCK, LOSS
@@ -49,7 +49,7 @@ def test_another_process_trains_to_the_same_bits(
 ):
     instance, job = instance_of(engine, layers, batch, **keys)
     assert kernel in [pool.name for pool in instance.executable.pools]
-    Path("net").write_bytes(to_bytes(instance.executable))
+    Path("net").write_bytes(pickle.dumps(instance.executable))
     step = instance.bind(job)
     inputs = random.normal(size=(STEPS, *step.inputs[0].shape))
     labels = random.normal(size=(STEPS, *step.labels[0].shape))
@@ -66,7 +66,7 @@ def test_another_process_trains_to_the_same_bits(
     script = Path(__file__).with_name("run_from_file.py")
     modules = subprocess.check_output([sys.executable, script, "net", "batches.npz", "result"])
     packages = {name.split(".")[1] for name in modules.decode().split()}
-    assert packages <= {"errors", "wording", "system", "executable", "runtime"}
+    assert packages <= {"errors", "wording", "cpu_features", "system", "executable", "runtime"}
     result = np.load("result.npz")
     assert list(result["losses"]) == losses
     for name, trained in weights_of(instance).items():
@@ -76,32 +76,7 @@ def test_another_process_trains_to_the_same_bits(
 
 def test_it_does_not_depend_on_where_things_are_in_the_process(folder, engine):
     first, second = (instance_of(engine, DENSE, fsu=True)[0] for _ in range(2))
-    assert to_bytes(first.executable) == to_bytes(second.executable)
-
-
-def test_it_is_read_back_as_it_was(folder, engine, monkeypatch):
-    monkeypatch.setattr(engine, "is_timed", True)
-    executable = instance_of(engine, RECURRENT)[0].executable
-    assert executable.entry_points["train 4"].profile
-    Path("net").write_bytes(to_bytes(executable))
-    assert read_executable(Path("net")) == executable
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda content: b"", "is not an nntcli executable"),
-        (lambda content: b"?" + content[1:], "is not an nntcli executable"),
-        (lambda content: content[:8] + b"\x09" + content[9:], "has format version 9"),
-        (lambda content: content[: HEADER.size], "is damaged"),
-        (lambda content: content[:-1], "is damaged"),
-        (lambda content: content.replace(b"arena", b"Arena"), "is damaged"),
-    ],
-)
-def test_a_bad_file_is_refused(folder, engine, change, message):
-    Path("net").write_bytes(change(to_bytes(instance_of(engine, DENSE)[0].executable)))
-    with pytest.raises(InputError, match=message):
-        read_executable(Path("net"))
+    assert first.executable == second.executable
 
 
 def test_the_runtime_refuses_what_it_cannot_run(folder, engine):

@@ -131,8 +131,9 @@ def _ensemble_dense(call: Call) -> Value:
 
 @exports("smooth_clip")
 def _smooth_clip(call: Call) -> Value:
-    ratio = (call.x / call.keys.limit).then("Clip", -SATURATION, SATURATION)
-    return ratio * call.keys.limit / (ratio * ratio + 1.0).then("Sqrt")
+    limit: float = call.keys.limit
+    ratio = (call.x / limit).then("Clip", -SATURATION, SATURATION)
+    return ratio * limit / (ratio * ratio + 1.0).then("Sqrt")
 
 
 @exports("number_embedding")
