@@ -189,9 +189,18 @@ class Network:
             scores = evaluate(model, self._weights, self._seed, self._listener).scores
         return next(iter(scores.values()))
 
-    def predict(self, *inputs: Samples) -> Any:
-        """An array N:C:H:W, or a list of them if the model has several outputs."""
-        if len(inputs) == 1 and (isinstance(inputs[0], str) or are_texts(inputs[0])):
+    def predict(self, *inputs: Samples | FileName | Sequence[FileName]) -> Any:
+        """An array N:C:H:W, or a list of them if the model has several outputs.
+
+        A model with a tokenizer takes strings as texts, and any other as the names of files.
+        """
+        if not self._model.spec.model.tokenizer and (paths := _paths_in(inputs)):
+            from nntcli.api.file_predictor import predict_files
+
+            self._stop_predicting()
+            weights = find_weights(self._weights, self._model.outline())
+            outputs = predict_files(self._load_model(Mode.INFER), paths, weights, self._listener)
+        elif len(inputs) == 1 and (isinstance(inputs[0], str) or are_texts(inputs[0])):
             from nntcli.api.text_predictor import TextPredictor
 
             texts = [inputs[0]] if isinstance(inputs[0], str) else inputs[0]
@@ -318,6 +327,17 @@ class Network:
     def _stop_predicting(self) -> None:
         self._predictor = self._generations = None
         self._running.close()
+
+
+def _paths_in(inputs: Iterable[object]) -> list[Path]:
+    """The files that the inputs name, alone or in lists; or none if anything else is among them."""
+    paths = []
+    for given in inputs:
+        for name in given if isinstance(given, list | tuple) else [given]:
+            if not isinstance(name, str | os.PathLike):
+                return []
+            paths.append(Path(name))
+    return paths
 
 
 @contextmanager

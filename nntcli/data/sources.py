@@ -186,11 +186,11 @@ def expected_label_sizes(spec: DataSpec | None, labels: Sequence[Port]) -> list[
     return [port.compact_size for port in labels]
 
 
-def check_input_count(paths: Sequence[Path], ports: Ports) -> None:
+def check_input_count(paths: Sequence[Path], ports: Ports, option: str = "--input") -> None:
     """One table or archive may feed all inputs, and any number of pictures or sounds one."""
     feeds_all = len(paths) == 1 and kind_of(paths[0]) in ("table", "archive")
     if not (feeds_all or _are_several_tables(paths, ports) or _are_several_media(paths, ports)):
-        check_count("--input", paths, [port.layer for port in ports.inputs])
+        check_count(option, paths, [port.layer for port in ports.inputs])
 
 
 def check_count(option: str, paths: Sequence[Path], layers: Sequence[str]) -> None:

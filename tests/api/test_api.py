@@ -64,6 +64,20 @@ def test_it_trains_as_the_command_does(network, samples, given):
         np.testing.assert_allclose(predicted.reshape(-1, 3), expected[:count], atol=1e-6)
 
 
+def test_files_are_predicted_as_by_the_command(folder, random):
+    """The table has a category and a label in other units, and ends in a smaller batch."""
+    rows = (f"{random.normal():.3f},{'ab'[n % 2]},{1000 + 10 * n}\n" for n in range(7))
+    Path("t.csv").write_text("x,kind,y\n" + "".join(rows))
+    model, data = {"loss": "mse", "batch_size": 4}, {"path": "t.csv", "standardize": True}
+    layers = [source(3), dense("out", 1)]
+    Path("model.yaml").write_text(model_text(layers, model=model, train_set=data))
+    report("train")
+    report("infer", "--input", "t.csv", "--output", "out.npy")
+    with nntcli.Network("model.yaml", "model.safetensors") as network:
+        for given in "t.csv", Path("t.csv"), ["t.csv"]:
+            np.testing.assert_array_equal(network.predict(given), np.load("out.npy"), strict=True)
+
+
 def test_a_function_gives_each_epoch_its_own_samples(network, samples):
     (x, y), asked = samples, []
 
@@ -117,6 +131,8 @@ def test_weights_go_in_and_out(network, samples):
         (lambda n, x, y: n.predict(x[0]), "takes samples of 1:1:4"),
         (lambda n, x, y: n.predict(x, x), "2 arrays were given"),
         (lambda n, x, y: n.predict(x.astype(str)), "not an array of numbers"),
+        (lambda n, x, y: n.predict("absent.npy"), "absent.npy"),
+        (lambda n, x, y: n.predict(["a.npy", "b.npy"]), "files: 2 given"),
         (lambda n, x, y: n.fit(x, y[:-1]), "69 samples"),
         (lambda n, x, y: n.fit(x, y + 1), "the label 3 is not a class"),
         (lambda n, x, y: n.fit(np.where(x == x[5, 1], np.nan, x), y), "row 6"),
