@@ -12,7 +12,7 @@ from nntcli.data.kinds import TEXTUAL_KINDS, kind_of
 from nntcli.data.listener import Listener
 from nntcli.data.scaling import Scale
 from nntcli.data.task import Target, Task
-from nntcli.data.text.folder import VOCABULARY
+from nntcli.data.text.folder import VOCABULARY, TokenizerFolder
 from nntcli.data.text.survey import has_answers, survey_text
 from nntcli.errors import InputError
 from nntcli.exchange.description import Values
@@ -22,6 +22,7 @@ PIECE_LENGTH = 512  # of plain text
 
 IMAGENET_SCALE = Scale(1 / 255, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 CHAT_MODEL, PICTURE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "facebook/dinov2-small"
+BASE_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 
 def text_task(
@@ -33,6 +34,11 @@ def text_task(
     limit = model.shape.width if has_length else min(model.shape.width, LONGEST_INPUT)
     tokenizer = model.tokenizer_files[0].parent
     found = survey_text(keys, tokenizer, request.task_kind, model.is_causal, limit, listener)
+    if found.is_plain and TokenizerFolder(tokenizer).template():
+        listener.notice(
+            f"{model.name} is a chat model, so it will still answer a prompt as a message. "
+            f"To have prompts continued, start from a base model, such as {BASE_MODEL}."
+        )
     length = limit if has_length else min(_input_length(found.lengths, found.is_plain), limit)
     samples = ceil(found.samples * found.mean_length / length) if found.is_plain else found.samples
     training = dict(found.keys)

@@ -44,7 +44,8 @@ THREE_WORDS = re.compile(r"\b[^\W\d]+ [^\W\d]+ [^\W\d]+\b")
 
 FROM_HINT = (
     "To learn from text, name a model to start from, such as --from "
-    "HuggingFaceTB/SmolLM2-135M-Instruct to write text, or --from "
+    "HuggingFaceTB/SmolLM2-135M-Instruct to answer chats, --from "
+    "HuggingFaceTB/SmolLM2-135M to continue plain text, or --from "
     "sentence-transformers/all-MiniLM-L6-v2 to classify it."
 )
 

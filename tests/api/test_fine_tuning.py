@@ -147,7 +147,9 @@ def test_the_length_follows_the_texts():
 
 def test_plain_text_is_learnt_in_pieces():
     Path("book.txt").write_text("xyz\n" * 1280)
-    task = init("book.txt", "llama").task
+    notices = []
+    task = init("book.txt", "llama", notice=notices.append).task
+    assert any("llama is a chat model" in notice for notice in notices)
     assert task.shape.width == 512 and 10 <= task.samples <= 12
 
 

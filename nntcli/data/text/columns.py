@@ -29,6 +29,9 @@ def text_candidates(source: Source) -> list[int]:
 
 
 def text_position(source: Source, has_labels: bool) -> int:
+    if not source.positions:
+        hint = 'Write each line as {"text": "...", "label": "..."}.'
+        raise InputError(source.path, "it has only lists and objects, and no single text", hint)
     candidates = text_candidates(source)
     if has_labels and len(candidates) > 1 and not source.keys.label:
         labels = label_positions(source, text=None)

@@ -67,6 +67,8 @@ def survey_text(
     if kind == "json_lines" and not (wants_labels or _has_label_key(keys)):
         records = json_records(keys.path, keys.encoding, listener)
         return survey.language(records, stated_field(keys.path, keys))
+    if kind == "json_lines" and wants_labels:
+        _check_not_chats(keys)
     with ExitStack() as files:
         source = open_text_table(keys.path, kind, keys, listener, files)
     if wants_labels or _has_labels(source):
@@ -158,6 +160,13 @@ def has_answers(keys: DataKeys) -> bool:
     """Whether the file is JSON Lines of chats or completions."""
     is_json = kind_of(keys.path, keys.type) == "json_lines"
     return is_json and not ANSWER_KEYS.isdisjoint(_first_keys(keys))
+
+
+def _check_not_chats(keys: DataKeys) -> None:
+    names = _first_keys(keys)
+    if "messages" in names and "text" not in names and not keys.columns:
+        hint = "To learn their answers, start from a language model, without --task or --label."
+        raise InputError(keys.path, "these are chats, and only single texts can have labels", hint)
 
 
 def _has_label_key(keys: DataKeys) -> bool:

@@ -120,6 +120,7 @@ def test_a_table_of_token_numbers_is_not_tokenized(opener, delimiter):
         ("t.csv", "a,b,c\nd,e,f\ng,h,i\n", "cannot tell which of its columns .* 'columns'"),
         ("t.csv", b"text,label\na,x\n\xe9,y\n", "line 3: this is not UTF-8"),
         ("t.csv", 'text,label\na,x\n"b,y\nc,x\n', "line 3: cannot read the row"),
+        ("t.jsonl", '{"messages": []}', "only lists and objects"),
         ("t.jsonl", '{"text": "a"}', "the texts have no label"),
         ("t.jsonl", '{"text": "a", "label": 0}\n{"label": 1}', "line 2: there is no 'text'"),
         ("t.jsonl", '{"text": "a", "label": 0}\n{"text": "b"}', "line 2, column 'label'"),

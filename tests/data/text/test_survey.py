@@ -42,6 +42,12 @@ def test_chats_without_an_answer_are_refused(opener):
         survey(opener, "t.jsonl", json_lines(chat("a", "b", roles=["human", "bot"])))
 
 
+@pytest.mark.parametrize("asked", [{"task": "classification"}, {"label": ("topic",)}])
+def test_chats_have_no_labels(opener, asked):
+    with pytest.raises(InputError, match="these are chats"):
+        survey(opener, "t.jsonl", json_lines(chat("a", "b") | {"topic": "x"}), **asked)
+
+
 def test_plain_text(opener):
     found = survey(opener, "t.txt", "b" * 250)
     assert (found.is_plain, found.samples, found.lengths) == (True, 3, [100])
