@@ -92,4 +92,5 @@ def require_packages(where: object, purpose: str, extra: str, *packages: str) ->
 
 
 def installing_hint(extra: str) -> str:
-    return f"Run `pip install '.[{extra}]'` in nntcli's folder."
+    command = f"pip install '.[{extra}]'"
+    return f"Run `{command}` in nntcli's folder, or with its wheel file in place of the dot."

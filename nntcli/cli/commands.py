@@ -234,6 +234,7 @@ def train_command(request: Request, **options: Any) -> None:
     examples(
         "nntcli infer --input new.csv --output out.csv",
         "nntcli infer model.yaml --input photos/*.jpg",
+        "nntcli infer --input sounds/ --output out.csv",
         "nntcli infer --prompt 'Name a fruit.' --generate 60",
         "nntcli infer --prompt 2,7 --generate 8 --top-p 0.9",
     ),
@@ -246,7 +247,8 @@ def train_command(request: Request, **options: Any) -> None:
     type=FILE,
     metavar="PATH...",
     multiple=True,
-    help="Any number of pictures or sounds, or one file for each input. Default: the test set.",
+    help="Pictures, sounds, recordings or their folders; or one file of rows, texts or arrays "
+    "for each input. Default: the test set.",
 )
 @click.option(
     "--output",
@@ -381,7 +383,7 @@ def eval_command(request: Request, weights: Path | None, required: tuple[str, ..
     help="For an .o file: whether it can train too. Default: train, if the model has a loss.",
 )
 def export_command(request: Request, **options: Any) -> None:
-    """Write the model or its weights in another format."""
+    """Write the model as ONNX, GGUF, a C object or another format."""
     from nntcli.cli.exchange import run_export
 
     run_export(request, **options)
@@ -422,7 +424,10 @@ def import_command(output: Output, /, as_json: bool, **options: Any) -> None:
     epilog=examples(
         "nntcli init sales.csv --label price",
         "nntcli init wine.csv --task regression",
-        "nntcli init photos/ --output photos.yaml",
+        "nntcli init sales.csv --task forecast",
+        "nntcli init normal.csv --task anomaly",
+        "nntcli init sounds/ --output sounds.yaml",
+        "nntcli init photos/ --from facebook/dinov2-small",
         "nntcli init chats.jsonl --from HuggingFaceTB/SmolLM2-135M-Instruct",
     ),
 )
@@ -441,7 +446,8 @@ def import_command(output: Output, /, as_json: bool, **options: Any) -> None:
     "--task",
     type=click.Choice(["classification", "regression", "forecast", "anomaly"]),
     metavar="TASK",
-    help="classification, regression, forecast or anomaly. Default: inferred from the data.",
+    help="classification or regression; forecast, for a table's next rows; or anomaly, to learn "
+    "what is normal without labels. Default: inferred from the data.",
 )
 @click.option(
     "--set",
@@ -454,7 +460,11 @@ def import_command(output: Output, /, as_json: bool, **options: Any) -> None:
 @json_option
 @click.pass_obj
 def init_command(output: Output, /, as_json: bool, **options: Any) -> None:
-    """Write a starter model for a table, pictures, sounds, text or an .npz file."""
+    """Write a model for your data, ready to train.
+
+    DATA is a table, an .npz file, or a folder that has a folder of pictures, sounds or CSV
+    recordings for each class. With --from, it may also be chats or other text.
+    """
     from nntcli.cli.init import run
 
     output.begin(as_json)

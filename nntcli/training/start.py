@@ -9,7 +9,6 @@
 Each step refuses as much as it can of what would fail later.
 """
 
-from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -231,11 +230,10 @@ def initialize_fresh(
         if adapters := (len(source.fresh) - len(fresh)) // len(ADAPTER_SUFFIXES):
             fresh.insert(0, f"{adapters:,} adapter(s)")
         notice(f"Loaded from {source.store.path}: {listed(loaded, MAX_LOADED) or 'nothing'}.")
-        notice(f"Started fresh: {_listed(fresh)}. Not loaded: {_listed(source.unused)}.")
-
-
-def _listed(weights: Iterable[str]) -> str:
-    return listed(weights, MAX_LISTED) or "nothing"
+        if fresh:
+            notice(f"Started fresh: {listed(fresh, MAX_LISTED)}.")
+        if source.unused:
+            notice(f"Not loaded: {listed(source.unused, MAX_LISTED)}.")
 
 
 def check_sets(spec: ModelSpec, notice: Notice) -> None:

@@ -205,7 +205,7 @@ def test_help_has_examples_that_parse(name):
         ("infer", "--seed --threads --batch-size --memory-budget"),
         ("plan", "--threads --batch-size --memory-budget"),
         ("compile", "--batch-size --memory-budget"),
-        ("export", ""),
+        ("export", "--seed --threads --batch-size --memory-budget"),
     ],
 )
 def test_help_lists_the_options_that_apply_but_all_are_accepted(name, listed):

@@ -47,7 +47,7 @@ def test_a_new_head_must_be_named_and_the_rest_is_kept(base):
     assert "Did you mean 'head'" in nntcli(*arguments, "--fresh", "haed", status=2).stderr
     notices = nntcli(*arguments, "--fresh", "head", "--set=model.freeze_before=stage").stderr
     assert "Loaded from base.safetensors: stem:filter, stem:bias, norm:moving_mean" in notices
-    assert "Started fresh: head:weight, head:bias. Not loaded: head:bias, head:weight." in notices
+    assert "Started fresh: head:weight, head:bias.\nNot loaded: head:bias, head:weight." in notices
     tuned = load_file("model.safetensors")
     for name, values in base.items():
         is_same = tuned[name].shape == values.shape and (tuned[name] == values).all()

@@ -32,6 +32,9 @@ def picture_design(task: Task, overrides: Overrides) -> Design:
     remarks = []
     if task.has_picture_files:
         model["augment"] = USUAL_CHANGES
+        channels, height, width = task.shape
+        tones = "grey" if channels < 3 else "colour"
+        remarks.append(f"Each picture becomes {width} x {height} pixels, in {tones}.")
     elif "augment" not in overrides.get("model", {}):
         remarks.append("If the samples are pictures, add `augment: true` to the model section.")
     sections: dict[str, Values] = {
