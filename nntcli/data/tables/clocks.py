@@ -1,6 +1,7 @@
 """Reads a table's column of times, finds the step between its rows, and counts in such steps."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,9 @@ Times = NDArray[np.float64]
 MONTH = 365.25 / 12 * DAY
 MIN_WEEKDAYS = 15  # rows without a weekend, to show that weekends are skipped
 COMPACT_DATE_LENGTH = len("20240131")
+
+# The series in one table usually have the same times.
+_write_time = lru_cache(maxsize=2**11)(write_time)
 
 
 def time_order(
@@ -84,16 +88,18 @@ def in_steps(clock: Clock, times: Times) -> Times:
     return times / clock.step
 
 
-def write_later(clock: Clock, time: float, cell: str, steps: NDArray[np.int64]) -> list[str]:
+def write_later(clock: Clock, time: float, cell: str, steps: range) -> list[str]:
     """Returns the times that are so many steps after `time`, written as its `cell` is."""
     if clock.unit in ("number", "second"):
-        later = time + steps * clock.step
+        later = [time + step * clock.step for step in steps]
     else:
         day = _days(np.array(time))
-        later = time + DAY * (_later_days(clock, day, steps) - day).astype(np.float64)
+        later = (
+            time + DAY * (_later_days(clock, day, np.array(steps)) - day).astype(float)
+        ).tolist()
     if not clock.date_order:
         return [f"{each:.15g}" if abs(each) < 1e15 else f"{each:.0f}" for each in later]
-    return [write_time(each, cell.strip(), clock.date_order) for each in later.tolist()]
+    return [_write_time(each, cell.strip(), clock.date_order) for each in later]
 
 
 def _later_days(

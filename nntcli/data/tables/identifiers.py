@@ -12,7 +12,6 @@ from struct import unpack
 from typing import IO, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nntcli.data.cache import decoded
 from nntcli.data.counts import words_of
@@ -64,7 +63,7 @@ def sample_identifiers(
         rows = (first + recipe.window - 1 for first in samples)
     with_listed = replace(recipe, identifiers=listed)
     own = open_identifiers(source, with_listed, rows, opening.listener, opening.files)
-    ahead = np.arange(recipe.horizon, recipe.horizon + (recipe.steps or 1))
+    ahead = range(recipe.horizon, recipe.horizon + (recipe.steps or 1))
     by_step: Iterator[list[Sequence[str]]]
     if own and found and found.grouping.clock and recipe.horizon:
         name = found.grouping.time if matches_by_name(source, recipe) else grouping.time
@@ -85,7 +84,7 @@ def sample_identifiers(
 
 
 def _at_later_times(
-    clock: Clock, ahead: NDArray[np.int64], place: int, time: float, row: Sequence[str]
+    clock: Clock, ahead: range, place: int, time: float, row: Sequence[str]
 ) -> list[Sequence[str]]:
     later = write_later(clock, time, row[place], ahead)
     return [[*row[:place], then, *row[place + 1 :]] for then in later]

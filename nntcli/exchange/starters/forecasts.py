@@ -16,6 +16,7 @@ from nntcli.exchange.starters.design import Design, Overrides, annealed_sections
 RECENT_ROWS = 4
 LEARNING_RATE = 0.01
 SHARED_RATE = 3
+SAMPLES_PER_WEIGHT = 8  # that it takes to learn from every row of a seasonal window
 RIDGE = 40  # the decay of other columns' weights, for each weight per sample
 
 FROM_ZERO = {"weight_initializer": "zeros", "disable_bias": True}
@@ -31,72 +32,93 @@ def can_repeat_season(task: Task, overrides: Overrides) -> bool:
 
 
 def forecast_design(task: Task, overrides: Overrides) -> Design:
-    rows, season = task.shape.height, task.season
-    layers: list[Values | str] = ["A sample is 1:rows:columns.", input_layer(task)]
+    rows, season, labels = task.shape.height, task.season, task.target.size
     before = f"the one {season} before it" if season > 1 else "the previous one"
-    layers += [
+    layers: list[Values | str] = [
+        "A sample is 1:rows:columns.",
+        input_layer(task),
         f"The changes: each row minus {before}.",
         _rows("later", "input", start=season + 1),
         _rows("earlier", "input", end=rows - season + 1),
         {"name": "changes", "type": "subtract", "input_layers": ["later", "earlier"]},
     ]
-    series, changes = "input", "changes"
-    if task.shape.width > task.target.size:
+    series, changes, has_others = "input", "changes", task.shape.width > labels
+    if has_others:
         layers.append("Only the columns that are forecast.")
         layers += [_label_columns(task, "series", series), _label_columns(task, "own", changes)]
         series, changes = "series", "own"
-    layers += _repeated_season(task, series, changes)
+    layers += [f"It starts from the last {'season' if season > 1 else 'row'}."]
+    layers += [_rows("last", series, start=-season)]
+    is_blended = season > 1 and rows % season == 0
+    if is_blended:
+        layers += _blend(task, series)
+    layers += _repeat(task, "season" if is_blended else "last")
 
-    recent = min(RECENT_ROWS, rows - season)
-    slow = _shared_rate((rows - season) * task.target.size)
-    terms = ["repeated", "recent", "history"]
-    layers += [
-        "A correction from the last few changes.",
-        _rows("last_changes", changes, start=-recent) | {"flatten": True},
-        *_correction(task, "recent"),
-        "Another from the whole window. It has many weights, so they learn slowly.",
-        {"type": "flatten", "input_layers": [changes]},
-        *_correction(task, "history", learning_rate_factor=slow),
-    ]
-    if task.shape.width > task.target.size:
-        weights = recent * task.shape.width
-        outputs = task.sets["train_set"]["steps"] * task.target.size
-        decay = _rounded(RIDGE * weights / task.samples / outputs)
-        terms.append("others")
+    recent, terms = min(RECENT_ROWS, rows - season), ["repeated", "recent"]
+    layers += ["A correction from the last few changes."]
+    layers += [_rows("last_changes", changes, start=-recent) | {"flatten": True}]
+    if is_blended:
         layers += [
-            "A third from all columns. The decay keeps those that do not help from adding noise.",
-            _rows("all_changes", "changes", start=-recent) | {"flatten": True},
-            *_correction(
-                task, "others", learning_rate_factor=_shared_rate(weights), weight_decay=decay
-            ),
+            "It also sees how the seasons' levels differ, which shows a trend.",
+            {"name": "trend", "type": "flatten", "input_layers": ["levels"]},
+            {"type": "concat", "input_layers": ["last_changes", "trend"]},
         ]
+    layers += _correction(task, "recent")
+    weights = (rows - season) * labels
+    if not is_blended or task.samples >= SAMPLES_PER_WEIGHT * weights:
+        terms.append("history")
+        layers += [
+            "Another from the whole window. It has many weights, so they learn slowly.",
+            {"type": "flatten", "input_layers": [changes]},
+            *_correction(task, "history", learning_rate_factor=_shared_rate(weights)),
+        ]
+    if has_others:
+        terms.append("others")
+        layers += _other_columns(task, recent)
     layers.append({"name": "output", "type": "addition", "input_layers": terms})
     optimizer = {"type": "adam", "learning_rate": LEARNING_RATE}
     return Design(annealed_sections(task, overrides, optimizer), layers)
 
 
-def _repeated_season(task: Task, series: str, changes: str) -> list[Values | str]:
-    """The last of these layers is named `repeated`, and has a row for each step."""
+def _blend(task: Task, series: str) -> list[Values | str]:
+    """Averages out the last season's noise. The layers end in `season`, and include `levels`."""
+    rows, season = task.shape.height, task.season
+    by_season = Shape(rows // season - 1, season, task.target.size)
+    return [
+        "The shapes of earlier seasons are blended in, with one weight for each.",
+        _rows("past", series, end=rows - season + 1),
+        {"name": "seasons", "type": "reshape", "target_shape": by_season},
+        {"name": "offsets", "type": "subtract", "input_layers": ["seasons", "last"]},
+        {"name": "levels", "type": "reduce_mean", "axis": 2},
+        {"type": "subtract", "input_layers": ["offsets", "levels"]},
+        {"name": "blend", "type": "conv2d", "filters": 1, "kernel_size": (1, 1), **FROM_ZERO},
+        {"name": "season", "type": "add", "input_layers": ["last", "blend"]},
+    ]
+
+
+def _repeat(task: Task, source: str) -> list[Values]:
+    """Repeats the layer before, named `source`, until there is a row for each step."""
     keys, season = task.sets["train_set"], task.season
     first, steps = (keys["horizon"] - 1) % season, keys["steps"]
-    last = _rows("last", series, start=-season)
-    layers: list[Values | str] = [f"It starts from the last {'season' if season > 1 else 'row'}."]
-    layers.append(last)
-    if season > 1 and task.shape.height % season == 0:
-        by_season = Shape(task.shape.height // season - 1, season, task.target.size)
-        last = {"name": "season", "type": "add", "input_layers": ["last", "blend"]}
-        layers += [
-            "Earlier seasons are blended in, with one weight for each.",
-            {"type": "reshape", "input_layers": [changes], "target_shape": by_season},
-            {"name": "blend", "type": "conv2d", "filters": 1, "kernel_size": (1, 1), **FROM_ZERO},
-            last,
-        ]
     if season == 1:
-        after = {"type": "pad", "height": (0, steps - 1), "mode": "edge"}
-        return [*layers, {"name": "repeated", **after}]
+        return [{"name": "repeated", "type": "pad", "height": (0, steps - 1), "mode": "edge"}]
+    layers: list[Values] = []
     if (copies := ceil((first + steps) / season)) > 1:
-        layers.append({"type": "concat", "axis": 2, "input_layers": [last["name"]] * copies})
+        layers.append({"type": "concat", "axis": 2, "input_layers": [source] * copies})
     return [*layers, _rows("repeated", None, first + 1, first + steps + 1)]
+
+
+def _other_columns(task: Task, recent: int) -> list[Values | str]:
+    weights = recent * task.shape.width
+    outputs = task.sets["train_set"]["steps"] * task.target.size
+    decay = _rounded(RIDGE * weights / task.samples / outputs)
+    return [
+        "One from all columns. The decay keeps those that do not help from adding noise.",
+        _rows("all_changes", "changes", start=-recent) | {"flatten": True},
+        *_correction(
+            task, "others", learning_rate_factor=_shared_rate(weights), weight_decay=decay
+        ),
+    ]
 
 
 def _correction(task: Task, name: str, **keys: float) -> list[Values]:

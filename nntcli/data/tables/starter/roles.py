@@ -89,7 +89,7 @@ def table_task(path: Path, keys: DataKeys, task_kind: TaskKind | None, listener:
     samples = table.rows - max((column.empty for column in label_columns), default=0)
     task = Task(samples, Shape(1, 1, 1), target, {}, {})
     if has_windows:
-        task, with_window = with_windows(task, source, listener)
+        task, with_window = with_windows(task, source, table, listener)
         source = replace(source, keys=with_window)
     if source.keys.horizon and len(labels) > 1 and not chosen:
         chosen = list(dict.fromkeys(labels + [column.position for column in inputs]))

@@ -81,6 +81,8 @@ class TableFacts(NamedTuple):
     label_numbers: Counter[float]  # the first label's value counts; empty if there are too many
     is_linear: bool | None  # whether the inputs rise or fall with the label; see `Trend`
     class_counts: dict[str, int]  # the rows of each value of the first label, if those are classes
+    fields: list[Field]
+    limits: dict[str, int]  # with these two, `parse` gives the survey's rows again
 
 
 def describe_table(
@@ -91,7 +93,9 @@ def describe_table(
         survey = _Survey(source, positions, labels, listener, files)
         if not labels:
             facts = map(survey.facts, positions, survey.sampled(positions))
-            return TableFacts(survey.parsed.values.count, list(facts), Counter(), None, {})
+            return TableFacts(
+                survey.parsed.values.count, list(facts), Counter(), None, {}, *survey.reading
+            )
         numbers = _count_numbers(survey.parsed, survey.features[labels[0]])
         trend, columns = Trend(survey.labels[labels[0]]), []
         for position, values in zip(positions, survey.sampled(positions), strict=True):
@@ -103,7 +107,9 @@ def describe_table(
             counts = count_categories(survey.parsed, label)
         else:
             counts = {f"{number:.15g}": rows for number, rows in numbers.items()}
-        return TableFacts(survey.parsed.values.count, columns, numbers, trend.is_linear, counts)
+        return TableFacts(
+            survey.parsed.values.count, columns, numbers, trend.is_linear, counts, *survey.reading
+        )
 
 
 class _Survey:
@@ -129,6 +135,7 @@ class _Survey:
                 else Field(names[n], n, n in as_text or not is_numeric[n])
                 for n in positions
             ]
+            self.reading = fields, dict(limits)
             return parse(source, fields, listener, files, limits)
 
         # A window already has its rows in order, and its input has no place for an index.

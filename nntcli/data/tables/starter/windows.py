@@ -12,7 +12,7 @@ from nntcli.config.data_sets import TableKeys
 from nntcli.data.listener import Listener
 from nntcli.data.stored import Cursor, StoredArray
 from nntcli.data.tables.columns import label_positions
-from nntcli.data.tables.parsing import MAX_CATEGORIES, Field, Parsed, parse
+from nntcli.data.tables.parsing import Parsed, parse
 from nntcli.data.tables.recordings import (
     Recordings,
     check_order,
@@ -23,6 +23,7 @@ from nntcli.data.tables.recordings import (
 )
 from nntcli.data.tables.source import Source
 from nntcli.data.tables.starter.seasons import MIN_SEASONS, find_season
+from nntcli.data.tables.starter.survey import TableFacts
 from nntcli.data.task import Task
 
 USUAL_WINDOW, LONGEST_CLIP, ANOMALY_WINDOW = 128, 256, 32
@@ -46,26 +47,34 @@ class Classes(NamedTuple):
     come_back: bool = True  # all occur before the tail that would be held out, and several in it
 
 
-def with_windows(task: Task, source: Source, listener: Listener) -> tuple[Task, TableKeys]:
+def with_windows(
+    task: Task, source: Source, table: TableFacts, listener: Listener
+) -> tuple[Task, TableKeys]:
     """The source's keys must name its subjects, recordings and times. Those returned add more."""
-    [position, *_] = label_positions(source) or source.positions
-    name, is_text = source.layout.names[position], task.target.has_classes
+    [position, *_] = label_positions(source) or [table.columns[0].position]
+    has_classes = task.target.has_classes
     with ExitStack() as files:
-        fields = [Field(name, position, is_text)]
-        parsed = parse(source, fields, listener, files, {name: MAX_CATEGORIES})
+        parsed = parse(source, table.fields, listener, files, table.limits)  # it is in the cache
         keys, found, runs = _recordings_in(source, parsed, listener, files)
-        labels = sorted_rows(parsed, found, files).values
+        labels = _column(sorted_rows(parsed, found, files), source.layout.names[position])
         if keys.subject and found.groups == 1:
             keys = replace(keys, subject=None, recording=(keys.subject, *keys.recording))
         if keys.horizon:
-            task = task._replace(season=1 if is_text else _season_of(found, labels))
+            task = task._replace(season=1 if has_classes else _season_of(found, labels))
             task, keys = _to_forecast(task, keys, found, runs)
         else:
-            classes = _classes_in(found, labels, task.target.size) if is_text else Classes()
+            classes = _classes_in(found, labels, task.target.size) if has_classes else Classes()
             task, keys = _to_label(task, keys, found, runs, classes)
     span, hop = (keys.window or 1) + keys.horizon + (keys.steps or 1) - 1, keys.hop or 1
     samples = sum(count * len(range(0, length - span + 1, hop)) for length, count in runs.items())
     return task._replace(samples=max(samples, 1), is_sequence=True), keys
+
+
+def _column(parsed: Parsed, name: str) -> StoredArray:
+    values = parsed.values
+    return replace(
+        values, start=values.start + values.dtype.itemsize * parsed.slots[name], shape=()
+    )
 
 
 def _recordings_in(
