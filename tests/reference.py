@@ -339,10 +339,13 @@ ARITHMETIC = {
 
 
 def ensemble_dense(layer, x, weights, **_):
-    members = len(weights["weight"])
+    matrices = weights["weight"]
+    if matrices.ndim == 2:
+        matrices = np.hsplit(matrices, layer.members or 1)
+    members = len(matrices)
     biases = weights.get("bias", np.zeros(members * layer.unit)).reshape(members, -1)
     own_inputs = (x[:, member % x.shape[1]] for member in range(members))
-    parts = zip(own_inputs, weights["weight"], biases, strict=True)
+    parts = zip(own_inputs, matrices, biases, strict=True)
     return np.stack([rows @ matrix + bias for rows, matrix, bias in parts], 1)
 
 

@@ -10,7 +10,7 @@ from nntcli.layers.weight import Use
 from nntcli.layers.weighted import WeightedLayer
 from nntcli.ops.formula import value
 from nntcli.ops.map import assign
-from nntcli.ops.matmul import matmul
+from nntcli.ops.matmul import linear, matmul
 from nntcli.ops.tensor import PLAIN
 
 
@@ -18,7 +18,8 @@ class EnsembleDense(WeightedLayer, names="ensemble_dense"):
     """A dense layer for each member of an ensemble. Channel m of the output is member m's.
 
     y[m] = x[m] @ weight[m] + bias[m], along W, so C:H:W becomes members:H:unit. If the input has
-    one channel, every member reads that. `ensemble_mean` combines the members at the end.
+    one channel, every member reads that, and their matrices are stored side by side as one.
+    `ensemble_mean` combines the members at the end.
     """
 
     unit: Count
@@ -33,17 +34,21 @@ class EnsembleDense(WeightedLayer, names="ensemble_dense"):
         if channels not in (1, members):
             cause = f"the input is {init.input}, but {members} members need 1 or {members} channels"
             raise init.error("members", cause, "Remove the key, or flatten the input.")
-        # Members that read the same input lie side by side, so that one wide product serves all.
-        layout = (1, 0, 2) if channels == 1 else None
-        self.request_weight(init, "weight", (members, width, self.unit), layout, use=Use.FACTOR)
+        # Members that read the same input share one wide matrix, which a budget can slice.
+        shape = (width, members * self.unit) if channels == 1 else (members, width, self.unit)
+        self.request_weight(init, "weight", shape, use=Use.FACTOR)
         self.request_bias(init, "bias", members * self.unit)
         return Shape(members, height, self.unit)
 
     def forward(self, run: RunLayerContext) -> Ops:
         x, weight, bias = run.input, run.weights["weight"], run.weights.get("bias")
+        if x.shape[1:3] == (1, 1):
+            yield linear(run.output, x, weight, bias)
+            return
         sums = run.tensor("sums", run.output.shape) if bias else run.output
         if x.shape[1] == 1:
-            yield matmul("bmhu <- bhw, mwu", sums, x.transpose(0, 2, 3), weight)
+            by_member = weight.reshape(x.shape[3], -1, self.unit)
+            yield matmul("bmhu <- bhw, wmu", sums, x.transpose(0, 2, 3), by_member)
         else:
             yield matmul("bmhu <- bmhw, mwu", sums, x, weight)
         if bias:

@@ -30,6 +30,7 @@ FOLDED = {"type": "batch_normalization", "trainable": False, "gamma_initializer"
 MODELS = {
     "deep": [source(3000), dense("large", 20, activation="relu"), dense("last", 3)],
     "wide": [source(5), dense("first", 24), dense("large", 900, activation="tanh")],
+    "ensemble": [source(3000), dense("large", 5, members=4) | {"type": "ensemble_dense"}],
     "square": [source(5), dense("first", 300), dense("large", 330), dense("last", 2)],
     "deep and folded": [source(3000), dense("large", 20), FOLDED],
     "wide and folded": [source(24), dense("large", 900), FOLDED],

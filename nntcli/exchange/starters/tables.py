@@ -28,7 +28,7 @@ MAX_EMBEDDED_NUMBERS = 256  # among more, no single one matters enough to pay fo
 MAX_WEIGHTS = 2_000_000  # a wide table gets fewer members
 
 MIN_BATCH, MAX_BATCH, STEPS_PER_EPOCH = 16, 256, 32
-EPOCHS, MIN_STEPS = 40, 1500
+EPOCHS, MIN_STEPS, MAX_EPOCHS = 40, 1500, 200  # a small table gets more epochs
 MAX_WORK, MIN_EPOCHS = 6e11, 2  # a large table gets fewer epochs; work is weights times samples
 UPDATE_COST = 32  # updating a weight takes as long as applying it to this many samples
 
@@ -60,7 +60,7 @@ def _sections(task: Task, overrides: Overrides, sizes: Sizes) -> dict[str, Value
     batch = min(max(batch, MIN_BATCH), MAX_BATCH)
     steps = -(-task.samples // batch)
     affordable = int(MAX_WORK / (sizes.weights * (batch + UPDATE_COST) * steps))
-    epochs = max(min(max(EPOCHS, MIN_STEPS // steps), affordable), MIN_EPOCHS)
+    epochs = max(min(max(EPOCHS, MIN_STEPS // steps), affordable, MAX_EPOCHS), MIN_EPOCHS)
     model = model_section(task, overrides, batch, epochs)
     if "validation_split" in model and task.samples >= 500:
         model["validation_split"] = 0.1

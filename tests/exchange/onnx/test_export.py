@@ -92,6 +92,7 @@ def test_random_models_go_there_and_back(random, seed):
                 "cell_state_zoneout_rate": 0.3,
             },
         ],
+        [source("2:4"), {"type": "ensemble_dense", "members": 3, "unit": 5}],
         [source(4), {"type": "cast", "tensor_dtype": "fp16"}],
         *([source("2:5:7"), layer] for layer in IMAGE_LAYERS),
         *([source("5:3"), layer] for layer in BIDIRECTIONAL_LAYERS),

@@ -124,6 +124,9 @@ def _fully_connected(call: Call) -> Value:
 def _ensemble_dense(call: Call) -> Value:
     """The samples become the rows of each member's product, which runtimes do far faster."""
     (channels, height, width), members, unit = call.shapes[0], call.keys.members, call.keys.unit
+    if channels == 1:
+        y = call.affine(call.x, "weight", "bias")
+        return y.reshape(-1, height, members, unit).transpose(0, 2, 1, 3)
     rows = call.x.transpose(1, 0, 2, 3).reshape(channels, -1, width)
     y = (rows @ call.weights["weight"]).reshape(members, -1, height, unit).transpose(1, 0, 2, 3)
     return y + call.weights["bias"].reshape(members, 1, unit) if "bias" in call.weights else y
