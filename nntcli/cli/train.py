@@ -90,7 +90,7 @@ def _report_result(
     last_epoch, result = trainer.progress.epoch, trainer.load_result()
     is_early = trainer.is_out_of_patience and last_epoch < session.model.spec.model.epochs
     if is_early:
-        output.line(f"Stopped early: epoch {last_epoch} is still no better than {result.epoch}.")
+        output.line(f"Stopped early at epoch {last_epoch}: none improved on epoch {result.epoch}.")
     scores = {"train_set": Score(result.train_loss, 0, {}, None)}
     scored = session.model.spec.scored_sets
     needed = {*scored[-1:], *(requirement.metric.set for requirement in requirements)}

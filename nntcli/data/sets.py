@@ -97,6 +97,9 @@ def open_inputs(
     if not paths and "test_set" not in spec.data:
         hint = "Name the samples with --input FILE."
         raise InputError(spec.path, "there is no test set to predict", hint)
+    for path in paths:
+        if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises for a very long name
+            raise InputError(path, "there is no such file or folder")
     preparation = saved or usual_preparation(spec, ports, listener)
     opening = Opening(ports, preparation, listener, files, labelled=False)
     if not paths:

@@ -205,7 +205,7 @@ class Instance:
             return False
         if summary.options:
             self.engine.notice(
-                f"To stay within {size_text(summary.peak)}, a step takes about "
+                f"To stay within {size_text(budget or summary.peak)}, a step takes about "
                 f"{summary.slowdown:.1f} times as long; `nntcli plan` shows why."
             )
         return True

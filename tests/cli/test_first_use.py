@@ -52,7 +52,10 @@ def test_classes_from_a_table(random):
     write_table(
         "new.csv", ["SITE", "size, in mm", "id"], [["north", 6500, "007"], ["south", 6500, "=1"]]
     )
-    assert nntcli("infer", "--input", "new.csv").stdout.startswith("2  007  class -yes  probab")
+    assert nntcli("infer", "--input", "new.csv").stdout.startswith("2  id 007  class -yes  probab")
+    assert "none.csv: there is no such file or folder\n" in (
+        nntcli("infer", "--input", "none.csv", status=2).stderr
+    )
     for name in ("p.csv", "p.json", "p.npy"):
         nntcli("infer", "--input", "new.csv", "--output", name)
     rows, records = read_table("p.csv"), json.loads(Path("p.json").read_text())

@@ -160,7 +160,7 @@ def _with_identifiers(sink: Sink, columns: Sequence[str], rows: Rows) -> Sink:
 def _text_sink(output: Output, legend: Legend, prefix: str, digits: int) -> Sink:
     def words(source: SampleName, sample: Array) -> Iterator[str]:
         name, identifiers = source
-        for cell in (name, *identifiers):
+        for cell in (name, *map("{} {}".format, legend.identifiers, identifiers)):
             yield f"{' '.join(cell.splitlines())}  "
         yield prefix
         numbers = (f"{value:.{digits}g}" for value in sample.flat)
