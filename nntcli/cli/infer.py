@@ -53,6 +53,8 @@ def run(
             model, preparation = model.ending_at(layer), Preparation()
         elif dataset.texts and model.ports.predicts_tokens:
             model = model.at_last_token()
+            if not outputs:
+                output.notice("These are the texts' next tokens. For an answer, use --prompt.")
         is_timed = profile or bool(trace)
         engine = stack.enter_context(
             Engine(model.threads, output.notice, is_timed, output.progress)

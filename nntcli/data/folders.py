@@ -159,6 +159,10 @@ def survey(source: Source, medium: Medium, labelled: bool) -> Survey:
     except OSError as error:
         where = error.filename or name_of(source)
         raise InputError(where, f"cannot read it: {error.strerror}") from None
+    if not found.total and _has_only_other_files(source):
+        cause = f"there are no pictures or sounds here, only files such as {found.first_skipped}"
+        hint = "Convert pictures to JPEG or PNG, and sounds to WAV or FLAC."
+        raise InputError(name_of(source), cause, hint)
     if not found.total and labelled:
         cause = f"there are no {medium.noun}s in folders below this one"
         raise InputError(name_of(source), cause, medium.folders_hint)
@@ -208,6 +212,12 @@ def _survey(source: Source, medium: Medium, labelled: bool) -> Survey:
     return Survey(
         counts.total(), classes, skipped, first_skipped, digest, sorting_bytes, other_medium
     )
+
+
+def _has_only_other_files(source: Source) -> bool:
+    """Whether its folders have files, but only in formats that are not read, such as a phone's."""
+    names = [name for path in _paths(source) for name in glance(path)]
+    return bool(names) and not any(PICTURES.has(name) or SOUNDS.has(name) for name in names)
 
 
 def _is_sample(name: str, folder: str, medium: Medium, labelled: bool) -> bool:

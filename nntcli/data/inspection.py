@@ -39,7 +39,7 @@ MAX_SIDE = 64
 MAX_CHANNELS = 4  # of a picture
 SAMPLED_PICTURES, SAMPLED_SOUNDS = 20, 1000
 SAMPLED_VALUES = 2**20
-SAMPLED_LINES = 20
+SAMPLED_LINES = 200
 THREE_WORDS = re.compile(r"\b[^\W\d]+ [^\W\d]+ [^\W\d]+\b")
 
 FROM_HINT = (
@@ -67,6 +67,9 @@ def find_task(keys: DataKeys, task_kind: TaskKind | None, listener: Listener) ->
             "Leave out --task." if kind in MEDIA_KINDS else "Give a table with a row for each time."
         )
         raise InputError("--task", f"{path} has no labels for a {task_kind}", hint)
+    if kind in MEDIA_KINDS and not path.is_dir():
+        hint = "Give the folder that has a folder of them for each class."
+        raise InputError(path, f"this is only one of the {kind}", hint)
     if kind == "pictures":
         return _picture_task(path, listener)
     if kind == "sounds":
@@ -92,11 +95,11 @@ def _table_task(keys: DataKeys, task_kind: TaskKind | None, listener: Listener) 
 
 
 def _holds_sentences(keys: DataKeys) -> bool:
-    """Whether most of the file's first lines have three words in a row."""
+    """Whether many of the file's first lines have three words in a row, as headings may not."""
     from nntcli.data.text.tables import first_lines
 
     lines = first_lines(keys.path, keys.encoding, SAMPLED_LINES)
-    return 2 * sum(bool(THREE_WORDS.search(line)) for line in lines) > len(lines)
+    return 4 * sum(bool(THREE_WORDS.search(line)) for line in lines) > len(lines)
 
 
 def _picture_task(path: Path, listener: Listener) -> Task:

@@ -130,13 +130,17 @@ def test_arrays(random, labels, role, metric):
             (["t.csv"], "neither classes nor numbers"),
             (["t.csv", "--label", "a"], "no column is left"),
             (["t.csv", "--label", "c"], "no column 'c'"),
-            (["."], "no pictures"),
+            (["memos"], "only files such as memos/yes/1.m4a. Convert"),
+            (["one.wav"], "Give the folder"),
         ],
         quick=2,
     ),
 )
 def test_what_init_cannot_use(arguments, message):
     write_table("t.csv", ["a", "id"], [(n % 2, n) for n in range(20)])
+    Path("memos/yes").mkdir(parents=True)
+    for name in "memos/yes/1.m4a", "one.wav":
+        Path(name).touch()
     assert message in nntcli("init", *arguments, status=2).stderr
     assert not Path("model.yaml").exists()
 

@@ -88,9 +88,10 @@ def test_an_encoder_needs_labels(opener):
     [
         ("t.jsonl", json_lines(chat("a", "b"))),
         ("t.txt", "It was a dark night.\nThe rain fell, and fell, in torrents.\n\nThe end.\n"),
+        ("t.txt", "Anna:\nwho is there at the gate\nExit\n" * 3),
         ("t.csv", "text,y\n" + "".join(f"I saw it {n} times,{'ab'[n % 2]}\n" for n in range(30))),
     ],
-    ids=range(3),
+    ids=range(4),
 )
 def test_without_a_pretrained_model_the_hint_names_one(opener, name, content):
     with pytest.raises(InputError, match="--from"):
