@@ -70,6 +70,13 @@ def test_the_work_and_the_weights_are_bounded(samples, width):
     assert weights * samples * model.spec.model.epochs < 7e11
 
 
+@pytest.mark.parametrize(("rare", "is_embedded"), [(299, False), (300, True)])
+def test_numbers_are_embedded_only_with_enough_rows_of_other_classes(rare, is_embedded):
+    counts, sets = {"no": 5000, "yes": rare}, {"train_set": {}}
+    task = Task(5000 + rare, Shape(1, 1, 3), Target(2), sets, {}, class_counts=counts)
+    assert ("number_embedding" in starter_text(design_for(task, {}), {}, Path())) == is_embedded
+
+
 @pytest.mark.parametrize(
     "setting",
     [

@@ -25,10 +25,11 @@ from nntcli.layers.numbers import NumberEmbedding
 
 MEMBERS, UNITS, DEPTH = 8, 128, 2
 MAX_EMBEDDED_NUMBERS = 256  # among more, no single one matters enough to pay for its embedding
+MIN_ROWS_TO_EMBED = 300  # on fewer, an embedding mostly learns noise
 MAX_WEIGHTS = 2_000_000  # a wide table gets fewer members
 
 MIN_BATCH, MAX_BATCH, STEPS_PER_EPOCH = 16, 256, 32
-EPOCHS, MIN_STEPS, MAX_EPOCHS = 40, 1500, 200  # a small table gets more epochs
+EPOCHS, MIN_STEPS, MAX_EPOCHS = 60, 1500, 200  # a small table gets more epochs
 MAX_WORK, MIN_EPOCHS = 6e11, 2  # a large table gets fewer epochs; work is weights times samples
 UPDATE_COST = 32  # updating a weight takes as long as applying it to this many samples
 
@@ -47,7 +48,10 @@ def table_design(task: Task, overrides: Overrides) -> Design:
 
 def _sizes(task: Task) -> Sizes:
     numbers = task.shape.width if task.numbers is None else task.numbers
-    embedded = numbers if numbers <= MAX_EMBEDDED_NUMBERS else 0
+    # More rows of the commonest class say little about where the others are.
+    telling_rows = task.samples - max(task.class_counts.values(), default=0)
+    can_embed = numbers <= MAX_EMBEDDED_NUMBERS and telling_rows >= MIN_ROWS_TO_EMBED
+    embedded = numbers if can_embed else 0
     inputs = task.shape.width + embedded * NumberEmbedding.out_dim
     inputs += len(task.index_sizes) * EMBEDDING_WIDTH
     of_a_member = (inputs + (DEPTH - 1) * UNITS + task.target.size) * UNITS
@@ -63,7 +67,7 @@ def _sections(task: Task, overrides: Overrides, sizes: Sizes) -> dict[str, Value
     epochs = max(min(max(EPOCHS, MIN_STEPS // steps), affordable, MAX_EPOCHS), MIN_EPOCHS)
     model = model_section(task, overrides, batch, epochs)
     if "validation_split" in model and task.samples >= 500:
-        model["validation_split"] = 0.1
+        model["validation_split"] = 0.1 if task.samples < 10_000 else 0.05
     if is_validated(model, task, overrides):
         # Accuracy moves in steps, so on a small validation set its best epoch is mostly luck.
         # But the validation loss is not weighted, so it would undo a balancing of the classes.
