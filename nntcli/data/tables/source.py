@@ -125,7 +125,7 @@ class Source:
 
     def blocks(self, listener: Listener) -> Iterator[Block]:
         lines, width = Lines(self.path, self.keys.encoding), len(self.layout.names)
-        block, end, size = Block([], []), 0, self.path.stat().st_size
+        block, end, size = Block([], []), BLOCK_CHARACTERS, self.path.stat().st_size
         syntax = Syntax(self.layout.delimiter, self.keys.quotes, self.keeps_empty or width == 1)
         for line, cells in records(lines, syntax, self.path, strict=True):
             if line <= self.layout.header_line:

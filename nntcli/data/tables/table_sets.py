@@ -9,8 +9,6 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
-
 from nntcli.config.data_sets import TableKeys
 from nntcli.data.cache import stamp
 from nntcli.data.classes import in_order
@@ -101,10 +99,7 @@ class TableSet(Source):
             order = [*self._positions_in(table), *range(width + 1, width + 1 + len(added))]
             for lines, cells in table.blocks(Listener()):
                 if order != list(range(width)):
-                    rows = np.empty((len(lines), width + 1 + len(added)), object)
-                    rows[:, :width] = np.array(cells, object).reshape(len(lines), width)
-                    rows[:, width:] = ["", *constants]
-                    cells = rows[:, order].ravel().tolist()
+                    cells = _rearranged(cells, width, ["", *constants], order)
                 yield Block([(number << FILE_SHIFT) + line for line in lines], cells)
         listener.progress("", 1)
 
@@ -145,3 +140,13 @@ class TableSet(Source):
                 template = "Add it, or list it in {}. To read only some of the tables, use {}."
                 raise InputError(table.path, cause, KeyHint(template, "ignore", "files"))
         return positions
+
+
+def _rearranged(cells: list[str], width: int, constants: list[str], order: list[int]) -> list[str]:
+    """Takes the columns in that order, from rows of `width` cells that end in the constants."""
+    rows = len(cells) // width
+    result = [""] * (rows * len(order))
+    for place, column in enumerate(order):
+        own = cells[column::width] if column < width else [constants[column - width]] * rows
+        result[place :: len(order)] = own
+    return result

@@ -268,7 +268,7 @@ def _names_subjects_of_rows(excerpt: Excerpt, position: int) -> bool:
 def _names_recordings(excerpt: Excerpt, position: int) -> bool:
     if not (_is_named(excerpt.source, position, RECORDING_WORDS) and _repeats(excerpt, position)):
         return False
-    return MIN_RECORDING * np.count_nonzero(np.diff(excerpt.codes(position))) < excerpt.rows
+    return bool(MIN_RECORDING * np.count_nonzero(np.diff(excerpt.codes(position))) < excerpt.rows)
 
 
 def _repeats(excerpt: Excerpt, position: int) -> bool:
