@@ -49,10 +49,6 @@ def questions(path):
 
 WHAT_READERS_HAVE = {
     # A folder takes the place of the hub's model of that name.
-    "README.md": {
-        "HuggingFaceTB/SmolLM2-135M-Instruct": pretrained_models.language_model,
-        "chats.jsonl": pretrained_models.chats,
-    },
     "docs/tutorials/chat.md": {
         "HuggingFaceTB/SmolLM2-135M-Instruct": pretrained_models.language_model
     },
