@@ -90,7 +90,7 @@ def _input_layers(task: Task, sizes: Sizes) -> list[Values | str]:
         layers.append(input_layer(task))
     if task.numbers != 0:
         last = "clipped"
-        layers.append("Outliers are pulled in to between -3 and 3.")
+        layers.append("It pulls outliers in to between -3 and 3, so it needs scaled inputs.")
         layers.append({"name": last, "type": "smooth_clip"})
     if sizes.embedded_numbers:
         last = "embedded"
@@ -98,7 +98,7 @@ def _input_layers(task: Task, sizes: Sizes) -> list[Values | str]:
         layers.append({"name": last, "type": "number_embedding", "numbers": sizes.embedded_numbers})
     if task.index_sizes:
         layers += index_layers(task, last)
-    layers.append("It quickly learns which values matter.")
+    layers.append("A trained factor for each value, which soon turns down useless ones.")
     return [*layers, {"type": "feature_scale", "learning_rate_factor": 6}]
 
 
