@@ -36,7 +36,7 @@ def augmented(engine, pictures, augment, scale=None, clock=(0, 0), piece=0, mode
     plan = plan_memory(lower(graph, mode, len(pictures), lambda *unused: (), piece), 3, True)
     lasting = model.lasting_tensors
     manager = Manager(PoolLayout(RunPlan([plan], lasting)), lasting)
-    preparation, memory = Preparation(scale=scale), manager.memory_of(plan)
+    preparation, memory = Preparation(scale=scale), manager.memory_at(manager.layout.of_step(plan))
     for view, values in [(CLOCK, clock), *palette_values(model, preparation)]:
         manager.weight_pool.array(view)[:] = values
     (affine,) = preparation.affines(model.ports)

@@ -18,7 +18,7 @@ ClassNamer = Callable[[int], str]
 
 MAX_SHOWN_CLASSES, MAX_SHOWN_MISTAKES = 20, 10
 MAX_MATRIX_CLASSES = 12
-MAX_NAME_WIDTH, MAX_TITLE_WIDTH, MATRIX_WIDTH = 50, 24, 72
+MAX_NAME_WIDTH, MAX_TITLE_WIDTH, MATRIX_WIDTH = 42, 24, 72
 MIN_NAME_WIDTH = 10
 CORNER = "Actual \\ predicted"
 
@@ -101,6 +101,7 @@ def _show_matrix(output: Output, confusion: Counts, name_of: ClassNamer) -> None
     if output.is_plain:
         title_width = min(MATRIX_WIDTH // len(names) - 2, MAX_TITLE_WIDTH)
         titles, blocks = [_short(name, title_width) for name in names], [range(len(names))]
+        names = [_short(name, MAX_TITLE_WIDTH) for name in names]
     else:
         names, titles, blocks = _fit_matrix(names, confusion, output.width)
     for columns in blocks:

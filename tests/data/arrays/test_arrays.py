@@ -4,7 +4,6 @@ import struct
 from contextlib import ExitStack
 from itertools import count, repeat
 from pathlib import Path
-from queue import SimpleQueue
 
 import numpy as np
 import pytest
@@ -166,9 +165,13 @@ def test_inputs_to_predict(read):
 @pytest.mark.parametrize("is_cached", [False, True])
 def test_the_next_batch_is_asked_for_while_samples_come_from_a_disk(folder, monkeypatch, is_cached):
     RECORDS.tofile("data.dat")
-    advice, blocks = SimpleQueue(), repeat(0) if is_cached else count()
+    asked, blocks = [], repeat(0) if is_cached else count()
     monkeypatch.setattr("nntcli.system.blocks_read", blocks.__next__)
-    monkeypatch.setattr("os.posix_fadvise", lambda file, *request: advice.put(request[:2]))
+
+    def request(pipe, file, starts, size):
+        asked.extend((start, size) for start in starts)
+
+    monkeypatch.setattr("nntcli.data.loader.request", request)
     text = model_text(LAYERS, model={"loss": "cross", "batch_size": 10})
     model = build(text, f"train_set.path={folder}/data.dat")
     with ExitStack() as files, Engine(threads=1) as engine:
@@ -178,11 +181,8 @@ def test_the_next_batch_is_asked_for_while_samples_come_from_a_disk(folder, monk
         rows = [int((sample == X).all((1, 2, 3)).argmax()) for sample in loaded]
         ahead = [] if is_cached else rows[10:]
         fields = [(116 * row + start, size) for row in ahead for start, size in ((0, 96), (96, 20))]
-        # Another thread gives the advice, and it drops what is left when the engine closes.
-        asked = [advice.get(timeout=60) for _ in fields]
     assert sorted(rows) == list(range(37))
     assert sorted(asked) == sorted(fields)
-    assert advice.empty()
 
 
 @pytest.mark.parametrize("dtype", ["u1", "f4", "i8"])
