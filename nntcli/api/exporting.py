@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from math import isfinite
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
@@ -27,6 +28,7 @@ from nntcli.training.model import Model
 from nntcli.weights.atomic import check_suffix, check_writable, creating_folder, draft_of, replacing
 from nntcli.weights.backups import back_up, replace_with_backup, restore_base_mark
 from nntcli.weights.checkpoint import Checkpoint, FileType, Progress
+from nntcli.weights.loading import WeightSource
 from nntcli.weights.nntrainer_bin import companion_of, is_bin
 from nntcli.weights.saving import files_of, save_temporary, save_weights
 from nntcli.weights.store import WeightStore
@@ -121,7 +123,8 @@ def export(
             _export_gguf(exported, checkpoint, path, unrounded, notice)
         else:
             types = {} if unrounded or lora == "only" or is_bin(path) else _file_types(exported)
-            _export_weights(replace(checkpoint, file_types=types), preparation, path, notice)
+            typed = replace(checkpoint, file_types=types)
+            _export_weights(typed, preparation, _kept_progress(source, preparation), path, notice)
 
 
 def output_files(path: Path) -> list[Path]:
@@ -267,12 +270,20 @@ def _export_peft(
         replace_with_backup(draft / ADAPTER_CONFIG, files.config, notice)
 
 
+def _kept_progress(source: WeightSource | None, preparation: Preparation) -> Progress:
+    """An export forgets its run, but `infer` compares an autoencoder's errors with its loss."""
+    if not (source and preparation.table and preparation.table.reconstruct):
+        return Progress()
+    loss = source.store.progress.usual_loss
+    return Progress(train_loss=loss) if isfinite(loss) else Progress()
+
+
 def _export_weights(
-    weights: Checkpoint, preparation: Preparation, path: Path, notice: Notice
+    weights: Checkpoint, preparation: Preparation, progress: Progress, path: Path, notice: Notice
 ) -> None:
     checkpoint = replace(weights, preparation=preparation.to_json())
     restore_base_mark(path)
-    save_weights(path, checkpoint, Progress(), notice)
+    save_weights(path, checkpoint, progress, notice)
     if types := sorted({kind.dtype.name for kind in weights.file_types.values()}):
         notice(
             f"{path} has weights rounded to {' and '.join(types)}. To train further, keep the "

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import count, islice, repeat
-from math import isfinite, nan
+from math import nan
 from pathlib import Path
 from time import perf_counter
 
@@ -28,7 +28,6 @@ from nntcli.system import peak_resident_bytes
 from nntcli.training.model import Model
 from nntcli.training.session import Session
 from nntcli.weights.atomic import check_suffix, check_writable
-from nntcli.weights.loading import WeightSource
 from nntcli.weights.values import Array
 
 
@@ -70,7 +69,7 @@ def run(
             ports,
             preparation,
             dataset,
-            _usual_error(source),
+            source.store.progress.usual_loss if source else nan,
             columns,
             outputs,
             output,
@@ -97,14 +96,6 @@ def run(
     output.finish(
         samples=dataset.count, outputs=list(map(str, outputs)), peak_rss_bytes=peak_resident_bytes()
     )
-
-
-def _usual_error(weights: WeightSource | None) -> float:
-    """The validation loss that was saved with the weights, or else the training loss."""
-    losses = (
-        (weights.store.progress.best_loss, weights.store.progress.train_loss) if weights else ()
-    )
-    return next(filter(isfinite, losses), nan)
 
 
 def _ports_of(model: Model, dataset: Dataset) -> list[Port]:

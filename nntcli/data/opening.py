@@ -1,6 +1,6 @@
 """What a `Source` is given to open data with, and what it returns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -40,6 +40,8 @@ class Opened(NamedTuple):
     preparation: Preparation
     names: Iterator[str] | None = None  # of the samples, if there is no split
     identifiers: Identifiers | None = None  # of samples to predict
+    subjects: Callable[[], dict[str, str]] = dict
+    """Reads the names of a table's subjects, by keys that different spellings share."""
 
     @classmethod
     def of(

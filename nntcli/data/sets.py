@@ -22,6 +22,7 @@ from nntcli.data.sources import open_files, open_set, source_of
 from nntcli.data.statistics import measure_labels
 from nntcli.data.stored import StoredArray
 from nntcli.errors import InputError
+from nntcli.wording import listed
 
 Resize = Callable[[Sequence[StoredArray]], Ports]
 """Returns the model's ports, after resizing it if those inputs have other sizes."""
@@ -57,7 +58,7 @@ def open_sets(
             split = saved.split
         else:
             listener.notice("The weights record no split, so they may have seen these samples.")
-    sets = {}
+    sets, learnt = {}, None
     if trains or holds_out or (not saved and _depends_on_training_set(spec, ports)):
         training = _training_set(spec)
         learnt = open_set(training, opening._replace(is_training=True, split=split))
@@ -79,9 +80,21 @@ def open_sets(
     for name in names:
         if name not in sets:
             opened = open_set(spec.data[name], opening)
+            if learnt:
+                _warn_of_shared_subjects(name, opened, learnt, listener)
             opening = opening._replace(preparation=opened.preparation)
             sets[name] = _scaled(opened.kept, spec.data[name], opening)
     return Sets({name: sets[name] for name in names}, opening.preparation)
+
+
+def _warn_of_shared_subjects(name: str, own: Opened, training: Opened, listener: Listener) -> None:
+    subjects = own.subjects()
+    known = training.subjects() if subjects else {}
+    if shared := [f"'{subject}'" for key, subject in subjects.items() if key in known]:
+        listener.notice(
+            f"{name} shares {len(shared):,} of its {len(subjects):,} subject(s) with train_set: "
+            f"{listed(shared, 5)}. Its score may not hold for new ones."
+        )
 
 
 def open_inputs(

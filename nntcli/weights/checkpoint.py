@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from math import inf
+from math import inf, isfinite, nan
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +36,11 @@ class Progress(NamedTuple):
         if self.samples:
             return f"after {self.samples:,} samples of epoch {self.epoch + 1}"
         return f"after epoch {self.epoch}"
+
+    @property
+    def usual_loss(self) -> float:
+        """The validation loss, or else the training loss. It is NaN if neither is known."""
+        return next(filter(isfinite, (self.best_loss, self.train_loss)), nan)
 
     def without_best(self) -> "Progress":
         fields = self._asdict().items()

@@ -56,8 +56,8 @@ def chosen():
     return {key: keys[key] for key in GROUPING if key in keys}, written()["model"].get("split")
 
 
-def predictions(data):
-    nntcli("infer", "--input", data, "--output", "out.csv")
+def predictions(data, *options):
+    nntcli("infer", "--input", data, "--output", "out.csv", *options)
     return list(csv.DictReader(Path("out.csv").read_text().splitlines()))
 
 
@@ -78,6 +78,23 @@ def test_folders_of_classes_and_of_sets(random):
     assert task.roles["test/"] == "left out: it has no labels"
     init("data/train")
     assert chosen() == ({"label": "folder"}, "random")
+
+
+def test_tables_that_are_named_by_words_are_classes(random):
+    for kind in SPEEDS:
+        write(f"kinds/{kind}.csv", signal(random, kind, 300))
+        write(f"people/{kind}.csv", session(random))
+        write(f"rows/{kind}.csv", {name: random.normal(size=50) for name in "xy"})
+    for folder, label in {"kinds": "file", "people": "activity", "rows": "y"}.items():
+        init(folder)
+        assert chosen()[0]["label"] == label
+
+
+def test_numbered_days_do_not_make_a_signal_of_rows_sorted_by_class(random):
+    write(
+        "t.csv", {"day": range(200), "a": random.normal(size=200), "kind": [*"p" * 99, *"q" * 101]}
+    )
+    assert not init().is_sequence
 
 
 def test_a_test_file_is_not_trained_on(random):
@@ -201,6 +218,8 @@ def test_an_anomaly_has_the_largest_error(random):
     assert min(float(row["times_usual"]) for row in odd) > 5
     assert max(float(row["times_usual"]) for row in usual) < 5
     assert {row["worst_column"] for row in odd} == {"y"}
+    nntcli("export", "--output", "exported.safetensors")
+    assert predictions("new.csv", "--weights", "exported.safetensors") == rows
     check_onnx("new.csv", np.column_stack([*new.values()])[:window])
     score = report("eval", "--set", "test_set.path=new.csv")["loss"]
     assert np.mean([float(row["error"]) for row in rows]) == pytest.approx(score, rel=1e-4)

@@ -17,6 +17,8 @@ from nntcli.errors import InputError, KeyHint
 MIN_ROWS = 5  # needed to tell what is typical of a column
 MAX_YEARS_APART = 25
 
+_NO_VALUE = re.compile(r"\s*(-+|[(\[].*[)\]]|[ymdhs]+([-/.: ][ymdhs]+)+)\s*", re.IGNORECASE)
+"""What a row of units has for a column of names or dates, such as -, [name] or yyyy-mm-dd."""
 _YEAR = re.compile(r"(1[89]|2[01])\d\d")
 
 
@@ -94,7 +96,13 @@ def refuse_units(row: Record, is_numeric: Sequence[bool], path: Path) -> None:
     """Refuses a row of units below the header, which would pass for missing values."""
     line, cells = row
     filled = [cell for cell in compress(cells, is_numeric) if not is_missing(cell)]
-    if len(filled) > 1 and not any(re.match(r"\W*\d", cell) for cell in filled):
+    # A single word among numbers may be a slip in a real row, but that would have other cells.
+    is_alone = (
+        bool(filled)
+        and len(cells) > 1
+        and all(is_missing(cell) or cell in filled or _NO_VALUE.fullmatch(cell) for cell in cells)
+    )
+    if (len(filled) > 1 or is_alone) and not any(re.match(r"\W*\d", cell) for cell in filled):
         cause = f"the row below the header seems to hold units, such as {filled[0][:40]!r}"
         raise InputError(table_place(path, line), cause, "Remove it, or move it down.")
 

@@ -131,6 +131,23 @@ def find_recordings(
     )
 
 
+def subjects_in(source: Source, column: str, files: ExitStack) -> dict[str, str]:
+    """Returns the names in the column of subjects, if there is one, by their `_identity`."""
+
+    def read(file: object) -> dict[str, str]:
+        position = source.position(column, "")
+        cells = {cell for block in source.blocks(Listener()) for cell in block.column(position)}
+        return {_identity(source, name): name for name in sorted(map(as_name, cells)) if name}
+
+    key = "subjects", source.key, column, source.keys.case_sensitive
+    return dict(decoded(key, read, files).notes) if column else {}
+
+
+def _identity(source: Source, name: str) -> str:
+    """Different spellings are one name, as those of a category are."""
+    return name if source.keys.case_sensitive else folded(name)
+
+
 def check_order(source: Source, found: Recordings) -> None:
     """Refuses times that are mostly out of order. A few are only breaks, as when clocks change."""
     if found.disorder.total > max(MAX_DISORDER * found.marks.count, 1):
@@ -316,7 +333,6 @@ class _Reader:
         return marks
 
     def _names(self, block: Block, position: int) -> list[str]:
-        """Different spellings are one name, as those of a category are."""
         cells, source = block.column(position), self._source
         names = {cell: as_name(cell) for cell in dict.fromkeys(cells)}
         is_label = source.layout.names[position] in source.keys.label
@@ -325,8 +341,7 @@ class _Reader:
                 where = source.place(block.lines[cells.index(cell)], source.layout.names[position])
                 cause = "the cell is empty, so the row belongs to no subject or recording"
                 raise InputError(where, cause, "Fill it in, or remove the row.")
-            if not source.keys.case_sensitive:
-                names[cell] = folded(name)
+            names[cell] = _identity(source, name)
         return list(map(names.__getitem__, cells))
 
 

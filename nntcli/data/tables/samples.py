@@ -40,6 +40,7 @@ from nntcli.data.tables.recordings import (
     grouping_for,
     report_breaks,
     sorted_rows,
+    subjects_in,
     window_starts,
 )
 from nntcli.data.tables.source import Source
@@ -89,7 +90,8 @@ def open_table(
     names = sample_names(table.parsed.values, kept, recipe.window)
     opened = Opened.of(whole, kept, held_out, preparation, names)
     if not opening.is_to_predict:
-        return opened
+        subject = grouping_for(source, table.recipe, opening.is_training).subject
+        return opened._replace(subjects=partial(subjects_in, source, subject, opening.files))
     identifiers = sample_identifiers(source, table.recipe, kept, table.recordings, opening)
     return opened._replace(identifiers=identifiers)
 

@@ -87,7 +87,7 @@ def _error_note(preparation: Preparation) -> Note:
 
 
 def _column_note(name: str, feature: Feature) -> Note:
-    note = Note(" ".join(_column_sentences(feature)), {})
+    note = Note(" ".join(_column_sentences(feature)), {f"{name}_NAME": feature.name})
     if feature.part:
         note.values[f"{name}_PART"] = feature.part
     if feature.categories:
@@ -115,7 +115,7 @@ def _column_sentences(feature: Feature) -> Iterator[str]:
     elif feature.categories:
         yield "This column has a value for each category: 1 for its own, and else 0."
     elif not feature.part:
-        yield "A column of numbers."
+        yield "This column is one number."
     if EMPTY in feature.categories:
         yield f"A missing value has the category {EMPTY}."
     if feature.categories[-1:] == [OTHER]:

@@ -149,6 +149,7 @@ def test_no_first_row_is_lost_where_training_had_no_header(reader):
         (TABLE + "1,red,1_0,cat\n", {}, "'1_0' is not a number"),
         (TABLE.replace("0,", "0%,"), {}, "line 2, column 'mass': '10%' is not a number"),
         (TABLE.replace("0,", "0 kg,"), {}, "line 2, column 'mass': '10 kg' is not a number"),
+        ("size,kind\ncm,-\n1,a\n2,b\n3,c\n", {}, "line 2: the row below the header.*units"),
         (TABLE.replace("kind\n", "kind\ncm,,g,\n"), {}, "line 2: the row below the header.*units"),
         ("a,y\np,1\nq,2\nTotal,3\n", {}, "line 4: the last row looks like a total"),
         (TABLE + "NaN,red,2,cat\n", {}, "line 6, column 'size': the value is missing"),

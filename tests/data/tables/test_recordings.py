@@ -78,6 +78,17 @@ def test_single_rows_keep_their_subject_on_one_side(reader, random):
     assert len(held) == 3 and not held & {*np.ravel(kept.x)}
 
 
+@pytest.mark.parametrize("window", [1, WINDOW])
+@pytest.mark.parametrize(("who", "shared"), [("ANN", 1), ("di", 0)])
+def test_subjects_that_another_set_shares_are_pointed_out(reader, window, who, shared):
+    for path, names in {"t.csv": ["ann", "bo"], "v.csv": [who, "cy"]}.items():
+        write_columns(path, {"who": np.repeat(names, 4), "x": range(8), "y": range(8)})
+    model = regression(window=window)
+    reader.train(None, model, "valid_set.path=v.csv", subject="who", window=window)
+    notice = "valid_set shares 1 of its 2 subject(s) with train_set: 'ANN'."
+    assert [each[: len(notice)] for each in reader.notices] == [notice] * shared
+
+
 def test_folders_are_classes_and_whole_files_of_each_are_held_out(reader):
     names = [f"set/{kind}/{number}.csv" for kind in ("run", "walk") for number in range(3)]
     write_tables({name: "x\n" + f"{number}\n" * 4 for number, name in enumerate(names)})

@@ -79,6 +79,7 @@ def test_the_header_describes_dates_markers_and_indices(folder):
     check_model([x, np.array([[0], [0], [0], [1]])], [np.eye(2)[[0, 1, 0, 1]]])
     for line in (
         "NET_INPUT0_COLUMN_STARTS {0, 1, 2, 3, 4, 11}",
+        'NET_INPUT0_COLUMN3_NAME "day"',
         'NET_INPUT0_COLUMN3_PART "hour" #define NET_INPUT0_COLUMN3_FILL 6.5',
         'NET_INPUT0_COLUMN4_CATEGORIES {"Monday",',
         'NET_INPUT0_COLUMN5_PART "missing"',

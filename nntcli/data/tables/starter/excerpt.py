@@ -26,20 +26,26 @@ class Excerpt:
             tables = list(source.folders.items())[:: len(source.folders) // MAX_TABLES + 1]
             parts = [(folder, replace(source, folders={name: folder})) for name, folder in tables]
         self.source, self._width, rows = source, len(source.layout.names), []
-        self._cells: list[str] = []
+        # Separate strings would take six times the memory of one text and the cells' bounds in it.
+        self._blocks: list[tuple[str, NDArray[np.int32]]] = []
         for _, part in parts:
-            start = len(self._cells)
-            for block in part.blocks(Listener()):
-                self._cells += block.cells
-                if len(self._cells) - start >= MAX_CELLS / len(parts):
+            rows.append(0)
+            for lines, cells in part.blocks(Listener()):
+                bounds = np.cumsum([0, *map(len, cells)], dtype=np.int32)
+                self._blocks.append(("".join(cells), bounds))
+                rows[-1] += len(lines)
+                if rows[-1] * self._width >= MAX_CELLS / len(parts):
                     break
-            rows.append((len(self._cells) - start) // self._width)
         self.rows = sum(rows)
         self.files: Codes = np.repeat(np.arange(len(parts)), rows)
         self.folders = _numbered([folder for folder, _ in parts])[self.files]
 
     def cells(self, position: int) -> list[str]:
-        return self._cells[position :: self._width]
+        cells: list[str] = []
+        for text, bounds in self._blocks:
+            starts, ends = (bounds[n :: self._width].tolist() for n in (position, position + 1))
+            cells += [text[start:end] for start, end in zip(starts, ends, strict=False)]
+        return cells
 
     def codes(self, position: int) -> Codes:
         return _numbered(self.cells(position))

@@ -6,6 +6,7 @@ keys mention keeps the role that they give it.
 
 import re
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -29,9 +30,11 @@ RECORDING_WORDS = {
     *("series", "sequence", "segment", "file", "filename", "id"),
 }
 LABEL_WORDS = {"label", "class", "target", "activity", "gesture", "action", "anomaly"}
+CALENDAR_WORDS = {"year", "quarter", "month", "week", "day", "hour"}
 TIME_WORDS = {
+    *CALENDAR_WORDS,
     *("time", "timestamp", "datetime", "date", "t", "ts", "elapsed"),
-    *("year", "quarter", "month", "week", "day", "hour", "hr", "minute", "seconds", "millis"),
+    *("hr", "minute", "seconds", "millis"),
 }
 NUMBERING_WORDS = {"id", "no", "nr", "num", "number", "name", "code", "is"}
 ROLE_KEYS = (
@@ -61,6 +64,8 @@ def guess_grouping(source: Source, may_have_classes: bool) -> Guess:
         free = [position for position in free if position not in named_labels]
     elif may_have_classes and not keys.horizon:
         keys = _with_folders(excerpt, keys, named_labels)
+        if not (keys.label or named_labels) and _are_files_classes(excerpt, free):
+            keys = replace(keys, label=("file",))
     may_be_signal = keys.window != 1 or keys.horizon
     if may_be_signal and (
         signal := _signal_keys(excerpt, keys, free, named_labels, may_have_classes)
@@ -86,6 +91,18 @@ def _with_folders(excerpt: Excerpt, keys: TableKeys, named_labels: list[int]) ->
         _is_named(source, n, SUBJECT_WORDS) for n in source.positions
     )
     return keys if are_alike or has_subjects else replace(keys, subject="folder")
+
+
+def _are_files_classes(excerpt: Excerpt, free: list[int]) -> bool:
+    """Whether the tables are named by words, as walk.csv is, and hold signals but no classes."""
+    source = excerpt.source
+    names = [Path(table).stem for table in source.tables]
+    if len(names) < 2 or re.search(r"\d", "".join(names)) or source.find("file"):
+        return False
+    values = [n for n in free if n not in excerpt.dates and not _has_own_role(source, n)]
+    if not values or _last_long(excerpt.codes(values[-1]), excerpt.files):
+        return False
+    return _are_smooth(excerpt, values, excerpt.files)
 
 
 def _signal_keys(
@@ -141,9 +158,7 @@ def _signal_keys(
         )
     if not (may_have_classes and _last_long(excerpt.codes(labels[0]), recordings)):
         return None
-    is_sampled = _are_regular(steps) and (
-        time not in excerpt.dates or np.median(steps) <= MAX_SENSOR_STEP
-    )
+    is_sampled = time is not None and _is_sensor_clock(excerpt, time, steps)
     may_be_series = bool(groups or found or source.tables) or _are_regular(steps)
     return (
         keys if is_sampled or (may_be_series and _are_smooth(excerpt, inputs, recordings)) else None
@@ -224,6 +239,14 @@ def _counts(excerpt: Excerpt, position: int, recordings: Codes) -> bool:
     if words_of(excerpt.source.layout.names[position]) & TIME_WORDS:
         return bool(MIN_CLASS_STRETCH * (steps < 0).sum() <= len(steps))
     return bool(np.median(steps) > 0 and (steps == np.median(steps)).mean() > 0.9)
+
+
+def _is_sensor_clock(excerpt: Excerpt, position: int, steps: Times) -> bool:
+    if not _are_regular(steps):
+        return False
+    if position in excerpt.dates:
+        return bool(np.median(steps) <= MAX_SENSOR_STEP)
+    return not words_of(excerpt.source.layout.names[position]) & CALENDAR_WORDS
 
 
 def _are_regular(steps: Times) -> bool:

@@ -42,7 +42,12 @@ from nntcli.data.tables.table_sets import listed_tables, open_tables
 from nntcli.data.task import Target, Task, TaskKind
 from nntcli.errors import InputError
 
-GROUPING_ROLES = (
+RANDOM_DATES = (
+    "Rows of any date are held out, so the score may not hold for later dates. "
+    "To predict the label from its own past, add --task forecast to init."
+)
+STATED_ROLES = (
+    ("identifiers", "left out, but copied to the predictions"),
     ("time", "the time"),
     ("recording", "tells the recordings apart"),
     ("subject", "the subject, of which none is both trained on and held out"),
@@ -82,7 +87,7 @@ def table_task(path: Path, keys: DataKeys, task_kind: TaskKind | None, listener:
         raise no_input_error(source, reasons)
     warn_of_leaks(source, table, reasons, listener)
     roles = {n: f"left out: {reasons.get(n, 'as the keys say')}" for n in source.positions}
-    roles |= {n: role for key, role in GROUPING_ROLES for n in stated_positions(source, key)}
+    roles |= {n: role for key, role in STATED_ROLES for n in stated_positions(source, key)}
     roles |= {column.position: _input_role(column) for column in inputs}
     roles |= {n: _label_role(columns[n], target) for n in labels}
 
@@ -91,6 +96,11 @@ def table_task(path: Path, keys: DataKeys, task_kind: TaskKind | None, listener:
     if has_windows:
         task, with_window = with_windows(task, source, table, listener)
         source = replace(source, keys=with_window)
+    elif (
+        len(paths) == 1 and labels and not (task_kind or target.has_classes or source.keys.subject)
+    ):
+        has_dates = any(column.is_read_as_dates for column in inputs)
+        task = task._replace(remarks=[RANDOM_DATES] if has_dates else [])
     if source.keys.horizon and len(labels) > 1 and not chosen:
         chosen = list(dict.fromkeys(labels + [column.position for column in inputs]))
         labels_first = replace(source.keys, columns=(*names_for_key(source, chosen),))

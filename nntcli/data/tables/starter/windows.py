@@ -33,6 +33,10 @@ USUAL_SHARE, FORECAST_SHARE = 0.2, 0.15  # that is held out
 MIN_RECORDINGS = 5  # to hold out whole ones, if no subject or class decides that
 LONGER_GAPS = {5: 256, 1000: 16}
 """Values of `max_gap` to try, each if the runs without it have fewer than so many rows."""
+SHIFTED_SEASON = (
+    "Some times have no row, which shifts the season in the forecasts just after them. "
+    "For better ones, add those rows, with 0 or an empty cell as the value."
+)
 
 Lengths = Counter[int]
 """How many stretches of rows have each length."""
@@ -62,6 +66,8 @@ def with_windows(
         if keys.horizon:
             task = task._replace(season=1 if has_classes else _season_of(found, labels))
             task, keys = _to_forecast(task, keys, found, runs)
+            if task.season > 1 and keys.max_gap != source.keys.max_gap:
+                task = task._replace(remarks=[*task.remarks, SHIFTED_SEASON])
         else:
             classes = _classes_in(found, labels, task.target.size) if has_classes else Classes()
             task, keys = _to_label(task, keys, found, runs, classes)
@@ -131,12 +137,16 @@ def _to_label(
     """The windows of a classifier, a regression or an autoencoder."""
     needed = 2 * classes.total if classes.are_constant else 2 if classes.total else MIN_RECORDINGS
     holds_groups = bool(keys.subject) or found.groups >= needed
+    remarks = []
     if not keys.window:
         window = _window_for(found, classes.stretches or runs, classes, holds_groups)
         hop = min(max(found.marks.count // 2000, window // 8), window // 2) or 1
         keys = replace(keys, window=window, hop=keys.hop or (hop if classes.total else None))
+        remarks.append(
+            f"A sample is {window} consecutive rows. "
+            "For single rows, add --set train_set.window=1 to init."
+        )
     assert keys.window
-    remarks = []
     if holds_groups:
         # There should be room for a recording of each class.
         least = ceil(100 * classes.total / found.groups) / 100 if classes.are_constant else 0
@@ -150,7 +160,7 @@ def _to_label(
     if classes.total and not keys.subject:
         remarks.append(
             "No column names a subject, so the score may not hold for a new person or machine. "
-            "To name one, add --set train_set.subject=COLUMN to init."
+            "To name one, add --set train_set.subject=COLUMN to init, or =file if each has a table."
         )
     return task._replace(split=split, remarks=remarks), keys
 
