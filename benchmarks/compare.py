@@ -49,6 +49,12 @@ def measure(*command):
     return report, report.get("peak_rss_bytes", report["peak_with_children"]) / 2**20
 
 
+def report_in(folder, command):
+    """Runs a line of nntcli's arguments in that folder, and returns its JSON report."""
+    arguments = [*NNTCLI, *command.split(), "--json"]
+    return json.loads(subprocess.run(arguments, cwd=folder, capture_output=True, check=True).stdout)
+
+
 def time_epochs(batches, *command):
     """Milliseconds for a step in the median epoch after the first, and the peak in MiB."""
     report, peak = measure(*command)

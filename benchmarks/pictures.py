@@ -4,9 +4,6 @@ The times are those of one thread, and the reader's are CPU time. `benchmarks/ru
 the cost of `augment` beside ResNet-18.
 """
 
-import json
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,6 +11,7 @@ from time import process_time
 from timeit import repeat
 
 import numpy as np
+from compare import report_in
 from PIL import Image, ImageOps
 
 from nntcli.config.values import Shape
@@ -60,14 +58,9 @@ def augmentation_row(folder, shape):
         path = folder / "pictures" / str(number % 2) / f"{number}.png"
         write_picture(path, shape.width, shape.height, shape.channels, number)
 
-    def nntcli(command):
-        arguments = [sys.executable, "-m", "nntcli", *command.split(), "--json"]
-        done = subprocess.run(arguments, cwd=folder, capture_output=True, check=True)
-        return json.loads(done.stdout)
-
-    nntcli("init pictures")
+    report_in(folder, "init pictures")
     options = f"--epochs 4 --threads 1 --no-save --profile --set input.input_shape={shape}"
-    rows = nntcli(f"train {options}")["profile"]
+    rows = report_in(folder, f"train {options}")["profile"]
     step = sum(row["seconds_per_step"] for row in rows)
     # The input layer has no ops of its own.
     own = sum(row["seconds_per_step"] for row in rows if row["layer"] == "input")

@@ -4,9 +4,6 @@ The times are those of one thread. The reader is compared with soundfile alone, 
 the same spectrogram from PyTorch's FFT.
 """
 
-import json
-import subprocess
-import sys
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,6 +12,7 @@ import numpy as np
 import soundfile
 import torch
 import yaml
+from compare import report_in
 
 from nntcli.data.sound.clips import Clips
 from nntcli.data.sound.decoding import read_clip
@@ -66,13 +64,9 @@ def layer_row(folder, rate, seconds):
     for number in range(200):
         write_noise(folder / "sounds" / str(number % 2) / f"{number}.wav", seconds, rate)
 
-    def nntcli(command):
-        arguments = [sys.executable, "-m", "nntcli", *command.split(), "--json"]
-        done = subprocess.run(arguments, cwd=folder, capture_output=True, check=True)
-        return json.loads(done.stdout)
-
-    nntcli("init sounds")
-    trained = nntcli(f"train --batch-size {BATCH} --epochs 3 --threads 1 --no-save --profile")
+    report_in(folder, "init sounds")
+    options = f"--batch-size {BATCH} --epochs 3 --threads 1 --no-save --profile"
+    trained = report_in(folder, f"train {options}")
     rows = trained["profile"]
     step, spectrogram, augmentation = (
         1e3 * sum(row["seconds_per_step"] for row in rows if row["layer"].startswith(start))

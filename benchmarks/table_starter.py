@@ -3,9 +3,6 @@
 The times are those of one thread. PyTorch runs the same network, with the same optimizer.
 """
 
-import json
-import subprocess
-import sys
 import time
 from collections import Counter
 from pathlib import Path
@@ -13,6 +10,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
+from compare import report_in
 from torch.nn import functional
 
 from nntcli.exchange.starters.tables import MEMBERS, UNITS
@@ -34,13 +32,9 @@ def own_milliseconds(folder, batch, numbers):
     x = np.random.default_rng(0).normal(size=(STEPS * batch, numbers)).astype(np.float32)
     np.savez(folder / "rows.npz", x=x, y=x[:, 0] * x[:, 1])
 
-    def nntcli(command):
-        arguments = [sys.executable, "-m", "nntcli", *command.split(), "--json"]
-        done = subprocess.run(arguments, cwd=folder, capture_output=True, check=True)
-        return json.loads(done.stdout)
-
-    nntcli("init rows.npz --set model.validation_split=0")
-    trained = nntcli(f"train --batch-size {batch} --epochs 3 --threads 1 --no-save --profile")
+    report_in(folder, "init rows.npz --set model.validation_split=0")
+    options = f"--batch-size {batch} --epochs 3 --threads 1 --no-save --profile"
+    trained = report_in(folder, f"train {options}")
     times = Counter()
     for row in trained["profile"]:
         kind = next((LAYERS[name] for name in LAYERS if row["layer"].startswith(name)), "other")

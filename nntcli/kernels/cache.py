@@ -128,8 +128,8 @@ class KernelCache:
         cpu = "this CPU" if self.target.cpu == NATIVE else f"{self.target.name} CPUs"
         self._waiting(
             f"Compiling {count} for {cpu}, once. That takes some seconds and up to "
-            f"{COMPILER_BYTES >> 20} MiB, outside any memory budget; "
-            "`nntcli compile` does it ahead."
+            f"{COMPILER_BYTES >> 20} MiB, outside any memory budget. "
+            "`nntcli compile` builds a run's kernels ahead."
         )
         with system.locked(folder):
             # Another process may have built some while this one waited for the lock.
