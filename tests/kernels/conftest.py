@@ -1,16 +1,22 @@
 import pytest
 
 from nntcli import system
-from nntcli.executable.target import NATIVE
+from nntcli.executable.target import FAMILIES, NATIVE, native_target
 from tests.kernels.bench import ALL_KERNELS, Bench, RecordingEngine
 
+# The native kernels stand for the families of their own vector width. Those differ in their dot
+# products, which test_dot_tiles.py runs.
+OTHER_WIDTHS = [
+    family
+    for family in system.cpu_families()
+    if "-" not in family and FAMILIES[family].lanes != native_target().lanes
+]
 # Each target is compiled and tested in one worker. The native kernels serve the other tests too.
 TARGETS = [
     pytest.param(NATIVE, marks=pytest.mark.xdist_group(NATIVE)),
     *(
         pytest.param(family, marks=[pytest.mark.xdist_group(family), pytest.mark.slow])
-        for family in system.cpu_families()
-        if "-" not in family  # the others only add dot products, which test_dot_tiles.py runs
+        for family in OTHER_WIDTHS
     ),
 ]
 
