@@ -18,7 +18,7 @@ from nntcli.data.resizing import STRETCH, stated_resizing
 from nntcli.errors import InputError
 from nntcli.graph.lowering import Mode
 from nntcli.memory.allowance import Need
-from nntcli.training.footprint import OPENED_BYTES, usual_startup_bytes
+from nntcli.training.footprint import OPENED_BYTES, unopened_bytes, usual_startup_bytes
 from nntcli.training.model import Model
 
 # Measured upper bounds, for all copies made while the data and its preparation are read or saved.
@@ -68,7 +68,7 @@ def decoding_needs(
         sources.append((paths, False))
     stated = (stated_resizing(data.keys) for data in model.spec.data.values())
     resizing = next(filter(None, stated), STRETCH)
-    needs = _tokenizing_needs(model, [*labelled, *others])
+    needs = []
     for source, has_classes in sources:
         with suppress(InputError):  # opening the data will say what is wrong
             if are_sounds(source, model.ports):
@@ -82,7 +82,9 @@ def decoding_needs(
                     decoding_need(source, port.shape, has_classes, resizing)
                     for port in model.ports.inputs
                 ]
-    return needs
+    # Those were measured here, but a run may have other sets open when it decodes one.
+    needs = [need._replace(held=need.held + unopened_bytes(model)) for need in needs]
+    return needs + _tokenizing_needs(model, [*labelled, *others])
 
 
 def usual_decoding_needs(model: Model) -> list[Need]:

@@ -18,7 +18,7 @@ from nntcli.ops.tensor import Role
 from nntcli.training.model import Model
 
 # Upper bounds, measured with CPython 3.11 and NumPy 2 on x86-64.
-STARTUP_BYTES = 36 << 20  # Python and the libraries
+STARTUP_BYTES = 73 << 19  # Python and the libraries
 YAML_BYTES = 3 << 18
 RICH_BYTES = 9 << 18  # on a terminal
 LAYER_BYTES = 8 << 10
