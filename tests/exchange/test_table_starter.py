@@ -70,11 +70,20 @@ def test_the_work_and_the_weights_are_bounded(samples, width):
     assert weights * samples * model.spec.model.epochs < 7e11
 
 
-@pytest.mark.parametrize(("rare", "is_embedded"), [(299, False), (300, True)])
-def test_numbers_are_embedded_only_with_enough_rows_of_other_classes(rare, is_embedded):
+@pytest.mark.parametrize(
+    ("rare", "frequencies"), [(44, []), (45, [5]), (800, [100]), (5000, [512])]
+)
+def test_an_embedding_is_as_fine_as_the_rows_of_other_classes_allow(rare, frequencies):
     counts, sets = {"no": 5000, "yes": rare}, {"train_set": {}}
     task = Task(5000 + rare, Shape(1, 1, 3), Target(2), sets, {}, class_counts=counts)
-    assert ("number_embedding" in starter_text(design_for(task, {}), {}, Path())) == is_embedded
+    layers = yaml.safe_load(starter_text(design_for(task, {}), {}, Path()))["layers"]
+    assert [each["max_frequency"] for each in layers if "numbers" in each] == frequencies
+
+
+def test_another_loss_gets_no_label_smoothing(random):
+    np.savez("rows.npz", x=random.normal(size=(50, 3)), y=np.arange(50) % 2)
+    init("rows.npz", "model.loss=mse")
+    assert "label_smoothing" not in Path("model.yaml").read_text()
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 """The starter for a table's rows and for flat arrays: an ensemble of small dense networks.
 
-The clipping, the trained scale and the optimizer follow RealMLP (Holzmüller et al., 2024), and
-the ensemble follows TabM (Gorishniy et al., 2025). Only the sizes depend on the data.
+The clipping, the trained scale, the label smoothing and the optimizer follow RealMLP (Holzmüller
+et al., 2024), and the ensemble follows TabM (Gorishniy et al., 2025). Only the sizes depend on
+the data.
 """
 
 from math import log2
@@ -25,7 +26,9 @@ from nntcli.layers.numbers import NumberEmbedding
 
 MEMBERS, UNITS, DEPTH = 8, 128, 2
 MAX_EMBEDDED_NUMBERS = 256  # among more, no single one matters enough to pay for its embedding
-MIN_ROWS_TO_EMBED = 300  # on fewer, an embedding mostly learns noise
+MIN_ROWS_PER_NUMBER = 15  # with fewer, an embedding mostly learns noise
+ROWS_PER_CYCLE = 8  # the embedding's fastest wave is only as fine as the rows can show
+LABEL_SMOOTHING = 0.03  # more makes fewer mistakes still, but distorts the probabilities
 MAX_WEIGHTS = 2_000_000  # a wide table gets fewer members
 
 MIN_BATCH, MAX_BATCH, STEPS_PER_EPOCH = 16, 256, 32
@@ -36,6 +39,7 @@ UPDATE_COST = 32  # updating a weight takes as long as applying it to this many 
 
 class Sizes(NamedTuple):
     embedded_numbers: int
+    max_frequency: int
     members: int
     weights: int  # about, of all members together
 
@@ -50,13 +54,14 @@ def _sizes(task: Task) -> Sizes:
     numbers = task.shape.width if task.numbers is None else task.numbers
     # More rows of the commonest class say little about where the others are.
     telling_rows = task.samples - max(task.class_counts.values(), default=0)
-    can_embed = numbers <= MAX_EMBEDDED_NUMBERS and telling_rows >= MIN_ROWS_TO_EMBED
+    can_embed = numbers <= MAX_EMBEDDED_NUMBERS and telling_rows >= MIN_ROWS_PER_NUMBER * numbers
     embedded = numbers if can_embed else 0
+    frequency = min(telling_rows // ROWS_PER_CYCLE, int(NumberEmbedding.max_frequency))
     inputs = task.shape.width + embedded * NumberEmbedding.out_dim
     inputs += len(task.index_sizes) * EMBEDDING_WIDTH
     of_a_member = (inputs + (DEPTH - 1) * UNITS + task.target.size) * UNITS
     members = min(max(MAX_WEIGHTS // of_a_member, 1), MEMBERS)
-    return Sizes(embedded, members, members * of_a_member)
+    return Sizes(embedded, frequency, members, members * of_a_member)
 
 
 def _sections(task: Task, overrides: Overrides, sizes: Sizes) -> dict[str, Values]:
@@ -66,6 +71,8 @@ def _sections(task: Task, overrides: Overrides, sizes: Sizes) -> dict[str, Value
     affordable = int(MAX_WORK / (sizes.weights * (batch + UPDATE_COST) * steps))
     epochs = max(min(max(EPOCHS, MIN_STEPS // steps), affordable, MAX_EPOCHS), MIN_EPOCHS)
     model = model_section(task, overrides, batch, epochs)
+    if task.target.has_classes and "loss" not in overrides.get("model", {}):
+        model["label_smoothing"] = LABEL_SMOOTHING
     if "validation_split" in model and task.samples >= 500:
         model["validation_split"] = 0.1 if task.samples < 10_000 else 0.05
     if is_validated(model, task, overrides):
@@ -95,7 +102,8 @@ def _input_layers(task: Task, sizes: Sizes) -> list[Values | str]:
     if sizes.embedded_numbers:
         last = "embedded"
         layers.append("Trained functions of each number find its thresholds and peaks.")
-        layers.append({"name": last, "type": "number_embedding", "numbers": sizes.embedded_numbers})
+        keys = {"numbers": sizes.embedded_numbers, "max_frequency": sizes.max_frequency}
+        layers.append({"name": last, "type": "number_embedding", **keys})
     if task.index_sizes:
         layers += index_layers(task, last)
     layers.append("A trained factor for each value, which soon turns down useless ones.")

@@ -29,6 +29,7 @@ KEY_NOTES = {
     "time": "no window crosses a gap in it",
     "max_gap": "the longest time between two rows of a window, in usual steps",
     "standardize": "true scales by the mean and deviation, and robust by the median and quartiles",
+    "label_smoothing": "against overfitting; it keeps probabilities a little off 0 and 1",
     "validation_split": "the fraction of the samples that is held out for validation",
     "split": "random holds out whole subjects or recordings; tail and future, the last rows",
     "patience": "stop after this many epochs without improvement, and keep the best",
