@@ -28,7 +28,7 @@ from nntcli.kernels.language import (
 )
 from nntcli.kernels.storage import STORAGE
 from nntcli.kernels.target import LANES
-from nntcli.ops.dtypes import FLOAT32, DType, Kind
+from nntcli.ops.dtypes import BFLOAT16, FLOAT32, DType, Kind
 
 LINE_FLOATS = 16  # in a cache line
 PREFETCH_FLOATS = 256
@@ -200,6 +200,7 @@ def pointer_to(dtype: DType) -> Callable[[int], Floats]:
 
 
 floats_at = pointer_to(FLOAT32)
+bfloat16_at = pointer_to(BFLOAT16)
 
 
 @instruction

@@ -9,6 +9,7 @@ import pytest
 from nntcli.kernels.matmul.schedule import tuned
 from nntcli.kernels.matmul.slicing import slice_product
 from nntcli.kernels.schedule import schedule_of
+from nntcli.ops.dtypes import BFLOAT16
 from nntcli.ops.formula import PRODUCT, maximum
 from nntcli.ops.map import assign, assign_all
 from nntcli.ops.matmul import matmul
@@ -33,7 +34,7 @@ PRODUCTS = {
 
 
 def cuts(*names):
-    return [(name, letter) for name in names for letter in ("d" if name == "thin" else "rcd")]
+    return [(name, letter) for name in names for letter in ("rd" if name == "thin" else "rcd")]
 
 
 def random_parts(random, length):
@@ -113,6 +114,14 @@ def test_halves_and_an_epilogue(bench, name, letter):
 
 
 @pytest.mark.parametrize("letter", "rcd")
+def test_bfloat16_keeps_its_own_partial_sums(bench, letter):
+    """At this shape, float32 would take another number of them."""
+    (a, b), out = factors(bench, 300, 4096, 512), bench.empty(300, 512)
+    whole = matmul("rc <- rd, dc", out, a, b).with_precision(BFLOAT16)
+    check_slices(bench, whole, letter, [out], [a, b])
+
+
+@pytest.mark.parametrize("letter", "rcd")
 def test_a_fused_update(bench, letter):
     a, b = factors(bench, 200, 600, 150)
     (weight, _), (first, _) = bench.normal(200, 150), bench.normal(200, 150)
@@ -142,8 +151,3 @@ def test_one_of_several_summed_letters_is_refused(bench):
     a, b = bench.empty(5, 3, 128), bench.empty(3, 128, 7)
     whole = matmul("rc <- rtd, tdc", bench.empty(5, 7), a, b)
     assert slice_product(whole, "d", [range(64), range(64, 128)]) == []
-
-
-def test_the_rows_of_a_thin_product_are_refused(bench):
-    whole = matmul("rc <- rd, dc", bench.empty(128, 3), bench.empty(128, 40), bench.empty(40, 3))
-    assert slice_product(whole, "r", [range(64), range(64, 128)]) == []

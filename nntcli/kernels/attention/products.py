@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from nntcli.executable.target import WIDENING
-from nntcli.kernels.access import address_of, floats_at, load, store, store_one
+from nntcli.kernels.access import address_of, bfloat16_at, floats_at, load, store, store_one
 from nntcli.kernels.lanes import multiply_add
 from nntcli.kernels.language import (
     I32,
@@ -28,7 +28,7 @@ from nntcli.kernels.language import (
 from nntcli.kernels.matmul.blocking import TILE_ROWS
 from nntcli.kernels.matmul.dots import dot_bfloat16, repeat_factor
 from nntcli.kernels.matmul.matrices import shifted
-from nntcli.kernels.matmul.pairs import bfloat16_at, load_pairs
+from nntcli.kernels.matmul.pairs import load_pairs
 from nntcli.kernels.matmul.tile import (
     PANEL,
     Gathered,

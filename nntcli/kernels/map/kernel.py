@@ -11,6 +11,7 @@ from nntcli.kernels.access import (
     PREFETCH_FLOATS,
     address_of,
     as_words,
+    bfloat16_at,
     float_in,
     floats_at,
     load,
@@ -40,7 +41,6 @@ WORDS, FIELDS = len(Word), len(Field)
 FLOAT32, FLOAT16, BFLOAT16, INT32, POSITION, NOISE = TYPE_CODES.values()
 
 float16_at = pointer_to(dtypes.FLOAT16)
-bfloat16_at = pointer_to(dtypes.BFLOAT16)
 int32_at = pointer_to(dtypes.INT32)
 
 PREFETCH_ROWS = 8

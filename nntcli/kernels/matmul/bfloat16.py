@@ -6,7 +6,7 @@ of rows. The factors' types are chosen at run time, so that one kernel serves a 
 
 from typing import NamedTuple
 
-from nntcli.kernels.access import address_of, as_words, floats_at
+from nntcli.kernels.access import address_of, as_words, bfloat16_at, floats_at
 from nntcli.kernels.language import Floats, Ints, helper, subroutine
 from nntcli.kernels.matmul.blocking import GROUP_ROWS, TILE_ROWS
 from nntcli.kernels.matmul.dot_schedule import BY_ROWS, IN_PLACE, Pairing
@@ -15,7 +15,6 @@ from nntcli.kernels.matmul.kernel import product_kernel
 from nntcli.kernels.matmul.matrices import shifted
 from nntcli.kernels.matmul.pairs import (
     Runs,
-    bfloat16_at,
     panels_from_columns,
     panels_from_rows,
     round_rows,

@@ -53,7 +53,7 @@ class Panels(NamedTuple):
 
     start: Floats  # the words are only moved as floats, never computed with
     stride: int
-    left: int  # the first column to multiply; a multiple of the tile's width
+    left: int  # the first column to multiply
 
 
 @instruction

@@ -63,7 +63,7 @@ def product_kernel(
     ) -> None:
         """(initial + a[batch, rows, depth] @ b[batch, depth, columns]) * scale + bias, finished.
 
-        `MatMulSchedule` describes each parameter.
+        With no scale, `initial` replaces the bias. `MatMulSchedule` describes the parameters.
         """
         own, strip_rows = find_task(task, sizes, blocks, division), division.strip_rows
         scratch = prepare_scratch(workspace, regions, walks, own)

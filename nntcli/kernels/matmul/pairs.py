@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from nntcli.kernels.access import address_of, emit_load_as, load, pointer_to, store, store_one
+from nntcli.kernels.access import address_of, bfloat16_at, emit_load_as, load, store, store_one
 from nntcli.kernels.language import (
     I32,
     VECTOR,
@@ -25,8 +25,6 @@ from nntcli.kernels.target import LANES
 from nntcli.kernels.tasks import pieces
 from nntcli.ops.dtypes import BFLOAT16
 from nntcli.ops.packing import PANEL_COLUMNS
-
-bfloat16_at = pointer_to(BFLOAT16)
 
 
 class Runs(NamedTuple):

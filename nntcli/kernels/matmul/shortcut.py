@@ -5,9 +5,8 @@ Most are. The interpreter takes a pass for each step, which shows beside a quick
 
 from typing import NamedTuple
 
-from nntcli.kernels.access import floats_at, load, store
+from nntcli.kernels.access import bfloat16_at, floats_at, load, store
 from nntcli.kernels.language import Floats, helper
-from nntcli.kernels.map.kernel import bfloat16_at
 from nntcli.kernels.matmul.task import Scratch, Strip
 from nntcli.kernels.target import LANES
 from nntcli.kernels.vector import maximum

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from nntcli.kernels.matmul.schedule import MatMulSchedule, Summation, tuned
+from nntcli.kernels.schedule import schedule_of
 from nntcli.ops.dividing import ceil_div, cut
 from nntcli.ops.formula import PRODUCT
 from nntcli.ops.map import assign
@@ -26,11 +27,10 @@ def slice_product(op: MatMul, letter: str, parts: list[range]) -> list[Op]:
 
     Returns no ops if the product cannot be cut along that letter.
     """
-    schedule = MatMulSchedule(op)
+    schedule = _schedule_of(op)
     out_letters, a_letters, _ = op.letters
     if letter in out_letters:
-        # How the thin strategy rounds a row depends on that row's place in its group of six.
-        if schedule.thin_run or not _can_slice_bias(schedule, letter):
+        if not _can_slice_bias(schedule, letter):
             return []
         return [_output_slice(op, letter, part, schedule.summation) for part in parts]
     if letter not in a_letters or op.a.shape[a_letters.index(letter)] != schedule.sizes.depth:
@@ -40,10 +40,22 @@ def slice_product(op: MatMul, letter: str, parts: list[range]) -> list[Op]:
 
 def block_starts(op: MatMul) -> list[int]:
     """The places along the depth where a slice can start without splitting a block."""
-    schedule = MatMulSchedule(op)
-    depth, summation = schedule.sizes.depth, schedule.summation
-    chains = cut(depth, ceil_div(depth, summation.parts))
-    return [start for chain in chains for start in chain[:: summation.block_depth]]
+    schedule = _schedule_of(op)
+    block_depth = schedule.summation.block_depth
+    return [start for chain in _chains(schedule) for start in chain[::block_depth]]
+
+
+def _schedule_of(op: MatMul) -> MatMulSchedule:
+    """That of the op's own method. The bfloat16 method has other blocks than float32's."""
+    schedule = schedule_of(op)
+    assert isinstance(schedule, MatMulSchedule)
+    return schedule
+
+
+def _chains(schedule: MatMulSchedule) -> list[range]:
+    """The depth of each partial sum. A product that is not split has one."""
+    depth = schedule.sizes.depth
+    return cut(depth, ceil_div(depth, schedule.summation.parts))
 
 
 def _can_slice_bias(schedule: MatMulSchedule, letter: str) -> bool:
@@ -79,16 +91,15 @@ def _output_slice(op: MatMul, letter: str, part: range, summation: Summation) ->
 
 
 def _depth_slices(schedule: MatMulSchedule, letter: str, parts: list[range]) -> Iterator[Op]:
-    """Each partial sum is a chain of its own. A product that is not split has one."""
-    op, summation, depth = schedule.op, schedule.summation, schedule.sizes.depth
-    for number, chain in enumerate(cut(depth, ceil_div(depth, summation.parts))):
+    op, summation = schedule.op, schedule.summation
+    for number, chain in enumerate(_chains(schedule)):
         if op.is_split:
             out = op.out._replace(offset=op.out.offset + number * summation.part_stride)
             bias = op.bias if number == 0 else None
             whole = replace(op, epilogue=assign(out, PRODUCT), bias=bias, is_split=False)
         else:
             whole = op
-        sums = whole.out if MatMulSchedule(whole).plain_out else _running_sums(whole.out)
+        sums = whole.out if _schedule_of(whole).plain_out else _running_sums(whole.out)
         for blocks in _cut_at_blocks(chain, parts, summation.block_depth):
             piece = whole.with_factors_sliced(letter, blocks)
             shares = [share for part in parts if (share := _overlap(part, blocks))]
