@@ -21,6 +21,17 @@ TARGETS = [
 ]
 
 
+def pytest_itemcollected(item):
+    """Each target is compiled anew, so CI has only AVX2, and only its usual variants.
+
+    The tests under QEMU run SSE's vector width.
+    """
+    target = item.callspec.params.get("target_engine") if hasattr(item, "callspec") else None
+    is_slow_on_any_target = len(list(item.iter_markers("slow"))) > 1
+    if target in OTHER_WIDTHS and (target != "avx2" or is_slow_on_any_target):
+        item.add_marker(pytest.mark.exhaustive)
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     places = {"test_build.py": -1, "test_coverage.py": 1}

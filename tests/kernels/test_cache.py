@@ -169,6 +169,7 @@ def test_compile_names_the_kernels_of_every_command_and_batch(types):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_another_cpu_is_compiled_for_but_not_run(folder, random):
     sections = {"model": {"loss": "mse", "batch_size": 2}, "train_set": {"path": "data.dat"}}
     Path("model.yaml").write_text(model_text([source(3), dense("out", 1)], **sections))

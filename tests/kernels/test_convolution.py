@@ -206,6 +206,7 @@ def test_an_infinite_pixel_reaches_only_its_own_windows(bench, groups, filters, 
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("groups", [12, 48])
 def test_groups_in_float16(bench, groups):
     geometry = (3, 3), (2, 2), "same", ONES

@@ -50,6 +50,7 @@ def test_equal_rows_get_equal_bits(bench, random, columns):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_row_of_halves_sweeps_a_large_matrix(bench):
     (a, a_values), (b, b_values) = bench.normal(1, 1100, dtype="float16"), bench.normal(1100, 512)
     bench.run(matmul("rc <- rd, dc", out := bench.empty(1, 512), a, b))

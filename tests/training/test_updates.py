@@ -82,8 +82,7 @@ def test_2500_clipped_steps_follow_the_formula(engine):
     np.testing.assert_allclose(np.vstack(list(runner.weights.values())), expected, atol=1e-4)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3001, 3013))
+@pytest.mark.parametrize("seed", sweep(range(3001, 3013), quick=0))
 def test_half_precision_follows_single_precision(engine, seed):
     text, losses, updates = random_model(seed, optimizer=PLAIN_SGD), [], []
     half, single = (
