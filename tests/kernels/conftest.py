@@ -11,25 +11,15 @@ OTHER_WIDTHS = [
     for family in system.cpu_families()
     if "-" not in family and FAMILIES[family].lanes != native_target().lanes
 ]
+NOT_IN_CI = pytest.mark.slow, pytest.mark.exhaustive  # each width takes minutes to compile
 # Each target is compiled and tested in one worker. The native kernels serve the other tests too.
 TARGETS = [
     pytest.param(NATIVE, marks=pytest.mark.xdist_group(NATIVE)),
     *(
-        pytest.param(family, marks=[pytest.mark.xdist_group(family), pytest.mark.slow])
+        pytest.param(family, marks=[pytest.mark.xdist_group(family), *NOT_IN_CI])
         for family in OTHER_WIDTHS
     ),
 ]
-
-
-def pytest_itemcollected(item):
-    """Each target is compiled anew, so CI has only AVX2, and only its usual variants.
-
-    The tests under QEMU run SSE's vector width.
-    """
-    target = item.callspec.params.get("target_engine") if hasattr(item, "callspec") else None
-    is_slow_on_any_target = len(list(item.iter_markers("slow"))) > 1
-    if target in OTHER_WIDTHS and (target != "avx2" or is_slow_on_any_target):
-        item.add_marker(pytest.mark.exhaustive)
 
 
 @pytest.hookimpl(trylast=True)
